@@ -1,0 +1,45 @@
+"""The envelope of every JSON file that sparkfeat stores: a format name, a version and a checksum."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sparkfeat.errors import SparkfeatError
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def dump(self, body: dict[str, Any]) -> bytes:
+        document = {"format": self.name, "version": self.version, **body}
+        return json.dumps({**document, "checksum": _checksum(document)}, indent=1, allow_nan=False).encode()
+
+    def parse(self, content: bytes | str, where: object) -> dict[str, Any]:
+        try:
+            document = json.loads(content)
+        except ValueError as error:
+            raise damaged(where, f"it is not whole JSON ({error})") from None
+        if not isinstance(document, dict) or document.get("format") != self.name:
+            raise SparkfeatError(f"{where} is not a {self.name} file. Check the path.")
+        self.require_known(document.get("version"), where)
+        if document.pop("checksum", None) != _checksum(document):
+            raise damaged(where, "its content does not match its checksum")
+        return document
+
+    def require_known(self, version: object, where: object) -> None:
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise SparkfeatError(
+                f"{where} has format version {version}, but this sparkfeat reads up to version "
+                f"{self.version}. Upgrade to a newer sparkfeat."
+            )
+
+
+def damaged(where: object, reason: str) -> SparkfeatError:
+    return SparkfeatError(f"{where} is damaged: {reason}. Restore it from a copy, or write it again.")
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

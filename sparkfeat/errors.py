@@ -1,0 +1,91 @@
+"""The package's error and warning, and the checks whose wording several modules share."""
+
+import difflib
+import importlib.util
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class SparkfeatError(ValueError):
+    """The base of every error raised for bad input."""
+
+
+class SparkfeatWarning(UserWarning):
+    """The work went on, but its result may not be what you meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SparkfeatWarning, stacklevel=3)
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or else lists the first few."""
+    names = [str(other) for other in known]
+    folded = {other.casefold(): other for other in names}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    if nearest:
+        return f"Did you mean {folded[nearest[0]]!r}?"
+    return f"Choose from {listed(names)}." if names else "There are none to choose from."
+
+
+def listed(values: Iterable[object], most: int = 10) -> str:
+    shown = [repr(value) for value in values]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def require_columns(wanted: Iterable[str], present: Iterable[object], where: str = "the data") -> None:
+    """Refuses a wanted column that is missing, or that is there twice."""
+    found: dict[object, int] = {}
+    for other in present:
+        found[other] = found.get(other, 0) + 1
+    for name in wanted:
+        if name not in found:
+            raise SparkfeatError(f"Column {name!r} is not in {where}. {suggest(name, found)}")
+        if found[name] > 1:
+            raise SparkfeatError(f"Column {name!r} is in {where} {found[name]} times. Rename or drop one.")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ModuleNotFoundError(
+                f"This part of sparkfeat needs {module}, which is not installed. "
+                f"In a clone of sparkfeat, run: pip install '.[{extra}]'",
+                name=module,
+            )
+
+
+def whole_number(what: str, value: Any, least: int, most: int | None = None) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise SparkfeatError(f"{what} must be a whole number {bounds}, but is {value!r}.")
+    return int(value)
+
+
+def finite_number(what: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise SparkfeatError(f"{what} must be a finite number, but is {value!r}.")
+    return float(value)
+
+
+def one_of(what: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SparkfeatError(f"{what} must be one of {listed(choices, most=30)}, but is {value!r}.")
+    return value
+
+
+def true_or_false(what: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SparkfeatError(f"{what} must be true or false, but is {value!r}.")
+    return value
+
+
+def some_text(what: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise SparkfeatError(f"{what} must be text that is not empty, but is {value!r}.")
+    return value

@@ -1,0 +1,173 @@
+"""What every feature kind provides, and the registry through which stored features find their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
+from sparkfeat.outputs import Output
+from sparkfeat.statistics.model import CountKeys, Request, Statistics
+from sparkfeat.vocabulary import Vocabulary
+
+_KINDS: dict[str, type["Feature"]] = {}
+
+
+@dataclass(frozen=True)
+class Feature(ABC):
+    """A declaration of how some columns become part of a batch. It holds nothing that was fitted."""
+
+    name: str = field(default="", kw_only=True)
+
+    kind: ClassVar[str]  # The name under which the class is stored.
+    fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
+
+    def __init_subclass__(cls) -> None:
+        if "kind" not in vars(cls):
+            return
+        other = _KINDS.get(cls.kind, cls)
+        # The same class may come again: from a notebook cell run twice, or by value to a Spark worker.
+        if other.__name__ != cls.__name__:
+            raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
+        _KINDS[cls.kind] = cls
+
+    def __post_init__(self) -> None:
+        for column in self.columns:
+            some_text(f"The column of a {type(self).__name__}", column)
+        if self.name in ("", None):
+            object.__setattr__(self, "name", "_x_".join(self.columns))
+        some_text(f"The name of a {type(self).__name__}", self.name)
+
+    @property
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The input columns. The methods below take one type or one array for each."""
+
+    @property
+    def is_label(self) -> bool:
+        return False
+
+    @abstractmethod
+    def check(self, *types: str) -> None:
+        """Refuses column types that the feature cannot read, before any data is."""
+
+    def request(self) -> Request | None:
+        """The statistics that `fit` needs."""
+        return None
+
+    def observe(self, *values: pa.Array) -> Any:
+        """What to measure: `read_keys(...)` for CountKeys, float64 [n, width] for SummariseNumbers."""
+        raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        """The parameters, as JSON values. With the options and the vocabulary, they decide the encoding."""
+        return {}
+
+    @abstractmethod
+    def outputs(self, fit: "Fit") -> list[Output]: ...
+
+    @abstractmethod
+    def encode(self, fit: "Fit", *values: pa.Array) -> list[np.ndarray]:
+        """One array for each output."""
+
+    def decode(self, fit: "Fit", encoded: np.ndarray) -> np.ndarray:
+        raise SparkfeatError(f"Feature {self.name!r} is a {type(self).__name__}, which cannot be decoded.")
+
+    def validate(self, option: str, check: Callable[..., Any], *arguments: Any) -> None:
+        """Runs `check(description, value, *arguments)` on an option, and keeps the plain value it returns."""
+        value = check(f"Feature {self.name!r}: {option}", getattr(self, option), *arguments)
+        object.__setattr__(self, option, value)
+
+
+@dataclass(frozen=True)
+class ColumnFeature(Feature):
+    """A feature of one column."""
+
+    column: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """One feature, with what was measured for it and what it made of that."""
+
+    feature: Feature
+    statistics: Statistics
+    parameters: dict[str, Any]
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        assert self.statistics.vocabulary is not None, "Only a feature that asks for CountKeys has one."
+        return self.statistics.vocabulary
+
+
+def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
+    """The feature as JSON values, the same as in a YAML configuration.
+
+    `encoding_only` also leaves out defaults, so that a kind can gain an option and keep its fingerprints.
+    """
+    spec: dict[str, Any] = {"kind": feature.kind}
+    for option in fields(feature):
+        value = getattr(feature, option.name)
+        if encoding_only and (option.name in feature.fit_only or value == option.default):
+            continue
+        if isinstance(value, Feature):
+            value = to_spec(value, encoding_only=encoding_only)
+        spec[option.name] = list(value) if isinstance(value, tuple) else value
+    return spec
+
+
+def from_spec(spec: Any) -> Feature:
+    if not isinstance(spec, Mapping) or not isinstance(spec.get("kind"), str):
+        raise SparkfeatError(f"A feature must be a mapping whose kind is one of {listed(_KINDS)}: {spec!r}.")
+    options = dict(spec)
+    kind = options.pop("kind")
+    if kind not in _KINDS:
+        raise SparkfeatError(
+            f"There is no feature kind {kind!r}. {suggest(kind, _KINDS)} "
+            "For a kind from another package, import its module first."
+        )
+    known = {option.name: option for option in fields(_KINDS[kind])}
+    for name, value in options.items():
+        if name not in known:
+            raise SparkfeatError(f"A {kind} feature has no option {name!r}. {suggest(name, known)}")
+        if isinstance(value, Mapping) and "kind" in value:
+            options[name] = from_spec(value)
+    for name, option in known.items():
+        if name not in options and option.default is MISSING and option.default_factory is MISSING:
+            raise SparkfeatError(f"A {kind} feature needs the option {name!r}.")
+    return _KINDS[kind](**options)
+
+
+def input_columns(features: Iterable[Feature]) -> list[str]:
+    return list(dict.fromkeys(column for feature in features for column in feature.columns))
+
+
+def check_features(features: Sequence[Feature]) -> None:
+    """Refuses features that cannot be fitted together."""
+    if not isinstance(features, list | tuple) or not features:
+        raise SparkfeatError(f"features must be a list of at least one feature, but is {features!r}.")
+    names: set[str] = set()
+    owners: dict[str, Feature] = {}
+    for feature in features:
+        if not isinstance(feature, Feature):
+            raise SparkfeatError(f"{feature!r} is not a feature. Declare it, as in Categorical('origin').")
+        if feature.name in names:
+            raise SparkfeatError(f"Two features are called {feature.name!r}. Give one a name=.")
+        names.add(feature.name)
+        if isinstance(request := feature.request(), CountKeys):
+            owner = owners.setdefault(request.vocabulary, feature)
+            if owner.request() != request:
+                raise SparkfeatError(
+                    f"Features that share the vocabulary {request.vocabulary!r} must have the same "
+                    f"min_count, max_size and oov_buckets, but {owner} and {feature} differ."
+                )
+    labels = [feature.name for feature in features if feature.is_label]
+    if len(labels) > 1:
+        raise SparkfeatError(f"There can be one label, but there are {listed(labels)}. Use keep= for others.")

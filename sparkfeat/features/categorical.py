@@ -1,0 +1,96 @@
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns import null_mask
+from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
+from sparkfeat.features.base import ColumnFeature, Fit
+from sparkfeat.hashing import murmur3
+from sparkfeat.keys import read_keys, require_key_type
+from sparkfeat.numbers import read_numbers
+from sparkfeat.outputs import Ids, Output
+from sparkfeat.statistics.model import CountKeys, Statistics
+from sparkfeat.types import element
+from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID
+
+MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
+
+
+@dataclass(frozen=True)
+class Categorical(ColumnFeature):
+    """A column whose values become ids, in one column of `x_cat`.
+
+    Id 0 is padding and 1 is null. Then come `oov_buckets` ids among which unknown values are hashed, and then
+    the vocabulary, commonest value first.
+
+    Args:
+        min_count: A value seen fewer times than this is unknown.
+        max_size: The most values to keep. 0 keeps none, which is pure hashing.
+        vocabulary: Features that give the same name share their ids and their embedding table.
+    """
+
+    _: KW_ONLY
+    min_count: int = 1
+    max_size: int | None = None
+    oov_buckets: int = 1
+    vocabulary: str | None = None
+
+    kind = "categorical"
+    fit_only = ("min_count", "max_size")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate("min_count", whole_number, 1)
+        self.validate("oov_buckets", whole_number, 1, MAX_BUCKETS)
+        if self.max_size is not None:
+            self.validate("max_size", whole_number, 0)
+        if self.vocabulary is not None:
+            self.validate("vocabulary", some_text)
+
+    def check(self, *types: str) -> None:
+        require_key_type(self.column, *types)
+
+    def request(self) -> CountKeys:
+        name = self.vocabulary or self.name
+        return CountKeys(name, self.min_count, self.max_size, oov_buckets=self.oov_buckets)
+
+    def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+        (column,) = values
+        if pa.types.is_floating(getattr(column.type, "value_type", column.type)):
+            numbers = read_numbers(column, self.column)
+            odd = numbers[np.isinf(numbers) | (np.floor(numbers) < numbers)]
+            if len(odd):
+                raise SparkfeatError(
+                    f"Column {self.column!r} is declared Categorical, but holds {odd[0]}, which is not a "
+                    "whole number. Declare it Numeric, or bucketize it into ranges first."
+                )
+        return read_keys(column, self.column)
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        if not statistics.counted:
+            warn(f"Column {self.column!r} has only nulls, so it adds no value to its vocabulary.")
+        return {}
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        cardinality = self._first_known_id + len(fit.vocabulary)
+        return [Ids(self.name, self.request().vocabulary, cardinality, reserved=self._first_known_id)]
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
+        keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
+        hashes = murmur3(keys)
+        places = fit.vocabulary.find(keys, hashes)
+        ids = places + np.int32(self._first_known_id)
+        unknown = np.flatnonzero(places == ABSENT)
+        ids[unknown] = FIRST_UNKNOWN_ID + hashes[unknown] % np.uint32(self.oov_buckets)
+        if keys.null_count:
+            ids[null_mask(keys)] = NULL_ID
+        return [ids.take(codes)]
+
+    def decode(self, fit: Fit, encoded: np.ndarray) -> np.ndarray:
+        return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
+
+    @property
+    def _first_known_id(self) -> int:
+        return FIRST_UNKNOWN_ID + self.oov_buckets

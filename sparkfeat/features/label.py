@@ -1,0 +1,119 @@
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns import null_mask
+from sparkfeat.errors import SparkfeatError, listed, one_of
+from sparkfeat.features.base import ColumnFeature, Fit
+from sparkfeat.hashing import murmur3
+from sparkfeat.keys import key_value, read_keys, require_key_type
+from sparkfeat.numbers import read_numbers, require_number_type, to_float32
+from sparkfeat.outputs import Output, Target
+from sparkfeat.statistics.model import CountKeys, Request, Statistics, SummariseNumbers
+from sparkfeat.types import element
+from sparkfeat.vocabulary import ABSENT, Vocabulary
+
+TASKS = ("binary", "multiclass", "regression")
+
+_SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when there are more than two.
+
+
+@dataclass(frozen=True)
+class Label(ColumnFeature):
+    """The column to predict, as `y`.
+
+    Args:
+        task: "binary" (float32: the greater of two values is 1), "multiclass" (int64: classes in ascending
+            order) or "regression" (float32, standardised).
+    """
+
+    _: KW_ONLY
+    task: str
+
+    kind = "label"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate("task", one_of, TASKS)
+
+    @property
+    def is_label(self) -> bool:
+        return True
+
+    def check(self, *types: str) -> None:
+        (require_number_type if self.task == "regression" else require_key_type)(self.column, types[0])
+
+    def request(self) -> Request:
+        if self.task == "regression":
+            return SummariseNumbers()
+        return CountKeys(self.name, max_size=_SHOWN if self.task == "binary" else None, sort_by_value=True)
+
+    def observe(self, *values: pa.Array) -> Any:
+        if self.task == "regression":
+            return read_numbers(values[0], self.column)[:, None]
+        return read_keys(values[0], self.column)
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        if statistics.vocabulary is None:
+            (distribution,) = statistics.distributions
+            self._refuse_missing(statistics.observed - distribution.count)
+            return {"centre": distribution.mean, "spread": distribution.deviation or 1.0}
+        self._refuse_missing(statistics.observed - statistics.counted)
+        found = statistics.vocabulary.distinct
+        if found < 2 or (self.task == "binary" and found > 2):
+            need = "exactly two values" if self.task == "binary" else "two or more values"
+            way_out = "Fit on data that has every class." if found < 2 else "Use task='multiclass'."
+            raise SparkfeatError(
+                f"Label {self.column!r} needs {need}, but has {found:,}"
+                f"{', among them' if found > _SHOWN else ':'} "
+                f"{_show(statistics.vocabulary, statistics.types[0])}. {way_out}"
+            )
+        return {}
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return [Target(self.task, 0 if self.task == "regression" else len(fit.vocabulary))]
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
+        if self.task == "regression":
+            numbers = read_numbers(values[0], self.column)
+            self._refuse_missing(np.count_nonzero(~np.isfinite(numbers)))
+            return [to_float32((numbers - fit.parameters["centre"]) / fit.parameters["spread"], self.column)]
+        fitted_type = element(fit.statistics.types[0])
+        keys, codes = read_keys(values[0], self.column, fitted_type)
+        self._refuse_missing(np.count_nonzero(null_mask(keys)[codes]))
+        classes = fit.vocabulary.find(keys, murmur3(keys))[codes]
+        if len(unseen := codes[classes == ABSENT]):
+            value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
+            raise SparkfeatError(
+                f"Label {self.column!r} holds {value!r}, which is not among the fitted classes "
+                f"({_show(fit.vocabulary, fitted_type)}). Filter such rows out, or fit on data that has it."
+            )
+        return [classes]
+
+    def decode(self, fit: Fit, encoded: np.ndarray) -> np.ndarray:
+        if self.task == "regression":
+            return encoded.astype(np.float64) * fit.parameters["spread"] + fit.parameters["centre"]
+        last = len(fit.vocabulary) - 1
+        valid = (encoded >= 0) & (encoded <= last) & (self.task == "binary" or encoded % 1 == 0)
+        if not valid.all():
+            need = "0, 1 or a probability" if self.task == "binary" else f"a class from 0 to {last}"
+            raise SparkfeatError(
+                f"Label {self.column!r} decodes {need}, but got {encoded[~valid].flat[0]}. "
+                f"Take the {'sigmoid' if self.task == 'binary' else 'argmax'} of logits first."
+            )
+        classes = np.floor(encoded + 0.5).astype(np.int64)
+        return fit.vocabulary.values(classes, element(fit.statistics.types[0]))
+
+    def _refuse_missing(self, count: int) -> None:
+        if count:
+            raise SparkfeatError(
+                f"Label {self.column!r} has {count:,} null or non-finite value{'s' if count > 1 else ''}. "
+                "Filter those rows out, or drop the column to encode without labels."
+            )
+
+
+def _show(classes: Vocabulary, fitted_type: str) -> str:
+    shown = listed(classes.values(np.arange(min(len(classes), _SHOWN)), element(fitted_type)))
+    return shown + (", ..." if len(classes) > _SHOWN else "")

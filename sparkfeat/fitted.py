@@ -1,0 +1,162 @@
+"""Fitted features: the one encoder that Spark, training and serving all use."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sparkfeat import storage
+from sparkfeat.columns import column_names, read_columns
+from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
+from sparkfeat.layout import Layout
+from sparkfeat.outputs import Ids
+from sparkfeat.paths import PathLike, local_path
+
+
+class FittedFeatures:
+    """Vocabularies and scaler statistics, ready to encode. Get one from `model.fitted` or from `load`."""
+
+    def __init__(self, fits: Sequence[Fit], lineage: storage.Lineage | None = None) -> None:
+        self.fits = tuple(fits)
+        self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
+        self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.ids})
+
+    @property
+    def features(self) -> list[Feature]:
+        return [fit.feature for fit in self.fits]
+
+    @property
+    def categorical_names(self) -> list[str]:
+        """The name of each column of `x_cat`."""
+        return [ids.name for ids in self.layout.ids]
+
+    @property
+    def numeric_names(self) -> list[str]:
+        """The name of each column of `x_num`."""
+        return list(self.layout.numeric_names)
+
+    @property
+    def cardinalities(self) -> dict[str, int]:
+        """The rows that each feature's embedding table needs. Every id is below its cardinality."""
+        return {ids.name: ids.cardinality for ids in self.layout.ids}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of all that affects encoding, and of nothing else."""
+        parts = [
+            [
+                to_spec(fit.feature, encoding_only=True),
+                fit.parameters,
+                None if fit.statistics.vocabulary is None else fit.vocabulary.digest,
+            ]
+            for fit in self.fits
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def encode(self, data: Any) -> dict[str, np.ndarray]:
+        """Encodes an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts.
+
+        Returns `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature
+        makes it. `y` is also left out when `data` has no label column.
+        """
+        # An empty list of rows has every column.
+        chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
+        columns = read_columns(data, chosen.input_columns)
+        encoded = [
+            values
+            for fit in chosen.fits
+            for values in fit.feature.encode(fit, *(columns[name] for name in fit.feature.columns))
+        ]
+        return chosen.layout.assemble(encoded)
+
+    def decode(self, name: str, ids: Any) -> np.ndarray:
+        """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
+        owners = {o.name: (fit, o) for fit in self.fits for o in fit.feature.outputs(fit) if isinstance(o, Ids)}
+        if name not in owners:
+            raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
+        fit, output = owners[name]
+        ids = _as_numbers(ids, f"The ids of {name!r}")
+        if len(bad := ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]):
+            raise id_out_of_range(name, bad[0], output.cardinality)
+        return fit.feature.decode(fit, ids.astype(np.int64))
+
+    def decode_label(self, y: Any) -> np.ndarray:
+        """The classes, or the unscaled values, that `y` stands for. A binary `y` may be a probability."""
+        for fit in self.fits:
+            if fit.feature.is_label:
+                return fit.feature.decode(fit, _as_numbers(y, "y"))
+        raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
+
+    def save(self, path: PathLike) -> None:
+        """Writes a folder. Features that were saved there stay readable until the new ones are whole."""
+        storage.write_folder(local_path(path), self.to_files())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "FittedFeatures":
+        folder = local_path(path)
+        return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
+
+    def __repr__(self) -> str:
+        return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
+
+    # What follows serves the adapters, and is not part of the public interface.
+
+    @cached_property
+    def input_columns(self) -> list[str]:
+        return input_columns(self.features)
+
+    @cached_property
+    def source_types(self) -> dict[str, str]:
+        """The type that each input column had in the fit."""
+        pairs = (zip(fit.feature.columns, fit.statistics.types, strict=True) for fit in self.fits)
+        return {column: type_ for pair in pairs for column, type_ in pair}
+
+    @cached_property
+    def without_label(self) -> "FittedFeatures":
+        inputs = [fit for fit in self.fits if not fit.feature.is_label]
+        return FittedFeatures(inputs, self.lineage) if 0 < len(inputs) < len(self.fits) else self
+
+    def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
+        """These features, less the label if its column is not present."""
+        labels = input_columns(feature for feature in self.features if feature.is_label)
+        return self if set(labels) <= set(present) else self.without_label
+
+    def check(self, types: Mapping[str, str]) -> None:
+        """Refuses input columns of types that the features cannot read."""
+        for feature in self.features:
+            feature.check(*(types[name] for name in feature.columns))
+
+    def to_files(self) -> dict[str, bytes]:
+        return storage.dump(self.fits, self.lineage, self.fingerprint)
+
+    @classmethod
+    def from_files(cls, read: storage.Reader, where: str) -> "FittedFeatures":
+        fits, lineage = storage.parse(read, where)
+        return cls(fits, lineage)
+
+
+def require_fitted(fitted: Any) -> FittedFeatures:
+    if not isinstance(fitted, FittedFeatures):
+        raise SparkfeatError(
+            f"fitted must be FittedFeatures, but is a {type(fitted).__name__}. "
+            "Pass model.fitted, or FittedFeatures.load(folder)."
+        )
+    return fitted
+
+
+def id_out_of_range(name: str, id_: object, cardinality: int) -> SparkfeatError:
+    return SparkfeatError(
+        f"Feature {name!r} got id {id_}, but its table has {cardinality} rows. "
+        "Encode with the fitted features that built this model."
+    )
+
+
+def _as_numbers(values: Any, what: str) -> np.ndarray:
+    array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if array.dtype.kind not in "biuf":
+        raise SparkfeatError(f"{what} must be numbers, but are of type {array.dtype}.")
+    return array

@@ -1,0 +1,55 @@
+"""MurmurHash3 (x86, 32 bits, seed 0) over a whole Arrow column. The hash is part of the stored format."""
+
+import numpy as np
+import pyarrow as pa
+
+_U = np.uint32
+_TAIL_MASKS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], _U)
+_BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in the processor's cache.
+
+
+def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
+    """uint32 [len(keys)]. The hash of a null is arbitrary."""
+    hashes = np.empty(len(keys), _U)
+    for start in range(0, len(keys), _BLOCK):
+        hashes[start : start + _BLOCK] = _hash_block(keys.slice(start, _BLOCK))
+    return hashes
+
+
+def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:
+    _, offset_buffer, data = keys.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(keys) + 1, keys.offset * 8)
+    size = int(offsets[-1] - offsets[0])
+    padded = np.zeros(size + 4, np.uint8)
+    if size:
+        padded[:size] = np.frombuffer(data, np.uint8, size, int(offsets[0]))
+    # Element i is the little-endian word that starts at byte i.
+    words: np.ndarray = np.ndarray((size + 1,), "<u4", padded, strides=(1,))
+    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
+
+    state = np.zeros(len(keys), _U)
+    shortest = int(lengths.min()) & ~3
+    for at in range(0, shortest, 4):
+        state = _mix(state, words[starts + at])
+    longer = np.arange(len(keys))
+    for at in range(shortest, int(lengths.max()) & ~3, 4):
+        longer = longer[lengths[longer] >= at + 4]
+        state[longer] = _mix(state[longer], words[starts[longer] + at])
+    state ^= _scramble(words[starts + (lengths & ~3)] & _TAIL_MASKS[lengths & 3])
+
+    state ^= lengths.astype(_U)
+    state = (state ^ (state >> _U(16))) * _U(0x85EBCA6B)
+    state = (state ^ (state >> _U(13))) * _U(0xC2B2AE35)
+    return state ^ (state >> _U(16))
+
+
+def _mix(state: np.ndarray, word: np.ndarray) -> np.ndarray:
+    return _rotate(state ^ _scramble(word), 13) * _U(5) + _U(0xE6546B64)
+
+
+def _scramble(word: np.ndarray) -> np.ndarray:
+    return _rotate(word * _U(0xCC9E2D51), 15) * _U(0x1B873593)
+
+
+def _rotate(word: np.ndarray, bits: int) -> np.ndarray:
+    return (word << _U(bits)) | (word >> _U(32 - bits))

@@ -1,0 +1,82 @@
+"""Quantiles from a histogram whose buckets depend on the set of values alone.
+
+Two floats share a bucket when their bits agree but for the last `shift`, and `shift` is the least that leaves
+no more than a given number of buckets in use. So any split of the data merges to the same histogram, which
+sketches such as Greenwald-Khanna or t-digest do not. With few distinct values, it is exact.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    shift: int
+    lows: np.ndarray  # The least value in each bucket, ascending.
+    highs: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, ascending: np.ndarray, buckets: int) -> "Histogram":
+        """`ascending` must be finite, and hold no negative zero."""
+        return cls(0, ascending, ascending, np.ones(len(ascending), np.int64))._coarsened(buckets)
+
+    def merged(self, other: "Histogram", buckets: int) -> "Histogram":
+        return self._joined(other)._coarsened(buckets)
+
+    def crowded(self, share: float) -> np.ndarray:
+        """Which buckets hide the order of more than `share` of the values."""
+        return (self.lows < self.highs) & (self.counts > share * self.counts.sum())
+
+    def refined(self, replaced: np.ndarray, finer: "Histogram") -> "Histogram":
+        """Puts `finer`, a histogram of the values in the `replaced` buckets, in their place."""
+        kept = ~replaced
+        return Histogram(self.shift, self.lows[kept], self.highs[kept], self.counts[kept])._joined(finer)
+
+    def quantiles(self, shares: Sequence[float] | np.ndarray) -> np.ndarray:
+        """As `np.quantile`, taking the values inside a bucket to be evenly spaced."""
+        ranks = np.asarray(shares, np.float64) * max(self.counts.sum() - 1, 0)
+        if not len(self.counts):
+            return ranks
+        return _between(self._ranked(np.floor(ranks)), self._ranked(np.ceil(ranks)), ranks % 1)
+
+    def at_or_below(self, values: np.ndarray) -> np.ndarray:
+        if not len(self.counts):
+            return np.zeros(len(values), np.int64)
+        at = np.searchsorted(self.lows, values, "right") - 1
+        lows, highs, counts = self.lows[at], self.highs[at], self.counts[at]
+        passed = np.divide(values - lows, highs - lows, out=np.ones(len(at)), where=values < highs)
+        return np.cumsum(self.counts)[at] - np.ceil((counts - 1) * (1 - passed)).astype(np.int64)
+
+    def _ranked(self, ranks: np.ndarray) -> np.ndarray:
+        ends = np.cumsum(self.counts)
+        at = np.searchsorted(ends, ranks, "right")
+        steps = ranks - (ends[at] - self.counts[at])
+        return _between(self.lows[at], self.highs[at], steps / np.maximum(self.counts[at] - 1, 1))
+
+    def _joined(self, other: "Histogram") -> "Histogram":
+        lows = np.concatenate([self.lows, other.lows])
+        order = np.argsort(lows, kind="stable")
+        highs, counts = np.concatenate([self.highs, other.highs]), np.concatenate([self.counts, other.counts])
+        return Histogram(max(self.shift, other.shift), lows[order], highs[order], counts[order])
+
+    def _coarsened(self, buckets: int) -> "Histogram":
+        if not len(self.lows):
+            return self
+        bits = self.lows.view(np.uint64)
+        # Neighbours stay apart while `shift` is below the highest bit in which they differ.
+        differences = bits[1:] ^ bits[:-1]
+        apart = differences[differences >> np.uint64(self.shift) != 0]
+        shift = self.shift
+        if len(apart) >= buckets:
+            shift = int(np.partition(apart, -buckets)[-buckets]).bit_length()
+        starts = np.flatnonzero(np.append(True, differences >> np.uint64(shift) != 0))
+        highs, counts = np.maximum.reduceat(self.highs, starts), np.add.reduceat(self.counts, starts)
+        return Histogram(shift, self.lows[starts], highs, counts)
+
+
+def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
+    # Weighted, because `high - low` can overflow. Clipped, so that rounding never leaves the two.
+    return np.clip(low * (1 - share) + high * share, low, high)

@@ -1,0 +1,66 @@
+"""Mean and deviation from exact integer sums.
+
+A float is an integer times a power of two, so its sum and its sum of squares can be kept without rounding.
+Merging is then plain addition: no cancellation, and the same bits in any order.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+_LEAST_EXPONENT = -1073  # What np.frexp gives for the smallest float64.
+_UNIT = 1 << (53 - _LEAST_EXPONENT)  # `total` counts in 1 / _UNIT, and `squares` in 1 / _UNIT ** 2.
+_LIMB = 18  # A third of a mantissa: products of two limbs can be summed in int64.
+_BLOCK = 1 << 15
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int = 0
+    total: int = 0
+    squares: int = 0
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        """`values` must be finite. It is quick when they are sorted, which groups equal exponents."""
+        total = squares = 0
+        for start in range(0, len(values), _BLOCK):
+            fractions, exponents = np.frexp(values[start : start + _BLOCK])
+            mantissas = (fractions * 2.0**53).astype(np.int64)
+            mask = (1 << _LIMB) - 1
+            low, middle, high = mantissas & mask, (mantissas >> _LIMB) & mask, mantissas >> 2 * _LIMB
+            # The terms of (low + middle * B + high * B**2) ** 2, by rising power of B.
+            square = (low**2, 2 * low * middle, middle**2 + 2 * low * high, 2 * middle * high, high**2)
+            runs = np.flatnonzero(np.diff(exponents, prepend=_LEAST_EXPONENT - 1))
+            shifts = (exponents[runs] - _LEAST_EXPONENT).tolist()
+            total += _sum_limbs((low, middle, high), runs, shifts)
+            squares += _sum_limbs(square, runs, [2 * shift for shift in shifts])
+        return cls(len(values), total, squares)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.count + other.count, self.total + other.total, self.squares + other.squares)
+
+    def __mul__(self, times: int) -> "Moments":
+        return Moments(self.count * times, self.total * times, self.squares * times)
+
+    @property
+    def mean(self) -> float:
+        return self.total / (self.count * _UNIT) if self.count else 0.0
+
+    @property
+    def deviation(self) -> float:
+        if self.count < 2:
+            return 0.0
+        variance = (self.count * self.squares - self.total**2) // (self.count * (self.count - 1))
+        return float(min(Fraction(math.isqrt(variance), _UNIT), Fraction(sys.float_info.max)))
+
+
+def _sum_limbs(limbs: tuple[np.ndarray, ...], runs: np.ndarray, shifts: list[int]) -> int:
+    return sum(
+        run_sum << (shift + power * _LIMB)
+        for power, limb in enumerate(limbs)
+        for run_sum, shift in zip(np.add.reduceat(limb, runs).tolist(), shifts, strict=True)
+    )

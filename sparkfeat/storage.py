@@ -1,0 +1,121 @@
+"""The stored form of fitted features: `features.json`, and a Parquet file for each vocabulary.
+
+A vocabulary's file is named after its content, and `features.json` is replaced last. So a save never changes
+a file that the save before it needs.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.documents import Format, damaged
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Fit, from_spec, to_spec
+from sparkfeat.paths import write_whole
+from sparkfeat.statistics.model import Distribution, Statistics
+from sparkfeat.vocabulary import Vocabulary
+
+FORMAT = Format("sparkfeat.features", 1)
+MANIFEST = "features.json"
+
+Reader = Callable[[str], bytes]  # From a file's name to its content.
+
+_VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.parquet")
+_COUNTS = ("rows", "nulls", "observed", "counted")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    ancestors: tuple[str, ...]  # The fingerprints of the fits that this one extends, oldest first.
+    first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
+
+
+def dump(fits: Sequence[Fit], lineage: Lineage, fingerprint: str) -> dict[str, bytes]:
+    """The content of each file, with the manifest last."""
+    sharing: dict[Vocabulary, list[Fit]] = {}
+    for fit in fits:
+        if fit.statistics.vocabulary is not None:
+            sharing.setdefault(fit.vocabulary, []).append(fit)
+
+    files, vocabularies, links = {}, [], {}
+    for index, (vocabulary, members) in enumerate(sharing.items()):
+        counts = {f"count_{member}": fit.statistics.counts for member, fit in enumerate(members)}
+        sink = pa.BufferOutputStream()
+        table = pa.table({"key": vocabulary.keys, **counts})
+        pq.write_table(table, sink, compression="zstd", use_dictionary=list(counts))
+        content = sink.getvalue().to_pybytes()
+        files[_file_name(content)] = content
+        vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
+        for fit, column in zip(members, counts, strict=True):
+            links[fit] = {"index": index, "counts": column}
+
+    features = [
+        {
+            "feature": to_spec(fit.feature),
+            "parameters": fit.parameters,
+            "types": fit.statistics.types,
+            **{name: getattr(fit.statistics, name) for name in _COUNTS},
+            "vocabulary": links.get(fit),
+            "distributions": [vars(distribution) for distribution in fit.statistics.distributions],
+        }
+        for fit in fits
+    ]
+    body = {"fingerprint": fingerprint, "lineage": asdict(lineage), "vocabularies": vocabularies}
+    return {**files, MANIFEST: FORMAT.dump({**body, "features": features})}
+
+
+def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage]:
+    document = FORMAT.parse(read(MANIFEST), f"{where}/{MANIFEST}")
+    tables, vocabularies = [], []
+    for entry in document["vocabularies"]:
+        name = entry["file"]
+        if not _VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
+            raise damaged(f"{where}/{name}", "its content does not match its checksum")
+        tables.append(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+        vocabularies.append(Vocabulary(tables[-1]["key"].combine_chunks(), entry["distinct"]))
+
+    fits = []
+    for entry in document["features"]:
+        link = entry["vocabulary"]
+        statistics = Statistics(
+            types=tuple(entry["types"]),
+            **{name: entry[name] for name in _COUNTS},
+            vocabulary=vocabularies[link["index"]] if link else None,
+            counts=tables[link["index"]][link["counts"]].to_numpy() if link else None,
+            distributions=tuple(map(_distribution, entry["distributions"])),
+        )
+        fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"]))
+    lineage = document["lineage"]
+    return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"])
+
+
+def write_folder(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        write_whole(folder / name, content)
+    for path in folder.iterdir():
+        if _VOCABULARY_FILE.fullmatch(path.name) and path.name not in files:
+            path.unlink()
+
+
+def read_file(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise SparkfeatError(
+            f"Cannot read {folder / name}: {error.strerror}. "
+            "Give the whole folder that FittedFeatures.save or `sparkfeat fit` wrote."
+        ) from None
+
+
+def _file_name(content: bytes) -> str:
+    return f"vocabulary-{hashlib.sha256(content).hexdigest()[:32]}.parquet"
+
+
+def _distribution(entry: dict[str, Any]) -> Distribution:
+    return Distribution(**{**entry, **{k: tuple(v) for k, v in entry.items() if isinstance(v, list)}})

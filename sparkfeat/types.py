@@ -1,0 +1,67 @@
+"""Names for column types. They are stored with a fit, so they never follow pyarrow's own spelling."""
+
+import pyarrow as pa
+
+VECTOR_FIELDS = ["type", "size", "indices", "values"]
+
+_FAMILIES = {
+    "int": "number",
+    "uint": "number",
+    "float": "number",
+    "decimal": "number",
+    "bool": "bool",
+    "string": "text",
+    "binary": "text",
+    "date": "time",
+    "timestamp": "time",
+    "timestamp_ntz": "time",
+    "null": "null",
+}
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return bool(isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)) and not (
+        pa.types.is_map(type_)
+    )
+
+
+def is_vector(type_: pa.DataType) -> bool:
+    """Whether this is the struct in which Spark keeps an ML Vector."""
+    return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
+
+
+def type_name(type_: pa.DataType) -> str:
+    if pa.types.is_dictionary(type_):
+        return type_name(type_.value_type)
+    if is_list(type_):
+        return f"list<{type_name(type_.value_type)}>"
+    if is_vector(type_):
+        return "vector"
+    if pa.types.is_floating(type_):
+        return f"float{type_.bit_width}"
+    if pa.types.is_decimal(type_):
+        return f"decimal({type_.precision},{type_.scale})"
+    if pa.types.is_date(type_):
+        return "date"
+    if pa.types.is_timestamp(type_):
+        return "timestamp" if type_.tz else "timestamp_ntz"
+    if pa.types.is_fixed_size_binary(type_):
+        return "binary"
+    return str(type_).removeprefix("large_").removesuffix("_view")
+
+
+def stem(name: str) -> str:
+    """A type's name without its sizes: 'int' for 'int32', 'decimal' for 'decimal(9,2)'."""
+    return name.partition("(")[0].rstrip("0123456789")
+
+
+def family(name: str) -> str | None:
+    """'number', 'bool', 'text', 'time' or 'null'. None for a type that is no single value."""
+    return _FAMILIES.get(stem(name))
+
+
+def element(name: str) -> str:
+    """The type inside any number of lists."""
+    while name.startswith("list<"):
+        name = name[len("list<") : -1]
+    return "float64" if name == "vector" else name

@@ -1,0 +1,78 @@
+"""An ordered set of keys, and the search for a key's place in it."""
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.hashing import murmur3
+from sparkfeat.keys import KEY_TYPE, key_value
+
+PADDING_ID = 0
+NULL_ID = 1
+FIRST_UNKNOWN_ID = 2
+ABSENT = -1
+
+
+class Vocabulary:
+    def __init__(self, keys: pa.Array, distinct: int) -> None:
+        self.keys = keys.cast(KEY_TYPE)
+        self.distinct = distinct  # How many keys the data had, before any were cut.
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self.keys, self.distinct)  # The index is cheaper to build than to send.
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""
+        digest = hashlib.sha256(pc.binary_length(self.keys).to_numpy().astype("<i8").tobytes())
+        if len(self):
+            _, offsets, data = self.keys.buffers()
+            start, end = np.frombuffer(offsets, np.int64)[[self.keys.offset, self.keys.offset + len(self)]]
+            digest.update(data[start:end] if end > start else b"")
+        return digest.hexdigest()
+
+    def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
+        own_hashes, heads, links = self._index
+        places = heads[hashes & np.uint32(len(heads) - 1)]
+        open_ = np.flatnonzero(places != ABSENT)
+        while len(open_):
+            walking = open_
+            while len(walking := walking[own_hashes[places[walking]] != hashes[walking]]):
+                places[walking] = links[places[walking]]
+                walking = walking[places[walking] != ABSENT]
+            # Equal hashes are not yet equal keys.
+            open_ = open_[places[open_] != ABSENT]
+            same = pc.equal(self.keys.take(places[open_]), keys.take(open_)).fill_null(False)
+            open_ = open_[~same.to_numpy(zero_copy_only=False)]
+            places[open_] = links[places[open_]]
+            open_ = open_[places[open_] != ABSENT]
+        return places
+
+    def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
+        """The values at `places`, as objects in the same shape. A negative place gives None."""
+        wanted, codes = np.unique(places, return_inverse=True)
+        keys = self.keys.take(pa.array(wanted, pa.int64(), mask=wanted < 0)).to_pylist()
+        values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
+        return values[codes.ravel()].reshape(places.shape)
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A chained hash table in three arrays: 16 to 24 bytes a key, where a dict would take over 100."""
+        hashes = murmur3(self.keys)
+        heads = np.full(2 << len(self).bit_length(), ABSENT, np.int32)
+        links = np.full(len(self), ABSENT, np.int32)
+        # Sorting bucket and place as one number puts each chain in order, commonest key first.
+        pairs = np.sort((hashes.astype(np.int64) & (len(heads) - 1)) << 32 | np.arange(len(self)))
+        buckets, places = pairs >> 32, pairs & 0xFFFFFFFF
+        first = np.diff(buckets, prepend=-1) != 0
+        heads[buckets[first]] = places[first]
+        links[places[:-1][~first[1:]]] = places[~first]
+        return hashes, heads, links
