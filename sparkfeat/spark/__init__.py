@@ -1,0 +1,18 @@
+"""Spark ML stages that fit features across the cluster and apply them."""
+
+from sparkfeat.errors import require_extra
+
+require_extra("spark", "pyspark")
+
+from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.indexer import VocabularyIndexer, VocabularyIndexerModel
+from sparkfeat.spark.scaler import FeatureScaler, FeatureScalerModel
+
+__all__ = [
+    "FeatureEncoder",
+    "FeatureEncoderModel",
+    "FeatureScaler",
+    "FeatureScalerModel",
+    "VocabularyIndexer",
+    "VocabularyIndexerModel",
+]

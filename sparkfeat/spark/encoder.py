@@ -1,0 +1,74 @@
+"""The main stage: any features in, one struct column out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pyspark.ml import Estimator
+from pyspark.ml.param.shared import HasOutputCol
+from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
+from pyspark.sql import DataFrame
+
+from sparkfeat.features.base import Feature, check_features, from_spec, to_spec
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.spark.engine import fit_dataframe
+from sparkfeat.spark.params import Configurable, param, setter
+from sparkfeat.spark.persistence import FittedModel
+from sparkfeat.spark.schema import require_dataframe
+from sparkfeat.spark.transform import with_encoded
+
+_OUTPUT = "encoded"
+
+
+def _to_specs(features: Any) -> list[dict[str, Any]]:
+    """Spark saves a Param as JSON, also inside a CrossValidator's grid, so the Param holds nothing else."""
+    if isinstance(features, list | tuple):
+        features = [from_spec(one) if isinstance(one, Mapping) else one for one in features]
+    check_features(features)
+    return json.loads(json.dumps([to_spec(feature) for feature in features]))
+
+
+class _HasOutput(Configurable, HasOutputCol):
+    setOutputCol = setter("outputCol")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(outputCol=_OUTPUT)
+
+
+class FeatureEncoderModel(FittedModel, _HasOutput):
+    """Adds one struct column that holds the batch keys. Every row and every input column is kept."""
+
+    __module__ = "sparkfeat.spark"  # Saved pipelines name their stages by this path.
+
+    @classmethod
+    def from_fitted(cls, fitted: FittedFeatures) -> Self:
+        """The stage that applies features which were fitted elsewhere, or loaded."""
+        return cls._holding(fitted)
+
+    def getFeatures(self) -> list[Feature]:
+        return self.fitted.features
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        fitted = self.fitted.for_columns(require_dataframe(dataset).columns)
+        return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
+
+
+class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, DefaultParamsReadable, DefaultParamsWritable):
+    """Fits vocabularies and statistics for all the features in one pass over the data."""
+
+    __module__ = "sparkfeat.spark"
+
+    features = param("features", "the features to fit, such as [Categorical('origin')]", _to_specs)
+    setFeatures = setter("features")
+
+    def __init__(self, features: Sequence[Feature] | None = None, outputCol: str = _OUTPUT) -> None:
+        super().__init__()
+        self._start(features=features, outputCol=outputCol)
+
+    def getFeatures(self) -> list[Feature]:
+        return [from_spec(spec) for spec in self._require("features")]
+
+    def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:
+        model = FeatureEncoderModel.from_fitted(fit_dataframe(dataset, self.getFeatures()))
+        return self._copyValues(model._resetUid(self.uid))

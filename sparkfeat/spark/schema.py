@@ -1,0 +1,77 @@
+"""Spark's columns and types, in the core's terms and back."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.layout import Layout
+from sparkfeat.types import VECTOR_FIELDS
+
+_NAMES = {
+    "byte": "int8",
+    "short": "int16",
+    "integer": "int32",
+    "long": "int64",
+    "float": "float32",
+    "double": "float64",
+    "boolean": "bool",
+    "string": "string",
+    "char": "string",
+    "varchar": "string",
+    "void": "null",
+}
+_BATCH_TYPES: dict[type[np.generic], T.DataType] = {np.int64: T.LongType(), np.float32: T.FloatType()}
+
+
+def require_dataframe(df: Any) -> DataFrame:
+    if not hasattr(df, "mapInArrow"):
+        raise SparkfeatError(
+            f"The data must be a Spark DataFrame, but is a {type(df).__module__}.{type(df).__name__}. "
+            "Make one with spark.createDataFrame or spark.read."
+        )
+    return df
+
+
+def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
+    """The type name of each named column. It starts no Spark job."""
+    schema = require_dataframe(df).schema
+    require_columns(names, schema.names)
+    types = {field.name: field.dataType for field in schema}
+    return {name: _type_name(types[name]) for name in names}
+
+
+def quoted(name: str) -> Column:
+    """The column of exactly this name, dots and backticks included."""
+    return F.col("`" + name.replace("`", "``") + "`")
+
+
+def select_exactly(df: DataFrame, names: Iterable[str]) -> DataFrame:
+    """The named columns as c0, c1 and so on. It goes by position, since Spark takes `a` and `A` for one name."""
+    positions = {name: position for position, name in enumerate(df.columns)}
+    numbered = df.toDF(*(f"p{position}" for position in range(len(df.columns))))
+    return numbered.selectExpr(*(f"p{positions[name]} AS c{n}" for n, name in enumerate(names)))
+
+
+def batch_type(layout: Layout) -> T.StructType:
+    fields = []
+    for field in layout.fields:
+        type_ = _BATCH_TYPES[field.dtype]
+        for _ in field.shape:
+            type_ = T.ArrayType(type_)
+        fields.append(T.StructField(field.key, type_))
+    return T.StructType(fields)
+
+
+def _type_name(type_: T.DataType) -> str:
+    if isinstance(type_, T.UserDefinedType):
+        return _type_name(type_.sqlType())
+    if isinstance(type_, T.ArrayType):
+        return f"list<{_type_name(type_.elementType)}>"
+    if isinstance(type_, T.StructType) and type_.names == VECTOR_FIELDS:
+        return "vector"
+    return _NAMES.get(type_.typeName(), type_.simpleString())
