@@ -90,7 +90,9 @@ def _sharpen_quantiles(survey: Survey, tally: Tally, engine: Engine) -> None:
         crowded = {place: mask for place, h in histograms.items() if (mask := h.crowded(RANK_ERROR)).any()}
         if not crowded:
             return
-        focus = {place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()}
+        focus = {
+            place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()
+        }
         closer = _run(Survey(survey.features, focus), engine).summaries
         for place, mask in crowded.items():
             if place not in closer or closer[place].moments.count != histograms[place].counts[mask].sum():

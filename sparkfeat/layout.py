@@ -1,6 +1,7 @@
 """The keys, types and shapes of a batch, worked out from the features' outputs."""
 
 import keyword
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,11 @@ class Field:
     key: str
     dtype: type[np.generic]
     shape: tuple[int, ...]  # Of one row.
+
+    @property
+    def held_dtype(self) -> type[np.generic]:
+        """The type in a dataset and in a shuffle window. Every id fits in int32."""
+        return np.int32 if self.dtype is np.int64 else self.dtype
 
 
 class Layout:
@@ -39,6 +45,11 @@ class Layout:
             self.fields.append(Field(X_NUM, np.float32, (len(self.numeric_names),)))
         if self.target:
             self.fields.append(Field(Y, np.int64 if self.target.task == "multiclass" else np.float32, ()))
+
+    @property
+    def row_bytes(self) -> int:
+        """What a row takes in a shuffle window, with its place in the order."""
+        return 8 + sum(4 * math.prod(field.shape) for field in self.fields)
 
     def assemble(self, encoded: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """Makes a batch from one array for each output."""

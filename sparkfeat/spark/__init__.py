@@ -4,6 +4,7 @@ from sparkfeat.errors import require_extra
 
 require_extra("spark", "pyspark")
 
+from sparkfeat.spark.dataset import write_dataset
 from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
 from sparkfeat.spark.indexer import VocabularyIndexer, VocabularyIndexerModel
 from sparkfeat.spark.scaler import FeatureScaler, FeatureScalerModel
@@ -15,4 +16,5 @@ __all__ = [
     "FeatureScalerModel",
     "VocabularyIndexer",
     "VocabularyIndexerModel",
+    "write_dataset",
 ]

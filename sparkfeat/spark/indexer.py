@@ -53,7 +53,11 @@ class VocabularyIndexer(ColumnwiseEstimator, _IndexerParams):
     ) -> None:
         super().__init__()
         self._start(
-            inputCols=inputCols, outputCols=outputCols, minCount=minCount, maxSize=maxSize, oovBuckets=oovBuckets
+            inputCols=inputCols,
+            outputCols=outputCols,
+            minCount=minCount,
+            maxSize=maxSize,
+            oovBuckets=oovBuckets,
         )
 
     def _feature(self, column: str) -> Categorical:

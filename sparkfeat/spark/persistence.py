@@ -9,7 +9,14 @@ from typing import Any, Self
 
 import pyspark
 from pyspark.ml import Model
-from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable, MLWriter
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
 
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError

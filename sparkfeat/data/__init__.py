@@ -1,0 +1,1 @@
+"""From files to sharded, shuffled batches, with no framework."""

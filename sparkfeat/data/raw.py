@@ -1,0 +1,153 @@
+"""Parquet that anyone wrote, encoded as it is read."""
+
+import functools
+import hashlib
+import inspect
+import json
+import zlib
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.columns import as_array
+from sparkfeat.data import kept
+from sparkfeat.data.listing import list_files
+from sparkfeat.data.partitions import are_plain_integers, partition_values, typed_partition
+from sparkfeat.data.plan import Extent
+from sparkfeat.data.source import READ_ERRORS, Rows, Source, unreadable
+from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.types import family, type_name
+
+_CHUNK_BYTES = 24 << 20
+_OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
+if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
+    _OPTIONS["page_checksum_verification"] = True
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    stamp: tuple[int, int]  # Its size, and the CRC-32 of its footer.
+    schema: pa.Schema
+    partitions: dict[str, str | None]
+    rows: list[int]  # Of each row group.
+    sizes: list[dict[str, int]]  # For each row group, the decoded bytes of each column that may be read.
+
+    @property
+    def columns(self) -> list[str]:
+        return [*(name for name in self.schema.names if name not in self.partitions), *self.partitions]
+
+
+class RawParquet(Source):
+    def __init__(self, root: Path, fitted: FittedFeatures, keep: Iterable[str]) -> None:
+        self.all_features = fitted
+        self.kept = fitted.layout.kept_keys(keep)
+        files = [_inspect(root, path, {*fitted.input_columns, *self.kept}) for path in list_files(root)]
+        files = [file for file in files if any(file.rows)] or files[:1]
+        self.fitted = fitted.for_columns({name for file in files for name in file.columns})
+        self._columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
+        for file in files:
+            self._check(file)
+        self.kept_types = {column: _kept_type(column, files, fitted.source_types) for column in self.kept}
+        self._groups = [(file, index) for file in files for index, rows in enumerate(file.rows) if rows]
+        self.extents = [
+            Extent(file.rows[index], self._row_bytes(file, index)) for file, index in self._groups
+        ]
+        stamps = [(file.path.relative_to(root).as_posix(), file.stamp) for file in files]
+        self.digest = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+
+    def file(self, group: int) -> Path:
+        return self._groups[group][0].path
+
+    def read(self, group: int) -> Generator[pa.RecordBatch, None, None]:
+        file, index = self._groups[group]
+        stored = [name for name in self._columns if name not in file.partitions]
+        text = [name for name in stored if family(type_name(file.schema.field(name).type)) == "text"]
+        row_bytes = max(self.extents[group].row_bytes, sum(file.sizes[index].values()) // file.rows[index])
+        with pa.OSFile(str(file.path)) as source:
+            if _stamp(source) != file.stamp:
+                raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
+            reader = pq.ParquetFile(
+                source, metadata=_footer(file.path, file.stamp), read_dictionary=text, **_OPTIONS
+            )
+            rows = max(1, _CHUNK_BYTES // row_bytes)
+            for batch in reader.iter_batches(rows, [index], stored, use_threads=False):
+                columns = {name: batch.column(name) for name in stored}
+                for name in file.partitions.keys() & self._columns:
+                    columns[name] = self._partition(name, file.partitions[name], batch.num_rows)
+                yield pa.record_batch(list(columns.values()), names=list(columns))
+
+    def encode(self, stored: pa.RecordBatch) -> Rows:
+        rows: Rows = dict(self.fitted.encode(stored))
+        for column, key in self.kept.items():
+            rows[key] = kept.hold(as_array(stored.column(column), column), column, self.kept_types[column])
+        return rows
+
+    def _check(self, file: _File) -> None:
+        require_columns(self._columns, file.columns, str(file.path))
+        types = {field.name: type_name(field.type) for field in file.schema}
+        types |= {name: self.fitted.source_types.get(name, "string") for name in file.partitions}
+        try:
+            self.fitted.check(types)
+        except SparkfeatError as error:
+            raise SparkfeatError(f"{file.path}: {error}") from None
+
+    def _partition(self, name: str, text: str | None, rows: int) -> pa.Array:
+        type_ = self.fitted.source_types.get(name) or type_name(self.kept_types[name])
+        return pa.array([typed_partition(name, text, type_)]).take(np.zeros(rows, np.int32))
+
+    def _row_bytes(self, file: _File, index: int) -> int:
+        loose = sum(file.sizes[index].get(column, 0) for column in self.kept) // file.rows[index]
+        return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept))
+
+
+def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
+    try:
+        with pa.OSFile(str(path)) as source:
+            reader = pq.ParquetFile(source, **_OPTIONS)
+            stamp, metadata = _stamp(source), reader.metadata
+            schema = _shared(reader.schema_arrow.remove_metadata())
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
+    leaves = [(n, names[0]) for n, names in enumerate(reader.reader.column_paths) if names[0] in wanted]
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    sizes: list[dict[str, int]] = [{} for _ in groups]
+    for group, size in zip(groups, sizes, strict=True):
+        for leaf, name in leaves:
+            chunk = group.column(leaf)
+            size[name] = size.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+    partitions = partition_values(path.relative_to(root).parts[:-1])
+    return _File(path, stamp, schema, partitions, [group.num_rows for group in groups], sizes)
+
+
+def _kept_type(column: str, files: list[_File], fitted_types: dict[str, str]) -> pa.DataType:
+    texts = [file.partitions[column] for file in files if column in file.partitions]
+    types = [file.schema.field(column).type for file in files if column not in file.partitions]
+    if texts:
+        type_ = fitted_types.get(column) or ("int64" if are_plain_integers(texts) else "string")
+        types += [pa.scalar(typed_partition(column, text, type_)).type for text in set(texts)]
+    return kept.kept_type(column, types)
+
+
+def _stamp(source: pa.NativeFile) -> tuple[int, int]:
+    size = source.size()
+    length = min(int.from_bytes(source.read_at(4, max(size - 8, 0)), "little") + 8, size)
+    return size, zlib.crc32(source.read_at(length, size - length))
+
+
+@functools.lru_cache(maxsize=32)
+def _footer(path: Path, stamp: tuple[int, int]) -> pq.FileMetaData:
+    """Parsing a footer again for each of its row groups would take time by their square."""
+    return pq.read_metadata(path)
+
+
+@functools.lru_cache(maxsize=8)
+def _shared(schema: pa.Schema) -> pa.Schema:
+    """One object for the equal schemas of thousands of files."""
+    return schema

@@ -1,0 +1,59 @@
+"""What the loader needs from stored rows, whatever their format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.data.plan import Extent
+from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.fitted import FittedFeatures
+
+# Encoded rows by batch key. A list holds the columns of a matrix; an Arrow array is a kept column.
+Rows = dict[str, np.ndarray | list[np.ndarray] | pa.Array]
+
+READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
+
+
+class Source(ABC):
+    all_features: FittedFeatures
+    fitted: FittedFeatures  # Without the label, if the rows have none.
+    kept: dict[str, str]  # The batch key of each kept column.
+    extents: list[Extent]  # One for each row group.
+    digest: str  # It changes when the files do, but not when their folder moves.
+
+    @abstractmethod
+    def file(self, group: int) -> Path: ...
+
+    @abstractmethod
+    def read(self, group: int) -> Generator[pa.RecordBatch, None, None]:
+        """The stored rows of one group, some at a time."""
+
+    @abstractmethod
+    def encode(self, stored: pa.RecordBatch) -> Rows: ...
+
+    def read_encoded(self, group: int, start: int = 0) -> Generator[tuple[int, Rows], None, None]:
+        """The group's rows from `start` on, each part with its length. Any error names the file."""
+        passed = 0
+        try:
+            for stored in self.read(group):
+                skipped = max(0, start - passed)
+                passed += stored.num_rows
+                if skipped < stored.num_rows:
+                    yield stored.num_rows - skipped, self.encode(stored.slice(skipped))
+        except SparkfeatError as error:
+            raise SparkfeatError(f"{self.file(group)}: {error}") from None
+        except READ_ERRORS as error:
+            raise unreadable(self.file(group), error, [*self.fitted.input_columns, *self.kept]) from None
+        if passed != self.extents[group].rows:
+            reason = f"a row group gave {passed:,} of its {self.extents[group].rows:,} rows"
+            raise unreadable(self.file(group), reason, [*self.fitted.input_columns, *self.kept])
+
+
+def unreadable(file: Path, reason: object, columns: Iterable[str] = ()) -> SparkfeatError:
+    names = list(columns)
+    what = f"column{'s' * (len(names) > 1)} {listed(names)} from {file}" if names else f"{file} as Parquet"
+    text = str(getattr(reason, "strerror", None) or reason).strip().rstrip(".")
+    return SparkfeatError(f"Cannot read {what}: {text}. Restore the file, or write the data again.")

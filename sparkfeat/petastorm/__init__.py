@@ -1,0 +1,19 @@
+"""A `TransformSpec` from fitted features. Import this module before `petastorm`, which it makes work."""
+
+from sparkfeat.errors import require_extra
+
+require_extra("petastorm", "petastorm", "pyspark")
+
+from sparkfeat.petastorm.compat import import_petastorm
+
+import_petastorm()
+
+from petastorm import make_batch_reader
+from petastorm.spark import make_spark_converter
+
+from sparkfeat.petastorm.hooks import allow_any_column_name
+from sparkfeat.petastorm.transform import make_transform_spec
+
+allow_any_column_name()
+
+__all__ = ["make_batch_reader", "make_spark_converter", "make_transform_spec"]

@@ -1,0 +1,107 @@
+"""Supplies the names that Petastorm needs and that pyarrow, NumPy and Python have dropped.
+
+Each is supplied only if it is missing, so on pyarrow 14 with NumPy 1 this module changes nothing.
+"""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.petastorm import legacy_dataset
+
+_USERS_OF_THE_LEGACY_DATASET = (
+    "petastorm.reader",
+    "petastorm.arrow_reader_worker",
+    "petastorm.py_dict_reader_worker",
+    "petastorm.etl.dataset_metadata",
+)
+_WORKER = (
+    "import runpy, sparkfeat.petastorm;"
+    "runpy.run_module('petastorm.workers_pool.exec_in_new_process_entrypoint', run_name='__main__')"
+)
+
+
+def import_petastorm() -> None:
+    with warnings.catch_warnings():
+        # Names that are deprecated but still there warn when they are looked at.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        supplied = _supply_missing_names()
+        importlib.import_module("petastorm")
+        lacks_dataset = not hasattr(pq, "ParquetDatasetPiece")
+    if lacks_dataset:
+        parquet = _module("pyarrow.parquet", **{k: v for k, v in vars(pq).items() if k[0] != "_"})
+        vars(parquet).update(ParquetDataset=legacy_dataset.Dataset, ParquetDatasetPiece=legacy_dataset.Piece)
+        for name in _USERS_OF_THE_LEGACY_DATASET:
+            vars(importlib.import_module(name)).update(pq=parquet)
+    if supplied or lacks_dataset:
+        vars(sys.modules["petastorm.workers_pool.process_pool"]).update(exec_in_new_process=_start_worker)
+
+
+def _supply_missing_names() -> bool:
+    from fsspec.implementations.local import LocalFileSystem
+
+    modules = {
+        "pyarrow.filesystem": {"LocalFileSystem": LocalFileSystem},
+        "pyarrow.hdfs": {"HadoopFileSystem": _NoHadoopFileSystem, "connect": _NoHadoopFileSystem},
+    }
+    attributes = [
+        (np, "unicode_", np.str_),
+        (np, "string_", np.bytes_),
+        (pa, "LocalFileSystem", LocalFileSystem),
+        (pa, "localfs", LocalFileSystem()),
+        (pa.lib, "ArrowIOError", OSError),
+    ]
+    for name, members in modules.items():
+        if not _exists(name):
+            sys.modules[name] = _module(name, **members)
+            attributes.append((pa, name.removeprefix("pyarrow."), sys.modules[name]))
+    missing = [(owner, name, value) for owner, name, value in attributes if not hasattr(owner, name)]
+    for owner, name, value in missing:
+        setattr(owner, name, value)
+    if _exists("distutils"):
+        return bool(missing)
+    from packaging.version import Version
+
+    sys.modules["distutils.version"] = version = _module("distutils.version", LooseVersion=Version)
+    sys.modules["distutils"] = _module("distutils", version=version)
+    return True
+
+
+class _NoHadoopFileSystem:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise OSError(
+            f"Petastorm reads HDFS through a client that pyarrow {pa.__version__} lacks. "
+            "Give make_batch_reader an fsspec filesystem=, or use pyarrow 14."
+        )
+
+
+def _start_worker(function: Callable[..., None], *args: Any, **kwargs: Any) -> subprocess.Popen[bytes]:
+    """Starts a worker of the process pool, which needs these names before it can import Petastorm."""
+    handle, path = tempfile.mkstemp()
+    with os.fdopen(handle, "wb") as file:
+        importlib.import_module("dill").dump((function, args, kwargs), file)
+    # sparkfeat may be on the path only through --py-files.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen([sys.executable, "-c", _WORKER, path], env=environment)
+
+
+def _exists(module: str) -> bool:
+    return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+def _module(name: str, /, **members: Any) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(members)
+    return module

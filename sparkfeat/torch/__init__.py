@@ -1,0 +1,12 @@
+"""Embeddings that learn inside the model, a network to start from, and a fast loader."""
+
+from sparkfeat.errors import require_extra
+
+require_extra("torch", "torch", "safetensors")
+
+from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.loader import Loader
+from sparkfeat.torch.mlp import TabularMLP
+from sparkfeat.torch.runs import load_run, save_run
+
+__all__ = ["FeatureEmbedding", "Loader", "TabularMLP", "load_run", "save_run"]

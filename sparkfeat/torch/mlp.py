@@ -1,0 +1,68 @@
+"""The network that the jobs train."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparkfeat.errors import SparkfeatError, finite_number, whole_number
+from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.tables import Dim
+
+
+class TabularMLP(nn.Module):
+    """A `FeatureEmbedding`, some ReLU layers, and a head for the fitted label's task.
+
+    It gives logits [rows] (binary), logits [rows, classes] (multiclass) or standardised values [rows].
+
+    Args:
+        hidden: The width of each hidden layer. With none, the model is linear in the embeddings.
+        dim, sparse: As for `FeatureEmbedding`.
+    """
+
+    def __init__(
+        self,
+        fitted: FittedFeatures,
+        *,
+        hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.1,
+        dim: Dim = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__()
+        target = require_fitted(fitted).layout.target
+        if target is None:
+            raise SparkfeatError("TabularMLP needs a label to predict. Fit the features with a Label.")
+        if not isinstance(hidden, list | tuple):
+            raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
+        if not 0 <= finite_number("dropout", dropout) < 1:
+            raise SparkfeatError(f"dropout must be at least 0 and below 1, but is {dropout}.")
+        self.task = target.task
+        self.embedding = FeatureEmbedding(fitted, dim=dim, sparse=sparse)
+        widths = [self.embedding.output_dim, *(whole_number("A hidden width", width, 1) for width in hidden)]
+        layers: list[nn.Module] = []
+        for before, after in zip(widths, widths[1:], strict=False):
+            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
+        head = nn.Linear(widths[-1], target.classes if self.task == "multiclass" else 1)
+        self.layers = nn.Sequential(*layers, head)
+        # What builds this network again, as JSON values.
+        self._options = {
+            "hidden": widths[1:],
+            "dropout": float(dropout),
+            "dim": {name: self.embedding.table(name).shape[1] for name in fitted.cardinalities},
+            "sparse": sparse,
+        }
+
+    def forward(self, batch: Mapping[str, Any]) -> Tensor:
+        outputs = self.layers(self.embedding(batch))
+        return outputs if self.task == "multiclass" else outputs.squeeze(1)
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The mean cross-entropy, or the mean squared error for regression."""
+        if self.task == "binary":
+            return functional.binary_cross_entropy_with_logits(outputs, y)
+        if self.task == "multiclass":
+            return functional.cross_entropy(outputs, y)
+        return functional.mse_loss(outputs, y)

@@ -1,0 +1,78 @@
+"""Stores a tree of dicts, lists and tensors as a JSON document and one safetensors file.
+
+The tensor file is named after its content and the document is replaced last, so a kill leaves the old state.
+"""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from sparkfeat.documents import Format, damaged
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.paths import write_whole
+
+_TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
+
+
+def write_state(path: Path, format_: Format, state: dict[str, Any]) -> None:
+    """`path` is the document's. Its folder must hold no other state."""
+    tensors: dict[str, Tensor] = {}
+    tree = _flatten(state, "", tensors)
+    content = safetensors.torch.save(tensors)
+    name = _file_name(content)
+    write_whole(path.with_name(name), content)
+    write_whole(path, format_.dump({"tensors": name, "state": tree}))
+    for other in path.parent.iterdir():
+        # The second pattern is a draft that a kill left.
+        if other.name != name and (_TENSOR_FILE.fullmatch(other.name) or other.match(".tensors-*.tmp")):
+            other.unlink()
+
+
+def read_state(path: Path, format_: Format) -> dict[str, Any]:
+    document = format_.parse(_read(path), path)
+    name = document["tensors"]
+    if not _TENSOR_FILE.fullmatch(name) or _file_name(content := _read(path.with_name(name))) != name:
+        raise damaged(path.parent / name, "its content does not match its checksum")
+    return _restore(document["state"], safetensors.torch.load(content))
+
+
+def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        # A copy, because safetensors refuses tensors that share memory, as tied weights do.
+        tensors[name] = value.detach().cpu().contiguous().clone()
+        return {"$tensor": name}
+    if isinstance(value, dict):
+        items = [(key, _flatten(one, f"{name}/{key}".lstrip("/"), tensors)) for key, one in value.items()]
+        return dict(items) if all(isinstance(key, str) for key in value) else {"$items": items}
+    if isinstance(value, list | tuple):
+        return [_flatten(one, f"{name}/{index}", tensors) for index, one in enumerate(value)]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise SparkfeatError(f"{name} is a {type(value).__name__}, which cannot be stored. Make it a tensor.")
+
+
+def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_restore(one, tensors) for one in value]
+    if not isinstance(value, dict):
+        return value
+    if "$tensor" in value:
+        return tensors[value["$tensor"]].clone()
+    return {key: _restore(one, tensors) for key, one in value.get("$items", value.items())}
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SparkfeatError(
+            f"Cannot read {path}: {error.strerror}. Give the whole folder that save_run or `sparkfeat train` wrote."
+        ) from None
+
+
+def _file_name(content: bytes) -> str:
+    return f"tensors-{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
