@@ -123,8 +123,7 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
         return values
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
         raise SparkfeatError(
-            f"Column {column!r} must be a list of values, but is {values!r}. "
-            "To encode one row, put its dict in a list."
+            f"Column {column!r} must be a list of values, but is {values!r}. To encode one row, put its dict in a list."
         )
     if hasattr(values, "__array__") and not hasattr(values, "isna"):
         values = np.asanyarray(values)

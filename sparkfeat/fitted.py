@@ -75,9 +75,7 @@ class FittedFeatures:
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
         """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
-        owners = {
-            o.name: (fit, o) for fit in self.fits for o in fit.feature.outputs(fit) if isinstance(o, Ids)
-        }
+        owners = {o.name: (fit, o) for fit in self.fits for o in fit.feature.outputs(fit) if isinstance(o, Ids)}
         if name not in owners:
             raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
         fit, output = owners[name]

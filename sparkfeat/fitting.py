@@ -33,8 +33,7 @@ def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: 
 
     tables = [shortlist.ordered(survey.schema.empty_table()) for shortlist in tally.shortlists]
     vocabularies = [
-        Vocabulary(table["key"].combine_chunks(), tally.notes["distinct", slot])
-        for slot, table in enumerate(tables)
+        Vocabulary(table["key"].combine_chunks(), tally.notes["distinct", slot]) for slot, table in enumerate(tables)
     ]
     fits = []
     for index, feature in enumerate(features):
@@ -90,9 +89,7 @@ def _sharpen_quantiles(survey: Survey, tally: Tally, engine: Engine) -> None:
         crowded = {place: mask for place, h in histograms.items() if (mask := h.crowded(RANK_ERROR)).any()}
         if not crowded:
             return
-        focus = {
-            place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()
-        }
+        focus = {place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()}
         closer = _run(Survey(survey.features, focus), engine).summaries
         for place, mask in crowded.items():
             if place not in closer or closer[place].moments.count != histograms[place].counts[mask].sum():

@@ -58,9 +58,7 @@ class Dataset(Source):
             )
         self._parts = [Part(**part) for part in manifest["parts"]]
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
-        self.digest = hashlib.sha256(
-            json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()
-        ).hexdigest()
+        self.digest = hashlib.sha256(json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()).hexdigest()
         self._names = {field.key: stored_names(field) for field in self.fitted.layout.fields}
 
     def file(self, group: int) -> Path:

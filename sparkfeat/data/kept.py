@@ -29,9 +29,7 @@ def kept_type(column: str, types: list[pa.DataType]) -> pa.DataType:
             return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except pa.ArrowException:
             pass
-    raise SparkfeatError(
-        f"Kept column {column!r} has the types {sorted(names)} in different files. Give it one."
-    )
+    raise SparkfeatError(f"Kept column {column!r} has the types {sorted(names)} in different files. Give it one.")
 
 
 def hold(values: pa.Array, column: str, type_: pa.DataType) -> pa.Array:

@@ -22,9 +22,7 @@ def list_files(root: Path) -> list[Path]:
     files = []
     for folder, folders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
         _refuse_table_format(Path(folder))
-        if "_temporary" in folders and any(
-            one.is_file() for one in Path(folder, "_temporary").rglob("part-*")
-        ):
+        if "_temporary" in folders and any(one.is_file() for one in Path(folder, "_temporary").rglob("part-*")):
             raise SparkfeatError(
                 f"{folder} holds _temporary, so a Spark write to it is running or was killed, and rows may be "
                 "missing. Wait for it, write the data again, or delete _temporary."

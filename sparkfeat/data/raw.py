@@ -56,9 +56,7 @@ class RawParquet(Source):
             self._check(file)
         self.kept_types = {column: _kept_type(column, files, fitted.source_types) for column in self.kept}
         self._groups = [(file, index) for file in files for index, rows in enumerate(file.rows) if rows]
-        self.extents = [
-            Extent(file.rows[index], self._row_bytes(file, index)) for file, index in self._groups
-        ]
+        self.extents = [Extent(file.rows[index], self._row_bytes(file, index)) for file, index in self._groups]
         stamps = [(file.path.relative_to(root).as_posix(), file.stamp) for file in files]
         self.digest = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
@@ -73,9 +71,7 @@ class RawParquet(Source):
         with pa.OSFile(str(file.path)) as source:
             if _stamp(source) != file.stamp:
                 raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
-            reader = pq.ParquetFile(
-                source, metadata=_footer(file.path, file.stamp), read_dictionary=text, **_OPTIONS
-            )
+            reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), read_dictionary=text, **_OPTIONS)
             rows = max(1, _CHUNK_BYTES // row_bytes)
             for batch in reader.iter_batches(rows, [index], stored, use_threads=False):
                 columns = {name: batch.column(name) for name in stored}

@@ -44,9 +44,7 @@ def write_parts(pending: Path, layout: Layout, encoded: Iterable[Rows]) -> Itera
                 f"An executor cannot see {pending.parent}. Write to a folder that every machine mounts."
             )
         write_whole(pending / name, content)
-        yield Part(
-            name, table.num_rows, len(content), zlib.crc32(content), {n: table[n].nbytes for n in loose}
-        )
+        yield Part(name, table.num_rows, len(content), zlib.crc32(content), {n: table[n].nbytes for n in loose})
 
 
 class DatasetWrite:
@@ -70,9 +68,7 @@ class DatasetWrite:
         try:
             self.pending.mkdir(parents=True)
         except OSError as error:
-            raise SparkfeatError(
-                f"Cannot write {self._root}: {error.strerror}. Choose a writable folder."
-            ) from None
+            raise SparkfeatError(f"Cannot write {self._root}: {error.strerror}. Choose a writable folder.") from None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -120,7 +116,8 @@ def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
 
 
 def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
-    fields, columns = [], []
+    fields: list[pa.Field] = []
+    columns: list[pa.Array] = []
     for field in layout.fields:
         matrix = np.asarray(rows[field.key])
         by_column = np.ascontiguousarray(matrix.reshape(len(matrix), -1).T, field.held_dtype)

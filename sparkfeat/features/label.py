@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns import null_mask
-from sparkfeat.errors import SparkfeatError, listed, one_of
+from sparkfeat.errors import SparkfeatError, listed, one_of, warn
 from sparkfeat.features.base import ColumnFeature, Fit
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import key_value, read_keys, require_key_type
@@ -17,6 +17,7 @@ from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 TASKS = ("binary", "multiclass", "regression")
 
+_PAIRS = {key.encode(): pair for pair in (["0", "1"], ["false", "true"]) for key in pair}
 _SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when there are more than two.
 
 
@@ -62,6 +63,9 @@ class Label(ColumnFeature):
             return {"centre": distribution.mean, "spread": distribution.deviation or 1.0}
         self._refuse_missing(statistics.observed - statistics.counted)
         found = statistics.vocabulary.distinct
+        if self.task == "binary" and found == 1 and (pair := _PAIRS.get(statistics.vocabulary.keys[0].as_py())):
+            warn(f"Label {self.column!r} has one value only. Its classes are taken to be {pair[0]} and {pair[1]}.")
+            return {"classes": pair}
         if found < 2 or (self.task == "binary" and found > 2):
             need = "exactly two values" if self.task == "binary" else "two or more values"
             way_out = "Fit on data that has every class." if found < 2 else "Use task='multiclass'."
@@ -73,29 +77,29 @@ class Label(ColumnFeature):
         return {}
 
     def outputs(self, fit: Fit) -> list[Output]:
-        return [Target(self.task, 0 if self.task == "regression" else len(fit.vocabulary))]
+        return [Target(self.task, 0 if self.task == "regression" else len(_classes(fit)))]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
         if self.task == "regression":
             numbers = read_numbers(values[0], self.column)
-            self._refuse_missing(np.count_nonzero(~np.isfinite(numbers)))
+            self._refuse_missing(int((~np.isfinite(numbers)).sum()))
             return [to_float32((numbers - fit.parameters["centre"]) / fit.parameters["spread"], self.column)]
         fitted_type = element(fit.statistics.types[0])
         keys, codes = read_keys(values[0], self.column, fitted_type)
-        self._refuse_missing(np.count_nonzero(null_mask(keys)[codes]))
-        classes = fit.vocabulary.find(keys, murmur3(keys))[codes]
+        self._refuse_missing(int(null_mask(keys)[codes].sum()))
+        classes = _classes(fit).find(keys, murmur3(keys))[codes]
         if len(unseen := codes[classes == ABSENT]):
             value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
             raise SparkfeatError(
                 f"Label {self.column!r} holds {value!r}, which is not among the fitted classes "
-                f"({_show(fit.vocabulary, fitted_type)}). Filter such rows out, or fit on data that has it."
+                f"({_show(_classes(fit), fitted_type)}). Filter such rows out, or fit on data that has it."
             )
         return [classes]
 
     def decode(self, fit: Fit, encoded: np.ndarray) -> np.ndarray:
         if self.task == "regression":
             return encoded.astype(np.float64) * fit.parameters["spread"] + fit.parameters["centre"]
-        last = len(fit.vocabulary) - 1
+        last = len(_classes(fit)) - 1
         valid = (encoded >= 0) & (encoded <= last) & (self.task == "binary" or encoded % 1 == 0)
         if not valid.all():
             need = "0, 1 or a probability" if self.task == "binary" else f"a class from 0 to {last}"
@@ -104,7 +108,7 @@ class Label(ColumnFeature):
                 f"Take the {'sigmoid' if self.task == 'binary' else 'argmax'} of logits first."
             )
         classes = np.floor(encoded + 0.5).astype(np.int64)
-        return fit.vocabulary.values(classes, element(fit.statistics.types[0]))
+        return _classes(fit).values(classes, element(fit.statistics.types[0]))
 
     def _refuse_missing(self, count: int) -> None:
         if count:
@@ -112,6 +116,10 @@ class Label(ColumnFeature):
                 f"Label {self.column!r} has {count:,} null or non-finite value{'s' if count > 1 else ''}. "
                 "Filter those rows out, or drop the column to encode without labels."
             )
+
+
+def _classes(fit: Fit) -> Vocabulary:
+    return Vocabulary(pa.array(fit.parameters["classes"]), 2) if "classes" in fit.parameters else fit.vocabulary
 
 
 def _show(classes: Vocabulary, fitted_type: str) -> str:

@@ -72,9 +72,7 @@ class Piece:
 class Dataset:
     metadata = None  # Without a summary file, Petastorm reads each footer.
 
-    def __init__(
-        self, path_or_paths: str | list[str], filesystem: Any, filters: Any = None, **_: Any
-    ) -> None:
+    def __init__(self, path_or_paths: str | list[str], filesystem: Any, filters: Any = None, **_: Any) -> None:
         self.fs, self.paths = filesystem, path_or_paths
         roots = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
         files = {path: values for root in roots for path, values in self._find(root).items()}
@@ -126,9 +124,7 @@ class Dataset:
             return None
         with self.fs.open(path) as source:
             metadata = pq.read_metadata(source)
-        return (
-            metadata if any(key.startswith(b"dataset-toolkit.") for key in metadata.metadata or ()) else None
-        )
+        return metadata if any(key.startswith(b"dataset-toolkit.") for key in metadata.metadata or ()) else None
 
 
 def _level(name: str, texts: set[str]) -> Level:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,9 +24,7 @@ _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
 _DROPS_ZEROS = "ParquetDatasetPiece" in vars(pq)  # pyarrow's own legacy dataset reads the folder `m=01` as 1.
 
 
-def make_transform_spec(
-    fitted: FittedFeatures, *, keep: Iterable[str] = (), label: bool = True
-) -> TransformSpec:
+def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), label: bool = True) -> TransformSpec:
     """A `petastorm.TransformSpec` that turns raw rows into batches of `x_cat`, `x_num` and `y`.
 
     Args:
@@ -37,7 +36,7 @@ def make_transform_spec(
     kept = chosen.layout.kept_keys(keep)
     if kept:
         explain_kept_text()
-    fields = [(field.key, field.dtype, field.shape, False) for field in chosen.layout.fields]
+    fields: list[tuple[Any, ...]] = [(field.key, field.dtype, field.shape, False) for field in chosen.layout.fields]
     # A kept column keeps its stored field, unless it must be renamed. Petastorm checks no declared type.
     fields += [(key, np.object_, (), False) for column, key in kept.items() if key != column]
     selected = [*(field.key for field in chosen.layout.fields), *kept.values()]
@@ -91,9 +90,7 @@ class _Encode:
         if _DROPS_ZEROS and family(type_) == "text" and any(isinstance(one, int) for one in categories):
             self._refuse_lost_zeros(name)
         if all(isinstance(category, str) for category in categories):
-            categories = [
-                typed_partition(name, None if c == NULL_PARTITION else c, type_) for c in categories
-            ]
+            categories = [typed_partition(name, None if c == NULL_PARTITION else c, type_) for c in categories]
         codes = values.cat.codes.to_numpy()
         return as_array([*categories, None], name).take(np.where(codes < 0, len(categories), codes))
 

@@ -54,9 +54,7 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
         return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
 
 
-class FeatureEncoder(
-    Estimator[FeatureEncoderModel], _HasOutput, DefaultParamsReadable, DefaultParamsWritable
-):
+class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, DefaultParamsReadable, DefaultParamsWritable):
     """Fits vocabularies and statistics for all the features in one pass over the data."""
 
     __module__ = "sparkfeat.spark"

@@ -43,7 +43,7 @@ def _by_udf(df: DataFrame, shipment: Shipment, inputs: Sequence[str], output: T.
     def encode(*columns: pa.Array) -> pa.Array:
         return _encode(shipment.open(), columns)
 
-    udf = F.arrow_udf(encode, output.dataType)
+    udf = F.arrow_udf(encode, output.dataType)  # type: ignore[call-overload]
     return df.withColumn(output.name, udf(*map(quoted, inputs)))
 
 

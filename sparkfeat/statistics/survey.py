@@ -129,9 +129,7 @@ class Tally:
     def add(self, parts: pa.Table, count_distinct: bool = False) -> None:
         parts = parts.cast(self._survey.schema).sort_by("slot")
         start = 0
-        for slot, rows in zip(
-            *(a.to_pylist() for a in pc.value_counts(parts["slot"]).flatten()), strict=True
-        ):
+        for slot, rows in zip(*(a.to_pylist() for a in pc.value_counts(parts["slot"]).flatten()), strict=True):
             self._add_slot(slot, parts.slice(start, rows), count_distinct)
             start += rows
         # A task returns its error as a note, since Spark would retry it and wrap it in a Java trace.

@@ -42,9 +42,7 @@ class FeatureEmbedding(nn.Module):
         # Tables of one width lie end to end in one nn.Embedding, so that one call looks them all up.
         rows = {table.width: table.start + table.rows for table in sorted(tables, key=lambda t: t.start)}
         sparse = true_or_false("sparse", sparse)
-        self.tables = nn.ModuleDict(
-            {str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())}
-        )
+        self.tables = nn.ModuleDict({str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())})
         self._columns = {str(w): [n for n, table in enumerate(tables) if table.width == w] for w in rows}
         self.register_buffer("_limits", torch.tensor([t.rows for t in tables], dtype=torch.int64), False)
         self.register_buffer("_starts", torch.tensor([t.start for t in tables], dtype=torch.int64), False)
@@ -61,9 +59,7 @@ class FeatureEmbedding(nn.Module):
     def table(self, name: str) -> Tensor:
         """A view of one feature's weights, [cardinality, width]."""
         if name not in self._plan:
-            raise SparkfeatError(
-                f"No feature with an embedding is called {name!r}. {suggest(name, self._plan)}"
-            )
+            raise SparkfeatError(f"No feature with an embedding is called {name!r}. {suggest(name, self._plan)}")
         table = self._plan[name]
         return self.get_parameter(f"tables.{table.width}.weight")[table.start : table.start + table.rows]
 
@@ -80,9 +76,7 @@ class FeatureEmbedding(nn.Module):
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= self._limits)
         if torch.compiler.is_compiling():
-            ids = ids.masked_fill(
-                outside, torch.iinfo(torch.int32).max
-            )  # A graph cannot raise; the look-up does.
+            ids = ids.masked_fill(outside, torch.iinfo(torch.int32).max)  # A graph cannot raise; the look-up does.
         elif outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(self._names[column], int(ids[row, column]), int(self._limits[column]))
@@ -97,14 +91,8 @@ class FeatureEmbedding(nn.Module):
     def _read(self, batch: Any, key: str, columns: int) -> Tensor:
         batch = batch._asdict() if hasattr(batch, "_asdict") else batch  # As a Petastorm reader gives it.
         if not isinstance(batch, Mapping) or key not in batch:
-            found = (
-                f"has the keys {list(batch)}"
-                if isinstance(batch, Mapping)
-                else f"is a {type(batch).__name__}"
-            )
-            raise SparkfeatError(
-                f"The batch must be a dict with the key {key!r}, but {found}. Encode it first."
-            )
+            found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+            raise SparkfeatError(f"The batch must be a dict with the key {key!r}, but {found}. Encode it first.")
         values = batch[key]
         values = values if isinstance(values, Tensor) else torch.tensor(values)
         if values.ndim != 2 or values.shape[1] != columns:

@@ -1,6 +1,7 @@
 """The network that the jobs train."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ class TabularMLP(nn.Module):
         self.embedding = FeatureEmbedding(fitted, dim=dim, sparse=sparse)
         widths = [self.embedding.output_dim, *(whole_number("A hidden width", width, 1) for width in hidden)]
         layers: list[nn.Module] = []
-        for before, after in zip(widths, widths[1:], strict=False):
+        for before, after in pairwise(widths):
             layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
         head = nn.Linear(widths[-1], target.classes if self.task == "multiclass" else 1)
         self.layers = nn.Sequential(*layers, head)

@@ -24,10 +24,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         network = network.module
     network = getattr(network, "_orig_mod", network)  # Inside torch.compile's wrapper.
     for module in network.modules():
-        if (
-            isinstance(module, FeatureEmbedding)
-            and bytes(module.fingerprint.tolist()).hex() != fitted.fingerprint
-        ):
+        if isinstance(module, FeatureEmbedding) and bytes(module.fingerprint.tolist()).hex() != fitted.fingerprint:
             raise SparkfeatError("The network was built from other fitted features. Save it with those.")
     path = local_path(folder) / _DOCUMENT
     features = f"features-{fitted.fingerprint[:16]}"
@@ -49,9 +46,7 @@ def load_run(folder: PathLike, network: nn.Module | None = None) -> tuple[nn.Mod
     fitted = FittedFeatures.load(path.with_name(state["features"]))
     if network is None:
         if state["mlp"] is None:
-            raise SparkfeatError(
-                f"{folder} holds a network of your own class. Build one, and pass it as network=."
-            )
+            raise SparkfeatError(f"{folder} holds a network of your own class. Build one, and pass it as network=.")
         network = TabularMLP(fitted, **state["mlp"])
     try:
         network.load_state_dict(state["weights"])

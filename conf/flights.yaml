@@ -1,0 +1,1 @@
+../sparkfeat/workflow/flights.yaml

@@ -1,0 +1,1 @@
+"""Configuration, job steps and the command line: the only place where the adapters meet."""

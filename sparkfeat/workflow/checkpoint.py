@@ -1,0 +1,58 @@
+"""All that a training run needs to go on after a kill."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sparkfeat.documents import Format
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.torch.state import read_state, write_state
+from sparkfeat.workflow.config import Training
+
+FORMAT = Format("sparkfeat.checkpoint", 1)
+
+_FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device")
+
+
+@dataclass
+class Progress:
+    epoch: int = 0  # How many are done.
+    step: int = 0  # How many are done in this epoch.
+    loss_sum: float = 0.0  # Over this epoch's rows so far.
+    rows: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_epoch: int = 0
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Checkpoint:
+    def __init__(self, output: Path, options: Training, fingerprint: str, world_size: int) -> None:
+        self._path = output / "checkpoint" / "checkpoint.json"
+        self._settings = _settings(options) | {"features": fingerprint[:16], "processes": world_size}
+
+    def write(self, state: dict[str, Any]) -> None:
+        write_state(self._path, FORMAT, {"settings": self._settings, **state})
+
+    def read(self) -> dict[str, Any] | None:
+        if not self._path.exists():
+            return None
+        state = read_state(self._path, FORMAT)
+        stored = _settings(Training()) | state["settings"]  # An option newer than the checkpoint had its default.
+        for name, value in self._settings.items():
+            if stored[name] != value:
+                raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")
+        return state
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def refusal(self, reason: str) -> SparkfeatError:
+        return SparkfeatError(
+            f"Cannot resume from {self._path.parent}. {reason} To train from the start, add --restart."
+        )
+
+
+def _settings(options: Training) -> dict[str, Any]:
+    return {f"train.{name}": value for name, value in asdict(options).items() if name not in _FREE_TO_CHANGE}

@@ -1,0 +1,163 @@
+"""A job's configuration. Every error gives the file and the key."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sparkfeat.errors import SparkfeatError, finite_number, one_of, some_text, suggest, true_or_false, whole_number
+from sparkfeat.features.base import Feature, check_features, from_spec
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.paths import PathLike, local_path
+from sparkfeat.workflow.yaml_file import read_yaml
+
+LOADERS = ("sparkfeat", "petastorm")
+SPLITS = ("train", "validation", "test")
+
+_count = partial(whole_number, least=1)
+
+
+def _number_in(low: float, high: float, closed: str) -> Callable[[str, Any], float]:
+    """`closed` names the end that is allowed: "low" or "high"."""
+
+    def check(what: str, value: Any) -> float:
+        number = finite_number(what, value)
+        if not (low < number < high or number == (low if closed == "low" else high)):
+            bounds = f"at least {low} and below {high}" if closed == "low" else f"above {low} and at most {high}"
+            raise SparkfeatError(f"{what} must be {bounds}, but is {value!r}.")
+        return number
+
+    return check
+
+
+def _widths(what: str, value: Any) -> list[int]:
+    if not isinstance(value, list):
+        raise SparkfeatError(f"{what} must be a list of widths, such as [256, 128], but is {value!r}.")
+    return [_count(f"{what}[{index}]", width) for index, width in enumerate(value)]
+
+
+def _dim(what: str, value: Any) -> int | dict[str, int] | None:
+    if isinstance(value, Mapping):
+        return {name: _count(f"{what}.{name}", width) for name, width in value.items()}
+    return None if value is None else _count(what, value)
+
+
+def _option(default: Any, check: Callable[[str, Any], Any]) -> Any:
+    return field(default_factory=lambda: default, metadata={"check": check})
+
+
+@dataclass(frozen=True)
+class Training:
+    loader: str = _option("sparkfeat", partial(one_of, choices=LOADERS))
+    epochs: int = _option(20, _count)
+    patience: int = _option(3, _count)
+    batch_size: int = _option(1024, _count)
+    learning_rate: float = _option(0.002, _number_in(0, 10, "high"))
+    learning_rate_decay: float = _option(1.0, _number_in(0, 1, "high"))
+    weight_decay: float = _option(0.0, _number_in(0, 1000, "low"))
+    hidden: list[int] = _option([256, 128], _widths)
+    dropout: float = _option(0.1, _number_in(0, 1, "low"))
+    dim: int | dict[str, int] | None = _option(None, _dim)
+    sparse: bool = _option(False, true_or_false)
+    seed: int = _option(0, partial(whole_number, least=0, most=2**32))
+    checkpoint_steps: int = _option(2000, _count)
+    device: str = _option("auto", partial(one_of, choices=("auto", "cpu", "cuda")))
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    data: dict[str, Path]  # By split.
+    features: list[Feature]
+    output: Path
+    train: Training
+    spark: dict[str, str]
+
+    @property
+    def features_folder(self) -> Path:
+        return self.output / "features"
+
+    def prepared(self, split: str) -> Path:
+        return self.output / "prepared" / split
+
+    def load_fitted(self) -> FittedFeatures:
+        """What `sparkfeat fit` made of this configuration."""
+        if not self.features_folder.exists():
+            raise SparkfeatError(f"There are no features in {self.output}. Run `sparkfeat fit {self.path}` first.")
+        fitted = FittedFeatures.load(self.features_folder)
+        if fitted.features != self.features:
+            raise SparkfeatError(
+                f"{self.features_folder} was fitted with other features than the configuration now lists. "
+                f"Run `sparkfeat fit {self.path}` again."
+            )
+        return fitted
+
+
+def load_config(path: PathLike) -> Config:
+    file = local_path(path)
+    document = read_yaml(file)
+    with _at(str(file)):
+        top = _mapping("", document, ("data", "features", "output", "train", "spark"), required=3)
+        data = _mapping("data", top["data"], SPLITS, required=1)
+        checks = {option.name: option.metadata["check"] for option in fields(Training)}
+        train = _mapping("train", top.get("train", {}), checks)
+        return Config(
+            path=file,
+            data={split: _path(f"data.{split}", data[split]) for split in SPLITS if split in data},
+            features=_features(top["features"]),
+            output=_path("output", top["output"]),
+            train=Training(**{key: checks[key](f"train.{key}", value) for key, value in train.items()}),
+            spark=_spark_settings(top.get("spark", {})),
+        )
+
+
+@contextlib.contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SparkfeatError as error:
+        raise SparkfeatError(f"{where}: {error}") from None
+
+
+def _mapping(key: str, value: Any, known: Collection[str], required: int = 0) -> dict[str, Any]:
+    """The first `required` of the `known` keys must be there. A key with no value counts as absent."""
+    prefix = f"{key}." if key else ""
+    if not isinstance(value, Mapping):
+        found = "is empty" if value is None else f"is a {type(value).__name__}"
+        raise SparkfeatError(f"{key or 'The file'} must be a mapping of {', '.join(known)}, but {found}.")
+    for name in value:
+        if name not in known:
+            raise SparkfeatError(f"There is no key {prefix}{name}. {suggest(name, known)}")
+    for name in list(known)[:required]:
+        if value.get(name) is None:
+            raise SparkfeatError(f"The key {prefix}{name} is missing. Add it.")
+    return {name: one for name, one in value.items() if one is not None}
+
+
+def _path(key: str, value: Any) -> Path:
+    some_text(key, value)
+    with _at(key):
+        return local_path(value)
+
+
+def _features(specs: Any) -> list[Feature]:
+    if not isinstance(specs, list):
+        raise SparkfeatError(f"features must be a list, but is a {type(specs).__name__}.")
+    features = []
+    for index, spec in enumerate(specs):
+        with _at(f"features[{index}]"):
+            features.append(from_spec(spec))
+    with _at("features"):
+        check_features(features)
+    return features
+
+
+def _spark_settings(settings: Any) -> dict[str, str]:
+    if not isinstance(settings, Mapping):
+        raise SparkfeatError(f"spark must be a mapping of Spark settings, but is a {type(settings).__name__}.")
+    for key, value in settings.items():
+        if not str(key).startswith("spark.") or not isinstance(value, str | int | float):
+            raise SparkfeatError(f"spark: {key} must be a setting such as `spark.driver.memory: 4g`.")
+    return {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in settings.items()}

@@ -1,0 +1,45 @@
+"""Scores a network on every row of a split."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.layout import Y
+from sparkfeat.torch import TabularMLP
+from sparkfeat.workflow.ranks import Ranks
+
+
+@torch.no_grad()
+def evaluate(
+    network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks
+) -> dict[str, float | None]:
+    """`rows`, `loss`, and `auc`, `accuracy` or `rmse` by the task. Every rank gets the same figures."""
+    network.eval()
+    total, predictions, labels = 0.0, [], []
+    for batch in batches:
+        outputs = network(batch)
+        total += network.loss(outputs, batch[Y]).item() * len(outputs)
+        predictions.append((outputs.argmax(-1) if network.task == "multiclass" else outputs).cpu().numpy())
+        labels.append(batch[Y].cpu().numpy())
+    totals, *arrays = zip(*ranks.gather((total, np.concatenate(predictions), np.concatenate(labels))), strict=True)
+    predicted, y = map(np.concatenate, arrays)
+    scores: dict[str, float | None] = {"rows": len(y), "loss": sum(totals) / len(y)}
+    if network.task == "binary":
+        scores["auc"] = area_under_curve(predicted, y)
+    elif network.task == "multiclass":
+        scores["accuracy"] = float(np.mean(predicted == y))
+    else:
+        scores["rmse"] = float(np.sqrt(np.mean((fitted.decode_label(predicted) - fitted.decode_label(y)) ** 2)))
+    return scores
+
+
+def area_under_curve(scores: np.ndarray, y: np.ndarray) -> float | None:
+    """The chance that a positive row outscores a negative one, a tie counting half. None without both."""
+    negatives, positives = np.sort(scores[y == 0]), np.sort(scores[y == 1])
+    if not len(negatives) or not len(positives):
+        return None
+    twice_beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(twice_beaten.mean() / (2 * len(negatives)))

@@ -1,0 +1,59 @@
+"""The processes of one training run: one alone, or those that torchrun started."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparkfeat.errors import SparkfeatError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. It also makes the ranks wait for each other."""
+        if self.world_size == 1:
+            return [value]
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def join_ranks(device_name: str) -> Iterator[Ranks]:
+    device = _choose_device(device_name)
+    starts_group = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
+    if starts_group:
+        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+            raise SparkfeatError(f"WORLD_SIZE is set, but {missing[0]} is not. Start with torchrun, or unset it.")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(0, 1, device)
+    finally:
+        if starts_group:
+            dist.destroy_process_group()
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise SparkfeatError(
+            f"This process needs GPU {index}, but torch finds {torch.cuda.device_count()} GPUs. "
+            "Start one process for each GPU, or set train.device to cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

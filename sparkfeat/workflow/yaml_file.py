@@ -1,0 +1,55 @@
+"""Reads YAML as people mean it: `1e-3` is a number, `no` is a word, and a repeated key is a mistake."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sparkfeat.errors import SparkfeatError
+
+MAX_BYTES = 4 << 20
+
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?|[-+]?\.inf",
+    "merge": "<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: Any = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} comes twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(content) > MAX_BYTES:
+        raise SparkfeatError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return yaml.load(content.decode("utf-16" if wide else "utf-8-sig"), _Loader)
+    except UnicodeError:
+        raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SparkfeatError(f"{path}{line}: {error.problem}. Mend the YAML.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SparkfeatError(f"{path} is not YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
