@@ -61,10 +61,9 @@ def _parser() -> argparse.ArgumentParser:
 def _on_spark(options: argparse.Namespace) -> None:
     config = load_config(options.config)
     require_extra("spark", "pyspark")
-    from sparkfeat.workflow import session, spark_steps
+    from sparkfeat.workflow import spark_steps
 
-    with session.spark_session(config.spark) as spark:
-        getattr(spark_steps, options.command)(spark, config)
+    getattr(spark_steps, options.command)(config)
 
 
 def _train(options: argparse.Namespace) -> None:

@@ -23,6 +23,6 @@ def demo(output: Path, loader: str) -> None:
     config = load_config(output / "flights.yaml")
     with spark_session(config.spark) as spark:
         counts = write_flights(spark, config.data, output)
-        fit(spark, config)
-        prepare(spark, config)
+        fit(config)
+        prepare(config)
     train(config, restart=True, facts=counts)

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.fitting import fit_features
+from sparkfeat.types import type_name
+
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests" / "golden"
+
+
+def start_spark(folder):
+    from pyspark.sql import SparkSession
+
+    settings = {
+        "spark.master": "local[2,2]",  # A task may fail once, as on a cluster.
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.sql.shuffle.partitions": "2",
+        "spark.sql.session.timeZone": "UTC",
+        "spark.sql.warehouse.dir": str(folder),
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "petastorm.spark.converter.parentCacheDirUrl": f"file://{folder}/petastorm",
+    }
+    return SparkSession.builder.config(map=settings).getOrCreate()
+
+
+def fit(features, data, partitions=1):
+    """Runs the same steps as the Spark engine, in this process, which is a hundred times quicker."""
+    table = data if isinstance(data, pa.Table) else pa.table(data)
+
+    def engine(survey):
+        shares = [table.take(np.arange(start, len(table), partitions)) for start in range(partitions)]
+        parts = [part for share in shares for part in survey.scan(share.select(survey.columns).to_batches())]
+        grouped = pa.Table.from_batches(parts, survey.schema).group_by(["slot", "key"])
+        sums = grouped.aggregate([(name, "sum") for name in survey.count_columns])
+        sums = sums.select(["slot", "key", *(f"{name}_sum" for name in survey.count_columns)])
+        sums = sums.rename_columns(survey.schema.names)
+        shares = [sums.take(np.arange(start, len(sums), partitions)) for start in range(partitions)]
+        reduced = [part for share in shares for part in survey.reduce(share.to_batches())]
+        return [pa.Table.from_batches([part]) for part in survey.merge(reduced)]
+
+    return fit_features(features, {field.name: type_name(field.type) for field in table.schema}, engine)
+
+
+def write_parquet(path, data, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(data if isinstance(data, pa.Table) else pa.table(data), path, **options)
+    return path
+
+
+def joined(batches):
+    """All the batches as one, in NumPy."""
+    batches = [batch._asdict() if hasattr(batch, "_asdict") else batch for batch in batches]
+    return {key: np.concatenate([np.asarray(batch[key]) for batch in batches]) for key in batches[0]}
+
+
+def assert_same_batch(found, expected):
+    assert list(found) == list(expected)
+    for key in expected:
+        np.testing.assert_array_equal(np.asarray(found[key]), np.asarray(expected[key]), err_msg=key)
+        assert np.asarray(found[key]).dtype == np.asarray(expected[key]).dtype, key
+
+
+def in_order_of(batch, key):
+    """The batch sorted by a kept column, and without it."""
+    order = np.argsort(batch[key])
+    return {name: values[order] for name, values in batch.items() if name != key}
+
+
+def run_python(code, *arguments, without=()):
+    """Runs code in a new process, in which the modules named in `without` cannot be imported."""
+    prelude = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,22 @@
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.utils import murmurhash3_32
+
+from sparkfeat.hashing import murmur3
+from sparkfeat.keys import KEY_TYPE
+from sparkfeat.vocabulary import Vocabulary
+
+
+@given(st.lists(st.binary(max_size=40), min_size=1))
+def test_the_hash_is_standard_murmur3(keys):
+    assert murmur3(pa.array(keys, KEY_TYPE)[1:]).tolist() == [murmurhash3_32(k, positive=True) for k in keys[1:]]
+
+
+def test_keys_with_equal_hashes_are_told_apart():
+    keys = pa.array(np.random.default_rng(0).choice(10**15, 400_000, replace=False)).cast(pa.string()).cast(KEY_TYPE)
+    hashes = murmur3(keys)
+    assert len(np.unique(hashes[:300_000])) < 300_000
+    found = Vocabulary(keys[:300_000], 300_000).find(keys, hashes)
+    np.testing.assert_array_equal(found, [*range(300_000), *[-1] * 100_000])
