@@ -11,9 +11,9 @@ import_petastorm()
 from petastorm import make_batch_reader
 from petastorm.spark import make_spark_converter
 
-from sparkfeat.petastorm.hooks import allow_any_column_name
+from sparkfeat.petastorm.hooks import mend_converter
 from sparkfeat.petastorm.transform import make_transform_spec
 
-allow_any_column_name()
+mend_converter()
 
 __all__ = ["make_batch_reader", "make_spark_converter", "make_transform_spec"]

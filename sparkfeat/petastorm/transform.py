@@ -16,7 +16,7 @@ from sparkfeat.data.partitions import NULL_PARTITION, typed_partition
 from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false, warn
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.petastorm.hooks import explain_kept_text
+from sparkfeat.petastorm.hooks import mend_torch_loaders
 from sparkfeat.statistics.model import Distribution
 from sparkfeat.types import element, family, is_list
 
@@ -34,8 +34,7 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     require_fitted(fitted)
     chosen = fitted if true_or_false("label", label) else fitted.without_label
     kept = chosen.layout.kept_keys(keep)
-    if kept:
-        explain_kept_text()
+    mend_torch_loaders()
     fields: list[tuple[Any, ...]] = [(field.key, field.dtype, field.shape, False) for field in chosen.layout.fields]
     # A kept column keeps its stored field, unless it must be renamed. Petastorm checks no declared type.
     fields += [(key, np.object_, (), False) for column, key in kept.items() if key != column]

@@ -18,7 +18,7 @@ def getter(name: str) -> Callable[[Params], Any]:
 
 
 def setter(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, value: self.set(self.getParam(name), value) or self
+    return lambda self, value: self._set(**{name: value})
 
 
 class Configurable(Params):
@@ -27,14 +27,14 @@ class Configurable(Params):
             if not hasattr(self, name) or not self.hasParam(name):
                 known = [one.name for one in self.params]
                 raise SparkfeatError(f"{type(self).__name__} has no Param {name!r}. {suggest(name, known)}")
-            self.set(self.getParam(name), value)
+            self._set(**{name: value})
         return self
 
     def _start(self, **values: Any) -> None:
         """Sets the constructor's arguments that were given, or that differ from the defaults."""
         for name, value in values.items():
             if value is not None and not (self.hasDefault(name) and value == self.getOrDefault(name)):
-                self.set(self.getParam(name), value)
+                self._set(**{name: value})
 
     def _require(self, name: str) -> Any:
         if not self.isDefined(name):

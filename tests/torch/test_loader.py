@@ -1,0 +1,192 @@
+import json
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import sparkfeat as sf
+from sparkfeat.data import batches, raw
+from sparkfeat.torch import Loader
+from tests.helpers import fit, run_python, write_parquet
+
+FITTED = fit([sf.Numeric("n", scale="none")], {"n": [0]})
+
+
+def write(folder, files):
+    """Rows numbered from 0, in files of (rows, rows in a group)."""
+    start = 0
+    for index, (rows, group) in enumerate(files):
+        n = np.arange(start, start + rows)
+        write_parquet(Path(folder, f"{index:02}.parquet"), {"n": n, "key": n.astype(str)}, row_group_size=group)
+        start += rows
+    return folder
+
+
+def rows_of(loader):
+    return [batch["x_num"][:, 0].int().tolist() for batch in loader]
+
+
+def flat(lists):
+    return [one for some in lists for one in some]
+
+
+def test_a_pass_that_stops_early_leaves_nothing_behind(tmp_path):
+    loader = Loader(write(tmp_path, [(10, 3)]), FITTED, batch_size=4)
+    before = (threading.active_count(), len(os.listdir("/dev/fd")))
+    for _ in loader:
+        break
+    assert (threading.active_count(), len(os.listdir("/dev/fd"))) == before
+    assert len(loader) == 3
+    assert rows_of(loader) == rows_of(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+@pytest.mark.parametrize(
+    ("files", "sizes"),
+    [
+        ([(11, 9)], [[4, 2], [4, 1]]),
+        ([(11, 11)], [[3], [3], [3], [2]]),
+        ([(9, 9)], [[4, 1], [2, 2]]),
+    ],
+)
+def test_the_last_batches_are_sized_to_fit(tmp_path, files, sizes):
+    write(tmp_path, files)
+    found = [rows_of(Loader(tmp_path, FITTED, batch_size=4, rank=r, world_size=len(sizes))) for r in range(len(sizes))]
+    assert [[len(batch) for batch in rank] for rank in found] == sizes
+    assert flat(flat(found)) == list(range(files[0][0]))
+
+
+@given(
+    files=st.lists(st.tuples(st.integers(0, 30), st.integers(1, 30)), min_size=1, max_size=5),
+    batch_size=st.integers(2, 9),
+    world_size=st.integers(1, 4),
+    shuffle=st.booleans(),
+    drop_last=st.booleans(),
+    windows_in_budget=st.sampled_from([4, 1024, 4096]),
+    data=st.data(),
+)
+def test_once_each_in_equal_steps_and_resumable(
+    files, batch_size, world_size, shuffle, drop_last, windows_in_budget, data
+):
+    total = sum(rows for rows, _ in files)
+    assume(total >= world_size * (batch_size if drop_last else 1))
+    options = {"batch_size": batch_size, "world_size": world_size, "shuffle": shuffle, "drop_last": drop_last}
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches, "_WINDOWS_IN_BUDGET", windows_in_budget)  # Down to a few rows a window.
+        patch.setattr(raw, "_CHUNK_BYTES", 300)
+        write(folder, files)
+
+        def loader(rank, threads=2):
+            return Loader(folder, FITTED, rank=rank, keep=["key"], memory_mb=1, threads=threads, **options)
+
+        whole = [rows_of(loader(rank)) for rank in range(world_size)]
+        seen = flat(flat(whole))
+        assert {len(rank) for rank in whole} == {len(loader(0))}
+        assert len(set(seen)) == len(seen) == (total - total % (world_size * batch_size) if drop_last else total)
+        assert not drop_last or {len(batch) for batch in flat(whole)} == {batch_size}
+
+        stop, first = data.draw(st.integers(0, len(whole[0]))), loader(0)
+        for _, batch in zip(range(stop), first, strict=False):
+            assert list(map(int, batch["key"])) == batch["x_num"][:, 0].tolist()
+        for rank in range(world_size):
+            resumed = loader(rank, threads=1)
+            resumed.load_state_dict(first.state_dict())
+            assert rows_of(resumed) == whole[rank][stop:]
+
+
+def test_the_order_follows_seed_and_epoch_and_mixes_files(tmp_path):
+    write(tmp_path, [(6, 6)] * 4)
+
+    def order(epoch=0, **options):
+        loader = Loader(tmp_path, FITTED, batch_size=6, shuffle=True, **options)
+        loader.set_epoch(epoch)
+        return rows_of(loader)
+
+    assert order(threads=1) == order(threads=5)
+    assert order() not in (order(epoch=1), order(seed=1))
+    assert all(len({row // 6 for row in batch}) > 1 for batch in order())
+    unset = Loader(tmp_path, FITTED, batch_size=6, shuffle=True)
+    assert [rows_of(unset), rows_of(unset)] == [order(epoch=0), order(epoch=1)]
+
+
+def test_a_state_resumes_in_a_new_process_and_a_moved_folder(tmp_path):
+    loader = Loader(write(tmp_path / "a", [(20, 7), (17, 5)]), FITTED, batch_size=4, shuffle=True)
+    loader.set_epoch(2)
+    running = iter(loader)
+    for _ in range(3):
+        next(running)
+    FITTED.save(tmp_path / "features")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    code = """
+        import json, sparkfeat, sparkfeat.torch
+        fitted = sparkfeat.FittedFeatures.load(sys.argv[1] + "/features")
+        loader = sparkfeat.torch.Loader(sys.argv[1] + "/b", fitted, batch_size=4, shuffle=True)
+        loader.load_state_dict(json.loads(sys.argv[2]))
+        loader.set_epoch(2)
+        print([batch["x_num"][:, 0].int().tolist() for batch in loader])
+    """
+    assert run_python(code, tmp_path, json.dumps(loader.state_dict()), without=["pyspark"]) == str(rows_of(running))
+
+
+def test_a_state_taken_after_an_epoch_starts_the_next(tmp_path):
+    first, second = (Loader(write(tmp_path, [(9, 9)]), FITTED, batch_size=4, shuffle=True) for _ in range(2))
+    rows_of(first)
+    second.load_state_dict(first.state_dict())
+    assert rows_of(second) == rows_of(first)
+
+
+def test_resuming_reads_only_the_windows_that_remain(tmp_path):
+    loader = Loader(write(tmp_path, [(20_000, 20_000)] * 3), FITTED, batch_size=25_000, memory_mb=1)
+    loader.load_state_dict({**loader.state_dict(), "step": 2})
+    (tmp_path / "00.parquet").unlink()
+    (tmp_path / "01.parquet").unlink()
+    assert rows_of(loader) == [list(range(50_000, 60_000))]
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"world_size": 2}, {"shuffle": True}, {"files": 8}])
+def test_a_state_of_another_loader_is_refused_by_name(tmp_path, change):
+    state = Loader(write(tmp_path, [(9, 9)]), FITTED).state_dict()
+    options = {"rank": 0, "world_size": 1, **change}
+    write(tmp_path, [(options.pop("files", 9), 9)])
+    with pytest.raises(sf.SparkfeatError, match=f"saved with {next(iter(change))}="):
+        Loader(tmp_path, FITTED, **options).load_state_dict(state)
+
+
+def test_ranks_come_from_the_environment_and_say_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with caplog.at_level(logging.INFO):
+        assert rows_of(Loader(write(tmp_path, [(4, 4)]), FITTED)) == [[2, 3]]
+    assert "rank 1 of 2, from the environment" in caplog.text
+    assert rows_of(Loader(tmp_path, FITTED, world_size=1)) == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rank": 0, "world_size": 4}, "3 rows cannot give 4 ranks"),
+        ({"rank": 0, "world_size": 2, "batch_size": 1}, "larger batch_size"),
+        ({"rank": 2, "world_size": 2}, "rank must be a whole number from 0 to 1"),
+        ({"world_size": 2}, "Give both"),
+        ({"batch_size": 0}, "batch_size must be"),
+    ],
+)
+def test_what_cannot_be_shared_out_is_refused(tmp_path, options, message):
+    with pytest.raises(sf.SparkfeatError, match=message):
+        Loader(write(tmp_path, [(3, 3)]), FITTED, **options)
+
+
+def test_a_loader_with_no_full_batch_warns(tmp_path):
+    with pytest.warns(sf.SparkfeatWarning, match="no batch"):
+        assert list(Loader(write(tmp_path, [(3, 3)]), FITTED, drop_last=True)) == []
+
+
+def test_tensors_go_to_the_device_and_text_stays(tmp_path):
+    (batch,) = Loader(write(tmp_path, [(2, 2)]), FITTED, keep=["key"], device="meta")
+    assert (batch["x_num"].device.type, batch["key"].tolist()) == ("meta", ["0", "1"])
