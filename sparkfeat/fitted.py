@@ -12,7 +12,7 @@ from sparkfeat import storage
 from sparkfeat.columns import column_names, read_columns
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
-from sparkfeat.layout import Layout
+from sparkfeat.layout import Layout, Rows
 from sparkfeat.outputs import Ids
 from sparkfeat.paths import PathLike, local_path
 
@@ -65,13 +65,7 @@ class FittedFeatures:
         """
         # An empty list of rows has every column.
         chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
-        columns = read_columns(data, chosen.input_columns)
-        encoded = [
-            values
-            for fit in chosen.fits
-            for values in fit.feature.encode(fit, *(columns[name] for name in fit.feature.columns))
-        ]
-        return chosen.layout.assemble(encoded)
+        return chosen.layout.assemble(chosen.encode_rows(data))
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
         """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
@@ -119,6 +113,11 @@ class FittedFeatures:
     def without_label(self) -> "FittedFeatures":
         inputs = [fit for fit in self.fits if not fit.feature.is_label]
         return FittedFeatures(inputs, self.lineage) if 0 < len(inputs) < len(self.fits) else self
+
+    def encode_rows(self, data: Any) -> Rows:
+        columns = read_columns(data, self.input_columns)
+        encoded = (fit.feature.encode(fit, *(columns[name] for name in fit.feature.columns)) for fit in self.fits)
+        return self.layout.collect([values for outputs in encoded for values in outputs])
 
     def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
         """These features, less the label if its column is not present."""

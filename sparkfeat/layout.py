@@ -8,11 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.outputs import Ids, Numbers, Output, Target
 
 X_CAT, X_NUM, Y = "x_cat", "x_num", "y"
+
+# Encoded rows that are not yet a batch, by batch key: a list of NumPy columns [rows], or one Arrow array.
+Rows = dict[str, list[np.ndarray] | pa.Array]
 
 
 @dataclass(frozen=True)
@@ -51,18 +55,21 @@ class Layout:
         """What a row takes in a shuffle window, with its place in the order."""
         return 8 + sum(4 * math.prod(field.shape) for field in self.fields)
 
-    def assemble(self, encoded: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Makes a batch from one array for each output."""
-        columns: dict[str, list[np.ndarray]] = {field.key: [] for field in self.fields}
+    def collect(self, encoded: Sequence[np.ndarray]) -> Rows:
+        """Sorts one array for each output by batch key. It copies nothing."""
+        rows: Rows = {field.key: [] for field in self.fields}
         for output, values in zip(self.outputs, encoded, strict=True):
             if isinstance(output, Numbers):
-                columns[X_NUM].extend(values.T)
+                rows[X_NUM].extend(values.T)
             else:
-                columns[X_CAT if isinstance(output, Ids) else Y].append(values)
+                rows[X_CAT if isinstance(output, Ids) else Y].append(values)
+        return rows
+
+    def assemble(self, rows: Rows) -> dict[str, np.ndarray]:
         batch = {}
         for field in self.fields:
-            batch[field.key] = np.empty((len(columns[field.key][0]), *field.shape), field.dtype)
-            fill_columns(batch[field.key], columns[field.key])
+            batch[field.key] = np.empty((len(rows[field.key][0]), *field.shape), field.dtype)
+            fill_columns(batch[field.key], rows[field.key])
         return batch
 
     def kept_keys(self, keep: Iterable[str]) -> dict[str, str]:

@@ -20,6 +20,7 @@ FORMAT = Format("sparkfeat.loader-state", 1)
 
 _WINDOWS_IN_BUDGET = 4  # One in use and one being read. The rest is for decoding.
 _MOST_THREADS = 4
+_MEGABYTE = 1 << 20
 
 Batch = dict[str, np.ndarray]
 
@@ -107,14 +108,16 @@ class Batches:
         def seed(*key: int) -> np.random.SeedSequence | None:
             return np.random.SeedSequence(options.seed, spawn_key=(epoch, *key)) if options.shuffle else None
 
-        window_bytes = (options.memory_mb << 20) // _WINDOWS_IN_BUDGET
+        window_bytes = options.memory_mb * _MEGABYTE // _WINDOWS_IN_BUDGET
         plan = plan_windows(self._source.extents, shard.rows, window_bytes, seed())
         ends = np.cumsum([0, *(sum(span.rows for span in spans) for spans in plan)])
         done = shard.rows_before(first_step)
         first = int(np.searchsorted(ends, done, "right")) - 1
         seeds = [seed(shard.rank, index) for index in range(first, len(plan))]
         sizes = (shard.rows_before(n + 1) - shard.rows_before(n) for n in range(first_step, shard.steps))
-        with contextlib.closing(read_windows(self._source, plan[first:], seeds, self._threads)) as windows:
+        # Encoding takes about half as much again as the decoded rows.
+        chunk_bytes = window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
+        with contextlib.closing(read_windows(self._source, plan[first:], seeds, self._threads, chunk_bytes)) as windows:
             yield from map(self._finish, _cut(windows, done - int(ends[first]), sizes))
 
     def _finish(self, pieces: list[Held]) -> Batch:

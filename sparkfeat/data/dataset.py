@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 
 from sparkfeat.data import kept
 from sparkfeat.data.plan import Extent
-from sparkfeat.data.source import Rows, Source
+from sparkfeat.data.source import Source
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Field
+from sparkfeat.layout import Field, Rows
 
 FORMAT = Format("sparkfeat.dataset", 1)
 MANIFEST = "_manifest.json"
@@ -64,7 +64,7 @@ class Dataset(Source):
     def file(self, group: int) -> Path:
         return self._root / self._parts[group].file
 
-    def read(self, group: int) -> Generator[pa.RecordBatch, None, None]:
+    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
         part = self._parts[group]
         try:
             content = self.file(group).read_bytes()

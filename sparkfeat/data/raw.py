@@ -19,12 +19,12 @@ from sparkfeat.data import kept
 from sparkfeat.data.listing import list_files
 from sparkfeat.data.partitions import are_plain_integers, partition_values, typed_partition
 from sparkfeat.data.plan import Extent
-from sparkfeat.data.source import READ_ERRORS, Rows, Source, unreadable
+from sparkfeat.data.source import READ_ERRORS, Source, unreadable
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.layout import Rows
 from sparkfeat.types import family, type_name
 
-_CHUNK_BYTES = 24 << 20
 _OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
 if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
     _OPTIONS["page_checksum_verification"] = True
@@ -63,7 +63,7 @@ class RawParquet(Source):
     def file(self, group: int) -> Path:
         return self._groups[group][0].path
 
-    def read(self, group: int) -> Generator[pa.RecordBatch, None, None]:
+    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
         file, index = self._groups[group]
         stored = [name for name in self._columns if name not in file.partitions]
         text = [name for name in stored if family(type_name(file.schema.field(name).type)) == "text"]
@@ -72,7 +72,7 @@ class RawParquet(Source):
             if _stamp(source) != file.stamp:
                 raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
             reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), read_dictionary=text, **_OPTIONS)
-            rows = max(1, _CHUNK_BYTES // row_bytes)
+            rows = max(1, chunk_bytes // row_bytes)
             for batch in reader.iter_batches(rows, [index], stored, use_threads=False):
                 columns = {name: batch.column(name) for name in stored}
                 for name in file.partitions.keys() & self._columns:
@@ -80,7 +80,7 @@ class RawParquet(Source):
                 yield pa.record_batch(list(columns.values()), names=list(columns))
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
-        rows: Rows = dict(self.fitted.encode(stored))
+        rows = self.fitted.encode_rows(stored)
         for column, key in self.kept.items():
             rows[key] = kept.hold(as_array(stored.column(column), column), column, self.kept_types[column])
         return rows

@@ -4,15 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from sparkfeat.data.plan import Extent
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.fitted import FittedFeatures
-
-# Encoded rows by batch key. A list holds the columns of a matrix; an Arrow array is a kept column.
-Rows = dict[str, np.ndarray | list[np.ndarray] | pa.Array]
+from sparkfeat.layout import Rows
 
 READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
 
@@ -28,17 +25,17 @@ class Source(ABC):
     def file(self, group: int) -> Path: ...
 
     @abstractmethod
-    def read(self, group: int) -> Generator[pa.RecordBatch, None, None]:
-        """The stored rows of one group, some at a time."""
+    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
+        """The stored rows of one group, about `chunk_bytes` at a time."""
 
     @abstractmethod
     def encode(self, stored: pa.RecordBatch) -> Rows: ...
 
-    def read_encoded(self, group: int, start: int = 0) -> Generator[tuple[int, Rows], None, None]:
+    def read_encoded(self, group: int, start: int, chunk_bytes: int) -> Generator[tuple[int, Rows], None, None]:
         """The group's rows from `start` on, each part with its length. Any error names the file."""
         passed = 0
         try:
-            for stored in self.read(group):
+            for stored in self.read(group, chunk_bytes):
                 skipped = max(0, start - passed)
                 passed += stored.num_rows
                 if skipped < stored.num_rows:

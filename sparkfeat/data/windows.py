@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.data.plan import Span, permutation
-from sparkfeat.data.source import Rows, Source
-from sparkfeat.layout import fill_columns
+from sparkfeat.data.source import Source
+from sparkfeat.layout import Rows, fill_columns
 
 Held = dict[str, np.ndarray | pa.Array]
 
@@ -28,10 +28,8 @@ class Window:
         for key, values in rows.items():
             if isinstance(values, pa.Array):
                 self._loose.setdefault(at, {})[key] = values[start:stop]
-            elif isinstance(values, list):
-                fill_columns(self.columns[key][at : at + stop - start], [one[start:stop] for one in values])
             else:
-                self.columns[key][at : at + stop - start] = values[start:stop]
+                fill_columns(self.columns[key][at : at + stop - start], [one[start:stop] for one in values])
 
     def seal(self) -> None:
         parts = [self._loose.pop(at) for at in sorted(self._loose)]
@@ -50,8 +48,8 @@ class Window:
 class _Cursor:
     """A place in a row group. A group that is larger than a window is read on from where it stopped."""
 
-    def __init__(self, source: Source, span: Span) -> None:
-        self.parts = source.read_encoded(span.group, span.start)
+    def __init__(self, source: Source, span: Span, chunk_bytes: int) -> None:
+        self.parts = source.read_encoded(span.group, span.start, chunk_bytes)
         self._rows: Rows = {}
         self._used = self._size = 0
 
@@ -71,6 +69,7 @@ def read_windows(
     plan: Sequence[Sequence[Span]],
     seeds: Sequence[np.random.SeedSequence | None],
     threads: int,
+    chunk_bytes: int,
 ) -> Generator[Window, None, None]:
     """Drop each window before asking for the next, and two at most are in memory."""
     ends = {span.group: span.stop for spans in plan for span in spans}
@@ -86,7 +85,7 @@ def read_windows(
         window = Window(source, sum(span.rows for span in plan[index]))
         tasks, at = [], 0
         for span in plan[index]:
-            cursors.setdefault(span.group, _Cursor(source, span))
+            cursors.setdefault(span.group, _Cursor(source, span, chunk_bytes))
             tasks.append(pool.submit(fill, window, at, span))
             at += span.rows
         seed = seeds[index]

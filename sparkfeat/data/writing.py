@@ -19,10 +19,9 @@ import pyarrow.parquet as pq
 
 from sparkfeat.columns import rechunk
 from sparkfeat.data.dataset import FORMAT, MANIFEST, Part, stored_names
-from sparkfeat.data.source import Rows
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Layout
+from sparkfeat.layout import Layout, Rows
 from sparkfeat.paths import write_whole
 
 _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
@@ -119,9 +118,7 @@ def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
     fields: list[pa.Field] = []
     columns: list[pa.Array] = []
     for field in layout.fields:
-        matrix = np.asarray(rows[field.key])
-        by_column = np.ascontiguousarray(matrix.reshape(len(matrix), -1).T, field.held_dtype)
-        columns += map(pa.array, by_column)
+        columns += [pa.array(np.ascontiguousarray(column, field.held_dtype)) for column in rows[field.key]]
         fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
     for key, values in rows.items():
         if isinstance(values, pa.Array):

@@ -16,18 +16,17 @@ from sparkfeat.data import kept
 from sparkfeat.data.dataset import Part
 from sparkfeat.data.opening import open_source
 from sparkfeat.data.raw import RawParquet
-from sparkfeat.data.source import Rows
 from sparkfeat.data.writing import DatasetWrite, require_free_names, write_parts
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Layout
+from sparkfeat.layout import Layout, Rows
 from sparkfeat.paths import PathLike, local_path
 from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
 from sparkfeat.spark.shipping import Shipment
 
-_CHUNK_BYTES = 32 << 20
+_CHUNK_BYTES = 96 << 20
 _TASK_BYTES = 64 << 20
 _MOST_TASKS = 10_000
 
@@ -87,7 +86,7 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for chunk in rechunk(renamed(batches, columns), _CHUNK_BYTES):
-            rows: Rows = dict(shipment.open().encode(chunk))
+            rows = shipment.open().encode_rows(chunk)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)
                 rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
@@ -106,7 +105,7 @@ def _from_files(source: RawParquet) -> tuple[DataFrame, Encoder]:
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         bare.fitted = shipment.open()
         for group in (group for batch in batches for group in batch.column(0).to_pylist()):
-            yield from (rows for _, rows in bare.read_encoded(group))
+            yield from (rows for _, rows in bare.read_encoded(group, 0, _CHUNK_BYTES))
 
     size = sum(extent.rows * extent.row_bytes for extent in source.extents)
     tasks = max(1, min(len(source.extents), 1 + size // _TASK_BYTES, _MOST_TASKS))

@@ -12,7 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.data import batches, raw
+from sparkfeat.data import batches
 from sparkfeat.torch import Loader
 from tests.helpers import fit, run_python, write_parquet
 
@@ -68,18 +68,15 @@ def test_the_last_batches_are_sized_to_fit(tmp_path, files, sizes):
     world_size=st.integers(1, 4),
     shuffle=st.booleans(),
     drop_last=st.booleans(),
-    windows_in_budget=st.sampled_from([4, 1024, 4096]),
+    megabyte=st.sampled_from([1 << 20, 4000, 1000]),
     data=st.data(),
 )
-def test_once_each_in_equal_steps_and_resumable(
-    files, batch_size, world_size, shuffle, drop_last, windows_in_budget, data
-):
+def test_once_each_in_equal_steps_and_resumable(files, batch_size, world_size, shuffle, drop_last, megabyte, data):
     total = sum(rows for rows, _ in files)
     assume(total >= world_size * (batch_size if drop_last else 1))
     options = {"batch_size": batch_size, "world_size": world_size, "shuffle": shuffle, "drop_last": drop_last}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batches, "_WINDOWS_IN_BUDGET", windows_in_budget)  # Down to a few rows a window.
-        patch.setattr(raw, "_CHUNK_BYTES", 300)
+        patch.setattr(batches, "_MEGABYTE", megabyte)  # Down to a few rows a window.
         write(folder, files)
 
         def loader(rank, threads=2):

@@ -1,0 +1,1 @@
+"""Run each as a module from the repository's root, such as `python -m benchmarks.loader`."""

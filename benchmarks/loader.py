@@ -1,0 +1,122 @@
+"""One shuffled epoch in batches of 1,024: Loader beside Petastorm, and beside decoding the Parquet alone."""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks.ads import STRINGS
+from benchmarks.prepared import Ads, prepared_ads
+from sparkfeat.petastorm import make_batch_reader, make_transform_spec
+from sparkfeat.torch import Loader
+
+# isort: split
+from petastorm import TransformSpec
+from petastorm.pytorch import BatchedDataLoader
+
+BATCH = 1024
+THREADS = 2
+
+Epoch = Callable[[], Iterable[dict[str, torch.Tensor]]]
+
+
+def decode_only(folder: Path) -> list[Any]:
+    """Strings are read as dictionaries, which is the quickest way."""
+
+    def decode(path: Path) -> None:
+        text = [name for name in pq.read_schema(path).names if name in STRINGS]
+        pq.ParquetFile(path, read_dictionary=text).read(use_threads=False)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(decode, folder.glob("*.parquet")))
+    return []
+
+
+def petastorm(folder: Path, spec: Any, queue: int, **options: Any) -> Iterator[dict[str, torch.Tensor]]:
+    reader = make_batch_reader(folder.as_uri(), transform_spec=spec, workers_count=THREADS, **options)
+    with BatchedDataLoader(reader, BATCH, shuffling_queue_capacity=queue) as batches:
+        for batch in batches:
+            yield batch if "x_cat" in batch else _stacked(batch)
+
+
+def scalar_spec(ads: Ads) -> TransformSpec:
+    """Petastorm moves plain columns much faster than arrays, so its best case stacks them afterwards."""
+
+    def encode(frame: pd.DataFrame) -> pd.DataFrame:
+        batch = ads.fitted.encode(frame)
+        columns = {f"{key}_{n}": one for key in ("x_cat", "x_num") for n, one in enumerate(batch[key].T)}
+        return pd.DataFrame({**columns, "y": batch["y"]})
+
+    sample = encode(pq.read_table(next(ads.raw.iterdir()))[:1].to_pandas())
+    fields = [(name, dtype.type, (), False) for name, dtype in sample.dtypes.items()]
+    return TransformSpec(encode, edit_fields=fields, selected_fields=list(sample))
+
+
+def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
+    folder = ads.raw if raw else ads.encoded
+    spec = scalar_spec(ads) if raw else None
+    found: dict[str, Epoch] = {
+        "sparkfeat Loader": partial(Loader, folder, ads.fitted, batch_size=BATCH, shuffle=True, threads=THREADS),
+        "Parquet decoding alone": partial(decode_only, folder),
+        "Petastorm, shuffling queue of 100,000": partial(petastorm, folder, spec, 100_000),
+        "Petastorm, shuffled within row groups only": partial(petastorm, folder, spec, 0, shuffle_rows=True),
+    }
+    if raw:
+        ours = make_transform_spec(ads.fitted)
+        found["Petastorm with make_transform_spec"] = partial(petastorm, folder, ours, 100_000)
+    return found
+
+
+def compare(epochs: dict[str, Epoch], rows: int, repeats: int) -> None:
+    # The first pass warms each one up, and shows that all give the same rows.
+    sums = {name: _checksum(epoch()) for name, epoch in epochs.items()}
+    assert len({found for found in sums.values() if any(found)}) == 1, sums
+    seconds: dict[str, list[float]] = {name: [] for name in epochs}
+    for _ in range(repeats):
+        for name, epoch in epochs.items():
+            started = time.perf_counter()
+            for _ in epoch():
+                pass
+            seconds[name].append(time.perf_counter() - started)
+    rates = {name: rows / statistics.median(times) for name, times in seconds.items()}
+    for name, rate in rates.items():
+        print(f"  {name:45} {rate:12,.0f} rows/s   Loader is {rates['sparkfeat Loader'] / rate:5.2f}x", flush=True)
+
+
+def _stacked(batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    ids, numbers = ([values for key, values in batch.items() if key.startswith(stem)] for stem in ("x_cat", "x_num"))
+    return {"x_cat": torch.stack(ids, 1).long(), "x_num": torch.stack(numbers, 1), "y": batch["y"]}
+
+
+def _checksum(batches: Iterable[dict[str, torch.Tensor]]) -> tuple[int, ...]:
+    sums = torch.zeros(4, dtype=torch.int64)
+    for batch in batches:
+        bits = batch["x_num"].contiguous().view(torch.int32)
+        sums += torch.tensor([len(batch["y"]), batch["x_cat"].sum(), bits.sum(), batch["y"].long().sum()])
+    return tuple(sums.tolist())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # Idle OpenMP threads spin, which slows Petastorm's workers.
+    ads = prepared_ads(options.rows)
+    for title, raw in {"Encoded dataset": False, "Raw strings": True}.items():
+        print(f"{title}, {ads.rows:,} rows, {sum(ads.fitted.cardinalities.values()):,} ids", flush=True)
+        compare(contenders(ads, raw), ads.rows, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
