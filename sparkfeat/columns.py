@@ -1,5 +1,6 @@
 """Turns the tables that users hold (Arrow, pandas, dicts and lists) into Arrow columns, without loss."""
 
+import datetime
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -138,6 +139,10 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
 def _from_objects(values: list[Any], column: str) -> pa.Array:
     """Left to itself, pyarrow refuses `[1, "2"]` and reads `[2**53 + 1, 1.5]` as floats."""
     types = set(map(type, values)) - {type(None)}
+    if any(issubclass(t, datetime.datetime) for t in types):
+        values = [None if _is_missing(value) else value for value in values]
+        if len({_sort_of(value) for value in values if value is not None}) > 1:
+            return _as_union(values, column)
     if len(types) > 1:
         values = [None if _is_missing(value) else value for value in values]
         types = set(map(type, values)) - {type(None)}
@@ -148,15 +153,24 @@ def _from_objects(values: list[Any], column: str) -> pa.Array:
             return pa.array(values, from_pandas=True)
         except OverflowError:
             return pa.array([None if value is None else Decimal(value) for value in values])
-    groups: dict[type, list[Any]] = {}
+    return _as_union(values, column)
+
+
+def _sort_of(value: Any) -> tuple[type, bool]:
+    """pyarrow would give times with and without a zone the zone of the first."""
+    return type(value), getattr(value, "tzinfo", None) is None
+
+
+def _as_union(values: list[Any], column: str) -> pa.UnionArray:
+    groups: dict[tuple[type, bool], list[Any]] = {}
     offsets = []
     for value in values:
-        group = groups.setdefault(type(value), [])
+        group = groups.setdefault(_sort_of(value), [])
         offsets.append(len(group))
         group.append(value)
     code_of = {type_: code for code, type_ in enumerate(groups)}
     return pa.UnionArray.from_dense(
-        pa.array([code_of[type(value)] for value in values], pa.int8()),
+        pa.array([code_of[_sort_of(value)] for value in values], pa.int8()),
         pa.array(offsets, pa.int32()),
         [_plain(_from_objects(group, column)) for group in groups.values()],
     )

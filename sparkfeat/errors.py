@@ -73,6 +73,12 @@ def finite_number(what: str, value: Any) -> float:
     return float(value)
 
 
+def share(what: str, value: Any) -> float:
+    if not 0 <= finite_number(what, value) < 1:
+        raise SparkfeatError(f"{what} must be at least 0 and below 1, but is {value!r}.")
+    return float(value)
+
+
 def one_of(what: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SparkfeatError(f"{what} must be one of {listed(choices, most=30)}, but is {value!r}.")

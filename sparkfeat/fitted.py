@@ -13,7 +13,6 @@ from sparkfeat.columns import column_names, read_columns
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
 from sparkfeat.layout import Layout, Rows
-from sparkfeat.outputs import Ids
 from sparkfeat.paths import PathLike, local_path
 
 
@@ -23,7 +22,7 @@ class FittedFeatures:
     def __init__(self, fits: Sequence[Fit], lineage: storage.Lineage | None = None) -> None:
         self.fits = tuple(fits)
         self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
-        self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.ids})
+        self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
 
     @property
     def features(self) -> list[Feature]:
@@ -42,7 +41,7 @@ class FittedFeatures:
     @property
     def cardinalities(self) -> dict[str, int]:
         """The rows that each feature's embedding table needs. Every id is below its cardinality."""
-        return {ids.name: ids.cardinality for ids in self.layout.ids}
+        return {ids.name: ids.cardinality for ids in self.layout.embedded}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -61,28 +60,29 @@ class FittedFeatures:
         """Encodes an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts.
 
         Returns `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature
-        makes it. `y` is also left out when `data` has no label column.
+        makes it, and two keys for each sequence. `y` is also left out when `data` has no label column.
         """
         # An empty list of rows has every column.
         chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
-        return chosen.layout.assemble(chosen.encode_rows(data))
+        rows = chosen.encode_rows(data)
+        return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
         """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
-        owners = {o.name: (fit, o) for fit in self.fits for o in fit.feature.outputs(fit) if isinstance(o, Ids)}
+        owners = {ids.name: (fit, ids) for fit in self.fits for ids in Layout(fit.feature.outputs(fit)).embedded}
         if name not in owners:
             raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
         fit, output = owners[name]
         ids = _as_numbers(ids, f"The ids of {name!r}")
         if len(bad := ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]):
             raise id_out_of_range(name, bad[0], output.cardinality)
-        return fit.feature.decode(fit, ids.astype(np.int64))
+        return fit.feature.decode(fit, ids.astype(np.int64), name)
 
     def decode_label(self, y: Any) -> np.ndarray:
         """The classes, or the unscaled values, that `y` stands for. A binary `y` may be a probability."""
         for fit in self.fits:
             if fit.feature.is_label:
-                return fit.feature.decode(fit, _as_numbers(y, "y"))
+                return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
         raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
 
     def save(self, path: PathLike) -> None:
@@ -113,6 +113,10 @@ class FittedFeatures:
     def without_label(self) -> "FittedFeatures":
         inputs = [fit for fit in self.fits if not fit.feature.is_label]
         return FittedFeatures(inputs, self.lineage) if 0 < len(inputs) < len(self.fits) else self
+
+    @cached_property
+    def sequence_columns(self) -> list[str]:
+        return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
 
     def encode_rows(self, data: Any) -> Rows:
         columns = read_columns(data, self.input_columns)

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns import by_member
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.numbers import read_numbers
 from sparkfeat.types import family, stem, type_name
 
 KEY_TYPE = pa.large_binary()
@@ -36,6 +37,17 @@ def require_key_type(column: str, name: str) -> None:
             f"Column {column!r} must hold one value a row (text, a number, a boolean or a date), "
             f"but holds {name}. Select one value from it."
         )
+
+
+def refuse_fractions(values: pa.Array, column: str) -> None:
+    """A fraction's key would change with the width of its float, so a fit takes none."""
+    if pa.types.is_floating(getattr(values.type, "value_type", values.type)):
+        numbers = read_numbers(values, column)
+        if len(odd := numbers[np.isinf(numbers) | (np.floor(numbers) < numbers)]):
+            raise SparkfeatError(
+                f"Column {column!r} is read as categories, but holds {odd[0]}, which is not a whole number. "
+                "Declare it Numeric, or Bucketized to put it in buckets."
+            )
 
 
 def read_keys(values: pa.Array, column: str, fitted_type: str = "null") -> tuple[pa.Array, np.ndarray]:

@@ -122,8 +122,9 @@ class Batches:
 
     def _finish(self, pieces: list[Held]) -> Batch:
         held = pieces[0] if len(pieces) == 1 else {key: _join([p[key] for p in pieces]) for key in pieces[0]}
-        fields = self._source.fitted.layout.fields
-        batch = {field.key: held[field.key].astype(field.dtype, copy=False) for field in fields}
+        layout = self._source.fitted.layout
+        batch = {matrix.key: held[matrix.key].astype(matrix.dtype, copy=False) for matrix in layout.matrices}
+        batch |= layout.pad(held, self._options.memory_mb << 20)
         return batch | {key: kept.to_numpy(held[key]) for key in self._source.kept.values()}
 
 

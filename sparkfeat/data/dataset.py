@@ -16,7 +16,7 @@ from sparkfeat.data.source import Source
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Field, Rows
+from sparkfeat.layout import Matrix, Rows
 
 FORMAT = Format("sparkfeat.dataset", 1)
 MANIFEST = "_manifest.json"
@@ -33,7 +33,7 @@ class Part:
     loose_bytes: dict[str, int]  # In memory, for each column whose rows vary in size.
 
 
-def stored_names(field: Field) -> list[str]:
+def stored_names(field: Matrix) -> list[str]:
     """A matrix is stored as plain columns, which Parquet decodes several times faster than lists."""
     return [f"{field.key}_{n}" for n in range(field.shape[0])] if field.shape else [field.key]
 
@@ -57,9 +57,10 @@ class Dataset(Source):
                 "To keep it, name it in write_dataset's keep."
             )
         self._parts = [Part(**part) for part in manifest["parts"]]
+        self._sequences = [padder.key for padder in self.fitted.layout.sequences]
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
         self.digest = hashlib.sha256(json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()).hexdigest()
-        self._names = {field.key: stored_names(field) for field in self.fitted.layout.fields}
+        self._names = {field.key: stored_names(field) for field in self.fitted.layout.matrices}
 
     def file(self, group: int) -> Path:
         return self._root / self._parts[group].file
@@ -74,17 +75,18 @@ class Dataset(Source):
             raise damaged("This part", f"it has {len(content):,} bytes, not {part.size:,}")
         if zlib.crc32(content) != part.crc32:
             raise damaged("This part", "its content does not match its checksum")
-        columns = [*(name for names in self._names.values() for name in names), *self.kept.values()]
+        columns = [*(name for names in self._names.values() for name in names), *self._sequences, *self.kept.values()]
         reader = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
         yield from reader.read_row_group(0, columns, use_threads=False).to_batches()
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
         rows: Rows = {key: [stored.column(n).to_numpy() for n in names] for key, names in self._names.items()}
+        rows |= {key: stored.column(key) for key in self._sequences}
         for column, key in self.kept.items():
             values = stored.column(key)
             rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
         return rows
 
     def _row_bytes(self, part: Part) -> int:
-        loose = sum(part.loose_bytes[key] for key in self.kept.values())
+        loose = sum(part.loose_bytes[key] for key in [*self._sequences, *self.kept.values()])
         return self.fitted.layout.row_bytes + 2 * (loose // part.rows + 8 * len(self.kept))

@@ -25,6 +25,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Rows
 from sparkfeat.types import family, type_name
 
+_INSTANT = pa.timestamp("us", "UTC")
 _OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
 if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
     _OPTIONS["page_checksum_verification"] = True
@@ -36,6 +37,7 @@ class _File:
     stamp: tuple[int, int]  # Its size, and the CRC-32 of its footer.
     schema: pa.Schema
     partitions: dict[str, str | None]
+    instants: set[str]  # The INT96 columns. They are instants, but pyarrow gives them no zone.
     rows: list[int]  # Of each row group.
     sizes: list[dict[str, int]]  # For each row group, the decoded bytes of each column that may be read.
 
@@ -75,6 +77,7 @@ class RawParquet(Source):
             rows = max(1, chunk_bytes // row_bytes)
             for batch in reader.iter_batches(rows, [index], stored, use_threads=False):
                 columns = {name: batch.column(name) for name in stored}
+                columns |= {name: columns[name].cast(_INSTANT) for name in file.instants & columns.keys()}
                 for name in file.partitions.keys() & self._columns:
                     columns[name] = self._partition(name, file.partitions[name], batch.num_rows)
                 yield pa.record_batch(list(columns.values()), names=list(columns))
@@ -100,7 +103,9 @@ class RawParquet(Source):
 
     def _row_bytes(self, file: _File, index: int) -> int:
         loose = sum(file.sizes[index].get(column, 0) for column in self.kept) // file.rows[index]
-        return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept))
+        # `sizes` counts eight bytes for each value of a list, which is four once it is encoded.
+        steps = sum(file.sizes[index].get(column, 0) for column in self.fitted.sequence_columns) // file.rows[index]
+        return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept)) + steps
 
 
 def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
@@ -118,13 +123,16 @@ def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
         for leaf, name in leaves:
             chunk = group.column(leaf)
             size[name] = size.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+    physical = {name: metadata.schema.column(leaf).physical_type for leaf, name in leaves}
+    instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
     partitions = partition_values(path.relative_to(root).parts[:-1])
-    return _File(path, stamp, schema, partitions, [group.num_rows for group in groups], sizes)
+    return _File(path, stamp, schema, partitions, instants, [group.num_rows for group in groups], sizes)
 
 
 def _kept_type(column: str, files: list[_File], fitted_types: dict[str, str]) -> pa.DataType:
     texts = [file.partitions[column] for file in files if column in file.partitions]
-    types = [file.schema.field(column).type for file in files if column not in file.partitions]
+    stored = [file for file in files if column not in file.partitions]
+    types = [_INSTANT if column in file.instants else file.schema.field(column).type for file in stored]
     if texts:
         type_ = fitted_types.get(column) or ("int64" if are_plain_integers(texts) else "string")
         types += [pa.scalar(typed_partition(column, text, type_)).type for text in set(texts)]

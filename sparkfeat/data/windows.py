@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparkfeat.data.plan import Span, permutation
 from sparkfeat.data.source import Source
-from sparkfeat.layout import Rows, fill_columns
+from sparkfeat.layout import Rows, fill_columns, held_dtype
 
 Held = dict[str, np.ndarray | pa.Array]
 
@@ -20,8 +20,8 @@ class Window:
     def __init__(self, source: Source, rows: int) -> None:
         self.rows = rows
         self.order: np.ndarray | None = None
-        fields = source.fitted.layout.fields
-        self.columns: Held = {field.key: np.empty((rows, *field.shape), field.held_dtype) for field in fields}
+        matrices = source.fitted.layout.matrices
+        self.columns: Held = {one.key: np.empty((rows, *one.shape), held_dtype(one.dtype)) for one in matrices}
         self._loose: dict[int, dict[str, pa.Array]] = {}
 
     def put(self, at: int, rows: Rows, start: int, stop: int) -> None:

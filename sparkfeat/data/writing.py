@@ -21,7 +21,7 @@ from sparkfeat.columns import rechunk
 from sparkfeat.data.dataset import FORMAT, MANIFEST, Part, stored_names
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Layout, Rows
+from sparkfeat.layout import Layout, Rows, held_dtype
 from sparkfeat.paths import write_whole
 
 _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
@@ -105,20 +105,19 @@ def is_unfinished(root: Path) -> bool:
 
 
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
-    taken = {name.lower() for field in layout.fields for name in stored_names(field)}
-    for column, key in kept.items():
+    """Spark takes names that differ by case alone for one column."""
+    taken = {name.lower() for matrix in layout.matrices for name in stored_names(matrix)}
+    for name, key in [*((padder.steps.name, padder.key) for padder in layout.sequences), *kept.items()]:
         if key.lower() in taken:
-            raise SparkfeatError(
-                f"Kept column {column!r} would be stored as {key!r}, which is taken. Keep a renamed copy of it."
-            )
+            raise SparkfeatError(f"{name!r} would be stored as the column {key!r}, which is taken. Rename it.")
         taken.add(key.lower())
 
 
 def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
     fields: list[pa.Field] = []
     columns: list[pa.Array] = []
-    for field in layout.fields:
-        columns += [pa.array(np.ascontiguousarray(column, field.held_dtype)) for column in rows[field.key]]
+    for field in layout.matrices:
+        columns += [pa.array(np.ascontiguousarray(column, held_dtype(field.dtype))) for column in rows[field.key]]
         fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
     for key, values in rows.items():
         if isinstance(values, pa.Array):

@@ -1,9 +1,10 @@
 """What every feature kind provides, and the registry through which stored features find their kind."""
 
+import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,10 @@ from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
 from sparkfeat.outputs import Output
 from sparkfeat.statistics.model import CountKeys, Request, Statistics
 from sparkfeat.vocabulary import Vocabulary
+
+Encoded = np.ndarray | pa.Array
+
+PLUGIN_GROUP = "sparkfeat.kinds"
 
 _KINDS: dict[str, type["Feature"]] = {}
 
@@ -41,10 +46,11 @@ class Feature(ABC):
             object.__setattr__(self, "name", "_x_".join(self.columns))
         some_text(f"The name of a {type(self).__name__}", self.name)
 
-    @property
-    @abstractmethod
-    def columns(self) -> tuple[str, ...]:
-        """The input columns. The methods below take one type or one array for each."""
+    if TYPE_CHECKING:  # Hidden when the code runs, so that a kind can make it a field.
+
+        @property
+        def columns(self) -> tuple[str, ...]:
+            """The input columns. The methods below take one type or one array for each."""
 
     @property
     def is_label(self) -> bool:
@@ -59,8 +65,12 @@ class Feature(ABC):
         return None
 
     def observe(self, *values: pa.Array) -> Any:
-        """What to measure: `read_keys(...)` for CountKeys, float64 [n, width] for SummariseNumbers."""
-        raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")
+        """What to measure: `read_keys(...)` for CountKeys, float64 [n, width] for SummariseNumbers.
+
+        With no request, it is the place to refuse bad values in the fit.
+        """
+        if self.request() is not None:
+            raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         """The parameters, as JSON values. With the options and the vocabulary, they decide the encoding."""
@@ -70,10 +80,11 @@ class Feature(ABC):
     def outputs(self, fit: "Fit") -> list[Output]: ...
 
     @abstractmethod
-    def encode(self, fit: "Fit", *values: pa.Array) -> list[np.ndarray]:
+    def encode(self, fit: "Fit", *values: pa.Array) -> list[Encoded]:
         """One array for each output."""
 
-    def decode(self, fit: "Fit", encoded: np.ndarray) -> np.ndarray:
+    def decode(self, fit: "Fit", encoded: np.ndarray, output: str) -> np.ndarray:
+        """The values that the output of this name stands for."""
         raise SparkfeatError(f"Feature {self.name!r} is a {type(self).__name__}, which cannot be decoded.")
 
     def validate(self, option: str, check: Callable[..., Any], *arguments: Any) -> None:
@@ -128,6 +139,9 @@ def from_spec(spec: Any) -> Feature:
         raise SparkfeatError(f"A feature must be a mapping whose kind is one of {listed(_KINDS)}: {spec!r}.")
     options = dict(spec)
     kind = options.pop("kind")
+    if kind not in _KINDS:
+        for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP, name=kind):
+            plugin.load()
     if kind not in _KINDS:
         raise SparkfeatError(
             f"There is no feature kind {kind!r}. {suggest(kind, _KINDS)} "

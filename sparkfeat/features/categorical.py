@@ -5,11 +5,10 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns import null_mask
-from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
-from sparkfeat.features.base import ColumnFeature, Fit
+from sparkfeat.errors import some_text, warn, whole_number
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.hashing import murmur3
-from sparkfeat.keys import read_keys, require_key_type
-from sparkfeat.numbers import read_numbers
+from sparkfeat.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import CountKeys, Statistics
 from sparkfeat.types import element
@@ -57,16 +56,8 @@ class Categorical(ColumnFeature):
         return CountKeys(name, self.min_count, self.max_size, oov_buckets=self.oov_buckets)
 
     def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-        (column,) = values
-        if pa.types.is_floating(getattr(column.type, "value_type", column.type)):
-            numbers = read_numbers(column, self.column)
-            odd = numbers[np.isinf(numbers) | (np.floor(numbers) < numbers)]
-            if len(odd):
-                raise SparkfeatError(
-                    f"Column {self.column!r} is declared Categorical, but holds {odd[0]}, which is not a "
-                    "whole number. Declare it Numeric, or bucketize it into ranges first."
-                )
-        return read_keys(column, self.column)
+        refuse_fractions(values[0], self.column)
+        return read_keys(values[0], self.column)
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
@@ -77,7 +68,7 @@ class Categorical(ColumnFeature):
         cardinality = self._first_known_id + len(fit.vocabulary)
         return [Ids(self.name, self.request().vocabulary, cardinality, reserved=self._first_known_id)]
 
-    def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
         hashes = murmur3(keys)
         places = fit.vocabulary.find(keys, hashes)
@@ -88,7 +79,7 @@ class Categorical(ColumnFeature):
             ids[null_mask(keys)] = NULL_ID
         return [ids.take(codes)]
 
-    def decode(self, fit: Fit, encoded: np.ndarray) -> np.ndarray:
+    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
 
     @property

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from sparkfeat.columns import null_mask
 from sparkfeat.errors import SparkfeatError, listed, one_of, warn
-from sparkfeat.features.base import ColumnFeature, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import key_value, read_keys, require_key_type
 from sparkfeat.numbers import read_numbers, require_number_type, to_float32
@@ -79,7 +79,7 @@ class Label(ColumnFeature):
     def outputs(self, fit: Fit) -> list[Output]:
         return [Target(self.task, 0 if self.task == "regression" else len(_classes(fit)))]
 
-    def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         if self.task == "regression":
             numbers = read_numbers(values[0], self.column)
             self._refuse_missing(int((~np.isfinite(numbers)).sum()))
@@ -96,7 +96,7 @@ class Label(ColumnFeature):
             )
         return [classes]
 
-    def decode(self, fit: Fit, encoded: np.ndarray) -> np.ndarray:
+    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         if self.task == "regression":
             return encoded.astype(np.float64) * fit.parameters["spread"] + fit.parameters["centre"]
         last = len(_classes(fit)) - 1

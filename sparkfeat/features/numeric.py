@@ -1,3 +1,4 @@
+import math
 import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -6,15 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
-from sparkfeat.features.base import ColumnFeature, Fit
-from sparkfeat.numbers import read_matrix, require_number_type, to_float32
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.numbers import FLOAT32_MAX, read_matrix, require_number_type, to_float32
 from sparkfeat.outputs import Numbers, Output
 from sparkfeat.statistics.model import Distribution, Statistics, SummariseNumbers
 from sparkfeat.types import element, family
 
-SCALES = ("standard", "minmax", "robust", "none")
+SCALES = ("standard", "minmax", "robust", "quantile", "none")
 
 _QUARTILES = (0.25, 0.5, 0.75)
+_THOUSANDTHS = tuple(n / 1000 for n in range(1001))
+# The normal distribution out to a tail of 1e-7, as a table from which interpolation is off by under 1e-5.
+_NORMAL_SCORES = np.linspace(-5.19934, 5.19934, 4097)
+_NORMAL_SHARES = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _NORMAL_SCORES])
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Numeric(ColumnFeature):
 
     Args:
         scale: "standard" (mean and sample deviation), "minmax" (to 0..1), "robust" (median and interquartile
-            range) or "none".
+            range), "quantile" (by rank, to a standard normal) or "none".
         log: Take sign(x) * log(1 + |x|).
         clip: (low, high) in the column's own units. Either may be None.
         fill: What null, NaN and infinity become: "mean", "median", or a number in the column's own units.
@@ -57,6 +62,8 @@ class Numeric(ColumnFeature):
         require_number_type(self.column, inner if family(inner) else name)
 
     def request(self) -> SummariseNumbers:
+        if self.scale == "quantile":
+            return SummariseNumbers(_THOUSANDTHS)
         return SummariseNumbers(_QUARTILES if self.scale == "robust" or self.fill == "median" else ())
 
     def observe(self, *values: pa.Array) -> np.ndarray:
@@ -69,12 +76,14 @@ class Numeric(ColumnFeature):
                 f"Column {self.column!r} has only nulls, so the length of its arrays is unknown. "
                 "Fit on data that has some, or leave the feature out."
             )
-        distributions = statistics.distributions or (Distribution(0, 0.0, 0.0, (0.0,), (0,), (0.0,) * 3),)
+        distributions = statistics.distributions or (Distribution(0, 0.0, 0.0, (0.0,), (0,), (0.0,) * 3, ()),)
         if empty := [position for position, one in enumerate(distributions) if not one.count]:
             where = f" at position {empty[0]}" if is_array else ""
             warn(f"Column {self.column!r} has no finite value{where}, so it is neither centred nor scaled.")
         centres, spreads = zip(*map(self._centre_and_spread, distributions), strict=True)
+        knots = {"knots": list(map(_knots, distributions))} if self.scale == "quantile" else {}
         return {
+            **knots,
             "array": is_array,
             "centre": list(centres),
             "spread": [min(spread, sys.float_info.max) or 1.0 for spread in spreads],
@@ -84,10 +93,14 @@ class Numeric(ColumnFeature):
     def outputs(self, fit: Fit) -> list[Output]:
         positions = range(len(fit.parameters["centre"]))
         suffixes = [f"[{position}]" for position in positions] if fit.parameters["array"] else [""]
-        stems = [self.name, f"{self.name}_missing"] if self.missing_flag else [self.name]
-        return [Numbers(tuple(stem + suffix for suffix in suffixes)) for stem in stems]
+        grids = [one.grid for one in fit.statistics.distributions] or [(0.0,)]
+        scaled = self._scaled(np.array(grids).T, fit.parameters).clip(-FLOAT32_MAX, FLOAT32_MAX)
+        outputs: list[Output] = [Numbers(tuple(self.name + s for s in suffixes), tuple(map(tuple, scaled.T.tolist())))]
+        if self.missing_flag:
+            outputs.append(Numbers(tuple(f"{self.name}_missing{s}" for s in suffixes), ((0.0, 1.0),) * len(suffixes)))
+        return outputs
 
-    def encode(self, fit: Fit, *values: pa.Array) -> list[np.ndarray]:
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         parameters, width = fit.parameters, len(fit.parameters["centre"])
         numbers = self.observe(*values)
         if numbers.shape[1] == 0:
@@ -98,12 +111,17 @@ class Numeric(ColumnFeature):
                 f"{numbers.shape[1]}. Build it as it was built for the fit."
             )
         finite = np.isfinite(numbers)
-        scaled = np.where(finite, numbers, parameters["fill"])
-        with np.errstate(over="ignore"):
-            scaled -= parameters["centre"]
-            scaled /= parameters["spread"]
-        encoded = to_float32(scaled, self.column)
+        encoded = to_float32(self._scaled(np.where(finite, numbers, parameters["fill"]), parameters), self.column)
         return [encoded, (~finite).astype(np.float32)] if self.missing_flag else [encoded]
+
+    def _scaled(self, numbers: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
+        """It overwrites `numbers`, which are [rows, width]."""
+        with np.errstate(over="ignore"):
+            numbers -= parameters["centre"]
+            numbers /= parameters["spread"]
+        for column, (values, shares) in zip(numbers.T, parameters.get("knots", ()), strict=False):
+            column[:] = np.interp(np.interp(column, values, shares), _NORMAL_SHARES, _NORMAL_SCORES)
+        return numbers
 
     def _reshaped(self, numbers: np.ndarray) -> np.ndarray:
         if self.clip is not None:
@@ -124,8 +142,14 @@ class Numeric(ColumnFeature):
         if self.fill == "mean":
             return distribution.mean
         if self.fill == "median":
-            return distribution.quantiles[1]
+            return distribution.quantiles[len(distribution.quantiles) // 2]
         return float(self._reshaped(np.array([self.fill]))[0])
+
+
+def _knots(distribution: Distribution) -> list[list[float]]:
+    """Distinct quantiles and their shares. A tie takes its middle share, so that the scale has no jump."""
+    values, first, counts = np.unique(distribution.quantiles, return_index=True, return_counts=True)
+    return [values.tolist(), ((first + (counts - 1) / 2) / (len(distribution.quantiles) - 1)).tolist()]
 
 
 def _fill_option(what: str, value: Any) -> str | float:

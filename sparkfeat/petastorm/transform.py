@@ -33,6 +33,12 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     """
     require_fitted(fitted)
     chosen = fitted if true_or_false("label", label) else fitted.without_label
+    for padder in chosen.layout.sequences:
+        if not padder.steps.max_length:
+            raise SparkfeatError(
+                f"Petastorm needs rows of one shape, so feature {padder.steps.name!r} needs a max_length. "
+                "Set one, or use sparkfeat.torch.Loader, which pads each batch to its longest row."
+            )
     kept = chosen.layout.kept_keys(keep)
     mend_torch_loaders()
     fields: list[tuple[Any, ...]] = [(field.key, field.dtype, field.shape, False) for field in chosen.layout.fields]

@@ -1,6 +1,7 @@
 """Adds the encoded struct to a DataFrame."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ from pyspark.sql import types as T
 from sparkfeat.columns import rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.layout import Layout, Rows
+from sparkfeat.padding import MAX_PADDING_BYTES
 from sparkfeat.spark.schema import batch_type, column_types, quoted
 from sparkfeat.spark.shipping import Shipment
 
@@ -63,9 +66,29 @@ def _by_mapping(df: DataFrame, shipment: Shipment, inputs: Sequence[str], output
 
 def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array]) -> pa.StructArray:
     rows = pa.record_batch(list(columns), names=fitted.input_columns)
-    batches = [fitted.encode(chunk) for chunk in rechunk([rows], _CHUNK_BYTES)] or [fitted.encode(rows)]
-    structs = [pa.StructArray.from_arrays(list(map(_nested, b.values())), list(b)) for b in batches]
+    structs = [
+        _as_struct(fitted.layout, fitted.encode_rows(one)) for one in list(rechunk([rows], _CHUNK_BYTES)) or [rows]
+    ]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
+
+
+def _as_struct(layout: Layout, rows: Rows) -> pa.StructArray:
+    columns = {key: _nested(values) for key, values in layout.stack(rows).items()}
+    for padder in layout.sequences:
+        lists = rows[padder.key]
+        if padder.steps.max_length:
+            columns |= {key: _nested(values) for key, values in padder.pad(lists, MAX_PADDING_BYTES).items()}
+        else:  # A DataFrame has no batches, so there is no longest row to pad to.
+            lengths = padder.lengths(lists)
+            steps = (
+                cast(pa.Array, lists).flatten().to_numpy().astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
+            )
+            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+            columns |= {
+                padder.key: pa.ListArray.from_arrays(offsets, _nested(steps)),
+                padder.length_key: pa.array(lengths),
+            }
+    return pa.StructArray.from_arrays(list(columns.values()), list(columns))
 
 
 def _nested(values: np.ndarray) -> pa.Array:

@@ -42,6 +42,11 @@ class Histogram:
             return ranks
         return _between(self._ranked(np.floor(ranks)), self._ranked(np.ceil(ranks)), ranks % 1)
 
+    def next_values(self, values: np.ndarray) -> np.ndarray:
+        """For each of `values`, the next end of a bucket that is not the minimum, unless there is no other."""
+        ends = np.unique(np.concatenate([self.lows, self.highs]))
+        return ends[np.searchsorted(ends, values).clip(min=1).clip(max=len(ends) - 1)] if len(ends) else values
+
     def at_or_below(self, values: np.ndarray) -> np.ndarray:
         if not len(self.counts):
             return np.zeros(len(values), np.int64)

@@ -43,6 +43,7 @@ class Distribution:
     grid: tuple[float, ...]  # The quantiles at GRID, so the first is the minimum and the last the maximum.
     at_or_below: tuple[int, ...]  # How many values are at most each of `grid`.
     quantiles: tuple[float, ...]  # Those that the feature asked for.
+    next_values: tuple[float, ...]  # For each of those, a value in the data at or just above it, and above the least.
 
 
 @dataclass(frozen=True, eq=False)

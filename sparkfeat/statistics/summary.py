@@ -36,14 +36,15 @@ class Summary:
         summaries[self.place] = merged
 
     def distribution(self, request: SummariseNumbers) -> Distribution:
-        grid = self.histogram.quantiles(GRID)
+        grid, quantiles = self.histogram.quantiles(GRID), self.histogram.quantiles(request.quantiles)
         return Distribution(
             count=self.moments.count,
             mean=self.moments.mean,
             deviation=self.moments.deviation,
             grid=tuple(grid.tolist()),
             at_or_below=tuple(self.histogram.at_or_below(grid).tolist()),
-            quantiles=tuple(self.histogram.quantiles(request.quantiles).tolist()),
+            quantiles=tuple(quantiles.tolist()),
+            next_values=tuple(self.histogram.next_values(quantiles).tolist()),
         )
 
     def to_bytes(self) -> bytes:

@@ -95,7 +95,9 @@ class Survey:
     def _measure(self, index: int, inputs: list[pa.Array], tally: "Tally") -> Iterator[pa.RecordBatch]:
         request = self.requests[index]
         tally.notes["nulls", index] += int(np.any([null_mask(values) for values in inputs], axis=0).sum())
-        if isinstance(request, CountKeys):
+        if request is None:
+            self.features[index].observe(*inputs)
+        elif isinstance(request, CountKeys):
             keys, codes = self.features[index].observe(*inputs)
             counts = np.bincount(codes, minlength=len(keys))
             used = (counts > 0) & ~null_mask(keys)

@@ -1,103 +1,129 @@
-"""The module that owns the embedding tables."""
+"""The module that turns a batch into a network's input."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.errors import SparkfeatError, suggest, true_or_false
-from sparkfeat.fitted import FittedFeatures, id_out_of_range, require_fitted
+from sparkfeat.errors import SparkfeatError, one_of, share, suggest, true_or_false, whole_number
+from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.layout import X_CAT, X_NUM
-from sparkfeat.torch.tables import Dim, plan_tables
+from sparkfeat.outputs import Numbers, Target
+from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS
+from sparkfeat.torch.tables import Dim, Tables
 
-_INITIAL_DEVIATION = 0.02
+POOLINGS = ("mean", "sum", "max")
+
+_NUMERIC_DIM = 8
 
 
 class FeatureEmbedding(nn.Module):
-    """Turns a batch into float32 [rows, output_dim]: each feature's embedding in turn, then the numbers.
+    """Turns a batch into float32 [rows, output_dim].
 
+    The order is: the embeddings of `x_cat`, the pooled sequences of ids, `x_num`, the pooled sequences of numbers.
     The rows for null and unknown values start at zero, so a value that training never saw adds nothing.
 
     Args:
         dim: The width of the tables: one number, a mapping from a feature's or a vocabulary's name, or a
             function of the cardinality. By default, twice its fourth root, rounded up to a power of two.
         sparse: Give the tables sparse gradients, for `torch.optim.SparseAdam`.
+        numeric: Embed each number too: "linear", "piecewise" or "periodic". The width is `dim` if that is one
+            number, and 8 otherwise.
+        pooling: "mean", "sum" or "max", or a mapping from a sequence's name. An empty sequence gives zeros.
+        id_dropout: In training, the chance that a known value is taken as unknown, so that its row learns.
     """
 
     fingerprint: Tensor
-    _limits: Tensor
-    _starts: Tensor
 
-    def __init__(self, fitted: FittedFeatures, *, dim: Dim = None, sparse: bool = False) -> None:
+    def __init__(
+        self,
+        fitted: FittedFeatures,
+        *,
+        dim: Dim = None,
+        sparse: bool = False,
+        numeric: str | None = None,
+        pooling: str | Mapping[str, str] = "mean",
+        id_dropout: float = 0.0,
+    ) -> None:
         super().__init__()
-        self._plan = plan_tables(require_fitted(fitted), dim)
-        self._names = fitted.categorical_names
-        self._numbers = len(fitted.numeric_names)
-        tables = [self._plan[name] for name in self._names]
-        self.output_dim = sum(table.width for table in tables) + self._numbers
+        layout = require_fitted(fitted).layout
+        self._names, self._numeric_columns = fitted.categorical_names, len(layout.numeric_names)
+        self._sequences = {p.steps.name: p for p in layout.sequences if not isinstance(p.steps.element, Target)}
+        self._pooling = _pooling_by_name(pooling, self._sequences)
+        self.register_buffer("fingerprint", torch.tensor(list(bytes.fromhex(fitted.fingerprint))).byte())
+        self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), share("id_dropout", id_dropout))
+
+        outputs = [*layout.outputs, *(padder.steps.element for padder in self._sequences.values())]
+        grids = [grid for o in outputs if isinstance(o, Numbers) for grid in o.grids or [()] * len(o.names)]
+        self.numbers: nn.Module | None = None
+        numeric_dim = 1
+        if numeric is not None:
+            module = NUMERIC_EMBEDDINGS[one_of("numeric", numeric, NUMERIC_EMBEDDINGS)]
+            is_number = not (dim is None or isinstance(dim, Mapping) or callable(dim))
+            numeric_dim = whole_number("dim", dim, 1) if is_number else _NUMERIC_DIM
+            self.numbers = module(grids, numeric_dim) if grids else None
+
+        repeats = {name: math.prod(padder.steps.step_shape) for name, padder in self._sequences.items()}
+        self._widths = [table.width for name, table in self.tables.plan.items() for _ in range(repeats.get(name, 1))]
+        self._widths += [numeric_dim] * len(grids)
+        self.output_dim = sum(self._widths)
         if not self.output_dim:
             raise SparkfeatError("These features have only a label. Fit them with some inputs too.")
-
-        # Tables of one width lie end to end in one nn.Embedding, so that one call looks them all up.
-        rows = {table.width: table.start + table.rows for table in sorted(tables, key=lambda t: t.start)}
-        sparse = true_or_false("sparse", sparse)
-        self.tables = nn.ModuleDict({str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())})
-        self._columns = {str(w): [n for n, table in enumerate(tables) if table.width == w] for w in rows}
-        self.register_buffer("_limits", torch.tensor([t.rows for t in tables], dtype=torch.int64), False)
-        self.register_buffer("_starts", torch.tensor([t.start for t in tables], dtype=torch.int64), False)
-        self.register_buffer("fingerprint", torch.tensor(list(bytes.fromhex(fitted.fingerprint))).byte())
-        self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        for weight in self.tables.parameters():
-            weight.normal_(std=_INITIAL_DEVIATION)
-        for name, table in self._plan.items():
-            self.table(name)[: table.reserved] = 0
+        # What builds this module again, as JSON values.
+        widths = {name: table.width for name, table in self.tables.plan.items()}
+        self._options = {"sparse": sparse, "numeric": numeric, "pooling": self._pooling}
+        self._options |= {"id_dropout": self.tables.dropout, "dim": numeric_dim if numeric and is_number else widths}
 
     def table(self, name: str) -> Tensor:
         """A view of one feature's weights, [cardinality, width]."""
-        if name not in self._plan:
-            raise SparkfeatError(f"No feature with an embedding is called {name!r}. {suggest(name, self._plan)}")
-        table = self._plan[name]
-        return self.get_parameter(f"tables.{table.width}.weight")[table.start : table.start + table.rows]
+        return self.tables.weights(name)
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
-        parts = self._embed(self._read(batch, X_CAT, len(self._names))) if self._names else []
-        if self._numbers:
-            numbers = self._read(batch, X_NUM, self._numbers)
-            parts.append(numbers.to(parts[0].dtype) if parts else numbers)
-        return torch.cat(parts, dim=1)
+        parts = self.tables(self._read(batch, X_CAT, len(self._names)), self._names) if self._names else []
+        numbers = [self._read(batch, X_NUM, self._numeric_columns)] if self._numeric_columns else []
+        for name, pooling in self._pooling.items():
+            (parts if name in self.tables.plan else numbers).append(_pool(*self.steps(batch, name), pooling))
+        weight = next(self.parameters(), None)
+        numbers = numbers if weight is None else [one.to(weight.dtype) for one in numbers]
+        if self.numbers is not None:
+            numbers = [self.numbers(torch.cat(numbers, dim=1)).flatten(1)]
+        return torch.cat([*parts, *numbers], dim=1)
 
-    def _embed(self, ids: Tensor) -> list[Tensor]:
-        if ids.is_floating_point():
-            raise SparkfeatError(f"x_cat must hold integer ids, but is {ids.dtype}. Do not cast it.")
-        # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
-        outside = (ids < 0) | (ids >= self._limits)
-        if torch.compiler.is_compiling():
-            ids = ids.masked_fill(outside, torch.iinfo(torch.int32).max)  # A graph cannot raise; the look-up does.
-        elif outside.any():
-            row, column = outside.nonzero()[0].tolist()
-            raise id_out_of_range(self._names[column], int(ids[row, column]), int(self._limits[column]))
-        rows = ids + self._starts
-        if len(self.tables) == 1:
-            return [table(rows).flatten(1) for table in self.tables.values()]
-        found: dict[int, Tensor] = {}
-        for width, columns in self._columns.items():
-            found.update(zip(columns, self.tables[width](rows[:, columns]).unbind(1), strict=True))
-        return [found[column] for column in range(len(self._names))]
+    def tokens(self, batch: Mapping[str, Any]) -> Tensor:
+        """The same values as [rows, features, dim], for a transformer."""
+        if len(set(self._widths)) > 1:
+            raise SparkfeatError(
+                f"Tokens must have one width, but these have {sorted(set(self._widths))}. "
+                "Build the module with one number for dim, and with numeric= if there are numbers."
+            )
+        return self(batch).unflatten(1, (len(self._widths), self._widths[0]))
 
-    def _read(self, batch: Any, key: str, columns: int) -> Tensor:
+    def steps(self, batch: Mapping[str, Any], name: str) -> tuple[Tensor, Tensor]:
+        """A sequence before pooling: values [rows, L, size], zero where the mask [rows, L] is False."""
+        if name not in self._sequences:
+            raise SparkfeatError(f"No input sequence is called {name!r}. {suggest(name, self._sequences)}")
+        padder = self._sequences[name]
+        values = self._read(batch, padder.key, None, *padder.steps.step_shape)
+        rows, length, size = *values.shape[:2], math.prod(padder.steps.step_shape)
+        if name in self.tables.plan:
+            (values,) = self.tables(values.reshape(-1, 1), [name])
+            size *= self.tables.plan[name].width
+        mask = torch.arange(length, device=values.device) < self._read(batch, padder.length_key)[:, None]
+        return values.reshape(rows, length, size).masked_fill(~mask[..., None], 0), mask
+
+    def _read(self, batch: Any, key: str, *shape: int | None) -> Tensor:
         batch = batch._asdict() if hasattr(batch, "_asdict") else batch  # As a Petastorm reader gives it.
         if not isinstance(batch, Mapping) or key not in batch:
             found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
             raise SparkfeatError(f"The batch must be a dict with the key {key!r}, but {found}. Encode it first.")
-        values = batch[key]
-        values = values if isinstance(values, Tensor) else torch.tensor(values)
-        if values.ndim != 2 or values.shape[1] != columns:
+        values = batch[key] if isinstance(batch[key], Tensor) else torch.tensor(batch[key])
+        sizes = zip(shape, values.shape[1:], strict=False)
+        if values.ndim != 1 + len(shape) or any(wanted is not None and wanted != size for wanted, size in sizes):
+            wanted = ", ".join(["rows", *(str(size or "L") for size in shape)])
             raise SparkfeatError(
-                f"{key} must have the shape [rows, {columns}], but has {list(values.shape)}. "
+                f"{key} must have the shape [{wanted}], but has {list(values.shape)}. "
                 "Encode with the fitted features that built this model."
             )
         return values.to(self.fingerprint.device)
@@ -111,6 +137,21 @@ class FeatureEmbedding(nn.Module):
                 "features that were saved with it."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    counts = mask.sum(1, keepdim=True)
+    if pooling == "max" and values.shape[1]:
+        return values.masked_fill(~mask[..., None], -math.inf).amax(1).masked_fill(counts == 0, 0)
+    return values.sum(1) / counts.clamp(min=1) if pooling == "mean" else values.sum(1)
+
+
+def _pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(pooling, Mapping):
+        return dict.fromkeys(sequences, one_of("pooling", pooling, POOLINGS))
+    for name in pooling.keys() - sequences.keys():
+        raise SparkfeatError(f"pooling names {name!r}, which is no input sequence. {suggest(name, sequences)}")
+    return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), POOLINGS) for name in sequences}
 
 
 def _short(fingerprint: Tensor) -> str:

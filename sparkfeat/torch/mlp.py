@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.errors import SparkfeatError, finite_number, whole_number
+from sparkfeat.errors import SparkfeatError, share, whole_number
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.torch.embedding import FeatureEmbedding
-from sparkfeat.torch.tables import Dim
 
 
 class TabularMLP(nn.Module):
@@ -20,41 +19,33 @@ class TabularMLP(nn.Module):
 
     Args:
         hidden: The width of each hidden layer. With none, the model is linear in the embeddings.
-        dim, sparse: As for `FeatureEmbedding`.
+        embedding: The options of `FeatureEmbedding`.
     """
 
     def __init__(
-        self,
-        fitted: FittedFeatures,
-        *,
-        hidden: Sequence[int] = (256, 128),
-        dropout: float = 0.1,
-        dim: Dim = None,
-        sparse: bool = False,
+        self, fitted: FittedFeatures, *, hidden: Sequence[int] = (256, 128), dropout: float = 0.1, **embedding: Any
     ) -> None:
         super().__init__()
-        target = require_fitted(fitted).layout.target
-        if target is None:
+        layout = require_fitted(fitted).layout
+        if layout.target is None:
             raise SparkfeatError("TabularMLP needs a label to predict. Fit the features with a Label.")
+        if layout.target not in layout.outputs:
+            raise SparkfeatError(
+                f"TabularMLP predicts one label a row, but {next(f.name for f in fitted.features if f.is_label)!r} "
+                "is a Sequence. Build a network on FeatureEmbedding.steps."
+            )
         if not isinstance(hidden, list | tuple):
             raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
-        if not 0 <= finite_number("dropout", dropout) < 1:
-            raise SparkfeatError(f"dropout must be at least 0 and below 1, but is {dropout}.")
-        self.task = target.task
-        self.embedding = FeatureEmbedding(fitted, dim=dim, sparse=sparse)
+        dropout = share("dropout", dropout)
+        self.task = layout.target.task
+        self.embedding = FeatureEmbedding(fitted, **embedding)
         widths = [self.embedding.output_dim, *(whole_number("A hidden width", width, 1) for width in hidden)]
         layers: list[nn.Module] = []
         for before, after in pairwise(widths):
             layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
-        head = nn.Linear(widths[-1], target.classes if self.task == "multiclass" else 1)
+        head = nn.Linear(widths[-1], layout.target.classes if self.task == "multiclass" else 1)
         self.layers = nn.Sequential(*layers, head)
-        # What builds this network again, as JSON values.
-        self._options = {
-            "hidden": widths[1:],
-            "dropout": float(dropout),
-            "dim": {name: self.embedding.table(name).shape[1] for name in fitted.cardinalities},
-            "sparse": sparse,
-        }
+        self._options = {"hidden": widths[1:], "dropout": dropout, **self.embedding._options}
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         outputs = self.layers(self.embedding(batch))

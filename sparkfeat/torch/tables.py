@@ -1,13 +1,19 @@
-"""How wide each embedding table is, and where its rows lie."""
+"""The embedding tables: how wide each is, and one look-up for all those of a width."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor, nn
+
 from sparkfeat.errors import SparkfeatError, suggest, whole_number
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted import FittedFeatures, id_out_of_range
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 Dim = int | Mapping[str, int] | Callable[[int], int] | None
+
+_INITIAL_DEVIATION = 0.02
 
 
 @dataclass(frozen=True)
@@ -20,29 +26,85 @@ class Table:
     reserved: int
 
 
+class Tables(nn.Module):
+    _bounds: Tensor  # [3, features]: each table's rows, start and reserved ids, in the order of `plan`.
+
+    def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float) -> None:
+        super().__init__()
+        self.plan, self.dropout = _plan(fitted, dim), dropout
+        tables = list(self.plan.values())
+        rows = {table.width: table.start + table.rows for table in sorted(tables, key=lambda one: one.start)}
+        self.by_width = nn.ModuleDict({str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())})
+        bounds = [[t.rows for t in tables], [t.start for t in tables], [t.reserved for t in tables]]
+        self.register_buffer("_bounds", torch.tensor(bounds, dtype=torch.int64), persistent=False)
+        with torch.no_grad():
+            for weight in self.parameters():
+                weight.normal_(std=_INITIAL_DEVIATION)
+            for name, table in self.plan.items():
+                self.weights(name)[: table.reserved] = 0
+
+    def weights(self, name: str) -> Tensor:
+        if name not in self.plan:
+            raise SparkfeatError(f"No feature with an embedding is called {name!r}. {suggest(name, self.plan)}")
+        table = self.plan[name]
+        return self.get_parameter(f"by_width.{table.width}.weight")[table.start : table.start + table.rows]
+
+    def forward(self, ids: Tensor, names: Sequence[str]) -> list[Tensor]:
+        """From ids [rows, len(names)] to tensors [rows, some width] that join in that order.
+
+        The names must be neighbours in `plan`.
+        """
+        first = list(self.plan).index(names[0])
+        rows = self._rows(ids, names, *self._bounds[:, first : first + len(names)])
+        widths = [str(self.plan[name].width) for name in names]
+        if len(set(widths)) == 1:
+            return [self.by_width[widths[0]](rows).flatten(1)]
+        found: dict[int, Tensor] = {}
+        for width in dict.fromkeys(widths):
+            columns = [column for column, other in enumerate(widths) if other == width]
+            found.update(zip(columns, self.by_width[width](rows[:, columns]).unbind(1), strict=True))
+        return [found[column] for column in range(len(names))]
+
+    def _rows(self, ids: Tensor, names: Sequence[str], limits: Tensor, starts: Tensor, reserved: Tensor) -> Tensor:
+        if ids.is_floating_point():
+            raise SparkfeatError(f"Feature {names[0]!r} needs integer ids, but got {ids.dtype}. Do not cast them.")
+        # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
+        outside = (ids < 0) | (ids >= limits)
+        if not torch.compiler.is_compiling() and outside.any():
+            row, column = outside.nonzero()[0].tolist()
+            raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))
+        if self.training and self.dropout:
+            unknown = reserved - FIRST_UNKNOWN_ID
+            dropped = (torch.rand(ids.shape, device=ids.device) < self.dropout) & (ids >= reserved) & (unknown > 0)
+            ids = torch.where(dropped, FIRST_UNKNOWN_ID + ids % unknown.clamp(min=1), ids)
+        if torch.compiler.is_compiling():  # A graph cannot raise, but the look-up of a row that is not there does.
+            return (ids + starts).masked_fill(outside, 1 << 62)
+        return ids + starts
+
+
 def default_width(cardinality: int) -> int:
     """Twice the fourth root, rounded up to a power of two, and at most 64. Few widths mean few look-ups."""
     return min(64, 2 ** math.ceil(math.log2(2 * cardinality**0.25)))
 
 
-def plan_tables(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:
+def _plan(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:
     """The table of each feature. Features that share a vocabulary get the same one."""
     given = _given_widths(fitted, dim) if isinstance(dim, Mapping) else {}
     rule = default_width if dim is None or isinstance(dim, Mapping) else dim
     tables: dict[str, Table] = {}
     used: dict[int, int] = {}
-    for ids in fitted.layout.ids:
+    for ids in fitted.layout.embedded:
         if ids.table not in tables:
             first = fitted.lineage.first_cardinalities[ids.table]
             width = given[ids.table] if ids.table in given else rule(first) if callable(rule) else rule
             width = whole_number(f"The dim of {ids.name!r}", width, 1)
             tables[ids.table] = Table(width, used.get(width, 0), ids.cardinality, ids.reserved)
             used[width] = used.get(width, 0) + ids.cardinality
-    return {ids.name: tables[ids.table] for ids in fitted.layout.ids}
+    return {ids.name: tables[ids.table] for ids in fitted.layout.embedded}
 
 
 def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
-    outputs = fitted.layout.ids
+    outputs = fitted.layout.embedded
     table_of = {**{ids.table: ids.table for ids in outputs}, **{ids.name: ids.table for ids in outputs}}
     widths: dict[str, int] = {}
     for name, width in dim.items():

@@ -7,7 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.errors import SparkfeatError, finite_number, one_of, some_text, suggest, true_or_false, whole_number
+from sparkfeat.errors import (
+    SparkfeatError,
+    finite_number,
+    one_of,
+    share,
+    some_text,
+    suggest,
+    true_or_false,
+    whole_number,
+)
 from sparkfeat.features.base import Feature, check_features, from_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.paths import PathLike, local_path
@@ -44,6 +53,12 @@ def _dim(what: str, value: Any) -> int | dict[str, int] | None:
     return None if value is None else _count(what, value)
 
 
+def _pooling(what: str, value: Any) -> str | dict[str, str]:
+    if isinstance(value, Mapping):
+        return {name: one_of(f"{what}.{name}", one, ("mean", "sum", "max")) for name, one in value.items()}
+    return one_of(what, value, ("mean", "sum", "max"))
+
+
 def _option(default: Any, check: Callable[[str, Any], Any]) -> Any:
     return field(default_factory=lambda: default, metadata={"check": check})
 
@@ -58,9 +73,12 @@ class Training:
     learning_rate_decay: float = _option(1.0, _number_in(0, 1, "high"))
     weight_decay: float = _option(0.0, _number_in(0, 1000, "low"))
     hidden: list[int] = _option([256, 128], _widths)
-    dropout: float = _option(0.1, _number_in(0, 1, "low"))
+    dropout: float = _option(0.1, share)
     dim: int | dict[str, int] | None = _option(None, _dim)
     sparse: bool = _option(False, true_or_false)
+    numeric: str | None = _option(None, partial(one_of, choices=("linear", "piecewise", "periodic")))
+    pooling: str | dict[str, str] = _option("mean", _pooling)
+    id_dropout: float = _option(0.0, share)
     seed: int = _option(0, partial(whole_number, least=0, most=2**32))
     checkpoint_steps: int = _option(2000, _count)
     device: str = _option("auto", partial(one_of, choices=("auto", "cpu", "cuda")))

@@ -9,6 +9,7 @@ from sparkfeat import storage
 from sparkfeat.data.dataset import MANIFEST, Dataset
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.layout import Layout
 from sparkfeat.statistics.model import Distribution
 from sparkfeat.types import element
 
@@ -30,8 +31,8 @@ def describe(fitted: FittedFeatures) -> Iterator[str]:
         feature, statistics = fit.feature, fit.statistics
         yield ""
         yield f"{feature.name}: {feature.kind}, {', '.join(statistics.types)}, {statistics.nulls / rows:.1%} null"
-        if feature.name in fitted.cardinalities:
-            yield f"  {fitted.cardinalities[feature.name]:,} ids"
+        for ids in Layout(feature.outputs(fit)).embedded:
+            yield f"  {ids.cardinality:,} ids" + (f" for {ids.name}" if ids.name != feature.name else "")
         if statistics.counts is not None:
             yield from _describe_counts(fit, statistics.counts)
         several = len(statistics.distributions) > 1

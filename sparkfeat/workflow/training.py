@@ -21,6 +21,8 @@ from sparkfeat.workflow.results import show_scores, write_results
 
 logger = logging.getLogger("sparkfeat")
 
+_NETWORK_OPTIONS = ("hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
+
 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
     """Trains, or goes on from the checkpoint, then writes the best epoch's model. `facts` join the metrics."""
@@ -41,7 +43,7 @@ class _Run:
         self.config, self.ranks, self.options = config, ranks, config.train
         self.fitted = config.load_fitted()
         torch.manual_seed(self.options.seed)
-        shape = {name: getattr(self.options, name) for name in ("hidden", "dropout", "dim", "sparse")}
+        shape = {name: getattr(self.options, name) for name in _NETWORK_OPTIONS}
         self.network = TabularMLP(self.fitted, **shape).to(ranks.device)
         self.optimisers = _optimisers(self.network, self.options)
         self.feed = training_feed(config, self.fitted, ranks)

@@ -1,0 +1,86 @@
+import itertools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.numbers import read_numbers, require_number_type
+from sparkfeat.outputs import Ids, Output
+from sparkfeat.statistics.model import Statistics, SummariseNumbers
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
+from sparkfeat.vocabulary import NULL_ID
+
+MAX_QUANTILE_BINS = 1_000
+
+
+@dataclass(frozen=True)
+class Bucketized(ColumnFeature):
+    """A number as the id of its bin, in one column of `x_cat`. Null and NaN are 1, and the lowest bin is 2.
+
+    A bin holds its lower edge. The outer bins have no outer edge.
+
+    Args:
+        bins: How many bins of about equal counts to fit, or the edges between the bins, ascending. Tied values
+            can give fewer bins, but never an empty one.
+    """
+
+    _: KW_ONLY
+    bins: int | Sequence[float]
+
+    kind = "bucketized"
+    fit_only = ("bins",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate("bins", _bins_option)
+
+    def check(self, *types: str) -> None:
+        require_number_type(self.column, *types)
+
+    def request(self) -> SummariseNumbers:
+        return SummariseNumbers(tuple(n / self.bins for n in range(1, self.bins)) if isinstance(self.bins, int) else ())
+
+    def observe(self, *values: pa.Array) -> np.ndarray:
+        return read_numbers(values[0], self.column)[:, None]
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        (distribution,) = statistics.distributions
+        if not distribution.count:
+            warn(f"Column {self.column!r} has no finite value, so every bin of it is empty.")
+        if not isinstance(self.bins, int):
+            return {"edges": list(self.bins)}
+        # Quantiles with the same next value have nothing between them, so only the last of those is an edge.
+        least, pairs = distribution.grid[0], zip(distribution.quantiles, distribution.next_values, strict=True)
+        edges = {next_: quantile if quantile > least else next_ for quantile, next_ in pairs if next_ > least}
+        return {"edges": sorted(edges.values())}
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return [Ids(self.name, self.name, FIRST_ID + len(fit.parameters["edges"]) + 1, reserved=FIRST_ID)]
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
+        edges, numbers = np.array(fit.parameters["edges"]), read_numbers(values[0], self.column)
+        if pa.types.is_float32(values[0].type) and fit.statistics.types[0] != "float32":
+            # Petastorm's converter narrows doubles. A value on an edge must not fall to its other side.
+            with np.errstate(over="ignore"):
+                edges = edges.astype(np.float32)
+        return [np.where(np.isnan(numbers), NULL_ID, FIRST_ID + np.searchsorted(edges, numbers, "right"))]
+
+    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
+        """Each bin as (low, high)."""
+        bins = itertools.pairwise([-np.inf, *fit.parameters["edges"], np.inf])
+        return np.fromiter([*[None] * FIRST_ID, *bins], object)[encoded]
+
+
+def _bins_option(what: str, value: Any) -> int | tuple[float, ...]:
+    if not isinstance(value, list | tuple | range | np.ndarray):
+        return whole_number(f"{what}, unless it is a list of edges,", value, 2, MAX_QUANTILE_BINS)
+    edges = list(value)
+    edges = edges[edges[:1] == [-np.inf] : len(edges) - (edges[-1:] == [np.inf])]  # Spark's splits have both.
+    found = tuple(finite_number(what, edge) for edge in edges)
+    if not found or any(low >= high for low, high in itertools.pairwise(found)):
+        raise SparkfeatError(f"{what} must be one or more edges, each above the last, but is {value!r}.")
+    return found

@@ -1,0 +1,139 @@
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.outputs import Ids, Numbers, Output
+from sparkfeat.statistics.model import GRID, Statistics
+from sparkfeat.times import DAY, read_wall_clock, require_time_type
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
+from sparkfeat.vocabulary import NULL_ID
+
+
+def _count(seconds: np.ndarray, unit: str) -> np.ndarray:
+    """Whole months ("M") or years ("Y") since 1970."""
+    return seconds.astype("datetime64[s]").astype(f"datetime64[{unit}]").astype(np.int64)
+
+
+def _start(seconds: np.ndarray, unit: str, later: int = 0) -> np.ndarray:
+    return (_count(seconds, unit) + later).astype(f"datetime64[{unit}]").astype("datetime64[s]").astype(np.int64)
+
+
+def _weekday(seconds: np.ndarray) -> np.ndarray:
+    return (seconds // DAY + 3) % 7  # 1970 began on a Thursday.
+
+
+def _week(seconds: np.ndarray) -> np.ndarray:
+    thursday = seconds + (3 - _weekday(seconds)) * DAY  # An ISO week belongs to the year of its Thursday.
+    return (thursday - _start(thursday, "Y")) // (7 * DAY)
+
+
+def _share(seconds: np.ndarray, unit: str) -> np.ndarray:
+    start = _start(seconds, unit)
+    return (seconds - start) / (_start(seconds, unit, 1) - start)
+
+
+# For each part: its least value, how many values it has, and its place among them.
+CALENDAR: dict[str, tuple[int, int, Callable[[np.ndarray], np.ndarray]]] = {
+    "year": (1, 9999, lambda s: _count(s, "Y") + 1969),
+    "quarter": (1, 4, lambda s: _count(s, "M") % 12 // 3),
+    "month": (1, 12, lambda s: _count(s, "M") % 12),
+    "week": (1, 53, _week),
+    "day_of_year": (1, 366, lambda s: (s - _start(s, "Y")) // DAY),
+    "day": (1, 31, lambda s: (s - _start(s, "M")) // DAY),
+    "weekday": (0, 7, _weekday),
+    "hour": (0, 24, lambda s: s % DAY // 3600),
+    "minute": (0, 60, lambda s: s % 3600 // 60),
+}
+# For each part: the share of its cycle that has passed.
+CYCLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "time_of_day": lambda s: s % DAY / DAY,
+    "time_of_week": lambda s: (_weekday(s) + s % DAY / DAY) / 7,
+    "time_of_month": lambda s: _share(s, "M"),
+    "time_of_year": lambda s: _share(s, "Y"),
+}
+
+_WAVE_GRID = tuple(-np.cos(np.pi * GRID))
+
+
+@dataclass(frozen=True)
+class Timestamp(ColumnFeature):
+    """A date, a timestamp or ISO 8601 text, as ids NAME_PART and numbers NAME_PART_sin and NAME_PART_cos.
+
+    A time with no zone is read as it stands. But if the fit saw a Spark `timestamp`, such a time is UTC, because
+    that is how pyarrow reads the INT96 that Spark writes.
+
+    Args:
+        parts: As ids: "year", "quarter", "month", "week" (ISO), "day_of_year", "day", "weekday" (Monday is 0),
+            "hour", "minute". As sine and cosine: "time_of_day", "time_of_week", "time_of_month", "time_of_year".
+        timezone: The zone whose clocks give the parts, such as "America/New_York".
+    """
+
+    _: KW_ONLY
+    parts: Sequence[str]
+    timezone: str = "UTC"
+
+    kind = "timestamp"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate("parts", _parts_option)
+        self.validate("timezone", _zone_option)
+
+    def check(self, *types: str) -> None:
+        require_time_type(self.column, *types)
+
+    def observe(self, *values: pa.Array) -> None:
+        read_wall_clock(values[0], self.column, ZoneInfo("UTC"), False)
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        return {"zoneless_is_utc": statistics.types[0] == "timestamp"}
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return [_output(f"{self.name}_{part}", part) for part in self.parts]
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
+        clock = read_wall_clock(values[0], self.column, ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
+        seconds, missing = clock.fill_null(0).to_numpy(), clock.is_null().to_numpy(zero_copy_only=False)
+        return [_encode(part, seconds, missing) for part in self.parts]
+
+    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
+        least = CALENDAR[output.removeprefix(f"{self.name}_")][0]
+        return np.where(encoded < FIRST_ID, np.array(None), encoded - FIRST_ID + least)
+
+
+def _output(name: str, part: str) -> Output:
+    if part in CYCLES:
+        return Numbers((f"{name}_sin", f"{name}_cos"), (_WAVE_GRID, _WAVE_GRID))
+    cardinality = FIRST_ID + CALENDAR[part][1]
+    return Ids(name, name, cardinality, reserved=cardinality)
+
+
+def _encode(part: str, seconds: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    if part in CALENDAR:
+        return np.where(missing, NULL_ID, FIRST_ID + CALENDAR[part][2](seconds))
+    angles = 2 * np.pi * CYCLES[part](seconds)
+    return np.where(missing, 0, [np.sin(angles), np.cos(angles)]).astype(np.float32).T
+
+
+def _parts_option(what: str, value: Any) -> tuple[str, ...]:
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or not parts:
+        raise SparkfeatError(f"{what} must be a list such as ['hour', 'weekday'], but is {value!r}.")
+    return tuple(dict.fromkeys(one_of(what, part, [*CALENDAR, *CYCLES]) for part in parts))
+
+
+def _zone_option(what: str, value: Any) -> str:
+    some_text(what, value)
+    try:
+        if value != "localtime":  # On some systems it opens the machine's own zone.
+            return ZoneInfo(value).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        pass
+    hint = suggest(value, sorted(available_timezones() - {"localtime"}))
+    raise SparkfeatError(f"{what} must be a zone such as 'Europe/Paris', but is {value!r}. {hint}")

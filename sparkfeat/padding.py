@@ -1,0 +1,45 @@
+"""Sequences stay unpadded in Spark, on disk and in shuffle windows. This pads them, one batch at a time."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.outputs import Steps, Target
+
+IGNORED_CLASS = -100  # What torch's cross-entropy passes over.
+MAX_PADDING_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Padder:
+    steps: Steps
+    key: str
+    dtype: type[np.generic]
+
+    @property
+    def length_key(self) -> str:
+        return f"{self.key}_length"
+
+    def lengths(self, lists: pa.Array) -> np.ndarray:
+        return pc.list_value_length(lists).to_numpy().astype(np.int64) // math.prod(self.steps.step_shape)
+
+    def pad(self, lists: pa.Array, most_bytes: int) -> dict[str, np.ndarray]:
+        """The values [rows, L] or [rows, L, width], and the lengths [rows]."""
+        steps, lengths = self.steps, self.lengths(lists)
+        longest = steps.max_length or int(lengths.max(initial=0))
+        step_bytes = np.dtype(self.dtype).itemsize * math.prod(steps.step_shape)
+        if (size := (len(lists) * longest - int(lengths.sum())) * step_bytes) > most_bytes:
+            raise SparkfeatError(
+                f"Feature {steps.name!r} would take {size >> 20:,} MiB of memory for padding, to bring {len(lists):,} "
+                f"rows to {longest:,} steps. The limit is {most_bytes >> 20:,} MiB. "
+                f"Use smaller batches, or {'a lower' if steps.max_length else 'set'} max_length."
+            )
+        is_class = isinstance(steps.element, Target) and steps.element.classes
+        padded = np.full((len(lists), longest, *steps.step_shape), IGNORED_CLASS if is_class else 0, self.dtype)
+        values = lists.flatten().to_numpy().reshape(-1, *steps.step_shape)
+        padded[np.arange(longest) < lengths[:, None]] = values
+        return {self.key: padded, self.length_key: lengths}
