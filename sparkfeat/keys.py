@@ -35,7 +35,7 @@ def require_key_type(column: str, name: str) -> None:
     if family(name) is None:
         raise SparkfeatError(
             f"Column {column!r} must hold one value a row (text, a number, a boolean or a date), "
-            f"but holds {name}. Select one value from it."
+            f"but holds {name}. Select one value from it, or for a list declare a Sequence."
         )
 
 

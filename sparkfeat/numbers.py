@@ -30,7 +30,7 @@ def require_one_width(column: str, widths: Iterable[int]) -> None:
     if len(found) > 1:
         raise SparkfeatError(
             f"Column {column!r} must hold arrays of one length, but has lengths {listed(found)}. "
-            "Pad or cut them to one length."
+            "For lists of varying length, declare a Sequence."
         )
     if found and not 0 < found[0] <= MAX_WIDTH:
         raise SparkfeatError(

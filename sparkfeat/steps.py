@@ -17,13 +17,15 @@ def not_a_list(column: str, name: str) -> SparkfeatError:
     )
 
 
-def read_steps(values: pa.Array, column: str, width: int | None) -> tuple[pa.Array, np.ndarray]:
+def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: str = "") -> tuple[pa.Array, np.ndarray]:
     """The values of all rows end to end, and the steps of each row. A null row has none."""
     if not _is_nested(values.type):
         if not null_mask(values).all():
             raise not_a_list(column, type_name(values.type))
         return pa.nulls(0), np.zeros(len(values), np.int64)
     flat, counts = _flatten(values, column, null_size=0)
+    if pa.types.is_null(flat.type) and fitted_type.startswith("list<list<"):  # [None] cannot show that it is nested.
+        flat = pa.nulls(len(flat), pa.list_(pa.null()))
     while _is_nested(flat.type):
         innermost = is_vector(flat.type) or not _is_nested(flat.type.value_type)
         flat, sizes = _flatten(flat, column, null_size=width if width and innermost else 1)

@@ -56,9 +56,16 @@ def write_parquet(path, data, **options):
 
 
 def joined(batches):
-    """All the batches as one, in NumPy."""
+    """All the batches as one, in NumPy. Sequences are padded with zeros to the longest."""
     batches = [batch._asdict() if hasattr(batch, "_asdict") else batch for batch in batches]
-    return {key: np.concatenate([np.asarray(batch[key]) for batch in batches]) for key in batches[0]}
+    return {key: np.concatenate(_of_one_length([np.asarray(batch[key]) for batch in batches])) for key in batches[0]}
+
+
+def _of_one_length(arrays):
+    if arrays[0].ndim == 1:
+        return arrays
+    longest = max(array.shape[1] for array in arrays)
+    return [np.pad(a, [(0, 0), (0, longest - a.shape[1]), *[(0, 0)] * (a.ndim - 2)]) for a in arrays]
 
 
 def assert_same_batch(found, expected):

@@ -16,7 +16,9 @@ from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader
 from tests.helpers import assert_same_batch, in_order_of, joined
 
-DAY = datetime.date(2013, 3, 10)
+DAY = datetime.date(2013, 3, 10)  # New York's clocks went forward in this night.
+NOON, HOUR = datetime.datetime(2013, 3, 10, 12), datetime.timedelta(hours=1)
+PARTS = [*sf.features.timestamp.CALENDAR, *sf.features.timestamp.CYCLES]
 COLUMNS = {
     "row": ("long", [0, 1, 2, 3, 4, 5]),
     "a.b": ("string", ["a", "a", "b", None, "", "null"]),
@@ -29,6 +31,14 @@ COLUMNS = {
     "back`tick": ("array<float>", [[1.0, 2.0], [3.0, None], None, [0.5, 0.0], [1.0, 2.0], [9.0, 9.0]]),
     "vector": (None, [Vectors.dense(1, 2, 3), Vectors.sparse(3, {1: 4.0}), Vectors.sparse(3, {})] * 2),
     "target": ("int", [0, 1, 1, 0, 0, 1]),
+    "instant": ("timestamp", [NOON.replace(tzinfo=datetime.UTC) + n * HOUR for n in range(-7, -2)] + [None]),
+    "clock": ("timestamp_ntz", [None] + [NOON + n * HOUR for n in range(-11, -6)]),
+    "iso": ("string", ["2013-03-10T06:59:00Z", "2013-03-10 02:30", "2013-03-10", None, "2040-07-01T12:00+02:00", None]),
+    "my tags": ("array<string>", [["a", "b", "c"], ["a"], [], None, ["z", None], ["b", "b", "a", "a"]]),
+    "items": ("array<long>", [[7, 8, 9], [2**40], [], None, [None, 7], [0, 0, 7, -1]]),
+    "series": ("array<double>", [[1.0, 2.0, 3.0, 4.0], [None, 5.0], [], None, [0.5, float("nan")], [1.0] * 8]),
+    "steps": ("array<array<float>>", [[[1.0, 2.0], [3.0, 4.0]], [[5.0, None]], [], None, [None], [[0.0, 0.0]] * 3]),
+    "marks": ("array<string>", [["x", "y", "z"], ["y"], [], None, ["z", "z"], ["x"]]),
 }
 CASES = {
     "categorical": [
@@ -45,9 +55,31 @@ CASES = {
         *map(sf.Numeric, ["user id", "class", "type", "back`tick", "vector"]),
         sf.Label("target", task="regression"),
     ],
-    "mixed": [sf.Categorical("a.b"), sf.Numeric("вес"), sf.Label("target", task="binary")],
+    "derived": [
+        *(sf.Timestamp(c, parts=PARTS, timezone="America/New_York") for c in ["_c0", "instant", "clock", "iso"]),
+        sf.Bucketized("вес", bins=3),
+        sf.Bucketized("type", bins=[0, 1.5]),
+        sf.Cross(["a.b", "user id", "class", "_c0", "instant"], buckets=1000),
+        sf.Label("target", task="binary"),
+    ],
+    "sequences": [
+        sf.Categorical("a.b", vocabulary="shared"),
+        sf.Sequence(sf.Categorical("my tags", vocabulary="shared"), max_length=3),
+        sf.Sequence(sf.Categorical("items"), max_length=5),
+        sf.Sequence(sf.Numeric("series"), max_length=3, truncate="end"),
+        sf.Sequence(sf.Numeric("series", missing_flag=True), name="pairs", max_length=2, width=2),
+        sf.Sequence(sf.Label("marks", task="multiclass"), max_length=2),
+    ],
+    "unbounded": [
+        sf.Sequence(sf.Categorical("my tags")),
+        sf.Sequence(sf.Numeric("steps"), width=2),
+        sf.Sequence(sf.Numeric("steps"), name="flat"),
+        sf.Sequence(sf.Numeric("vector")),
+        sf.Label("target", task="binary"),
+    ],
 }
 DATA = {name: values for name, (_, values) in COLUMNS.items()}
+ROWS = [dict(zip(DATA, values, strict=True)) for values in zip(*DATA.values(), strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +124,7 @@ def test_a_feature_survives_its_configuration_form(model):
 
 
 def test_a_row_alone_encodes_as_in_a_batch(model, expected):
-    rows = [dict(zip(DATA, values, strict=True)) for values in zip(*DATA.values(), strict=True)]
-    assert_same_batch(joined(model.fitted.encode([row]) for row in rows), expected)
+    assert_same_batch(joined(model.fitted.encode([row]) for row in ROWS), expected)
 
 
 def test_a_reloaded_copy(model, expected, tmp_path):
@@ -103,13 +134,17 @@ def test_a_reloaded_copy(model, expected, tmp_path):
     assert_same_batch(loaded.encode(DATA), expected)
 
 
-def test_spark(model, expected, df):
-    rows = [row.encoded.asDict() for row in model.transform(df).orderBy("row").collect()]
-    assert rows == [{key: values[n].tolist() for key, values in expected.items()} for n in range(len(rows))]
-    assert len(rows) == len(DATA["row"])
+def test_spark(model, df):
+    rows = [row.encoded.asDict() for row in model.transform(df).orderBy("row").select("encoded").collect()]
+    alone = [model.fitted.encode([row]) for row in ROWS]  # A DataFrame has no batch whose longest row to pad to.
+    assert rows == [{key: values[0].tolist() for key, values in batch.items()} for batch in alone]
 
 
 def test_petastorm(model, expected, converter):
+    if model.fitted.features == CASES["unbounded"]:
+        with pytest.raises(sf.SparkfeatError, match="'my tags' needs a max_length"):
+            make_transform_spec(model.fitted)
+        return
     spec = make_transform_spec(model.fitted, keep=["row"])
     with converter.make_torch_dataloader(batch_size=4, transform_spec=spec, num_epochs=1) as batches:
         assert_same_batch(in_order_of(joined(batches), "row"), expected)
@@ -127,8 +162,9 @@ def test_the_loader_on_a_dataset(model, expected, source, request, tmp_path):
     assert_same_batch(in_order_of(joined(batches), "row"), expected)
 
 
-def test_the_embedding_takes_the_batch(model, expected):
-    embed = FeatureEmbedding(model.fitted)
+@pytest.mark.parametrize("numeric", [None, "linear", "piecewise", "periodic"])
+def test_the_embedding_takes_the_batch(model, expected, numeric):
+    embed = FeatureEmbedding(model.fitted, numeric=numeric)
     output = embed(expected)
     assert (output.shape, output.dtype) == ((len(DATA["row"]), embed.output_dim), torch.float32)
     assert np.isfinite(output.detach().numpy()).all()

@@ -4,7 +4,7 @@ import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from sparkfeat.outputs import Output
 from sparkfeat.statistics.model import CountKeys, Request, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-Encoded = np.ndarray | pa.Array
+Encoded: TypeAlias = np.ndarray | pa.Array
 
 PLUGIN_GROUP = "sparkfeat.kinds"
 

@@ -86,7 +86,7 @@ class Sequence(Feature):
         return [Steps(self.name, first, (width,) if width else (), self.max_length)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        flat, lengths = read_steps(values[0], self.element.column, self.width)
+        flat, lengths = read_steps(values[0], self.element.column, self.width, fit.statistics.types[0])
         if self.max_length:
             flat, lengths = truncate(flat, lengths, self.width or 1, self.max_length, self.truncate)
         outputs = self.element.encode(fit, self._grouped(flat))

@@ -73,7 +73,7 @@ class FeatureEmbedding(nn.Module):
             raise SparkfeatError("These features have only a label. Fit them with some inputs too.")
         # What builds this module again, as JSON values.
         widths = {name: table.width for name, table in self.tables.plan.items()}
-        self._options = {"sparse": sparse, "numeric": numeric, "pooling": self._pooling}
+        self._options: dict[str, Any] = {"sparse": sparse, "numeric": numeric, "pooling": self._pooling}
         self._options |= {"id_dropout": self.tables.dropout, "dim": numeric_dim if numeric and is_number else widths}
 
     def table(self, name: str) -> Tensor:

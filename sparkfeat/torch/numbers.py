@@ -74,7 +74,7 @@ NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "periodic": Peri
 
 def _pieces(grid: Sequence[float]) -> np.ndarray:
     """Tied quantiles leave ranges over, and those always give 0. The outer ranges go on past their ends."""
-    chosen = np.linspace(0, len(grid) - 1, _PIECES + 1).round().astype(int) if grid else []
+    chosen = np.linspace(0, len(grid) - 1, _PIECES + 1 if grid else 0).round().astype(int)
     edges = np.unique(np.array(grid, np.float32)[chosen])
     if len(edges) < 2:
         edges = np.array([0, 1], np.float32)

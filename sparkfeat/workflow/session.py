@@ -68,7 +68,8 @@ def _require_java() -> None:
 
 def _cause(error: Exception) -> str:
     text = str(error)
-    # An error in a Python task ends its traceback. Otherwise Spark's first line says the most.
+    # An error in a Python task ends its traceback. Otherwise a cause that names a file, or the first line, says most.
     found = re.findall(r"^[\w.]*Error: (.+)$", text, re.MULTILINE) if "Traceback" in text else []
+    found = found or re.findall(r"^Caused by: [\w.$]+: (.*\bfile:/.+)$", text, re.MULTILINE)[:1]
     lines = [line.strip(": ") for line in text.splitlines() if line.strip() and "error occurred while" not in line]
     return (found[-1] if found else lines[0] if lines else type(error).__name__).rstrip(".")[:1000] + "."

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors
-from sklearn.preprocessing import MinMaxScaler, RobustScaler
+from sklearn.preprocessing import MinMaxScaler, QuantileTransformer, RobustScaler
 
 import sparkfeat as sf
 from tests.helpers import fit
@@ -100,3 +100,18 @@ def test_every_output_is_finite(values, scale, log):
 def test_a_bad_option_is_named(option):
     with pytest.raises(sf.SparkfeatError, match=f"'n': {next(iter(option))}"):
         sf.Numeric("n", **option)
+
+
+def test_the_quantile_scale_agrees_with_scikit_learn_under_any_partitioning():
+    values = np.random.default_rng(0).lognormal(size=5000)
+    fitted = fit([sf.Numeric("n", scale="quantile")], {"n": values})
+    reference = QuantileTransformer(n_quantiles=1001, output_distribution="normal").fit(values[:, None])
+    probes = np.append(values, [-1, 1e9])
+    np.testing.assert_allclose(fitted.encode({"n": probes})["x_num"], reference.transform(probes[:, None]), atol=1e-4)
+    again = fit([sf.Numeric("n", scale="quantile")], {"n": values}, partitions=7)
+    np.testing.assert_array_equal(again.encode({"n": probes})["x_num"], fitted.encode({"n": probes})["x_num"])
+
+
+def test_the_quantile_scale_gives_tied_values_their_middle_rank():
+    fitted = fit([sf.Numeric("n", scale="quantile")], {"n": [0] * 500 + [1] * 500})
+    assert fitted.encode({"n": [0, 1]})["x_num"][:, 0].tolist() == pytest.approx([-0.6745, 0.6745], abs=0.01)

@@ -68,11 +68,13 @@ def test_a_killed_write_is_never_taken_for_a_dataset(spark, tmp_path, monkeypatc
 
 
 def test_a_retried_task_duplicates_no_rows(spark, tmp_path):
-    rows, path, orphans = 8_000_000, tmp_path / "data", tmp_path / "orphans"
+    rows, path, orphans = 10_000, tmp_path / "data", tmp_path / "orphans"
 
     def fail_once_a_part_is_written(batches):
-        for batch in batches:
-            if TaskContext.get().attemptNumber() == 0 and any(path.glob("_pending-*/*.parquet")):
+        (batch,) = batches
+        yield batch
+        while TaskContext.get().attemptNumber() == 0:
+            if any(path.glob("_pending-*/*.parquet")):
                 orphans.touch()
                 raise RuntimeError("The executor is lost.")
             yield batch

@@ -112,3 +112,18 @@ def test_the_mlp_learns_each_task(task, labels, shape):
 def test_the_mlp_needs_a_label():
     with pytest.raises(sf.SparkfeatError, match="needs a label"):
         TabularMLP(FITTED)
+
+
+def test_id_dropout_trains_the_unknown_row_and_acts_only_in_training():
+    torch.manual_seed(0)
+    data = {"c": ["a"] * 1000 + [None] * 50}
+    fitted = fit([sf.Categorical("c")], data)
+    embed = FeatureEmbedding(fitted, dim=1, id_dropout=0.2)
+
+    def uses():
+        (gradient,) = torch.autograd.grad(embed(fitted.encode(data)).sum(), list(embed.parameters()))
+        return gradient[:, 0].tolist()
+
+    assert uses() == [0, 50, pytest.approx(200, abs=40), pytest.approx(800, abs=40)]
+    embed.eval()
+    assert uses() == [0, 50, 0, 1000]
