@@ -46,6 +46,10 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--verbose", action="store_true", help="show Spark's log and whole traces")
         return one
 
+    init = command("init", _init, "look at a table, and write a starter configuration", config=False)
+    init.add_argument("data", help="a Parquet file or folder")
+    init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
+    init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
     command("fit", _on_spark, "fit the features on the training data")
     command("prepare", _on_spark, "encode each split once, so that training reads it faster")
     train = command("train", _train, "train a network, or go on from the last checkpoint")
@@ -56,6 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", default="runs/flights", metavar="FOLDER", help="default: %(default)s")
     demo.add_argument("--loader", choices=LOADERS, default=LOADERS[0], help="default: %(default)s")
     return parser
+
+
+def _init(options: argparse.Namespace) -> None:
+    from sparkfeat.workflow.starter.text import starter, write_new
+
+    text = starter(options.data, options.label)
+    if options.output is None:
+        print(text, end="")
+    else:
+        write_new(local_path(options.output), text)
+        logger.info("Wrote %s. Read it, and then run `sparkfeat fit %s`", options.output, options.output)
 
 
 def _on_spark(options: argparse.Namespace) -> None:
