@@ -16,7 +16,7 @@ logger = logging.getLogger("sparkfeat")
 
 _LATE_MINUTES = 15
 _WEATHER = ["temp", "dewp", "humid", "wind_dir", "wind_speed", "wind_gust", "precip", "pressure", "visib"]
-_SCHEDULE = ["tailnum", "carrier", "flight", "origin", "dest", "distance", "month", "day", "hour", "time_hour"]
+_SCHEDULE = ["tailnum", "carrier", "flight", "origin", "dest", "distance", "month", "day", "time_hour"]
 _SPLITS = {"test": "day % 5 = 0", "validation": "day % 10 = 3", "train": "day % 5 != 0 AND day % 10 != 3"}
 
 
@@ -44,7 +44,6 @@ def _join(flights: DataFrame, weather: DataFrame) -> DataFrame:
     """It keeps only what is known before the flight: the schedule and the weather."""
     scheduled = flights.selectExpr(
         *_SCHEDULE,
-        "dayofweek(make_date(year, month, day)) AS weekday",
         "hour * 60 + minute AS departure_minute",
         "sched_arr_time DIV 100 * 60 + sched_arr_time % 100 AS arrival_minute",
         f"int(dep_delay >= {_LATE_MINUTES}) AS delayed",
