@@ -64,8 +64,10 @@ def scalar_spec(ads: Ads) -> TransformSpec:
 def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
     folder = ads.raw if raw else ads.encoded
     spec = scalar_spec(ads) if raw else None
+    new_loader = partial(Loader, folder, ads.fitted, batch_size=BATCH, shuffle=True, threads=THREADS)
     found: dict[str, Epoch] = {
-        "sparkfeat Loader": partial(Loader, folder, ads.fitted, batch_size=BATCH, shuffle=True, threads=THREADS),
+        "sparkfeat Loader": new_loader().__iter__,
+        "sparkfeat Loader, built anew for the epoch": new_loader,
         "Parquet decoding alone": partial(decode_only, folder),
         "Petastorm, shuffling queue of 100,000": partial(petastorm, folder, spec, 100_000),
         "Petastorm, shuffled within row groups only": partial(petastorm, folder, spec, 0, shuffle_rows=True),
@@ -108,7 +110,7 @@ def _checksum(batches: Iterable[dict[str, torch.Tensor]]) -> tuple[int, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Idle OpenMP threads spin, which slows Petastorm's workers.

@@ -12,7 +12,7 @@ import pyarrow as pa
 from sparkfeat.data import kept
 from sparkfeat.data.plan import Shard, plan_windows
 from sparkfeat.data.source import Source
-from sparkfeat.data.windows import Held, Window, read_windows
+from sparkfeat.data.windows import Held, Spares, Window, read_windows
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError, true_or_false, warn, whole_number
 
@@ -53,6 +53,7 @@ class Batches:
             warn(f"The data has {total:,} rows, so the loader gives no batch. Check the path and drop_last.")
         self._next = self._reached = (0, 0)  # Where the next pass starts, and where the last one stands.
         self._epoch_is_set = False
+        self._spares = Spares(source.fitted.layout.matrices)
 
     def __iter__(self) -> Generator[Batch, None, None]:
         epoch, first_step = self._reached = self._next
@@ -117,7 +118,8 @@ class Batches:
         sizes = (shard.rows_before(n + 1) - shard.rows_before(n) for n in range(first_step, shard.steps))
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
-        with contextlib.closing(read_windows(self._source, plan[first:], seeds, self._threads, chunk_bytes)) as windows:
+        windows = read_windows(self._source, plan[first:], seeds, self._threads, chunk_bytes, self._spares)
+        with contextlib.closing(windows):
             yield from map(self._finish, _cut(windows, done - int(ends[first]), sizes))
 
     def _finish(self, pieces: list[Held]) -> Batch:

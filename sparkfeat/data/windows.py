@@ -1,6 +1,7 @@
 """Reads windows of rows into memory on threads, one window ahead of their use."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,19 +10,39 @@ import pyarrow as pa
 
 from sparkfeat.data.plan import Span, permutation
 from sparkfeat.data.source import Source
-from sparkfeat.layout import Rows, fill_columns, held_dtype
+from sparkfeat.layout import Matrix, Rows, fill_columns, held_dtype
 
 Held = dict[str, np.ndarray | pa.Array]
+
+
+class Spares:
+    """The matrices of windows that are done with. Fresh memory can cost more in page faults than decoding does."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._matrices = matrices
+        self._free: list[dict[str, np.ndarray]] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Sequence[Matrix]]]:
+        return Spares, (self._matrices,)
+
+    def take(self, rows: int) -> dict[str, np.ndarray]:
+        if self._free and all(len(matrix) >= rows for matrix in self._free[-1].values()):
+            return self._free.pop()
+        del self._free[-1:]
+        rows += rows // 3  # Windows differ in size, and pages cost nothing until they are written.
+        return {one.key: np.empty((rows, *one.shape), held_dtype(one.dtype)) for one in self._matrices}
+
+    def give(self, matrices: dict[str, np.ndarray]) -> None:
+        self._free.append(matrices)
 
 
 class Window:
     """Each span is written to its own place, so the result does not depend on which thread ends first."""
 
-    def __init__(self, source: Source, rows: int) -> None:
+    def __init__(self, matrices: dict[str, np.ndarray], rows: int) -> None:
         self.rows = rows
         self.order: np.ndarray | None = None
-        matrices = source.fitted.layout.matrices
-        self.columns: Held = {one.key: np.empty((rows, *one.shape), held_dtype(one.dtype)) for one in matrices}
+        self.columns: Held = {key: matrix[:rows] for key, matrix in matrices.items()}
         self._loose: dict[int, dict[str, pa.Array]] = {}
 
     def put(self, at: int, rows: Rows, start: int, stop: int) -> None:
@@ -70,11 +91,13 @@ def read_windows(
     seeds: Sequence[np.random.SeedSequence | None],
     threads: int,
     chunk_bytes: int,
+    spares: Spares,
 ) -> Generator[Window, None, None]:
-    """Drop each window before asking for the next, and two at most are in memory."""
+    """A window is overwritten once the next is asked for. Drop it by then, and two at most are in memory."""
     ends = {span.group: span.stop for spans in plan for span in spans}
     cursors: dict[int, _Cursor] = {}
     stopped = threading.Event()
+    in_use: deque[dict[str, np.ndarray]] = deque()
 
     def fill(window: Window, at: int, span: Span) -> None:
         cursors[span.group].fill(window, at, span.rows, stopped)
@@ -82,7 +105,9 @@ def read_windows(
             cursors.pop(span.group).parts.close()
 
     def start(index: int) -> Callable[[], Window]:
-        window = Window(source, sum(span.rows for span in plan[index]))
+        rows = sum(span.rows for span in plan[index])
+        in_use.append(spares.take(rows))
+        window = Window(in_use[-1], rows)
         tasks, at = [], 0
         for span in plan[index]:
             cursors.setdefault(span.group, _Cursor(source, span, chunk_bytes))
@@ -109,8 +134,11 @@ def read_windows(
             if index + 1 < len(plan):
                 wait_for_window = start(index + 1)
             yield ready
+            spares.give(in_use.popleft())
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)
         for cursor in cursors.values():
             cursor.parts.close()
+        for matrices in in_use:
+            spares.give(matrices)
