@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +65,7 @@ class Dataset(Source):
     def file(self, group: int) -> Path:
         return self._root / self._parts[group].file
 
-    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         part = self._parts[group]
         try:
             content = self.file(group).read_bytes()

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import json
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Rows
 from sparkfeat.types import family, type_name
 
+_SMALL_DICTIONARY_BYTES = 64 << 10
 _INSTANT = pa.timestamp("us", "UTC")
 _OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
 if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
@@ -38,6 +39,7 @@ class _File:
     schema: pa.Schema
     partitions: dict[str, str | None]
     instants: set[str]  # The INT96 columns. They are instants, but pyarrow gives them no zone.
+    varied: set[str]  # The columns that have no small dictionary in some row group.
     rows: list[int]  # Of each row group.
     sizes: list[dict[str, int]]  # For each row group, the decoded bytes of each column that may be read.
 
@@ -65,28 +67,38 @@ class RawParquet(Source):
     def file(self, group: int) -> Path:
         return self._groups[group][0].path
 
-    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         file, index = self._groups[group]
-        stored = [name for name in self._columns if name not in file.partitions]
-        text = [name for name in stored if family(type_name(file.schema.field(name).type)) == "text"]
         row_bytes = max(self.extents[group].row_bytes, sum(file.sizes[index].values()) // file.rows[index])
-        with pa.OSFile(str(file.path)) as source:
-            if _stamp(source) != file.stamp:
-                raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
-            reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), read_dictionary=text, **_OPTIONS)
-            rows = max(1, chunk_bytes // row_bytes)
-            for batch in reader.iter_batches(rows, [index], stored, use_threads=False):
-                columns = {name: batch.column(name) for name in stored}
-                columns |= {name: columns[name].cast(_INSTANT) for name in file.instants & columns.keys()}
-                for name in file.partitions.keys() & self._columns:
-                    columns[name] = self._partition(name, file.partitions[name], batch.num_rows)
-                yield pa.record_batch(list(columns.values()), names=list(columns))
+        rows = max(1, chunk_bytes // row_bytes)
+        text = [field.name for field in file.schema if family(type_name(field.type)) == "text"]
+        if rows >= file.rows[index]:
+            return _emptying(list(self._batches(file, index, rows, text)))  # The reader is gone before the encoding.
+        # Several such readers stay open from window to window. Each would index every dictionary, and put a copy
+        # of it into every batch, so only small ones are read as dictionaries.
+        return self._batches(file, index, -(-rows // 3), [name for name in text if name not in file.varied])
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
         rows = self.fitted.encode_rows(stored)
         for column, key in self.kept.items():
             rows[key] = kept.hold(as_array(stored.column(column), column), column, self.kept_types[column])
         return rows
+
+    def _batches(self, file: _File, index: int, rows: int, dictionaries: list[str]) -> Iterator[pa.RecordBatch]:
+        stored = [name for name in self._columns if name not in file.partitions]
+        options = {"read_dictionary": [name for name in stored if name in dictionaries], **_OPTIONS}
+        with pa.OSFile(str(file.path)) as source:
+            if _stamp(source) != file.stamp:
+                raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
+            reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), **options)
+            yield from map(functools.partial(self._completed, file), reader.iter_batches(rows, [index], stored, False))
+
+    def _completed(self, file: _File, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns |= {name: columns[name].cast(_INSTANT) for name in file.instants & columns.keys()}
+        for name in file.partitions.keys() & self._columns:
+            columns[name] = self._partition(name, file.partitions[name], batch.num_rows)
+        return pa.record_batch(list(columns.values()), names=list(columns))
 
     def _check(self, file: _File) -> None:
         require_columns(self._columns, file.columns, str(file.path))
@@ -108,6 +120,11 @@ class RawParquet(Source):
         return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept)) + steps
 
 
+def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while batches:
+        yield batches.pop(0)
+
+
 def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
     try:
         with pa.OSFile(str(path)) as source:
@@ -119,14 +136,18 @@ def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
     leaves = [(n, names[0]) for n, names in enumerate(reader.reader.column_paths) if names[0] in wanted]
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     sizes: list[dict[str, int]] = [{} for _ in groups]
+    varied = set()
     for group, size in zip(groups, sizes, strict=True):
         for leaf, name in leaves:
             chunk = group.column(leaf)
             size[name] = size.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+            start = chunk.dictionary_page_offset
+            if not start or chunk.data_page_offset - start > _SMALL_DICTIONARY_BYTES:
+                varied.add(name)
     physical = {name: metadata.schema.column(leaf).physical_type for leaf, name in leaves}
     instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
     partitions = partition_values(path.relative_to(root).parts[:-1])
-    return _File(path, stamp, schema, partitions, instants, [group.num_rows for group in groups], sizes)
+    return _File(path, stamp, schema, partitions, instants, varied, [group.num_rows for group in groups], sizes)
 
 
 def _kept_type(column: str, files: list[_File], fitted_types: dict[str, str]) -> pa.DataType:

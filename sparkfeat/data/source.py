@@ -1,7 +1,7 @@
 """What the loader needs from stored rows, whatever their format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,7 +25,7 @@ class Source(ABC):
     def file(self, group: int) -> Path: ...
 
     @abstractmethod
-    def read(self, group: int, chunk_bytes: int) -> Generator[pa.RecordBatch, None, None]:
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         """The stored rows of one group, about `chunk_bytes` at a time."""
 
     @abstractmethod
@@ -39,7 +39,9 @@ class Source(ABC):
                 skipped = max(0, start - passed)
                 passed += stored.num_rows
                 if skipped < stored.num_rows:
-                    yield stored.num_rows - skipped, self.encode(stored.slice(skipped))
+                    encoded = stored.num_rows - skipped, self.encode(stored.slice(skipped))
+                    del stored  # The caller may not come back for a whole window.
+                    yield encoded
         except SparkfeatError as error:
             raise SparkfeatError(f"{self.file(group)}: {error}") from None
         except READ_ERRORS as error:
