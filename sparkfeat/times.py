@@ -57,8 +57,8 @@ def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
     zoned = pc.match_substring_regex(texts, _HAS_OFFSET).to_numpy(zero_copy_only=False)
     seconds = np.empty(len(texts), np.int64)
     try:
-        seconds[zoned] = _seconds(texts.filter(zoned).cast(pa.timestamp("us", "UTC")))
-        seconds[~zoned] = _seconds(texts.filter(~zoned).cast(pa.timestamp("us")))
+        seconds[zoned] = _seconds(texts.filter(pa.array(zoned)).cast(pa.timestamp("us", "UTC")))
+        seconds[~zoned] = _seconds(texts.filter(pa.array(~zoned)).cast(pa.timestamp("us")))
     except pa.ArrowInvalid:  # Python is slower, but knows more of the standard's forms, and finds the culprit.
         pairs = [_parse_one(text, column) for text in texts.to_pylist()]
         return np.array([pair[0] for pair in pairs], np.int64), np.array([pair[1] for pair in pairs], bool)

@@ -1,0 +1,66 @@
+"""What a release stored keeps opening. The files in golden/ are never rewritten: a new format adds a folder."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+
+import sparkfeat as sf
+from sparkfeat.torch import Loader, load_run
+from sparkfeat.workflow.cli import main
+from tests.helpers import GOLDEN, joined
+
+V1 = GOLDEN / "v1"  # Written with Spark 3.5.0 and pyarrow 14.0.1.
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+RAW = pq.read_table(V1 / "raw.parquet")
+WORD_IDS = [3, 3, 4, 1, 5, 7]
+
+
+def test_fitted_features():
+    fitted = sf.FittedFeatures.load(V1 / "features")
+    batch = fitted.encode(RAW)
+    assert (fitted.fingerprint, list(batch)) == (EXPECTED["fingerprint"], list(EXPECTED["batch"]))
+    for key, values in EXPECTED["batch"].items():
+        np.testing.assert_allclose(batch[key], values, rtol=0, atol=1e-6, err_msg=key)
+    assert fitted.decode("c", WORD_IDS).tolist() == RAW["c"].to_pylist()
+
+
+@pytest.mark.parametrize("is_fitted", [True, False])
+def test_pipelines(spark, is_fitted):
+    df = spark.read.parquet(str(V1 / "raw.parquet"))
+    model = PipelineModel.load(str(V1 / "pipeline-model")) if is_fitted else Pipeline.load(str(V1 / "pipeline")).fit(df)
+    rows = model.transform(df).orderBy("row").collect()
+    assert [row.encoded.x_cat[0] for row in rows] == WORD_IDS
+    assert [row.c_id for row in rows] == [3, 3, 2, 1, 2, 2]
+    assert [row.row_scaled for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_a_dataset():
+    batch = joined(Loader(V1 / "dataset", keep=["row"]))
+    assert (batch["x_cat"][:, 0].tolist(), batch["row"].tolist()) == (WORD_IDS, RAW["row"].to_pylist())
+    for key in ("y", "tags", "tags_length"):
+        assert batch[key].tolist() == EXPECTED["batch"][key]
+    np.testing.assert_allclose(batch["x_num"][:, 0], np.array(EXPECTED["batch"]["x_num"])[:, 0], atol=1e-6)
+
+
+def test_a_loader_state():
+    loader = Loader(V1 / "dataset", batch_size=2, shuffle=True, seed=3, keep=["row"])
+    loader.load_state_dict(json.loads((V1 / "loader-state.json").read_text()))
+    assert [batch["row"].tolist() for batch in loader] == EXPECTED["remaining_rows"]
+
+
+def test_a_model():
+    network, fitted = load_run(V1 / "run")
+    assert network(fitted.encode(RAW)).tolist() == pytest.approx(EXPECTED["logits"], abs=1e-5)
+
+
+def test_a_checkpoint(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "copy"))
+    (tmp_path / "more.yaml").write_text((V1 / "job.yaml").read_text().replace("epochs: 1", "epochs: 3"))
+    assert main(["train", str(tmp_path / "more.yaml")]) == 0
+    assert "Resuming after 1 epochs" in capsys.readouterr().err
+    history = json.loads((tmp_path / "copy" / "run" / "metrics.json").read_text())["history"]
+    assert [entry["train_loss"] for entry in history] == pytest.approx(EXPECTED["losses"], abs=1e-5)
