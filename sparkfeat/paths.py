@@ -1,9 +1,12 @@
 """The one place where a user's path becomes a place to read or write."""
 
+import contextlib
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import unquote
 
 from sparkfeat.errors import SparkfeatError
@@ -29,12 +32,18 @@ def local_path(path: PathLike) -> Path:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Writes a file so that a reader, or a kill, finds either the old content or the new."""
+    with writing_whole(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file so that a reader, or a kill, finds either the old content or the new."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from sparkfeat.data.dataset import MANIFEST, Dataset
 from sparkfeat.data.raw import RawParquet
+from sparkfeat.data.records import RawRecords
 from sparkfeat.data.source import Source
-from sparkfeat.data.writing import is_unfinished
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.listing import is_tfrecord
 from sparkfeat.paths import PathLike, local_path
 
 
@@ -17,13 +18,10 @@ def open_source(path: PathLike, fitted: FittedFeatures | None, keep: Iterable[st
         require_fitted(fitted)
     if (root / MANIFEST).is_file():
         return Dataset(root, fitted, keep)
-    if is_unfinished(root):
-        raise SparkfeatError(f"The write to {root} is running or was killed. Wait for it, or write it again.")
-    if not root.exists():
-        raise SparkfeatError(f"There is nothing at {root}. Check the path.")
+    is_records = is_tfrecord(root)
     if fitted is None:
         raise SparkfeatError(
             f"{root} has no {MANIFEST}, so it is not a whole dataset from write_dataset. "
-            "To read raw Parquet, pass fitted."
+            "To read raw Parquet or TFRecord, pass fitted."
         )
-    return RawParquet(root, fitted, keep)
+    return (RawRecords if is_records else RawParquet)(root, fitted, keep)

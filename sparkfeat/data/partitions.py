@@ -26,11 +26,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def is_hidden(name: str) -> bool:
-    """Whether Spark passes over a file or folder of this name."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
-
-
 def partition_values(folders: Iterable[str]) -> dict[str, str | None]:
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     return {unquote(name): None if text == NULL_PARTITION else unquote(text) for name, text in pairs}

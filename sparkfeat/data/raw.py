@@ -14,15 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.columns import as_array
 from sparkfeat.data import kept
-from sparkfeat.data.listing import list_files
 from sparkfeat.data.partitions import are_plain_integers, partition_values, typed_partition
 from sparkfeat.data.plan import Extent
-from sparkfeat.data.source import READ_ERRORS, Source, unreadable
+from sparkfeat.data.source import READ_ERRORS, RawSource, unreadable
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.layout import Rows
+from sparkfeat.listing import list_files
 from sparkfeat.types import family, type_name
 
 _SMALL_DICTIONARY_BYTES = 64 << 10
@@ -48,7 +46,7 @@ class _File:
         return [*(name for name in self.schema.names if name not in self.partitions), *self.partitions]
 
 
-class RawParquet(Source):
+class RawParquet(RawSource):
     def __init__(self, root: Path, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
@@ -77,12 +75,6 @@ class RawParquet(Source):
         # Several such readers stay open from window to window. Each would index every dictionary, and put a copy
         # of it into every batch, so only small ones are read as dictionaries.
         return self._batches(file, index, -(-rows // 3), [name for name in text if name not in file.varied])
-
-    def encode(self, stored: pa.RecordBatch) -> Rows:
-        rows = self.fitted.encode_rows(stored)
-        for column, key in self.kept.items():
-            rows[key] = kept.hold(as_array(stored.column(column), column), column, self.kept_types[column])
-        return rows
 
     def _batches(self, file: _File, index: int, rows: int, dictionaries: list[str]) -> Iterator[pa.RecordBatch]:
         stored = [name for name in self._columns if name not in file.partitions]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from sparkfeat.columns import as_array
+from sparkfeat.data.kept import hold
 from sparkfeat.data.plan import Extent
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.fitted import FittedFeatures
@@ -43,12 +45,25 @@ class Source(ABC):
                     del stored  # The caller may not come back for a whole window.
                     yield encoded
         except SparkfeatError as error:
-            raise SparkfeatError(f"{self.file(group)}: {error}") from None
+            where = "" if str(error).startswith(str(self.file(group))) else f"{self.file(group)}: "
+            raise SparkfeatError(f"{where}{error}") from None
         except READ_ERRORS as error:
             raise unreadable(self.file(group), error, [*self.fitted.input_columns, *self.kept]) from None
         if passed != self.extents[group].rows:
             reason = f"a row group gave {passed:,} of its {self.extents[group].rows:,} rows"
             raise unreadable(self.file(group), reason, [*self.fitted.input_columns, *self.kept])
+
+
+class RawSource(Source):
+    """Rows that are encoded as they are read."""
+
+    kept_types: dict[str, pa.DataType]
+
+    def encode(self, stored: pa.RecordBatch) -> Rows:
+        rows = self.fitted.encode_rows(stored)
+        for column, key in self.kept.items():
+            rows[key] = hold(as_array(stored.column(column), column), column, self.kept_types[column])
+        return rows
 
 
 def unreadable(file: Path, reason: object, columns: Iterable[str] = ()) -> SparkfeatError:

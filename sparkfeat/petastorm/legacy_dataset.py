@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from sparkfeat.data.partitions import NULL_PARTITION, are_plain_integers, is_hidden, partition_values
+from sparkfeat.data.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.listing import is_hidden
 from sparkfeat.types import is_list
 
 

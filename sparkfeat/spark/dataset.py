@@ -1,12 +1,12 @@
 """Encodes a table on the cluster, into the dataset that `Loader` reads fastest."""
 
 import copy
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -15,7 +15,7 @@ from sparkfeat.columns import as_array, rechunk
 from sparkfeat.data import kept
 from sparkfeat.data.dataset import Part
 from sparkfeat.data.opening import open_source
-from sparkfeat.data.raw import RawParquet
+from sparkfeat.data.source import RawSource
 from sparkfeat.data.writing import DatasetWrite, require_free_names, write_parts
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted import FittedFeatures
@@ -25,10 +25,9 @@ from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
 from sparkfeat.spark.shipping import Shipment
+from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 
 _CHUNK_BYTES = 96 << 20
-_TASK_BYTES = 64 << 20
-_MOST_TASKS = 10_000
 
 Encoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Rows]]
 
@@ -45,7 +44,7 @@ def write_dataset(
 
     Args:
         model: A fitted stage, or its `fitted`.
-        df_or_parquet_path: With a path, the executors read the files themselves, which is much faster.
+        df_or_parquet_path: With the path of Parquet or TFRecord files, the executors read the files themselves.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
     """
@@ -60,7 +59,7 @@ def write_dataset(
     require_free_names(fitted.layout, keys)
     if isinstance(df_or_parquet_path, str | os.PathLike):
         source = open_source(df_or_parquet_path, fitted, keys)
-        if not isinstance(source, RawParquet):
+        if not isinstance(source, RawSource):
             raise SparkfeatError(f"{df_or_parquet_path} is encoded already. Give the raw table.")
         chosen, origin = source.fitted, source.digest
         tasks, encoder = _from_files(source)
@@ -69,11 +68,8 @@ def write_dataset(
         tasks, encoder = _from_dataframe(df_or_parquet_path, chosen, keys)
 
     with write:
-        reports = tasks.mapInArrow(partial(_write, encoder, chosen.layout, write.pending), "report string")
-        found = [json.loads(row.report) for row in reports.collect()]
-        if errors := [report["error"] for report in found if "error" in report]:
-            raise SparkfeatError(errors[0])
-        write.commit([Part(**report) for report in found], fitted, chosen is fitted, keys, origin)
+        reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
+        write.commit([Part(**report) for report in reports], fitted, chosen is fitted, keys, origin)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
@@ -95,7 +91,7 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     return select_exactly(df, columns), encode
 
 
-def _from_files(source: RawParquet) -> tuple[DataFrame, Encoder]:
+def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
     spark = SparkSession.getActiveSession()
     if spark is None:
         raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.")
@@ -104,19 +100,12 @@ def _from_files(source: RawParquet) -> tuple[DataFrame, Encoder]:
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         bare.fitted = shipment.open()
-        for group in (group for batch in batches for group in batch.column(0).to_pylist()):
+        for group in numbers_in(batches):
             yield from (rows for _, rows in bare.read_encoded(group, 0, _CHUNK_BYTES))
 
     size = sum(extent.rows * extent.row_bytes for extent in source.extents)
-    tasks = max(1, min(len(source.extents), 1 + size // _TASK_BYTES, _MOST_TASKS))
-    return spark.range(len(source.extents), numPartitions=tasks), encode
+    return numbered_tasks(spark, len(source.extents), size), encode
 
 
-def _write(
-    encoder: Encoder, layout: Layout, pending: Path, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    try:
-        reports = [asdict(part) for part in write_parts(pending, layout, encoder(batches))]
-    except SparkfeatError as error:  # Raised, it would be retried and wrapped in a Java trace.
-        reports = [{"error": str(error)}]
-    yield pa.record_batch([pa.array(map(json.dumps, reports), pa.string())], names=["report"])
+def _write(encoder: Encoder, layout: Layout, pending: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    return map(asdict, write_parts(pending, layout, encoder(batches)))

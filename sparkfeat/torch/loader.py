@@ -20,7 +20,7 @@ logger = logging.getLogger("sparkfeat")
 
 
 class Loader:
-    """Batches of tensors from a `write_dataset` folder, or from raw Parquet with `fitted`.
+    """Batches of tensors from a `write_dataset` folder, or from raw Parquet or TFRecord with `fitted`.
 
     Use it in place of a DataLoader, not inside one. Each pass is one epoch, in which the ranks together see every
     row once and each takes `len(loader)` steps. Passes count up from epoch 0 until you call `set_epoch`.

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         return one
 
     init = command("init", _init, "look at a table, and write a starter configuration", config=False)
-    init.add_argument("data", help="a Parquet file or folder")
+    init.add_argument("data", help="a file or folder of Parquet or TFRecord")
     init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
     command("fit", _on_spark, "fit the features on the training data")

@@ -1,5 +1,6 @@
 """Where the train job's batches come from."""
 
+import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from sparkfeat.data.dataset import MANIFEST, Dataset
 from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.listing import is_tfrecord
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.ranks import Ranks
@@ -25,6 +27,10 @@ class PetastormFeed:
             raise SparkfeatError(
                 "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
                 "Set train.loader to sparkfeat, or train in one process."
+            )
+        if is_tfrecord(path):
+            raise SparkfeatError(
+                f"Petastorm reads only Parquet, and {path} is TFRecord. Set train.loader to sparkfeat."
             )
         self._path, self._fitted, self._batch_size, self._seed = path, fitted, batch_size, seed
         self._rows = sum(extent.rows for extent in open_source(path, fitted, ()).extents)
@@ -72,14 +78,14 @@ def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **
 
 
 def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Path:
-    """The prepared dataset if there is one, or else the raw Parquet."""
+    """The prepared dataset if there is one, or else the raw files."""
     raw, prepared = config.data[split], config.prepared(split)
     if not (prepared / MANIFEST).is_file():
         return raw
     dataset = Dataset(prepared, None, ())
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
-    elif raw.exists() and dataset.origin != open_source(raw, fitted, ()).digest:
+    elif (raw.exists() or glob.glob(str(raw))) and dataset.origin != open_source(raw, fitted, ()).digest:
         changed = f"{raw} has"
     else:
         return prepared

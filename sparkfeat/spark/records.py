@@ -1,0 +1,110 @@
+"""TFRecord to and from DataFrames, on the executors. They must mount the path, and have the `tfrecord` extra."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
+
+from sparkfeat.errors import true_or_false
+from sparkfeat.folders import FolderWrite, new_part
+from sparkfeat.listing import TFRECORD_SCHEMA
+from sparkfeat.paths import PathLike, local_path, write_whole
+from sparkfeat.spark.engine import renamed
+from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
+from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
+from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, find_files, scan
+from sparkfeat.tfrecord.encoding import Encoder
+from sparkfeat.tfrecord.reading import among, read_block, select, warn_of_left_out
+from sparkfeat.tfrecord.shapes import check_schema, nested, unnest
+from sparkfeat.tfrecord.writing import check_compression, warn_of_rounding, write_file
+
+_SUFFIXES = {None: "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz"}
+
+
+def read_tfrecord(
+    spark: SparkSession,
+    path: PathLike,
+    *,
+    schema: StructType | pa.Schema | None = None,
+    columns: Sequence[str] | None = None,
+) -> DataFrame:
+    """A row for each record, as `sparkfeat.tfrecord.read_table` gives them.
+
+    Files with no saved schema are read once now, on the executors, to find it.
+    """
+    root = local_path(path)
+    if schema is not None:
+        schema = check_schema(to_arrow_schema(schema) if isinstance(schema, StructType) else schema)
+    catalog = find_catalog(spark, root, schema.names if schema is not None and columns is None else columns)
+    if schema is not None and columns is None:
+        warn_of_left_out(catalog.shapes, schema, root)
+    return as_dataframe(spark, catalog, select(catalog.schema() if schema is None else schema, columns, root))
+
+
+def write_tfrecord(
+    df: DataFrame,
+    path: PathLike,
+    *,
+    sequence_columns: Collection[str] = (),
+    compression: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a folder with a file for each partition, and the schema, as `sparkfeat.tfrecord.write_table` does.
+
+    Args:
+        overwrite: Replace what an earlier call wrote at `path`. It stays readable until the new files are whole.
+    """
+    names = require_dataframe(df).columns
+    encoder = Encoder(column_types(df, names), sequence_columns)
+    suffix = _SUFFIXES[check_compression(compression)]
+    folder = _RecordsWrite(local_path(path), true_or_false("overwrite", overwrite))
+
+    def write(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
+        catalog = write_file(new_part(folder.pending, suffix), encoder, renamed(batches, names), compression)
+        return {**catalog.to_json(), "rounded": encoder.rounded}
+
+    with folder:
+        reports = collect_reports(select_exactly(df, names), lambda batches: [write(batches)]) or [write([])]
+        parts = [Catalog.from_json(report, folder.pending) for report in reports]
+        catalog = combine([part for part in parts if part.rows] or parts[:1])
+        placed = folder.place([file.path.name for file in catalog.files])
+        catalog.files = [replace(file, path=Path(name)) for file, name in zip(catalog.files, placed, strict=True)]
+        write_whole(folder.root / TFRECORD_SCHEMA, FORMAT.dump(catalog.to_json()))
+    warn_of_rounding({column: value for report in reports for column, value in report["rounded"].items()})
+
+
+class _RecordsWrite(FolderWrite):
+    manifest, suffixes, holds = TFRECORD_SCHEMA, "|".join(_SUFFIXES.values()), "set of TFRecord files"
+
+
+def find_catalog(spark: SparkSession, root: Path, columns: Sequence[str] | None) -> Catalog:
+    found = find_files(root)
+    if paths := [path for path, saved in found.items() if not saved]:
+        tasks = numbered_tasks(spark, len(paths), sum(path.stat().st_size for path in paths))
+        reports = collect_reports(tasks, lambda ns: (scan(paths[n], among(columns)).to_json() for n in numbers_in(ns)))
+        found |= {path: Catalog.from_json(report, path.parent) for path, report in zip(paths, reports, strict=True)}
+    return combine(filter(None, found.values()))
+
+
+def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:
+    blocks = catalog.blocks
+    spark_schema = from_arrow_schema(pa.schema(map(_for_spark, schema)), prefer_timestamp_ntz=True)
+    arrow_schema = to_arrow_schema(spark_schema)
+
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for number in numbers_in(batches):
+            yield from read_block(*blocks[number], arrow_schema)
+
+    tasks = numbered_tasks(spark, len(blocks), sum(block.size for _, block in blocks))
+    return tasks.mapInArrow(read, spark_schema)
+
+
+def _for_spark(field: pa.Field) -> pa.Field:
+    """Spark has no unsigned integers."""
+    element, depth = unnest(field.type)
+    return field.with_type(nested(pa.int64() if pa.types.is_unsigned_integer(element) else element, depth))

@@ -1,0 +1,38 @@
+"""Work that Spark hands out and that the executors do on files by themselves."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkfeat.errors import SparkfeatError
+
+_TASK_BYTES = 64 << 20
+_MOST_TASKS = 10_000
+
+
+def numbered_tasks(spark: SparkSession, count: int, size: int) -> DataFrame:
+    """The numbers of `count` pieces of work, which have `size` bytes in all."""
+    return spark.range(count, numPartitions=max(1, min(count, 1 + size // _TASK_BYTES, _MOST_TASKS)))
+
+
+def numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
+    return (number for batch in batches for number in batch.column(0).to_pylist())
+
+
+def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], Iterable[Any]]) -> list[Any]:
+    """The JSON values that `work` gives for each partition, in order, and from one attempt of each task."""
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        try:
+            reports = [{"report": report} for report in work(batches)]
+        except SparkfeatError as error:  # Raised, it would be retried and wrapped in a Java trace.
+            reports = [{"error": str(error)}]
+        yield pa.record_batch([pa.array(map(json.dumps, reports), pa.string())], names=["report"])
+
+    found = [json.loads(row.report) for row in df.mapInArrow(run, "report string").collect()]
+    if errors := [one["error"] for one in found if "error" in one]:
+        raise SparkfeatError(errors[0])
+    return [one["report"] for one in found]

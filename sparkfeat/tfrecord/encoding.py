@@ -1,0 +1,163 @@
+"""Arrow rows as records. `decoding` describes the messages."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns import as_array, null_mask
+from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.numbers import read_matrix
+from sparkfeat.tfrecord import wire
+from sparkfeat.tfrecord.decoding import KINDS, MAX_FEATURES, Key
+from sparkfeat.tfrecord.frames import MAX_RECORD_BYTES, too_large
+from sparkfeat.tfrecord.shapes import KIND_OF_STEM, STEPS_PREFIX, Shape, kind_of
+from sparkfeat.tfrecord.wire import FIRST, SECOND
+from sparkfeat.types import element, is_list, is_vector, stem
+
+_TAGS = {kind: tag for tag, kind in KINDS.items()}
+
+
+class Encoder:
+    """It also learns, from the rows that it encodes, the shapes to save."""
+
+    def __init__(self, types: Mapping[str, str], sequence_columns: Collection[str]) -> None:
+        stepped = [sequence_columns] if isinstance(sequence_columns, str) else list(sequence_columns)
+        require_columns(stepped, types)
+        if not 0 < len(types) <= MAX_FEATURES:
+            raise SparkfeatError(f"The table must have 1 to {MAX_FEATURES:,} columns, but has {len(types):,}.")
+        self.rounded: dict[str, float] = {}  # A double of each column that float32 changed.
+        self.shapes: dict[Key, Shape] = {}
+        self._columns: dict[str, Key] = {}
+        for column, type_ in types.items():
+            shape = _shape(column, type_, column in stepped)
+            has_steps = column in stepped or shape.depth == 2
+            plain = column.removeprefix(STEPS_PREFIX)
+            self._columns[column] = Key(plain if has_steps and plain in types else column, has_steps)
+            if self._columns[column] in self.shapes:
+                raise SparkfeatError(f"Column {column!r} would be stored as the feature list {plain!r}. Rename it.")
+            self.shapes[self._columns[column]] = shape
+
+    def encode(self, rows: pa.Table | pa.RecordBatch) -> pa.LargeBinaryArray:
+        maps: dict[int, list[pa.Array]] = {FIRST: [], SECOND: []}
+        for column, key in self._columns.items():
+            values, shape = _plain(as_array(rows[column], column), column), self.shapes[key]
+            several = is_list(values.type) and (pc.max(pc.list_value_length(values)).as_py() or 0) > 1
+            self.shapes[key] = shape.merged(Shape("null", 0, bool(values.null_count), several)) or shape
+            if values.null_count < len(values):
+                contents = (self._feature_lists if key.has_steps else self._features)(values, column)
+                name = wire.wrapped(FIRST, pa.array([key.name.encode()], pa.large_binary()))[0].as_py()
+                entries = wire.wrapped(FIRST, wire.joined(name, wire.wrapped(SECOND, contents)))
+                maps[SECOND if key.has_steps else FIRST].append(entries.fill_null(b""))
+        nothing = pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
+        fields = [
+            wire.wrapped(tag, wire.joined(nothing, *parts)) for tag, parts in maps.items() if parts or tag == FIRST
+        ]
+        records = wire.joined(*fields)
+        if (longest := pc.max(pc.binary_length(records)).as_py()) > MAX_RECORD_BYTES:
+            raise SparkfeatError(f"A row cannot be one record: {too_large(longest)}")
+        return records
+
+    def _feature_lists(self, lists: pa.Array, column: str) -> pa.LargeBinaryArray:
+        steps = _plain(lists.flatten(), column)
+        if len(steps) > wire.MAX_PARTS:
+            raise _too_many(column)
+        if not is_list(steps.type):
+            _refuse_nulls(steps, column)
+        return _by_list(lists, wire.wrapped(FIRST, self._features(steps, column).fill_null(b"")))
+
+    def _features(self, values: pa.Array, column: str) -> pa.LargeBinaryArray:
+        flat = _plain(values.flatten(), column) if is_list(values.type) else values.drop_null()
+        _refuse_nulls(flat, column)
+        kind = "bytes" if pa.types.is_null(flat.type) else str(kind_of(flat.type))
+        if kind == "bytes":
+            lists = _by_list(values, wire.wrapped(FIRST, flat.cast(pa.large_binary())))
+        else:
+            if kind == "float":
+                packed = _with_nulls(values, wire.binary(4 * _bounds(values), self._floats(flat, column)))
+            else:
+                packed = _by_list(values, wire.varints(_integers(flat, column)))
+            lists = pc.if_else(pc.equal(pc.binary_length(packed), 0), packed, wire.wrapped(FIRST, packed))
+        if kind != "float" and len(flat) > wire.MAX_PARTS:
+            raise _too_many(column)
+        return wire.wrapped(_TAGS[kind], lists)
+
+    def _floats(self, values: pa.Array, column: str) -> np.ndarray:
+        numbers = values.to_numpy()
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = numbers.astype(np.float32, copy=False)
+        if narrow is not numbers and len(changed := np.flatnonzero((narrow != numbers) & ~np.isnan(numbers))):
+            if len(huge := changed[np.isinf(narrow[changed])]):
+                raise SparkfeatError(
+                    f"Column {column!r} holds {numbers[huge[0]]}, which is too large for TFRecord's float32. "
+                    "Scale the column, or store it as text."
+                )
+            self.rounded.setdefault(column, float(numbers[changed[0]]))
+        return narrow
+
+
+def _shape(column: str, type_: str, is_stepped: bool) -> Shape:
+    depth = type_.count("list<") + ("vector" in type_)
+    name = "float32" if stem(element(type_)) == "float" else element(type_)
+    if stem(name) not in KIND_OF_STEM or depth > 2:
+        raise SparkfeatError(
+            f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
+            "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
+        )
+    if is_stepped and not depth and name != "null":
+        raise SparkfeatError(f"Column {column!r} holds {type_}, not lists. Take it out of sequence_columns.")
+    return Shape(name, max(depth, int(is_stepped)), False, False)
+
+
+def _plain(values: pa.Array, column: str) -> pa.Array:
+    if pa.types.is_dictionary(values.type):
+        return values.dictionary_decode()
+    if not is_vector(values.type):
+        return as_array(values, column)
+    missing = null_mask(values)
+    matrix = read_matrix(values, column)[~missing]
+    offsets = np.append(0, np.cumsum(~missing)) * matrix.shape[1]
+    return pa.LargeListArray.from_arrays(offsets, matrix.ravel(), mask=pa.array(missing))
+
+
+def _integers(values: pa.Array, column: str) -> np.ndarray:
+    try:
+        if pa.types.is_date(values.type):
+            values = values.cast(pa.date32()).cast(pa.int32())
+        elif pa.types.is_timestamp(values.type):
+            values = values.cast(pa.timestamp("us", values.type.tz))
+        return values.cast(pa.int64()).to_numpy()
+    except pa.ArrowInvalid as error:
+        raise SparkfeatError(
+            f"Column {column!r} does not fit TFRecord's int64, in which a timestamp is microseconds ({error}). "
+            "Round the column, or store it as text."
+        ) from None
+
+
+def _bounds(values: pa.Array) -> np.ndarray:
+    """Where each row's values start and end, among all that are not in a null row."""
+    sizes = pc.list_value_length(values).fill_null(0) if is_list(values.type) else values.is_valid().cast(pa.int8())
+    return np.append(0, np.cumsum(sizes.to_numpy(), dtype=np.int64))
+
+
+def _by_list(values: pa.Array, parts: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+    """Joins the parts of each row of `values`."""
+    offsets = np.frombuffer(parts.buffers()[1], np.int64, len(parts) + 1, 8 * parts.offset)
+    return _with_nulls(values, wire.binary(offsets[_bounds(values)], parts.buffers()[2] or b""))
+
+
+def _with_nulls(values: pa.Array, contents: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+    return pc.if_else(values.is_valid(), contents, None) if values.null_count else contents
+
+
+def _too_many(column: str) -> SparkfeatError:
+    return SparkfeatError(f"A row of column {column!r} cannot be written: {wire.TOO_MANY}")
+
+
+def _refuse_nulls(values: pa.Array, column: str) -> None:
+    if values.null_count:
+        raise SparkfeatError(
+            f"Column {column!r} has a null inside a list, which TFRecord cannot hold. "
+            "Fill such nulls, with NaN if they are floats, or take them out."
+        )

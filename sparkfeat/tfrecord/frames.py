@@ -1,0 +1,184 @@
+"""The file around the records. Each is its length, the length's checksum, its bytes and their checksum."""
+
+import contextlib
+import functools
+import importlib
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.listing import compression_of
+
+MAX_RECORD_BYTES = 256 << 20
+CHUNK_BYTES = 4 << 20
+
+_HEADER = struct.Struct("<QI")
+_LENGTH = struct.Struct("<Q")
+_FRAME_BYTES = _HEADER.size + 4
+_RESTORE = "Restore the file, or write the data again."
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a record is."""
+
+    path: Path
+    record: int = 0
+    offset: int = 0  # In the file, once it is decompressed.
+
+    def error(self, later: int, problem: str) -> SparkfeatError:
+        return SparkfeatError(f"{self.path}, record {self.record + later:,} (counting from 0): {problem}")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some whole records, whose checksums hold. Record i is `data[starts[i]:ends[i]]`."""
+
+    place: Place
+    data: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def parts(self, rows: int) -> Iterator[tuple[int, "Chunk"]]:
+        """The same records, at most `rows` at a time, each part with its first row."""
+        for start in range(0, len(self), rows):
+            offset = self.place.offset + int(self.starts[start] - self.starts[0])
+            place = Place(self.place.path, self.place.record + start, offset)
+            yield start, Chunk(place, self.data, self.starts[start : start + rows], self.ends[start : start + rows])
+
+
+def find_compression(path: Path) -> str | None:
+    """A plain file can begin as a compressed one does, so the first checksum decides."""
+    with _reading(Place(path)), path.open("rb") as file:
+        head = file.read(_HEADER.size)
+    return None if _length(head) is not None else compression_of(head)
+
+
+def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | None = None) -> Iterator[Chunk]:
+    """The file's records from `place` on. A compressed file can be read only from its start."""
+    compression = find_compression(place.path)
+    last = None if records is None else place.record + records
+    with _reading(place), contextlib.ExitStack() as stack:
+        file = stream = stack.enter_context(pa.OSFile(str(place.path)))
+        file.seek(place.offset)
+        if compression:
+            stream = stack.enter_context(pa.CompressedInputStream(file, "gzip"))  # Which reads zlib too.
+        rest = np.empty(0, np.uint8)
+        while place.record != last:
+            needed = _needed(place, rest)
+            if not compression and needed > file.size() - place.offset:
+                raise _cut_short(place)
+            data = _buffer(max(chunk_bytes, needed + _HEADER.size))
+            data[: len(rest)] = rest
+            with _reading(place):
+                filled = len(rest) + stream.readinto(data[len(rest) :])
+            chunk = _whole_records(place, data[:filled], None if last is None else last - place.record)
+            used = int(chunk.ends[-1]) + 4 if len(chunk) else 0
+            rest = data[used:filled].copy()
+            place = Place(place.path, place.record + len(chunk), place.offset + used)
+            if len(chunk):
+                yield chunk
+            if filled < len(data) and place.record != last:
+                if len(rest) or last is not None:
+                    _needed(place, rest)
+                    raise _cut_short(place)
+                return
+
+
+def framed(records: pa.LargeBinaryArray) -> bytes:
+    parts: list[bytes] = []
+    for record in records.to_pylist():
+        length = _LENGTH.pack(len(record))
+        parts += [length, _checksum(length), record, _checksum(record)]
+    return b"".join(parts)
+
+
+def _whole_records(place: Place, data: np.ndarray, most: int | None) -> Chunk:
+    heads, at, read_length, view = [], 0, _LENGTH.unpack_from, data.data
+    last_head = len(data) - _FRAME_BYTES
+    while at <= last_head:
+        heads.append(at)
+        at += read_length(view, at)[0] + _FRAME_BYTES
+    bounds = np.array(heads if at > len(data) else [*heads, at], np.int64)[: None if most is None else most + 1]
+    starts, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4
+
+    crc32c = _crc32c()
+    lengths, codes = np.unique(ends - starts, return_inverse=True)
+    of_lengths = np.array([crc32c(_LENGTH.pack(length)) for length in lengths.tolist()], np.int64)[codes]
+    source = data.tobytes() if len(starts) > len(data) >> 10 else data  # Small slices of bytes are quicker.
+    of_records = [crc32c(source[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+    words: np.ndarray = np.ndarray((max(len(data) - 3, 0),), "<u4", data, strides=(1,))
+    bad_length = _masked(of_lengths) != words[starts - 4]
+    if len(bad := np.flatnonzero(bad_length | (_masked(np.array(of_records, np.int64)) != words[ends]))):
+        if bad_length[bad[0]]:
+            raise _bad_length(place, int(bad[0]))
+        raise place.error(int(bad[0]), f"its content does not match its checksum. {_RESTORE}")
+    return Chunk(place, data, starts, ends)
+
+
+def _needed(place: Place, rest: np.ndarray) -> int:
+    """The size of the record that `rest` begins. Its length is checked before any memory is taken for it."""
+    if len(rest) < _HEADER.size:
+        return 0
+    length = _length(rest[: _HEADER.size].tobytes())
+    if length is None:
+        raise _bad_length(place, 0)
+    if length > MAX_RECORD_BYTES:
+        raise place.error(0, too_large(length))
+    return length + _FRAME_BYTES
+
+
+def too_large(length: int) -> str:
+    return f"it has {length:,} bytes, and the limit is {MAX_RECORD_BYTES >> 20} MiB. Split it into several records."
+
+
+def _length(header: bytes) -> int | None:
+    is_sound = len(header) == _HEADER.size and _checksum(header[:8]) == header[8:]
+    return _HEADER.unpack(header)[0] if is_sound else None
+
+
+def _checksum(content: bytes) -> bytes:
+    return _masked(_crc32c()(content)).to_bytes(4, "little")
+
+
+@functools.cache
+def _crc32c() -> Callable[[Any], int]:
+    """It is imported late, so that `sparkfeat.spark` needs the extra only for TFRecord."""
+    require_extra("tfrecord", "google_crc32c")
+    return importlib.import_module("google_crc32c").value
+
+
+def _masked(crc: Any) -> Any:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _buffer(size: int) -> np.ndarray:
+    """Arrow's pool reuses pages, where NumPy would fault in fresh ones for each large record."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def _bad_length(place: Place, later: int) -> SparkfeatError:
+    doubt = "" if place.record + later else ", or this is no TFRecord file"
+    return place.error(later, f"its length does not match its checksum, so it is damaged{doubt}. {_RESTORE}")
+
+
+def _cut_short(place: Place) -> SparkfeatError:
+    return place.error(0, f"the file ends before this record does. {_RESTORE}")
+
+
+@contextlib.contextmanager
+def _reading(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise place.error(0, f"the file cannot be read from here on ({reason}). {_RESTORE}") from None

@@ -1,0 +1,103 @@
+"""TFRecord files to Arrow."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
+from sparkfeat.paths import PathLike, local_path
+from sparkfeat.tfrecord.catalog import Block, Catalog, File, find_files, open_catalog, stamp
+from sparkfeat.tfrecord.decoding import Decoded, Key, Wanted, decode
+from sparkfeat.tfrecord.frames import CHUNK_BYTES, Place, read_chunks
+from sparkfeat.tfrecord.shapes import STEPS_PREFIX, check_schema, column_of, to_batch
+
+
+def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequence[str] | None = None) -> pa.Table:
+    """Every record of a file, a folder or a glob pattern, as a row.
+
+    Args:
+        schema: The columns and their types. By default, those that were saved or that the records show.
+            A feature that it leaves out gives a warning.
+        columns: Read only these, with no warning.
+    """
+    root = local_path(path)
+    if schema is not None:
+        return pa.Table.from_batches(iter_batches(root, schema=schema, columns=columns), select(schema, columns, root))
+    catalog, parts = Catalog(), []
+    for file, saved in find_files(root).items():
+        if saved:
+            catalog.include(saved)
+        for decoded in _decode(Place(file), among(columns)):
+            if not saved:
+                catalog.see(decoded)
+            parts.append((decoded.chunk.place, len(decoded.chunk), decoded.features))
+    schema = select(catalog.schema(), columns, root)
+    return pa.Table.from_batches([to_batch(*part, schema) for part in parts], schema)
+
+
+def iter_batches(
+    path: PathLike, *, schema: pa.Schema | None = None, columns: Sequence[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """As `read_table`, a few megabytes or one record at a time.
+
+    With no schema given or saved, it first reads the files once to find it.
+    """
+    root = local_path(path)
+    if schema is None:
+        catalog = open_catalog(root, among(columns))
+        paths, schema = [file.path for file in catalog.files], catalog.schema()
+    else:
+        paths = list(find_files(root))
+    return _stream(paths, select(schema, columns, root), warns=columns is None)
+
+
+def read_block(file: File, block: Block, schema: pa.Schema, chunk_bytes: int = CHUNK_BYTES) -> Iterator[pa.RecordBatch]:
+    if stamp(file.path) != file.stamp:
+        raise SparkfeatError(f"{file.path} has changed since it was listed. Restore it, or start again.")
+    place = Place(file.path, block.record, block.offset)
+    for decoded in _decode(place, _in_schema(schema), min(chunk_bytes, CHUNK_BYTES), block.rows):
+        yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
+
+
+def select(schema: pa.Schema, columns: Sequence[str] | None, root: Path) -> pa.Schema:
+    check_schema(schema)
+    if columns is None:
+        return schema
+    names = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+    require_columns(names, schema.names, str(root))
+    return pa.schema(map(schema.field, names))
+
+
+def among(columns: Sequence[str] | None) -> Wanted:
+    """It wants both features of one name, because their columns' names depend on each other."""
+    names = [columns] if isinstance(columns, str) else columns or ()
+    wanted = {*names, *(str(name).removeprefix(STEPS_PREFIX) for name in names)}
+    return lambda key: columns is None or key.name in wanted
+
+
+def warn_of_left_out(keys: Iterable[Key], schema: pa.Schema, where: Path) -> None:
+    if names := sorted({key.name for key in keys if not _in_schema(schema)(key)}):
+        warn(f"{where} also has {listed(names)}, which the schema leaves out. Add them to it, or pass columns=.")
+
+
+def _stream(paths: Sequence[Path], schema: pa.Schema, warns: bool) -> Iterator[pa.RecordBatch]:
+    told: set[Key] = set()
+    for path in paths:
+        for decoded in _decode(Place(path), _in_schema(schema)):
+            if warns:
+                warn_of_left_out(set(decoded.skipped) - told, schema, path)
+                told.update(decoded.skipped)
+            yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
+
+
+def _decode(
+    place: Place, is_wanted: Wanted, chunk_bytes: int = CHUNK_BYTES, records: int | None = None
+) -> Iterator[Decoded]:
+    for chunk in read_chunks(place, chunk_bytes, records):
+        yield from decode(chunk, is_wanted)
+
+
+def _in_schema(schema: pa.Schema) -> Wanted:
+    names = set(schema.names)
+    return lambda key: column_of(key, names) in names

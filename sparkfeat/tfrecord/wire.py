@@ -1,0 +1,214 @@
+"""Protocol buffers' wire format, for many messages at once. It knows only the tags that examples use.
+
+The protobuf runtime builds a Python object for each value, which is several times slower than TensorFlow.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# A tag is a field's number and its wire type.
+FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A  # Each with a length.
+LONE_VARINT, LONE_FLOAT = 0x08, 0x0D  # A number of a list that is not packed.
+
+MAX_PARTS = 1 << 25
+TOO_MANY = f"a feature has over {MAX_PARTS:,} steps, strings or integers, which is the limit. Split the record."
+MALFORMED = "it is no well-formed Example or SequenceExample. Check what wrote the file."
+
+_LOCKSTEP = 48  # With fewer messages than this, a Python loop is quicker than a round of NumPy calls.
+
+
+class Unreadable(Exception):
+    """At this byte of the data."""
+
+    def __init__(self, position: int | np.integer, problem: str = MALFORMED) -> None:
+        self.position, self.problem = int(position), problem
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Ranges of the data, ascending. `owners` gives the row, or the step, that each belongs to."""
+
+    owners: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Spans":
+        return Spans(self.owners[chosen], self.starts[chosen], self.ends[chosen])
+
+    def numbered(self) -> "Spans":
+        """Each as its own owner."""
+        return Spans(np.arange(len(self)), self.starts, self.ends)
+
+    def refuse(self, bad: np.ndarray, problem: str = MALFORMED) -> None:
+        if bad.any():
+            raise Unreadable(self.starts[bad.argmax()], problem)
+
+
+def split(data: np.ndarray, messages: Spans, *allowed: int) -> tuple[np.ndarray, Spans]:
+    """The tag and the content of every field of the messages, in order."""
+    rounds: list[tuple[np.ndarray, ...]] = []
+    left, count, in_step = messages, 0, True
+    more = left.starts < left.ends
+    while len(left := left if more.all() else left[more]):
+        in_step = len(left) >= _LOCKSTEP  # Each round reads one field of every message that has one more.
+        heads = left if in_step else _walk(data, left)
+        tags, starts, ends = _read_heads(data, heads.starts)
+        heads.refuse((ends > heads.ends) | ~_is_among(tags, allowed))
+        rounds.append((tags, heads.owners, starts, ends))
+        if (count := count + len(tags)) > MAX_PARTS:
+            raise Unreadable(heads.starts[0], TOO_MANY)
+        if not in_step:
+            break
+        left, more = Spans(left.owners, ends, left.ends), ends < left.ends
+    if not rounds:
+        return np.empty(0, np.uint8), left
+    tags, *spans = _in_order(rounds, is_even=in_step and count == len(rounds) * len(rounds[0][0]))
+    return tags, Spans(*spans)
+
+
+def gather(data: np.ndarray, spans: Spans) -> pa.BinaryArray:
+    """The bytes of each span, end to end."""
+    offsets = np.zeros(2 * len(spans) + 1, np.int32)
+    offsets[1::2], offsets[2::2] = spans.starts, spans.ends
+    with_gaps = pa.Array.from_buffers(pa.binary(), 2 * len(spans), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    return with_gaps.take(np.arange(1, 2 * len(spans), 2))
+
+
+def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
+    """The values of all the spans, and how many each has."""
+    sizes = spans.ends - spans.starts
+    spans.refuse(sizes & 3 != 0)
+    content = gather(data, spans).buffers()[2]
+    return pa.Array.from_buffers(pa.float32(), int(sizes.sum()) >> 2, [None, content]), sizes >> 2
+
+
+def read_integers(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
+    sizes = spans.ends - spans.starts
+    spans.refuse((sizes > 0) & (data[spans.ends - 1] >= 0x80))
+    content = np.frombuffer(gather(data, spans).buffers()[2], np.uint8, int(sizes.sum()))
+    is_last = content < 0x80
+    if (count := np.count_nonzero(is_last)) > MAX_PARTS:
+        raise Unreadable(spans.starts[sizes.argmax()], TOO_MANY)
+    if count == len(content):
+        return pa.array(content.astype(np.int64)), sizes
+    bounds = np.append(0, np.flatnonzero(is_last) + 1)
+    ends = np.cumsum(sizes)
+    if len(long := np.flatnonzero(np.diff(bounds) > 10)):
+        raise Unreadable(spans.starts[np.searchsorted(ends, bounds[long[0]], "right")])
+    counts = (
+        np.ones_like(sizes) if count == len(sizes) and sizes.all() else np.diff(bounds.searchsorted(ends), prepend=0)
+    )
+    return pa.array(_read_varints(content, bounds[:-1])[0]), counts
+
+
+def wrapped(tag: int, contents: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+    """Each content as a field. A null stays null."""
+    lengths = varints(pc.binary_length(contents).fill_null(0).to_numpy())
+    return joined(bytes([tag]), lengths, contents)
+
+
+def joined(*parts: pa.LargeBinaryArray | bytes) -> pa.LargeBinaryArray:
+    given = [pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in (*parts, b"")]
+    return pc.binary_join_element_wise(*given)
+
+
+def varints(numbers: np.ndarray) -> pa.LargeBinaryArray:
+    values = numbers.astype(np.int64).view(np.uint64)
+    width = max(1, -(-int(values.max(initial=0)).bit_length() // 7))
+    digits, used = np.empty((len(values), width), np.uint8), np.ones((len(values), width), bool)
+    for place in range(width):
+        digits[:, place] = values
+        values = values >> np.uint64(7)
+        digits[:, place] = digits[:, place] & 0x7F | (values != 0).view(np.uint8) << 7
+        used[:, place + 1 : place + 2] = (values != 0)[:, None]
+    return binary(np.append(0, np.cumsum(used.sum(1))), digits[used])
+
+
+def binary(offsets: np.ndarray, content: np.ndarray | pa.Buffer) -> pa.LargeBinaryArray:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def _is_among(tags: np.ndarray, allowed: tuple[int, ...]) -> np.ndarray:
+    found = tags == allowed[0]
+    for tag in allowed[1:]:
+        found |= tags == tag
+    return found
+
+
+def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tags at these places, and where the contents start and end. An end may lie past the data."""
+    tags = data.take(at)
+    sizes, starts = _read_varints(data, at + 1)
+    ends = starts + np.minimum(sizes.view(np.uint64), np.uint64(len(data))).view(np.int64)
+    if (is_lone := tags & 7 != 2).any():
+        ends = np.where(is_lone, np.where(tags == LONE_FLOAT, at + 5, starts), ends)
+        starts = np.where(is_lone, at + 1, starts)
+    return tags, starts, ends
+
+
+def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values as int64, and the place after each. For one of over ten bytes, that is past the data."""
+    digits = data.take(at, mode="clip")
+    values, after = (digits & 0x7F).astype(np.int64), at + 1
+    longer = np.flatnonzero(digits >= 0x80)
+    for shift in range(7, 70, 7):
+        if not len(longer):
+            break
+        digits = data.take(after[longer], mode="clip")
+        values[longer] |= (digits & 0x7F).astype(np.int64) << shift
+        after[longer] += 1
+        longer = longer[digits >= 0x80]
+    after[longer] = len(data) + 1
+    return values, after
+
+
+def _walk(data: np.ndarray, messages: Spans) -> Spans:
+    """Each field's place, with the end of its message. It leaves all checks to the caller."""
+    view, heads, counts = data.data, array("q"), []
+    for at, end in zip(messages.starts.tolist(), messages.ends.tolist(), strict=True):
+        before = len(heads)
+        for _ in range(MAX_PARTS - before):
+            if at >= end:
+                break
+            heads.append(at)
+            tag, size = view[at], view[at + 1]  # A checksum follows the record, so this is within the data.
+            if tag == LONE_FLOAT:
+                at += 5
+            elif size < 0x80:
+                at += 2 if tag == LONE_VARINT else 2 + size
+            else:
+                size, at = _read_varint(view, at + 1, end)
+                at += 0 if tag == LONE_VARINT else size
+        if at < end:
+            raise Unreadable(at, TOO_MANY)
+        counts.append(len(heads) - before)
+    return Spans(messages.owners.repeat(counts), np.frombuffer(heads, np.int64), messages.ends.repeat(counts))
+
+
+def _read_varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
+    value = 0
+    for place, digit in enumerate(view[at : min(at + 10, end)]):
+        value |= (digit & 0x7F) << 7 * place
+        if digit < 0x80:
+            return value & (1 << 64) - 1, at + place + 1
+    raise Unreadable(at)
+
+
+def _in_order(rounds: list[tuple[np.ndarray, ...]], is_even: bool) -> Sequence[np.ndarray]:
+    """`is_even` says that every round read the same messages."""
+    if len(rounds) == 1:
+        return rounds[0]
+    columns = list(zip(*rounds, strict=True))
+    if is_even:
+        return [np.stack(parts, axis=1).ravel() for parts in columns]
+    order = np.argsort(np.concatenate(columns[2]), kind="stable")
+    return [np.concatenate(parts)[order] for parts in columns]
