@@ -44,7 +44,9 @@ def require_columns(wanted: Iterable[str], present: Iterable[object], where: str
         found[other] = found.get(other, 0) + 1
     for name in wanted:
         if name not in found:
-            raise SparkfeatError(f"Column {name!r} is not in {where}. {suggest(name, found)}")
+            is_field = "." in name and name.partition(".")[0] in found
+            way_out = "For a field of a struct, select it as a column first." if is_field else suggest(name, found)
+            raise SparkfeatError(f"Column {name!r} is not in {where}. {way_out}")
         if found[name] > 1:
             raise SparkfeatError(f"Column {name!r} is in {where} {found[name]} times. Rename or drop one.")
 
@@ -52,9 +54,14 @@ def require_columns(wanted: Iterable[str], present: Iterable[object], where: str
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
+            on_cluster = (
+                "\nOn a cluster, that would break its own pyspark: use spark-submit, and see docs/install.md."
+                if extra in ("spark", "petastorm", "demo")
+                else ""
+            )
             raise ModuleNotFoundError(
                 f"This part of sparkfeat needs {module}, which is not installed. "
-                f"In a clone of sparkfeat, run: pip install '.[{extra}]'",
+                f"In a clone of sparkfeat, run: pip install '.[{extra}]'{on_cluster}",
                 name=module,
             )
 

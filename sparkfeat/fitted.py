@@ -10,10 +10,11 @@ import numpy as np
 
 from sparkfeat import storage
 from sparkfeat.columns import column_names, read_columns
-from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.errors import SparkfeatError, suggest, warn
 from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
 from sparkfeat.layout import Layout, Rows
 from sparkfeat.paths import PathLike, local_path
+from sparkfeat.types import type_name
 
 
 class FittedFeatures:
@@ -64,7 +65,15 @@ class FittedFeatures:
         """
         # An empty list of rows has every column.
         chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
-        rows = chosen.encode_rows(data)
+        columns = read_columns(data, chosen.input_columns)
+        for name, values in columns.items():
+            if self.source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
+                warn(
+                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
+                    "Spark's toPandas gives the session's zone, and collect the machine's. "
+                    "Say which it is, with tz_localize or astimezone."
+                )
+        rows = chosen.encode_rows(columns)
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:

@@ -8,7 +8,12 @@ from sparkfeat.errors import SparkfeatError
 
 TFRECORD_SCHEMA = "_schema.json"
 
-_TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
+_TABLE_FORMATS = {
+    "_delta_log": "Delta",
+    ".hoodie": "Hudi",
+    "metadata/*.metadata.json": "Iceberg",
+    "_spark_metadata": "Structured Streaming",
+}
 
 
 def is_hidden(name: str) -> bool:
@@ -83,7 +88,7 @@ def _refuse_table_format(folder: Path) -> None:
     for marker, name in _TABLE_FORMATS.items():
         if any(folder.glob(marker)):
             raise SparkfeatError(
-                f"{folder} is a {name} table, whose files also hold deleted and replaced rows. "
+                f"{folder} is a {name} table, whose files can hold rows that are not in it. "
                 "Read it with Spark, and give the DataFrame to write_dataset."
             )
 

@@ -29,7 +29,17 @@ COLUMNS = {
     "type": ("decimal(6,2)", [Decimal("1.50"), Decimal("2"), None, Decimal("1.50"), Decimal("-0.01"), Decimal(0)]),
     "вес": ("double", [1.0, 3.0, float("nan"), None, float("inf"), -20.5]),
     "back`tick": ("array<float>", [[1.0, 2.0], [3.0, None], None, [0.5, 0.0], [1.0, 2.0], [9.0, 9.0]]),
-    "vector": (None, [Vectors.dense(1, 2, 3), Vectors.sparse(3, {1: 4.0}), Vectors.sparse(3, {})] * 2),
+    "vector": (
+        None,
+        [
+            Vectors.dense(1, 2, 3),
+            Vectors.sparse(3, {1: 4.0}),
+            Vectors.sparse(3, {}),
+            None,
+            None,
+            Vectors.dense(0, 0, 5),
+        ],
+    ),
     "target": ("int", [0, 1, 1, 0, 0, 1]),
     "instant": ("timestamp", [NOON.replace(tzinfo=datetime.UTC) + n * HOUR for n in range(-7, -2)] + [None]),
     "clock": ("timestamp_ntz", [None] + [NOON + n * HOUR for n in range(-11, -6)]),

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparkfeat.data import kept
 from sparkfeat.data.partitions import are_plain_integers, partition_values, typed_partition
 from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import READ_ERRORS, RawSource, unreadable
-from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.errors import SparkfeatError, require_columns, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.listing import list_files
 from sparkfeat.types import family, type_name
@@ -52,10 +53,12 @@ class RawParquet(RawSource):
         self.kept = fitted.layout.kept_keys(keep)
         files = [_inspect(root, path, {*fitted.input_columns, *self.kept}) for path in list_files(root)]
         files = [file for file in files if any(file.rows)] or files[:1]
-        self.fitted = fitted.for_columns({name for file in files for name in file.columns})
+        present = {name for file in files for name in file.columns}
+        self.fitted = fitted.for_columns(present)
         self._columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
         for file in files:
-            self._check(file)
+            self._check(file, present)
+        _warn_of_lost_empty_text(self.fitted, files)
         self.kept_types = {column: _kept_type(column, files, fitted.source_types) for column in self.kept}
         self._groups = [(file, index) for file in files for index, rows in enumerate(file.rows) if rows]
         self.extents = [Extent(file.rows[index], self._row_bytes(file, index)) for file, index in self._groups]
@@ -92,7 +95,12 @@ class RawParquet(RawSource):
             columns[name] = self._partition(name, file.partitions[name], batch.num_rows)
         return pa.record_batch(list(columns.values()), names=list(columns))
 
-    def _check(self, file: _File) -> None:
+    def _check(self, file: _File, present: set[str]) -> None:
+        for name in sorted(present.intersection(self._columns).difference(file.columns)):
+            raise SparkfeatError(
+                f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, "
+                "read the table with Spark's mergeSchema, and give the DataFrame to write_dataset."
+            )
         require_columns(self._columns, file.columns, str(file.path))
         types = {field.name: type_name(field.type) for field in file.schema}
         types |= {name: self.fitted.source_types.get(name, "string") for name in file.partitions}
@@ -110,6 +118,17 @@ class RawParquet(RawSource):
         # `sizes` counts eight bytes for each value of a list, which is four once it is encoded.
         steps = sum(file.sizes[index].get(column, 0) for column in self.fitted.sequence_columns) // file.rows[index]
         return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept)) + steps
+
+
+def _warn_of_lost_empty_text(fitted: FittedFeatures, files: list[_File]) -> None:
+    nulls = {name for file in files for name, text in file.partitions.items() if text is None}
+    for fit in fitted.fits:
+        names = nulls.intersection(fit.feature.columns)
+        if names and fit.statistics.vocabulary and pc.min(pc.binary_length(fit.vocabulary.keys)).as_py() == 0:
+            warn(
+                f"Partition column {min(names)!r} was fitted with the empty string, which Spark stores as null, so "
+                "those rows now get the id of null. Fit on the stored table, or partition by another column."
+            )
 
 
 def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql.functions import when
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.layout import X_CAT, X_NUM
@@ -18,6 +21,7 @@ class KeptColumnError(SparkfeatError, TypeError):
 @functools.cache
 def mend_converter() -> None:
     converter = importlib.import_module("petastorm.spark.spark_dataset_converter")
+    _wrap(converter, "_convert_vector", _keeping_null_vectors)
     _wrap(converter, "_convert_vector", _with_plain_names)
     _wrap(converter, "_convert_precision", _with_plain_names)
 
@@ -36,6 +40,15 @@ def _with_plain_names(original: Callable[..., Any], df: Any, *args: Any) -> Any:
         return original(df, *args)
     numbered = df.toDF(*(f"p{position}" for position in range(len(df.columns))))
     return original(numbered, *args).toDF(*df.columns)
+
+
+def _keeping_null_vectors(original: Callable[..., Any], df: Any, dtype: str) -> Any:
+    """`vector_to_array` fails on a null."""
+    for field in df.schema:
+        if isinstance(field.dataType, VectorUDT):
+            column = df[field.name]
+            df = df.withColumn(field.name, when(column.isNotNull(), vector_to_array(column, dtype)))
+    return original(df, dtype)
 
 
 def _starting_empty(original: Callable[..., Any], loader: Any) -> Any:

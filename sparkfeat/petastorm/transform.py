@@ -18,7 +18,7 @@ from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.petastorm.hooks import mend_torch_loaders
 from sparkfeat.statistics.model import Distribution
-from sparkfeat.types import element, family, is_list
+from sparkfeat.types import element, family, is_list, type_name
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
 _DROPS_ZEROS = "ParquetDatasetPiece" in vars(pq)  # pyarrow's own legacy dataset reads the folder `m=01` as 1.
@@ -82,13 +82,15 @@ class _Encode:
             require_columns([*self.fitted.input_columns, *self.kept], frame.columns)
         except SparkfeatError as error:
             raise SparkfeatError(
-                f"{error} Petastorm drops Vectors, structs and nested lists: flatten such a column in Spark, "
-                "or use sparkfeat.torch.Loader."
+                f"{error} Petastorm needs each column in every file, and it drops Vectors, structs and nested "
+                "lists. Select plain columns in Spark, and use make_spark_converter or write_dataset."
             ) from None
 
     def _read(self, values: pd.Series, name: str) -> pa.Array:
         if not isinstance(values.dtype, pd.CategoricalDtype):
-            return as_array(values, name)
+            array = as_array(values, name)
+            is_int96 = (self.fitted.source_types[name], type_name(array.type)) == ("timestamp", "timestamp_ntz")
+            return array.cast(pa.timestamp(array.type.unit, "UTC")) if is_int96 else array
         # A partition column. Petastorm gives it as text or as integers, whatever it was in the fit.
         type_ = self.fitted.source_types[name]
         categories = values.cat.categories.tolist()

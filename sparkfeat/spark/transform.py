@@ -27,7 +27,9 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     require_new_columns(df, [output])
     shipment, type_ = Shipment(fitted), batch_type(fitted.layout)
     names_are_distinct = len({name.lower() for name in df.columns}) == len(df.columns)
-    if hasattr(F, "arrow_udf") and names_are_distinct:
+    # On a Parquet scan, Spark 4.3 fails an Arrow UDF if any column holds a Vector or collated text.
+    types_are_plain = not any(mark in df.schema.json() for mark in ('"udt"', "__COLLATIONS"))
+    if hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain:
         return _by_udf(df, shipment, inputs, T.StructField(output, type_))
     return _by_mapping(df, shipment, inputs, T.StructField(output, type_))
 

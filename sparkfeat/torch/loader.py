@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -72,6 +72,9 @@ class Loader:
         with contextlib.closing(iter(self._batches)) as batches:
             for batch in batches:
                 yield {key: self._deliver(values) for key, values in batch.items()}
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise SparkfeatError("A Loader has no rows by index. Iterate over it, in place of a DataLoader.")
 
     def set_epoch(self, epoch: int) -> None:
         """Makes every later pass give this epoch's order. A position restored within it still holds."""

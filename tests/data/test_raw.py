@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from torch.utils.data import DataLoader
 
 import sparkfeat as sf
 from sparkfeat.torch import Loader
@@ -86,6 +87,7 @@ def test_a_file_with_a_wrong_column_is_named(tmp_path, other, message):
     [
         ("_delta_log/0.json", "Delta table"),
         ("metadata/v1.metadata.json", "Iceberg table"),
+        ("_spark_metadata/0", "Structured Streaming table"),
         ("_temporary/0/task/part-0", "was killed"),
         ("k=1/notes.txt", "notes.txt as Parquet"),
     ],
@@ -132,3 +134,23 @@ def test_raw_parquet_needs_fitted_features(tmp_path):
         Loader(write_parquet(tmp_path / "a.parquet", {"n": [1]}).parent)
     with pytest.raises(sf.SparkfeatError, match="nothing at .*gone"):
         Loader(tmp_path / "gone", FITTED)
+
+
+def test_an_empty_string_that_became_the_null_partition_gives_a_warning(tmp_path):
+    write_parquet(tmp_path / "k=__HIVE_DEFAULT_PARTITION__" / "a.parquet", {"n": [1]})
+    assert len(Loader(tmp_path, fit([sf.Categorical("k")], {"k": ["x", None]}))) == 1
+    with pytest.warns(sf.SparkfeatWarning, match="'k' was fitted with the empty string"):
+        Loader(tmp_path, fit([sf.Categorical("k")], {"k": ["x", ""]}))
+
+
+def test_a_column_that_only_later_files_have_gets_a_way_out(tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"m": [1]})
+    write_parquet(tmp_path / "b.parquet", {"m": [1], "n": [1]})
+    with pytest.raises(sf.SparkfeatError, match="'n' is not in .*a.parquet.*mergeSchema"):
+        Loader(tmp_path, FITTED)
+
+
+def test_a_dataloader_around_the_loader_is_refused(tmp_path):
+    loader = Loader(write_parquet(tmp_path / "a.parquet", {"n": [1]}), FITTED)
+    with pytest.raises(sf.SparkfeatError, match="in place of a DataLoader"):
+        list(DataLoader(loader))

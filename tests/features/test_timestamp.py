@@ -137,3 +137,10 @@ def test_what_is_no_time_is_refused_in_the_fit(values, message):
 def test_an_unknown_part_or_zone_is_named(options, message):
     with pytest.raises(sf.SparkfeatError, match=message):
         sf.Timestamp("t", **{"parts": ["hour"], **options})
+
+
+def test_times_that_lost_their_zone_give_a_warning():
+    noon = datetime.datetime(2024, 7, 1, 12, tzinfo=datetime.UTC)
+    fitted = fit([sf.Timestamp("t", parts=["hour"])], {"t": [noon]})
+    with pytest.warns(sf.SparkfeatWarning, match="'t' was fitted on times with a zone.*toPandas"):
+        assert fitted.encode({"t": [noon.replace(tzinfo=None)]})["x_cat"].tolist() == [[14]]

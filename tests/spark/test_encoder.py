@@ -110,3 +110,13 @@ def test_an_output_column_is_never_overwritten(spark):
 def test_a_table_that_is_no_dataframe_is_refused():
     with pytest.raises(sf.SparkfeatError, match="must be a Spark DataFrame"):
         FeatureEncoder([sf.Numeric("n")]).fit(pa.table({"n": [1]}))
+
+
+def test_a_stored_table_with_vectors_or_collated_text_is_transformed(spark, tmp_path):
+    df = spark.createDataFrame([("a", Vectors.dense(1, 2))], ["c", "v"])
+    others = ["v", "array(v)", *(["c COLLATE UTF8_LCASE"] if hasattr(F, "collate") else [])]
+    model = FeatureEncoderModel.from_fitted(fit([sf.Categorical("c")], {"c": ["a"]}))
+    for number, other in enumerate(others):
+        df.selectExpr("c", f"{other} AS other").write.parquet(path := str(tmp_path / str(number)))
+        stored = spark.read.parquet(path)
+        assert model.transform(stored).collect() == [("a", stored.first().other, ([3],))]
