@@ -4,10 +4,16 @@ INSTALLED := .venv/.installed
 TF := .venv-tf/.installed
 TFF := .venv-tff/.installed
 
-.PHONY: demo test test-tf test-tff lint bench
+.PHONY: demo demo-federated demo-series test test-tf test-tff lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
+
+demo-federated: $(TFF)
+	.venv-tff/bin/python jobs/federated.py
+
+demo-series: $(TF)
+	.venv-tf/bin/python jobs/series.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest

@@ -56,7 +56,7 @@ def require_extra(extra: str, *modules: str) -> None:
         if importlib.util.find_spec(module) is None:
             on_cluster = (
                 "\nOn a cluster, that would break its own pyspark: use spark-submit, and see docs/install.md."
-                if extra in ("spark", "petastorm", "demo")
+                if "pyspark" in modules
                 else ""
             )
             raise ModuleNotFoundError(
@@ -64,6 +64,16 @@ def require_extra(extra: str, *modules: str) -> None:
                 f"In a clone of sparkfeat, run: pip install '.[{extra}]'{on_cluster}",
                 name=module,
             )
+
+
+def require_tff() -> None:
+    """It is no extra, because pip cannot resolve what it requires."""
+    if importlib.util.find_spec("tensorflow_federated") is None:
+        raise ModuleNotFoundError(
+            "This part of sparkfeat needs tensorflow_federated, which is not installed. In a clone of sparkfeat, run: "
+            "pip install -r requirements-tff.txt && pip install --no-deps tensorflow-federated==0.87.0",
+            name="tensorflow_federated",
+        )
 
 
 def whole_number(what: str, value: Any, least: int, most: int | None = None) -> int:

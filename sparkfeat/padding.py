@@ -24,6 +24,10 @@ class Padder:
     def length_key(self) -> str:
         return f"{self.key}_length"
 
+    @property
+    def filler(self) -> int:
+        return IGNORED_CLASS if isinstance(self.steps.element, Target) and self.steps.element.classes else 0
+
     def lengths(self, lists: pa.Array) -> np.ndarray:
         return pc.list_value_length(lists).to_numpy().astype(np.int64) // math.prod(self.steps.step_shape)
 
@@ -38,8 +42,7 @@ class Padder:
                 f"rows to {longest:,} steps. The limit is {most_bytes >> 20:,} MiB. "
                 f"Use smaller batches, or {'a lower' if steps.max_length else 'set'} max_length."
             )
-        is_class = isinstance(steps.element, Target) and steps.element.classes
-        padded = np.full((len(lists), longest, *steps.step_shape), IGNORED_CLASS if is_class else 0, self.dtype)
+        padded = np.full((len(lists), longest, *steps.step_shape), self.filler, self.dtype)
         values = lists.flatten().to_numpy().reshape(-1, *steps.step_shape)
         padded[np.arange(longest) < lengths[:, None]] = values
         return {self.key: padded, self.length_key: lengths}

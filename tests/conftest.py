@@ -1,10 +1,12 @@
+import importlib.util
 import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-import sparkfeat.petastorm  # noqa: F401  It must come before any test imports petastorm.
+if importlib.util.find_spec("petastorm"):  # The TensorFlow environments have none.
+    import sparkfeat.petastorm  # noqa: F401  It must come before any test imports petastorm.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -22,3 +24,17 @@ def spark(tmp_path_factory):
     session = start_spark(tmp_path_factory.mktemp("spark"))
     yield session
     session.stop()
+
+
+@pytest.fixture
+def folder(spark, tmp_path, monkeypatch):
+    """An empty working directory, for Python and for the JVM, which resolves relative paths by itself."""
+    cache_key = "petastorm.spark.converter.parentCacheDirUrl"
+    hadoop = spark._jvm.org.apache.hadoop.fs
+    files = hadoop.FileSystem.getLocal(spark._jsc.hadoopConfiguration())
+    before, cache = files.getWorkingDirectory(), spark.conf.get(cache_key)
+    files.setWorkingDirectory(hadoop.Path(str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    files.setWorkingDirectory(before)
+    spark.conf.set(cache_key, cache)

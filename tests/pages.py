@@ -1,10 +1,19 @@
-"""Reads the code out of the README and the docs."""
+"""Runs the code in the README and the docs."""
 
 import re
+import shlex
+import tomllib
+from pathlib import Path
 
+from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TF_PAGES = {  # By the folder in tests/tf that runs them.
+    "current": [ROOT / "docs" / "tensorflow.md", ROOT / "docs" / "series.md"],
+    "federated": [ROOT / "docs" / "federated.md"],
+}
+OTHER_PAGES = [page for page in PAGES if not any(page in pages for pages in TF_PAGES.values())]
 
 
 def blocks(page):
@@ -14,3 +23,31 @@ def blocks(page):
 
 def run_block(code, page, namespace, folder):
     exec(compile(code.replace("file:///tmp", folder.as_uri()), str(page), "exec"), namespace)
+
+
+def run_commands(text):
+    """Runs the quick commands. Those that start a JVM, ranks or an install have their own tests."""
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for line in text.splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "sparkfeat":
+            assert main(arguments) == 0, line
+        elif program == "make":
+            assert arguments[0] in targets, line
+        elif program != "pip":
+            assert any(one.endswith(".py") and (ROOT / one).is_file() for one in arguments), line
+
+
+def run_page(page, spark, folder):
+    """Returns how many blocks it ran."""
+    namespace = {"__name__": "__main__", "spark": spark}
+    for language, text in blocks(page):
+        if language == "python":
+            run_block(text, page, namespace, folder)
+        elif language == "yaml":
+            Path(text.split()[1]).write_text(text)
+        elif language == "sh":
+            run_commands(text)
+        else:
+            assert tomllib.loads(text)
+    return len(blocks(page))

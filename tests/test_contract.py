@@ -1,12 +1,9 @@
-"""Every feature kind gives the same batch by every route. A new kind adds a line to CASES."""
-
-import datetime
-from decimal import Decimal
+"""Every feature kind gives the same batch by every route."""
 
 import numpy as np
 import pytest
 import torch
-from pyspark.ml.linalg import Vectors, VectorUDT
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql.types import StructType
 
 import sparkfeat as sf
@@ -14,82 +11,8 @@ from sparkfeat.features.base import from_spec, to_spec
 from sparkfeat.petastorm import make_spark_converter, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader
+from tests.cases import CASES, COLUMNS, DATA, ROWS
 from tests.helpers import assert_same_batch, in_order_of, joined
-
-DAY = datetime.date(2013, 3, 10)  # New York's clocks went forward in this night.
-NOON, HOUR = datetime.datetime(2013, 3, 10, 12), datetime.timedelta(hours=1)
-PARTS = [*sf.features.timestamp.CALENDAR, *sf.features.timestamp.CYCLES]
-COLUMNS = {
-    "row": ("long", [0, 1, 2, 3, 4, 5]),
-    "a.b": ("string", ["a", "a", "b", None, "", "null"]),
-    "a_b": ("string", ["b", "c", "c", "c", None, "вес"]),
-    "user id": ("long", [7, 7, None, -1, 2**40, 0]),
-    "class": ("boolean", [True, False, None, True, True, False]),
-    "_c0": ("date", [DAY, None, DAY, datetime.date(9999, 12, 31), datetime.date(1970, 1, 1), DAY]),
-    "type": ("decimal(6,2)", [Decimal("1.50"), Decimal("2"), None, Decimal("1.50"), Decimal("-0.01"), Decimal(0)]),
-    "вес": ("double", [1.0, 3.0, float("nan"), None, float("inf"), -20.5]),
-    "back`tick": ("array<float>", [[1.0, 2.0], [3.0, None], None, [0.5, 0.0], [1.0, 2.0], [9.0, 9.0]]),
-    "vector": (
-        None,
-        [
-            Vectors.dense(1, 2, 3),
-            Vectors.sparse(3, {1: 4.0}),
-            Vectors.sparse(3, {}),
-            None,
-            None,
-            Vectors.dense(0, 0, 5),
-        ],
-    ),
-    "target": ("int", [0, 1, 1, 0, 0, 1]),
-    "instant": ("timestamp", [NOON.replace(tzinfo=datetime.UTC) + n * HOUR for n in range(-7, -2)] + [None]),
-    "clock": ("timestamp_ntz", [None] + [NOON + n * HOUR for n in range(-11, -6)]),
-    "iso": ("string", ["2013-03-10T06:59:00Z", "2013-03-10 02:30", "2013-03-10", None, "2040-07-01T12:00+02:00", None]),
-    "my tags": ("array<string>", [["a", "b", "c"], ["a"], [], None, ["z", None], ["b", "b", "a", "a"]]),
-    "items": ("array<long>", [[7, 8, 9], [2**40], [], None, [None, 7], [0, 0, 7, -1]]),
-    "series": ("array<double>", [[1.0, 2.0, 3.0, 4.0], [None, 5.0], [], None, [0.5, float("nan")], [1.0] * 8]),
-    "steps": ("array<array<float>>", [[[1.0, 2.0], [3.0, 4.0]], [[5.0, None]], [], None, [None], [[0.0, 0.0]] * 3]),
-    "marks": ("array<string>", [["x", "y", "z"], ["y"], [], None, ["z", "z"], ["x"]]),
-}
-CASES = {
-    "categorical": [
-        sf.Categorical("a.b", vocabulary="shared"),
-        sf.Categorical("a_b", vocabulary="shared"),
-        sf.Categorical("a.b", name="hashed", max_size=0, oov_buckets=50),
-        sf.Categorical("user id", min_count=2, oov_buckets=3),
-        *map(sf.Categorical, ["class", "_c0", "type"]),
-        sf.Label("target", task="multiclass"),
-    ],
-    "numeric": [
-        *(sf.Numeric("вес", name=scale, scale=scale) for scale in sf.features.numeric.SCALES),
-        sf.Numeric("вес", log=True, clip=(-5, None), fill="median", missing_flag=True),
-        *map(sf.Numeric, ["user id", "class", "type", "back`tick", "vector"]),
-        sf.Label("target", task="regression"),
-    ],
-    "derived": [
-        *(sf.Timestamp(c, parts=PARTS, timezone="America/New_York") for c in ["_c0", "instant", "clock", "iso"]),
-        sf.Bucketized("вес", bins=3),
-        sf.Bucketized("type", bins=[0, 1.5]),
-        sf.Cross(["a.b", "user id", "class", "_c0", "instant"], buckets=1000),
-        sf.Label("target", task="binary"),
-    ],
-    "sequences": [
-        sf.Categorical("a.b", vocabulary="shared"),
-        sf.Sequence(sf.Categorical("my tags", vocabulary="shared"), max_length=3),
-        sf.Sequence(sf.Categorical("items"), max_length=5),
-        sf.Sequence(sf.Numeric("series"), max_length=3, truncate="end"),
-        sf.Sequence(sf.Numeric("series", missing_flag=True), name="pairs", max_length=2, width=2),
-        sf.Sequence(sf.Label("marks", task="multiclass"), max_length=2),
-    ],
-    "unbounded": [
-        sf.Sequence(sf.Categorical("my tags")),
-        sf.Sequence(sf.Numeric("steps"), width=2),
-        sf.Sequence(sf.Numeric("steps"), name="flat"),
-        sf.Sequence(sf.Numeric("vector")),
-        sf.Label("target", task="binary"),
-    ],
-}
-DATA = {name: values for name, (_, values) in COLUMNS.items()}
-ROWS = [dict(zip(DATA, values, strict=True)) for values in zip(*DATA.values(), strict=True)]
 
 
 @pytest.fixture(scope="module")

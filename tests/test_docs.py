@@ -1,56 +1,16 @@
 import re
-import shlex
 import tomllib
-from pathlib import Path
 
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT, run_python
-from tests.pages import PAGES, blocks, run_block
-
-PETASTORM_CACHE = "petastorm.spark.converter.parentCacheDirUrl"
+from tests.pages import OTHER_PAGES, PAGES, blocks, run_block, run_page
 
 
-@pytest.fixture
-def folder(spark, tmp_path, monkeypatch):
-    """An empty working directory, for Python and for the JVM, which resolves relative paths by itself."""
-    hadoop = spark._jvm.org.apache.hadoop.fs
-    files = hadoop.FileSystem.getLocal(spark._jsc.hadoopConfiguration())
-    before, cache = files.getWorkingDirectory(), spark.conf.get(PETASTORM_CACHE)
-    files.setWorkingDirectory(hadoop.Path(str(tmp_path)))
-    monkeypatch.chdir(tmp_path)
-    yield tmp_path
-    files.setWorkingDirectory(before)
-    spark.conf.set(PETASTORM_CACHE, cache)
-
-
-def run_commands(text):
-    """Runs the quick commands. Those that start a JVM, ranks or an install have their own tests."""
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    for line in text.splitlines():
-        program, *arguments = shlex.split(line, comments=True)
-        if program == "sparkfeat":
-            assert main(arguments) == 0, line
-        elif program == "make":
-            assert arguments[0] in targets, line
-        elif program != "pip":
-            assert any(one.endswith(".py") and (ROOT / one).is_file() for one in arguments), line
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in OTHER_PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_the_code_runs(page, spark, folder):
-    namespace = {"__name__": "__main__", "spark": spark}
-    for language, text in blocks(page):
-        if language == "python":
-            run_block(text, page, namespace, folder)
-        elif language == "yaml":
-            Path(text.split()[1]).write_text(text)
-        elif language == "sh":
-            run_commands(text)
-        else:
-            assert tomllib.loads(text)
+    assert run_page(page, spark, folder)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -18,6 +18,8 @@ from sparkfeat.errors import SparkfeatError, true_or_false, warn, whole_number
 
 FORMAT = Format("sparkfeat.loader-state", 1)
 
+MEMORY_MB = 512
+
 _WINDOWS_IN_BUDGET = 4  # One in use and one being read. The rest is for decoding.
 _MOST_THREADS = 4
 _MEGABYTE = 1 << 20

@@ -1,5 +1,6 @@
 """TFRecord to and from DataFrames, on the executors. They must mount the path, and have the `tfrecord` extra."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import StructType
 
 from sparkfeat.errors import true_or_false
@@ -15,13 +16,14 @@ from sparkfeat.folders import FolderWrite, new_part
 from sparkfeat.listing import TFRECORD_SCHEMA
 from sparkfeat.paths import PathLike, local_path, write_whole
 from sparkfeat.spark.engine import renamed
-from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
+from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly, spark_type_name
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, find_files, scan
 from sparkfeat.tfrecord.encoding import Encoder
 from sparkfeat.tfrecord.reading import among, read_block, select, warn_of_left_out
-from sparkfeat.tfrecord.shapes import check_schema, nested, unnest
+from sparkfeat.tfrecord.shapes import Shape, check_schema
 from sparkfeat.tfrecord.writing import check_compression, warn_of_rounding, write_file
+from sparkfeat.types import type_name
 
 _SUFFIXES = {None: "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz"}
 
@@ -39,7 +41,7 @@ def read_tfrecord(
     """
     root = local_path(path)
     if schema is not None:
-        schema = check_schema(to_arrow_schema(schema) if isinstance(schema, StructType) else schema)
+        schema = _as_arrow(schema) if isinstance(schema, StructType) else check_schema(schema)
     catalog = find_catalog(spark, root, schema.names if schema is not None and columns is None else columns)
     if schema is not None and columns is None:
         warn_of_left_out(catalog.shapes, schema, root)
@@ -93,18 +95,21 @@ def find_catalog(spark: SparkSession, root: Path, columns: Sequence[str] | None)
 
 def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:
     blocks = catalog.blocks
-    spark_schema = from_arrow_schema(pa.schema(map(_for_spark, schema)), prefer_timestamp_ntz=True)
-    arrow_schema = to_arrow_schema(spark_schema)
+    schema = pa.schema(field.with_type(_for_spark(field.name, type_name(field.type))) for field in schema)
 
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for number in numbers_in(batches):
-            yield from read_block(*blocks[number], arrow_schema)
+            yield from read_block(*blocks[number], schema)
 
     tasks = numbered_tasks(spark, len(blocks), sum(block.size for _, block in blocks))
-    return tasks.mapInArrow(read, spark_schema)
+    return tasks.mapInArrow(read, from_arrow_schema(schema, prefer_timestamp_ntz=True))
 
 
-def _for_spark(field: pa.Field) -> pa.Field:
-    """Spark has no unsigned integers."""
-    element, depth = unnest(field.type)
-    return field.with_type(nested(pa.int64() if pa.types.is_unsigned_integer(element) else element, depth))
+def _as_arrow(schema: StructType) -> pa.Schema:
+    fields = (pa.field(one.name, _for_spark(one.name, spark_type_name(one.dataType)), one.nullable) for one in schema)
+    return check_schema(pa.schema(fields))
+
+
+def _for_spark(column: str, type_: str) -> pa.DataType:
+    """In the plain Arrow types that every Spark takes. It has no unsigned integers."""
+    return Shape.named(column, re.sub(r"uint\d+", "int64", type_)).type()

@@ -42,7 +42,7 @@ def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
     schema = require_dataframe(df).schema
     require_columns(names, schema.names)
     types = {field.name: field.dataType for field in schema}
-    return {name: _type_name(types[name]) for name in names}
+    return {name: spark_type_name(types[name]) for name in names}
 
 
 def quoted(name: str) -> Column:
@@ -67,11 +67,11 @@ def batch_type(layout: Layout) -> T.StructType:
     return T.StructType(fields)
 
 
-def _type_name(type_: T.DataType) -> str:
+def spark_type_name(type_: T.DataType) -> str:
     if isinstance(type_, T.UserDefinedType):
-        return _type_name(type_.sqlType())
+        return spark_type_name(type_.sqlType())
     if isinstance(type_, T.ArrayType):
-        return f"list<{_type_name(type_.elementType)}>"
+        return f"list<{spark_type_name(type_.elementType)}>"
     if isinstance(type_, T.StructType) and type_.names == VECTOR_FIELDS:
         return "vector"
     return _NAMES.get(type_.typeName(), type_.simpleString())

@@ -60,7 +60,11 @@ class Catalog:
 
     def add(self, shapes: dict[Key, Shape], rows: int, place: Place) -> None:
         """Takes in more records, the first of which is at `place`."""
-        for key in self.shapes.keys() - shapes.keys() if rows else ():
+        if not self.rows:  # The types of an empty file stand only until there are records.
+            self.shapes = {}
+        elif not rows:
+            return
+        for key in self.shapes.keys() - shapes.keys():
             self.shapes[key] = replace(self.shapes[key], has_gaps=True)
         for key, shape in shapes.items():
             before = self.shapes.get(key) or replace(shape, has_gaps=bool(self.rows))
@@ -77,7 +81,8 @@ class Catalog:
         self.add(shapes, len(decoded.chunk), decoded.chunk.place)
 
     def include(self, other: "Catalog") -> None:
-        self.add(other.shapes, other.rows, Place(other.files[0].path))
+        if other.shapes or other.rows:
+            self.add(other.shapes, other.rows, Place(other.files[0].path))
         self.files += other.files
         self.is_ordered |= other.is_ordered
 

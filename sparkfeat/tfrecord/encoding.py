@@ -1,6 +1,7 @@
 """Arrow rows as records. `decoding` describes the messages."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +13,9 @@ from sparkfeat.numbers import read_matrix
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.decoding import KINDS, MAX_FEATURES, Key
 from sparkfeat.tfrecord.frames import MAX_RECORD_BYTES, too_large
-from sparkfeat.tfrecord.shapes import KIND_OF_STEM, STEPS_PREFIX, Shape, kind_of
+from sparkfeat.tfrecord.shapes import STEPS_PREFIX, Shape, kind_of
 from sparkfeat.tfrecord.wire import FIRST, SECOND
-from sparkfeat.types import element, is_list, is_vector, stem
+from sparkfeat.types import is_list, is_vector
 
 _TAGS = {kind: tag for tag, kind in KINDS.items()}
 
@@ -98,16 +99,11 @@ class Encoder:
 
 
 def _shape(column: str, type_: str, is_stepped: bool) -> Shape:
-    depth = type_.count("list<") + ("vector" in type_)
-    name = "float32" if stem(element(type_)) == "float" else element(type_)
-    if stem(name) not in KIND_OF_STEM or depth > 2:
-        raise SparkfeatError(
-            f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
-            "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
-        )
-    if is_stepped and not depth and name != "null":
+    shape = Shape.named(column, type_)
+    if is_stepped and not shape.depth and shape.element != "null":
         raise SparkfeatError(f"Column {column!r} holds {type_}, not lists. Take it out of sequence_columns.")
-    return Shape(name, max(depth, int(is_stepped)), False, False)
+    element = "float32" if shape.kind == "float" else shape.element
+    return replace(shape, element=element, depth=max(shape.depth, int(is_stepped)))
 
 
 def _plain(values: pa.Array, column: str) -> pa.Array:

@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.tfrecord.decoding import Key
 from sparkfeat.tfrecord.frames import Place
+from sparkfeat.types import element as element_name
 from sparkfeat.types import is_list, stem, type_name
 
 # If a name is both a context feature and a feature list, the feature list's column has this before it.
 STEPS_PREFIX = "feature_lists."
 
-KIND_OF_STEM = {
+_KIND_OF_STEM = {
     **dict.fromkeys(["int", "uint", "bool", "date", "timestamp", "timestamp_ntz"], "int64"),
     **dict.fromkeys(["string", "binary"], "bytes"),
     "float": "float",
@@ -45,13 +46,24 @@ class Shape:
         depth = 2 if key.has_steps else int(least is not None and not least == most == 1)
         return cls("string" if is_text else type_name(values.type), depth, bool(lists.null_count), (most or 0) > 1)
 
+    @classmethod
+    def named(cls, column: str, type_: str) -> "Shape":
+        """That of a column of this type, before any row is seen."""
+        depth = type_.count("list<") + ("vector" in type_)
+        if stem(element_name(type_)) not in _KIND_OF_STEM or depth > 2:
+            raise SparkfeatError(
+                f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
+                "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
+            )
+        return cls(element_name(type_), depth, False, False)
+
     @property
     def kind(self) -> str:
-        return KIND_OF_STEM[stem(self.element)]
+        return _KIND_OF_STEM[stem(self.element)]
 
     def type(self, depth: int | None = None) -> pa.DataType:
         element = _TIMES.get(self.element) or pa.type_for_alias(self.element)
-        return nested(element, self.depth if depth is None else depth)
+        return _nested(element, self.depth if depth is None else depth)
 
     def merged(self, other: "Shape") -> "Shape | None":
         """None if their kinds differ."""
@@ -65,14 +77,14 @@ class Shape:
 
 def kind_of(type_: pa.DataType) -> str | None:
     """The kind of Feature that holds values of this type."""
-    return KIND_OF_STEM.get(stem(type_name(type_)))
+    return _KIND_OF_STEM.get(stem(type_name(type_)))
 
 
-def nested(element: pa.DataType, depth: int) -> pa.DataType:
-    return pa.list_(nested(element, depth - 1)) if depth else element
+def _nested(element: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(_nested(element, depth - 1)) if depth else element
 
 
-def unnest(type_: pa.DataType) -> tuple[pa.DataType, int]:
+def _unnest(type_: pa.DataType) -> tuple[pa.DataType, int]:
     depth = 0
     while is_list(type_):
         type_, depth = type_.value_type, depth + 1
@@ -91,13 +103,9 @@ def column_of(key: Key, names: Collection[str]) -> str:
 def check_schema(schema: pa.Schema) -> pa.Schema:
     if not isinstance(schema, pa.Schema):
         raise SparkfeatError(f"schema must be a pyarrow.Schema, but is {schema!r}. Make one with pyarrow.schema.")
+    require_columns(schema.names, schema.names, "the schema")
     for field in schema:
-        element, depth = unnest(field.type)
-        if kind_of(element) is None or depth > 2 or schema.names.count(field.name) > 1:
-            raise SparkfeatError(
-                f"The schema cannot have column {field.name!r} as {field.type}. Name each column once, and give it "
-                "text, bytes, a number, a boolean, a date or a timestamp, in at most two levels of lists."
-            )
+        Shape.named(field.name, type_name(field.type))
     return schema
 
 
@@ -123,7 +131,7 @@ def _column(place: Place, rows: int, stored: dict[bool, pa.ListArray], field: pa
         )
 
     def convert(lists: pa.ListArray) -> pa.Array:
-        return _reshaped(lists, True in stored, *unnest(field.type)).cast(field.type)
+        return _reshaped(lists, True in stored, *_unnest(field.type)).cast(field.type)
 
     if not stored:
         column = pa.nulls(rows, field.type)

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparkfeat.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.errors import SparkfeatError, one_of, share, suggest, true_or_false, whole_number
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.layout import X_CAT, X_NUM
 from sparkfeat.outputs import Numbers, Target
 from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS
-from sparkfeat.torch.tables import Dim, Tables
-
-POOLINGS = ("mean", "sum", "max")
+from sparkfeat.torch.tables import Tables
 
 _NUMERIC_DIM = 8
 
@@ -51,7 +50,7 @@ class FeatureEmbedding(nn.Module):
         layout = require_fitted(fitted).layout
         self._names, self._numeric_columns = fitted.categorical_names, len(layout.numeric_names)
         self._sequences = {p.steps.name: p for p in layout.sequences if not isinstance(p.steps.element, Target)}
-        self._pooling = _pooling_by_name(pooling, self._sequences)
+        self._pooling = pooling_by_name(pooling, self._sequences)
         self.register_buffer("fingerprint", torch.tensor(list(bytes.fromhex(fitted.fingerprint))).byte())
         self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), share("id_dropout", id_dropout))
 
@@ -131,11 +130,7 @@ class FeatureEmbedding(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
         if stored is not None and stored.tolist() != self.fingerprint.tolist():
-            raise SparkfeatError(
-                f"The checkpoint was trained with other fitted features (fingerprint {_short(stored)}, not "
-                f"{_short(self.fingerprint)}), so its rows stand for other values. Build the model from the "
-                "features that were saved with it."
-            )
+            raise other_weights(bytes(stored.byte().tolist()).hex(), bytes(self.fingerprint.tolist()).hex())
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -144,15 +139,3 @@ def _pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
     if pooling == "max" and values.shape[1]:
         return values.masked_fill(~mask[..., None], -math.inf).amax(1).masked_fill(counts == 0, 0)
     return values.sum(1) / counts.clamp(min=1) if pooling == "mean" else values.sum(1)
-
-
-def _pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:
-    if not isinstance(pooling, Mapping):
-        return dict.fromkeys(sequences, one_of("pooling", pooling, POOLINGS))
-    for name in pooling.keys() - sequences.keys():
-        raise SparkfeatError(f"pooling names {name!r}, which is no input sequence. {suggest(name, sequences)}")
-    return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), POOLINGS) for name in sequences}
-
-
-def _short(fingerprint: Tensor) -> str:
-    return bytes(fingerprint.byte().tolist()).hex()[:12]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sparkfeat.data.batches import Batches, Options
+from sparkfeat.data.batches import MEMORY_MB, Batches, Options
 from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted import FittedFeatures
@@ -49,7 +49,7 @@ class Loader:
         world_size: int | None = None,
         drop_last: bool = False,
         keep: Iterable[str] = (),
-        memory_mb: int = 512,
+        memory_mb: int = MEMORY_MB,
         threads: int | None = None,
         pin_memory: bool = False,
         device: str | torch.device | None = None,

@@ -1,19 +1,15 @@
 """The embedding tables: how wide each is, and one look-up for all those of a width."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.errors import SparkfeatError, suggest, whole_number
+from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, table_widths
+from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures, id_out_of_range
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
-
-Dim = int | Mapping[str, int] | Callable[[int], int] | None
-
-_INITIAL_DEVIATION = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Tables(nn.Module):
         self.register_buffer("_bounds", torch.tensor(bounds, dtype=torch.int64), persistent=False)
         with torch.no_grad():
             for weight in self.parameters():
-                weight.normal_(std=_INITIAL_DEVIATION)
+                weight.normal_(std=INITIAL_DEVIATION)
             for name, table in self.plan.items():
                 self.weights(name)[: table.reserved] = 0
 
@@ -82,37 +78,14 @@ class Tables(nn.Module):
         return ids + starts
 
 
-def default_width(cardinality: int) -> int:
-    """Twice the fourth root, rounded up to a power of two, and at most 64. Few widths mean few look-ups."""
-    return min(64, 2 ** math.ceil(math.log2(2 * cardinality**0.25)))
-
-
 def _plan(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:
     """The table of each feature. Features that share a vocabulary get the same one."""
-    given = _given_widths(fitted, dim) if isinstance(dim, Mapping) else {}
-    rule = default_width if dim is None or isinstance(dim, Mapping) else dim
+    widths = table_widths(fitted, dim)
     tables: dict[str, Table] = {}
     used: dict[int, int] = {}
     for ids in fitted.layout.embedded:
         if ids.table not in tables:
-            first = fitted.lineage.first_cardinalities[ids.table]
-            width = given[ids.table] if ids.table in given else rule(first) if callable(rule) else rule
-            width = whole_number(f"The dim of {ids.name!r}", width, 1)
+            width = widths[ids.table]
             tables[ids.table] = Table(width, used.get(width, 0), ids.cardinality, ids.reserved)
             used[width] = used.get(width, 0) + ids.cardinality
     return {ids.name: tables[ids.table] for ids in fitted.layout.embedded}
-
-
-def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
-    outputs = fitted.layout.embedded
-    table_of = {**{ids.table: ids.table for ids in outputs}, **{ids.name: ids.table for ids in outputs}}
-    widths: dict[str, int] = {}
-    for name, width in dim.items():
-        if name not in table_of:
-            raise SparkfeatError(f"dim names {name!r}, which has no embedding. {suggest(name, table_of)}")
-        if widths.setdefault(table_of[name], width) != width:
-            raise SparkfeatError(
-                f"Features that share the vocabulary {table_of[name]!r} share a table, but dim gives them "
-                f"the widths {widths[table_of[name]]} and {width}. Give one width."
-            )
-    return widths

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sparkfeat import __version__
-from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra
+from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
 from sparkfeat.paths import local_path
 from sparkfeat.workflow.config import LOADERS, load_config
 
@@ -18,6 +19,8 @@ logger = logging.getLogger("sparkfeat")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if not options.verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         with _messages_on_stderr(options.verbose):
             options.run(options)
@@ -59,6 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", _demo, "run every step on the 2013 New York flights", config=False)
     demo.add_argument("--output", default="runs/flights", metavar="FOLDER", help="default: %(default)s")
     demo.add_argument("--loader", choices=LOADERS, default=LOADERS[0], help="default: %(default)s")
+    federated = command("demo-federated", _federated, "average over the flights' carriers, in TFF", config=False)
+    federated.add_argument("--output", default="runs/federated", metavar="FOLDER", help="default: %(default)s")
+    federated.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
+    series = command("demo-series", _series, "write, fit and read long series in TFRecord", config=False)
+    series.add_argument("--output", default="runs/series", metavar="FOLDER", help="default: %(default)s")
+    series.add_argument("--records", type=int, default=6, help="default: %(default)s")
     return parser
 
 
@@ -100,6 +109,22 @@ def _demo(options: argparse.Namespace) -> None:
     from sparkfeat.workflow.demo import demo
 
     demo(local_path(options.output), options.loader)
+
+
+def _federated(options: argparse.Namespace) -> None:
+    rounds = whole_number("--rounds", options.rounds, 1)
+    require_tff()
+    from sparkfeat.workflow.federated import federated
+
+    federated(local_path(options.output), rounds)
+
+
+def _series(options: argparse.Namespace) -> None:
+    records = whole_number("--records", options.records, 1)
+    require_extra("spark,torch,tf", "pyspark", "torch", "safetensors", "tensorflow")
+    from sparkfeat.workflow.series import series
+
+    series(local_path(options.output), records)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sparkfeat.embeddings import POOLINGS
 from sparkfeat.errors import (
     SparkfeatError,
     finite_number,
@@ -55,8 +56,8 @@ def _dim(what: str, value: Any) -> int | dict[str, int] | None:
 
 def _pooling(what: str, value: Any) -> str | dict[str, str]:
     if isinstance(value, Mapping):
-        return {name: one_of(f"{what}.{name}", one, ("mean", "sum", "max")) for name, one in value.items()}
-    return one_of(what, value, ("mean", "sum", "max"))
+        return {name: one_of(f"{what}.{name}", one, POOLINGS) for name, one in value.items()}
+    return one_of(what, value, POOLINGS)
 
 
 def _option(default: Any, check: Callable[[str, Any], Any]) -> Any:

@@ -10,6 +10,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Y
 from sparkfeat.torch import TabularMLP
 from sparkfeat.workflow.ranks import Ranks
+from sparkfeat.workflow.scores import area_under_curve
 
 
 @torch.no_grad()
@@ -34,12 +35,3 @@ def evaluate(
     else:
         scores["rmse"] = float(np.sqrt(np.mean((fitted.decode_label(predicted) - fitted.decode_label(y)) ** 2)))
     return scores
-
-
-def area_under_curve(scores: np.ndarray, y: np.ndarray) -> float | None:
-    """The chance that a positive row outscores a negative one, a tie counting half. None without both."""
-    negatives, positives = np.sort(scores[y == 0]), np.sort(scores[y == 1])
-    if not len(negatives) or not len(positives):
-        return None
-    twice_beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
-    return float(twice_beaten.mean() / (2 * len(negatives)))

@@ -7,10 +7,14 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import yaml
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from sparkfeat.paths import write_whole
+from sparkfeat.workflow.config import SPLITS, Config, load_config
 from sparkfeat.workflow.session import spark_url
+from sparkfeat.workflow.yaml_file import read_yaml
 
 logger = logging.getLogger("sparkfeat")
 
@@ -18,6 +22,16 @@ _LATE_MINUTES = 15
 _WEATHER = ["temp", "dewp", "humid", "wind_dir", "wind_speed", "wind_gust", "precip", "pressure", "visib"]
 _SCHEDULE = ["tailnum", "carrier", "flight", "origin", "dest", "distance", "month", "day", "time_hour"]
 _SPLITS = {"test": "day % 5 = 0", "validation": "day % 10 = 3", "train": "day % 5 != 0 AND day % 10 != 3"}
+
+
+def flights_config(output: Path, **train: str) -> Config:
+    """Writes the configuration into the output too, so that the other commands can go on from it."""
+    document = read_yaml(Path(__file__).with_name("flights.yaml"))
+    document |= {"output": str(output), "data": {split: str(output / "data" / split) for split in SPLITS}}
+    document["train"] |= train
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    write_whole(output / "flights.yaml", text.encode())
+    return load_config(output / "flights.yaml")
 
 
 def write_flights(spark: SparkSession, paths: dict[str, Path], scratch: Path) -> dict[str, int]:

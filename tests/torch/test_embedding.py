@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sparkfeat as sf
+from sparkfeat.embeddings import default_width
 from sparkfeat.torch import FeatureEmbedding, TabularMLP
-from sparkfeat.torch.tables import default_width
 from tests.helpers import fit
 
 DATA = {"type": list("aab"), "a.b": list("xyz"), "items": list("zzw"), "n": [1.0, 2.0, 3.0]}

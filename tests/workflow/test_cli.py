@@ -9,6 +9,7 @@ import pytest
 import sparkfeat as sf
 from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT, fit, write_parquet
+from tests.tfrecord.records import example, write_records
 
 
 def run(*command, **environment):
@@ -77,3 +78,20 @@ def test_the_demo_learns_to_predict_delays(spark, tmp_path):
     for split in ("train", "validation", "test"):
         days = spark.read.parquet(str(tmp_path / "data" / split)).select("day").distinct().collect()
         assert {row.day % 5 == 0 for row in days} == {split == "test"}
+
+
+def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):
+    rows = zip(*job.data.values(), strict=True)
+    write_records(
+        tmp_path / "train-0", [example({"c": [c.encode()], "n": [float(n)], "l": [int(y)]}) for c, n, y in rows]
+    )
+    job.document["data"] = dict.fromkeys(["train", "test"], pattern := str(tmp_path / "train-*"))
+    assert main(["init", pattern, "--label", "l"]) == 0
+    assert "{kind: categorical, column: c}" in capsys.readouterr().out
+    scores = []
+    for steps in (["fit"], ["prepare"]):
+        assert main([*steps, job.write()]) == main(["train", job.write(), "--restart"]) == 0
+        scores.append(json.loads((job.output / "metrics.json").read_text()))
+    assert [(one["test_rows"], one["test_auc"] > 0.9) for one in scores] == [(203, True)] * 2
+    assert main(["train", job.write(loader="petastorm"), "--restart"]) == 1
+    assert "Petastorm reads only Parquet" in capsys.readouterr().err

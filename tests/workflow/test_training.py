@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from sparkfeat.torch import load_run
 from sparkfeat.workflow.cli import main
-from sparkfeat.workflow.evaluation import area_under_curve
+from sparkfeat.workflow.scores import area_under_curve
 from tests.helpers import ROOT, torchrun, write_parquet
 
 

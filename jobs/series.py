@@ -1,0 +1,8 @@
+"""python jobs/series.py [--output FOLDER]"""
+
+import sys
+
+from sparkfeat.workflow.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["demo-series", *sys.argv[1:]]))

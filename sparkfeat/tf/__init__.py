@@ -1,0 +1,12 @@
+"""tf.data datasets, a Keras layer and TensorFlow Federated clients, from the same fitted features."""
+
+from sparkfeat.errors import require_extra
+
+require_extra("tf", "tensorflow")
+
+from sparkfeat.tf.clients import make_client_data
+from sparkfeat.tf.datasets import make_dataset, nest
+from sparkfeat.tf.layer import feature_layer
+from sparkfeat.tf.records import read_tfrecord
+
+__all__ = ["feature_layer", "make_client_data", "make_dataset", "nest", "read_tfrecord"]

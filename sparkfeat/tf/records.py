@@ -1,0 +1,60 @@
+"""TFRecord files as a tf.data.Dataset, with the parse spec worked out."""
+
+import functools
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.paths import PathLike, local_path
+from sparkfeat.tf.datasets import plain
+from sparkfeat.tfrecord.catalog import File, open_catalog
+from sparkfeat.tfrecord.decoding import Key
+from sparkfeat.tfrecord.reading import among, select
+from sparkfeat.tfrecord.shapes import Shape
+
+_DTYPES = {"bytes": tf.string, "float": tf.float32, "int64": tf.int64, "null": tf.string}
+
+
+def read_tfrecord(path: PathLike, *, columns: Sequence[str] | None = None) -> tf.data.Dataset:
+    """An OrderedDict of tensors for each record, in TensorFlow ops only.
+
+    A feature with one value in every record is a scalar. Any other context feature is [values], and so is a flat
+    list that sparkfeat wrote as steps. A feature list is ragged [steps, values]. What is absent is empty.
+    """
+    root = local_path(path)
+    catalog = open_catalog(root, among(columns))
+    keys = catalog.columns
+    chosen = {name: keys[name] for name in select(catalog.schema(), columns, root).names}
+    if not chosen:
+        raise SparkfeatError(f"{root} holds no feature, so there is nothing to parse. Check the path.")
+    specs: dict[bool, dict[str, Any]] = {False: {}, True: {}}
+    for key in chosen.values():
+        specs[key.has_steps][key.name] = _spec(key, catalog.shapes[key])
+
+    def parse(record: tf.Tensor) -> OrderedDict[str, Any]:
+        if specs[True]:
+            parsed = tf.io.parse_single_sequence_example(record, specs[False], specs[True])
+        else:
+            parsed = [tf.io.parse_single_example(record, specs[False])]
+        return OrderedDict((name, parsed[key.has_steps][key.name]) for name, key in chosen.items())
+
+    runs = itertools.groupby(catalog.files, lambda file: file.compression)
+    records = functools.reduce(tf.data.Dataset.concatenate, (_records(list(files)) for _, files in runs))
+    return records.apply(tf.data.experimental.assert_cardinality(catalog.rows)).map(plain(parse))
+
+
+def _spec(key: Key, shape: Shape) -> Any:
+    dtype = _DTYPES[shape.kind]
+    if key.has_steps and shape.depth == 1:
+        return tf.io.FixedLenSequenceFeature((), dtype, allow_missing=True)
+    if shape.depth or shape.has_gaps:
+        return tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
+    return tf.io.FixedLenFeature((), dtype)
+
+
+def _records(files: Sequence[File]) -> tf.data.Dataset:
+    return tf.data.TFRecordDataset([str(file.path) for file in files], (files[0].compression or "").upper())

@@ -1,0 +1,164 @@
+import gzip
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import sparkfeat as sf
+from sparkfeat.tfrecord import iter_batches, read_table, write_table
+from tests.helpers import fit
+from tests.tfrecord.records import entry, example, feature, field, framed, write_records
+
+
+@pytest.fixture(params=[1, 100], ids=["few", "many"])
+def read(request, tmp_path):
+    """Reads some records, alone and among so many copies that they are decoded in step."""
+
+    def read(records, **options):
+        path = write_records(tmp_path / "a", records * request.param)
+        table = read_table(path, **options)
+        table.validate(full=True)
+        assert table.to_pylist() == table[: len(records)].to_pylist() * request.param
+        assert pa.Table.from_batches(iter_batches(path, **options)).equals(table)
+        return table[: len(records)]
+
+    return read
+
+
+def test_types_follow_from_the_records(read):
+    table = read(
+        [
+            example({"n": [1], "text": [b"a"], "raw": [b"\xff"], "some": [0.5]}, {"steps": [[1, 2], [], None]}),
+            example({"some": [1.5, 2.5], "text": ["вес".encode()], "none": None}),
+        ]
+    )
+    assert table.to_pydict() == {
+        "n": [1, None],
+        "none": [None, None],
+        "raw": [b"\xff", None],
+        "some": [[0.5], [1.5, 2.5]],
+        "text": ["a", "вес"],
+        "steps": [[[1, 2], [], None], None],
+    }
+    assert table.column_names == ["n", "none", "raw", "some", "text", "steps"]
+
+
+def test_missing_empty_and_single_stay_three_things(read, tmp_path):
+    table = read([example(), example({"a": []}), example({"a": [7]})])
+    write_table(table, tmp_path / "b")
+    (tmp_path / "_b.schema.json").unlink()
+    assert table["a"].to_pylist() == read_table(tmp_path / "b")["a"].to_pylist() == [None, [], [7]]
+
+
+def test_numbers_need_not_be_packed(read):
+    values = {"i": [-1, 0, 300, 2**63 - 1], "f": [0.5, -2.0]}
+    assert read([example(values, packed=False), example(values)]).to_pylist() == [values, values]
+
+
+def test_what_protocol_buffers_allow_is_read(read):
+    joined = example({"a": [1], "b": [2]}) + example({"a": [3]})
+    value_first = field(1, field(1, field(2, feature([4])) + field(1, b"a")) + field(1, field(1, b"b")))
+    assert read([joined, value_first, b""]).to_pydict() == {"a": [3, 4, None], "b": [2, None, None]}
+    assert read([field(1, entry("a", feature([1]) + feature([2])))])["a"].to_pylist() == [[1, 2]]
+
+
+def test_a_name_can_be_a_context_feature_and_a_feature_list(read, tmp_path):
+    table = read([example({"a": [1]}, {"a": [[2]]})])
+    assert table.to_pylist() == [{"a": 1, "feature_lists.a": [[2]]}]
+    assert read([example({"a": [1]}, {"a": [[2]]})], columns=["feature_lists.a"]).num_columns == 1
+    write_table(table, tmp_path / "b")
+    assert (tmp_path / "b").read_bytes() == framed([example({"a": [1]}, {"a": [[2]]})])
+
+
+def test_a_schema_overrides_the_types(read):
+    schema = pa.schema({"a": pa.list_(pa.int32()), "b": pa.float64(), "s": pa.list_(pa.int8()), "absent": pa.string()})
+    table = read([example({"a": [1], "b": [2]}, {"s": [[1], [2, 3]]}), example({"b": []})], schema=schema)
+    assert table.schema == schema
+    assert table.to_pydict() == {"a": [[1], None], "b": [2, None], "s": [[1, 2, 3], None], "absent": [None, None]}
+
+
+@pytest.mark.parametrize(
+    ("values", "type_"),
+    [
+        ([1, 2], pa.int64()),
+        ([300], pa.int8()),
+        ([2], pa.bool_()),
+        ([2**24 + 1], pa.float32()),
+        ([1.5], pa.int64()),
+        ([b"\xff"], pa.string()),
+        ([1, 2, 3], pa.list_(pa.int64(), 2)),
+    ],
+)
+def test_a_schema_that_would_lose_something_is_refused(read, values, type_):
+    with pytest.raises(sf.SparkfeatError, match=r"record 1 .*feature 'a' holds \[.+\], which is no"):
+        read([example(), example({"a": values}), example()], schema=pa.schema({"a": type_}))
+
+
+def test_a_late_feature_is_never_dropped_in_silence(tmp_path):
+    path = write_records(tmp_path / "a", [example({"a": [b"x" * 1000]})] * 5000 + [example({"late": [1]})])
+    batches = list(iter_batches(path))
+    assert len(batches) > 1
+    assert pa.Table.from_batches(batches)["late"].to_pylist() == [None] * 5000 + [1]
+    with pytest.warns(sf.SparkfeatWarning, match="also has 'late'"):
+        read_table(path, schema=pa.schema({"a": pa.string()}))
+    assert read_table(path, columns=["a"]).column_names == ["a"]
+    with pytest.raises(sf.SparkfeatError, match="Did you mean 'late'"):
+        read_table(path, columns=["lat"])
+
+
+def test_a_feature_of_two_kinds_is_refused_unless_it_is_left_out(read, tmp_path):
+    records = [example({"a": [1], "b": [1]}), example({"a": [0.5], "b": [2]})]
+    with pytest.raises(sf.SparkfeatError, match="record 1 .*'a' holds float values here, but int64"):
+        read(records)
+    assert read(records, columns=["b"])["b"].to_pylist() == [1, 2]
+    for name, record in zip("xy", records, strict=True):
+        write_records(tmp_path / "two" / name, [record])
+    with pytest.raises(sf.SparkfeatError, match="two/y, record 0 .*'a' holds float"):
+        read_table(tmp_path / "two")
+
+
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, zlib.compress, lambda b: gzip.compress(b[:9]) + gzip.compress(b[9:])]
+)
+def test_compression_is_found_without_a_suffix(tmp_path, compress):
+    (tmp_path / "a").write_bytes(compress(framed([example({"a": [1]}), example({"a": [2]})])))
+    assert read_table(tmp_path / "a")["a"].to_pylist() == [1, 2]
+
+
+def test_a_plain_file_that_begins_as_zlib_does_is_plain(tmp_path):
+    record = next(one for size in range(340, 376) if len(one := example({"a": [b"x" * size]})) == 0x0178)
+    assert read_table(write_records(tmp_path / "a", [record])).num_rows == 1
+
+
+def test_a_folder_and_a_pattern_are_read_in_order(tmp_path):
+    for name, values in {"train-1": [2, 3], "train-0": [1], "test-0": [9]}.items():
+        write_records(tmp_path / name, [example({"a": values})])
+    (tmp_path / "train-2").touch()
+    (tmp_path / "_SUCCESS").write_text("done")
+    assert read_table(tmp_path / "train-*")["a"].to_pylist() == [[1], [2, 3]]
+    assert read_table(tmp_path)["a"].to_pylist() == [[9], [1], [2, 3]]
+    with pytest.raises(sf.SparkfeatError, match="nothing at"):
+        read_table(tmp_path / "valid-*")
+
+
+@pytest.mark.parametrize("length", [3, 10_000])
+def test_a_series_is_one_sequence_however_it_is_stored(tmp_path, length):
+    values = np.arange(length, dtype=float).tolist()
+    forms = [
+        example({"s": values}),
+        example(steps={"s": [values]}),
+        example(steps={"s": [[value] for value in values]}),
+        example(steps={"s": [[value] for value in values]}, packed=False),
+        example(steps={"s": [[value] for value in values[:-2]] + [values[-2:]]}),
+    ]
+    for record in forms:
+        table = read_table(write_records(tmp_path / "a", [record]))
+        assert fit([sf.Sequence(sf.Numeric("s", scale="none"))], table).encode(table)["s"].tolist() == [values]
+
+
+def test_many_rare_features_come_in_smaller_batches(tmp_path):
+    path = write_records(tmp_path / "a", [example({f"f{n % 1000}": [n]}) for n in range(9000)])
+    batches = list(iter_batches(path))
+    assert len(batches) == 2
+    assert pa.Table.from_batches(batches)["f999"].drop_null().to_pylist() == list(range(999, 9000, 1000))
