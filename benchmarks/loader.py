@@ -1,8 +1,6 @@
 """One shuffled epoch in batches of 1,024: Loader beside Petastorm, and beside decoding the Parquet alone."""
 
 import argparse
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +14,7 @@ import torch
 
 from benchmarks.ads import STRINGS
 from benchmarks.prepared import Ads, prepared_ads
+from benchmarks.timing import median_seconds
 from sparkfeat.petastorm import make_batch_reader, make_transform_spec
 from sparkfeat.torch import Loader
 
@@ -82,14 +81,7 @@ def compare(epochs: dict[str, Epoch], rows: int, repeats: int) -> None:
     # The first pass warms each one up, and shows that all give the same rows.
     sums = {name: _checksum(epoch()) for name, epoch in epochs.items()}
     assert len({found for found in sums.values() if any(found)}) == 1, sums
-    seconds: dict[str, list[float]] = {name: [] for name in epochs}
-    for _ in range(repeats):
-        for name, epoch in epochs.items():
-            started = time.perf_counter()
-            for _ in epoch():
-                pass
-            seconds[name].append(time.perf_counter() - started)
-    rates = {name: rows / statistics.median(times) for name, times in seconds.items()}
+    rates = {name: rows / seconds for name, seconds in median_seconds(epochs, repeats).items()}
     for name, rate in rates.items():
         print(f"  {name:45} {rate:12,.0f} rows/s   Loader is {rates['sparkfeat Loader'] / rate:5.2f}x", flush=True)
 

@@ -1,5 +1,6 @@
 """What a release stored keeps opening. The files in golden/ are never rewritten: a new format adds a folder."""
 
+import datetime
 import json
 import shutil
 
@@ -9,14 +10,21 @@ import pytest
 from pyspark.ml import Pipeline, PipelineModel
 
 import sparkfeat as sf
+from sparkfeat.tfrecord import read_table
 from sparkfeat.torch import Loader, load_run
 from sparkfeat.workflow.cli import main
 from tests.helpers import GOLDEN, joined
 
-V1 = GOLDEN / "v1"  # Written with Spark 3.5.0 and pyarrow 14.0.1.
+V1 = GOLDEN / "v1"  # Its Parquet and pipelines were written with Spark 3.5.0 and pyarrow 14.0.1.
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 RAW = pq.read_table(V1 / "raw.parquet")
 WORD_IDS = [3, 3, 4, 1, 5, 7]
+
+
+def test_tfrecord_with_its_schema():
+    expected = {"flag": [True, None], "day": [datetime.date(2024, 7, 1), None], "steps": [[1, 2], []]}
+    assert read_table(V1 / "records" / "a.tfrecord").to_pydict() == expected
+    assert read_table(V1 / "records" / "folder").to_pydict() == expected
 
 
 def test_fitted_features():

@@ -82,8 +82,10 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
 
     def make_inputs(self) -> OrderedDict[str, Any]:
         """A `keras.Input` for each entry of `x`."""
-        entries = self._planned["entries"].items()
-        return OrderedDict((name, keras.Input(tuple(shape), dtype=dtype)) for name, (shape, dtype) in entries)
+        return OrderedDict(
+            (name, keras.Input(tuple(shape), dtype=dtype, name=None if "/" in name else name))  # Keras refuses a slash.
+            for name, (shape, dtype) in self._planned["entries"].items()
+        )
 
     def table(self, name: str) -> Any:
         """The weights of one feature, [cardinality, width]."""

@@ -12,8 +12,8 @@ from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
 from sparkfeat.listing import TFRECORD_SCHEMA, is_unfinished, match_files, unfinished
-from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode, mixed_kinds
-from sparkfeat.tfrecord.frames import Place, find_compression, read_chunks
+from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
+from sparkfeat.tfrecord.frames import Place, find_compression
 from sparkfeat.tfrecord.shapes import Shape, column_names
 from sparkfeat.types import type_name
 
@@ -146,11 +146,10 @@ def stamp(path: Path) -> tuple[int, int]:
 def scan(path: Path, is_wanted: Wanted = lambda key: True) -> Catalog:
     """Reads a whole file, so that it misses no feature."""
     catalog, blocks = Catalog(), []
-    for chunk in read_chunks(Place(path)):
-        for decoded in decode(chunk, is_wanted):
-            catalog.see(decoded)
-            place, size = decoded.chunk.place, sum(lists.nbytes for lists in decoded.features.values())
-            blocks.append(Block(place.record, place.offset, len(decoded.chunk), size))
+    for decoded in decode_file(path, is_wanted):
+        catalog.see(decoded)
+        place, size = decoded.chunk.place, sum(lists.nbytes for lists in decoded.features.values())
+        blocks.append(Block(place.record, place.offset, len(decoded.chunk), size))
     catalog.files = [File.of(path, blocks)]
     return catalog
 

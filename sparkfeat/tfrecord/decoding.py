@@ -8,14 +8,18 @@ Feature          1: BytesList, 2: FloatList or 3: Int64List
 each list        1: values
 """
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.tfrecord import wire
-from sparkfeat.tfrecord.frames import Chunk
+from sparkfeat.tfrecord.frames import Chunk, Place, read_chunks
 from sparkfeat.tfrecord.wire import FIRST, SECOND, THIRD, Spans, Unreadable
 
 MAX_FEATURES = 10_000
@@ -23,6 +27,9 @@ TOO_MANY_FEATURES = f"there are over {MAX_FEATURES:,} features, which is the lim
 KINDS = {FIRST: "bytes", SECOND: "float", THIRD: "int64"}
 
 _MAX_CELLS = 1 << 23  # Rows times features in one result. Rare features take room in every row.
+_THREADS = 2  # More would only wait for the interpreter's lock.
+_THREAD_RECORDS = 100
+_THREAD_CHUNK_BYTES = 8 << 20
 _LONG_SERIES_BYTES = 1 << 16
 
 
@@ -38,6 +45,21 @@ class Decoded(NamedTuple):
     chunk: Chunk
     features: dict[Key, pa.ListArray]  # list<T> or list<list<T>>, with null for what is absent or has no kind.
     skipped: list[Key]
+
+
+def decode_file(path: Path, is_wanted: Wanted) -> Iterator[Decoded]:
+    """In order, while threads decode the next chunks."""
+    with ThreadPoolExecutor(_THREADS, "sparkfeat-tfrecord") as pool:
+        started: deque[Iterator[Decoded]] = deque()
+        for chunk in read_chunks(Place(path), _THREAD_CHUNK_BYTES):
+            results = decode(chunk, is_wanted)
+            is_shared = len(chunk) > _THREAD_RECORDS  # Long records gain less than their extra buffers cost.
+            # A chunk's later results wait, because together they can be large.
+            started.append(itertools.chain(pool.map(next, [results] * is_shared), results))
+            while len(started) > _THREADS * is_shared:
+                yield from started.popleft()
+        for results in started:
+            yield from results
 
 
 def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
@@ -60,32 +82,42 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
 
 def _entries(data: np.ndarray, maps: Spans) -> Iterator[tuple[str, Spans]]:
     """Each name, with its value in each row that has it."""
-    _, entries = wire.split(data, maps, FIRST)
-    if not len(entries):
-        return
-    tags, fields = wire.split(data, entries.numbered(), FIRST, SECOND)
-    names, values = (_one_each(entries, fields, tags, tag) for tag in (FIRST, SECOND))
+    found: dict[bytes, list[Spans]] = {}
+    mixed = []
+    for _, entries in wire.rounds(data, maps, FIRST):
+        # Most writers give the features in one order, and then a round has one name, which saves a sort.
+        head = data[entries.starts[0] : entries.ends[0]][:129].tobytes()
+        head = head[: 2 + head[1]] if len(head) > 1 and head[0] == FIRST and head[1] < 0x80 else b""
+        if head and (values := wire.last_fields(data, entries, head, SECOND)):
+            found.setdefault(head[2:], []).append(values)
+        else:
+            mixed.append(entries)
+    for name, values in _by_name(data, wire.merged(mixed)) if mixed else ():
+        found.setdefault(name, []).append(values)
+    for name, parts in found.items():
+        values = wire.merged(parts)
+        is_last = np.append(values.owners[1:] != values.owners[:-1], True)  # A later entry replaces an earlier one.
+        try:
+            yield name.decode(), values if is_last.all() else values[is_last]
+        except UnicodeDecodeError:
+            raise Unreadable(values.starts[0]) from None
+
+
+def _by_name(data: np.ndarray, entries: Spans) -> Iterator[tuple[bytes, Spans]]:
+    fields = list(wire.rounds(data, entries.numbered(), FIRST, SECOND))
+    names, values = (_one_each(entries, fields, tag) for tag in (FIRST, SECOND))
     coded = wire.gather(data, names).dictionary_encode()
     codes = coded.indices.to_numpy()
     if len(coded.dictionary) > MAX_FEATURES:
         entries.refuse(codes == MAX_FEATURES, TOO_MANY_FEATURES)
-    order = np.argsort(codes.astype(np.int16), kind="stable")
-    for name, chosen in zip(coded.dictionary.to_pylist(), np.split(order, np.bincount(codes).cumsum()), strict=False):
-        found = values[chosen]
-        is_last = np.append(found.owners[1:] != found.owners[:-1], True)  # A later entry replaces an earlier one.
-        try:
-            yield name.decode(), found if is_last.all() else found[is_last]
-        except UnicodeDecodeError:
-            raise Unreadable(found.starts[0]) from None
+    groups = np.split(np.argsort(codes.astype(np.int16), kind="stable"), np.bincount(codes).cumsum()[:-1])
+    return zip(coded.dictionary.to_pylist(), (values[chosen] for chosen in groups), strict=True)
 
 
-def _one_each(entries: Spans, fields: Spans, tags: np.ndarray, tag: int) -> Spans:
+def _one_each(entries: Spans, rounds: list[tuple[np.ndarray, Spans]], tag: int) -> Spans:
     """Each entry's field of this tag. A writer may leave out one that is empty."""
-    usual = slice(int(tag == SECOND), None, 2)
-    if len(fields) == 2 * len(entries) and (tags[usual] == tag).all() and (tags == tag).sum() == len(entries):
-        found = fields[usual]
-    else:
-        found = fields[tags == tag]
+    parts = [fields if is_it.all() else fields[is_it] for tags, fields in rounds if (is_it := tags == tag).any()]
+    found = wire.merged(parts or [entries[:0]])
     found[1:].refuse(found.owners[1:] == found.owners[:-1])
     if len(found) == len(entries):
         return Spans(entries.owners, found.starts, found.ends)

@@ -21,6 +21,8 @@ CHUNK_BYTES = 4 << 20
 _HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _FRAME_BYTES = _HEADER.size + 4
+_MASK = 0xA282EAD8  # A stored checksum is the CRC-32C, rotated, plus this.
+_RESET = 0x9BE09BAB  # Any bytes, followed by their CRC-32C xor this, have the CRC-32C of no bytes.
 _RESTORE = "Restore the file, or write the data again."
 
 
@@ -110,19 +112,29 @@ def _whole_records(place: Place, data: np.ndarray, most: int | None) -> Chunk:
         at += read_length(view, at)[0] + _FRAME_BYTES
     bounds = np.array(heads if at > len(data) else [*heads, at], np.int64)[: None if most is None else most + 1]
     starts, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4
-
-    crc32c = _crc32c()
-    lengths, codes = np.unique(ends - starts, return_inverse=True)
-    of_lengths = np.array([crc32c(_LENGTH.pack(length)) for length in lengths.tolist()], np.int64)[codes]
-    source = data.tobytes() if len(starts) > len(data) >> 10 else data  # Small slices of bytes are quicker.
-    of_records = [crc32c(source[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-    words: np.ndarray = np.ndarray((max(len(data) - 3, 0),), "<u4", data, strides=(1,))
-    bad_length = _masked(of_lengths) != words[starts - 4]
-    if len(bad := np.flatnonzero(bad_length | (_masked(np.array(of_records, np.int64)) != words[ends]))):
-        if bad_length[bad[0]]:
-            raise _bad_length(place, int(bad[0]))
-        raise place.error(int(bad[0]), f"its content does not match its checksum. {_RESTORE}")
+    if len(starts):
+        _verify(place, data[: bounds[-1]], starts, ends)
     return Chunk(place, data, starts, ends)
+
+
+def _verify(place: Place, data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+    """Checks every checksum in one call, by overwriting each so that, if it is right, it resets the CRC.
+
+    A CRC never forgets a difference, so one that is wrong shows at the end. Only then is each looked at alone.
+    """
+    words: np.ndarray = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
+    places = np.append(starts - 4, ends)
+    stored = words[places]
+    rotated = stored - np.uint32(_MASK)
+    words[places] = (rotated >> 17 | rotated << 15) ^ np.uint32(_RESET)
+    if not _crc32c()(data):
+        return
+    words[places] = stored
+    for later, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        if _length(data[start - _HEADER.size : start].tobytes()) is None:
+            raise _bad_length(place, later)
+        if _checksum(data[start:end].tobytes()) != data[end : end + 4].tobytes():
+            raise place.error(later, f"its content does not match its checksum. {_RESTORE}")
 
 
 def _needed(place: Place, rest: np.ndarray) -> int:
@@ -147,7 +159,8 @@ def _length(header: bytes) -> int | None:
 
 
 def _checksum(content: bytes) -> bytes:
-    return _masked(_crc32c()(content)).to_bytes(4, "little")
+    crc = _crc32c()(content)
+    return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 @functools.cache
@@ -155,10 +168,6 @@ def _crc32c() -> Callable[[Any], int]:
     """It is imported late, so that `sparkfeat.spark` needs the extra only for TFRecord."""
     require_extra("tfrecord", "google_crc32c")
     return importlib.import_module("google_crc32c").value
-
-
-def _masked(crc: Any) -> Any:
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _buffer(size: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
 from sparkfeat.paths import PathLike, local_path
 from sparkfeat.tfrecord.catalog import Block, Catalog, File, find_files, open_catalog, stamp
-from sparkfeat.tfrecord.decoding import Decoded, Key, Wanted, decode
+from sparkfeat.tfrecord.decoding import Key, Wanted, decode, decode_file
 from sparkfeat.tfrecord.frames import CHUNK_BYTES, Place, read_chunks
 from sparkfeat.tfrecord.shapes import STEPS_PREFIX, check_schema, column_of, to_batch
 
@@ -28,7 +28,7 @@ def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequ
     for file, saved in find_files(root).items():
         if saved:
             catalog.include(saved)
-        for decoded in _decode(Place(file), among(columns)):
+        for decoded in decode_file(file, among(columns)):
             if not saved:
                 catalog.see(decoded)
             parts.append((decoded.chunk.place, len(decoded.chunk), decoded.features))
@@ -56,8 +56,9 @@ def read_block(file: File, block: Block, schema: pa.Schema, chunk_bytes: int = C
     if stamp(file.path) != file.stamp:
         raise SparkfeatError(f"{file.path} has changed since it was listed. Restore it, or start again.")
     place = Place(file.path, block.record, block.offset)
-    for decoded in _decode(place, _in_schema(schema), min(chunk_bytes, CHUNK_BYTES), block.rows):
-        yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
+    for chunk in read_chunks(place, min(chunk_bytes, CHUNK_BYTES), block.rows):
+        for decoded in decode(chunk, _in_schema(schema)):
+            yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
 
 
 def select(schema: pa.Schema, columns: Sequence[str] | None, root: Path) -> pa.Schema:
@@ -84,18 +85,11 @@ def warn_of_left_out(keys: Iterable[Key], schema: pa.Schema, where: Path) -> Non
 def _stream(paths: Sequence[Path], schema: pa.Schema, warns: bool) -> Iterator[pa.RecordBatch]:
     told: set[Key] = set()
     for path in paths:
-        for decoded in _decode(Place(path), _in_schema(schema)):
+        for decoded in decode_file(path, _in_schema(schema)):
             if warns:
                 warn_of_left_out(set(decoded.skipped) - told, schema, path)
                 told.update(decoded.skipped)
             yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
-
-
-def _decode(
-    place: Place, is_wanted: Wanted, chunk_bytes: int = CHUNK_BYTES, records: int | None = None
-) -> Iterator[Decoded]:
-    for chunk in read_chunks(place, chunk_bytes, records):
-        yield from decode(chunk, is_wanted)
 
 
 def _in_schema(schema: pa.Schema) -> Wanted:

@@ -4,7 +4,7 @@ The protobuf runtime builds a Python object for each value, which is several tim
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,24 +54,47 @@ class Spans:
 
 def split(data: np.ndarray, messages: Spans, *allowed: int) -> tuple[np.ndarray, Spans]:
     """The tag and the content of every field of the messages, in order."""
-    rounds: list[tuple[np.ndarray, ...]] = []
-    left, count, in_step = messages, 0, True
+    found = list(rounds(data, messages, *allowed))
+    if len(found) <= 1:
+        return found[0] if found else (np.empty(0, np.uint8), messages[:0])
+    tags, parts = zip(*found, strict=True)
+    order = np.argsort(np.concatenate([part.starts for part in parts]), kind="stable")
+    return np.concatenate(tags)[order], _end_to_end(parts)[order]
+
+
+def rounds(data: np.ndarray, messages: Spans, *allowed: int) -> Iterator[tuple[np.ndarray, Spans]]:
+    """As `split`, but each message's first field, then each one's second, and so on. The last may give the rest."""
+    left, count = messages, 0
     more = left.starts < left.ends
     while len(left := left if more.all() else left[more]):
-        in_step = len(left) >= _LOCKSTEP  # Each round reads one field of every message that has one more.
+        in_step = len(left) >= _LOCKSTEP
         heads = left if in_step else _walk(data, left)
         tags, starts, ends = _read_heads(data, heads.starts)
         heads.refuse((ends > heads.ends) | ~_is_among(tags, allowed))
-        rounds.append((tags, heads.owners, starts, ends))
         if (count := count + len(tags)) > MAX_PARTS:
             raise Unreadable(heads.starts[0], TOO_MANY)
-        if not in_step:
-            break
-        left, more = Spans(left.owners, ends, left.ends), ends < left.ends
-    if not rounds:
-        return np.empty(0, np.uint8), left
-    tags, *spans = _in_order(rounds, is_even=in_step and count == len(rounds) * len(rounds[0][0]))
-    return tags, Spans(*spans)
+        yield tags, Spans(heads.owners, starts, ends)
+        left, more = Spans(heads.owners, ends, heads.ends), (ends < heads.ends) & in_step
+
+
+def merged(parts: Sequence[Spans]) -> Spans:
+    if len(parts) == 1:
+        return parts[0]
+    whole = _end_to_end(parts)
+    return whole[np.argsort(whole.starts, kind="stable")]
+
+
+def last_fields(data: np.ndarray, messages: Spans, before: bytes, tag: int) -> Spans | None:
+    """If every message is the bytes `before` and then one field of this tag, the contents of those fields."""
+    if (messages.ends - messages.starts).min() < len(before) + 2:
+        return None
+    size = min(8, 1 << len(before).bit_length() - 1)
+    words: np.ndarray = np.ndarray((len(data) - size + 1,), f"<u{size}", data, strides=(1,))
+    for at in {*range(0, len(before) - size, size), len(before) - size}:
+        if (words[messages.starts + at] != np.frombuffer(before, words.dtype, 1, at)).any():
+            return None
+    tags, starts, ends = _read_heads(data, messages.starts + len(before))
+    return Spans(messages.owners, starts, ends) if (tags == tag).all() and (ends == messages.ends).all() else None
 
 
 def gather(data: np.ndarray, spans: Spans) -> pa.BinaryArray:
@@ -86,7 +109,14 @@ def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
     """The values of all the spans, and how many each has."""
     sizes = spans.ends - spans.starts
     spans.refuse(sizes & 3 != 0)
-    content = gather(data, spans).buffers()[2]
+    if len(spans) == 1 and sizes[0] > max(len(data) // 2, 1 << 16):
+        # A long series stays in the buffer. To be aligned, it moves back over its own tag and length.
+        start, end = int(spans.starts[0]), int(spans.ends[0])
+        if shift := (data.ctypes.data + start) % 4:
+            data[start - shift : end - shift] = data[start:end]
+        content = pa.py_buffer(data[start - shift : end - shift])
+    else:
+        content = gather(data, spans).buffers()[2]
     return pa.Array.from_buffers(pa.float32(), int(sizes.sum()) >> 2, [None, content]), sizes >> 2
 
 
@@ -135,6 +165,10 @@ def varints(numbers: np.ndarray) -> pa.LargeBinaryArray:
 def binary(offsets: np.ndarray, content: np.ndarray | pa.Buffer) -> pa.LargeBinaryArray:
     buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def _end_to_end(parts: Sequence[Spans]) -> Spans:
+    return Spans(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("owners", "starts", "ends")))
 
 
 def _is_among(tags: np.ndarray, allowed: tuple[int, ...]) -> np.ndarray:
@@ -201,14 +235,3 @@ def _read_varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
         if digit < 0x80:
             return value & (1 << 64) - 1, at + place + 1
     raise Unreadable(at)
-
-
-def _in_order(rounds: list[tuple[np.ndarray, ...]], is_even: bool) -> Sequence[np.ndarray]:
-    """`is_even` says that every round read the same messages."""
-    if len(rounds) == 1:
-        return rounds[0]
-    columns = list(zip(*rounds, strict=True))
-    if is_even:
-        return [np.stack(parts, axis=1).ravel() for parts in columns]
-    order = np.argsort(np.concatenate(columns[2]), kind="stable")
-    return [np.concatenate(parts)[order] for parts in columns]

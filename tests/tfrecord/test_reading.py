@@ -63,6 +63,13 @@ def test_what_protocol_buffers_allow_is_read(read):
     assert read([field(1, entry("a", feature([1]) + feature([2])))])["a"].to_pylist() == [[1, 2]]
 
 
+def test_each_record_may_have_its_own_order_of_features(read):
+    names = ["", "a", "b", "feature_1", "feature_2", "n" * 200]
+    rows = [{name: [n] for name in order} for n, order in enumerate([names, names[::-1], names[:3] + names[:2:-1]])]
+    assert read(list(map(example, rows))).to_pydict() == {name: [0, 1, 2] for name in names}
+    assert read([example(rows[0]), example(rows[2])]).to_pydict() == {name: [0, 2] for name in names}
+
+
 def test_a_name_can_be_a_context_feature_and_a_feature_list(read, tmp_path):
     table = read([example({"a": [1]}, {"a": [[2]]})])
     assert table.to_pylist() == [{"a": 1, "feature_lists.a": [[2]]}]
@@ -96,7 +103,7 @@ def test_a_schema_that_would_lose_something_is_refused(read, values, type_):
 
 
 def test_a_late_feature_is_never_dropped_in_silence(tmp_path):
-    path = write_records(tmp_path / "a", [example({"a": [b"x" * 1000]})] * 5000 + [example({"late": [1]})])
+    path = write_records(tmp_path / "a", [example({"a": [b"x" * 6000]})] * 5000 + [example({"late": [1]})])
     batches = list(iter_batches(path))
     assert len(batches) > 1
     assert pa.Table.from_batches(batches)["late"].to_pylist() == [None] * 5000 + [1]
@@ -155,6 +162,16 @@ def test_a_series_is_one_sequence_however_it_is_stored(tmp_path, length):
     for record in forms:
         table = read_table(write_records(tmp_path / "a", [record]))
         assert fit([sf.Sequence(sf.Numeric("s", scale="none"))], table).encode(table)["s"].tolist() == [values]
+
+
+@pytest.mark.parametrize("name", ["a", "ab", "abc", "abcd"])
+def test_a_long_series_is_aligned_wherever_it_lies(tmp_path, name):
+    values = np.arange(20_000, dtype=np.float32)
+    path = write_records(tmp_path / "a", [example({"x": [1], name: values.tolist(), "y": [2]})])
+    table = read_table(path)
+    found = table[name].chunk(0).flatten().to_numpy()
+    assert (found.flags.aligned, table["x"].to_pylist(), table["y"].to_pylist()) == (True, [1], [2])
+    np.testing.assert_array_equal(found, values)
 
 
 def test_many_rare_features_come_in_smaller_batches(tmp_path):
