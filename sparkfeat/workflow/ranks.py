@@ -1,6 +1,7 @@
 """The processes of one training run: one alone, or those that torchrun started."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported once a group exists, as DDP would, it holds that group for good.
 
 from sparkfeat.errors import SparkfeatError
 
@@ -43,6 +45,8 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(0, 1, device)
     finally:
         if starts_group:
+            # Gloo's threads end only with the last reference to the group. One that is left can abort the exit.
+            gc.collect()
             dist.destroy_process_group()
 
 

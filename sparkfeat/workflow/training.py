@@ -27,15 +27,7 @@ _NETWORK_OPTIONS = ("hidden", "dropout", "dim", "sparse", "numeric", "pooling", 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
     """Trains, or goes on from the checkpoint, then writes the best epoch's model. `facts` join the metrics."""
     with join_ranks(config.train.device) as ranks:
-        run = _Run(config, ranks)
-        if not restart:
-            run.resume()
-        elif ranks.leads:
-            run.checkpoint.discard()
-        while not run.is_done:
-            run.train_epoch()
-            run.end_epoch()
-        run.finish(facts or {})
+        _Run(config, ranks).run(restart, facts or {})  # No reference to it may outlive the process group.
 
 
 class _Run:
@@ -54,6 +46,16 @@ class _Run:
             self.forward = nn.parallel.DistributedDataParallel(self.network)
         self.checkpoint = Checkpoint(config.output, self.options, self.fitted.fingerprint, ranks.world_size)
         self.progress = Progress()
+
+    def run(self, restart: bool, facts: dict[str, Any]) -> None:
+        if not restart:
+            self.resume()
+        elif self.ranks.leads:
+            self.checkpoint.discard()
+        while not self.is_done:
+            self.train_epoch()
+            self.end_epoch()
+        self.finish(facts)
 
     @property
     def is_done(self) -> bool:

@@ -45,11 +45,13 @@ def read_yaml(path: Path) -> Any:
         raise SparkfeatError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return yaml.load(content.decode("utf-16" if wide else "utf-8-sig"), _Loader)
+        return yaml.load(text := content.decode("utf-16" if wide else "utf-8-sig"), _Loader)
     except UnicodeError:
         raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SparkfeatError(f"{path}{line}: {error.problem}. Mend the YAML.") from None
+        has_hard_space = "\N{NO-BREAK SPACE}" in text
+        way_out = "The file has no-break spaces: replace them with plain ones." if has_hard_space else "Mend the YAML."
+        raise SparkfeatError(f"{path}{line}: {error.problem}. {way_out}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise SparkfeatError(f"{path} is not YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None

@@ -1,11 +1,13 @@
 """One rank of the DDP test: python -m torch.distributed.run ... ddp_rank.py FOLDER"""
 
+import gc
 import json
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # See sparkfeat/workflow/ranks.py for this, and for the end.
 
 import sparkfeat as sf
 from sparkfeat.torch import Loader, TabularMLP
@@ -25,4 +27,6 @@ for _ in range(2):
         seen += batch["row"].tolist()
 weights = torch.nn.utils.parameters_to_vector(network.parameters()).tolist()
 (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps({"seen": seen, "weights": weights}))
+del parallel
+gc.collect()
 dist.destroy_process_group()
