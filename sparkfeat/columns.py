@@ -131,6 +131,8 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, np.ndarray) and values.ndim > 1:
         flat = _to_arrow(values.reshape(len(values) * values.shape[1], *values.shape[2:]), column)
         return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
+        return pa.array(values.tolist())  # pyarrow would cut each value at its first NUL.
     if getattr(values, "dtype", object) != object:  # noqa: E721
         return pa.array(values, from_pandas=True)
     return _from_objects(list(values), column)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sparkfeat.errors import SparkfeatError
 
-TFRECORD_SCHEMA = "_schema.json"
+TFRECORD_SCHEMA = "_tfrecord-schema.json"
 
 _TABLE_FORMATS = {
     "_delta_log": "Delta",
@@ -48,8 +48,14 @@ def list_files(root: Path) -> list[Path]:
 
 def match_files(root: Path) -> list[Path]:
     """As `list_files`, but the path may be a glob pattern too."""
-    matches = [] if root.exists() else [Path(one) for one in sorted(glob.glob(str(root)))]
-    return [file for match in matches if not is_hidden(match.name) for file in list_files(match)] or list_files(root)
+    matches = [] if root.exists() else map(Path, glob.glob(str(root), recursive=True))
+    shown = (match for match in matches if not any(map(is_hidden, set(match.parts) - set(root.parts))))
+    return sorted({file for match in shown for file in list_files(match)}) or list_files(root)
+
+
+def belongs(path: Path, root: Path) -> bool:
+    """Whether `match_files` would give a file at this path, in a folder from which it gave another."""
+    return root.is_dir() or (not root.exists() and (path.match(root.name) or path.parent.match(root.name)))
 
 
 def is_unfinished(root: Path) -> bool:

@@ -12,7 +12,7 @@ from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import RawSource
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.tfrecord.catalog import open_catalog
+from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import among, read_block, select
 from sparkfeat.types import type_name
 

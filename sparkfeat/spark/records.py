@@ -18,8 +18,9 @@ from sparkfeat.paths import PathLike, local_path, write_whole
 from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly, spark_type_name
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
-from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, find_files, scan
+from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan
 from sparkfeat.tfrecord.encoding import Encoder
+from sparkfeat.tfrecord.finding import find_files
 from sparkfeat.tfrecord.reading import among, read_block, select, warn_of_left_out
 from sparkfeat.tfrecord.shapes import Shape, check_schema
 from sparkfeat.tfrecord.writing import check_compression, warn_of_rounding, write_file
@@ -40,12 +41,17 @@ def read_tfrecord(
     Files with no saved schema are read once now, on the executors, to find it.
     """
     root = local_path(path)
-    if schema is not None:
-        schema = _as_arrow(schema) if isinstance(schema, StructType) else check_schema(schema)
-    catalog = find_catalog(spark, root, schema.names if schema is not None and columns is None else columns)
-    if schema is not None and columns is None:
+    if schema is None:
+        catalog = combine(find_catalogs(spark, root, columns))
+        return as_dataframe(spark, catalog, select(catalog.schema(), columns, root))
+    schema = select(_as_arrow(schema) if isinstance(schema, StructType) else schema, columns, root)
+    parts = find_catalogs(spark, root, schema.names)
+    for part in parts:
+        part.check_times(schema)
+    catalog = combine(part.only(lambda key: False) for part in parts)  # With a schema, the files' types may differ.
+    if columns is None:
         warn_of_left_out(catalog.shapes, schema, root)
-    return as_dataframe(spark, catalog, select(catalog.schema() if schema is None else schema, columns, root))
+    return as_dataframe(spark, catalog, schema)
 
 
 def write_tfrecord(
@@ -84,13 +90,13 @@ class _RecordsWrite(FolderWrite):
     manifest, suffixes, holds = TFRECORD_SCHEMA, "|".join(_SUFFIXES.values()), "set of TFRecord files"
 
 
-def find_catalog(spark: SparkSession, root: Path, columns: Sequence[str] | None) -> Catalog:
+def find_catalogs(spark: SparkSession, root: Path, columns: Sequence[str] | None) -> list[Catalog]:
     found = find_files(root)
     if paths := [path for path, saved in found.items() if not saved]:
         tasks = numbered_tasks(spark, len(paths), sum(path.stat().st_size for path in paths))
         reports = collect_reports(tasks, lambda ns: (scan(paths[n], among(columns)).to_json() for n in numbers_in(ns)))
         found |= {path: Catalog.from_json(report, path.parent) for path, report in zip(paths, reports, strict=True)}
-    return combine(filter(None, found.values()))
+    return [catalog.only(among(columns)) for catalog in found.values() if catalog]
 
 
 def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:

@@ -42,17 +42,19 @@ def make_client_data(
     client_column: str,
     batch_size: int,
     shuffle: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> Any:
     """A `tff.simulation.datasets.ClientData` with a client for each value of a column, and `make_dataset`'s batches.
 
     A client's id is its value as text. The encoded rows stay in a temporary folder until the process ends.
+    TFF starts a dataset afresh in each round, so with a `seed` every round has the same order.
     """
     require_tff()
     import tensorflow_federated as tff
 
     whole_number("batch_size", batch_size, 1)
-    whole_number("seed", seed, 0)
+    if seed is not None:
+        whole_number("seed", seed, 0)
     true_or_false("shuffle", shuffle)
     source = open_source(path, fitted, [client_column])
     if not source.extents:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -21,6 +22,8 @@ from sparkfeat.tf.structure import Structure
 keras = tf.keras
 
 FORMAT = Format("sparkfeat.keras-layer", 1)
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # What both Keras 2 and 3 take as a layer's name.
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
     def make_inputs(self) -> OrderedDict[str, Any]:
         """A `keras.Input` for each entry of `x`."""
         return OrderedDict(
-            (name, keras.Input(tuple(shape), dtype=dtype, name=None if "/" in name else name))  # Keras refuses a slash.
+            (name, keras.Input(tuple(shape), dtype=dtype, name=name if _PLAIN_NAME.fullmatch(name) else None))
             for name, (shape, dtype) in self._planned["entries"].items()
         )
 

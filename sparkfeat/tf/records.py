@@ -11,8 +11,9 @@ import tensorflow as tf
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.paths import PathLike, local_path
 from sparkfeat.tf.datasets import plain
-from sparkfeat.tfrecord.catalog import File, open_catalog
+from sparkfeat.tfrecord.catalog import File
 from sparkfeat.tfrecord.decoding import Key
+from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import among, select
 from sparkfeat.tfrecord.shapes import Shape
 
@@ -27,28 +28,36 @@ def read_tfrecord(path: PathLike, *, columns: Sequence[str] | None = None) -> tf
     """
     root = local_path(path)
     catalog = open_catalog(root, among(columns))
-    keys = catalog.columns
-    chosen = {name: keys[name] for name in select(catalog.schema(), columns, root).names}
+    found = catalog.columns
+    chosen = {name: found[name] for name in select(catalog.schema(), columns, root).names}
     if not chosen:
         raise SparkfeatError(f"{root} holds no feature, so there is nothing to parse. Check the path.")
     specs: dict[bool, dict[str, Any]] = {False: {}, True: {}}
-    for key in chosen.values():
-        specs[key.has_steps][key.name] = _spec(key, catalog.shapes[key])
+    for shapes in chosen.values():
+        kind = min((shape.kind for shape in shapes.values()), key=lambda one: one == "null")
+        for key, shape in shapes.items():
+            specs[key.has_steps][key.name] = _spec(key, shape, _DTYPES[kind])
 
     def parse(record: tf.Tensor) -> OrderedDict[str, Any]:
         if specs[True]:
             parsed = tf.io.parse_single_sequence_example(record, specs[False], specs[True])
         else:
             parsed = [tf.io.parse_single_example(record, specs[False])]
-        return OrderedDict((name, parsed[key.has_steps][key.name]) for name, key in chosen.items())
+        return OrderedDict(
+            (name, _joined([parsed[key.has_steps][key.name] for key in keys])) for name, keys in chosen.items()
+        )
 
     runs = itertools.groupby(catalog.files, lambda file: file.compression)
     records = functools.reduce(tf.data.Dataset.concatenate, (_records(list(files)) for _, files in runs))
     return records.apply(tf.data.experimental.assert_cardinality(catalog.rows)).map(plain(parse))
 
 
-def _spec(key: Key, shape: Shape) -> Any:
-    dtype = _DTYPES[shape.kind]
+def _joined(forms: list[Any]) -> Any:
+    """A series that records store in two ways is one flat tensor."""
+    return forms[0] if len(forms) == 1 else tf.concat([getattr(one, "flat_values", one) for one in forms], 0)
+
+
+def _spec(key: Key, shape: Shape, dtype: tf.DType) -> Any:
     if key.has_steps and shape.depth == 1:
         return tf.io.FixedLenSequenceFeature((), dtype, allow_missing=True)
     if shape.depth or shape.has_gaps:

@@ -1,7 +1,7 @@
 """What some files hold: their features, and where their records are. It is found by a scan, or saved beside them."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ import pyarrow as pa
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
-from sparkfeat.listing import TFRECORD_SCHEMA, is_unfinished, match_files, unfinished
 from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
-from sparkfeat.tfrecord.shapes import Shape, column_names
-from sparkfeat.types import type_name
+from sparkfeat.tfrecord.shapes import CONTEXT_ONLY, STEPS_PREFIX, Shape, columns_of
+from sparkfeat.types import element, family, type_name
 
 FORMAT = Format("sparkfeat.tfrecord-schema", 1)
 
 _STAMP_BYTES = 1 << 16
+_UNREAD = Shape("null", 0, True, False)  # Of a feature that was not wanted. Errors can still offer its name.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Catalog:
         for key, shape in shapes.items():
             before = self.shapes.get(key) or replace(shape, has_gaps=bool(self.rows))
             if (merged := before.merged(shape)) is None:
-                raise place.error(0, f"from this record on, {mixed_kinds(key.name, shape.kind, before.kind)}")
+                raise place.error(0, f"from this record on, {mixed_kinds(key.name, shape.label, before.label)}")
             self.shapes[key] = merged
         if len(self.shapes) > MAX_FEATURES:
             raise place.error(0, f"from this record on, {TOO_MANY_FEATURES}")
@@ -77,7 +77,7 @@ class Catalog:
 
     def see(self, decoded: Decoded) -> None:
         shapes = {key: Shape.of(key, lists) for key, lists in decoded.features.items()}
-        shapes |= dict.fromkeys(decoded.skipped, Shape("null", 0, True, False))  # Errors can then offer their names.
+        shapes |= dict.fromkeys(decoded.skipped, _UNREAD)
         self.add(shapes, len(decoded.chunk), decoded.chunk.place)
 
     def include(self, other: "Catalog") -> None:
@@ -90,10 +90,20 @@ class Catalog:
     def blocks(self) -> list[tuple[File, Block]]:
         return [(file, block) for file in self.files for block in file.blocks]
 
+    def only(self, is_wanted: Wanted) -> "Catalog":
+        """Without the types of the other features, which then cannot conflict with those of other files."""
+        return replace(self, shapes={key: one if is_wanted(key) else _UNREAD for key, one in self.shapes.items()})
+
     @property
-    def columns(self) -> dict[str, Key]:
-        """In the order that was written. Records keep no order, so otherwise by name."""
-        return column_names(self.shapes if self.is_ordered else sorted(self.shapes, key=lambda key: key[::-1]))
+    def columns(self) -> dict[str, dict[Key, Shape]]:
+        """The features of each column. In the order that was written, or by name, as records keep no order."""
+        columns: dict[str, dict[Key, Shape]] = {}
+        for key in self.shapes if self.is_ordered else sorted(self.shapes, key=lambda key: key[::-1]):
+            shape, context = self.shapes[key], self.shapes.get(Key(key.name, False))
+            # If each is absent from some records, they are taken for one series that is stored in two ways.
+            is_apart = key.has_steps and context and not (context.has_gaps and shape.has_gaps and context.merged(shape))
+            columns.setdefault(STEPS_PREFIX + key.name if is_apart else key.name, {})[key] = shape
+        return columns
 
     def schema(self, features: Iterable[Feature] = ()) -> pa.Schema:
         """A column that `features` read is a scalar or a list as they need, if its values allow that.
@@ -104,13 +114,27 @@ class Catalog:
         for feature in features:
             for column in feature.columns:
                 readers.setdefault(column, []).append(feature)
-        fields = []
-        for name, key in self.columns.items():
-            shape = self.shapes[key]
-            depths = [] if key.has_steps or shape.has_several or name not in readers else [0, 1]
+        columns, fields = self.columns, []
+        for name, shapes in columns.items():
+            (key, shape), *others = shapes.items()
+            if others:
+                shape = replace(shape.merged(others[0][1]) or shape, depth=1)
+            depths = [] if others or key.has_steps or shape.has_several or name not in readers else [0, 1]
             suiting = (depth for depth in depths if all(_reads(f, name, shape.type(depth)) for f in readers[name]))
-            fields.append(pa.field(name, shape.type(next(suiting, None))))
+            marks = CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
+            fields.append(pa.field(name, shape.type(next(suiting, None)), metadata=marks))
         return pa.schema(fields)
+
+    def check_times(self, schema: pa.Schema) -> None:
+        """Days and microseconds are both stored as int64, so only the saved schema can tell them apart."""
+        column_of = columns_of(schema)
+        for key, shape in self.shapes.items():
+            if (name := column_of(key)) is not None:
+                stored, wanted = shape.element, element(type_name(schema.field(name).type))
+                if family(stored) == family(wanted) == "time" and (stored == "date") != (wanted == "date"):
+                    raise SparkfeatError(
+                        f"{self.files[0].path} has {name!r} as {stored}, not {wanted}. Read it as that, and cast it."
+                    )
 
     def to_json(self) -> dict[str, Any]:
         files = [{**asdict(file), "path": file.path.name} for file in self.files]
@@ -154,53 +178,11 @@ def scan(path: Path, is_wanted: Wanted = lambda key: True) -> Catalog:
     return catalog
 
 
-def find_files(root: Path) -> dict[Path, Catalog | None]:
-    """Each file in order, with what was saved about it."""
-    paths = match_files(root)
-    saved: dict[Path, tuple[Path, Catalog]] = {}
-    for folder in dict.fromkeys(path.parent for path in paths):
-        written = dict(_read_saved(folder / TFRECORD_SCHEMA))
-        saved |= written
-        if is_unfinished(folder):  # Parts that the schema does not list may be only some of their write.
-            if not written:
-                raise unfinished(folder)
-            paths = [path for path in paths if path.parent != folder or path in written]
-        for path in written if root.is_dir() else ():
-            stamp(path)
-    for path in paths:
-        saved |= dict(_read_saved(schema_beside(path)))
-    return {path: _if_unchanged(*saved[path]) if path in saved else None for path in paths}
-
-
 def combine(catalogs: Iterable[Catalog]) -> Catalog:
     whole = Catalog()
     for catalog in catalogs:
         whole.include(catalog)
     return whole
-
-
-def open_catalog(root: Path, is_wanted: Wanted = lambda key: True) -> Catalog:
-    return combine(saved or scan(path, is_wanted) for path, saved in find_files(root).items())
-
-
-def _read_saved(document: Path) -> Iterator[tuple[Path, tuple[Path, Catalog]]]:
-    if document.is_file():
-        whole = Catalog.from_json(FORMAT.parse(document.read_bytes(), document), document.parent)
-        yield from ((file.path, (document, Catalog(whole.shapes, [file], file.rows, True))) for file in whole.files)
-
-
-def _if_unchanged(document: Path, saved: Catalog) -> Catalog:
-    """Other software may have replaced the file. But a cut between two records shows only in their number."""
-    (file,) = saved.files
-    if stamp(file.path) == file.stamp:
-        return saved
-    found = scan(file.path)
-    if found.rows < saved.rows:
-        raise SparkfeatError(
-            f"{file.path} was written with {saved.rows:,} records, but has {found.rows:,}. "
-            f"Restore it. If it was replaced on purpose, delete {document}."
-        )
-    return found
 
 
 def _reads(feature: Feature, column: str, type_: pa.DataType) -> bool:

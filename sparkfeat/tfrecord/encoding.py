@@ -71,7 +71,14 @@ class Encoder:
     def _features(self, values: pa.Array, column: str) -> pa.LargeBinaryArray:
         flat = _plain(values.flatten(), column) if is_list(values.type) else values.drop_null()
         _refuse_nulls(flat, column)
-        kind = "bytes" if pa.types.is_null(flat.type) else str(kind_of(flat.type))
+        if pa.types.is_null(flat.type):
+            if values.null_count == len(values):
+                return pa.nulls(len(values), pa.large_binary())
+            raise SparkfeatError(
+                f"Column {column!r} has only empty lists, of no type, and TFRecord needs one. "
+                "Cast the column to the type that it has in your other data."
+            )
+        kind = str(kind_of(flat.type))
         if kind == "bytes":
             lists = _by_list(values, wire.wrapped(FIRST, flat.cast(pa.large_binary())))
         else:

@@ -176,8 +176,8 @@ def _buffer(size: int) -> np.ndarray:
 
 
 def _bad_length(place: Place, later: int) -> SparkfeatError:
-    doubt = "" if place.record + later else ", or this is no TFRecord file"
-    return place.error(later, f"its length does not match its checksum, so it is damaged{doubt}. {_RESTORE}")
+    doubt = "" if place.record + later else " If it is no TFRecord file, choose the right ones with a glob pattern."
+    return place.error(later, f"its length does not match its checksum. {_RESTORE}{doubt}")
 
 
 def _cut_short(place: Place) -> SparkfeatError:

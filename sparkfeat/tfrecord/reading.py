@@ -7,10 +7,12 @@ import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
 from sparkfeat.paths import PathLike, local_path
-from sparkfeat.tfrecord.catalog import Block, Catalog, File, find_files, open_catalog, stamp
+from sparkfeat.tfrecord.catalog import Block, Catalog, File, stamp
+from sparkfeat.tfrecord.converting import to_batch
 from sparkfeat.tfrecord.decoding import Key, Wanted, decode, decode_file
+from sparkfeat.tfrecord.finding import find_files, open_catalog
 from sparkfeat.tfrecord.frames import CHUNK_BYTES, Place, read_chunks
-from sparkfeat.tfrecord.shapes import STEPS_PREFIX, check_schema, column_of, to_batch
+from sparkfeat.tfrecord.shapes import STEPS_PREFIX, check_schema, columns_of
 
 
 def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequence[str] | None = None) -> pa.Table:
@@ -27,7 +29,7 @@ def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequ
     catalog, parts = Catalog(), []
     for file, saved in find_files(root).items():
         if saved:
-            catalog.include(saved)
+            catalog.include(saved.only(among(columns)))
         for decoded in decode_file(file, among(columns)):
             if not saved:
                 catalog.see(decoded)
@@ -48,7 +50,9 @@ def iter_batches(
         catalog = open_catalog(root, among(columns))
         paths, schema = [file.path for file in catalog.files], catalog.schema()
     else:
-        paths = list(find_files(root))
+        paths = list(found := find_files(root))
+        for saved in filter(None, found.values()):
+            saved.check_times(check_schema(schema))
     return _stream(paths, select(schema, columns, root), warns=columns is None)
 
 
@@ -78,7 +82,8 @@ def among(columns: Sequence[str] | None) -> Wanted:
 
 
 def warn_of_left_out(keys: Iterable[Key], schema: pa.Schema, where: Path) -> None:
-    if names := sorted({key.name for key in keys if not _in_schema(schema)(key)}):
+    is_read = _in_schema(schema)
+    if names := sorted({key.name for key in keys if not is_read(key)}):
         warn(f"{where} also has {listed(names)}, which the schema leaves out. Add them to it, or pass columns=.")
 
 
@@ -86,12 +91,12 @@ def _stream(paths: Sequence[Path], schema: pa.Schema, warns: bool) -> Iterator[p
     told: set[Key] = set()
     for path in paths:
         for decoded in decode_file(path, _in_schema(schema)):
-            if warns:
+            if warns and not told.issuperset(decoded.skipped):
                 warn_of_left_out(set(decoded.skipped) - told, schema, path)
                 told.update(decoded.skipped)
             yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
 
 
 def _in_schema(schema: pa.Schema) -> Wanted:
-    names = set(schema.names)
-    return lambda key: column_of(key, names) in names
+    column_of = columns_of(schema)
+    return lambda key: column_of(key) is not None

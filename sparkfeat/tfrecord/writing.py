@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import column_names, read_columns, rechunk
+from sparkfeat.columns import column_names, null_mask, read_columns, rechunk
 from sparkfeat.errors import SparkfeatError, one_of, require_columns, warn
 from sparkfeat.paths import PathLike, local_path, write_whole, writing_whole
 from sparkfeat.tfrecord.catalog import FORMAT, Block, Catalog, File, schema_beside
 from sparkfeat.tfrecord.encoding import Encoder
 from sparkfeat.tfrecord.frames import CHUNK_BYTES, framed
-from sparkfeat.types import type_name
+from sparkfeat.types import element, is_list, stem, type_name
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
@@ -34,7 +34,7 @@ def write_table(
         raise SparkfeatError(f"{file} is a folder. Give write_table the name of a file.")
     require_columns(names := column_names(table), names)
     if not isinstance(table, pa.Table):
-        table = pa.table({str(name): values for name, values in read_columns(table, names).items()})
+        table = pa.table({str(n): _with_nan(table, n, values) for n, values in read_columns(table, names).items()})
     encoder = Encoder({field.name: type_name(field.type) for field in table.schema}, sequence_columns)
     compression = check_compression(compression or ("gzip" if file.suffix == ".gz" else None))
     catalog = write_file(file, encoder, table.to_batches(), compression)
@@ -54,6 +54,22 @@ def write_file(path: Path, encoder: Encoder, batches: Iterable[pa.RecordBatch], 
         file.write(deflater.flush() if deflater else b"")
         schema_beside(path).unlink(missing_ok=True)  # After a kill, no schema is better than the old file's.
     return Catalog(dict(encoder.shapes), [File.of(path, blocks)], record)
+
+
+def _with_nan(table: Any, name: str, values: pa.Array) -> pa.Array:
+    """`read_columns` takes NaN for null, but here it is a value. Only a whole cell in pandas is missing."""
+    is_nested = is_list(values.type)
+    if stem(element(type_name(values.type))) != "float" or (hasattr(table, "isna") and not is_nested):
+        return values
+    cells = [row[name] for row in table] if isinstance(table, list | tuple) else table[name]
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return values
+    if is_nested:
+        cells = [cell if is_there else None for cell, is_there in zip(cells, ~null_mask(values), strict=True)]
+    try:
+        return pa.array(cells, values.type, from_pandas=False)
+    except (pa.ArrowException, TypeError, ValueError):  # Such as Vectors, which pyarrow does not know.
+        return values
 
 
 def check_compression(compression: str | None) -> str | None:

@@ -29,7 +29,9 @@ def federated(output: Path, rounds: int) -> None:
         write_flights(spark, config.data, output)
         fit(config)
     fitted = config.load_fitted()
-    clients = make_client_data(config.data["train"], fitted, client_column="carrier", batch_size=256, shuffle=True)
+    clients = make_client_data(
+        config.data["train"], fitted, client_column="carrier", batch_size=256, shuffle=True, seed=0
+    )
     datasets = [clients.create_tf_dataset_for_client(id_) for id_ in clients.client_ids]
     logger.info("Training on %d clients: %s", len(datasets), " ".join(clients.client_ids))
 

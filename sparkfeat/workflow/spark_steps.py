@@ -10,7 +10,8 @@ from sparkfeat.errors import require_columns
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.listing import is_tfrecord, list_files, match_files
 from sparkfeat.spark import FeatureEncoder, write_dataset
-from sparkfeat.spark.records import as_dataframe, find_catalog
+from sparkfeat.spark.records import as_dataframe, find_catalogs
+from sparkfeat.tfrecord.catalog import combine
 from sparkfeat.tfrecord.reading import select
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.session import spark_session, spark_url
@@ -46,5 +47,5 @@ def _read_parquet(spark: SparkSession, path: Path, features: list[Feature]) -> D
 
 
 def _read_records(spark: SparkSession, path: Path, features: list[Feature]) -> DataFrame:
-    catalog = find_catalog(spark, path, input_columns(features))
+    catalog = combine(find_catalogs(spark, path, input_columns(features)))
     return as_dataframe(spark, catalog, select(catalog.schema(features), input_columns(features), path))

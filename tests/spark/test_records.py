@@ -46,6 +46,12 @@ def test_files_of_others_get_one_schema(spark, tmp_path):
         read_tfrecord(spark, tmp_path)
 
 
+def test_a_schema_joins_files_of_two_kinds(spark, tmp_path):
+    write_records(tmp_path / "a", [example({"n": [1]})])
+    write_records(tmp_path / "b", [example({"n": [1.5]})])
+    assert read_tfrecord(spark, tmp_path, schema=StructType().add("n", "float")).collect() == [(1,), (1.5,)]
+
+
 def test_no_rows_keep_their_schema(spark, tmp_path):
     write_tfrecord(spark.range(0), tmp_path)
     back = read_tfrecord(spark, tmp_path)
@@ -62,8 +68,9 @@ def test_files_are_replaced_only_on_request_and_a_lost_one_is_missed(spark, tmp_
     assert ids(tmp_path) == [0, 2]
     write_tfrecord(spark.range(0, 4, 1, 2), tmp_path, overwrite=True)
     next(tmp_path.glob("part-00001*")).unlink()
-    with pytest.raises(sf.SparkfeatError, match="Cannot read .*part-00001"):
-        read_table(tmp_path)
+    for path in (tmp_path, tmp_path / "part-*"):
+        with pytest.raises(sf.SparkfeatError, match="Cannot read .*part-00001"):
+            read_table(path)
 
 
 @pytest.mark.parametrize("earlier", [False, True])

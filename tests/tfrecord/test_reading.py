@@ -73,7 +73,8 @@ def test_each_record_may_have_its_own_order_of_features(read):
 def test_a_name_can_be_a_context_feature_and_a_feature_list(read, tmp_path):
     table = read([example({"a": [1]}, {"a": [[2]]})])
     assert table.to_pylist() == [{"a": 1, "feature_lists.a": [[2]]}]
-    assert read([example({"a": [1]}, {"a": [[2]]})], columns=["feature_lists.a"]).num_columns == 1
+    for name in table.column_names:
+        assert read([example({"a": [1]}, {"a": [[2]]})], columns=[name]) == table.select([name])
     write_table(table, tmp_path / "b")
     assert (tmp_path / "b").read_bytes() == framed([example({"a": [1]}, {"a": [[2]]})])
 
@@ -179,3 +180,26 @@ def test_many_rare_features_come_in_smaller_batches(tmp_path):
     batches = list(iter_batches(path))
     assert len(batches) == 2
     assert pa.Table.from_batches(batches)["f999"].drop_null().to_pylist() == list(range(999, 9000, 1000))
+
+
+def test_a_series_stored_in_two_ways_is_one_column(read):
+    records = [example({"s": [1, 2]}), example(steps={"s": [[3], [4]]}), example()]
+    assert read(records).to_pydict() == {"s": [[1, 2], [3, 4], None]}
+    with pytest.raises(sf.SparkfeatError, match="record 3 .*is both"):
+        read([*records, example({"s": [1]}, {"s": [[2]]})])
+
+
+@pytest.mark.parametrize("pattern", ["**/*.rec", "**"])
+def test_two_stars_match_any_depth_once(tmp_path, pattern):
+    for number, name in enumerate(["a.rec", "x/b.rec", "x/y/c.rec", "_trash/d.rec"]):
+        write_records(tmp_path / name, [example({"n": [number]})])
+    assert read_table(tmp_path / pattern)["n"].to_pylist() == [0, 1, 2]
+
+
+def test_a_missing_shard_gives_a_warning(tmp_path):
+    for number in (0, 2):
+        write_records(tmp_path / f"t-0000{number}-of-00003.rec", [example({"n": [number]})])
+    for path in (tmp_path, tmp_path / "t-*"):
+        with pytest.warns(sf.SparkfeatWarning, match="lacks 't-00001-of-00003.rec'"):
+            read_table(path)
+    assert read_table(tmp_path / "t-0000[02]-*").num_rows == 2

@@ -41,7 +41,7 @@ def test_the_saved_schema_restores_what_records_cannot_show(tmp_path):
             "single": [[1], [2]],
             "steps": [["a", "b"], []],
             "no values": pa.array([None, None], pa.float32()),
-            "no type": [[], None],
+            "no type": [None, None],
         }
     )
     for rows in (table, table[1:], table[:0]):
@@ -71,6 +71,7 @@ def test_doubles_are_rounded_with_a_warning(tmp_path):
         (pa.array([2**63], pa.uint64()), "does not fit"),
         (pa.array([1], pa.timestamp("ns")), "microseconds"),
         ([Decimal("1.5")], "holds decimal"),
+        ([[]], "empty lists, of no type"),
         ([{"x": 1}], "holds struct"),
         ([[[[1]]]], "two levels"),
     ],
@@ -104,3 +105,25 @@ def test_a_cut_between_two_records_is_caught_by_the_saved_count(tmp_path):
 def test_a_file_that_others_replaced_is_not_read_by_the_old_schema(tmp_path):
     write_table({"a": [True]}, tmp_path / "a")
     assert read_table(write_records(tmp_path / "a", [example({"b": [5]})])).to_pylist() == [{"b": 5}]
+
+
+@pytest.mark.parametrize("form", [dict, pd.DataFrame, lambda data: pd.DataFrame(data).to_dict("records")])
+@pytest.mark.parametrize("series", [[1.0, np.nan], np.float32([1, np.nan])])
+def test_nan_in_a_series_is_a_value(tmp_path, form, series):
+    write_table(form({"s": [series, None]}), tmp_path / "a")
+    assert repr(read_table(tmp_path / "a")["s"].to_pylist()) == "[[1.0, nan], None]"
+
+
+def test_bytes_in_numpy_keep_their_inner_zeros(tmp_path):
+    write_table({"image": np.array([b"a\0b"])}, tmp_path / "a")
+    assert read_table(tmp_path / "a")["image"].to_pylist() == [b"a\0b"]
+
+
+def test_days_are_never_taken_for_microseconds(tmp_path):
+    write_table({"id": [1], "t": [datetime.date(2020, 1, 1)]}, tmp_path / "a")
+    with pytest.raises(sf.SparkfeatError, match="has 't' as date, not timestamp"):
+        read_table(tmp_path, schema=pa.schema({"t": pa.timestamp("us")}))
+    write_table({"id": [2], "t": [datetime.datetime(2020, 1, 1)]}, tmp_path / "b")
+    with pytest.raises(sf.SparkfeatError, match="'t' holds timestamp_ntz values here, but date"):
+        read_table(tmp_path)
+    assert read_table(tmp_path, columns=["id"])["id"].to_pylist() == [1, 2]

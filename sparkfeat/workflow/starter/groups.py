@@ -13,7 +13,8 @@ from sparkfeat.columns import as_array
 from sparkfeat.data.partitions import are_plain_integers, partition_values
 from sparkfeat.data.source import READ_ERRORS, unreadable
 from sparkfeat.listing import list_files
-from sparkfeat.tfrecord.catalog import Block, File, open_catalog
+from sparkfeat.tfrecord.catalog import Block, File
+from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import read_block
 
 _BATCH_ROWS = 100_000

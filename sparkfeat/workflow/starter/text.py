@@ -53,7 +53,7 @@ def starter(data: str, label: str) -> str:
         sampled=table.sampled_rows,
         rows=table.rows,
         data=_flow(data),
-        output=_flow(str(Path("runs", f"{root.stem}-model"))),
+        output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
         features="\n".join(f"  - {_flow(choice.spec)}  # {choice.reason}" for choice in chosen),
         left_out="".join(["\n# Left out:\n", *(f"#   {_one_line(one)}\n" for one in reasons)]) if reasons else "",
         train=Training(),

@@ -85,3 +85,8 @@ def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / "a").write_bytes(framed([example({"a": [1]})] * 2)[:-3])
     with pytest.raises(sf.SparkfeatError, match="/a, record 1"):
         read_tfrecord(tmp_path)
+
+
+def test_a_series_stored_in_two_ways_is_one_tensor(tmp_path):
+    write_records(tmp_path / "a", [example({"s": [1, 2]}), example(steps={"s": [[3], [4]]})])
+    assert [plain(record["s"]) for record in read_tfrecord(tmp_path / "a")] == [[1, 2], [3, 4]]

@@ -85,6 +85,19 @@ def test_each_client_has_its_own_rows_also_inside_tff(path):
         clients.serializable_dataset_fn("7")
 
 
+def test_each_round_has_its_own_order(path):
+    tf.random.set_seed(None)
+    clients = make_client_data(path, FITTED, client_column="client", batch_size=200, shuffle=True)
+    dataset = clients.create_tf_dataset_for_client("0")
+    first_batch = tff.tensorflow.computation(
+        lambda batches: batches.get_single_element()["x"]["d"],
+        tff.SequenceType(tff.types.tensorflow_to_type(dataset.element_spec)),
+    )
+    first, second = first_batch(dataset).tolist(), first_batch(dataset).tolist()
+    assert first != second
+    assert sorted(first) == sorted(second)
+
+
 def test_every_kind_gives_the_batches_of_make_dataset(fitted, table, tmp_path):
     path = write_parquet(tmp_path / "a", table.append_column("client", [["вес"] * 6]))
     dataset = make_client_data(path, fitted, client_column="client", batch_size=4).create_tf_dataset_for_client("вес")
