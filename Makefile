@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED) $(TF)
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory
 	.venv-tf/bin/python -m benchmarks.tfrecord

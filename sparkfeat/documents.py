@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError
@@ -35,6 +36,16 @@ class Format:
                 f"{where} has format version {version}, but this sparkfeat reads up to version "
                 f"{self.version}. Upgrade to a newer sparkfeat."
             )
+
+
+def read_stored(path: Path, writers: str) -> bytes:
+    """`writers` names what makes the file's folder."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SparkfeatError(
+            f"Cannot read {path}: {error.strerror}. Give the whole folder that {writers} wrote."
+        ) from None
 
 
 def damaged(where: object, reason: str) -> SparkfeatError:

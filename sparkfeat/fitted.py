@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkfeat import storage
+from sparkfeat import describe, storage
 from sparkfeat.columns import column_names, read_columns
 from sparkfeat.errors import SparkfeatError, suggest, warn
 from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
@@ -105,6 +105,9 @@ class FittedFeatures:
 
     def __repr__(self) -> str:
         return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
+
+    def _repr_html_(self) -> str:
+        return describe.as_html(self.fits, self.fingerprint)
 
     # What follows serves the adapters, and is not part of the public interface.
 

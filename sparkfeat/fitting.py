@@ -1,19 +1,14 @@
 """Fits features, given an engine that can run a `Survey` over the data."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, Fit, check_features
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.numbers import require_one_width
 from sparkfeat.statistics.model import CountKeys, Statistics, SummariseNumbers
-from sparkfeat.statistics.survey import Survey, Tally
+from sparkfeat.statistics.survey import Engine, Survey, Tally
 from sparkfeat.vocabulary import Vocabulary
-
-Engine = Callable[[Survey], Iterable[pa.Table]]
 
 RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
 
@@ -25,10 +20,10 @@ def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: 
         feature.check(*(types[name] for name in feature.columns))
 
     survey = Survey(features)
-    tally = _run(survey, engine)
+    tally = survey.run(engine)
     if not tally.notes["rows",]:
         raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
-    widths = _widths(survey, tally)
+    widths = tally.widths()
     _sharpen_quantiles(survey, tally, engine)
 
     tables = [shortlist.ordered(survey.schema.empty_table()) for shortlist in tally.shortlists]
@@ -56,23 +51,6 @@ def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: 
     return FittedFeatures(fits)
 
 
-def _run(survey: Survey, engine: Engine) -> Tally:
-    tally = Tally(survey)
-    for parts in engine(survey):
-        tally.add(parts)
-    return tally
-
-
-def _widths(survey: Survey, tally: Tally) -> dict[int, int]:
-    widths: dict[int, list[int]] = {}
-    for note in tally.notes:
-        if note[0] == "width":
-            widths.setdefault(note[1], []).append(note[2])
-    for index, found in widths.items():
-        require_one_width(survey.features[index].columns[0], found)
-    return {index: found[0] for index, found in widths.items()}
-
-
 def _sharpen_quantiles(survey: Survey, tally: Tally, engine: Engine) -> None:
     """Reads the data again while a needed quantile could be off by more than RANK_ERROR.
 
@@ -90,7 +68,7 @@ def _sharpen_quantiles(survey: Survey, tally: Tally, engine: Engine) -> None:
         if not crowded:
             return
         focus = {place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()}
-        closer = _run(Survey(survey.features, focus), engine).summaries
+        closer = Survey(survey.features, focus).run(engine).summaries
         for place, mask in crowded.items():
             if place not in closer or closer[place].moments.count != histograms[place].counts[mask].sum():
                 raise SparkfeatError(

@@ -39,6 +39,14 @@ def require_key_type(column: str, name: str) -> None:
         )
 
 
+def require_matching_type(column: str, name: str, fitted_type: str) -> None:
+    if len({family(name), family(fitted_type)} - {"text", "null"}) > 1:
+        raise SparkfeatError(
+            f"Column {column!r} was fitted as {fitted_type}, but now holds {name}, so no value would match. "
+            "Cast it to the fitted type."
+        )
+
+
 def refuse_fractions(values: pa.Array, column: str) -> None:
     """A fraction's key would change with the width of its float, so a fit takes none."""
     if pa.types.is_floating(getattr(values.type, "value_type", values.type)):
@@ -92,11 +100,7 @@ def key_value(key: bytes, fitted_type: str) -> Any:
 def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
     name = type_name(values.type)
     require_key_type(column, name)
-    if len({family(name), family(fitted_type)} - {"text", "null"}) > 1:
-        raise SparkfeatError(
-            f"Column {column!r} was fitted as {fitted_type}, but now holds {name}, so no value would match. "
-            "Cast it to the fitted type."
-        )
+    require_matching_type(column, name, fitted_type)
     if family(name) in ("text", "null"):
         return values.cast(KEY_TYPE)
     if family(name) == "time":

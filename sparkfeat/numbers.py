@@ -39,6 +39,13 @@ def require_one_width(column: str, widths: Iterable[int]) -> None:
         )
 
 
+def other_width(column: str, fitted: int, found: int) -> SparkfeatError:
+    return SparkfeatError(
+        f"Column {column!r} was fitted with {fitted} numbers a row, but now has {found}. "
+        "Build it as it was built for the fit."
+    )
+
+
 def read_numbers(values: pa.Array, column: str) -> np.ndarray:
     """One number a row, as float64 [rows]. Null is NaN. The result may share memory with `values`."""
     if values.null_count == len(values):

@@ -14,14 +14,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.documents import Format, damaged
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.features.base import Fit, from_spec, to_spec
 from sparkfeat.paths import write_whole
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 1)
+FORMAT = Format("sparkfeat.features", 2)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
@@ -104,13 +103,7 @@ def write_folder(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def read_file(folder: Path, name: str) -> bytes:
-    try:
-        return (folder / name).read_bytes()
-    except OSError as error:
-        raise SparkfeatError(
-            f"Cannot read {folder / name}: {error.strerror}. "
-            "Give the whole folder that FittedFeatures.save or `sparkfeat fit` wrote."
-        ) from None
+    return read_stored(folder / name, "FittedFeatures.save or `sparkfeat fit`")
 
 
 def _file_name(content: bytes) -> str:
@@ -118,4 +111,8 @@ def _file_name(content: bytes) -> str:
 
 
 def _distribution(entry: dict[str, Any]) -> Distribution:
+    if "edges" not in entry:  # Version 1 has an estimated count at each quantile of the grid.
+        deciles = dict(zip(entry["grid"][10::10], entry["at_or_below"][10::10], strict=True))
+        del deciles[entry["grid"][-1]]
+        entry = {**entry, "edges": list(deciles), "at_or_below": list(deciles.values())}
     return Distribution(**{**entry, **{k: tuple(v) for k, v in entry.items() if isinstance(v, list)}})

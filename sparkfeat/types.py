@@ -4,6 +4,8 @@ import pyarrow as pa
 
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
+TIMES = {"date": pa.date32(), "timestamp": pa.timestamp("us", "UTC"), "timestamp_ntz": pa.timestamp("us")}
+
 _FAMILIES = {
     "int": "number",
     "uint": "number",
@@ -48,6 +50,13 @@ def type_name(type_: pa.DataType) -> str:
     if pa.types.is_fixed_size_binary(type_):
         return "binary"
     return str(type_).removeprefix("large_").removesuffix("_view")
+
+
+def arrow_type(name: str) -> pa.DataType:
+    """The type of single values that has this name."""
+    if stem(name) == "decimal":
+        return pa.decimal128(*map(int, name[len("decimal(") : -1].split(",")))
+    return TIMES.get(name) or pa.type_for_alias(name)
 
 
 def stem(name: str) -> str:

@@ -17,6 +17,10 @@ FIRST_UNKNOWN_ID = 2
 ABSENT = -1
 
 
+def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
+    return FIRST_UNKNOWN_ID + (hashes % np.uint32(buckets)).astype(np.int32)
+
+
 class Vocabulary:
     def __init__(self, keys: pa.Array, distinct: int) -> None:
         self.keys = keys.cast(KEY_TYPE)

@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkfeat.drift.measuring import compare_features
 from sparkfeat.fitting import fit_features
 from sparkfeat.types import type_name
+from sparkfeat.updating import update_features
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -32,21 +34,33 @@ def start_spark(folder):
 
 
 def fit(features, data, partitions=1):
+    return fit_features(features, *local_engine(data, partitions))
+
+
+def update(fitted, data, partitions=1):
+    return update_features(fitted, *local_engine(data, partitions))
+
+
+def compare(fitted, data, partitions=1, threshold=0.2):
+    return compare_features(fitted, *local_engine(data, partitions), threshold)
+
+
+def local_engine(data, partitions):
     """Runs the same steps as the Spark engine, in this process, which is a hundred times quicker."""
     table = data if isinstance(data, pa.Table) else pa.table(data)
 
     def engine(survey):
         shares = [table.take(np.arange(start, len(table), partitions)) for start in range(partitions)]
-        parts = [part for share in shares for part in survey.scan(share.select(survey.columns).to_batches())]
+        parts = [part for share in shares for part in survey.light().scan(share.select(survey.columns).to_batches())]
         grouped = pa.Table.from_batches(parts, survey.schema).group_by(["slot", "key"])
         sums = grouped.aggregate([(name, "sum") for name in survey.count_columns])
         sums = sums.select(["slot", "key", *(f"{name}_sum" for name in survey.count_columns)])
         sums = sums.rename_columns(survey.schema.names)
         shares = [sums.take(np.arange(start, len(sums), partitions)) for start in range(partitions)]
         reduced = [part for share in shares for part in survey.reduce(share.to_batches())]
-        return [pa.Table.from_batches([part]) for part in survey.merge(reduced)]
+        return [pa.Table.from_batches([part]) for part in survey.light().merge(reduced)]
 
-    return fit_features(features, {field.name: type_name(field.type) for field in table.schema}, engine)
+    return {field.name: type_name(field.type) for field in table.schema}, engine
 
 
 def write_parquet(path, data, **options):

@@ -101,3 +101,8 @@ def test_the_embedding_takes_the_batch(model, expected, numeric):
     output = embed(expected)
     assert (output.shape, output.dtype) == ((len(DATA["row"]), embed.output_dim), torch.float32)
     assert np.isfinite(output.detach().numpy()).all()
+
+
+def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
+    assert max(one.psi for one in model.compare(df).features) == pytest.approx(0)
+    assert model.update(df).fitted.fingerprint == model.fitted.fingerprint

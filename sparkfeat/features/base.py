@@ -56,6 +56,11 @@ class Feature(ABC):
     def is_label(self) -> bool:
         return False
 
+    @property
+    def measured_after(self) -> str:
+        """The options that change the numbers before they are measured, for a reader of the statistics."""
+        return ""
+
     @abstractmethod
     def check(self, *types: str) -> None:
         """Refuses column types that the feature cannot read, before any data is."""
@@ -64,10 +69,13 @@ class Feature(ABC):
         """The statistics that `fit` needs."""
         return None
 
+    def screen(self, *values: pa.Array) -> None:  # noqa: B027
+        """Refuses values that can be encoded, but that a fit must not learn from."""
+
     def observe(self, *values: pa.Array) -> Any:
         """What to measure: `read_keys(...)` for CountKeys, float64 [n, width] for SummariseNumbers.
 
-        With no request, it is the place to refuse bad values in the fit.
+        With no request, it is the place to refuse values that cannot be read.
         """
         if self.request() is not None:
             raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")

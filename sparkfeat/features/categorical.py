@@ -12,7 +12,7 @@ from sparkfeat.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import CountKeys, Statistics
 from sparkfeat.types import element
-from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID
+from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
 
@@ -55,8 +55,10 @@ class Categorical(ColumnFeature):
         name = self.vocabulary or self.name
         return CountKeys(name, self.min_count, self.max_size, oov_buckets=self.oov_buckets)
 
-    def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    def screen(self, *values: pa.Array) -> None:
         refuse_fractions(values[0], self.column)
+
+    def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return read_keys(values[0], self.column)
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
@@ -74,7 +76,7 @@ class Categorical(ColumnFeature):
         places = fit.vocabulary.find(keys, hashes)
         ids = places + np.int32(self._first_known_id)
         unknown = np.flatnonzero(places == ABSENT)
-        ids[unknown] = FIRST_UNKNOWN_ID + hashes[unknown] % np.uint32(self.oov_buckets)
+        ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)
         if keys.null_count:
             ids[null_mask(keys)] = NULL_ID
         return [ids.take(codes)]

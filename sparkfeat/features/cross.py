@@ -1,6 +1,5 @@
 from dataclasses import KW_ONLY, dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,7 +9,7 @@ from sparkfeat.features.categorical import MAX_BUCKETS
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Cross(Feature):
         for column, type_ in zip(self.columns, types, strict=True):
             require_key_type(column, type_)
 
-    def observe(self, *values: pa.Array) -> None:
+    def screen(self, *values: pa.Array) -> None:
         for column, one in zip(self.columns, values, strict=True):
             refuse_fractions(one, column)
 
@@ -53,7 +52,7 @@ class Cross(Feature):
             lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
             texts.append(pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")).take(codes))
         hashes = murmur3(pc.binary_join_element_wise(*texts, _bytes(b"")))
-        return [FIRST_UNKNOWN_ID + (hashes % np.uint32(self.buckets)).astype(np.int32)]
+        return [unknown_ids(hashes, self.buckets)]
 
 
 def _bytes(value: bytes) -> pa.Scalar:

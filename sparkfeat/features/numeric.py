@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.numbers import FLOAT32_MAX, read_matrix, require_number_type, to_float32
+from sparkfeat.numbers import FLOAT32_MAX, other_width, read_matrix, require_number_type, to_float32
 from sparkfeat.outputs import Numbers, Output
 from sparkfeat.statistics.model import Distribution, Statistics, SummariseNumbers
 from sparkfeat.types import element, family
@@ -56,6 +56,10 @@ class Numeric(ColumnFeature):
         if self.clip is not None:
             self.validate("clip", _clip_option)
 
+    @property
+    def measured_after(self) -> str:
+        return " and ".join(["clip"] * (self.clip is not None) + ["log"] * self.log)
+
     def check(self, *types: str) -> None:
         (name,) = types
         inner = "float64" if name == "vector" else name.removeprefix("list<").removesuffix(">")
@@ -76,7 +80,7 @@ class Numeric(ColumnFeature):
                 f"Column {self.column!r} has only nulls, so the length of its arrays is unknown. "
                 "Fit on data that has some, or leave the feature out."
             )
-        distributions = statistics.distributions or (Distribution(0, 0.0, 0.0, (0.0,), (0,), (0.0,) * 3, ()),)
+        distributions = statistics.distributions or (Distribution(0, 0.0, 0.0, (0.0,), (), (), (0.0,) * 3, ()),)
         if empty := [position for position, one in enumerate(distributions) if not one.count]:
             where = f" at position {empty[0]}" if is_array else ""
             warn(f"Column {self.column!r} has no finite value{where}, so it is neither centred nor scaled.")
@@ -106,10 +110,7 @@ class Numeric(ColumnFeature):
         if numbers.shape[1] == 0:
             numbers = np.full((len(numbers), width), np.nan)
         if numbers.shape[1] != width:
-            raise SparkfeatError(
-                f"Column {self.column!r} was fitted with {width} numbers a row, but now has "
-                f"{numbers.shape[1]}. Build it as it was built for the fit."
-            )
+            raise other_width(self.column, width, numbers.shape[1])
         finite = np.isfinite(numbers)
         encoded = to_float32(self._scaled(np.where(finite, numbers, parameters["fill"]), parameters), self.column)
         return [encoded, (~finite).astype(np.float32)] if self.missing_flag else [encoded]

@@ -61,6 +61,10 @@ class Sequence(Feature):
     def is_label(self) -> bool:
         return self.element.is_label
 
+    @property
+    def measured_after(self) -> str:
+        return self.element.measured_after
+
     def check(self, *types: str) -> None:
         if element(types[0]) == types[0] != "null":
             raise not_a_list(self.element.column, types[0])
@@ -68,6 +72,10 @@ class Sequence(Feature):
 
     def request(self) -> Request | None:
         return self.element.request()
+
+    def screen(self, *values: pa.Array) -> None:
+        if isinstance(self.element, Categorical):
+            self.element.screen(read_steps(values[0], self.element.column, self.width)[0])
 
     def observe(self, *values: pa.Array) -> Any:
         return self.element.observe(self._grouped(read_steps(values[0], self.element.column, self.width)[0]))

@@ -11,11 +11,12 @@ from pyspark.sql import functions as F
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
+from sparkfeat.spark.adding import require_new_columns
 from sparkfeat.spark.engine import fit_dataframe
 from sparkfeat.spark.params import ColumnPairs
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import column_types
-from sparkfeat.spark.transform import require_new_columns, with_encoded
+from sparkfeat.spark.transform import with_encoded
 
 
 class ColumnwiseModel(FittedModel, ColumnPairs):

@@ -9,13 +9,16 @@ from pyspark.ml.param.shared import HasOutputCol
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
+from sparkfeat.drift.measuring import THRESHOLD, compare_features
+from sparkfeat.drift.report import DriftReport
 from sparkfeat.features.base import Feature, check_features, from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.spark.engine import fit_dataframe
+from sparkfeat.spark.engine import engine_for, fit_dataframe
 from sparkfeat.spark.params import Configurable, param, setter
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import require_dataframe
 from sparkfeat.spark.transform import with_encoded
+from sparkfeat.updating import columns_to_update, update_features
 
 _OUTPUT = "encoded"
 
@@ -48,6 +51,20 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
 
     def getFeatures(self) -> list[Feature]:
         return self.fitted.features
+
+    def update(self, df: DataFrame) -> Self:
+        """A new model whose vocabularies also hold the new values of `df`. Every known value keeps its id.
+
+        `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are.
+        """
+        model = self.copy()
+        model._fitted = update_features(self.fitted, *engine_for(df, columns_to_update(self.fitted)))
+        return model
+
+    def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:
+        """How `df` differs from the fitted data. A feature has drifted if its stability index is above `threshold`."""
+        fitted = self.fitted.for_columns(require_dataframe(df).columns)
+        return compare_features(fitted, *engine_for(df, fitted.input_columns), threshold)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         fitted = self.fitted.for_columns(require_dataframe(dataset).columns)

@@ -12,17 +12,22 @@ from sparkfeat.features.base import Feature, check_features, input_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.spark.schema import column_types, select_exactly
-from sparkfeat.statistics.survey import Survey
+from sparkfeat.statistics.survey import Engine, Survey
 
 _PACKET_BYTES = 16 << 20
 
 
 def fit_dataframe(df: DataFrame, features: Sequence[Feature]) -> FittedFeatures:
     check_features(features)
-    types = column_types(df, input_columns(features))
+    return fit_features(features, *engine_for(df, input_columns(features)))
+
+
+def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], Engine]:
+    """The types of the columns, and what runs a survey over them."""
+    types = column_types(df, columns)
     if df.isStreaming:
-        raise SparkfeatError("A streaming DataFrame has no end to fit up to. Fit on a table, then transform.")
-    return fit_features(features, types, partial(_run, df))
+        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
+    return types, partial(_run, df)
 
 
 def renamed(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -32,11 +37,11 @@ def renamed(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator
 
 def _run(df: DataFrame, survey: Survey) -> Iterator[pa.Table]:
     schema = ", ".join(["slot int", "key binary", *(f"{name} long" for name in survey.count_columns)])
-    parts = select_exactly(df, survey.columns).mapInArrow(partial(_scan, survey), schema)
+    parts = select_exactly(df, survey.columns).mapInArrow(partial(_scan, survey.light()), schema)
     sums = parts.groupBy("slot", "key").sum(*survey.count_columns).toDF(*survey.schema.names)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
     reduced = sums.mapInArrow(survey.reduce, schema).repartition(1)
-    for row in reduced.mapInArrow(partial(_merge, survey), "packet binary").collect():
+    for row in reduced.mapInArrow(partial(_merge, survey.light()), "packet binary").collect():
         yield pa.ipc.open_stream(row.packet).read_all()
 
 

@@ -40,6 +40,9 @@ class FittedModel(Model, Configurable, MLReadable, MLWritable):
             raise SparkfeatError(f"This {type(self).__name__} holds nothing. Get one from fit or from load.")
         return self._fitted
 
+    def _repr_html_(self) -> str | None:
+        return None if self._fitted is None else self._fitted._repr_html_()
+
     def write(self) -> MLWriter:
         return _Writer(self)
 

@@ -47,13 +47,19 @@ class Histogram:
         ends = np.unique(np.concatenate([self.lows, self.highs]))
         return ends[np.searchsorted(ends, values).clip(min=1).clip(max=len(ends) - 1)] if len(ends) else values
 
-    def at_or_below(self, values: np.ndarray) -> np.ndarray:
-        if not len(self.counts):
-            return np.zeros(len(values), np.int64)
-        at = np.searchsorted(self.lows, values, "right") - 1
-        lows, highs, counts = self.lows[at], self.highs[at], self.counts[at]
-        passed = np.divide(values - lows, highs - lows, out=np.ones(len(at)), where=values < highs)
-        return np.cumsum(self.counts)[at] - np.ceil((counts - 1) * (1 - passed)).astype(np.int64)
+    def deciles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Edges that cut the values into about ten equal parts, and exactly how many are at most each edge.
+
+        An edge lies midway between two buckets, so no rounding moves a common value across it. A value that fills
+        a tenth alone has an edge on each side.
+        """
+        ends, total = np.cumsum(self.counts), self.counts.sum()
+        tenths = np.searchsorted(ends, np.arange(1, 10) * total / 10)
+        before = np.union1d(tenths, np.flatnonzero(self.counts * 10 >= total) - 1)
+        before = before[(before >= 0) & (before < len(ends) - 1)]
+        low, high = self.highs[before], self.lows[before + 1]
+        middle = _between(low, high, np.array(0.5))
+        return np.where(middle < high, middle, low), ends[before]
 
     def _ranked(self, ranks: np.ndarray) -> np.ndarray:
         ends = np.cumsum(self.counts)

@@ -41,7 +41,8 @@ class Distribution:
     mean: float
     deviation: float  # Of the sample: the divisor is count - 1.
     grid: tuple[float, ...]  # The quantiles at GRID, so the first is the minimum and the last the maximum.
-    at_or_below: tuple[int, ...]  # How many values are at most each of `grid`.
+    edges: tuple[float, ...]  # Near the deciles, ascending. New data is compared in these bins.
+    at_or_below: tuple[int, ...]  # How many values are at most each of `edges`.
     quantiles: tuple[float, ...]  # Those that the feature asked for.
     next_values: tuple[float, ...]  # For each of those, a value in the data at or just above it, and above the least.
 

@@ -1,7 +1,7 @@
 """Cuts a stream of counted keys down to a vocabulary, holding little more than the keys that will stay."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 import numpy as np
@@ -90,8 +90,22 @@ def require_within_limits(shortlists: Iterable[Shortlist]) -> None:
         largest, limit = max(lists, key=lambda one: one.key_bytes), f"{MAX_KEY_BYTES >> 20} MiB of text"
     else:
         return
-    raise SparkfeatError(
+    raise _too_large(largest.request.vocabulary, limit)
+
+
+def require_room(vocabularies: Mapping[str, pa.Array]) -> None:
+    """The same limits, for the keys of finished vocabularies."""
+    counts = {name: len(keys) for name, keys in vocabularies.items()}
+    sizes = {name: pc.sum(pc.binary_length(keys)).as_py() or 0 for name, keys in vocabularies.items()}
+    if sum(counts.values()) > MAX_KEYS:
+        raise _too_large(max(counts, key=counts.__getitem__), f"{MAX_KEYS:,} values")
+    if sum(sizes.values()) > MAX_KEY_BYTES:
+        raise _too_large(max(sizes, key=sizes.__getitem__), f"{MAX_KEY_BYTES >> 20} MiB of text")
+
+
+def _too_large(largest: str, limit: str) -> SparkfeatError:
+    return SparkfeatError(
         f"The vocabularies together may hold {limit}, and the data has more. The largest is "
-        f"{largest.request.vocabulary!r}. Set its max_size or min_count, "
+        f"{largest!r}. Set its max_size or min_count, "
         "or hash it with max_size=0 and many oov_buckets."
     )

@@ -37,12 +37,14 @@ class Summary:
 
     def distribution(self, request: SummariseNumbers) -> Distribution:
         grid, quantiles = self.histogram.quantiles(GRID), self.histogram.quantiles(request.quantiles)
+        edges, at_or_below = self.histogram.deciles()
         return Distribution(
             count=self.moments.count,
             mean=self.moments.mean,
             deviation=self.moments.deviation,
             grid=tuple(grid.tolist()),
-            at_or_below=tuple(self.histogram.at_or_below(grid).tolist()),
+            edges=tuple(edges.tolist()),
+            at_or_below=tuple(at_or_below.tolist()),
             quantiles=tuple(quantiles.tolist()),
             next_values=tuple(self.histogram.next_values(quantiles).tolist()),
         )

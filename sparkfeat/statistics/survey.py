@@ -12,8 +12,8 @@ carry small notes and the summaries of numbers, with their content as the key.
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns import null_mask, read_columns, rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.numbers import require_one_width
 from sparkfeat.statistics.model import CountKeys, SummariseNumbers
 from sparkfeat.statistics.shortlist import Shortlist, require_within_limits
 from sparkfeat.statistics.summary import Place, Summary
@@ -36,6 +37,8 @@ _CHUNK_BYTES = 64 << 20
 class Survey:
     """With `focus`, it measures only the numbers inside those ranges."""
 
+    screens = True  # Whether to refuse what a fit must not learn from.
+
     def __init__(self, features: Sequence[Feature], focus: Mapping[Place, Ranges] | None = None) -> None:
         self.features = list(features)
         self.focus = focus
@@ -48,6 +51,7 @@ class Survey:
             if isinstance(request, CountKeys):
                 sharing.setdefault(request, []).append(index)
         self.vocabularies = list(sharing)
+        self.limited = len(sharing)  # So many of the first slots count towards the limits on vocabularies.
         self.count_columns = [f"count_{n}" for n in range(max(map(len, sharing.values()), default=1))]
         # Where each feature's counts go: the slot, and the count column.
         self.seats = {
@@ -74,6 +78,16 @@ class Survey:
     def reduce(self, sums: Parts) -> Iterator[pa.RecordBatch]:
         return self._tallied(sums, count_distinct=True)
 
+    def light(self) -> Self:
+        """A copy to send for `scan` and `merge`, without what `reduce` alone needs."""
+        return self
+
+    def run(self, engine: "Engine") -> "Tally":
+        tally = Tally(self)
+        for parts in engine(self):
+            tally.add(parts)
+        return tally
+
     def merge(self, parts: Parts) -> Iterator[pa.RecordBatch]:
         return self._tallied(parts, count_distinct=False)
 
@@ -95,6 +109,8 @@ class Survey:
     def _measure(self, index: int, inputs: list[pa.Array], tally: "Tally") -> Iterator[pa.RecordBatch]:
         request = self.requests[index]
         tally.notes["nulls", index] += int(np.any([null_mask(values) for values in inputs], axis=0).sum())
+        if self.screens:
+            self.features[index].screen(*inputs)
         if request is None:
             self.features[index].observe(*inputs)
         elif isinstance(request, CountKeys):
@@ -112,11 +128,16 @@ class Survey:
             if matrix.shape[1]:
                 tally.notes["width", index, matrix.shape[1]] += 1
             for position, values in enumerate(matrix.T):
-                place = (index, position)
-                if self.focus is None:
-                    Summary.of(place, values, request).merge_into(tally.summaries)
-                elif place in self.focus:
-                    Summary.of(place, _inside(values, self.focus[place]), request).merge_into(tally.summaries)
+                self._summarise((index, position), values, request, tally)
+
+    def _summarise(self, place: Place, values: np.ndarray, request: SummariseNumbers, tally: "Tally") -> None:
+        if self.focus is None:
+            Summary.of(place, values, request).merge_into(tally.summaries)
+        elif place in self.focus:
+            Summary.of(place, _inside(values, self.focus[place]), request).merge_into(tally.summaries)
+
+
+Engine = Callable[[Survey], Iterable[pa.Table]]
 
 
 class Tally:
@@ -137,7 +158,17 @@ class Tally:
         # A task returns its error as a note, since Spark would retry it and wrap it in a Java trace.
         if errors := [note[1] for note in self.notes if note[0] == "error"]:
             raise SparkfeatError(min(errors))
-        require_within_limits(self.shortlists)
+        require_within_limits(self.shortlists[: self._survey.limited])
+
+    def widths(self) -> dict[int, int]:
+        """The length of the arrays of each feature that had numbers."""
+        widths: dict[int, list[int]] = {}
+        for note in self.notes:
+            if note[0] == "width":
+                widths.setdefault(note[1], []).append(note[2])
+        for index, found in widths.items():
+            require_one_width(self._survey.features[index].columns[0], found)
+        return {index: found[0] for index, found in widths.items()}
 
     def fail(self, error: SparkfeatError) -> None:
         self.notes, self.summaries, self.shortlists = Counter([("error", str(error))]), {}, []

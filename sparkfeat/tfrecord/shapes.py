@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.tfrecord.decoding import Key
+from sparkfeat.types import TIMES, arrow_type, stem, type_name
 from sparkfeat.types import element as element_name
-from sparkfeat.types import stem, type_name
 
 # If records have a context feature and a feature list of one name, the feature list's column has this before it.
 STEPS_PREFIX = "feature_lists."
@@ -22,7 +22,6 @@ _KIND_OF_STEM = {
     "null": "null",
 }
 _WIDEST = {"int64": "int64", "float": "float32", "bytes": "binary", "null": "null"}
-_TIMES = {"date": pa.date32(), "timestamp": pa.timestamp("us", "UTC"), "timestamp_ntz": pa.timestamp("us")}
 
 
 @dataclass(frozen=True)
@@ -59,16 +58,15 @@ class Shape:
 
     @property
     def label(self) -> str:
-        return self.element if self.element in _TIMES else self.kind
+        return self.element if self.element in TIMES else self.kind
 
     def type(self, depth: int | None = None) -> pa.DataType:
-        element = _TIMES.get(self.element) or pa.type_for_alias(self.element)
-        return _nested(element, self.depth if depth is None else depth)
+        return _nested(arrow_type(self.element), self.depth if depth is None else depth)
 
     def merged(self, other: "Shape") -> "Shape | None":
         """None if their kinds differ, or their units of time."""
         elements, kinds = {self.element, other.element} - {"null"}, {self.kind, other.kind} - {"null"}
-        if len(kinds) > 1 or len(elements & _TIMES.keys()) > 1:
+        if len(kinds) > 1 or len(elements & TIMES.keys()) > 1:
             return None
         element = _WIDEST[kinds.pop()] if len(elements) > 1 else min(elements, default="null")
         gaps, several = self.has_gaps or other.has_gaps, self.has_several or other.has_several

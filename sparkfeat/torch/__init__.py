@@ -1,4 +1,4 @@
-"""Embeddings that learn inside the model, a network to start from, and a fast loader."""
+"""Embeddings that learn inside the model, a network to start from, a fast loader, and serving."""
 
 from sparkfeat.errors import require_extra
 
@@ -7,6 +7,7 @@ require_extra("torch", "torch", "safetensors")
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.loader import Loader
 from sparkfeat.torch.mlp import TabularMLP
+from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import load_run, save_run
 
-__all__ = ["FeatureEmbedding", "Loader", "TabularMLP", "load_run", "save_run"]
+__all__ = ["FeatureEmbedding", "Loader", "Predictor", "TabularMLP", "load_run", "save_run"]

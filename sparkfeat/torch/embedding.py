@@ -1,11 +1,13 @@
 """The module that turns a batch into a network's input."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sparkfeat.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.errors import SparkfeatError, one_of, share, suggest, true_or_false, whole_number
@@ -14,6 +16,7 @@ from sparkfeat.layout import X_CAT, X_NUM
 from sparkfeat.outputs import Numbers, Target
 from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS
 from sparkfeat.torch.tables import Tables
+from sparkfeat.updating import require_descendant
 
 _NUMERIC_DIM = 8
 
@@ -51,7 +54,7 @@ class FeatureEmbedding(nn.Module):
         self._names, self._numeric_columns = fitted.categorical_names, len(layout.numeric_names)
         self._sequences = {p.steps.name: p for p in layout.sequences if not isinstance(p.steps.element, Target)}
         self._pooling = pooling_by_name(pooling, self._sequences)
-        self.register_buffer("fingerprint", torch.tensor(list(bytes.fromhex(fitted.fingerprint))).byte())
+        self.register_buffer("fingerprint", _fingerprint(fitted))
         self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), share("id_dropout", id_dropout))
 
         outputs = [*layout.outputs, *(padder.steps.element for padder in self._sequences.values())]
@@ -78,6 +81,16 @@ class FeatureEmbedding(nn.Module):
     def table(self, name: str) -> Tensor:
         """A view of one feature's weights, [cardinality, width]."""
         return self.tables.weights(name)
+
+    def grow(self, fitted: FittedFeatures) -> Self:
+        """A new module for the features that `update` gave, with the same outputs as this one until it trains.
+
+        Each new row starts from the row that its value had while it was unknown. Build the optimiser again.
+        """
+        require_descendant(fitted, bytes(self.fingerprint.tolist()).hex())
+        grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(fitted)})
+        grown.fingerprint.copy_(_fingerprint(fitted))
+        return grown
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         parts = self.tables(self._read(batch, X_CAT, len(self._names)), self._names) if self._names else []
@@ -134,8 +147,13 @@ class FeatureEmbedding(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+def _fingerprint(fitted: FittedFeatures) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(fitted.fingerprint)), dtype=torch.uint8)
+
+
 def _pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
     counts = mask.sum(1, keepdim=True)
-    if pooling == "max" and values.shape[1]:
-        return values.masked_fill(~mask[..., None], -math.inf).amax(1).masked_fill(counts == 0, 0)
+    if pooling == "max":  # One more step, because a batch of empty sequences has none to take the maximum of.
+        values = functional.pad(values.masked_fill(~mask[..., None], -math.inf), (0, 0, 0, 1), value=-math.inf)
+        return values.amax(1).masked_fill(counts == 0, 0)
     return values.sum(1) / counts.clamp(min=1) if pooling == "mean" else values.sum(1)

@@ -1,8 +1,9 @@
 """The network that the jobs train."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -50,6 +51,10 @@ class TabularMLP(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         outputs = self.layers(self.embedding(batch))
         return outputs if self.task == "multiclass" else outputs.squeeze(1)
+
+    def grow(self, fitted: FittedFeatures) -> Self:
+        """A copy with a grown embedding: see `FeatureEmbedding.grow`."""
+        return copy.deepcopy(self, {id(self.embedding): self.embedding.grow(fitted)})
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The mean cross-entropy, or the mean squared error for regression."""

@@ -11,9 +11,10 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from sparkfeat.documents import Format, damaged
+from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.paths import write_whole
+from sparkfeat.runs import WRITERS
 
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
@@ -33,9 +34,9 @@ def write_state(path: Path, format_: Format, state: dict[str, Any]) -> None:
 
 
 def read_state(path: Path, format_: Format) -> dict[str, Any]:
-    document = format_.parse(_read(path), path)
+    document = format_.parse(read_stored(path, WRITERS), path)
     name = document["tensors"]
-    if not _TENSOR_FILE.fullmatch(name) or _file_name(content := _read(path.with_name(name))) != name:
+    if not _TENSOR_FILE.fullmatch(name) or _file_name(content := read_stored(path.with_name(name), WRITERS)) != name:
         raise damaged(path.parent / name, "its content does not match its checksum")
     return _restore(document["state"], safetensors.torch.load(content))
 
@@ -63,15 +64,6 @@ def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
     if "$tensor" in value:
         return tensors[value["$tensor"]].clone()
     return {key: _restore(one, tensors) for key, one in value.get("$items", value.items())}
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise SparkfeatError(
-            f"Cannot read {path}: {error.strerror}. Give the whole folder that save_run or `sparkfeat train` wrote."
-        ) from None
 
 
 def _file_name(content: bytes) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, table_widths
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures, id_out_of_range
+from sparkfeat.updating import former_ids
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 
@@ -27,7 +28,7 @@ class Tables(nn.Module):
 
     def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float) -> None:
         super().__init__()
-        self.plan, self.dropout = _plan(fitted, dim), dropout
+        self.plan, self.sparse, self.dropout = _plan(fitted, dim), sparse, dropout
         tables = list(self.plan.values())
         rows = {table.width: table.start + table.rows for table in sorted(tables, key=lambda one: one.start)}
         self.by_width = nn.ModuleDict({str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())})
@@ -44,6 +45,19 @@ class Tables(nn.Module):
             raise SparkfeatError(f"No feature with an embedding is called {name!r}. {suggest(name, self.plan)}")
         table = self.plan[name]
         return self.get_parameter(f"by_width.{table.width}.weight")[table.start : table.start + table.rows]
+
+    def grown(self, fitted: FittedFeatures) -> "Tables":
+        """The tables of features that descend from ours. A new row is a copy of the one that its value shared."""
+        tables = Tables(fitted, {name: table.width for name, table in self.plan.items()}, self.sparse, self.dropout)
+        for old, new in zip(self.parameters(), tables.by_width.values(), strict=True):
+            new.to(old).requires_grad_(old.requires_grad)
+        with torch.no_grad():
+            for ids in {ids.table: ids for ids in fitted.layout.embedded}.values():
+                trained = self.weights(ids.name)
+                former = torch.from_numpy(former_ids(fitted, ids.table, len(trained))).long()
+                tables.weights(ids.name)[: len(trained)] = trained
+                tables.weights(ids.name)[len(trained) :] = trained[former]
+        return tables.to(self._bounds.device).train(self.training)
 
     def forward(self, ids: Tensor, names: Sequence[str]) -> list[Tensor]:
         """From ids [rows, len(names)] to tensors [rows, some width] that join in that order.
@@ -66,14 +80,15 @@ class Tables(nn.Module):
             raise SparkfeatError(f"Feature {names[0]!r} needs integer ids, but got {ids.dtype}. Do not cast them.")
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= limits)
-        if not torch.compiler.is_compiling() and outside.any():
+        in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not in_graph and outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))
         if self.training and self.dropout:
             unknown = reserved - FIRST_UNKNOWN_ID
             dropped = (torch.rand(ids.shape, device=ids.device) < self.dropout) & (ids >= reserved) & (unknown > 0)
             ids = torch.where(dropped, FIRST_UNKNOWN_ID + ids % unknown.clamp(min=1), ids)
-        if torch.compiler.is_compiling():  # A graph cannot raise, but the look-up of a row that is not there does.
+        if in_graph:  # A graph cannot raise, but the look-up of a row that is not there does.
             return (ids + starts).masked_fill(outside, 1 << 62)
         return ids + starts
 

@@ -1,7 +1,6 @@
 """All that a training run needs to go on after a kill."""
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.torch.state import read_state, write_state
-from sparkfeat.workflow.config import Training
+from sparkfeat.workflow.config import Config, Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
 
@@ -28,9 +27,10 @@ class Progress:
 
 
 class Checkpoint:
-    def __init__(self, output: Path, options: Training, fingerprint: str, world_size: int) -> None:
-        self._path = output / "checkpoint" / "checkpoint.json"
-        self._settings = _settings(options) | {"features": fingerprint[:16], "processes": world_size}
+    def __init__(self, config: Config, fingerprint: str, world_size: int) -> None:
+        self._path = config.output / "checkpoint" / "checkpoint.json"
+        self._settings = _settings(config.train) | {"features": fingerprint[:16], "processes": world_size}
+        self._settings["warm_start"] = config.warm_start is not None
 
     def write(self, state: dict[str, Any]) -> None:
         write_state(self._path, FORMAT, {"settings": self._settings, **state})
@@ -39,7 +39,8 @@ class Checkpoint:
         if not self._path.exists():
             return None
         state = read_state(self._path, FORMAT)
-        stored = _settings(Training()) | state["settings"]  # An option newer than the checkpoint had its default.
+        # An option that is newer than the checkpoint had its default.
+        stored = _settings(Training()) | {"warm_start": False} | state["settings"]
         for name, value in self._settings.items():
             if stored[name] != value:
                 raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")

@@ -10,11 +10,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sparkfeat import __version__
+from sparkfeat.describe import as_text
+from sparkfeat.drift.measuring import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
 from sparkfeat.paths import local_path
 from sparkfeat.workflow.config import LOADERS, load_config
 
 logger = logging.getLogger("sparkfeat")
+
+_DRIFT_STATUS = 3  # 1 is an error, and 2 is wrong usage.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         with _messages_on_stderr(options.verbose):
-            options.run(options)
+            return options.run(options) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -33,7 +37,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"Error: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     command("prepare", _on_spark, "encode each split once, so that training reads it faster")
     train = command("train", _train, "train a network, or go on from the last checkpoint")
     train.add_argument("--restart", action="store_true", help="discard the checkpoint, and train from the start")
+    new_data = "the rows to read; default: data.new, or else the last of the splits"
+    predict = command("predict", _predict, "score rows on Spark with the trained model")
+    predict.add_argument("--data", metavar="PATH", help=new_data)
+    predict.add_argument("--output", metavar="FOLDER", help="a new folder; default: predictions in the run's output")
+    report = command("report", _report, "show how new data differs from the fitted data")
+    report.add_argument("--data", metavar="PATH", help=new_data)
+    report.add_argument("--threshold", type=float, default=THRESHOLD, metavar="PSI", help="default: %(default)s")
+    report.add_argument("--fail-on-drift", action="store_true", help=f"exit with {_DRIFT_STATUS} if a feature drifted")
     inspect = command("inspect", _inspect, "print each feature's statistics", config=False)
     inspect.add_argument("folder", help="fitted features, a run's output or a dataset")
     demo = command("demo", _demo, "run every step on the 2013 New York flights", config=False)
@@ -98,10 +109,28 @@ def _train(options: argparse.Namespace) -> None:
     train(config, restart=options.restart)
 
 
-def _inspect(options: argparse.Namespace) -> None:
-    from sparkfeat.workflow.describe import describe, find_fitted
+def _predict(options: argparse.Namespace) -> None:
+    config = load_config(options.config)
+    require_extra("spark,torch", "pyspark", "torch", "safetensors")
+    from sparkfeat.workflow.spark_steps import predict
 
-    print("\n".join(describe(find_fitted(local_path(options.folder)))))
+    predict(config, *(None if one is None else local_path(one) for one in (options.data, options.output)))
+
+
+def _report(options: argparse.Namespace) -> int:
+    config = load_config(options.config)
+    require_extra("spark", "pyspark")
+    from sparkfeat.workflow.spark_steps import report
+
+    drifted = report(config, None if options.data is None else local_path(options.data), options.threshold)
+    return _DRIFT_STATUS if drifted and options.fail_on_drift else 0
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from sparkfeat.workflow.inspecting import find_fitted
+
+    fitted = find_fitted(local_path(options.folder))
+    print(as_text(fitted.fits, fitted.fingerprint))
 
 
 def _demo(options: argparse.Namespace) -> None:

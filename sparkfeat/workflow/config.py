@@ -1,6 +1,7 @@
 """A job's configuration. Every error gives the file and the key."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -21,6 +22,7 @@ from sparkfeat.errors import (
 from sparkfeat.features.base import Feature, check_features, from_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.paths import PathLike, local_path
+from sparkfeat.runs import model_features
 from sparkfeat.workflow.yaml_file import read_yaml
 
 LOADERS = ("sparkfeat", "petastorm")
@@ -93,6 +95,8 @@ class Config:
     output: Path
     train: Training
     spark: dict[str, str]
+    new_data: Path | None  # Rows to score and to compare.
+    warm_start: Path | None  # The output of an earlier run.
 
     @property
     def features_folder(self) -> Path:
@@ -100,6 +104,19 @@ class Config:
 
     def prepared(self, split: str) -> Path:
         return self.output / "prepared" / split
+
+    def earlier_fitted(self) -> FittedFeatures | None:
+        """The features of the model to start from."""
+        if self.warm_start is None:
+            return None
+        fitted = model_features(self.warm_start)
+        for before, now in itertools.zip_longest(fitted.features, self.features):
+            if before != now:
+                raise SparkfeatError(
+                    f"A warm start keeps the features, but {self.warm_start} has {before or 'no more'} where "
+                    f"{self.path} has {now or 'no more'}. List the same features, or take warm_start out."
+                )
+        return fitted
 
     def load_fitted(self) -> FittedFeatures:
         """What `sparkfeat fit` made of this configuration."""
@@ -118,18 +135,23 @@ def load_config(path: PathLike) -> Config:
     file = local_path(path)
     document = read_yaml(file)
     with _at(str(file)):
-        top = _mapping("", document, ("data", "features", "output", "train", "spark"), required=3)
-        data = _mapping("data", top["data"], SPLITS, required=1)
+        top = _mapping("", document, ("data", "features", "output", "train", "spark", "warm_start"), required=3)
+        data = _mapping("data", top["data"], (*SPLITS, "new"), required=1)
         checks = {option.name: option.metadata["check"] for option in fields(Training)}
         train = _mapping("train", top.get("train", {}), checks)
-        return Config(
+        config = Config(
             path=file,
             data={split: _path(f"data.{split}", data[split]) for split in SPLITS if split in data},
             features=_features(top["features"]),
             output=_path("output", top["output"]),
             train=Training(**{key: checks[key](f"train.{key}", value) for key, value in train.items()}),
             spark=_spark_settings(top.get("spark", {})),
+            new_data=_path("data.new", data["new"]) if "new" in data else None,
+            warm_start=_path("warm_start", top["warm_start"]) if "warm_start" in top else None,
         )
+        if config.warm_start and config.warm_start.resolve() == config.output.resolve():
+            raise SparkfeatError("warm_start is the output too, so the earlier run would be lost. Choose a new output.")
+        return config
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from torch import nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Y
-from sparkfeat.torch import Loader, TabularMLP, save_run
+from sparkfeat.torch import Loader, TabularMLP, load_run, save_run
 from sparkfeat.workflow.checkpoint import Checkpoint, Progress
 from sparkfeat.workflow.config import Config, Training
 from sparkfeat.workflow.evaluation import evaluate
@@ -35,8 +36,7 @@ class _Run:
         self.config, self.ranks, self.options = config, ranks, config.train
         self.fitted = config.load_fitted()
         torch.manual_seed(self.options.seed)
-        shape = {name: getattr(self.options, name) for name in _NETWORK_OPTIONS}
-        self.network = TabularMLP(self.fitted, **shape).to(ranks.device)
+        self.network = _first_network(config, self.fitted).to(ranks.device)
         self.optimisers = _optimisers(self.network, self.options)
         self.feed = training_feed(config, self.fitted, ranks)
         self.validation = evaluation_feed(config, "validation", self.fitted, ranks)
@@ -44,7 +44,7 @@ class _Run:
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
             self.forward = nn.parallel.DistributedDataParallel(self.network)
-        self.checkpoint = Checkpoint(config.output, self.options, self.fitted.fingerprint, ranks.world_size)
+        self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size)
         self.progress = Progress()
 
     def run(self, restart: bool, facts: dict[str, Any]) -> None:
@@ -172,6 +172,21 @@ class _Run:
     def _say(self, message: str) -> None:
         if self.ranks.leads:
             logger.info("%s", message)
+
+
+def _first_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
+    def build(features: FittedFeatures) -> TabularMLP:
+        return TabularMLP(features, **{name: getattr(config.train, name) for name in _NETWORK_OPTIONS})
+
+    if config.warm_start is None:
+        return build(fitted)
+    try:
+        return cast(TabularMLP, load_run(config.warm_start, build)[0]).grow(fitted)
+    except SparkfeatError as error:
+        raise SparkfeatError(
+            f"Cannot start from {config.warm_start}. {error} A warm start needs that run's train.hidden, train.dim and "
+            f"train.numeric, and `sparkfeat fit {config.path}` with warm_start set."
+        ) from None
 
 
 def _optimisers(network: TabularMLP, options: Training) -> list[torch.optim.Optimizer]:

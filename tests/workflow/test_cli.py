@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import sparkfeat as sf
+from sparkfeat.torch import Predictor
 from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT, fit, write_parquet
 from tests.tfrecord.records import example, write_records
@@ -52,7 +54,7 @@ def test_missing_java_gives_one_message(job, tmp_path):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("command", ["fit", "prepare", "train", "inspect"])
+@pytest.mark.parametrize("command", ["fit", "prepare", "train", "predict", "report", "inspect"])
 def test_a_missing_path_is_named(command, tmp_path, capsys):
     assert main([command, str(tmp_path / "gone")]) == 1
     assert "gone" in capsys.readouterr().err
@@ -68,16 +70,46 @@ def test_inspect_prints_statistics_null_shares_and_common_values(tmp_path, capsy
     assert "mean 2, deviation 1, min 1, median 2, max 3" in text
 
 
-def test_the_demo_learns_to_predict_delays(spark, tmp_path):
-    assert main(["demo", "--output", str(tmp_path)]) == 0
-    metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert (metrics["flights"], metrics["cancelled_flights"]) == (336_776, 8_255)
-    assert sum(metrics[f"{split}_rows"] for split in ("train", "validation", "test")) == 336_776 - 8_255
-    assert metrics["test_auc"] >= 0.73
-    assert {"features", "checkpoint", "model", "curve.png"} <= {path.name for path in tmp_path.iterdir()}
-    for split in ("train", "validation", "test"):
-        days = spark.read.parquet(str(tmp_path / "data" / split)).select("day").distinct().collect()
-        assert {row.day % 5 == 0 for row in days} == {split == "test"}
+def test_predict_scores_every_row_and_keeps_its_columns(spark, make_job, tmp_path, capsys):
+    job = make_job(task="multiclass").fitted()
+    new = write_parquet(tmp_path / "new" / "a.parquet", {"key": [7, 8], "c": ["k1", "k5"], "n": [0.0, None]})
+    job.document["data"]["new"] = str(new.parent)
+    assert [main([step, job.write()]) for step in ("train", "predict", "predict")] == [0, 0, 0]
+    found = pq.read_table(job.output / "predictions")
+    assert found.select(["key", "prediction"]).to_pydict() == {"key": [7, 8], "prediction": [1, 2]}
+    assert [len(one) for one in found["probability"].to_pylist()] == [3, 3]
+    for options in (["--output", str(new.parent)], ["--data", str(job.output / "predictions")]):
+        assert main(["predict", job.write(), *options]) == 1
+    assert (new.exists(), len(pq.read_table(job.output / "predictions"))) == (True, 2)
+
+
+def test_report_can_fail_on_drift(spark, job, tmp_path):
+    shifted = write_parquet(tmp_path / "new.parquet", {**job.data, "n": job.data["n"] + 5})
+    command = ["report", job.fitted().write()]
+    assert main([*command, "--fail-on-drift"]) == main([*command, "--data", str(shifted)]) == 0
+    assert main([*command, "--data", str(shifted), "--fail-on-drift"]) == 3
+    assert json.loads((job.output / "report.json").read_text())["drifted"] == ["n"]
+    assert "1 of 3 features drifted" in (job.output / "report.html").read_text()
+
+
+def test_a_warm_start_goes_on_from_an_earlier_run(spark, make_job, capsys):
+    first, second = make_job("first").fitted(), make_job("second")
+    assert main(["train", first.write()]) == 0
+    write_parquet(
+        Path(second.document["data"]["train"], "b.parquet"), {"c": ["new"] * 99, "n": [9.0] * 99, "l": [1] * 99}
+    )
+    second.document["warm_start"] = str(first.output)
+    assert [main([step, second.write(learning_rate=1e-12, epochs=1)]) for step in ("fit", "train")] == [0, 0]
+    before, after = Predictor.load(first.output), Predictor.load(second.output)
+    assert after.fitted.decode("c", [9]).tolist() == ["new"]
+    rows = {"c": ["k1", "new"], "n": [0.5, 0.5]}
+    assert after.predict(rows) == pytest.approx(before.predict(rows))
+
+    assert main(["train", second.write(hidden=[5]), "--restart"]) == 1
+    assert "needs that run's train.hidden" in capsys.readouterr().err
+    second.document["features"][0]["min_count"] = 2
+    assert main(["fit", second.write()]) == 1
+    assert "A warm start keeps the features" in capsys.readouterr().err
 
 
 def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):

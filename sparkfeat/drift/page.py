@@ -1,0 +1,108 @@
+"""A drift report as HTML."""
+
+from typing import TYPE_CHECKING
+
+from sparkfeat.describe import show_numbers
+from sparkfeat.markup import Html, document, joined, styled, table, tag
+
+if TYPE_CHECKING:
+    from sparkfeat.drift.report import Drift, DriftReport, Pair, Share
+
+_MOST_PLOTS = 60
+_FEW_ROWS = 500
+_LABEL_LENGTH = 60
+_LONGEST_BAR = 78  # In percent of its cell, which leaves room for the figure.
+_HEADINGS = ["Feature", "Kind", "PSI", "Null", "Unknown", "Mean", "Deviation"]
+
+
+def whole_page(report: "DriftReport") -> str:
+    return document("Drift report", fragment(report))
+
+
+def fragment(report: "DriftReport") -> Html:
+    features = len({one.feature for one in report.features})
+    summary = (
+        f"{report.new_rows:,} new rows against {report.fitted_rows:,} fitted rows. A feature has drifted if its "
+        f"population stability index (PSI) is above {report.threshold:g}."
+    )
+    if min(report.new_rows, report.fitted_rows) < _FEW_ROWS:
+        summary += " With so few rows, chance alone can give a high index."
+    legend = [part for name in ("fitted", "new") for part in (tag("span", class_=name, style="width:18px"), f"{name} ")]
+    plotted = report.features[:_MOST_PLOTS]
+    which = "" if plotted == report.features else f" The worst {_MOST_PLOTS} are plotted."
+    return styled(
+        tag("h1", f"{len(report.drifted) or 'None'} of {features} features drifted"),
+        tag("p", summary + which),
+        tag("p", *legend),
+        tag("div", *(_card(one, report.threshold) for one in plotted), class_="cards"),
+        table(_HEADINGS, [_row(one, report.threshold) for one in report.features]),
+    )
+
+
+def _row(drift: "Drift", threshold: float) -> list[object]:
+    shares = (_shares(pair) for pair in (drift.null_share, drift.unknown_share))
+    kind = drift.kind + (f", after {drift.measured_after}" if drift.measured_after else "")
+    return [
+        _title(drift, threshold),
+        kind,
+        f"{drift.psi:.3f}",
+        *shares,
+        _figures(drift.mean),
+        _figures(drift.deviation),
+    ]
+
+
+def _card(drift: "Drift", threshold: float) -> Html:
+    facts = [f"PSI {drift.psi:.3f}"]
+    if drift.mean_shift is not None and drift.deviation_ratio is not None:
+        facts += [
+            f"mean {drift.mean_shift:+.3g} deviations",
+            f"spread \N{MULTIPLICATION SIGN}{drift.deviation_ratio:.3g}",
+        ]
+    if drift.measured_after:
+        facts.append(f"after {drift.measured_after}")
+    largest = max(max(one.fitted, one.new) for one in drift.bins)
+    new = [part for one in drift.new_values for part in (", ", _value(one.value), f" ({one.count:,})")]
+    return tag(
+        "section",
+        tag("h2", _title(drift, threshold)),
+        tag("p", ", ".join(facts), class_="quiet"),
+        tag("table", *(_bars(one, largest) for one in drift.bins), role="figure"),
+        tag("p", "Commonest unknown values: ", *new[1:]) if new else "",
+    )
+
+
+def _bars(share: "Share", largest: float) -> Html:
+    bars = (
+        tag(
+            "div",
+            tag("span", class_=name, style=f"width:{_LONGEST_BAR * size / largest:.1f}%", title=name),
+            _percent(size),
+            class_="bar",
+        )
+        for name, size in {"fitted": share.fitted, "new": share.new}.items()
+    )
+    return tag("tr", tag("th", _value(share.label) if share.is_value else share.label), tag("td", *bars))
+
+
+def _title(drift: "Drift", threshold: float) -> Html:
+    return joined(drift.name, " ", tag("span", "drifted", class_="flag") if drift.psi > threshold else "")
+
+
+def _value(text: str) -> Html:
+    return tag("code", text[:_LABEL_LENGTH] + "..." * (len(text) > _LABEL_LENGTH)) if text else tag("i", "empty text")
+
+
+def _percent(share: float | None) -> str:
+    return "<0.1%" if share and share < 0.0005 else f"{share or 0:.1%}"
+
+
+def _shares(pair: "Pair | None") -> str:
+    return f"{_percent(pair.fitted)} \N{RIGHTWARDS ARROW} {_percent(pair.new)}" if pair else ""
+
+
+def _figures(pair: "Pair | None") -> str:
+    if pair is None:
+        return ""
+    texts = iter(show_numbers([one for one in (pair.fitted, pair.new) if one is not None]))
+    return " \N{RIGHTWARDS ARROW} ".join("none" if one is None else next(texts) for one in (pair.fitted, pair.new))

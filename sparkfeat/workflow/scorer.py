@@ -1,0 +1,130 @@
+"""The Spark stage that predicts."""
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+from pyspark import cloudpickle
+from pyspark.ml import Transformer
+from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_type
+
+from sparkfeat.documents import read_stored
+from sparkfeat.errors import SparkfeatError, some_text
+from sparkfeat.paths import PathLike, local_path
+from sparkfeat.runs import DOCUMENT, WRITERS
+from sparkfeat.spark.adding import nested, require_new_columns, with_column
+from sparkfeat.spark.params import Configurable, getter, param, setter
+from sparkfeat.spark.schema import column_types
+from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.runs import Network
+from sparkfeat.types import arrow_type, stem
+
+_KEPT = 2  # Models in one Python worker.
+_loaded: dict[tuple[str, str], Predictor] = {}
+
+
+class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWritable):
+    """Adds what `Predictor.predict` gives as a column. Every row and every input column is kept.
+
+    Args:
+        runFolder: What `save_run` or `sparkfeat train` wrote. The driver and every executor must be able to read it.
+        probabilityCol: Also add an array with the probability of each class, in ascending order of the classes.
+        network: As in `Predictor.load`. It is code, so a saved stage does not hold it: call `setNetwork` after `load`.
+    """
+
+    __module__ = "sparkfeat.workflow"
+
+    runFolder = param("runFolder", "the folder of a trained run", lambda folder: str(local_path(folder)))
+    outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
+    probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
+    getRunFolder, getOutputCol, getProbabilityCol = map(getter, ["runFolder", "outputCol", "probabilityCol"])
+    setRunFolder, setOutputCol, setProbabilityCol = map(setter, ["runFolder", "outputCol", "probabilityCol"])
+
+    def __init__(
+        self,
+        runFolder: PathLike | None = None,
+        outputCol: str = "prediction",
+        probabilityCol: str | None = None,
+        network: Network | None = None,
+    ) -> None:
+        super().__init__()
+        self._setDefault(outputCol="prediction")
+        self._start(runFolder=runFolder, outputCol=outputCol, probabilityCol=probabilityCol)
+        self._network = network
+
+    def setNetwork(self, network: Network | None) -> Self:
+        self._network = network
+        return self
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        folder = local_path(self._require("runFolder"))
+        names = [self.getOutputCol(), *([self.getProbabilityCol()] if self.isSet("probabilityCol") else [])]
+        model = _Model(folder, _digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
+        predictor = model.load()  # Here too, so that a damaged folder is refused before any job.
+        inputs = predictor.fitted.without_label
+        inputs.check(column_types(dataset, inputs.input_columns))
+        require_new_columns(dataset, names)
+        if model.with_probabilities and not len(predictor.classes):
+            raise SparkfeatError(f"The label in {folder} has no classes, so it has no probabilityCol. Leave that out.")
+
+        type_ = T.StructType().add("r0", from_arrow_type(_prediction_type(predictor), prefer_timestamp_ntz=True))
+        if model.with_probabilities:
+            type_.add("r1", T.ArrayType(T.DoubleType()))
+        struct = f"scored_{uuid.uuid4().hex}"
+        scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), model.score)
+        return scored.select("*", *(F.col(struct)[f"r{n}"].alias(name) for n, name in enumerate(names))).drop(struct)
+
+
+@dataclass(frozen=True)
+class _Model:
+    """What a task needs to find its predictor. A Python worker loads it once, and keeps it from task to task."""
+
+    folder: Path
+    digest: str
+    network: bytes  # It only travels with the task, as all of a task's code does.
+    with_probabilities: bool
+
+    def load(self) -> Predictor:
+        predictor = Predictor.load(self.folder, cloudpickle.loads(self.network))
+        if _digest(self.folder) != self.digest:
+            raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")
+        return predictor
+
+    def score(self, columns: Sequence[pa.Array]) -> pa.StructArray:
+        key = (self.digest, hashlib.sha256(self.network).hexdigest())
+        predictor = _loaded[key] = _loaded.pop(key) if key in _loaded else self.load()
+        for old in list(_loaded)[:-_KEPT]:
+            del _loaded[old]
+        rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
+        if not self.with_probabilities:
+            return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), _prediction_type(predictor))], ["r0"])
+        chances = predictor.probabilities(rows)
+        target = predictor.fitted.layout.target
+        best = chances[:, 1] if target and target.task == "binary" else predictor.classes[chances.argmax(1)]
+        return pa.StructArray.from_arrays([pa.array(best, _prediction_type(predictor)), nested(chances)], ["r0", "r1"])
+
+
+def _digest(folder: Path) -> str:
+    """The document names the weights and the features by their content."""
+    return hashlib.sha256(read_stored(folder / DOCUMENT, WRITERS)).hexdigest()
+
+
+def _prediction_type(predictor: Predictor) -> pa.DataType:
+    layout = predictor.fitted.layout
+    if layout.target is None or layout.target not in layout.outputs:
+        raise SparkfeatError(
+            "Scorer needs one label a row, and this model has no label or a sequence of them. "
+            "Call Predictor.predict inside mapInArrow."
+        )
+    if layout.target.task != "multiclass":
+        return pa.float64()
+    name = next(fit.statistics.types[0] for fit in predictor.fitted.fits if fit.feature.is_label)
+    return pa.int64() if stem(name) == "uint" else arrow_type(name)

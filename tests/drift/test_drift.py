@@ -1,0 +1,136 @@
+import json
+import math
+from html.parser import HTMLParser
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sparkfeat as sf
+from tests.helpers import compare, fit
+
+ROWS = 20_000
+SAMPLES = {
+    "normal": lambda random: random.normal(size=ROWS),
+    "offset": lambda random: 1.7e9 + random.random(ROWS),
+    "tie among close values": lambda random: np.where(random.random(ROWS) < 0.3, 100, random.lognormal(4.6, 9, ROWS)),
+    "mostly zero": lambda random: random.exponential(size=ROWS) * (random.random(ROWS) < 0.05),
+    "ids seen about once": lambda random: random.integers(0, 2 * ROWS, ROWS),
+    "long tail": lambda random: random.zipf(1.1, ROWS) % 10**9,
+    "even": lambda random: random.integers(0, 2000, ROWS),
+}
+
+
+def only(feature, before, after):
+    (drift,) = compare(fit([feature], {"v": before}), {"v": after}, partitions=2).features
+    return drift
+
+
+def psi(p, q):
+    return sum((a - b) * math.log(a / b) for a, b in zip(p, q, strict=True))
+
+
+def test_the_figures_of_a_category_by_hand():
+    before, after = [*"aaaaaabbc", None], [*"abbxxxy", None, None, None]
+    drift = only(sf.Categorical("v", min_count=2), before, after)
+    assert (vars(drift.null_share), vars(drift.unknown_share)) == (
+        {"fitted": 0.1, "new": 0.3},
+        {"fitted": 0.1, "new": 0.4},
+    )
+    assert [(one.value, one.count) for one in drift.new_values] == [("x", 3), ("y", 1)]
+    assert drift.psi == pytest.approx(psi([0.6, 0.2, 0.1, 0.1], [0.1, 0.2, 0.4, 0.3]))
+
+
+def test_the_figures_of_a_number_by_hand():
+    before, after = np.arange(100.0), np.append(np.arange(100.0), np.arange(10.0))
+    drift = only(sf.Numeric("v"), before, after)
+    assert drift.psi == pytest.approx(psi([0.1] * 10, [2 / 11] + [1 / 11] * 9))
+    assert drift.mean_shift == pytest.approx((after.mean() - before.mean()) / before.std(ddof=1))
+    assert drift.deviation_ratio == pytest.approx(after.std(ddof=1) / before.std(ddof=1))
+
+
+@given(st.lists(st.none() | st.integers(-40, 40), min_size=1).filter(any), st.lists(st.floats(), min_size=1))
+def test_the_fitted_data_itself_has_not_drifted(keys, numbers):
+    data = {"c": keys, "n": np.resize([1.0, *numbers], len(keys))}
+    report = compare(fit([sf.Categorical("c", max_size=25), sf.Numeric("n", scale="none")], data), data, partitions=3)
+    assert [one.psi for one in report.features] == pytest.approx([0, 0])
+    assert json.loads(report.to_json())["drifted"] == []
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_fresh_sample_of_the_same_source_has_not_drifted(sample):
+    before, after = (SAMPLES[sample](np.random.default_rng(seed)) for seed in (0, 1))
+    features = [sf.Numeric("v")]
+    if before.dtype.kind == "i":
+        options = [{}, {"min_count": 3}, {"max_size": 1000}, {"max_size": 0}]
+        features += [sf.Categorical("v", name=str(one), **one) for one in options]
+    fitted = fit(features, {"v": before})
+    for rows in (ROWS, 1000):
+        assert max(one.psi for one in compare(fitted, {"v": after[:rows]}).features) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("feature", "before", "after"),
+    [
+        (sf.Numeric("v"), [10.0] * 950 + [*range(-50, 0)], [5.0] * 500 + [-20.0] * 500),
+        (sf.Numeric("v"), [7.0] * 100, [6.0] * 100),
+        (sf.Numeric("v"), [*range(1000)], [*range(900), *range(10**6, 10**6 + 100)]),
+        (sf.Numeric("v"), [*range(1000)], [None] * 1000),
+        (sf.Categorical("v"), [*range(300)] * 50, [*range(150, 300)] * 50 + [*range(20)] * 25),
+        (sf.Categorical("v"), [*range(300)] * 50, [*range(100, 400)] * 50),
+        (sf.Categorical("v"), [1, 2] * 50, [1.5, 2] * 50),
+        (sf.Sequence(sf.Categorical("v")), [[1, 2]] * 50, [[1, 2], None] * 50),
+        (sf.Sequence(sf.Numeric("v")), [[1, 2]] * 50, [[]] * 50),
+        (sf.Timestamp("v", parts=["hour"]), ["2024-01-01"] * 50, ["2024-01-01", None] * 25),
+        (sf.Label("v", task="binary"), [0, 1] * 50, [0, 1, 2, None] * 50),
+    ],
+)
+def test_each_way_of_drifting_is_flagged(feature, before, after):
+    assert compare(fit([feature], {"v": before}), {"v": after}).drifted == ["v"]
+
+
+def test_an_array_drifts_by_position_and_the_worst_comes_first():
+    before = np.random.default_rng(0).normal(size=(2000, 3))
+    fitted = fit([sf.Numeric("v", log=True)], {"v": list(before)})
+    report = compare(fitted, {"v": list(before + np.array([0, 3, 1]))})
+    assert ([one.name for one in report.features], report.drifted) == (["v[1]", "v[2]", "v[0]"], ["v"])
+    assert "after log" in report.to_html()
+    assert compare(fitted, {"v": list(before + 1)}, threshold=50).drifted == []
+    with pytest.raises(sf.SparkfeatError, match="'v' was fitted with 3 numbers a row, but now has 2"):
+        compare(fitted, {"v": list(before[:, :2])})
+
+
+def test_no_rows_and_a_bad_threshold_are_refused():
+    fitted = fit([sf.Numeric("v")], {"v": [1, 2]})
+    with pytest.raises(sf.SparkfeatError, match="no rows"):
+        compare(fitted, {"v": pa.array([], pa.int64())})
+    with pytest.raises(sf.SparkfeatError, match="threshold"):
+        compare(fitted, {"v": [1]}, threshold=math.nan)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attrs}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("text", ["<script>alert(1)</script>", '"><img src=x onerror=1>', "=1+1", "&amp; вес"])
+def test_text_stays_text_in_every_output(text):
+    fitted = fit([sf.Categorical(text)], {text: [text, "a"]})
+    report = compare(fitted, {text: [text + "!"] * 9})
+    for page in map(Page, [report.to_html(), report._repr_html_(), fitted._repr_html_()]):
+        assert page.text.count(text) >= 2
+        assert not page.tags & {"script", "img", "link"}
+        assert not page.attributes & {"src", "href", "onerror"}
+    assert "<" not in report.to_json()
+    assert json.loads(report.to_json())["features"][0]["new_values"] == [{"value": text + "!", "count": 9}]
