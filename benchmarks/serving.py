@@ -15,7 +15,7 @@ from benchmarks.ads import NUMBERS, STRINGS
 from benchmarks.prepared import Ads, prepared_ads
 from benchmarks.timing import median_seconds
 
-CALLS = 20
+CALLS = 5
 FIRST_ID = 3
 
 
@@ -57,7 +57,7 @@ def compare(ads: Ads, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for rows in (2_000, 2_000_000):
         compare(prepared_ads(rows), options.repeats)

@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.types import is_vector, type_name
 
+_PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
+
 
 def column_names(data: Any) -> list[Any]:
     if isinstance(data, pa.Table | pa.RecordBatch):
@@ -141,6 +143,8 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
 def _from_objects(values: list[Any], column: str) -> pa.Array:
     """Left to itself, pyarrow refuses `[1, "2"]` and reads `[2**53 + 1, 1.5]` as floats."""
     types = set(map(type, values)) - {type(None)}
+    if len(types) == 1 and (plain := _PLAIN_TYPES.get(next(iter(types)))):
+        return pa.array(values, plain, from_pandas=True)
     if any(issubclass(t, datetime.datetime) for t in types):
         values = [None if _is_missing(value) else value for value in values]
         if len({_sort_of(value) for value in values if value is not None}) > 1:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparkfeat import describe, storage
 from sparkfeat.columns import column_names, read_columns
@@ -73,7 +74,7 @@ class FittedFeatures:
                     "Spark's toPandas gives the session's zone, and collect the machine's. "
                     "Say which it is, with tz_localize or astimezone."
                 )
-        rows = chosen.encode_rows(columns)
+        rows = chosen._encode_columns(columns)
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -131,7 +132,9 @@ class FittedFeatures:
         return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
 
     def encode_rows(self, data: Any) -> Rows:
-        columns = read_columns(data, self.input_columns)
+        return self._encode_columns(read_columns(data, self.input_columns))
+
+    def _encode_columns(self, columns: Mapping[str, pa.Array]) -> Rows:
         encoded = (fit.feature.encode(fit, *(columns[name] for name in fit.feature.columns)) for fit in self.fits)
         return self.layout.collect([values for outputs in encoded for values in outputs])
 

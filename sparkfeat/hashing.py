@@ -1,19 +1,39 @@
 """MurmurHash3 (x86, 32 bits, seed 0) over a whole Arrow column. The hash is part of the stored format."""
 
+import struct
+
 import numpy as np
 import pyarrow as pa
 
+FEW_KEYS = 12  # Up to so many, plain Python is quicker than setting up the work on arrays.
+
 _U = np.uint32
+_MASK = 0xFFFFFFFF
 _TAIL_MASKS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], _U)
 _BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in the processor's cache.
 
 
 def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
     """uint32 [len(keys)]. The hash of a null is arbitrary."""
+    if len(keys) <= FEW_KEYS:
+        return np.array([_hash_one(key or b"") for key in keys.to_pylist()], _U)
     hashes = np.empty(len(keys), _U)
     for start in range(0, len(keys), _BLOCK):
         hashes[start : start + _BLOCK] = _hash_block(keys.slice(start, _BLOCK))
     return hashes
+
+
+def _hash_one(key: bytes) -> int:
+    whole, state = len(key) // 4, 0
+    for number, word in enumerate(struct.unpack_from(f"<{whole + 1}I", key + bytes(4))):
+        word = word * 0xCC9E2D51 & _MASK
+        state ^= (word << 15 | word >> 17) * 0x1B873593 & _MASK
+        if number < whole:  # The last word is the tail.
+            state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _MASK
+    state ^= len(key)
+    state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
+    state = (state ^ state >> 13) * 0xC2B2AE35 & _MASK
+    return state ^ state >> 16
 
 
 def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:

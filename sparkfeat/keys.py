@@ -6,6 +6,7 @@ Each type's key text is part of the stored format. `1`, `1.0` and `"1"` all have
 import datetime
 from collections.abc import Callable
 from decimal import Context, Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sparkfeat.types import family, stem, type_name
 
 KEY_TYPE = pa.large_binary()
 
+_TO_KEYS = partial(pc.get_function("cast").call, options=pc.CastOptions(KEY_TYPE))  # Half the cost of a call to cast.
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "int": int,
     "uint": int,
@@ -72,6 +74,8 @@ def read_keys(values: pa.Array, column: str, fitted_type: str = "null") -> tuple
             values = values.dictionary_decode()
     if values.null_count == len(values):
         return pa.nulls(1, KEY_TYPE), np.zeros(len(values), np.int32)
+    if len(values) == 1 and not pa.types.is_dictionary(values.type):
+        return _key_text(values, column, fitted_type), np.zeros(1, np.int32)
     require_key_type(column, type_name(values.type))
     encoded = values.dictionary_encode()
     keys = _key_text(encoded.dictionary, column, fitted_type)
@@ -102,7 +106,7 @@ def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
     require_key_type(column, name)
     require_matching_type(column, name, fitted_type)
     if family(name) in ("text", "null"):
-        return values.cast(KEY_TYPE)
+        return _TO_KEYS([values])
     if family(name) == "time":
         text = _time_text(values)
     elif stem(name) == "float":
@@ -111,7 +115,7 @@ def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
         text = pa.array([None if v is None else _decimal_text(v) for v in values.to_pylist()], pa.string())
     else:
         text = values.cast(pa.string())
-    return text.cast(KEY_TYPE)
+    return _TO_KEYS([text])
 
 
 def _float_text(values: pa.Array, column: str) -> pa.Array:

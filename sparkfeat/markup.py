@@ -19,10 +19,10 @@ _STYLE = """
 .sparkfeat section {border: 1px solid #8886; border-radius: 6px; padding: 10px 14px; break-inside: avoid}
 .sparkfeat section table {font-size: 12px; table-layout: fixed}
 .sparkfeat section th {width: 38%; font-weight: normal; text-align: right; overflow-wrap: anywhere}
-.sparkfeat .bar {height: 11px; font-size: 10px; line-height: 11px; white-space: nowrap}
-.sparkfeat .fitted, .sparkfeat .new {display: inline-block; height: 9px; margin-right: 4px; print-color-adjust: exact}
-.sparkfeat .fitted {background: #8fa3b8}
-.sparkfeat .new {background: #e07b20}
+.sparkfeat svg {display: block; font-size: 10px; fill: currentColor}
+.sparkfeat .key {display: inline-block; width: 18px; height: 9px; margin: 0 4px}
+.sparkfeat .fitted {background: #8fa3b8; fill: #8fa3b8}
+.sparkfeat .new {background: #e07b20; fill: #e07b20}
 """
 
 

@@ -13,6 +13,7 @@ from sparkfeat.types import family, is_list, is_vector, type_name
 MAX_WIDTH = 10_000
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+_FLOAT64 = pa.float64()
 _SPARSE = 0  # The `type` of a sparse Spark Vector.
 
 
@@ -50,6 +51,8 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
     """One number a row, as float64 [rows]. Null is NaN. The result may share memory with `values`."""
     if values.null_count == len(values):
         return np.full(len(values), np.nan)
+    if values.type == _FLOAT64:
+        return values.to_numpy(zero_copy_only=False)
     if pa.types.is_union(values.type):
         values = by_member(values, lambda member: pa.array(read_numbers(member, column)))
     if pa.types.is_dictionary(values.type):
@@ -63,6 +66,8 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
 
 def read_matrix(values: pa.Array, column: str) -> np.ndarray:
     """A number, an array or a Vector a row, as float64 [rows, width]. If all rows are null, width is 0."""
+    if values.type == _FLOAT64 and not np.isnan(numbers := read_numbers(values, column)).all():
+        return numbers[:, None]
     missing = null_mask(values)
     if missing.all():
         return np.empty((len(values), 0))

@@ -1,5 +1,7 @@
 """Names for column types. They are stored with a fit, so they never follow pyarrow's own spelling."""
 
+import functools
+
 import pyarrow as pa
 
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -32,6 +34,7 @@ def is_vector(type_: pa.DataType) -> bool:
     return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
 
 
+@functools.lru_cache(maxsize=256)
 def type_name(type_: pa.DataType) -> str:
     if pa.types.is_dictionary(type_):
         return type_name(type_.value_type)
@@ -64,6 +67,7 @@ def stem(name: str) -> str:
     return name.partition("(")[0].rstrip("0123456789")
 
 
+@functools.lru_cache(maxsize=256)
 def family(name: str) -> str | None:
     """'number', 'bool', 'text', 'time' or 'null'. None for a type that is no single value."""
     return _FAMILIES.get(stem(name))

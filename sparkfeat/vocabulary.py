@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.hashing import murmur3
+from sparkfeat.hashing import FEW_KEYS, murmur3
 from sparkfeat.keys import KEY_TYPE, key_value
 
 PADDING_ID = 0
@@ -44,6 +44,8 @@ class Vocabulary:
 
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
+        if len(keys) <= FEW_KEYS:
+            return np.array(list(map(self._find_one, keys.to_pylist(), hashes.tolist())), np.int32)
         own_hashes, heads, links = self._index
         places = heads[hashes & np.uint32(len(heads) - 1)]
         open_ = np.flatnonzero(places != ABSENT)
@@ -66,6 +68,13 @@ class Vocabulary:
         keys = self.keys.take(pa.array(wanted, pa.int64(), mask=wanted < 0)).to_pylist()
         values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
         return values[codes.ravel()].reshape(places.shape)
+
+    def _find_one(self, key: bytes | None, hash_: int) -> int:
+        own_hashes, heads, links = self._index
+        place = heads.item(hash_ & (len(heads) - 1))
+        while place != ABSENT and (own_hashes.item(place) != hash_ or self.keys[place].as_py() != key):
+            place = links.item(place)
+        return place
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

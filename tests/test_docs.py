@@ -16,7 +16,7 @@ def test_the_code_runs(page, spark, folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / name).read_text()
+        text = (page.parent / name).read_text(errors="replace")
         headings = [one.lower().replace(" ", "-") for one in re.findall(r"^#+ (.+)", text, re.MULTILINE)]
         assert anchor in ["", *headings], (name, anchor)
 

@@ -11,9 +11,9 @@ from pyspark.ml import Pipeline, PipelineModel
 
 import sparkfeat as sf
 from sparkfeat.tfrecord import read_table
-from sparkfeat.torch import Loader, load_run
+from sparkfeat.torch import FeatureEmbedding, Loader, load_run
 from sparkfeat.workflow.cli import main
-from tests.helpers import GOLDEN, joined
+from tests.helpers import GOLDEN, compare, joined, update
 
 V1 = GOLDEN / "v1"  # Its Parquet and pipelines were written with Spark 3.5.0 and pyarrow 14.0.1.
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -34,6 +34,19 @@ def test_fitted_features():
     for key, values in EXPECTED["batch"].items():
         np.testing.assert_allclose(batch[key], values, rtol=0, atol=1e-6, err_msg=key)
     assert fitted.decode("c", WORD_IDS).tolist() == RAW["c"].to_pylist()
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_stored_features_can_be_compared_and_updated(version):
+    fitted = sf.FittedFeatures.load(GOLDEN / version / "features")
+    assert {one.feature for one in compare(fitted, RAW).features if one.mean and one.psi > 1e-9} == set()
+    assert update(fitted, RAW[:1]).fingerprint == fitted.fingerprint
+
+
+def test_updated_features_still_descend_from_their_first_fit():
+    first, updated = (sf.FittedFeatures.load(GOLDEN / "v2" / name) for name in ("features", "updated"))
+    assert updated.decode("c", [first.cardinalities["c"]]).tolist() == ["new"]
+    assert len(FeatureEmbedding(first).grow(updated).table("c")) == first.cardinalities["c"] + 1
 
 
 @pytest.mark.parametrize("is_fitted", [True, False])

@@ -9,8 +9,9 @@ from sparkfeat.keys import KEY_TYPE
 from sparkfeat.vocabulary import Vocabulary
 
 
-@given(st.lists(st.binary(max_size=40), min_size=1))
-def test_the_hash_is_standard_murmur3(keys):
+@given(st.lists(st.binary(max_size=40), min_size=1), st.sampled_from([1, 20]))
+def test_the_hash_is_standard_murmur3_for_few_keys_and_for_many(keys, times):
+    keys = keys * times
     assert murmur3(pa.array(keys, KEY_TYPE)[1:]).tolist() == [murmurhash3_32(k, positive=True) for k in keys[1:]]
 
 
@@ -20,3 +21,7 @@ def test_keys_with_equal_hashes_are_told_apart():
     assert len(np.unique(hashes[:300_000])) < 300_000
     found = Vocabulary(keys[:300_000], 300_000).find(keys, hashes)
     np.testing.assert_array_equal(found, [*range(300_000), *[-1] * 100_000])
+    values, counts = np.unique(hashes, return_counts=True)
+    vocabulary = Vocabulary(keys[:300_000], 300_000)
+    for place in np.flatnonzero(np.isin(hashes, values[counts > 1])):
+        assert vocabulary.find(keys[place : place + 1], hashes[place : place + 1]) == found[place]

@@ -62,7 +62,7 @@ class _Comparison:
             yield from map(self._of_numbers, range(len(self.before.distributions)))
         else:
             before, after = (one.rows - one.nulls for one in (self.before, self.after))
-            yield self._drift(self.fit.feature.name, [Bin.of("any value", before, after)])
+            yield self._drift(self.fit.feature.name, [Bin.of("any value", before, after)], nulls_only=True)
 
     def _of_keys(self) -> Drift:
         slot, column = self.survey.seats[self.index]
@@ -70,7 +70,7 @@ class _Comparison:
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
         bins = key_bins(self.fit, pooled, self.survey.known_counts(self.tally, self.index), self.after.counted)
         if self.survey.fitted_requests[slot].max_size == 0:
-            return self._drift(self.fit.feature.name, bins)
+            return self._drift(self.fit.feature.name, bins, nulls_only=True)
         new = self.survey.new_keys(self.tally, slot).sort_by([(column, "descending"), ("key", "ascending")])
         type_ = element(self.before.types[0])
         pairs = zip(*(new[name][:_NEW_VALUES_SHOWN].to_pylist() for name in ("key", column)), strict=True)

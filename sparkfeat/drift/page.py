@@ -27,7 +27,7 @@ def fragment(report: "DriftReport") -> Html:
     )
     if min(report.new_rows, report.fitted_rows) < _FEW_ROWS:
         summary += " With so few rows, chance alone can give a high index."
-    legend = [part for name in ("fitted", "new") for part in (tag("span", class_=name, style="width:18px"), f"{name} ")]
+    legend = [part for name in ("fitted", "new") for part in (tag("span", class_=f"key {name}"), f"{name} ")]
     plotted = report.features[:_MOST_PLOTS]
     which = "" if plotted == report.features else f" The worst {_MOST_PLOTS} are plotted."
     return styled(
@@ -42,6 +42,7 @@ def fragment(report: "DriftReport") -> Html:
 def _row(drift: "Drift", threshold: float) -> list[object]:
     shares = (_shares(pair) for pair in (drift.null_share, drift.unknown_share))
     kind = drift.kind + (f", after {drift.measured_after}" if drift.measured_after else "")
+    kind += ", nulls only" * drift.nulls_only
     return [
         _title(drift, threshold),
         kind,
@@ -56,33 +57,32 @@ def _card(drift: "Drift", threshold: float) -> Html:
     facts = [f"PSI {drift.psi:.3f}"]
     if drift.mean_shift is not None and drift.deviation_ratio is not None:
         facts += [
-            f"mean {drift.mean_shift:+.3g} deviations",
-            f"spread \N{MULTIPLICATION SIGN}{drift.deviation_ratio:.3g}",
+            f"mean {drift.mean_shift:+.2g} sd",
+            f"spread \N{MULTIPLICATION SIGN}{drift.deviation_ratio:.2g}",
         ]
     if drift.measured_after:
         facts.append(f"after {drift.measured_after}")
+    if drift.nulls_only:
+        facts.append("of the null share alone")
     largest = max(max(one.fitted, one.new) for one in drift.bins)
     new = [part for one in drift.new_values for part in (", ", _value(one.value), f" ({one.count:,})")]
     return tag(
         "section",
         tag("h2", _title(drift, threshold)),
         tag("p", ", ".join(facts), class_="quiet"),
-        tag("table", *(_bars(one, largest) for one in drift.bins), role="figure"),
+        tag("table", *(_bars(one, largest) for one in drift.bins)),
         tag("p", "Commonest unknown values: ", *new[1:]) if new else "",
     )
 
 
 def _bars(share: "Share", largest: float) -> Html:
-    bars = (
-        tag(
-            "div",
-            tag("span", class_=name, style=f"width:{_LONGEST_BAR * size / largest:.1f}%", title=name),
-            _percent(size),
-            class_="bar",
-        )
-        for name, size in {"fitted": share.fitted, "new": share.new}.items()
-    )
-    return tag("tr", tag("th", _value(share.label) if share.is_value else share.label), tag("td", *bars))
+    shapes = []
+    for row, (name, size) in enumerate({"fitted": share.fitted, "new": share.new}.items()):
+        width = f"{_LONGEST_BAR * size / largest:.1f}%"
+        shapes.append(tag("rect", tag("title", name), class_=name, y=str(1 + 11 * row), width=width, height="9"))
+        shapes.append(tag("text", _percent(size), x=width, dx="4", y=str(9 + 11 * row)))
+    label = _value(share.label) if share.is_value else share.label
+    return tag("tr", tag("th", label), tag("td", tag("svg", *shapes, width="100%", height="22")))
 
 
 def _title(drift: "Drift", threshold: float) -> Html:

@@ -46,6 +46,7 @@ class Drift:
     mean_shift: float | None = None  # In fitted deviations.
     deviation_ratio: float | None = None
     measured_after: str | None = None
+    nulls_only: bool = False  # The fit keeps no distribution of a timestamp, a cross or a hashed value.
     bins: list[Share] = field(default_factory=list)
 
 

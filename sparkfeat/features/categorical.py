@@ -75,8 +75,8 @@ class Categorical(ColumnFeature):
         hashes = murmur3(keys)
         places = fit.vocabulary.find(keys, hashes)
         ids = places + np.int32(self._first_known_id)
-        unknown = np.flatnonzero(places == ABSENT)
-        ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)
+        if len(unknown := (places == ABSENT).nonzero()[0]):
+            ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)
         if keys.null_count:
             ids[null_mask(keys)] = NULL_ID
         return [ids.take(codes)]
