@@ -6,6 +6,7 @@ from pathlib import Path
 
 import sparkfeat as sf
 from benchmarks.ads import FEATURES, write_ads
+from sparkfeat.paths import spark_pattern
 
 FOLDER = Path("runs/benchmarks").absolute()
 
@@ -24,12 +25,12 @@ def prepared_ads(rows: int, fitted: sf.FittedFeatures | None = None) -> Ads:
     raw, encoded, features = folder / "raw", folder / "encoded", folder / "features"
     if not features.exists():
         from sparkfeat.spark import FeatureEncoder, write_dataset
-        from sparkfeat.workflow.session import spark_session, spark_url
+        from sparkfeat.workflow.session import spark_session
 
         shutil.rmtree(folder, ignore_errors=True)
         write_ads(raw, rows)
         with spark_session({"spark.driver.memory": "2g"}) as spark:
-            fitted = fitted or FeatureEncoder(FEATURES).fit(spark.read.parquet(spark_url(raw))).fitted
+            fitted = fitted or FeatureEncoder(FEATURES).fit(spark.read.parquet(spark_pattern(raw))).fitted
             write_dataset(fitted, raw, encoded)
         fitted.save(features)
     return Ads(rows, raw, encoded, sf.FittedFeatures.load(features))

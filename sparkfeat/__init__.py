@@ -3,6 +3,7 @@
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
 from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Timestamp
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.remote import RemotePath
 
 __version__ = "0.1.0"
 
@@ -13,6 +14,7 @@ __all__ = [
     "FittedFeatures",
     "Label",
     "Numeric",
+    "RemotePath",
     "Sequence",
     "SparkfeatError",
     "SparkfeatWarning",

@@ -3,10 +3,11 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.files import reason
+from sparkfeat.paths import Location
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,18 @@ class Format:
             )
 
 
-def read_stored(path: Path, writers: str) -> bytes:
+def read_stored(path: Location, writers: str) -> bytes:
     """`writers` names what makes the file's folder."""
     try:
         return path.read_bytes()
     except OSError as error:
         raise SparkfeatError(
-            f"Cannot read {path}: {error.strerror}. Give the whole folder that {writers} wrote."
+            f"Cannot read {path}: {reason(error)}. Give the whole folder that {writers} wrote."
         ) from None
 
 
-def damaged(where: object, reason: str) -> SparkfeatError:
-    return SparkfeatError(f"{where} is damaged: {reason}. Restore it from a copy, or write it again.")
+def damaged(where: object, how: str) -> SparkfeatError:
+    return SparkfeatError(f"{where} is damaged: {how}. Restore it from a copy, or write it again.")
 
 
 def _checksum(document: dict[str, Any]) -> str:

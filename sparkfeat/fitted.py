@@ -14,7 +14,7 @@ from sparkfeat.columns import column_names, read_columns
 from sparkfeat.errors import SparkfeatError, suggest, warn
 from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
 from sparkfeat.layout import Layout, Rows
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import PathLike, locate
 from sparkfeat.types import type_name
 
 
@@ -97,11 +97,11 @@ class FittedFeatures:
 
     def save(self, path: PathLike) -> None:
         """Writes a folder. Features that were saved there stay readable until the new ones are whole."""
-        storage.write_folder(local_path(path), self.to_files())
+        storage.write_folder(locate(path), self.to_files())
 
     @classmethod
     def load(cls, path: PathLike) -> "FittedFeatures":
-        folder = local_path(path)
+        folder = locate(path)
         return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
 
     def __repr__(self) -> str:

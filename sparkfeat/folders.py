@@ -6,13 +6,17 @@ tasks that succeeded are reported, and only those move into place. The manifest 
 
 import contextlib
 import re
-import shutil
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Self
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.files import move, remove, write_whole
+from sparkfeat.paths import Location
+
+_MARK = "_open"  # An object store has no empty folders.
+_MOVERS = 16  # There a move is a copy, which takes a while.
 
 
 class FolderWrite:
@@ -22,7 +26,7 @@ class FolderWrite:
     suffixes: ClassVar[str]  # Of the parts, as a pattern.
     holds: ClassVar[str]  # What to call the content in an error.
 
-    def __init__(self, root: Path, overwrite: bool) -> None:
+    def __init__(self, root: Location, overwrite: bool) -> None:
         self.root, self.id = root, uuid.uuid4().hex[:16]
         self.pending = root / f"_pending-{self.id}"
         if root.is_file():
@@ -37,17 +41,15 @@ class FolderWrite:
             raise SparkfeatError(f"There is a {self.holds} in {root} already. To replace it, pass overwrite=True.")
 
     def __enter__(self) -> Self:
-        try:
-            self.pending.mkdir(parents=True)
-        except OSError as error:
-            raise SparkfeatError(f"Cannot write {self.root}: {error.strerror}. Choose a writable folder.") from None
+        write_whole(self.pending / _MARK, b"")
         return self
 
     def __exit__(self, *_: object) -> None:
         manifest = self.root / self.manifest
         committed = manifest.exists() and self.id.encode() in manifest.read_bytes()
+        found: list[Location] = list(self.root.iterdir())
         # Pending folders go last, because they tell a reader to trust no part that the manifest leaves out.
-        for path in sorted(self.root.iterdir(), key=lambda one: one.name.startswith("_pending-")):
+        for path in sorted(found, key=lambda one: one.name.startswith("_pending-")):
             if path == self.pending or (
                 self._is_ours(path.name) and path != manifest and (self.id in path.name) != committed
             ):
@@ -56,8 +58,8 @@ class FolderWrite:
     def place(self, names: Sequence[str]) -> list[str]:
         """Moves pending parts into the folder, and returns their names there."""
         placed = [f"part-{n:05d}-{self.id}.{name.partition('.')[2]}" for n, name in enumerate(names)]
-        for name, final in zip(names, placed, strict=True):
-            shutil.move(self.pending / name, self.root / final)
+        with ThreadPoolExecutor(_MOVERS) as pool:
+            list(pool.map(lambda name, final: move(self.pending / name, self.root / final), names, placed))
         return placed
 
     def _is_ours(self, name: str) -> bool:
@@ -66,14 +68,16 @@ class FolderWrite:
         return re.fullmatch(pattern, name) is not None
 
 
-def new_part(pending: Path, suffix: str) -> Path:
+def new_part(pending: Location, suffix: str) -> Location:
     """Where a task may write."""
-    if not pending.is_dir():
-        raise SparkfeatError(f"An executor cannot see {pending.parent}. Write to a folder that every machine mounts.")
+    if not (pending / _MARK).is_file():
+        raise SparkfeatError(
+            f"An executor cannot see {pending.parent}. Write to a folder that every machine can reach."
+        )
     return pending / f"{uuid.uuid4().hex}.{suffix}"
 
 
-def _remove(path: Path) -> None:
+def _remove(path: Location) -> None:
     # A task that Spark gave up on may still be writing here. The next write clears what is left.
     with contextlib.suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        remove(path)

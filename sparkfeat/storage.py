@@ -8,7 +8,6 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +15,8 @@ import pyarrow.parquet as pq
 
 from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.features.base import Fit, from_spec, to_spec
-from sparkfeat.paths import write_whole
+from sparkfeat.files import write_whole
+from sparkfeat.paths import Location
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
@@ -94,7 +94,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage]:
     return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"])
 
 
-def write_folder(folder: Path, files: dict[str, bytes]) -> None:
+def write_folder(folder: Location, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         write_whole(folder / name, content)
     for path in folder.iterdir():
@@ -102,7 +102,7 @@ def write_folder(folder: Path, files: dict[str, bytes]) -> None:
             path.unlink()
 
 
-def read_file(folder: Path, name: str) -> bytes:
+def read_file(folder: Location, name: str) -> bytes:
     return read_stored(folder / name, "FittedFeatures.save or `sparkfeat fit`")
 
 

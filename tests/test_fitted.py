@@ -159,5 +159,5 @@ def test_a_killed_save_leaves_the_one_before(fitted, tmp_path, monkeypatch, file
 
 
 def test_a_remote_url_is_not_taken_for_a_local_folder(fitted):
-    with pytest.raises(sf.SparkfeatError, match="s3://bucket/x.*[Mm]ount"):
-        fitted.save("s3://bucket/x")
+    with pytest.raises(sf.SparkfeatError, match="s3:/bucket/x.*whole URL"):
+        fitted.save("s3:/bucket/x")

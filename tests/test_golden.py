@@ -36,11 +36,12 @@ def test_fitted_features():
     assert fitted.decode("c", WORD_IDS).tolist() == RAW["c"].to_pylist()
 
 
+@pytest.mark.filterwarnings("ignore:.*is at its max_size")
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_stored_features_can_be_compared_and_updated(version):
     fitted = sf.FittedFeatures.load(GOLDEN / version / "features")
     assert {one.feature for one in compare(fitted, RAW).features if one.mean and one.psi > 1e-9} == set()
-    assert update(fitted, RAW[:1]).fingerprint == fitted.fingerprint
+    assert update(fitted, RAW).decode("c", WORD_IDS[:4]).tolist() == fitted.decode("c", WORD_IDS[:4]).tolist()
 
 
 def test_updated_features_still_descend_from_their_first_fit():

@@ -5,7 +5,6 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,8 +14,10 @@ from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import Source
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.files import reason
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Matrix, Rows
+from sparkfeat.paths import Location
 
 FORMAT = Format("sparkfeat.dataset", 1)
 MANIFEST = "_manifest.json"
@@ -39,7 +40,7 @@ def stored_names(field: Matrix) -> list[str]:
 
 
 class Dataset(Source):
-    def __init__(self, root: Path, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
+    def __init__(self, root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
         manifest = FORMAT.parse((root / MANIFEST).read_bytes(), root / MANIFEST)
         self._root = root
         self.all_features = FittedFeatures.load(root / manifest["features"])
@@ -62,7 +63,7 @@ class Dataset(Source):
         self.digest = hashlib.sha256(json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()).hexdigest()
         self._names = {field.key: stored_names(field) for field in self.fitted.layout.matrices}
 
-    def file(self, group: int) -> Path:
+    def file(self, group: int) -> Location:
         return self._root / self._parts[group].file
 
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
@@ -70,7 +71,7 @@ class Dataset(Source):
         try:
             content = self.file(group).read_bytes()
         except OSError as error:
-            raise damaged("The dataset", f"this part cannot be read ({error.strerror})") from None
+            raise damaged("The dataset", f"this part cannot be read ({reason(error)})") from None
         if len(content) != part.size:
             raise damaged("This part", f"it has {len(content):,} bytes, not {part.size:,}")
         if zlib.crc32(content) != part.crc32:

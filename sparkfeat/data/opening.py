@@ -9,11 +9,11 @@ from sparkfeat.data.source import Source
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.listing import is_tfrecord
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import PathLike, locate
 
 
 def open_source(path: PathLike, fitted: FittedFeatures | None, keep: Iterable[str]) -> Source:
-    root = local_path(path)
+    root = locate(path)
     if fitted is not None:
         require_fitted(fitted)
     if (root / MANIFEST).is_file():

@@ -7,7 +7,6 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,11 @@ from sparkfeat.data.partitions import are_plain_integers, partition_values, type
 from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import READ_ERRORS, RawSource, unreadable
 from sparkfeat.errors import SparkfeatError, require_columns, warn
+from sparkfeat.files import open_arrow
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.listing import list_files
+from sparkfeat.listing import folders_between, list_files
+from sparkfeat.paths import Location
+from sparkfeat.remote import RemotePath
 from sparkfeat.types import family, type_name
 
 _SMALL_DICTIONARY_BYTES = 64 << 10
@@ -33,7 +35,7 @@ if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
 
 @dataclass(frozen=True)
 class _File:
-    path: Path
+    path: Location
     stamp: tuple[int, int]  # Its size, and the CRC-32 of its footer.
     schema: pa.Schema
     partitions: dict[str, str | None]
@@ -48,7 +50,7 @@ class _File:
 
 
 class RawParquet(RawSource):
-    def __init__(self, root: Path, fitted: FittedFeatures, keep: Iterable[str]) -> None:
+    def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
         files = [_inspect(root, path, {*fitted.input_columns, *self.kept}) for path in list_files(root)]
@@ -62,10 +64,10 @@ class RawParquet(RawSource):
         self.kept_types = {column: _kept_type(column, files, fitted.source_types) for column in self.kept}
         self._groups = [(file, index) for file in files for index, rows in enumerate(file.rows) if rows]
         self.extents = [Extent(file.rows[index], self._row_bytes(file, index)) for file, index in self._groups]
-        stamps = [(file.path.relative_to(root).as_posix(), file.stamp) for file in files]
+        stamps = [("/".join(file.path.parts[len(root.parts) :]) or ".", file.stamp) for file in files]
         self.digest = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
-    def file(self, group: int) -> Path:
+    def file(self, group: int) -> Location:
         return self._groups[group][0].path
 
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
@@ -82,7 +84,9 @@ class RawParquet(RawSource):
     def _batches(self, file: _File, index: int, rows: int, dictionaries: list[str]) -> Iterator[pa.RecordBatch]:
         stored = [name for name in self._columns if name not in file.partitions]
         options = {"read_dictionary": [name for name in stored if name in dictionaries], **_OPTIONS}
-        with pa.OSFile(str(file.path)) as source:
+        if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
+            options |= {"pre_buffer": True, "buffer_size": 0}
+        with open_arrow(file.path) as source:
             if _stamp(source) != file.stamp:
                 raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
             reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), **options)
@@ -136,9 +140,9 @@ def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield batches.pop(0)
 
 
-def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
+def _inspect(root: Location, path: Location, wanted: set[str]) -> _File:
     try:
-        with pa.OSFile(str(path)) as source:
+        with open_arrow(path) as source:
             reader = pq.ParquetFile(source, **_OPTIONS)
             stamp, metadata = _stamp(source), reader.metadata
             schema = _shared(reader.schema_arrow.remove_metadata())
@@ -157,7 +161,7 @@ def _inspect(root: Path, path: Path, wanted: set[str]) -> _File:
                 varied.add(name)
     physical = {name: metadata.schema.column(leaf).physical_type for leaf, name in leaves}
     instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
-    partitions = partition_values(path.relative_to(root).parts[:-1])
+    partitions = partition_values(folders_between(root, path))
     return _File(path, stamp, schema, partitions, instants, varied, [group.num_rows for group in groups], sizes)
 
 
@@ -178,9 +182,10 @@ def _stamp(source: pa.NativeFile) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=32)
-def _footer(path: Path, stamp: tuple[int, int]) -> pq.FileMetaData:
+def _footer(path: Location, stamp: tuple[int, int]) -> pq.FileMetaData:
     """Parsing a footer again for each of its row groups would take time by their square."""
-    return pq.read_metadata(path)
+    with open_arrow(path) as source:
+        return pq.read_metadata(source)
 
 
 @functools.lru_cache(maxsize=8)

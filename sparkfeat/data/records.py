@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -12,6 +11,7 @@ from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import RawSource
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.paths import Location
 from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import among, read_block, select
 from sparkfeat.types import type_name
@@ -20,7 +20,7 @@ from sparkfeat.types import type_name
 class RawRecords(RawSource):
     """The records must be counted first, so files with no saved schema are read once here."""
 
-    def __init__(self, root: Path, fitted: FittedFeatures, keep: Iterable[str]) -> None:
+    def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
         catalog = open_catalog(root, among([*fitted.input_columns, *self.kept]))
@@ -38,7 +38,7 @@ class RawRecords(RawSource):
         stamps = [(file.stamp, [block.rows for block in file.blocks]) for file in catalog.files]
         self.digest = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
-    def file(self, group: int) -> Path:
+    def file(self, group: int) -> Location:
         return self._groups[group][0].path
 
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:

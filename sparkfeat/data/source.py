@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -10,8 +9,10 @@ from sparkfeat.columns import as_array
 from sparkfeat.data.kept import hold
 from sparkfeat.data.plan import Extent
 from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.files import reason
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Rows
+from sparkfeat.paths import Location
 
 READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
 
@@ -24,7 +25,7 @@ class Source(ABC):
     digest: str  # It changes when the files do, but not when their folder moves.
 
     @abstractmethod
-    def file(self, group: int) -> Path: ...
+    def file(self, group: int) -> Location: ...
 
     @abstractmethod
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
@@ -50,8 +51,8 @@ class Source(ABC):
         except READ_ERRORS as error:
             raise unreadable(self.file(group), error, [*self.fitted.input_columns, *self.kept]) from None
         if passed != self.extents[group].rows:
-            reason = f"a row group gave {passed:,} of its {self.extents[group].rows:,} rows"
-            raise unreadable(self.file(group), reason, [*self.fitted.input_columns, *self.kept])
+            cause = f"a row group gave {passed:,} of its {self.extents[group].rows:,} rows"
+            raise unreadable(self.file(group), cause, [*self.fitted.input_columns, *self.kept])
 
 
 class RawSource(Source):
@@ -66,8 +67,7 @@ class RawSource(Source):
         return rows
 
 
-def unreadable(file: Path, reason: object, columns: Iterable[str] = ()) -> SparkfeatError:
+def unreadable(file: Location, cause: object, columns: Iterable[str] = ()) -> SparkfeatError:
     names = list(columns)
     what = f"column{'s' * (len(names) > 1)} {listed(names)} from {file}" if names else f"{file} as Parquet"
-    text = str(getattr(reason, "strerror", None) or reason).strip().rstrip(".")
-    return SparkfeatError(f"Cannot read {what}: {text}. Restore the file, or write the data again.")
+    return SparkfeatError(f"Cannot read {what}: {reason(cause)}. Restore the file, or write the data again.")

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +11,16 @@ import pyarrow.parquet as pq
 from sparkfeat.columns import rechunk
 from sparkfeat.data.dataset import FORMAT, MANIFEST, Part, stored_names
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.files import write_whole
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.folders import FolderWrite, new_part
 from sparkfeat.layout import Layout, Rows, held_dtype
-from sparkfeat.paths import write_whole
+from sparkfeat.paths import Location
 
 _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
 
 
-def write_parts(pending: Path, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
+def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
     for table in rechunk((_stored(layout, rows) for rows in encoded), _PART_BYTES):
         loose = [field.name for field in table.schema if field.nullable]
         sink = pa.BufferOutputStream()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparkfeat.describe import position_name, show_value
-from sparkfeat.drift.bins import Bin, key_bins, number_bins, number_edges, stability_index
+from sparkfeat.drift.bins import Bin, NewCounts, key_bins, length_index, number_bins, number_edges, stability_index
 from sparkfeat.drift.report import Drift, DriftReport, NewValue, Pair, Share
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
@@ -24,7 +24,7 @@ from sparkfeat.types import element
 THRESHOLD = 0.2
 
 _NEW_VALUES_SHOWN = 10
-_NEW_VALUES_KEPT = 100  # For each vocabulary, so that each feature that shares it finds its own among them.
+_NEW_VALUES_KEPT = 1000  # For each vocabulary.
 
 
 def compare_features(fitted: FittedFeatures, types: Mapping[str, str], engine: Engine, threshold: float) -> DriftReport:
@@ -35,7 +35,9 @@ def compare_features(fitted: FittedFeatures, types: Mapping[str, str], engine: E
         for index, fit in enumerate(fitted.fits)
         for position, distribution in enumerate(fit.statistics.distributions)
     }
-    survey = Resurvey(fitted.fits, types, lambda one, _: CountKeys(one.vocabulary, max_size=_NEW_VALUES_KEPT), edges)
+    survey = Resurvey(
+        fitted.fits, types, lambda one, _: CountKeys(one.vocabulary, max_size=_NEW_VALUES_KEPT, for_each=True), edges
+    )
     survey.screens = False
     tally = survey.run(engine)
     for index, width in tally.widths().items():
@@ -54,24 +56,29 @@ class _Comparison:
         self.before = self.fit.statistics
         notes: dict[str, Any] = {name: tally.notes[name, index] for name in ("nulls", "observed", "counted")}
         self.after = replace(self.before, rows=tally.notes["rows",], **notes)
+        self.is_sequence = bool(Layout(self.fit.feature.outputs(self.fit)).sequences)
+        self.is_updated = bool(fitted.lineage.ancestors)
 
     def drifts(self) -> Iterator[Drift]:
+        if self.fit.feature.is_label and self.after.nulls == self.after.rows:  # The labels are not known yet.
+            return
         if self.before.vocabulary is not None:
             yield self._of_keys()
         elif self.before.distributions:
             yield from map(self._of_numbers, range(len(self.before.distributions)))
         else:
-            before, after = (one.rows - one.nulls for one in (self.before, self.after))
+            before, after = (0 if self.is_sequence else one.rows - one.nulls for one in (self.before, self.after))
             yield self._drift(self.fit.feature.name, [Bin.of("any value", before, after)], nulls_only=True)
 
     def _of_keys(self) -> Drift:
         slot, column = self.survey.seats[self.index]
         sharers = (self.fits[index] for index, seat in self.survey.seats.items() if seat[0] == slot)
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
-        bins = key_bins(self.fit, pooled, self.survey.known_counts(self.tally, self.index), self.after.counted)
+        new = self.survey.new_keys(self.tally, slot).sort_by([(column, "descending"), ("key", "ascending")])
+        counts = NewCounts(self.after.counted, self.survey.known_counts(self.tally, self.index), new[column].to_numpy())
+        bins = key_bins(self.fit, pooled, counts, self.is_updated)
         if self.survey.fitted_requests[slot].max_size == 0:
             return self._drift(self.fit.feature.name, bins, nulls_only=True)
-        new = self.survey.new_keys(self.tally, slot).sort_by([(column, "descending"), ("key", "ascending")])
         type_ = element(self.before.types[0])
         pairs = zip(*(new[name][:_NEW_VALUES_SHOWN].to_pylist() for name in ("key", column)), strict=True)
         values = [NewValue(show_value(key_value(key, type_)), count) for key, count in pairs if count]
@@ -93,30 +100,28 @@ class _Comparison:
         return self._drift(name, bins, measured_after=self.fit.feature.measured_after or None, **figures)
 
     def _totals(self) -> list[int]:
-        """How many values each sample has, nulls included. A null sequence counts as one null."""
-        samples = (self.before, self.after)
-        if not Layout(self.fit.feature.outputs(self.fit)).sequences:
-            return [one.rows for one in samples]
-        return [max(one.observed + one.nulls, 1) for one in samples]
+        """How many values each sample has, nulls included. Those of a sequence are its elements."""
+        return [one.observed if self.is_sequence else one.rows for one in (self.before, self.after)]
 
     def _drift(self, name: str, bins: list[Bin], **figures: Any) -> Drift:
         totals = self._totals()
         present = np.sum([(one.fitted.sum(), one.new.sum()) for one in bins], axis=0)
         nulls = Bin.of("null", *(totals - present))
-        bins = [one for one in [*bins, nulls] if one.fitted.any() or one.new.any()]
-        return Drift(
-            name=name,
-            feature=self.fit.feature.name,
-            kind=self.fit.feature.kind,
-            psi=stability_index(bins),
-            null_share=self._shares(nulls, totals),
-            bins=[Share(one.label, one.is_value, *vars(self._shares(one, totals)).values()) for one in bins],
-            **figures,
-        )
+        psi, null_share = stability_index([*bins, nulls]), self._shares(nulls, totals)
+        shown = [one for one in [*bins, nulls] if one.fitted.any() or one.new.any()]
+        shares = [Share(one.label, one.is_value, *vars(self._shares(one, totals)).values()) for one in shown]
+        if self.is_sequence:
+            before, after = samples = self.before, self.after
+            nulls = Bin.of("null", before.nulls, after.nulls)
+            lengths = [one.observed / max(one.rows - one.nulls, 1) for one in samples]
+            psi += stability_index([nulls, Bin.of("list", before.rows - before.nulls, after.rows - after.nulls)])
+            psi += length_index(*lengths)
+            null_share, figures["length"] = self._shares(nulls, [before.rows, after.rows]), Pair(*lengths)
+        return Drift(name, self.fit.feature.name, self.fit.feature.kind, psi, null_share, bins=shares, **figures)
 
     @staticmethod
     def _shares(one: Bin, totals: list[int]) -> Pair:
-        return Pair(float(one.fitted.sum() / totals[0]), float(one.new.sum() / totals[1]))
+        return Pair(float(one.fitted.sum() / max(totals[0], 1)), float(one.new.sum() / max(totals[1], 1)))
 
 
 def _finite(number: float) -> float | None:

@@ -62,9 +62,11 @@ def _card(drift: "Drift", threshold: float) -> Html:
         ]
     if drift.measured_after:
         facts.append(f"after {drift.measured_after}")
+    if drift.length:
+        facts.append(f"mean length {_figures(drift.length)}, null lists {_shares(drift.null_share)}")
     if drift.nulls_only:
         facts.append("of the null share alone")
-    largest = max(max(one.fitted, one.new) for one in drift.bins)
+    largest = max((max(one.fitted, one.new) for one in drift.bins), default=1)
     new = [part for one in drift.new_values for part in (", ", _value(one.value), f" ({one.count:,})")]
     return tag(
         "section",

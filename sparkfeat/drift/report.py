@@ -45,6 +45,7 @@ class Drift:
     deviation: Pair | None = None
     mean_shift: float | None = None  # In fitted deviations.
     deviation_ratio: float | None = None
+    length: Pair | None = None  # The mean length of a sequence.
     measured_after: str | None = None
     nulls_only: bool = False  # The fit keeps no distribution of a timestamp, a cross or a hashed value.
     bins: list[Share] = field(default_factory=list)

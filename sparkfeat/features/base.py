@@ -171,6 +171,15 @@ def input_columns(features: Iterable[Feature]) -> list[str]:
     return list(dict.fromkeys(column for feature in features for column in feature.columns))
 
 
+def reads(feature: Feature, column: str, type_: str) -> bool:
+    """Whether the feature can read one of its columns in this type."""
+    try:
+        feature.check(*(type_ if name == column else "null" for name in feature.columns))
+    except SparkfeatError:
+        return False
+    return True
+
+
 def check_features(features: Sequence[Feature]) -> None:
     """Refuses features that cannot be fitted together."""
     if not isinstance(features, list | tuple) or not features:

@@ -7,6 +7,7 @@ require_extra("spark", "pyspark")
 from sparkfeat.spark.dataset import write_dataset
 from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
 from sparkfeat.spark.indexer import VocabularyIndexer, VocabularyIndexerModel
+from sparkfeat.spark.inputs import read_input
 from sparkfeat.spark.records import read_tfrecord, write_tfrecord
 from sparkfeat.spark.scaler import FeatureScaler, FeatureScalerModel
 
@@ -17,6 +18,7 @@ __all__ = [
     "FeatureScalerModel",
     "VocabularyIndexer",
     "VocabularyIndexerModel",
+    "read_input",
     "read_tfrecord",
     "write_dataset",
     "write_tfrecord",

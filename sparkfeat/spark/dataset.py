@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +19,8 @@ from sparkfeat.data.writing import DatasetWrite, require_free_names, write_parts
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Layout, Rows
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import Location, PathLike, locate
+from sparkfeat.remote import RemotePath
 from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
@@ -40,7 +40,7 @@ def write_dataset(
     keep: Iterable[str] = (),
     overwrite: bool = False,
 ) -> None:
-    """Encodes every row, and writes the folder `path`, which the driver and every executor must mount.
+    """Encodes every row, and writes the folder `path`, which the driver and every executor must reach.
 
     Args:
         model: A fitted stage, or its `fitted`.
@@ -54,18 +54,30 @@ def write_dataset(
             f"model must be a FeatureEncoderModel or FittedFeatures, but is a {type(model).__name__}. "
             "Call fit first; from a PipelineModel, take the stage."
         )
-    write = DatasetWrite(local_path(path), true_or_false("overwrite", overwrite))
+    write_encoded(fitted, df_or_parquet_path, locate(path), keep, true_or_false("overwrite", overwrite))
+
+
+def write_encoded(
+    fitted: FittedFeatures,
+    data: DataFrame | PathLike,
+    root: Location,
+    keep: Iterable[str],
+    overwrite: bool,
+    origin: str | None = None,
+) -> None:
+    """`origin` is a digest of what a DataFrame was read from."""
+    write = DatasetWrite(root, overwrite)
     keys = fitted.layout.kept_keys(keep)
     require_free_names(fitted.layout, keys)
-    if isinstance(df_or_parquet_path, str | os.PathLike):
-        source = open_source(df_or_parquet_path, fitted, keys)
+    if isinstance(data, str | os.PathLike | RemotePath):
+        source = open_source(data, fitted, keys)
         if not isinstance(source, RawSource):
-            raise SparkfeatError(f"{df_or_parquet_path} is encoded already. Give the raw table.")
+            raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
         chosen, origin = source.fitted, source.digest
         tasks, encoder = _from_files(source)
     else:
-        chosen, origin = fitted.for_columns(require_dataframe(df_or_parquet_path).columns), None
-        tasks, encoder = _from_dataframe(df_or_parquet_path, chosen, keys)
+        chosen = fitted.for_columns(require_dataframe(data).columns)
+        tasks, encoder = _from_dataframe(data, chosen, keys)
 
     with write:
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
@@ -107,5 +119,5 @@ def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
     return numbered_tasks(spark, len(source.extents), size), encode
 
 
-def _write(encoder: Encoder, layout: Layout, pending: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+def _write(encoder: Encoder, layout: Layout, pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
     return map(asdict, write_parts(pending, layout, encoder(batches)))

@@ -1,4 +1,4 @@
-"""TFRecord to and from DataFrames, on the executors. They must mount the path, and have the `tfrecord` extra."""
+"""TFRecord to and from DataFrames, on the executors. They must reach the path, and have the `tfrecord` extra."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,9 +12,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import StructType
 
 from sparkfeat.errors import true_or_false
+from sparkfeat.files import size_of, write_whole
 from sparkfeat.folders import FolderWrite, new_part
 from sparkfeat.listing import TFRECORD_SCHEMA
-from sparkfeat.paths import PathLike, local_path, write_whole
+from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly, spark_type_name
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
@@ -40,7 +41,7 @@ def read_tfrecord(
 
     Files with no saved schema are read once now, on the executors, to find it.
     """
-    root = local_path(path)
+    root = locate(path)
     if schema is None:
         catalog = combine(find_catalogs(spark, root, columns))
         return as_dataframe(spark, catalog, select(catalog.schema(), columns, root))
@@ -70,7 +71,7 @@ def write_tfrecord(
     names = require_dataframe(df).columns
     encoder = Encoder(column_types(df, names), sequence_columns)
     suffix = _SUFFIXES[check_compression(compression)]
-    folder = _RecordsWrite(local_path(path), true_or_false("overwrite", overwrite))
+    folder = _RecordsWrite(locate(path), true_or_false("overwrite", overwrite))
 
     def write(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
         catalog = write_file(new_part(folder.pending, suffix), encoder, renamed(batches, names), compression)
@@ -90,10 +91,10 @@ class _RecordsWrite(FolderWrite):
     manifest, suffixes, holds = TFRECORD_SCHEMA, "|".join(_SUFFIXES.values()), "set of TFRecord files"
 
 
-def find_catalogs(spark: SparkSession, root: Path, columns: Sequence[str] | None) -> list[Catalog]:
+def find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | None) -> list[Catalog]:
     found = find_files(root)
     if paths := [path for path, saved in found.items() if not saved]:
-        tasks = numbered_tasks(spark, len(paths), sum(path.stat().st_size for path in paths))
+        tasks = numbered_tasks(spark, len(paths), sum(map(size_of, paths)))
         reports = collect_reports(tasks, lambda ns: (scan(paths[n], among(columns)).to_json() for n in numbers_in(ns)))
         found |= {path: Catalog.from_json(report, path.parent) for path, report in zip(paths, reports, strict=True)}
     return [catalog.only(among(columns)) for catalog in found.values() if catalog]

@@ -37,6 +37,10 @@ def require_dataframe(df: Any) -> DataFrame:
     return df
 
 
+def is_connect(session_or_df: object) -> bool:
+    return type(session_or_df).__module__.startswith("pyspark.sql.connect")
+
+
 def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
     """The type name of each named column. It starts no Spark job."""
     schema = require_dataframe(df).schema

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_ROUNDING = 1e-6  # Relative. It covers a cast to float32, and a logarithm on another machine.
+
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
@@ -50,16 +52,19 @@ class Histogram:
     def deciles(self) -> tuple[np.ndarray, np.ndarray]:
         """Edges that cut the values into about ten equal parts, and exactly how many are at most each edge.
 
-        An edge lies midway between two buckets, so no rounding moves a common value across it. A value that fills
-        a tenth alone has an edge on each side.
+        An edge lies midway between two buckets. A value that fills a tenth alone is hemmed in closely instead, though
+        not so closely that rounding could move it out.
         """
         ends, total = np.cumsum(self.counts), self.counts.sum()
-        tenths = np.searchsorted(ends, np.arange(1, 10) * total / 10)
-        before = np.union1d(tenths, np.flatnonzero(self.counts * 10 >= total) - 1)
-        before = before[(before >= 0) & (before < len(ends) - 1)]
-        low, high = self.highs[before], self.lows[before + 1]
-        middle = _between(low, high, np.array(0.5))
-        return np.where(middle < high, middle, low), ends[before]
+        highs, lows = self.highs[:-1], self.lows[1:]  # Of each gap between buckets.
+        middles = _between(highs, lows, np.array(0.5))
+        middles = np.where(middles < lows, middles, highs)
+        is_heavy = (self.counts * 10 >= total) & (self.counts > 1)
+        after, before = is_heavy[:-1], is_heavy[1:]
+        is_tenth = np.isin(np.arange(len(lows)), np.searchsorted(ends, np.arange(1, 10) * total / 10))
+        parts = [np.minimum(just_above(highs), middles)[after], np.maximum(just_below(lows), middles)[before]]
+        edges = np.unique(np.concatenate([*parts, middles[is_tenth & ~after & ~before]]))
+        return edges, ends[np.searchsorted(self.lows, edges, "right") - 1]
 
     def _ranked(self, ranks: np.ndarray) -> np.ndarray:
         ends = np.cumsum(self.counts)
@@ -86,6 +91,16 @@ class Histogram:
         starts = np.flatnonzero(np.append(True, differences >> np.uint64(shift) != 0))
         highs, counts = np.maximum.reduceat(self.highs, starts), np.add.reduceat(self.counts, starts)
         return Histogram(shift, self.lows[starts], highs, counts)
+
+
+def just_above(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return values + np.abs(values) * _ROUNDING
+
+
+def just_below(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.nextafter(values - np.abs(values) * _ROUNDING, -np.inf)
 
 
 def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:

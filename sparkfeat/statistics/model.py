@@ -17,6 +17,7 @@ class CountKeys:
     min_count: int = 1
     max_size: int | None = None
     sort_by_value: bool = False  # Otherwise the commonest key is first.
+    for_each: bool = False  # Keep the commonest keys of each feature in turn, and not those of their sum.
     oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
 
 

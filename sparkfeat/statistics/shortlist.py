@@ -73,7 +73,13 @@ class Shortlist:
 
     def _by_count(self) -> pa.Table:
         counted = pa.concat_tables(self._tables).combine_chunks()
-        ranking = pa.table({"total": self._totals(counted), "key": counted["key"]})
+        totals = self._totals(counted)
+        if self.request.for_each:
+            orders = [
+                pc.sort_indices(counted, [(one, "descending"), ("key", "ascending")]) for one in self._count_columns
+            ]
+            totals = -np.min([np.argsort(order) for order in orders], axis=0)
+        ranking = pa.table({"total": totals, "key": counted["key"]})
         order = pc.sort_indices(ranking, [("total", "descending"), ("key", "ascending")])
         return counted.take(order[: self.size])
 

@@ -23,7 +23,7 @@ from sparkfeat.errors import SparkfeatError, require_tff, true_or_false, whole_n
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.keys import read_keys
 from sparkfeat.layout import Layout, Rows
-from sparkfeat.paths import PathLike
+from sparkfeat.paths import Location, PathLike
 from sparkfeat.steps import as_lists
 from sparkfeat.tf.datasets import plain
 from sparkfeat.tf.structure import Structure
@@ -89,7 +89,7 @@ def _write_clients(source: Source, column: str, folder: Path) -> dict[str, Path]
     return files
 
 
-def _clients(values: pa.Array, column: str, file: Path) -> Iterator[tuple[str, np.ndarray]]:
+def _clients(values: pa.Array, column: str, file: Location) -> Iterator[tuple[str, np.ndarray]]:
     """Each client's id, and the places of its rows."""
     if null_mask(values).any():
         raise SparkfeatError(f"{file}: Client column {column!r} has nulls. Fill them, or filter those rows out.")

@@ -3,17 +3,19 @@
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import PathLike, locate
+from sparkfeat.remote import RemotePath
 from sparkfeat.tf.datasets import plain
 from sparkfeat.tfrecord.catalog import File
 from sparkfeat.tfrecord.decoding import Key
 from sparkfeat.tfrecord.finding import open_catalog
+from sparkfeat.tfrecord.frames import Place, read_chunks
 from sparkfeat.tfrecord.reading import among, select
 from sparkfeat.tfrecord.shapes import Shape
 
@@ -21,12 +23,12 @@ _DTYPES = {"bytes": tf.string, "float": tf.float32, "int64": tf.int64, "null": t
 
 
 def read_tfrecord(path: PathLike, *, columns: Sequence[str] | None = None) -> tf.data.Dataset:
-    """An OrderedDict of tensors for each record, in TensorFlow ops only.
+    """An OrderedDict of tensors for each record, in TensorFlow ops only if the files are local.
 
     A feature with one value in every record is a scalar. Any other context feature is [values], and so is a flat
     list that sparkfeat wrote as steps. A feature list is ragged [steps, values]. What is absent is empty.
     """
-    root = local_path(path)
+    root = locate(path)
     catalog = open_catalog(root, among(columns))
     found = catalog.columns
     chosen = {name: found[name] for name in select(catalog.schema(), columns, root).names}
@@ -66,4 +68,12 @@ def _spec(key: Key, shape: Shape, dtype: tf.DType) -> Any:
 
 
 def _records(files: Sequence[File]) -> tf.data.Dataset:
+    if isinstance(files[0].path, RemotePath):  # TensorFlow has no S3, and would not use our filesystem.
+        return tf.data.Dataset.from_generator(lambda: _streamed(files), output_signature=tf.TensorSpec((), tf.string))
     return tf.data.TFRecordDataset([str(file.path) for file in files], (files[0].compression or "").upper())
+
+
+def _streamed(files: Sequence[File]) -> Iterator[bytes]:
+    for file in files:
+        for chunk in read_chunks(Place(file.path)):
+            yield from (chunk.data[start:end].tobytes() for start, end in zip(chunk.starts, chunk.ends, strict=True))

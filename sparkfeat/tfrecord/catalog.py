@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature
+from sparkfeat.features.base import Feature, reads
+from sparkfeat.files import reason
+from sparkfeat.paths import Location
 from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
 from sparkfeat.tfrecord.shapes import CONTEXT_ONLY, STEPS_PREFIX, Shape, columns_of
@@ -34,13 +36,13 @@ class Block:
 
 @dataclass(frozen=True)
 class File:
-    path: Path
+    path: Location
     stamp: tuple[int, int]
     compression: str | None
     blocks: tuple[Block, ...]
 
     @classmethod
-    def of(cls, path: Path, blocks: Sequence[Block]) -> "File":
+    def of(cls, path: Location, blocks: Sequence[Block]) -> "File":
         compression = find_compression(path)
         if compression and blocks:
             blocks = [Block(0, 0, sum(block.rows for block in blocks), sum(block.size for block in blocks))]
@@ -120,7 +122,9 @@ class Catalog:
             if others:
                 shape = replace(shape.merged(others[0][1]) or shape, depth=1)
             depths = [] if others or key.has_steps or shape.has_several or name not in readers else [0, 1]
-            suiting = (depth for depth in depths if all(_reads(f, name, shape.type(depth)) for f in readers[name]))
+            suiting = (
+                depth for depth in depths if all(reads(f, name, type_name(shape.type(depth))) for f in readers[name])
+            )
             marks = CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
             fields.append(pa.field(name, shape.type(next(suiting, None)), metadata=marks))
         return pa.schema(fields)
@@ -137,11 +141,11 @@ class Catalog:
                     )
 
     def to_json(self) -> dict[str, Any]:
-        files = [{**asdict(file), "path": file.path.name} for file in self.files]
+        files = [{**asdict(replace(file, path=Path())), "path": file.path.name} for file in self.files]
         return {"features": [key._asdict() | asdict(shape) for key, shape in self.shapes.items()], "files": files}
 
     @classmethod
-    def from_json(cls, body: dict[str, Any], folder: Path) -> "Catalog":
+    def from_json(cls, body: dict[str, Any], folder: Location) -> "Catalog":
         shapes = {Key(one.pop("name"), one.pop("has_steps")): Shape(**one) for one in map(dict, body["features"])}
         files = [
             File(
@@ -152,11 +156,11 @@ class Catalog:
         return cls(shapes, files, sum(file.rows for file in files))
 
 
-def schema_beside(file: Path) -> Path:
+def schema_beside(file: Location) -> Location:
     return file.with_name(f"_{file.name}.schema.json")
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def stamp(path: Location) -> tuple[int, int]:
     """The size, and a CRC-32 of both ends."""
     try:
         with path.open("rb") as file:
@@ -164,10 +168,10 @@ def stamp(path: Path) -> tuple[int, int]:
             file.seek(max(size - _STAMP_BYTES, 0))
             return size, zlib.crc32(head + file.read())
     except OSError as error:
-        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Restore the file.") from None
+        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
 
 
-def scan(path: Path, is_wanted: Wanted = lambda key: True) -> Catalog:
+def scan(path: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
     """Reads a whole file, so that it misses no feature."""
     catalog, blocks = Catalog(), []
     for decoded in decode_file(path, is_wanted):
@@ -183,11 +187,3 @@ def combine(catalogs: Iterable[Catalog]) -> Catalog:
     for catalog in catalogs:
         whole.include(catalog)
     return whole
-
-
-def _reads(feature: Feature, column: str, type_: pa.DataType) -> bool:
-    try:
-        feature.check(*(type_name(type_) if name == column else "null" for name in feature.columns))
-    except SparkfeatError:
-        return False
-    return True

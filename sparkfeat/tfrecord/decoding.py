@@ -12,12 +12,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.paths import Location
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.frames import Chunk, Place, read_chunks
 from sparkfeat.tfrecord.wire import FIRST, SECOND, THIRD, Spans, Unreadable
@@ -47,7 +47,7 @@ class Decoded(NamedTuple):
     skipped: list[Key]
 
 
-def decode_file(path: Path, is_wanted: Wanted) -> Iterator[Decoded]:
+def decode_file(path: Location, is_wanted: Wanted) -> Iterator[Decoded]:
     """In order, while threads decode the next chunks."""
     with ThreadPoolExecutor(_THREADS, "sparkfeat-tfrecord") as pool:
         started: deque[Iterator[Decoded]] = deque()

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from sparkfeat.errors import SparkfeatError, listed, warn
 from sparkfeat.listing import TFRECORD_SCHEMA, belongs, is_unfinished, match_files, unfinished
+from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan, schema_beside, stamp
 from sparkfeat.tfrecord.decoding import Wanted
 
 
-def find_files(root: Path) -> dict[Path, Catalog | None]:
+def find_files(root: Location) -> dict[Location, Catalog | None]:
     """Each file in order, with what was saved about it."""
     paths = match_files(root)
-    saved: dict[Path, tuple[Path, Catalog]] = {}
+    saved: dict[Location, tuple[Location, Catalog]] = {}
     for folder in dict.fromkeys(path.parent for path in paths):
         written = dict(_read_saved(folder / TFRECORD_SCHEMA))
         saved |= written
@@ -30,15 +30,15 @@ def find_files(root: Path) -> dict[Path, Catalog | None]:
     return {path: _if_unchanged(*saved[path]) if path in saved else None for path in paths}
 
 
-def open_catalog(root: Path, is_wanted: Wanted = lambda key: True) -> Catalog:
+def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
     return combine(
         saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in find_files(root).items()
     )
 
 
-def _warn_of_missing_shards(paths: list[Path], root: Path) -> None:
+def _warn_of_missing_shards(paths: list[Location], root: Location) -> None:
     """Names such as `train-00002-of-00003` say how many files there should be."""
-    found: dict[tuple[Path, str, int, str], set[int]] = {}
+    found: dict[tuple[Location, str, int, str], set[int]] = {}
     for path in paths:
         if parts := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5}).*)", path.name):
             found.setdefault((path.parent, parts[1], int(parts[4]), parts[3]), set()).add(int(parts[2]))
@@ -49,13 +49,13 @@ def _warn_of_missing_shards(paths: list[Path], root: Path) -> None:
             warn(f"{folder} lacks {listed(missing, 3)}, so rows are missing. Restore what is lost.")
 
 
-def _read_saved(document: Path) -> Iterator[tuple[Path, tuple[Path, Catalog]]]:
+def _read_saved(document: Location) -> Iterator[tuple[Location, tuple[Location, Catalog]]]:
     if document.is_file():
         whole = Catalog.from_json(FORMAT.parse(document.read_bytes(), document), document.parent)
         yield from ((file.path, (document, Catalog(whole.shapes, [file], file.rows, True))) for file in whole.files)
 
 
-def _if_unchanged(document: Path, saved: Catalog) -> Catalog:
+def _if_unchanged(document: Location, saved: Catalog) -> Catalog:
     """Other software may have replaced the file. But a cut between two records shows only in their number."""
     (file,) = saved.files
     if stamp(file.path) == file.stamp:

@@ -6,14 +6,15 @@ import importlib
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.files import open_arrow, reason
 from sparkfeat.listing import compression_of
+from sparkfeat.paths import Location
 
 MAX_RECORD_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
@@ -30,7 +31,7 @@ _RESTORE = "Restore the file, or write the data again."
 class Place:
     """Where a record is."""
 
-    path: Path
+    path: Location
     record: int = 0
     offset: int = 0  # In the file, once it is decompressed.
 
@@ -58,7 +59,7 @@ class Chunk:
             yield start, Chunk(place, self.data, self.starts[start : start + rows], self.ends[start : start + rows])
 
 
-def find_compression(path: Path) -> str | None:
+def find_compression(path: Location) -> str | None:
     """A plain file can begin as a compressed one does, so the first checksum decides."""
     with _reading(Place(path)), path.open("rb") as file:
         head = file.read(_HEADER.size)
@@ -70,7 +71,7 @@ def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | Non
     compression = find_compression(place.path)
     last = None if records is None else place.record + records
     with _reading(place), contextlib.ExitStack() as stack:
-        file = stream = stack.enter_context(pa.OSFile(str(place.path)))
+        file = stream = stack.enter_context(open_arrow(place.path))
         file.seek(place.offset)
         if compression:
             stream = stack.enter_context(pa.CompressedInputStream(file, "gzip"))  # Which reads zlib too.
@@ -189,5 +190,4 @@ def _reading(place: Place) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-        raise place.error(0, f"the file cannot be read from here on ({reason}). {_RESTORE}") from None
+        raise place.error(0, f"the file cannot be read from here on ({reason(error)}). {_RESTORE}") from None

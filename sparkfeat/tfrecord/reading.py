@@ -1,12 +1,11 @@
 """TFRecord files to Arrow."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import Block, Catalog, File, stamp
 from sparkfeat.tfrecord.converting import to_batch
 from sparkfeat.tfrecord.decoding import Key, Wanted, decode, decode_file
@@ -23,7 +22,7 @@ def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequ
             A feature that it leaves out gives a warning.
         columns: Read only these, with no warning.
     """
-    root = local_path(path)
+    root = locate(path)
     if schema is not None:
         return pa.Table.from_batches(iter_batches(root, schema=schema, columns=columns), select(schema, columns, root))
     catalog, parts = Catalog(), []
@@ -45,7 +44,7 @@ def iter_batches(
 
     With no schema given or saved, it first reads the files once to find it.
     """
-    root = local_path(path)
+    root = locate(path)
     if schema is None:
         catalog = open_catalog(root, among(columns))
         paths, schema = [file.path for file in catalog.files], catalog.schema()
@@ -65,7 +64,7 @@ def read_block(file: File, block: Block, schema: pa.Schema, chunk_bytes: int = C
             yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
 
 
-def select(schema: pa.Schema, columns: Sequence[str] | None, root: Path) -> pa.Schema:
+def select(schema: pa.Schema, columns: Sequence[str] | None, root: Location) -> pa.Schema:
     check_schema(schema)
     if columns is None:
         return schema
@@ -81,13 +80,13 @@ def among(columns: Sequence[str] | None) -> Wanted:
     return lambda key: columns is None or key.name in wanted
 
 
-def warn_of_left_out(keys: Iterable[Key], schema: pa.Schema, where: Path) -> None:
+def warn_of_left_out(keys: Iterable[Key], schema: pa.Schema, where: Location) -> None:
     is_read = _in_schema(schema)
     if names := sorted({key.name for key in keys if not is_read(key)}):
         warn(f"{where} also has {listed(names)}, which the schema leaves out. Add them to it, or pass columns=.")
 
 
-def _stream(paths: Sequence[Path], schema: pa.Schema, warns: bool) -> Iterator[pa.RecordBatch]:
+def _stream(paths: Sequence[Location], schema: pa.Schema, warns: bool) -> Iterator[pa.RecordBatch]:
     told: set[Key] = set()
     for path in paths:
         for decoded in decode_file(path, _in_schema(schema)):

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ import pyarrow as pa
 
 from sparkfeat.columns import column_names, null_mask, read_columns, rechunk
 from sparkfeat.errors import SparkfeatError, one_of, require_columns, warn
-from sparkfeat.paths import PathLike, local_path, write_whole, writing_whole
+from sparkfeat.files import write_whole, writing_whole
+from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import FORMAT, Block, Catalog, File, schema_beside
 from sparkfeat.tfrecord.encoding import Encoder
 from sparkfeat.tfrecord.frames import CHUNK_BYTES, framed
@@ -29,7 +29,7 @@ def write_table(
         sequence_columns: Lists to write as feature lists, a Feature for each step. Nested lists always are.
         compression: "gzip" or "zlib". By default gzip if the name ends in .gz, and otherwise none.
     """
-    file = local_path(path)
+    file = locate(path)
     if file.is_dir():
         raise SparkfeatError(f"{file} is a folder. Give write_table the name of a file.")
     require_columns(names := column_names(table), names)
@@ -42,7 +42,7 @@ def write_table(
     warn_of_rounding(encoder.rounded)
 
 
-def write_file(path: Path, encoder: Encoder, batches: Iterable[pa.RecordBatch], compression: str | None) -> Catalog:
+def write_file(path: Location, encoder: Encoder, batches: Iterable[pa.RecordBatch], compression: str | None) -> Catalog:
     blocks, record, offset = [], 0, 0
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
     with writing_whole(path) as file:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.files import write_whole
 from sparkfeat.layout import Layout
-from sparkfeat.paths import PathLike, local_path, write_whole
+from sparkfeat.paths import PathLike, locate
 
 _ONNX_BYTES = 2**31 - (16 << 20)  # A protobuf message stops at 2 GiB, and the graph needs some room too.
 _OUTPUT = "prediction"
@@ -27,7 +28,7 @@ def export_onnx(module: nn.Module, layout: Layout, device: torch.device, fingerp
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
 
-    file, keys = local_path(path), [field.key for field in layout.fields]
+    file, keys = locate(path), [field.key for field in layout.fields]
     if (size := sum(weight.nbytes for weight in module.parameters())) > _ONNX_BYTES:
         raise SparkfeatError(
             f"The weights take {size >> 20:,} MiB, and one ONNX file holds 2 GiB. "

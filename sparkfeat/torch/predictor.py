@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sparkfeat.columns import read_columns
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.paths import PathLike
 from sparkfeat.torch import exporting
-from sparkfeat.torch.runs import Network, load_run
+from sparkfeat.torch.runs import Network, load_run, require_built_from
 
 _BATCH_ROWS = 4096
 
@@ -26,6 +26,7 @@ class Predictor:
     """
 
     def __init__(self, network: nn.Module, fitted: FittedFeatures) -> None:
+        require_built_from(network, require_fitted(fitted))
         self.fitted = fitted
         self._inputs = fitted.without_label
         self._scores = _Scores(network, fitted).eval()
@@ -78,7 +79,9 @@ class Predictor:
     def _run(self, data: Any) -> np.ndarray:
         columns = read_columns(data, self._inputs.input_columns)
         rows = max(len(next(iter(columns.values()))), 1)
-        step = rows if self._scores.per_step else _BATCH_ROWS  # Batches would differ in their padding.
+        # Outputs for each step would differ in their padding from batch to batch.
+        may_be_padded = self._inputs.layout.sequences and (self._scores.per_step or self._scores.task is None)
+        step = rows if may_be_padded else _BATCH_ROWS
         parts = []
         with torch.inference_mode():
             for start in range(0, rows, step):

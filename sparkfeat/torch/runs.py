@@ -1,13 +1,14 @@
 """A trained network with the features that it was trained on, in the `model` folder of a run."""
 
-import shutil
+import re
 from collections.abc import Callable
 
 from torch import nn
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.files import remove
 from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import PathLike, locate
 from sparkfeat.runs import DOCUMENT, FORMAT
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.mlp import TabularMLP
@@ -22,17 +23,16 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     if isinstance(network, nn.parallel.DistributedDataParallel):
         network = network.module
     network = getattr(network, "_orig_mod", network)  # Inside torch.compile's wrapper.
-    for module in network.modules():
-        if isinstance(module, FeatureEmbedding) and bytes(module.fingerprint.tolist()).hex() != fitted.fingerprint:
-            raise SparkfeatError("The network was built from other fitted features. Save it with those.")
-    path = local_path(folder) / DOCUMENT
+    require_built_from(network, fitted)
+    path = locate(folder) / DOCUMENT
     features = f"features-{fitted.fingerprint[:16]}"
     fitted.save(path.with_name(features))
     options = network._options if type(network) is TabularMLP else None
-    write_state(path, FORMAT, {"features": features, "mlp": options, "weights": network.state_dict()})
-    for other in path.parent.glob("features-" + "[0-9a-f]" * 16):
-        if other.name != features:
-            shutil.rmtree(other)
+    state = {"features": features, "mlp": options, "pooling": _poolings(network)}
+    write_state(path, FORMAT, {**state, "weights": network.state_dict()})
+    for other in path.parent.iterdir():
+        if re.fullmatch("features-[0-9a-f]{16}", other.name) and other.name != features:
+            remove(other)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:
@@ -41,7 +41,7 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     A `TabularMLP` is built again. For any other class, pass a `network` of the saved shape to load into, or a
     class or function that builds one from the fitted features.
     """
-    path = local_path(folder) / DOCUMENT
+    path = locate(folder) / DOCUMENT
     state = read_state(path, FORMAT)
     fitted = FittedFeatures.load(path.with_name(state["features"]))
     if network is None:
@@ -56,4 +56,20 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         network.load_state_dict(state["weights"])
     except RuntimeError as error:
         raise SparkfeatError(f"The weights in {folder} need a network of the saved shape. {error}") from None
+    if state.get("pooling", found := _poolings(network)) != found:
+        raise SparkfeatError(
+            f"The network in {folder} was trained with the pooling {state['pooling']}, but this one has {found}. "
+            "Build it with the same pooling."
+        )
     return network.eval(), fitted
+
+
+def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
+    for module in network.modules():
+        if isinstance(module, FeatureEmbedding) and bytes(module.fingerprint.tolist()).hex() != fitted.fingerprint:
+            raise SparkfeatError("The network was built from other fitted features. Give those.")
+
+
+def _poolings(network: nn.Module) -> list[dict[str, str]]:
+    """The one option that changes a prediction and no weight's shape."""
+    return [module._options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]

@@ -5,7 +5,6 @@ The tensor file is named after its content and the document is replaced last, so
 
 import hashlib
 import re
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -13,13 +12,14 @@ from torch import Tensor
 
 from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.paths import write_whole
+from sparkfeat.files import write_whole
+from sparkfeat.paths import Location
 from sparkfeat.runs import WRITERS
 
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
-def write_state(path: Path, format_: Format, state: dict[str, Any]) -> None:
+def write_state(path: Location, format_: Format, state: dict[str, Any]) -> None:
     """`path` is the document's. Its folder must hold no other state."""
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
@@ -33,7 +33,7 @@ def write_state(path: Path, format_: Format, state: dict[str, Any]) -> None:
             other.unlink()
 
 
-def read_state(path: Path, format_: Format) -> dict[str, Any]:
+def read_state(path: Location, format_: Format) -> dict[str, Any]:
     document = format_.parse(read_stored(path, WRITERS), path)
     name = document["tensors"]
     if not _TENSOR_FILE.fullmatch(name) or _file_name(content := read_stored(path.with_name(name), WRITERS)) != name:

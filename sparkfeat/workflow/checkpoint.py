@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.runs import model_digest
 from sparkfeat.torch.state import read_state, write_state
 from sparkfeat.workflow.config import Config, Training
 
@@ -30,7 +31,7 @@ class Checkpoint:
     def __init__(self, config: Config, fingerprint: str, world_size: int) -> None:
         self._path = config.output / "checkpoint" / "checkpoint.json"
         self._settings = _settings(config.train) | {"features": fingerprint[:16], "processes": world_size}
-        self._settings["warm_start"] = config.warm_start is not None
+        self._settings["warm_start"] = config.warm_start and model_digest(config.warm_start)[:16]
 
     def write(self, state: dict[str, Any]) -> None:
         write_state(self._path, FORMAT, {"settings": self._settings, **state})
@@ -40,7 +41,7 @@ class Checkpoint:
             return None
         state = read_state(self._path, FORMAT)
         # An option that is newer than the checkpoint had its default.
-        stored = _settings(Training()) | {"warm_start": False} | state["settings"]
+        stored = _settings(Training()) | {"warm_start": None} | state["settings"]
         for name, value in self._settings.items():
             if stored[name] != value:
                 raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")

@@ -13,7 +13,7 @@ from sparkfeat import __version__
 from sparkfeat.describe import as_text
 from sparkfeat.drift.measuring import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
-from sparkfeat.paths import local_path
+from sparkfeat.paths import local_path, locate
 from sparkfeat.workflow.config import LOADERS, load_config
 
 logger = logging.getLogger("sparkfeat")
@@ -114,7 +114,7 @@ def _predict(options: argparse.Namespace) -> None:
     require_extra("spark,torch", "pyspark", "torch", "safetensors")
     from sparkfeat.workflow.spark_steps import predict
 
-    predict(config, *(None if one is None else local_path(one) for one in (options.data, options.output)))
+    predict(config, options.data, None if options.output is None else locate(options.output))
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -122,14 +122,14 @@ def _report(options: argparse.Namespace) -> int:
     require_extra("spark", "pyspark")
     from sparkfeat.workflow.spark_steps import report
 
-    drifted = report(config, None if options.data is None else local_path(options.data), options.threshold)
+    drifted = report(config, options.data, options.threshold)
     return _DRIFT_STATUS if drifted and options.fail_on_drift else 0
 
 
 def _inspect(options: argparse.Namespace) -> None:
     from sparkfeat.workflow.inspecting import find_fitted
 
-    fitted = find_fitted(local_path(options.folder))
+    fitted = find_fitted(locate(options.folder))
     print(as_text(fitted.fits, fitted.fingerprint))
 
 

@@ -21,8 +21,9 @@ from sparkfeat.errors import (
 )
 from sparkfeat.features.base import Feature, check_features, from_spec
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.paths import PathLike, local_path
+from sparkfeat.paths import Location, PathLike, local_path, locate
 from sparkfeat.runs import model_features
+from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import read_yaml
 
 LOADERS = ("sparkfeat", "petastorm")
@@ -90,19 +91,19 @@ class Training:
 @dataclass(frozen=True)
 class Config:
     path: Path
-    data: dict[str, Path]  # By split.
+    data: dict[str, Table]  # By split.
     features: list[Feature]
-    output: Path
+    output: Location
     train: Training
     spark: dict[str, str]
-    new_data: Path | None  # Rows to score and to compare.
-    warm_start: Path | None  # The output of an earlier run.
+    new_data: Table | None  # Rows to score and to compare.
+    warm_start: Location | None  # The output of an earlier run.
 
     @property
-    def features_folder(self) -> Path:
+    def features_folder(self) -> Location:
         return self.output / "features"
 
-    def prepared(self, split: str) -> Path:
+    def prepared(self, split: str) -> Location:
         return self.output / "prepared" / split
 
     def earlier_fitted(self) -> FittedFeatures | None:
@@ -135,18 +136,21 @@ def load_config(path: PathLike) -> Config:
     file = local_path(path)
     document = read_yaml(file)
     with _at(str(file)):
-        top = _mapping("", document, ("data", "features", "output", "train", "spark", "warm_start"), required=3)
+        top = _mapping(
+            "", document, ("data", "features", "output", "train", "spark", "warm_start", "input"), required=3
+        )
         data = _mapping("data", top["data"], (*SPLITS, "new"), required=1)
+        tables = {name: _table(f"data.{name}", one, top.get("input", {})) for name, one in data.items()}
         checks = {option.name: option.metadata["check"] for option in fields(Training)}
         train = _mapping("train", top.get("train", {}), checks)
         config = Config(
             path=file,
-            data={split: _path(f"data.{split}", data[split]) for split in SPLITS if split in data},
+            data={split: tables[split] for split in SPLITS if split in data},
             features=_features(top["features"]),
             output=_path("output", top["output"]),
             train=Training(**{key: checks[key](f"train.{key}", value) for key, value in train.items()}),
             spark=_spark_settings(top.get("spark", {})),
-            new_data=_path("data.new", data["new"]) if "new" in data else None,
+            new_data=tables.get("new"),
             warm_start=_path("warm_start", top["warm_start"]) if "warm_start" in top else None,
         )
         if config.warm_start and config.warm_start.resolve() == config.output.resolve():
@@ -177,10 +181,22 @@ def _mapping(key: str, value: Any, known: Collection[str], required: int = 0) ->
     return {name: one for name, one in value.items() if one is not None}
 
 
-def _path(key: str, value: Any) -> Path:
+def _path(key: str, value: Any) -> Location:
     some_text(key, value)
     with _at(key):
-        return local_path(value)
+        return locate(value)
+
+
+def _table(key: str, value: Any, shared: Any) -> Table:
+    if not isinstance(shared, Mapping):
+        raise SparkfeatError(f"input must be a mapping of options, such as `sep: ';'`, but is {shared!r}.")
+    options = {**shared, **(value if isinstance(value, Mapping) else {"path": value})}
+    if "table" in options:
+        options["path"], options["format"] = options.pop("table"), "table"
+    name = some_text(f"{key}.path" if isinstance(value, Mapping) else key, options.pop("path", None))
+    if options.get("format") not in ("table", "jdbc"):
+        _path(key, name)
+    return Table(name, {str(option): one for option, one in options.items() if one is not None})
 
 
 def _features(specs: Any) -> list[Feature]:

@@ -11,7 +11,7 @@ from sparkfeat.workflow.training import train
 def demo(output: Path, loader: str) -> None:
     config = flights_config(output, loader=loader)
     with spark_session(config.spark) as spark:
-        counts = write_flights(spark, config.data, output)
+        counts = write_flights(spark, config, output)
         fit(config)
         prepare(config)
     train(config, restart=True, facts=counts)

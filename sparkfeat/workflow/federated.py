@@ -12,8 +12,9 @@ import psutil
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from sparkfeat.files import write_whole
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.paths import write_whole
+from sparkfeat.paths import Location
 from sparkfeat.tf import feature_layer, make_client_data, make_dataset
 from sparkfeat.workflow.flights import flights_config, write_flights
 from sparkfeat.workflow.scores import area_under_curve
@@ -26,11 +27,11 @@ logger = logging.getLogger("sparkfeat")
 def federated(output: Path, rounds: int) -> None:
     config = flights_config(output)
     with spark_session(config.spark) as spark:
-        write_flights(spark, config.data, output)
+        write_flights(spark, config, output)
         fit(config)
     fitted = config.load_fitted()
     clients = make_client_data(
-        config.data["train"], fitted, client_column="carrier", batch_size=256, shuffle=True, seed=0
+        config.data["train"].path, fitted, client_column="carrier", batch_size=256, shuffle=True, seed=0
     )
     datasets = [clients.create_tf_dataset_for_client(id_) for id_ in clients.client_ids]
     logger.info("Training on %d clients: %s", len(datasets), " ".join(clients.client_ids))
@@ -51,10 +52,14 @@ def federated(output: Path, rounds: int) -> None:
             result = process.next(state, datasets)
             state, scores = result.state, result.metrics["client_work"]["train"]
             process.get_model_weights(state).assign_weights_to(network)
-            loss, auc = float(scores["loss"]), _auc(network, config.data["validation"], fitted)
+            loss, auc = float(scores["loss"]), _auc(network, config.data["validation"].path, fitted)
             history.append({"round": number, "rows": int(scores["num_examples"]), "loss": loss, "validation_auc": auc})
             logger.info("Round %d: train loss %.4f, validation auc %.4f", number, loss, auc)
-    metrics = {"clients": len(datasets), "test_auc": _auc(network, config.data["test"], fitted), "history": history}
+    metrics = {
+        "clients": len(datasets),
+        "test_auc": _auc(network, config.data["test"].path, fitted),
+        "history": history,
+    }
     network.save(output / "model.keras")
     write_whole(output / "metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
     logger.info("Test auc %.4f. Wrote %s", metrics["test_auc"], output)
@@ -80,6 +85,6 @@ def _network(fitted: FittedFeatures) -> Any:
     return tf.keras.Model(inputs, tf.keras.layers.Dense(1)(hidden))
 
 
-def _auc(network: Any, path: Path, fitted: FittedFeatures) -> float | None:
+def _auc(network: Any, path: Location, fitted: FittedFeatures) -> float | None:
     pairs = [(network(batch["x"])[:, 0], batch["y"]) for batch in make_dataset(path, fitted, batch_size=8192)]
     return area_under_curve(*map(np.concatenate, zip(*pairs, strict=True)))

@@ -1,6 +1,5 @@
 """Where the train job's batches come from."""
 
-import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.listing import is_tfrecord
+from sparkfeat.paths import Location, local_path
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.ranks import Ranks
@@ -61,8 +61,8 @@ class PetastormFeed:
 def training_feed(config: Config, fitted: FittedFeatures, ranks: Ranks) -> Loader | PetastormFeed:
     options = config.train
     if options.loader == "petastorm":
-        _require_rows_and_label(config.data["train"], fitted)
-        return PetastormFeed(config.data["train"], fitted, options.batch_size, options.seed, ranks)
+        _require_rows_and_label(path := _raw_path(config, "train"), fitted)
+        return PetastormFeed(local_path(path), fitted, options.batch_size, options.seed, ranks)
     return _loader(config, "train", fitted, ranks, shuffle=True, seed=options.seed)
 
 
@@ -77,22 +77,32 @@ def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **
     return Loader(path, fitted, device=ranks.device, pin_memory=ranks.device.type == "cuda", **options)
 
 
-def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Path:
+def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     """The prepared dataset if there is one, or else the raw files."""
-    raw, prepared = config.data[split], config.prepared(split)
+    table, prepared = config.data[split], config.prepared(split)
     if not (prepared / MANIFEST).is_file():
-        return raw
+        return _raw_path(config, split)
     dataset = Dataset(prepared, None, ())
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
-    elif (raw.exists() or glob.glob(str(raw))) and dataset.origin != open_source(raw, fitted, ()).digest:
-        changed = f"{raw} has"
+    elif (table.has_files or table.options.get("format")) and dataset.origin != table.digest(fitted):
+        changed = f"{table} or its options have"
     else:
         return prepared
     raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")
 
 
-def _require_rows_and_label(path: Path, fitted: FittedFeatures) -> None:
+def _raw_path(config: Config, split: str) -> Location:
+    table = config.data[split]
+    if not table.plain_format:
+        raise SparkfeatError(
+            f"There is no plain Parquet or TFRecord at {table}. Check the path. For other input, run "
+            f"`sparkfeat prepare {config.path}` first, and leave train.loader at sparkfeat."
+        )
+    return table.path
+
+
+def _require_rows_and_label(path: Location, fitted: FittedFeatures) -> None:
     source = open_source(path, fitted, ())
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows. Check the path.")

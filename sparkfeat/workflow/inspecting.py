@@ -1,13 +1,12 @@
 """Finds the features that `sparkfeat inspect` prints."""
 
-from pathlib import Path
-
 from sparkfeat import runs, storage
 from sparkfeat.data.dataset import MANIFEST, Dataset
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.paths import Location
 
 
-def find_fitted(folder: Path) -> FittedFeatures:
+def find_fitted(folder: Location) -> FittedFeatures:
     """The features in their own folder, in a run's folder or in a dataset's."""
     if (folder / MANIFEST).is_file():
         return Dataset(folder, None, ()).all_features

@@ -4,15 +4,15 @@ import importlib.util
 import io
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
-from sparkfeat.paths import write_whole
+from sparkfeat.files import write_whole
+from sparkfeat.paths import Location
 
 logger = logging.getLogger("sparkfeat")
 
 
-def write_results(output: Path, metrics: dict[str, Any]) -> None:
+def write_results(output: Location, metrics: dict[str, Any]) -> None:
     write_whole(output / "metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
     if importlib.util.find_spec("matplotlib"):
         write_whole(output / "curve.png", _draw_curve(metrics["history"], metrics["best_epoch"]))

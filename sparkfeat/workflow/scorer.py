@@ -4,7 +4,6 @@ import hashlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
@@ -16,10 +15,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparkfeat.documents import read_stored
 from sparkfeat.errors import SparkfeatError, some_text
-from sparkfeat.paths import PathLike, local_path
-from sparkfeat.runs import DOCUMENT, WRITERS
+from sparkfeat.paths import Location, PathLike, locate
+from sparkfeat.remote import RemotePath
+from sparkfeat.runs import model_digest
 from sparkfeat.spark.adding import nested, require_new_columns, with_column
 from sparkfeat.spark.params import Configurable, getter, param, setter
 from sparkfeat.spark.schema import column_types
@@ -29,6 +28,15 @@ from sparkfeat.types import arrow_type, stem
 
 _KEPT = 2  # Models in one Python worker.
 _loaded: dict[tuple[str, str], Predictor] = {}
+
+
+def _as_text(folder: PathLike) -> str:
+    """A Param is saved as JSON."""
+    if isinstance(found := locate(folder), RemotePath) and found.has_own_filesystem:
+        raise SparkfeatError(
+            f"A Scorer cannot hold the filesystem of {found}. Give the URL, with keys in the environment."
+        )
+    return str(found)
 
 
 class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWritable):
@@ -42,7 +50,7 @@ class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWrit
 
     __module__ = "sparkfeat.workflow"
 
-    runFolder = param("runFolder", "the folder of a trained run", lambda folder: str(local_path(folder)))
+    runFolder = param("runFolder", "the folder of a trained run", _as_text)
     outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
     probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
     getRunFolder, getOutputCol, getProbabilityCol = map(getter, ["runFolder", "outputCol", "probabilityCol"])
@@ -65,9 +73,9 @@ class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWrit
         return self
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        folder = local_path(self._require("runFolder"))
+        folder = locate(self._require("runFolder"))
         names = [self.getOutputCol(), *([self.getProbabilityCol()] if self.isSet("probabilityCol") else [])]
-        model = _Model(folder, _digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
+        model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
         predictor = model.load()  # Here too, so that a damaged folder is refused before any job.
         inputs = predictor.fitted.without_label
         inputs.check(column_types(dataset, inputs.input_columns))
@@ -87,14 +95,14 @@ class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWrit
 class _Model:
     """What a task needs to find its predictor. A Python worker loads it once, and keeps it from task to task."""
 
-    folder: Path
+    folder: Location
     digest: str
     network: bytes  # It only travels with the task, as all of a task's code does.
     with_probabilities: bool
 
     def load(self) -> Predictor:
         predictor = Predictor.load(self.folder, cloudpickle.loads(self.network))
-        if _digest(self.folder) != self.digest:
+        if model_digest(self.folder) != self.digest:
             raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")
         return predictor
 
@@ -110,11 +118,6 @@ class _Model:
         target = predictor.fitted.layout.target
         best = chances[:, 1] if target and target.task == "binary" else predictor.classes[chances.argmax(1)]
         return pa.StructArray.from_arrays([pa.array(best, _prediction_type(predictor)), nested(chances)], ["r0", "r1"])
-
-
-def _digest(folder: Path) -> str:
-    """The document names the weights and the features by their content."""
-    return hashlib.sha256(read_stored(folder / DOCUMENT, WRITERS)).hexdigest()
 
 
 def _prediction_type(predictor: Predictor) -> pa.DataType:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import sparkfeat.tf
 from sparkfeat.features import Label, Numeric, Sequence
-from sparkfeat.paths import write_whole
+from sparkfeat.files import write_whole
 from sparkfeat.spark import FeatureEncoder, read_tfrecord
 from sparkfeat.tfrecord import write_table
 from sparkfeat.torch import Loader

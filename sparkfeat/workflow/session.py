@@ -32,14 +32,10 @@ def spark_session(settings: Mapping[str, str]) -> Iterator[SparkSession]:
             spark.stop()
 
 
-def spark_url(path: Path) -> str:
-    """A bare path would go to the cluster's default file system, and Spark reads brackets and stars as a glob."""
-    return "file://" + re.sub(r"([\\*?\[\]{}])", r"\\\1", str(path))
-
-
 def _start(settings: Mapping[str, str]) -> SparkSession:
     verbose = logging.getLogger("sparkfeat").isEnabledFor(logging.DEBUG)
     defaults = {"spark.app.name": "sparkfeat"}
+    defaults["spark.sql.parquet.outputTimestampType"] = "TIMESTAMP_MICROS"  # Other readers garble far years in INT96.
     if "PYSPARK_GATEWAY_PORT" not in os.environ:  # spark-submit sets it, and has chosen all of this itself.
         _require_java()
         defaults["spark.ui.showConsoleProgress"] = str(sys.stderr.isatty()).lower()

@@ -2,31 +2,31 @@
 
 import logging
 import time
-from pathlib import Path
+import uuid
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.describe import headline
-from sparkfeat.errors import SparkfeatError, listed, require_columns
-from sparkfeat.features.base import Feature, input_columns
-from sparkfeat.listing import is_tfrecord, list_files, match_files
-from sparkfeat.paths import write_whole
+from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.features.base import Feature
+from sparkfeat.files import move_folder, remove, write_whole
+from sparkfeat.paths import Location, overlap, spark_pattern, spark_url
 from sparkfeat.runs import model_features
-from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, write_dataset
-from sparkfeat.spark.records import as_dataframe, find_catalogs
-from sparkfeat.tfrecord.catalog import combine
+from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, read_input, write_dataset
+from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.session import spark_session, spark_url
+from sparkfeat.workflow.session import spark_session
+from sparkfeat.workflow.tables import Table
 
 logger = logging.getLogger("sparkfeat")
 
 
 def fit(config: Config) -> None:
-    path, started, earlier = config.data["train"], time.monotonic(), config.earlier_fitted()
-    list_table(path)
-    logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), path)
+    table, started, earlier = config.data["train"], time.monotonic(), config.earlier_fitted()
+    logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
     with spark_session(config.spark) as spark:
-        df = _read(spark, path, config.features)
+        df = _read(spark, table, config.features)
         model = (
             FeatureEncoderModel.from_fitted(earlier).update(df) if earlier else FeatureEncoder(config.features).fit(df)
         )
@@ -38,56 +38,73 @@ def fit(config: Config) -> None:
 
 def prepare(config: Config) -> None:
     fitted = config.load_fitted()
-    with spark_session(config.spark):
-        for split, path in config.data.items():
-            logger.info("Encoding %s into %s", path, config.prepared(split))
-            write_dataset(fitted, path, config.prepared(split), overwrite=True)
+    with spark_session(config.spark) as spark:
+        for split, table in config.data.items():
+            logger.info("Encoding %s into %s", table, config.prepared(split))
+            if table.plain_format:
+                write_dataset(fitted, table.path, config.prepared(split), overwrite=True)
+            else:
+                origin = table.digest(fitted)
+                write_encoded(fitted, _read(spark, table, config.features), config.prepared(split), (), True, origin)
 
 
-def predict(config: Config, data: Path | None, output: Path | None) -> None:
+def predict(config: Config, data: str | None, output: Location | None) -> None:
     from sparkfeat.workflow.scorer import Scorer
 
-    path, target = data or _newest(config), output or config.output / "predictions"
+    table, target = _newest(config, data), output or config.output / "predictions"
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
-    if path.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(path.resolve()):
-        raise SparkfeatError(f"The predictions in {target} would overlap the data in {path}. Give another --output.")
+    for other in [table, *config.data.values()]:
+        if other.options.get("format") not in ("table", "jdbc") and overlap(other.path, target):
+            raise SparkfeatError(
+                f"The predictions in {target} would overlap the data in {other}. Give another --output."
+            )
     fitted = model_features(config.output)
     is_multiclass = fitted.layout.target is not None and fitted.layout.target.task == "multiclass"
-    logger.info("Scoring %s", path)
+    logger.info("Scoring %s", table)
     with spark_session(config.spark) as spark:
         scorer = Scorer(config.output, probabilityCol="probability" if is_multiclass else None)
-        scored = scorer.transform(_read(spark, path, fitted.features, every_column=True))
-        scored.write.mode("overwrite").parquet(f"file://{target}")
-        logger.info("Wrote %s rows to %s", f"{spark.read.parquet(spark_url(target)).count():,}", target)
+        scored = scorer.transform(_read(spark, table, fitted.features))
+        rows = _write_parquet(spark, scored, target)
+    logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
 
-def report(config: Config, data: Path | None, threshold: float) -> list[str]:
+def report(config: Config, data: str | None, threshold: float) -> list[str]:
     """Returns the features that drifted."""
-    path, model = data or _newest(config), FeatureEncoderModel.from_fitted(config.load_fitted())
-    logger.info("Comparing %s with the fitted data", path)
+    table, model = _newest(config, data), FeatureEncoderModel.from_fitted(config.load_fitted())
+    logger.info("Comparing %s with the fitted data", table)
     with spark_session(config.spark) as spark:
-        found = model.compare(_read(spark, path, config.features), threshold=threshold)
+        found = model.compare(_read(spark, table, config.features), threshold=threshold)
     write_whole(config.output / "report.json", found.to_json().encode() + b"\n")
     write_whole(config.output / "report.html", found.to_html().encode())
     logger.info("Drifted: %s. Wrote %s", listed(found.drifted) or "none", config.output / "report.html")
     return found.drifted
 
 
-def list_table(path: Path) -> list[Path]:
-    return match_files(path) if is_tfrecord(path) else list_files(path)
+def _newest(config: Config, data: str | None) -> Table:
+    table = config.new_data or list(config.data.values())[-1]
+    return table if data is None else replace(table, name=data)
 
 
-def _newest(config: Config) -> Path:
-    return config.new_data or list(config.data.values())[-1]
+def _read(spark: SparkSession, table: Table, features: list[Feature]) -> DataFrame:
+    return read_input(spark, table.name, features, **table.options)
 
 
-def _read(spark: SparkSession, path: Path, features: list[Feature], every_column: bool = False) -> DataFrame:
-    list_table(path)
-    if is_tfrecord(path):
-        catalog = combine(find_catalogs(spark, path, None if every_column else input_columns(features)))
-        df = as_dataframe(spark, catalog, catalog.schema(features))
-    else:
-        df = spark.read.option("mergeSchema", "true").parquet(spark_url(path))
-    require_columns(input_columns(one for one in features if not one.is_label), df.columns, str(path))
-    return df
+def _write_parquet(spark: SparkSession, df: DataFrame, target: Location) -> int:
+    """What is at `target` stays until the new rows are all written. Returns their number."""
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        df.write.parquet(spark_url(draft))
+        rows = spark.read.parquet(spark_pattern(draft)).count()
+        if not draft.exists():
+            raise SparkfeatError(
+                f"Spark wrote to {draft}, but Python finds nothing there. Give a place that both reach."
+            )
+    except BaseException:
+        if draft.exists():
+            remove(draft)
+        raise
+    if target.exists():
+        remove(target)
+    move_folder(draft, target)
+    return rows

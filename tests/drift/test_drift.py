@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from tests.helpers import compare, fit
+from tests.helpers import compare, fit, update
 
 ROWS = 20_000
 SAMPLES = {
@@ -80,6 +80,10 @@ def test_a_fresh_sample_of_the_same_source_has_not_drifted(sample):
         (sf.Numeric("v"), [*range(1000)], [None] * 1000),
         (sf.Categorical("v"), [*range(300)] * 50, [*range(150, 300)] * 50 + [*range(20)] * 25),
         (sf.Categorical("v"), [*range(300)] * 50, [*range(100, 400)] * 50),
+        (sf.Numeric("v"), [0] * 990 + [100] * 10, [45] * 990 + [100] * 10),
+        (sf.Numeric("v"), [0, 1] * 50, [0.49, 0.51] * 50),
+        (sf.Categorical("v"), [*range(5000)], [*range(5000, 9000), *[-1] * 1000]),
+        (sf.Sequence(sf.Numeric("v")), [[1, 2] * 5] * 50, [[1, 2]] * 50),
         (sf.Categorical("v"), [1, 2] * 50, [1.5, 2] * 50),
         (sf.Sequence(sf.Categorical("v")), [[1, 2]] * 50, [[1, 2], None] * 50),
         (sf.Sequence(sf.Numeric("v")), [[1, 2]] * 50, [[]] * 50),
@@ -89,6 +93,26 @@ def test_a_fresh_sample_of_the_same_source_has_not_drifted(sample):
 )
 def test_each_way_of_drifting_is_flagged(feature, before, after):
     assert compare(fit([feature], {"v": before}), {"v": after}).drifted == ["v"]
+
+
+@pytest.mark.parametrize(("rows", "min_count"), [(600, 1), (1400, 10)])
+def test_values_that_were_commonest_by_chance_raise_no_alarm(rows, min_count):
+    for seed in range(10):
+        before, after = np.random.default_rng(seed).integers(0, 200, (2, rows))
+        assert only(sf.Categorical("v", min_count=min_count), before, after).psi < 0.2
+
+
+def test_values_that_an_update_let_in_are_no_drift():
+    first, second, third = np.split(np.random.default_rng(0).integers(0, 1000, 55_000), [5000, 35_000])
+    fitted = update(fit([sf.Categorical("v", min_count=10)], {"v": first}), {"v": second})
+    assert compare(fitted, {"v": third}).features[0].psi < 0.1
+
+
+def test_each_feature_of_a_shared_vocabulary_has_its_own_new_values_and_null_labels_are_passed_over():
+    features = [sf.Categorical("a", vocabulary="v"), sf.Categorical("b", vocabulary="v"), sf.Label("l", task="binary")]
+    new = {"a": [*range(10, 2010)] * 2, "b": [*range(-4000, 0)], "l": [None] * 4000}
+    report = compare(fit(features, {"a": [1, 2], "b": [1, 2], "l": [0, 1]}), new, partitions=3)
+    assert {one.name: len(one.new_values) for one in report.features} == {"a": 10, "b": 10}
 
 
 def test_an_array_drifts_by_position_and_the_worst_comes_first():

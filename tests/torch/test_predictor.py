@@ -71,6 +71,14 @@ def test_your_own_network_is_copied_or_built(tmp_path):
     assert mine.training
 
 
+def test_other_features_or_another_pooling_are_refused(tmp_path):
+    saved(tmp_path, "multiclass")
+    with pytest.raises(sf.SparkfeatError, match="trained with the pooling.*max"):
+        Predictor.load(tmp_path, lambda fitted: TabularMLP(fitted, hidden=[8], numeric="periodic"))
+    with pytest.raises(sf.SparkfeatError, match="other fitted features"):
+        Predictor(TabularMLP(Predictor.load(tmp_path).fitted), fit(INPUTS, DATA))
+
+
 def test_a_sequence_of_labels_gives_a_class_for_each_step(tmp_path):
     class Tagger(torch.nn.Module):
         def forward(self, batch):

@@ -78,7 +78,12 @@ def test_predict_scores_every_row_and_keeps_its_columns(spark, make_job, tmp_pat
     found = pq.read_table(job.output / "predictions")
     assert found.select(["key", "prediction"]).to_pydict() == {"key": [7, 8], "prediction": [1, 2]}
     assert [len(one) for one in found["probability"].to_pylist()] == [3, 3]
-    for options in (["--output", str(new.parent)], ["--data", str(job.output / "predictions")]):
+    failing = write_parquet(tmp_path / "bad.parquet", {"c": [2.0**60], "n": [0.0]})
+    for options in (
+        ["--data", str(failing)],
+        ["--output", str(new.parent)],
+        ["--data", str(job.output / "predictions")],
+    ):
         assert main(["predict", job.write(), *options]) == 1
     assert (new.exists(), len(pq.read_table(job.output / "predictions"))) == (True, 2)
 

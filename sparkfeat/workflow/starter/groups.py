@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +11,9 @@ import pyarrow.parquet as pq
 from sparkfeat.columns import as_array
 from sparkfeat.data.partitions import are_plain_integers, partition_values
 from sparkfeat.data.source import READ_ERRORS, unreadable
-from sparkfeat.listing import list_files
+from sparkfeat.files import open_arrow
+from sparkfeat.listing import folders_between, list_files
+from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import Block, File
 from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import read_block
@@ -25,18 +26,18 @@ Batches = Iterator[dict[str, pa.Array]]
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    path: Path
+    path: Location
     rows: int
     size: int
     columns: list[str]
     read: Callable[[list[str]], Batches]
 
 
-def parquet_groups(root: Path) -> Iterator[Group]:
-    folders = {path: partition_values(path.relative_to(root).parts[:-1]) for path in list_files(root)}
+def parquet_groups(root: Location) -> Iterator[Group]:
+    folders = {path: partition_values(folders_between(root, path)) for path in list_files(root)}
     texts = {name for values in folders.values() for name, text in values.items() if not are_plain_integers([text])}
 
-    def read(path: Path, index: int, rows: int, columns: list[str]) -> Batches:
+    def read(path: Location, index: int, rows: int, columns: list[str]) -> Batches:
         partitions = {name: text for name, text in folders[path].items() if name in columns}
         with _opened(path) as file:
             for batch in file.iter_batches(rows, [index], [name for name in columns if name not in partitions]):
@@ -56,7 +57,7 @@ def parquet_groups(root: Path) -> Iterator[Group]:
                 yield Group(path, group.num_rows, group.total_byte_size, columns, partial(read, path, index, rows))
 
 
-def tfrecord_groups(root: Path) -> Iterator[Group]:
+def tfrecord_groups(root: Location) -> Iterator[Group]:
     catalog = open_catalog(root)
     schema = catalog.schema()
 
@@ -73,9 +74,9 @@ def _arrays(batch: pa.RecordBatch) -> dict[str, pa.Array]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Location) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us", buffer_size=1 << 16, pre_buffer=False) as file:
-            yield file
+        with open_arrow(path) as source:
+            yield pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=1 << 16, pre_buffer=False)
     except READ_ERRORS as error:
         raise unreadable(path, error) from None

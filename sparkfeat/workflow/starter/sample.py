@@ -1,13 +1,13 @@
 """Reads a few rows from all over a table."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.listing import is_tfrecord
+from sparkfeat.paths import Location
 from sparkfeat.workflow.starter.groups import parquet_groups, tfrecord_groups
 
 _ROWS = 100_000
@@ -17,7 +17,7 @@ _BYTES_READ = 2 << 30
 
 
 class Table:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Location) -> None:
         self._groups = list((tfrecord_groups if is_tfrecord(root) else parquet_groups)(root))
         self.rows = sum(group.rows for group in self._groups)
         if not self.rows:
@@ -30,7 +30,7 @@ class Table:
         self._sampled = {group: max(1, round(share * group.rows)) for group in groups_read}
         self.sampled_rows = sum(self._sampled.values())
 
-    def file_without(self, column: str) -> Path | None:
+    def file_without(self, column: str) -> Location | None:
         return next((group.path for group in self._groups if column not in group.columns), None)
 
     def sample(self) -> dict[str, list[pa.Array]]:

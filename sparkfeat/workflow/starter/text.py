@@ -9,7 +9,7 @@ import pyarrow as pa
 import yaml
 
 from sparkfeat.errors import SparkfeatError, listed, require_columns
-from sparkfeat.paths import local_path
+from sparkfeat.paths import locate
 from sparkfeat.types import type_name
 from sparkfeat.workflow.config import Training
 from sparkfeat.workflow.starter.choice import Choice, choose, choose_label
@@ -39,7 +39,7 @@ train:
 
 
 def starter(data: str, label: str) -> str:
-    root = local_path(data)
+    root = locate(data)
     table = Table(root)
     require_columns([label], table.columns, str(root))
     if path := table.file_without(label):

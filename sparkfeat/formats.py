@@ -1,0 +1,33 @@
+"""Tells the format of a table from its files."""
+
+from sparkfeat.files import size_of
+from sparkfeat.listing import is_tfrecord, is_unfinished, match_files
+from sparkfeat.paths import Location
+from sparkfeat.text.heads import COMPRESSIONS
+
+_BY_SUFFIX = {
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".psv", ".txt"], "csv"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **{f".{name}": name for name in ("parquet", "orc", "avro", "xml")},
+}
+_BY_START = {b"PAR": "parquet", b"ORC": "orc", b"Obj\x01": "avro"}
+
+
+def find_format(root: Location) -> str:
+    """By Spark's name for it, or "tfrecord". What shows no other format is taken for CSV."""
+    if is_unfinished(root) and is_tfrecord(root):
+        return "tfrecord"
+    files = match_files(root)
+    if known := list(filter(None, map(_by_name, files))):
+        return "parquet" if "parquet" in known else known[0]
+    if is_tfrecord(root):
+        return "tfrecord"
+    with next((file for file in files if size_of(file)), files[0]).open("rb") as file:
+        head = file.read(64)
+    text = "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") else "csv"
+    return next((name for start, name in _BY_START.items() if head.startswith(start) and b"\0" in head), text)
+
+
+def _by_name(file: Location) -> str | None:
+    suffixes = [suffix.lower() for suffix in file.suffixes if suffix not in COMPRESSIONS]
+    return _BY_SUFFIX.get(suffixes[-1]) if suffixes else None

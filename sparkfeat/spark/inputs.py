@@ -1,0 +1,167 @@
+"""Reads a table of any format, with the types that the features need."""
+
+import os
+import re
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StringType, StructField, StructType
+
+from sparkfeat.data.partitions import are_plain_integers, partition_values
+from sparkfeat.errors import SparkfeatError, require_columns, some_text
+from sparkfeat.features.base import Feature, check_features, input_columns, reads
+from sparkfeat.files import size_of
+from sparkfeat.formats import find_format
+from sparkfeat.listing import TableFormatError, folders_between, match_files
+from sparkfeat.paths import Location, PathLike, locate, spark_pattern, spark_url
+from sparkfeat.remote import RemotePath
+from sparkfeat.spark.records import as_dataframe, find_catalogs
+from sparkfeat.spark.schema import is_connect
+from sparkfeat.spark.text import TextReader
+from sparkfeat.text.options import TextOptions
+from sparkfeat.tfrecord.catalog import combine
+from sparkfeat.tfrecord.reading import select
+
+_TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_FILE_FORMATS = ("parquet", "orc", "avro")
+_ALIASES = {"tsv": "csv", "jsonl": "json"}
+
+
+def read_input(
+    spark: SparkSession,
+    path: PathLike,
+    features: Sequence[Feature],
+    *,
+    format: str | None = None,
+    sql: str | None = None,
+    **options: Any,
+) -> DataFrame:
+    """Every row and column of a file, a folder, a glob pattern or a catalog table. The label may be absent.
+
+    CSV and JSON are read once now, so that a bad row is refused before any other work.
+
+    Args:
+        format: "parquet", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the files tell.
+        sql: A query over what was read, which it calls `input`.
+        options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
+            null_values, types and bad_rows. For any other format, the options of Spark's reader.
+    """
+    check_features(features)
+    required = input_columns(feature for feature in features if not feature.is_label)
+    name = None if format is None else some_text("format", format).lower()
+    if name == "table" or (name is None and _is_table(spark, path)):
+        df = spark.read.options(**options).table(str(path))
+    elif name == "jdbc":
+        df = spark.read.format(name).options(url=str(path), **options).load()
+    else:
+        root = locate(path)
+        name = _ALIASES.get(name, name) if name else _format_of(root)
+        if name in ("csv", "json"):
+            text = TextOptions.of(options)
+            reader = TextReader(spark, root, _text_types(features, text), () if sql else required, text)
+            df = getattr(reader, name)(_files(spark, root))
+            require_columns(text.types, df.columns, str(path))
+        else:
+            df = _read_typed(spark, root, name, features, options)
+    if sql is not None:
+        df = _query(spark, df, some_text("sql", sql))
+    require_columns(required, df.columns, str(path) if sql is None else f"the result of the SQL step on {path}")
+    return df
+
+
+def _is_table(spark: SparkSession, path: PathLike) -> bool:
+    is_name = isinstance(path, str) and bool(_TABLE_NAME.fullmatch(path)) and not os.path.exists(path)
+    return is_name and spark.catalog.tableExists(str(path))
+
+
+def _format_of(root: Location) -> str:
+    try:
+        return find_format(root)
+    except TableFormatError as error:
+        if error.folder != root:
+            raise
+        return {"Structured Streaming": "stream"}.get(error.name, error.name.lower())
+
+
+def _read_typed(
+    spark: SparkSession, root: Location, name: str, features: Sequence[Feature], options: Mapping[str, Any]
+) -> DataFrame:
+    if name == "tfrecord":
+        for option in options.keys() - {"columns"}:
+            raise SparkfeatError(f"TFRecord takes the option columns and no other, but got {option!r}. Leave it out.")
+        catalog = combine(find_catalogs(spark, root, options.get("columns")))
+        return as_dataframe(spark, catalog, select(catalog.schema(features), options.get("columns"), root))
+    if unused := sorted(options.keys() & vars(TextOptions()).keys() - {"encoding"}):
+        raise SparkfeatError(
+            f"The option {unused[0]!r} is for CSV and JSON, but {root} is read as {name}. Leave it out."
+        )
+    reader = spark.read.format("parquet" if name == "stream" else name)
+    if name in ("parquet", "orc"):
+        reader = reader.option("mergeSchema", "true")
+    reader = reader.options(**options)
+    # Spark alone touches a store here, so Python needs no keys for it.
+    files = _files(spark, root) if name in _FILE_FORMATS and not isinstance(root, RemotePath) else []
+    paths = [spark_pattern(one) for one in ([root] if root.exists() else files)] if files else spark_url(root)
+    try:
+        df = reader.load(paths)
+    except Exception as error:  # Its class depends on the Spark version, and on whether this is Connect.
+        if "DATA_SOURCE_NOT_FOUND" not in str(error):
+            raise
+        raise SparkfeatError(
+            f"{root} is read as {name}, but this Spark has no reader for that. Add its package, or set format=."
+        ) from None
+    if name not in (*_FILE_FORMATS, "stream"):
+        return df
+    files = files or [locate(url if url.startswith("file:") else unquote(url)) for url in df.inputFiles()]
+    texts = _text_partitions([partition_values(folders_between(root, file)) for file in files], features)
+    fields = [StructField(one.name, StringType()) if one.name in texts else one for one in df.schema]
+    return reader.schema(StructType(fields)).load(paths) if fields != df.schema.fields else df
+
+
+def _text_partitions(folders: list[dict[str, str | None]], features: Sequence[Feature]) -> set[str]:
+    """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
+    types = _text_types(features, TextOptions())
+    pairs = {pair for values in folders for pair in values.items() if types.get(pair[0]) != "number"}
+    return {name for name, text in pairs if not are_plain_integers([text]) and not _DATE.fullmatch(text or "")}
+
+
+def _files(spark: SparkSession, root: Location) -> list[Location]:
+    """As Python lists them. A Spark that runs elsewhere, or has its own endpoint, must see the same."""
+    files = match_files(root)
+    if isinstance(root, RemotePath) or is_connect(spark):
+        paths = [spark_pattern(one) for one in ([root] if root.exists() else files)]
+        try:
+            listing = spark.read.format("binaryFile").option("recursiveFileLookup", "true").load(paths)
+            sizes = [row.length for row in listing.select("length").collect()]
+        except Exception as error:
+            raise SparkfeatError(
+                f"Python finds {root}, but Spark does not ({str(error).splitlines()[0][:300]}). "
+                "Give a place that both reach."
+            ) from None
+        if Counter(filter(None, sizes)) != Counter(filter(None, map(size_of, files))):
+            raise SparkfeatError(f"Python and Spark find different files at {root}. Give a place that both reach.")
+    return files
+
+
+def _text_types(features: Sequence[Feature], options: TextOptions) -> dict[str, str]:
+    """A column stays text unless some feature cannot read it as that."""
+    types = dict.fromkeys(input_columns(features), "text")
+    for feature in features:
+        for column in feature.columns:
+            takes = {type_ for type_ in ("string", "float64", "date") if reads(feature, column, type_)}
+            if takes == {"float64"}:
+                types[column] = "number"
+            elif takes == {"string", "date"} and types[column] == "text":
+                types[column] = "time"
+    return types | dict(options.types)
+
+
+def _query(spark: SparkSession, df: DataFrame, sql: str) -> DataFrame:
+    view = f"sparkfeat_{uuid.uuid4().hex}"
+    df.createTempView(view)  # It stays, because Connect looks it up only when the result is used.
+    return spark.sql(f"WITH input AS (SELECT * FROM {view}) SELECT * FROM (\n{sql.strip().rstrip(';')}\n)")
