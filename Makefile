@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TF := .venv-tf/.installed
+OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
 
-.PHONY: demo demo-federated demo-series test test-tf test-tff lint bench
+.PHONY: demo demo-federated demo-series dist test test-deployed test-oldest test-tf test-tff lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -15,8 +16,20 @@ demo-federated: $(TFF)
 demo-series: $(TF)
 	.venv-tf/bin/python jobs/series.py
 
+# The wheel, and the same files under a name that spark-submit's --py-files takes.
+dist:
+	rm -rf build dist
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+	cp dist/sparkfeat-*.whl dist/sparkfeat.zip
+
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-deployed: $(INSTALLED)
+	$(BIN)/pytest tests/deployed
+
+test-oldest: $(OLDEST)
+	.venv-oldest/bin/pytest
 
 test-tf: $(TF)
 	.venv-tf/bin/pytest tests/tf/common tests/tf/current
@@ -38,6 +51,11 @@ bench: $(INSTALLED) $(TF)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST): setup.cfg constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
 	touch $@
 
 $(TF): setup.cfg constraints.txt

@@ -115,7 +115,7 @@ class RemotePath:
 
     def open_arrow(self) -> pa.NativeFile:
         try:
-            return self._filesystem.open_input_file(self._listed or self._path)
+            return self._filesystem.open_input_file(self._path)
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
 

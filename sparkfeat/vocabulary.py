@@ -30,16 +30,15 @@ class Vocabulary:
         return len(self.keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.keys, self.distinct)  # The index is cheaper to build than to send.
+        """The index is cheaper to build than to send, and lengths compress where offsets do not."""
+        return _unpacked, (*self._packed(), self.distinct)
 
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""
-        digest = hashlib.sha256(pc.binary_length(self.keys).to_numpy().astype("<i8").tobytes())
-        if len(self):
-            _, offsets, data = self.keys.buffers()
-            start, end = np.frombuffer(offsets, np.int64)[[self.keys.offset, self.keys.offset + len(self)]]
-            digest.update(data[start:end] if end > start else b"")
+        lengths, content = self._packed()
+        digest = hashlib.sha256(lengths.astype("<i8").tobytes())
+        digest.update(content.data)
         return digest.hexdigest()
 
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
@@ -69,6 +68,15 @@ class Vocabulary:
         values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
         return values[codes.ravel()].reshape(places.shape)
 
+    def _packed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys' lengths, and their bytes end to end."""
+        lengths = pc.binary_length(self.keys).to_numpy().astype(np.int32)
+        if not lengths.any():
+            return lengths, np.zeros(0, np.uint8)
+        _, offsets, data = self.keys.buffers()
+        start = np.frombuffer(offsets, np.int64, 1, 8 * self.keys.offset)[0]
+        return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
+
     def _find_one(self, key: bytes | None, hash_: int) -> int:
         own_hashes, heads, links = self._index
         place = heads.item(hash_ & (len(heads) - 1))
@@ -89,3 +97,8 @@ class Vocabulary:
         heads[buckets[first]] = places[first]
         links[places[:-1][~first[1:]]] = places[~first]
         return hashes, heads, links
+
+
+def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:
+    buffers = [None, pa.py_buffer(np.append(0, np.cumsum(lengths, dtype=np.int64))), pa.py_buffer(content)]
+    return Vocabulary(pa.Array.from_buffers(KEY_TYPE, len(lengths), buffers), distinct)

@@ -3,7 +3,8 @@
 import datetime
 from decimal import Decimal
 
-from pyspark.ml.linalg import Vectors
+from pyspark.ml.linalg import Vectors, VectorUDT
+from pyspark.sql.types import StructType
 
 import sparkfeat as sf
 
@@ -81,3 +82,10 @@ CASES = {
 }
 DATA = {name: values for name, (_, values) in COLUMNS.items()}
 ROWS = [dict(zip(DATA, values, strict=True)) for values in zip(*DATA.values(), strict=True)]
+
+
+def dataframe(spark):
+    schema = StructType()
+    for name, (type_, _) in COLUMNS.items():
+        schema.add(name, spark.createDataFrame([], f"c {type_}").schema[0].dataType if type_ else VectorUDT())
+    return spark.createDataFrame(list(zip(*DATA.values(), strict=True)), schema)

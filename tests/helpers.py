@@ -104,13 +104,16 @@ def run_python(code, *arguments, without=()):
     return done.stdout.strip()
 
 
-def torchrun(*arguments):
-    """Two ranks on the loopback interface."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
+    """Two ranks on the loopback interface."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", *map(str, arguments)]
+    command += [f"--master-port={free_port()}", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr
     return done.stderr

@@ -3,24 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from pyspark.ml.linalg import VectorUDT
-from pyspark.sql.types import StructType
 
 import sparkfeat as sf
 from sparkfeat.features.base import from_spec, to_spec
 from sparkfeat.petastorm import make_spark_converter, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader
-from tests.cases import CASES, COLUMNS, DATA, ROWS
+from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.helpers import assert_same_batch, in_order_of, joined
 
 
 @pytest.fixture(scope="module")
 def df(spark):
-    schema = StructType()
-    for name, (type_, _) in COLUMNS.items():
-        schema.add(name, spark.createDataFrame([], f"c {type_}").schema[0].dataType if type_ else VectorUDT())
-    return spark.createDataFrame(list(zip(*DATA.values(), strict=True)), schema)
+    return dataframe(spark)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from pyspark.ml import Estimator
-from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -14,7 +13,7 @@ from sparkfeat.features.base import Feature
 from sparkfeat.spark.adding import require_new_columns
 from sparkfeat.spark.engine import fit_dataframe
 from sparkfeat.spark.params import ColumnPairs
-from sparkfeat.spark.persistence import FittedModel
+from sparkfeat.spark.persistence import FittedModel, Stored
 from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.transform import with_encoded
 
@@ -36,7 +35,7 @@ class ColumnwiseModel(FittedModel, ColumnPairs):
         return with_encoded(dataset, self.fitted, inputs, struct).select("*", *named).drop(struct)
 
 
-class ColumnwiseEstimator(Estimator[Any], ColumnPairs, DefaultParamsReadable, DefaultParamsWritable):
+class ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
     _model: ClassVar[type[ColumnwiseModel]]
 
     @abstractmethod

@@ -24,7 +24,7 @@ from sparkfeat.remote import RemotePath
 from sparkfeat.spark.engine import renamed
 from sparkfeat.spark.persistence import FittedModel
 from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
-from sparkfeat.spark.shipping import Shipment
+from sparkfeat.spark.shipping import ship_fitted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 
 _CHUNK_BYTES = 96 << 20
@@ -90,7 +90,7 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     fitted.check(types)
     for column in keys:
         kept.require_keepable(column, types[column])
-    shipment = Shipment(fitted)
+    shipment = ship_fitted(fitted, df)
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for chunk in rechunk(renamed(batches, columns), _CHUNK_BYTES):
@@ -107,7 +107,7 @@ def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
     spark = SparkSession.getActiveSession()
     if spark is None:
         raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.")
-    shipment, bare = Shipment(source.fitted), copy.copy(source)
+    shipment, bare = ship_fitted(source.fitted, spark), copy.copy(source)
     del bare.fitted, bare.all_features  # They travel in the shipment, without their counts.
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:

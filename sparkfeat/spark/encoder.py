@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from pyspark.ml import Estimator
 from pyspark.ml.param.shared import HasOutputCol
-from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
@@ -15,7 +14,7 @@ from sparkfeat.features.base import Feature, check_features, from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.spark.engine import engine_for, fit_dataframe
 from sparkfeat.spark.params import Configurable, param, setter
-from sparkfeat.spark.persistence import FittedModel
+from sparkfeat.spark.persistence import FittedModel, Stored
 from sparkfeat.spark.schema import require_dataframe
 from sparkfeat.spark.transform import with_encoded
 from sparkfeat.updating import columns_to_update, update_features
@@ -71,7 +70,7 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
         return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
 
 
-class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, DefaultParamsReadable, DefaultParamsWritable):
+class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
     """Fits vocabularies and statistics for all the features in one pass over the data."""
 
     __module__ = "sparkfeat.spark"

@@ -12,6 +12,7 @@ from sparkfeat.features.base import Feature, check_features, input_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.spark.schema import column_types, select_exactly
+from sparkfeat.spark.shipping import Shipment
 from sparkfeat.statistics.survey import Engine, Survey
 
 _PACKET_BYTES = 16 << 20
@@ -40,13 +41,17 @@ def _run(df: DataFrame, survey: Survey) -> Iterator[pa.Table]:
     parts = select_exactly(df, survey.columns).mapInArrow(partial(_scan, survey.light()), schema)
     sums = parts.groupBy("slot", "key").sum(*survey.count_columns).toDF(*survey.schema.names)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
-    reduced = sums.mapInArrow(survey.reduce, schema).repartition(1)
+    reduced = sums.mapInArrow(partial(_reduce, Shipment(survey, df)), schema).repartition(1)
     for row in reduced.mapInArrow(partial(_merge, survey.light()), "packet binary").collect():
         yield pa.ipc.open_stream(row.packet).read_all()
 
 
 def _scan(survey: Survey, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     return survey.scan(renamed(batches, survey.columns))
+
+
+def _reduce(survey: Shipment[Survey], sums: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    return survey.open().reduce(sums)
 
 
 def _merge(survey: Survey, parts: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

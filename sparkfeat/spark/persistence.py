@@ -10,9 +10,9 @@ from typing import Any, Self
 import pyspark
 from pyspark.ml import Model
 from pyspark.ml.util import (
+    DefaultParamsReadable,
     DefaultParamsReader,
     DefaultParamsWriter,
-    MLReadable,
     MLReader,
     MLWritable,
     MLWriter,
@@ -21,14 +21,27 @@ from pyspark.ml.util import (
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.paths import PathLike, locate, spark_url
 from sparkfeat.spark.params import Configurable
+from sparkfeat.spark.schema import is_connect
 
 FORMAT = Format("sparkfeat.spark-model", 1)
 
 _PART_BYTES = 1 << 19
 
 
-class FittedModel(Model, Configurable, MLReadable, MLWritable):
+class Stored(Configurable, DefaultParamsReadable, MLWritable):
+    """A stage that is no more than its Params."""
+
+    def write(self) -> MLWriter:
+        return _ParamsWriter(self)
+
+    @classmethod
+    def read(cls) -> Any:
+        return _ParamsReader(cls)
+
+
+class FittedModel(Model, Stored):
     def __init__(self) -> None:
         super().__init__()
         self._fitted: FittedFeatures | None = None
@@ -57,9 +70,25 @@ class FittedModel(Model, Configurable, MLReadable, MLWritable):
         return model
 
 
-class _Writer(MLWriter):
+class _ParamsWriter(DefaultParamsWriter):
+    def save(self, path: PathLike) -> None:
+        super().save(_for_spark(path))
+
+    def _handleOverwrite(self, path: str) -> None:
+        if is_connect(self.sparkSession):  # Spark's own way needs the JVM. A write of no rows clears the folder too.
+            self.sparkSession.range(0, numPartitions=1).selectExpr("''").write.mode("overwrite").text(path)
+        else:
+            super()._handleOverwrite(path)
+
+
+class _ParamsReader(DefaultParamsReader):
+    def load(self, path: PathLike) -> Any:
+        return super().load(_for_spark(path))
+
+
+class _Writer(_ParamsWriter):
     def __init__(self, model: FittedModel) -> None:
-        super().__init__()
+        super().__init__(model)
         self._model = model
         self._files = model.fitted.to_files()  # Before `overwrite` deletes anything.
 
@@ -80,7 +109,8 @@ class _Reader(MLReader):
         super().__init__()
         self._class = model_class
 
-    def load(self, path: str) -> FittedModel:
+    def load(self, path: PathLike) -> FittedModel:
+        path = _for_spark(path)
         metadata = DefaultParamsReader.loadMetadata(path, _context(self))
         if metadata["class"] != f"{self._class.__module__}.{self._class.__name__}":
             raise SparkfeatError(f"{path} holds a {metadata['class']}. Load it with that class.")
@@ -98,6 +128,11 @@ class _Reader(MLReader):
         model._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(model, metadata)
         return model
+
+
+def _for_spark(path: PathLike) -> str:
+    """Text is Spark's to resolve, as for its own stages, because a Pipeline passes its stages parts of its path."""
+    return path if isinstance(path, str) else spark_url(locate(path))
 
 
 def _context(io: MLReader | MLWriter) -> Any:

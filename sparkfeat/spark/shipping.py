@@ -1,23 +1,51 @@
-"""Carries fitted features to the executors."""
+"""Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables."""
 
+import uuid
 from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
+import pyarrow as pa
+from pyspark import cloudpickle
+
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.spark.schema import is_connect
+
+MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
+
+T = TypeVar("T")
 
 _KEPT = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
-_arrived: dict[tuple[str, ...], FittedFeatures] = {}
+_arrived: dict[tuple[str, ...], Any] = {}
 
 
-class Shipment:
-    """Fitted features for a task's closure. A Python worker reuses their look-up tables from task to task."""
+class Shipment(Generic[T]):
+    """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
 
-    def __init__(self, fitted: FittedFeatures) -> None:
-        self._key = (fitted.fingerprint, *fitted.source_types.values())
-        light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
-        self._fitted = FittedFeatures(light, fitted.lineage)
+    `route` is the session or the DataFrame whose tasks will carry it. Values with one `key` must be alike.
+    """
 
-    def open(self) -> FittedFeatures:
-        self._fitted = _arrived[self._key] = _arrived.pop(self._key, self._fitted)
-        for key in list(_arrived)[:-_KEPT]:
-            del _arrived[key]
-        return self._fitted
+    def __init__(self, value: T, route: object, key: tuple[str, ...] | None = None) -> None:
+        content = cloudpickle.dumps(value)
+        self._key, self._size = key or (uuid.uuid4().hex,), len(content)
+        self._packed = pa.compress(content, "zstd", asbytes=True)
+        if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
+            raise SparkfeatError(
+                f"The vocabularies take {len(self._packed) >> 20} MiB once compressed, and Spark Connect can send "
+                f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with min_count or max_size, hash long ids first with xxhash64, "
+                "or use a classic Spark session."
+            )
+
+    def open(self) -> T:
+        if self._key not in _arrived:
+            for key in list(_arrived)[: 1 - _KEPT]:
+                del _arrived[key]
+            _arrived[self._key] = cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
+        _arrived[self._key] = value = _arrived.pop(self._key)
+        return value
+
+
+def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeatures]:
+    """Without the counts, which encoding does not need."""
+    light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
+    return Shipment(FittedFeatures(light, fitted.lineage), route, (fitted.fingerprint, *fitted.source_types.values()))

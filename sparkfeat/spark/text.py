@@ -74,8 +74,9 @@ class TextReader:
         fields += [T.StructField(name, T.StringType()) for name in partitions]
         df = self._reader(fields, settings).json(paths)
         names = match_names([one.name for one in fields], self.types, self.root)
-        if fields:  # With none, no line is JSON, and that is the better message.
-            require_columns(self.required, names, str(self.root))
+        if not fields:
+            raise SparkfeatError(f"{self.root} holds no JSON object. It starts with {text[:80]!r}. Check the format.")
+        require_columns(self.required, names, str(self.root))
         texts = {name for name, one in zip(names, fields, strict=True) if one.dataType == T.StringType()}
         cells = Cells(names, self._to_convert(texts), self.options)
         rows = _numbered(df, [quoted(one.name) for one in fields], quoted(_MALFORMED))
@@ -99,6 +100,8 @@ class TextReader:
             "unescapedQuoteHandling": "RAISE_ERROR",
             "columnNameOfCorruptRecord": _MALFORMED,
         }
+        if not splits:  # Left to itself, Spark takes the first line end for the only kind.
+            settings["lineSep"] = dialect.line_end
         own = [f"_sparkfeat_{number}" for number in range(dialect.width)]
         df = self._reader([T.StructField(name, T.StringType()) for name in [*own, *partitions]], settings).csv(paths)
         *texts, raw = (F.translate(name, *translation) if translation else F.col(name) for name in [*own, _MALFORMED])

@@ -14,7 +14,7 @@ from sparkfeat.layout import Layout, Rows
 from sparkfeat.padding import MAX_PADDING_BYTES
 from sparkfeat.spark.adding import nested, with_column
 from sparkfeat.spark.schema import batch_type, column_types
-from sparkfeat.spark.shipping import Shipment
+from sparkfeat.spark.shipping import ship_fitted
 
 _CHUNK_BYTES = 64 << 20
 
@@ -23,7 +23,7 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     """`inputs` are the columns of `df` that stand for `fitted.input_columns`."""
     found = column_types(df, inputs)
     fitted.check({name: found[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
-    shipment = Shipment(fitted)
+    shipment = ship_fitted(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
     return with_column(df, inputs, field, lambda columns: _encode(shipment.open(), columns))
 

@@ -137,6 +137,8 @@ class Cells:
 
     def _sound_rows(self, batch: pa.RecordBatch, evidence: Evidence) -> tuple[dict[str, pa.Array], pa.Array]:
         *cells, raw, files = batch.columns
+        if self.dialect:
+            cells = list(map(_plain_line_ends, cells))
         malformed, left_out = _true(raw.is_valid()), np.zeros(batch.num_rows, bool)
         if dialect := self.dialect:
             own = cells[: len(dialect.names)] + cells[len(self.names) :]
@@ -158,7 +160,7 @@ class Cells:
                 evidence.note(("open",), _true(pc.match_substring_regex(own[-1], r"[\r\n]")), files, own[-1])
         evidence.note(("malformed",), malformed & ~left_out, files, raw)
         if (dropped := malformed | left_out).any():
-            *cells, _, files = batch.filter(pa.array(~dropped)).columns
+            *cells, files = (one.filter(pa.array(~dropped)) for one in [*cells, files])
         return {name: self._with_nulls(one) for name, one in zip(self.names, cells, strict=False)}, files
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
@@ -175,6 +177,15 @@ class Cells:
             f"{file}: column {name!r} holds {text!r}, which can be read in two ways, and no other value shows which. "
             f"Set {' or '.join(options)}."
         )
+
+
+def _plain_line_ends(texts: pa.Array) -> pa.Array:
+    """Lines are cut at LF, so a file with CRLF leaves a CR at the end of a row, and in each quoted line break."""
+    content = texts.buffers()[2]
+    if content is None or not (np.frombuffer(content, np.uint8) == ord("\r")).any():
+        return texts
+    texts = pc.replace_substring_regex(texts, r"\r(\n|$)", r"\1")
+    return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
 def _rows_like(line: tuple[str, ...], cells: list[pa.Array], filled: list[np.ndarray]) -> np.ndarray:

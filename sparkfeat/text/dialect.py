@@ -24,6 +24,7 @@ class Dialect:
     encoding: str
     sep: str
     escape: str
+    line_end: str
     names: Row  # Of the columns.
     width: int  # The cells in a row. Those past `names` come from a trailing separator, and must be empty.
     above: tuple[Row, ...]  # The lines of the title and then the header, without their trailing empty cells.
@@ -55,8 +56,9 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
     widths = Counter(len(row) for row in body if len(stripped(row)) <= used <= len(row))
     # One long row that ends in an empty cell may be a shifted row. So the trailing separator must be the rule.
     width = widths.most_common(1)[0][0] if widths else used
+    line_end = "\r" if re.match(r"[^\r\n]*\r(?!\n)", text) else "\n"
     named = match_names(names[:used], wanted, path)
-    return Dialect(encoding, best.sep, best.escape, named, width, tuple(map(stripped, above)))
+    return Dialect(encoding, best.sep, best.escape, line_end, named, width, tuple(map(stripped, above)))
 
 
 def fold(name: str) -> str:

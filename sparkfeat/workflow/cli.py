@@ -53,13 +53,14 @@ def _parser() -> argparse.ArgumentParser:
         return one
 
     init = command("init", _init, "look at a table, and write a starter configuration", config=False)
-    init.add_argument("data", help="a file or folder of Parquet or TFRecord")
+    init.add_argument("data", help="a file or folder of Parquet, CSV or TFRecord")
     init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
     command("fit", _on_spark, "fit the features on the training data")
     command("prepare", _on_spark, "encode each split once, so that training reads it faster")
     train = command("train", _train, "train a network, or go on from the last checkpoint")
     train.add_argument("--restart", action="store_true", help="discard the checkpoint, and train from the start")
+    train.add_argument("--processes", type=int, metavar="N", help="train in N Spark tasks, with TorchDistributor")
     new_data = "the rows to read; default: data.new, or else the last of the splits"
     predict = command("predict", _predict, "score rows on Spark with the trained model")
     predict.add_argument("--data", metavar="PATH", help=new_data)
@@ -104,9 +105,15 @@ def _on_spark(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace) -> None:
     config = load_config(options.config)
     require_extra("torch", "torch", "safetensors")
-    from sparkfeat.workflow.training import train
+    if options.processes is None:
+        from sparkfeat.workflow.training import train
 
-    train(config, restart=options.restart)
+        train(config, restart=options.restart)
+        return
+    require_extra("spark", "pyspark")
+    from sparkfeat.workflow.distributing import train_on_spark
+
+    train_on_spark(config, whole_number("--processes", options.processes, 1), options.restart)
 
 
 def _predict(options: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,11 @@ class Config:
 
     def prepared(self, split: str) -> Location:
         return self.output / "prepared" / split
+
+    def with_absolute_paths(self) -> "Config":
+        """For a process that starts in another folder."""
+        data = {split: replace(one, name=str(one.path)) if one.has_files else one for split, one in self.data.items()}
+        return replace(self, data=data)
 
     def earlier_fitted(self) -> FittedFeatures | None:
         """The features of the model to start from."""

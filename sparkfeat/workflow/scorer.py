@@ -9,7 +9,6 @@ from typing import Self
 import pyarrow as pa
 from pyspark import cloudpickle
 from pyspark.ml import Transformer
-from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -20,7 +19,8 @@ from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.remote import RemotePath
 from sparkfeat.runs import model_digest
 from sparkfeat.spark.adding import nested, require_new_columns, with_column
-from sparkfeat.spark.params import Configurable, getter, param, setter
+from sparkfeat.spark.params import getter, param, setter
+from sparkfeat.spark.persistence import Stored
 from sparkfeat.spark.schema import column_types
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
@@ -39,7 +39,7 @@ def _as_text(folder: PathLike) -> str:
     return str(found)
 
 
-class Scorer(Transformer, Configurable, DefaultParamsReadable, DefaultParamsWritable):
+class Scorer(Transformer, Stored):
     """Adds what `Predictor.predict` gives as a column. Every row and every input column is kept.
 
     Args:

@@ -38,6 +38,8 @@ SAVED = {
     "tabs": separated("\t"),
     "pipes and Excel's line": "sep=|\n" + separated("|"),
     "BOM and CRLF": "\ufeff" + each_line(lambda line: line + "\r"),
+    "CRLF in quotes too, and nothing trimmed": (CLEAN.replace("\n", "\r\n"), {"trim": False}),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 1),
     "CR": each_line(lambda line: line + "\r").replace("\r\n", "\r"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
@@ -163,7 +165,11 @@ def test_json_lines_and_a_json_array(spark, tmp_path):
             ("NA", 1.234, None, 2, []),
         ]
     line = json.dumps(records[0])
-    for content, message in [(f"{line}\n{line[:-3]}", "does not parse as JSON"), (line * 2, "several objects")]:
+    for content, message in [
+        (f"{line}\n{line[:-3]}", "does not parse as JSON"),
+        (line * 2, "several objects"),
+        ("", "no JSON"),
+    ]:
         with pytest.raises(sf.SparkfeatError, match=f"t.json.*{message}"):
             read_input(spark, save(tmp_path, content, "t.json"), FEATURES)
 

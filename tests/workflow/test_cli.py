@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 import sparkfeat as sf
+from sparkfeat.paths import spark_pattern
 from sparkfeat.torch import Predictor
 from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT, fit, write_parquet
@@ -115,6 +117,32 @@ def test_a_warm_start_goes_on_from_an_earlier_run(spark, make_job, capsys):
     second.document["features"][0]["min_count"] = 2
     assert main(["fit", second.write()]) == 1
     assert "A warm start keeps the features" in capsys.readouterr().err
+
+
+def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, capsys):
+    lines = [f"00{c[1]};{n:.4f};{y}".replace(".", ",") for c, n, y in zip(*job.data.values(), strict=True)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["Sales", "c;n;l", *lines]))
+    assert main(["init", str(table), "--label", "l"]) == 0
+    starter = yaml.safe_load(capsys.readouterr().out)["features"]
+    assert [(one["kind"], one["column"]) for one in starter] == [("categorical", "c"), ("numeric", "n"), ("label", "l")]
+
+    splits = {"train": "n < 1", "test": "n >= 1"}
+    job.document["data"] = {split: {"sql": f"SELECT * FROM input WHERE {test}"} for split, test in splits.items()}
+    job.document["input"] = {"path": str(table), "decimal": ","}
+    assert [main([step, job.write()]) for step in ("fit", "train", "prepare", "train", "predict")] == [0, 1, 0, 0, 0]
+    assert "run `sparkfeat prepare" in capsys.readouterr().err
+    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == (job.data["n"] < 1).sum()
+    assert set(pq.read_table(job.output / "predictions")["c"].to_pylist()) == {f"00{n}" for n in range(6)}
+    table.write_text(table.read_text() + "\n001;0,5;1")
+    assert main(["train", job.write()]) == 1
+    assert "out of date" in capsys.readouterr().err
+
+
+def test_the_jobs_take_a_catalog_table(spark, job):
+    spark.read.parquet(spark_pattern(Path(job.document["data"]["train"]))).write.saveAsTable("cli_sales")
+    job.document["data"] = {"train": {"table": "default.cli_sales"}}
+    assert [main([step, job.write()]) for step in ("fit", "prepare", "train", "report")] == [0, 0, 0, 0]
+    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == 203
 
 
 def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):

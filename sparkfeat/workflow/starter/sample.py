@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.listing import is_tfrecord
+from sparkfeat.formats import find_format
 from sparkfeat.paths import Location
+from sparkfeat.workflow.starter.csv_groups import csv_groups
 from sparkfeat.workflow.starter.groups import parquet_groups, tfrecord_groups
 
 _ROWS = 100_000
@@ -17,8 +18,11 @@ _BYTES_READ = 2 << 30
 
 
 class Table:
-    def __init__(self, root: Location) -> None:
-        self._groups = list((tfrecord_groups if is_tfrecord(root) else parquet_groups)(root))
+    def __init__(self, root: Location, label: str) -> None:
+        readers = {"parquet": parquet_groups, "tfrecord": tfrecord_groups, "csv": lambda path: csv_groups(path, label)}
+        if (name := find_format(root)) not in readers:
+            raise SparkfeatError(f"init reads Parquet, CSV and TFRecord, and {root} is {name}. Write the YAML by hand.")
+        self._groups = list(readers[name](root))
         self.rows = sum(group.rows for group in self._groups)
         if not self.rows:
             raise SparkfeatError(f"{root} has no rows. Check the path.")

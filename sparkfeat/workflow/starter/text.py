@@ -19,7 +19,7 @@ _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*"
 
 _TEMPLATE = """\
 # The kinds were chosen from {sampled:,} of the table's {rows:,} rows. Take out each column that is not known at the
-# time of a prediction, and then run `sparkfeat fit` and `sparkfeat train` on this file.
+# time of a prediction, and then run `sparkfeat fit`, `prepare` and `train` on this file.
 data:
   train: {data}
   # validation: PATH  # Held-out rows, for early stopping.
@@ -40,7 +40,7 @@ train:
 
 def starter(data: str, label: str) -> str:
     root = locate(data)
-    table = Table(root)
+    table = Table(root, label)
     require_columns([label], table.columns, str(root))
     if path := table.file_without(label):
         raise SparkfeatError(f"Label column {label!r} is not in {path}. Move that file away, or choose another.")

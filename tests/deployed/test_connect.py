@@ -1,0 +1,129 @@
+"""A real Spark Connect server, with a client that refuses to cache, as serverless Spark does."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.sql.connect.dataframe import DataFrame
+from pyspark.sql.connect.session import SparkSession
+
+import sparkfeat as sf
+from sparkfeat.spark import (
+    FeatureEncoder,
+    FeatureEncoderModel,
+    FeatureScaler,
+    VocabularyIndexer,
+    read_input,
+    read_tfrecord,
+    write_dataset,
+    write_tfrecord,
+)
+from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
+from sparkfeat.workflow import Scorer
+from tests.cases import CASES, DATA, ROWS, dataframe
+from tests.deployed.processes import SPARK_HOME, serving
+from tests.helpers import assert_same_batch, free_port, in_order_of, joined
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    port = free_port()
+    settings = {"connect.grpc.binding.address": "127.0.0.1", "connect.grpc.binding.port": port, "ui.enabled": "false"}
+    settings |= {"sql.shuffle.partitions": 2, "sql.session.timeZone": "UTC", "driver.memory": "3g"}
+    command = [SPARK_HOME / "bin" / "spark-submit", "--master", "local[2]"]
+    command += [f"--conf=spark.{name}={value}" for name, value in settings.items()]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "spark-internal"]
+    with serving(command, tmp_path_factory.mktemp("connect") / "server.log", port, PYSPARK_PYTHON=sys.executable):
+        yield f"sc://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="module")
+def spark(server):
+    def refuse(*_, **__):
+        raise RuntimeError("[NOT_SUPPORTED_WITH_SERVERLESS] PERSIST TABLE is not supported on serverless compute.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("cache", "persist", "checkpoint", "localCheckpoint"):
+            patch.setattr(DataFrame, name, refuse)
+        patch.setitem(os.environ, "SPARK_CONNECT_MODE_ENABLED", "1")
+        session = SparkSession.builder.remote(server).getOrCreate()
+        yield session
+        session.stop()
+
+
+@pytest.fixture(params=["true", "false"], ids=["ANSI", "not ANSI"])
+def df(spark, request):
+    spark.conf.set("spark.sql.ansi.enabled", request.param)
+    return dataframe(spark)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_kind_through_the_whole_life_of_a_model(df, case, tmp_path):
+    fitted = FeatureEncoder(CASES[case]).fit(df)
+    fitted.save(tmp_path / "model")
+    model = FeatureEncoderModel.load(tmp_path / "model")
+    assert model.fitted.fingerprint == fitted.fitted.fingerprint
+
+    rows = [row.encoded.asDict() for row in model.transform(df).orderBy("row").select("encoded").collect()]
+    assert rows == [{key: values[0].tolist() for key, values in model.fitted.encode([row]).items()} for row in ROWS]
+    write_dataset(model, df, tmp_path / "data", keep=["row"])
+    assert_same_batch(in_order_of(joined(Loader(tmp_path / "data", keep=["row"])), "row"), model.fitted.encode(DATA))
+    assert model.compare(df).drifted == []
+    assert model.update(df).fitted.fingerprint == model.fitted.fingerprint
+
+
+def test_stages_and_pipelines_save_over_themselves(df, tmp_path):
+    stages = [VocabularyIndexer(["a.b"], ["id"]), FeatureScaler(["row"], ["scaled"], scale="minmax")]
+    pipeline = Pipeline(stages=[*stages, FeatureEncoder([sf.Categorical("a_b")])])
+    model = pipeline.fit(df)
+    for one in (*pipeline.getStages(), *model.stages, model):
+        for _ in range(2):
+            one.write().overwrite().save(str(tmp_path / type(one).__name__))
+        assert type(one).load(str(tmp_path / type(one).__name__)).uid == one.uid
+    rows = PipelineModel.load(str(tmp_path / "PipelineModel")).transform(df).orderBy("row").collect()
+    assert [row.id for row in rows] == [3, 3, 5, 1, 4, 6]
+    assert [row.scaled for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_files_in_and_predictions_out(spark, df, tmp_path):
+    features = [sf.Categorical("c"), sf.Numeric("n"), sf.Label("l", task="binary")]
+    (tmp_path / "t.csv").write_text("Title\nc;n;l\n007;1,5;0\nNA;NA;1\nx;3;1\n")
+    table = read_input(spark, tmp_path / "t.csv", features, sql="SELECT * FROM input WHERE c != 'x'")
+    assert sorted(map(tuple, table.collect())) == [("007", 1.5, "0"), ("NA", None, "1")]
+    write_tfrecord(table, tmp_path / "records")
+    assert sorted(read_tfrecord(spark, tmp_path / "records").collect()) == sorted(table.collect())
+
+    fitted = FeatureEncoder(features).fit(table).fitted
+    write_dataset(fitted, tmp_path / "records", tmp_path / "data")
+    assert sorted(joined(Loader(tmp_path / "data"))["y"]) == [0, 1]
+    save_run(tmp_path, TabularMLP(fitted), fitted)
+    scored = Scorer(tmp_path).transform(table).collect()
+    expected = Predictor.load(tmp_path).predict([row.asDict() for row in scored])
+    np.testing.assert_allclose([row.prediction for row in scored], expected, atol=1e-6)
+
+
+def test_five_million_ids(spark, tmp_path):
+    def ids(start, end):
+        return spark.range(start, end, numPartitions=2).selectExpr("hex(xxhash64(id)) AS c")
+
+    FeatureEncoder([sf.Categorical("c")]).fit(ids(0, 5_000_000)).save(str(tmp_path / "model"))
+    model, new = FeatureEncoderModel.load(str(tmp_path / "model")), ids(4_999_000, 5_000_500)
+    assert model.fitted.cardinalities == {"c": 5_000_003}
+    rows = model.transform(new).collect()
+    expected = model.fitted.encode({"c": [row.c for row in rows]})["x_cat"].tolist()
+    assert [row.encoded.x_cat for row in rows] == expected
+    write_dataset(model, new, tmp_path / "data")
+    assert sorted(joined(Loader(tmp_path / "data"))["x_cat"].tolist()) == sorted(expected)
+    assert model.compare(new).features[0].unknown_share.new == pytest.approx(1 / 3)
+    assert model.update(new).fitted.cardinalities == {"c": 5_000_503}
+
+
+def test_a_vocabulary_too_large_for_a_message_is_refused_with_the_way_out(spark):
+    random = "concat(" + ", ".join(f"unhex(sha2(string(id + {n} / 8), 512))" for n in range(4)) + ")"
+    df = spark.range(540_000, numPartitions=2).selectExpr(f"{random} AS c")
+    model = FeatureEncoder([sf.Categorical("c")]).fit(df)
+    for step in (model.transform, model.update):
+        with pytest.raises(sf.SparkfeatError, match="Spark Connect can send 120 MiB.*max_size"):
+            step(df)
