@@ -43,6 +43,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED) $(TF)
+	$(BIN)/python -m benchmarks.spark
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory

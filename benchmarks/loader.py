@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.ads import STRINGS
+from benchmarks.ads import NUMBERS, STRINGS
 from benchmarks.prepared import Ads, prepared_ads
 from benchmarks.timing import median_seconds
 from sparkfeat.petastorm import make_batch_reader, make_transform_spec
@@ -44,7 +45,7 @@ def petastorm(folder: Path, spec: Any, queue: int, **options: Any) -> Iterator[d
     reader = make_batch_reader(folder.as_uri(), transform_spec=spec, workers_count=THREADS, **options)
     with BatchedDataLoader(reader, BATCH, shuffling_queue_capacity=queue) as batches:
         for batch in batches:
-            yield batch if "x_cat" in batch else _stacked(batch)
+            yield batch if "x_cat" in batch else stacked(batch)
 
 
 def scalar_spec(ads: Ads) -> TransformSpec:
@@ -58,6 +59,24 @@ def scalar_spec(ads: Ads) -> TransformSpec:
     sample = encode(pq.read_table(next(ads.raw.iterdir()))[:1].to_pandas())
     fields = [(name, dtype.type, (), False) for name, dtype in sample.dtypes.items()]
     return TransformSpec(encode, edit_fields=fields, selected_fields=list(sample))
+
+
+def handwritten_spec(ads: Ads) -> TransformSpec:
+    """What a careful user would write for the same outputs: hash tables built once, and no loop over rows."""
+    sizes, fits = ads.fitted.cardinalities, {fit.feature.name: fit.parameters for fit in ads.fitted.fits}
+    known = {name: pd.Index(ads.fitted.decode(name, np.arange(3, sizes[name])), object) for name in STRINGS}
+    centres, spreads = (np.array([fits[name][key][0] for name in NUMBERS]) for key in ("centre", "spread"))
+
+    def encode(frame: pd.DataFrame) -> pd.DataFrame:
+        ids = np.empty((len(frame), len(STRINGS)), np.int64)
+        for position, name in enumerate(STRINGS):
+            codes, values = pd.factorize(frame[name])
+            ids[:, position] = np.append(known[name].get_indexer(values.astype(object)) + 3, 1)[codes]
+        numbers = np.nan_to_num((frame[NUMBERS].to_numpy() - centres) / spreads).astype(np.float32)
+        return pd.DataFrame({"x_cat": list(ids), "x_num": list(numbers), "y": frame["clicked"].to_numpy(np.float32)})
+
+    fields = [(field.key, field.dtype, field.shape, False) for field in ads.fitted.layout.fields]
+    return TransformSpec(encode, edit_fields=fields, selected_fields=[field[0] for field in fields])
 
 
 def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
@@ -74,6 +93,9 @@ def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
     if raw:
         ours = make_transform_spec(ads.fitted)
         found["Petastorm with make_transform_spec"] = partial(petastorm, folder, ours, 100_000)
+        found["Petastorm with a hand-written TransformSpec"] = partial(
+            petastorm, folder, handwritten_spec(ads), 100_000
+        )
     return found
 
 
@@ -86,7 +108,7 @@ def compare(epochs: dict[str, Epoch], rows: int, repeats: int) -> None:
         print(f"  {name:45} {rate:12,.0f} rows/s   Loader is {rates['sparkfeat Loader'] / rate:5.2f}x", flush=True)
 
 
-def _stacked(batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def stacked(batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     ids, numbers = ([values for key, values in batch.items() if key.startswith(stem)] for stem in ("x_cat", "x_num"))
     return {"x_cat": torch.stack(ids, 1).long(), "x_num": torch.stack(numbers, 1), "y": batch["y"]}
 
@@ -102,7 +124,7 @@ def _checksum(batches: Iterable[dict[str, torch.Tensor]]) -> tuple[int, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Idle OpenMP threads spin, which slows Petastorm's workers.

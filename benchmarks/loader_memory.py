@@ -1,13 +1,13 @@
 """Peak memory of shuffled epochs, beyond the imports and vocabularies. Each case has its own process. Linux only."""
 
 import argparse
-import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.ads import FEATURES
 from benchmarks.loader import BATCH, THREADS, petastorm
+from benchmarks.memory import peak_mib
 from benchmarks.prepared import prepared_ads
 from sparkfeat.torch import Loader
 
@@ -19,16 +19,12 @@ def measure(rows: int, raw: bool, epochs: int, peer: bool) -> list[int]:
     folder = ads.raw if raw else ads.encoded
     loader = Loader(folder, ads.fitted, batch_size=BATCH, shuffle=True, threads=THREADS)
     Path("/proc/self/clear_refs").write_text("5")  # It sets the peak back to the present size.
-    before, peaks = _peak(), []
+    before, peaks = peak_mib(), []
     for _ in range(epochs):
         for _ in petastorm(folder, None, 100_000) if peer else loader:
             pass
-        peaks.append(_peak() - before)
+        peaks.append(peak_mib() - before)
     return peaks
-
-
-def _peak() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
 
 
 def main() -> None:

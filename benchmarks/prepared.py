@@ -6,9 +6,9 @@ from pathlib import Path
 
 import sparkfeat as sf
 from benchmarks.ads import FEATURES, write_ads
-from sparkfeat.paths import spark_pattern
 
 FOLDER = Path("runs/benchmarks").absolute()
+SPARK = {"spark.master": "local[2]", "spark.driver.memory": "6g", "spark.sql.shuffle.partitions": "2"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ def prepared_ads(rows: int, fitted: sf.FittedFeatures | None = None) -> Ads:
 
         shutil.rmtree(folder, ignore_errors=True)
         write_ads(raw, rows)
-        with spark_session({"spark.driver.memory": "2g"}) as spark:
-            fitted = fitted or FeatureEncoder(FEATURES).fit(spark.read.parquet(spark_pattern(raw))).fitted
+        with spark_session(SPARK) as spark:
+            fitted = fitted or FeatureEncoder(FEATURES).fit_parquet(spark, raw).fitted
             write_dataset(fitted, raw, encoded)
         fitted.save(features)
     return Ads(rows, raw, encoded, sf.FittedFeatures.load(features))

@@ -82,10 +82,14 @@ def null_mask(values: pa.Array) -> np.ndarray:
 
 
 def rechunk(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
-    """The same rows, in tables of about `size` bytes."""
+    """The same rows, in tables of about `size` bytes. Batches with dictionaries or with other types are not joined."""
     waiting: list[pa.RecordBatch] = []
     filled = 0.0
     for batch in batches:
+        has_dictionary = any(map(pa.types.is_dictionary, batch.schema.types))
+        if waiting and (has_dictionary or batch.schema != waiting[0].schema):
+            yield pa.Table.from_batches(waiting)
+            waiting, filled = [], 0.0
         row_size = _row_size(batch)
         while batch.num_rows:
             rows = min(batch.num_rows, max(1, int((size - filled) / row_size)))

@@ -140,8 +140,8 @@ def _refuse_table_format(folder: Location, folders: list[str]) -> None:
         names.append("Iceberg")
     if names:
         raise TableFormatError(
-            f"{folder} is a {names[0]} table, whose files can hold rows that are not in it. "
-            "Read it with Spark, and give the DataFrame in place of the path.",
+            f"{folder} is {'an' if names[0] == 'Iceberg' else 'a'} {names[0]} table, whose files can hold rows that "
+            "are not in it. Read it with Spark, and give the DataFrame in place of the path.",
             folder,
             names[0],
         )

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from sparkfeat.drift.measuring import compare_features
 from sparkfeat.fitting import fit_features
+from sparkfeat.statistics import exchange
 from sparkfeat.types import type_name
 from sparkfeat.updating import update_features
 
@@ -51,14 +52,15 @@ def local_engine(data, partitions):
 
     def engine(survey):
         shares = [table.take(np.arange(start, len(table), partitions)) for start in range(partitions)]
-        parts = [part for share in shares for part in survey.light().scan(share.select(survey.columns).to_batches())]
-        grouped = pa.Table.from_batches(parts, survey.schema).group_by(["slot", "key"])
-        sums = grouped.aggregate([(name, "sum") for name in survey.count_columns])
-        sums = sums.select(["slot", "key", *(f"{name}_sum" for name in survey.count_columns)])
-        sums = sums.rename_columns(survey.schema.names)
-        shares = [sums.take(np.arange(start, len(sums), partitions)) for start in range(partitions)]
-        reduced = [part for share in shares for part in survey.reduce(share.to_batches())]
-        return [pa.Table.from_batches([part]) for part in survey.light().merge(reduced)]
+        spread = [
+            one
+            for share in shares
+            for one in exchange.spread(survey.light(), share.select(survey.columns).to_batches())
+        ]
+        packets = pa.Table.from_batches(spread).sort_by("share") if spread else None
+        tasks = [packets.filter(packets["share"].to_numpy() % partitions == n) for n in range(partitions) if spread]
+        gathered = [one for task in tasks for one in exchange.gather(survey, task.to_batches())]
+        return [exchange.unpack(one["packet"][0].as_py()) for one in exchange.finish(survey.light(), gathered)]
 
     return {field.name: type_name(field.type) for field in table.schema}, engine
 

@@ -101,3 +101,7 @@ def test_the_embedding_takes_the_batch(model, expected, numeric):
 def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
     assert max(one.psi for one in model.compare(df).features) == pytest.approx(0)
     assert model.update(df).fitted.fingerprint == model.fitted.fingerprint
+
+
+def test_fit_parquet(spark, model, raw):
+    assert FeatureEncoder(model.fitted.features).fit_parquet(spark, raw).fitted.to_files() == model.fitted.to_files()

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +15,12 @@ from sparkfeat.types import stem
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INFERRED = {
+    r"[+-]?\d+": "int",
+    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?": "float64",
+    r"\d{4}-\d\d-\d\d": "date",
+    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d)?": "timestamp",
+}
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "int": int,
     "uint": int,
@@ -34,6 +40,22 @@ def partition_values(folders: Iterable[str]) -> dict[str, str | None]:
 def are_plain_integers(texts: Iterable[str | None]) -> bool:
     """Whether integers would lose nothing of these texts. `01` is not plain."""
     return all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts)
+
+
+def inferred_type(texts: Collection[str | None]) -> str:
+    """The type that Spark gives a partition column with these folder names."""
+    found = [text for text in texts if text is not None]
+    for pattern, name in _INFERRED.items():
+        if found and all(re.fullmatch(pattern, text, re.ASCII) for text in found):
+            size = max(max(int(text), ~int(text)) for text in found) if name == "int" else 0
+            return name if name != "int" else "int32" if size < 2**31 else "int64" if size < 2**63 else "decimal(38,0)"
+    return "string" if found else "null"
+
+
+def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:
+    """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
+    pairs = {pair for values in folders for pair in values.items()}
+    return {name for name, text in pairs if not are_plain_integers([text]) and inferred_type([text]) != "date"}
 
 
 def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 
 from sparkfeat.describe import position_name, show_value
 from sparkfeat.drift.bins import Bin, NewCounts, key_bins, length_index, number_bins, number_edges, stability_index
-from sparkfeat.drift.report import Drift, DriftReport, NewValue, Pair, Share
+from sparkfeat.drift.figures import Drift, NewValue, Pair, Share
+from sparkfeat.drift.report import DriftReport
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures

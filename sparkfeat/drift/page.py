@@ -1,12 +1,8 @@
 """A drift report as HTML."""
 
-from typing import TYPE_CHECKING
-
 from sparkfeat.describe import show_numbers
-from sparkfeat.markup import Html, document, joined, styled, table, tag
-
-if TYPE_CHECKING:
-    from sparkfeat.drift.report import Drift, DriftReport, Pair, Share
+from sparkfeat.drift.figures import Drift, Pair, Share
+from sparkfeat.markup import Html, joined, styled, table, tag
 
 _MOST_PLOTS = 60
 _FEW_ROWS = 500
@@ -15,31 +11,27 @@ _LONGEST_BAR = 78  # In percent of its cell, which leaves room for the figure.
 _HEADINGS = ["Feature", "Kind", "PSI", "Null", "Unknown", "Mean", "Deviation"]
 
 
-def whole_page(report: "DriftReport") -> str:
-    return document("Drift report", fragment(report))
-
-
-def fragment(report: "DriftReport") -> Html:
-    features = len({one.feature for one in report.features})
+def page(drifts: list[Drift], drifted: list[str], fitted_rows: int, new_rows: int, threshold: float) -> Html:
+    features = len({one.feature for one in drifts})
     summary = (
-        f"{report.new_rows:,} new rows against {report.fitted_rows:,} fitted rows. A feature has drifted if its "
-        f"population stability index (PSI) is above {report.threshold:g}."
+        f"{new_rows:,} new rows against {fitted_rows:,} fitted rows. A feature has drifted if its "
+        f"population stability index (PSI) is above {threshold:g}."
     )
-    if min(report.new_rows, report.fitted_rows) < _FEW_ROWS:
+    if min(new_rows, fitted_rows) < _FEW_ROWS:
         summary += " With so few rows, chance alone can give a high index."
     legend = [part for name in ("fitted", "new") for part in (tag("span", class_=f"key {name}"), f"{name} ")]
-    plotted = report.features[:_MOST_PLOTS]
-    which = "" if plotted == report.features else f" The worst {_MOST_PLOTS} are plotted."
+    plotted = drifts[:_MOST_PLOTS]
+    which = "" if plotted == drifts else f" The worst {_MOST_PLOTS} are plotted."
     return styled(
-        tag("h1", f"{len(report.drifted) or 'None'} of {features} features drifted"),
+        tag("h1", f"{len(drifted) or 'None'} of {features} features drifted"),
         tag("p", summary + which),
         tag("p", *legend),
-        tag("div", *(_card(one, report.threshold) for one in plotted), class_="cards"),
-        table(_HEADINGS, [_row(one, report.threshold) for one in report.features]),
+        tag("div", *(_card(one, threshold) for one in plotted), class_="cards"),
+        table(_HEADINGS, [_row(one, threshold) for one in drifts]),
     )
 
 
-def _row(drift: "Drift", threshold: float) -> list[object]:
+def _row(drift: Drift, threshold: float) -> list[object]:
     shares = (_shares(pair) for pair in (drift.null_share, drift.unknown_share))
     kind = drift.kind + (f", after {drift.measured_after}" if drift.measured_after else "")
     kind += ", nulls only" * drift.nulls_only
@@ -53,7 +45,7 @@ def _row(drift: "Drift", threshold: float) -> list[object]:
     ]
 
 
-def _card(drift: "Drift", threshold: float) -> Html:
+def _card(drift: Drift, threshold: float) -> Html:
     facts = [f"PSI {drift.psi:.3f}"]
     if drift.mean_shift is not None and drift.deviation_ratio is not None:
         facts += [
@@ -77,7 +69,7 @@ def _card(drift: "Drift", threshold: float) -> Html:
     )
 
 
-def _bars(share: "Share", largest: float) -> Html:
+def _bars(share: Share, largest: float) -> Html:
     shapes = []
     for row, (name, size) in enumerate({"fitted": share.fitted, "new": share.new}.items()):
         width = f"{_LONGEST_BAR * size / largest:.1f}%"
@@ -87,7 +79,7 @@ def _bars(share: "Share", largest: float) -> Html:
     return tag("tr", tag("th", label), tag("td", tag("svg", *shapes, width="100%", height="22")))
 
 
-def _title(drift: "Drift", threshold: float) -> Html:
+def _title(drift: Drift, threshold: float) -> Html:
     return joined(drift.name, " ", tag("span", "drifted", class_="flag") if drift.psi > threshold else "")
 
 
@@ -99,11 +91,11 @@ def _percent(share: float | None) -> str:
     return "<0.1%" if share and share < 0.0005 else f"{share or 0:.1%}"
 
 
-def _shares(pair: "Pair | None") -> str:
+def _shares(pair: Pair | None) -> str:
     return f"{_percent(pair.fitted)} \N{RIGHTWARDS ARROW} {_percent(pair.new)}" if pair else ""
 
 
-def _figures(pair: "Pair | None") -> str:
+def _figures(pair: Pair | None) -> str:
     if pair is None:
         return ""
     texts = iter(show_numbers([one for one in (pair.fitted, pair.new) if one is not None]))

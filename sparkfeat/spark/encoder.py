@@ -6,13 +6,15 @@ from typing import Any, Self
 
 from pyspark.ml import Estimator
 from pyspark.ml.param.shared import HasOutputCol
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, check_features, from_spec, to_spec
+from sparkfeat.features.base import Feature, check_features, from_spec, input_columns, to_spec
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.spark.engine import engine_for, fit_dataframe
+from sparkfeat.fitting import fit_features
+from sparkfeat.paths import PathLike, locate
+from sparkfeat.spark.engine import engine_for, fit_dataframe, parquet_engine
 from sparkfeat.spark.params import Configurable, param, setter
 from sparkfeat.spark.persistence import FittedModel, Stored
 from sparkfeat.spark.schema import require_dataframe
@@ -85,6 +87,16 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
     def getFeatures(self) -> list[Feature]:
         return [from_spec(spec) for spec in self._require("features")]
 
+    def fit_parquet(self, spark: SparkSession, path: PathLike) -> FeatureEncoderModel:
+        """The result of `fit(spark.read.parquet(path))`, several times sooner: the executors read the files themselves.
+
+        They must be able to reach `path`. A Delta or Iceberg folder is refused, because its files are not the table.
+        """
+        features = self.getFeatures()
+        return self._model(fit_features(features, *parquet_engine(spark, locate(path), input_columns(features))))
+
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:
-        model = FeatureEncoderModel.from_fitted(fit_dataframe(dataset, self.getFeatures()))
-        return self._copyValues(model._resetUid(self.uid))
+        return self._model(fit_dataframe(dataset, self.getFeatures()))
+
+    def _model(self, fitted: FittedFeatures) -> FeatureEncoderModel:
+        return self._copyValues(FeatureEncoderModel.from_fitted(fitted)._resetUid(self.uid))

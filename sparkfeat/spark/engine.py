@@ -1,21 +1,27 @@
 """Runs a `Survey` on Spark: one pass over the input and three jobs, however many columns there are."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
-from sparkfeat.columns import rechunk
+from sparkfeat.data.parquet import ParquetTable
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, check_features, input_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
+from sparkfeat.paths import Location
 from sparkfeat.spark.schema import column_types, select_exactly
 from sparkfeat.spark.shipping import Shipment
+from sparkfeat.spark.tasks import numbered_tasks, numbers_in
+from sparkfeat.statistics import exchange
 from sparkfeat.statistics.survey import Engine, Survey
 
-_PACKET_BYTES = 16 << 20
+_PACKETS = "share int, packet binary"
+_READ_BYTES = 96 << 20
+
+Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
 def fit_dataframe(df: DataFrame, features: Sequence[Feature]) -> FittedFeatures:
@@ -28,7 +34,29 @@ def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], E
     types = column_types(df, columns)
     if df.isStreaming:
         raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
-    return types, partial(_run, df)
+    return types, lambda survey: _run(
+        select_exactly(df, survey.columns), partial(renamed, names=survey.columns), survey
+    )
+
+
+def parquet_engine(
+    spark: SparkSession, root: Location, columns: Sequence[str], text_partitions: Sequence[str] = ()
+) -> tuple[dict[str, str], Engine]:
+    """As `engine_for`, but Spark only hands out row groups, and pyarrow reads them on the executors."""
+    table = ParquetTable(root, columns)
+    table.require(columns)
+    types = table.spark_types(columns, text_partitions)
+
+    def run(survey: Survey) -> Iterator[pa.Table]:
+        wanted = {name: types[name] for name in survey.columns}
+
+        def read(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            return (batch for group in numbers_in(numbers) for batch in table.scan(group, wanted, _READ_BYTES))
+
+        size = sum(sum(group.sizes.values()) for group in table.groups)
+        return _run(numbered_tasks(spark, len(table.groups), size), read, survey)
+
+    return types, run
 
 
 def renamed(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -36,29 +64,11 @@ def renamed(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator
     return (pa.record_batch(batch.columns, names=names) for batch in batches)
 
 
-def _run(df: DataFrame, survey: Survey) -> Iterator[pa.Table]:
-    schema = ", ".join(["slot int", "key binary", *(f"{name} long" for name in survey.count_columns)])
-    parts = select_exactly(df, survey.columns).mapInArrow(partial(_scan, survey.light()), schema)
-    sums = parts.groupBy("slot", "key").sum(*survey.count_columns).toDF(*survey.schema.names)
+def _run(df: DataFrame, read: Reader, survey: Survey) -> Iterator[pa.Table]:
+    light, whole = survey.light(), Shipment(survey, df)
+    spread = df.mapInArrow(lambda batches: exchange.spread(light, read(batches)), _PACKETS)
+    shares = spread.repartition("share").sortWithinPartitions("share")
+    gathered = shares.mapInArrow(lambda packets: exchange.gather(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
-    reduced = sums.mapInArrow(partial(_reduce, Shipment(survey, df)), schema).repartition(1)
-    for row in reduced.mapInArrow(partial(_merge, survey.light()), "packet binary").collect():
-        yield pa.ipc.open_stream(row.packet).read_all()
-
-
-def _scan(survey: Survey, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return survey.scan(renamed(batches, survey.columns))
-
-
-def _reduce(survey: Shipment[Survey], sums: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return survey.open().reduce(sums)
-
-
-def _merge(survey: Survey, parts: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Packs the result into a few rows. Collected key by key, it would take ten times the memory."""
-    options = pa.ipc.IpcWriteOptions(compression="zstd")
-    for table in rechunk(survey.merge(parts), _PACKET_BYTES):
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
-            writer.write_table(table.combine_chunks())
-        yield pa.record_batch([pa.array([sink.getvalue().to_pybytes()], pa.binary())], names=["packet"])
+    for row in gathered.repartition(1).mapInArrow(partial(exchange.finish, light), _PACKETS).collect():
+        yield exchange.unpack(row.packet)

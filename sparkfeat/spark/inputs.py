@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StringType, StructField, StructType
 
-from sparkfeat.data.partitions import are_plain_integers, partition_values
+from sparkfeat.data.partitions import altered_by_spark, partition_values
 from sparkfeat.errors import SparkfeatError, require_columns, some_text
 from sparkfeat.features.base import Feature, check_features, input_columns, reads
 from sparkfeat.files import size_of
@@ -27,7 +27,6 @@ from sparkfeat.tfrecord.catalog import combine
 from sparkfeat.tfrecord.reading import select
 
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _FILE_FORMATS = ("parquet", "orc", "avro")
 _ALIASES = {"tsv": "csv", "jsonl": "json"}
 
@@ -118,16 +117,16 @@ def _read_typed(
     if name not in (*_FILE_FORMATS, "stream"):
         return df
     files = files or [locate(url if url.startswith("file:") else unquote(url)) for url in df.inputFiles()]
-    texts = _text_partitions([partition_values(folders_between(root, file)) for file in files], features)
+    texts = text_partitions(root, files, features)
     fields = [StructField(one.name, StringType()) if one.name in texts else one for one in df.schema]
     return reader.schema(StructType(fields)).load(paths) if fields != df.schema.fields else df
 
 
-def _text_partitions(folders: list[dict[str, str | None]], features: Sequence[Feature]) -> set[str]:
-    """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
+def text_partitions(root: Location, files: Sequence[Location], features: Sequence[Feature]) -> list[str]:
+    """The partition columns to keep as text: those that would lose something, and that no feature needs as numbers."""
     types = _text_types(features, TextOptions())
-    pairs = {pair for values in folders for pair in values.items() if types.get(pair[0]) != "number"}
-    return {name for name, text in pairs if not are_plain_integers([text]) and not _DATE.fullmatch(text or "")}
+    altered = altered_by_spark(partition_values(folders_between(root, file)) for file in files)
+    return [name for name in altered if types.get(name) != "number"]
 
 
 def _files(spark: SparkSession, root: Location) -> list[Location]:

@@ -60,7 +60,7 @@ class FittedModel(Model, Stored):
         return _Writer(self)
 
     @classmethod
-    def read(cls) -> MLReader:
+    def read(cls) -> Any:
         return _Reader(cls)
 
     @classmethod

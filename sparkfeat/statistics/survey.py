@@ -1,12 +1,9 @@
 """One pass over a table that measures every feature, written as steps that any engine can schedule.
 
-Every step gives *parts*: rows of (slot, key, counts). An engine must
+Every step gives *parts*: rows of (slot, key, counts). `scan` runs on each partition of the input, `reduce` on each
+partition of the sums of equal (slot, key), `merge` once on all of that, and `Tally.add` on the driver.
 
-1. call `scan` on each partition of the input;
-2. add up the counts of equal (slot, key), and call `reduce` on each partition of the sums;
-3. call `merge` once on all of that, and hand what it gives to `Tally.add` on the driver.
-
-A vocabulary's slot has a row for each key, and a count column for each feature that shares it. Two more slots
+A vocabulary's slot has a row for each key, and a count column for each feature that shares it. Negative slots
 carry small notes and the summaries of numbers, with their content as the key.
 """
 
@@ -30,8 +27,8 @@ from sparkfeat.statistics.summary import Place, Summary
 Parts = Iterable[pa.RecordBatch]
 Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
 
-_NOTES, _SUMMARIES = -1, -2
-_CHUNK_BYTES = 64 << 20
+_NOTES = -1  # Summaries have the slots below this.
+_CHUNK_BYTES = 96 << 20
 
 
 class Survey:
@@ -178,7 +175,7 @@ class Tally:
             notes = [json.dumps(note).encode() for note in self.notes]
             yield self._survey.part(_NOTES, notes, list(self.notes.values()))
         for summary in self.summaries.values():
-            yield self._survey.part(_SUMMARIES, [summary.to_bytes()], [1])
+            yield self._survey.part(_NOTES - 1 - sum(summary.place), [summary.to_bytes()], [1])
         for shortlist in self.shortlists:
             for table in shortlist.cut():
                 yield from (batch for batch in table.to_batches(1 << 16) if batch.num_rows)

@@ -9,12 +9,18 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.describe import headline
 from sparkfeat.errors import SparkfeatError, listed
-from sparkfeat.features.base import Feature
+from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.files import move_folder, remove, write_whole
+from sparkfeat.fitting import fit_features
+from sparkfeat.listing import list_files
 from sparkfeat.paths import Location, overlap, spark_pattern, spark_url
 from sparkfeat.runs import model_features
-from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, read_input, write_dataset
+from sparkfeat.spark import FeatureEncoderModel, read_input, write_dataset
 from sparkfeat.spark.dataset import write_encoded
+from sparkfeat.spark.engine import engine_for, parquet_engine
+from sparkfeat.spark.inputs import text_partitions
+from sparkfeat.statistics.survey import Engine
+from sparkfeat.updating import columns_to_update, update_features
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.session import spark_session
 from sparkfeat.workflow.tables import Table
@@ -26,14 +32,14 @@ def fit(config: Config) -> None:
     table, started, earlier = config.data["train"], time.monotonic(), config.earlier_fitted()
     logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
     with spark_session(config.spark) as spark:
-        df = _read(spark, table, config.features)
-        model = (
-            FeatureEncoderModel.from_fitted(earlier).update(df) if earlier else FeatureEncoder(config.features).fit(df)
-        )
-    model.fitted.save(config.features_folder)
-    logger.info(
-        "%s Took %.0f s. Wrote %s", headline(model.fitted.fits), time.monotonic() - started, config.features_folder
-    )
+        if earlier is None:
+            fitted = fit_features(
+                config.features, *_engine(spark, table, config.features, input_columns(config.features))
+            )
+        else:
+            fitted = update_features(earlier, *_engine(spark, table, config.features, columns_to_update(earlier)))
+    fitted.save(config.features_folder)
+    logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
 
 
 def prepare(config: Config) -> None:
@@ -88,6 +94,14 @@ def _newest(config: Config, data: str | None) -> Table:
 
 def _read(spark: SparkSession, table: Table, features: list[Feature]) -> DataFrame:
     return read_input(spark, table.name, features, **table.options)
+
+
+def _engine(
+    spark: SparkSession, table: Table, features: list[Feature], columns: list[str]
+) -> tuple[dict[str, str], Engine]:
+    if table.plain_format != "parquet":
+        return engine_for(_read(spark, table, features), columns)
+    return parquet_engine(spark, table.path, columns, text_partitions(table.path, list_files(table.path), features))
 
 
 def _write_parquet(spark: SparkSession, df: DataFrame, target: Location) -> int:

@@ -1,0 +1,127 @@
+"""Time and memory as tables grow and take awkward shapes. Each case has its own driver and JVM. Linux only."""
+
+import argparse
+import contextlib
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import sparkfeat as sf
+from benchmarks.ads import FEATURES
+from benchmarks.memory import peak_mib
+from benchmarks.prepared import FOLDER, SPARK, prepared_ads
+from sparkfeat.spark import FeatureEncoder, write_dataset
+from sparkfeat.workflow.session import spark_session
+
+ROWS = 2_000_000
+
+
+def ads_files() -> list[Path]:
+    return sorted(prepared_ads(ROWS).raw.iterdir())
+
+
+def copies(times: int) -> Iterator[pa.Table | Path]:
+    """The vocabularies stay the same, so only the rows grow."""
+    yield from ads_files() * times
+
+
+def wide() -> Iterator[pa.Table]:
+    random = np.random.default_rng(0)
+    for _ in range(8):
+        columns = {f"n{n}": random.normal(size=25_000) for n in range(500)}
+        yield pa.table(
+            columns | {f"c{n}": pa.array(random.integers(0, 100, 25_000)).cast("string") for n in range(500)}
+        )
+
+
+def distinct() -> Iterator[pa.Table]:
+    for ids in np.split(np.random.default_rng(0).permutation(5_000_000) * 2_654_435_761, 8):
+        yield pa.table({"c": pa.array(ids).cast("string")})
+
+
+def skewed() -> Iterator[pa.Table]:
+    for table in map(pq.read_table, ads_files()):
+        is_common = pa.array(np.arange(len(table)) % 10 != 0)
+        yield table.drop(["c25"]).append_column("c25", pc.if_else(is_common, "common", table["c25"]))
+
+
+def small_files() -> Iterator[pa.Table]:
+    for table in map(pq.read_table, ads_files()):
+        yield from (table[start : start + 1000] for start in range(0, len(table), 1000))
+
+
+CASES: dict[str, Callable[[], Iterator[pa.Table | Path]]] = {
+    "the ads table": lambda: copies(1),
+    "ten times its rows": lambda: copies(10),
+    "1,000 columns": wide,
+    "5,000,000 distinct ids": distinct,
+    "one value in 90% of rows": skewed,
+    "2,000 small files": small_files,
+}
+
+
+class Workers(threading.Thread):
+    """Watches the peak of every Python worker below this process."""
+
+    peak = 0
+
+    def run(self) -> None:
+        while True:
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError, IndexError):
+                    if "python" in child.name():
+                        self.peak = max(self.peak, peak_mib(child.pid))
+            time.sleep(0.25)
+
+
+def measure(raw: Path) -> str:
+    warnings.simplefilter("ignore")
+    names = pq.read_schema(next(raw.iterdir())).names
+    features = FEATURES if "clicked" in names else [(sf.Numeric if n[0] == "n" else sf.Categorical)(n) for n in names]
+    encoder, workers, seconds = FeatureEncoder(features), Workers(daemon=True), {}
+    with spark_session(SPARK) as spark:
+        FeatureEncoder([sf.Categorical("id")]).fit(spark.range(100))
+        workers.start()
+
+        def timed(name: str, step: Callable[[], Any]) -> Any:
+            started, result = time.perf_counter(), step()
+            seconds[name] = time.perf_counter() - started
+            return result
+
+        model = timed("fit_parquet", lambda: encoder.fit_parquet(spark, raw))
+        timed("write_dataset", lambda: write_dataset(model, raw, raw.with_name("encoded")))
+        other = timed("fit", lambda: encoder.fit(spark.read.parquet(raw.as_uri())))
+    assert other.fitted.fingerprint == model.fitted.fingerprint
+    times = ", ".join(f"{name} {taken:.1f} s" for name, taken in seconds.items())
+    return f"{times}; driver {peak_mib():,} MiB, worker {workers.peak:,} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="the starts of their names; default: all")
+    chosen = tuple(parser.parse_args().cases) or ("",)
+    ads_files()
+    for name in [name for name in CASES if name.startswith(chosen)]:
+        with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+            (raw := Path(folder, "raw")).mkdir()
+            for number, part in enumerate(CASES[name]()):
+                path = raw / f"{number:05}.parquet"
+                path.hardlink_to(part) if isinstance(part, Path) else pq.write_table(part, path)
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                print(f"{name:26} {process.submit(measure, raw).result()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
