@@ -14,7 +14,7 @@ from tests.helpers import GOLDEN, ROOT
 @pytest.fixture(scope="module")
 def sources(checkout):
     (wheel,) = checkout.glob("dist/*.whl")
-    return {"wheel": wheel.as_uri(), "git": f"git+{checkout.as_uri()}"}
+    return {"wheel": wheel.as_uri(), "git": f"git+file://localhost{checkout}"}
 
 
 @pytest.fixture(scope="module")
