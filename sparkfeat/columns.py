@@ -75,7 +75,8 @@ def null_mask(values: pa.Array) -> np.ndarray:
     if pa.types.is_union(values.type):
         mask = by_member(values, lambda member: pa.array(null_mask(member)))
     elif pa.types.is_dictionary(values.type):
-        mask = pa.array(null_mask(values.dictionary), pa.bool_()).take(values.indices).fill_null(True)
+        inner = null_mask(values.dictionary)
+        mask = pa.array(inner).take(values.indices).fill_null(True) if inner.any() else values.indices.is_null()
     else:
         mask = pc.is_null(values, nan_is_null=True)
     return mask.to_numpy(zero_copy_only=False)

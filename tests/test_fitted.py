@@ -1,5 +1,5 @@
 import json
-from pathlib import Path
+import os
 
 import numpy as np
 import pandas as pd
@@ -145,14 +145,14 @@ def test_a_newer_format_is_refused(fitted, tmp_path):
 @pytest.mark.parametrize("files_written", [0, 1, 2])
 def test_a_killed_save_leaves_the_one_before(fitted, tmp_path, monkeypatch, files_written):
     fitted.save(tmp_path)
-    lives, replace = iter(range(files_written)), Path.replace
+    lives, replace = iter(range(files_written)), os.replace
 
     def replace_until_killed(*arguments):
         if next(lives, None) is None:
             raise KeyboardInterrupt
         return replace(*arguments)
 
-    monkeypatch.setattr(Path, "replace", replace_until_killed)
+    monkeypatch.setattr(os, "replace", replace_until_killed)
     with pytest.raises(KeyboardInterrupt):
         fit(FEATURES, {**DATA, "tailnum": ["x", "y", "z"]}).save(tmp_path)
     assert_same_batch(sf.FittedFeatures.load(tmp_path).encode(DATA), BATCH)

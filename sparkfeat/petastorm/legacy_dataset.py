@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
 
 from sparkfeat.data.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.errors import SparkfeatError
@@ -74,6 +75,8 @@ class Dataset:
     metadata = None  # Without a summary file, Petastorm reads each footer.
 
     def __init__(self, path_or_paths: str | list[str], filesystem: Any, filters: Any = None, **_: Any) -> None:
+        if type(filesystem).__name__ == "LocalFileSystem":  # pyarrow 15 still has its former one, which cannot `find`.
+            filesystem = LocalFileSystem()
         self.fs, self.paths = filesystem, path_or_paths
         roots = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
         files = {path: values for root in roots for path, values in self._find(root).items()}

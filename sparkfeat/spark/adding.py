@@ -11,6 +11,8 @@ from pyspark.sql import types as T
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.spark.schema import quoted
 
+_MOST_OF = 0.75
+
 Compute = Callable[[Sequence[pa.Array]], pa.Array]
 
 
@@ -19,7 +21,9 @@ def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, com
     names_are_distinct = len({name.lower() for name in df.columns}) == len(df.columns)
     # On a Parquet scan, Spark 4.3 fails an Arrow UDF if any column holds a Vector or collated text.
     types_are_plain = not any(mark in df.schema.json() for mark in ('"udt"', "__COLLATIONS"))
-    by_udf = hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain
+    # A UDF spares the other columns the trip through Python, but takes nearly twice as long for each input.
+    spares_enough = len(inputs) < _MOST_OF * len(df.columns)
+    by_udf = hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain and spares_enough
     return (_by_udf if by_udf else _by_mapping)(df, inputs, output, compute)
 
 

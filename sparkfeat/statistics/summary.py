@@ -24,7 +24,9 @@ class Summary:
 
     @classmethod
     def of(cls, place: Place, values: np.ndarray, request: SummariseNumbers) -> "Summary":
-        ascending = np.sort(values[np.isfinite(values)]) + 0.0  # The sum turns -0.0 into 0.0.
+        ascending = values[np.isfinite(values)].astype(np.float64, copy=False)
+        ascending += 0.0  # It turns -0.0 into 0.0.
+        ascending.sort()
         buckets = _FINE_BUCKETS if request.quantiles else _COARSE_BUCKETS
         return cls(place, buckets, Moments.of(ascending), Histogram.of(ascending, buckets))
 

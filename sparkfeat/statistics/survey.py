@@ -7,6 +7,7 @@ A vocabulary's slot has a row for each key, and a count column for each feature 
 carry small notes and the summaries of numbers, with their content as the key.
 """
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -105,7 +106,7 @@ class Survey:
 
     def _measure(self, index: int, inputs: list[pa.Array], tally: "Tally") -> Iterator[pa.RecordBatch]:
         request = self.requests[index]
-        tally.notes["nulls", index] += int(np.any([null_mask(values) for values in inputs], axis=0).sum())
+        tally.notes["nulls", index] += int(np.count_nonzero(functools.reduce(np.logical_or, map(null_mask, inputs))))
         if self.screens:
             self.features[index].screen(*inputs)
         if request is None:

@@ -118,6 +118,8 @@ class FeatureEmbedding(nn.Module):
             raise SparkfeatError(f"No input sequence is called {name!r}. {suggest(name, self._sequences)}")
         padder = self._sequences[name]
         values = self._read(batch, padder.key, None, *padder.steps.step_shape)
+        if torch.jit.is_tracing():  # The ONNX exporter before torch 2.6 cannot reshape to no steps.
+            values = functional.pad(values, (0, 0) * (values.ndim - 2) + (0, 1))
         rows, length, size = *values.shape[:2], math.prod(padder.steps.step_shape)
         if name in self.tables.plan:
             (values,) = self.tables(values.reshape(-1, 1), [name])

@@ -49,11 +49,11 @@ def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                 use_threads=False, block_size=8 << 20, column_names=names, encoding=dialect.encoding
             )
             for number, batch in enumerate(csv.open_csv(stream, options, parse, convert)):
-                cells = [pc.utf8_trim_whitespace(one) for one in batch.columns]
-                if not number and dialect.above[-1]:
-                    place = len(dialect.above[-1]) - 1
-                    start = pc.index(cells[place][: len(dialect.above)], dialect.above[-1][place]).as_py() + 1
-                    cells = [one[start:] for one in cells]
+                start = 0
+                if not number and (header := dialect.above[-1]):
+                    top = pc.utf8_trim_whitespace(batch.column(len(header) - 1)[: len(dialect.above)])
+                    start = pc.index(top, header[-1]).as_py() + 1
+                cells = [pc.utf8_trim_whitespace(one[start:]) for one in batch.columns]
                 yield pa.record_batch([pc.if_else(pc.equal(one, ""), None, one) for one in cells], names=names)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path} as CSV: {reason(error)}. Save it as UTF-8, with a header.") from None
