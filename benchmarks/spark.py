@@ -86,8 +86,9 @@ def check(work: Work) -> None:
     transformed = work.model.transform(work.df).select("encoded.*").toArrow()
     found = [np.hstack([np.stack(transformed[key].to_numpy()) for key in ("x_cat", "x_num")])]
     for name in ("ours", "peer"):
-        found.append(pq.read_table(work.scratch / name).drop(["y"]).to_pandas().to_numpy())
+        found.append(pq.read_table(work.scratch / name).drop(["y"]).to_pandas().to_numpy(copy=True))
     ids = len(STRINGS)
+    found[-1][:, :ids] += 3  # Our first ids are for padding, null and unknown values.
     first, *others = (one[np.lexsort([one[:, ids].round(2), *one[:, :ids].T])] for one in found)
     for other in others:
         np.testing.assert_allclose(other, first, rtol=0, atol=1e-4)

@@ -9,7 +9,6 @@ from pyspark.sql import functions as F
 from benchmarks.ads import NUMBERS, STRINGS
 
 IDS = [f"x_cat_{n}" for n in range(len(STRINGS))]
-FIRST_ID = 3
 
 
 def fit(df: DataFrame) -> PipelineModel:
@@ -29,7 +28,7 @@ def transform(model: PipelineModel, df: DataFrame) -> DataFrame:
 
 def for_training(model: PipelineModel, df: DataFrame) -> DataFrame:
     """Plain columns, which Parquet and Petastorm handle fastest. The casts drop the labels from the schema too."""
-    ids = [(F.col(name).cast("int") + FIRST_ID).alias(name, metadata={}) for name in IDS]
+    ids = [F.col(name).cast("int").alias(name, metadata={}) for name in IDS]
     encoded = model.transform(df).select(*ids, vector_to_array("scaled", "float32").alias("x"), "clicked")
     numbers = [F.col("x")[n].alias(f"x_num_{n}") for n in range(len(NUMBERS))]
     return encoded.select(*IDS, *numbers, F.col("clicked").cast("float").alias("y"))
