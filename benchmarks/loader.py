@@ -25,6 +25,7 @@ from petastorm.pytorch import BatchedDataLoader
 
 BATCH = 1024
 THREADS = 2
+DECODING = "Parquet decoding alone"
 
 Epoch = Callable[[], Iterable[dict[str, torch.Tensor]]]
 
@@ -86,7 +87,7 @@ def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
     found: dict[str, Epoch] = {
         "sparkfeat Loader": new_loader().__iter__,
         "sparkfeat Loader, built anew for the epoch": new_loader,
-        "Parquet decoding alone": partial(decode_only, folder),
+        DECODING: partial(decode_only, folder),
         "Petastorm, shuffling queue of 100,000": partial(petastorm, folder, spec, 100_000),
         "Petastorm, shuffled within row groups only": partial(petastorm, folder, spec, 0, shuffle_rows=True),
     }
@@ -102,7 +103,7 @@ def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
 def compare(epochs: dict[str, Epoch], rows: int, repeats: int) -> None:
     # The first pass warms each one up, and shows that all give the same rows.
     sums = {name: _checksum(epoch()) for name, epoch in epochs.items()}
-    assert len({found for found in sums.values() if any(found)}) == 1, sums
+    assert len({found for name, found in sums.items() if name != DECODING}) == 1, sums
     rates = {name: rows / seconds for name, seconds in median_seconds(epochs, repeats).items()}
     for name, rate in rates.items():
         print(f"  {name:45} {rate:12,.0f} rows/s   Loader is {rates['sparkfeat Loader'] / rate:5.2f}x", flush=True)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -22,7 +21,8 @@ import sparkfeat as sf
 from benchmarks.ads import FEATURES
 from benchmarks.memory import peak_mib
 from benchmarks.prepared import FOLDER, SPARK, prepared_ads
-from sparkfeat.spark import FeatureEncoder, write_dataset
+from benchmarks.timing import median_seconds
+from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, write_dataset
 from sparkfeat.workflow.session import spark_session
 
 ROWS = 2_000_000
@@ -86,24 +86,26 @@ class Workers(threading.Thread):
             time.sleep(0.25)
 
 
-def measure(raw: Path) -> str:
+def measure(raw: Path, repeats: int) -> str:
+    """`fit` on a DataFrame runs once, because it takes minutes."""
     warnings.simplefilter("ignore")
-    names = pq.read_schema(next(raw.iterdir())).names
+    names = pq.read_schema(min(raw.iterdir())).names
     features = FEATURES if "clicked" in names else [(sf.Numeric if n[0] == "n" else sf.Categorical)(n) for n in names]
-    encoder, workers, seconds = FeatureEncoder(features), Workers(daemon=True), {}
+    encoder, workers, fits = FeatureEncoder(features), Workers(daemon=True), []
     with spark_session(SPARK) as spark:
-        FeatureEncoder([sf.Categorical("id")]).fit(spark.range(100))
+        encoder.fit(spark.read.parquet(min(raw.iterdir()).as_uri()))  # It warms up the JVM and the workers.
         workers.start()
 
-        def timed(name: str, step: Callable[[], Any]) -> Any:
-            started, result = time.perf_counter(), step()
-            seconds[name] = time.perf_counter() - started
-            return result
+        def fit(route: Callable[[], FeatureEncoderModel]) -> None:
+            fits[:] = [*fits[:1], route().fitted]
 
-        model = timed("fit_parquet", lambda: encoder.fit_parquet(spark, raw))
-        timed("write_dataset", lambda: write_dataset(model, raw, raw.with_name("encoded")))
-        other = timed("fit", lambda: encoder.fit(spark.read.parquet(raw.as_uri())))
-    assert other.fitted.fingerprint == model.fitted.fingerprint
+        steps = {
+            "fit_parquet": lambda: fit(lambda: encoder.fit_parquet(spark, raw)),
+            "write_dataset": lambda: write_dataset(fits[0], raw, raw.with_name("encoded"), overwrite=True),
+        }
+        seconds = median_seconds(steps, repeats)
+        seconds |= median_seconds({"fit": lambda: fit(lambda: encoder.fit(spark.read.parquet(raw.as_uri())))}, 1)
+    assert fits[0].fingerprint == fits[1].fingerprint
     times = ", ".join(f"{name} {taken:.1f} s" for name, taken in seconds.items())
     return f"{times}; driver {peak_mib():,} MiB, worker {workers.peak:,} MiB"
 
@@ -111,7 +113,9 @@ def measure(raw: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="the starts of their names; default: all")
-    chosen = tuple(parser.parse_args().cases) or ("",)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    chosen = tuple(options.cases) or ("",)
     ads_files()
     for name in [name for name in CASES if name.startswith(chosen)]:
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
@@ -120,7 +124,7 @@ def main() -> None:
                 path = raw / f"{number:05}.parquet"
                 path.hardlink_to(part) if isinstance(part, Path) else pq.write_table(part, path)
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                print(f"{name:26} {process.submit(measure, raw).result()}", flush=True)
+                print(f"{name:26} {process.submit(measure, raw, options.repeats).result()}", flush=True)
 
 
 if __name__ == "__main__":

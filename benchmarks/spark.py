@@ -106,11 +106,14 @@ def _train(fitted: FittedFeatures, batches: Iterable[dict[str, torch.Tensor]]) -
         torch.optim.SparseAdam(network.embedding.parameters()),
         torch.optim.Adam(network.layers.parameters(), fused=True),
     ]
+    rows = 0
     for batch in batches:
+        rows += len(batch["y"])
         network.zero_grad()
         network.loss(network(batch), batch["y"]).backward()
         for optimiser in optimisers:
             optimiser.step()
+    assert rows == fitted.fits[0].statistics.rows
 
 
 def main() -> None:

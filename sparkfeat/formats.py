@@ -1,16 +1,25 @@
 """Tells the format of a table from its files."""
 
+from sparkfeat.errors import some_text
 from sparkfeat.files import size_of
 from sparkfeat.listing import is_tfrecord, is_unfinished, match_files
 from sparkfeat.paths import Location
 from sparkfeat.text.heads import COMPRESSIONS
 
+WITHOUT_FILES = ("table", "jdbc")
+
+_ALIASES = {"tsv": "csv", "jsonl": "json"}
 _BY_SUFFIX = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".psv", ".txt"], "csv"),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
     **{f".{name}": name for name in ("parquet", "orc", "avro", "xml")},
 }
 _BY_START = {b"PAR": "parquet", b"ORC": "orc", b"Obj\x01": "avro"}
+
+
+def format_name(given: object) -> str | None:
+    name = None if given is None else some_text("format", given).lower()
+    return name and _ALIASES.get(name, name)
 
 
 def find_format(root: Location) -> str:

@@ -21,7 +21,7 @@ from sparkfeat.types import family, stem, type_name
 KEY_TYPE = pa.large_binary()
 
 _TO_KEYS = partial(pc.get_function("cast").call, options=pc.CastOptions(KEY_TYPE))  # Half the cost of a call to cast.
-_PARSERS: dict[str, Callable[[str], Any]] = {
+PARSERS: dict[str, Callable[[str], Any]] = {
     "int": int,
     "uint": int,
     "float": float,
@@ -92,7 +92,7 @@ def key_value(key: bytes, fitted_type: str) -> Any:
         return key
     text = key.decode(errors="backslashreplace")
     try:
-        value = _PARSERS.get(stem(fitted_type), str)(text)
+        value = PARSERS.get(stem(fitted_type), str)(text)
         if isinstance(value, Decimal):
             places = int(fitted_type.rpartition(",")[2].rstrip(")"))
             return value.quantize(Decimal(1).scaleb(-places), context=Context(prec=80))

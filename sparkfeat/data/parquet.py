@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkfeat.data.partitions import inferred_type, partition_values, typed_partition
-from sparkfeat.data.source import READ_ERRORS, unreadable
+from sparkfeat.data.source import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.files import open_arrow
 from sparkfeat.listing import folders_between, list_files
@@ -60,11 +60,13 @@ class Group:
 
 
 class ParquetTable:
-    """`columns` are those that may be read."""
+    """`columns` are those that may be read, or None for all."""
 
-    def __init__(self, root: Location, columns: Collection[str]) -> None:
+    def __init__(self, root: Location, columns: Collection[str] | None) -> None:
         with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
-            found = list(pool.map(functools.partial(_inspect, root, set(columns)), list_files(root)))
+            found = list(
+                pool.map(functools.partial(_inspect, root, None if columns is None else set(columns)), list_files(root))
+            )
         self.root = root
         self.files = [file for file, groups in found if groups] or [found[0][0]]
         self.groups = [group for _, groups in found for group in groups]
@@ -100,16 +102,11 @@ class ParquetTable:
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         """As `read`, with errors that name the file. Small groups have no dictionaries, so that they can be joined."""
         group, passed = self.groups[number], 0
-        try:
+        with naming(group.file.path, types):
             for batch in self.read(number, types, chunk_bytes, dictionaries=group.rows > _FEW_ROWS):
                 passed += batch.num_rows
                 yield batch
-        except SparkfeatError as error:
-            raise SparkfeatError(f"{group.file.path}: {error}") from None
-        except READ_ERRORS as error:
-            raise unreadable(group.file.path, error, types) from None
-        if passed != group.rows:
-            raise unreadable(group.file.path, f"a row group gave {passed:,} of its {group.rows:,} rows", types)
+        require_all_rows(group.file.path, types, passed, group.rows)
 
     def read(
         self, number: int, types: Mapping[str, str], chunk_bytes: int, row_bytes: int = 1, dictionaries: bool = True
@@ -170,7 +167,7 @@ def _one_type(column: str, types: list[pa.DataType]) -> str:
     raise SparkfeatError(f"Column {column!r} has the types {listed(sorted(by_name))} in different files. Give it one.")
 
 
-def _inspect(root: Location, wanted: set[str], path: Location) -> tuple[File, list[Group]]:
+def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
     try:
         with open_arrow(path) as source:
             reader = pq.ParquetFile(source, **_OPTIONS)
@@ -178,7 +175,9 @@ def _inspect(root: Location, wanted: set[str], path: Location) -> tuple[File, li
             schema = _shared(reader.schema_arrow.remove_metadata())
     except READ_ERRORS as error:
         raise unreadable(path, error) from None
-    leaves = [(n, names[0]) for n, names in enumerate(reader.reader.column_paths) if names[0] in wanted]
+    leaves = [
+        (n, names[0]) for n, names in enumerate(reader.reader.column_paths) if wanted is None or names[0] in wanted
+    ]
     physical = {name: metadata.schema.column(leaf).physical_type for leaf, name in leaves}
     instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
     file, groups = File(path, stamp, schema, partition_values(folders_between(root, path)), instants, set()), []

@@ -1,15 +1,14 @@
 """Hive partitions: columns whose values are in folder names, such as `month=01/`."""
 
-import datetime
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from decimal import Decimal
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.keys import PARSERS
 from sparkfeat.types import stem
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -20,15 +19,6 @@ _INFERRED = {
     r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?": "float64",
     r"\d{4}-\d\d-\d\d": "date",
     r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d)?": "timestamp",
-}
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "int": int,
-    "uint": int,
-    "float": float,
-    "decimal": Decimal,
-    "bool": {"true": True, "false": False}.__getitem__,
-    "date": datetime.date.fromisoformat,
-    "timestamp_ntz": datetime.datetime.fromisoformat,
 }
 
 
@@ -68,7 +58,7 @@ def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
     if text is None:
         return None
     try:
-        value = _PARSERS.get(stem(fitted_type), str)(text)
+        value = PARSERS.get(stem(fitted_type), str)(text)
         pa.scalar(value)
     except (ValueError, KeyError, ArithmeticError):
         return text

@@ -1,5 +1,6 @@
 """What the loader needs from stored rows, whatever their format."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 
@@ -37,7 +38,8 @@ class Source(ABC):
     def read_encoded(self, group: int, start: int, chunk_bytes: int) -> Generator[tuple[int, Rows], None, None]:
         """The group's rows from `start` on, each part with its length. Any error names the file."""
         passed = 0
-        try:
+        file, columns = self.file(group), [*self.fitted.input_columns, *self.kept]
+        with naming(file, columns):
             for stored in self.read(group, chunk_bytes):
                 skipped = max(0, start - passed)
                 passed += stored.num_rows
@@ -45,14 +47,7 @@ class Source(ABC):
                     encoded = stored.num_rows - skipped, self.encode(stored.slice(skipped))
                     del stored  # The caller may not come back for a whole window.
                     yield encoded
-        except SparkfeatError as error:
-            where = "" if str(error).startswith(str(self.file(group))) else f"{self.file(group)}: "
-            raise SparkfeatError(f"{where}{error}") from None
-        except READ_ERRORS as error:
-            raise unreadable(self.file(group), error, [*self.fitted.input_columns, *self.kept]) from None
-        if passed != self.extents[group].rows:
-            cause = f"a row group gave {passed:,} of its {self.extents[group].rows:,} rows"
-            raise unreadable(self.file(group), cause, [*self.fitted.input_columns, *self.kept])
+        require_all_rows(file, columns, passed, self.extents[group].rows)
 
 
 class RawSource(Source):
@@ -65,6 +60,22 @@ class RawSource(Source):
         for column, key in self.kept.items():
             rows[key] = hold(as_array(stored.column(column), column), column, self.kept_types[column])
         return rows
+
+
+@contextlib.contextmanager
+def naming(file: Location, columns: Iterable[str]) -> Iterator[None]:
+    """Makes every error name the file."""
+    try:
+        yield
+    except SparkfeatError as error:
+        raise SparkfeatError(str(error) if str(error).startswith(str(file)) else f"{file}: {error}") from None
+    except READ_ERRORS as error:
+        raise unreadable(file, error, columns) from None
+
+
+def require_all_rows(file: Location, columns: Iterable[str], found: int, stored: int) -> None:
+    if found != stored:
+        raise unreadable(file, f"a row group gave {found:,} of its {stored:,} rows", columns)
 
 
 def unreadable(file: Location, cause: object, columns: Iterable[str] = ()) -> SparkfeatError:

@@ -1,6 +1,6 @@
 """Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables."""
 
-import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -22,12 +22,12 @@ _arrived: dict[tuple[str, ...], Any] = {}
 class Shipment(Generic[T]):
     """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
 
-    `route` is the session or the DataFrame whose tasks will carry it. Values with one `key` must be alike.
+    `route` is the session or the DataFrame whose tasks will carry it. Without a `key`, each task unpacks it.
     """
 
     def __init__(self, value: T, route: object, key: tuple[str, ...] | None = None) -> None:
         content = cloudpickle.dumps(value)
-        self._key, self._size = key or (uuid.uuid4().hex,), len(content)
+        self._key, self._size = key, len(content)
         self._packed = pa.compress(content, "zstd", asbytes=True)
         if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
             raise SparkfeatError(
@@ -37,12 +37,19 @@ class Shipment(Generic[T]):
             )
 
     def open(self) -> T:
-        if self._key not in _arrived:
-            for key in list(_arrived)[: 1 - _KEPT]:
-                del _arrived[key]
-            _arrived[self._key] = cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
-        _arrived[self._key] = value = _arrived.pop(self._key)
-        return value
+        return kept_in_worker(self._key, self._unpack) if self._key else self._unpack()
+
+    def _unpack(self) -> T:
+        return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
+
+
+def kept_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
+    """What `load` gave for this key, if the process has used it lately."""
+    if key not in _arrived:
+        for old in list(_arrived)[: 1 - _KEPT]:
+            del _arrived[old]
+    _arrived[key] = value = _arrived.pop(key) if key in _arrived else load()
+    return value
 
 
 def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeatures]:

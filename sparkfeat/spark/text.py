@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
@@ -43,17 +43,17 @@ class TextReader:
         """Files that are laid out alike are read together."""
         with ThreadPoolExecutor(8) as pool:
             dialects = list(pool.map(lambda file: find_dialect(file, self.types, self.options), files))
-        groups: dict[Dialect, list[Location]] = {}
+        groups: dict[Dialect, dict[Location, Dialect]] = {}
         for file, dialect in zip(files, dialects, strict=True):
             if dialect:
-                groups.setdefault(dialect, []).append(file)
+                groups.setdefault(replace(dialect, above=dialect.above[-1:]), {})[file] = dialect
         if not groups:
             raise SparkfeatError(f"{self.root} is empty. Check the path.")
         partitions = self._partitions(files[0])
         in_any = {name for dialect in groups for name in dialect.names}
         for dialect, members in groups.items():
             required = [name for name in self.types if name in self.required or name in in_any]
-            require_names([name for name in required if name not in partitions], dialect.names, members[0])
+            require_names([name for name in required if name not in partitions], dialect.names, next(iter(members)))
         frames = [self._csv_group(members, dialect, partitions) for dialect, members in groups.items()]
         while len(frames) > 1:  # In pairs, which keeps the plan shallow.
             frames.append(frames.pop(0).unionByName(frames.pop(0), allowMissingColumns=True))
@@ -65,7 +65,12 @@ class TextReader:
         if encoding != "utf-8" and not (is_array and encoding in _CHARSETS):
             raise SparkfeatError(f"{files[0]} is in {encoding}, but JSON Lines must be in UTF-8. Save it as that.")
         paths = list(map(spark_pattern, files))
-        if not is_array:
+        if is_array:  # Spark would read the first value of each file, and say nothing of the others.
+            starts = self._lines(paths).where(F.col("value").rlike(r"^\uFEFF?[\[{]"))
+            arrays = starts.groupBy("file").agg(F.count_if(~F.col("value").startswith("{")).alias("n"))
+            if encoding == "utf-8" and (odd := arrays.where("n != 1").head()):
+                raise SparkfeatError(f"{odd.file} must hold one JSON array, or else every file one object a line.")
+        else:
             collect_reports(self._lines(paths).where(F.col("value").rlike(r"\}\s*,?\s*\{")), _refuse_run_on_lines)
         settings: dict[str, str | bool] = {"multiLine": is_array, "columnNameOfCorruptRecord": _MALFORMED}
         partitions = self._partitions(files[0])
@@ -82,7 +87,11 @@ class TextReader:
         rows = _numbered(df, [quoted(one.name) for one in fields], quoted(_MALFORMED))
         return self._typed(rows, cells, self._examine(rows, cells))
 
-    def _csv_group(self, files: list[Location], dialect: Dialect, partitions: list[str]) -> DataFrame:
+    def _csv_group(self, files: dict[Location, Dialect], dialect: Dialect, partitions: list[str]) -> DataFrame:
+        """The files' titles may differ."""
+        below_first = [line for one in files.values() for line in one.above[1:] if line]
+        if below_first:
+            dialect = replace(dialect, above=((), *dict.fromkeys(below_first)))
         options, paths = self.options, list(map(spark_pattern, files))
         charset, translation = _charset(dialect.encoding)
         # Only a file with no quoted line break can be split among tasks.
@@ -108,7 +117,7 @@ class TextReader:
         named, extra = len(dialect.names), [name for name in partitions if name not in dialect.names]
         rows = _numbered(df, [*texts[:named], *map(quoted, extra), *texts[named:]], raw)
         names = (*dialect.names, *extra)
-        cells = Cells(names, self._to_convert(names), options, dialect, len(files))
+        cells = Cells(names, self._to_convert(names), options, dialect, len(below_first))
         evidence = self._examine(rows, cells)
         if ("open",) in evidence.counts:
             self._refuse_open_quote(paths, dialect)

@@ -14,7 +14,7 @@ from sparkfeat.statistics.model import CountKeys
 MAX_KEYS = 10_000_000
 MAX_KEY_BYTES = 256 << 20
 
-_NUMBER = re.compile(rb"-?\d+(\.\d+)?")
+_NUMBER = re.compile(rb"[+-]?\d+(\.\d+)?")
 
 
 class Shortlist:

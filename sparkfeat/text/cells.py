@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.text.dialect import Dialect
-from sparkfeat.text.heads import wrong_encoding
 from sparkfeat.text.options import TextOptions
 from sparkfeat.text.readings import Reading, present, readings
 
@@ -59,7 +58,7 @@ class Cells:
     types: Mapping[str, str]  # "number" or "time", for the columns of text that must become one.
     options: TextOptions
     dialect: Dialect | None = None  # JSON has none.
-    files: int = 0
+    lines_above: int = 0  # Of the titles and headers in all the files, those that Spark does not drop itself.
 
     def examine(self, batches: Iterable[pa.RecordBatch]) -> Evidence:
         evidence = Evidence()
@@ -80,7 +79,10 @@ class Cells:
         """For each typed column, the reading that fits more of its values, or else that the other columns showed."""
         if ("garbled",) in evidence.counts and self.dialect:
             file, text = evidence.examples["garbled",]
-            raise wrong_encoding(file, self.dialect.encoding, text)
+            raise SparkfeatError(
+                f"{file} is not in the encoding {self.dialect.encoding}, or it holds the mark for a lost character: "
+                f"{text!r}. Set encoding={self.dialect.encoding!r} to accept that, or name another, such as 'cp1252'."
+            )
         best = {}
         for name, type_ in self.types.items():
             unread = {option: evidence.counts["unread", name, option] for option in readings(type_, self.options)}
@@ -119,8 +121,7 @@ class Cells:
 
     def repeated_headers(self, evidence: Evidence) -> int:
         """Spark drops the first line of each file. The rest of a title and the header are known by their content."""
-        expected = sum(map(bool, self.dialect.above[1:])) * self.files if self.dialect else 0
-        return max(evidence.counts["above",] - expected, 0)
+        return max(evidence.counts["above",] - self.lines_above, 0)
 
     def convert(self, batch: pa.RecordBatch, chosen: Mapping[str, str], evidence: Evidence) -> pa.RecordBatch:
         """The good rows, typed. `evidence` learns of the others."""
@@ -156,8 +157,8 @@ class Cells:
             malformed |= spilled
             for one in own if self.options.encoding is None else ():
                 evidence.note(("garbled",), _true(pc.match_substring(one, "\ufffd")), files, one)
-            if dialect.width == len(dialect.names):
-                evidence.note(("open",), _true(pc.match_substring_regex(own[-1], r"[\r\n]")), files, own[-1])
+            for one in own if malformed.any() else own[len(dialect.names) - 1 :]:
+                evidence.note(("open",), _true(pc.match_substring_regex(one, r"[\r\n]")), files, one)
         evidence.note(("malformed",), malformed & ~left_out, files, raw)
         if (dropped := malformed | left_out).any():
             *cells, files = (one.filter(pa.array(~dropped)) for one in [*cells, files])

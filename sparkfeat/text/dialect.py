@@ -56,6 +56,9 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
     widths = Counter(len(row) for row in body if len(stripped(row)) <= used <= len(row))
     # One long row that ends in an empty cell may be a shifted row. So the trailing separator must be the rule.
     width = widths.most_common(1)[0][0] if widths else used
+    for row in above[:-1]:
+        if len(stripped(row)) == used > 1 and any(re.fullmatch(r"-?[\d.,]+", cell) for cell in row):
+            raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
     line_end = "\r" if re.match(r"[^\r\n]*\r(?!\n)", text) else "\n"
     named = match_names(names[:used], wanted, path)
     return Dialect(encoding, best.sep, best.escape, line_end, named, width, tuple(map(stripped, above)))

@@ -39,11 +39,7 @@ def read_head(path: Location, encoding: str | None) -> tuple[str, str, bool]:
         return codecs.getincrementaldecoder(name)().decode(head, is_whole).removeprefix("\ufeff"), name, is_whole
     except UnicodeError as error:
         start = getattr(error, "start", 0)
-        raise wrong_encoding(path, name, head[max(start - 15, 0) : start + 15]) from None
-
-
-def wrong_encoding(path: object, name: str, example: object) -> SparkfeatError:
-    return SparkfeatError(
-        f"{path} is not in the encoding {name}: it has {example!r}. "
-        "Set encoding=, such as 'cp1252' for a file from Windows in a Western language."
-    )
+        raise SparkfeatError(
+            f"{path} is not in the encoding {name}: it has {head[max(start - 15, 0) : start + 15]!r}. "
+            "Set encoding=, such as 'cp1252' for a file from Windows in a Western language."
+        ) from None

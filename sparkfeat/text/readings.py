@@ -27,8 +27,7 @@ _DATES = [
     re.compile(date + _CLOCK, re.ASCII)
     for date in (
         r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
-        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
-        r"(?P<first>\d\d?)([-/])(?P<other>\d\d?)\2(?P<year>\d{4})",
+        r"(?P<first>\d\d?)([-/.])(?P<other>\d\d?)\2(?P<year>\d{4})",
         r"(?:[a-z]+, )?(?P<day>\d\d?)[- ](?P<month>[a-z]+)\.?,?[- ](?P<year>\d{4})",
         r"(?:[a-z]+, )?(?P<month>[a-z]+)\.? (?P<day>\d\d?),? (?P<year>\d{4})",
     )
@@ -42,7 +41,7 @@ def readings(type_: str, options: TextOptions) -> dict[str, Reading]:
     if options.date_format:
         return {"date_format": partial(_each_distinct, partial(_formatted, options.date_format))}
     orders = (True, False) if options.day_first is None else (options.day_first,)
-    return {f"day_first={order}": partial(_times, order) for order in orders}
+    return {f"day_first={order}": partial(_times, order, options.day_first is None) for order in orders}
 
 
 def present(texts: pa.Array) -> pa.Array:
@@ -64,13 +63,13 @@ def _numbers(mark: str, texts: pa.Array) -> pa.Array:
     return pc.replace_substring(pc.replace_substring_regex(texts, rf"[{groups}]|^\+", ""), ",", ".").cast(pa.float64())
 
 
-def _times(day_first: bool, texts: pa.Array) -> pa.Array:
+def _times(day_first: bool, is_guess: bool, texts: pa.Array) -> pa.Array:
     """As ISO 8601 text, which leaves the question of zones to the feature."""
     for type_ in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             texts.cast(type_)
             return texts
-    return _each_distinct(partial(_spelled, day_first), texts)
+    return _each_distinct(partial(_spelled, day_first, is_guess), texts)
 
 
 def _each_distinct(parse: Callable[[str], str], texts: pa.Array) -> pa.Array:
@@ -89,7 +88,7 @@ def _formatted(pattern: str, text: str) -> str:
     return moment.isoformat() if re.search("%[HIXc]", pattern) else moment.date().isoformat()
 
 
-def _spelled(day_first: bool, text: str) -> str:
+def _spelled(day_first: bool, is_guess: bool, text: str) -> str:
     with contextlib.suppress(ValueError):
         if not text.isdigit() or len(text) == len("20240131"):  # Python would read most counts of seconds as dates.
             datetime.datetime.fromisoformat(text)
@@ -98,6 +97,7 @@ def _spelled(day_first: bool, text: str) -> str:
     if parts is None:
         raise ValueError(text)
     if "first" in parts.groupdict():
+        day_first |= is_guess and parts[2] == "."  # Where dates have points, the day comes first.
         day, month = parts.group("first", "other")[:: 1 if day_first else -1]
     else:
         day, month = parts.group("day", "month")

@@ -97,6 +97,7 @@ class Config:
     train: Training
     spark: dict[str, str]
     new_data: Table | None  # Rows to score and to compare.
+    input: dict[str, Any]  # The options that all tables share.
     warm_start: Location | None  # The output of an earlier run.
 
     @property
@@ -156,6 +157,7 @@ def load_config(path: PathLike) -> Config:
             train=Training(**{key: checks[key](f"train.{key}", value) for key, value in train.items()}),
             spark=_spark_settings(top.get("spark", {})),
             new_data=tables.get("new"),
+            input=_without_place(top.get("input", {})),
             warm_start=_path("warm_start", top["warm_start"]) if "warm_start" in top else None,
         )
         if config.warm_start and config.warm_start.resolve() == config.output.resolve():
@@ -195,13 +197,21 @@ def _path(key: str, value: Any) -> Location:
 def _table(key: str, value: Any, shared: Any) -> Table:
     if not isinstance(shared, Mapping):
         raise SparkfeatError(f"input must be a mapping of options, such as `sep: ';'`, but is {shared!r}.")
-    options = {**shared, **(value if isinstance(value, Mapping) else {"path": value})}
+    own = dict(value) if isinstance(value, Mapping) else {"path": value}
+    options = {**(_without_place(shared) if own.keys() & {"path", "table"} else shared), **own}
     if "table" in options:
+        if "path" in options:
+            raise SparkfeatError(f"{key} has both a path and a table. Give one.")
         options["path"], options["format"] = options.pop("table"), "table"
     name = some_text(f"{key}.path" if isinstance(value, Mapping) else key, options.pop("path", None))
-    if options.get("format") not in ("table", "jdbc"):
+    table = Table(name, {str(option): one for option, one in options.items() if one is not None})
+    if table.is_path:
         _path(key, name)
-    return Table(name, {str(option): one for option, one in options.items() if one is not None})
+    return table
+
+
+def _without_place(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in ("path", "table")}
 
 
 def _features(specs: Any) -> list[Feature]:

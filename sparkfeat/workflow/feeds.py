@@ -85,7 +85,7 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     dataset = Dataset(prepared, None, ())
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
-    elif (table.has_files or table.options.get("format")) and dataset.origin != table.digest(fitted):
+    elif not table.is_origin(dataset.origin, fitted):
         changed = f"{table} or its options have"
     else:
         return prepared

@@ -22,12 +22,10 @@ from sparkfeat.spark.adding import nested, require_new_columns, with_column
 from sparkfeat.spark.params import getter, param, setter
 from sparkfeat.spark.persistence import Stored
 from sparkfeat.spark.schema import column_types
+from sparkfeat.spark.shipping import kept_in_worker
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
 from sparkfeat.types import arrow_type, stem
-
-_KEPT = 2  # Models in one Python worker.
-_loaded: dict[tuple[str, str], Predictor] = {}
 
 
 def _as_text(folder: PathLike) -> str:
@@ -107,10 +105,7 @@ class _Model:
         return predictor
 
     def score(self, columns: Sequence[pa.Array]) -> pa.StructArray:
-        key = (self.digest, hashlib.sha256(self.network).hexdigest())
-        predictor = _loaded[key] = _loaded.pop(key) if key in _loaded else self.load()
-        for old in list(_loaded)[:-_KEPT]:
-            del _loaded[old]
+        predictor = kept_in_worker((self.digest, hashlib.sha256(self.network).hexdigest()), self.load)
         rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
         if not self.with_probabilities:
             return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), _prediction_type(predictor))], ["r0"])

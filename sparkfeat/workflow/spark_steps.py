@@ -3,7 +3,6 @@
 import logging
 import time
 import uuid
-from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -11,6 +10,7 @@ from sparkfeat.describe import headline
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.files import move_folder, remove, write_whole
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.listing import list_files
 from sparkfeat.paths import Location, overlap, spark_pattern, spark_url
@@ -37,7 +37,7 @@ def fit(config: Config) -> None:
                 config.features, *_engine(spark, table, config.features, input_columns(config.features))
             )
         else:
-            fitted = update_features(earlier, *_engine(spark, table, config.features, columns_to_update(earlier)))
+            fitted = update_features(earlier, *_engine(spark, table, earlier, columns_to_update(earlier)))
     fitted.save(config.features_folder)
     logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
 
@@ -50,8 +50,8 @@ def prepare(config: Config) -> None:
             if table.plain_format:
                 write_dataset(fitted, table.path, config.prepared(split), overwrite=True)
             else:
-                origin = table.digest(fitted)
-                write_encoded(fitted, _read(spark, table, config.features), config.prepared(split), (), True, origin)
+                origin = table.origin(fitted)
+                write_encoded(fitted, _read(spark, table, fitted), config.prepared(split), (), True, origin)
 
 
 def predict(config: Config, data: str | None, output: Location | None) -> None:
@@ -61,7 +61,7 @@ def predict(config: Config, data: str | None, output: Location | None) -> None:
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
     for other in [table, *config.data.values()]:
-        if other.options.get("format") not in ("table", "jdbc") and overlap(other.path, target):
+        if other.is_path and overlap(other.path, target):
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
@@ -70,7 +70,7 @@ def predict(config: Config, data: str | None, output: Location | None) -> None:
     logger.info("Scoring %s", table)
     with spark_session(config.spark) as spark:
         scorer = Scorer(config.output, probabilityCol="probability" if is_multiclass else None)
-        scored = scorer.transform(_read(spark, table, fitted.features))
+        scored = scorer.transform(_read(spark, table, fitted))
         rows = _write_parquet(spark, scored, target)
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
@@ -80,7 +80,7 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
     table, model = _newest(config, data), FeatureEncoderModel.from_fitted(config.load_fitted())
     logger.info("Comparing %s with the fitted data", table)
     with spark_session(config.spark) as spark:
-        found = model.compare(_read(spark, table, config.features), threshold=threshold)
+        found = model.compare(_read(spark, table, model.fitted), threshold=threshold)
     write_whole(config.output / "report.json", found.to_json().encode() + b"\n")
     write_whole(config.output / "report.html", found.to_html().encode())
     logger.info("Drifted: %s. Wrote %s", listed(found.drifted) or "none", config.output / "report.html")
@@ -88,16 +88,18 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
 
 
 def _newest(config: Config, data: str | None) -> Table:
-    table = config.new_data or list(config.data.values())[-1]
-    return table if data is None else replace(table, name=data)
+    """A split's own options, such as the filter that makes it, never apply to other data."""
+    if data is not None:
+        return Table(data, config.input)
+    return config.new_data or list(config.data.values())[-1]
 
 
-def _read(spark: SparkSession, table: Table, features: list[Feature]) -> DataFrame:
+def _read(spark: SparkSession, table: Table, features: list[Feature] | FittedFeatures) -> DataFrame:
     return read_input(spark, table.name, features, **table.options)
 
 
 def _engine(
-    spark: SparkSession, table: Table, features: list[Feature], columns: list[str]
+    spark: SparkSession, table: Table, features: list[Feature] | FittedFeatures, columns: list[str]
 ) -> tuple[dict[str, str], Engine]:
     if table.plain_format != "parquet":
         return engine_for(_read(spark, table, features), columns)

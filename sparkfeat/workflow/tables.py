@@ -3,16 +3,15 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sparkfeat.data.opening import open_source
 from sparkfeat.files import changed_at, size_of
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.formats import find_format
+from sparkfeat.formats import WITHOUT_FILES, find_format, format_name
 from sparkfeat.listing import TableFormatError, expand, match_files
 from sparkfeat.paths import Location, locate
-
-_LISTED = (None, "csv", "tsv", "json", "jsonl", "tfrecord")  # For a named format of Spark's, Python may lack the keys.
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,15 @@ class Table:
         return locate(self.name)
 
     @property
+    def is_path(self) -> bool:
+        return format_name(self.options.get("format")) not in WITHOUT_FILES
+
+    @property
     def has_files(self) -> bool:
-        return self.options.get("format") in _LISTED and (self.path.exists() or bool(expand(self.path)))
+        """Whether Python finds any. For a store that Spark alone reads, it may lack the keys, and does not look."""
+        is_ours = format_name(self.options.get("format")) in (None, "csv", "json", "tfrecord")
+        may_look = self.is_path and (is_ours or isinstance(self.path, Path))
+        return may_look and (self.path.exists() or bool(expand(self.path)))
 
     @property
     def plain_format(self) -> str | None:
@@ -42,13 +48,26 @@ class Table:
             return None
         return found if found == "tfrecord" or (found == "parquet" and self.path.exists()) else None
 
-    def digest(self, fitted: FittedFeatures) -> str:
-        """It changes with the options, and with the files if they are the table."""
+    def origin(self, fitted: FittedFeatures) -> str:
+        """For a prepared dataset: a digest of the options if there are any, and then one of the files."""
         if self.plain_format:
             return open_source(self.path, fitted, ()).digest
         try:
             files = match_files(self.path) if self.has_files else []
         except TableFormatError:
-            files = []
-        stamps = [(file.name, size_of(file), changed_at(file)) for file in files] or self.name
-        return hashlib.sha256(json.dumps([self.options, stamps], sort_keys=True).encode()).hexdigest()
+            files = sorted(self.path.iterdir())  # A commit changes the folder of the table's log.
+        return self._options_digest + _digest([(file.name, size_of(file), changed_at(file)) for file in files])
+
+    def is_origin(self, origin: str | None, fitted: FittedFeatures) -> bool:
+        """The raw files need not be on the machine that trains."""
+        if self.has_files:
+            return origin == self.origin(fitted)
+        return (origin or "").startswith(self._options_digest)
+
+    @property
+    def _options_digest(self) -> str:
+        return _digest([self.options, None if self.is_path else self.name]) if self.options else ""
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -58,3 +58,8 @@ def test_an_unseen_class_is_refused():
 def test_logits_are_not_decoded():
     with pytest.raises(sf.SparkfeatError, match="got 3.5.*sigmoid"):
         fit_label([0, 1], "binary").decode_label([3.5])
+
+
+def test_classes_with_a_plus_sign_sort_as_numbers():
+    data = {"l": ["+1", "-1"]}
+    assert fit([sf.Label("l", task="binary")], data).encode(data)["y"].tolist() == [1, 0]

@@ -6,7 +6,7 @@ import pytest
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, read_input, text, write_tfrecord
-from tests.helpers import write_parquet
+from tests.helpers import fit, write_parquet
 
 FEATURES = [
     sf.Categorical("code"),
@@ -97,6 +97,7 @@ def test_a_file_that_is_large_enough_to_split(spark, way, has_line_break, tmp_pa
         (SAVED["trailing separator"] + "9,1,,1,a,b\n", "does not have the 5 values.*'9,1,,1,a,b'"),
         (CLEAN + "9,$5,,1,a\n", r"csv: column 'price' holds '\$5', which is no number.*null_values"),
         (CLEAN + "9,1,31/31/2024,1,a\n", "column 'day' holds '31/31/2024', which is no time.*date_format"),
+        ("9,1,,1,a\n" + CLEAN, "values above its header"),
         (CLEAN + CLEAN, "repeats its header"),
         (CLEAN + '9,1,,1,"open\n8,1,,1,a\n', "a quote that never closes"),
         (CLEAN + '9,1,,1,"a"b"\n', "stray quote"),
@@ -122,6 +123,33 @@ def test_bad_rows_can_be_skipped_and_are_counted(spark, tmp_path):
     with pytest.warns(sf.SparkfeatWarning, match="Skipped 4 bad rows"):
         df = read_input(spark, path, FEATURES, bad_rows="skip")
     assert (df.count(), rows(df, "code"), rows(df)) == (3, [("007",), ("7",), ("NA",)], ROWS)
+
+
+def test_a_quote_that_never_closes_is_not_skipped_as_one_row(spark, tmp_path):
+    with pytest.raises(sf.SparkfeatError, match="never closes"):
+        read_input(spark, save(tmp_path, CLEAN + '"9,1,,1,a\n8,1,,1,a\n'), FEATURES, bad_rows="skip")
+
+
+def test_files_with_other_titles_settle_each_other_s_dates(spark, tmp_path):
+    for day in ("01", "31"):
+        save(tmp_path, f"Sales\nOn day {day}\n{HEADER}{day},1,{day}/03/2024,1,a\n", f"{day}.csv")
+    assert rows(read_input(spark, tmp_path, FEATURES), "day") == [("2024-03-01",), ("2024-03-31",)]
+
+
+def test_text_is_spelled_as_the_numbers_and_booleans_of_a_fit(spark, tmp_path):
+    fitted = fit([sf.Categorical("n"), sf.Categorical("b")], {"n": [0, -5], "b": [True, False]})
+    df = read_input(spark, save(tmp_path, "n,b\n0.0,True\n-05,FALSE\n1.5,\n"), fitted)
+    assert rows(df) == [("-5", "false"), ("0", "true"), ("1.5", None)]
+
+
+def test_no_file_in_the_folder_is_lost(spark, tmp_path):
+    for name in ("a.parquet", "2024/b.parquet"):
+        write_parquet(tmp_path / name, {"code": [name]})
+    assert read_input(spark, tmp_path, FEATURES[:1]).count() == 2
+    write_parquet(tmp_path / "shop=1" / "c.parquet", {"code": ["c"]})
+    for path, message in [(tmp_path, "not partitioned alike"), (save(tmp_path, CLEAN, "_t.csv"), "passes over")]:
+        with pytest.raises(sf.SparkfeatError, match=message):
+            read_input(spark, path, FEATURES[:1])
 
 
 def test_options_settle_what_is_ambiguous(spark, tmp_path):
@@ -151,6 +179,8 @@ def test_the_sql_step_sees_typed_columns_and_can_make_the_features(spark, tmp_pa
     features = [sf.Categorical("code"), sf.Label("late", task="binary")]
     df = read_input(spark, path, features, sql=sql, types={"late by": "number"})
     assert rows(df) == [("007", True), ("8", False)]
+    with pytest.warns(sf.SparkfeatWarning, match="'late by', which is read as text"):
+        read_input(spark, path, features, sql=sql)
 
 
 def test_json_lines_and_a_json_array(spark, tmp_path):
@@ -169,6 +199,7 @@ def test_json_lines_and_a_json_array(spark, tmp_path):
         (f"{line}\n{line[:-3]}", "does not parse as JSON"),
         (line * 2, "several objects"),
         ("", "no JSON"),
+        (f"[{line}]\n" * 2, "one JSON array"),
     ]:
         with pytest.raises(sf.SparkfeatError, match=f"t.json.*{message}"):
             read_input(spark, save(tmp_path, content, "t.json"), FEATURES)

@@ -12,6 +12,7 @@ import sparkfeat as sf
 from sparkfeat.paths import spark_pattern
 from sparkfeat.torch import Predictor
 from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.config import load_config
 from tests.helpers import ROOT, fit, write_parquet
 from tests.tfrecord.records import example, write_records
 
@@ -133,6 +134,8 @@ def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, 
     assert "run `sparkfeat prepare" in capsys.readouterr().err
     assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == (job.data["n"] < 1).sum()
     assert set(pq.read_table(job.output / "predictions")["c"].to_pylist()) == {f"00{n}" for n in range(6)}
+    assert main(["predict", job.write(), "--data", str(table)]) == 0
+    assert len(pq.read_table(job.output / "predictions")) == 203
     table.write_text(table.read_text() + "\n001;0,5;1")
     assert main(["train", job.write()]) == 1
     assert "out of date" in capsys.readouterr().err
@@ -140,7 +143,11 @@ def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, 
 
 def test_the_jobs_take_a_catalog_table(spark, job):
     spark.read.parquet(spark_pattern(Path(job.document["data"]["train"]))).write.saveAsTable("cli_sales")
-    job.document["data"] = {"train": {"table": "default.cli_sales"}}
+    job.document |= {
+        "input": {"table": "default.cli_sales"},
+        "data": {"train": {}, "new": job.document["data"]["test"]},
+    }
+    assert load_config(job.write()).new_data.plain_format == "parquet"
     assert [main([step, job.write()]) for step in ("fit", "prepare", "train", "report")] == [0, 0, 0, 0]
     assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == 203
 

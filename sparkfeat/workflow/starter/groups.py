@@ -1,24 +1,19 @@
 """A table's rows in groups that can each be read alone, whatever their format."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sparkfeat.columns import as_array
-from sparkfeat.data.partitions import are_plain_integers, partition_values
-from sparkfeat.data.source import READ_ERRORS, unreadable
-from sparkfeat.files import open_arrow
-from sparkfeat.listing import folders_between, list_files
+from sparkfeat.data.parquet import ParquetTable
+from sparkfeat.data.partitions import are_plain_integers
 from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import Block, File
 from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import read_block
 
-_BATCH_ROWS = 100_000
 _BATCH_BYTES = 128 << 20
 
 Batches = Iterator[dict[str, pa.Array]]
@@ -34,27 +29,15 @@ class Group:
 
 
 def parquet_groups(root: Location) -> Iterator[Group]:
-    folders = {path: partition_values(folders_between(root, path)) for path in list_files(root)}
-    texts = {name for values in folders.values() for name, text in values.items() if not are_plain_integers([text])}
+    table = ParquetTable(root, None)
+    texts = {name for file in table.files for name, text in file.partitions.items() if not are_plain_integers([text])}
 
-    def read(path: Location, index: int, rows: int, columns: list[str]) -> Batches:
-        partitions = {name: text for name, text in folders[path].items() if name in columns}
-        with _opened(path) as file:
-            for batch in file.iter_batches(rows, [index], [name for name in columns if name not in partitions]):
-                found = _arrays(batch)
-                for name, text in partitions.items():
-                    type_ = pa.string() if name in texts else pa.int64()
-                    found[name] = pa.repeat(pa.scalar(text, pa.string()).cast(type_), batch.num_rows)
-                yield found
+    def read(number: int, columns: list[str]) -> Batches:
+        types = {name: "string" if name in texts else "int64" for name in columns}
+        return map(_arrays, table.scan(number, types, _BATCH_BYTES))
 
-    for path, partitions in folders.items():
-        with _opened(path) as file:
-            columns = [*file.schema_arrow.names, *partitions]
-            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        for index, group in enumerate(groups):
-            if group.num_rows:
-                rows = max(1, min(_BATCH_ROWS, group.num_rows * _BATCH_BYTES // (1 + group.total_byte_size)))
-                yield Group(path, group.num_rows, group.total_byte_size, columns, partial(read, path, index, rows))
+    for number, group in enumerate(table.groups):
+        yield Group(group.file.path, group.rows, sum(group.sizes.values()), group.file.columns, partial(read, number))
 
 
 def tfrecord_groups(root: Location) -> Iterator[Group]:
@@ -71,12 +54,3 @@ def tfrecord_groups(root: Location) -> Iterator[Group]:
 
 def _arrays(batch: pa.RecordBatch) -> dict[str, pa.Array]:
     return {name: as_array(one, name) for name, one in zip(batch.schema.names, batch.columns, strict=True)}
-
-
-@contextlib.contextmanager
-def _opened(path: Location) -> Iterator[pq.ParquetFile]:
-    try:
-        with open_arrow(path) as source:
-            yield pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=1 << 16, pre_buffer=False)
-    except READ_ERRORS as error:
-        raise unreadable(path, error) from None
