@@ -91,9 +91,15 @@ class Vocabulary:
         heads = np.full(2 << len(self).bit_length(), ABSENT, np.int32)
         links = np.full(len(self), ABSENT, np.int32)
         # Sorting bucket and place as one number puts each chain in order, commonest key first.
-        pairs = np.sort((hashes.astype(np.int64) & (len(heads) - 1)) << 32 | np.arange(len(self)))
-        buckets, places = pairs >> 32, pairs & 0xFFFFFFFF
-        first = np.diff(buckets, prepend=-1) != 0
+        pairs = (hashes & np.uint32(len(heads) - 1)).astype(np.int64)
+        pairs <<= 32
+        pairs |= np.arange(len(self), dtype=np.int32)
+        pairs.sort()
+        places = pairs.astype(np.int32)
+        pairs >>= 32
+        buckets = pairs.astype(np.int32)
+        del pairs
+        first = np.diff(buckets, prepend=np.int32(-1)) != 0
         heads[buckets[first]] = places[first]
         links[places[:-1][~first[1:]]] = places[~first]
         return hashes, heads, links

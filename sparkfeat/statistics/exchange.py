@@ -79,6 +79,7 @@ def _added(survey: Survey, tables: list[pa.Table]) -> pa.Table:
 def _packed(parts: Batches, compression: str | None) -> Iterator[pa.RecordBatch]:
     for table in rechunk(parts, _PACKET_BYTES):
         yield _packets([_pack(table.combine_chunks(), compression)], np.zeros(1))
+    pa.default_memory_pool().release_unused()  # The worker lives on, and its next task may need NumPy's memory instead.
 
 
 def _pack(table: pa.Table, compression: str | None = None) -> bytes:
