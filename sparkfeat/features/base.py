@@ -31,13 +31,8 @@ class Feature(ABC):
     fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
 
     def __init_subclass__(cls) -> None:
-        if "kind" not in vars(cls):
-            return
-        other = _KINDS.get(cls.kind, cls)
-        # The same class may come again: from a notebook cell run twice, or by value to a Spark worker.
-        if other.__name__ != cls.__name__:
-            raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
-        _KINDS[cls.kind] = cls
+        if "kind" in vars(cls):
+            register(cls)
 
     def __post_init__(self) -> None:
         for column in self.columns:
@@ -124,6 +119,22 @@ class Fit:
     def vocabulary(self) -> Vocabulary:
         assert self.statistics.vocabulary is not None, "Only a feature that asks for CountKeys has one."
         return self.statistics.vocabulary
+
+
+def register(cls: type[Feature]) -> None:
+    other = _KINDS.get(cls.kind, cls)
+    # The same class may come again: from a notebook cell run twice, or with a task to a Spark worker.
+    if other.__name__ != cls.__name__:
+        raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
+    _KINDS[cls.kind] = cls
+
+
+def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:
+    """Those that a process must `register` before it can load these features."""
+    found = set()
+    for feature in features:
+        found |= {type(feature), *classes_of(one for one in vars(feature).values() if isinstance(one, Feature))}
+    return found
 
 
 def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparkfeat.errors import SparkfeatError, some_text
+from sparkfeat.features.base import Feature, classes_of, register
 from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.remote import RemotePath
 from sparkfeat.runs import model_digest
@@ -75,6 +76,7 @@ class Scorer(Transformer, Stored):
         names = [self.getOutputCol(), *([self.getProbabilityCol()] if self.isSet("probabilityCol") else [])]
         model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
         predictor = model.load()  # Here too, so that a damaged folder is refused before any job.
+        model = replace(model, kinds=tuple(classes_of(predictor.fitted.features)))
         inputs = predictor.fitted.without_label
         inputs.check(column_types(dataset, inputs.input_columns))
         require_new_columns(dataset, names)
@@ -97,8 +99,11 @@ class _Model:
     digest: str
     network: bytes  # It only travels with the task, as all of a task's code does.
     with_probabilities: bool
+    kinds: tuple[type[Feature], ...] = ()  # The folder only names them, and a new worker knows none but ours.
 
     def load(self) -> Predictor:
+        for kind in self.kinds:
+            register(kind)
         predictor = Predictor.load(self.folder, cloudpickle.loads(self.network))
         if model_digest(self.folder) != self.digest:
             raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")

@@ -1,5 +1,6 @@
 import datetime
 import os
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
@@ -61,6 +62,18 @@ def test_your_own_network_loads_once_in_each_worker(spark, tmp_path):
     assert sorted(row.v[0] for row in rows) == list(range(12))
     loads = [pid for pid in (tmp_path / "loads").read_text().split() if pid != str(os.getpid())]
     assert 0 < len(loads) == len(set(loads)) < 12
+
+
+def test_a_kind_that_only_the_driver_knows_reaches_the_workers(spark, tmp_path):
+    @dataclass(frozen=True)
+    class Tag(sf.Categorical):
+        kind = "tag"
+
+    data = {"tags": [["a"], ["b", "a"]], "l": [0, 1]}
+    fitted = fit([sf.Sequence(Tag("tags")), sf.Label("l", task="binary")], data)
+    save_run(tmp_path, TabularMLP(fitted), fitted)
+    scored = Scorer(tmp_path).transform(spark.createDataFrame(zip(data["tags"]), "tags array<string>")).collect()
+    assert [row.prediction for row in scored] == pytest.approx(Predictor.load(tmp_path).predict(data))
 
 
 def test_a_saved_pipeline_scores(df, tmp_path):
