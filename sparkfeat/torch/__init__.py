@@ -7,7 +7,8 @@ require_extra("torch", "torch", "safetensors")
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.loader import Loader
 from sparkfeat.torch.mlp import TabularMLP
+from sparkfeat.torch.optimiser import SparseAdam
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import load_run, save_run
 
-__all__ = ["FeatureEmbedding", "Loader", "Predictor", "TabularMLP", "load_run", "save_run"]
+__all__ = ["FeatureEmbedding", "Loader", "Predictor", "SparseAdam", "TabularMLP", "load_run", "save_run"]

@@ -30,7 +30,7 @@ class FeatureEmbedding(nn.Module):
     Args:
         dim: The width of the tables: one number, a mapping from a feature's or a vocabulary's name, or a
             function of the cardinality. By default, twice its fourth root, rounded up to a power of two.
-        sparse: Give the tables sparse gradients, for `torch.optim.SparseAdam`.
+        sparse: Give the tables sparse gradients, for `SparseAdam`.
         numeric: Embed each number too: "linear", "piecewise" or "periodic". The width is `dim` if that is one
             number, and 8 otherwise.
         pooling: "mean", "sum" or "max", or a mapping from a sequence's name. An empty sequence gives zeros.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Y
-from sparkfeat.torch import Loader, TabularMLP, load_run, save_run
+from sparkfeat.torch import Loader, SparseAdam, TabularMLP, load_run, save_run
 from sparkfeat.workflow.checkpoint import Checkpoint, Progress
 from sparkfeat.workflow.config import Config, Training
 from sparkfeat.workflow.evaluation import evaluate
@@ -193,4 +193,4 @@ def _optimisers(network: TabularMLP, options: Training) -> list[torch.optim.Opti
     tables = list(network.embedding.tables.parameters()) if options.sparse else []
     dense = [weight for weight in network.parameters() if not any(weight is table for table in tables)]
     adam = torch.optim.AdamW(dense, options.learning_rate, weight_decay=options.weight_decay)
-    return [adam, torch.optim.SparseAdam(tables, options.learning_rate)] if tables else [adam]
+    return [adam, SparseAdam(tables, options.learning_rate)] if tables else [adam]
