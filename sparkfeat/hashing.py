@@ -40,17 +40,21 @@ def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:
     _, offset_buffer, data = keys.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(keys) + 1, keys.offset * 8)
     size = int(offsets[-1] - offsets[0])
-    padded = np.zeros(size + 4, np.uint8)
+    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
+    # The words that all keys have are mixed without a choice of rows. One null would leave none, so empty keys go
+    # along on whatever bytes follow them, and are put right below.
+    is_empty = lengths == 0
+    shortest = int(lengths.min(initial=size, where=~is_empty)) & ~3
+    padded = np.zeros(size + shortest + 4, np.uint8)
     if size:
         padded[:size] = np.frombuffer(data, np.uint8, size, int(offsets[0]))
     # Element i is the little-endian word that starts at byte i.
-    words: np.ndarray = np.ndarray((size + 1,), "<u4", padded, strides=(1,))
-    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
+    words: np.ndarray = np.ndarray((len(padded) - 3,), "<u4", padded, strides=(1,))
 
     state = np.zeros(len(keys), _U)
-    shortest = int(lengths.min()) & ~3
     for at in range(0, shortest, 4):
         state = _mix(state, words[starts + at])
+    state[is_empty] = 0
     longer = np.arange(len(keys))
     for at in range(shortest, int(lengths.max()) & ~3, 4):
         longer = longer[lengths[longer] >= at + 4]

@@ -45,20 +45,13 @@ class Vocabulary:
         """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
         if len(keys) <= FEW_KEYS:
             return np.array(list(map(self._find_one, keys.to_pylist(), hashes.tolist())), np.int32)
-        own_hashes, heads, links = self._index
-        places = heads[hashes & np.uint32(len(heads) - 1)]
-        open_ = np.flatnonzero(places != ABSENT)
+        _, heads, links = self._index
+        places = heads.take(hashes & np.uint32(len(heads) - 1))
+        open_ = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
         while len(open_):
-            walking = open_
-            while len(walking := walking[own_hashes[places[walking]] != hashes[walking]]):
-                places[walking] = links[places[walking]]
-                walking = walking[places[walking] != ABSENT]
-            # Equal hashes are not yet equal keys.
-            open_ = open_[places[open_] != ABSENT]
-            same = pc.equal(self.keys.take(places[open_]), keys.take(open_)).fill_null(False)
-            open_ = open_[~same.to_numpy(zero_copy_only=False)]
-            places[open_] = links[places[open_]]
-            open_ = open_[places[open_] != ABSENT]
+            further = links.take(places.take(open_))
+            still_open = self._advance(further, keys.take(open_), hashes.take(open_))
+            places[open_], open_ = further, open_[still_open]
         return places
 
     def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
@@ -76,6 +69,16 @@ class Vocabulary:
         _, offsets, data = self.keys.buffers()
         start = np.frombuffer(offsets, np.int64, 1, 8 * self.keys.offset)[0]
         return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
+
+    def _advance(self, places: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        """Moves each place along its chain to an equal hash, or off its end. Returns where the key there differs."""
+        own_hashes, _, links = self._index
+        walking = np.flatnonzero((places != ABSENT) & (own_hashes.take(places) != hashes))
+        while len(walking):
+            places[walking] = ahead = links.take(places.take(walking))
+            walking = walking[(ahead != ABSENT) & (own_hashes.take(ahead) != hashes.take(walking))]
+        same = pc.equal(self.keys.take(np.maximum(places, 0)), keys).fill_null(False)
+        return np.flatnonzero((places != ABSENT) & ~same.to_numpy(zero_copy_only=False))
 
     def _find_one(self, key: bytes | None, hash_: int) -> int:
         own_hashes, heads, links = self._index

@@ -9,7 +9,7 @@ from sparkfeat.keys import KEY_TYPE
 from sparkfeat.vocabulary import Vocabulary
 
 
-@given(st.lists(st.binary(max_size=40), min_size=1), st.sampled_from([1, 20]))
+@given(st.lists(st.binary(max_size=40) | st.binary(min_size=9) | st.just(b""), min_size=1), st.sampled_from([1, 20]))
 def test_the_hash_is_standard_murmur3_for_few_keys_and_for_many(keys, times):
     keys = keys * times
     assert murmur3(pa.array(keys, KEY_TYPE)[1:]).tolist() == [murmurhash3_32(k, positive=True) for k in keys[1:]]
@@ -25,3 +25,8 @@ def test_keys_with_equal_hashes_are_told_apart():
     vocabulary = Vocabulary(keys[:300_000], 300_000)
     for place in np.flatnonzero(np.isin(hashes, values[counts > 1])):
         assert vocabulary.find(keys[place : place + 1], hashes[place : place + 1]) == found[place]
+
+
+def test_an_empty_vocabulary_finds_nothing():
+    keys = pa.array([b"", b"a", None] * 9, KEY_TYPE)
+    assert Vocabulary(keys[:0], 0).find(keys, murmur3(keys)).tolist() == [-1] * 27
