@@ -21,9 +21,9 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Layout, Rows
 from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.remote import RemotePath
-from sparkfeat.spark.engine import renamed
+from sparkfeat.spark.packing import packed
 from sparkfeat.spark.persistence import FittedModel
-from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly
+from sparkfeat.spark.schema import column_types, require_dataframe
 from sparkfeat.spark.shipping import ship_fitted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 
@@ -90,17 +90,17 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     fitted.check(types)
     for column in keys:
         kept.require_keepable(column, types[column])
-    shipment = ship_fitted(fitted, df)
+    shipment, (tasks, read) = ship_fitted(fitted, df), packed(df, columns)
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
-        for chunk in rechunk(renamed(batches, columns), _CHUNK_BYTES):
+        for chunk in rechunk(read(batches), _CHUNK_BYTES):
             rows = shipment.open().encode_rows(chunk)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)
                 rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
             yield rows
 
-    return select_exactly(df, columns), encode
+    return tasks, encode
 
 
 def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:

@@ -1,6 +1,6 @@
 """Runs a `Survey` on Spark: one pass over the input and three jobs, however many columns there are."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import pyarrow as pa
@@ -12,7 +12,8 @@ from sparkfeat.features.base import Feature, check_features, input_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.paths import Location
-from sparkfeat.spark.schema import column_types, select_exactly
+from sparkfeat.spark.packing import Reader, packed
+from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.shipping import Shipment
 from sparkfeat.spark.tasks import numbered_tasks, numbers_in
 from sparkfeat.statistics import exchange
@@ -20,8 +21,6 @@ from sparkfeat.statistics.survey import Engine, Survey
 
 _PACKETS = "share int, packet binary"
 _READ_BYTES = 96 << 20
-
-Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
 def fit_dataframe(df: DataFrame, features: Sequence[Feature]) -> FittedFeatures:
@@ -34,9 +33,7 @@ def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], E
     types = column_types(df, columns)
     if df.isStreaming:
         raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
-    return types, lambda survey: _run(
-        select_exactly(df, survey.columns), partial(renamed, names=survey.columns), survey
-    )
+    return types, lambda survey: _run(*packed(df, survey.columns), survey)
 
 
 def parquet_engine(
@@ -57,11 +54,6 @@ def parquet_engine(
         return _run(numbered_tasks(spark, len(table.groups), size), read, survey)
 
     return types, run
-
-
-def renamed(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """Gives back the names that `select_exactly` took off."""
-    return (pa.record_batch(batch.columns, names=names) for batch in batches)
 
 
 def _run(df: DataFrame, read: Reader, survey: Survey) -> Iterator[pa.Table]:

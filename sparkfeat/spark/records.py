@@ -16,8 +16,8 @@ from sparkfeat.files import size_of, write_whole
 from sparkfeat.folders import FolderWrite, new_part
 from sparkfeat.listing import TFRECORD_SCHEMA
 from sparkfeat.paths import Location, PathLike, locate
-from sparkfeat.spark.engine import renamed
-from sparkfeat.spark.schema import column_types, require_dataframe, select_exactly, spark_type_name
+from sparkfeat.spark.packing import packed
+from sparkfeat.spark.schema import column_types, require_dataframe, spark_type_name
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan
 from sparkfeat.tfrecord.encoding import Encoder
@@ -72,13 +72,14 @@ def write_tfrecord(
     encoder = Encoder(column_types(df, names), sequence_columns)
     suffix = _SUFFIXES[check_compression(compression)]
     folder = _RecordsWrite(locate(path), true_or_false("overwrite", overwrite))
+    tasks, read = packed(df, names)
 
     def write(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
-        catalog = write_file(new_part(folder.pending, suffix), encoder, renamed(batches, names), compression)
+        catalog = write_file(new_part(folder.pending, suffix), encoder, read(batches), compression)
         return {**catalog.to_json(), "rounded": encoder.rounded}
 
     with folder:
-        reports = collect_reports(select_exactly(df, names), lambda batches: [write(batches)]) or [write([])]
+        reports = collect_reports(tasks, lambda batches: [write(batches)]) or [write([])]
         parts = [Catalog.from_json(report, folder.pending) for report in reports]
         catalog = combine([part for part in parts if part.rows] or parts[:1])
         placed = folder.place([file.path.name for file in catalog.files])

@@ -1,6 +1,6 @@
 """Spark's columns and types, in the core's terms and back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,11 +54,9 @@ def quoted(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
-def select_exactly(df: DataFrame, names: Iterable[str]) -> DataFrame:
-    """The named columns as c0, c1 and so on. It goes by position, since Spark takes `a` and `A` for one name."""
-    positions = {name: position for position, name in enumerate(df.columns)}
-    numbered = df.toDF(*(f"p{position}" for position in range(len(df.columns))))
-    return numbered.selectExpr(*(f"p{positions[name]} AS c{n}" for n, name in enumerate(names)))
+def numbered(df: DataFrame) -> DataFrame:
+    """With columns called p0, p1 and so on, since Spark takes `a` and `A` for one name."""
+    return df.toDF(*(f"p{position}" for position in range(len(df.columns))))
 
 
 def batch_type(layout: Layout) -> T.StructType:
