@@ -18,7 +18,7 @@ from sparkfeat.statistics.survey import Survey
 
 SHARES = 256  # A task holds the distinct keys of one share at a time.
 
-_SPREAD_BYTES = 64 << 20
+_SPREAD_BYTES = 24 << 20
 _PACKET_BYTES = 16 << 20
 _SUM_ROWS = 1 << 20
 

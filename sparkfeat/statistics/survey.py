@@ -30,6 +30,7 @@ Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, a
 
 _NOTES = -1  # Summaries have the slots below this.
 _CHUNK_BYTES = 96 << 20
+_COLUMN_BYTES = 12 << 20  # Telling the values of one column apart can take several times their size.
 
 
 class Survey:
@@ -63,7 +64,7 @@ class Survey:
     def scan(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         tally = Tally(self)
         try:
-            for chunk in rechunk(batches, _CHUNK_BYTES):
+            for chunk in rechunk(batches, min(_CHUNK_BYTES, _COLUMN_BYTES * len(self.columns))):
                 columns = read_columns(chunk, self.columns)
                 tally.notes["rows",] += chunk.num_rows
                 for index in self.requests:
