@@ -50,7 +50,7 @@ class Dataset(Source):
                 f"not {fitted.fingerprint[:12]}). Write the dataset again, or leave fitted out to use its own."
             )
         self.fitted = self.all_features if manifest["label"] else self.all_features.without_label
-        self.origin: str | None = manifest["origin"]  # The digest of the raw Parquet that it was made from.
+        self.origin: str | None = manifest["origin"]  # It identifies the raw table.
         self.kept = self.fitted.layout.kept_keys(keep)
         for column in self.kept.keys() - manifest["kept"]:
             raise SparkfeatError(

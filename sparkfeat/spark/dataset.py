@@ -65,7 +65,7 @@ def write_encoded(
     overwrite: bool,
     origin: str | None = None,
 ) -> None:
-    """`origin` is a digest of what a DataFrame was read from."""
+    """`origin` identifies the raw table. For a path, it is by default the digest of the files."""
     write = DatasetWrite(root, overwrite)
     keys = fitted.layout.kept_keys(keep)
     require_free_names(fitted.layout, keys)
@@ -73,7 +73,7 @@ def write_encoded(
         source = open_source(data, fitted, keys)
         if not isinstance(source, RawSource):
             raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
-        chosen, origin = source.fitted, source.digest
+        chosen, origin = source.fitted, origin or source.digest
         tasks, encoder = _from_files(source)
     else:
         chosen = fitted.for_columns(require_dataframe(data).columns)

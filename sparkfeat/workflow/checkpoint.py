@@ -28,9 +28,11 @@ class Progress:
 
 
 class Checkpoint:
-    def __init__(self, config: Config, fingerprint: str, world_size: int) -> None:
+    def __init__(self, config: Config, fingerprint: str, world_size: int, data: dict[str, str | None]) -> None:
+        """`data` has digests of the splits that the stored losses come from."""
+        self._data = data
         self._path = config.output / "checkpoint" / "checkpoint.json"
-        self._settings = _settings(config.train) | {"features": fingerprint[:16], "processes": world_size}
+        self._settings = _settings(config.train) | {"features": fingerprint[:16], "processes": world_size} | data
         self._settings["warm_start"] = config.warm_start and model_digest(config.warm_start)[:16]
 
     def write(self, state: dict[str, Any]) -> None:
@@ -40,8 +42,8 @@ class Checkpoint:
         if not self._path.exists():
             return None
         state = read_state(self._path, FORMAT)
-        # An option that is newer than the checkpoint had its default.
-        stored = _settings(Training()) | {"warm_start": None} | state["settings"]
+        # An option that is newer than the checkpoint had its default. Data that it has no digest of cannot be checked.
+        stored = _settings(Training()) | {"warm_start": None} | self._data | state["settings"]
         for name, value in self._settings.items():
             if stored[name] != value:
                 raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")

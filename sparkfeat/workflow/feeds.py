@@ -33,7 +33,8 @@ class PetastormFeed:
                 f"Petastorm reads only Parquet, and {path} is TFRecord. Set train.loader to sparkfeat."
             )
         self._path, self._fitted, self._batch_size, self._seed = path, fitted, batch_size, seed
-        self._rows = sum(extent.rows for extent in open_source(path, fitted, ()).extents)
+        source = open_source(path, fitted, ())
+        self._rows, self.digest = sum(extent.rows for extent in source.extents), source.digest[:16]
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
     elif not table.is_origin(dataset.origin, fitted):
-        changed = f"{table} or its options have"
+        changed = f"the name, the files or the options of {table} have"
     else:
         return prepared
     raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")

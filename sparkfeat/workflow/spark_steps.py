@@ -15,7 +15,7 @@ from sparkfeat.fitting import fit_features
 from sparkfeat.listing import list_files
 from sparkfeat.paths import Location, overlap, spark_pattern, spark_url
 from sparkfeat.runs import model_features
-from sparkfeat.spark import FeatureEncoderModel, read_input, write_dataset
+from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import engine_for, parquet_engine
 from sparkfeat.spark.inputs import text_partitions
@@ -47,11 +47,9 @@ def prepare(config: Config) -> None:
     with spark_session(config.spark) as spark:
         for split, table in config.data.items():
             logger.info("Encoding %s into %s", table, config.prepared(split))
-            if table.plain_format:
-                write_dataset(fitted, table.path, config.prepared(split), overwrite=True)
-            else:
-                origin = table.origin(fitted)
-                write_encoded(fitted, _read(spark, table, fitted), config.prepared(split), (), True, origin)
+            origin = table.origin(fitted)
+            data = table.path if table.plain_format else _read(spark, table, fitted)
+            write_encoded(fitted, data, config.prepared(split), (), True, origin)
 
 
 def predict(config: Config, data: str | None, output: Location | None) -> None:

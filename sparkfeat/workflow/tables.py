@@ -49,7 +49,19 @@ class Table:
         return found if found == "tfrecord" or (found == "parquet" and self.path.exists()) else None
 
     def origin(self, fitted: FittedFeatures) -> str:
-        """For a prepared dataset: a digest of the options if there are any, and then one of the files."""
+        """For a prepared dataset: digests of the content and of the name's spellings, parted by spaces."""
+        names = [self.name, *([str(self.path)] if self.is_path else [])]
+        return " ".join([self._content_digest(fitted), *map(_digest, names)])
+
+    def is_origin(self, origin: str | None, fitted: FittedFeatures) -> bool:
+        """The raw files need not be on the machine that trains. `write_dataset` records no name."""
+        content, *names = (origin or "").split(" ")
+        if self.has_files:
+            return content == self._content_digest(fitted)
+        return content.startswith(self._options_digest) and (not names or _digest(self.name) in names)
+
+    def _content_digest(self, fitted: FittedFeatures) -> str:
+        """One of the options if there are any, and then one of the files."""
         if self.plain_format:
             return open_source(self.path, fitted, ()).digest
         try:
@@ -57,12 +69,6 @@ class Table:
         except TableFormatError:
             files = sorted(self.path.iterdir())  # A commit changes the folder of the table's log.
         return self._options_digest + _digest([(file.name, size_of(file), changed_at(file)) for file in files])
-
-    def is_origin(self, origin: str | None, fitted: FittedFeatures) -> bool:
-        """The raw files need not be on the machine that trains."""
-        if self.has_files:
-            return origin == self.origin(fitted)
-        return (origin or "").startswith(self._options_digest)
 
     @property
     def _options_digest(self) -> str:

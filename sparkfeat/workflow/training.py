@@ -44,7 +44,10 @@ class _Run:
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
             self.forward = nn.parallel.DistributedDataParallel(self.network)
-        self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size)
+        data = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
+        if not isinstance(self.feed, Loader):  # A Loader's own state holds this.
+            data["data.train"] = self.feed.digest
+        self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size, data)
         self.progress = Progress()
 
     def run(self, restart: bool, facts: dict[str, Any]) -> None:

@@ -167,3 +167,15 @@ def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):
     assert [(one["test_rows"], one["test_auc"] > 0.9) for one in scores] == [(203, True)] * 2
     assert main(["train", job.write(loader="petastorm"), "--restart"]) == 1
     assert "Petastorm reads only Parquet" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "parquet"}])
+def test_prepared_data_trains_without_its_raw_files_but_not_under_another_name(spark, job, options, capsys):
+    raw = Path(job.document["data"]["train"])
+    job.fitted().document["data"] = {"train": {"path": str(raw), **options}}
+    assert main(["prepare", job.write(epochs=1)]) == 0
+    raw.rename(raw.with_name("gone"))
+    assert main(["train", job.write()]) == 0
+    job.document["data"]["train"]["path"] += "-2024"
+    assert main(["train", job.write()]) == 1
+    assert "out of date" in capsys.readouterr().err

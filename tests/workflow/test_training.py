@@ -85,6 +85,15 @@ def test_more_epochs_go_on_but_other_changes_need_a_restart(job, capsys):
     assert main(["train", job.write(), "--restart"]) == 0
 
 
+@pytest.mark.parametrize(("split", "loader"), [("validation", "sparkfeat"), ("train", "petastorm")])
+def test_a_run_does_not_go_on_with_other_data(job, tmp_path, capsys, split, loader):
+    assert main(["train", job.fitted().write(epochs=1, loader=loader)]) == 0
+    other = write_parquet(tmp_path / "other" / "a.parquet", {**job.data, "l": 1 - job.data["l"]})
+    job.document["data"][split] = str(other.parent)
+    assert main(["train", job.write()]) == 1
+    assert f"It has data.{split}=" in capsys.readouterr().err
+
+
 def test_training_refuses_features_that_are_missing_or_stale(job, capsys):
     assert main(["train", job.write()]) == 1
     job.fitted().document["features"][1]["log"] = True
