@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from sparkfeat.files import size_of
 from sparkfeat.paths import Location
 from sparkfeat.remote import RemotePath
 
-TFRECORD_SCHEMA = "_tfrecord-schema.json"
+TFRECORD_SCHEMA = "_tfrecord-schema.json"  # For a folder.
+SCHEMA_BESIDE = re.compile(r"_(.+)\.schema\.json")  # For the one file that it names.
 
 _TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi", "_spark_metadata": "Structured Streaming"}
 
@@ -49,7 +51,7 @@ def list_files(root: Location) -> list[Location]:
                 "missing. Wait for it, write the data again, or delete _temporary."
             )
         folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [file for file in files if not is_hidden(file.name)]
+        found += [file for file in files if not (is_hidden(file.name) or SCHEMA_BESIDE.fullmatch(file.name))]
     if not found:
         raise SparkfeatError(f"There are no data files in {root}. Check the path.")
     return sorted(found)

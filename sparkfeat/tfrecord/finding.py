@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 
 from sparkfeat.errors import SparkfeatError, listed, warn
-from sparkfeat.listing import TFRECORD_SCHEMA, belongs, is_unfinished, match_files, unfinished
+from sparkfeat.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, match_files, unfinished
 from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan, schema_beside, stamp
 from sparkfeat.tfrecord.decoding import Wanted
+
+_PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
 
 
 def find_files(root: Location) -> dict[Location, Catalog | None]:
@@ -20,7 +22,8 @@ def find_files(root: Location) -> dict[Location, Catalog | None]:
         if is_unfinished(folder):  # Parts that the schema does not list may be only some of their write.
             if not written:
                 raise unfinished(folder)
-            paths = [path for path in paths if path.parent != folder or path in written]
+            paths = [path for path in paths if path.parent != folder or path in written or not _PART.match(path.name)]
+        _warn_of_lone_schemas(folder, root)
         for path in written:
             if belongs(path, root):
                 stamp(path)  # It refuses a file that is gone.
@@ -34,6 +37,17 @@ def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalo
     return combine(
         saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in find_files(root).items()
     )
+
+
+def _warn_of_lone_schemas(folder: Location, root: Location) -> None:
+    """It is no error, because the file may have been deleted or renamed on purpose."""
+    names = set() if root.is_file() else {path.name for path in folder.iterdir()}
+    described = sorted(found[1] for found in map(SCHEMA_BESIDE.fullmatch, names) if found)
+    if lost := [name for name in described if name not in names and belongs(folder / name, root)]:
+        warn(
+            f"{folder} has a schema for {listed(lost, 3)}, but not the file, so rows may be missing. "
+            f"Restore what is lost, or delete {schema_beside(folder / lost[0]).name}."
+        )
 
 
 def _warn_of_missing_shards(paths: list[Location], root: Location) -> None:

@@ -8,7 +8,7 @@ from pyspark.sql.types import ArrayType, LongType, StructType
 
 import sparkfeat as sf
 from sparkfeat.spark import read_tfrecord, records, write_tfrecord
-from sparkfeat.tfrecord import read_table
+from sparkfeat.tfrecord import read_table, write_table
 from tests.tfrecord.records import example, write_records
 
 
@@ -96,3 +96,12 @@ def test_a_retried_task_duplicates_no_rows(spark, tmp_path):
     write_tfrecord(spark.range(0, 5, 1, 1).mapInArrow(fail_once, "id long"), tmp_path)
     assert ids(tmp_path) == [0, 1, 2, 3, 4]
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_killed_overwrite_hides_its_own_parts_and_no_other_file(spark, tmp_path):
+    write_tfrecord(spark.range(2, numPartitions=1), tmp_path)
+    (part,) = tmp_path.glob("part-*")
+    (tmp_path / f"part-00000-{'0' * 16}.tfrecord").write_bytes(part.read_bytes())
+    (tmp_path / f"_pending-{'0' * 16}").mkdir()
+    write_table({"id": [7]}, tmp_path / "extra.tfrecord")
+    assert read_table(tmp_path)["id"].to_pylist() == [7, 0, 1]

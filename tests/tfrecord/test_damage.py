@@ -85,3 +85,12 @@ def test_fuzzed_records_with_good_checksums_give_a_valid_table_or_our_error(tmp_
     tracemalloc.stop()
     assert 10 < tables < 990
     assert peak + pa.total_allocated_bytes() < 256 << 20
+
+
+def test_a_lost_file_is_noticed_by_the_schema_beside_it(tmp_path):
+    for day in (1, 2):
+        write_table({"day": [day]}, tmp_path / f"day={day}.tfrecord")
+    assert read_table(tmp_path)["day"].to_pylist() == [1, 2]
+    (tmp_path / "day=2.tfrecord").unlink()
+    with pytest.warns(sf.SparkfeatWarning, match="'day=2.tfrecord', but not the file"):
+        assert read_table(tmp_path)["day"].to_pylist() == [1]
