@@ -13,7 +13,7 @@ from sparkfeat.statistics.histogram import just_above, just_below
 from sparkfeat.statistics.model import CountKeys, Distribution
 from sparkfeat.types import element
 
-OWN_BINS = 20  # So many of the commonest values have a bin each.
+_OWN_BINS = 20  # So many of the commonest values have a bin each.
 
 _ROWS_IN_A_GROUP = 100  # Of the smaller sample. Chance then adds 0.02 at most to the index.
 _MOST_GROUPS = 10_000
@@ -89,8 +89,8 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     counts, vocabulary, request = fit.statistics.counts, fit.vocabulary, fit.feature.request()
     assert counts is not None
     assert isinstance(request, CountKeys)
-    own = np.argsort(-counts, kind="stable")[:OWN_BINS]
-    if vocabulary.distinct > OWN_BINS:
+    own = np.argsort(-counts, kind="stable")[:_OWN_BINS]
+    if vocabulary.distinct > _OWN_BINS:
         own = own[counts[own] >= _FEW + request.min_count]
     values = vocabulary.values(own, element(fit.statistics.types[0]))
     bins = [Bin.of(show_value(v), counts[at], new.known[at], True) for v, at in zip(values, own, strict=True)]

@@ -1,5 +1,6 @@
 """Compares new data with fitted features, given an engine that can run a `Survey` over it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -57,7 +58,8 @@ class _Comparison:
         self.before = self.fit.statistics
         notes: dict[str, Any] = {name: tally.notes[name, index] for name in ("nulls", "observed", "counted")}
         self.after = replace(self.before, rows=tally.notes["rows",], **notes)
-        self.is_sequence = bool(Layout(self.fit.feature.outputs(self.fit)).sequences)
+        self.sequences = Layout(self.fit.feature.outputs(self.fit)).sequences
+        self.is_sequence = bool(self.sequences)
         self.is_updated = bool(fitted.lineage.ancestors)
 
     def drifts(self) -> Iterator[Drift]:
@@ -114,7 +116,9 @@ class _Comparison:
         if self.is_sequence:
             before, after = samples = self.before, self.after
             nulls = Bin.of("null", before.nulls, after.nulls)
-            lengths = [one.observed / max(one.rows - one.nulls, 1) for one in samples]
+            # Keys are observed one by one, and numbers a step at a time.
+            per_step = math.prod(self.sequences[0].steps.step_shape) if before.vocabulary is not None else 1
+            lengths = [one.observed / per_step / max(one.rows - one.nulls, 1) for one in samples]
             psi += stability_index([nulls, Bin.of("list", before.rows - before.nulls, after.rows - after.nulls)])
             psi += length_index(*lengths)
             null_share, figures["length"] = self._shares(nulls, [before.rows, after.rows]), Pair(*lengths)

@@ -158,3 +158,10 @@ def test_text_stays_text_in_every_output(text):
         assert not page.attributes & {"src", "href", "onerror"}
     assert "<" not in report.to_json()
     assert json.loads(report.to_json())["features"][0]["new_values"] == [{"value": text + "!", "count": 9}]
+
+
+@pytest.mark.parametrize("element", [sf.Categorical("s"), sf.Numeric("s", missing_flag=True)])
+def test_a_sequence_s_length_is_in_steps(element):
+    fitted = fit([sf.Sequence(element, width=2)], {"s": [[1, 2], [1, 2, 3, 4]]})
+    found = json.loads(compare(fitted, {"s": [[1, 2] * 4]}).to_json())["features"][0]
+    assert found["length"] == {"fitted": 1.5, "new": 4}
