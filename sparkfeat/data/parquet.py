@@ -60,13 +60,12 @@ class Group:
 
 
 class ParquetTable:
-    """`columns` are those that may be read, or None for all."""
+    """`columns` are those that may be read, or None for all. `paths` are the files, by default all below `root`."""
 
-    def __init__(self, root: Location, columns: Collection[str] | None) -> None:
+    def __init__(self, root: Location, columns: Collection[str] | None, paths: Sequence[Location] = ()) -> None:
+        inspect_file = functools.partial(_inspect, root, None if columns is None else set(columns))
         with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
-            found = list(
-                pool.map(functools.partial(_inspect, root, None if columns is None else set(columns)), list_files(root))
-            )
+            found = list(pool.map(inspect_file, paths or list_files(root)))
         self.root = root
         self.files = [file for file, groups in found if groups] or [found[0][0]]
         self.groups = [group for _, groups in found for group in groups]

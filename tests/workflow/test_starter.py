@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -131,3 +132,16 @@ def test_a_column_that_differs_between_files_is_left_out(tmp_path):
 def test_a_table_that_cannot_train_is_refused(tmp_path, data, message):
     with pytest.raises(sf.SparkfeatError, match=message):
         starter(str(write_parquet(tmp_path / "a.parquet", data)), "label")
+
+
+def test_every_csv_file_has_a_say_in_the_types(tmp_path):
+    (tmp_path / "a.csv").write_text("late,y\n" + "".join(f",{n % 2}\n" for n in range(50)))
+    (tmp_path / "b.csv").write_text("late,y\n" + "".join(f"{n / 7},{n / 9}\n" for n in range(50)))
+    late, label = yaml.safe_load(starter(tmp_path, "y"))["features"]
+    assert (late["kind"], label["task"]) == ("numeric", "regression")
+
+
+def test_a_glob_of_parquet_files_is_read(tmp_path):
+    write_parquet(tmp_path / "a1.parquet", {"city": USED["city"], "y": ROWS % 2})
+    write_parquet(tmp_path / "b1.parquet", {"other": ROWS})
+    assert [one["column"] for one in yaml.safe_load(starter(tmp_path / "a*.parquet", "y"))["features"]] == ["city", "y"]

@@ -1,5 +1,6 @@
-"""CSV files as groups of rows, with the types that their first rows suggest."""
+"""CSV files as groups of rows, with the types that their values suggest."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,24 +19,28 @@ from sparkfeat.text.readings import Reading, present, readings
 from sparkfeat.workflow.starter.groups import Batches, Group
 
 
-def csv_groups(root: Location, label: str) -> Iterator[Group]:
+def csv_groups(root: Location, label: str) -> list[Group]:
     """A file is one group. Rows of the wrong length are passed over here, and `fit` refuses them."""
-    chosen: dict[str, Reading | None] = {}
+    candidates: dict[str, list[Reading]] = {}  # For each column, the best first. Text has none.
 
     def read(path: Location, dialect: Dialect, columns: list[str]) -> Batches:
         for batch in _texts(path, dialect):
-            for name in columns:
-                if name not in chosen:
-                    chosen[name] = _reading(batch[name])
-            yield {name: how(present(batch[name])) if (how := chosen[name]) else batch[name] for name in columns}
+            yield {
+                name: how[0](present(batch[name])) if (how := candidates.get(name)) else batch[name] for name in columns
+            }
 
+    groups = []
     for path in match_files(root):
         if dialect := find_dialect(path, [label], TextOptions()):
-            rows, size = map(
-                sum, zip((0, 0), *((one.num_rows, one.nbytes) for one in _texts(path, dialect)), strict=True)
-            )
+            rows = size = 0
+            for batch in _texts(path, dialect):
+                rows, size = rows + batch.num_rows, size + batch.nbytes
+                for name in dialect.names:
+                    if candidates.get(name) != [] and len(values := present(batch[name]).drop_null()):
+                        candidates[name] = _narrowed(candidates.get(name), values)
             if rows:
-                yield Group(path, rows, size, list(dialect.names), partial(read, path, dialect))
+                groups.append(Group(path, rows, size, list(dialect.names), partial(read, path, dialect)))
+    return groups
 
 
 def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
@@ -59,12 +64,17 @@ def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
         raise SparkfeatError(f"Cannot read {path} as CSV: {reason(error)}. Save it as UTF-8, with a header.") from None
 
 
-def _reading(texts: pa.Array) -> Reading | None:
-    """None for text, which includes codes such as `007`."""
-    values = present(texts).drop_null()
-    if not len(values) or pc.any(pc.match_substring_regex(values, r"^0\d+$|(?i)^(true|false)$")).as_py():
-        return None
-    if pc.all(pc.match_substring_regex(values, r"^-?\d{1,18}$")).as_py():
-        return lambda one: pc.if_else(pc.match_substring_regex(one, r"^-?\d{1,18}$"), one, None).cast(pa.int64())
-    candidates = [*readings("number", TextOptions()).values(), *readings("time", TextOptions()).values()]
-    return next((read for read in candidates if not read(values).null_count), None)
+def _narrowed(candidates: list[Reading] | None, values: pa.Array) -> list[Reading]:
+    """The readings from the first that takes all these values. Codes such as `007` are text.
+
+    If none does, earlier rows stand: a stray word does not make categories of numbers, and `fit` refuses it.
+    """
+    if pc.any(pc.match_substring_regex(values, r"^0\d+$|(?i)^(true|false)$")).as_py():
+        return []
+    options = TextOptions()
+    tried = candidates or [_integers, *readings("number", options).values(), *readings("time", options).values()]
+    return list(itertools.dropwhile(lambda read: read(values).null_count, tried)) or candidates or []
+
+
+def _integers(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, r"^-?\d{1,18}$"), texts, None).cast(pa.int64())

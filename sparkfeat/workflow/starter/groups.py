@@ -9,6 +9,7 @@ import pyarrow as pa
 from sparkfeat.columns import as_array
 from sparkfeat.data.parquet import ParquetTable
 from sparkfeat.data.partitions import are_plain_integers
+from sparkfeat.listing import match_files
 from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import Block, File
 from sparkfeat.tfrecord.finding import open_catalog
@@ -29,7 +30,7 @@ class Group:
 
 
 def parquet_groups(root: Location) -> Iterator[Group]:
-    table = ParquetTable(root, None)
+    table = ParquetTable(root, None, match_files(root))
     texts = {name for file in table.files for name, text in file.partitions.items() if not are_plain_integers([text])}
 
     def read(number: int, columns: list[str]) -> Batches:
