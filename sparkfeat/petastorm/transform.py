@@ -102,14 +102,16 @@ class _Encode:
         return as_array([*categories, None], name).take(np.where(codes < 0, len(categories), codes))
 
     def _refuse_lost_zeros(self, name: str) -> None:
-        for fit in self.fitted.fits:
-            if name in fit.feature.columns and fit.statistics.vocabulary is not None:
+        way_out = "but Petastorm reads it as integers. Use sparkfeat.torch.Loader, or fit it as a number."
+        for fit in [fit for fit in self.fitted.fits if name in fit.feature.columns]:
+            if fit.statistics.vocabulary:
                 padded = fit.vocabulary.keys.filter(pc.match_substring_regex(fit.vocabulary.keys, r"^0\d+$"))
                 if len(padded):
-                    raise SparkfeatError(
-                        f"Partition column {name!r} was fitted on text such as {padded[0].as_py().decode()!r}, "
-                        "but Petastorm reads it as integers. Use sparkfeat.torch.Loader, or fit it as a number."
-                    )
+                    example = padded[0].as_py().decode()
+                    raise SparkfeatError(f"Partition column {name!r} was fitted on text such as {example!r}, {way_out}")
+            elif name not in self.warned:  # A hashed feature keeps no keys to tell by.
+                self.warned.add(name)
+                warn(f"Partition column {name!r} is hashed as text, in which a leading zero counts, {way_out}")
 
     def _warn_if_narrowed(self, fit: Fit, columns: dict[str, pa.Array]) -> None:
         name, fitted_type = fit.feature.columns[0], element(fit.statistics.types[0])

@@ -85,6 +85,8 @@ def test_leading_zeros_of_a_partition_are_kept_or_refused(tmp_path):
     if IS_LEGACY:
         with pytest.raises(sf.SparkfeatError, match="'month'.*'01'"):
             read(tmp_path.as_uri(), fitted)
+        with pytest.warns(sf.SparkfeatWarning, match="'month' is hashed"):
+            read(tmp_path.as_uri(), fit([sf.Categorical("month", max_size=0)], {"month": ["01"]}))
     else:
         assert read(tmp_path.as_uri(), fitted)["x_cat"].tolist() == [[3]]
 
