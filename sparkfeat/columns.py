@@ -31,6 +31,11 @@ def column_names(data: Any) -> list[Any]:
     )
 
 
+def name_list(names: str | Iterable[str]) -> list[str]:
+    """Each name once. A text is one name, and not its letters."""
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
 def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
     """The named columns of `data`, all of one length."""
     present = column_names(data)

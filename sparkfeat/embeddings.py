@@ -10,6 +10,7 @@ Dim = int | Mapping[str, int] | Callable[[int], int] | None
 
 INITIAL_DEVIATION = 0.02
 POOLINGS = ("mean", "sum", "max")
+HIDDEN, DROPOUT = (256, 128), 0.1  # Of the layers above the tables, here so that a configuration needs no torch.
 
 
 def default_width(cardinality: int) -> int:

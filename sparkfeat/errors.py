@@ -66,14 +66,16 @@ def require_extra(extra: str, *modules: str) -> None:
             )
 
 
-def require_tff() -> None:
+def require_tff(*others: str) -> None:
     """It is no extra, because pip cannot resolve what it requires."""
-    if importlib.util.find_spec("tensorflow_federated") is None:
-        raise ModuleNotFoundError(
-            "This part of sparkfeat needs tensorflow_federated, which is not installed. In a clone of sparkfeat, run: "
-            "pip install -r requirements-tff.txt && pip install --no-deps tensorflow-federated==0.87.0",
-            name="tensorflow_federated",
-        )
+    for module in ("tensorflow_federated", *others):
+        if importlib.util.find_spec(module) is None:
+            raise ModuleNotFoundError(
+                f"This part of sparkfeat needs {module}, which is not installed. In a clone of sparkfeat, run: "
+                "pip install -r requirements-tff.txt '.[spark,tfrecord]' && "
+                "pip install --no-deps tensorflow-federated==0.87.0",
+                name=module,
+            )
 
 
 def whole_number(what: str, value: Any, least: int, most: int | None = None) -> int:
@@ -90,9 +92,9 @@ def finite_number(what: str, value: Any) -> float:
     return float(value)
 
 
-def share(what: str, value: Any) -> float:
-    if not 0 <= finite_number(what, value) < 1:
-        raise SparkfeatError(f"{what} must be at least 0 and below 1, but is {value!r}.")
+def number_below(what: str, value: Any, limit: float = 1) -> float:
+    if not 0 <= finite_number(what, value) < limit:
+        raise SparkfeatError(f"{what} must be at least 0 and below {limit}, but is {value!r}.")
     return float(value)
 
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns import name_list
 from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.outputs import Ids, Numbers, Output, Steps, Target
 from sparkfeat.padding import MAX_PADDING_BYTES, Padder
@@ -41,6 +42,7 @@ class Layout:
         self.ids = [output for output in outputs if isinstance(output, Ids)]
         self.numeric_names = [name for o in outputs if isinstance(o, Numbers) for name in o.names]
         self.sequences = [Padder(o, _key(o), _dtype(o.element)) for o in outputs if isinstance(o, Steps)]
+        self.input_sequences = {p.steps.name: p for p in self.sequences if not isinstance(p.steps.element, Target)}
         elements = [padder.steps.element for padder in self.sequences]
         self.embedded = [*self.ids, *(element for element in elements if isinstance(element, Ids))]
         self.target = next((output for output in [*outputs, *elements] if isinstance(output, Target)), None)
@@ -91,7 +93,7 @@ class Layout:
         """The batch key of each kept column."""
         keys: dict[str, str] = {}
         taken = {X_CAT, X_NUM, Y, *(field.key for field in self.fields)}
-        for column in dict.fromkeys([keep] if isinstance(keep, str) else keep):
+        for column in name_list(keep):
             key = batch_key(some_text("A column in keep", column))
             if key in taken:
                 raise SparkfeatError(

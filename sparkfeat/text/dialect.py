@@ -10,7 +10,7 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.paths import Location
-from sparkfeat.text.heads import read_head
+from sparkfeat.text.heads import HEAD_BYTES, read_head
 from sparkfeat.text.options import TextOptions
 
 _SEPARATORS = ",;\t|"
@@ -48,7 +48,9 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
         above, body = best.rows[: best.header + 1], best.rows[best.header + 1 :]
         names = above[-1]
     else:
-        raise SparkfeatError(f"{path} has no whole line in its first 256 KiB. Check that it is CSV, or set format=.")
+        raise SparkfeatError(
+            f"{path} has no whole line in its first {HEAD_BYTES >> 10} KiB. Check that it is CSV, or set format=."
+        )
     body = [row for row in body if any(row)]
     # Empty names at the end of the header are columns only if most rows fill them.
     lengths = sorted(min(len(stripped(row)), len(names)) for row in body) or [0]

@@ -10,7 +10,7 @@ from sparkfeat.paths import Location
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
 
-_HEAD_BYTES = 256 << 10
+HEAD_BYTES = 256 << 10
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -24,12 +24,12 @@ def read_head(path: Location, encoding: str | None) -> tuple[str, str, bool]:
     """The text, the name of its encoding, and whether that is the whole file."""
     try:
         with open_stream(path) as stream:
-            head = stream.read(_HEAD_BYTES)
+            head = stream.read(HEAD_BYTES)
     except (OSError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
     name = codecs.lookup(marked or encoding or "utf-8").name.removesuffix("-sig")
-    is_whole = len(head) < _HEAD_BYTES
+    is_whole = len(head) < HEAD_BYTES
     if b"\0" in head and not name.startswith("utf-16"):
         raise SparkfeatError(
             f"{path} is not text in {name}: it has zero bytes. For UTF-16 with no byte order mark, set "

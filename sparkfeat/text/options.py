@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, true_or_false
 
-TYPES = ("text", "number", "time")
+_TYPES = ("text", "number", "time")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class TextOptions:
         if not isinstance(self.types, Mapping):
             raise SparkfeatError(f"types must be a mapping such as {{'delay': 'number'}}, but is {self.types!r}.")
         for column, type_ in self.types.items():
-            one_of(f"The type of {column!r}", type_, TYPES)
+            one_of(f"The type of {column!r}", type_, _TYPES)
         one_of("decimal", self.decimal or ".", (".", ","))
         one_of("bad_rows", self.bad_rows, ("error", "skip"))
         true_or_false("trim", self.trim)

@@ -16,7 +16,7 @@ from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, other_weights, pooling_
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures, id_out_of_range, require_fitted
 from sparkfeat.layout import X_CAT, X_NUM
-from sparkfeat.outputs import Ids, Target
+from sparkfeat.outputs import Ids
 from sparkfeat.tf.structure import Structure
 
 keras = tf.keras
@@ -47,7 +47,7 @@ def feature_layer(
     layout = require_fitted(fitted).layout
     structure, widths = Structure(layout), table_widths(fitted, dim)
     tables = {ids.table: [ids.cardinality, widths[ids.table], ids.reserved] for ids in layout.embedded}
-    sequences = {p.steps.name: p for p in layout.sequences if not isinstance(p.steps.element, Target)}
+    sequences = layout.input_sequences
     places = {ids.name: list(tables).index(ids.table) for ids in layout.embedded}
     parts = [_Part(entry.name, places[entry.name]) for entry in structure.entries if entry.key == X_CAT]
     parts += [_Part(entry.name) for entry in structure.entries if entry.key == X_NUM]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns import as_array, null_mask
+from sparkfeat.columns import as_array, name_list, null_mask
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.numbers import read_matrix
 from sparkfeat.tfrecord import wire
@@ -24,7 +24,7 @@ class Encoder:
     """It also learns, from the rows that it encodes, the shapes to save."""
 
     def __init__(self, types: Mapping[str, str], sequence_columns: Collection[str]) -> None:
-        stepped = [sequence_columns] if isinstance(sequence_columns, str) else list(sequence_columns)
+        stepped = name_list(sequence_columns)
         require_columns(stepped, types)
         if not 0 < len(types) <= MAX_FEATURES:
             raise SparkfeatError(f"The table must have 1 to {MAX_FEATURES:,} columns, but has {len(types):,}.")

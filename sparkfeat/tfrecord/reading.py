@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from sparkfeat.columns import name_list
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
 from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import Block, Catalog, File, stamp
@@ -68,14 +69,14 @@ def select(schema: pa.Schema, columns: Sequence[str] | None, root: Location) -> 
     check_schema(schema)
     if columns is None:
         return schema
-    names = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+    names = name_list(columns)
     require_columns(names, schema.names, str(root))
     return pa.schema(map(schema.field, names))
 
 
 def among(columns: Sequence[str] | None) -> Wanted:
     """It wants both features of one name, because their columns' names depend on each other."""
-    names = [columns] if isinstance(columns, str) else columns or ()
+    names = name_list(columns or ())
     wanted = {*names, *(str(name).removeprefix(STEPS_PREFIX) for name in names)}
     return lambda key: columns is None or key.name in wanted
 

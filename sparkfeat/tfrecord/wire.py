@@ -17,7 +17,7 @@ LONE_VARINT, LONE_FLOAT = 0x08, 0x0D  # A number of a list that is not packed.
 
 MAX_PARTS = 1 << 25
 TOO_MANY = f"a feature has over {MAX_PARTS:,} steps, strings or integers, which is the limit. Split the record."
-MALFORMED = "it is no well-formed Example or SequenceExample. Check what wrote the file."
+_MALFORMED = "it is no well-formed Example or SequenceExample. Check what wrote the file."
 
 _LOCKSTEP = 48  # With fewer messages than this, a Python loop is quicker than a round of NumPy calls.
 
@@ -25,7 +25,7 @@ _LOCKSTEP = 48  # With fewer messages than this, a Python loop is quicker than a
 class Unreadable(Exception):
     """At this byte of the data."""
 
-    def __init__(self, position: int | np.integer, problem: str = MALFORMED) -> None:
+    def __init__(self, position: int | np.integer, problem: str = _MALFORMED) -> None:
         self.position, self.problem = int(position), problem
 
 
@@ -47,7 +47,7 @@ class Spans:
         """Each as its own owner."""
         return Spans(np.arange(len(self)), self.starts, self.ends)
 
-    def refuse(self, bad: np.ndarray, problem: str = MALFORMED) -> None:
+    def refuse(self, bad: np.ndarray, problem: str = _MALFORMED) -> None:
         if bad.any():
             raise Unreadable(self.starts[bad.argmax()], problem)
 

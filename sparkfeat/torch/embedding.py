@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkfeat.embeddings import Dim, other_weights, pooling_by_name
-from sparkfeat.errors import SparkfeatError, one_of, share, suggest, true_or_false, whole_number
+from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, whole_number
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.layout import X_CAT, X_NUM
-from sparkfeat.outputs import Numbers, Target
+from sparkfeat.outputs import Numbers
 from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS
 from sparkfeat.torch.tables import Tables
 from sparkfeat.updating import require_descendant
@@ -52,10 +52,10 @@ class FeatureEmbedding(nn.Module):
         super().__init__()
         layout = require_fitted(fitted).layout
         self._names, self._numeric_columns = fitted.categorical_names, len(layout.numeric_names)
-        self._sequences = {p.steps.name: p for p in layout.sequences if not isinstance(p.steps.element, Target)}
+        self._sequences = layout.input_sequences
         self._pooling = pooling_by_name(pooling, self._sequences)
         self.register_buffer("fingerprint", _fingerprint(fitted))
-        self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), share("id_dropout", id_dropout))
+        self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), number_below("id_dropout", id_dropout))
 
         outputs = [*layout.outputs, *(padder.steps.element for padder in self._sequences.values())]
         grids = [grid for o in outputs if isinstance(o, Numbers) for grid in o.grids or [()] * len(o.names)]

@@ -8,7 +8,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.errors import SparkfeatError, share, whole_number
+from sparkfeat.embeddings import DROPOUT, HIDDEN
+from sparkfeat.errors import SparkfeatError, number_below, whole_number
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.torch.embedding import FeatureEmbedding
 
@@ -24,7 +25,7 @@ class TabularMLP(nn.Module):
     """
 
     def __init__(
-        self, fitted: FittedFeatures, *, hidden: Sequence[int] = (256, 128), dropout: float = 0.1, **embedding: Any
+        self, fitted: FittedFeatures, *, hidden: Sequence[int] = HIDDEN, dropout: float = DROPOUT, **embedding: Any
     ) -> None:
         super().__init__()
         layout = require_fitted(fitted).layout
@@ -37,7 +38,7 @@ class TabularMLP(nn.Module):
             )
         if not isinstance(hidden, list | tuple):
             raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
-        dropout = share("dropout", dropout)
+        dropout = number_below("dropout", dropout)
         self.task = layout.target.task
         self.embedding = FeatureEmbedding(fitted, **embedding)
         widths = [self.embedding.output_dim, *(whole_number("A hidden width", width, 1) for width in hidden)]

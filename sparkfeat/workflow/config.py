@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.embeddings import POOLINGS
+from sparkfeat.embeddings import DROPOUT, HIDDEN, POOLINGS
 from sparkfeat.errors import (
     SparkfeatError,
     finite_number,
+    number_below,
     one_of,
-    share,
     some_text,
     suggest,
     true_or_false,
@@ -32,17 +32,10 @@ SPLITS = ("train", "validation", "test")
 _count = partial(whole_number, least=1)
 
 
-def _number_in(low: float, high: float, closed: str) -> Callable[[str, Any], float]:
-    """`closed` names the end that is allowed: "low" or "high"."""
-
-    def check(what: str, value: Any) -> float:
-        number = finite_number(what, value)
-        if not (low < number < high or number == (low if closed == "low" else high)):
-            bounds = f"at least {low} and below {high}" if closed == "low" else f"above {low} and at most {high}"
-            raise SparkfeatError(f"{what} must be {bounds}, but is {value!r}.")
-        return number
-
-    return check
+def _rate(what: str, value: Any, most: float) -> float:
+    if not 0 < finite_number(what, value) <= most:
+        raise SparkfeatError(f"{what} must be above 0 and at most {most}, but is {value!r}.")
+    return float(value)
 
 
 def _widths(what: str, value: Any) -> list[int]:
@@ -73,16 +66,16 @@ class Training:
     epochs: int = _option(20, _count)
     patience: int = _option(3, _count)
     batch_size: int = _option(1024, _count)
-    learning_rate: float = _option(0.002, _number_in(0, 10, "high"))
-    learning_rate_decay: float = _option(1.0, _number_in(0, 1, "high"))
-    weight_decay: float = _option(0.0, _number_in(0, 1000, "low"))
-    hidden: list[int] = _option([256, 128], _widths)
-    dropout: float = _option(0.1, share)
+    learning_rate: float = _option(0.002, partial(_rate, most=10))
+    learning_rate_decay: float = _option(1.0, partial(_rate, most=1))
+    weight_decay: float = _option(0.0, partial(number_below, limit=1000))
+    hidden: list[int] = _option(list(HIDDEN), _widths)
+    dropout: float = _option(DROPOUT, number_below)
     dim: int | dict[str, int] | None = _option(None, _dim)
     sparse: bool = _option(False, true_or_false)
     numeric: str | None = _option(None, partial(one_of, choices=("linear", "piecewise", "periodic")))
     pooling: str | dict[str, str] = _option("mean", _pooling)
-    id_dropout: float = _option(0.0, share)
+    id_dropout: float = _option(0.0, number_below)
     seed: int = _option(0, partial(whole_number, least=0, most=2**32))
     checkpoint_steps: int = _option(2000, _count)
     device: str = _option("auto", partial(one_of, choices=("auto", "cpu", "cuda")))

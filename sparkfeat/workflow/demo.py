@@ -1,4 +1,4 @@
-"""Every job in turn, on the New York flights."""
+"""Fits, prepares and trains on the New York flights."""
 
 from pathlib import Path
 

@@ -1,7 +1,6 @@
 """Federated averaging over the flights, with a client for each carrier."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +11,11 @@ import psutil
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from sparkfeat.files import write_whole
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.paths import Location
 from sparkfeat.tf import feature_layer, make_client_data, make_dataset
 from sparkfeat.workflow.flights import flights_config, write_flights
+from sparkfeat.workflow.results import write_json
 from sparkfeat.workflow.scores import area_under_curve
 from sparkfeat.workflow.session import spark_session
 from sparkfeat.workflow.spark_steps import fit
@@ -61,7 +60,7 @@ def federated(output: Path, rounds: int) -> None:
         "history": history,
     }
     network.save(output / "model.keras")
-    write_whole(output / "metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
+    write_json(output / "metrics.json", metrics)
     logger.info("Test auc %.4f. Wrote %s", metrics["test_auc"], output)
 
 

@@ -12,8 +12,12 @@ from sparkfeat.paths import Location
 logger = logging.getLogger("sparkfeat")
 
 
+def write_json(path: Location, figures: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(figures, indent=2).encode() + b"\n")
+
+
 def write_results(output: Location, metrics: dict[str, Any]) -> None:
-    write_whole(output / "metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
+    write_json(output / "metrics.json", metrics)
     if importlib.util.find_spec("matplotlib"):
         write_whole(output / "curve.png", _draw_curve(metrics["history"], metrics["best_epoch"]))
     else:

@@ -1,6 +1,5 @@
 """Long series of varying length in TFRecord: written, fitted on Spark, and iterated in torch and in tf.data."""
 
-import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,10 +10,10 @@ import tensorflow as tf
 
 import sparkfeat.tf
 from sparkfeat.features import Label, Numeric, Sequence
-from sparkfeat.files import write_whole
 from sparkfeat.spark import FeatureEncoder, read_tfrecord
 from sparkfeat.tfrecord import write_table
 from sparkfeat.torch import Loader
+from sparkfeat.workflow.results import write_json
 from sparkfeat.workflow.session import spark_session
 
 logger = logging.getLogger("sparkfeat")
@@ -38,12 +37,12 @@ def series(output: Path, records: int) -> None:
     report["tf.data, encoded"] = _count(_lengths(batch["x"] for batch in batches))
     for route, counts in report.items():
         logger.info("%-18s %s", f"{route}:", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
-    write_whole(output / "counts.json", json.dumps(report, indent=2).encode() + b"\n")
+    write_json(output / "counts.json", report)
 
 
 def _write(folder: Path, records: int) -> dict[str, int]:
     """A file for each record: a signal with noise as one Feature, and its labels as a Feature each."""
-    for earlier in folder.glob("series-*.tfrecord"):
+    for earlier in folder.glob("*series-*.tfrecord*"):
         earlier.unlink()
     random = np.random.default_rng(0)
     sizes = (np.array([_VALUES, _LABELS]) * random.uniform(0.98, 1.02, (records, 1))).astype(int).tolist()

@@ -9,7 +9,7 @@ import yaml
 
 from sparkfeat.errors import SparkfeatError
 
-MAX_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -38,11 +38,11 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
-    if len(content) > MAX_BYTES:
-        raise SparkfeatError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
+    if len(content) > _MAX_BYTES:
+        raise SparkfeatError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return yaml.load(text := content.decode("utf-16" if wide else "utf-8-sig"), _Loader)
