@@ -102,26 +102,32 @@ class ParquetTable:
         """As `read`, with errors that name the file. Small groups have no dictionaries, so that they can be joined."""
         group, passed = self.groups[number], 0
         with naming(group.file.path, types):
-            for batch in self.read(number, types, chunk_bytes, dictionaries=group.rows > _FEW_ROWS):
+            for batch in self.read(number, types, chunk_bytes, 1, group.rows > _FEW_ROWS, readers=1):
                 passed += batch.num_rows
                 yield batch
         require_all_rows(group.file.path, types, passed, group.rows)
 
     def read(
-        self, number: int, types: Mapping[str, str], chunk_bytes: int, row_bytes: int = 1, dictionaries: bool = True
+        self,
+        number: int,
+        types: Mapping[str, str],
+        chunk_bytes: int,
+        row_bytes: int,
+        dictionaries: bool = True,
+        readers: int = 3,
     ) -> Iterator[pa.RecordBatch]:
         """The columns that `types` names. Their types matter only for partitions.
 
-        A batch takes about `chunk_bytes`, as it is stored or at `row_bytes` a row.
+        A batch takes about `chunk_bytes`, as it is stored or at `row_bytes` a row. For a group that is larger,
+        that room is shared among the `readers` that the caller keeps open.
         """
         group = self.groups[number]
         rows = max(1, chunk_bytes // max(row_bytes, sum(group.sizes.values()) // group.rows))
         text = [field.name for field in group.file.schema if dictionaries and family(type_name(field.type)) == "text"]
         if rows >= group.rows:
             return _emptying(list(_batches(group, types, rows, text)))  # The reader is gone before the encoding.
-        # Several such readers stay open from window to window. Each would index every dictionary, and put a copy
-        # of it into every batch, so only small ones are read as dictionaries.
-        return _batches(group, types, -(-rows // 3), [name for name in text if name not in group.file.varied])
+        # A reader would index every dictionary, and put a copy of it into every batch, so only small ones are kept.
+        return _batches(group, types, -(-rows // readers), [name for name in text if name not in group.file.varied])
 
 
 def _batches(group: Group, types: Mapping[str, str], rows: int, dictionaries: list[str]) -> Iterator[pa.RecordBatch]:
