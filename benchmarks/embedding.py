@@ -1,6 +1,7 @@
 """A training step on the ads tables at width 16: a sparse FeatureEmbedding beside a ModuleList of sparse tables."""
 
 import argparse
+import copy
 import itertools
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from benchmarks.prepared import prepared_ads
 from benchmarks.timing import median_seconds
-from sparkfeat.torch import FeatureEmbedding, Loader
+from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam
 
 STEPS, WIDTH = 200, 16
+PEER = "ModuleList, torch's SparseAdam"
 
 
 class Peer(nn.Module):
@@ -44,17 +46,23 @@ def main() -> None:
     ads = prepared_ads(2_000_000)
     batches = list(itertools.islice(Loader(ads.encoded, shuffle=True), STEPS))
     ours = FeatureEmbedding(ads.fitted, dim=WIDTH, sparse=True)
-    modules = {"ours": ours, "peer": Peer([ours.table(name) for name in ads.fitted.categorical_names])}
+    peer = Peer([ours.table(name) for name in ads.fitted.categorical_names])
+    contenders = {
+        "FeatureEmbedding, our SparseAdam": (ours, SparseAdam),
+        "FeatureEmbedding, torch's SparseAdam": (copy.deepcopy(ours), torch.optim.SparseAdam),
+        PEER: (peer, torch.optim.SparseAdam),
+    }
     head = torch.randn(ours.output_dim) / 10
     runs = {
-        name: partial(train, one, torch.optim.SparseAdam(one.parameters()), head, batches)
-        for name, one in modules.items()
+        name: partial(train, one, adam(one.parameters()), head, batches) for name, (one, adam) in contenders.items()
     }
-    torch.testing.assert_close(*(torch.tensor(list(run())) for run in runs.values()))
+    losses = {name: torch.tensor(list(run())) for name, run in runs.items()}
+    torch.testing.assert_close(losses, dict.fromkeys(losses, losses[PEER]))
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        mine, theirs = (seconds / STEPS * 1000 for seconds in median_seconds(runs, options.repeats).values())
-        print(f"{threads} thread(s): {mine:5.1f} ms   peer {theirs:5.1f} ms   {theirs / mine:5.2f}x")
+        seconds = median_seconds(runs, options.repeats)
+        for name, taken in seconds.items():
+            print(f"{threads} thread(s), {name:38} {taken / STEPS * 1000:5.1f} ms   {seconds[PEER] / taken:5.2f}x")
 
 
 if __name__ == "__main__":

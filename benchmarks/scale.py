@@ -87,7 +87,6 @@ class Workers(threading.Thread):
 
 
 def measure(raw: Path, repeats: int) -> str:
-    """`fit` on a DataFrame runs once, because it takes minutes."""
     warnings.simplefilter("ignore")
     names = pq.read_schema(min(raw.iterdir())).names
     features = FEATURES if "clicked" in names else [(sf.Numeric if n[0] == "n" else sf.Categorical)(n) for n in names]
@@ -102,9 +101,9 @@ def measure(raw: Path, repeats: int) -> str:
         steps = {
             "fit_parquet": lambda: fit(lambda: encoder.fit_parquet(spark, raw)),
             "write_dataset": lambda: write_dataset(fits[0], raw, raw.with_name("encoded"), overwrite=True),
+            "fit": lambda: fit(lambda: encoder.fit(spark.read.parquet(raw.as_uri()))),
         }
         seconds = median_seconds(steps, repeats)
-        seconds |= median_seconds({"fit": lambda: fit(lambda: encoder.fit(spark.read.parquet(raw.as_uri())))}, 1)
     assert fits[0].fingerprint == fits[1].fingerprint
     times = ", ".join(f"{name} {taken:.1f} s" for name, taken in seconds.items())
     return f"{times}; driver {peak_mib():,} MiB, worker {workers.peak:,} MiB"

@@ -15,7 +15,7 @@ from benchmarks.ads import NUMBERS, STRINGS
 from benchmarks.prepared import Ads, prepared_ads
 from benchmarks.timing import median_seconds
 
-CALLS = 5
+CALLS = 10
 FIRST_ID = 3
 
 

@@ -20,7 +20,7 @@ from benchmarks.timing import median_seconds
 from sparkfeat import FittedFeatures
 from sparkfeat.petastorm import make_spark_converter
 from sparkfeat.spark import FeatureEncoder, write_dataset
-from sparkfeat.torch import Loader, TabularMLP
+from sparkfeat.torch import Loader, SparseAdam, TabularMLP
 from sparkfeat.workflow.session import spark_session
 
 # isort: split
@@ -28,6 +28,8 @@ from petastorm.pytorch import BatchedDataLoader
 
 ENCODER = FeatureEncoder(FEATURES)
 CHECKED_ROWS = 200_000
+# Otherwise whichever side makes the heap grow pays for the first use of its pages.
+WHOLE_HEAP = {"spark.driver.extraJavaOptions": f"-Xms{SPARK['spark.driver.memory']} -XX:+AlwaysPreTouch"}
 
 
 class Work:
@@ -103,7 +105,7 @@ def _drain(df: DataFrame) -> None:
 def _train(fitted: FittedFeatures, batches: Iterable[dict[str, torch.Tensor]]) -> None:
     network = TabularMLP(fitted, dim=16, sparse=True, hidden=[64], dropout=0)
     optimisers = [
-        torch.optim.SparseAdam(network.embedding.parameters()),
+        SparseAdam(network.embedding.parameters()),
         torch.optim.Adam(network.layers.parameters(), fused=True),
     ]
     rows = 0
@@ -124,7 +126,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     raw = prepared_ads(options.rows).raw
-    with tempfile.TemporaryDirectory() as folder, spark_session(SPARK) as spark:
+    with tempfile.TemporaryDirectory() as folder, spark_session(SPARK | WHOLE_HEAP) as spark:
         scratch = Path(folder)
         spark.conf.set("petastorm.spark.converter.parentCacheDirUrl", (scratch / "cache").as_uri())
         pq.write_table(pq.read_table(raw).drop_null()[:CHECKED_ROWS], scratch / "whole.parquet")
