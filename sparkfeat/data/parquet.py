@@ -183,7 +183,8 @@ def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[F
     leaves = [
         (n, names[0]) for n, names in enumerate(reader.reader.column_paths) if wanted is None or names[0] in wanted
     ]
-    physical = {name: metadata.schema.column(leaf).physical_type for leaf, name in leaves}
+    described = pq.ParquetSchema(metadata)  # `metadata.schema` is a cycle, which would keep every footer in memory.
+    physical = {name: described.column(leaf).physical_type for leaf, name in leaves}
     instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
     file, groups = File(path, stamp, schema, partition_values(folders_between(root, path)), instants, set()), []
     for index in range(metadata.num_row_groups):

@@ -1,6 +1,7 @@
 """Reading Parquet as other tools write it."""
 
 import datetime
+import gc
 import os
 from decimal import Decimal
 from pathlib import Path
@@ -154,3 +155,19 @@ def test_a_dataloader_around_the_loader_is_refused(tmp_path):
     loader = Loader(write_parquet(tmp_path / "a.parquet", {"n": [1]}), FITTED)
     with pytest.raises(sf.SparkfeatError, match="in place of a DataLoader"):
         list(DataLoader(loader))
+
+
+def test_listing_many_files_keeps_none_of_their_footers(tmp_path):
+    for number in range(10):
+        write_parquet(tmp_path / f"{number}.parquet", {"n": [number]})
+
+    def footers():
+        return sum(type(one) is pq.FileMetaData for one in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = footers()
+        loader = Loader(tmp_path, FITTED, batch_size=1)
+        assert (len(loader), footers()) == (10, before)
+    finally:
+        gc.enable()
