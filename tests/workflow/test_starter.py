@@ -141,6 +141,20 @@ def test_every_csv_file_has_a_say_in_the_types(tmp_path):
     assert (late["kind"], label["task"]) == ("numeric", "regression")
 
 
+def test_a_stray_word_among_numbers_is_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("price,code,y\n1.5,007,0\n#DIV/0!,012,1\n2.5,007,1\n")
+    price, code = (line for line in starter(tmp_path, "y").splitlines() if "kind: categorical" in line)
+    assert "mostly numbers, but it holds '#DIV/0!'" in price
+    assert code.endswith("2 distinct")
+
+
+def test_rows_of_empty_cells_are_not_missing_values(tmp_path):
+    (tmp_path / "a.csv").write_text("price,y\n1.5,0\n,\n2.5,1\n")
+    text = starter(tmp_path, "y")
+    assert "missing" not in text
+    assert "nulls" not in text
+
+
 def test_a_glob_of_parquet_files_is_read(tmp_path):
     write_parquet(tmp_path / "a1.parquet", {"city": USED["city"], "y": ROWS % 2})
     write_parquet(tmp_path / "b1.parquet", {"other": ROWS})

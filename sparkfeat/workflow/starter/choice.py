@@ -25,6 +25,7 @@ _ENOUGH_ROWS = 50  # With fewer, distinct values show no key.
 _TEXT_BYTES = 60
 _SKEW = 3
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|key|code|zip|sku)s?$)|[a-z](Id|ID|Key|Code)s?$")
+_DIGITS = r"^[-+]?[\d., ]*\d$"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
 Spec = dict[str, Any]
@@ -59,7 +60,7 @@ def choose(column: str, values: pa.Array, others: Collection[str]) -> Choice:
     if family(name) == "text" and pc.mean(pc.binary_length(present)).as_py() > _TEXT_BYTES and distinct > _FEW_VALUES:
         return Choice(None, "it is free text; embed it, or split it into a list of words")
     if family(name) != "number" or is_id or (distinct <= _FEW_VALUES and _is_code(present, distinct)):
-        return Choice(_categorical(column, distinct), f"{name}, {distinct:,} distinct")
+        return Choice(_categorical(column, distinct), f"{name}, {distinct:,} distinct{_stray_word(present)}")
     return _for_numbers(column, values, others)
 
 
@@ -93,6 +94,16 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> Choice:
 def _categorical(column: str, distinct: int) -> Spec:
     cut = {"min_count": 5, "max_size": 1_000_000} if distinct > _MANY_VALUES else {}
     return {"kind": "categorical", "column": column, **cut}
+
+
+def _stray_word(present: pa.Array) -> str:
+    """One cell such as `#DIV/0!` is enough to make text of a column of amounts."""
+    if type_name(present.type) != "string":
+        return ""
+    words = present.filter(pc.invert(pc.match_substring_regex(present, _DIGITS)))
+    if not 0 < 2 * len(words) < len(present):
+        return ""
+    return f"; mostly numbers, but it holds {words[0].as_py()[:40]!r}: for amounts, mend that and use kind: numeric"
 
 
 def _for_numbers(column: str, values: pa.Array, others: Collection[str]) -> Choice:

@@ -59,7 +59,8 @@ def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
                     top = pc.utf8_trim_whitespace(batch.column(len(header) - 1)[: len(dialect.above)])
                     start = pc.index(top, header[-1]).as_py() + 1
                 cells = [pc.utf8_trim_whitespace(one[start:]) for one in batch.columns]
-                yield pa.record_batch([pc.if_else(pc.equal(one, ""), None, one) for one in cells], names=names)
+                cells = [pc.if_else(pc.equal(one, ""), None, one) for one in cells]
+                yield pa.record_batch(cells, names=names).filter(pc.coalesce(*cells).is_valid())
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path} as CSV: {reason(error)}. Save it as UTF-8, with a header.") from None
 
