@@ -3,7 +3,7 @@
 import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -137,13 +137,19 @@ def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:
     return found
 
 
+def options_of(cls: type[Feature]) -> dict[str, Field[Any]]:
+    """`dataclasses.fields` finds none in a notebook's class that Spark 3.5 has sent, since their marks are copies."""
+    declared: dict[str, Any] = cls.__dataclass_fields__
+    return {name: option for name, option in declared.items() if repr(option._field_type) == "_FIELD"}
+
+
 def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
     """The feature as JSON values, the same as in a YAML configuration.
 
     `encoding_only` also leaves out defaults, so that a kind can gain an option and keep its fingerprints.
     """
     spec: dict[str, Any] = {"kind": feature.kind}
-    for option in fields(feature):
+    for option in options_of(type(feature)).values():
         value = getattr(feature, option.name)
         if encoding_only and (option.name in feature.fit_only or value == option.default):
             continue
@@ -166,7 +172,7 @@ def from_spec(spec: Any) -> Feature:
             f"There is no feature kind {kind!r}. {suggest(kind, _KINDS)} "
             "For a kind from another package, import its module first."
         )
-    known = {option.name: option for option in fields(_KINDS[kind])}
+    known = options_of(_KINDS[kind])
     for name, value in options.items():
         if name not in known:
             raise SparkfeatError(f"A {kind} feature has no option {name!r}. {suggest(name, known)}")

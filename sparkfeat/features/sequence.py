@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, one_of, whole_number
-from sparkfeat.features.base import Encoded, Feature, Fit
+from sparkfeat.features.base import Encoded, Feature, Fit, options_of
 from sparkfeat.features.categorical import Categorical
 from sparkfeat.features.label import Label
 from sparkfeat.features.numeric import Numeric
@@ -45,7 +45,9 @@ class Sequence(Feature):
                 "Write it as in Sequence(Categorical('tags'))."
             )
         object.__setattr__(self, "name", self.name or self.element.name)
-        object.__setattr__(self, "element", replace(self.element, name=self.name))
+        options = {name: getattr(self.element, name) for name in options_of(type(self.element))}
+        options["name"] = self.name
+        object.__setattr__(self, "element", type(self.element)(**options))
         super().__post_init__()
         self.validate("truncate", one_of, ("start", "end"))
         if self.max_length is not None:
