@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -17,6 +18,7 @@ from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.features.base import Fit, from_spec, to_spec
 from sparkfeat.files import write_whole
 from sparkfeat.paths import Location
+from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
@@ -111,8 +113,19 @@ def _file_name(content: bytes) -> str:
 
 
 def _distribution(entry: dict[str, Any]) -> Distribution:
-    if "edges" not in entry:  # Version 1 has an estimated count at each quantile of the grid.
-        deciles = dict(zip(entry["grid"][10::10], entry["at_or_below"][10::10], strict=True))
-        del deciles[entry["grid"][-1]]
-        entry = {**entry, "edges": list(deciles), "at_or_below": list(deciles.values())}
+    if "edges" not in entry:
+        entry = {**entry, **_deciles_of_version_1(np.array(entry["grid"]), entry["at_or_below"])}
     return Distribution(**{**entry, **{k: tuple(v) for k, v in entry.items() if isinstance(v, list)}})
+
+
+def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str, list[Any]]:
+    """It has an estimated count at each quantile of the grid.
+
+    A decile may be a value of the data, whose logarithm differs in its last digit from one processor to another. So its
+    edge lies a little above it, though never more than a hundredth of the way to the next quantile.
+    """
+    counts = dict(zip(grid[10::10], at_or_below[10::10], strict=True))
+    del counts[grid[-1]]
+    deciles = np.array(list(counts))
+    room = grid[np.searchsorted(grid, deciles, "right")] / 100 - deciles / 100
+    return {"edges": np.minimum(just_above(deciles), deciles + room).tolist(), "at_or_below": list(counts.values())}

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
@@ -42,6 +43,14 @@ def test_stored_features_can_be_compared_and_updated(version):
     fitted = sf.FittedFeatures.load(GOLDEN / version / "features")
     assert {one.feature for one in compare(fitted, RAW).features if one.mean and one.psi > 1e-9} == set()
     assert update(fitted, RAW).decode("c", WORD_IDS[:4]).tolist() == fitted.decode("c", WORD_IDS[:4]).tolist()
+
+
+@pytest.mark.parametrize("factor", [1 - 1e-14, 1 + 1e-14])
+def test_the_last_digits_of_a_logarithm_are_no_drift(factor):
+    """They differ from one processor to another, and the deciles of version 1 lie on values of the data."""
+    nudged = pa.array((np.array(RAW["v"].to_pylist()) * factor).tolist())
+    report = compare(sf.FittedFeatures.load(V1 / "features"), RAW.drop(["v"]).append_column("v", nudged))
+    assert [one.psi for one in report.features if one.feature == "v"] == [0, 0]
 
 
 def test_updated_features_still_descend_from_their_first_fit():
