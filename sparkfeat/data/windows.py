@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +73,7 @@ class _Cursor:
         self.parts = source.read_encoded(span.group, span.start, chunk_bytes)
         self._rows: Rows = {}
         self._used = self._size = 0
+        self.last_task: Future[None] | None = None
 
     def fill(self, window: Window, at: int, rows: int, stopped: threading.Event) -> None:
         end = at + rows
@@ -99,7 +100,9 @@ def read_windows(
     stopped = threading.Event()
     in_use: deque[dict[str, np.ndarray]] = deque()
 
-    def fill(window: Window, at: int, span: Span) -> None:
+    def fill(window: Window, at: int, span: Span, earlier: Future[None] | None) -> None:
+        if earlier:  # It has started, since the pool takes tasks in order.
+            earlier.result()
         cursors[span.group].fill(window, at, span.rows, stopped)
         if span.stop == ends[span.group]:
             cursors.pop(span.group).parts.close()
@@ -110,8 +113,9 @@ def read_windows(
         window = Window(in_use[-1], rows)
         tasks, at = [], 0
         for span in plan[index]:
-            cursors.setdefault(span.group, _Cursor(source, span, chunk_bytes))
-            tasks.append(pool.submit(fill, window, at, span))
+            cursor = cursors.setdefault(span.group, _Cursor(source, span, chunk_bytes))
+            cursor.last_task = pool.submit(fill, window, at, span, cursor.last_task)
+            tasks.append(cursor.last_task)
             at += span.rows
         seed = seeds[index]
         order = None if seed is None else pool.submit(permutation, window.rows, seed)
@@ -127,13 +131,11 @@ def read_windows(
 
     pool = ThreadPoolExecutor(threads, "sparkfeat-loader")
     try:
+        waiting = deque([start(0)])
         for index in range(len(plan)):
-            if index == 0:
-                wait_for_window = start(0)
-            ready = wait_for_window()
-            if index + 1 < len(plan):
-                wait_for_window = start(index + 1)
-            yield ready
+            if index + 1 < len(plan):  # Before this one is full, so that no thread idles at its end.
+                waiting.append(start(index + 1))
+            yield waiting.popleft()()
             spares.give(in_use.popleft())
     finally:
         stopped.set()
