@@ -21,10 +21,13 @@ from sparkfeat.types import type_name
 class FittedFeatures:
     """Vocabularies and scaler statistics, ready to encode. Get one from `model.fitted` or from `load`."""
 
-    def __init__(self, fits: Sequence[Fit], lineage: storage.Lineage | None = None) -> None:
+    def __init__(
+        self, fits: Sequence[Fit], lineage: storage.Lineage | None = None, reading: dict[str, Any] | None = None
+    ) -> None:
         self.fits = tuple(fits)
         self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
         self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
+        self.reading = reading or {}  # How `read_input` read the text files of the fit, as JSON values.
 
     @property
     def features(self) -> list[Feature]:
@@ -125,7 +128,7 @@ class FittedFeatures:
     @cached_property
     def without_label(self) -> "FittedFeatures":
         inputs = [fit for fit in self.fits if not fit.feature.is_label]
-        return FittedFeatures(inputs, self.lineage) if 0 < len(inputs) < len(self.fits) else self
+        return FittedFeatures(inputs, self.lineage, self.reading) if 0 < len(inputs) < len(self.fits) else self
 
     @cached_property
     def sequence_columns(self) -> list[str]:
@@ -149,12 +152,11 @@ class FittedFeatures:
             feature.check(*(types[name] for name in feature.columns))
 
     def to_files(self) -> dict[str, bytes]:
-        return storage.dump(self.fits, self.lineage, self.fingerprint)
+        return storage.dump(self.fits, self.lineage, self.reading, self.fingerprint)
 
     @classmethod
     def from_files(cls, read: storage.Reader, where: str) -> "FittedFeatures":
-        fits, lineage = storage.parse(read, where)
-        return cls(fits, lineage)
+        return cls(*storage.parse(read, where))
 
 
 def require_fitted(fitted: Any) -> FittedFeatures:

@@ -22,7 +22,7 @@ from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 2)
+FORMAT = Format("sparkfeat.features", 3)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
@@ -37,7 +37,7 @@ class Lineage:
     first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
 
 
-def dump(fits: Sequence[Fit], lineage: Lineage, fingerprint: str) -> dict[str, bytes]:
+def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str) -> dict[str, bytes]:
     """The content of each file, with the manifest last."""
     sharing: dict[Vocabulary, list[Fit]] = {}
     for fit in fits:
@@ -67,11 +67,11 @@ def dump(fits: Sequence[Fit], lineage: Lineage, fingerprint: str) -> dict[str, b
         }
         for fit in fits
     ]
-    body = {"fingerprint": fingerprint, "lineage": asdict(lineage), "vocabularies": vocabularies}
+    body = {"fingerprint": fingerprint, "lineage": asdict(lineage), "reading": reading, "vocabularies": vocabularies}
     return {**files, MANIFEST: FORMAT.dump({**body, "features": features})}
 
 
-def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage]:
+def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]:
     document = FORMAT.parse(read(MANIFEST), f"{where}/{MANIFEST}")
     tables, vocabularies = [], []
     for entry in document["vocabularies"]:
@@ -93,7 +93,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage]:
         )
         fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"]))
     lineage = document["lineage"]
-    return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"])
+    return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"]), document.get("reading", {})
 
 
 def write_folder(folder: Location, files: dict[str, bytes]) -> None:

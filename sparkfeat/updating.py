@@ -52,7 +52,8 @@ def update_features(fitted: FittedFeatures, types: Mapping[str, str], engine: En
         )
         grown[fit] = Fit(fit.feature, statistics, fit.parameters)
     ancestors = fitted.lineage.ancestors + (fitted.fingerprint,) * any(map(len, appended))
-    return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], replace(fitted.lineage, ancestors=ancestors))
+    fits = [grown.get(fit, fit) for fit in fitted.fits]
+    return FittedFeatures(fits, replace(fitted.lineage, ancestors=ancestors), fitted.reading)
 
 
 def require_descendant(fitted: FittedFeatures, fingerprint: str) -> None:

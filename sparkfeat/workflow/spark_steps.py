@@ -18,7 +18,7 @@ from sparkfeat.runs import model_features
 from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import engine_for, parquet_engine
-from sparkfeat.spark.inputs import text_partitions
+from sparkfeat.spark.typed import text_partitions
 from sparkfeat.statistics.survey import Engine
 from sparkfeat.updating import columns_to_update, update_features
 from sparkfeat.workflow.config import Config

@@ -1,0 +1,19 @@
+"""Which columns of text the features need as numbers or as times."""
+
+from collections.abc import Sequence
+
+from sparkfeat.features.base import Feature, input_columns, reads
+from sparkfeat.text.options import TextOptions
+
+
+def text_types(features: Sequence[Feature], options: TextOptions) -> dict[str, str]:
+    """A column stays text unless some feature cannot read it as that."""
+    types = dict.fromkeys(input_columns(features), "text")
+    for feature in features:
+        for column in feature.columns:
+            takes = {type_ for type_ in ("string", "float64", "date") if reads(feature, column, type_)}
+            if takes == {"float64"}:
+                types[column] = "number"
+            elif takes == {"string", "date"} and types[column] == "text":
+                types[column] = "time"
+    return types | dict(options.types)
