@@ -20,7 +20,7 @@ _PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves 
 def column_names(data: Any) -> list[Any]:
     if isinstance(data, pa.Table | pa.RecordBatch):
         return list(data.schema.names)
-    if isinstance(data, Mapping) or _is_pandas(data, "DataFrame"):
+    if isinstance(data, Mapping) or is_pandas(data, "DataFrame"):
         return list(data.keys())
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return list(dict.fromkeys(itertools.chain.from_iterable(data)))
@@ -53,7 +53,7 @@ def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
 
 
 def as_array(values: Any, column: str) -> pa.Array:
-    if _is_pandas(values, "Series"):
+    if is_pandas(values, "Series"):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     try:
         return _plain(_to_arrow(values, column))
@@ -119,7 +119,7 @@ def _row_size(batch: pa.RecordBatch) -> float:
     return max(size, 1.0)
 
 
-def _is_pandas(value: Any, class_name: str) -> bool:
+def is_pandas(value: Any, class_name: str) -> bool:
     # Importing pandas takes longer than a small job's work, and nobody holds a frame without it.
     return isinstance(value, getattr(sys.modules.get("pandas"), class_name, ()))
 

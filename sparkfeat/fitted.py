@@ -10,12 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat import describe, storage
-from sparkfeat.columns import column_names, read_columns
+from sparkfeat.columns import column_names, is_pandas, read_columns
 from sparkfeat.errors import SparkfeatError, suggest, warn
-from sparkfeat.features.base import Feature, Fit, input_columns, to_spec
+from sparkfeat.features.base import Feature, Fit, input_columns, is_outside, to_spec
+from sparkfeat.features.checking import require_declared
 from sparkfeat.layout import Layout, Rows
+from sparkfeat.outputs import Output
 from sparkfeat.paths import PathLike, locate
 from sparkfeat.types import type_name
+from sparkfeat.watch import Watch
 
 
 class FittedFeatures:
@@ -66,18 +69,14 @@ class FittedFeatures:
 
         Returns `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature
         makes it, and two keys for each sequence. `y` is also left out when `data` has no label column.
+
+        It warns once if a column has far more unknown values or nulls than it had in the fit.
         """
         # An empty list of rows has every column.
         chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
         columns = read_columns(data, chosen.input_columns)
-        for name, values in columns.items():
-            if self.source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
-                warn(
-                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
-                    "Spark's toPandas gives the session's zone, and collect the machine's. "
-                    "Say which it is, with tz_localize or astimezone."
-                )
-        rows = chosen._encode_columns(columns)
+        self.warn_of_lost_zones(columns)
+        rows = chosen.encode_columns(columns, self.watch, is_pandas(data, "DataFrame"))
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -134,12 +133,39 @@ class FittedFeatures:
     def sequence_columns(self) -> list[str]:
         return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
 
-    def encode_rows(self, data: Any) -> Rows:
-        return self._encode_columns(read_columns(data, self.input_columns))
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.fits)
 
-    def _encode_columns(self, columns: Mapping[str, pa.Array]) -> Rows:
-        encoded = (fit.feature.encode(fit, *(columns[name] for name in fit.feature.columns)) for fit in self.fits)
-        return self.layout.collect([values for outputs in encoded for values in outputs])
+    def warn_of_lost_zones(self, columns: Mapping[str, pa.Array]) -> None:
+        for name, values in columns.items():
+            if self.source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
+                warn(
+                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
+                    "Spark's toPandas gives the session's zone, and collect the machine's. "
+                    "Say which it is, with tz_localize or astimezone."
+                )
+
+    def encode_rows(self, data: Any, watch: Watch | None = None) -> Rows:
+        return self.encode_columns(read_columns(data, self.input_columns), watch)
+
+    def encode_columns(
+        self, columns: Mapping[str, pa.Array], watch: Watch | None = None, from_pandas: bool = False
+    ) -> Rows:
+        encoded = []
+        for fit in self.fits:
+            inputs = [columns[name] for name in fit.feature.columns]
+            outputs = fit.feature.encode(fit, *inputs)
+            if declared := self._outputs_to_check.get(fit):
+                require_declared(fit.feature, declared, outputs, len(inputs[0]))
+            if watch:
+                watch.see(fit, inputs, outputs, from_pandas)
+            encoded += outputs
+        return self.layout.collect(encoded)
+
+    @cached_property
+    def _outputs_to_check(self) -> dict[Fit, list[Output]]:
+        return {fit: fit.feature.outputs(fit) for fit in self.fits if is_outside(type(fit.feature))}
 
     def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
         """These features, less the label if its column is not present."""

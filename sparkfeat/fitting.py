@@ -38,6 +38,7 @@ def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: 
             nulls=tally.notes["nulls", index],
             observed=tally.notes["observed", index],
             counted=tally.notes["counted", index],
+            spelled_numbers=tally.spelled_numbers(index),
         )
         request = survey.requests[index]
         if isinstance(request, CountKeys):

@@ -112,7 +112,7 @@ def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
     elif stem(name) == "float":
         text = _float_text(values, column)
     elif stem(name) == "decimal" and values.type.scale != 0:
-        text = pa.array([None if v is None else _decimal_text(v) for v in values.to_pylist()], pa.string())
+        text = pa.array([None if v is None else decimal_text(v) for v in values.to_pylist()], pa.string())
     else:
         text = values.cast(pa.string())
     return _TO_KEYS([text])
@@ -134,11 +134,11 @@ def _float_text(values: pa.Array, column: str) -> pa.Array:
     other = ~whole & ~np.isnan(numbers)
     if not other.any():
         return text
-    spelled = [_decimal_text(Decimal(repr(number))) for number in numbers[other].tolist()]
+    spelled = [decimal_text(Decimal(repr(number))) for number in numbers[other].tolist()]
     return pc.replace_with_mask(text, pa.array(other), pa.array(spelled))
 
 
-def _decimal_text(value: Decimal) -> str:
+def decimal_text(value: Decimal) -> str:
     text = f"{value:f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
 

@@ -1,6 +1,7 @@
 """Reads numbers, arrays of numbers and Spark Vectors as float64."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,12 +9,13 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns import by_member, null_mask
 from sparkfeat.errors import SparkfeatError, listed, warn
-from sparkfeat.types import family, is_list, is_vector, type_name
+from sparkfeat.types import element, family, is_list, is_vector, type_name
 
 MAX_WIDTH = 10_000
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _FLOAT64 = pa.float64()
+_ROUNDING = {"float64": 2.0**-46, "float32": 2.0**-22}  # Relative: about 64 steps, and about 2.
 _SPARSE = 0  # The `type` of a sparse Spark Vector.
 
 
@@ -91,6 +93,23 @@ def to_float32(values: np.ndarray, column: str) -> np.ndarray:
         )
         values = np.clip(values, -FLOAT32_MAX, FLOAT32_MAX)
     return values.astype(np.float32)
+
+
+def as_float32(numbers: np.ndarray) -> np.ndarray:
+    """Rounds float64 as a float32 column would. What is too large for one stays as it is."""
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype(np.float32)
+    return np.where(np.isinf(rounded), numbers, rounded)
+
+
+def differ_by_rounding(low: Any, high: Any, type_: str) -> Any:
+    """Whether two values of a column of this type are one but for rounding error, as 0.3 and 0.1 + 0.2 are.
+
+    Whole numbers, such as large counts, are exact.
+    """
+    tolerance = _ROUNDING.get(element(type_), 0.0)
+    is_close = np.abs(high / 2 - low / 2) <= tolerance / 2 * np.maximum(np.abs(low), np.abs(high))
+    return (low == high) | (is_close & ((low % 1 != 0) | (high % 1 != 0)))
 
 
 def _from_lists(lists: pa.Array, column: str) -> np.ndarray:

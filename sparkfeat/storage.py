@@ -62,8 +62,9 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
             "parameters": fit.parameters,
             "types": fit.statistics.types,
             **{name: getattr(fit.statistics, name) for name in _COUNTS},
+            "spelled_numbers": fit.statistics.spelled_numbers,
             "vocabulary": links.get(fit),
-            "distributions": [vars(distribution) for distribution in fit.statistics.distributions],
+            "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
         for fit in fits
     ]
@@ -90,6 +91,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             vocabulary=vocabularies[link["index"]] if link else None,
             counts=tables[link["index"]][link["counts"]].to_numpy() if link else None,
             distributions=tuple(map(_distribution, entry["distributions"])),
+            spelled_numbers=entry.get("spelled_numbers", {}),
         )
         fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"]))
     lineage = document["lineage"]
@@ -110,6 +112,11 @@ def read_file(folder: Location, name: str) -> bytes:
 
 def _file_name(content: bytes) -> str:
     return f"vocabulary-{hashlib.sha256(content).hexdigest()[:32]}.parquet"
+
+
+def _stored(distribution: Distribution) -> dict[str, Any]:
+    """Without the ranks, which the parameters hold."""
+    return {name: value for name, value in vars(distribution).items() if name != "ranks"}
 
 
 def _distribution(entry: dict[str, Any]) -> Distribution:

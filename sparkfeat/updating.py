@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, warn
-from sparkfeat.features.base import Feature, Fit, input_columns
+from sparkfeat.features.base import MATCHES_SPELLINGS, Feature, Fit, input_columns
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE, key_value
+from sparkfeat.spellings import plain_keys
 from sparkfeat.statistics.model import CountKeys
 from sparkfeat.statistics.resurvey import Resurvey
 from sparkfeat.statistics.shortlist import require_room
@@ -70,7 +71,9 @@ def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarr
     for fit in fitted.fits:
         request = fit.feature.request()
         if rows > cardinality and isinstance(request, CountKeys) and request.vocabulary == table:
-            return unknown_ids(murmur3(fit.vocabulary.keys[cardinality - rows :]), request.oov_buckets)
+            keys = fit.vocabulary.keys[cardinality - rows :]
+            hashed = plain_keys(keys) if MATCHES_SPELLINGS in fit.parameters else keys
+            return unknown_ids(murmur3(hashed), request.oov_buckets)
     return np.zeros(0, np.int32)
 
 

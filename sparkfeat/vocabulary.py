@@ -2,7 +2,7 @@
 
 import hashlib
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 from sparkfeat.hashing import FEW_KEYS, murmur3
 from sparkfeat.keys import KEY_TYPE, key_value
+from sparkfeat.spellings import plain_keys, typed_keys
+from sparkfeat.types import element, family
 
 PADDING_ID = 0
 NULL_ID = 1
@@ -25,6 +27,7 @@ class Vocabulary:
     def __init__(self, keys: pa.Array, distinct: int) -> None:
         self.keys = keys.cast(KEY_TYPE)
         self.distinct = distinct  # How many keys the data had, before any were cut.
+        self._respellings: dict[bool, Respellings] = {}
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -53,6 +56,39 @@ class Vocabulary:
             still_open = self._advance(further, keys.take(open_), hashes.take(open_))
             places[open_], open_ = further, open_[still_open]
         return places
+
+    def look_up(self, keys: pa.Array, type_: str, any_spelling: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The place of each key or ABSENT, and the hash by which an absent key is put in a bucket.
+
+        Args:
+            type_: Of the column that gave the keys. A number cannot show a spelling, so 7 meets `007`.
+            any_spelling: Whether a key that is absent may meet another spelling of its value.
+        """
+        hashes = murmur3(keys)
+        places = self.find(keys, hashes)
+        absent = np.flatnonzero(places == ABSENT)
+        if not any_spelling or len(absent) <= keys.null_count:
+            return places, hashes
+        is_typed = family(element(type_)) in ("number", "bool", "time")
+        unknown = keys if len(absent) == len(keys) else keys.take(absent)
+        plain = unknown if is_typed else plain_keys(unknown)
+        if plain is not unknown:
+            hashes[absent] = murmur3(plain)
+            places[absent] = self.find(plain, hashes[absent])
+        respellings = self.respellings(is_typed)
+        if len(respellings.keys):
+            found = respellings.keys.find(plain, hashes[absent])
+            met = (found != ABSENT) & (places[absent] == ABSENT)
+            places[absent[met]] = respellings.places[found[met]]
+        return places, hashes
+
+    def respellings(self, is_typed: bool) -> "Respellings":
+        """The keys that have a plainer spelling, in that spelling."""
+        if is_typed not in self._respellings:
+            spelled = typed_keys(self.keys) if is_typed else plain_keys(self.keys)
+            places = np.flatnonzero(pc.not_equal(spelled, self.keys).to_numpy(zero_copy_only=False))
+            self._respellings[is_typed] = Respellings(Vocabulary(spelled.take(places), len(places)), places)
+        return self._respellings[is_typed]
 
     def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
         """The values at `places`, as objects in the same shape. A negative place gives None."""
@@ -106,6 +142,11 @@ class Vocabulary:
         heads[buckets[first]] = places[first]
         links[places[:-1][~first[1:]]] = places[~first]
         return hashes, heads, links
+
+
+class Respellings(NamedTuple):
+    keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
+    places: np.ndarray  # Of each in the vocabulary.
 
 
 def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:

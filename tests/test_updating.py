@@ -91,6 +91,7 @@ def day(start, rows):
 
 
 @pytest.mark.parametrize("options", [{}, {"dim": 3, "numeric": "piecewise", "sparse": True}])
+@pytest.mark.filterwarnings("ignore:Column .* is unknown in")
 def test_growing_changes_no_prediction_and_the_result_can_be_saved(options, tmp_path):
     first = fit(FEATURES, day(0, 4))
     update(update(first, day(2, 300)), day(900, 5)).save(tmp_path / "features")

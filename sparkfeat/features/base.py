@@ -18,6 +18,11 @@ Encoded: TypeAlias = np.ndarray | pa.Array
 
 PLUGIN_GROUP = "sparkfeat.kinds"
 
+# A parameter of the fits of keys. Features that were stored without it match a key by its exact text alone.
+MATCHES_SPELLINGS = "matches_spellings"
+# A parameter of the fits of a float32 column. They round a double as the column did.
+IS_FLOAT32 = "float32"
+
 _KINDS: dict[str, type["Feature"]] = {}
 
 
@@ -55,6 +60,10 @@ class Feature(ABC):
     def measured_after(self) -> str:
         """The options that change the numbers before they are measured, for a reader of the statistics."""
         return ""
+
+    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
+        """By column, the distinct keys that the feature hashes with no vocabulary to remember their spelling."""
+        return {}
 
     @abstractmethod
     def check(self, *types: str) -> None:
@@ -120,6 +129,10 @@ class Fit:
         assert self.statistics.vocabulary is not None, "Only a feature that asks for CountKeys has one."
         return self.statistics.vocabulary
 
+    def look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
+        """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
+        return self.vocabulary.look_up(keys, type_, MATCHES_SPELLINGS in self.parameters)
+
 
 def register(cls: type[Feature]) -> None:
     other = _KINDS.get(cls.kind, cls)
@@ -127,6 +140,11 @@ def register(cls: type[Feature]) -> None:
     if other.__name__ != cls.__name__:
         raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
     _KINDS[cls.kind] = cls
+
+
+def is_outside(cls: type) -> bool:
+    """Whether a kind comes from another package, a script or a notebook."""
+    return not cls.__module__.startswith("sparkfeat.")
 
 
 def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:

@@ -6,12 +6,11 @@ import pyarrow as pa
 
 from sparkfeat.columns import null_mask
 from sparkfeat.errors import some_text, warn, whole_number
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.hashing import murmur3
+from sparkfeat.features.base import MATCHES_SPELLINGS, ColumnFeature, Encoded, Fit
 from sparkfeat.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import CountKeys, Statistics
-from sparkfeat.types import element
+from sparkfeat.types import element, type_name
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
@@ -61,10 +60,13 @@ class Categorical(ColumnFeature):
     def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return read_keys(values[0], self.column)
 
+    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
+        return {self.column: self.observe(*values)[0]} if self.max_size == 0 else {}
+
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
             warn(f"Column {self.column!r} has only nulls, so it adds no value to its vocabulary.")
-        return {}
+        return {MATCHES_SPELLINGS: True}
 
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = self._first_known_id + len(fit.vocabulary)
@@ -72,8 +74,7 @@ class Categorical(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
-        hashes = murmur3(keys)
-        places = fit.vocabulary.find(keys, hashes)
+        places, hashes = fit.look_up(keys, type_name(values[0].type))
         ids = places + np.int32(self._first_known_id)
         if len(unknown := (places == ABSENT).nonzero()[0]):
             ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)

@@ -1,15 +1,23 @@
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError, whole_number
-from sparkfeat.features.base import Encoded, Feature, Fit
+from sparkfeat.features.base import MATCHES_SPELLINGS, Encoded, Feature, Fit
 from sparkfeat.features.categorical import MAX_BUCKETS
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
+from sparkfeat.spellings import plain_keys
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.types import family, type_name
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
+
+_JOINED_BYTES = 8 << 20
+_LONG_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -41,18 +49,40 @@ class Cross(Feature):
         for column, one in zip(self.columns, values, strict=True):
             refuse_fractions(one, column)
 
+    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
+        return {column: read_keys(one, column)[0] for column, one in zip(self.columns, values, strict=True)}
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        return {MATCHES_SPELLINGS: True}
+
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = FIRST_UNKNOWN_ID + self.buckets
         return [Ids(self.name, self.name, cardinality, reserved=cardinality)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        texts = []
+        texts = []  # For each column, its distinct texts and each row's place among them.
         for one, column, fitted_type in zip(values, self.columns, fit.statistics.types, strict=True):
             keys, codes = read_keys(one, column, fitted_type)
+            if MATCHES_SPELLINGS in fit.parameters and family(type_name(one.type)) in ("text", None):
+                keys = plain_keys(keys)
             lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
-            texts.append(pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")).take(codes))
-        hashes = murmur3(pc.binary_join_element_wise(*texts, _bytes(b"")))
-        return [unknown_ids(hashes, self.buckets)]
+            texts.append((pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")), codes))
+        return [unknown_ids(_hash_rows(texts), self.buckets)]
+
+
+def _hash_rows(texts: list[tuple[pa.Array, np.ndarray]]) -> np.ndarray:
+    """Rows of long texts are joined a few at a time, and each combination of them once."""
+    codes = [one for _, one in texts]
+    longest = sum(pc.max(pc.binary_length(distinct)).as_py() for distinct, _ in texts)
+    places = np.arange(len(codes[0]))
+    if longest > _LONG_BYTES:
+        codes, places = np.unique(codes, axis=1, return_inverse=True)
+    step = max(1, _JOINED_BYTES // longest)
+    hashes = []
+    for start in range(0, max(len(codes[0]), 1), step):
+        parts = [distinct.take(one[start : start + step]) for (distinct, _), one in zip(texts, codes, strict=True)]
+        hashes.append(murmur3(pc.binary_join_element_wise(*parts, _bytes(b""))))
+    return np.concatenate(hashes)[places.ravel()]
 
 
 def _bytes(value: bytes) -> pa.Scalar:

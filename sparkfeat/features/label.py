@@ -6,13 +6,13 @@ import pyarrow as pa
 
 from sparkfeat.columns import null_mask
 from sparkfeat.errors import SparkfeatError, listed, one_of, warn
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.hashing import murmur3
+from sparkfeat.features.base import MATCHES_SPELLINGS, ColumnFeature, Encoded, Fit
 from sparkfeat.keys import key_value, read_keys, require_key_type
-from sparkfeat.numbers import read_numbers, require_number_type, to_float32
+from sparkfeat.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type, to_float32
 from sparkfeat.outputs import Output, Target
+from sparkfeat.spellings import are_numbers, plain_keys
 from sparkfeat.statistics.model import CountKeys, Request, Statistics, SummariseNumbers
-from sparkfeat.types import element
+from sparkfeat.types import element, type_name
 from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 TASKS = ("binary", "multiclass", "regression")
@@ -60,12 +60,17 @@ class Label(ColumnFeature):
         if statistics.vocabulary is None:
             (distribution,) = statistics.distributions
             self._refuse_missing(statistics.observed - distribution.count)
-            return {"centre": distribution.mean, "spread": distribution.deviation or 1.0}
+            is_constant = differ_by_rounding(distribution.grid[0], distribution.grid[-1], statistics.types[0])
+            return {"centre": distribution.mean, "spread": 1.0 if is_constant else distribution.deviation or 1.0}
         self._refuse_missing(statistics.observed - statistics.counted)
         found = statistics.vocabulary.distinct
-        if self.task == "binary" and found == 1 and (pair := _PAIRS.get(statistics.vocabulary.keys[0].as_py())):
+        if (
+            self.task == "binary"
+            and found == 1
+            and (pair := _PAIRS.get(plain_keys(statistics.vocabulary.keys)[0].as_py()))
+        ):
             warn(f"Label {self.column!r} has one value only. Its classes are taken to be {pair[0]} and {pair[1]}.")
-            return {"classes": pair}
+            return {"classes": pair, MATCHES_SPELLINGS: True}
         if found < 2 or (self.task == "binary" and found > 2):
             need = "exactly two values" if self.task == "binary" else "two or more values"
             way_out = "Fit on data that has every class." if found < 2 else "Use task='multiclass'."
@@ -74,7 +79,7 @@ class Label(ColumnFeature):
                 f"{', among them' if found > _SHOWN else ':'} "
                 f"{_show(statistics.vocabulary, statistics.types[0])}. {way_out}"
             )
-        return {}
+        return {MATCHES_SPELLINGS: True}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [Target(self.task, 0 if self.task == "regression" else len(_classes(fit)))]
@@ -87,7 +92,11 @@ class Label(ColumnFeature):
         fitted_type = element(fit.statistics.types[0])
         keys, codes = read_keys(values[0], self.column, fitted_type)
         self._refuse_missing(int(null_mask(keys)[codes].sum()))
-        classes = _classes(fit).find(keys, murmur3(keys))[codes]
+        found_type = type_name(values[0].type)
+        places, _ = _classes(fit).look_up(keys, found_type, MATCHES_SPELLINGS in fit.parameters)
+        if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
+            places = np.where(places == ABSENT, _places_as_float32(keys, _classes(fit)), places)
+        classes = places[codes]
         if len(unseen := codes[classes == ABSENT]):
             value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
             raise SparkfeatError(
@@ -120,6 +129,20 @@ class Label(ColumnFeature):
 
 def _classes(fit: Fit) -> Vocabulary:
     return Vocabulary(pa.array(fit.parameters["classes"]), 2) if "classes" in fit.parameters else fit.vocabulary
+
+
+def _places_as_float32(keys: pa.Array, classes: Vocabulary) -> np.ndarray:
+    """For each key, the one class that float32 cannot tell from it, or ABSENT. So 0.7 meets 0.699999988."""
+    same = _fractions(keys)[:, None] == _fractions(classes.keys)
+    return np.where(same.sum(axis=1) == 1, same.argmax(axis=1), ABSENT)
+
+
+def _fractions(keys: pa.Array) -> np.ndarray:
+    """NaN for what is no number, and for a whole number, whose key is exact in any type."""
+    numbers = np.full(len(keys), np.nan)
+    is_number = are_numbers(keys)
+    numbers[is_number] = [float(key) for key in keys.filter(is_number).to_pylist()]
+    return as_float32(np.where(numbers % 1 == 0, np.nan, numbers))
 
 
 def _show(classes: Vocabulary, fitted_type: str) -> str:

@@ -7,8 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.numbers import FLOAT32_MAX, other_width, read_matrix, require_number_type, to_float32
+from sparkfeat.features.base import IS_FLOAT32, ColumnFeature, Encoded, Fit
+from sparkfeat.numbers import (
+    FLOAT32_MAX,
+    as_float32,
+    differ_by_rounding,
+    other_width,
+    read_matrix,
+    require_number_type,
+    to_float32,
+)
 from sparkfeat.outputs import Numbers, Output
 from sparkfeat.statistics.model import Distribution, Statistics, SummariseNumbers
 from sparkfeat.types import element, family
@@ -16,7 +24,6 @@ from sparkfeat.types import element, family
 SCALES = ("standard", "minmax", "robust", "quantile", "none")
 
 _QUARTILES = (0.25, 0.5, 0.75)
-_THOUSANDTHS = tuple(n / 1000 for n in range(1001))
 # The normal distribution out to a tail of 1e-7, as a table from which interpolation is off by under 1e-5.
 _NORMAL_SCORES = np.linspace(-5.19934, 5.19934, 4097)
 _NORMAL_SHARES = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _NORMAL_SCORES])
@@ -67,7 +74,7 @@ class Numeric(ColumnFeature):
 
     def request(self) -> SummariseNumbers:
         if self.scale == "quantile":
-            return SummariseNumbers(_THOUSANDTHS)
+            return SummariseNumbers(_QUARTILES, ranks=True)
         return SummariseNumbers(_QUARTILES if self.scale == "robust" or self.fill == "median" else ())
 
     def observe(self, *values: pa.Array) -> np.ndarray:
@@ -84,10 +91,12 @@ class Numeric(ColumnFeature):
         if empty := [position for position, one in enumerate(distributions) if not one.count]:
             where = f" at position {empty[0]}" if is_array else ""
             warn(f"Column {self.column!r} has no finite value{where}, so it is neither centred nor scaled.")
-        centres, spreads = zip(*map(self._centre_and_spread, distributions), strict=True)
-        knots = {"knots": list(map(_knots, distributions))} if self.scale == "quantile" else {}
+        type_ = element(statistics.types[0])
+        centres, spreads = zip(*(self._centre_and_spread(one, type_) for one in distributions), strict=True)
+        knots = {"knots": [_knots(one, type_) for one in distributions]} if self.scale == "quantile" else {}
         return {
             **knots,
+            **({IS_FLOAT32: True} if type_ == "float32" else {}),
             "array": is_array,
             "centre": list(centres),
             "spread": [min(spread, sys.float_info.max) or 1.0 for spread in spreads],
@@ -106,7 +115,10 @@ class Numeric(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         parameters, width = fit.parameters, len(fit.parameters["centre"])
-        numbers = self.observe(*values)
+        numbers = read_matrix(values[0], self.column)
+        if IS_FLOAT32 in parameters and not pa.types.is_float32(values[0].type):
+            numbers = as_float32(numbers)
+        numbers = self._reshaped(numbers)
         if numbers.shape[1] == 0:
             numbers = np.full((len(numbers), width), np.nan)
         if numbers.shape[1] != width:
@@ -129,15 +141,19 @@ class Numeric(ColumnFeature):
             numbers = np.where(np.isfinite(numbers), np.clip(numbers, *self.clip), np.nan)
         return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.log else numbers
 
-    def _centre_and_spread(self, distribution: Distribution) -> tuple[float, float]:
+    def _centre_and_spread(self, distribution: Distribution, type_: str) -> tuple[float, float]:
+        """A spread that is only rounding error counts as none."""
+        low, high = distribution.grid[0], distribution.grid[-1]
         if self.scale == "standard":
-            return distribution.mean, distribution.deviation
-        if self.scale == "minmax":
-            return distribution.grid[0], distribution.grid[-1] - distribution.grid[0]
-        if self.scale == "robust":
-            lower, median, upper = distribution.quantiles
-            return median, upper - lower
-        return 0.0, 1.0
+            centre, spread = distribution.mean, distribution.deviation
+        elif self.scale == "minmax":
+            centre, spread = low, high - low
+        elif self.scale == "robust":
+            low, centre, high = distribution.quantiles
+            spread = high - low
+        else:
+            return 0.0, 1.0
+        return centre, 0.0 if differ_by_rounding(low, high, type_) else spread
 
     def _fill_value(self, distribution: Distribution) -> float:
         if self.fill == "mean":
@@ -147,10 +163,21 @@ class Numeric(ColumnFeature):
         return float(self._reshaped(np.array([self.fill]))[0])
 
 
-def _knots(distribution: Distribution) -> list[list[float]]:
-    """Distinct quantiles and their shares. A tie takes its middle share, so that the scale has no jump."""
-    values, first, counts = np.unique(distribution.quantiles, return_index=True, return_counts=True)
-    return [values.tolist(), ((first + (counts - 1) / 2) / (len(distribution.quantiles) - 1)).tolist()]
+def _knots(distribution: Distribution, type_: str) -> list[list[float]]:
+    """Ascending values, and the share of the column that ranks below each.
+
+    A tie takes its middle share, so that the scale has no jump. Values that differ by rounding alone are one tie.
+    """
+    if not distribution.count:
+        return [[0.0], [0.5]]
+    values, lowest, highest = map(np.array, distribution.ranks)
+    starts = np.flatnonzero(np.append(True, ~differ_by_rounding(values[:-1], values[1:], type_)))
+    ends = np.append(starts[1:], len(values)) - 1
+    is_tie = differ_by_rounding(values[starts], values[ends], type_)  # A dense run of many small steps is none.
+    sizes = ends - starts + 1
+    tie_shares = np.repeat((lowest[starts] + highest[ends]) / 2, sizes)
+    shares = np.where(np.repeat(is_tie, sizes), tie_shares, (lowest + highest) / 2)
+    return [values.tolist(), shares.tolist()]
 
 
 def _fill_option(what: str, value: Any) -> str | float:

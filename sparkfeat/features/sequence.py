@@ -82,6 +82,11 @@ class Sequence(Feature):
     def observe(self, *values: pa.Array) -> Any:
         return self.element.observe(self._grouped(read_steps(values[0], self.element.column, self.width)[0]))
 
+    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
+        if isinstance(self.element, Categorical) and self.element.max_size == 0:
+            return self.element.hashed_keys(read_steps(values[0], self.element.column, self.width)[0])
+        return {}
+
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         type_ = element(statistics.types[0])
         return self.element.fit(replace(statistics, types=(f"list<{type_}>" if self._by_position else type_,)))

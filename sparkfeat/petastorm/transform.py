@@ -59,7 +59,8 @@ class _Encode:
         columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
         for fit in self.fitted.fits:
             self._warn_if_narrowed(fit, columns)
-        encoded = {key: _cells(values) for key, values in self.fitted.encode(columns).items()}
+        rows, layout = self.fitted.encode_columns(columns), self.fitted.layout
+        encoded = {key: _cells(values) for key, values in (layout.stack(rows) | layout.pad(rows)).items()}
         kept = {key: _kept(frame[column], column) for column, key in self.kept.items()}
         return pd.DataFrame({**encoded, **kept}, copy=False)
 

@@ -23,9 +23,10 @@ from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.remote import RemotePath
 from sparkfeat.spark.packing import packed
 from sparkfeat.spark.persistence import FittedModel
-from sparkfeat.spark.schema import column_types, require_dataframe
+from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
 from sparkfeat.spark.shipping import ship_fitted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
+from sparkfeat.spark.telling import watch_of_tasks
 
 _CHUNK_BYTES = 96 << 20
 
@@ -91,10 +92,12 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     for column in keys:
         kept.require_keepable(column, types[column])
     shipment, (tasks, read) = ship_fitted(fitted, df), packed(df, columns)
+    warn_of_spark_only_text(df, fitted.input_columns)
+    watch = watch_of_tasks(fitted, df)
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for chunk in rechunk(read(batches), _CHUNK_BYTES):
-            rows = shipment.open().encode_rows(chunk)
+            rows = shipment.open().encode_rows(chunk, watch)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)
                 rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))

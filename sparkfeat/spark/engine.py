@@ -1,19 +1,18 @@
 """Runs a `Survey` on Spark: one pass over the input and three jobs, however many columns there are."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.data.parquet import ParquetTable
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, check_features, input_columns
+from sparkfeat.features.base import Feature, check_features, classes_of, input_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.paths import Location
 from sparkfeat.spark.packing import Reader, packed
-from sparkfeat.spark.schema import column_types
+from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
 from sparkfeat.spark.shipping import Shipment
 from sparkfeat.spark.tasks import numbered_tasks, numbers_in
 from sparkfeat.statistics import exchange
@@ -33,6 +32,7 @@ def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], E
     types = column_types(df, columns)
     if df.isStreaming:
         raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
+    warn_of_spark_only_text(df, columns)
     return types, lambda survey: _run(*packed(df, survey.columns), survey)
 
 
@@ -57,10 +57,12 @@ def parquet_engine(
 
 
 def _run(df: DataFrame, read: Reader, survey: Survey) -> Iterator[pa.Table]:
-    light, whole = survey.light(), Shipment(survey, df)
-    spread = df.mapInArrow(lambda batches: exchange.spread(light, read(batches)), _PACKETS)
+    kinds = classes_of(survey.features)
+    light, whole = Shipment(survey.light(), df, kinds), Shipment(survey, df, kinds)
+    spread = df.mapInArrow(lambda batches: exchange.spread(light.open(), read(batches)), _PACKETS)
     shares = spread.repartition("share").sortWithinPartitions("share")
     gathered = shares.mapInArrow(lambda packets: exchange.gather(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
-    for row in gathered.repartition(1).mapInArrow(partial(exchange.finish, light), _PACKETS).collect():
+    finished = gathered.repartition(1).mapInArrow(lambda packets: exchange.finish(light.open(), packets), _PACKETS)
+    for row in finished.collect():
         yield exchange.unpack(row.packet)

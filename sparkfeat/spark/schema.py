@@ -1,5 +1,6 @@
 """Spark's columns and types, in the core's terms and back."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.errors import SparkfeatError, require_columns, warn
 from sparkfeat.layout import Layout
 from sparkfeat.types import VECTOR_FIELDS
 
@@ -47,6 +48,23 @@ def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
     require_columns(names, schema.names)
     types = {field.name: field.dataType for field in schema}
     return {name: spark_type_name(types[name]) for name in names}
+
+
+def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
+    """Spark pads and compares some text by rules that its files, and the rows to serve, know nothing of."""
+    for field in [field for field in df.schema if field.name in names]:
+        declared = field.metadata.get("__CHAR_VARCHAR_TYPE_STRING", field.dataType.simpleString())
+        if padded := re.search(r"\bchar\(\d+\)", declared):
+            warn(
+                f"Column {field.name!r} is {padded[0].upper()}, which Spark pads with spaces, so 'a' from a file or a "
+                "request has another id than it has here. Select it with rtrim, and fit on that."
+            )
+        elif collation := re.search(r"collate (\w*(?:LCASE|_CI|_AI|RTRIM)\w*)", declared, re.IGNORECASE):
+            warn(
+                f"Column {field.name!r} has the collation {collation[1]}, but ids follow the exact text, so values "
+                "that Spark takes for one, such as 'a' and 'A', have different ids. Give them one spelling on every "
+                "route, as with lower, and collate the column as UTF8_BINARY."
+            )
 
 
 def quoted(name: str) -> Column:

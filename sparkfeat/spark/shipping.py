@@ -1,13 +1,20 @@
 """Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables."""
 
-from collections.abc import Callable
+import hashlib
+import pickle
+import re
+import sys
+import threading
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 from pyspark import cloudpickle
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Feature, classes_of, is_outside
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.spark.schema import is_connect
 
@@ -16,18 +23,20 @@ MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the
 T = TypeVar("T")
 
 _KEPT = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
+_PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
 _arrived: dict[tuple[str, ...], Any] = {}
 
 
 class Shipment(Generic[T]):
     """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
 
-    `route` is the session or the DataFrame whose tasks will carry it. Without a `key`, each task unpacks it.
+    `route` is the session or the DataFrame whose tasks will carry it, and `kinds` are the classes of the features in
+    it. Without a `key`, each task unpacks it.
     """
 
-    def __init__(self, value: T, route: object, key: tuple[str, ...] | None = None) -> None:
-        content = cloudpickle.dumps(value)
-        self._key, self._size = key, len(content)
+    def __init__(self, value: T, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None) -> None:
+        content = with_code(value, kinds)
+        self._key, self._size = key and (*key, code_digest(kinds)), len(content)
         self._packed = pa.compress(content, "zstd", asbytes=True)
         if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
             raise SparkfeatError(
@@ -43,6 +52,37 @@ class Shipment(Generic[T]):
         return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
 
 
+def with_code(value: object, kinds: Collection[type]) -> bytes:
+    """Pickles the value for a task, with the code of the kinds whose modules may have been edited.
+
+    A Python worker imports a module once, so by name alone it would go on running the old code.
+    """
+    bases = {base for kind in kinds for base in kind.__mro__ if issubclass(base, Feature) and is_outside(base)}
+    modules = {sys.modules.get(base.__module__) for base in bases}
+    with _PICKLING:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        editable = [one for one in modules if one and _is_editable(one) and one.__name__ not in registered]
+        try:
+            for module in editable:
+                cloudpickle.register_pickle_by_value(module)
+            return cloudpickle.dumps(value)
+        except (TypeError, pickle.PicklingError):  # The code needs something that only an import can give, as a lock.
+            pass
+        finally:
+            for module in editable:
+                cloudpickle.unregister_pickle_by_value(module)
+        return cloudpickle.dumps(value)
+
+
+def code_digest(kinds: Collection[type]) -> str:
+    """It changes when the code of a kind does, which a fingerprint does not."""
+    return hashlib.sha256(with_code(sorted(kinds, key=str), kinds)).hexdigest()
+
+
+def _is_editable(module: ModuleType) -> bool:
+    return not re.search("(site|dist)-packages", getattr(module, "__file__", None) or "")
+
+
 def kept_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
     """What `load` gave for this key, if the process has used it lately."""
     if key not in _arrived:
@@ -55,4 +95,6 @@ def kept_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
 def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeatures]:
     """Without the counts, which encoding does not need."""
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
-    return Shipment(FittedFeatures(light, fitted.lineage), route, (fitted.fingerprint, *fitted.source_types.values()))
+    spelled = repr([fit.statistics.spelled_numbers for fit in light])
+    key = (fitted.fingerprint, *fitted.source_types.values(), spelled)
+    return Shipment(FittedFeatures(light, fitted.lineage), route, classes_of(fitted.features), key)

@@ -13,8 +13,10 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Layout, Rows
 from sparkfeat.padding import MAX_PADDING_BYTES
 from sparkfeat.spark.adding import nested, with_column
-from sparkfeat.spark.schema import batch_type, column_types
+from sparkfeat.spark.schema import batch_type, column_types, warn_of_spark_only_text
 from sparkfeat.spark.shipping import ship_fitted
+from sparkfeat.spark.telling import watch_of_tasks
+from sparkfeat.watch import Watch
 
 _CHUNK_BYTES = 64 << 20
 
@@ -23,15 +25,17 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     """`inputs` are the columns of `df` that stand for `fitted.input_columns`."""
     found = column_types(df, inputs)
     fitted.check({name: found[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
-    shipment = ship_fitted(fitted, df)
+    warn_of_spark_only_text(df, inputs)
+    shipment, watch = ship_fitted(fitted, df), watch_of_tasks(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
-    return with_column(df, inputs, field, lambda columns: _encode(shipment.open(), columns))
+    return with_column(df, inputs, field, lambda columns: _encode(shipment.open(), columns, watch))
 
 
-def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array]) -> pa.StructArray:
+def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], watch: Watch) -> pa.StructArray:
     rows = pa.record_batch(list(columns), names=fitted.input_columns)
     structs = [
-        _as_struct(fitted.layout, fitted.encode_rows(one)) for one in list(rechunk([rows], _CHUNK_BYTES)) or [rows]
+        _as_struct(fitted.layout, fitted.encode_rows(one, watch))
+        for one in list(rechunk([rows], _CHUNK_BYTES)) or [rows]
     ]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
 

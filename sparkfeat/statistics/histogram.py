@@ -11,6 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 _ROUNDING = 1e-6  # Relative. It covers a cast to float32, and a logarithm on another machine.
+_RANK_STEPS = 1000
+_TAIL_STEPS = 200  # Spaced by ratio, from the outermost value to the first thousandth.
+_TAIL_VALUES = 10  # A thousandth with no more values than this needs none of those.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,32 @@ class Histogram:
         if not len(self.counts):
             return ranks
         return _between(self._ranked(np.floor(ranks)), self._ranked(np.ceil(ranks)), ranks % 1)
+
+    def ranks(self) -> tuple[np.ndarray, ...]:
+        """Ascending values, and for each the shares at which its first and its last occurrence rank.
+
+        They are the thousandths, and what those would hide: the neighbours of each heavy tie, and the far tails.
+        """
+        total = int(self.counts.sum())
+        if total < 2:
+            return self.lows, np.zeros(total), np.ones(total)
+        is_tie = (self.lows == self.highs) & (self.counts > 1)
+        is_heavy = is_tie & (self.counts * _RANK_STEPS > total)
+        values = [self.quantiles(np.arange(_RANK_STEPS + 1) / _RANK_STEPS)]
+        values += [self.lows[1:][is_heavy[:-1]], self.highs[:-1][is_heavy[1:]]]
+        if is_heavy.any() or total > _TAIL_VALUES * _RANK_STEPS:
+            from_end = np.unique(np.geomspace(1, total / _RANK_STEPS + 1, _TAIL_STEPS).astype(np.int64))
+            values += [self._ranked(from_end), self._ranked(total - 1 - from_end)]
+        ascending = np.unique(np.concatenate(values))
+
+        lasts = np.cumsum(self.counts) - 1
+        firsts = lasts - self.counts + 1
+        bounds = np.column_stack([self.lows, self.highs]).ravel() / 2  # Halved, so that no difference overflows.
+        between = np.interp(ascending / 2, bounds, np.column_stack([firsts, lasts]).ravel())
+        at = np.searchsorted(self.lows, ascending, "right") - 1
+        on_tie = is_tie[at] & (self.lows[at] == ascending)
+        lowest, highest = (np.where(on_tie, ends[at], between).clip(0, total - 1) for ends in (firsts, lasts))
+        return ascending, lowest / (total - 1), highest / (total - 1)
 
     def next_values(self, values: np.ndarray) -> np.ndarray:
         """For each of `values`, the next end of a bucket that is not the minimum, unless there is no other."""

@@ -1,6 +1,6 @@
 """The statistics that a feature can ask for, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class SummariseNumbers:
     """
 
     quantiles: tuple[float, ...] = ()
+    ranks: bool = False  # Also give `Distribution.ranks`.
 
 
 Request = CountKeys | SummariseNumbers
@@ -46,6 +47,8 @@ class Distribution:
     at_or_below: tuple[int, ...]  # How many values are at most each of `edges`.
     quantiles: tuple[float, ...]  # Those that the feature asked for.
     next_values: tuple[float, ...]  # For each of those, a value in the data at or just above it, and above the least.
+    # Ascending values that outline the ranks of all, and the share of the values below the first and the last of each.
+    ranks: tuple[tuple[float, ...], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +63,5 @@ class Statistics:
     vocabulary: Vocabulary | None = None
     counts: np.ndarray | None = None  # How often this feature had each key of the vocabulary.
     distributions: tuple[Distribution, ...] = ()
+    # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
+    spelled_numbers: dict[str, str] = field(default_factory=dict)

@@ -9,13 +9,12 @@ import pyarrow as pa
 
 from sparkfeat.columns import rechunk
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Fit
-from sparkfeat.hashing import murmur3
+from sparkfeat.features.base import MATCHES_SPELLINGS, Fit
 from sparkfeat.keys import KEY_TYPE, require_matching_type
 from sparkfeat.statistics.model import CountKeys, SummariseNumbers
 from sparkfeat.statistics.summary import Place
 from sparkfeat.statistics.survey import Engine, Parts, Survey, Tally
-from sparkfeat.types import element
+from sparkfeat.types import element, family
 from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 _LOOKUP_BYTES = 16 << 20
@@ -45,6 +44,12 @@ class Resurvey(Survey):
                 require_matching_type(column, element(types[column]), element(fit.statistics.types[0]))
         by_slot = {slot: fits[index].vocabulary for index, (slot, _) in self.seats.items()}
         self.known: list[Vocabulary] = [by_slot[slot] for slot in range(self.limited)]
+        # For each vocabulary, the arguments of its `look_up`. A column of numbers meets the most spellings.
+        self._matching: dict[int, tuple[str, bool]] = {}
+        for index, (slot, _) in self.seats.items():
+            type_ = types[fits[index].feature.columns[0]]
+            if slot not in self._matching or family(element(type_)) != "text":
+                self._matching[slot] = type_, MATCHES_SPELLINGS in fits[index].parameters
         self.fitted_requests = self.vocabularies
         self.vocabularies = [choose(one, len(known)) for one, known in zip(self.vocabularies, self.known, strict=True)]
         self.vocabularies += [CountKeys(one.vocabulary) for one in self.fitted_requests]
@@ -69,7 +74,8 @@ class Resurvey(Survey):
         slot, column = self.seats[index]
         counts = np.zeros(len(self.known[slot]), np.int64)
         for table in tally.shortlists[self.limited + slot].cut():
-            counts[table["key"].cast(pa.string()).cast(pa.int64()).to_numpy()] = table[column].to_numpy()
+            places = table["key"].cast(pa.string()).cast(pa.int64()).to_numpy()
+            np.add.at(counts, places, table[column].to_numpy())  # Several spellings may have one place.
         return counts
 
     def new_keys(self, tally: Tally, slot: int) -> pa.Table:
@@ -86,7 +92,7 @@ class Resurvey(Survey):
         for slot in np.unique(slots[slots >= 0]):
             rows = np.flatnonzero(slots == slot)
             keys = sums["key"].take(rows).cast(KEY_TYPE).combine_chunks()
-            places[rows] = self.known[slot].find(keys, murmur3(keys))
+            places[rows] = self.known[slot].look_up(keys, *self._matching[slot])[0]
         is_known = places != ABSENT
         known = sums.filter(pa.array(is_known)).select(self.count_columns)
         keys = pa.array(places[is_known]).cast(pa.string()).cast(pa.binary())

@@ -49,6 +49,7 @@ class Summary:
             at_or_below=tuple(at_or_below.tolist()),
             quantiles=tuple(quantiles.tolist()),
             next_values=tuple(self.histogram.next_values(quantiles).tolist()),
+            ranks=tuple(tuple(one.tolist()) for one in self.histogram.ranks()) if request.ranks else (),
         )
 
     def to_bytes(self) -> bytes:

@@ -21,6 +21,7 @@ from sparkfeat.columns import null_mask, read_columns, rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.numbers import require_one_width
+from sparkfeat.spellings import lose_spelling_as_numbers
 from sparkfeat.statistics.model import CountKeys, SummariseNumbers
 from sparkfeat.statistics.shortlist import Shortlist, require_within_limits
 from sparkfeat.statistics.summary import Place, Summary
@@ -110,6 +111,7 @@ class Survey:
         tally.notes["nulls", index] += int(np.count_nonzero(functools.reduce(np.logical_or, map(null_mask, inputs))))
         if self.screens:
             self.features[index].screen(*inputs)
+            self._note_spelled_numbers(index, inputs, tally)
         if request is None:
             self.features[index].observe(*inputs)
         elif isinstance(request, CountKeys):
@@ -128,6 +130,12 @@ class Survey:
                 tally.notes["width", index, matrix.shape[1]] += 1
             for position, values in enumerate(matrix.T):
                 self._summarise((index, position), values, request, tally)
+
+    def _note_spelled_numbers(self, index: int, inputs: list[pa.Array], tally: "Tally") -> None:
+        """It notes the least of them, so that the result is the same under any partitioning."""
+        for column, keys in self.features[index].hashed_keys(*inputs).items():
+            if len(spelled := keys.filter(lose_spelling_as_numbers(keys))):
+                tally.notes["spelled", index, column, pc.min(spelled).as_py().decode()] = 1
 
     def _summarise(self, place: Place, values: np.ndarray, request: SummariseNumbers, tally: "Tally") -> None:
         if self.focus is None:
@@ -168,6 +176,11 @@ class Tally:
         for index, found in widths.items():
             require_one_width(self._survey.features[index].columns[0], found)
         return {index: found[0] for index, found in widths.items()}
+
+    def spelled_numbers(self, index: int) -> dict[str, str]:
+        """For each column that a feature hashes, a key such as `007` if it had any."""
+        found = sorted((note[2:] for note in self.notes if note[:2] == ("spelled", index)), reverse=True)
+        return dict(found)
 
     def fail(self, error: SparkfeatError) -> None:
         self.notes, self.summaries, self.shortlists = Counter([("error", str(error))]), {}, []

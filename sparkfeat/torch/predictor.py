@@ -1,21 +1,26 @@
 """From raw rows to predictions, with no Spark."""
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.columns import read_columns
+from sparkfeat.columns import is_pandas, read_columns
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.padding import MAX_PADDING_BYTES, cuts_by_padding
 from sparkfeat.paths import PathLike
 from sparkfeat.torch import exporting
 from sparkfeat.torch.runs import Network, load_run, require_built_from
+from sparkfeat.watch import Watch
 
 _BATCH_ROWS = 4096
+_BATCH_VALUES = 1 << 19  # Of the sequences in a batch, padding included. A longer row goes alone.
 
 
 class Predictor:
@@ -31,7 +36,11 @@ class Predictor:
         self._inputs = fitted.without_label
         self._scores = _Scores(network, fitted).eval()
         self._device = next(network.parameters(), torch.empty(0)).device
-        self._inputs.encode(dict.fromkeys(self._inputs.input_columns, (None,)))  # It builds the look-up tables.
+        self.watch = Watch(self._inputs.fits)
+        self._inputs.encode_rows(dict.fromkeys(self._inputs.input_columns, (None,)))  # It builds the look-up tables.
+        for fit in self._inputs.fits:
+            if fit.statistics.vocabulary:
+                fit.vocabulary.respellings(is_typed=False)
 
     @classmethod
     def load(cls, folder: PathLike, network: Network | None = None) -> Self:
@@ -78,23 +87,48 @@ class Predictor:
 
     def _run(self, data: Any) -> np.ndarray:
         columns = read_columns(data, self._inputs.input_columns)
-        rows = max(len(next(iter(columns.values()))), 1)
-        # Outputs for each step would differ in their padding from batch to batch.
-        may_be_padded = self._inputs.layout.sequences and (self._scores.per_step or self._scores.task is None)
-        step = rows if may_be_padded else _BATCH_ROWS
-        parts = []
+        self._inputs.warn_of_lost_zones(columns)
         with torch.inference_mode():
-            for start in range(0, rows, step):
-                batch = self._inputs.encode({name: values.slice(start, step) for name, values in columns.items()})
-                tensors = {key: torch.from_numpy(values).to(self._device) for key, values in batch.items()}
-                parts.append(self._scores(tensors).cpu().numpy())
-        scores = np.concatenate(parts)
+            parts = [self._score(batch) for batch in self._batches(columns, is_pandas(data, "DataFrame"))]
+        scores = _joined(parts)
         if len(bad := np.argwhere(~np.isfinite(scores))):
             raise SparkfeatError(
                 f"The network gave {scores[tuple(bad[0])]} for row {bad[0][0]}. "
                 "Check that row for an extreme number, and the weights for NaN."
             )
         return scores
+
+    def _batches(self, columns: Mapping[str, pa.Array], from_pandas: bool) -> Iterator[dict[str, np.ndarray]]:
+        layout = self._inputs.layout
+        for start in range(0, max(len(next(iter(columns.values()))), 1), _BATCH_ROWS):
+            some = {name: values.slice(start, _BATCH_ROWS) for name, values in columns.items()}
+            rows = self._inputs.encode_columns(some, self.watch, from_pandas)
+            matrices = layout.stack(rows)
+            for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
+                batch = {key: values[part] for key, values in matrices.items()}
+                yield batch | layout.pad({padder.key: rows[padder.key][part] for padder in layout.sequences})
+
+    def _score(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+        tensors = {key: torch.from_numpy(values).to(self._device) for key, values in batch.items()}
+        return self._scores(tensors).cpu().numpy()
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    """Outputs for each step are as long as their batch's longest row, so zeros bring them to one length."""
+    if len(parts) == 1:
+        return parts[0]
+    shape = (sum(map(len, parts)), *np.max([part.shape[1:] for part in parts], axis=0))
+    padding = math.prod(shape) - sum(part.size for part in parts)
+    if padding * parts[0].itemsize > MAX_PADDING_BYTES:
+        raise SparkfeatError(
+            f"The outputs for each step would have the shape {list(map(int, shape))}, with over "
+            f"{MAX_PADDING_BYTES >> 20:,} MiB of padding. Predict the long rows by themselves, or set max_length."
+        )
+    joined, start = np.zeros(shape, parts[0].dtype), 0
+    for part in parts:
+        joined[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+        start += len(part)
+    return joined
 
 
 class _Scores(nn.Module):

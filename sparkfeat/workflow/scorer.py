@@ -4,6 +4,7 @@ import hashlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import pyarrow as pa
@@ -15,18 +16,20 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparkfeat.errors import SparkfeatError, some_text
-from sparkfeat.features.base import Feature, classes_of, register
+from sparkfeat.features.base import classes_of, register
 from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.remote import RemotePath
 from sparkfeat.runs import model_digest
 from sparkfeat.spark.adding import nested, require_new_columns, with_column
 from sparkfeat.spark.params import getter, param, setter
 from sparkfeat.spark.persistence import Stored
-from sparkfeat.spark.schema import column_types
-from sparkfeat.spark.shipping import kept_in_worker
+from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
+from sparkfeat.spark.shipping import kept_in_worker, with_code
+from sparkfeat.spark.telling import watch_of_tasks
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
 from sparkfeat.types import arrow_type, stem
+from sparkfeat.watch import Watch
 
 
 def _as_text(folder: PathLike) -> str:
@@ -76,9 +79,11 @@ class Scorer(Transformer, Stored):
         names = [self.getOutputCol(), *([self.getProbabilityCol()] if self.isSet("probabilityCol") else [])]
         model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
         predictor = model.load()  # Here too, so that a damaged folder is refused before any job.
-        model = replace(model, kinds=tuple(classes_of(predictor.fitted.features)))
+        kinds = classes_of(predictor.fitted.features)
+        model = replace(model, kinds=with_code(sorted(kinds, key=str), kinds))
         inputs = predictor.fitted.without_label
         inputs.check(column_types(dataset, inputs.input_columns))
+        warn_of_spark_only_text(dataset, inputs.input_columns)
         require_new_columns(dataset, names)
         if model.with_probabilities and not len(predictor.classes):
             raise SparkfeatError(f"The label in {folder} has no classes, so it has no probabilityCol. Leave that out.")
@@ -87,7 +92,8 @@ class Scorer(Transformer, Stored):
         if model.with_probabilities:
             type_.add("r1", T.ArrayType(T.DoubleType()))
         struct = f"scored_{uuid.uuid4().hex}"
-        scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), model.score)
+        score = partial(model.score, watch_of_tasks(inputs, dataset))
+        scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), score)
         return scored.select("*", *(F.col(struct)[f"r{n}"].alias(name) for n, name in enumerate(names))).drop(struct)
 
 
@@ -99,18 +105,19 @@ class _Model:
     digest: str
     network: bytes  # It only travels with the task, as all of a task's code does.
     with_probabilities: bool
-    kinds: tuple[type[Feature], ...] = ()  # The folder only names them, and a new worker knows none but ours.
+    kinds: bytes = cloudpickle.dumps([])  # The folder only names them, and a new worker knows none but ours.
 
     def load(self) -> Predictor:
-        for kind in self.kinds:
+        for kind in cloudpickle.loads(self.kinds):
             register(kind)
         predictor = Predictor.load(self.folder, cloudpickle.loads(self.network))
         if model_digest(self.folder) != self.digest:
             raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")
         return predictor
 
-    def score(self, columns: Sequence[pa.Array]) -> pa.StructArray:
-        predictor = kept_in_worker((self.digest, hashlib.sha256(self.network).hexdigest()), self.load)
+    def score(self, watch: Watch, columns: Sequence[pa.Array]) -> pa.StructArray:
+        predictor = kept_in_worker((self.digest, hashlib.sha256(self.network + self.kinds).hexdigest()), self.load)
+        predictor.watch = watch
         rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
         if not self.with_probabilities:
             return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), _prediction_type(predictor))], ["r0"])

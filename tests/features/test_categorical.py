@@ -26,7 +26,7 @@ def test_null_unknown_empty_text_and_the_word_null_all_differ():
 
 def test_keys_match_only_without_loss():
     fitted = fit([sf.Categorical("c")], {"c": [1, 2, 3]})
-    assert ids(fitted, [1.0, "2", float("nan"), 1.5, "01", "1.0", Decimal("3.00")]) == [3, 4, 1, 2, 2, 2, 5]
+    assert ids(fitted, [1.0, "2", float("nan"), 1.5, "01", "1.0", Decimal("3.00")]) == [3, 4, 1, 2, 2, 3, 5]
 
 
 def test_fractions_are_refused_with_a_pointer_to_buckets():
