@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.files import reason
+from sparkfeat.files import read_whole, reason
 from sparkfeat.paths import Location
 
 
@@ -31,6 +32,10 @@ class Format:
             raise damaged(where, "its content does not match its checksum")
         return document
 
+    def wrote(self, content: bytes) -> bool:
+        """Whether a file began as one of this format, though it may be damaged now."""
+        return bool(re.search(rb'"format": ?"%s"' % re.escape(self.name).encode(), content))
+
     def require_known(self, version: object, where: object) -> None:
         if not isinstance(version, int) or not 1 <= version <= self.version:
             raise SparkfeatError(
@@ -42,7 +47,7 @@ class Format:
 def read_stored(path: Location, writers: str) -> bytes:
     """`writers` names what makes the file's folder."""
     try:
-        return path.read_bytes()
+        return read_whole(path)
     except OSError as error:
         raise SparkfeatError(
             f"Cannot read {path}: {reason(error)}. Give the whole folder that {writers} wrote."

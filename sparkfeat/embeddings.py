@@ -1,6 +1,7 @@
 """What embedding tables have in common in every framework: their widths, their pooling and their errors."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 
 from sparkfeat.errors import SparkfeatError, one_of, suggest, whole_number
@@ -29,6 +30,27 @@ def table_widths(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
             width = given[ids.table] if ids.table in given else rule(first) if callable(rule) else rule
             widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
     return widths
+
+
+def table_bytes(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
+    """What each table takes as float32, by its description for `require_memory`."""
+    widths = table_widths(fitted, dim)
+    rows = {ids.table: ids.cardinality for ids in fitted.layout.embedded}
+    return {
+        f"the table {name!r}, of {rows[name]:,} rows of width {width:,}": 4 * rows[name] * width
+        for name, width in widths.items()
+    }
+
+
+def require_memory(sizes: Mapping[str, int], copies: int = 1) -> None:
+    """Refuses weights that cannot fit, before the system kills the process for them. Training needs several copies."""
+    needed = copies * sum(sizes.values())
+    if hasattr(os, "sysconf") and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise SparkfeatError(
+            f"The weights need {needed >> 30:,} GiB{' to train' * (copies > 1)}, but this machine has {memory >> 30:,} "
+            f"GiB. The largest is {max(sizes, key=sizes.__getitem__)}. "
+            "Lower its oov_buckets, buckets or max_size, or the widths in dim and hidden."
+        )
 
 
 def pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:

@@ -13,6 +13,14 @@ class SparkfeatError(ValueError):
     """The base of every error raised for bad input."""
 
 
+class NoTableError(SparkfeatError):
+    """The files in a folder cannot be taken for its table."""
+
+
+class StoreError(SparkfeatError):
+    """A store kept failing. The input may be sound, so a task raises this, and Spark tries the task again."""
+
+
 class SparkfeatWarning(UserWarning):
     """The work went on, but its result may not be what you meant."""
 

@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.paths import Location
 from sparkfeat.remote import RemotePath
+from sparkfeat.retrying import may_pass, retried
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EPERM)
 
@@ -27,6 +28,7 @@ def size_of(path: Location) -> int:
 
 
 def changed_at(path: Location) -> int:
+    """In nanoseconds, or 0 where the store keeps no time."""
     return int(path.info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
 
 
@@ -35,19 +37,41 @@ def reason(error: object) -> str:
     return str(getattr(error, "strerror", None) or error).strip().rstrip(".")
 
 
+def read_whole(path: Location) -> bytes:
+    return retried(path.read_bytes, path)
+
+
+def read_start(path: Location, size: int) -> bytes:
+    def read() -> bytes:
+        with open_arrow(path) as file:
+            return bytes(file.read(size))
+
+    return retried(read, path)
+
+
+def read_if_there(path: Location) -> bytes | None:
+    try:
+        return read_whole(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Check the path and its permissions.") from None
+
+
 def write_whole(path: Location, content: bytes) -> None:
-    with writing_whole(path) as file:
-        file.write(content)
+    def write() -> None:
+        with _writing(path) as file:
+            file.write(content)
+
+    with _naming(path):
+        retried(write, path, "write")
 
 
 @contextlib.contextmanager
 def writing_whole(path: Location) -> Iterator[BinaryIO]:
     """Opens a file so that a reader, or a kill, finds either the old content or the new."""
-    try:
-        with path.writing() if isinstance(path, RemotePath) else _drafting(path) as file:
-            yield file
-    except OSError as error:
-        raise SparkfeatError(f"Cannot write {path}: {reason(error)}. Choose a writable folder.") from error
+    with _naming(path), _writing(path) as file:
+        yield file
 
 
 def move(source: Location, target: Location) -> None:
@@ -64,16 +88,6 @@ def move(source: Location, target: Location) -> None:
         source.unlink()
 
 
-def move_folder(source: Location, target: Location) -> None:
-    """The folder holds only files, and there is nothing at `target`."""
-    if isinstance(source, Path):
-        shutil.move(source, str(target))
-        return
-    for file in sorted(source.iterdir(), reverse=True):  # So that `_SUCCESS` comes after the parts.
-        move(file, target / file.name)
-    remove(source)
-
-
 def remove(path: Location) -> None:
     """A file, or a folder with all that is in it."""
     if not path.is_dir():
@@ -82,6 +96,24 @@ def remove(path: Location) -> None:
         path.remove_folder()
     else:
         shutil.rmtree(path)
+
+
+def remove_if_empty(folder: Location) -> None:
+    if folder.is_dir() and not any(folder.iterdir()):
+        remove(folder)
+
+
+def _writing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
+    return path.writing() if isinstance(path, RemotePath) else _drafting(path)
+
+
+@contextlib.contextmanager
+def _naming(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = StoreError if may_pass(error, path) else SparkfeatError
+        raise failure(f"Cannot write {path}: {reason(error)}. Choose a writable folder.") from error
 
 
 @contextlib.contextmanager

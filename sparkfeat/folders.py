@@ -1,83 +1,77 @@
 """Writes a folder of parts so that no kill and no retried task can leave wrong rows in it.
 
-Tasks write parts into a pending folder, which Spark and pyarrow pass over, and report them. Only the parts of
-tasks that succeeded are reported, and only those move into place. The manifest is replaced last.
+Tasks write parts into the pending folder, and report them. Only the parts of tasks that succeeded are reported, and
+only those move into place. The manifest is replaced last.
 """
 
-import contextlib
 import re
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar, Self
 
+from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.files import move, remove, write_whole
+from sparkfeat.files import move
 from sparkfeat.paths import Location
+from sparkfeat.replacing import ANNOUNCEMENT, PENDING, FilesOf, Replacement
+from sparkfeat.retrying import retried
 
-_MARK = "_open"  # An object store has no empty folders.
-_MOVERS = 16  # There a move is a copy, which takes a while.
+_MOVERS = 16  # In an object store a move is a copy, which takes a while.
+_NAMED_BY_WRITE = re.compile(r"(?:part-\d+|_features)-([0-9a-f]{16})(\..+)?")
 
 
-class FolderWrite:
-    """What the driver does. Use it as a context, and inside it call `place` and then write the manifest."""
+class FolderWrite(Replacement):
+    """What the driver does. Use it as a context, and inside it call `place` and then `commit`."""
 
-    manifest: ClassVar[str]
-    suffixes: ClassVar[str]  # Of the parts, as a pattern.
-    holds: ClassVar[str]  # What to call the content in an error.
-
-    def __init__(self, root: Location, overwrite: bool) -> None:
-        self.root, self.id = root, uuid.uuid4().hex[:16]
-        self.pending = root / f"_pending-{self.id}"
-        if root.is_file():
-            raise SparkfeatError(f"{root} is a file. Give a new or empty folder.")
-        found = [path.name for path in root.iterdir()] if root.exists() else []
-        if foreign := [name for name in found if not self._is_ours(name) and not name.startswith(".")]:
+    def require_free(self, holds: str, overwrite: bool) -> None:
+        """Refuses a folder with files of others, which readers would take for rows. `holds` names the content."""
+        found = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
+        listed = self.listed_before.union(*map(self.files_of_write, self.other_writes()))
+        ours = {self._document.name, *(name.partition("/")[0] for name in listed)}
+        if foreign := [name for name in found - ours if not name.startswith(".") and not PENDING.fullmatch(name)]:
             raise SparkfeatError(
-                f"{root} holds {min(foreign)}, which is no part of a sparkfeat {self.holds} and is never replaced. "
+                f"{self.root} holds {min(foreign)}, which is no part of a sparkfeat {holds} and is never replaced. "
                 "Give a new or empty folder."
             )
-        if self.manifest in found and not overwrite:
-            raise SparkfeatError(f"There is a {self.holds} in {root} already. To replace it, pass overwrite=True.")
+        if self.before is not None and not overwrite:
+            raise SparkfeatError(f"There is a {holds} in {self.root} already. To replace it, pass overwrite=True.")
 
-    def __enter__(self) -> Self:
-        write_whole(self.pending / _MARK, b"")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        manifest = self.root / self.manifest
-        committed = manifest.exists() and self.id.encode() in manifest.read_bytes()
-        found: list[Location] = list(self.root.iterdir())
-        # Pending folders go last, because they tell a reader to trust no part that the manifest leaves out.
-        for path in sorted(found, key=lambda one: one.name.startswith("_pending-")):
-            if path == self.pending or (
-                self._is_ours(path.name) and path != manifest and (self.id in path.name) != committed
-            ):
-                _remove(path)
-
-    def place(self, names: Sequence[str]) -> list[str]:
+    def place(self, parts: Sequence[Location]) -> list[str]:
         """Moves pending parts into the folder, and returns their names there."""
-        placed = [f"part-{n:05d}-{self.id}.{name.partition('.')[2]}" for n, name in enumerate(names)]
+        names = [f"part-{n:05d}-{self.id}.{part.name.partition('.')[2]}" for n, part in enumerate(parts)]
+        self.announce(names)
         with ThreadPoolExecutor(_MOVERS) as pool:
-            list(pool.map(lambda name, final: move(self.pending / name, self.root / final), names, placed))
-        return placed
+            list(pool.map(_move, parts, (self.root / name for name in names)))
+        return names
 
-    def _is_ours(self, name: str) -> bool:
-        manifest, id_ = re.escape(self.manifest), "[0-9a-f]{16}"
-        pattern = rf"{manifest}|\.{manifest}\.\w+\.tmp|_(pending|features)-{id_}|part-\d+-{id_}\.({self.suffixes})"
-        return re.fullmatch(pattern, name) is not None
+    def files_of_write(self, pending: Location) -> set[str]:
+        """A killed write of an earlier release announced nothing, but its files have its id in their names."""
+        if announced := super().files_of_write(pending):
+            return announced
+        named = ((path, _NAMED_BY_WRITE.fullmatch(path.name)) for path in self.root.iterdir())
+        own = [path for path, found in named if found and pending.name.endswith(found[1])]
+        inside = {f"{folder.name}/{file.name}" for folder in own if folder.is_dir() for file in folder.iterdir()}
+        return inside | {path.name for path in own if not path.is_dir()}
+
+
+def open_folder(manifest: Location, format_: Format, files_of: FilesOf, holds: str, overwrite: bool) -> FolderWrite:
+    write = FolderWrite(manifest, format_, files_of)
+    write.require_free(holds, overwrite)
+    return write
 
 
 def new_part(pending: Location, suffix: str) -> Location:
     """Where a task may write."""
-    if not (pending / _MARK).is_file():
+    if not (pending / ANNOUNCEMENT).is_file():
         raise SparkfeatError(
             f"An executor cannot see {pending.parent}. Write to a folder that every machine can reach."
         )
     return pending / f"{uuid.uuid4().hex}.{suffix}"
 
 
-def _remove(path: Location) -> None:
-    # A task that Spark gave up on may still be writing here. The next write clears what is left.
-    with contextlib.suppress(OSError):
-        remove(path)
+def _move(part: Location, target: Location) -> None:
+    try:
+        retried(lambda: move(part, target), target, "write")
+    except FileNotFoundError:
+        if not target.exists():  # Else an attempt that seemed to fail did move it.
+            raise

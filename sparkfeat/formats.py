@@ -1,9 +1,10 @@
 """Tells the format of a table from its files."""
 
 from sparkfeat.errors import some_text
-from sparkfeat.files import size_of
-from sparkfeat.listing import is_tfrecord, is_unfinished, match_files
+from sparkfeat.files import read_start
+from sparkfeat.listing import is_unfinished, match_files
 from sparkfeat.paths import Location
+from sparkfeat.sniffing import is_tfrecord
 from sparkfeat.text.heads import COMPRESSIONS
 
 WITHOUT_FILES = ("table", "jdbc")
@@ -31,8 +32,7 @@ def find_format(root: Location) -> str:
         return "parquet" if "parquet" in known else known[0]
     if is_tfrecord(root):
         return "tfrecord"
-    with next((file for file in files if size_of(file)), files[0]).open("rb") as file:
-        head = file.read(64)
+    head = read_start(files[0], 64)
     text = "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") else "csv"
     return next((name for start, name in _BY_START.items() if head.startswith(start) and b"\0" in head), text)
 

@@ -5,8 +5,8 @@ a file that the save before it needs.
 """
 
 import hashlib
-import re
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ import pyarrow.parquet as pq
 
 from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.features.base import Fit, from_spec, to_spec
-from sparkfeat.files import write_whole
+from sparkfeat.files import read_if_there
+from sparkfeat.listing import VOCABULARY_FILE
 from sparkfeat.paths import Location
+from sparkfeat.replacing import replace_files
 from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
@@ -27,7 +29,6 @@ MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
 
-_VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.parquet")
 _COUNTS = ("rows", "nulls", "observed", "counted")
 
 
@@ -77,7 +78,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
     tables, vocabularies = [], []
     for entry in document["vocabularies"]:
         name = entry["file"]
-        if not _VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
+        if not VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
             raise damaged(f"{where}/{name}", "its content does not match its checksum")
         tables.append(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
         vocabularies.append(Vocabulary(tables[-1]["key"].combine_chunks(), entry["distinct"]))
@@ -99,11 +100,20 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
 
 
 def write_folder(folder: Location, files: dict[str, bytes]) -> None:
-    for name, content in files.items():
-        write_whole(folder / name, content)
-    for path in folder.iterdir():
-        if _VOCABULARY_FILE.fullmatch(path.name) and path.name not in files:
-            path.unlink()
+    replace_files(folder / MANIFEST, FORMAT, _vocabulary_files, files)
+
+
+def files_within(root: Location, name: str) -> list[str]:
+    """The files of the features in the folder `name` of `root`, by their paths from `root`."""
+    try:
+        vocabularies = _vocabulary_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
+    except (ValueError, KeyError, TypeError):  # A damaged manifest lists nothing.
+        vocabularies = []
+    return [f"{name}/{file}" for file in [*vocabularies, MANIFEST]]
+
+
+def _vocabulary_files(document: Mapping[str, Any]) -> list[str]:
+    return [entry["file"] for entry in document["vocabularies"]]
 
 
 def read_file(folder: Location, name: str) -> bytes:

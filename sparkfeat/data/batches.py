@@ -125,11 +125,13 @@ class Batches:
             yield from map(self._finish, _cut(windows, done - int(ends[first]), sizes))
 
     def _finish(self, pieces: list[Held]) -> Batch:
+        for piece in pieces:
+            piece |= {key: kept.to_numpy(piece[key]) for key in self._source.kept.values()}
         held = pieces[0] if len(pieces) == 1 else {key: _join([p[key] for p in pieces]) for key in pieces[0]}
         layout = self._source.fitted.layout
         batch = {matrix.key: held[matrix.key].astype(matrix.dtype, copy=False) for matrix in layout.matrices}
         batch |= layout.pad(held, self._options.memory_mb << 20)
-        return batch | {key: kept.to_numpy(held[key]) for key in self._source.kept.values()}
+        return batch | {key: held[key] for key in self._source.kept.values()}
 
 
 def _cut(windows: Iterator[Window], at: int, sizes: Iterator[int]) -> Iterator[list[Held]]:
@@ -150,4 +152,4 @@ def _cut(windows: Iterator[Window], at: int, sizes: Iterator[int]) -> Iterator[l
 def _join(parts: list[Any]) -> np.ndarray | pa.Array:
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
-    return pa.concat_arrays([p.dictionary_decode() if pa.types.is_dictionary(p.type) else p for p in parts])
+    return pa.concat_arrays(parts)

@@ -14,7 +14,7 @@ from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import Source
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.files import reason
+from sparkfeat.files import read_whole, reason
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Matrix, Rows
 from sparkfeat.paths import Location
@@ -41,7 +41,7 @@ def stored_names(field: Matrix) -> list[str]:
 
 class Dataset(Source):
     def __init__(self, root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
-        manifest = FORMAT.parse((root / MANIFEST).read_bytes(), root / MANIFEST)
+        manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
         self._root = root
         self.all_features = FittedFeatures.load(root / manifest["features"])
         if fitted is not None and fitted.fingerprint != self.all_features.fingerprint:
@@ -69,7 +69,7 @@ class Dataset(Source):
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         part = self._parts[group]
         try:
-            content = self.file(group).read_bytes()
+            content = read_whole(self.file(group))
         except OSError as error:
             raise damaged("The dataset", f"this part cannot be read ({reason(error)})") from None
         if len(content) != part.size:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.types import family, stem, type_name
@@ -48,6 +49,8 @@ def hold(values: pa.Array, column: str, type_: pa.DataType) -> pa.Array:
 
 
 def to_numpy(values: pa.Array) -> np.ndarray:
+    """Rows with the same text share one object."""
     if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        used = pc.dictionary_encode(values.indices, null_encoding="encode")
+        return to_numpy(values.dictionary.take(used.dictionary))[used.indices.to_numpy()]
     return values.to_numpy(zero_copy_only=False, writable=True)

@@ -8,8 +8,8 @@ from sparkfeat.data.records import RawRecords
 from sparkfeat.data.source import Source
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.listing import is_tfrecord
 from sparkfeat.paths import PathLike, locate
+from sparkfeat.sniffing import is_tfrecord
 
 
 def open_source(path: PathLike, fitted: FittedFeatures | None, keep: Iterable[str]) -> Source:

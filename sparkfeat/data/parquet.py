@@ -1,75 +1,57 @@
 """A table of Parquet files that anyone wrote: its row groups, its types and its raw rows."""
 
-import contextlib
 import functools
 import hashlib
-import inspect
 import json
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from sparkfeat.data.calendars import rebased
+from sparkfeat.data.footers import File, Group, inspect_file, open_file, renamed
+from sparkfeat.data.merging import converted, merged_type, respelled_names
 from sparkfeat.data.partitions import inferred_type, partition_values, typed_partition
 from sparkfeat.data.source import READ_ERRORS, naming, require_all_rows, unreadable
-from sparkfeat.errors import SparkfeatError, listed, require_columns
-from sparkfeat.files import open_arrow
-from sparkfeat.listing import folders_between, list_files
+from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.listing import folders_between, match_files
 from sparkfeat.paths import Location
 from sparkfeat.remote import RemotePath
-from sparkfeat.types import element, family, type_name
+from sparkfeat.retrying import resumed, retried
+from sparkfeat.types import family, type_name
 
-_SMALL_DICTIONARY_BYTES = 64 << 10
 _FEW_ROWS = 16_384
 _REQUESTS = 16
-_INSTANT = pa.timestamp("us", "UTC")
-_SIGNED = {"uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "decimal(20,0)"}
-_OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
-if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
-    _OPTIONS["page_checksum_verification"] = True
-
-
-@dataclass(frozen=True)
-class File:
-    path: Location
-    stamp: tuple[int, int]  # Its size, and the CRC-32 of its footer.
-    schema: pa.Schema
-    partitions: dict[str, str | None]
-    instants: set[str]  # The INT96 columns. They are instants, but pyarrow gives them no zone.
-    varied: set[str]  # The columns that have no small dictionary in some row group.
-
-    @property
-    def columns(self) -> list[str]:
-        return [*(name for name in self.schema.names if name not in self.partitions), *self.partitions]
-
-    def type(self, column: str) -> pa.DataType:
-        return _INSTANT if column in self.instants else self.schema.field(column).type
-
-
-@dataclass(frozen=True)
-class Group:
-    file: File
-    index: int
-    rows: int
-    sizes: dict[str, int]  # The decoded bytes of each column that may be read.
 
 
 class ParquetTable:
-    """`columns` are those that may be read, or None for all. `paths` are the files, by default all below `root`."""
+    """The files at `root` as one table, in which names that differ by case alone are one column.
 
-    def __init__(self, root: Location, columns: Collection[str] | None, paths: Sequence[Location] = ()) -> None:
-        inspect_file = functools.partial(_inspect, root, None if columns is None else set(columns))
+    Args:
+        columns: Those that may be read, or None for all.
+        paths: The files, if they are listed already.
+        names: With no `columns`, the spellings to give the columns.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        columns: Collection[str] | None,
+        paths: Sequence[Location] = (),
+        names: Collection[str] = (),
+    ) -> None:
+        wanted = None if columns is None else {name.lower() for name in columns}
         with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
-            found = list(pool.map(inspect_file, paths or list_files(root)))
+            found = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
+        found = _with_table_names([one for one in found if one[1]] or found[:1], columns or names)
         self.root = root
-        self.files = [file for file, groups in found if groups] or [found[0][0]]
+        self.files = [file for file, _ in found]
         self.groups = [group for _, groups in found for group in groups]
-        self.columns = {name for file in self.files for name in file.columns}
+        # One file for each way to store the columns.
+        ways = {(id(file.schema), *sorted(file.int96), None, *file.partitions): file for file in reversed(self.files)}
+        self.distinct_files = sorted(ways.values(), key=lambda file: file.path)
+        self.columns = list(dict.fromkeys(name for file in self.distinct_files for name in file.columns))
 
     @property
     def digest(self) -> str:
@@ -77,25 +59,29 @@ class ParquetTable:
         return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
     def require(self, columns: Sequence[str]) -> None:
-        for file in self.files:
-            for name in sorted(self.columns.intersection(columns).difference(file.columns)):
+        for file in self.distinct_files:
+            for name in sorted(set(self.columns).intersection(columns).difference(file.columns)):
                 raise SparkfeatError(
-                    f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, "
-                    "read the table with Spark's mergeSchema, and give the DataFrame in place of the path."
+                    f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, read "
+                    "the table with read_input or Spark's mergeSchema, and give the DataFrame in place of the path."
                 )
             require_columns(columns, file.columns, str(file.path))
+
+    def stored_types(self, column: str) -> list[pa.DataType]:
+        files = (file for file in self.distinct_files if column not in file.partitions)
+        return [file.type(column) for file in files if column in file.schema.names]
+
+    def partition_texts(self, column: str) -> set[str | None]:
+        return {file.partitions[column] for file in self.files if column in file.partitions}
 
     def spark_types(self, columns: Sequence[str], text_partitions: Collection[str]) -> dict[str, str]:
         """The types that Spark gives the columns, but that the named partition columns are text."""
         types = {}
-        distinct = {(id(file.schema), *sorted(file.instants), None, *file.partitions): file for file in self.files}
         for column in columns:
             if column in self.files[0].partitions:
-                texts = {file.partitions.get(column) for file in self.files}
-                types[column] = "string" if column in text_partitions else inferred_type(texts)
-                continue
-            name = _one_type(column, [file.type(column) for file in distinct.values() if column not in file.partitions])
-            types[column] = name.replace(element(name), _SIGNED.get(element(name), element(name)))
+                types[column] = "string" if column in text_partitions else inferred_type(self.partition_texts(column))
+            else:
+                types[column] = type_name(merged_type(column, self.stored_types(column)))
         return types
 
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
@@ -122,99 +108,63 @@ class ParquetTable:
         that room is shared among the `readers` that the caller keeps open.
         """
         group = self.groups[number]
+        file = group.file
         rows = max(1, chunk_bytes // max(row_bytes, sum(group.sizes.values()) // group.rows))
-        text = [field.name for field in group.file.schema if dictionaries and family(type_name(field.type)) == "text"]
-        if rows >= group.rows:
-            return _emptying(list(_batches(group, types, rows, text)))  # The reader is gone before the encoding.
+        text = [field.name for field in file.schema if dictionaries and family(type_name(field.type)) == "text"]
+        if rows >= group.rows:  # The reader is gone before the encoding.
+            return _emptying(retried(lambda: list(self._batches(group, types, rows, text)), file.path))
         # A reader would index every dictionary, and put a copy of it into every batch, so only small ones are kept.
-        return _batches(group, types, -(-rows // readers), [name for name in text if name not in group.file.varied])
+        small = [name for name in text if name not in file.varied]
+        return resumed(lambda: self._batches(group, types, -(-rows // readers), small), file.path)
+
+    def _batches(self, group: Group, types: Mapping[str, str], rows: int, text: list[str]) -> Iterator[pa.RecordBatch]:
+        """The columns of `text` stay in their dictionaries. So do long texts that many rows share."""
+        file = group.file
+        stored = {file.stored_names.get(name, name): name for name in types if name not in file.partitions}
+        dictionaries = [file.repeated.get(name, own) for own, name in stored.items() if name in (*text, *file.repeated)]
+        with open_file(file, dictionaries) as reader:
+            batches = reader.iter_batches(rows, [group.index], list(stored), False)
+            yield from map(functools.partial(self._completed, file, stored, types), batches)
+
+    def _completed(
+        self, file: File, names: Mapping[str, str], types: Mapping[str, str], batch: pa.RecordBatch
+    ) -> pa.RecordBatch:
+        """With the table's names, the partition columns, and the values that Spark reads."""
+        columns = {names.get(name, name): one for name, one in zip(batch.schema.names, batch.columns, strict=True)}
+        for name, values in columns.items():
+            if name in file.int96:
+                values = values.cast(file.type(name))
+            if file.legacy:
+                values = rebased(values, name, file.legacy, name in file.int96)
+            if pa.types.is_float32(values.type) and pa.float64() in self.stored_types(name):
+                values = converted(values, pa.float64())
+            columns[name] = values
+        for name in [name for name in types if name in file.partitions]:
+            value = typed_partition(name, file.partitions[name], types[name])
+            columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
+        return pa.record_batch(list(columns.values()), names=list(columns))
 
 
-def _batches(group: Group, types: Mapping[str, str], rows: int, dictionaries: list[str]) -> Iterator[pa.RecordBatch]:
-    file = group.file
-    stored = [name for name in types if name not in file.partitions]
-    options = {"read_dictionary": [name for name in stored if name in dictionaries], **_OPTIONS}
-    if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
-        options |= {"pre_buffer": True, "buffer_size": 0}
-    with open_arrow(file.path) as source:
-        if _stamp(source) != file.stamp:
-            raise SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
-        reader = pq.ParquetFile(source, metadata=_footer(file.path, file.stamp), **options)
-        yield from map(
-            functools.partial(_completed, file, types), reader.iter_batches(rows, [group.index], stored, False)
-        )
+def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
+    try:
+        return retried(lambda: inspect_file(path, partition_values(folders_between(root, path)), wanted), path)
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
 
 
-def _completed(file: File, types: Mapping[str, str], batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    columns |= {name: columns[name].cast(_INSTANT) for name in file.instants & columns.keys()}
-    for name in [name for name in types if name in file.partitions]:
-        value = typed_partition(name, file.partitions[name], types[name])
-        columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
-    return pa.record_batch(list(columns.values()), names=list(columns))
+def _with_table_names(found: list[tuple[File, list[Group]]], names: Collection[str]) -> list[tuple[File, list[Group]]]:
+    """A column takes its spelling from `names`, or else from the first file that has it."""
+    table_names = {name.lower(): name for name in names}
+    respelled: dict[tuple[object, ...], dict[str, str]] = {}
+    result = []
+    for file, groups in found:
+        if (way := (id(file.schema), *file.partitions)) not in respelled:
+            stored = respelled_names(file.schema.names, table_names) | respelled_names([*file.partitions], table_names)
+            respelled[way] = {old: new for old, new in stored.items() if old not in names}
+        result.append(renamed(file, groups, respelled[way]) if respelled[way] else (file, groups))
+    return result
 
 
 def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     while batches:
         yield batches.pop(0)
-
-
-def _one_type(column: str, types: list[pa.DataType]) -> str:
-    by_name = {type_name(type_): type_.value_type if pa.types.is_dictionary(type_) else type_ for type_ in types}
-    if len(by_name) > 1:
-        by_name.pop("null", None)
-    if len(by_name) == 1:
-        return next(iter(by_name))
-    if {family(name) for name in by_name} == {"number"}:
-        with contextlib.suppress(pa.ArrowException):
-            schemas = [pa.schema({column: type_}) for type_ in by_name.values()]
-            return type_name(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
-    raise SparkfeatError(f"Column {column!r} has the types {listed(sorted(by_name))} in different files. Give it one.")
-
-
-def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
-    try:
-        with open_arrow(path) as source:
-            reader = pq.ParquetFile(source, **_OPTIONS)
-            stamp, metadata = _stamp(source), reader.metadata
-            schema = _shared(reader.schema_arrow.remove_metadata())
-    except READ_ERRORS as error:
-        raise unreadable(path, error) from None
-    leaves = [
-        (n, names[0]) for n, names in enumerate(reader.reader.column_paths) if wanted is None or names[0] in wanted
-    ]
-    described = pq.ParquetSchema(metadata)  # `metadata.schema` is a cycle, which would keep every footer in memory.
-    physical = {name: described.column(leaf).physical_type for leaf, name in leaves}
-    instants = {f.name for f in schema if physical.get(f.name) == "INT96" and pa.types.is_timestamp(f.type)}
-    file, groups = File(path, stamp, schema, partition_values(folders_between(root, path)), instants, set()), []
-    for index in range(metadata.num_row_groups):
-        stored = metadata.row_group(index)
-        sizes: dict[str, int] = {}
-        for leaf, name in leaves:
-            chunk = stored.column(leaf)
-            sizes[name] = sizes.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-            start = chunk.dictionary_page_offset
-            if not start or chunk.data_page_offset - start > _SMALL_DICTIONARY_BYTES:
-                file.varied.add(name)
-        if stored.num_rows:
-            groups.append(Group(file, index, stored.num_rows, sizes))
-    return file, groups
-
-
-def _stamp(source: pa.NativeFile) -> tuple[int, int]:
-    size = source.size()
-    length = min(int.from_bytes(source.read_at(4, max(size - 8, 0)), "little") + 8, size)
-    return size, zlib.crc32(source.read_at(length, size - length))
-
-
-@functools.lru_cache(maxsize=32)
-def _footer(path: Location, stamp: tuple[int, int]) -> pq.FileMetaData:
-    """Parsing a footer again for each of its row groups would take time by their square."""
-    with open_arrow(path) as source:
-        return pq.read_metadata(source)
-
-
-@functools.lru_cache(maxsize=8)
-def _shared(schema: pa.Schema) -> pa.Schema:
-    """One object for the equal schemas of thousands of files."""
-    return schema

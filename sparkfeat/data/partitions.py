@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.keys import PARSERS
-from sparkfeat.types import stem
+from sparkfeat.types import family, stem
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -42,6 +42,23 @@ def inferred_type(texts: Collection[str | None]) -> str:
     return "string" if found else "null"
 
 
+def are_java_numbers(texts: Iterable[str | None]) -> bool:
+    """Whether Spark reads these as doubles only because Java lets a number end in a letter, as `7d` does."""
+    found = [text for text in texts if text is not None]
+    bare = [_without_java_suffix(text) for text in found]
+    return bare != found and family(inferred_type(bare)) == "number"
+
+
+def warn_of_java_numbers(column: str, texts: Collection[str | None], fitted_type: str) -> None:
+    if fitted_type == "float64" and are_java_numbers(texts):
+        text = min(text for text in texts if text and text != _without_java_suffix(text))
+        warn(
+            f"Partition column {column!r} holds {text!r}, but was fitted as a number, since Spark's reader takes that "
+            f"for {float(_without_java_suffix(text))}. It is read so here too, but the text would be unknown in serving. "
+            "To keep it as text, fit through read_input or fit_parquet."
+        )
+
+
 def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:
     """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
     pairs = {pair for values in folders for pair in values.items()}
@@ -58,8 +75,12 @@ def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
     if text is None:
         return None
     try:
-        value = PARSERS.get(stem(fitted_type), str)(text)
+        value = PARSERS.get(stem(fitted_type), str)(_without_java_suffix(text) if fitted_type == "float64" else text)
         pa.scalar(value)
     except (ValueError, KeyError, ArithmeticError):
         return text
     return value
+
+
+def _without_java_suffix(text: str) -> str:
+    return re.sub(r"(?<=[0-9.])[dDfF]$", "", text)

@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.data import kept
-from sparkfeat.data.parquet import File, Group, ParquetTable
-from sparkfeat.data.partitions import are_plain_integers, typed_partition
+from sparkfeat.data.footers import File, Group
+from sparkfeat.data.parquet import ParquetTable
+from sparkfeat.data.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
 from sparkfeat.data.plan import Extent
 from sparkfeat.data.source import RawSource
 from sparkfeat.errors import SparkfeatError, warn
@@ -20,13 +21,15 @@ class RawParquet(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
-        self._table = table = ParquetTable(root, {*fitted.input_columns, *self.kept})
+        self._table = table = ParquetTable(root, [*fitted.input_columns, *self.kept])
         self.fitted = fitted.for_columns(table.columns)
         columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
         table.require(columns)
-        for file in {(id(file.schema), *file.partitions): file for file in reversed(table.files)}.values():
+        for file in table.distinct_files:
             self._check(file)
         _warn_of_lost_empty_text(self.fitted, table.files)
+        for name in self.fitted.input_columns:
+            warn_of_java_numbers(name, table.partition_texts(name), self.fitted.source_types[name])
         self.kept_types = {column: _kept_type(column, table.files, fitted.source_types) for column in self.kept}
         self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
         self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from sparkfeat.columns import as_array
 from sparkfeat.data.kept import hold
 from sparkfeat.data.plan import Extent
-from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.errors import SparkfeatError, StoreError, listed
 from sparkfeat.files import reason
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Rows
@@ -68,7 +68,9 @@ def naming(file: Location, columns: Iterable[str]) -> Iterator[None]:
     try:
         yield
     except SparkfeatError as error:
-        raise SparkfeatError(str(error) if str(error).startswith(str(file)) else f"{file}: {error}") from None
+        if isinstance(error, StoreError) or str(error).startswith(str(file)):
+            raise
+        raise SparkfeatError(f"{file}: {error}") from None
     except READ_ERRORS as error:
         raise unreadable(file, error, columns) from None
 

@@ -1,11 +1,13 @@
 """Writes a dataset: what a task does, and what the driver does."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparkfeat.columns import rechunk
@@ -13,15 +15,16 @@ from sparkfeat.data.dataset import FORMAT, MANIFEST, Part, stored_names
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.files import write_whole
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.folders import FolderWrite, new_part
+from sparkfeat.folders import FolderWrite, new_part, open_folder
 from sparkfeat.layout import Layout, Rows, held_dtype
 from sparkfeat.paths import Location
+from sparkfeat.storage import files_within
 
 _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
 
 
 def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
-    for table in rechunk((_stored(layout, rows) for rows in encoded), _PART_BYTES):
+    for table in rechunk((part for rows in encoded for part in _decoded(_stored(layout, rows))), _PART_BYTES):
         loose = [field.name for field in table.schema if field.nullable]
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink, table.num_rows, compression="zstd", use_dictionary=loose)
@@ -30,26 +33,33 @@ def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> I
         yield Part(path.name, table.num_rows, len(content), zlib.crc32(content), {n: table[n].nbytes for n in loose})
 
 
-class DatasetWrite(FolderWrite):
-    manifest, suffixes, holds = MANIFEST, "parquet", "dataset"
+def open_dataset(root: Location, overwrite: bool) -> FolderWrite:
+    def files_of(manifest: Mapping[str, Any]) -> list[str]:
+        return [*(part["file"] for part in manifest["parts"]), *files_within(root, manifest["features"])]
 
-    def commit(
-        self,
-        parts: Sequence[Part],
-        fitted: FittedFeatures,
-        label: bool,
-        kept: Iterable[str],
-        origin: str | None,
-    ) -> None:
-        if not parts:
-            raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
-        features = f"_features-{self.id}"
-        fitted.save(self.root / features)
-        names = self.place([part.file for part in parts])
-        placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
-        body = {"features": features, "label": label, "kept": list(kept), "origin": origin}
-        body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
-        write_whole(self.root / MANIFEST, FORMAT.dump(body))
+    return open_folder(root / MANIFEST, FORMAT, files_of, "dataset", overwrite)
+
+
+def commit_dataset(
+    write: FolderWrite,
+    parts: Sequence[Part],
+    fitted: FittedFeatures,
+    label: bool,
+    kept: Iterable[str],
+    origin: str | None,
+) -> None:
+    if not parts:
+        raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
+    features = f"_features-{write.id}"
+    files = {f"{features}/{name}": content for name, content in fitted.to_files().items()}
+    write.announce(files)
+    for name, content in files.items():
+        write_whole(write.root / name, content)
+    names = write.place([write.pending / part.file for part in parts])
+    placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
+    body = {"features": features, "label": label, "kept": list(kept), "origin": origin}
+    body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
+    write.commit(FORMAT.dump(body))
 
 
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
@@ -69,6 +79,18 @@ def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
         fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
     for key, values in rows.items():
         if isinstance(values, pa.Array):
-            columns.append(values.dictionary_decode() if pa.types.is_dictionary(values.type) else values)
+            columns.append(values)
             fields.append(pa.field(key, columns[-1].type))
     return pa.record_batch(columns, schema=pa.schema(fields))
+
+
+def _decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Without dictionaries, a few rows at a time: a long text that many rows share grows when each has its own."""
+    types = [type_.value_type if pa.types.is_dictionary(type_) else type_ for type_ in batch.schema.types]
+    schema = pa.schema(field.with_type(type_) for field, type_ in zip(batch.schema, types, strict=True))
+    shared = [values for values in batch.columns if pa.types.is_dictionary(values.type)]
+    longest = sum(pc.max(pc.binary_length(values.dictionary)).as_py() or 0 for values in shared)
+    step = max(1, _PART_BYTES // max(longest, 1))
+    for start in range(0, batch.num_rows, step):
+        columns = batch.slice(start, step).columns
+        yield pa.record_batch([one.cast(type_) for one, type_ in zip(columns, types, strict=True)], schema=schema)

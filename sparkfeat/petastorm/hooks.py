@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql.functions import when
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.layout import X_CAT, X_NUM
+from sparkfeat.petastorm.files import in_gregorian_calendar, with_table_files
+from sparkfeat.petastorm.ordered import shuffle_by_seed, start_reader
 
 
 class KeptColumnError(SparkfeatError, TypeError):
@@ -27,11 +30,22 @@ def mend_converter() -> None:
 
 
 @functools.cache
+def mend_readers() -> None:
+    reader, worker = (importlib.import_module(f"petastorm.{name}") for name in ("reader", "arrow_reader_worker"))
+    _wrap(reader.Reader, "__init__", start_reader)
+    _wrap(reader, "infer_or_load_unischema", with_table_files)
+    _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", in_gregorian_calendar)
+    _wrap(importlib.import_module("petastorm.unischema"), "_numpy_and_codec_from_arrow_type", _with_unsigned)
+
+
+@functools.cache
 def mend_torch_loaders() -> None:
     if importlib.util.find_spec("torch"):
         loaders = importlib.import_module("petastorm.pytorch")
         _wrap(loaders, "_sanitize_pytorch_types", _explaining_text)
         _wrap(loaders.DataLoader, "_iter_impl", _starting_empty)
+        for loader in (loaders.DataLoader, loaders.BatchedDataLoader):
+            _wrap(loader, "_iter_impl", shuffle_by_seed)
 
 
 def _with_plain_names(original: Callable[..., Any], df: Any, *args: Any) -> Any:
@@ -49,6 +63,11 @@ def _keeping_null_vectors(original: Callable[..., Any], df: Any, dtype: str) -> 
             column = df[field.name]
             df = df.withColumn(field.name, when(column.isNotNull(), vector_to_array(column, dtype)))
     return original(df, dtype)
+
+
+def _with_unsigned(original: Callable[..., Any], type_: pa.DataType) -> Any:
+    """Petastorm drops a column of a type that it does not know."""
+    return type_.to_pandas_dtype() if pa.types.is_unsigned_integer(type_) else original(type_)
 
 
 def _starting_empty(original: Callable[..., Any], loader: Any) -> Any:
@@ -72,4 +91,4 @@ def _explaining_text(original: Callable[..., None], row: dict[str, Any]) -> None
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args: wrapper(original, *args)))
+    setattr(owner, name, functools.wraps(original)(lambda *args, **options: wrapper(original, *args, **options)))

@@ -12,9 +12,10 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
+from sparkfeat.data.merging import respelled_names
 from sparkfeat.data.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.listing import is_hidden
+from sparkfeat.petastorm.files import table_files
 from sparkfeat.types import is_list
 
 
@@ -55,8 +56,11 @@ class Piece:
         wanted = set(columns)
         with self.open_file_func(self.path) as source:
             file = self._open(source)
-            names = [name for name in file.schema_arrow.names if name in wanted]
+            # Petastorm takes the names from the first file.
+            respelled = respelled_names(file.schema_arrow.names, {name.lower(): name for name in wanted})
+            names = [name for name in file.schema_arrow.names if respelled.get(name, name) in wanted]
             table = file.read_row_group(self.row_group, names, use_threads=False).select(names)
+        table = table.rename_columns([respelled.get(name, name) for name in names])
         # pandas' own metadata would turn a stored index back into an index, out of the transform's sight.
         table = table.cast(_plain_schema(table.schema)).replace_schema_metadata()
         for level, (name, index) in zip(partitions or (), self.partition_keys, strict=True):
@@ -79,9 +83,7 @@ class Dataset:
             filesystem = LocalFileSystem()
         self.fs, self.paths = filesystem, path_or_paths
         roots = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
-        files = {path: values for root in roots for path, values in self._find(root).items()}
-        if not files:
-            raise SparkfeatError(f"There are no Parquet files at {path_or_paths}. Check the path.")
+        files = {path: _partition_keys(folders) for path, folders in table_files(path_or_paths, filesystem).items()}
         names = list(next(iter(files.values())))
         if odd := [path for path, values in files.items() if list(values) != names]:
             raise SparkfeatError(f"{odd[0]} is not partitioned by {names}, as the others are. Move it away.")
@@ -94,15 +96,6 @@ class Dataset:
         if filters:
             self.pieces = self._filtered(filters)
         self.common_metadata = self._petastorm_metadata(roots[0]) if len(roots) == 1 else None
-
-    def _find(self, root: str) -> dict[str, dict[str, str]]:
-        found = {}
-        for path in sorted(self.fs.find(root)) if self.fs.isdir(root) else [root]:
-            *folders, name = posixpath.relpath(path, root).split("/")
-            if path == root or not any(map(is_hidden, [*folders, name])):
-                values = partition_values(folders)
-                found[path] = {k: NULL_PARTITION if text is None else text for k, text in values.items()}
-        return found
 
     def _filtered(self, filters: Any) -> list[Piece]:
         columns = {
@@ -129,6 +122,10 @@ class Dataset:
         with self.fs.open(path) as source:
             metadata = pq.read_metadata(source)
         return metadata if any(key.startswith(b"dataset-toolkit.") for key in metadata.metadata or ()) else None
+
+
+def _partition_keys(folders: Iterable[str]) -> dict[str, str]:
+    return {name: NULL_PARTITION if text is None else text for name, text in partition_values(folders).items()}
 
 
 def _level(name: str, texts: set[str]) -> Level:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 from petastorm import TransformSpec
 
 from sparkfeat.columns import as_array
-from sparkfeat.data.partitions import NULL_PARTITION, typed_partition
+from sparkfeat.data.merging import respelled_names
+from sparkfeat.data.partitions import NULL_PARTITION, typed_partition, warn_of_java_numbers
 from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false, warn
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures, require_fitted
@@ -21,7 +23,8 @@ from sparkfeat.statistics.model import Distribution
 from sparkfeat.types import element, family, is_list, type_name
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
-_DROPS_ZEROS = "ParquetDatasetPiece" in vars(pq)  # pyarrow's own legacy dataset reads the folder `m=01` as 1.
+# pyarrow's own legacy dataset reads the folder `m=01` as 1, and leaves the escapes in `city=a%2Fb`.
+_IS_LEGACY = "ParquetDatasetPiece" in vars(pq)
 
 
 def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), label: bool = True) -> TransformSpec:
@@ -55,6 +58,9 @@ class _Encode:
     warned: set[str] = dataclasses.field(default_factory=set)
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
+        wanted = {name.lower(): name for name in [*self.fitted.input_columns, *self.kept] if name not in frame.columns}
+        if wanted:
+            frame = frame.rename(columns=respelled_names(list(frame.columns), wanted))
         self._require_columns(frame)
         columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
         for fit in self.fitted.fits:
@@ -95,10 +101,14 @@ class _Encode:
         # A partition column. Petastorm gives it as text or as integers, whatever it was in the fit.
         type_ = self.fitted.source_types[name]
         categories = values.cat.categories.tolist()
-        if _DROPS_ZEROS and family(type_) == "text" and any(isinstance(one, int) for one in categories):
+        if _IS_LEGACY and family(type_) == "text" and any(isinstance(one, int) for one in categories):
             self._refuse_lost_zeros(name)
         if all(isinstance(category, str) for category in categories):
-            categories = [typed_partition(name, None if c == NULL_PARTITION else c, type_) for c in categories]
+            texts = list(map(_partition_text, categories))
+            if name not in self.warned:
+                self.warned.add(name)
+                warn_of_java_numbers(name, texts, type_)
+            categories = [typed_partition(name, text, type_) for text in texts]
         codes = values.cat.codes.to_numpy()
         return as_array([*categories, None], name).take(np.where(codes < 0, len(categories), codes))
 
@@ -135,6 +145,12 @@ def _float32_loss(distribution: Distribution) -> float:
     return float(np.spacing(abs(distribution.mean))) * 2**29 / distribution.deviation
 
 
+def _partition_text(category: str) -> str | None:
+    if category == NULL_PARTITION:
+        return None
+    return unquote(category) if _IS_LEGACY else category
+
+
 def _cells(values: np.ndarray) -> np.ndarray:
     """Petastorm takes an array field as one object for each row."""
     return values if values.ndim == 1 else np.fromiter(values, object, len(values))
@@ -143,7 +159,7 @@ def _cells(values: np.ndarray) -> np.ndarray:
 def _kept(values: pd.Series, name: str) -> pd.Series:
     values = values.reset_index(drop=True)
     if isinstance(values.dtype, pd.CategoricalDtype):
-        values = pd.Series(values.to_numpy()).mask(lambda plain: plain == NULL_PARTITION)
+        values = pd.Series(values.to_numpy()).map(lambda one: _partition_text(one) if isinstance(one, str) else one)
     if values.isna().any():
         raise SparkfeatError(
             f"Kept column {name!r} has nulls, which Petastorm turns into other values or types. "

@@ -15,7 +15,7 @@ from sparkfeat.data import kept
 from sparkfeat.data.dataset import Part
 from sparkfeat.data.opening import open_source
 from sparkfeat.data.source import RawSource
-from sparkfeat.data.writing import DatasetWrite, require_free_names, write_parts
+from sparkfeat.data.writing import commit_dataset, open_dataset, require_free_names, write_parts
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Layout, Rows
@@ -67,7 +67,7 @@ def write_encoded(
     origin: str | None = None,
 ) -> None:
     """`origin` identifies the raw table. For a path, it is by default the digest of the files."""
-    write = DatasetWrite(root, overwrite)
+    write = open_dataset(root, overwrite)
     keys = fitted.layout.kept_keys(keep)
     require_free_names(fitted.layout, keys)
     if isinstance(data, str | os.PathLike | RemotePath):
@@ -82,7 +82,7 @@ def write_encoded(
 
     with write:
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
-        write.commit([Part(**report) for report in reports], fitted, chosen is fitted, keys, origin)
+        commit_dataset(write, [Part(**report) for report in reports], fitted, chosen is fitted, keys, origin)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:

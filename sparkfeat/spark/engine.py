@@ -14,7 +14,7 @@ from sparkfeat.paths import Location
 from sparkfeat.spark.packing import Reader, packed
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
 from sparkfeat.spark.shipping import Shipment
-from sparkfeat.spark.tasks import numbered_tasks, numbers_in
+from sparkfeat.spark.tasks import collect, numbered_tasks, numbers_in
 from sparkfeat.statistics import exchange
 from sparkfeat.statistics.survey import Engine, Survey
 
@@ -64,5 +64,5 @@ def _run(df: DataFrame, read: Reader, survey: Survey) -> Iterator[pa.Table]:
     gathered = shares.mapInArrow(lambda packets: exchange.gather(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
     finished = gathered.repartition(1).mapInArrow(lambda packets: exchange.finish(light.open(), packets), _PACKETS)
-    for row in finished.collect():
+    for row in collect(finished):
         yield exchange.unpack(row.packet)

@@ -64,7 +64,7 @@ def read_input(
             typed = (column for column, type_ in reader.types.items() if type_ != "text")
             warn_of_sums_on_text(df, str(sql), {*text.types, *typed})
         else:
-            df = read_typed(spark, root, name, features, options)
+            df = read_typed(spark, root, name, given, options)
     if sql is not None:
         df = query(spark, df, some_text("sql", sql))
     require_columns(required, df.columns, str(path) if sql is None else f"the result of the SQL step on {path}")

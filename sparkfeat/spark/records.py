@@ -1,7 +1,7 @@
 """TFRecord to and from DataFrames, on the executors. They must reach the path, and have the `tfrecord` extra."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import StructType
 
 from sparkfeat.errors import true_or_false
-from sparkfeat.files import size_of, write_whole
-from sparkfeat.folders import FolderWrite, new_part
+from sparkfeat.files import size_of
+from sparkfeat.folders import new_part, open_folder
 from sparkfeat.listing import TFRECORD_SCHEMA
 from sparkfeat.paths import Location, PathLike, locate
 from sparkfeat.spark.packing import packed
@@ -71,25 +71,27 @@ def write_tfrecord(
     names = require_dataframe(df).columns
     encoder = Encoder(column_types(df, names), sequence_columns)
     suffix = _SUFFIXES[check_compression(compression)]
-    folder = _RecordsWrite(locate(path), true_or_false("overwrite", overwrite))
+    overwrite = true_or_false("overwrite", overwrite)
+    folder = open_folder(locate(path) / TFRECORD_SCHEMA, FORMAT, _files_of, "set of TFRecord files", overwrite)
+    pending = folder.pending
     tasks, read = packed(df, names)
 
     def write(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
-        catalog = write_file(new_part(folder.pending, suffix), encoder, read(batches), compression)
+        catalog = write_file(new_part(pending, suffix), encoder, read(batches), compression)
         return {**catalog.to_json(), "rounded": encoder.rounded}
 
     with folder:
         reports = collect_reports(tasks, lambda batches: [write(batches)]) or [write([])]
         parts = [Catalog.from_json(report, folder.pending) for report in reports]
         catalog = combine([part for part in parts if part.rows] or parts[:1])
-        placed = folder.place([file.path.name for file in catalog.files])
+        placed = folder.place([file.path for file in catalog.files])
         catalog.files = [replace(file, path=Path(name)) for file, name in zip(catalog.files, placed, strict=True)]
-        write_whole(folder.root / TFRECORD_SCHEMA, FORMAT.dump(catalog.to_json()))
+        folder.commit(FORMAT.dump(catalog.to_json()))
     warn_of_rounding({column: value for report in reports for column, value in report["rounded"].items()})
 
 
-class _RecordsWrite(FolderWrite):
-    manifest, suffixes, holds = TFRECORD_SCHEMA, "|".join(_SUFFIXES.values()), "set of TFRecord files"
+def _files_of(schema: Mapping[str, Any]) -> list[str]:
+    return [file["path"] for file in schema["files"]]
 
 
 def find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | None) -> list[Catalog]:

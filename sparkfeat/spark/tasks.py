@@ -1,13 +1,14 @@
 """Work that Spark hands out and that the executors do on files by themselves."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, Row, SparkSession
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, StoreError
 
 _TASK_BYTES = 64 << 20
 _MOST_TASKS = 10_000
@@ -22,17 +23,29 @@ def numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
     return (number for batch in batches for number in batch.column(0).to_pylist())
 
 
+def collect(df: DataFrame) -> list[Row]:
+    """If a store still fails in the last attempt of a task, that is the error, without Spark's trace around it."""
+    try:
+        return df.collect()
+    except Exception as error:  # Its class depends on the Spark version, and on whether this is Connect.
+        if found := re.search(rf"{StoreError.__name__}: (.+)", str(error)):
+            raise StoreError(found[1]) from error
+        raise
+
+
 def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], Iterable[Any]]) -> list[Any]:
     """The JSON values that `work` gives for each partition, in order, and from one attempt of each task."""
 
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
             reports = [{"report": report} for report in work(batches)]
+        except StoreError:
+            raise
         except SparkfeatError as error:  # Raised, it would be retried and wrapped in a Java trace.
             reports = [{"error": str(error)}]
         yield pa.record_batch([pa.array(map(json.dumps, reports), pa.string())], names=["report"])
 
-    found = [json.loads(row.report) for row in df.mapInArrow(run, "report string").collect()]
+    found = [json.loads(row.report) for row in collect(df.mapInArrow(run, "report string"))]
     if errors := [one["error"] for one in found if "error" in one]:
         raise SparkfeatError(errors[0])
     return [one["report"] for one in found]

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns import null_mask, read_columns, rechunk
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.numbers import require_one_width
 from sparkfeat.spellings import lose_spelling_as_numbers
@@ -71,6 +71,8 @@ class Survey:
                 for index in self.requests:
                     inputs = [columns[name] for name in self.features[index].columns]
                     yield from self._measure(index, inputs, tally)
+        except StoreError:
+            raise
         except SparkfeatError as error:
             tally.fail(error)
         yield from tally.parts()

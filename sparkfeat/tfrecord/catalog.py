@@ -13,6 +13,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, reads
 from sparkfeat.files import reason
 from sparkfeat.paths import Location
+from sparkfeat.retrying import retried
 from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
 from sparkfeat.tfrecord.shapes import CONTEXT_ONLY, STEPS_PREFIX, Shape, columns_of
@@ -162,11 +163,15 @@ def schema_beside(file: Location) -> Location:
 
 def stamp(path: Location) -> tuple[int, int]:
     """The size, and a CRC-32 of both ends."""
-    try:
+
+    def read() -> tuple[int, int]:
         with path.open("rb") as file:
             head, size = file.read(_STAMP_BYTES), file.seek(0, 2)
             file.seek(max(size - _STAMP_BYTES, 0))
             return size, zlib.crc32(head + file.read())
+
+    try:
+        return retried(read, path)
     except OSError as error:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
 

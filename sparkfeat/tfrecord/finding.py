@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from sparkfeat.errors import SparkfeatError, listed, warn
-from sparkfeat.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, match_files, unfinished
+from sparkfeat.files import read_whole
+from sparkfeat.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, list_table, unfinished
 from sparkfeat.paths import Location
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan, schema_beside, stamp
 from sparkfeat.tfrecord.decoding import Wanted
@@ -14,7 +15,7 @@ _PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
 
 def find_files(root: Location) -> dict[Location, Catalog | None]:
     """Each file in order, with what was saved about it."""
-    paths = match_files(root)
+    paths = list_table(root, with_empty=True).files  # An emptied file may have lost its records.
     saved: dict[Location, tuple[Location, Catalog]] = {}
     for folder in dict.fromkeys(path.parent for path in paths):
         written = dict(_read_saved(folder / TFRECORD_SCHEMA))
@@ -65,7 +66,7 @@ def _warn_of_missing_shards(paths: list[Location], root: Location) -> None:
 
 def _read_saved(document: Location) -> Iterator[tuple[Location, tuple[Location, Catalog]]]:
     if document.is_file():
-        whole = Catalog.from_json(FORMAT.parse(document.read_bytes(), document), document.parent)
+        whole = Catalog.from_json(FORMAT.parse(read_whole(document), document), document.parent)
         yield from ((file.path, (document, Catalog(whole.shapes, [file], file.rows, True))) for file in whole.files)
 
 

@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.files import open_arrow, reason
-from sparkfeat.listing import compression_of
+from sparkfeat.files import open_arrow, read_start, reason
 from sparkfeat.paths import Location
+from sparkfeat.retrying import may_pass, resumed
+from sparkfeat.sniffing import compression_of
 
 MAX_RECORD_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
@@ -61,14 +62,18 @@ class Chunk:
 
 def find_compression(path: Location) -> str | None:
     """A plain file can begin as a compressed one does, so the first checksum decides."""
-    with _reading(Place(path)), path.open("rb") as file:
-        head = file.read(_HEADER.size)
+    with _reading(Place(path)):
+        head = read_start(path, _HEADER.size)
     return None if _length(head) is not None else compression_of(head)
 
 
 def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | None = None) -> Iterator[Chunk]:
     """The file's records from `place` on. A compressed file can be read only from its start."""
     compression = find_compression(place.path)
+    return resumed(lambda: _chunks(place, compression, chunk_bytes, records), place.path)
+
+
+def _chunks(place: Place, compression: str | None, chunk_bytes: int, records: int | None) -> Iterator[Chunk]:
     last = None if records is None else place.record + records
     with _reading(place), contextlib.ExitStack() as stack:
         file = stream = stack.enter_context(open_arrow(place.path))
@@ -190,4 +195,6 @@ def _reading(place: Place) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
+        if may_pass(error, place.path):
+            raise
         raise place.error(0, f"the file cannot be read from here on ({reason(error)}). {_RESTORE}") from None

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.embeddings import DROPOUT, HIDDEN
+from sparkfeat.embeddings import DROPOUT, HIDDEN, require_memory
 from sparkfeat.errors import SparkfeatError, number_below, whole_number
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.torch.embedding import FeatureEmbedding
@@ -42,6 +42,10 @@ class TabularMLP(nn.Module):
         self.task = layout.target.task
         self.embedding = FeatureEmbedding(fitted, **embedding)
         widths = [self.embedding.output_dim, *(whole_number("A hidden width", width, 1) for width in hidden)]
+        if self.embedding.fingerprint.device.type == "cpu":
+            require_memory(
+                {f"the hidden layer of width {after:,}": 4 * before * after for before, after in pairwise(widths)}
+            )
         layers: list[nn.Module] = []
         for before, after in pairwise(widths):
             layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]

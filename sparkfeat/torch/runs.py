@@ -1,12 +1,10 @@
 """A trained network with the features that it was trained on, in the `model` folder of a run."""
 
-import re
 from collections.abc import Callable
 
 from torch import nn
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.files import remove
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.paths import PathLike, locate
 from sparkfeat.runs import DOCUMENT, FORMAT
@@ -26,13 +24,9 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     require_built_from(network, fitted)
     path = locate(folder) / DOCUMENT
     features = f"features-{fitted.fingerprint[:16]}"
-    fitted.save(path.with_name(features))
     options = network._options if type(network) is TabularMLP else None
     state = {"features": features, "mlp": options, "pooling": _poolings(network)}
-    write_state(path, FORMAT, {**state, "weights": network.state_dict()})
-    for other in path.parent.iterdir():
-        if re.fullmatch("features-[0-9a-f]{16}", other.name) and other.name != features:
-            remove(other)
+    write_state(path, FORMAT, {**state, "weights": network.state_dict()}, fitted)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:

@@ -5,6 +5,8 @@ The tensor file is named after its content and the document is replaced last, so
 
 import hashlib
 import re
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -12,25 +14,36 @@ from torch import Tensor
 
 from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.files import write_whole
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.paths import Location
+from sparkfeat.replacing import Replacement, replace_files
 from sparkfeat.runs import WRITERS
+from sparkfeat.storage import files_within
 
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
-def write_state(path: Location, format_: Format, state: dict[str, Any]) -> None:
-    """`path` is the document's. Its folder must hold no other state."""
+def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None) -> None:
+    """`path` is the document's. `fitted` goes into the folder that the state names under "features"."""
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(tensors)
+    files = {f"{state['features']}/{name}": one for name, one in fitted.to_files().items()} if fitted else {}
     name = _file_name(content)
-    write_whole(path.with_name(name), content)
-    write_whole(path, format_.dump({"tensors": name, "state": tree}))
-    for other in path.parent.iterdir():
-        # The second pattern is a draft that a kill left.
-        if other.name != name and (_TENSOR_FILE.fullmatch(other.name) or other.match(".tensors-*.tmp")):
-            other.unlink()
+    files |= {name: content, path.name: format_.dump({"tensors": name, "state": tree})}
+    replace_files(path, format_, partial(_files_of, path.parent), files)
+
+
+def discard_state(path: Location, format_: Format) -> None:
+    """Deletes the document, and then its tensors."""
+    if path.exists():
+        with Replacement(path, format_, partial(_files_of, path.parent)):
+            path.unlink()
+
+
+def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
+    features = document["state"].get("features")
+    return [document["tensors"], *(files_within(folder, features) if features else [])]
 
 
 def read_state(path: Location, format_: Format) -> dict[str, Any]:

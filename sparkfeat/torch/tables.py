@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, table_widths
+from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures, id_out_of_range
 from sparkfeat.updating import former_ids
@@ -29,6 +29,8 @@ class Tables(nn.Module):
     def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float) -> None:
         super().__init__()
         self.plan, self.sparse, self.dropout = _plan(fitted, dim), sparse, dropout
+        if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
+            require_memory(table_bytes(fitted, dim))
         tables = list(self.plan.values())
         rows = {table.width: table.start + table.rows for table in sorted(tables, key=lambda one: one.start)}
         self.by_width = nn.ModuleDict({str(w): nn.Embedding(n, w, sparse=sparse) for w, n in sorted(rows.items())})

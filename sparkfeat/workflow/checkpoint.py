@@ -8,7 +8,7 @@ from torch import Tensor
 from sparkfeat.documents import Format
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.runs import model_digest
-from sparkfeat.torch.state import read_state, write_state
+from sparkfeat.torch.state import discard_state, read_state, write_state
 from sparkfeat.workflow.config import Config, Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
@@ -50,7 +50,7 @@ class Checkpoint:
         return state
 
     def discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+        discard_state(self._path, FORMAT)
 
     def refusal(self, reason: str) -> SparkfeatError:
         return SparkfeatError(

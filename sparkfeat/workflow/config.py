@@ -1,6 +1,7 @@
 """A job's configuration. Every error gives the file and the key."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.embeddings import DROPOUT, HIDDEN, POOLINGS
+from sparkfeat.embeddings import DROPOUT, HIDDEN, POOLINGS, default_width
 from sparkfeat.errors import (
     SparkfeatError,
     finite_number,
@@ -21,6 +22,7 @@ from sparkfeat.errors import (
 )
 from sparkfeat.features.base import Feature, check_features, from_spec
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.listing import would_read
 from sparkfeat.paths import Location, PathLike, local_path, locate
 from sparkfeat.runs import model_features
 from sparkfeat.workflow.tables import Table
@@ -28,6 +30,8 @@ from sparkfeat.workflow.yaml_file import read_yaml
 
 LOADERS = ("sparkfeat", "petastorm")
 SPLITS = ("train", "validation", "test")
+
+_MOST_TABLE_BYTES = 128 << 30
 
 _count = partial(whole_number, least=1)
 
@@ -57,7 +61,7 @@ def _pooling(what: str, value: Any) -> str | dict[str, str]:
 
 
 def _option(default: Any, check: Callable[[str, Any], Any]) -> Any:
-    return field(default_factory=lambda: default, metadata={"check": check})
+    return field(default_factory=lambda: copy.copy(default), metadata={"check": check})
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,34 @@ def load_config(path: PathLike) -> Config:
         )
         if config.warm_start and config.warm_start.resolve() == config.output.resolve():
             raise SparkfeatError("warm_start is the output too, so the earlier run would be lost. Choose a new output.")
+        _require_output_apart(config.output, tables)
+        _require_room_for_hashing(config.features, config.train.dim)
         return config
+
+
+def _require_output_apart(output: Location, tables: Mapping[str, Table]) -> None:
+    written = [output / "metrics.json", output / "predictions" / "part-0.snappy.parquet"]
+    for name, table in tables.items():
+        if table.is_path and any(would_read(table.path, file) for file in written):
+            raise SparkfeatError(
+                f"output ({output}) is inside data.{name} ({table}), so what the jobs write would be read as data. "
+                "Choose an output elsewhere."
+            )
+
+
+def _require_room_for_hashing(features: list[Feature], dim: int | dict[str, int] | None) -> None:
+    """These rows are known before the fit. The machine that trains may be another, so the limit is fixed."""
+    for feature in features:
+        options = vars(getattr(feature, "element", feature))
+        for option in options.keys() & {"oov_buckets", "buckets"}:
+            given = dim.get(feature.name, dim.get(options.get("vocabulary", ""))) if isinstance(dim, dict) else dim
+            rows, width = options[option], given or default_width(options[option])
+            if 4 * rows * width > _MOST_TABLE_BYTES:
+                raise SparkfeatError(
+                    f"Feature {feature.name!r} has {option}: {rows}, so its embedding table of width {width} would take "
+                    f"{4 * rows * width >> 30:,} GiB. The limit is {_MOST_TABLE_BYTES >> 30} GiB. "
+                    f"Lower {option}, or train.dim."
+                )
 
 
 @contextlib.contextmanager

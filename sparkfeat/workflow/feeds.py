@@ -9,10 +9,11 @@ from sparkfeat.data.dataset import MANIFEST, Dataset
 from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.listing import is_tfrecord
 from sparkfeat.paths import Location, local_path
+from sparkfeat.sniffing import is_tfrecord
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.origins import is_origin
 from sparkfeat.workflow.ranks import Ranks
 
 _PETASTORM_SHUFFLE_ROWS = 100_000
@@ -49,7 +50,7 @@ class PetastormFeed:
 
         reader = make_batch_reader(
             f"file://{self._path}",
-            schema_fields=[re.escape(column) for column in self._fitted.input_columns],
+            schema_fields=[f"(?i){re.escape(column)}" for column in self._fitted.input_columns],
             transform_spec=make_transform_spec(self._fitted),
             seed=(self._seed + self._epoch) % 2**32,
             workers_count=2,
@@ -86,7 +87,7 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     dataset = Dataset(prepared, None, ())
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
-    elif not table.is_origin(dataset.origin, fitted):
+    elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
         changed = f"the name, the files or the options of {table} have"
     else:
         return prepared

@@ -42,8 +42,9 @@ def series(output: Path, records: int) -> None:
 
 def _write(folder: Path, records: int) -> dict[str, int]:
     """A file for each record: a signal with noise as one Feature, and its labels as a Feature each."""
-    for earlier in folder.glob("*series-*.tfrecord*"):
-        earlier.unlink()
+    for schema in folder.glob("_series-[0-9][0-9][0-9][0-9].tfrecord.schema.json"):  # Each names a file of ours.
+        schema.with_name(schema.name[1:].removesuffix(".schema.json")).unlink(missing_ok=True)
+        schema.unlink()
     random = np.random.default_rng(0)
     sizes = (np.array([_VALUES, _LABELS]) * random.uniform(0.98, 1.02, (records, 1))).astype(int).tolist()
     for number, (values, labels) in enumerate(sizes):

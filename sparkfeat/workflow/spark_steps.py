@@ -2,30 +2,37 @@
 
 import logging
 import time
-import uuid
+from collections.abc import Sequence
+from functools import partial
 
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkfeat.ambiguity import null_text, null_text_message
 from sparkfeat.describe import headline
-from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.errors import SparkfeatError, listed, warn
 from sparkfeat.features.base import Feature, input_columns
-from sparkfeat.files import move_folder, remove, write_whole
+from sparkfeat.files import size_of, write_whole
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
-from sparkfeat.listing import list_files
-from sparkfeat.paths import Location, overlap, spark_pattern, spark_url
+from sparkfeat.listing import match_files, would_read
+from sparkfeat.paths import Location, overlap
 from sparkfeat.runs import model_features
 from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import engine_for, parquet_engine
+from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.typed import text_partitions
 from sparkfeat.statistics.survey import Engine
 from sparkfeat.updating import columns_to_update, update_features
 from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.origins import checksum, origin_of
+from sparkfeat.workflow.predictions import write_predictions
 from sparkfeat.workflow.session import spark_session
 from sparkfeat.workflow.tables import Table
 
 logger = logging.getLogger("sparkfeat")
+
+_DRIVER_BYTES = 1 << 30
 
 
 def fit(config: Config) -> None:
@@ -39,6 +46,9 @@ def fit(config: Config) -> None:
         else:
             fitted = update_features(earlier, *_engine(spark, table, earlier, columns_to_update(earlier)))
     fitted.save(config.features_folder)
+    for fit in fitted.without_label.fits if table.plain_format is None else ():
+        if text := null_text(fit):
+            warn(null_text_message(fit.feature.columns[0], text))
     logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
 
 
@@ -47,7 +57,7 @@ def prepare(config: Config) -> None:
     with spark_session(config.spark) as spark:
         for split, table in config.data.items():
             logger.info("Encoding %s into %s", table, config.prepared(split))
-            origin = table.origin(fitted)
+            origin = origin_of(table, fitted, partial(_checksums, spark))
             data = table.path if table.plain_format else _read(spark, table, fitted)
             write_encoded(fitted, data, config.prepared(split), (), True, origin)
 
@@ -59,7 +69,7 @@ def predict(config: Config, data: str | None, output: Location | None) -> None:
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
     for other in [table, *config.data.values()]:
-        if other.is_path and overlap(other.path, target):
+        if other.is_path and (overlap(other.path, target) or would_read(other.path, target / "part-0.snappy.parquet")):
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
@@ -69,7 +79,7 @@ def predict(config: Config, data: str | None, output: Location | None) -> None:
     with spark_session(config.spark) as spark:
         scorer = Scorer(config.output, probabilityCol="probability" if is_multiclass else None)
         scored = scorer.transform(_read(spark, table, fitted))
-        rows = _write_parquet(spark, scored, target)
+        rows = write_predictions(scored, target)
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
 
@@ -101,24 +111,12 @@ def _engine(
 ) -> tuple[dict[str, str], Engine]:
     if table.plain_format != "parquet":
         return engine_for(_read(spark, table, features), columns)
-    return parquet_engine(spark, table.path, columns, text_partitions(table.path, list_files(table.path), features))
+    return parquet_engine(spark, table.path, columns, text_partitions(table.path, match_files(table.path), features))
 
 
-def _write_parquet(spark: SparkSession, df: DataFrame, target: Location) -> int:
-    """What is at `target` stays until the new rows are all written. Returns their number."""
-    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.draft")
-    try:
-        df.write.parquet(spark_url(draft))
-        rows = spark.read.parquet(spark_pattern(draft)).count()
-        if not draft.exists():
-            raise SparkfeatError(
-                f"Spark wrote to {draft}, but Python finds nothing there. Give a place that both reach."
-            )
-    except BaseException:
-        if draft.exists():
-            remove(draft)
-        raise
-    if target.exists():
-        remove(target)
-    move_folder(draft, target)
-    return rows
+def _checksums(spark: SparkSession, files: Sequence[Location]) -> list[str]:
+    """On the executors, if there is much to read."""
+    if (size := sum(map(size_of, files))) < _DRIVER_BYTES:
+        return list(map(checksum, files))
+    tasks = numbered_tasks(spark, len(files), size)
+    return collect_reports(tasks, lambda batches: (checksum(files[number]) for number in numbers_in(batches)))

@@ -1,16 +1,11 @@
 """A table that a configuration names, and whether it can be read without Spark's own readers."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.data.opening import open_source
-from sparkfeat.files import changed_at, size_of
-from sparkfeat.fitted import FittedFeatures
 from sparkfeat.formats import WITHOUT_FILES, find_format, format_name
-from sparkfeat.listing import TableFormatError, expand, match_files
+from sparkfeat.listing import TableFormatError, expand
 from sparkfeat.paths import Location, locate
 
 
@@ -46,34 +41,4 @@ class Table:
             found = find_format(self.path)
         except TableFormatError:
             return None
-        return found if found == "tfrecord" or (found == "parquet" and self.path.exists()) else None
-
-    def origin(self, fitted: FittedFeatures) -> str:
-        """For a prepared dataset: digests of the content and of the name's spellings, parted by spaces."""
-        names = [self.name, *([str(self.path)] if self.is_path else [])]
-        return " ".join([self._content_digest(fitted), *map(_digest, names)])
-
-    def is_origin(self, origin: str | None, fitted: FittedFeatures) -> bool:
-        """The raw files need not be on the machine that trains. `write_dataset` records no name."""
-        content, *names = (origin or "").split(" ")
-        if self.has_files:
-            return content == self._content_digest(fitted)
-        return content.startswith(self._options_digest) and (not names or _digest(self.name) in names)
-
-    def _content_digest(self, fitted: FittedFeatures) -> str:
-        """One of the options if there are any, and then one of the files."""
-        if self.plain_format:
-            return open_source(self.path, fitted, ()).digest
-        try:
-            files = match_files(self.path) if self.has_files else []
-        except TableFormatError:
-            files = sorted(self.path.iterdir())  # A commit changes the folder of the table's log.
-        return self._options_digest + _digest([(file.name, size_of(file), changed_at(file)) for file in files])
-
-    @property
-    def _options_digest(self) -> str:
-        return _digest([self.options, None if self.is_path else self.name]) if self.options else ""
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        return found if found in ("parquet", "tfrecord") else None

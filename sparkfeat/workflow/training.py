@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from sparkfeat.embeddings import require_memory, table_bytes
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.layout import Y
@@ -22,6 +23,7 @@ from sparkfeat.workflow.results import show_scores, write_results
 
 logger = logging.getLogger("sparkfeat")
 
+_TRAINING_COPIES = 4  # At the least: the weights, Adam's two moments, and the best epoch's weights.
 _NETWORK_OPTIONS = ("hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
 
 
@@ -35,6 +37,8 @@ class _Run:
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config, self.ranks, self.options = config, ranks, config.train
         self.fitted = config.load_fitted()
+        if ranks.device.type == "cpu":
+            require_memory(table_bytes(self.fitted, self.options.dim), _TRAINING_COPIES)
         torch.manual_seed(self.options.seed)
         self.network = _first_network(config, self.fitted).to(ranks.device)
         self.optimisers = _optimisers(self.network, self.options)

@@ -1,0 +1,61 @@
+"""Gives Petastorm the files and the values that every other route reads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sparkfeat.data.calendars import legacy_kinds, rebased
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.listing import folders_between, match_files, refuse_table_format_above
+from sparkfeat.paths import Location
+from sparkfeat.remote import RemotePath
+
+
+def table_files(path_or_paths: str | list[str], filesystem: Any) -> dict[str, tuple[str, ...]]:
+    """Each file as the filesystem spells it, with the folders between the table's own and it."""
+    paths = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
+    roots = {path.rstrip("/"): _located(path, filesystem) for path in paths}
+    if len(roots) > 1:  # As from a glob, which finds the removed files of a Delta table too.
+        for root in {root.parent: root for root in roots.values()}.values():
+            refuse_table_format_above(root, root.parent)
+    found = {}
+    for path, root in roots.items():
+        for file in match_files(root):
+            found["/".join([path, *file.parts[len(root.parts) :]])] = folders_between(root, file)
+    return found
+
+
+def with_table_files(original: Callable[[Any], Any], dataset: Any) -> Any:
+    """Around a reader's first look at pyarrow's own legacy dataset, which takes every file for rows."""
+    if hasattr(dataset, "_pieces") and _is_known(filesystem := getattr(dataset.fs, "fs", dataset.fs)):
+        files = table_files(dataset.paths, filesystem)
+        dataset._pieces = [piece for piece in dataset._pieces if piece.path in files]
+    return original(dataset)
+
+
+def in_gregorian_calendar(
+    original: Callable[..., pa.Table], worker: Any, piece: Any, file: Any, *args: Any
+) -> pa.Table:
+    """Around a worker's read of a row group."""
+    table = original(worker, piece, file, *args)
+    if not (legacy := legacy_kinds(file.metadata.metadata)):
+        return table
+    int96 = {leaf.path.partition(".")[0] for leaf in file.schema if leaf.physical_type == "INT96"}
+    try:
+        columns = [rebased(table[name].combine_chunks(), name, legacy, name in int96) for name in table.column_names]
+    except SparkfeatError as error:
+        raise SparkfeatError(f"{piece.path}: {error}") from None
+    return pa.table(columns, schema=table.schema)
+
+
+def _is_known(filesystem: Any) -> bool:
+    """All but pyarrow's former HDFS client."""
+    return type(filesystem).__name__ == "LocalFileSystem" or hasattr(filesystem, "find")
+
+
+def _located(path: str, filesystem: Any) -> Location:
+    if type(filesystem).__name__ == "LocalFileSystem":
+        return Path(path).absolute()
+    return RemotePath(f"fsspec://{path}", filesystem)
