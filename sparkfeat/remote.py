@@ -5,25 +5,44 @@ import errno
 import functools
 import io
 import os
-import re
-import shutil
 import tempfile
-import uuid
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, ClassVar, Literal
 
 import pyarrow as pa
 from pyarrow import fs
 
+from sparkfeat.databricks import on_databricks
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.stores import Store
+from sparkfeat.urls import ALIASES, URL, as_arrow, default_filesystem, filesystem_path
 
-URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://([^/]*)(.*)", re.DOTALL)
-
-_ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
-_ROOTED = ("hdfs", "viewfs", "webhdfs")  # Their URLs name a server, where the others name a bucket.
-_OBJECT_STORES = ("s3", "gs", "abfs", "abfss")  # An object appears whole or not at all.
 _SPOOL_BYTES = 64 << 20
+
+
+class _Listing:
+    """What a listing said of each path. It saves a request for each file, until this process changes the file."""
+
+    _live: ClassVar["weakref.WeakSet[_Listing]"] = weakref.WeakSet()
+    _lock = threading.Lock()
+
+    def __init__(self, infos: dict[tuple[str, ...], fs.FileInfo]) -> None:
+        self.infos = infos  # By `RemotePath._identity`.
+        with self._lock:
+            self._live.add(self)
+
+    @classmethod
+    def forget(cls, identity: tuple[str, ...], with_contents: bool) -> None:
+        """The folders above go too: in an object store a folder can vanish with its last file."""
+        above = [identity[:length] for length in range(1, len(identity))]
+        with cls._lock:
+            for listing in cls._live:
+                contents = [key for key in listing.infos if key[: len(identity)] == identity] if with_contents else []
+                for key in (*above, identity, *contents):
+                    listing.infos.pop(key, None)
 
 
 @functools.total_ordering
@@ -39,8 +58,8 @@ class RemotePath:
         if not isinstance(url, str) or not (parts := URL.fullmatch(url)):
             raise SparkfeatError(f"A RemotePath needs a URL such as 's3://bucket/folder', but got {url!r}.")
         self.scheme, self._host, self._key = parts[1].lower(), parts[2], PurePosixPath("/", parts[3].lstrip("/"))
-        self._given = None if filesystem is None else _as_arrow(filesystem)
-        self._listed: fs.FileInfo | None = None  # It saves a request for each file of a listing.
+        self._given = None if filesystem is None else as_arrow(filesystem)
+        self._listing: _Listing | None = None
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self._host}{self._key}".removesuffix("/")
@@ -61,7 +80,7 @@ class RemotePath:
         return hash(self._identity)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_listed": None}
+        return {**vars(self), "_listing": None}
 
     # What follows is not part of the public interface.
 
@@ -103,116 +122,97 @@ class RemotePath:
 
     @property
     def info(self) -> fs.FileInfo:
+        listed = self._listing and self._listing.infos.get(self._identity)
         with self._reaching():
-            return self._listed or self._filesystem.get_file_info(self._path)
+            return listed or self._store.info(self._path)
 
     def iterdir(self, recursive: bool = False) -> list["RemotePath"]:
+        """Empty for a missing folder."""
         with self._reaching():
-            found = self._filesystem.get_file_info(fs.FileSelector(self._path, True, recursive))
-        start = len(self._path.strip("/"))
-        children = [(info.path.strip("/")[start:].lstrip("/"), info) for info in found]
-        return [self._at(self._key / name, info) for name, info in children if name]
+            found = self._store.children(self._path, recursive)
+        listing = _Listing({(self / name)._identity: info for name, info in found.items()})
+        return [self._at(self._key / name, listing) for name in found]
 
     def open_arrow(self) -> pa.NativeFile:
-        try:
-            return self._filesystem.open_input_file(self._path)
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+        with self._naming_missing():
+            return self._store.open(self._path)
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
         return io.BufferedReader(self.open_arrow())
 
     def read_bytes(self) -> bytes:
-        with self.open_arrow() as file:
-            return bytes(file.read())
+        with self._naming_missing():
+            return self._store.read(self._path)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
         """Nothing is sent until the content is whole, since closing a stream after an error would still store it."""
         with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
             yield spool  # type: ignore[misc]
+            size = spool.seek(0, os.SEEK_END)
             spool.seek(0)
-            is_direct = self._identity[0] in _OBJECT_STORES and self._filesystem.type_name not in ("local", "subtree")
-            target = self if is_direct else self.with_name(f".{self.name}.{uuid.uuid4().hex}.tmp")
-            if not is_direct:
-                self._filesystem.create_dir(self.parent._path)
-            with self._filesystem.open_output_stream(target._path, compression=None) as stream:
-                shutil.copyfileobj(spool, stream, 8 << 20)
-        if not is_direct:
-            target.move(self)
+            with self._changing():
+                self._store.write(self._path, spool, size)
 
     def move(self, target: "RemotePath") -> None:
-        if self.scheme in _ROOTED:
-            self._filesystem.create_dir(target.parent._path)
-            target.unlink(missing_ok=True)  # HDFS renames onto no file.
-        self._filesystem.move(self._path, target._path)
+        """Moves a file. It replaces the target, and creates the target's folder."""
+        with self._changing(), target._changing(), self._naming_missing():
+            if self._identity[:2] == target._identity[:2]:
+                self._store.move(self._path, target._path)
+            else:
+                self._store.stream(self._path, target._store, target._path)
+                self._store.delete(self._path)
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
-            self._filesystem.delete_file(self._path)
+        try:
+            with self._changing(), self._naming_missing():
+                self._store.delete(self._path)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     def remove_folder(self) -> None:
-        self._filesystem.delete_dir(self._path)
+        """With all that is in it. A missing folder is no error."""
+        with self._changing(with_contents=True):
+            self._store.delete_folder(self._path)
 
     @property
-    def _identity(self) -> tuple[str, str, tuple[str, ...]]:
-        return _ALIASES.get(self.scheme, self.scheme), self._host, self._key.parts
+    def _identity(self) -> tuple[str, ...]:
+        return ALIASES.get(self.scheme, self.scheme), self._host, *self._key.parts
 
     @property
-    def _filesystem(self) -> fs.FileSystem:
-        return self._given or _default_filesystem(*self._identity[:2])
+    def _store(self) -> Store:
+        return Store(self._given or default_filesystem(*self._identity[:2]), self.scheme)
 
     @property
     def _path(self) -> str:
-        """As the filesystem spells it. Azure's host is `container@account`."""
-        if self.scheme in _ROOTED or not self._host:
-            return str(self._key)
-        return f"{self._host.partition('@')[0]}{self._key}".removesuffix("/")
+        return filesystem_path(self.scheme, self._host, self._key, self.has_own_filesystem)
 
-    def _at(self, key: PurePosixPath, listed: fs.FileInfo | None = None) -> "RemotePath":
+    def _at(self, key: PurePosixPath, listing: _Listing | None = None) -> "RemotePath":
         other = object.__new__(RemotePath)
-        vars(other).update(vars(self), _key=key, _listed=listed)
+        vars(other).update(vars(self), _key=key, _listing=listing)
         return other
+
+    @contextlib.contextmanager
+    def _changing(self, with_contents: bool = False) -> Iterator[None]:
+        try:
+            yield
+        finally:  # A change that failed may be half made.
+            _Listing.forget(self._identity, with_contents)
+
+    @contextlib.contextmanager
+    def _naming_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
             yield
         except (OSError, pa.ArrowException) as error:
-            raise SparkfeatError(
-                f"Cannot reach {self}: {str(error).rstrip('.')}. Check the keys and the endpoint in the environment, "
-                "or give a RemotePath with a filesystem."
-            ) from None
-
-
-def _as_arrow(filesystem: Any) -> fs.FileSystem:
-    if isinstance(filesystem, fs.FileSystem):
-        return filesystem
-    if not any(base.__name__ == "AbstractFileSystem" for base in type(filesystem).__mro__):
-        raise SparkfeatError(f"filesystem must be one from pyarrow or fsspec, but is a {type(filesystem).__name__}.")
-    return fs.PyFileSystem(fs.FSSpecHandler(filesystem))
-
-
-def _default_filesystem(scheme: str, host: str) -> fs.FileSystem:
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return _connect(scheme, host, endpoint if scheme == "s3" else None)
-
-
-@functools.cache
-def _connect(scheme: str, host: str, endpoint: str | None) -> fs.FileSystem:
-    if endpoint:  # Given only the URL, pyarrow would ask Amazon for the bucket's region.
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
-    try:
-        return fs.FileSystem.from_uri(f"{scheme}://{host}/")[0]
-    except (OSError, ValueError, pa.ArrowException) as error:
-        reason = str(error).rstrip(".")
-    try:
-        from fsspec.core import url_to_fs
-
-        return _as_arrow(url_to_fs(f"{scheme}://{host}/")[0])
-    except (ImportError, ValueError, OSError) as error:
-        raise SparkfeatError(
-            f"Neither pyarrow ({reason}) nor fsspec ({str(error).rstrip('.')}) can open {scheme}://{host}. "
-            "Install the fsspec package for it, or give a RemotePath with a filesystem."
-        ) from None
+            advice = "Check the keys and the endpoint in the environment, or give a RemotePath with a filesystem."
+            if on_databricks():
+                advice += " On Databricks, Python does not get Spark's access to a store: give a path in /Volumes."
+            raise SparkfeatError(f"Cannot reach {self}: {str(error).rstrip('.')}. {advice}") from error
