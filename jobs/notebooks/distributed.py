@@ -2,7 +2,8 @@
 # MAGIC %md
 # MAGIC # Training in several processes
 # MAGIC Install sparkfeat first, with `%pip install` and the path of the wheel from `make dist`.
-# MAGIC Then set `FOLDER` to a Volume that you can write to. `TorchDistributor` needs a free task slot for each process.
+# MAGIC Then set `FOLDER` to a Volume that you can write to.
+# MAGIC `TorchDistributor` needs dedicated compute with an ML runtime, and a free task slot for each process.
 
 # COMMAND ----------
 
@@ -41,6 +42,9 @@ def train(folder: str, epochs: int) -> int:
 
     from sparkfeat.torch import Loader, TabularMLP, save_run
 
+    if ON_DATABRICKS:  # Gloo would listen on the loopback address. NCCL, for GPUs, has a setting of its own.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "eth0")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "eth0")
     dist.init_process_group("gloo")
     loader = Loader(f"{folder}/train", batch_size=128, shuffle=True)
     network = TabularMLP(loader.fitted, hidden=[32])

@@ -11,6 +11,7 @@ from pathlib import Path
 from pyspark import cloudpickle
 from pyspark.ml.torch.distributor import TorchDistributor
 
+from sparkfeat.databricks import INTERFACE_VARIABLES, RUNTIME_VARIABLE, on_databricks
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.session import spark_session
@@ -24,9 +25,13 @@ def train_on_spark(config: Config, processes: int, restart: bool) -> None:
     job = cloudpickle.dumps(config.with_absolute_paths())
     archives = [Path(entry) for entry in sys.path if zipfile.is_zipfile(entry)]
     search = [*(archive.name for archive in archives), *map(str, archives)]
+    # What a notebook sets stays on the driver. Elsewhere the driver's interfaces need not be the executors'.
+    shared = (RUNTIME_VARIABLE, *INTERFACE_VARIABLES) if on_databricks() else ()
+    environment = {name: os.environ[name] for name in shared if name in os.environ}
 
     def run() -> None:
         """It is sent by value to a new Python, which knows nothing of --py-files. They are in its working folder."""
+        os.environ.update(environment)
         sys.path += [os.path.abspath(entry) for entry in search if os.path.exists(entry)]
         from sparkfeat.workflow.training import train
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Imported once a group exists, as DDP would, it holds that group for good.
 
+from sparkfeat.databricks import INTERFACE_VARIABLES, on_databricks
 from sparkfeat.errors import SparkfeatError
 
 
@@ -40,7 +42,7 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     if starts_group:
         if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise SparkfeatError(f"WORLD_SIZE is set, but {missing[0]} is not. Start with torchrun, or unset it.")
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        _start_group(device)
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(0, 1, device)
     finally:
@@ -48,6 +50,35 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
             # Gloo's threads end only with the last reference to the group. One that is left can abort the exit.
             gc.collect()
             dist.destroy_process_group()
+
+
+def _start_group(device: torch.device) -> None:
+    if on_databricks():
+        _choose_interfaces()
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise SparkfeatError(
+            f"Rank {os.environ['RANK']} cannot join the others at {os.environ['MASTER_ADDR']}: {cause}. "
+            "Check that all have started, and set GLOO_SOCKET_IFNAME to the network interface between the machines, "
+            f"one of {', '.join(_interfaces())}. Training on GPUs needs it too, beside NCCL_SOCKET_IFNAME."
+        ) from error
+
+
+def _choose_interfaces() -> None:
+    """On Databricks Gloo would listen on the loopback address. It runs beside NCCL, whose setting it does not read."""
+    present = _interfaces()
+    # NCCL also takes prefixes and exclusions, where Gloo takes only whole names.
+    for_nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
+    usable = [name for name in (for_nccl, "eth0") if name in present]
+    if usable:
+        for variable in INTERFACE_VARIABLES:
+            os.environ.setdefault(variable, usable[0])
+
+
+def _interfaces() -> list[str]:
+    return [name for _, name in socket.if_nameindex()]
 
 
 def _choose_device(name: str) -> torch.device:
