@@ -4,6 +4,8 @@ A model's folder has Spark's usual `metadata`, and `data`: the files of `FittedF
 Parquet. Spark does all the reading and writing, so a model saves wherever a Pipeline can.
 """
 
+import importlib
+import json
 import posixpath
 from typing import Any, Self
 
@@ -21,7 +23,7 @@ from pyspark.ml.util import (
 from sparkfeat.documents import Format, damaged
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.paths import PathLike, locate, spark_url
+from sparkfeat.paths import PathLike, locate, spark_url, warn_if_only_on_driver
 from sparkfeat.spark.params import Configurable
 from sparkfeat.spark.schema import is_connect
 
@@ -72,7 +74,27 @@ class FittedModel(Model, Stored):
 
 class _ParamsWriter(DefaultParamsWriter):
     def save(self, path: PathLike) -> None:
+        if not isinstance(path, str):  # Each executor would write to a disk of its own, with no error.
+            warn_if_only_on_driver(locate(path))
         super().save(_for_spark(path))
+
+    def saveImpl(self, path: str) -> None:
+        self._save_metadata(path)
+
+    @property
+    def _mode(self) -> str:
+        """Databricks keeps the folders of what a write replaces, so they can outlast `_handleOverwrite`."""
+        return "overwrite" if self.shouldOverwrite else "error"
+
+    def _save_metadata(self, path: str, extra: dict[str, Any] | None = None) -> None:
+        if not is_connect(self.sparkSession):
+            DefaultParamsWriter.saveMetadata(self.instance, path, _context(self), extraMetadata=extra)
+            return
+        # Spark 3.5 writes this line through an RDD, which Connect lacks. To compose it, a session will do.
+        session: Any = self.sparkSession
+        line = DefaultParamsWriter._get_metadata_to_save(self.instance, session, extra)
+        metadata = session.createDataFrame([(line,)], "value string").coalesce(1)
+        metadata.write.mode(self._mode).text(posixpath.join(path, "metadata"))
 
     def _handleOverwrite(self, path: str) -> None:
         if is_connect(self.sparkSession):  # Spark's own way needs the JVM. A write of no rows clears the folder too.
@@ -83,25 +105,28 @@ class _ParamsWriter(DefaultParamsWriter):
 
 class _ParamsReader(DefaultParamsReader):
     def load(self, path: PathLike) -> Any:
-        return super().load(_for_spark(path))
+        metadata = _load_metadata(self, _for_spark(path))
+        module, _, name = metadata["class"].rpartition(".")
+        stage = getattr(importlib.import_module(module), name)()
+        stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        return stage
 
 
 class _Writer(_ParamsWriter):
     def __init__(self, model: FittedModel) -> None:
         super().__init__(model)
-        self._model = model
         self._files = model.fitted.to_files()  # Before `overwrite` deletes anything.
 
     def saveImpl(self, path: str) -> None:
-        extra = {"sparkfeat": {"format": FORMAT.name, "version": FORMAT.version}}
-        DefaultParamsWriter.saveMetadata(self._model, path, _context(self), extraMetadata=extra)
+        self._save_metadata(path, {"sparkfeat": {"format": FORMAT.name, "version": FORMAT.version}})
         rows = [
             (name, start, content[start : start + _PART_BYTES])
             for name, content in self._files.items()
             for start in range(0, len(content), _PART_BYTES)
         ]
         parts = self.sparkSession.createDataFrame(rows, "name string, start long, content binary")
-        parts.coalesce(1).write.parquet(posixpath.join(path, "data"))
+        parts.coalesce(1).write.mode(self._mode).parquet(posixpath.join(path, "data"))
 
 
 class _Reader(MLReader):
@@ -111,7 +136,7 @@ class _Reader(MLReader):
 
     def load(self, path: PathLike) -> FittedModel:
         path = _for_spark(path)
-        metadata = DefaultParamsReader.loadMetadata(path, _context(self))
+        metadata = _load_metadata(self, path)
         if metadata["class"] != f"{self._class.__module__}.{self._class.__name__}":
             raise SparkfeatError(f"{path} holds a {metadata['class']}. Load it with that class.")
         FORMAT.require_known(metadata.get("sparkfeat", {}).get("version"), path)
@@ -133,6 +158,16 @@ class _Reader(MLReader):
 def _for_spark(path: PathLike) -> str:
     """Text is Spark's to resolve, as for its own stages, because a Pipeline passes its stages parts of its path."""
     return path if isinstance(path, str) else spark_url(locate(path))
+
+
+def _load_metadata(reader: MLReader, path: str) -> dict[str, Any]:
+    if not is_connect(reader.sparkSession):
+        return DefaultParamsReader.loadMetadata(path, _context(reader))
+    folder = posixpath.join(path, "metadata")
+    line = reader.sparkSession.read.text(folder).first()
+    if line is None:
+        raise damaged(folder, "it is empty")
+    return dict(json.loads(line.value))
 
 
 def _context(io: MLReader | MLWriter) -> Any:

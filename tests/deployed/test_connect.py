@@ -4,6 +4,7 @@ import os
 import sys
 
 import numpy as np
+import pyspark
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.sql.connect.dataframe import DataFrame
@@ -85,6 +86,18 @@ def test_stages_and_pipelines_save_over_themselves(df, tmp_path):
     rows = PipelineModel.load(str(tmp_path / "PipelineModel")).transform(df).orderBy("row").collect()
     assert [row.id for row in rows] == [3, 3, 5, 1, 4, 6]
     assert [row.scaled for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_a_stage_saves_with_no_spark_context_as_on_connect_3_5(spark, tmp_path, monkeypatch):
+    encoder = FeatureEncoder([sf.Categorical("a_b")])
+    model = encoder.fit(dataframe(spark))
+    monkeypatch.setattr(pyspark, "__version__", "3.5.0")
+    for stage in (encoder, model):
+        stage.write().overwrite().save(tmp_path / "stage")
+        assert type(stage).load(tmp_path / "stage").uid == stage.uid
+    assert FeatureEncoderModel.load(tmp_path / "stage").fitted.fingerprint == model.fitted.fingerprint
+    with pytest.raises(Exception, match="already exists"):
+        model.save(tmp_path / "stage")
 
 
 def test_files_in_and_predictions_out(spark, df, tmp_path):
