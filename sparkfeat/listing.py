@@ -139,7 +139,7 @@ def _matching(pattern: Location) -> tuple[set[Location], bool]:
     found: set[Location] = set()
     for folder, members in by_folder.items():
         refuse_table_format_above(folder, base)
-        beside = list(folder.iterdir())
+        beside: list[Location] = list(folder.iterdir())
         folders = {one.name for one in beside if one.is_dir()}
         others = _no_part_of_the_table(
             folder, folders, [one for one in beside if one.name not in folders], folder == base

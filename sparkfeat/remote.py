@@ -8,19 +8,22 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO, ClassVar, Literal
+from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from sparkfeat.databricks import on_databricks
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, StoreError
+from sparkfeat.retrying import retried
 from sparkfeat.stores import Store
 from sparkfeat.urls import ALIASES, URL, as_arrow, default_filesystem, filesystem_path
 
 _SPOOL_BYTES = 64 << 20
+
+T = TypeVar("T")
 
 
 class _Listing:
@@ -123,13 +126,11 @@ class RemotePath:
     @property
     def info(self) -> fs.FileInfo:
         listed = self._listing and self._listing.infos.get(self._identity)
-        with self._reaching():
-            return listed or self._store.info(self._path)
+        return listed or self._ask(lambda: self._store.info(self._path))
 
     def iterdir(self, recursive: bool = False) -> list["RemotePath"]:
         """Empty for a missing folder."""
-        with self._reaching():
-            found = self._store.children(self._path, recursive)
+        found = self._ask(lambda: self._store.children(self._path, recursive))
         listing = _Listing({(self / name)._identity: info for name, info in found.items()})
         return [self._at(self._key / name, listing) for name in found]
 
@@ -207,12 +208,13 @@ class RemotePath:
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
 
-    @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _ask(self, question: Callable[[], T]) -> T:
         try:
-            yield
-        except (OSError, pa.ArrowException) as error:
+            return retried(question, self, "reach")
+        except (OSError, StoreError, pa.ArrowException) as error:
+            cause = error.__cause__ if isinstance(error, StoreError) else error
             advice = "Check the keys and the endpoint in the environment, or give a RemotePath with a filesystem."
             if on_databricks():
                 advice += " On Databricks, Python does not get Spark's access to a store: give a path in /Volumes."
-            raise SparkfeatError(f"Cannot reach {self}: {str(error).rstrip('.')}. {advice}") from error
+            failure = StoreError if isinstance(error, StoreError) else SparkfeatError
+            raise failure(f"Cannot reach {self}: {str(cause).rstrip('.')}. {advice}") from cause

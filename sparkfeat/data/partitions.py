@@ -54,8 +54,8 @@ def warn_of_java_numbers(column: str, texts: Collection[str | None], fitted_type
         text = min(text for text in texts if text and text != _without_java_suffix(text))
         warn(
             f"Partition column {column!r} holds {text!r}, but was fitted as a number, since Spark's reader takes that "
-            f"for {float(_without_java_suffix(text))}. It is read so here too, but the text would be unknown in serving. "
-            "To keep it as text, fit through read_input or fit_parquet."
+            f"for {float(_without_java_suffix(text))}. It is read so here too, but the text would be unknown in "
+            "serving. To keep it as text, fit through read_input or fit_parquet."
         )
 
 

@@ -74,7 +74,8 @@ class OrderedPool:
 
 def start_reader(original: Callable[..., None], reader: Any, *args: Any, **options: Any) -> None:
     """Around `Reader.__init__`. Processes cannot be put in order, so with a seed there is one."""
-    seed, pool = options.get("seed"), options.get("reader_pool")
+    seed = options.get("seed")
+    pool: Any = options.get("reader_pool")
     if seed is not None and type(pool) is ThreadPool:
         options["reader_pool"] = OrderedPool(pool.workers_count)
     elif seed is not None and type(pool) is ProcessPool:

@@ -11,6 +11,7 @@ from sparkfeat.features.base import Feature, check_features, classes_of, input_c
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting import fit_features
 from sparkfeat.paths import Location
+from sparkfeat.spark.marks import reading_of
 from sparkfeat.spark.packing import Reader, packed
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
 from sparkfeat.spark.shipping import Shipment
@@ -24,7 +25,10 @@ _READ_BYTES = 96 << 20
 
 def fit_dataframe(df: DataFrame, features: Sequence[Feature]) -> FittedFeatures:
     check_features(features)
-    return fit_features(features, *engine_for(df, input_columns(features)))
+    columns = input_columns(features)
+    fitted = fit_features(features, *engine_for(df, columns))
+    fitted.reading = reading_of(df, columns)
+    return fitted
 
 
 def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], Engine]:

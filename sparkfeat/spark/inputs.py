@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -15,12 +15,14 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.formats import find_format, format_name
 from sparkfeat.listing import TableFormatError
 from sparkfeat.paths import Location, PathLike, locate
+from sparkfeat.spark.marks import with_reading
 from sparkfeat.spark.schema import quoted
 from sparkfeat.spark.sql_step import query, warn_of_sums_on_text
 from sparkfeat.spark.text import TextReader
 from sparkfeat.spark.typed import read_typed, spark_files
 from sparkfeat.text.needs import text_types
 from sparkfeat.text.options import TextOptions
+from sparkfeat.text.stored import StoredReading
 from sparkfeat.types import family
 
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
@@ -37,10 +39,11 @@ def read_input(
 ) -> DataFrame:
     """Every row and column of a file, a folder, a glob pattern or a catalog table. The label may be absent.
 
-    CSV and JSON are read once now, so that a bad row is refused before any other work.
+    CSV and JSON are read once now, so that a bad row is refused before any other work. A fit on the result stores how
+    they were read.
 
     Args:
-        features: The declarations. Or fitted features, so that text is spelled as the numbers and booleans of the fit.
+        features: The declarations. Or fitted features, so that text is read as it was for the fit.
         format: "parquet", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the files tell.
         sql: A query over what was read, which it calls `input`.
         options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
@@ -49,6 +52,8 @@ def read_input(
     given, features = features, _declared(features)
     check_features(features)
     required, name = input_columns(feature for feature in features if not feature.is_label), format_name(format)
+    sql = None if sql is None else some_text("sql", sql)
+    reading = None
     if name == "table" or (name is None and _is_table(spark, path)):
         df = spark.read.options(**options).table(str(path))
     elif name == "jdbc":
@@ -57,18 +62,47 @@ def read_input(
         root = locate(path)
         name = name or _format_of(root)
         if name in ("csv", "json"):
-            text = TextOptions.of(options)
-            reader = TextReader(spark, root, text_types(features, text), () if sql else required, text)
-            df = getattr(reader, name)(spark_files(spark, root))
-            require_columns(text.types, df.columns, str(path))
-            typed = (column for column, type_ in reader.types.items() if type_ != "text")
-            warn_of_sums_on_text(df, str(sql), {*text.types, *typed})
+            df, reading = _read_text(spark, root, name, given, sql or "", options)
         else:
             df = read_typed(spark, root, name, given, options)
     if sql is not None:
-        df = query(spark, df, some_text("sql", sql))
+        df = query(spark, df, sql)
     require_columns(required, df.columns, str(path) if sql is None else f"the result of the SQL step on {path}")
-    return _spelled_as_fitted(df, given) if isinstance(given, FittedFeatures) else df
+    if isinstance(given, FittedFeatures):
+        df = _spelled_as_fitted(df, given)
+    return with_reading(df, input_columns(features), reading) if reading else df
+
+
+def _read_text(
+    spark: SparkSession,
+    root: Location,
+    format_: str,
+    features: Sequence[Feature] | FittedFeatures,
+    sql: str,
+    options: Mapping[str, Any],
+) -> tuple[DataFrame, StoredReading]:
+    declared, is_fitted = _declared(features), isinstance(features, FittedFeatures)
+    fit = StoredReading.of(features.reading) if isinstance(features, FittedFeatures) else None
+    given_types = TextOptions.of(options).types
+    options = {name: value for name, value in options.items() if value is not None}
+    if types := (_types_of_fit(fit, declared, sql) if fit else {}) | dict(given_types):
+        options["types"] = types
+    text_options = TextOptions.of((fit.value_options() if fit else {}) | options)
+
+    reader = TextReader(spark, root, declared, text_options, sql, fit, is_fitted)
+    df, settled = getattr(reader, format_)(spark_files(spark, root))
+    require_columns(given_types, df.columns, str(root))
+    typed = (column for column, type_ in reader.types.items() if type_ != "text")
+    warn_of_sums_on_text(df, sql, {*types, *typed})
+
+    options.pop("bad_rows", None)
+    return df, StoredReading(format_, (fit.options if fit else {}) | options, settled)
+
+
+def _types_of_fit(fit: StoredReading, features: Sequence[Feature], sql: str) -> dict[str, str]:
+    """A column that was left as text for a query to clean has the features' type again where there is no query."""
+    needs = text_types(features, TextOptions())
+    return {name: type_ for name, type_ in fit.text_options.types.items() if sql or needs.get(name, "text") == "text"}
 
 
 def _declared(features: Sequence[Feature] | FittedFeatures) -> Sequence[Feature]:

@@ -1,102 +1,170 @@
 """CSV and JSON Lines. Spark reads the cells as text, and the executors check and type them."""
 
-import json
-import logging
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import codecs
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.data.partitions import partition_values
-from sparkfeat.errors import SparkfeatError, require_columns, warn
+from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
+from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.files import size_of
 from sparkfeat.listing import folders_between
-from sparkfeat.paths import Location, spark_pattern, spark_url
+from sparkfeat.paths import Location, spark_pattern
+from sparkfeat.spark.json_files import json_rows, refuse_lost_objects
 from sparkfeat.spark.schema import quoted
-from sparkfeat.spark.tasks import collect_reports
-from sparkfeat.text.cells import Cells, Evidence
+from sparkfeat.spark.text_rows import MALFORMED, as_rows, examine, file_reader, lines_of, typed, with_malformed
+from sparkfeat.text.cells import Cells
 from sparkfeat.text.dialect import Dialect, find_dialect, match_names, require_names
+from sparkfeat.text.evidence import Evidence
+from sparkfeat.text.headers import find_later_dialect, header_is_data, named_columns
 from sparkfeat.text.heads import read_head
+from sparkfeat.text.needs import key_columns, text_types
 from sparkfeat.text.options import TextOptions
+from sparkfeat.text.readings import Format
+from sparkfeat.text.spellings import WHOLE, common_spelling, count_spellings, has_other_spelling
+from sparkfeat.text.stored import StoredReading
 
-logger = logging.getLogger("sparkfeat")
-
-_MALFORMED = "_sparkfeat_malformed"
 _SPLIT_BYTES = 128 << 20  # Spark would give a smaller file to one task anyway.
 _CHARSETS = {"utf-8": "UTF-8", "utf-16": "UTF-16", "utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE"}
+
+Settled = dict[str, dict[str, Any]]  # As `StoredReading.columns`.
 
 
 @dataclass(frozen=True)
 class TextReader:
     spark: SparkSession
     root: Location
-    types: Mapping[str, str]  # Of every column that is known to be of use: "text", "number" or "time".
-    required: Collection[str]
+    features: Sequence[Feature]
     options: TextOptions
+    sql: str  # The query that will run on the result. Empty if there is none.
+    fit: StoredReading | None
+    is_fitted: bool  # Features can be fitted and have no stored reading.
 
-    def csv(self, files: Sequence[Location]) -> DataFrame:
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """Of every column that is known to be of use: "text", "number" or "time"."""
+        return text_types(self.features, self.options)
+
+    def csv(self, files: Sequence[Location]) -> tuple[DataFrame, Settled]:
         """Files that are laid out alike are read together."""
+        groups, partitions = self._by_dialect(files), self._partitions(files)
+        self._check_headers(groups, partitions)
+        frames = []
+        formats: dict[str, set[Format]] = defaultdict(set)
+        spellings: dict[str, Counter[str]] = {name: Counter() for name in self._keys}
+        for dialect, members in groups.items():
+            rows, cells, evidence = self._examine_csv(members, dialect, partitions)
+            frame, chosen = typed(rows, cells, evidence, self.root)
+            frames.append(frame)
+            for name, format_ in chosen.items():
+                formats[name].add(format_)
+            for name in cells.keys:
+                spellings[name] += count_spellings(name, evidence)
+        while len(frames) > 1:  # In pairs, which keeps the plan shallow.
+            frames.append(frames.pop(0).unionByName(frames.pop(0), allowMissingColumns=True))
+        df, spelled = self._in_one_spelling(frames[0], spellings)
+        # Where the files differ in a column's format, they say nothing about the next file.
+        agreed = {name: found.pop().to_json() for name, found in formats.items() if len(found) == 1}
+        return df, agreed | spelled
+
+    def json(self, files: Sequence[Location]) -> tuple[DataFrame, Settled]:
+        text, encoding, _ = read_head(files[0], self.options.encoding)
+        is_array = text.lstrip().startswith("[")
+        if encoding != "utf-8" and not (is_array and encoding in _CHARSETS):
+            raise SparkfeatError(f"{files[0]} is in {encoding}, but JSON Lines must be in UTF-8. Save it as that.")
+        if encoding == "utf-8":
+            refuse_lost_objects(self.spark, files, is_array)
+        paths, partitions = list(map(spark_pattern, files)), self._partitions(files)
+        reader = file_reader(self.spark, multiLine=is_array)
+        inferred = [field for field in reader.json(paths).schema if field.name not in (MALFORMED, *partitions)]
+        if not inferred and not partitions:
+            raise SparkfeatError(f"{self.root} holds no JSON object. It starts with {text[:80]!r}. Check the format.")
+        names = match_names([*(field.name for field in inferred), *partitions], self.types, self.root)
+        require_columns(self._required, names, str(self.root))
+        own, from_folders = names[: len(inferred)], dict(zip(names[len(inferred) :], partitions, strict=True))
+        rows = json_rows(reader, paths, dict(zip(own, inferred, strict=True)), self.features)
+        texts = [name for name, field in zip(own, rows.schema, strict=False) if field.dataType == T.StringType()]
+        cells = Cells(own, from_folders, self._to_convert({*texts, *from_folders}), self.options, self.fit)
+        df, chosen = typed(rows, *examine(rows, cells, self.root), self.root)
+        return df, {name: format_.to_json() for name, format_ in chosen.items()}
+
+    @cached_property
+    def _required(self) -> list[str]:
+        return [] if self.sql else input_columns(feature for feature in self.features if not feature.is_label)
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        """The columns to read in one spelling. After a fit, only those that had one in it."""
+        keys = [name for name in key_columns(self.features) if self.types[name] == "text"]
+        keys = [name for name in keys if name not in self.options.types]
+        return [name for name in keys if self.fit and self.fit.spelling_of(name)] if self.is_fitted else keys
+
+    def _by_dialect(self, files: Sequence[Location]) -> dict[Dialect, dict[Location, Dialect]]:
+        def dialect_of(file: Location) -> Dialect | None:
+            if self.fit is None:
+                return find_dialect(file, self.types, self.options)
+            return find_later_dialect(file, self.types, self.options, self.fit.text_options, self.sql)
+
         with ThreadPoolExecutor(8) as pool:
-            dialects = list(pool.map(lambda file: find_dialect(file, self.types, self.options), files))
+            dialects = list(pool.map(dialect_of, files))
         groups: dict[Dialect, dict[Location, Dialect]] = {}
         for file, dialect in zip(files, dialects, strict=True):
             if dialect:
                 groups.setdefault(replace(dialect, above=dialect.above[-1:]), {})[file] = dialect
         if not groups:
             raise SparkfeatError(f"{self.root} is empty. Check the path.")
-        partitions = self._partitions(files[0])
-        in_any = {name for dialect in groups for name in dialect.names}
+        return groups
+
+    def _check_headers(self, groups: Mapping[Dialect, Collection[Location]], partitions: list[str]) -> None:
+        needed = {*self._required, *(name for dialect in groups for name in dialect.names)} - set(partitions)
         for dialect, members in groups.items():
-            required = [name for name in self.types if name in self.required or name in in_any]
-            require_names([name for name in required if name not in partitions], dialect.names, next(iter(members)))
-        frames = [self._csv_group(members, dialect, partitions) for dialect, members in groups.items()]
-        while len(frames) > 1:  # In pairs, which keeps the plan shallow.
-            frames.append(frames.pop(0).unionByName(frames.pop(0), allowMissingColumns=True))
-        return frames[0]
+            file = next(iter(members))
+            require_names([name for name in self.types if name in needed], dialect.names, file)
+            if header_is_data(dialect, self.types, self.sql):
+                raise SparkfeatError(
+                    f"{file} seems to have no header: it starts with {listed(dialect.above[-1])}. "
+                    "Give columns=[...]. If that row is the header, give its names."
+                )
+            if self.sql and dialect.above and not named_columns(dialect, self.types, self.sql):
+                warn(
+                    f"The row {listed(dialect.above[-1])} is taken for the header of {file}, though no feature and "
+                    "no query uses these names. If it is data, give columns=[...]."
+                )
 
-    def json(self, files: Sequence[Location]) -> DataFrame:
-        text, encoding, _ = read_head(files[0], self.options.encoding)
-        is_array = text.lstrip().startswith("[")
-        if encoding != "utf-8" and not (is_array and encoding in _CHARSETS):
-            raise SparkfeatError(f"{files[0]} is in {encoding}, but JSON Lines must be in UTF-8. Save it as that.")
-        paths = list(map(spark_pattern, files))
-        if is_array:  # Spark would read the first value of each file, and say nothing of the others.
-            starts = self._lines(paths).where(F.col("value").rlike(r"^\uFEFF?[\[{]"))
-            arrays = starts.groupBy("file").agg(F.count_if(~F.col("value").startswith("{")).alias("n"))
-            if encoding == "utf-8" and (odd := arrays.where("n != 1").head()):
-                raise SparkfeatError(f"{odd.file} must hold one JSON array, or else every file one object a line.")
-        else:
-            collect_reports(self._lines(paths).where(F.col("value").rlike(r"\}\s*,?\s*\{")), _refuse_run_on_lines)
-        settings: dict[str, str | bool] = {"multiLine": is_array, "columnNameOfCorruptRecord": _MALFORMED}
-        partitions = self._partitions(files[0])
-        found = self.spark.read.options(**settings).json(paths).schema
-        fields = [one for one in found if one.name not in (_MALFORMED, *partitions)]
-        fields += [T.StructField(name, T.StringType()) for name in partitions]
-        df = self._reader(fields, settings).json(paths)
-        names = match_names([one.name for one in fields], self.types, self.root)
-        if not fields:
-            raise SparkfeatError(f"{self.root} holds no JSON object. It starts with {text[:80]!r}. Check the format.")
-        require_columns(self.required, names, str(self.root))
-        texts = {name for name, one in zip(names, fields, strict=True) if one.dataType == T.StringType()}
-        cells = Cells(names, self._to_convert(texts), self.options)
-        rows = _numbered(df, [quoted(one.name) for one in fields], quoted(_MALFORMED))
-        return self._typed(rows, cells, self._examine(rows, cells))
-
-    def _csv_group(self, files: dict[Location, Dialect], dialect: Dialect, partitions: list[str]) -> DataFrame:
+    def _examine_csv(
+        self, files: dict[Location, Dialect], dialect: Dialect, partitions: list[str]
+    ) -> tuple[DataFrame, Cells, Evidence]:
         """The files' titles may differ."""
         below_first = [line for one in files.values() for line in one.above[1:] if line]
         if below_first:
             dialect = replace(dialect, above=((), *dict.fromkeys(below_first)))
+        options = self.options
+        if self.fit and (fitted := self.fit.text_options.encoding) and codecs.lookup(fitted).name == dialect.encoding:
+            options = replace(options, encoding=fitted)  # To name an encoding is to accept its lost characters.
+        from_folders = {name: name for name in partitions if name not in dialect.names}
+        types = self._to_convert({*dialect.names, *from_folders})
+        keys = tuple(name for name in self._keys if name in dialect.names)
+        cells = Cells(dialect.names, from_folders, types, options, self.fit, dialect, len(below_first), keys)
+        rows = self._csv_rows(list(files), dialect)
+        cells, evidence = examine(rows, cells, self.root)
+        if ("open",) in evidence.counts:
+            self._refuse_open_quote(list(map(spark_pattern, files)), dialect)
+        return rows, cells, evidence
+
+    def _csv_rows(self, files: list[Location], dialect: Dialect) -> DataFrame:
         options, paths = self.options, list(map(spark_pattern, files))
         charset, translation = _charset(dialect.encoding)
         # Only a file with no quoted line break can be split among tasks.
         is_large = max(map(size_of, files)) > _SPLIT_BYTES and not charset.startswith("UTF-16")
-        splits = is_large and not (options.quote and self._lines(paths).where(self._quotes() % 2 == 1).head())
+        splits = is_large and not (options.quote and lines_of(self.spark, paths).where(self._quotes() % 2 == 1).head())
         settings: dict[str, str | bool] = {
             "sep": dialect.sep,
             "quote": options.quote,
@@ -107,63 +175,28 @@ class TextReader:
             "ignoreLeadingWhiteSpace": options.trim,
             "ignoreTrailingWhiteSpace": options.trim,
             "unescapedQuoteHandling": "RAISE_ERROR",
-            "columnNameOfCorruptRecord": _MALFORMED,
         }
         if not splits:  # Left to itself, Spark takes the first line end for the only kind.
             settings["lineSep"] = dialect.line_end
         own = [f"_sparkfeat_{number}" for number in range(dialect.width)]
-        df = self._reader([T.StructField(name, T.StringType()) for name in [*own, *partitions]], settings).csv(paths)
-        *texts, raw = (F.translate(name, *translation) if translation else F.col(name) for name in [*own, _MALFORMED])
-        named, extra = len(dialect.names), [name for name in partitions if name not in dialect.names]
-        rows = _numbered(df, [*texts[:named], *map(quoted, extra), *texts[named:]], raw)
-        names = (*dialect.names, *extra)
-        cells = Cells(names, self._to_convert(names), options, dialect, len(below_first))
-        evidence = self._examine(rows, cells)
-        if ("open",) in evidence.counts:
-            self._refuse_open_quote(paths, dialect)
-        return self._typed(rows, cells, evidence)
+        schema = with_malformed([T.StructField(name, T.StringType()) for name in own])
+        df = file_reader(self.spark, **settings).schema(schema).csv(paths)
+        *texts, raw = (F.translate(name, *translation) if translation else F.col(name) for name in schema.names)
+        return as_rows(df, texts, raw, splits)
 
-    def _examine(self, rows: DataFrame, cells: Cells) -> Evidence:
-        try:
-            return Evidence.joined(collect_reports(rows, lambda batches: [cells.examine(batches).to_json()]))
-        except SparkfeatError:
-            raise
-        except Exception as error:  # Its class depends on the Spark version, and on whether this is Connect.
-            if "Unescaped quote" not in (text := str(error)):
-                raise
-            file, value = re.search(r"reading file (\S+?)\.?\s", text), re.search(r"content parsed=(.*)", text)
-            raise SparkfeatError(
-                f"{file[1] if file else self.root} has a stray quote inside a quoted value"
-                f"{f', after {value[1][:80]!r}' if value else ''}. Mend it, set escape= if another character marks "
-                "such quotes, or set quote='' if the file uses no quoting."
-            ) from None
-
-    def _typed(self, rows: DataFrame, cells: Cells, evidence: Evidence) -> DataFrame:
-        chosen = cells.choose(evidence)
-        cells.refuse(faults := cells.faults(evidence, chosen))
-        if faults:
-            bad = Evidence.joined(collect_reports(rows, lambda batches: [_bad_rows(cells, chosen, batches).to_json()]))
-            count = sum(n for key, n in bad.counts.items() if key[0] in ("malformed", "unread"))
-            count += cells.repeated_headers(bad)
-            warn(f"Skipped {count:,} bad row{'s' * (count != 1)} of {self.root}. For example, {faults[0]}")
-        if empty := evidence.counts["empty",]:
-            logger.warning("Left out %s rows of %s that have only empty cells", f"{empty:,}", self.root)
-
-        def convert(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for batch in batches:
-                typed = cells.convert(batch, chosen, seen := Evidence())
-                cells.refuse(cells.faults(seen, chosen))  # The files may have changed since they were examined.
-                yield typed
-
-        schema = T.StructType()
-        for name, field in zip(cells.names, rows.schema, strict=False):
-            schema.add(field.name, T.DoubleType() if cells.types.get(name) == "number" else field.dataType)
-        return rows.mapInArrow(convert, schema).toDF(*cells.names)
+    def _in_one_spelling(self, df: DataFrame, spellings: Mapping[str, Counter[str]]) -> tuple[DataFrame, Settled]:
+        changes, settled = {}, {}
+        for name, counts in spellings.items():
+            if spelling := self.fit.spelling_of(name) if self.fit else common_spelling(counts):
+                settled[name] = {"spelling": spelling}
+                if has_other_spelling(counts, spelling):
+                    changes[name] = _respelled(quoted(name), spelling)
+        return df.withColumns(changes) if changes else df, settled
 
     def _refuse_open_quote(self, paths: list[str], dialect: Dialect) -> None:
         """A quote that never closes takes the rest of the file into one cell, and Spark says nothing."""
         escaped = F.regexp_replace("value", r"\\.", "") if dialect.escape == "\\" else F.col("value")
-        lines = self._lines(paths).withColumn("value", escaped)
+        lines = lines_of(self.spark, paths).withColumn("value", escaped)
         if odd := lines.groupBy("file").agg(F.sum(self._quotes()).alias("n")).where("n % 2 = 1").head():
             raise SparkfeatError(
                 f"{odd.file} has a quote that never closes, so the rows after it would be lost. "
@@ -173,43 +206,19 @@ class TextReader:
     def _quotes(self) -> Column:
         return F.length("value") - F.length(F.translate("value", self.options.quote, ""))
 
-    def _lines(self, paths: list[str]) -> DataFrame:
-        return self.spark.read.text(paths).selectExpr("value", "_metadata.file_path AS file")
-
-    def _reader(self, fields: list[T.StructField], settings: Mapping[str, str | bool]) -> DataFrameReader:
-        reader = self.spark.read.schema(T.StructType([*fields, T.StructField(_MALFORMED, T.StringType())]))
-        return reader.options(**settings, **({"basePath": spark_url(self.root)} if self.root.is_dir() else {}))
-
-    def _partitions(self, file: Location) -> list[str]:
-        return list(partition_values(folders_between(self.root, file)))
+    def _partitions(self, files: Sequence[Location]) -> list[str]:
+        names = (name for file in files for name in partition_values(folders_between(self.root, file)))
+        return list(dict.fromkeys(names))
 
     def _to_convert(self, names: Collection[str]) -> dict[str, str]:
         return {name: type_ for name, type_ in self.types.items() if type_ != "text" and name in names}
 
 
-def _numbered(df: DataFrame, cells: list[Column], malformed: Column) -> DataFrame:
-    columns = [*cells, malformed, F.col("_metadata.file_path")]
-    return df.select(*(column.alias(f"c{number}") for number, column in enumerate(columns)))
-
-
-def _bad_rows(cells: Cells, chosen: Mapping[str, str], batches: Iterable[pa.RecordBatch]) -> Evidence:
-    evidence = Evidence()
-    for batch in batches:
-        cells.convert(batch, chosen, evidence)
-    return evidence
-
-
-def _refuse_run_on_lines(batches: Iterable[pa.RecordBatch]) -> list[None]:
-    """Of two objects on one line, Spark reads the first and says nothing of the second."""
-    for line in (row for batch in batches for row in batch.to_pylist()):
-        try:
-            json.loads(line["value"])
-        except ValueError as error:
-            if "Extra data" in str(error):
-                raise SparkfeatError(
-                    f"{line['file']} has several objects on one line: {line['value'][:200]!r}. Give each its own line."
-                ) from None
-    return []
+def _respelled(texts: Column, spelling: str) -> Column:
+    if spelling.startswith("5"):
+        return F.regexp_replace(texts, rf"^({WHOLE})(\.0)?\z", "$1" + spelling.removeprefix("5"))
+    cased = {"true": F.lower, "True": F.initcap, "TRUE": F.upper}[spelling](texts)
+    return F.when(F.lower(texts).isin("true", "false"), cased).otherwise(texts)
 
 
 def _charset(encoding: str) -> tuple[str, tuple[str, str] | None]:

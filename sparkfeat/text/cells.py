@@ -1,19 +1,24 @@
-"""From the cells that Spark read to typed columns. One pass gathers evidence, from which a reading is chosen."""
+"""From the cells that Spark read to typed columns. One pass gathers evidence, from which the formats are chosen."""
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.data.partitions import partition_values
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.text.choosing import FormatChooser, differs_key
 from sparkfeat.text.dialect import Dialect
+from sparkfeat.text.evidence import Evidence, is_true, shown_path
 from sparkfeat.text.options import TextOptions
-from sparkfeat.text.readings import Reading, present, readings
+from sparkfeat.text.readings import Format, Reading, present, readings
+from sparkfeat.text.spellings import note_spellings
+from sparkfeat.text.stored import StoredReading
+from sparkfeat.text.totals import Ending, Endings, total_rows
 
 _SKIP = "To leave such rows out and have them counted, set bad_rows='skip'."
 _HINTS = {
@@ -21,97 +26,65 @@ _HINTS = {
     "time": "For another spelling, set date_format=, such as '%d/%m/%y %H:%M'.",
 }
 
-Key = tuple[str, ...]
-
-
-@dataclass
-class Evidence:
-    """How often each thing was seen, with the file and the text of one such case."""
-
-    counts: Counter[Key] = field(default_factory=Counter)
-    examples: dict[Key, tuple[str, str]] = field(default_factory=dict)
-
-    def note(self, key: Key, mask: np.ndarray, files: pa.Array, texts: pa.Array) -> None:
-        if mask.any():
-            self.counts[key] += int(mask.sum())
-            row = int(mask.argmax())
-            file = unquote(files[row].as_py()).removeprefix("file:").replace("///", "/", 1)
-            self.examples.setdefault(key, (file, str(texts[row].as_py()).strip("\r\n")[:200]))
-
-    def to_json(self) -> list[Any]:
-        return [[key, count, self.examples[key]] for key, count in self.counts.items()]
-
-    @classmethod
-    def joined(cls, reports: Iterable[list[Any]]) -> "Evidence":
-        whole = cls()
-        for key, count, example in (entry for report in reports for entry in report):
-            whole.counts[tuple(key)] += count
-            whole.examples.setdefault(tuple(key), tuple(example))
-        return whole
-
 
 @dataclass(frozen=True)
 class Cells:
-    """It takes batches of: the columns, the empty cells after them, the text of a malformed row, and the file."""
+    """Checks and types batches of rows.
 
-    names: tuple[str, ...]
+    A batch has the file's columns, the empty cells after them, the text of a malformed row, the file's URL, and the
+    offset at which the task's part of the file starts.
+    """
+
+    names: tuple[str, ...]  # Of the file's columns.
+    partitions: Mapping[str, str]  # For each column that folders give, its name in them.
     types: Mapping[str, str]  # "number" or "time", for the columns of text that must become one.
     options: TextOptions
+    fit: StoredReading | None = None
     dialect: Dialect | None = None  # JSON has none.
     lines_above: int = 0  # Of the titles and headers in all the files, those that Spark does not drop itself.
+    keys: tuple[str, ...] = ()  # The columns whose spellings are counted.
+    totals: Mapping[str, Ending] = field(default_factory=dict)  # By URL, the files that are known to end in one.
 
-    def examine(self, batches: Iterable[pa.RecordBatch]) -> Evidence:
-        evidence = Evidence()
+    def examine(self, batches: Iterable[pa.RecordBatch]) -> tuple[Evidence, Endings]:
+        evidence, endings = Evidence(), Endings()
         for batch in batches:
-            columns, files = self._sound_rows(batch, evidence)
-            for name, type_ in self.types.items():
-                texts = present(columns[name])
-                results = {option: read(texts) for option, read in readings(type_, self.options).items()}
-                for option, values in results.items():
-                    evidence.note(
-                        ("unread", name, option), _true(texts.is_valid()) & _true(values.is_null()), files, texts
-                    )
-                if len(results) > 1:
-                    evidence.note(("differs", name), _true(pc.not_equal(*results.values())), files, texts)
-        return evidence
+            columns, files = self._sound_rows(batch, evidence, endings)
+            for name in self.types:
+                self._try_formats(name, present(columns[name]), files, evidence)
+            for name in self.keys:
+                note_spellings(name, columns[name], files, evidence)
+        return evidence, endings
 
-    def choose(self, evidence: Evidence) -> dict[str, str]:
-        """For each typed column, the reading that fits more of its values, or else that the other columns showed."""
+    def chooser(self, evidence: Evidence) -> FormatChooser:
+        candidates = {name: list(self._readings(name)) for name in self.types}
+        return FormatChooser(candidates, evidence, self.dialect.sep if self.dialect else None, self.fit)
+
+    def refuse_garbled(self, evidence: Evidence) -> None:
         if ("garbled",) in evidence.counts and self.dialect:
             file, text = evidence.examples["garbled",]
             raise SparkfeatError(
                 f"{file} is not in the encoding {self.dialect.encoding}, or it holds the mark for a lost character: "
                 f"{text!r}. Set encoding={self.dialect.encoding!r} to accept that, or name another, such as 'cp1252'."
             )
-        best = {}
-        for name, type_ in self.types.items():
-            unread = {option: evidence.counts["unread", name, option] for option in readings(type_, self.options)}
-            best[name] = [option for option, count in unread.items() if count == min(unread.values())]
-        chosen = {}
-        for name, options in best.items():
-            shown = {one[0] for one in best.values() if len(one) == 1 and one[0] in options}
-            if len(options) == 1 or ("differs", name) not in evidence.counts:
-                chosen[name] = options[0]
-            else:
-                chosen[name] = shown.pop() if len(shown) == 1 else self._by_custom(name, options, evidence)
-        return chosen
 
-    def faults(self, evidence: Evidence, chosen: Mapping[str, str]) -> list[str]:
+    def faults(self, evidence: Evidence, chosen: Mapping[str, Format]) -> list[str]:
         """A message for each kind of bad row."""
         found = []
+        if self.totals and self.dialect:
+            url, ending = next(iter(self.totals.items()))
+            row = self.dialect.sep.join(ending.last_full_row)[:200]
+            found.append(f"{shown_path(url)} ends in a row of totals: {row!r}. Delete it, or move it up if it is data.")
         if ("malformed",) in evidence.counts:
             file, text = evidence.examples["malformed",]
-            need = (
-                f"have the {len(self.dialect.names)} values that its columns need" if self.dialect else "parse as JSON"
-            )
+            need = f"have the {len(self.names)} values that its columns need" if self.dialect else "parse as JSON"
             found.append(f"{file} has a row that does not {need}: {text!r}.")
-        if self.repeated_headers(evidence):
+        if self._repeated_headers(evidence):
             file, text = evidence.examples["above",]
             found.append(f"{file} or a file beside it repeats its header or its title among the rows: {text!r}.")
-        for name, option in chosen.items():
-            if ("unread", name, option) in evidence.counts:
-                (file, text), type_ = evidence.examples["unread", name, option], self.types[name]
-                read_as = f" with {option}" if any(mark in text for mark in ".,/") and "=" in option else ""
+        for name, format_ in chosen.items():
+            if example := evidence.examples.get(("unread", name, str(format_))):
+                (file, text), type_ = example, self.types[name]
+                read_as = f" with {format_}" if any(mark in text for mark in ".,/") else ""
                 found.append(f"{file}: column {name!r} holds {text!r}, which is no {type_}{read_as}. {_HINTS[type_]}")
         return found
 
@@ -119,65 +92,98 @@ class Cells:
         if faults and self.options.bad_rows == "error":
             raise SparkfeatError(f"{faults[0]} {_SKIP}")
 
-    def repeated_headers(self, evidence: Evidence) -> int:
-        """Spark drops the first line of each file. The rest of a title and the header are known by their content."""
-        return max(evidence.counts["above",] - self.lines_above, 0)
+    def count_bad_rows(self, evidence: Evidence) -> int:
+        """From what `convert` saw, which counts a row once."""
+        count = sum(n for key, n in evidence.counts.items() if key[0] in ("malformed", "unread", "total"))
+        return count + self._repeated_headers(evidence)
 
-    def convert(self, batch: pa.RecordBatch, chosen: Mapping[str, str], evidence: Evidence) -> pa.RecordBatch:
+    def convert(self, batch: pa.RecordBatch, chosen: Mapping[str, Format], evidence: Evidence) -> pa.RecordBatch:
         """The good rows, typed. `evidence` learns of the others."""
         columns, files = self._sound_rows(batch, evidence)
         bad = np.zeros(len(files), bool)
-        for name, option in chosen.items():
-            read: Reading = readings(self.types[name], self.options)[option]
-            columns[name] = read(texts := present(columns[name]))
-            unread = _true(texts.is_valid()) & _true(columns[name].is_null())
-            evidence.note(("unread", name, option), unread & ~bad, files, texts)
+        for name, format_ in chosen.items():
+            texts = present(columns[name])
+            columns[name] = self._readings(name)[format_](texts)
+            unread = is_true(texts.is_valid()) & is_true(columns[name].is_null())
+            evidence.note(("unread", name, str(format_)), unread & ~bad, files, texts)
             bad |= unread
         typed = pa.record_batch(list(columns.values()), names=[f"c{n}" for n in range(len(columns))])
         return typed.filter(pa.array(~bad)) if bad.any() else typed
 
-    def _sound_rows(self, batch: pa.RecordBatch, evidence: Evidence) -> tuple[dict[str, pa.Array], pa.Array]:
-        *cells, raw, files = batch.columns
-        if self.dialect:
-            cells = list(map(_plain_line_ends, cells))
-        malformed, left_out = _true(raw.is_valid()), np.zeros(batch.num_rows, bool)
+    def _readings(self, name: str) -> dict[Format, Reading]:
+        return readings(self.types[name], self.options, self.fit.text_options if self.fit else None)
+
+    def _try_formats(self, name: str, texts: pa.Array, files: pa.Array, evidence: Evidence) -> None:
+        results = {format_: read(texts) for format_, read in self._readings(name).items()}
+        for format_, values in results.items():
+            unread = is_true(texts.is_valid()) & is_true(values.is_null())
+            evidence.note(("unread", name, str(format_)), unread, files, texts)
+        for first, second in itertools.combinations(results, 2):
+            differs = is_true(pc.not_equal(results[first], results[second]))
+            evidence.note(differs_key(name, first, second), differs, files, texts)
+
+    def _repeated_headers(self, evidence: Evidence) -> int:
+        """Spark drops the first line of each file. The rest of a title and the header are known by their content."""
+        return max(evidence.counts["above",] - self.lines_above, 0)
+
+    def _sound_rows(
+        self, batch: pa.RecordBatch, evidence: Evidence, endings: Endings | None = None
+    ) -> tuple[dict[str, pa.Array], pa.Array]:
+        *cells, raw, files, starts = batch.columns
+        malformed, left_out = is_true(raw.is_valid()), np.zeros(batch.num_rows, bool)
         if dialect := self.dialect:
-            own = cells[: len(dialect.names)] + cells[len(self.names) :]
-            filled = [_true(pc.not_equal(pc.utf8_trim_whitespace(one), "")) for one in own]
-            left_out = ~np.any(filled, axis=0)
-            is_blank_line = _true(pc.equal(pc.utf8_trim_whitespace(raw), ""))
-            left_out &= ~_true(pc.match_substring_regex(raw, rf"[^\s\x{{{ord(dialect.sep):x}}}]"))
-            evidence.note(("empty",), left_out & ~is_blank_line, files, files)
-            for line in filter(None, dialect.above if len(dialect.above) > 1 or len(dialect.names) > 1 else ()):
-                above = _rows_like(line, own, filled) & ~left_out
-                evidence.note(("above",), above, files, pa.repeat(dialect.sep.join(line), batch.num_rows))
-                left_out |= above
-            if (spilled := np.any(filled[len(dialect.names) :], axis=0) & ~left_out).any():
-                raw = pc.coalesce(raw, pc.binary_join_element_wise(*(one.fill_null("") for one in own), dialect.sep))
+            cells = list(map(_plain_line_ends, cells))
+            filled = np.array([is_true(pc.not_equal(pc.utf8_trim_whitespace(one), "")) for one in cells])
+            left_out = _rows_without_data(dialect, cells, filled, raw, files, evidence)
+            if endings is not None and len(self.names) > 1:
+                endings.update(cells, filled & ~left_out, files, starts)
+            if self.totals:
+                totals = total_rows(self.totals, cells, filled, files) & ~left_out
+                evidence.note(("total",), totals, files, files)
+                left_out |= totals
+            if (spilled := filled[len(self.names) :].any(axis=0) & ~left_out).any():
+                raw = pc.coalesce(raw, pc.binary_join_element_wise(*(one.fill_null("") for one in cells), dialect.sep))
             malformed |= spilled
-            for one in own if self.options.encoding is None else ():
-                evidence.note(("garbled",), _true(pc.match_substring(one, "\ufffd")), files, one)
-            for one in own if malformed.any() else own[len(dialect.names) - 1 :]:
-                evidence.note(("open",), _true(pc.match_substring_regex(one, r"[\r\n]")), files, one)
+            for one in cells if self.options.encoding is None else ():
+                evidence.note(("garbled",), is_true(pc.match_substring(one, "\ufffd")), files, one)
+            for one in cells if malformed.any() else cells[len(self.names) - 1 :]:
+                evidence.note(("open",), is_true(pc.match_substring_regex(one, r"[\r\n]")), files, one)
         evidence.note(("malformed",), malformed & ~left_out, files, raw)
         if (dropped := malformed | left_out).any():
             *cells, files = (one.filter(pa.array(~dropped)) for one in [*cells, files])
-        return {name: self._with_nulls(one) for name, one in zip(self.names, cells, strict=False)}, files
+        columns = dict(zip(self.names, cells, strict=False)) | self._partition_columns(files)
+        return {name: self._with_nulls(values) for name, values in columns.items()}, files
+
+    def _partition_columns(self, files: pa.Array) -> dict[str, pa.Array]:
+        if not self.partitions:
+            return {}
+        urls = files.dictionary_encode()
+        # The URL has escapes of its own, on top of those in the folders' names.
+        by_file = [partition_values(map(unquote, url.split("/")[:-1])) for url in urls.dictionary.to_pylist()]
+        return {
+            name: pa.array([values.get(key) for values in by_file], files.type).take(urls.indices)
+            for name, key in self.partitions.items()
+        }
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
         if not self.options.null_values or values.type not in (pa.string(), pa.large_string()):
             return values
         return pc.if_else(pc.is_in(values, pa.array(self.options.null_values, values.type)), None, values)
 
-    def _by_custom(self, name: str, options: list[str], evidence: Evidence) -> str:
-        """Where commas part the cells, and in JSON, a point is a decimal point. Any other doubt goes to the user."""
-        file, text = evidence.examples["differs", name]
-        if self.types[name] == "number" and "," not in text and (self.dialect is None or self.dialect.sep == ","):
-            return options[0]
-        raise SparkfeatError(
-            f"{file}: column {name!r} holds {text!r}, which can be read in two ways, and no other value shows which. "
-            f"Set {' or '.join(options)}."
-        )
+
+def _rows_without_data(
+    dialect: Dialect, cells: list[pa.Array], filled: np.ndarray, raw: pa.Array, files: pa.Array, evidence: Evidence
+) -> np.ndarray:
+    """Marks blank rows, titles and headers. `filled` is [cells, rows]."""
+    separator = "".join(rf"\x{{{ord(character):x}}}" for character in dialect.sep)
+    marked: np.ndarray = ~filled.any(axis=0) & ~is_true(pc.match_substring_regex(raw, rf"[^\s{separator}]"))
+    is_blank_line = is_true(pc.equal(pc.utf8_trim_whitespace(raw), ""))
+    evidence.note(("empty",), marked & ~is_blank_line, files, files)
+    for line in filter(None, dialect.above if len(dialect.above) > 1 or len(dialect.names) > 1 else ()):
+        above = _rows_like(line, cells, filled) & ~marked
+        evidence.note(("above",), above, files, pa.repeat(dialect.sep.join(line), len(files)))
+        marked |= above
+    return marked
 
 
 def _plain_line_ends(texts: pa.Array) -> pa.Array:
@@ -189,15 +195,11 @@ def _plain_line_ends(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
-def _rows_like(line: tuple[str, ...], cells: list[pa.Array], filled: list[np.ndarray]) -> np.ndarray:
+def _rows_like(line: tuple[str, ...], cells: list[pa.Array], filled: np.ndarray) -> np.ndarray:
     alike = np.ones(len(cells[0]), bool)
     for number, values in enumerate(cells):
         text = line[number] if number < len(line) else ""
-        alike &= _true(pc.equal(pc.utf8_trim(values, " \t\ufeff"), text)) if text else ~filled[number]
+        alike &= is_true(pc.equal(pc.utf8_trim(values, " \t\ufeff"), text)) if text else ~filled[number]
         if not alike.any():
             break
     return alike
-
-
-def _true(mask: pa.Array) -> np.ndarray:
-    return mask.fill_null(False).to_numpy(zero_copy_only=False)

@@ -4,8 +4,8 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError, listed, suggest
@@ -13,8 +13,10 @@ from sparkfeat.paths import Location
 from sparkfeat.text.heads import HEAD_BYTES, read_head
 from sparkfeat.text.options import TextOptions
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = (",", ";", "\t", "|", "::")
+_STAND_IN = "\ue000"  # For a separator of several characters, which the csv module does not take.
 _TITLE_ROWS = 50
+_NUMBER = re.compile(r"-?[\d.,]+")
 
 Row = tuple[str, ...]
 
@@ -28,6 +30,7 @@ class Dialect:
     names: Row  # Of the columns.
     width: int  # The cells in a row. Those past `names` come from a trailing separator, and must be empty.
     above: tuple[Row, ...]  # The lines of the title and then the header, without their trailing empty cells.
+    recurring: Row = field(default=(), compare=False)  # The names that are also values in their own column.
 
 
 def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) -> Dialect | None:
@@ -36,13 +39,19 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
     if not text.strip():
         return None
     declared = re.match(r"sep=(.)\r?\n", text)  # Excel writes this line.
-    separators = options.sep or (declared[1] if declared else _SEPARATORS)
+    known = options.sep or (declared and declared[1])
+    separators = [known] if known else _SEPARATORS
     folded = set(map(fold, wanted))
     attempts = (_Attempt(text, is_whole, sep, folded, options) for sep in separators)
     best = max(attempts, key=lambda attempt: attempt.score)
     if options.columns is not None:
         names = tuple(options.columns)
-        has_header = best.rows and list(map(fold, stripped(best.rows[0]))) == list(map(fold, names))
+        first_row = list(map(fold, stripped(best.rows[0]))) if best.rows else []
+        by_folded = {fold(name): name for name in names}
+        has_header = first_row == list(map(fold, names))
+        # A header may have fewer of the columns, as where the label is absent, or have them in another order.
+        if not has_header and 1 < len(first_row) == len(by_folded.keys() & first_row):
+            names, has_header = tuple(by_folded[name] for name in first_row), True
         above, body = (best.rows[:1], best.rows[1:]) if has_header else ([], best.rows)
     elif best.rows:
         above, body = best.rows[: best.header + 1], best.rows[best.header + 1 :]
@@ -59,11 +68,13 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
     # One long row that ends in an empty cell may be a shifted row. So the trailing separator must be the rule.
     width = widths.most_common(1)[0][0] if widths else used
     for row in above[:-1]:
-        if len(stripped(row)) == used > 1 and any(re.fullmatch(r"-?[\d.,]+", cell) for cell in row):
+        if len(stripped(row)) == used > 1 and any(map(_NUMBER.fullmatch, row)):
             raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
     line_end = "\r" if re.match(r"[^\r\n]*\r(?!\n)", text) else "\n"
     named = match_names(names[:used], wanted, path)
-    return Dialect(encoding, best.sep, best.escape, line_end, named, width, tuple(map(stripped, above)))
+    values = [row for row in body[:_TITLE_ROWS] if len(row) >= used and row != names]
+    recurring = tuple(name for n, name in enumerate(named) if names[n] and any(row[n] == names[n] for row in values))
+    return Dialect(encoding, best.sep, best.escape, line_end, named, width, tuple(map(stripped, above)), recurring)
 
 
 def fold(name: str) -> str:
@@ -123,25 +134,33 @@ class _Attempt:
             self.header = filled.index(True) if any(filled) else 0
         if options.columns is not None:
             fitting = sum(len(stripped(row)) <= len(options.columns) <= len(row) for row in self.rows)
-            self.score: tuple[int, ...] = (fitting,)
+            # Where two separators fit, as in `0,5;1`, the likelier one cuts out more numbers, or else comes first.
+            numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in top for cell in row)
+            self.score: tuple[int, ...] = (fitting, numbers, -len(top[0][0]) if top else 0)
         else:
             self.score = (max(hits, default=0), bool(top) and len(top[self.header]) > 1, count, width)
 
 
 def _rows(text: str, sep: str, quote: str, escape: str) -> Iterator[Row | None]:
-    """The rows that are not blank lines. None is one whose quotes are wrong."""
+    """As `split_lines`, with any escape, and with spaces after a closing quote."""
     if quote and escape != quote:
         text = re.sub(f"{re.escape(escape)}(.)", lambda m: quote * 2 if m[1] == quote else m[0], text, flags=re.DOTALL)
     if quote and sep != " ":
         text = re.sub(f"{re.escape(quote)} +(?={re.escape(sep)}|\r|$)", quote, text, flags=re.MULTILINE)
+    return split_lines(io.StringIO(text, newline=""), sep, quote)
+
+
+def split_lines(lines: Iterable[str], sep: str, quote: str) -> Iterator[Row | None]:
+    """The rows that are not blank lines. None is one whose quotes are wrong."""
+    delimiter = sep if len(sep) == 1 else _STAND_IN
+    lines = (line.replace(sep, delimiter) for line in lines)
     quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-    lines = io.StringIO(text, newline="")
     reader = csv.reader(
-        lines, delimiter=sep, quotechar=quote or None, quoting=quoting, skipinitialspace=True, strict=True
+        lines, delimiter=delimiter, quotechar=quote or None, quoting=quoting, skipinitialspace=True, strict=True
     )
     while True:
         try:
-            row = tuple(cell.strip() for cell in next(reader))
+            row = tuple(cell.replace(delimiter, sep).strip() for cell in next(reader))
         except StopIteration:
             return
         except csv.Error:

@@ -1,8 +1,10 @@
-"""Which columns of text the features need as numbers or as times."""
+"""Which columns of text the features need as numbers, as times or as keys."""
 
 from collections.abc import Sequence
 
 from sparkfeat.features.base import Feature, input_columns, reads
+from sparkfeat.features.cross import Cross
+from sparkfeat.statistics.model import CountKeys
 from sparkfeat.text.options import TextOptions
 
 
@@ -17,3 +19,10 @@ def text_types(features: Sequence[Feature], options: TextOptions) -> dict[str, s
             elif takes == {"string", "date"} and types[column] == "text":
                 types[column] = "time"
     return types | dict(options.types)
+
+
+def key_columns(features: Sequence[Feature]) -> list[str]:
+    """The columns whose values are looked up or hashed."""
+    return input_columns(
+        feature for feature in features if isinstance(feature, Cross) or isinstance(feature.request(), CountKeys)
+    )

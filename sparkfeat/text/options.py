@@ -1,6 +1,7 @@
 """The options of `read_input` for text files."""
 
 import codecs
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -36,7 +37,12 @@ class TextOptions:
         return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
-        for name in ("sep", "quote", "escape"):
+        if self.sep is not None and not (isinstance(self.sep, str) and re.fullmatch(r"[^\\\r\n]+", self.sep)):
+            raise SparkfeatError(
+                f"sep must be one or more characters, with no backslash or line break, but is {self.sep!r}. "
+                'It is no pattern. In YAML, a tab is "\\t" in double quotes.'
+            )
+        for name in ("quote", "escape"):
             value = getattr(self, name)
             if value is not None and not (
                 isinstance(value, str) and (len(value) == 1 or (name, value) == ("quote", ""))

@@ -5,6 +5,7 @@ import datetime
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,14 +35,32 @@ _DATES = [
 ]
 
 
-def readings(type_: str, options: TextOptions) -> dict[str, Reading]:
-    """Those that the options leave open, each by the option that would choose it."""
+class Format(NamedTuple):
+    """One way to write numbers or times, by the option that would choose it."""
+
+    option: str
+    value: str | bool
+
+    def __str__(self) -> str:
+        return f"{self.option}={self.value!r}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {self.option: self.value}
+
+
+def readings(type_: str, options: TextOptions, fitted: TextOptions | None = None) -> dict[Format, Reading]:
+    """Those that the options leave open. The options of a fit, `fitted`, rule none out, but may add one."""
     if type_ == "number":
-        return {f"decimal={mark!r}": partial(_numbers, mark) for mark in options.decimal or ".,"}
-    if options.date_format:
-        return {"date_format": partial(_each_distinct, partial(_formatted, options.date_format))}
-    orders = (True, False) if options.day_first is None else (options.day_first,)
-    return {f"day_first={order}": partial(_times, order, options.day_first is None) for order in orders}
+        return {Format("decimal", mark): partial(_numbers, mark) for mark in options.decimal or ".,"}
+    if pattern := options.date_format:
+        return {Format("date_format", pattern): partial(_each_distinct, partial(_formatted, pattern))}
+    if options.day_first is not None:
+        return {Format("day_first", options.day_first): partial(_times, options.day_first, False)}
+    is_guess = fitted is None or fitted.day_first is None
+    orders: dict[Format, Reading] = {
+        Format("day_first", order): partial(_times, order, is_guess) for order in (True, False)
+    }
+    return orders | readings(type_, fitted) if fitted and fitted.date_format else orders
 
 
 def present(texts: pa.Array) -> pa.Array:

@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     init = command("init", _init, "look at a table, and write a starter configuration", config=False)
     init.add_argument("data", help="a file or folder of Parquet, CSV or TFRecord")
     init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
+    init.add_argument("--columns", metavar="A,B,C", help="the names of the columns, for CSV with no header")
     init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
     command("fit", _on_spark, "fit the features on the training data")
     command("prepare", _on_spark, "encode each split once, so that training reads it faster")
@@ -86,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
 def _init(options: argparse.Namespace) -> None:
     from sparkfeat.workflow.starter.text import starter, write_new
 
-    text = starter(options.data, options.label)
+    columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
+    text = starter(options.data, options.label, columns)
     if options.output is None:
         print(text, end="")
     else:

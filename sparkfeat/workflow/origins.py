@@ -21,7 +21,7 @@ Checksums = Callable[[Sequence[Location]], list[str]]
 def checksum(file: Location) -> str:
     def read() -> str:
         with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
     return retried(read, file)
 

@@ -19,7 +19,7 @@ from sparkfeat.paths import Location, overlap
 from sparkfeat.runs import model_features
 from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.spark.dataset import write_encoded
-from sparkfeat.spark.engine import engine_for, parquet_engine
+from sparkfeat.spark.engine import engine_for, fit_dataframe, parquet_engine
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.typed import text_partitions
 from sparkfeat.statistics.survey import Engine
@@ -39,7 +39,9 @@ def fit(config: Config) -> None:
     table, started, earlier = config.data["train"], time.monotonic(), config.earlier_fitted()
     logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
     with spark_session(config.spark) as spark:
-        if earlier is None:
+        if earlier is None and table.plain_format != "parquet":
+            fitted = fit_dataframe(_read(spark, table, config.features), config.features)
+        elif earlier is None:
             fitted = fit_features(
                 config.features, *_engine(spark, table, config.features, input_columns(config.features))
             )

@@ -159,3 +159,19 @@ def test_a_glob_of_parquet_files_is_read(tmp_path):
     write_parquet(tmp_path / "a1.parquet", {"city": USED["city"], "y": ROWS % 2})
     write_parquet(tmp_path / "b1.parquet", {"other": ROWS})
     assert [one["column"] for one in yaml.safe_load(starter(tmp_path / "a*.parquet", "y"))["features"]] == ["city", "y"]
+
+
+@pytest.mark.parametrize("sep", ["::", "\t"])
+def test_a_file_with_no_header_is_read_with_the_names_given(spark, sep, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ratings.dat").write_text("".join(f"{n % 4}{sep}Up, {n % 3}: a|b{sep}{n % 2}\n" for n in range(20)))
+    init = ["init", "ratings.dat", "--label", "liked", "--output", "job.yaml"]
+    assert main(init) == 1
+    assert "--columns a,b,c" in capsys.readouterr().err
+    assert main([*init, "--columns", "user,liked,a,b,c"]) == 1
+    assert "the 5 values that --columns names" in capsys.readouterr().err
+
+    assert [main([*init, "--columns", "user, title, liked"]), main(["fit", "job.yaml"])] == [0, 0]
+    assert "the table's 20 rows" in (tmp_path / "job.yaml").read_text()
+    fitted = load_config("job.yaml").load_fitted()
+    assert (fitted.input_columns, fitted.fits[0].statistics.rows) == (["user", "title", "liked"], 20)

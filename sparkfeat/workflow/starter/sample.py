@@ -18,10 +18,16 @@ _BYTES_READ = 2 << 30
 
 
 class Table:
-    def __init__(self, root: Location, label: str) -> None:
-        readers = {"parquet": parquet_groups, "tfrecord": tfrecord_groups, "csv": lambda path: csv_groups(path, label)}
+    def __init__(self, root: Location, label: str, columns: list[str] | None = None) -> None:
+        readers = {
+            "parquet": parquet_groups,
+            "tfrecord": tfrecord_groups,
+            "csv": lambda path: csv_groups(path, label, columns),
+        }
         if (name := find_format(root)) not in readers:
             raise SparkfeatError(f"init reads Parquet, CSV and TFRecord, and {root} is {name}. Write the YAML by hand.")
+        if columns is not None and name != "csv":
+            raise SparkfeatError(f"--columns is for CSV with no header, but {root} is {name}. Leave it out.")
         self._groups = list(readers[name](root))
         self.rows = sum(group.rows for group in self._groups)
         if not self.rows:

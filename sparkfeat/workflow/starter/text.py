@@ -24,7 +24,7 @@ data:
   train: {data}
   # validation: PATH  # Held-out rows, for early stopping.
   # test: PATH
-
+{input}
 output: {output}
 
 features:
@@ -38,9 +38,10 @@ train:
 """
 
 
-def starter(data: str, label: str) -> str:
+def starter(data: str, label: str, columns: list[str] | None = None) -> str:
+    """`columns` are the names for CSV that has no header."""
     root = locate(data)
-    table = Table(root, label)
+    table = Table(root, label, columns)
     require_columns([label], table.columns, str(root))
     if path := table.file_without(label):
         raise SparkfeatError(f"Label column {label!r} is not in {path}. Move that file away, or choose another.")
@@ -53,6 +54,7 @@ def starter(data: str, label: str) -> str:
         sampled=table.sampled_rows,
         rows=table.rows,
         data=_flow(data),
+        input="" if columns is None else f"\ninput:\n  columns: {_flow(columns)}\n",
         output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
         features="\n".join(f"  - {_flow(choice.spec)}  # {choice.reason}" for choice in chosen),
         left_out="".join(["\n# Left out:\n", *(f"#   {_one_line(one)}\n" for one in reasons)]) if reasons else "",
