@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from sparkfeat.features.base import MATCHES_SPELLINGS, Fit
+from sparkfeat.features.base import Fit
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE
 from sparkfeat.types import element, family
@@ -41,7 +41,7 @@ def lost_spelling(fit: Fit, column: str, found_type: str) -> str | None:
     way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
     if spelled := fit.statistics.spelled_numbers.get(column):
         return f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
-    if fit.statistics.vocabulary and MATCHES_SPELLINGS in fit.parameters and (pair := _one_value(fit.vocabulary)):
+    if fit.statistics.vocabulary and not fit.is_exact and (pair := _one_value(fit.vocabulary)):
         return (
             f"Column {column!r} was fitted with {pair[0]!r} and {pair[1]!r} as two values, {now}, "
             f"which cannot tell them apart. {way_out}"

@@ -53,7 +53,7 @@ class FittedFeatures:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of all that affects encoding, and of nothing else."""
+        """A SHA-256 of the options, parameters and vocabularies that decide the encoding."""
         parts = [
             [
                 to_spec(fit.feature, encoding_only=True),

@@ -39,6 +39,7 @@ def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: 
             observed=tally.notes["observed", index],
             counted=tally.notes["counted", index],
             spelled_numbers=tally.spelled_numbers(index),
+            hashes_other_spellings=tally.notes["respelled", index] > 0,
         )
         request = survey.requests[index]
         if isinstance(request, CountKeys):

@@ -61,6 +61,7 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
         {
             "feature": to_spec(fit.feature),
             "parameters": fit.parameters,
+            "exact": fit.is_exact,
             "types": fit.statistics.types,
             **{name: getattr(fit.statistics, name) for name in _COUNTS},
             "spelled_numbers": fit.statistics.spelled_numbers,
@@ -94,7 +95,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             distributions=tuple(map(_distribution, entry["distributions"])),
             spelled_numbers=entry.get("spelled_numbers", {}),
         )
-        fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"]))
+        fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True)))
     lineage = document["lineage"]
     return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"]), document.get("reading", {})
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, warn
-from sparkfeat.features.base import MATCHES_SPELLINGS, Feature, Fit, input_columns
+from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.fitted import FittedFeatures, require_fitted
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE, key_value
@@ -51,7 +51,7 @@ def update_features(fitted: FittedFeatures, types: Mapping[str, str], engine: En
             vocabulary=vocabularies[slot],
             counts=np.append(before.counts + survey.known_counts(tally, index), appended[slot][column].to_numpy()),
         )
-        grown[fit] = Fit(fit.feature, statistics, fit.parameters)
+        grown[fit] = replace(fit, statistics=statistics)
     ancestors = fitted.lineage.ancestors + (fitted.fingerprint,) * any(map(len, appended))
     fits = [grown.get(fit, fit) for fit in fitted.fits]
     return FittedFeatures(fits, replace(fitted.lineage, ancestors=ancestors), fitted.reading)
@@ -72,7 +72,7 @@ def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarr
         request = fit.feature.request()
         if rows > cardinality and isinstance(request, CountKeys) and request.vocabulary == table:
             keys = fit.vocabulary.keys[cardinality - rows :]
-            hashed = plain_keys(keys) if MATCHES_SPELLINGS in fit.parameters else keys
+            hashed = keys if fit.is_exact else plain_keys(keys)
             return unknown_ids(murmur3(hashed), request.oov_buckets)
     return np.zeros(0, np.int32)
 

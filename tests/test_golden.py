@@ -11,10 +11,11 @@ import pytest
 from pyspark.ml import Pipeline, PipelineModel
 
 import sparkfeat as sf
+from sparkfeat.spark import read_input
 from sparkfeat.tfrecord import read_table
 from sparkfeat.torch import FeatureEmbedding, Loader, load_run
 from sparkfeat.workflow.cli import main
-from tests.helpers import GOLDEN, compare, joined, update
+from tests.helpers import GOLDEN, compare, fit, joined, update, write_parquet
 
 V1 = GOLDEN / "v1"  # Its Parquet and pipelines were written with Spark 3.5.0 and pyarrow 14.0.1.
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -95,3 +96,31 @@ def test_a_checkpoint(tmp_path, monkeypatch, capsys):
     assert "Resuming after 1 epochs" in capsys.readouterr().err
     history = json.loads((tmp_path / "copy" / "run" / "metrics.json").read_text())["history"]
     assert [entry["train_loss"] for entry in history] == pytest.approx(EXPECTED["losses"], abs=1e-5)
+
+
+def test_features_before_version_3_match_exact_text_alone(tmp_path):
+    fitted = sf.FittedFeatures.load(GOLDEN / "v2" / "features")
+    update(fitted, {"c": ["5", "true"]}).save(tmp_path)
+    updated, first_new = sf.FittedFeatures.load(tmp_path), fitted.cardinalities["c"]
+    ids = updated.encode({"c": ["5", "true", "5.0", "True"], "row": [0] * 4})["x_cat"][:, 0]
+    assert ids.tolist() == [first_new, first_new + 1, 2, 2]
+
+
+def test_a_new_fit_on_ordinary_rows_has_the_stored_fingerprint():
+    fitted = sf.FittedFeatures.load(GOLDEN / "v2" / "features")
+    assert fit(fitted.features, RAW).fingerprint == fitted.fingerprint
+
+
+def test_exact_features_that_know_a_folder_as_spark_garbled_it(spark, tmp_path):
+    fitted = update(sf.FittedFeatures.load(GOLDEN / "v2" / "features"), {"c": ["MÃ¼nchen"]})
+    write_parquet(tmp_path / "c=M%C3%BCnchen" / "a.parquet", {"row": [0]})
+    assert read_input(spark, tmp_path, fitted).first().c == "MÃ¼nchen"
+
+
+def test_features_with_their_reading_and_their_spellings():
+    fitted = sf.FittedFeatures.load(GOLDEN / "v3" / "features")
+    expected = json.loads((GOLDEN / "v3" / "expected.json").read_text())
+    assert (fitted.fingerprint, fitted.reading) == (expected["fingerprint"], expected["reading"])
+    batch = fitted.encode(expected["rows"])
+    for key, values in expected["batch"].items():
+        np.testing.assert_allclose(batch[key], values, rtol=0, atol=1e-6, err_msg=key)

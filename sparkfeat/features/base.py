@@ -12,16 +12,12 @@ import pyarrow as pa
 from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
 from sparkfeat.outputs import Output
 from sparkfeat.statistics.model import CountKeys, Request, Statistics
+from sparkfeat.types import element
 from sparkfeat.vocabulary import Vocabulary
 
 Encoded: TypeAlias = np.ndarray | pa.Array
 
 PLUGIN_GROUP = "sparkfeat.kinds"
-
-# A parameter of the fits of keys. Features that were stored without it match a key by its exact text alone.
-MATCHES_SPELLINGS = "matches_spellings"
-# A parameter of the fits of a float32 column. They round a double as the column did.
-IS_FLOAT32 = "float32"
 
 _KINDS: dict[str, type["Feature"]] = {}
 
@@ -123,6 +119,13 @@ class Fit:
     feature: Feature
     statistics: Statistics
     parameters: dict[str, Any]
+    # Features stored before format 3 match a key by its exact text alone, and never round a double to float32.
+    is_exact: bool = False
+
+    @property
+    def rounds_to_float32(self) -> bool:
+        """Whether a served double is rounded as the fitted column rounded its values."""
+        return not self.is_exact and element(self.statistics.types[0]) == "float32"
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -131,7 +134,7 @@ class Fit:
 
     def look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
         """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
-        return self.vocabulary.look_up(keys, type_, MATCHES_SPELLINGS in self.parameters)
+        return self.vocabulary.look_up(keys, type_, not self.is_exact)
 
 
 def register(cls: type[Feature]) -> None:
@@ -237,3 +240,8 @@ def check_features(features: Sequence[Feature]) -> None:
     labels = [feature.name for feature in features if feature.is_label]
     if len(labels) > 1:
         raise SparkfeatError(f"There can be one label, but there are {listed(labels)}. Use keep= for others.")
+
+
+def spelling_parameters(hashes_other_spellings: bool) -> dict[str, Any]:
+    """They change the fingerprint only if an exact fit would give some fitted value another id."""
+    return {"hashes_plain_spellings": True} if hashes_other_spellings else {}

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
-from sparkfeat.features.base import IS_FLOAT32, ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
 from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import Statistics, SummariseNumbers
@@ -51,24 +51,25 @@ class Bucketized(ColumnFeature):
         (distribution,) = statistics.distributions
         if not distribution.count:
             warn(f"Column {self.column!r} has no finite value, so every bin of it is empty.")
-        width = {IS_FLOAT32: True} if statistics.types[0] == "float32" else {}
         if not isinstance(self.bins, int):
-            return {"edges": list(self.bins), **width}
+            # A float32 column holds 0.7 as 0.69999999, which would fall below an edge given as 0.7.
+            rounds_down = statistics.types[0] == "float32" and (as_float32(np.array(self.bins)) < self.bins).any()
+            return {"edges": list(self.bins), **({"float32_edges": True} if rounds_down else {})}
         if differ_by_rounding(distribution.grid[0], distribution.grid[-1], statistics.types[0]):
             return {"edges": []}
         # Quantiles with the same next value have nothing between them, so only the last of those is an edge.
         least, pairs = distribution.grid[0], zip(distribution.quantiles, distribution.next_values, strict=True)
         edges = {next_: quantile if quantile > least else next_ for quantile, next_ in pairs if next_ > least}
-        return {"edges": sorted(edges.values()), **width}
+        return {"edges": sorted(edges.values())}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [Ids(self.name, self.name, FIRST_ID + len(fit.parameters["edges"]) + 1, reserved=FIRST_ID)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         edges, numbers = np.array(fit.parameters["edges"]), read_numbers(values[0], self.column)
-        if IS_FLOAT32 in fit.parameters:
+        if fit.rounds_to_float32:
             numbers = as_float32(numbers)
-            edges = edges if isinstance(self.bins, int) else as_float32(edges)  # A given 0.7 is the column's 0.7.
+            edges = as_float32(edges) if "float32_edges" in fit.parameters else edges
         elif pa.types.is_float32(values[0].type) and fit.statistics.types[0] != "float32":
             # Petastorm's converter narrows doubles. A value on an edge must not fall to its other side.
             with np.errstate(over="ignore"):

@@ -4,9 +4,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import null_mask
+from sparkfeat.columns import by_member, null_mask
 from sparkfeat.errors import some_text, warn, whole_number
-from sparkfeat.features.base import MATCHES_SPELLINGS, ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
 from sparkfeat.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import CountKeys, Statistics
@@ -66,13 +66,19 @@ class Categorical(ColumnFeature):
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
             warn(f"Column {self.column!r} has only nulls, so it adds no value to its vocabulary.")
-        return {MATCHES_SPELLINGS: True}
+        vocabulary = statistics.vocabulary
+        # The keys that were cut are gone, but those that stayed show how the column is spelled.
+        if vocabulary and self.oov_buckets > 1 and vocabulary.distinct > len(vocabulary):
+            return spelling_parameters(len(vocabulary.respellings(is_typed=False).keys) > 0)
+        return spelling_parameters(statistics.hashes_other_spellings)
 
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = self._first_known_id + len(fit.vocabulary)
         return [Ids(self.name, self.request().vocabulary, cardinality, reserved=self._first_known_id)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
+        if pa.types.is_union(values[0].type):  # The spellings that a value meets depend on its own type.
+            return [by_member(values[0], lambda member: pa.array(self.encode(fit, member)[0])).to_numpy()]
         keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
         places, hashes = fit.look_up(keys, type_name(values[0].type))
         ids = places + np.int32(self._first_known_id)

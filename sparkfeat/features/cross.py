@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError, whole_number
-from sparkfeat.features.base import MATCHES_SPELLINGS, Encoded, Feature, Fit
+from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
 from sparkfeat.hashing import murmur3
 from sparkfeat.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
@@ -53,7 +53,7 @@ class Cross(Feature):
         return {column: read_keys(one, column)[0] for column, one in zip(self.columns, values, strict=True)}
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        return {MATCHES_SPELLINGS: True}
+        return spelling_parameters(statistics.hashes_other_spellings)
 
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = FIRST_UNKNOWN_ID + self.buckets
@@ -63,7 +63,7 @@ class Cross(Feature):
         texts = []  # For each column, its distinct texts and each row's place among them.
         for one, column, fitted_type in zip(values, self.columns, fit.statistics.types, strict=True):
             keys, codes = read_keys(one, column, fitted_type)
-            if MATCHES_SPELLINGS in fit.parameters and family(type_name(one.type)) in ("text", None):
+            if not fit.is_exact and family(type_name(one.type)) in ("text", None):
                 keys = plain_keys(keys)
             lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
             texts.append((pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")), codes))
@@ -76,7 +76,8 @@ def _hash_rows(texts: list[tuple[pa.Array, np.ndarray]]) -> np.ndarray:
     longest = sum(pc.max(pc.binary_length(distinct)).as_py() for distinct, _ in texts)
     places = np.arange(len(codes[0]))
     if longest > _LONG_BYTES:
-        codes, places = np.unique(codes, axis=1, return_inverse=True)
+        combinations, places = np.unique(codes, axis=1, return_inverse=True)
+        codes = list(combinations)
     step = max(1, _JOINED_BYTES // longest)
     hashes = []
     for start in range(0, max(len(codes[0]), 1), step):

@@ -4,9 +4,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import null_mask
+from sparkfeat.columns import by_member, null_mask
 from sparkfeat.errors import SparkfeatError, listed, one_of, warn
-from sparkfeat.features.base import MATCHES_SPELLINGS, ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.keys import key_value, read_keys, require_key_type
 from sparkfeat.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type, to_float32
 from sparkfeat.outputs import Output, Target
@@ -70,7 +70,7 @@ class Label(ColumnFeature):
             and (pair := _PAIRS.get(plain_keys(statistics.vocabulary.keys)[0].as_py()))
         ):
             warn(f"Label {self.column!r} has one value only. Its classes are taken to be {pair[0]} and {pair[1]}.")
-            return {"classes": pair, MATCHES_SPELLINGS: True}
+            return {"classes": pair}
         if found < 2 or (self.task == "binary" and found > 2):
             need = "exactly two values" if self.task == "binary" else "two or more values"
             way_out = "Fit on data that has every class." if found < 2 else "Use task='multiclass'."
@@ -79,7 +79,7 @@ class Label(ColumnFeature):
                 f"{', among them' if found > _SHOWN else ':'} "
                 f"{_show(statistics.vocabulary, statistics.types[0])}. {way_out}"
             )
-        return {MATCHES_SPELLINGS: True}
+        return {}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [Target(self.task, 0 if self.task == "regression" else len(_classes(fit)))]
@@ -89,11 +89,13 @@ class Label(ColumnFeature):
             numbers = read_numbers(values[0], self.column)
             self._refuse_missing(int((~np.isfinite(numbers)).sum()))
             return [to_float32((numbers - fit.parameters["centre"]) / fit.parameters["spread"], self.column)]
+        if pa.types.is_union(values[0].type):  # The spellings that a value meets depend on its own type.
+            return [by_member(values[0], lambda member: pa.array(self.encode(fit, member)[0])).to_numpy()]
         fitted_type = element(fit.statistics.types[0])
         keys, codes = read_keys(values[0], self.column, fitted_type)
         self._refuse_missing(int(null_mask(keys)[codes].sum()))
         found_type = type_name(values[0].type)
-        places, _ = _classes(fit).look_up(keys, found_type, MATCHES_SPELLINGS in fit.parameters)
+        places, _ = _classes(fit).look_up(keys, found_type, not fit.is_exact)
         if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
             places = np.where(places == ABSENT, _places_as_float32(keys, _classes(fit)), places)
         classes = places[codes]

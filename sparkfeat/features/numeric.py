@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
-from sparkfeat.features.base import IS_FLOAT32, ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.numbers import (
     FLOAT32_MAX,
     as_float32,
@@ -96,7 +96,6 @@ class Numeric(ColumnFeature):
         knots = {"knots": [_knots(one, type_) for one in distributions]} if self.scale == "quantile" else {}
         return {
             **knots,
-            **({IS_FLOAT32: True} if type_ == "float32" else {}),
             "array": is_array,
             "centre": list(centres),
             "spread": [min(spread, sys.float_info.max) or 1.0 for spread in spreads],
@@ -116,7 +115,7 @@ class Numeric(ColumnFeature):
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         parameters, width = fit.parameters, len(fit.parameters["centre"])
         numbers = read_matrix(values[0], self.column)
-        if IS_FLOAT32 in parameters and not pa.types.is_float32(values[0].type):
+        if fit.rounds_to_float32 and not pa.types.is_float32(values[0].type):
             numbers = as_float32(numbers)
         numbers = self._reshaped(numbers)
         if numbers.shape[1] == 0:

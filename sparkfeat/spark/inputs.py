@@ -24,8 +24,10 @@ from sparkfeat.text.needs import text_types
 from sparkfeat.text.options import TextOptions
 from sparkfeat.text.stored import StoredReading
 from sparkfeat.types import family
+from sparkfeat.vocabulary import ABSENT
 
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
+_MOST_GARBLED_KEYS = 1000  # Each is a branch in Spark's plan.
 
 
 def read_input(
@@ -117,7 +119,21 @@ def _spelled_as_fitted(df: DataFrame, fitted: FittedFeatures) -> DataFrame:
             changes[name] = F.regexp_replace(quoted(name), r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$", "$1$2")
         elif found == "bool":
             changes[name] = F.lower(quoted(name))
+        elif garbled := _garbled_keys(fitted, name):
+            changes[name] = F.coalesce(*(F.when(quoted(name) == plain, key) for plain, key in garbled), quoted(name))
     return df.withColumns(changes) if changes else df
+
+
+def _garbled_keys(fitted: FittedFeatures, column: str) -> list[tuple[str, str]]:
+    """Exact features may know the folder `city=M%C3%BCnchen` only as Spark reads it: ("München", "MÃ¼nchen")."""
+    pairs: list[tuple[bytes, bytes]] = []
+    for fit in fitted.fits:
+        if fit.is_exact and fit.statistics.vocabulary and fit.feature.columns == (column,):
+            respelled, places = fit.vocabulary.respellings(is_typed=False)
+            is_absent = fit.look_up(respelled.keys, "string")[0] == ABSENT
+            keys = fit.vocabulary.keys.take(places[is_absent]).to_pylist()
+            pairs += zip(respelled.keys.filter(is_absent).to_pylist(), keys, strict=True)
+    return [(plain.decode(), key.decode()) for plain, key in pairs if not plain.isascii()][:_MOST_GARBLED_KEYS]
 
 
 def _is_table(spark: SparkSession, path: PathLike) -> bool:

@@ -95,6 +95,6 @@ def kept_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
 def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeatures]:
     """Without the counts, which encoding does not need."""
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
-    spelled = repr([fit.statistics.spelled_numbers for fit in light])
+    spelled = repr([(fit.is_exact, fit.statistics.spelled_numbers) for fit in light])
     key = (fitted.fingerprint, *fitted.source_types.values(), spelled)
     return Shipment(FittedFeatures(light, fitted.lineage), route, classes_of(fitted.features), key)

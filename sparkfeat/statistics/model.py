@@ -65,3 +65,4 @@ class Statistics:
     distributions: tuple[Distribution, ...] = ()
     # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
     spelled_numbers: dict[str, str] = field(default_factory=dict)
+    hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`. Only `fit` is told.

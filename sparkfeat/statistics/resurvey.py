@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparkfeat.columns import rechunk
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import MATCHES_SPELLINGS, Fit
+from sparkfeat.features.base import Fit
 from sparkfeat.keys import KEY_TYPE, require_matching_type
 from sparkfeat.statistics.model import CountKeys, SummariseNumbers
 from sparkfeat.statistics.summary import Place
@@ -49,7 +49,7 @@ class Resurvey(Survey):
         for index, (slot, _) in self.seats.items():
             type_ = types[fits[index].feature.columns[0]]
             if slot not in self._matching or family(element(type_)) != "text":
-                self._matching[slot] = type_, MATCHES_SPELLINGS in fits[index].parameters
+                self._matching[slot] = type_, not fits[index].is_exact
         self.fitted_requests = self.vocabularies
         self.vocabularies = [choose(one, len(known)) for one, known in zip(self.vocabularies, self.known, strict=True)]
         self.vocabularies += [CountKeys(one.vocabulary) for one in self.fitted_requests]

@@ -21,10 +21,11 @@ from sparkfeat.columns import null_mask, read_columns, rechunk
 from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.numbers import require_one_width
-from sparkfeat.spellings import lose_spelling_as_numbers
+from sparkfeat.spellings import lose_spelling_as_numbers, plain_keys
 from sparkfeat.statistics.model import CountKeys, SummariseNumbers
 from sparkfeat.statistics.shortlist import Shortlist, require_within_limits
 from sparkfeat.statistics.summary import Place, Summary
+from sparkfeat.types import element, family, type_name
 
 Parts = Iterable[pa.RecordBatch]
 Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
@@ -138,6 +139,12 @@ class Survey:
         for column, keys in self.features[index].hashed_keys(*inputs).items():
             if len(spelled := keys.filter(lose_spelling_as_numbers(keys))):
                 tally.notes["spelled", index, column, pc.min(spelled).as_py().decode()] = 1
+            if plain_keys(keys) is not keys and self._is_text(inputs[self.features[index].columns.index(column)]):
+                tally.notes["respelled", index] = 1
+
+    @staticmethod
+    def _is_text(values: pa.Array) -> bool:
+        return family(element(type_name(values.type))) == "text"
 
     def _summarise(self, place: Place, values: np.ndarray, request: SummariseNumbers, tally: "Tally") -> None:
         if self.focus is None:

@@ -12,7 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from sparkfeat.documents import Format
-from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, other_weights, pooling_by_name, table_widths
+from sparkfeat.embeddings import (
+    INITIAL_DEVIATION,
+    Dim,
+    other_weights,
+    pooling_by_name,
+    require_memory,
+    table_bytes,
+    table_widths,
+)
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted import FittedFeatures, id_out_of_range, require_fitted
 from sparkfeat.layout import X_CAT, X_NUM
@@ -46,6 +54,7 @@ def feature_layer(
     """
     layout = require_fitted(fitted).layout
     structure, widths = Structure(layout), table_widths(fitted, dim)
+    require_memory(table_bytes(fitted, dim))
     tables = {ids.table: [ids.cardinality, widths[ids.table], ids.reserved] for ids in layout.embedded}
     sequences = layout.input_sequences
     places = {ids.name: list(tables).index(ids.table) for ids in layout.embedded}

@@ -183,8 +183,8 @@ def _require_room_for_hashing(features: list[Feature], dim: int | dict[str, int]
             rows, width = options[option], given or default_width(options[option])
             if 4 * rows * width > _MOST_TABLE_BYTES:
                 raise SparkfeatError(
-                    f"Feature {feature.name!r} has {option}: {rows}, so its embedding table of width {width} would take "
-                    f"{4 * rows * width >> 30:,} GiB. The limit is {_MOST_TABLE_BYTES >> 30} GiB. "
+                    f"Feature {feature.name!r} has {option}: {rows}, so its embedding table of width {width} "
+                    f"would take {4 * rows * width >> 30:,} GiB. The limit is {_MOST_TABLE_BYTES >> 30} GiB. "
                     f"Lower {option}, or train.dim."
                 )
 
