@@ -38,3 +38,8 @@ def folder(spark, tmp_path, monkeypatch):
     yield tmp_path
     files.setWorkingDirectory(before)
     spark.conf.set(cache_key, cache)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses_before_retries(monkeypatch):
+    monkeypatch.setattr("sparkfeat.retrying.PAUSES", (0, 0, 0))

@@ -24,6 +24,7 @@ def start_spark(folder):
     settings = {
         "spark.master": "local[2,2]",  # A task may fail once, as on a cluster.
         "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # Quicker for many small jobs.
         "spark.sql.shuffle.partitions": "2",
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.warehouse.dir": str(folder),
@@ -84,10 +85,10 @@ def _of_one_length(arrays):
     return [np.pad(a, [(0, 0), (0, longest - a.shape[1]), *[(0, 0)] * (a.ndim - 2)]) for a in arrays]
 
 
-def assert_same_batch(found, expected):
-    assert list(found) == list(expected)
+def assert_same_batch(found, expected, route=""):
+    assert list(found) == list(expected), route
     for key in expected:
-        np.testing.assert_array_equal(np.asarray(found[key]), np.asarray(expected[key]), err_msg=key)
+        np.testing.assert_array_equal(np.asarray(found[key]), np.asarray(expected[key]), err_msg=f"{route} {key}")
         assert np.asarray(found[key]).dtype == np.asarray(expected[key]).dtype, key
 
 

@@ -96,7 +96,7 @@ def test_a_file_with_a_wrong_column_is_named(tmp_path, other, message):
 def test_a_folder_whose_files_are_not_the_table_is_refused(tmp_path, stray, message):
     write_parquet(tmp_path / "k=1" / "a.parquet", {"n": [1]})
     (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / stray).touch()
+    (tmp_path / stray).write_text("{}")
     with pytest.raises(sf.SparkfeatError, match=message):
         Loader(tmp_path, FITTED)
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -58,3 +59,11 @@ def test_edges_keep_the_stated_bound_on_a_dense_cluster_among_wide_values():
 def test_bad_bins_are_named(bins):
     with pytest.raises(sf.SparkfeatError, match="'n': bins"):
         sf.Bucketized("n", bins=bins)
+
+
+@pytest.mark.parametrize("bins", [[0.7], 2])
+@pytest.mark.parametrize("fitted_type", [pa.float32(), pa.float64()])
+def test_a_float32_and_the_double_that_it_stands_for_share_a_bin(bins, fitted_type):
+    fitted = fit([sf.Bucketized("n", bins=bins)], {"n": pa.array([0.1, 0.7, 0.7, 0.9], fitted_type)})
+    for served in ([0.7], pa.array([0.7], pa.float32())):
+        assert fitted.encode({"n": served})["x_cat"].tolist() == [[3]]

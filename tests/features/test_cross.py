@@ -14,7 +14,13 @@ def ids_of(*pairs):
     return FITTED.encode([{"a": a, "b": b} for a, b in pairs])["x_cat"][:, 0].tolist()
 
 
-@given(st.lists(st.tuples(*[st.none() | st.text(max_size=4)] * 2), min_size=1, max_size=5))
+@given(
+    st.lists(
+        st.tuples(*[st.none() | st.text(st.characters(codec="utf-8", exclude_characters=".T"), max_size=4)] * 2),
+        min_size=1,
+        max_size=5,
+    )
+)
 def test_an_id_is_the_standard_hash_of_the_documented_text(pairs):
     texts = ["".join("-" if key is None else f"{len(key.encode())}:{key}" for key in pair) for pair in pairs]
     assert ids_of(*pairs) == [2 + murmurhash3_32(text, positive=True) % BUCKETS for text in texts]

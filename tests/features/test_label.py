@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
@@ -63,3 +64,10 @@ def test_logits_are_not_decoded():
 def test_classes_with_a_plus_sign_sort_as_numbers():
     data = {"l": ["+1", "-1"]}
     assert fit([sf.Label("l", task="binary")], data).encode(data)["y"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("fitted_type", [pa.float32(), pa.float64()])
+def test_a_float32_class_meets_the_double_that_it_stands_for(fitted_type):
+    fitted = fit([sf.Label("l", task="multiclass")], {"l": pa.array([0.1, 0.7, 2], fitted_type)})
+    for served in ([0.7, 0.1], pa.array([0.7, 0.1], pa.float32())):
+        assert fitted.encode({"l": served})["y"].tolist() == [1, 0]

@@ -1,5 +1,6 @@
 import math
 from decimal import Decimal
+from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
@@ -115,3 +116,25 @@ def test_the_quantile_scale_agrees_with_scikit_learn_under_any_partitioning():
 def test_the_quantile_scale_gives_tied_values_their_middle_rank():
     fitted = fit([sf.Numeric("n", scale="quantile")], {"n": [0] * 500 + [1] * 500})
     assert fitted.encode({"n": [0, 1]})["x_num"][:, 0].tolist() == pytest.approx([-0.6745, 0.6745], abs=0.01)
+
+
+@pytest.mark.parametrize("outlier", [[], [1e12]])
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_rare_values_beside_a_heavy_tie_encode_by_their_rank(outlier, partitions):
+    rare = [1, 12, 23, 34, 45, 56, 67, 78, 89, 100]
+    values = [0] * 99_990 + rare + outlier
+    scores = fit([sf.Numeric("n", scale="quantile")], {"n": values}, partitions).encode({"n": rare})["x_num"][:, 0]
+    by_rank = [NormalDist().inv_cdf((99_990 + place) / (len(values) - 1)) for place in range(9)]
+    assert scores[:9] == pytest.approx(by_rank, abs=0.01)
+    assert (np.diff(scores) > 0).all()
+
+
+@pytest.mark.parametrize("scale", ["standard", "minmax", "robust"])
+def test_rounding_error_is_no_spread(scale):
+    fitted = fit([sf.Numeric("n", scale=scale)], {"n": [0.3, 0.1 + 0.2] * 50})
+    assert fitted.encode({"n": [0.3, 0.4]})["x_num"][:, 0] == pytest.approx([0, 0.1], abs=1e-6)
+
+
+def test_a_small_true_spread_is_kept():
+    values = [1.7e18, 1.7e18 + 1e9, 1.7e18 + 2e9]
+    assert fit([sf.Numeric("n")], {"n": values}).encode({"n": values})["x_num"][:, 0] == pytest.approx([-1, 0, 1])

@@ -185,3 +185,22 @@ def test_the_compatibility_layer_changes_nothing_that_exists():
         print(petastorm.reader.pq is pyarrow.parquet)
     """
     assert run_python(code).split() == ["[]", str(IS_LEGACY)]
+
+
+@pytest.mark.parametrize("loader", [DataLoader, BatchedDataLoader])
+def test_a_seed_gives_one_order(url, loader):
+    def order(seed):
+        spec = make_transform_spec(FITTED, keep=["row"])
+        reader = make_batch_reader(url, transform_spec=spec, seed=seed, shuffle_rows=True, workers_count=3)
+        with loader(reader, batch_size=4, shuffling_queue_capacity=8) as batches:
+            return joined(batches)["row"].tolist()
+
+    assert order(1) == order(1) == order(1) != order(2)
+    assert sorted(order(1)) == ROWS.tolist()
+
+
+def test_an_unsigned_column_is_read(tmp_path):
+    data = {"c": pa.array([2**64 - 1, 5], pa.uint64())}
+    url = write_parquet(tmp_path / "a.parquet", data).as_uri()
+    found = read(url, fit([sf.Categorical("c")], data), keep=["c"])
+    assert (found["x_cat"].tolist(), found["c"].tolist()) == ([[3], [4]], [2**64 - 1, 5])

@@ -1,11 +1,13 @@
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet as pq
 import pytest
 from pyspark import TaskContext
 
 import sparkfeat as sf
-from sparkfeat.data import writing
+from sparkfeat.folders import FolderWrite
 from sparkfeat.spark import write_dataset
 from sparkfeat.torch import Loader
 from tests.helpers import fit, joined, write_parquet
@@ -56,7 +58,7 @@ def test_a_killed_write_is_never_taken_for_a_dataset(spark, tmp_path, monkeypatc
         write_dataset(FITTED, spark.range(3), path)
     # What a kill just before the manifest would leave.
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "write_whole", lambda *_: shutil.copytree(path, left))
+        patch.setattr(FolderWrite, "commit", lambda *_: shutil.copytree(path, left))
         write_dataset(FITTED, spark.range(9), path, overwrite=True)
     if earlier:
         assert ids(left) == [0, 1, 2]
@@ -99,3 +101,21 @@ def test_a_path_keeps_partition_values_as_they_were_fitted(spark, tmp_path):
 def test_a_column_that_cannot_be_kept_is_refused(spark, tmp_path, keep, message):
     with pytest.raises(sf.SparkfeatError, match=message):
         write_dataset(FITTED, spark.range(1).selectExpr("id", "array(1) list", "1 x_num_0"), tmp_path, keep=keep)
+
+
+def test_another_tool_s_manifest_is_never_replaced(spark, tmp_path):
+    (tmp_path / "_manifest.json").write_text('{"entries": []}')
+    with pytest.raises(sf.SparkfeatError, match="_manifest.json is not a sparkfeat.dataset file"):
+        write_dataset(FITTED, spark.range(2), tmp_path, overwrite=True)
+    assert (tmp_path / "_manifest.json").read_text() == '{"entries": []}'
+
+
+def test_of_two_writes_at_once_one_wins_whole(spark, tmp_path, monkeypatch):
+    write_dataset(FITTED, spark.range(1), tmp_path)
+    barrier, place = threading.Barrier(2), FolderWrite.place
+    monkeypatch.setattr(FolderWrite, "place", lambda *arguments: (place(*arguments), barrier.wait())[0])
+    with ThreadPoolExecutor(2) as pool:
+        writes = {n: pool.submit(write_dataset, FITTED, spark.range(n), tmp_path, overwrite=True) for n in (5, 9)}
+    (winner,) = (count for count, done in writes.items() if done.exception() is None)
+    assert "Another write" in str(writes[14 - winner].exception())
+    assert ids(tmp_path) == pq.read_table(tmp_path)["x_num_0"].to_pylist() == list(range(winner))

@@ -7,7 +7,8 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql.types import ArrayType, LongType, StructType
 
 import sparkfeat as sf
-from sparkfeat.spark import read_tfrecord, records, write_tfrecord
+from sparkfeat.folders import FolderWrite
+from sparkfeat.spark import read_tfrecord, write_tfrecord
 from sparkfeat.tfrecord import read_table, write_table
 from tests.tfrecord.records import example, write_records
 
@@ -78,7 +79,7 @@ def test_a_killed_write_gives_no_row(spark, tmp_path, monkeypatch, earlier):
     path, left = tmp_path / "data", tmp_path / "left"
     if earlier:
         write_tfrecord(spark.range(3), path)
-    monkeypatch.setattr(records, "write_whole", lambda *_: shutil.copytree(path, left))  # As a kill would leave it.
+    monkeypatch.setattr(FolderWrite, "commit", lambda *_: shutil.copytree(path, left))  # As a kill would leave it.
     write_tfrecord(spark.range(9), path, overwrite=True)
     if earlier:
         assert ids(left) == [0, 1, 2]

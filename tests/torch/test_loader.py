@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -187,3 +188,12 @@ def test_a_loader_with_no_full_batch_warns(tmp_path):
 def test_tensors_go_to_the_device_and_text_stays(tmp_path):
     (batch,) = Loader(write(tmp_path, [(2, 2)]), FITTED, keep=["key"], device="meta")
     assert (batch["x_num"].device.type, batch["key"].tolist()) == ("meta", ["0", "1"])
+
+
+def test_a_long_text_in_every_row_is_held_once(tmp_path):
+    text = "x" * 100_000
+    repeated = pa.DictionaryArray.from_arrays(np.zeros(5000, np.int32), [text])
+    write_parquet(tmp_path / "a.parquet", {"n": np.arange(5000), "key": repeated}, store_schema=False)
+    batches = list(Loader(tmp_path, FITTED, batch_size=1000, shuffle=True, keep=["key"], memory_mb=16))
+    assert all(len(set(map(id, batch["key"]))) < 10 and batch["key"][0] == text for batch in batches)
+    assert sum(len(batch["key"]) for batch in batches) == 5000

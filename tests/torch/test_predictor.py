@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sparkfeat as sf
-from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, save_run
+from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, load_run, save_run
 from tests.helpers import fit
 
 DATA = {
@@ -157,3 +157,14 @@ def test_exported_graphs_take_any_number_of_rows_and_steps(task, tmp_path):
     batch["x_cat"][0, 0] = predictor.fitted.cardinalities["c"]
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(None, batch)
+
+
+def test_one_long_sequence_pads_no_other_row(tmp_path):
+    saved(tmp_path)
+    (network, fitted), sizes = load_run(tmp_path), []
+    predictor = Predictor(network, fitted)
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0]["tags"].numel()))
+    long_row = ROWS[0] | {"tags": ["a"] * 1_000_000}
+    predictions = predictor.predict([*ROWS * 20, long_row, *ROWS * 20])
+    assert sum(sizes) < 1_001_000
+    assert predictions[-5:] == pytest.approx(predictor.predict(ROWS), abs=1e-6)

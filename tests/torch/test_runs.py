@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import sparkfeat as sf
-from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run, save_run, state
+from sparkfeat.replacing import Replacement
+from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run, save_run
 from tests.helpers import fit
 
 DATA = {"c": list("aab"), "l": [0, 1, 1]}
@@ -38,15 +39,13 @@ def test_a_network_is_not_saved_with_other_features(tmp_path):
 
 def test_a_killed_save_leaves_the_model_before(tmp_path, monkeypatch):
     save_run(tmp_path, TabularMLP(FITTED), FITTED)
-    write = state.write_whole
 
-    def die_before_the_document(path, content):
-        if path.suffix == ".json":
-            raise KeyboardInterrupt
-        write(path, content)
+    def die(*_):
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(state, "write_whole", die_before_the_document)
+        patch.setattr(Replacement, "commit", die)
+        patch.setattr(Replacement, "__exit__", lambda *_: None)  # A kill leaves no time to clear up.
         with pytest.raises(KeyboardInterrupt):
             save_run(tmp_path, TabularMLP(OTHER), OTHER)
     assert load_run(tmp_path)[1].fingerprint == FITTED.fingerprint

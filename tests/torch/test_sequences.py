@@ -25,6 +25,7 @@ ROWS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*of recent values")
 @given(
     st.lists(ROWS, min_size=1, max_size=4), st.sampled_from(["mean", "sum", "max"]), st.sampled_from([None, "periodic"])
 )

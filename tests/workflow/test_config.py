@@ -1,7 +1,7 @@
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.workflow.config import load_config
+from sparkfeat.workflow.config import Training, load_config
 from tests.helpers import ROOT
 
 TEXT = """\
@@ -33,6 +33,8 @@ def test_yaml_is_read_as_people_mean_it(tmp_path, encoding):
         (TEXT + "train: {epochs: many}", "train.epochs must be a whole number.*'many'"),
         (TEXT + "train: {hidden: [8, 0]}", r"train.hidden\[1\]"),
         (TEXT + "train: {dropout: 1}", "train.dropout must be at least 0 and below 1"),
+        (TEXT + "train: {epochs: !!int abc}", "line 6.*'abc' is no int"),
+        (TEXT.replace("no}", "no, oov_buckets: 1000000000}"), "'no' has oov_buckets: 1000000000.*238 GiB"),
         (TEXT + "spark: {memory: 4g}", "spark: memory"),
         (TEXT + "output: c", "line 6: the key 'output' comes twice"),
         (TEXT + "\ttrain: 1", "line 6"),
@@ -55,3 +57,8 @@ def test_another_encoding_is_refused_and_not_guessed(tmp_path):
 
 def test_the_shipped_configuration_loads():
     assert sf.Label("delayed", task="binary") in load_config(ROOT / "conf" / "flights.yaml").features
+
+
+def test_instances_share_no_default():
+    Training().hidden.append(1)
+    assert Training().hidden == [256, 128]

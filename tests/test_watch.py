@@ -1,0 +1,70 @@
+"""Serving warns once when it is fed other rows than those of the fit. In these tests, a warning is an error."""
+
+import numpy as np
+import pytest
+
+import sparkfeat as sf
+from sparkfeat.torch import Predictor, TabularMLP, save_run
+from sparkfeat.workflow import Scorer
+from tests.helpers import fit
+
+USERS = [f"u{number % 200}" for number in range(1000)]
+DATA = {"city": ["Oslo", "Rome"] * 500, "user": USERS, "n": np.arange(1000.0), "l": [0, 1] * 500}
+FEATURES = [sf.Categorical("city"), sf.Categorical("user"), sf.Numeric("n"), sf.Label("l", task="binary")]
+ROW = {"city": "Oslo", "user": "u1", "n": 1.0}
+UNKNOWN = "'city' is unknown in 100% of recent values, against 0% in the fit: for example 'OSLO'.*'Oslo'"
+
+
+@pytest.fixture
+def fitted():
+    return fit(FEATURES, DATA)
+
+
+@pytest.fixture(params=["encode", "predict"])
+def serve(request, fitted, tmp_path):
+    if request.param == "encode":
+        return fitted.encode
+    save_run(tmp_path, TabularMLP(fitted), fitted)
+    return Predictor.load(tmp_path).predict
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"city": "OSLO"}, UNKNOWN), ({"n": None}, "'n' is null .* in 100% of recent values, against 0% in the fit")],
+)
+@pytest.mark.parametrize("rows_at_once", [1, 50])
+def test_a_far_higher_share_is_told_once(serve, change, message, rows_at_once):
+    with pytest.warns(sf.SparkfeatWarning, match=message) as caught:
+        [serve([ROW | change] * rows_at_once) for _ in range(100 // rows_at_once)]
+    assert len(caught) == 1
+
+
+def test_a_request_with_a_new_id_is_not_told(fitted):
+    assert fitted.encode([ROW | {"user": "new"}])["x_cat"].tolist() == [[3, 2]]
+    assert fitted.encode([ROW | {"user": "new"}] * 500)["x_cat"][:, 1].tolist() == [2] * 500  # To rank 500 items.
+
+
+def test_a_few_new_values_are_not_told(fitted):
+    users = [f"new{number}" if number % 10 == 0 else user for number, user in enumerate(USERS)]
+    assert (fitted.encode(DATA | {"user": users})["x_cat"][:, 1] == 2).sum() == 100
+
+
+def test_the_shares_of_the_fit_itself_are_not_told():
+    data = {"c": [None] * 500 + [f"rare{number}" for number in range(400)] + ["a"] * 100}
+    ids = fit([sf.Categorical("c", min_count=2)], data).encode(data)["x_cat"]
+    assert np.bincount(ids[:, 0]).tolist() == [0, 500, 400, 100]
+
+
+def test_a_change_shows_after_a_long_quiet_run(fitted):
+    for _ in range(50):
+        fitted.encode(DATA)
+    with pytest.warns(sf.SparkfeatWarning, match="'city' is unknown"):
+        fitted.encode(DATA | {"city": ["OSLO", "ROME"] * 500})
+
+
+def test_a_scorer_tells_the_driver_once(spark, fitted, tmp_path):
+    save_run(tmp_path, TabularMLP(fitted), fitted)
+    df = spark.range(0, 200, 1, 4).selectExpr("'OSLO' city", "'u1' user", "double(id) n")
+    with pytest.warns(sf.SparkfeatWarning, match=UNKNOWN) as caught:
+        assert len(Scorer(tmp_path).transform(df).collect()) == 200
+    assert [one.category for one in caught].count(sf.SparkfeatWarning) == 1
