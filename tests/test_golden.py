@@ -14,6 +14,7 @@ import sparkfeat as sf
 from sparkfeat.spark import read_input
 from sparkfeat.tfrecord import read_table
 from sparkfeat.torch import FeatureEmbedding, Loader, load_run
+from sparkfeat.workflow import Scorer
 from sparkfeat.workflow.cli import main
 from tests.helpers import GOLDEN, compare, fit, joined, update, write_parquet
 
@@ -124,3 +125,18 @@ def test_features_with_their_reading_and_their_spellings():
     batch = fitted.encode(expected["rows"])
     for key, values in expected["batch"].items():
         np.testing.assert_allclose(batch[key], values, rtol=0, atol=1e-6, err_msg=key)
+
+
+def test_a_scorer(spark):
+    scorer = Scorer.load(str(V1 / "scorer"))
+    assert (scorer.getRunFolder(), scorer.getOutputCol(), scorer.getProbabilityCol()) == ("/runs/sales", "p", "both")
+    rows = scorer.setRunFolder(V1 / "run").transform(spark.read.parquet(str(V1 / "raw.parquet"))).orderBy("row")
+    chances = 1 / (1 + np.exp(-np.array(EXPECTED["logits"])))
+    assert [row.p for row in rows.collect()] == pytest.approx(chances, abs=1e-5)
+
+
+def test_prepared_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "copy"))
+    shutil.copytree(GOLDEN / "v2" / "prepared", "run/prepared", copy_function=shutil.copyfile)
+    assert main(["train", "job.yaml", "--restart"]) == 0
+    assert json.loads((tmp_path / "copy" / "run" / "metrics.json").read_text())["train_rows"] == len(RAW)
