@@ -25,7 +25,7 @@ def prepared_ads(rows: int, fitted: sf.FittedFeatures | None = None) -> Ads:
     raw, encoded, features = folder / "raw", folder / "encoded", folder / "features"
     if not features.exists():
         from sparkfeat.spark import FeatureEncoder, write_dataset
-        from sparkfeat.workflow.session import spark_session
+        from sparkfeat.workflow.jobs.session import spark_session
 
         shutil.rmtree(folder, ignore_errors=True)
         write_ads(raw, rows)

@@ -23,7 +23,7 @@ from benchmarks.memory import peak_mib
 from benchmarks.prepared import FOLDER, SPARK, prepared_ads
 from benchmarks.timing import median_seconds
 from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, write_dataset
-from sparkfeat.workflow.session import spark_session
+from sparkfeat.workflow.jobs.session import spark_session
 
 ROWS = 2_000_000
 

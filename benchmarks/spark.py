@@ -21,7 +21,7 @@ from sparkfeat import FittedFeatures
 from sparkfeat.petastorm import make_spark_converter
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import Loader, SparseAdam, TabularMLP
-from sparkfeat.workflow.session import spark_session
+from sparkfeat.workflow.jobs.session import spark_session
 
 # isort: split
 from petastorm.pytorch import BatchedDataLoader

@@ -1,1 +1,1 @@
-../sparkfeat/workflow/flights.yaml
+../sparkfeat/workflow/demos/flights.yaml

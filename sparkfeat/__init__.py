@@ -1,11 +1,18 @@
 """Fit features in Spark, then encode them the same way in Spark, in training and in serving."""
 
+import sys
+
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
 from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Timestamp
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.remote import RemotePath
+from sparkfeat.io.remote import RemotePath
 
 __version__ = "0.1.0"
+
+# Objects that users saved with torch.save or pickle name these modules by their former paths.
+_FORMER_PATHS = {"layout": "batch", "outputs": "batch", "padding": "batch", "storage": "fitted"}
+for _name, _package in _FORMER_PATHS.items():
+    sys.modules[f"sparkfeat.{_name}"] = sys.modules[f"sparkfeat.{_package}.{_name}"]
 
 __all__ = [
     "Bucketized",

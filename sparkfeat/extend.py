@@ -1,8 +1,8 @@
 """What a feature kind from another package builds on."""
 
+from sparkfeat.batch.outputs import Ids, Numbers
+from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.features.base import ColumnFeature, Feature, Fit
-from sparkfeat.numbers import read_numbers
-from sparkfeat.outputs import Ids, Numbers
 from sparkfeat.statistics.model import Statistics, SummariseNumbers
 
 __all__ = ["ColumnFeature", "Feature", "Fit", "Ids", "Numbers", "Statistics", "SummariseNumbers", "read_numbers"]

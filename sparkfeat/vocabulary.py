@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.hashing import FEW_KEYS, murmur3
-from sparkfeat.keys import KEY_TYPE, key_value
-from sparkfeat.spellings import plain_keys, typed_keys
-from sparkfeat.types import element, family
+from sparkfeat.columns.hashing import FEW_KEYS, murmur3
+from sparkfeat.columns.keys import KEY_TYPE, key_value
+from sparkfeat.columns.spellings import plain_keys, typed_keys
+from sparkfeat.columns.types import element, family
 
 PADDING_ID = 0
 NULL_ID = 1

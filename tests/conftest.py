@@ -42,4 +42,4 @@ def folder(spark, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_pauses_before_retries(monkeypatch):
-    monkeypatch.setattr("sparkfeat.retrying.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("sparkfeat.io.retrying.PAUSES", (0, 0, 0))

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkfeat.columns.types import type_name
 from sparkfeat.drift.measuring import compare_features
-from sparkfeat.fitting import fit_features
-from sparkfeat.statistics import exchange
-from sparkfeat.types import type_name
-from sparkfeat.updating import update_features
+from sparkfeat.fitting import exchange
+from sparkfeat.fitting.fit import fit_features
+from sparkfeat.fitting.update import update_features
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"

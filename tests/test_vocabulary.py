@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.utils import murmurhash3_32
 
-from sparkfeat.hashing import murmur3
-from sparkfeat.keys import KEY_TYPE
+from sparkfeat.columns.hashing import murmur3
+from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.vocabulary import Vocabulary
 
 

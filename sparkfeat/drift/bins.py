@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparkfeat.describe import show_numbers, show_value
+from sparkfeat.columns.hashing import murmur3
+from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
-from sparkfeat.hashing import murmur3
+from sparkfeat.fitted.describe import show_numbers, show_value
 from sparkfeat.statistics.histogram import just_above, just_below
 from sparkfeat.statistics.model import CountKeys, Distribution
-from sparkfeat.types import element
 
 _OWN_BINS = 20  # So many of the commonest values have a bin each.
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from sparkfeat.describe import position_name, show_value
+from sparkfeat.batch.layout import Layout
+from sparkfeat.columns.keys import key_value
+from sparkfeat.columns.numbers import other_width
+from sparkfeat.columns.types import element
 from sparkfeat.drift.bins import Bin, NewCounts, key_bins, length_index, number_bins, number_edges, stability_index
 from sparkfeat.drift.figures import Drift, NewValue, Pair, Share
 from sparkfeat.drift.report import DriftReport
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.keys import key_value
-from sparkfeat.layout import Layout
-from sparkfeat.numbers import other_width
+from sparkfeat.fitted.describe import position_name, show_value
+from sparkfeat.fitting.resurvey import Resurvey
+from sparkfeat.fitting.survey import Engine, Tally
 from sparkfeat.statistics.model import CountKeys
 from sparkfeat.statistics.moments import Moments
-from sparkfeat.statistics.resurvey import Resurvey
-from sparkfeat.statistics.survey import Engine, Tally
-from sparkfeat.types import element
 
 THRESHOLD = 0.2
 

@@ -1,7 +1,7 @@
 """A drift report as HTML."""
 
-from sparkfeat.describe import show_numbers
 from sparkfeat.drift.figures import Drift, Pair, Share
+from sparkfeat.fitted.describe import show_numbers
 from sparkfeat.markup import Html, joined, styled, table, tag
 
 _MOST_PLOTS = 60

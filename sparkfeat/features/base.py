@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.batch.outputs import Output
+from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
-from sparkfeat.outputs import Output
 from sparkfeat.statistics.model import CountKeys, Request, Statistics
-from sparkfeat.types import element
 from sparkfeat.vocabulary import Vocabulary
 
 Encoded: TypeAlias = np.ndarray | pa.Array

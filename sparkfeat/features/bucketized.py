@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.batch.outputs import Ids, Output
+from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
-from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import Statistics, SummariseNumbers
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID

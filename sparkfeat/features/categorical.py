@@ -4,13 +4,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import by_member, null_mask
+from sparkfeat.batch.outputs import Ids, Output
+from sparkfeat.columns.arrays import by_member, null_mask
+from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
-from sparkfeat.keys import read_keys, refuse_fractions, require_key_type
-from sparkfeat.outputs import Ids, Output
 from sparkfeat.statistics.model import CountKeys, Statistics
-from sparkfeat.types import element, type_name
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.

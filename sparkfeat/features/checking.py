@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from sparkfeat.batch.outputs import Ids, Numbers, Output
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
-from sparkfeat.outputs import Ids, Numbers, Output
 
 
 def require_declared(feature: Feature, outputs: Sequence[Output], encoded: Any, rows: int) -> None:

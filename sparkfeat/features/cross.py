@@ -5,15 +5,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.batch.outputs import Ids, Output
+from sparkfeat.columns.hashing import murmur3
+from sparkfeat.columns.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.spellings import plain_keys
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
-from sparkfeat.hashing import murmur3
-from sparkfeat.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
-from sparkfeat.outputs import Ids, Output
-from sparkfeat.spellings import plain_keys
 from sparkfeat.statistics.model import Statistics
-from sparkfeat.types import family, type_name
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
 
 _JOINED_BYTES = 8 << 20

@@ -4,15 +4,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import by_member, null_mask
+from sparkfeat.batch.outputs import Output, Target
+from sparkfeat.columns.arrays import by_member, null_mask
+from sparkfeat.columns.keys import key_value, read_keys, require_key_type
+from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type, to_float32
+from sparkfeat.columns.spellings import are_numbers, plain_keys
+from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, listed, one_of, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.keys import key_value, read_keys, require_key_type
-from sparkfeat.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type, to_float32
-from sparkfeat.outputs import Output, Target
-from sparkfeat.spellings import are_numbers, plain_keys
 from sparkfeat.statistics.model import CountKeys, Request, Statistics, SummariseNumbers
-from sparkfeat.types import element, type_name
 from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 TASKS = ("binary", "multiclass", "regression")

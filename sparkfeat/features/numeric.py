@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.numbers import (
+from sparkfeat.batch.outputs import Numbers, Output
+from sparkfeat.columns.numbers import (
     FLOAT32_MAX,
     as_float32,
     differ_by_rounding,
@@ -17,9 +16,10 @@ from sparkfeat.numbers import (
     require_number_type,
     to_float32,
 )
-from sparkfeat.outputs import Numbers, Output
+from sparkfeat.columns.types import element, family
+from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.statistics.model import Distribution, Statistics, SummariseNumbers
-from sparkfeat.types import element, family
 
 SCALES = ("standard", "minmax", "robust", "quantile", "none")
 

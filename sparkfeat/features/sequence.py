@@ -4,17 +4,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.batch.outputs import Numbers, Output, Steps
+from sparkfeat.batch.padding import IGNORED_CLASS
+from sparkfeat.columns.numbers import MAX_WIDTH
+from sparkfeat.columns.steps import as_lists, not_a_list, read_steps, truncate
+from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, one_of, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, options_of
 from sparkfeat.features.categorical import Categorical
 from sparkfeat.features.label import Label
 from sparkfeat.features.numeric import Numeric
-from sparkfeat.numbers import MAX_WIDTH
-from sparkfeat.outputs import Numbers, Output, Steps
-from sparkfeat.padding import IGNORED_CLASS
 from sparkfeat.statistics.model import Request, Statistics
-from sparkfeat.steps import as_lists, not_a_list, read_steps, truncate
-from sparkfeat.types import element
 
 
 @dataclass(frozen=True)

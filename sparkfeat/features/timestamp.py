@@ -6,11 +6,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.batch.outputs import Ids, Numbers, Output
+from sparkfeat.columns.times import DAY, read_wall_clock, require_time_type
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.outputs import Ids, Numbers, Output
 from sparkfeat.statistics.model import GRID, Statistics
-from sparkfeat.times import DAY, read_wall_clock, require_time_type
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.data.calendars import legacy_kinds, rebased
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.listing import folders_between, match_files, refuse_table_format_above
-from sparkfeat.paths import Location
-from sparkfeat.remote import RemotePath
+from sparkfeat.io.listing import folders_between, match_files, refuse_table_format_above
+from sparkfeat.io.parquet.calendars import legacy_kinds, rebased
+from sparkfeat.io.paths import Location
+from sparkfeat.io.remote import RemotePath
 
 
 def table_files(path_or_paths: str | list[str], filesystem: Any) -> dict[str, tuple[str, ...]]:

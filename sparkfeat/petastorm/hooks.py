@@ -11,8 +11,8 @@ from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql.functions import when
 
+from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.layout import X_CAT, X_NUM
 from sparkfeat.petastorm.files import in_gregorian_calendar, with_table_files
 from sparkfeat.petastorm.ordered import shuffle_by_seed, start_reader
 

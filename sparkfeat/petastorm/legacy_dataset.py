@@ -12,11 +12,11 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
-from sparkfeat.data.merging import respelled_names
-from sparkfeat.data.partitions import NULL_PARTITION, are_plain_integers, partition_values
+from sparkfeat.columns.types import is_list
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.parquet.merging import respelled_names
+from sparkfeat.io.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.petastorm.files import table_files
-from sparkfeat.types import is_list
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from petastorm import TransformSpec
 
-from sparkfeat.columns import as_array
-from sparkfeat.data.merging import respelled_names
-from sparkfeat.data.partitions import NULL_PARTITION, typed_partition, warn_of_java_numbers
+from sparkfeat.columns.arrays import as_array
+from sparkfeat.columns.types import element, family, is_list, type_name
 from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false, warn
 from sparkfeat.features.base import Fit
-from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.io.parquet.merging import respelled_names
+from sparkfeat.io.partitions import NULL_PARTITION, typed_partition, warn_of_java_numbers
 from sparkfeat.petastorm.hooks import mend_torch_loaders
 from sparkfeat.statistics.model import Distribution
-from sparkfeat.types import element, family, is_list, type_name
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
 # pyarrow's own legacy dataset reads the folder `m=01` as 1, and leaves the escapes in `city=a%2Fb`.

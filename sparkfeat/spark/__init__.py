@@ -4,12 +4,12 @@ from sparkfeat.errors import require_extra
 
 require_extra("spark", "pyspark")
 
-from sparkfeat.spark.dataset import write_dataset
-from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
-from sparkfeat.spark.indexer import VocabularyIndexer, VocabularyIndexerModel
-from sparkfeat.spark.inputs import read_input
-from sparkfeat.spark.records import read_tfrecord, write_tfrecord
-from sparkfeat.spark.scaler import FeatureScaler, FeatureScalerModel
+from sparkfeat.spark.io.dataset import write_dataset
+from sparkfeat.spark.io.inputs import read_input
+from sparkfeat.spark.io.records import read_tfrecord, write_tfrecord
+from sparkfeat.spark.stages.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.stages.indexer import VocabularyIndexer, VocabularyIndexerModel
+from sparkfeat.spark.stages.scaler import FeatureScaler, FeatureScalerModel
 
 __all__ = [
     "FeatureEncoder",

@@ -9,9 +9,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from sparkfeat.batch.layout import Layout
+from sparkfeat.columns.types import VECTOR_FIELDS
 from sparkfeat.errors import SparkfeatError, require_columns, warn
-from sparkfeat.layout import Layout
-from sparkfeat.types import VECTOR_FIELDS
 
 _NAMES = {
     "byte": "int8",

@@ -16,20 +16,20 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from sparkfeat.columns import null_mask
-from sparkfeat.data.opening import open_source
-from sparkfeat.data.source import Source
+from sparkfeat.batch.layout import Layout, Rows
+from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.keys import read_keys
+from sparkfeat.columns.steps import as_lists
+from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, require_tff, true_or_false, whole_number
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.keys import read_keys
-from sparkfeat.layout import Layout, Rows
-from sparkfeat.paths import Location, PathLike
-from sparkfeat.steps import as_lists
+from sparkfeat.io.paths import Location, PathLike
+from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.source import Source
 from sparkfeat.tf.datasets import plain
 from sparkfeat.tf.structure import Structure
 from sparkfeat.tfrecord.encoding import Encoder
 from sparkfeat.tfrecord.frames import framed
-from sparkfeat.types import type_name
 
 _CHUNK_BYTES = 16 << 20
 _SHUFFLE_BYTES = 128 << 20

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from sparkfeat.data.batches import MEMORY_MB, Batches, Options
-from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.paths import PathLike
+from sparkfeat.io.paths import PathLike
+from sparkfeat.loader.batches import MEMORY_MB, Batches, Options
+from sparkfeat.loader.opening import open_source
 from sparkfeat.tf.structure import Structure
 
 

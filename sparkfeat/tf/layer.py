@@ -11,8 +11,12 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from sparkfeat.documents import Format
-from sparkfeat.embeddings import (
+from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.batch.outputs import Ids
+from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.fitted.features import FittedFeatures, id_out_of_range, require_fitted
+from sparkfeat.io.documents import Format
+from sparkfeat.modeling.embeddings import (
     INITIAL_DEVIATION,
     Dim,
     other_weights,
@@ -21,10 +25,6 @@ from sparkfeat.embeddings import (
     table_bytes,
     table_widths,
 )
-from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.fitted import FittedFeatures, id_out_of_range, require_fitted
-from sparkfeat.layout import X_CAT, X_NUM
-from sparkfeat.outputs import Ids
 from sparkfeat.tf.structure import Structure
 
 keras = tf.keras

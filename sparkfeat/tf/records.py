@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.paths import PathLike, locate
-from sparkfeat.remote import RemotePath
+from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.remote import RemotePath
 from sparkfeat.tf.datasets import plain
 from sparkfeat.tfrecord.catalog import File
 from sparkfeat.tfrecord.decoding import Key

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from sparkfeat.batch.layout import X_CAT, X_NUM, Layout, Y
+from sparkfeat.batch.outputs import Ids, Numbers, Steps
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.layout import X_CAT, X_NUM, Layout, Y
-from sparkfeat.outputs import Ids, Numbers, Steps
 
 
 @dataclass(frozen=True)

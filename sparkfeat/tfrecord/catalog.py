@@ -8,16 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.documents import Format
+from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, reads
-from sparkfeat.files import reason
-from sparkfeat.paths import Location
-from sparkfeat.retrying import retried
+from sparkfeat.io.documents import Format
+from sparkfeat.io.files import reason
+from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import retried
 from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
 from sparkfeat.tfrecord.shapes import CONTEXT_ONLY, STEPS_PREFIX, Shape, columns_of
-from sparkfeat.types import element, family, type_name
 
 FORMAT = Format("sparkfeat.tfrecord-schema", 1)
 

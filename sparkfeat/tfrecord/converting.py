@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import null_mask
+from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.types import is_list
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.tfrecord.decoding import Key
 from sparkfeat.tfrecord.frames import Place
 from sparkfeat.tfrecord.shapes import STEPS_PREFIX, columns_of, kind_of
-from sparkfeat.types import is_list
 
 _UNFIT = (ValueError, TypeError, pa.ArrowException)
 

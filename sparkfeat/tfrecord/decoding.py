@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.paths import Location
+from sparkfeat.io.paths import Location
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.frames import Chunk, Place, read_chunks
 from sparkfeat.tfrecord.wire import FIRST, SECOND, THIRD, Spans, Unreadable

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns import as_array, name_list, null_mask
+from sparkfeat.columns.arrays import as_array, name_list, null_mask
+from sparkfeat.columns.numbers import read_matrix
+from sparkfeat.columns.types import is_list, is_vector
 from sparkfeat.errors import SparkfeatError, require_columns
-from sparkfeat.numbers import read_matrix
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.decoding import KINDS, MAX_FEATURES, Key
 from sparkfeat.tfrecord.frames import MAX_RECORD_BYTES, too_large
 from sparkfeat.tfrecord.shapes import STEPS_PREFIX, Shape, kind_of
 from sparkfeat.tfrecord.wire import FIRST, SECOND
-from sparkfeat.types import is_list, is_vector
 
 _TAGS = {kind: tag for tag, kind in KINDS.items()}
 

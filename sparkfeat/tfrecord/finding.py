@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from sparkfeat.errors import SparkfeatError, listed, warn
-from sparkfeat.files import read_whole
-from sparkfeat.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, list_table, unfinished
-from sparkfeat.paths import Location
+from sparkfeat.io.files import read_whole
+from sparkfeat.io.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, list_table, unfinished
+from sparkfeat.io.paths import Location
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan, schema_beside, stamp
 from sparkfeat.tfrecord.decoding import Wanted
 

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.files import open_arrow, read_start, reason
-from sparkfeat.paths import Location
-from sparkfeat.retrying import may_pass, resumed
-from sparkfeat.sniffing import compression_of
+from sparkfeat.io.files import open_arrow, read_start, reason
+from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import may_pass, resumed
+from sparkfeat.io.sniffing import compression_of
 
 MAX_RECORD_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from sparkfeat.columns import name_list
+from sparkfeat.columns.arrays import name_list
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
-from sparkfeat.paths import Location, PathLike, locate
+from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import Block, Catalog, File, stamp
 from sparkfeat.tfrecord.converting import to_batch
 from sparkfeat.tfrecord.decoding import Key, Wanted, decode, decode_file

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.types import TIMES, arrow_type, stem, type_name
+from sparkfeat.columns.types import element as element_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.tfrecord.decoding import Key
-from sparkfeat.types import TIMES, arrow_type, stem, type_name
-from sparkfeat.types import element as element_name
 
 # If records have a context feature and a feature list of one name, the feature list's column has this before it.
 STEPS_PREFIX = "feature_lists."

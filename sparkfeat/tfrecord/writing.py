@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns import column_names, null_mask, read_columns, rechunk
+from sparkfeat.columns.arrays import column_names, null_mask, read_columns, rechunk
+from sparkfeat.columns.types import element, is_list, stem, type_name
 from sparkfeat.errors import SparkfeatError, one_of, require_columns, warn
-from sparkfeat.files import write_whole, writing_whole
-from sparkfeat.paths import Location, PathLike, locate
+from sparkfeat.io.files import write_whole, writing_whole
+from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import FORMAT, Block, Catalog, File, schema_beside
 from sparkfeat.tfrecord.encoding import Encoder
 from sparkfeat.tfrecord.frames import CHUNK_BYTES, framed
-from sparkfeat.types import element, is_list, stem, type_name
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 

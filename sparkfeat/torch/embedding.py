@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.embeddings import Dim, other_weights, pooling_by_name
+from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.batch.outputs import Numbers
 from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, whole_number
-from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.layout import X_CAT, X_NUM
-from sparkfeat.outputs import Numbers
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitting.update import require_descendant
+from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS
 from sparkfeat.torch.tables import Tables
-from sparkfeat.updating import require_descendant
 
 _NUMERIC_DIM = 8
 

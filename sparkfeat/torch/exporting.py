@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparkfeat.batch.layout import Layout
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.files import write_whole
-from sparkfeat.layout import Layout
-from sparkfeat.paths import PathLike, locate
+from sparkfeat.io.files import write_whole
+from sparkfeat.io.paths import PathLike, locate
 
 _ONNX_BYTES = 2**31 - (16 << 20)  # A protobuf message stops at 2 GiB, and the graph needs some room too.
 _OUTPUT = "prediction"

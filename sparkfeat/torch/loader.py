@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sparkfeat.data.batches import MEMORY_MB, Batches, Options
-from sparkfeat.data.opening import open_source
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.paths import PathLike
+from sparkfeat.io.paths import PathLike
+from sparkfeat.loader.batches import MEMORY_MB, Batches, Options
+from sparkfeat.loader.opening import open_source
 
 logger = logging.getLogger("sparkfeat")
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.embeddings import DROPOUT, HIDDEN, require_memory
 from sparkfeat.errors import SparkfeatError, number_below, whole_number
-from sparkfeat.fitted import FittedFeatures, require_fitted
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, require_memory
 from sparkfeat.torch.embedding import FeatureEmbedding
 
 

@@ -10,14 +10,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.columns import is_pandas, read_columns
+from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
+from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.padding import MAX_PADDING_BYTES, cuts_by_padding
-from sparkfeat.paths import PathLike
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.watch import Watch
+from sparkfeat.io.paths import PathLike
 from sparkfeat.torch import exporting
 from sparkfeat.torch.runs import Network, load_run, require_built_from
-from sparkfeat.watch import Watch
 
 _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # Of the sequences in a batch, padding included. A longer row goes alone.

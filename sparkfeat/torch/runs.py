@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import nn
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures, require_fitted
-from sparkfeat.paths import PathLike, locate
-from sparkfeat.runs import DOCUMENT, FORMAT
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.runs import DOCUMENT, FORMAT
+from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_state, write_state

@@ -12,13 +12,13 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from sparkfeat.documents import Format, damaged, read_stored
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.paths import Location
-from sparkfeat.replacing import Replacement, replace_files
-from sparkfeat.runs import WRITERS
-from sparkfeat.storage import files_within
+from sparkfeat.fitted.runs import WRITERS
+from sparkfeat.fitted.storage import files_within
+from sparkfeat.io.documents import Format, damaged, read_stored
+from sparkfeat.io.paths import Location
+from sparkfeat.io.replacing import Replacement, replace_files
 
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.fitted import FittedFeatures, id_out_of_range
-from sparkfeat.updating import former_ids
+from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
+from sparkfeat.fitting.update import former_ids
+from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.embeddings import DROPOUT, HIDDEN, POOLINGS, default_width
 from sparkfeat.errors import (
     SparkfeatError,
     finite_number,
@@ -22,9 +21,10 @@ from sparkfeat.errors import (
 )
 from sparkfeat.features.base import Feature, check_features, from_spec
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.listing import would_read
-from sparkfeat.paths import Location, PathLike, local_path, locate
-from sparkfeat.runs import model_features
+from sparkfeat.fitted.runs import model_features
+from sparkfeat.io.listing import would_read
+from sparkfeat.io.paths import Location, PathLike, local_path, locate
+from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, POOLINGS, default_width
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import read_yaml
 

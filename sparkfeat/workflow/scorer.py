@@ -15,21 +15,21 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
+from sparkfeat.columns.types import arrow_type, stem
 from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.features.base import classes_of, register
-from sparkfeat.paths import Location, PathLike, locate
-from sparkfeat.remote import RemotePath
-from sparkfeat.runs import model_digest
-from sparkfeat.spark.adding import nested, require_new_columns, with_column
-from sparkfeat.spark.params import getter, param, setter
-from sparkfeat.spark.persistence import Stored
+from sparkfeat.fitted.runs import model_digest
+from sparkfeat.fitted.watch import Watch
+from sparkfeat.io.paths import Location, PathLike, locate
+from sparkfeat.io.remote import RemotePath
+from sparkfeat.spark.execution.adding import nested, require_new_columns, with_column
+from sparkfeat.spark.execution.shipping import kept_in_worker, with_code
+from sparkfeat.spark.execution.telling import watch_of_tasks
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
-from sparkfeat.spark.shipping import kept_in_worker, with_code
-from sparkfeat.spark.telling import watch_of_tasks
+from sparkfeat.spark.stages.params import getter, param, setter
+from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
-from sparkfeat.types import arrow_type, stem
-from sparkfeat.watch import Watch
 
 
 def _as_text(folder: PathLike) -> str:

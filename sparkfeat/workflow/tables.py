@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.formats import WITHOUT_FILES, find_format, format_name
-from sparkfeat.listing import TableFormatError, expand
-from sparkfeat.paths import Location, locate
+from sparkfeat.io.formats import WITHOUT_FILES, find_format, format_name
+from sparkfeat.io.listing import TableFormatError, expand
+from sparkfeat.io.paths import Location, locate
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from sparkfeat.columns import read_columns
+from sparkfeat.columns.arrays import read_columns
 from tests.cases import CASES, DATA
 from tests.helpers import fit, write_parquet
 

@@ -13,7 +13,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.data import batches
+from sparkfeat.loader import batches
 from sparkfeat.torch import Loader
 from tests.helpers import fit, run_python, write_parquet
 

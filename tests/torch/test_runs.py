@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparkfeat as sf
-from sparkfeat.replacing import Replacement
+from sparkfeat.io.replacing import Replacement
 from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run, save_run
 from tests.helpers import fit
 

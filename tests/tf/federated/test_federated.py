@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import sparkfeat as sf
 from sparkfeat.tf import feature_layer, make_client_data, make_dataset, nest
-from sparkfeat.workflow.federated import ending_workers
+from sparkfeat.workflow.demos.federated import ending_workers
 from tests.helpers import ROOT, fit, write_parquet
 from tests.pages import TF_PAGES, run_page
 

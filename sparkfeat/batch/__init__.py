@@ -1,0 +1,1 @@
+"""What a batch holds: the features' outputs, their layout and their padding."""

@@ -1,0 +1,155 @@
+"""The keys, types and shapes of a batch, worked out from the features' outputs."""
+
+import keyword
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target
+from sparkfeat.batch.padding import MAX_PADDING_BYTES, Padder
+from sparkfeat.columns.arrays import name_list
+from sparkfeat.errors import SparkfeatError, some_text
+
+X_CAT, X_NUM, Y = "x_cat", "x_num", "y"
+
+# Encoded rows that are not yet a batch, by batch key: a list of NumPy columns [rows], or one Arrow array.
+Rows = dict[str, list[np.ndarray] | pa.Array]
+
+
+@dataclass(frozen=True)
+class Field:
+    key: str
+    dtype: type[np.generic]
+    shape: tuple[int | None, ...]  # Of one row. None is a length that varies from batch to batch.
+
+
+@dataclass(frozen=True)
+class Matrix(Field):
+    """A field that is made of plain columns: `x_cat`, `x_num`, or a `y` that is no sequence."""
+
+    shape: tuple[int, ...]
+
+
+class Layout:
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self.outputs = list(outputs)
+        self.ids = [output for output in outputs if isinstance(output, Ids)]
+        self.numeric_names = [name for o in outputs if isinstance(o, Numbers) for name in o.names]
+        self.sequences = [Padder(o, _key(o), _dtype(o.element)) for o in outputs if isinstance(o, Steps)]
+        self.input_sequences = {p.steps.name: p for p in self.sequences if not isinstance(p.steps.element, Target)}
+        elements = [padder.steps.element for padder in self.sequences]
+        self.embedded = [*self.ids, *(element for element in elements if isinstance(element, Ids))]
+        self.target = next((output for output in [*outputs, *elements] if isinstance(output, Target)), None)
+
+        self.matrices: list[Matrix] = []
+        if self.ids:
+            self.matrices.append(Matrix(X_CAT, np.int64, (len(self.ids),)))
+        if self.numeric_names:
+            self.matrices.append(Matrix(X_NUM, np.float32, (len(self.numeric_names),)))
+        self.matrices += [Matrix(Y, _dtype(output), ()) for output in outputs if isinstance(output, Target)]
+        self.fields: list[Field] = list(self.matrices)
+        for padder in self.sequences:
+            shape = (padder.steps.max_length, *padder.steps.step_shape)
+            self.fields += [Field(padder.key, padder.dtype, shape), Field(padder.length_key, np.int64, ())]
+        self._refuse_collisions()
+
+    @property
+    def row_bytes(self) -> int:
+        """What a row takes in a shuffle window, with its place in the order but without its sequences."""
+        return 8 + sum(4 * math.prod(matrix.shape) for matrix in self.matrices)
+
+    def collect(self, encoded: Sequence[np.ndarray | pa.Array]) -> Rows:
+        """Sorts one array for each output by batch key."""
+        rows: Rows = {matrix.key: [] for matrix in self.matrices}
+        for output, values in zip(self.outputs, encoded, strict=True):
+            if isinstance(output, Steps):
+                held = pa.from_numpy_dtype(held_dtype(_dtype(output.element)))
+                rows[_key(output)] = cast(pa.Array, values).cast(pa.large_list(held))
+            elif isinstance(output, Numbers):
+                rows[X_NUM].extend(values.T)
+            else:
+                rows[X_CAT if isinstance(output, Ids) else Y].append(values)
+        return rows
+
+    def stack(self, rows: Rows) -> dict[str, np.ndarray]:
+        """The matrices of the batch."""
+        batch = {}
+        for matrix in self.matrices:
+            batch[matrix.key] = np.empty((len(rows[matrix.key][0]), *matrix.shape), matrix.dtype)
+            fill_columns(batch[matrix.key], rows[matrix.key])
+        return batch
+
+    def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
+        """The sequences of the batch, and their lengths."""
+        return {key: values for p in self.sequences for key, values in p.pad(rows[p.key], most_bytes).items()}
+
+    def kept_keys(self, keep: Iterable[str]) -> dict[str, str]:
+        """The batch key of each kept column."""
+        keys: dict[str, str] = {}
+        taken = {X_CAT, X_NUM, Y, *(field.key for field in self.fields)}
+        for column in name_list(keep):
+            key = batch_key(some_text("A column in keep", column))
+            if key in taken:
+                raise SparkfeatError(
+                    f"Kept column {column!r} would have the batch key {key!r}, which is taken. "
+                    "Copy the column under another name, and keep that."
+                )
+            taken.add(key)
+            keys[column] = key
+        return keys
+
+    def _refuse_collisions(self) -> None:
+        for names in ([ids.name for ids in self.embedded], self.numeric_names):
+            for name, count in Counter(names).items():
+                if count > 1:
+                    raise SparkfeatError(f"Two features make an output called {name!r}. Give one a name=.")
+        tables: dict[str, Ids] = {}
+        for ids in self.embedded:
+            if replace(tables.setdefault(ids.table, ids), name=ids.name) != ids:
+                raise SparkfeatError(f"A feature and a vocabulary are both called {ids.table!r}. Rename one.")
+        taken = {X_CAT, X_NUM, Y}
+        # A label's keys are fixed, so it goes first and the other sequence is the one to rename.
+        for padder in sorted(self.sequences, key=lambda one: not isinstance(one.steps.element, Target)):
+            keys = {padder.key, padder.length_key}
+            if keys & taken and not isinstance(padder.steps.element, Target):
+                raise SparkfeatError(
+                    f"Feature {padder.steps.name!r} would have the batch key {min(keys & taken)!r}, which is taken. "
+                    "Give it another name=."
+                )
+            taken |= keys
+
+
+def held_dtype(dtype: type[np.generic]) -> type[np.generic]:
+    """The type in a dataset and in a shuffle window. Every id fits in int32."""
+    return np.int32 if dtype is np.int64 else dtype
+
+
+def _key(steps: Steps) -> str:
+    return Y if isinstance(steps.element, Target) else batch_key(steps.name)
+
+
+def _dtype(output: Ids | Numbers | Target) -> type[np.generic]:
+    is_whole = isinstance(output, Ids) or (isinstance(output, Target) and output.task == "multiclass")
+    return np.int64 if is_whole else np.float32
+
+
+def batch_key(name: str) -> str:
+    """`name` as an identifier that a namedtuple takes, which Petastorm needs."""
+    key = "".join(c if f"a{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", name))
+    return key if key.isidentifier() and key[0] != "_" and not keyword.iskeyword(key) else f"f_{key}"
+
+
+def fill_columns(out: np.ndarray, columns: Sequence[np.ndarray]) -> None:
+    """Writes arrays [rows] into the columns of `out`, a band at a time so that the band stays in cache."""
+    if out.ndim == 1:
+        out[:] = columns[0]
+        return
+    rows = max(1024, (1 << 17) // len(columns))
+    for start in range(0, len(out), rows):
+        out[start : start + rows] = np.array([column[start : start + rows] for column in columns]).T

@@ -1,0 +1,227 @@
+"""Turns the tables that users hold (Arrow, pandas, dicts and lists) into Arrow columns, without loss."""
+
+import datetime
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.types import is_vector, type_name
+from sparkfeat.errors import SparkfeatError, require_columns
+
+_PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
+
+
+def column_names(data: Any) -> list[Any]:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return list(data.schema.names)
+    if isinstance(data, Mapping) or is_pandas(data, "DataFrame"):
+        return list(data.keys())
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        return list(dict.fromkeys(itertools.chain.from_iterable(data)))
+    raise SparkfeatError(
+        "The data must be an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts, "
+        f"but is a {type(data).__module__}.{type(data).__name__}. "
+        "For a Spark DataFrame, use the model's transform, and for its Rows, asDict."
+    )
+
+
+def name_list(names: str | Iterable[str]) -> list[str]:
+    """Each name once. A text is one name, and not its letters."""
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
+    """The named columns of `data`, all of one length."""
+    present = column_names(data)
+    by_row = isinstance(data, list | tuple)
+    if not by_row or data:
+        require_columns(names, present)
+    columns = {name: as_array(_field_of_rows(data, name) if by_row else data[name], name) for name in names}
+    for name, values in columns.items():
+        if len(values) != len(columns[names[0]]):
+            raise SparkfeatError(
+                f"Columns must be of one length, but {names[0]!r} has {len(columns[names[0]])} values "
+                f"and {name!r} has {len(values)}."
+            )
+    return columns
+
+
+def as_array(values: Any, column: str) -> pa.Array:
+    if is_pandas(values, "Series"):
+        values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+    try:
+        return _plain(_to_arrow(values, column))
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise SparkfeatError(
+            f"Column {column!r} holds values that cannot be read ({error}). "
+            "Give numbers, text, booleans, dates or lists of them."
+        ) from None
+
+
+def by_member(values: pa.UnionArray, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Converts a column of mixed Python types, one type at a time."""
+    members = [convert(values.field(index)) for index in range(values.type.num_fields)]
+    starts = np.cumsum([0] + [len(member) for member in members])
+    # `type_codes` and `offsets` disregard a slice's start, so read the buffers.
+    end = values.offset + len(values)
+    codes = np.frombuffer(values.buffers()[1], np.int8, end)[values.offset :]
+    offsets = np.frombuffer(values.buffers()[2], np.int32, end)[values.offset :]
+    return pa.concat_arrays(members).take(starts[codes] + offsets)
+
+
+def null_mask(values: pa.Array) -> np.ndarray:
+    """Which rows are null or NaN."""
+    if pa.types.is_union(values.type):
+        mask = by_member(values, lambda member: pa.array(null_mask(member)))
+    elif pa.types.is_dictionary(values.type):
+        inner = null_mask(values.dictionary)
+        mask = pa.array(inner).take(values.indices).fill_null(True) if inner.any() else values.indices.is_null()
+    else:
+        mask = pc.is_null(values, nan_is_null=True)
+    return mask.to_numpy(zero_copy_only=False)
+
+
+def rechunk(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+    """The same rows, in tables of about `size` bytes. Batches with dictionaries or with other types are not joined."""
+    waiting: list[pa.RecordBatch] = []
+    filled = 0.0
+    for batch in batches:
+        has_dictionary = any(map(pa.types.is_dictionary, batch.schema.types))
+        if waiting and (has_dictionary or batch.schema != waiting[0].schema):
+            yield pa.Table.from_batches(waiting)
+            waiting, filled = [], 0.0
+        row_size = _row_size(batch)
+        while batch.num_rows:
+            rows = min(batch.num_rows, max(1, int((size - filled) / row_size)))
+            waiting.append(batch.slice(0, rows))
+            batch = batch.slice(rows)
+            filled += rows * row_size
+            if filled + row_size > size:
+                yield pa.Table.from_batches(waiting)
+                waiting, filled = [], 0.0
+    if waiting:
+        yield pa.Table.from_batches(waiting)
+
+
+def _row_size(batch: pa.RecordBatch) -> float:
+    """Bytes a row once it is encoded: a value takes at least eight, and a sparse Vector becomes dense."""
+    size = 0.0
+    for values in batch.columns:
+        size += max(8.0, values.nbytes / max(1, batch.num_rows))
+        if is_vector(values.type):
+            size += 8 * (pc.max(values.field("size")).as_py() or 0)
+    return max(size, 1.0)
+
+
+def is_pandas(value: Any, class_name: str) -> bool:
+    # Importing pandas takes longer than a small job's work, and nobody holds a frame without it.
+    return isinstance(value, getattr(sys.modules.get("pandas"), class_name, ()))
+
+
+def _field_of_rows(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    for index, row in enumerate(rows):
+        if name not in row:
+            raise SparkfeatError(f"Row {index} has no field {name!r}. Give None for a missing value.")
+    return [row[name] for row in rows]
+
+
+def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        raise SparkfeatError(
+            f"Column {column!r} must be a list of values, but is {values!r}. To encode one row, put its dict in a list."
+        )
+    if hasattr(values, "__array__") and not hasattr(values, "isna"):
+        values = np.asanyarray(values)
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        flat = _to_arrow(values.reshape(len(values) * values.shape[1], *values.shape[2:]), column)
+        return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
+        return pa.array(values.tolist())  # pyarrow would cut each value at its first NUL.
+    if getattr(values, "dtype", object) != object:  # noqa: E721
+        return pa.array(values, from_pandas=True)
+    return _from_objects(list(values), column)
+
+
+def _from_objects(values: list[Any], column: str) -> pa.Array:
+    """Left to itself, pyarrow refuses `[1, "2"]` and reads `[2**53 + 1, 1.5]` as floats."""
+    types = set(map(type, values)) - {type(None)}
+    if len(types) == 1 and (plain := _PLAIN_TYPES.get(next(iter(types)))):
+        return pa.array(values, plain, from_pandas=True)
+    if any(issubclass(t, datetime.datetime) for t in types):
+        values = [None if _is_missing(value) else value for value in values]
+        if len({_sort_of(value) for value in values if value is not None}) > 1:
+            return _as_union(values, column)
+    if len(types) > 1:
+        values = [None if _is_missing(value) else value for value in values]
+        types = set(map(type, values)) - {type(None)}
+    if types and all(issubclass(t, list | tuple | np.ndarray) or hasattr(t, "toArray") for t in types):
+        return _from_lists(values, column)
+    if len(types) <= 1:
+        try:
+            return pa.array(values, from_pandas=True)
+        except OverflowError:
+            return pa.array([None if value is None else Decimal(value) for value in values])
+    return _as_union(values, column)
+
+
+def _sort_of(value: Any) -> tuple[type, bool]:
+    """pyarrow would give times with and without a zone the zone of the first."""
+    return type(value), getattr(value, "tzinfo", None) is None
+
+
+def _as_union(values: list[Any], column: str) -> pa.UnionArray:
+    groups: dict[tuple[type, bool], list[Any]] = {}
+    offsets = []
+    for value in values:
+        group = groups.setdefault(_sort_of(value), [])
+        offsets.append(len(group))
+        group.append(value)
+    code_of = {type_: code for code, type_ in enumerate(groups)}
+    return pa.UnionArray.from_dense(
+        pa.array([code_of[_sort_of(value)] for value in values], pa.int8()),
+        pa.array(offsets, pa.int32()),
+        [_plain(_from_objects(group, column)) for group in groups.values()],
+    )
+
+
+def _from_lists(rows: list[Any], column: str) -> pa.Array:
+    present = [row.toArray() if hasattr(row, "toArray") else row for row in rows if row is not None]
+    forms = {(row.dtype, row.shape[1:]) if isinstance(row, np.ndarray) else None for row in present}
+    alike = len(forms) == 1 and None not in forms
+    flat = np.concatenate(present) if alike else list(itertools.chain.from_iterable(present))
+    missing = np.array([row is None for row in rows])
+    offsets = np.zeros(len(rows) + 1, np.int64)
+    offsets[1:][~missing] = [len(row) for row in present]
+    # A null offset marks a null list.
+    marked = pa.array(np.cumsum(offsets), mask=np.append(missing, False))
+    return pa.LargeListArray.from_arrays(marked, _plain(_to_arrow(flat, column)))
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
+def _plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One chunk, in a type that pyarrow's compute functions all take."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    type_ = values.type
+    if isinstance(type_, pa.BaseExtensionType):
+        return _plain(values.storage)
+    if pa.types.is_float16(type_):
+        return pa.array(values.to_numpy(zero_copy_only=False).astype(np.float32), from_pandas=True)
+    if pa.types.is_decimal(type_) and type_.bit_width < 128:
+        return values.cast(pa.decimal128(type_.precision, type_.scale))
+    if str(type_) in ("string_view", "binary_view"):
+        return values.cast(pa.type_for_alias(f"large_{type_name(type_)}"))
+    return values

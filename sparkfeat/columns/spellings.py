@@ -1,0 +1,75 @@
+"""Other spellings of a key: what pandas, spreadsheets and Spark make of a value when it passes through text.
+
+`plain_keys` is part of the stored format, because a hashed feature hashes what it gives.
+"""
+
+import contextlib
+import re
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.hashing import FEW_KEYS
+from sparkfeat.columns.keys import KEY_TYPE, decimal_text
+
+_WHOLE = r"(0|-?[1-9]\d*)\.0+"
+_BOOLEAN = r"True|TRUE|False|FALSE"
+_TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"
+_UTF8_AS_LATIN1 = r"\xc3[\x82-\xb4]\xc2[\x80-\xbf]"  # Spark reads the folder `city=M%C3%BCnchen` as `MÃ¼nchen`.
+_HAS_PLAINER_SPELLING = rf"^(?:{_WHOLE}|{_BOOLEAN}|{_TIME})$|{_UTF8_AS_LATIN1}"
+
+_NUMBER = r"^ *[+-]?(\d{1,40}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,2})? *$"
+_PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
+
+
+def plain_keys(keys: pa.Array) -> pa.Array:
+    """The keys, with `5.0` as `5`, `True` as `true`, and a time as its key. It is `keys` itself if none changes."""
+    changing = _matches(keys, _HAS_PLAINER_SPELLING)
+    if not changing.any():
+        return keys
+    plain = pc.replace_substring_regex(keys.filter(changing), rf"^{_WHOLE}$", r"\1")
+    if (others := _matches(plain, _HAS_PLAINER_SPELLING)).any():
+        spelled = [_plain_key(key) for key in plain.filter(others).to_pylist()]
+        plain = pc.replace_with_mask(plain, pa.array(others), pa.array(spelled, KEY_TYPE))
+    return pc.replace_with_mask(keys, pa.array(changing), plain)
+
+
+def are_numbers(keys: pa.Array) -> np.ndarray:
+    """Which keys a reader that guesses types would take for numbers."""
+    return _matches(keys, _NUMBER)
+
+
+def lose_spelling_as_numbers(keys: pa.Array) -> np.ndarray:
+    """Which keys are numbers such as `007` and `1.50`, whose value has another key."""
+    losing = are_numbers(keys)
+    losing[losing] = ~_matches(plain_keys(keys.filter(losing)), _PLAIN_NUMBER)
+    return losing
+
+
+def typed_keys(keys: pa.Array) -> pa.Array:
+    """As `plain_keys`, and with each number as the key of its value: `007` as `7`."""
+    losing = lose_spelling_as_numbers(keys)
+    numbers = (Decimal(key.decode()) for key in keys.filter(losing).to_pylist())
+    values = [decimal_text(number) if number else "0" for number in numbers]
+    return pc.replace_with_mask(plain_keys(keys), pa.array(losing), pa.array(values, KEY_TYPE))
+
+
+def _plain_key(key: bytes) -> bytes:
+    text = key.decode("latin-1")
+    if re.fullmatch(_BOOLEAN, text):
+        return key.lower()
+    if time := re.fullmatch(_TIME, text, re.ASCII):
+        day, clock, fraction = time.groups("")
+        return f"{day}T{clock}{fraction.rstrip('0').rstrip('.')}".removesuffix("T00:00:00").encode()
+    with contextlib.suppress(UnicodeError):
+        return key.decode().encode("latin-1").decode().encode()
+    return key
+
+
+def _matches(keys: pa.Array, pattern: str) -> np.ndarray:
+    if len(keys) > FEW_KEYS:
+        return pc.match_substring_regex(keys, pattern).fill_null(False).to_numpy(zero_copy_only=False, writable=True)
+    strict = pattern.replace("$", r"\Z").encode()  # Python's `$` also matches before a last line break.
+    return np.array([key is not None and bool(re.search(strict, key)) for key in keys.to_pylist()], bool)

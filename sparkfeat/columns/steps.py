@@ -1,0 +1,76 @@
+"""Reads a column of lists, nested or not, as the steps of a sequence."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.numbers import read_matrix
+from sparkfeat.columns.types import is_list, is_vector, type_name
+from sparkfeat.errors import SparkfeatError
+
+
+def not_a_list(column: str, name: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"Column {column!r} is declared a Sequence, so it must hold lists, but holds {name}. "
+        "Collect it into an array, or declare it without Sequence."
+    )
+
+
+def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: str = "") -> tuple[pa.Array, np.ndarray]:
+    """The values of all rows end to end, and the steps of each row. A null row has none."""
+    if not _is_nested(values.type):
+        if not null_mask(values).all():
+            raise not_a_list(column, type_name(values.type))
+        return pa.nulls(0), np.zeros(len(values), np.int64)
+    flat, counts = _flatten(values, column, null_size=0)
+    if pa.types.is_null(flat.type) and fitted_type.startswith("list<list<"):  # [None] cannot show that it is nested.
+        flat = pa.nulls(len(flat), pa.list_(pa.null()))
+    while _is_nested(flat.type):
+        innermost = is_vector(flat.type) or not _is_nested(flat.type.value_type)
+        flat, sizes = _flatten(flat, column, null_size=width if width and innermost else 1)
+        if width and innermost and len(odd := sizes[sizes != width]):
+            raise SparkfeatError(
+                f"Column {column!r} must have steps of width {width}, but one has {odd[0]} values. "
+                "Pad the steps, or leave width out to take one value a step."
+            )
+        counts = np.diff(np.append(0, np.cumsum(sizes))[np.append(0, np.cumsum(counts))])
+    if width and len(odd := counts[counts % width != 0]):
+        raise SparkfeatError(
+            f"Column {column!r} has a row of {odd[0]} values, which steps of width {width} do not divide. "
+            "Check the width."
+        )
+    return flat, counts // (width or 1)
+
+
+def truncate(flat: pa.Array, lengths: np.ndarray, width: int, most: int, end: str) -> tuple[pa.Array, np.ndarray]:
+    """Cuts each row to `most` steps, dropping those at its "start" or at its "end"."""
+    kept = np.minimum(lengths, most)
+    if (kept == lengths).all():
+        return flat, lengths
+    starts = np.cumsum(lengths) - (kept if end == "start" else lengths)
+    shifts = (starts - (np.cumsum(kept) - kept)) * width
+    return flat.take(np.repeat(shifts, kept * width) + np.arange(kept.sum() * width)), kept
+
+
+def as_lists(flat: pa.Array, sizes: np.ndarray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes)), flat)
+
+
+def _is_nested(type_: pa.DataType) -> bool:
+    return is_list(type_) or is_vector(type_)
+
+
+def _flatten(lists: pa.Array, column: str, null_size: int) -> tuple[pa.Array, np.ndarray]:
+    """Takes off one level of lists. A null list becomes `null_size` nulls."""
+    missing = null_mask(lists)
+    if is_vector(lists.type):
+        matrix = read_matrix(lists, column)[~missing]
+        flat, sizes = pa.array(matrix.ravel()), np.where(missing, 0, matrix.shape[1])
+    else:
+        flat, sizes = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    if not null_size or not missing.any():
+        return flat, sizes
+    sizes = np.where(missing, null_size, sizes)
+    holes = np.repeat(missing, sizes)
+    return flat.take(pa.array(np.cumsum(~holes) - 1, mask=holes)), sizes

@@ -1,0 +1,108 @@
+"""Reads dates, timestamps and ISO 8601 text as the time on a wall clock. The machine's own zone plays no part."""
+
+import datetime
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import by_member
+from sparkfeat.columns.types import family, type_name
+from sparkfeat.errors import SparkfeatError
+
+DAY = 86_400
+
+_EPOCH = datetime.datetime(1970, 1, 1)
+_FIRST, _LAST = -62_135_596_800, 253_402_300_799  # The years 1 to 9999, in seconds from the epoch.
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
+
+
+def require_time_type(column: str, name: str) -> None:
+    if family(name) not in ("time", "null") and name != "string":
+        raise SparkfeatError(
+            f"Column {column!r} must hold one date, timestamp or ISO 8601 text a row, but holds {name}. "
+            "Convert it first, for example with timestamp_seconds."
+        )
+
+
+def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo, zoneless_is_utc: bool) -> pa.Array:
+    """Seconds from 1970-01-01 00:00 on the clocks of `zone`, as int64 with nulls. A date is never shifted."""
+    if values.null_count == len(values):
+        return pa.nulls(len(values), pa.int64())
+    if pa.types.is_union(values.type):
+        return by_member(values, lambda member: read_wall_clock(member, column, zone, zoneless_is_utc))
+    require_time_type(column, type_name(values.type))
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if family(type_name(values.type)) == "text":
+        encoded = values.dictionary_encode()
+        seconds, zoned = _parse(encoded.dictionary, column)
+        dates = pc.less_equal(pc.binary_length(encoded.dictionary), 10).to_numpy(zero_copy_only=False)
+        return pa.array(_shifted(seconds, zoned | (zoneless_is_utc & ~dates), zone, column)).take(encoded.indices)
+    is_instant = pa.types.is_timestamp(values.type) and (values.type.tz is not None or zoneless_is_utc)
+    seconds = _shifted(_seconds(values), np.full(len(values), is_instant), zone, column)
+    return pa.array(seconds, mask=values.is_null().to_numpy(zero_copy_only=False))
+
+
+def _seconds(values: pa.Array) -> np.ndarray:
+    if pa.types.is_date(values.type):
+        values = values.cast(pa.timestamp("ms"))
+    return values.cast(pa.int64()).fill_null(0).to_numpy() // _PER_SECOND[values.type.unit]
+
+
+def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """The seconds, and which texts gave an offset from UTC."""
+    zoned = pc.match_substring_regex(texts, _HAS_OFFSET).to_numpy(zero_copy_only=False)
+    seconds = np.empty(len(texts), np.int64)
+    try:
+        seconds[zoned] = _seconds(texts.filter(pa.array(zoned)).cast(pa.timestamp("us", "UTC")))
+        seconds[~zoned] = _seconds(texts.filter(pa.array(~zoned)).cast(pa.timestamp("us")))
+    except pa.ArrowInvalid:  # Python is slower, but knows more of the standard's forms, and finds the culprit.
+        pairs = [_parse_one(text, column) for text in texts.to_pylist()]
+        return np.array([pair[0] for pair in pairs], np.int64), np.array([pair[1] for pair in pairs], bool)
+    return seconds, zoned
+
+
+def _parse_one(text: str, column: str) -> tuple[int, bool]:
+    try:
+        moment = datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise SparkfeatError(
+            f"Column {column!r} holds {text[:80]!r}, which is not ISO 8601 text such as '2013-01-31T08:15:00Z'. "
+            "Parse it in Spark with to_timestamp, or make it null."
+        ) from None
+    since = moment.replace(tzinfo=None) - _EPOCH - (moment.utcoffset() or datetime.timedelta())
+    return since // datetime.timedelta(seconds=1), moment.tzinfo is not None
+
+
+def _shifted(seconds: np.ndarray, instants: np.ndarray, zone: ZoneInfo, column: str) -> np.ndarray:
+    if instants.any() and zone.key != "UTC":
+        seconds = seconds + np.where(instants, _offsets(seconds, zone), 0)
+    if len(odd := seconds[(seconds < _FIRST - DAY) | (seconds > _LAST + DAY)]):
+        raise SparkfeatError(
+            f"Column {column!r} holds {odd[0].astype('datetime64[s]')}, which is outside the years 1 to 9999. "
+            "Check whether milliseconds were read as seconds."
+        )
+    return seconds.clip(_FIRST, _LAST)  # Stand-ins such as 9999-12-31 23:59 may be shifted over the edge.
+
+
+def _offsets(seconds: np.ndarray, zone: ZoneInfo) -> np.ndarray:
+    """It asks zoneinfo about each distinct day. Arrow's own conversion knows no daylight saving after 2037."""
+
+    def offset(second: int) -> int:
+        moment = _EPOCH + datetime.timedelta(seconds=min(max(second, _FIRST + DAY), _LAST - DAY))
+        return int((zone.fromutc(moment.replace(tzinfo=zone)).replace(tzinfo=None) - moment).total_seconds())
+
+    def describe(day: int) -> tuple[int, int, int]:
+        low, high = day * DAY, (day + 1) * DAY
+        before, after = offset(low), offset(high)
+        while before != after and high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if offset(middle) == before else (low, middle)
+        return before, high, after
+
+    days = pa.array(seconds // DAY).dictionary_encode()
+    before, change, after = np.array([describe(day) for day in days.dictionary.to_pylist()])[days.indices.to_numpy()].T
+    return np.where(seconds < change, before, after)

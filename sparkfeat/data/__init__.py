@@ -1,1 +1,0 @@
-"""From files to sharded, shuffled batches, with no framework."""

@@ -1,0 +1,208 @@
+"""Fitted features: the one encoder that Spark, training and serving all use."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.batch.layout import Layout, Rows
+from sparkfeat.batch.outputs import Output
+from sparkfeat.columns.arrays import column_names, is_pandas, read_columns
+from sparkfeat.columns.types import type_name
+from sparkfeat.errors import SparkfeatError, suggest, warn
+from sparkfeat.features.base import Feature, Fit, input_columns, is_outside, to_spec
+from sparkfeat.features.checking import require_declared
+from sparkfeat.fitted import describe, storage
+from sparkfeat.fitted.watch import Watch
+from sparkfeat.io.paths import PathLike, locate
+
+
+class FittedFeatures:
+    """Vocabularies and scaler statistics, ready to encode. Get one from `model.fitted` or from `load`."""
+
+    def __init__(
+        self, fits: Sequence[Fit], lineage: storage.Lineage | None = None, reading: dict[str, Any] | None = None
+    ) -> None:
+        self.fits = tuple(fits)
+        self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
+        self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
+        self.reading = reading or {}  # How `read_input` read the text files of the fit, as JSON values.
+
+    @property
+    def features(self) -> list[Feature]:
+        return [fit.feature for fit in self.fits]
+
+    @property
+    def categorical_names(self) -> list[str]:
+        """The name of each column of `x_cat`."""
+        return [ids.name for ids in self.layout.ids]
+
+    @property
+    def numeric_names(self) -> list[str]:
+        """The name of each column of `x_num`."""
+        return list(self.layout.numeric_names)
+
+    @property
+    def cardinalities(self) -> dict[str, int]:
+        """The rows that each feature's embedding table needs. Every id is below its cardinality."""
+        return {ids.name: ids.cardinality for ids in self.layout.embedded}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the options, parameters and vocabularies that decide the encoding."""
+        parts = [
+            [
+                to_spec(fit.feature, encoding_only=True),
+                fit.parameters,
+                None if fit.statistics.vocabulary is None else fit.vocabulary.digest,
+            ]
+            for fit in self.fits
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def encode(self, data: Any) -> dict[str, np.ndarray]:
+        """Encodes an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts.
+
+        Returns `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature
+        makes it, and two keys for each sequence. `y` is also left out when `data` has no label column.
+
+        It warns once if a column has far more unknown values or nulls than it had in the fit.
+        """
+        # An empty list of rows has every column.
+        chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
+        columns = read_columns(data, chosen.input_columns)
+        self.warn_of_lost_zones(columns)
+        rows = chosen.encode_columns(columns, self.watch, is_pandas(data, "DataFrame"))
+        return chosen.layout.stack(rows) | chosen.layout.pad(rows)
+
+    def decode(self, name: str, ids: Any) -> np.ndarray:
+        """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
+        owners = {ids.name: (fit, ids) for fit in self.fits for ids in Layout(fit.feature.outputs(fit)).embedded}
+        if name not in owners:
+            raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
+        fit, output = owners[name]
+        ids = _as_numbers(ids, f"The ids of {name!r}")
+        if len(bad := ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]):
+            raise id_out_of_range(name, bad[0], output.cardinality)
+        return fit.feature.decode(fit, ids.astype(np.int64), name)
+
+    def decode_label(self, y: Any) -> np.ndarray:
+        """The classes, or the unscaled values, that `y` stands for. A binary `y` may be a probability."""
+        for fit in self.fits:
+            if fit.feature.is_label:
+                return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
+        raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
+
+    def save(self, path: PathLike) -> None:
+        """Writes a folder. Features that were saved there stay readable until the new ones are whole."""
+        storage.write_folder(locate(path), self.to_files())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "FittedFeatures":
+        folder = locate(path)
+        return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
+
+    def __repr__(self) -> str:
+        return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
+
+    def _repr_html_(self) -> str:
+        return describe.as_html(self.fits, self.fingerprint)
+
+    # What follows serves the adapters, and is not part of the public interface.
+
+    @cached_property
+    def input_columns(self) -> list[str]:
+        return input_columns(self.features)
+
+    @cached_property
+    def source_types(self) -> dict[str, str]:
+        """The type that each input column had in the fit."""
+        pairs = (zip(fit.feature.columns, fit.statistics.types, strict=True) for fit in self.fits)
+        return {column: type_ for pair in pairs for column, type_ in pair}
+
+    @cached_property
+    def without_label(self) -> "FittedFeatures":
+        inputs = [fit for fit in self.fits if not fit.feature.is_label]
+        return FittedFeatures(inputs, self.lineage, self.reading) if 0 < len(inputs) < len(self.fits) else self
+
+    @cached_property
+    def sequence_columns(self) -> list[str]:
+        return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
+
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.fits)
+
+    def warn_of_lost_zones(self, columns: Mapping[str, pa.Array]) -> None:
+        for name, values in columns.items():
+            if self.source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
+                warn(
+                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
+                    "Spark's toPandas gives the session's zone, and collect the machine's. "
+                    "Say which it is, with tz_localize or astimezone."
+                )
+
+    def encode_rows(self, data: Any, watch: Watch | None = None) -> Rows:
+        return self.encode_columns(read_columns(data, self.input_columns), watch)
+
+    def encode_columns(
+        self, columns: Mapping[str, pa.Array], watch: Watch | None = None, from_pandas: bool = False
+    ) -> Rows:
+        encoded = []
+        for fit in self.fits:
+            inputs = [columns[name] for name in fit.feature.columns]
+            outputs = fit.feature.encode(fit, *inputs)
+            if declared := self._outputs_to_check.get(fit):
+                require_declared(fit.feature, declared, outputs, len(inputs[0]))
+            if watch:
+                watch.see(fit, inputs, outputs, from_pandas)
+            encoded += outputs
+        return self.layout.collect(encoded)
+
+    @cached_property
+    def _outputs_to_check(self) -> dict[Fit, list[Output]]:
+        return {fit: fit.feature.outputs(fit) for fit in self.fits if is_outside(type(fit.feature))}
+
+    def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
+        """These features, less the label if its column is not present."""
+        labels = input_columns(feature for feature in self.features if feature.is_label)
+        return self if set(labels) <= set(present) else self.without_label
+
+    def check(self, types: Mapping[str, str]) -> None:
+        """Refuses input columns of types that the features cannot read."""
+        for feature in self.features:
+            feature.check(*(types[name] for name in feature.columns))
+
+    def to_files(self) -> dict[str, bytes]:
+        return storage.dump(self.fits, self.lineage, self.reading, self.fingerprint)
+
+    @classmethod
+    def from_files(cls, read: storage.Reader, where: str) -> "FittedFeatures":
+        return cls(*storage.parse(read, where))
+
+
+def require_fitted(fitted: Any) -> FittedFeatures:
+    if not isinstance(fitted, FittedFeatures):
+        raise SparkfeatError(
+            f"fitted must be FittedFeatures, but is a {type(fitted).__name__}. "
+            "Pass model.fitted, or FittedFeatures.load(folder)."
+        )
+    return fitted
+
+
+def id_out_of_range(name: str, id_: object, cardinality: int) -> SparkfeatError:
+    return SparkfeatError(
+        f"Feature {name!r} got id {id_}, but its table has {cardinality} rows. "
+        "Encode with the fitted features that built this model."
+    )
+
+
+def _as_numbers(values: Any, what: str) -> np.ndarray:
+    array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if array.dtype.kind not in "biuf":
+        raise SparkfeatError(f"{what} must be numbers, but are of type {array.dtype}.")
+    return array

@@ -1,0 +1,22 @@
+"""Where a run keeps its model. The fitted features in it open without torch."""
+
+import hashlib
+
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.io.documents import Format, read_stored
+from sparkfeat.io.paths import Location
+
+FORMAT = Format("sparkfeat.model", 1)
+DOCUMENT = "model/model.json"
+WRITERS = "save_run or `sparkfeat train`"
+
+
+def model_digest(folder: Location) -> str:
+    """The document names the weights and the features by their content."""
+    return hashlib.sha256(read_stored(folder / DOCUMENT, WRITERS)).hexdigest()
+
+
+def model_features(folder: Location) -> FittedFeatures:
+    """The features that the run's model was trained with."""
+    path = folder / DOCUMENT
+    return FittedFeatures.load(path.with_name(FORMAT.parse(read_stored(path, WRITERS), path)["state"]["features"]))

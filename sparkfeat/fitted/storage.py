@@ -1,0 +1,149 @@
+"""The stored form of fitted features: `features.json`, and a Parquet file for each vocabulary.
+
+A vocabulary's file is named after its content, and `features.json` is replaced last. So a save never changes
+a file that the save before it needs.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.features.base import Fit, from_spec, to_spec
+from sparkfeat.io.documents import Format, damaged, read_stored
+from sparkfeat.io.files import read_if_there
+from sparkfeat.io.listing import VOCABULARY_FILE
+from sparkfeat.io.paths import Location
+from sparkfeat.io.replacing import replace_files
+from sparkfeat.statistics.histogram import just_above
+from sparkfeat.statistics.model import Distribution, Statistics
+from sparkfeat.vocabulary import Vocabulary
+
+FORMAT = Format("sparkfeat.features", 3)
+MANIFEST = "features.json"
+
+Reader = Callable[[str], bytes]  # From a file's name to its content.
+
+_COUNTS = ("rows", "nulls", "observed", "counted")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    ancestors: tuple[str, ...]  # The fingerprints of the fits that this one extends, oldest first.
+    first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
+
+
+def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str) -> dict[str, bytes]:
+    """The content of each file, with the manifest last."""
+    sharing: dict[Vocabulary, list[Fit]] = {}
+    for fit in fits:
+        if fit.statistics.vocabulary is not None:
+            sharing.setdefault(fit.vocabulary, []).append(fit)
+
+    files, vocabularies, links = {}, [], {}
+    for index, (vocabulary, members) in enumerate(sharing.items()):
+        counts = {f"count_{member}": fit.statistics.counts for member, fit in enumerate(members)}
+        sink = pa.BufferOutputStream()
+        table = pa.table({"key": vocabulary.keys, **counts})
+        pq.write_table(table, sink, compression="zstd", use_dictionary=list(counts))
+        content = sink.getvalue().to_pybytes()
+        files[_file_name(content)] = content
+        vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
+        for fit, column in zip(members, counts, strict=True):
+            links[fit] = {"index": index, "counts": column}
+
+    features = [
+        {
+            "feature": to_spec(fit.feature),
+            "parameters": fit.parameters,
+            "exact": fit.is_exact,
+            "types": fit.statistics.types,
+            **{name: getattr(fit.statistics, name) for name in _COUNTS},
+            "spelled_numbers": fit.statistics.spelled_numbers,
+            "vocabulary": links.get(fit),
+            "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
+        }
+        for fit in fits
+    ]
+    body = {"fingerprint": fingerprint, "lineage": asdict(lineage), "reading": reading, "vocabularies": vocabularies}
+    return {**files, MANIFEST: FORMAT.dump({**body, "features": features})}
+
+
+def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]:
+    document = FORMAT.parse(read(MANIFEST), f"{where}/{MANIFEST}")
+    tables, vocabularies = [], []
+    for entry in document["vocabularies"]:
+        name = entry["file"]
+        if not VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
+            raise damaged(f"{where}/{name}", "its content does not match its checksum")
+        tables.append(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+        vocabularies.append(Vocabulary(tables[-1]["key"].combine_chunks(), entry["distinct"]))
+
+    fits = []
+    for entry in document["features"]:
+        link = entry["vocabulary"]
+        statistics = Statistics(
+            types=tuple(entry["types"]),
+            **{name: entry[name] for name in _COUNTS},
+            vocabulary=vocabularies[link["index"]] if link else None,
+            counts=tables[link["index"]][link["counts"]].to_numpy() if link else None,
+            distributions=tuple(map(_distribution, entry["distributions"])),
+            spelled_numbers=entry.get("spelled_numbers", {}),
+        )
+        fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True)))
+    lineage = document["lineage"]
+    return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"]), document.get("reading", {})
+
+
+def write_folder(folder: Location, files: dict[str, bytes]) -> None:
+    replace_files(folder / MANIFEST, FORMAT, _vocabulary_files, files)
+
+
+def files_within(root: Location, name: str) -> list[str]:
+    """The files of the features in the folder `name` of `root`, by their paths from `root`."""
+    try:
+        vocabularies = _vocabulary_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
+    except (ValueError, KeyError, TypeError):  # A damaged manifest lists nothing.
+        vocabularies = []
+    return [f"{name}/{file}" for file in [*vocabularies, MANIFEST]]
+
+
+def _vocabulary_files(document: Mapping[str, Any]) -> list[str]:
+    return [entry["file"] for entry in document["vocabularies"]]
+
+
+def read_file(folder: Location, name: str) -> bytes:
+    return read_stored(folder / name, "FittedFeatures.save or `sparkfeat fit`")
+
+
+def _file_name(content: bytes) -> str:
+    return f"vocabulary-{hashlib.sha256(content).hexdigest()[:32]}.parquet"
+
+
+def _stored(distribution: Distribution) -> dict[str, Any]:
+    """Without the ranks, which the parameters hold."""
+    return {name: value for name, value in vars(distribution).items() if name != "ranks"}
+
+
+def _distribution(entry: dict[str, Any]) -> Distribution:
+    if "edges" not in entry:
+        entry = {**entry, **_deciles_of_version_1(np.array(entry["grid"]), entry["at_or_below"])}
+    return Distribution(**{**entry, **{k: tuple(v) for k, v in entry.items() if isinstance(v, list)}})
+
+
+def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str, list[Any]]:
+    """It has an estimated count at each quantile of the grid.
+
+    A decile may be a value of the data, whose logarithm differs in its last digit from one processor to another. So its
+    edge lies a little above it, though never more than a hundredth of the way to the next quantile.
+    """
+    counts = dict(zip(grid[10::10], at_or_below[10::10], strict=True))
+    del counts[grid[-1]]
+    deciles = np.array(list(counts))
+    room = grid[np.searchsorted(grid, deciles, "right")] / 100 - deciles / 100
+    return {"edges": np.minimum(just_above(deciles), deciles + room).tolist(), "at_or_below": list(counts.values())}

@@ -1,0 +1,182 @@
+"""Notices rows that are not of the kind that was fitted, while they are encoded, and says so once."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.types import element, family, type_name
+from sparkfeat.errors import warn
+from sparkfeat.features.base import Encoded, Fit
+from sparkfeat.fitted import ambiguity
+from sparkfeat.statistics.model import CountKeys
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
+
+_FEWEST = 20  # Fewer odd values than this prove nothing, whatever their share.
+_MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.
+_WINDOW = 2000  # Counts start again after so many values, so that a long quiet run does not hide a change.
+_SAMPLE = 4096  # Of a larger batch, about so many ids are looked at.
+_MANY_KEYS = 100  # A vocabulary of this size is taken for ids, of which new ones are to be expected.
+_MOST_NOVELTY = 0.5
+
+_TELLING = threading.Lock()
+
+Tell = Callable[[str, str], None]  # It takes a topic, which is the same for the same fault, and a message.
+
+
+@dataclass
+class _Share:
+    """The share of recent values that are null, or of those that are unknown."""
+
+    fitted: float
+    expected: float
+    odd: int = 0
+    seen: int = 0
+
+    def is_far_above(self, odd: int, seen: int) -> bool:
+        """Counts more values. Threads may lose a count, which only delays the warning."""
+        if self.seen >= _WINDOW:
+            self.odd = self.seen = 0
+        self.odd, self.seen = odd, seen = self.odd + odd, self.seen + seen
+        if odd < _FEWEST or odd > seen:
+            return False
+        chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
+        return odd / seen > self.expected + _MARGIN + chance
+
+    def __str__(self) -> str:
+        return f"{self.odd / max(self.seen, 1):.0%} of recent values, against {self.fitted:.0%} in the fit"
+
+
+class Watch:
+    """It holds a few numbers for each feature, so it can travel with a task."""
+
+    def __init__(self, fits: Sequence[Fit]) -> None:
+        self.tell: Tell = _warn
+        self._told: set[str] = set()
+        inputs = [fit for fit in fits if not fit.feature.is_label]
+        self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
+        self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
+        self._null_texts = {fit.feature.name: ambiguity.null_text(fit) for fit in inputs}
+        self._types_seen: set[tuple[str, str, pa.DataType]] = set()
+
+    def see(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
+        """Takes one feature's input columns, and what it made of them."""
+        name = fit.feature.name
+        if name not in self._nulls or not len(inputs[0]):
+            return
+        for column, values in zip(fit.feature.columns, inputs, strict=True):
+            self._see_type(fit, column, values.type)
+        self._see_nulls(fit, inputs, from_pandas)
+        if name in self._unknown:
+            self._see_unknown(fit, inputs[0], outputs[0])
+
+    def once(self, topic: str, message: str) -> None:
+        with _TELLING:
+            is_new = topic not in self._told
+            self._told.add(topic)
+        if is_new:
+            self.tell(topic, message)
+
+    def _see_type(self, fit: Fit, column: str, type_: pa.DataType) -> None:
+        if (seen := (fit.feature.name, column, type_)) not in self._types_seen:
+            self._types_seen.add(seen)
+            if message := ambiguity.lost_spelling(fit, column, type_name(type_)):
+                self.once(f"spelling {column}", message)
+
+    def _see_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
+        counts = [_null_count(values) for values in inputs]
+        nulls = max(counts)
+        column, share = fit.feature.columns[counts.index(nulls)], self._nulls[fit.feature.name]
+        is_far_above = share.is_far_above(nulls, len(inputs[0]))
+        if not nulls or f"null {column}" in self._told:
+            return
+        text = self._null_texts[fit.feature.name]
+        if text is not None and (from_pandas or not share.fitted) and not _holds(inputs[0], text):
+            self.once(f"null {column}", ambiguity.null_text_message(column, text))
+        elif is_far_above:
+            self.once(
+                f"null {column}",
+                f"Column {column!r} is null (None or NaN) in {share}. "
+                "Check how it is filled, and that it is read as it was for the fit.",
+            )
+
+    def _see_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
+        (column,), share = fit.feature.columns, self._unknown[fit.feature.name]
+        if f"unknown {column}" in self._told:
+            return
+        all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
+        step = len(all_ids) // _SAMPLE | 1
+        ids = all_ids[::step]
+        places = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < FIRST_UNKNOWN_ID + _buckets(fit))) * step
+        if not len(places):
+            share.is_far_above(0, len(ids))
+            return
+        rows = places if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(places).to_numpy()
+        is_one_value = len(rows) == 1 or _are_one_value(values, rows)
+        # One request may ask about one new user for each of many items.
+        is_one_request = is_one_value and len(fit.vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
+        is_far_above = share.is_far_above(*(1, 1) if is_one_request else (len(rows), len(ids)))
+        fitted_type, found_type = element(fit.statistics.types[0]), element(type_name(values.type))
+        is_other_type = family(found_type) not in (family(fitted_type), None)
+        if is_far_above or (is_other_type and not is_one_value and ids.max() < FIRST_UNKNOWN_ID + _buckets(fit)):
+            types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
+            self.once(
+                f"unknown {column}",
+                f"Column {column!r} is unknown in {share}: for example {values[int(rows[0])].as_py()!r:.80}, where "
+                f"the fit has values such as {_commonest(fit)!r:.80}.{types} "
+                "Read it as it was read for the fit, or update the features.",
+            )
+
+
+def _warn(topic: str, message: str) -> None:
+    warn(message)
+
+
+def _has_known_keys(fit: Fit) -> bool:
+    return fit.statistics.counts is not None and len(fit.vocabulary) > 0
+
+
+def _buckets(fit: Fit) -> int:
+    request = fit.feature.request()
+    return request.oov_buckets if isinstance(request, CountKeys) else 0
+
+
+def _null_share(fit: Fit) -> _Share:
+    """A fit on a few rows cannot show that nulls are rare."""
+    nulls, rows = fit.statistics.nulls, fit.statistics.rows
+    return _Share(nulls / rows, (nulls + 1) / (rows + 1))
+
+
+def _unknown_share(fit: Fit) -> _Share:
+    """As Good and Turing showed, new data has about as many new values as the fit had values that it saw once."""
+    counts, observed = np.asarray(fit.statistics.counts), max(fit.statistics.observed, 1)
+    cut = float(fit.statistics.counted - counts.sum()) / observed
+    novelty = np.count_nonzero(counts == 1) / observed if len(counts) >= _MANY_KEYS else 0.0
+    return _Share(cut, min(cut + min(float(novelty), _MOST_NOVELTY), 1.0))
+
+
+def _null_count(values: pa.Array) -> int:
+    may_hide_nulls = pa.types.is_floating(values.type) or pa.types.is_union(values.type)
+    if may_hide_nulls and len(values) >= _FEWEST:
+        return int(np.count_nonzero(null_mask(values)))
+    return int(values.null_count)
+
+
+def _holds(values: pa.Array, text: str) -> bool:
+    plain = values.dictionary if pa.types.is_dictionary(values.type) else values
+    return type_name(plain.type) == "string" and bool(pc.any(pc.equal(plain, text)).as_py())
+
+
+def _are_one_value(values: pa.Array, rows: np.ndarray) -> bool:
+    first = values[int(rows[0])].as_py()
+    return all(values[row].as_py() == first for row in rows[:: len(rows) // _FEWEST + 1].tolist())
+
+
+def _commonest(fit: Fit) -> Any:
+    return fit.vocabulary.values(np.zeros(1, np.int64), element(fit.statistics.types[0]))[0]

@@ -1,0 +1,1 @@
+"""From features and data to fitted features, on any engine."""

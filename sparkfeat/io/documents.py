@@ -1,0 +1,62 @@
+"""The envelope of every JSON file that sparkfeat stores: a format name, a version and a checksum."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.files import read_whole, reason
+from sparkfeat.io.paths import Location
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def dump(self, body: dict[str, Any]) -> bytes:
+        document = {"format": self.name, "version": self.version, **body}
+        return json.dumps({**document, "checksum": _checksum(document)}, indent=1, allow_nan=False).encode()
+
+    def parse(self, content: bytes | str, where: object) -> dict[str, Any]:
+        try:
+            document = json.loads(content)
+        except ValueError as error:
+            raise damaged(where, f"it is not whole JSON ({error})") from None
+        if not isinstance(document, dict) or document.get("format") != self.name:
+            raise SparkfeatError(f"{where} is not a {self.name} file. Check the path.")
+        self.require_known(document.get("version"), where)
+        if document.pop("checksum", None) != _checksum(document):
+            raise damaged(where, "its content does not match its checksum")
+        return document
+
+    def wrote(self, content: bytes) -> bool:
+        """Whether a file began as one of this format, though it may be damaged now."""
+        return bool(re.search(rb'"format": ?"%s"' % re.escape(self.name).encode(), content))
+
+    def require_known(self, version: object, where: object) -> None:
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise SparkfeatError(
+                f"{where} has format version {version}, but this sparkfeat reads up to version "
+                f"{self.version}. Upgrade to a newer sparkfeat."
+            )
+
+
+def read_stored(path: Location, writers: str) -> bytes:
+    """`writers` names what makes the file's folder."""
+    try:
+        return read_whole(path)
+    except OSError as error:
+        raise SparkfeatError(
+            f"Cannot read {path}: {reason(error)}. Give the whole folder that {writers} wrote."
+        ) from None
+
+
+def damaged(where: object, how: str) -> SparkfeatError:
+    return SparkfeatError(f"{where} is damaged: {how}. Restore it from a copy, or write it again.")
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,135 @@
+"""Reading, writing and removing files, wherever they are."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError, StoreError
+from sparkfeat.io.paths import Location
+from sparkfeat.io.remote import RemotePath
+from sparkfeat.io.retrying import may_pass, retried
+
+_UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EPERM)
+
+
+def open_arrow(path: Location) -> pa.NativeFile:
+    return path.open_arrow() if isinstance(path, RemotePath) else pa.OSFile(str(path))
+
+
+def size_of(path: Location) -> int:
+    return int(path.info.size or 0) if isinstance(path, RemotePath) else path.stat().st_size
+
+
+def changed_at(path: Location) -> int:
+    """In nanoseconds, or 0 where the store keeps no time."""
+    return int(path.info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
+
+
+def reason(error: object) -> str:
+    """What went wrong, as part of a sentence."""
+    return str(getattr(error, "strerror", None) or error).strip().rstrip(".")
+
+
+def read_whole(path: Location) -> bytes:
+    return retried(path.read_bytes, path)
+
+
+def read_start(path: Location, size: int) -> bytes:
+    def read() -> bytes:
+        with open_arrow(path) as file:
+            return bytes(file.read(size))
+
+    return retried(read, path)
+
+
+def read_if_there(path: Location) -> bytes | None:
+    try:
+        return read_whole(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Check the path and its permissions.") from None
+
+
+def write_whole(path: Location, content: bytes) -> None:
+    def write() -> None:
+        with _writing(path) as file:
+            file.write(content)
+
+    with _naming(path):
+        retried(write, path, "write")
+
+
+@contextlib.contextmanager
+def writing_whole(path: Location) -> Iterator[BinaryIO]:
+    """Opens a file so that a reader, or a kill, finds either the old content or the new."""
+    with _naming(path), _writing(path) as file:
+        yield file
+
+
+def move(source: Location, target: Location) -> None:
+    if isinstance(source, RemotePath) and isinstance(target, RemotePath):
+        source.move(target)
+        return
+    try:
+        os.replace(str(source), str(target))
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # A mounted object store may have no rename. There a file appears when it is closed.
+        shutil.copyfile(str(source), str(target))
+        source.unlink()
+
+
+def remove(path: Location) -> None:
+    """A file, or a folder with all that is in it."""
+    if not path.is_dir():
+        path.unlink()
+    elif isinstance(path, RemotePath):
+        path.remove_folder()
+    else:
+        shutil.rmtree(path)
+
+
+def remove_if_empty(folder: Location) -> None:
+    if folder.is_dir() and not any(folder.iterdir()):
+        remove(folder)
+
+
+def _writing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
+    return path.writing() if isinstance(path, RemotePath) else _drafting(path)
+
+
+@contextlib.contextmanager
+def _naming(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = StoreError if may_pass(error, path) else SparkfeatError
+        raise failure(f"Cannot write {path}: {reason(error)}. Choose a writable folder.") from error
+
+
+@contextlib.contextmanager
+def _drafting(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+        move(draft, path)
+    finally:
+        if draft.exists():
+            draft.unlink()

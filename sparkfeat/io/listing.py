@@ -1,0 +1,230 @@
+"""Decides which files a table has, for every route, and refuses folders whose files are not the table."""
+
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkfeat.errors import NoTableError, SparkfeatError
+from sparkfeat.io.committed import uncommitted
+from sparkfeat.io.files import read_start, size_of
+from sparkfeat.io.paths import Location
+from sparkfeat.io.remote import RemotePath
+
+TFRECORD_SCHEMA = "_tfrecord-schema.json"  # For a folder.
+SCHEMA_BESIDE = re.compile(r"_(.+)\.schema\.json")  # For the one file that it names.
+VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.parquet")
+
+_DATASET_PART = re.compile(r"part-\d+-([0-9a-f]{16})\.parquet")
+_UNFINISHED_ENDINGS = ("._COPYING_", "_$folder$")
+_TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi", "_spark_metadata": "Structured Streaming"}
+
+
+class TableFormatError(NoTableError):
+    """The folder is a table of a format that only Spark can read."""
+
+    def __init__(self, message: str, folder: Location | None = None, name: str = "") -> None:
+        super().__init__(message)
+        self.folder, self.name = folder, name
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[Location]
+    is_all_there_is: bool  # Whether Spark, given the same path, would read these files and no others.
+
+
+def is_hidden(name: str) -> bool:
+    """Whether Spark passes over a file or folder of this name."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(_UNFINISHED_ENDINGS)
+
+
+def match_files(root: Location) -> list[Location]:
+    return list_table(root).files
+
+
+def list_table(root: Location, with_empty: bool = False) -> Listing:
+    """The files that hold the rows of a file, a folder or a glob pattern, in order. Every route reads these.
+
+    An empty file holds no rows, so it is left out unless there is no other.
+    """
+    if root.is_file():
+        return Listing([root], True)
+    found, left_out = _in_folder(root) if root.exists() else _matching(root)
+    if not found:
+        problem = "There are no data files in" if root.exists() or left_out else "There is nothing at"
+        raise SparkfeatError(f"{problem} {root}. Check the path.")
+    files = found if with_empty else set(filter(_may_have_rows, found)) or found
+    is_nested = any("=" not in name for file in files for name in folders_between(root, file))
+    return Listing(sorted(files), root.exists() and not (left_out or is_nested))
+
+
+def refuse_table_format_above(path: Location, up_to: Location | None = None) -> None:
+    """A partition's folder is no more a table than the whole is. It also looks at every folder up to `up_to`."""
+    child = path
+    while "=" in child.name or child.name == "data" or (up_to is not None and up_to in child.parents):
+        child = child.parent
+        _refuse_table_format(child, [name for name in [*_TABLE_FORMATS, "metadata"] if (child / name).is_dir()])
+
+
+def log_files(table: Location) -> list[Location]:
+    """The files in which a table format, such as Delta, records its commits."""
+    logs = [table / name for name in [*_TABLE_FORMATS, "metadata"] if (table / name).is_dir()]
+    return sorted(file for log in logs for _, _, files in _walk(log) for file in files)
+
+
+def would_read(root: Location, path: Location) -> bool:
+    """Whether a file at `path` would be taken for part of the table at `root`, which may be a pattern."""
+    base = _before_pattern(root)
+    if base.resolve() not in path.resolve().parents:
+        return False
+    below = path.resolve().parts[len(base.resolve().parts) :]
+    return not any(map(is_hidden, below)) and _starts_as(root.parts[len(base.parts) :], below)
+
+
+def expand(pattern: Location) -> list[Location]:
+    if isinstance(pattern, Path):
+        return list(map(Path, glob.glob(str(pattern), recursive=True)))
+    if not glob.has_magic("/".join(pattern.parts)):
+        return [pattern] if pattern.exists() else []
+    folders = [folder for folder in expand(pattern.parent) if isinstance(folder, RemotePath) and folder.is_dir()]
+    if pattern.name == "**":
+        return [*folders, *(one for folder in folders for one in folder.iterdir(recursive=True))]
+    return [one for folder in folders for one in folder.iterdir() if fnmatch.fnmatchcase(one.name, pattern.name)]
+
+
+def folders_between(root: Location, file: Location) -> tuple[str, ...]:
+    """The names of the folders from the table's own down to a file. A single file or a pattern has none."""
+    return tuple(file.parts[len(root.parts) : -1]) if file.parts[: len(root.parts)] == root.parts else ()
+
+
+def belongs(path: Location, root: Location) -> bool:
+    """Whether `match_files` would give a file at this path, in a folder from which it gave another."""
+    return root.is_dir() or (not root.exists() and (path.match(root.name) or path.parent.match(root.name)))
+
+
+def is_unfinished(root: Location) -> bool:
+    """Whether the folder holds what a write of ours leaves until it is done."""
+    return root.is_dir() and any(one.name.startswith("_pending-") for one in root.iterdir())
+
+
+def unfinished(root: Location) -> SparkfeatError:
+    return SparkfeatError(f"The write to {root} is running or was killed. Wait for it, or write it again.")
+
+
+def _in_folder(root: Location, is_top: bool = True) -> tuple[set[Location], bool]:
+    """The files at any depth, and whether any was left out that Spark might read."""
+    refuse_table_format_above(root)
+    found: set[Location] = set()
+    left_out = False
+    for folder, folders, files in _walk(root):
+        shown = [file for file in files if not is_hidden(file.name)]
+        others = _no_part_of_the_table(folder, folders, files, is_top and folder == root)
+        found.update(file for file in shown if file.name not in others)
+        left_out |= any(file.name in others for file in shown)
+        folders[:] = [name for name in folders if not is_hidden(name)]
+    return found, left_out
+
+
+def _matching(pattern: Location) -> tuple[set[Location], bool]:
+    """As `_in_folder`. A file that a pattern matches is judged by all that is beside it."""
+    base = _before_pattern(pattern)
+    matches = [one for one in expand(pattern) if not any(map(is_hidden, set(one.parts) - set(pattern.parts)))]
+    by_folder: dict[Location, list[Location]] = {}
+    for match in matches:
+        by_folder.setdefault(match.parent, []).append(match)
+    found: set[Location] = set()
+    for folder, members in by_folder.items():
+        refuse_table_format_above(folder, base)
+        beside: list[Location] = list(folder.iterdir())
+        folders = {one.name for one in beside if one.is_dir()}
+        others = _no_part_of_the_table(
+            folder, folders, [one for one in beside if one.name not in folders], folder == base
+        )
+        for match in members:
+            inside = _in_folder(match, is_top=False)[0] if match.name in folders else {match}
+            found |= inside if match.name not in others else set()
+    return found, bool(matches)
+
+
+def _no_part_of_the_table(folder: Location, folders: Collection[str], files: list[Location], is_top: bool) -> set[str]:
+    """The names of such files in one folder. It refuses a folder whose files cannot be taken for a table."""
+    _refuse_table_format(folder, folders)
+    pending = _walk(folder / "_temporary") if "_temporary" in folders else ()
+    if any(file.name.startswith("part-") for _, _, inside in pending for file in inside):
+        raise NoTableError(
+            f"{folder} holds _temporary, so a Spark write to it is running or was killed, and rows may be "
+            "missing. Wait for it, write the data again, or delete _temporary."
+        )
+    return uncommitted(files) | {file.name for file in files if _is_our_output(file, folders, is_top)}
+
+
+def _is_our_output(file: Location, folders: Collection[str], is_top: bool) -> bool:
+    """Features and datasets may be saved inside the table that they came from, and are no rows of it."""
+    if part := _DATASET_PART.fullmatch(file.name):
+        return not is_top and f"_features-{part[1]}" in folders
+    if file.name == "features.json":
+        return b'"sparkfeat.features"' in read_start(file, 64)
+    return bool(SCHEMA_BESIDE.fullmatch(file.name) or VOCABULARY_FILE.fullmatch(file.name))
+
+
+def _may_have_rows(file: Location) -> bool:
+    try:
+        return size_of(file) > 0
+    except OSError:  # Such as a broken link. Its reader names it.
+        return True
+
+
+def _before_pattern(root: Location) -> Location:
+    """The folder in which a pattern starts, or `root` itself."""
+    while not root.exists() and glob.has_magic("/".join(root.parts)):
+        root = root.parent
+    return root
+
+
+def _starts_as(patterns: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether the patterns match these names, or a folder on their way."""
+    if not patterns or not names:
+        return not patterns
+    if patterns[0] == "**":
+        return _starts_as(patterns[1:], names) or _starts_as(patterns, names[1:])
+    return fnmatch.fnmatchcase(names[0], patterns[0]) and _starts_as(patterns[1:], names[1:])
+
+
+def _walk(root: Location) -> Iterator[tuple[Location, list[str], list[Location]]]:
+    """As `os.walk`. A store is listed in one go."""
+    if isinstance(root, Path):
+        for name, folders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
+            yield Path(name), folders, [Path(name, one) for one in names]
+        return
+    inside: dict[RemotePath, set[RemotePath]] = {}
+    for path in root.iterdir(recursive=True):
+        while path != root:
+            inside.setdefault(path.parent, set()).add(path)
+            path = path.parent
+    waiting = [root]
+    while waiting:
+        children = inside.get(folder := waiting.pop(), set())
+        folders = [one.name for one in children if one in inside or one.is_dir()]
+        yield folder, folders, [one for one in children if one not in inside and one.is_file()]
+        waiting += [folder / name for name in folders]
+
+
+def _refuse_table_format(folder: Location, folders: Collection[str]) -> None:
+    names = [name for marker, name in _TABLE_FORMATS.items() if marker in folders]
+    if "metadata" in folders and any(one.name.endswith(".metadata.json") for one in (folder / "metadata").iterdir()):
+        names.append("Iceberg")
+    if names:
+        raise TableFormatError(
+            f"{folder} is {'an' if names[0] == 'Iceberg' else 'a'} {names[0]} table, whose files can hold rows that "
+            "are not in it. Read it with Spark, and give the DataFrame in place of the path.",
+            folder,
+            names[0],
+        )
+
+
+def _cannot_list(error: OSError) -> None:
+    raise SparkfeatError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")

@@ -1,0 +1,1 @@
+"""Parquet files that anyone wrote, as one table."""

@@ -1,0 +1,190 @@
+"""What the footer of a Parquet file says, and the opening of the file with it."""
+
+import contextlib
+import functools
+import inspect
+import threading
+import zlib
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.files import changed_at, open_arrow
+from sparkfeat.io.parquet.calendars import legacy_kinds
+from sparkfeat.io.paths import Location
+from sparkfeat.io.remote import RemotePath
+
+INSTANT = pa.timestamp("us", "UTC")
+
+_SMALL_DICTIONARY_BYTES = 64 << 10
+_LONG_TEXT_BYTES = 64
+_LARGE_TEXT_BYTES = 16 << 20
+_KEPT_FOOTER_BYTES = 64 << 20
+_OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 1 << 16, "pre_buffer": False}
+if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
+    _OPTIONS["page_checksum_verification"] = True
+
+Stamp = tuple[int, int]  # A file's size, and the CRC-32 of its footer.
+
+
+@dataclass(frozen=True)
+class File:
+    """Its columns have the names that they have in the table."""
+
+    path: Location
+    stamp: Stamp
+    changed_at: int
+    schema: pa.Schema
+    partitions: dict[str, str | None]
+    legacy: frozenset[str]  # See `legacy_kinds`.
+    int96: set[str]  # Such columns are instants, but pyarrow gives them no zone.
+    varied: set[str]  # The columns that have no small dictionary in some row group.
+    repeated: dict[str, str]  # The path of the text in each column whose rows share a few long texts.
+    stored_names: dict[str, str] = field(default_factory=dict)  # Where the file spells a name in another case.
+
+    @property
+    def columns(self) -> list[str]:
+        return [*(name for name in self.schema.names if name not in self.partitions), *self.partitions]
+
+    def type(self, column: str) -> pa.DataType:
+        stored = self.schema.field(column).type
+        return INSTANT if column in self.int96 and pa.types.is_timestamp(stored) else stored
+
+
+@dataclass(frozen=True)
+class Group:
+    file: File
+    index: int
+    rows: int
+    sizes: dict[str, int]  # The decoded bytes of each column that may be read.
+
+
+def inspect_file(
+    path: Location, partitions: dict[str, str | None], wanted: Collection[str] | None
+) -> tuple[File, list[Group]]:
+    """`wanted` are the columns that may be read, in lower case, or None for all."""
+    time = changed_at(path)
+    with open_arrow(path) as source:
+        footer, stamp = _read_footer(source)
+    reader = pq.ParquetFile(pa.BufferReader(footer), **_OPTIONS)
+    metadata, schema = reader.metadata, _shared(reader.schema_arrow.remove_metadata())
+    _FETCHED.keep(path, stamp, footer)
+    paths = enumerate(reader.reader.column_paths)
+    leaves = [(leaf, names[0]) for leaf, names in paths if wanted is None or names[0].lower() in wanted]
+    described = pq.ParquetSchema(metadata)  # `metadata.schema` is a cycle, which would keep every footer in memory.
+    int96 = {name for leaf, name in leaves if described.column(leaf).physical_type == "INT96"}
+    file = File(path, stamp, time, schema, partitions, legacy_kinds(metadata.metadata), int96, set(), {})
+    groups = []
+    for index in range(metadata.num_row_groups):
+        stored = metadata.row_group(index)
+        sizes: dict[str, int] = {}
+        for leaf, name in leaves:
+            chunk = stored.column(leaf)
+            sizes[name] = sizes.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+            start = chunk.dictionary_page_offset
+            if not start or chunk.data_page_offset - start > _SMALL_DICTIONARY_BYTES:
+                file.varied.add(name)
+            if start and _may_repeat_long_text(chunk, chunk.data_page_offset - start):
+                file.repeated[name] = chunk.path_in_schema
+        if stored.num_rows:
+            groups.append(Group(file, index, stored.num_rows, sizes))
+    return file, groups
+
+
+def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[File, list[Group]]:
+    """`names` gives the table's name for each column that the file spells in another case."""
+
+    def rename(name: str) -> str:
+        return names.get(name, name)
+
+    file = replace(
+        file,
+        schema=_shared(pa.schema(one.with_name(rename(one.name)) for one in file.schema)),
+        partitions={rename(name): text for name, text in file.partitions.items()},
+        int96=set(map(rename, file.int96)),
+        varied=set(map(rename, file.varied)),
+        repeated={rename(name): path for name, path in file.repeated.items()},
+        stored_names={new: old for old, new in names.items()},
+    )
+    return file, [replace(g, file=file, sizes={rename(name): n for name, n in g.sizes.items()}) for g in groups]
+
+
+@contextlib.contextmanager
+def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
+    """It refuses a file that is no longer the one that was inspected."""
+    options = {"read_dictionary": dictionaries, **_OPTIONS}
+    if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
+        options |= {"pre_buffer": True, "buffer_size": 0}
+    with open_arrow(file.path) as source:
+        is_untouched = source.size() == file.stamp[0] and changed_at(file.path) == file.changed_at
+        if not is_untouched and _read_footer(source)[1] != file.stamp:
+            raise _changed()
+        yield pq.ParquetFile(source, metadata=_metadata(file.path, file.stamp), **options)
+
+
+class _Footers:
+    """The latest that came from a store, unparsed. Shuffled row groups would otherwise each fetch theirs again."""
+
+    def __init__(self) -> None:
+        self._footers: OrderedDict[tuple[Location, Stamp], bytes] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, path: Location, stamp: Stamp) -> bytes | None:
+        return self._footers.get((path, stamp))
+
+    def keep(self, path: Location, stamp: Stamp, footer: bytes) -> None:
+        with self._lock:
+            if isinstance(path, RemotePath) and (path, stamp) not in self._footers:
+                self._footers[path, stamp] = footer
+                self._size += len(footer)
+            while self._size > _KEPT_FOOTER_BYTES:
+                self._size -= len(self._footers.popitem(last=False)[1])
+
+
+_FETCHED = _Footers()
+
+
+@functools.lru_cache(maxsize=32)
+def _metadata(path: Location, stamp: Stamp) -> pq.FileMetaData:
+    """Parsing a footer again for each of its row groups would take time by their square."""
+    if (footer := _FETCHED.get(path, stamp)) is None:
+        with open_arrow(path) as source:
+            footer, found = _read_footer(source)
+        if found != stamp:
+            raise _changed()
+        _FETCHED.keep(path, stamp, footer)
+    return pq.read_metadata(pa.BufferReader(footer))
+
+
+def _read_footer(source: pa.NativeFile) -> tuple[bytes, Stamp]:
+    """With the eight bytes that end the file: its length, and Parquet's mark."""
+    size = source.size()
+    end = source.read_at(min(size, 8), max(size - 8, 0))
+    length = min(int.from_bytes(end[:4], "little") + 8, size) if end.endswith(b"PAR1") else len(end)
+    footer = source.read_at(length, size - length)
+    return footer, (size, zlib.crc32(footer))
+
+
+def _may_repeat_long_text(chunk: pq.ColumnChunkMetaData, dictionary_bytes: int) -> bool:
+    """A footer has no decoded size. But b bits a row can tell only 2 ** b texts apart, which share the dictionary."""
+    if chunk.physical_type != "BYTE_ARRAY" or not chunk.num_values:
+        return False
+    bits = 8 * (chunk.total_compressed_size - dictionary_bytes) / chunk.num_values
+    length = chunk.total_uncompressed_size / 2 ** min(bits, 64)
+    return length > _LONG_TEXT_BYTES and length * chunk.num_values > _LARGE_TEXT_BYTES
+
+
+def _changed() -> SparkfeatError:
+    return SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
+
+
+@functools.lru_cache(maxsize=8)
+def _shared(schema: pa.Schema) -> pa.Schema:
+    """One object for the equal schemas of thousands of files."""
+    return schema

@@ -1,0 +1,170 @@
+"""A table of Parquet files that anyone wrote: its row groups, its types and its raw rows."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.types import family, type_name
+from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
+from sparkfeat.io.listing import folders_between, match_files
+from sparkfeat.io.parquet.calendars import rebased
+from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file, renamed
+from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
+from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
+from sparkfeat.io.paths import Location
+from sparkfeat.io.remote import RemotePath
+from sparkfeat.io.retrying import resumed, retried
+
+_FEW_ROWS = 16_384
+_REQUESTS = 16
+
+
+class ParquetTable:
+    """The files at `root` as one table, in which names that differ by case alone are one column.
+
+    Args:
+        columns: Those that may be read, or None for all.
+        paths: The files, if they are listed already.
+        names: With no `columns`, the spellings to give the columns.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        columns: Collection[str] | None,
+        paths: Sequence[Location] = (),
+        names: Collection[str] = (),
+    ) -> None:
+        wanted = None if columns is None else {name.lower() for name in columns}
+        with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
+            found = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
+        found = _with_table_names([one for one in found if one[1]] or found[:1], columns or names)
+        self.root = root
+        self.files = [file for file, _ in found]
+        self.groups = [group for _, groups in found for group in groups]
+        # One file for each way to store the columns.
+        ways = {(id(file.schema), *sorted(file.int96), None, *file.partitions): file for file in reversed(self.files)}
+        self.distinct_files = sorted(ways.values(), key=lambda file: file.path)
+        self.columns = list(dict.fromkeys(name for file in self.distinct_files for name in file.columns))
+
+    @property
+    def digest(self) -> str:
+        stamps = [("/".join(file.path.parts[len(self.root.parts) :]) or ".", file.stamp) for file in self.files]
+        return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+
+    def require(self, columns: Sequence[str]) -> None:
+        for file in self.distinct_files:
+            for name in sorted(set(self.columns).intersection(columns).difference(file.columns)):
+                raise SparkfeatError(
+                    f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, read "
+                    "the table with read_input or Spark's mergeSchema, and give the DataFrame in place of the path."
+                )
+            require_columns(columns, file.columns, str(file.path))
+
+    def stored_types(self, column: str) -> list[pa.DataType]:
+        files = (file for file in self.distinct_files if column not in file.partitions)
+        return [file.type(column) for file in files if column in file.schema.names]
+
+    def partition_texts(self, column: str) -> set[str | None]:
+        return {file.partitions[column] for file in self.files if column in file.partitions}
+
+    def spark_types(self, columns: Sequence[str], text_partitions: Collection[str]) -> dict[str, str]:
+        """The types that Spark gives the columns, but that the named partition columns are text."""
+        types = {}
+        for column in columns:
+            if column in self.files[0].partitions:
+                types[column] = "string" if column in text_partitions else inferred_type(self.partition_texts(column))
+            else:
+                types[column] = type_name(merged_type(column, self.stored_types(column)))
+        return types
+
+    def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
+        """As `read`, with errors that name the file. Small groups have no dictionaries, so that they can be joined."""
+        group, passed = self.groups[number], 0
+        with naming(group.file.path, types):
+            for batch in self.read(number, types, chunk_bytes, 1, group.rows > _FEW_ROWS, readers=1):
+                passed += batch.num_rows
+                yield batch
+        require_all_rows(group.file.path, types, passed, group.rows)
+
+    def read(
+        self,
+        number: int,
+        types: Mapping[str, str],
+        chunk_bytes: int,
+        row_bytes: int,
+        dictionaries: bool = True,
+        readers: int = 3,
+    ) -> Iterator[pa.RecordBatch]:
+        """The columns that `types` names. Their types matter only for partitions.
+
+        A batch takes about `chunk_bytes`, as it is stored or at `row_bytes` a row. For a group that is larger,
+        that room is shared among the `readers` that the caller keeps open.
+        """
+        group = self.groups[number]
+        file = group.file
+        rows = max(1, chunk_bytes // max(row_bytes, sum(group.sizes.values()) // group.rows))
+        text = [field.name for field in file.schema if dictionaries and family(type_name(field.type)) == "text"]
+        if rows >= group.rows:  # The reader is gone before the encoding.
+            return _emptying(retried(lambda: list(self._batches(group, types, rows, text)), file.path))
+        # A reader would index every dictionary, and put a copy of it into every batch, so only small ones are kept.
+        small = [name for name in text if name not in file.varied]
+        return resumed(lambda: self._batches(group, types, -(-rows // readers), small), file.path)
+
+    def _batches(self, group: Group, types: Mapping[str, str], rows: int, text: list[str]) -> Iterator[pa.RecordBatch]:
+        """The columns of `text` stay in their dictionaries. So do long texts that many rows share."""
+        file = group.file
+        stored = {file.stored_names.get(name, name): name for name in types if name not in file.partitions}
+        dictionaries = [file.repeated.get(name, own) for own, name in stored.items() if name in (*text, *file.repeated)]
+        with open_file(file, dictionaries) as reader:
+            batches = reader.iter_batches(rows, [group.index], list(stored), False)
+            yield from map(functools.partial(self._completed, file, stored, types), batches)
+
+    def _completed(
+        self, file: File, names: Mapping[str, str], types: Mapping[str, str], batch: pa.RecordBatch
+    ) -> pa.RecordBatch:
+        """With the table's names, the partition columns, and the values that Spark reads."""
+        columns = {names.get(name, name): one for name, one in zip(batch.schema.names, batch.columns, strict=True)}
+        for name, values in columns.items():
+            if name in file.int96:
+                values = values.cast(file.type(name))
+            if file.legacy:
+                values = rebased(values, name, file.legacy, name in file.int96)
+            if pa.types.is_float32(values.type) and pa.float64() in self.stored_types(name):
+                values = converted(values, pa.float64())
+            columns[name] = values
+        for name in [name for name in types if name in file.partitions]:
+            value = typed_partition(name, file.partitions[name], types[name])
+            columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
+        return pa.record_batch(list(columns.values()), names=list(columns))
+
+
+def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
+    try:
+        return retried(lambda: inspect_file(path, partition_values(folders_between(root, path)), wanted), path)
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
+
+
+def _with_table_names(found: list[tuple[File, list[Group]]], names: Collection[str]) -> list[tuple[File, list[Group]]]:
+    """A column takes its spelling from `names`, or else from the first file that has it."""
+    table_names = {name.lower(): name for name in names}
+    respelled: dict[tuple[object, ...], dict[str, str]] = {}
+    result = []
+    for file, groups in found:
+        if (way := (id(file.schema), *file.partitions)) not in respelled:
+            stored = respelled_names(file.schema.names, table_names) | respelled_names([*file.partitions], table_names)
+            respelled[way] = {old: new for old, new in stored.items() if old not in names}
+        result.append(renamed(file, groups, respelled[way]) if respelled[way] else (file, groups))
+    return result
+
+
+def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while batches:
+        yield batches.pop(0)

@@ -1,0 +1,86 @@
+"""Hive partitions: columns whose values are in folder names, such as `month=01/`."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from sparkfeat.columns.keys import PARSERS
+from sparkfeat.columns.types import family, stem
+from sparkfeat.errors import SparkfeatError, warn
+
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INFERRED = {
+    r"[+-]?\d+": "int",
+    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?": "float64",
+    r"\d{4}-\d\d-\d\d": "date",
+    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d)?": "timestamp",
+}
+
+
+def partition_values(folders: Iterable[str]) -> dict[str, str | None]:
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    return {unquote(name): None if text == NULL_PARTITION else unquote(text) for name, text in pairs}
+
+
+def are_plain_integers(texts: Iterable[str | None]) -> bool:
+    """Whether integers would lose nothing of these texts. `01` is not plain."""
+    return all(text is None or _PLAIN_INTEGER.fullmatch(text) for text in texts)
+
+
+def inferred_type(texts: Collection[str | None]) -> str:
+    """The type that Spark gives a partition column with these folder names."""
+    found = [text for text in texts if text is not None]
+    for pattern, name in _INFERRED.items():
+        if found and all(re.fullmatch(pattern, text, re.ASCII) for text in found):
+            size = max(max(int(text), ~int(text)) for text in found) if name == "int" else 0
+            return name if name != "int" else "int32" if size < 2**31 else "int64" if size < 2**63 else "decimal(38,0)"
+    return "string" if found else "null"
+
+
+def are_java_numbers(texts: Iterable[str | None]) -> bool:
+    """Whether Spark reads these as doubles only because Java lets a number end in a letter, as `7d` does."""
+    found = [text for text in texts if text is not None]
+    bare = [_without_java_suffix(text) for text in found]
+    return bare != found and family(inferred_type(bare)) == "number"
+
+
+def warn_of_java_numbers(column: str, texts: Collection[str | None], fitted_type: str) -> None:
+    if fitted_type == "float64" and are_java_numbers(texts):
+        text = min(text for text in texts if text and text != _without_java_suffix(text))
+        warn(
+            f"Partition column {column!r} holds {text!r}, but was fitted as a number, since Spark's reader takes that "
+            f"for {float(_without_java_suffix(text))}. It is read so here too, but the text would be unknown in "
+            "serving. To keep it as text, fit through read_input or fit_parquet."
+        )
+
+
+def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:
+    """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
+    pairs = {pair for values in folders for pair in values.items()}
+    return {name for name, text in pairs if not are_plain_integers([text]) and inferred_type([text]) != "date"}
+
+
+def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
+    """The value in the type that the fit saw, so `01` is 1 only if it was 1 then. Text, if it has no such value."""
+    if stem(fitted_type) == "timestamp":
+        raise SparkfeatError(
+            f"Column {column!r} is a timestamp partition, whose folder names give no time zone. "
+            "Partition by a date instead, and keep the timestamp in the files."
+        )
+    if text is None:
+        return None
+    try:
+        value = PARSERS.get(stem(fitted_type), str)(_without_java_suffix(text) if fitted_type == "float64" else text)
+        pa.scalar(value)
+    except (ValueError, KeyError, ArithmeticError):
+        return text
+    return value
+
+
+def _without_java_suffix(text: str) -> str:
+    return re.sub(r"(?<=[0-9.])[dDfF]$", "", text)

@@ -1,0 +1,183 @@
+"""Replaces a JSON document and the files that it lists, so that no kill and no other writer can break them.
+
+A write announces its files in a pending folder, which Spark and pyarrow pass over. It puts them in place under new
+names, and then moves its document over the old one. Only files that a document or an announcement names are deleted.
+"""
+
+import contextlib
+import json
+import random
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.documents import Format
+from sparkfeat.io.files import move, read_if_there, reason, remove, remove_if_empty, write_whole
+from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import retried
+
+PENDING = re.compile(r"_pending-([0-9a-f]{16})")
+ANNOUNCEMENT = "_open"
+
+_PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{32}\.tmp")  # What a killed `write_whole` leaves.
+_PAUSE = (0.5, 1.5)  # In seconds. Where a move is a copy, that of another write's document is over by then.
+_ATTEMPTS = 20
+
+FilesOf = Callable[[Mapping[str, Any]], Iterable[str]]  # From a document to the files that it lists.
+
+
+class Replacement:
+    """Use it as a context. Inside it, call `announce`, write those files, and call `commit`.
+
+    Of two writes that overlap, the first to commit wins, and the other raises.
+    """
+
+    def __init__(self, document: Location, format_: Format, files_of: FilesOf) -> None:
+        self.root, self.id = document.parent, uuid.uuid4().hex[:16]
+        self.pending = self.root / f"_pending-{self.id}"
+        self._document, self._files_of = document, files_of
+        if self.root.is_file():
+            raise SparkfeatError(f"{self.root} is a file. Give a new or empty folder.")
+        self.before = read_if_there(document)
+        if self.before and not format_.wrote(self.before):
+            raise SparkfeatError(
+                f"{document} is not a {format_.name} file, and is never replaced. Move it, or give another folder."
+            )
+        self.listed_before = self._listed(self.before)
+        self._announced: list[str] = []
+        self._beaten: list[Location] = []  # The pending folders of killed writes, and of those that lost to this one.
+        self._is_committed = False
+
+    def __enter__(self) -> Self:
+        self.announce([])
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
+        now = read_if_there(self._document)
+        # A task that Spark gave up on may still be writing here. The next write clears what is left.
+        with contextlib.suppress(OSError):
+            self._clear(self._listed(now))
+        if isinstance(error, Exception) and not self._is_committed and now != self.before:
+            raise self._lost() from error
+
+    def announce(self, names: Iterable[str]) -> None:
+        """Names the files to delete if the document that stands in the end does not list them."""
+        self._announced = sorted({*self._announced, *names, *self.listed_before})
+        announcement = {"document": self._document.name, "files": self._announced}
+        write_whole(self.pending / ANNOUNCEMENT, json.dumps(announcement).encode())
+
+    def commit(self, content: bytes) -> None:
+        """It needs no lock, which stores lack.
+
+        Each write drafts its document, deletes the others' drafts, checks that the old document stands, and moves its
+        draft over that. Of two that pass the check, one has deleted the other's draft before it could move.
+        """
+        draft = self.pending / self._document.name
+        for _ in range(_ATTEMPTS):
+            write_whole(draft, content)
+            others = self.other_writes()
+            if any([_unlinked(other / draft.name) for other in others]):  # noqa: C419  It must try them all.
+                time.sleep(random.SystemRandom().uniform(*_PAUSE))
+            if read_if_there(self._document) != self.before:
+                break
+            with contextlib.suppress(FileNotFoundError):
+                self._move(draft, content)
+                self._is_committed, self._beaten = True, others
+                return
+        raise self._lost()
+
+    def other_writes(self) -> list[Location]:
+        """The pending folders of the other writes of this document, running or killed."""
+        children = self.root.iterdir() if self.root.exists() else []
+        found = [path for path in children if PENDING.fullmatch(path.name) and path != self.pending]
+        return [path for path in found if _announcement(path).get("document") in (None, self._document.name)]
+
+    def files_of_write(self, pending: Location) -> set[str]:
+        return _plain_names(_announcement(pending).get("files", ()))
+
+    def _move(self, draft: Location, content: bytes) -> None:
+        def attempt() -> None:
+            try:
+                move(draft, self._document)
+            except OSError:
+                if read_if_there(self._document) != content:  # Where it is a copy, its first half may have worked.
+                    raise
+
+        try:
+            retried(attempt, self._document, "write")
+        except PermissionError as error:
+            raise SparkfeatError(f"Cannot write {self._document}: {reason(error)}. Choose another folder.") from None
+
+    def _clear(self, listed: set[str]) -> None:
+        running = [other for other in self.other_writes() if other not in self._beaten]
+        dead = set(self._announced).union(*map(self.files_of_write, self._beaten))
+        # Names come from content, so a write that is still running may need the same file.
+        unlisted = dead - listed - set().union(*map(self.files_of_write, running))
+        for name in sorted(unlisted, key=lambda name: "/" in name):
+            (self.root / name).unlink(missing_ok=True)
+        for folder in {name.rpartition("/")[0] for name in dead} if self._beaten else ():
+            _remove_drafts(self.root / folder, {name.rpartition("/")[2] for name in dead})
+        for folder in {name.partition("/")[0] for name in unlisted if "/" in name}:
+            remove_if_empty(self.root / folder)
+        # These go last, because they tell a reader to trust no part that the document leaves out.
+        for pending in [self.pending, *self._beaten]:
+            if pending.exists():
+                remove(pending)
+
+    def _listed(self, content: bytes | None) -> set[str]:
+        """A damaged document lists nothing."""
+        try:
+            return _plain_names(self._files_of(json.loads(content or b"")))
+        except (ValueError, KeyError, TypeError):
+            return set()
+
+    def _lost(self) -> SparkfeatError:
+        return SparkfeatError(
+            f"Another write to {self.root} finished while this one ran. Its result stands whole, and this one's was "
+            "dropped. Give each write its own folder, or run this one again."
+        )
+
+
+def replace_files(document: Location, format_: Format, files_of: FilesOf, files: Mapping[str, bytes]) -> None:
+    """`files` has the content of the document and of those that it lists, by their names in its folder."""
+    content, others = files[document.name], [name for name in files if name != document.name]
+    replacement = Replacement(document, format_, files_of)
+    try:
+        with replacement:
+            replacement.announce(others)
+            for name in others:
+                write_whole(document.parent / name, files[name])
+            replacement.commit(content)
+    except SparkfeatError:
+        # Every rank of a training run may save the same thing, and then none has lost.
+        if not content == read_if_there(document) != replacement.before:
+            raise
+
+
+def _announcement(pending: Location) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_if_there(pending / ANNOUNCEMENT) or b"{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _plain_names(names: Iterable[str]) -> set[str]:
+    """No name may lead out of the folder."""
+    return set(filter(_PLAIN_NAME.fullmatch, names))
+
+
+def _remove_drafts(folder: Location, names: set[str]) -> None:
+    for path in folder.iterdir() if folder.exists() else ():
+        if (draft := _DRAFT.fullmatch(path.name)) and draft[1] in names:
+            path.unlink(missing_ok=True)
+
+
+def _unlinked(path: Location) -> bool:
+    """Whether there was a file to delete."""
+    was_there = path.exists()
+    path.unlink(missing_ok=True)
+    return was_there

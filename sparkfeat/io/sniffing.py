@@ -1,0 +1,41 @@
+"""Tells TFRecord from other formats, since its files have no mark and often no extension."""
+
+import os
+import zlib
+from pathlib import Path
+
+from sparkfeat.io.files import read_start
+from sparkfeat.io.listing import TFRECORD_SCHEMA, is_unfinished, match_files, unfinished
+from sparkfeat.io.paths import Location
+
+_HEAD_BYTES = 4096  # Enough to decompress the first bytes.
+_GZIP_OR_ZLIB = 47
+
+
+def is_tfrecord(root: Location) -> bool:
+    """A record begins with a length whose last four bytes are 0, which no text does."""
+    if (root / TFRECORD_SCHEMA).is_file():
+        return True
+    if is_unfinished(root):
+        raise unfinished(root)
+    path = match_files(root)[0]
+    if ".parquet" in path.suffixes or (isinstance(path, Path) and not os.access(path, os.R_OK)):
+        return False
+    head = read_start(path, _HEAD_BYTES)
+    if head.startswith(b"PAR"):
+        return False
+    if "tfrec" in path.name or head[4:8] == bytes(4):
+        return True
+    try:
+        inner = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, 8)
+    except zlib.error:
+        return False
+    return bool(compression_of(head)) and inner[4:] == bytes(4)
+
+
+def compression_of(head: bytes) -> str | None:
+    """The compression that a file's first bytes suggest."""
+    if head.startswith(b"\x1f\x8b\x08"):
+        return "gzip"
+    is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return "zlib" if is_zlib else None

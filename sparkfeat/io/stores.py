@@ -1,0 +1,228 @@
+"""File operations with one meaning on every store, where pyarrow's filesystems differ."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import IO
+
+import pyarrow as pa
+from pyarrow import fs
+
+from sparkfeat.io.urls import store_kind
+
+# The largest objects that each store copies in one request. Larger ones pass through this process.
+S3_COPY_LIMIT_BYTES = 5_000_000_000
+AZURE_COPY_LIMIT_BYTES = 256 << 20
+
+_CHUNK_BYTES = 8 << 20
+
+
+class Store:
+    """A filesystem and its habits. A missing file raises FileNotFoundError, and no other failure does."""
+
+    def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
+        type_name = filesystem.type_name
+        self._filesystem = filesystem
+        self._kind = store_kind(type_name) or store_kind(scheme)
+        self._is_fsspec = type_name.startswith("py::fsspec")
+        is_disk = "local" in type_name or type_name == "subtree"
+        # S3 and GCS need no folders, and show an object only once its stream is closed.
+        # pyarrow's Azure stream is not like them: it empties the blob as it opens.
+        self._stores_at_close = self._kind in ("s3", "gcs") and not is_disk
+        self._needs_folder_to_write = self._kind not in ("s3", "gcs", "azure") or is_disk
+
+    def info(self, path: str) -> fs.FileInfo:
+        info = self._filesystem.get_file_info(path)
+        if info.type == fs.FileType.NotFound and self._kind == "hdfs" and not self._is_missing_from_hdfs(path):
+            return self._filesystem.get_file_info(path)
+        return info
+
+    def children(self, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
+        """By path within the folder. A missing folder has none."""
+        if recursive or self._kind != "gcs" or self._is_fsspec:
+            return self._list(folder, recursive)
+        # pyarrow's listing of one level of GCS leaves out every folder that has no marker object.
+        children = {}
+        for name, info in self._list(folder, recursive=True).items():
+            child, _, below = name.partition("/")
+            children[child] = fs.FileInfo(posixpath.join(folder, child), fs.FileType.Directory) if below else info
+        return children
+
+    def open(self, path: str) -> pa.NativeFile:
+        with self._telling_missing(path):
+            return self._filesystem.open_input_file(path)
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file, self._telling_missing(path):
+            return bytes(file.read())
+
+    def write(self, path: str, content: IO[bytes], size: int) -> None:
+        """A file that is there already stays until the new one is whole, unless that is too large to copy."""
+        if self._stores_at_close and (self._is_too_large_for_s3(size) or not self._exists(path)):
+            self._upload(path, content)
+            return
+        draft = _draft_of(path)
+        self._upload(draft, content)
+        try:
+            self.move(draft, path)
+        except BaseException:
+            self._discard(draft)
+            raise
+
+    def move(self, source: str, target: str) -> None:
+        """Replaces the target, and creates its folder."""
+        info = self.info(source)
+        if info.type == fs.FileType.NotFound:
+            raise _missing(source)
+        if source == target:
+            return
+        folder = posixpath.dirname(target)
+        if not self._stores_at_close and folder != posixpath.dirname(source):
+            self._filesystem.create_dir(folder)
+        with self._telling_missing(source, doubt=True):
+            if self._is_too_large_for_s3(info.size or 0):
+                self.stream(source, self, target)
+                self.delete(source)
+            elif self._kind == "hdfs" and self.info(target).type == fs.FileType.File:
+                self._replace_on_hdfs(source, target)
+            else:
+                self._rename(source, target, info.size or 0)
+
+    def stream(self, source: str, destination: "Store", target: str) -> None:
+        """Copies a file through this process."""
+        with self.open(source) as file:
+            destination._upload(target, file)
+
+    def delete(self, path: str) -> None:
+        with self._telling_missing(path):
+            self._filesystem.delete_file(path)
+
+    def delete_folder(self, folder: str) -> None:
+        """With all that is in it. A missing folder is no error."""
+        self._delete_tree(folder)
+        if self._kind != "s3":
+            return
+        # pyarrow 14.0.1 leaves the markers of subfolders. Deleting one makes its parent's, so the deepest go first.
+        remaining = self._list(folder, recursive=True)
+        markers = [info.path for info in remaining.values() if info.type == fs.FileType.Directory]
+        if markers:
+            for marker in [*sorted(markers, reverse=True), folder]:
+                self._delete_tree(marker)
+
+    def _exists(self, path: str) -> bool:
+        return bool(self.info(path).type != fs.FileType.NotFound)
+
+    def _is_too_large_for_s3(self, size: int) -> bool:
+        return self._kind == "s3" and size > S3_COPY_LIMIT_BYTES
+
+    def _is_missing_from_hdfs(self, path: str) -> bool:
+        """pyarrow calls a path missing whenever HDFS fails to describe it. A listing raises the true error."""
+        try:
+            self._filesystem.get_file_info(fs.FileSelector(path))
+        except FileNotFoundError:
+            return True
+        except OSError:  # A path below a file fails too. The folder above knows, if HDFS answers at all.
+            folder, name = posixpath.split(path)
+            if not name:
+                raise
+            if self.info(folder).type != fs.FileType.Directory:
+                return True
+            return all(info.base_name != name for info in self._filesystem.get_file_info(fs.FileSelector(folder)))
+        return False
+
+    def _list(self, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
+        found = self._filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
+        hides_failures = self._kind == "hdfs" or self._is_fsspec  # Both list a folder that they cannot reach as empty.
+        if not found and hides_failures and self._exists(folder):
+            found = self._filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
+        start = len(folder.strip("/"))
+        by_name = {info.path.strip("/")[start:].lstrip("/"): info for info in found}
+        by_name.pop("", None)
+        return by_name
+
+    def _upload(self, path: str, content: IO[bytes]) -> None:
+        """pyarrow cannot abort a stream, and closing one stores what it has. So a partial file is deleted."""
+        if self._needs_folder_to_write:
+            self._filesystem.create_dir(posixpath.dirname(path))
+        stream = self._filesystem.open_output_stream(path, compression=None)
+        is_stored = not self._stores_at_close
+        try:
+            try:
+                shutil.copyfileobj(content, stream, _CHUNK_BYTES)
+            finally:
+                stream.close()
+                is_stored = True
+        except BaseException:
+            if is_stored:
+                self._discard(path)
+            raise
+
+    def _rename(self, source: str, target: str, size: int) -> None:
+        try:
+            self._filesystem.move(source, target)
+        except NotImplementedError:  # Azure, without a hierarchical namespace.
+            if size > AZURE_COPY_LIMIT_BYTES or not self._copy_in_store(source, target):
+                self.stream(source, self, target)
+            self.delete(source)
+
+    def _copy_in_store(self, source: str, target: str) -> bool:
+        """Whether it worked. Older pyarrow asks Azure for a kind of copy that needs a public or signed source."""
+        try:
+            self._filesystem.copy_file(source, target)
+        except (NotImplementedError, OSError):
+            return False
+        return True
+
+    def _replace_on_hdfs(self, source: str, target: str) -> None:
+        """HDFS renames onto no file. The old one steps aside, so that it can come back."""
+        previous = _draft_of(target)
+        self._filesystem.move(target, previous)
+        try:
+            self._filesystem.move(source, target)
+        except BaseException:
+            if not self._exists(target):
+                self._filesystem.move(previous, target)
+            raise
+        self._discard(previous)
+
+    def _delete_tree(self, folder: str) -> None:
+        try:
+            self._filesystem.delete_dir(folder)
+        except OSError:  # On GCS, pyarrow deletes the objects and then fails on a marker that was never there.
+            if self._exists(folder):
+                raise
+
+    def _discard(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            self._filesystem.delete_file(path)
+
+    @contextlib.contextmanager
+    def _telling_missing(self, path: str, doubt: bool = False) -> Iterator[None]:
+        """Asks the store after a failure, since its error does not always say whether the file is missing.
+
+        Args:
+            doubt: Whether a FileNotFoundError may be about another path. From fsspec it may be any failure.
+        """
+        try:
+            yield
+        except FileNotFoundError as error:
+            if (doubt or self._is_fsspec) and self.info(path).is_file:
+                raise OSError(errno.EIO, f"The store failed on {path}, which exists ({error})") from error
+            raise
+        except OSError as error:
+            if not self._exists(path):
+                raise _missing(path) from error
+            raise
+
+
+def _missing(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def _draft_of(path: str) -> str:
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")

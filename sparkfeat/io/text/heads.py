@@ -1,0 +1,45 @@
+"""Opens a text file, and reads its start."""
+
+import codecs
+
+import pyarrow as pa
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.files import open_arrow, reason
+from sparkfeat.io.paths import Location
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
+
+HEAD_BYTES = 256 << 10
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def open_stream(path: Location) -> pa.NativeFile:
+    """Spark tells a compression by the file's name, so this does too."""
+    compression = COMPRESSIONS.get(path.suffix)
+    return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
+
+
+def read_head(path: Location, encoding: str | None) -> tuple[str, str, bool]:
+    """The text, the name of its encoding, and whether that is the whole file."""
+    try:
+        with open_stream(path) as stream:
+            head = stream.read(HEAD_BYTES)
+    except (OSError, pa.ArrowException) as error:
+        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    name = codecs.lookup(marked or encoding or "utf-8").name.removesuffix("-sig")
+    is_whole = len(head) < HEAD_BYTES
+    if b"\0" in head and not name.startswith("utf-16"):
+        raise SparkfeatError(
+            f"{path} is not text in {name}: it has zero bytes. For UTF-16 with no byte order mark, set "
+            "encoding='utf-16-le'. For another format, set format=. Save a spreadsheet as CSV, and unpack a zip file."
+        )
+    try:
+        return codecs.getincrementaldecoder(name)().decode(head, is_whole).removeprefix("\ufeff"), name, is_whole
+    except UnicodeError as error:
+        start = getattr(error, "start", 0)
+        raise SparkfeatError(
+            f"{path} is not in the encoding {name}: it has {head[max(start - 15, 0) : start + 15]!r}. "
+            "Set encoding=, such as 'cp1252' for a file from Windows in a Western language."
+        ) from None

@@ -1,0 +1,93 @@
+"""The encoded dataset: small Parquet parts, the fitted features, and a manifest that lists the parts."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.batch.layout import Matrix, Rows
+from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.documents import Format, damaged
+from sparkfeat.io.files import read_whole, reason
+from sparkfeat.io.paths import Location
+from sparkfeat.loader import kept
+from sparkfeat.loader.plan import Extent
+from sparkfeat.loader.source import Source
+
+FORMAT = Format("sparkfeat.dataset", 1)
+MANIFEST = "_manifest.json"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, which is one row group."""
+
+    file: str
+    rows: int
+    size: int
+    crc32: int
+    loose_bytes: dict[str, int]  # In memory, for each column whose rows vary in size.
+
+
+def stored_names(field: Matrix) -> list[str]:
+    """A matrix is stored as plain columns, which Parquet decodes several times faster than lists."""
+    return [f"{field.key}_{n}" for n in range(field.shape[0])] if field.shape else [field.key]
+
+
+class Dataset(Source):
+    def __init__(self, root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
+        manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
+        self._root = root
+        self.all_features = FittedFeatures.load(root / manifest["features"])
+        if fitted is not None and fitted.fingerprint != self.all_features.fingerprint:
+            raise SparkfeatError(
+                f"{root} was encoded with other fitted features (fingerprint {self.all_features.fingerprint[:12]}, "
+                f"not {fitted.fingerprint[:12]}). Write the dataset again, or leave fitted out to use its own."
+            )
+        self.fitted = self.all_features if manifest["label"] else self.all_features.without_label
+        self.origin: str | None = manifest["origin"]  # It identifies the raw table.
+        self.kept = self.fitted.layout.kept_keys(keep)
+        for column in self.kept.keys() - manifest["kept"]:
+            raise SparkfeatError(
+                f"Column {column!r} was not kept in {root}. {suggest(column, manifest['kept'])} "
+                "To keep it, name it in write_dataset's keep."
+            )
+        self._parts = [Part(**part) for part in manifest["parts"]]
+        self._sequences = [padder.key for padder in self.fitted.layout.sequences]
+        self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
+        self.digest = hashlib.sha256(json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()).hexdigest()
+        self._names = {field.key: stored_names(field) for field in self.fitted.layout.matrices}
+
+    def file(self, group: int) -> Location:
+        return self._root / self._parts[group].file
+
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
+        part = self._parts[group]
+        try:
+            content = read_whole(self.file(group))
+        except OSError as error:
+            raise damaged("The dataset", f"this part cannot be read ({reason(error)})") from None
+        if len(content) != part.size:
+            raise damaged("This part", f"it has {len(content):,} bytes, not {part.size:,}")
+        if zlib.crc32(content) != part.crc32:
+            raise damaged("This part", "its content does not match its checksum")
+        columns = [*(name for names in self._names.values() for name in names), *self._sequences, *self.kept.values()]
+        reader = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
+        yield from reader.read_row_group(0, columns, use_threads=False).to_batches()
+
+    def encode(self, stored: pa.RecordBatch) -> Rows:
+        rows: Rows = {key: [stored.column(n).to_numpy() for n in names] for key, names in self._names.items()}
+        rows |= {key: stored.column(key) for key in self._sequences}
+        for column, key in self.kept.items():
+            values = stored.column(key)
+            rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
+        return rows
+
+    def _row_bytes(self, part: Part) -> int:
+        loose = sum(part.loose_bytes[key] for key in [*self._sequences, *self.kept.values()])
+        return self.fitted.layout.row_bytes + 2 * (loose // part.rows + 8 * len(self.kept))

@@ -1,0 +1,76 @@
+"""Parquet that anyone wrote, encoded as it is read."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.types import type_name
+from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.parquet.footers import File, Group
+from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
+from sparkfeat.io.paths import Location
+from sparkfeat.loader import kept
+from sparkfeat.loader.plan import Extent
+from sparkfeat.loader.source import RawSource
+
+
+class RawParquet(RawSource):
+    def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
+        self.all_features = fitted
+        self.kept = fitted.layout.kept_keys(keep)
+        self._table = table = ParquetTable(root, [*fitted.input_columns, *self.kept])
+        self.fitted = fitted.for_columns(table.columns)
+        columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
+        table.require(columns)
+        for file in table.distinct_files:
+            self._check(file)
+        _warn_of_lost_empty_text(self.fitted, table.files)
+        for name in self.fitted.input_columns:
+            warn_of_java_numbers(name, table.partition_texts(name), self.fitted.source_types[name])
+        self.kept_types = {column: _kept_type(column, table.files, fitted.source_types) for column in self.kept}
+        self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
+        self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]
+        self.digest = table.digest
+
+    def file(self, group: int) -> Location:
+        return self._table.groups[group].file.path
+
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
+        return self._table.read(group, self._types, chunk_bytes, self.extents[group].row_bytes)
+
+    def _check(self, file: File) -> None:
+        types = {field.name: type_name(field.type) for field in file.schema}
+        types |= {name: self.fitted.source_types.get(name, "string") for name in file.partitions}
+        try:
+            self.fitted.check(types)
+        except SparkfeatError as error:
+            raise SparkfeatError(f"{file.path}: {error}") from None
+
+    def _row_bytes(self, group: Group) -> int:
+        loose = sum(group.sizes.get(column, 0) for column in self.kept) // group.rows
+        # `sizes` counts eight bytes for each value of a list, which is four once it is encoded.
+        steps = sum(group.sizes.get(column, 0) for column in self.fitted.sequence_columns) // group.rows
+        return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept)) + steps
+
+
+def _warn_of_lost_empty_text(fitted: FittedFeatures, files: list[File]) -> None:
+    nulls = {name for file in files for name, text in file.partitions.items() if text is None}
+    for fit in fitted.fits:
+        names = nulls.intersection(fit.feature.columns)
+        if names and fit.statistics.vocabulary and pc.min(pc.binary_length(fit.vocabulary.keys)).as_py() == 0:
+            warn(
+                f"Partition column {min(names)!r} was fitted with the empty string, which Spark stores as null, so "
+                "those rows now get the id of null. Fit on the stored table, or partition by another column."
+            )
+
+
+def _kept_type(column: str, files: list[File], fitted_types: dict[str, str]) -> pa.DataType:
+    texts = [file.partitions[column] for file in files if column in file.partitions]
+    types = [file.type(column) for file in files if column not in file.partitions]
+    if texts:
+        type_ = fitted_types.get(column) or ("int64" if are_plain_integers(texts) else "string")
+        types += [pa.scalar(typed_partition(column, text, type_)).type for text in set(texts)]
+    return kept.kept_type(column, types)

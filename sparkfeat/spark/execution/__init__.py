@@ -1,0 +1,1 @@
+"""Running code on Spark's executors."""

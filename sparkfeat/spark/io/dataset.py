@@ -1,0 +1,126 @@
+"""Encodes a table on the cluster, into the dataset that `Loader` reads fastest."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkfeat.batch.layout import Layout, Rows
+from sparkfeat.columns.arrays import as_array, rechunk
+from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.paths import Location, PathLike, locate
+from sparkfeat.io.remote import RemotePath
+from sparkfeat.loader import kept
+from sparkfeat.loader.dataset import Part
+from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.source import RawSource
+from sparkfeat.loader.writing import commit_dataset, open_dataset, require_free_names, write_parts
+from sparkfeat.spark.execution.packing import packed
+from sparkfeat.spark.execution.shipping import ship_fitted
+from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
+from sparkfeat.spark.execution.telling import watch_of_tasks
+from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
+from sparkfeat.spark.stages.persistence import FittedModel
+
+_CHUNK_BYTES = 96 << 20
+
+Encoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Rows]]
+
+
+def write_dataset(
+    model: FittedModel | FittedFeatures,
+    df_or_parquet_path: DataFrame | PathLike,
+    path: PathLike,
+    *,
+    keep: Iterable[str] = (),
+    overwrite: bool = False,
+) -> None:
+    """Encodes every row, and writes the folder `path`, which the driver and every executor must reach.
+
+    Args:
+        model: A fitted stage, or its `fitted`.
+        df_or_parquet_path: With the path of Parquet or TFRecord files, the executors read the files themselves.
+        keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
+        overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
+    """
+    fitted = model.fitted if isinstance(model, FittedModel) else model
+    if not isinstance(fitted, FittedFeatures):
+        raise SparkfeatError(
+            f"model must be a FeatureEncoderModel or FittedFeatures, but is a {type(model).__name__}. "
+            "Call fit first; from a PipelineModel, take the stage."
+        )
+    write_encoded(fitted, df_or_parquet_path, locate(path), keep, true_or_false("overwrite", overwrite))
+
+
+def write_encoded(
+    fitted: FittedFeatures,
+    data: DataFrame | PathLike,
+    root: Location,
+    keep: Iterable[str],
+    overwrite: bool,
+    origin: str | None = None,
+) -> None:
+    """`origin` identifies the raw table. For a path, it is by default the digest of the files."""
+    write = open_dataset(root, overwrite)
+    keys = fitted.layout.kept_keys(keep)
+    require_free_names(fitted.layout, keys)
+    if isinstance(data, str | os.PathLike | RemotePath):
+        source = open_source(data, fitted, keys)
+        if not isinstance(source, RawSource):
+            raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
+        chosen, origin = source.fitted, origin or source.digest
+        tasks, encoder = _from_files(source)
+    else:
+        chosen = fitted.for_columns(require_dataframe(data).columns)
+        tasks, encoder = _from_dataframe(data, chosen, keys)
+
+    with write:
+        reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
+        commit_dataset(write, [Part(**report) for report in reports], fitted, chosen is fitted, keys, origin)
+
+
+def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
+    columns = list(dict.fromkeys([*fitted.input_columns, *keys]))
+    types = column_types(df, columns)
+    fitted.check(types)
+    for column in keys:
+        kept.require_keepable(column, types[column])
+    shipment, (tasks, read) = ship_fitted(fitted, df), packed(df, columns)
+    warn_of_spark_only_text(df, fitted.input_columns)
+    watch = watch_of_tasks(fitted, df)
+
+    def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
+        for chunk in rechunk(read(batches), _CHUNK_BYTES):
+            rows = shipment.open().encode_rows(chunk, watch)
+            for column, key in keys.items():
+                values = as_array(chunk[column], column)
+                rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
+            yield rows
+
+    return tasks, encode
+
+
+def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
+    spark = SparkSession.getActiveSession()
+    if spark is None:
+        raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.")
+    shipment, bare = ship_fitted(source.fitted, spark), copy.copy(source)
+    del bare.fitted, bare.all_features  # They travel in the shipment, without their counts.
+
+    def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
+        bare.fitted = shipment.open()
+        for group in numbers_in(batches):
+            yield from (rows for _, rows in bare.read_encoded(group, 0, _CHUNK_BYTES))
+
+    size = sum(extent.rows * extent.row_bytes for extent in source.extents)
+    return numbered_tasks(spark, len(source.extents), size), encode
+
+
+def _write(encoder: Encoder, layout: Layout, pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    return map(asdict, write_parts(pending, layout, encoder(batches)))

@@ -1,0 +1,1 @@
+"""The Spark ML Estimators and Models."""

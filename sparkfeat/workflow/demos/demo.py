@@ -1,0 +1,17 @@
+"""Fits, prepares and trains on the New York flights."""
+
+from pathlib import Path
+
+from sparkfeat.workflow.demos.flights import flights_config, write_flights
+from sparkfeat.workflow.jobs.session import spark_session
+from sparkfeat.workflow.jobs.spark_steps import fit, prepare
+from sparkfeat.workflow.training.loop import train
+
+
+def demo(output: Path, loader: str) -> None:
+    config = flights_config(output, loader=loader)
+    with spark_session(config.spark) as spark:
+        counts = write_flights(spark, config, output)
+        fit(config)
+        prepare(config)
+    train(config, restart=True, facts=counts)

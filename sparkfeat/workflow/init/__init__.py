@@ -1,0 +1,1 @@
+"""Looks at a table, and writes a configuration to start from."""

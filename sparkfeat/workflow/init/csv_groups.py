@@ -1,0 +1,111 @@
+"""CSV files as groups of rows, with the types that their values suggest."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from sparkfeat.errors import SparkfeatError, listed, suggest
+from sparkfeat.io.files import reason
+from sparkfeat.io.listing import match_files
+from sparkfeat.io.paths import Location
+from sparkfeat.io.text.dialect import Dialect, find_dialect, split_lines
+from sparkfeat.io.text.headers import header_is_data
+from sparkfeat.io.text.heads import open_stream
+from sparkfeat.io.text.options import TextOptions
+from sparkfeat.io.text.readings import Reading, present, readings
+from sparkfeat.workflow.init.groups import Batches, Group
+
+_BATCH_ROWS = 65_536
+_NO_HEADER = "If it has no header, name its columns with --columns a,b,c."
+
+
+def csv_groups(root: Location, label: str, names: list[str] | None = None) -> list[Group]:
+    """A file is one group. Rows of the wrong length are passed over here, and `fit` refuses them."""
+    candidates: dict[str, list[Reading]] = {}  # For each column, the best first. Text has none.
+
+    def read(path: Location, dialect: Dialect, columns: list[str]) -> Batches:
+        for batch in _texts(path, dialect):
+            yield {
+                name: how[0](present(batch[name])) if (how := candidates.get(name)) else batch[name] for name in columns
+            }
+
+    if names is not None and ("" in names or len(set(names)) < len(names)):
+        raise SparkfeatError(f"--columns must give each column a name of its own, but gives {listed(names)}.")
+    groups = []
+    for path in match_files(root):
+        if dialect := find_dialect(path, [label], TextOptions(columns=names)):
+            _check_header(path, dialect, label)
+            rows = size = 0
+            for batch in _texts(path, dialect):
+                rows, size = rows + batch.num_rows, size + batch.nbytes
+                for name in dialect.names:
+                    if candidates.get(name) != [] and len(values := present(batch[name]).drop_null()):
+                        candidates[name] = _narrowed(candidates.get(name), values)
+            if rows:
+                groups.append(Group(path, rows, size, list(dialect.names), partial(read, path, dialect)))
+            elif not dialect.above:
+                raise SparkfeatError(
+                    f"No row of {path} has the {len(dialect.names)} values that --columns names. Name every column."
+                )
+    return groups
+
+
+def _check_header(path: Location, dialect: Dialect, label: str) -> None:
+    if header_is_data(dialect, [label]):
+        raise SparkfeatError(f"{path} starts with {listed(dialect.above[-1])}, which look like values. {_NO_HEADER}")
+    if dialect.above and label not in dialect.names:
+        raise SparkfeatError(f"Column {label!r} is not in {path}. {suggest(label, dialect.names)} {_NO_HEADER}")
+
+
+def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
+    names = [*dialect.names, *(f"\0{number}" for number in range(len(dialect.names), dialect.width))]
+    parse = _parsed_by_arrow if len(dialect.sep) == 1 else _parsed_by_python
+    try:
+        with open_stream(path) as stream:
+            for number, batch in enumerate(parse(stream, dialect, names)):
+                start = 0
+                if not number and dialect.above and (header := dialect.above[-1]):
+                    top = pc.utf8_trim_whitespace(batch.column(len(header) - 1)[: len(dialect.above)])
+                    start = pc.index(top, header[-1]).as_py() + 1
+                cells = [pc.utf8_trim_whitespace(one[start:]) for one in batch.columns]
+                cells = [pc.if_else(pc.equal(one, ""), None, one) for one in cells]
+                yield pa.record_batch(cells, names=names).filter(pc.coalesce(*cells).is_valid())
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise SparkfeatError(f"Cannot read {path} as CSV: {reason(error)}. Save it as UTF-8, with a header.") from None
+
+
+def _parsed_by_arrow(stream: pa.NativeFile, dialect: Dialect, names: list[str]) -> Iterator[pa.RecordBatch]:
+    options = csv.ReadOptions(use_threads=False, block_size=8 << 20, column_names=names, encoding=dialect.encoding)
+    parse = csv.ParseOptions(delimiter=dialect.sep, newlines_in_values=True, invalid_row_handler=lambda row: "skip")
+    parse.escape_char = dialect.escape if dialect.escape != '"' else False
+    convert = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    yield from csv.open_csv(stream, options, parse, convert)
+
+
+def _parsed_by_python(stream: pa.NativeFile, dialect: Dialect, names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Arrow takes no separator of several characters."""
+    lines = io.TextIOWrapper(stream, dialect.encoding.replace("utf-8", "utf-8-sig"), newline="")
+    rows = (row for row in split_lines(lines, dialect.sep, '"') if row and len(row) == len(names))
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        yield pa.record_batch([pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)], names=names)
+
+
+def _narrowed(candidates: list[Reading] | None, values: pa.Array) -> list[Reading]:
+    """The readings from the first that takes all these values. Codes such as `007` are text.
+
+    If none does, earlier rows stand: a stray word does not make categories of numbers, and `fit` refuses it.
+    """
+    if pc.any(pc.match_substring_regex(values, r"^0\d+$|(?i)^(true|false)$")).as_py():
+        return []
+    options = TextOptions()
+    tried = candidates or [_integers, *readings("number", options).values(), *readings("time", options).values()]
+    return list(itertools.dropwhile(lambda read: read(values).null_count, tried)) or candidates or []
+
+
+def _integers(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, r"^-?\d{1,18}$"), texts, None).cast(pa.int64())

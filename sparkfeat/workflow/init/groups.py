@@ -1,0 +1,57 @@
+"""A table's rows in groups that can each be read alone, whatever their format."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import as_array
+from sparkfeat.io.listing import match_files
+from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.partitions import are_plain_integers
+from sparkfeat.io.paths import Location
+from sparkfeat.tfrecord.catalog import Block, File
+from sparkfeat.tfrecord.finding import open_catalog
+from sparkfeat.tfrecord.reading import read_block
+
+_BATCH_BYTES = 128 << 20
+
+Batches = Iterator[dict[str, pa.Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    path: Location
+    rows: int
+    size: int
+    columns: list[str]
+    read: Callable[[list[str]], Batches]
+
+
+def parquet_groups(root: Location) -> Iterator[Group]:
+    table = ParquetTable(root, None, match_files(root))
+    texts = {name for file in table.files for name, text in file.partitions.items() if not are_plain_integers([text])}
+
+    def read(number: int, columns: list[str]) -> Batches:
+        types = {name: "string" if name in texts else "int64" for name in columns}
+        return map(_arrays, table.scan(number, types, _BATCH_BYTES))
+
+    for number, group in enumerate(table.groups):
+        yield Group(group.file.path, group.rows, sum(group.sizes.values()), group.file.columns, partial(read, number))
+
+
+def tfrecord_groups(root: Location) -> Iterator[Group]:
+    catalog = open_catalog(root)
+    schema = catalog.schema()
+
+    def read(file: File, block: Block, columns: list[str]) -> Batches:
+        # A feature's column can depend on the others in the schema, so all are read.
+        return (_arrays(batch.select(columns)) for batch in read_block(file, block, schema))
+
+    for file, block in catalog.blocks:
+        yield Group(file.path, block.rows, block.size, schema.names, partial(read, file, block))
+
+
+def _arrays(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    return {name: as_array(one, name) for name, one in zip(batch.schema.names, batch.columns, strict=True)}

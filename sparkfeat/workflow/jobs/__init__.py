@@ -1,0 +1,1 @@
+"""The steps around training: fit, prepare, predict, report and inspect."""

@@ -1,1 +1,0 @@
-"""`sparkfeat init`: from a table to a commented starter configuration. It needs no Spark."""

@@ -1,0 +1,113 @@
+"""Where the train job's batches come from."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.paths import Location, local_path
+from sparkfeat.io.sniffing import is_tfrecord
+from sparkfeat.loader.dataset import MANIFEST, Dataset
+from sparkfeat.loader.opening import open_source
+from sparkfeat.torch import Loader
+from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.jobs.origins import is_origin
+from sparkfeat.workflow.training.ranks import Ranks
+
+_PETASTORM_SHUFFLE_ROWS = 100_000
+
+
+class PetastormFeed:
+    """Petastorm behind the methods of `Loader` that the job calls. It can resume only between epochs."""
+
+    def __init__(self, path: Path, fitted: FittedFeatures, batch_size: int, seed: int, ranks: Ranks) -> None:
+        require_extra("petastorm", "petastorm")
+        if ranks.world_size > 1:
+            raise SparkfeatError(
+                "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
+                "Set train.loader to sparkfeat, or train in one process."
+            )
+        if is_tfrecord(path):
+            raise SparkfeatError(
+                f"Petastorm reads only Parquet, and {path} is TFRecord. Set train.loader to sparkfeat."
+            )
+        self._path, self._fitted, self._batch_size, self._seed = path, fitted, batch_size, seed
+        source = open_source(path, fitted, ())
+        self._rows, self.digest = sum(extent.rows for extent in source.extents), source.digest[:16]
+        self._epoch = 0
+
+    def __len__(self) -> int:
+        return -(-self._rows // self._batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        from sparkfeat.petastorm import make_batch_reader, make_transform_spec  # noqa: I001
+        from petastorm.pytorch import BatchedDataLoader
+
+        reader = make_batch_reader(
+            f"file://{self._path}",
+            schema_fields=[f"(?i){re.escape(column)}" for column in self._fitted.input_columns],
+            transform_spec=make_transform_spec(self._fitted),
+            seed=(self._seed + self._epoch) % 2**32,
+            workers_count=2,
+            results_queue_size=2,
+        )
+        with BatchedDataLoader(reader, self._batch_size, shuffling_queue_capacity=_PETASTORM_SHUFFLE_ROWS) as batches:
+            yield from batches
+
+
+def training_feed(config: Config, fitted: FittedFeatures, ranks: Ranks) -> Loader | PetastormFeed:
+    options = config.train
+    if options.loader == "petastorm":
+        _require_rows_and_label(path := _raw_path(config, "train"), fitted)
+        return PetastormFeed(local_path(path), fitted, options.batch_size, options.seed, ranks)
+    return _loader(config, "train", fitted, ranks, shuffle=True, seed=options.seed)
+
+
+def evaluation_feed(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks) -> Loader | None:
+    return _loader(config, split, fitted, ranks) if split in config.data else None
+
+
+def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:
+    path = _best_path(config, split, fitted)
+    _require_rows_and_label(path, fitted)
+    options |= {"rank": ranks.rank, "world_size": ranks.world_size, "batch_size": config.train.batch_size}
+    return Loader(path, fitted, device=ranks.device, pin_memory=ranks.device.type == "cuda", **options)
+
+
+def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
+    """The prepared dataset if there is one, or else the raw files."""
+    table, prepared = config.data[split], config.prepared(split)
+    if not (prepared / MANIFEST).is_file():
+        return _raw_path(config, split)
+    dataset = Dataset(prepared, None, ())
+    if dataset.all_features.fingerprint != fitted.fingerprint:
+        changed = "the fitted features have"
+    elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
+        changed = f"the name, the files or the options of {table} have"
+    else:
+        return prepared
+    raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")
+
+
+def _raw_path(config: Config, split: str) -> Location:
+    table = config.data[split]
+    if not table.plain_format:
+        raise SparkfeatError(
+            f"There is no plain Parquet or TFRecord at {table}. Check the path. For other input, run "
+            f"`sparkfeat prepare {config.path}` first, and leave train.loader at sparkfeat."
+        )
+    return table.path
+
+
+def _require_rows_and_label(path: Location, fitted: FittedFeatures) -> None:
+    source = open_source(path, fitted, ())
+    if not source.extents:
+        raise SparkfeatError(f"{path} has no rows. Check the path.")
+    if source.fitted.layout.target is None:
+        label = next(feature.columns[0] for feature in fitted.features if feature.is_label)
+        raise SparkfeatError(f"Label column {label!r} is not in {path}. Training and its scores need it.")

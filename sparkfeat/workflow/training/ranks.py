@@ -1,0 +1,94 @@
+"""The processes of one training run: one alone, or those that torchrun started."""
+
+import contextlib
+import gc
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn  # Imported once a group exists, as DDP would, it holds that group for good.
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.databricks import INTERFACE_VARIABLES, on_databricks
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. It also makes the ranks wait for each other."""
+        if self.world_size == 1:
+            return [value]
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def join_ranks(device_name: str) -> Iterator[Ranks]:
+    device = _choose_device(device_name)
+    starts_group = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
+    if starts_group:
+        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+            raise SparkfeatError(f"WORLD_SIZE is set, but {missing[0]} is not. Start with torchrun, or unset it.")
+        _start_group(device)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(0, 1, device)
+    finally:
+        if starts_group:
+            # Gloo's threads end only with the last reference to the group. One that is left can abort the exit.
+            gc.collect()
+            dist.destroy_process_group()
+
+
+def _start_group(device: torch.device) -> None:
+    if on_databricks():
+        _choose_interfaces()
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise SparkfeatError(
+            f"Rank {os.environ['RANK']} cannot join the others at {os.environ['MASTER_ADDR']}: {cause}. "
+            "Check that all have started, and set GLOO_SOCKET_IFNAME to the network interface between the machines, "
+            f"one of {', '.join(_interfaces())}. Training on GPUs needs it too, beside NCCL_SOCKET_IFNAME."
+        ) from error
+
+
+def _choose_interfaces() -> None:
+    """On Databricks Gloo would listen on the loopback address. It runs beside NCCL, whose setting it does not read."""
+    present = _interfaces()
+    # NCCL also takes prefixes and exclusions, where Gloo takes only whole names.
+    for_nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
+    usable = [name for name in (for_nccl, "eth0") if name in present]
+    if usable:
+        for variable in INTERFACE_VARIABLES:
+            os.environ.setdefault(variable, usable[0])
+
+
+def _interfaces() -> list[str]:
+    return [name for _, name in socket.if_nameindex()]
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise SparkfeatError(
+            f"This process needs GPU {index}, but torch finds {torch.cuda.device_count()} GPUs. "
+            "Start one process for each GPU, or set train.device to cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
