@@ -1,4 +1,4 @@
-"""Fit features in Spark, then encode them the same way in Spark, in training and in serving."""
+"""Fit features in Spark or on one machine, then encode them the same way in Spark, in training and in serving."""
 
 import sys
 
@@ -6,6 +6,7 @@ from sparkfeat.errors import SparkfeatError, SparkfeatWarning
 from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Timestamp
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.remote import RemotePath
+from sparkfeat.local.fitting import compare, fit, update
 
 __version__ = "0.1.0"
 
@@ -26,4 +27,7 @@ __all__ = [
     "SparkfeatError",
     "SparkfeatWarning",
     "Timestamp",
+    "compare",
+    "fit",
+    "update",
 ]

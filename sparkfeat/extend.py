@@ -3,6 +3,7 @@
 from sparkfeat.batch.outputs import Ids, Numbers
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.features.base import ColumnFeature, Feature, Fit
-from sparkfeat.statistics.model import Statistics, SummariseNumbers
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.numbers import SummariseNumbers
 
 __all__ = ["ColumnFeature", "Feature", "Fit", "Ids", "Numbers", "Statistics", "SummariseNumbers", "read_numbers"]

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.columns.types import type_name
 from sparkfeat.drift.measuring import compare_features
-from sparkfeat.fitting import exchange
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import update_features
+from sparkfeat.local.engine import LocalEngine
+from sparkfeat.local.tables import ArrowTable
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -36,34 +36,27 @@ def start_spark(folder):
 
 
 def fit(features, data, partitions=1):
-    return fit_features(features, *local_engine(data, partitions))
+    return fit_features(features, local_engine(data, partitions))
 
 
 def update(fitted, data, partitions=1):
-    return update_features(fitted, *local_engine(data, partitions))
+    return update_features(fitted, local_engine(data, partitions))
 
 
 def compare(fitted, data, partitions=1, threshold=0.2):
-    return compare_features(fitted, *local_engine(data, partitions), threshold)
+    return compare_features(fitted, local_engine(data, partitions), threshold)
+
+
+class DealtTable(ArrowTable):
+    """Deals its rows out among all the parts, however few there are."""
+
+    def parts(self, columns, count):
+        table = self._table.select(columns)
+        return [table.take(np.arange(start, len(table), count)).to_batches() for start in range(count)]
 
 
 def local_engine(data, partitions):
-    """Runs the same steps as the Spark engine, in this process, which is a hundred times quicker."""
-    table = data if isinstance(data, pa.Table) else pa.table(data)
-
-    def engine(survey):
-        shares = [table.take(np.arange(start, len(table), partitions)) for start in range(partitions)]
-        spread = [
-            one
-            for share in shares
-            for one in exchange.spread(survey.light(), share.select(survey.columns).to_batches())
-        ]
-        packets = pa.Table.from_batches(spread).sort_by("share") if spread else None
-        tasks = [packets.filter(packets["share"].to_numpy() % partitions == n) for n in range(partitions) if spread]
-        gathered = [one for task in tasks for one in exchange.gather(survey, task.to_batches())]
-        return [exchange.unpack(one["packet"][0].as_py()) for one in exchange.finish(survey.light(), gathered)]
-
-    return {field.name: type_name(field.type) for field in table.schema}, engine
+    return LocalEngine(DealtTable(data if isinstance(data, pa.Table) else pa.table(data)), partitions)
 
 
 def write_parquet(path, data, **options):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sparkfeat as sf
-from sparkfeat.features.base import from_spec, to_spec
+from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.petastorm import make_spark_converter, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader

@@ -1,4 +1,4 @@
-"""Turns the tables that users hold (Arrow, pandas, dicts and lists) into Arrow columns, without loss."""
+"""Turns the tables that users hold (Arrow, pandas, polars, dicts and lists) into Arrow columns, without loss."""
 
 import datetime
 import itertools
@@ -17,15 +17,27 @@ from sparkfeat.errors import SparkfeatError, require_columns
 _PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
 
 
+def is_table(data: Any) -> bool:
+    """Whether `read_columns` takes it."""
+    if isinstance(data, list | tuple):
+        return all(isinstance(row, Mapping) for row in data)
+    is_frame = is_pandas(data, "DataFrame") or is_polars(data, "DataFrame") or is_polars(data, "LazyFrame")
+    return is_frame or isinstance(data, pa.Table | pa.RecordBatch | Mapping)
+
+
 def column_names(data: Any) -> list[Any]:
     if isinstance(data, pa.Table | pa.RecordBatch):
         return list(data.schema.names)
     if isinstance(data, Mapping) or is_pandas(data, "DataFrame"):
         return list(data.keys())
+    if is_polars(data, "DataFrame"):
+        return list(data.columns)
+    if is_polars(data, "LazyFrame"):
+        return list(data.collect_schema().names())
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return list(dict.fromkeys(itertools.chain.from_iterable(data)))
     raise SparkfeatError(
-        "The data must be an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts, "
+        "The data must be an Arrow table, a DataFrame of pandas or polars, a dict of lists or a list of dicts, "
         f"but is a {type(data).__module__}.{type(data).__name__}. "
         "For a Spark DataFrame, use the model's transform, and for its Rows, asDict."
     )
@@ -42,6 +54,8 @@ def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
     by_row = isinstance(data, list | tuple)
     if not by_row or data:
         require_columns(names, present)
+    if is_polars(data, "LazyFrame"):
+        data = select_lazily(data, names).collect()
     columns = {name: as_array(_field_of_rows(data, name) if by_row else data[name], name) for name in names}
     for name, values in columns.items():
         if len(values) != len(columns[names[0]]):
@@ -50,6 +64,12 @@ def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
                 f"and {name!r} has {len(values)}."
             )
     return columns
+
+
+def select_lazily(frame: Any, names: Sequence[str]) -> Any:
+    """The named columns of a polars LazyFrame. They go by position, since polars takes `*` or `^a$` for a pattern."""
+    present = column_names(frame)
+    return frame.select(sys.modules["polars"].nth([present.index(name) for name in names]))
 
 
 def as_array(values: Any, column: str) -> pa.Array:
@@ -124,6 +144,10 @@ def is_pandas(value: Any, class_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("pandas"), class_name, ()))
 
 
+def is_polars(value: Any, class_name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("polars"), class_name, ()))
+
+
 def _field_of_rows(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
     for index, row in enumerate(rows):
         if name not in row:
@@ -134,6 +158,8 @@ def _field_of_rows(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
 def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    if is_polars(values, "Series"):
+        return values.to_arrow()
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
         raise SparkfeatError(
             f"Column {column!r} must be a list of values, but is {values!r}. To encode one row, put its dict in a list."

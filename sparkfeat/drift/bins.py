@@ -10,8 +10,9 @@ from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.describe import show_numbers, show_value
+from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.histogram import just_above, just_below
-from sparkfeat.statistics.model import CountKeys, Distribution
+from sparkfeat.statistics.model import Distribution
 
 _OWN_BINS = 20  # So many of the commonest values have a bin each.
 

@@ -1,15 +1,16 @@
-"""Compares new data with fitted features, given an engine that can run a `Survey` over it."""
+"""Compares new data with fitted features, on any engine."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.keys import key_value
-from sparkfeat.columns.numbers import other_width
+from sparkfeat.columns.numbers import other_width, require_one_width
 from sparkfeat.columns.types import element
 from sparkfeat.drift.bins import Bin, NewCounts, key_bins, length_index, number_bins, number_edges, stability_index
 from sparkfeat.drift.figures import Drift, NewValue, Pair, Share
@@ -17,11 +18,16 @@ from sparkfeat.drift.report import DriftReport
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.fitted.describe import position_name, show_value
-from sparkfeat.fitting.resurvey import Resurvey
-from sparkfeat.fitting.survey import Engine, Tally
-from sparkfeat.statistics.model import CountKeys
+from sparkfeat.fitted.describe import show_value
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.new_data import gather_new_data
+from sparkfeat.fitting.plan import Gathered
+from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.moments import Moments
+from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
+from sparkfeat.statistics.numbers import CountInBins, NumberSummaries
+from sparkfeat.statistics.rows import RowCounts
+from sparkfeat.statistics.summary import Summary
 
 THRESHOLD = 0.2
 
@@ -29,38 +35,49 @@ _NEW_VALUES_SHOWN = 10
 _NEW_VALUES_KEPT = 1000  # For each vocabulary.
 
 
-def compare_features(fitted: FittedFeatures, types: Mapping[str, str], engine: Engine, threshold: float) -> DriftReport:
+def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -> DriftReport:
+    """The label is left out if the new data has no column for it."""
     if finite_number("threshold", threshold) < 0:
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
-    edges = {
-        (index, position): number_edges(distribution)
-        for index, fit in enumerate(fitted.fits)
-        for position, distribution in enumerate(fit.statistics.distributions)
-    }
-    survey = Resurvey(
-        fitted.fits, types, lambda one, _: CountKeys(one.vocabulary, max_size=_NEW_VALUES_KEPT, for_each=True), edges
-    )
-    survey.screens = False
-    tally = survey.run(engine)
-    for index, width in tally.widths().items():
-        fit = fitted.fits[index]
-        if width != (fitted_width := len(fit.statistics.distributions) or 1):
-            raise other_width(fit.feature.columns[0], fitted_width, width)
-    drifts = [one for index in range(len(fitted.fits)) for one in _Comparison(fitted, survey, tally, index).drifts()]
-    rows = max(fit.statistics.rows for fit in fitted.fits)
-    return DriftReport(sorted(drifts, key=lambda one: -one.psi), rows, tally.notes["rows",], float(threshold))
+    fitted = fitted.for_columns(engine.columns)
+    gathered = gather_new_data(fitted.fits, engine, _commonest_of_each_feature, _in_fitted_bins, screens=False)
+    drifts: list[Drift] = []
+    for index in range(len(fitted.fits)):
+        drifts += _Comparison(fitted, gathered, index).drifts()
+    drifts.sort(key=lambda drift: -drift.psi)
+    fitted_rows = max(fit.statistics.rows for fit in fitted.fits)
+    return DriftReport(drifts, fitted_rows, gathered.rows, float(threshold))
+
+
+def _commonest_of_each_feature(statistic: CountNewKeys) -> CountNewKeys:
+    max_size = 0 if statistic.max_size == 0 else _NEW_VALUES_KEPT
+    return replace(statistic, min_count=1, max_size=max_size, takes_turns=True)
+
+
+def _in_fitted_bins(fit: Fit) -> CountInBins:
+    return CountInBins(edges=tuple(map(number_edges, fit.statistics.distributions)))
 
 
 class _Comparison:
-    def __init__(self, fitted: FittedFeatures, survey: Resurvey, tally: Tally, index: int) -> None:
-        self.fit: Fit = fitted.fits[index]
-        self.fits, self.survey, self.tally, self.index = fitted.fits, survey, tally, index
-        self.before = self.fit.statistics
-        notes: dict[str, Any] = {name: tally.notes[name, index] for name in ("nulls", "observed", "counted")}
-        self.after = replace(self.before, rows=tally.notes["rows",], **notes)
+    """One feature's statistics, `before` in the fit and `after` in the new data."""
+
+    def __init__(self, fitted: FittedFeatures, gathered: Gathered, index: int) -> None:
+        self.fitted = fitted
+        self.fit = fitted.fits[index]
         self.sequences = Layout(self.fit.feature.outputs(self.fit)).sequences
-        self.is_sequence = bool(self.sequences)
-        self.is_updated = bool(fitted.lineage.ancestors)
+        self.before = self.fit.statistics
+
+        [(row_counts, member)] = gathered.results(index, RowCounts)
+        counts = row_counts.fields(member) | {"observed": 0, "counted": 0}
+        self.new_keys = gathered.results(index, NewKeys)
+        for new_keys, member in self.new_keys:
+            counts |= new_keys.totals(member)
+        self.summaries: list[Summary] = []
+        for summaries, member in gathered.results(index, NumberSummaries):
+            self._require_fitted_width(summaries.widths(member))
+            self.summaries = summaries.of(member)
+            counts["observed"] = summaries.observed(member)
+        self.after = replace(self.before, **counts)
 
     def drifts(self) -> Iterator[Drift]:
         if self.fit.feature.is_label and self.after.nulls == self.after.rows:  # The labels are not known yet.
@@ -70,63 +87,91 @@ class _Comparison:
         elif self.before.distributions:
             yield from map(self._of_numbers, range(len(self.before.distributions)))
         else:
-            before, after = (0 if self.is_sequence else one.rows - one.nulls for one in (self.before, self.after))
-            yield self._drift(self.fit.feature.name, [Bin.of("any value", before, after)], nulls_only=True)
+            yield self._of_nulls()
+
+    def _require_fitted_width(self, widths: set[int]) -> None:
+        column = self.fit.feature.columns[0]
+        require_one_width(column, widths)
+        fitted_width = len(self.before.distributions) or 1
+        if widths - {fitted_width}:
+            raise other_width(column, fitted_width, max(widths))
+
+    def _of_nulls(self) -> Drift:
+        present = [0 if self.sequences else sample.rows - sample.nulls for sample in (self.before, self.after)]
+        return self._drift(self.fit.feature.name, [Bin.of("any value", present[0], present[1])], nulls_only=True)
 
     def _of_keys(self) -> Drift:
-        slot, column = self.survey.seats[self.index]
-        sharers = (self.fits[index] for index, seat in self.survey.seats.items() if seat[0] == slot)
+        [(new_keys, member)] = self.new_keys
+        unknown = pa.table({"key": new_keys.vocabulary.keys, "count": new_keys.counts(member)})
+        unknown = unknown.sort_by([("count", "descending"), ("key", "ascending")])
+        known_counts = new_keys.known_counts(member, len(self.fit.vocabulary))
+        counts = NewCounts(self.after.counted, known_counts, unknown["count"].to_numpy())
+
+        request = self.fit.feature.request()
+        sharers = [fit for fit in self.fitted.fits if fit.feature.request() == request]
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
-        new = self.survey.new_keys(self.tally, slot).sort_by([(column, "descending"), ("key", "ascending")])
-        counts = NewCounts(self.after.counted, self.survey.known_counts(self.tally, self.index), new[column].to_numpy())
-        bins = key_bins(self.fit, pooled, counts, self.is_updated)
-        if self.survey.fitted_requests[slot].max_size == 0:
+        bins = key_bins(self.fit, pooled, counts, bool(self.fitted.lineage.ancestors))
+        if isinstance(request, CountKeys) and request.max_size == 0:
             return self._drift(self.fit.feature.name, bins, nulls_only=True)
+
         type_ = element(self.before.types[0])
-        pairs = zip(*(new[name][:_NEW_VALUES_SHOWN].to_pylist() for name in ("key", column)), strict=True)
-        values = [NewValue(show_value(key_value(key, type_)), count) for key, count in pairs if count]
-        unknown = self._shares(bins[-1], self._totals())
-        return self._drift(self.fit.feature.name, bins, unknown_share=unknown, new_values=values)
+        commonest = [row for row in unknown[:_NEW_VALUES_SHOWN].to_pylist() if row["count"]]
+        values = [NewValue(show_value(key_value(row["key"], type_)), row["count"]) for row in commonest]
+        unknown_share = _shares(bins[-1], self._totals())
+        return self._drift(self.fit.feature.name, bins, unknown_share=unknown_share, new_values=values)
 
     def _of_numbers(self, position: int) -> Drift:
-        place, before = (self.index, position), self.before.distributions[position]
-        after = self.tally.summaries[place].moments if place in self.tally.summaries else Moments()
+        before = self.before.distributions[position]
+        if self.summaries:
+            after, bin_counts = self.summaries[position].moments, self.summaries[position].bin_counts.tolist()
+        else:
+            after, bin_counts = Moments(), [0] * (len(number_edges(before)) + 1)
         figures: dict[str, Any] = {
-            name: Pair(*(getattr(one, name) if one.count else None for one in (before, after)))
-            for name in ("mean", "deviation")
+            "mean": Pair(before.mean if before.count else None, after.mean if after.count else None),
+            "deviation": Pair(before.deviation if before.count else None, after.deviation if after.count else None),
+            "measured_after": self.fit.feature.measured_after or None,
         }
         if before.deviation and after.count:
-            shift, ratio = (after.mean - before.mean) / before.deviation, after.deviation / before.deviation
-            figures |= {"mean_shift": _finite(shift), "deviation_ratio": _finite(ratio)}
-        bins = number_bins(before, self.survey.bin_counts(self.tally, place))
-        name = position_name(self.fit, position)
-        return self._drift(name, bins, measured_after=self.fit.feature.measured_after or None, **figures)
+            figures["mean_shift"] = _finite((after.mean - before.mean) / before.deviation)
+            figures["deviation_ratio"] = _finite(after.deviation / before.deviation)
+        name = self.fit.feature.position_name(self.fit, position)
+        return self._drift(name, number_bins(before, bin_counts), **figures)
 
     def _totals(self) -> list[int]:
         """How many values each sample has, nulls included. Those of a sequence are its elements."""
-        return [one.observed if self.is_sequence else one.rows for one in (self.before, self.after)]
+        return [sample.observed if self.sequences else sample.rows for sample in (self.before, self.after)]
 
     def _drift(self, name: str, bins: list[Bin], **figures: Any) -> Drift:
         totals = self._totals()
-        present = np.sum([(one.fitted.sum(), one.new.sum()) for one in bins], axis=0)
+        present = np.sum([(bin_.fitted.sum(), bin_.new.sum()) for bin_ in bins], axis=0)
         nulls = Bin.of("null", *(totals - present))
-        psi, null_share = stability_index([*bins, nulls]), self._shares(nulls, totals)
-        shown = [one for one in [*bins, nulls] if one.fitted.any() or one.new.any()]
-        shares = [Share(one.label, one.is_value, *vars(self._shares(one, totals)).values()) for one in shown]
-        if self.is_sequence:
-            before, after = samples = self.before, self.after
-            nulls = Bin.of("null", before.nulls, after.nulls)
-            # Keys are observed one by one, and numbers a step at a time.
-            per_step = math.prod(self.sequences[0].steps.step_shape) if before.vocabulary is not None else 1
-            lengths = [one.observed / per_step / max(one.rows - one.nulls, 1) for one in samples]
-            psi += stability_index([nulls, Bin.of("list", before.rows - before.nulls, after.rows - after.nulls)])
+        psi = stability_index([*bins, nulls])
+        null_share = _shares(nulls, totals)
+        shares = [_share(bin_, totals) for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
+        if self.sequences:
+            before, after = self.before, self.after
+            null_lists = Bin.of("null", before.nulls, after.nulls)
+            lists = Bin.of("list", before.rows - before.nulls, after.rows - after.nulls)
+            lengths = self._mean_lengths()
+            psi += stability_index([null_lists, lists])
             psi += length_index(*lengths)
-            null_share, figures["length"] = self._shares(nulls, [before.rows, after.rows]), Pair(*lengths)
+            null_share = _shares(null_lists, [before.rows, after.rows])
+            figures["length"] = Pair(*lengths)
         return Drift(name, self.fit.feature.name, self.fit.feature.kind, psi, null_share, bins=shares, **figures)
 
-    @staticmethod
-    def _shares(one: Bin, totals: list[int]) -> Pair:
-        return Pair(float(one.fitted.sum() / max(totals[0], 1)), float(one.new.sum() / max(totals[1], 1)))
+    def _mean_lengths(self) -> list[float]:
+        """Keys are observed one by one, and numbers a step at a time."""
+        per_step = math.prod(self.sequences[0].steps.step_shape) if self.before.vocabulary is not None else 1
+        samples = (self.before, self.after)
+        return [sample.observed / per_step / max(sample.rows - sample.nulls, 1) for sample in samples]
+
+
+def _shares(bin_: Bin, totals: list[int]) -> Pair:
+    return Pair(float(bin_.fitted.sum() / max(totals[0], 1)), float(bin_.new.sum() / max(totals[1], 1)))
+
+
+def _share(bin_: Bin, totals: list[int]) -> Share:
+    return Share(bin_.label, bin_.is_value, **vars(_shares(bin_, totals)))
 
 
 def _finite(number: float) -> float | None:

@@ -1,9 +1,8 @@
-"""What every feature kind provides, and the registry through which stored features find their kind."""
+"""What every kind of feature provides."""
 
-import importlib.metadata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -11,25 +10,52 @@ import pyarrow as pa
 
 from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
-from sparkfeat.statistics.model import CountKeys, Request, Statistics
+from sparkfeat.errors import SparkfeatError, listed, some_text
+from sparkfeat.features.registry import register
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.model import Statistics
 from sparkfeat.vocabulary import Vocabulary
 
 Encoded: TypeAlias = np.ndarray | pa.Array
 
-PLUGIN_GROUP = "sparkfeat.kinds"
-
-_KINDS: dict[str, type["Feature"]] = {}
-
 
 @dataclass(frozen=True)
 class Feature(ABC):
-    """A declaration of how some columns become part of a batch. It holds nothing that was fitted."""
+    """The base of a kind of feature. A feature declares how some columns become part of a batch.
+
+    It holds nothing that was fitted. A subclass is a frozen dataclass whose fields are JSON values. It has a field
+    `columns`, sets `kind` to the name under which it is stored, and defines `check`, `outputs` and `encode`. Those that
+    take values get one Arrow array for each column. For a kind of one column, subclass `ColumnFeature`.
+
+    Args:
+        name: What the feature is called in `categorical_names`, `numeric_names` and errors. By default it is the names
+            of the columns, joined by "_x_".
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> import numpy as np
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.extend import Feature, Numbers, read_numbers
+        >>> @dataclass(frozen=True)
+        ... class Difference(Feature):
+        ...     columns: list[str]
+        ...     kind = "difference"
+        ...     def check(self, *types): pass
+        ...     def outputs(self, fit): return [Numbers((self.name,))]
+        ...     def encode(self, fit, first, second):
+        ...         gap = read_numbers(first, self.columns[0]) - read_numbers(second, self.columns[1])
+        ...         return [np.nan_to_num(gap).astype(np.float32)[:, None]]
+        >>> rows = {"paid": [5, 9], "cost": [3, 4]}
+        >>> sf.fit([Difference(["paid", "cost"])], rows).encode(rows)["x_num"].tolist()
+        [[2.0], [5.0]]
+    """
 
     name: str = field(default="", kw_only=True)
 
     kind: ClassVar[str]  # The name under which the class is stored.
     fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
+    reads_arrays: ClassVar[bool] = False  # Whether it has statistics for each position of an array.
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -46,7 +72,44 @@ class Feature(ABC):
 
         @property
         def columns(self) -> tuple[str, ...]:
-            """The input columns. The methods below take one type or one array for each."""
+            """The input columns."""
+
+    @abstractmethod
+    def check(self, *types: str) -> None:
+        """Raises `SparkfeatError` for column types that the feature cannot read, before any data is read.
+
+        Types have names such as "int64", "string" and "list<float32>".
+        """
+
+    def request(self) -> Statistic | None:
+        """The statistic that `fit` needs, such as `SummariseNumbers()`, or None."""
+        return None
+
+    def observe(self, *values: pa.Array) -> Any:
+        """What the requested statistic is to measure in a batch: float64 [n, width] for `SummariseNumbers`.
+
+        With no request, it is the place to refuse values that cannot be read.
+        """
+        if self.request() is not None:
+            raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        """The parameters, as JSON values. They are stored, and come back as `fit.parameters`."""
+        return {}
+
+    @abstractmethod
+    def outputs(self, fit: "Fit") -> list[Output]:
+        """What the feature puts into a batch: `Ids` for a column of `x_cat`, and `Numbers` for columns of `x_num`."""
+
+    @abstractmethod
+    def encode(self, fit: "Fit", *values: pa.Array) -> list[Encoded]:
+        """One array for each output: integers [rows] for `Ids`, and finite float32 [rows, columns] for `Numbers`."""
+
+    def decode(self, fit: "Fit", encoded: np.ndarray, output: str) -> np.ndarray:
+        """The values that the ids of the output with this name stand for."""
+        raise SparkfeatError(f"Feature {self.name!r} is a {type(self).__name__}, which cannot be decoded.")
+
+    # What follows serves the kinds of this package, and is not part of the public interface.
 
     @property
     def is_label(self) -> bool:
@@ -57,53 +120,51 @@ class Feature(ABC):
         """The options that change the numbers before they are measured, for a reader of the statistics."""
         return ""
 
-    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
-        """By column, the distinct keys that the feature hashes with no vocabulary to remember their spelling."""
-        return {}
+    def needs(self) -> list[Statistic]:
+        """All the statistics to gather. A kind that needs several defines this and `measure`."""
+        request = self.request()
+        return [] if request is None else [request]
 
-    @abstractmethod
-    def check(self, *types: str) -> None:
-        """Refuses column types that the feature cannot read, before any data is."""
-
-    def request(self) -> Request | None:
-        """The statistics that `fit` needs."""
-        return None
+    def measure(self, *values: pa.Array) -> list[Any]:
+        """For each of `needs`, what its accumulator is to add from a batch."""
+        observed = self.observe(*values)
+        return [] if self.request() is None else [observed]
 
     def screen(self, *values: pa.Array) -> None:  # noqa: B027
         """Refuses values that can be encoded, but that a fit must not learn from."""
 
-    def observe(self, *values: pa.Array) -> Any:
-        """What to measure: `read_keys(...)` for CountKeys, float64 [n, width] for SummariseNumbers.
-
-        With no request, it is the place to refuse values that cannot be read.
-        """
-        if self.request() is not None:
-            raise NotImplementedError(f"{type(self).__name__} asks for statistics, so it must define observe.")
-
-    def fit(self, statistics: Statistics) -> dict[str, Any]:
-        """The parameters, as JSON values. With the options and the vocabulary, they decide the encoding."""
-        return {}
-
-    @abstractmethod
-    def outputs(self, fit: "Fit") -> list[Output]: ...
-
-    @abstractmethod
-    def encode(self, fit: "Fit", *values: pa.Array) -> list[Encoded]:
-        """One array for each output."""
-
-    def decode(self, fit: "Fit", encoded: np.ndarray, output: str) -> np.ndarray:
-        """The values that the output of this name stands for."""
-        raise SparkfeatError(f"Feature {self.name!r} is a {type(self).__name__}, which cannot be decoded.")
+    def position_name(self, fit: "Fit", position: int) -> str:
+        """What to call one of the feature's distributions."""
+        return self.name
 
     def validate(self, option: str, check: Callable[..., Any], *arguments: Any) -> None:
-        """Runs `check(description, value, *arguments)` on an option, and keeps the plain value it returns."""
+        """Runs `check(description, value, *arguments)` on an option, and keeps the plain value that it returns."""
         value = check(f"Feature {self.name!r}: {option}", getattr(self, option), *arguments)
         object.__setattr__(self, option, value)
 
 
 @dataclass(frozen=True)
 class ColumnFeature(Feature):
-    """A feature of one column."""
+    """The base of a kind that reads one column. See `Feature` for the methods to define.
+
+    Args:
+        column: The input column.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.extend import ColumnFeature, Ids, read_numbers
+        >>> @dataclass(frozen=True)
+        ... class Sign(ColumnFeature):
+        ...     kind = "sign"
+        ...     def check(self, type_): pass
+        ...     def outputs(self, fit): return [Ids(self.name, table=self.name, cardinality=4, reserved=2)]
+        ...     def encode(self, fit, values): return [2 + (read_numbers(values, self.column) > 0)]
+        >>> rows = {"change": [-1.5, 2.0]}
+        >>> sf.fit([Sign("change")], rows).encode(rows)["x_cat"].tolist()
+        [[2], [3]]
+    """
 
     column: str
 
@@ -114,7 +175,19 @@ class ColumnFeature(Feature):
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """One feature, with what was measured for it and what it made of that."""
+    """One fitted feature. A kind's `outputs`, `encode` and `decode` receive it.
+
+    Attributes:
+        feature: The declaration.
+        statistics: What the fit measured.
+        parameters: What the kind's `fit` method returned. Only that kind should read them.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fit = sf.fit([sf.Numeric("price")], {"price": [1, 2, 3]}).fits[0]
+        >>> fit.feature.name, fit.statistics.rows
+        ('price', 3)
+    """
 
     feature: Feature
     statistics: Statistics
@@ -135,74 +208,6 @@ class Fit:
     def look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
         """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
         return self.vocabulary.look_up(keys, type_, not self.is_exact)
-
-
-def register(cls: type[Feature]) -> None:
-    other = _KINDS.get(cls.kind, cls)
-    # The same class may come again: from a notebook cell run twice, or with a task to a Spark worker.
-    if other.__name__ != cls.__name__:
-        raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
-    _KINDS[cls.kind] = cls
-
-
-def is_outside(cls: type) -> bool:
-    """Whether a kind comes from another package, a script or a notebook."""
-    return not cls.__module__.startswith("sparkfeat.")
-
-
-def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:
-    """Those that a process must `register` before it can load these features."""
-    found = set()
-    for feature in features:
-        found |= {type(feature), *classes_of(one for one in vars(feature).values() if isinstance(one, Feature))}
-    return found
-
-
-def options_of(cls: type[Feature]) -> dict[str, Field[Any]]:
-    """`dataclasses.fields` finds none in a notebook's class that Spark 3.5 has sent, since their marks are copies."""
-    declared: dict[str, Any] = cls.__dataclass_fields__
-    return {name: option for name, option in declared.items() if repr(option._field_type) == "_FIELD"}
-
-
-def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
-    """The feature as JSON values, the same as in a YAML configuration.
-
-    `encoding_only` also leaves out defaults, so that a kind can gain an option and keep its fingerprints.
-    """
-    spec: dict[str, Any] = {"kind": feature.kind}
-    for option in options_of(type(feature)).values():
-        value = getattr(feature, option.name)
-        if encoding_only and (option.name in feature.fit_only or value == option.default):
-            continue
-        if isinstance(value, Feature):
-            value = to_spec(value, encoding_only=encoding_only)
-        spec[option.name] = list(value) if isinstance(value, tuple) else value
-    return spec
-
-
-def from_spec(spec: Any) -> Feature:
-    if not isinstance(spec, Mapping) or not isinstance(spec.get("kind"), str):
-        raise SparkfeatError(f"A feature must be a mapping whose kind is one of {listed(_KINDS)}: {spec!r}.")
-    options = dict(spec)
-    kind = options.pop("kind")
-    if kind not in _KINDS:
-        for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP, name=kind):
-            plugin.load()
-    if kind not in _KINDS:
-        raise SparkfeatError(
-            f"There is no feature kind {kind!r}. {suggest(kind, _KINDS)} "
-            "For a kind from another package, import its module first."
-        )
-    known = options_of(_KINDS[kind])
-    for name, value in options.items():
-        if name not in known:
-            raise SparkfeatError(f"A {kind} feature has no option {name!r}. {suggest(name, known)}")
-        if isinstance(value, Mapping) and "kind" in value:
-            options[name] = from_spec(value)
-    for name, option in known.items():
-        if name not in options and option.default is MISSING and option.default_factory is MISSING:
-            raise SparkfeatError(f"A {kind} feature needs the option {name!r}.")
-    return _KINDS[kind](**options)
 
 
 def input_columns(features: Iterable[Feature]) -> list[str]:

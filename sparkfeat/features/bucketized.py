@@ -10,7 +10,8 @@ from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.statistics.model import Statistics, SummariseNumbers
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.numbers import SummariseNumbers
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID
 
@@ -24,8 +25,18 @@ class Bucketized(ColumnFeature):
     A bin holds its lower edge. The outer bins have no outer edge.
 
     Args:
+        column: It holds numbers.
         bins: How many bins of about equal counts to fit, or the edges between the bins, ascending. Tied values
             can give fewer bins, but never an empty one.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fitted = sf.fit([sf.Bucketized("age", bins=[18, 65])], {"age": [30]})
+        >>> fitted.encode({"age": [5, 18, 90, None]})["x_cat"].tolist()
+        [[2], [3], [4], [1]]
+        >>> fitted.decode("age", [3]).tolist()
+        [(18.0, 65.0)]
     """
 
     _: KW_ONLY
@@ -42,7 +53,9 @@ class Bucketized(ColumnFeature):
         require_number_type(self.column, *types)
 
     def request(self) -> SummariseNumbers:
-        return SummariseNumbers(tuple(n / self.bins for n in range(1, self.bins)) if isinstance(self.bins, int) else ())
+        if not isinstance(self.bins, int):
+            return SummariseNumbers()
+        return SummariseNumbers(tuple(number / self.bins for number in range(1, self.bins)))
 
     def observe(self, *values: pa.Array) -> np.ndarray:
         return read_numbers(values[0], self.column)[:, None]
@@ -58,15 +71,19 @@ class Bucketized(ColumnFeature):
         if differ_by_rounding(distribution.grid[0], distribution.grid[-1], statistics.types[0]):
             return {"edges": []}
         # Quantiles with the same next value have nothing between them, so only the last of those is an edge.
-        least, pairs = distribution.grid[0], zip(distribution.quantiles, distribution.next_values, strict=True)
-        edges = {next_: quantile if quantile > least else next_ for quantile, next_ in pairs if next_ > least}
+        least = distribution.grid[0]
+        edges = {}
+        for quantile, next_value in zip(distribution.quantiles, distribution.next_values, strict=True):
+            if next_value > least:
+                edges[next_value] = quantile if quantile > least else next_value
         return {"edges": sorted(edges.values())}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [Ids(self.name, self.name, FIRST_ID + len(fit.parameters["edges"]) + 1, reserved=FIRST_ID)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        edges, numbers = np.array(fit.parameters["edges"]), read_numbers(values[0], self.column)
+        edges = np.array(fit.parameters["edges"])
+        numbers = read_numbers(values[0], self.column)
         if fit.rounds_to_float32:
             numbers = as_float32(numbers)
             edges = as_float32(edges) if "float32_edges" in fit.parameters else edges
@@ -86,7 +103,10 @@ def _bins_option(what: str, value: Any) -> int | tuple[float, ...]:
     if not isinstance(value, list | tuple | range | np.ndarray):
         return whole_number(f"{what}, unless it is a list of edges,", value, 2, MAX_QUANTILE_BINS)
     edges = list(value)
-    edges = edges[edges[:1] == [-np.inf] : len(edges) - (edges[-1:] == [np.inf])]  # Spark's splits have both.
+    if edges[:1] == [-np.inf]:  # Spark's splits have both infinities.
+        del edges[0]
+    if edges[-1:] == [np.inf]:
+        del edges[-1]
     found = tuple(finite_number(what, edge) for edge in edges)
     if not found or any(low >= high for low, high in itertools.pairwise(found)):
         raise SparkfeatError(f"{what} must be one or more edges, each above the last, but is {value!r}.")

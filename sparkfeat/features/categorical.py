@@ -10,7 +10,10 @@ from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
-from sparkfeat.statistics.model import CountKeys, Statistics
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
@@ -20,13 +23,22 @@ MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int
 class Categorical(ColumnFeature):
     """A column whose values become ids, in one column of `x_cat`.
 
-    Id 0 is padding and 1 is null. Then come `oov_buckets` ids among which unknown values are hashed, and then
-    the vocabulary, commonest value first.
+    Id 0 is padding and 1 is null. Then come `oov_buckets` ids, among which unknown values are hashed. The rest are the
+    vocabulary, commonest value first. Ids do not depend on the order or the partitioning of the rows.
 
     Args:
-        min_count: A value seen fewer times than this is unknown.
-        max_size: The most values to keep. 0 keeps none, which is pure hashing.
-        vocabulary: Features that give the same name share their ids and their embedding table.
+        column: It holds text, whole numbers, booleans or dates.
+        min_count: A value that is seen fewer times than this is unknown.
+        max_size: The most values to keep. None keeps all, and 0 keeps none, which is pure hashing.
+        oov_buckets: How many ids the unknown values share.
+        vocabulary: Features that give the same name here share their ids and their embedding table.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fitted = sf.fit([sf.Categorical("shop")], {"shop": ["b", "a", "b"]})
+        >>> fitted.encode({"shop": ["b", "a", "new", None]})["x_cat"].tolist()
+        [[3], [4], [2], [1]]
     """
 
     _: KW_ONLY
@@ -60,8 +72,12 @@ class Categorical(ColumnFeature):
     def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return read_keys(values[0], self.column)
 
-    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
-        return {self.column: self.observe(*values)[0]} if self.max_size == 0 else {}
+    def needs(self) -> list[Statistic]:
+        return [self.request(), NoteSpellings()] if self.max_size == 0 else [self.request()]
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        keys, codes = self.observe(*values)
+        return [(keys, codes), {self.column: keys}] if self.max_size == 0 else [(keys, codes)]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
@@ -82,7 +98,8 @@ class Categorical(ColumnFeature):
         keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
         places, hashes = fit.look_up(keys, type_name(values[0].type))
         ids = places + np.int32(self._first_known_id)
-        if len(unknown := (places == ABSENT).nonzero()[0]):
+        unknown = (places == ABSENT).nonzero()[0]
+        if len(unknown):
             ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)
         if keys.null_count:
             ids[null_mask(keys)] = NULL_ID

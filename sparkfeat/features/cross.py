@@ -13,7 +13,9 @@ from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
+from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
 
 _JOINED_BYTES = 8 << 20
@@ -22,10 +24,25 @@ _LONG_BYTES = 256
 
 @dataclass(frozen=True)
 class Cross(Feature):
-    """A combination of columns, hashed into one column of `x_cat`. Its name is theirs, joined by "_x_".
+    """A combination of columns, hashed into one column of `x_cat`.
 
     The id is 2 plus the hash, modulo `buckets`, of a text in which each value is `LENGTH:KEY` and a null is `-`.
-    So `("ab", null)` is `2:ab-`, and no two combinations have one text.
+    So `("ab", None)` is `2:ab-`, and no two combinations have one text. Values match as in `Categorical`.
+
+    Args:
+        columns: Two or more. Each holds text, whole numbers, booleans or dates.
+        buckets: How many ids the combinations share.
+        name: What the feature is called. By default it is the names of the columns, joined by "_x_".
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"shop": ["a", "a", "b"], "day": [1, 1, 1]}
+        >>> fitted = sf.fit([sf.Cross(["shop", "day"], buckets=1000)], rows)
+        >>> fitted.cardinalities
+        {'shop_x_day': 1002}
+        >>> first, second, third = fitted.encode(rows)["x_cat"][:, 0].tolist()
+        >>> first == second != third
+        True
     """
 
     columns: tuple[str, ...]
@@ -46,11 +63,15 @@ class Cross(Feature):
             require_key_type(column, type_)
 
     def screen(self, *values: pa.Array) -> None:
-        for column, one in zip(self.columns, values, strict=True):
-            refuse_fractions(one, column)
+        for column, array in zip(self.columns, values, strict=True):
+            refuse_fractions(array, column)
 
-    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
-        return {column: read_keys(one, column)[0] for column, one in zip(self.columns, values, strict=True)}
+    def needs(self) -> list[Statistic]:
+        return [NoteSpellings()]
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        self.observe(*values)
+        return [{column: read_keys(array, column)[0] for column, array in zip(self.columns, values, strict=True)}]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         return spelling_parameters(statistics.hashes_other_spellings)
@@ -60,20 +81,23 @@ class Cross(Feature):
         return [Ids(self.name, self.name, cardinality, reserved=cardinality)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        texts = []  # For each column, its distinct texts and each row's place among them.
-        for one, column, fitted_type in zip(values, self.columns, fit.statistics.types, strict=True):
-            keys, codes = read_keys(one, column, fitted_type)
-            if not fit.is_exact and family(type_name(one.type)) in ("text", None):
+        texts, codes = [], []
+        for column, array, fitted_type in zip(self.columns, values, fit.statistics.types, strict=True):
+            keys, row_codes = read_keys(array, column, fitted_type)
+            if not fit.is_exact and family(type_name(array.type)) in ("text", None):
                 keys = plain_keys(keys)
             lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
-            texts.append((pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")), codes))
-        return [unknown_ids(_hash_rows(texts), self.buckets)]
+            texts.append(pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")))
+            codes.append(row_codes)
+        return [unknown_ids(_hash_rows(texts, codes), self.buckets)]
 
 
-def _hash_rows(texts: list[tuple[pa.Array, np.ndarray]]) -> np.ndarray:
-    """Rows of long texts are joined a few at a time, and each combination of them once."""
-    codes = [one for _, one in texts]
-    longest = sum(pc.max(pc.binary_length(distinct)).as_py() for distinct, _ in texts)
+def _hash_rows(texts: list[pa.Array], codes: list[np.ndarray]) -> np.ndarray:
+    """`texts` has the distinct texts of each column, and `codes` each row's place among them.
+
+    Rows of long texts are joined a few at a time, and each combination of them once.
+    """
+    longest = sum(pc.max(pc.binary_length(distinct)).as_py() for distinct in texts)
     places = np.arange(len(codes[0]))
     if longest > _LONG_BYTES:
         combinations, places = np.unique(codes, axis=1, return_inverse=True)
@@ -81,7 +105,8 @@ def _hash_rows(texts: list[tuple[pa.Array, np.ndarray]]) -> np.ndarray:
     step = max(1, _JOINED_BYTES // longest)
     hashes = []
     for start in range(0, max(len(codes[0]), 1), step):
-        parts = [distinct.take(one[start : start + step]) for (distinct, _), one in zip(texts, codes, strict=True)]
+        rows = slice(start, start + step)
+        parts = [distinct.take(row_codes[rows]) for distinct, row_codes in zip(texts, codes, strict=True)]
         hashes.append(murmur3(pc.binary_join_element_wise(*parts, _bytes(b""))))
     return np.concatenate(hashes)[places.ravel()]
 

@@ -12,7 +12,10 @@ from sparkfeat.columns.spellings import are_numbers, plain_keys
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, listed, one_of, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.statistics.model import CountKeys, Request, Statistics, SummariseNumbers
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.numbers import SummariseNumbers
 from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 TASKS = ("binary", "multiclass", "regression")
@@ -23,11 +26,19 @@ _SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when 
 
 @dataclass(frozen=True)
 class Label(ColumnFeature):
-    """The column to predict, as `y`.
+    """The column to predict, as `y` [rows]. A null label, and a class that the fit did not see, are errors.
 
     Args:
-        task: "binary" (float32: the greater of two values is 1), "multiclass" (int64: classes in ascending
-            order) or "regression" (float32, standardised).
+        column: It holds the classes, or for regression the numbers.
+        task: "binary" gives float32, and the greater of the two values is 1. "multiclass" gives int64, with the classes
+            in ascending order. "regression" gives float32, standardised.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"bought": ["no", "yes", "no"]}
+        >>> sf.fit([sf.Label("bought", task="binary")], rows).encode(rows)["y"].tolist()
+        [0.0, 1.0, 0.0]
     """
 
     _: KW_ONLY
@@ -44,9 +55,10 @@ class Label(ColumnFeature):
         return True
 
     def check(self, *types: str) -> None:
-        (require_number_type if self.task == "regression" else require_key_type)(self.column, types[0])
+        require_type = require_number_type if self.task == "regression" else require_key_type
+        require_type(self.column, types[0])
 
-    def request(self) -> Request:
+    def request(self) -> Statistic:
         if self.task == "regression":
             return SummariseNumbers()
         return CountKeys(self.name, max_size=_SHOWN if self.task == "binary" else None, sort_by_value=True)
@@ -64,11 +76,8 @@ class Label(ColumnFeature):
             return {"centre": distribution.mean, "spread": 1.0 if is_constant else distribution.deviation or 1.0}
         self._refuse_missing(statistics.observed - statistics.counted)
         found = statistics.vocabulary.distinct
-        if (
-            self.task == "binary"
-            and found == 1
-            and (pair := _PAIRS.get(plain_keys(statistics.vocabulary.keys)[0].as_py()))
-        ):
+        pair = _PAIRS.get(plain_keys(statistics.vocabulary.keys)[0].as_py()) if found == 1 else None
+        if self.task == "binary" and pair:
             warn(f"Label {self.column!r} has one value only. Its classes are taken to be {pair[0]} and {pair[1]}.")
             return {"classes": pair}
         if found < 2 or (self.task == "binary" and found > 2):
@@ -99,7 +108,8 @@ class Label(ColumnFeature):
         if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
             places = np.where(places == ABSENT, _places_as_float32(keys, _classes(fit)), places)
         classes = places[codes]
-        if len(unseen := codes[classes == ABSENT]):
+        unseen = codes[classes == ABSENT]
+        if len(unseen):
             value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
             raise SparkfeatError(
                 f"Label {self.column!r} holds {value!r}, which is not among the fitted classes "

@@ -19,11 +19,13 @@ from sparkfeat.columns.numbers import (
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.statistics.model import Distribution, Statistics, SummariseNumbers
+from sparkfeat.statistics.model import Distribution, Statistics
+from sparkfeat.statistics.numbers import SummariseNumbers
 
 SCALES = ("standard", "minmax", "robust", "quantile", "none")
 
 _QUARTILES = (0.25, 0.5, 0.75)
+_NO_VALUES = Distribution(0, 0.0, 0.0, grid=(0.0,), edges=(), at_or_below=(), quantiles=(0.0,) * 3, next_values=())
 # The normal distribution out to a tail of 1e-7, as a table from which interpolation is off by under 1e-5.
 _NORMAL_SCORES = np.linspace(-5.19934, 5.19934, 4097)
 _NORMAL_SHARES = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _NORMAL_SCORES])
@@ -36,12 +38,22 @@ class Numeric(ColumnFeature):
     A value is clipped, then logged, then scaled. The statistics are those of the clipped and logged values.
 
     Args:
-        scale: "standard" (mean and sample deviation), "minmax" (to 0..1), "robust" (median and interquartile
-            range), "quantile" (by rank, to a standard normal) or "none".
+        column: It holds a number, a Spark Vector, or an array of one length. Each position of an array has its own
+            statistics and its own name, such as `features[0]`.
+        scale: "standard" subtracts the mean and divides by the sample standard deviation. "minmax" maps the fitted
+            range to 0..1. "robust" subtracts the median and divides by the interquartile range. "quantile" gives
+            the value's rank as a standard normal score. "none" leaves the value as it is.
         log: Take sign(x) * log(1 + |x|).
         clip: (low, high) in the column's own units. Either may be None.
         fill: What null, NaN and infinity become: "mean", "median", or a number in the column's own units.
         missing_flag: Add a column, NAME_missing, that is 1 where the value was filled and 0 elsewhere.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fitted = sf.fit([sf.Numeric("price", missing_flag=True)], {"price": [1.0, 2.0, 3.0]})
+        >>> fitted.encode({"price": [4.0, None]})["x_num"].tolist()
+        [[2.0, 0.0], [0.0, 1.0]]
     """
 
     _: KW_ONLY
@@ -53,6 +65,7 @@ class Numeric(ColumnFeature):
 
     kind = "numeric"
     fit_only = ("scale", "fill")
+    reads_arrays = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +78,7 @@ class Numeric(ColumnFeature):
 
     @property
     def measured_after(self) -> str:
-        return " and ".join(["clip"] * (self.clip is not None) + ["log"] * self.log)
+        return " and ".join(option for option in ("clip", "log") if getattr(self, option))
 
     def check(self, *types: str) -> None:
         (name,) = types
@@ -75,10 +88,11 @@ class Numeric(ColumnFeature):
     def request(self) -> SummariseNumbers:
         if self.scale == "quantile":
             return SummariseNumbers(_QUARTILES, ranks=True)
-        return SummariseNumbers(_QUARTILES if self.scale == "robust" or self.fill == "median" else ())
+        needs_quartiles = self.scale == "robust" or self.fill == "median"
+        return SummariseNumbers(_QUARTILES if needs_quartiles else ())
 
     def observe(self, *values: pa.Array) -> np.ndarray:
-        return self._reshaped(read_matrix(values[0], self.column))
+        return self._clipped_and_logged(read_matrix(values[0], self.column))
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         is_array = element(statistics.types[0]) != statistics.types[0]
@@ -87,43 +101,52 @@ class Numeric(ColumnFeature):
                 f"Column {self.column!r} has only nulls, so the length of its arrays is unknown. "
                 "Fit on data that has some, or leave the feature out."
             )
-        distributions = statistics.distributions or (Distribution(0, 0.0, 0.0, (0.0,), (), (), (0.0,) * 3, ()),)
-        if empty := [position for position, one in enumerate(distributions) if not one.count]:
+        distributions = statistics.distributions or (_NO_VALUES,)
+        empty = [position for position, distribution in enumerate(distributions) if not distribution.count]
+        if empty:
             where = f" at position {empty[0]}" if is_array else ""
             warn(f"Column {self.column!r} has no finite value{where}, so it is neither centred nor scaled.")
+
         type_ = element(statistics.types[0])
-        centres, spreads = zip(*(self._centre_and_spread(one, type_) for one in distributions), strict=True)
-        knots = {"knots": [_knots(one, type_) for one in distributions]} if self.scale == "quantile" else {}
-        return {
-            **knots,
+        scalings = [self._centre_and_spread(distribution, type_) for distribution in distributions]
+        parameters: dict[str, Any] = {}
+        if self.scale == "quantile":
+            parameters["knots"] = [_knots(distribution, type_) for distribution in distributions]
+        return parameters | {
             "array": is_array,
-            "centre": list(centres),
-            "spread": [min(spread, sys.float_info.max) or 1.0 for spread in spreads],
+            "centre": [centre for centre, _ in scalings],
+            "spread": [min(spread, sys.float_info.max) or 1.0 for _, spread in scalings],
             "fill": [self._fill_value(distribution) for distribution in distributions],
         }
 
+    def position_name(self, fit: Fit, position: int) -> str:
+        return f"{self.name}[{position}]" if fit.parameters["array"] else self.name
+
     def outputs(self, fit: Fit) -> list[Output]:
-        positions = range(len(fit.parameters["centre"]))
-        suffixes = [f"[{position}]" for position in positions] if fit.parameters["array"] else [""]
-        grids = [one.grid for one in fit.statistics.distributions] or [(0.0,)]
-        scaled = self._scaled(np.array(grids).T, fit.parameters).clip(-FLOAT32_MAX, FLOAT32_MAX)
-        outputs: list[Output] = [Numbers(tuple(self.name + s for s in suffixes), tuple(map(tuple, scaled.T.tolist())))]
+        width = len(fit.parameters["centre"])
+        names = tuple(self.position_name(fit, position) for position in range(width))
+        grids = np.array([distribution.grid for distribution in fit.statistics.distributions or (_NO_VALUES,)])
+        scaled = self._scaled(grids.T, fit.parameters).clip(-FLOAT32_MAX, FLOAT32_MAX)
+        outputs: list[Output] = [Numbers(names, tuple(map(tuple, scaled.T.tolist())))]
         if self.missing_flag:
-            outputs.append(Numbers(tuple(f"{self.name}_missing{s}" for s in suffixes), ((0.0, 1.0),) * len(suffixes)))
+            flags = tuple(f"{self.name}_missing{name.removeprefix(self.name)}" for name in names)
+            outputs.append(Numbers(flags, ((0.0, 1.0),) * width))
         return outputs
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        parameters, width = fit.parameters, len(fit.parameters["centre"])
+        parameters = fit.parameters
+        width = len(parameters["centre"])
         numbers = read_matrix(values[0], self.column)
         if fit.rounds_to_float32 and not pa.types.is_float32(values[0].type):
             numbers = as_float32(numbers)
-        numbers = self._reshaped(numbers)
+        numbers = self._clipped_and_logged(numbers)
         if numbers.shape[1] == 0:
             numbers = np.full((len(numbers), width), np.nan)
         if numbers.shape[1] != width:
             raise other_width(self.column, width, numbers.shape[1])
         finite = np.isfinite(numbers)
-        encoded = to_float32(self._scaled(np.where(finite, numbers, parameters["fill"]), parameters), self.column)
+        filled = np.where(finite, numbers, parameters["fill"])
+        encoded = to_float32(self._scaled(filled, parameters), self.column)
         return [encoded, (~finite).astype(np.float32)] if self.missing_flag else [encoded]
 
     def _scaled(self, numbers: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
@@ -135,7 +158,7 @@ class Numeric(ColumnFeature):
             column[:] = np.interp(np.interp(column, values, shares), _NORMAL_SHARES, _NORMAL_SCORES)
         return numbers
 
-    def _reshaped(self, numbers: np.ndarray) -> np.ndarray:
+    def _clipped_and_logged(self, numbers: np.ndarray) -> np.ndarray:
         if self.clip is not None:
             numbers = np.where(np.isfinite(numbers), np.clip(numbers, *self.clip), np.nan)
         return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.log else numbers
@@ -159,7 +182,7 @@ class Numeric(ColumnFeature):
             return distribution.mean
         if self.fill == "median":
             return distribution.quantiles[len(distribution.quantiles) // 2]
-        return float(self._reshaped(np.array([self.fill]))[0])
+        return float(self._clipped_and_logged(np.array([self.fill]))[0])
 
 
 def _knots(distribution: Distribution, type_: str) -> list[list[float]]:
@@ -188,10 +211,8 @@ def _fill_option(what: str, value: Any) -> str | float:
 def _clip_option(what: str, value: Any) -> tuple[float | None, float | None] | None:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise SparkfeatError(f"{what} must be a pair (low, high), but is {value!r}.")
-    low, high = (
-        None if bound in (None, unbounded) else finite_number(what, bound)
-        for bound, unbounded in zip(value, (-np.inf, np.inf), strict=True)
-    )
+    low = None if value[0] in (None, -np.inf) else finite_number(what, value[0])
+    high = None if value[1] in (None, np.inf) else finite_number(what, value[1])
     if low is not None and high is not None and low > high:
         raise SparkfeatError(f"{what} must have low <= high, but is {value!r}.")
     return None if low is None and high is None else (low, high)

@@ -4,33 +4,44 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Numbers, Output, Steps
+from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target
 from sparkfeat.batch.padding import IGNORED_CLASS
 from sparkfeat.columns.numbers import MAX_WIDTH
 from sparkfeat.columns.steps import as_lists, not_a_list, read_steps, truncate
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, one_of, whole_number
-from sparkfeat.features.base import Encoded, Feature, Fit, options_of
-from sparkfeat.features.categorical import Categorical
-from sparkfeat.features.label import Label
-from sparkfeat.features.numeric import Numeric
-from sparkfeat.statistics.model import Request, Statistics
+from sparkfeat.features.base import Encoded, Feature, Fit
+from sparkfeat.features.checking import require_declared
+from sparkfeat.features.registry import is_outside
+from sparkfeat.features.specs import options_of
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.model import Statistics
 
 
 @dataclass(frozen=True)
 class Sequence(Feature):
     """A list of varying length, as NAME [rows, L] or [rows, L, width], and NAME_length [rows].
 
-    A sequence of labels gives `y` and `y_length`. Statistics cover every element, also those that are cut off.
+    Lists are padded at the end with 0, or with -100 for class labels. A sequence of labels gives `y` and `y_length`.
+    Statistics cover every element, also those that are cut off.
 
     Args:
-        element: The `Categorical`, `Numeric` or `Label` that encodes each value. It names the column.
+        element: The feature that encodes each value, and names the column. It may be of any kind, your own included,
+            that reads one column and gives either one id or some numbers.
         max_length: L. Without it, L is the longest length in the batch.
-        truncate: Which end of a longer list is dropped: "start" keeps the latest steps.
+        truncate: Which end of a longer list is dropped: "start" keeps the latest steps, and "end" the earliest.
         width: The values in a step. Without it, each value of a nested list is a step.
+        name: What the feature is called. By default it is the element's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"seen": [["tea", "jam", "tea"], ["jam"]]}
+        >>> batch = sf.fit([sf.Sequence(sf.Categorical("seen"), max_length=2)], rows).encode(rows)
+        >>> batch["seen"].tolist(), batch["seen_length"].tolist()
+        ([[3, 4], [3, 0]], [2, 1])
     """
 
-    element: Categorical | Numeric | Label
+    element: Feature
     _: KW_ONLY
     max_length: int | None = None
     truncate: str = "start"
@@ -39,15 +50,15 @@ class Sequence(Feature):
     kind = "sequence"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.element, Categorical | Numeric | Label):
+        inner = self.element
+        if not isinstance(inner, Feature) or isinstance(inner, Sequence) or len(inner.columns) != 1:
             raise SparkfeatError(
-                f"The element of a Sequence must be a Categorical, a Numeric or a Label, but is {self.element!r}. "
+                f"The element of a Sequence must be a feature of one column that is no Sequence, but is {inner!r}. "
                 "Write it as in Sequence(Categorical('tags'))."
             )
-        object.__setattr__(self, "name", self.name or self.element.name)
-        options = {name: getattr(self.element, name) for name in options_of(type(self.element))}
-        options["name"] = self.name
-        object.__setattr__(self, "element", type(self.element)(**options))
+        object.__setattr__(self, "name", self.name or inner.name)
+        options = {name: getattr(inner, name) for name in options_of(type(inner))} | {"name": self.name}
+        object.__setattr__(self, "element", type(inner)(**options))
         super().__post_init__()
         self.validate("truncate", one_of, ("start", "end"))
         if self.max_length is not None:
@@ -69,57 +80,92 @@ class Sequence(Feature):
 
     def check(self, *types: str) -> None:
         if element(types[0]) == types[0] != "null":
-            raise not_a_list(self.element.column, types[0])
+            raise not_a_list(self.columns[0], types[0])
         self.element.check(element(types[0]))
 
-    def request(self) -> Request | None:
+    def request(self) -> Statistic | None:
         return self.element.request()
 
+    def needs(self) -> list[Statistic]:
+        return self.element.needs()
+
     def screen(self, *values: pa.Array) -> None:
-        if isinstance(self.element, Categorical):
-            self.element.screen(read_steps(values[0], self.element.column, self.width)[0])
+        if type(self.element).screen is not Feature.screen:
+            self.element.screen(self._elements(values[0]))
 
     def observe(self, *values: pa.Array) -> Any:
-        return self.element.observe(self._grouped(read_steps(values[0], self.element.column, self.width)[0]))
+        return self.element.observe(self._elements(values[0]))
 
-    def hashed_keys(self, *values: pa.Array) -> dict[str, pa.Array]:
-        if isinstance(self.element, Categorical) and self.element.max_size == 0:
-            return self.element.hashed_keys(read_steps(values[0], self.element.column, self.width)[0])
-        return {}
+    def measure(self, *values: pa.Array) -> list[Any]:
+        return self.element.measure(self._elements(values[0]))
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        type_ = element(statistics.types[0])
-        return self.element.fit(replace(statistics, types=(f"list<{type_}>" if self._by_position else type_,)))
+        return self.element.fit(self._of_element(statistics))
+
+    def position_name(self, fit: Fit, position: int) -> str:
+        return self.element.position_name(fit, position)
 
     def outputs(self, fit: Fit) -> list[Output]:
-        first, *flags = self.element.outputs(fit)
-        assert not isinstance(first, Steps)
-        width = self.width
-        if isinstance(first, Numbers) and flags and isinstance(flags[0], Numbers):
-            first = Numbers(first.names + flags[0].names, first.grids + flags[0].grids)
-            width = len(first.names)
-        return [Steps(self.name, first, (width,) if width else (), self.max_length)]
+        outputs = self.element.outputs(self._element_fit(fit))
+        numbers = [output for output in outputs if isinstance(output, Numbers)]
+        if numbers and len(numbers) == len(outputs):
+            step = self._step_of_numbers(numbers)
+            has_width = self.width is not None or len(step.names) > 1
+            return [Steps(self.name, step, (len(step.names),) if has_width else (), self.max_length)]
+        if len(outputs) != 1 or not isinstance(outputs[0], Ids | Target):
+            raise SparkfeatError(
+                f"The element of feature {self.name!r} must give one id or only numbers, but gives {len(outputs)} "
+                "outputs with ids among them. Declare a Sequence for each, with a name= of its own."
+            )
+        only = replace(outputs[0], name=self.name) if isinstance(outputs[0], Ids) else outputs[0]
+        return [Steps(self.name, only, (self.width,) if self.width else (), self.max_length)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        flat, lengths = read_steps(values[0], self.element.column, self.width, fit.statistics.types[0])
+        width = self.width or 1
+        flat, lengths = read_steps(values[0], self.columns[0], self.width, fit.statistics.types[0])
         if self.max_length:
-            flat, lengths = truncate(flat, lengths, self.width or 1, self.max_length, self.truncate)
-        outputs = self.element.encode(fit, self._grouped(flat))
+            flat, lengths = truncate(flat, lengths, width, self.max_length, self.truncate)
+        elements, element_fit = self._grouped(flat), self._element_fit(fit)
+        outputs = self.element.encode(element_fit, elements)
+        if is_outside(type(self.element)):
+            require_declared(self.element, self.element.outputs(element_fit), outputs, len(elements))
         encoded = (np.hstack(outputs) if len(outputs) > 1 else outputs[0]).ravel()
-        return [as_lists(pa.array(encoded), lengths * (self.width or 1) * len(outputs))]
+        per_value = len(encoded) // max(len(flat), 1)
+        return [as_lists(pa.array(encoded), lengths * width * per_value)]
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
-        if not isinstance(self.element, Label) or self.element.task == "regression":
-            return self.element.decode(fit, encoded, output)
+        element_fit = self._element_fit(fit)
+        own = self.element.outputs(element_fit)[0]
+        if not isinstance(own, Target) or not own.classes:
+            return self.element.decode(element_fit, encoded, own.name if isinstance(own, Ids) else output)
         padding = encoded == IGNORED_CLASS
-        decoded = self.element.decode(fit, np.where(padding, 0, encoded), output)
+        decoded = self.element.decode(element_fit, np.where(padding, 0, encoded), output)
         decoded[padding] = None
         return decoded
 
     @property
     def _by_position(self) -> bool:
         """Whether each place in a step has its own statistics, as the channels of a sensor need."""
-        return self.width is not None and isinstance(self.element, Numeric)
+        return self.width is not None and self.element.reads_arrays
+
+    def _elements(self, lists: pa.Array) -> pa.Array:
+        flat, _ = read_steps(lists, self.columns[0], self.width)
+        return self._grouped(flat)
 
     def _grouped(self, flat: pa.Array) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(flat, self.width) if self._by_position else flat
+
+    def _of_element(self, statistics: Statistics) -> Statistics:
+        """The statistics with the type that the element sees."""
+        type_ = element(statistics.types[0])
+        return replace(statistics, types=(f"list<{type_}>" if self._by_position else type_,))
+
+    def _element_fit(self, fit: Fit) -> Fit:
+        return Fit(self.element, self._of_element(fit.statistics), fit.parameters, fit.is_exact)
+
+    def _step_of_numbers(self, outputs: list[Numbers]) -> Numbers:
+        """The numbers of one step, end to end."""
+        names = tuple(name for output in outputs for name in output.names)
+        grids = tuple(grid for output in outputs for grid in output.grids or [()] * len(output.names))
+        repeats = 1 if self._by_position else self.width or 1
+        return Numbers(names * repeats, grids * repeats)

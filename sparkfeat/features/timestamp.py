@@ -69,9 +69,20 @@ class Timestamp(ColumnFeature):
     that is how pyarrow reads the INT96 that Spark writes.
 
     Args:
+        column: It holds dates, timestamps with or without a zone, or ISO 8601 text.
         parts: As ids: "year", "quarter", "month", "week" (ISO), "day_of_year", "day", "weekday" (Monday is 0),
             "hour", "minute". As sine and cosine: "time_of_day", "time_of_week", "time_of_month", "time_of_year".
         timezone: The zone whose clocks give the parts, such as "America/New_York".
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"at": ["2024-07-01T16:00:00Z"]}
+        >>> fitted = sf.fit([sf.Timestamp("at", parts=["hour", "time_of_day"], timezone="America/New_York")], rows)
+        >>> fitted.categorical_names, fitted.numeric_names
+        (['at_hour'], ['at_time_of_day_sin', 'at_time_of_day_cos'])
+        >>> fitted.decode("at_hour", fitted.encode(rows)["x_cat"]).tolist()
+        [[12]]
     """
 
     _: KW_ONLY
@@ -99,7 +110,8 @@ class Timestamp(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         clock = read_wall_clock(values[0], self.column, ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
-        seconds, missing = clock.fill_null(0).to_numpy(), clock.is_null().to_numpy(zero_copy_only=False)
+        seconds = clock.fill_null(0).to_numpy()
+        missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:

@@ -14,15 +14,27 @@ from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.arrays import column_names, is_pandas, read_columns
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, suggest, warn
-from sparkfeat.features.base import Feature, Fit, input_columns, is_outside, to_spec
+from sparkfeat.features.base import Feature, Fit, input_columns
 from sparkfeat.features.checking import require_declared
+from sparkfeat.features.registry import is_outside
+from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.watch import Watch
 from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.statistics.model import Statistics
 
 
 class FittedFeatures:
-    """Vocabularies and scaler statistics, ready to encode. Get one from `model.fitted` or from `load`."""
+    """Vocabularies and scaler statistics, ready to encode. They need neither Spark nor torch.
+
+    Get them from `sparkfeat.fit`, from a Spark model's `fitted`, or from `load`. In a notebook they show as a table.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Numeric("price")], {"shop": ["a", "b"], "price": [1, 3]})
+        >>> fitted.categorical_names, fitted.numeric_names, fitted.cardinalities
+        (['shop'], ['price'], {'shop': 5})
+    """
 
     def __init__(
         self, fits: Sequence[Fit], lineage: storage.Lineage | None = None, reading: dict[str, Any] | None = None
@@ -30,10 +42,11 @@ class FittedFeatures:
         self.fits = tuple(fits)
         self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
         self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
-        self.reading = reading or {}  # How `read_input` read the text files of the fit, as JSON values.
+        self.reading = reading or {}  # How the text files of the fit were read, as JSON values.
 
     @property
     def features(self) -> list[Feature]:
+        """The declarations, in their order."""
         return [fit.feature for fit in self.fits]
 
     @property
@@ -54,57 +67,124 @@ class FittedFeatures:
     @cached_property
     def fingerprint(self) -> str:
         """A SHA-256 of the options, parameters and vocabularies that decide the encoding."""
-        parts = [
-            [
-                to_spec(fit.feature, encoding_only=True),
-                fit.parameters,
-                None if fit.statistics.vocabulary is None else fit.vocabulary.digest,
-            ]
-            for fit in self.fits
-        ]
+        parts = []
+        for fit in self.fits:
+            digest = None if fit.statistics.vocabulary is None else fit.vocabulary.digest
+            parts.append([to_spec(fit.feature, encoding_only=True), fit.parameters, digest])
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def encode(self, data: Any) -> dict[str, np.ndarray]:
-        """Encodes an Arrow table, a pandas DataFrame, a dict of lists or a list of dicts.
-
-        Returns `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature
-        makes it, and two keys for each sequence. `y` is also left out when `data` has no label column.
+        """Turns raw rows into a batch.
 
         It warns once if a column has far more unknown values or nulls than it had in the fit.
+
+        Args:
+            data: A table of pandas, polars or Arrow, a dict of lists, or a list of dicts.
+
+        Returns:
+            `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature makes it. Each
+            sequence adds NAME [rows, L] and NAME_length [rows]. `y` is also left out when `data` has no label column.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> features = [sf.Categorical("shop"), sf.Numeric("price"), sf.Label("sold", task="binary")]
+            >>> fitted = sf.fit(features, {"shop": ["a", "b", "a"], "price": [1, 2, 3], "sold": ["no", "yes", "no"]})
+            >>> batch = fitted.encode([{"shop": "b", "price": 3}])
+            >>> {key: values.tolist() for key, values in batch.items()}
+            {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
-        # An empty list of rows has every column.
-        chosen = self if isinstance(data, list | tuple) and not data else self.for_columns(column_names(data))
+        has_every_column = isinstance(data, list | tuple) and not data
+        chosen = self if has_every_column else self.for_columns(column_names(data))
         columns = read_columns(data, chosen.input_columns)
         self.warn_of_lost_zones(columns)
         rows = chosen.encode_columns(columns, self.watch, is_pandas(data, "DataFrame"))
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
-        """The values that `ids` stand for, as objects of the fitted type. Null and unknown ids give None."""
-        owners = {ids.name: (fit, ids) for fit in self.fits for ids in Layout(fit.feature.outputs(fit)).embedded}
+        """Turns ids back into values.
+
+        Args:
+            name: One of the keys of `cardinalities`.
+            ids: A list, an array or a tensor of any shape.
+
+        Returns:
+            Objects of the fitted type, in the shape of `ids`. The ids of padding, null and unknown values give None.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> features = [sf.Categorical("shop"), sf.Numeric("price"), sf.Label("sold", task="binary")]
+            >>> fitted = sf.fit(features, {"shop": ["a", "b", "a"], "price": [1, 2, 3], "sold": ["no", "yes", "no"]})
+            >>> fitted.decode("shop", [3, 4, 2]).tolist()
+            ['a', 'b', None]
+        """
+        owners = {}
+        for fit in self.fits:
+            owners |= {output.name: (fit, output) for output in Layout(fit.feature.outputs(fit)).embedded}
         if name not in owners:
             raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
         fit, output = owners[name]
         ids = _as_numbers(ids, f"The ids of {name!r}")
-        if len(bad := ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]):
-            raise id_out_of_range(name, bad[0], output.cardinality)
+        outside = ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]
+        if len(outside):
+            raise id_out_of_range(name, outside[0], output.cardinality)
         return fit.feature.decode(fit, ids.astype(np.int64), name)
 
     def decode_label(self, y: Any) -> np.ndarray:
-        """The classes, or the unscaled values, that `y` stands for. A binary `y` may be a probability."""
+        """Turns `y` back into classes, or into values in the label's own units.
+
+        Args:
+            y: A list, an array or a tensor of any shape. For a binary label it may hold probabilities.
+
+        Returns:
+            An array in the shape of `y`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> features = [sf.Categorical("shop"), sf.Numeric("price"), sf.Label("sold", task="binary")]
+            >>> fitted = sf.fit(features, {"shop": ["a", "b", "a"], "price": [1, 2, 3], "sold": ["no", "yes", "no"]})
+            >>> fitted.decode_label([0.9, 0.2]).tolist()
+            ['yes', 'no']
+        """
         for fit in self.fits:
             if fit.feature.is_label:
                 return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
         raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
 
     def save(self, path: PathLike) -> None:
-        """Writes a folder. Features that were saved there stay readable until the new ones are whole."""
+        """Writes a folder of JSON and Parquet. Features that were saved there stay readable until these are whole.
+
+        Args:
+            path: A local folder, a URL or a `RemotePath`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> sf.fit([sf.Categorical("shop")], {"shop": ["a"]}).save("features")
+        """
         storage.write_folder(locate(path), self.to_files())
 
     @classmethod
     def load(cls, path: PathLike) -> "FittedFeatures":
+        """Opens what `save` or `sparkfeat fit` wrote.
+
+        Args:
+            path: A local folder, a URL or a `RemotePath`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> sf.fit([sf.Categorical("shop")], {"shop": ["a"]}).save("features")
+            >>> sf.FittedFeatures.load("features").cardinalities
+            {'shop': 4}
+        """
         folder = locate(path)
         return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "reading" in state:
+            vars(self).update(state)
+            return
+        # A user pickled it with a release that had format 2.
+        fits = [Fit(fit.feature, Statistics(**vars(fit.statistics)), fit.parameters, True) for fit in state["fits"]]
+        FittedFeatures.__init__(self, fits, state["lineage"])
 
     def __repr__(self) -> str:
         return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
@@ -121,8 +201,10 @@ class FittedFeatures:
     @cached_property
     def source_types(self) -> dict[str, str]:
         """The type that each input column had in the fit."""
-        pairs = (zip(fit.feature.columns, fit.statistics.types, strict=True) for fit in self.fits)
-        return {column: type_ for pair in pairs for column, type_ in pair}
+        types: dict[str, str] = {}
+        for fit in self.fits:
+            types.update(zip(fit.feature.columns, fit.statistics.types, strict=True))
+        return types
 
     @cached_property
     def without_label(self) -> "FittedFeatures":

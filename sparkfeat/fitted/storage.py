@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.features.base import Fit, from_spec, to_spec
+from sparkfeat.features.base import Fit
+from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.io.documents import Format, damaged, read_stored
 from sparkfeat.io.files import read_if_there
 from sparkfeat.io.listing import VOCABULARY_FILE

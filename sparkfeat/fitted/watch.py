@@ -15,7 +15,7 @@ from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.fitted import ambiguity
-from sparkfeat.statistics.model import CountKeys
+from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 _FEWEST = 20  # Fewer odd values than this prove nothing, whatever their share.

@@ -1,81 +1,70 @@
-"""Fits features, given an engine that can run a `Survey` over the data."""
+"""Fits features on any engine."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
+from sparkfeat.columns.numbers import require_one_width
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, Fit, check_features
+from sparkfeat.features.base import Feature, Fit, check_features, input_columns
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.fitting.survey import Engine, Survey, Tally
-from sparkfeat.statistics.model import CountKeys, Statistics, SummariseNumbers
-from sparkfeat.vocabulary import Vocabulary
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.plan import Gathered, Plan
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.numbers import NumberSummaries, SummariseNumbers, SummariseWithin
 
-RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
 
-
-def fit_features(features: Sequence[Feature], types: Mapping[str, str], engine: Engine) -> FittedFeatures:
-    """`types` names the type of each input column."""
+def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
     check_features(features)
+    columns = input_columns(features)
+    types = engine.column_types(columns)
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
 
-    survey = Survey(features)
-    tally = survey.run(engine)
-    if not tally.notes["rows",]:
+    gathered = engine.gather(Plan(features))
+    if not gathered.rows:
         raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
-    widths = tally.widths()
-    _sharpen_quantiles(survey, tally, engine)
+    for index, feature in enumerate(features):
+        for summaries, member in gathered.results(index, NumberSummaries):
+            require_one_width(feature.columns[0], summaries.widths(member))
+    while closer_looks := _closer_looks(features, gathered):
+        _refine_quantiles(features, gathered, closer_looks, engine)
 
-    tables = [shortlist.ordered(survey.schema.empty_table()) for shortlist in tally.shortlists]
-    vocabularies = [
-        Vocabulary(table["key"].combine_chunks(), tally.notes["distinct", slot]) for slot, table in enumerate(tables)
-    ]
     fits = []
     for index, feature in enumerate(features):
-        statistics = Statistics(
-            types=tuple(types[name] for name in feature.columns),
-            rows=tally.notes["rows",],
-            nulls=tally.notes["nulls", index],
-            observed=tally.notes["observed", index],
-            counted=tally.notes["counted", index],
-            spelled_numbers=tally.spelled_numbers(index),
-            hashes_other_spellings=tally.notes["respelled", index] > 0,
-        )
-        request = survey.requests[index]
-        if isinstance(request, CountKeys):
-            slot, column = survey.seats[index]
-            counts = tables[slot][column].to_numpy()
-            statistics = replace(statistics, vocabulary=vocabularies[slot], counts=counts)
-        elif isinstance(request, SummariseNumbers):
-            summaries = [tally.summaries[index, position] for position in range(widths.get(index, 0))]
-            statistics = replace(statistics, distributions=tuple(s.distribution(request) for s in summaries))
+        statistics = Statistics(tuple(types[name] for name in feature.columns), **gathered.fields(index))
         fits.append(Fit(feature, statistics, feature.fit(statistics)))
-    return FittedFeatures(fits)
+    return FittedFeatures(fits, reading=engine.reading(columns))
 
 
-def _sharpen_quantiles(survey: Survey, tally: Tally, engine: Engine) -> None:
-    """Reads the data again while a needed quantile could be off by more than RANK_ERROR.
+def _closer_looks(features: Sequence[Feature], gathered: Gathered) -> dict[int, SummariseWithin]:
+    """By the feature's index, the ranges in which a dense cluster of values hides a quantile.
 
-    That takes a dense cluster among widely spread values, so it is rare. At most 500 buckets can be crowded,
-    and a pass splits each into 32 or more, so 13 passes would single out every float.
+    That is rare. At most 500 buckets can be crowded, and a pass splits each into 32 or more, so 13 passes would single
+    out every float.
     """
-    needed = {
-        index
-        for index, request in survey.requests.items()
-        if isinstance(request, SummariseNumbers) and request.quantiles
-    }
-    while True:
-        histograms = {place: s.histogram for place, s in tally.summaries.items() if place[0] in needed}
-        crowded = {place: mask for place, h in histograms.items() if (mask := h.crowded(RANK_ERROR)).any()}
-        if not crowded:
-            return
-        focus = {place: (histograms[place].lows[m], histograms[place].highs[m]) for place, m in crowded.items()}
-        closer = Survey(survey.features, focus).run(engine).summaries
-        for place, mask in crowded.items():
-            if place not in closer or closer[place].moments.count != histograms[place].counts[mask].sum():
-                raise SparkfeatError(
-                    f"Column {survey.features[place[0]].columns[0]!r} changed between two passes over the "
-                    "data. Write the DataFrame to storage, and fit on that."
-                )
-            refined = histograms[place].refined(mask, closer[place].histogram)
-            tally.summaries[place] = replace(tally.summaries[place], histogram=refined)
+    looks = {}
+    for index in range(len(features)):
+        for summaries, member in gathered.results(index, NumberSummaries):
+            if look := summaries.closer_look(member):
+                looks[index] = look
+    return looks
+
+
+def _refine_quantiles(
+    features: Sequence[Feature], gathered: Gathered, looks: dict[int, SummariseWithin], engine: Engine
+) -> None:
+    """Reads the columns of these features again."""
+    indexes = list(looks)
+
+    def substitute(number: int, statistic: Statistic) -> Statistic | None:
+        return looks[indexes[number]] if isinstance(statistic, SummariseNumbers) else None
+
+    closer = engine.gather(Plan([features[index] for index in indexes], substitute))
+    for number, index in enumerate(indexes):
+        [(summaries, member)] = gathered.results(index, NumberSummaries)
+        [(finer, finer_member)] = closer.results(number, NumberSummaries)
+        if not summaries.refine(member, finer.of(finer_member)):
+            raise SparkfeatError(
+                f"Column {features[index].columns[0]!r} changed between two passes over the "
+                "data. Write the DataFrame to storage, and fit on that."
+            )

@@ -1,60 +1,49 @@
 """Appends the values of new data to fitted vocabularies. No id that was given ever changes."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.hashing import murmur3
-from sparkfeat.columns.keys import KEY_TYPE, key_value
+from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.errors import SparkfeatError, warn
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, Fit
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitting.resurvey import Resurvey
-from sparkfeat.fitting.survey import Engine, Tally
-from sparkfeat.statistics.model import CountKeys
-from sparkfeat.statistics.shortlist import require_room
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.new_data import gather_new_data
+from sparkfeat.fitting.plan import Gathered
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
+from sparkfeat.statistics.top_keys import require_room
 from sparkfeat.vocabulary import Vocabulary, unknown_ids
 
 
-def columns_to_update(fitted: FittedFeatures) -> list[str]:
-    """An update reads no others."""
-    return input_columns(filter(_can_grow, fitted.features))
+def features_to_update(fitted: FittedFeatures) -> list[Feature]:
+    """An update reads the columns of no others."""
+    return list(filter(_can_grow, fitted.features))
 
 
-def update_features(fitted: FittedFeatures, types: Mapping[str, str], engine: Engine) -> FittedFeatures:
+def update_features(fitted: FittedFeatures, engine: Engine) -> FittedFeatures:
     growing = [fit for fit in fitted.fits if _can_grow(fit.feature)]
     if not growing:
         return fitted
-    survey = Resurvey(growing, types, _one_past_the_room)
-    tally = survey.run(engine)
-    appended = [_admitted(survey, tally, slot) for slot in range(len(survey.known))]
-    vocabularies = [
-        Vocabulary(
-            pa.concat_arrays([known.keys, new["key"].cast(KEY_TYPE).combine_chunks()]),
-            max(known.distinct, len(known) + tally.notes["distinct", slot]),  # Keys that were cut may come again.
-        )
-        for slot, (known, new) in enumerate(zip(survey.known, appended, strict=True))
-    ]
-    require_room({r.vocabulary: v.keys for r, v in zip(survey.fitted_requests, vocabularies, strict=True)})
+    gathered = gather_new_data(growing, engine, _one_past_the_room)
 
+    vocabularies: dict[str, Vocabulary] = {}
     grown = {}
     for index, fit in enumerate(growing):
-        (slot, column), before = survey.seats[index], fit.statistics
-        assert before.counts is not None
-        statistics = replace(
-            before,
-            rows=before.rows + tally.notes["rows",],
-            **{name: getattr(before, name) + tally.notes[name, index] for name in ("nulls", "observed", "counted")},
-            vocabulary=vocabularies[slot],
-            counts=np.append(before.counts + survey.known_counts(tally, index), appended[slot][column].to_numpy()),
-        )
-        grown[fit] = replace(fit, statistics=statistics)
-    ancestors = fitted.lineage.ancestors + (fitted.fingerprint,) * any(map(len, appended))
-    fits = [grown.get(fit, fit) for fit in fitted.fits]
-    return FittedFeatures(fits, replace(fitted.lineage, ancestors=ancestors), fitted.reading)
+        [(new_keys, _)] = gathered.results(index, NewKeys)
+        if new_keys.name not in vocabularies:
+            vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
+        grown[fit] = _grown(fit, vocabularies[new_keys.name], gathered, index)
+    require_room(vocabularies)
+
+    lineage = fitted.lineage
+    if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
+        lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
+    return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
 
 
 def require_descendant(fitted: FittedFeatures, fingerprint: str) -> None:
@@ -82,18 +71,41 @@ def _can_grow(feature: Feature) -> bool:
     return isinstance(request, CountKeys) and not feature.is_label and request.max_size != 0
 
 
-def _one_past_the_room(request: CountKeys, size: int) -> CountKeys:
+def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
     """The extra key shows that some were turned away."""
-    return request if request.max_size is None else replace(request, max_size=request.max_size - size + 1)
+    if statistic.max_size is None:
+        return statistic
+    return replace(statistic, max_size=statistic.max_size - len(statistic.known or ()) + 1)
 
 
-def _admitted(survey: Resurvey, tally: Tally, slot: int) -> pa.Table:
-    request, new = survey.fitted_requests[slot], survey.new_keys(tally, slot)
-    if request.max_size is None or len(new) <= (room := request.max_size - len(survey.known[slot])):
-        return new
-    warn(
-        f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took {room or 'none'} "
-        f"of the new values. The others, such as {key_value(new['key'][room].as_py(), 'string')!r:.80}, stay unknown. "
-        "To give them ids, fit again with a larger max_size, which renumbers the values."
+def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
+    """The fitted vocabulary, and after it as many new keys as `max_size` has room for."""
+    request, known = fit.feature.request(), fit.vocabulary
+    assert isinstance(request, CountKeys)
+    room = len(new) if request.max_size is None else request.max_size - len(known)
+    if len(new) > room:
+        example = key_value(new.keys[room].as_py(), "string")
+        warn(
+            f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took "
+            f"{room or 'none'} of the new values. The others, such as {example!r:.80}, stay unknown. "
+            "To give them ids, fit again with a larger max_size, which renumbers the values."
+        )
+    distinct = max(known.distinct, len(known) + new.distinct)  # Keys that were cut may have come again.
+    return Vocabulary(pa.concat_arrays([known.keys, new.keys[:room]]), distinct)
+
+
+def _grown(fit: Fit, vocabulary: Vocabulary, gathered: Gathered, index: int) -> Fit:
+    """The fit with the extended vocabulary, and with the counts of the new data added to its own."""
+    [(new_keys, member)] = gathered.results(index, NewKeys)
+    before, added = fit.statistics, gathered.fields(index)
+    known_counts = before.counts + new_keys.known_counts(member, len(fit.vocabulary))
+    statistics = replace(
+        before,
+        rows=before.rows + added["rows"],
+        nulls=before.nulls + added["nulls"],
+        observed=before.observed + added["observed"],
+        counted=before.counted + added["counted"],
+        vocabulary=vocabulary,
+        counts=np.append(known_counts, new_keys.counts(member))[: len(vocabulary)],
     )
-    return new[:room]
+    return replace(fit, statistics=statistics)

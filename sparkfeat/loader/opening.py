@@ -1,21 +1,31 @@
-"""Tells what kind of data a path holds."""
+"""Tells what kind of data the loader was given."""
 
 from collections.abc import Iterable
+from typing import Any
 
+from sparkfeat.columns.arrays import is_table
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.paths import Location, locate
 from sparkfeat.io.sniffing import is_tfrecord
 from sparkfeat.loader.dataset import MANIFEST, Dataset
+from sparkfeat.loader.memory import RawTable
 from sparkfeat.loader.raw import RawParquet
 from sparkfeat.loader.records import RawRecords
 from sparkfeat.loader.source import Source
 
 
-def open_source(path: PathLike, fitted: FittedFeatures | None, keep: Iterable[str]) -> Source:
-    root = locate(path)
+def open_source(data: Any, fitted: FittedFeatures | None, keep: Iterable[str]) -> Source:
     if fitted is not None:
         require_fitted(fitted)
+    if not is_table(data):
+        return _open_files(locate(data), fitted, keep)
+    if fitted is None:
+        raise SparkfeatError("A table in memory holds raw rows, so the loader needs fitted features. Pass fitted.")
+    return RawTable(data, fitted, keep)
+
+
+def _open_files(root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> Source:
     if (root / MANIFEST).is_file():
         return Dataset(root, fitted, keep)
     is_records = is_tfrecord(root)

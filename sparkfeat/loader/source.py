@@ -22,7 +22,8 @@ class Source(ABC):
     digest: str  # It changes when the files do, but not when their folder moves.
 
     @abstractmethod
-    def file(self, group: int) -> Location: ...
+    def file(self, group: int) -> Location | str:
+        """What an error calls the place of a group."""
 
     @abstractmethod
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:

@@ -1,4 +1,4 @@
-"""The statistics that a feature can ask for, and what it gets back."""
+"""What a fit measured for one feature."""
 
 from dataclasses import dataclass, field
 
@@ -7,32 +7,6 @@ import numpy as np
 from sparkfeat.vocabulary import Vocabulary
 
 GRID = np.arange(101) / 100
-
-
-@dataclass(frozen=True)
-class CountKeys:
-    """Count each key. Features that name one vocabulary pool their counts."""
-
-    vocabulary: str
-    min_count: int = 1
-    max_size: int | None = None
-    sort_by_value: bool = False  # Otherwise the commonest key is first.
-    for_each: bool = False  # Keep the commonest keys of each feature in turn, and not those of their sum.
-    oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
-
-
-@dataclass(frozen=True)
-class SummariseNumbers:
-    """Take the moments and quantiles of the finite values, at each position of an array.
-
-    `quantiles` are the shares, from 0 to 1, at which the feature needs quantiles with a bounded error.
-    """
-
-    quantiles: tuple[float, ...] = ()
-    ranks: bool = False  # Also give `Distribution.ranks`.
-
-
-Request = CountKeys | SummariseNumbers
 
 
 @dataclass(frozen=True)
@@ -53,11 +27,25 @@ class Distribution:
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """All that a fit measured for one feature."""
+    """All that a fit measured for one feature. A kind's `fit` method turns it into parameters.
 
-    types: tuple[str, ...]  # Of each input column.
+    Attributes:
+        types: The type of each input column, such as "int64" or "list<string>".
+        rows: The rows of the data.
+        nulls: The rows in which an input column is null or NaN.
+        distributions: For a kind that requests `SummariseNumbers`, one entry for each column that it observes. An entry
+            has `count`, `mean`, `deviation`, the requested `quantiles`, and a `grid` of 101 evenly spaced quantiles.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> statistics = sf.fit([sf.Numeric("price")], {"price": [1.0, 3.0, None]}).fits[0].statistics
+        >>> statistics.rows, statistics.nulls, statistics.distributions[0].mean
+        (3, 1, 2.0)
+    """
+
+    types: tuple[str, ...]
     rows: int
-    nulls: int  # Rows in which an input column is null or NaN.
+    nulls: int
     observed: int = 0  # Keys, or rows of numbers, that the feature gave to be measured, missing or not.
     counted: int = 0  # Keys that were not null. Those that `counts` leaves out were cut.
     vocabulary: Vocabulary | None = None
@@ -65,4 +53,4 @@ class Statistics:
     distributions: tuple[Distribution, ...] = ()
     # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
     spelled_numbers: dict[str, str] = field(default_factory=dict)
-    hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`. Only `fit` is told.
+    hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`. This one is not stored.

@@ -1,68 +1,84 @@
-"""The mergeable summary of one position of one feature's numbers, and its form between Spark tasks."""
+"""The summary of one column of numbers, and its row in Arrow."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparkfeat.statistics.histogram import Histogram
-from sparkfeat.statistics.model import GRID, Distribution, SummariseNumbers
+from sparkfeat.statistics.model import GRID, Distribution
 from sparkfeat.statistics.moments import Moments
 
-Place = tuple[int, int]  # The feature's index, and the position within its arrays.
-
-_COARSE_BUCKETS = 1_024
-_FINE_BUCKETS = 16_384
+SUMMARY_TYPES = {
+    "observed": pa.int64(),
+    "count": pa.int64(),
+    "total": pa.string(),  # The exact sums have thousands of bits, so they travel in hexadecimal.
+    "squares": pa.string(),
+    "shift": pa.int32(),
+    "lows": pa.list_(pa.float64()),
+    "highs": pa.list_(pa.float64()),
+    "counts": pa.list_(pa.int64()),
+    "bin_counts": pa.list_(pa.int64()),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    place: Place
-    buckets: int
+    observed: int  # All the values, missing ones included. The other fields cover the finite ones.
     moments: Moments
     histogram: Histogram
+    bin_counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # In the bins of an earlier fit.
 
     @classmethod
-    def of(cls, place: Place, values: np.ndarray, request: SummariseNumbers) -> "Summary":
+    def of(cls, values: np.ndarray, buckets: int) -> "Summary":
         ascending = values[np.isfinite(values)].astype(np.float64, copy=False)
         ascending += 0.0  # It turns -0.0 into 0.0.
         ascending.sort()
-        buckets = _FINE_BUCKETS if request.quantiles else _COARSE_BUCKETS
-        return cls(place, buckets, Moments.of(ascending), Histogram.of(ascending, buckets))
+        return cls(len(values), Moments.of(ascending), Histogram.of(ascending, buckets))
 
-    def merge_into(self, summaries: dict[Place, "Summary"]) -> None:
-        merged = self
-        if other := summaries.get(self.place):
-            histogram = self.histogram.merged(other.histogram, self.buckets)
-            merged = replace(self, moments=self.moments + other.moments, histogram=histogram)
-        summaries[self.place] = merged
+    def merged(self, other: "Summary", buckets: int) -> "Summary":
+        return Summary(
+            self.observed + other.observed,
+            self.moments + other.moments,
+            self.histogram.merged(other.histogram, buckets),
+            self.bin_counts + other.bin_counts,
+        )
 
-    def distribution(self, request: SummariseNumbers) -> Distribution:
-        grid, quantiles = self.histogram.quantiles(GRID), self.histogram.quantiles(request.quantiles)
+    def distribution(self, shares: tuple[float, ...], with_ranks: bool) -> Distribution:
+        quantiles = self.histogram.quantiles(shares)
         edges, at_or_below = self.histogram.deciles()
         return Distribution(
             count=self.moments.count,
             mean=self.moments.mean,
             deviation=self.moments.deviation,
-            grid=tuple(grid.tolist()),
-            edges=tuple(edges.tolist()),
-            at_or_below=tuple(at_or_below.tolist()),
-            quantiles=tuple(quantiles.tolist()),
-            next_values=tuple(self.histogram.next_values(quantiles).tolist()),
-            ranks=tuple(tuple(one.tolist()) for one in self.histogram.ranks()) if request.ranks else (),
+            grid=_plain(self.histogram.quantiles(GRID)),
+            edges=_plain(edges),
+            at_or_below=_plain(at_or_below),
+            quantiles=_plain(quantiles),
+            next_values=_plain(self.histogram.next_values(quantiles)),
+            ranks=tuple(map(_plain, self.histogram.ranks())) if with_ranks else (),
         )
 
-    def to_bytes(self) -> bytes:
-        moments, histogram = self.moments, self.histogram
-        head = [self.place, self.buckets, histogram.shift, moments.count, moments.total, moments.squares]
-        arrays = (histogram.lows, histogram.highs, histogram.counts)
-        return json.dumps(head).encode() + b"\n" + b"".join(array.tobytes() for array in arrays)
+    def to_row(self) -> dict[str, Any]:
+        return {
+            "observed": self.observed,
+            "count": self.moments.count,
+            "total": hex(self.moments.total),
+            "squares": hex(self.moments.squares),
+            "shift": self.histogram.shift,
+            "lows": self.histogram.lows,
+            "highs": self.histogram.highs,
+            "counts": self.histogram.counts,
+            "bin_counts": self.bin_counts,
+        }
 
     @classmethod
-    def from_bytes(cls, data: bytes, times: int) -> "Summary":
-        """The summary of `times` copies of the values that `data` summarises."""
-        head, _, body = data.partition(b"\n")
-        place, buckets, shift, *sums = json.loads(head)
-        lows, highs, counts = np.frombuffer(body, np.float64).reshape(3, -1)
-        histogram = Histogram(shift, lows, highs, counts.view(np.int64) * times)
-        return cls(tuple(place), buckets, Moments(*sums) * times, histogram)
+    def from_row(cls, row: dict[str, Any]) -> "Summary":
+        moments = Moments(row["count"], int(row["total"], 16), int(row["squares"], 16))
+        histogram = Histogram(row["shift"], row["lows"], row["highs"], row["counts"])
+        return cls(row["observed"], moments, histogram, row["bin_counts"])
+
+
+def _plain(values: np.ndarray) -> tuple[Any, ...]:
+    return tuple(values.tolist())

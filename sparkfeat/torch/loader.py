@@ -1,4 +1,4 @@
-"""The torch face of `sparkfeat.data`."""
+"""The loader's batches as tensors."""
 
 import contextlib
 import logging
@@ -20,26 +20,42 @@ logger = logging.getLogger("sparkfeat")
 
 
 class Loader:
-    """Batches of tensors from a `write_dataset` folder, or from raw Parquet or TFRecord with `fitted`.
+    """Batches of tensors from a dataset, from raw files or from a table in memory.
 
     Use it in place of a DataLoader, not inside one. Each pass is one epoch, in which the ranks together see every
     row once and each takes `len(loader)` steps. Passes count up from epoch 0 until you call `set_epoch`.
 
+    A batch is a dict: `x_cat` int64 [rows, C], `x_num` float32 [rows, N], `y` [rows], two keys for each sequence, and
+    the kept columns.
+
     Args:
+        path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: the path of Parquet or TFRecord, or any
+            table that `FittedFeatures.encode` takes.
+        fitted: What encodes raw rows. A dataset holds its own.
+        batch_size: The rows in a batch, on each rank.
         shuffle: Mix rows across files, in an order that `seed` and the epoch decide.
-        rank, world_size: By default from torch.distributed, else from RANK and WORLD_SIZE. `world_size=1` reads
-            every row here.
+        seed: For the shuffle.
+        rank: This process's number. By default it comes from torch.distributed, or else from RANK.
+        world_size: The number of processes, found in the same way. 1 reads every row here.
         drop_last: Give full batches only.
         keep: Columns to pass through: numbers as tensors, anything else as NumPy arrays.
         memory_mb: The budget for rows in memory. A shuffle window is a quarter of it.
-        threads: How many threads read ahead. They never change the order.
+        threads: How many threads read ahead. By default there is one a core, up to 4. They never change the order.
         pin_memory: Deliver tensors in page-locked memory, so that copies to a GPU overlap with its work.
         device: Where to deliver the tensors.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import Loader
+        >>> rows = {"shop": ["a", "b", "a"]}
+        >>> loader = Loader(rows, sf.fit([sf.Categorical("shop")], rows), batch_size=2)
+        >>> [batch["x_cat"].tolist() for batch in loader]
+        [[[3], [4]], [[3]]]
     """
 
     def __init__(
         self,
-        path: PathLike,
+        path: PathLike | Any,
         fitted: FittedFeatures | None = None,
         *,
         batch_size: int = 1024,
@@ -77,15 +93,53 @@ class Loader:
         raise SparkfeatError("A Loader has no rows by index. Iterate over it, in place of a DataLoader.")
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes every later pass give this epoch's order. A position restored within it still holds."""
+        """Makes every later pass give this epoch's order. A position that was restored within it still holds.
+
+        Args:
+            epoch: From 0.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Loader
+            >>> rows = {"n": list(range(6))}
+            >>> loader = Loader(rows, sf.fit([sf.Numeric("n")], rows), batch_size=2, shuffle=True, keep=["n"])
+            >>> loader.set_epoch(3)
+            >>> [batch["n"].tolist() for batch in loader] == [batch["n"].tolist() for batch in loader]
+            True
+        """
         self._batches.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch given, as JSON values. It is the same on every rank."""
+        """The position after the last batch that was given, as JSON values. It is the same on every rank.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Loader
+            >>> rows = {"n": list(range(6))}
+            >>> loader = Loader(rows, sf.fit([sf.Numeric("n")], rows), batch_size=2, keep=["n"])
+            >>> first = next(iter(loader))
+            >>> loader.state_dict()["step"]
+            1
+        """
         return self._batches.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass give exactly the batches that remained."""
+        """Makes the next pass give exactly the batches that remained.
+
+        Args:
+            state: From `state_dict`. It is refused if the data, the features or an option that decides the batches
+                has changed.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Loader
+            >>> rows = {"n": list(range(6))}
+            >>> loader = Loader(rows, sf.fit([sf.Numeric("n")], rows), batch_size=2, keep=["n"])
+            >>> first = next(iter(loader))
+            >>> loader.load_state_dict(loader.state_dict())
+            >>> [batch["n"].tolist() for batch in loader]
+            [[2, 3], [4, 5]]
+        """
         self._batches.load_state_dict(state)
 
     def _deliver(self, values: np.ndarray) -> torch.Tensor | np.ndarray:

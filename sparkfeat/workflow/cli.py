@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sparkfeat import __version__
@@ -14,7 +15,8 @@ from sparkfeat.drift.measuring import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.io.paths import local_path, locate
-from sparkfeat.workflow.config import LOADERS, load_config
+from sparkfeat.workflow.config import ENGINES, LOADERS, Config, load_config
+from sparkfeat.workflow.jobs import steps
 
 logger = logging.getLogger("sparkfeat")
 
@@ -45,25 +47,29 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
 
     def command(name: str, run: Any, text: str, config: bool = True) -> argparse.ArgumentParser:
-        one = commands.add_parser(name, help=text, description=text)
-        one.set_defaults(run=run)
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(run=run)
         if config:
-            one.add_argument("config", help="a YAML file, such as conf/flights.yaml")
-        one.add_argument("--verbose", action="store_true", help="show Spark's log and whole traces")
-        return one
+            subparser.add_argument("config", help="a YAML file, such as conf/flights.yaml")
+            subparser.add_argument(
+                "--engine", choices=ENGINES, help="local needs no Java; default: the file's, or spark"
+            )
+        subparser.add_argument("--verbose", action="store_true", help="show Spark's log and whole traces")
+        return subparser
 
     init = command("init", _init, "look at a table, and write a starter configuration", config=False)
     init.add_argument("data", help="a file or folder of Parquet, CSV or TFRecord")
     init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     init.add_argument("--columns", metavar="A,B,C", help="the names of the columns, for CSV with no header")
+    init.add_argument("--engine", choices=ENGINES, default="spark", help="local needs no Java; default: %(default)s")
     init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
-    command("fit", _on_spark, "fit the features on the training data")
-    command("prepare", _on_spark, "encode each split once, so that training reads it faster")
+    command("fit", _fit, "fit the features on the training data")
+    command("prepare", _prepare, "encode each split once, so that training reads it faster")
     train = command("train", _train, "train a network, or go on from the last checkpoint")
     train.add_argument("--restart", action="store_true", help="discard the checkpoint, and train from the start")
     train.add_argument("--processes", type=int, metavar="N", help="train in N Spark tasks, with TorchDistributor")
     new_data = "the rows to read; default: data.new, or else the last of the splits"
-    predict = command("predict", _predict, "score rows on Spark with the trained model")
+    predict = command("predict", _predict, "score rows with the trained model")
     predict.add_argument("--data", metavar="PATH", help=new_data)
     predict.add_argument("--output", metavar="FOLDER", help="a new folder; default: predictions in the run's output")
     report = command("report", _report, "show how new data differs from the fitted data")
@@ -88,7 +94,7 @@ def _init(options: argparse.Namespace) -> None:
     from sparkfeat.workflow.init.text import starter, write_new
 
     columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
-    text = starter(options.data, options.label, columns)
+    text = starter(options.data, options.label, columns, options.engine)
     if options.output is None:
         print(text, end="")
     else:
@@ -96,20 +102,28 @@ def _init(options: argparse.Namespace) -> None:
         logger.info("Wrote %s. Read it, and then run `sparkfeat fit %s`", options.output, options.output)
 
 
-def _on_spark(options: argparse.Namespace) -> None:
+def _config(options: argparse.Namespace) -> Config:
     config = load_config(options.config)
-    require_extra("spark", "pyspark")
-    from sparkfeat.workflow.jobs import spark_steps
+    return replace(config, engine=options.engine) if options.engine else config
 
-    getattr(spark_steps, options.command)(config)
+
+def _fit(options: argparse.Namespace) -> None:
+    steps.fit(_config(options))
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    steps.prepare(_config(options))
 
 
 def _train(options: argparse.Namespace) -> None:
-    config = load_config(options.config)
+    config = _config(options)
     require_extra("torch", "torch", "safetensors")
     if options.processes is None:
+        from sparkfeat.workflow.training.feeds import splits_to_prepare
         from sparkfeat.workflow.training.loop import train
 
+        if config.engine == "local" and (splits := splits_to_prepare(config)):
+            steps.prepare(config, splits)
         train(config, restart=options.restart)
         return
     require_extra("spark", "pyspark")
@@ -119,19 +133,13 @@ def _train(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    config = load_config(options.config)
-    require_extra("spark,torch", "pyspark", "torch", "safetensors")
-    from sparkfeat.workflow.jobs.spark_steps import predict
-
-    predict(config, options.data, None if options.output is None else locate(options.output))
+    config = _config(options)
+    require_extra("torch", "torch", "safetensors")
+    steps.predict(config, options.data, None if options.output is None else locate(options.output))
 
 
 def _report(options: argparse.Namespace) -> int:
-    config = load_config(options.config)
-    require_extra("spark", "pyspark")
-    from sparkfeat.workflow.jobs.spark_steps import report
-
-    drifted = report(config, options.data, options.threshold)
+    drifted = steps.report(_config(options), options.data, options.threshold)
     return _DRIFT_STATUS if drifted and options.fail_on_drift else 0
 
 

@@ -19,7 +19,8 @@ from sparkfeat.errors import (
     true_or_false,
     whole_number,
 )
-from sparkfeat.features.base import Feature, check_features, from_spec
+from sparkfeat.features.base import Feature, check_features
+from sparkfeat.features.specs import from_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.io.listing import would_read

@@ -17,7 +17,8 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from sparkfeat.columns.types import arrow_type, stem
 from sparkfeat.errors import SparkfeatError, some_text
-from sparkfeat.features.base import classes_of, register
+from sparkfeat.features.registry import register
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.fitted.watch import Watch
 from sparkfeat.io.paths import Location, PathLike, locate

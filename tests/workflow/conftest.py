@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import yaml
 
-from sparkfeat.features.base import from_spec
+from sparkfeat.features.specs import from_spec
 from tests.helpers import fit, write_parquet
 
 

@@ -1,20 +1,18 @@
 """Works out from the start of a CSV file how it is laid out."""
 
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.io.paths import Location
 from sparkfeat.io.text.heads import HEAD_BYTES, read_head
 from sparkfeat.io.text.options import TextOptions
+from sparkfeat.io.text.pieces import with_line_feeds
+from sparkfeat.io.text.records import Syntax
 
 _SEPARATORS = (",", ";", "\t", "|", "::")
-_STAND_IN = "\ue000"  # For a separator of several characters, which the csv module does not take.
 _TITLE_ROWS = 50
 _NUMBER = re.compile(r"-?[\d.,]+")
 
@@ -26,7 +24,6 @@ class Dialect:
     encoding: str
     sep: str
     escape: str
-    line_end: str
     names: Row  # Of the columns.
     width: int  # The cells in a row. Those past `names` come from a trailing separator, and must be empty.
     above: tuple[Row, ...]  # The lines of the title and then the header, without their trailing empty cells.
@@ -35,46 +32,61 @@ class Dialect:
 
 def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) -> Dialect | None:
     """`wanted` are names that the header may have. None stands for a file with nothing in it."""
-    text, encoding, is_whole = read_head(path, options.encoding)
-    if not text.strip():
+    head = read_head(path, options.encoding)
+    if not head.text.strip():
         return None
-    declared = re.match(r"sep=(.)\r?\n", text)  # Excel writes this line.
+    text = with_line_feeds(head.text)
+    text = text + "\n" if head.is_whole else text[: text.rfind("\n") + 1]
+    declared = re.match(r"sep=(.)\n", text)  # Excel writes this line.
     known = options.sep or (declared and declared[1])
-    separators = [known] if known else _SEPARATORS
     folded = set(map(fold, wanted))
-    attempts = (_Attempt(text, is_whole, sep, folded, options) for sep in separators)
+    attempts = [_Attempt(text, sep, folded, options) for sep in ([known] if known else _SEPARATORS)]
     best = max(attempts, key=lambda attempt: attempt.score)
+
     if options.columns is not None:
-        names = tuple(options.columns)
-        first_row = list(map(fold, stripped(best.rows[0]))) if best.rows else []
-        by_folded = {fold(name): name for name in names}
-        has_header = first_row == list(map(fold, names))
-        # A header may have fewer of the columns, as where the label is absent, or have them in another order.
-        if not has_header and 1 < len(first_row) == len(by_folded.keys() & first_row):
-            names, has_header = tuple(by_folded[name] for name in first_row), True
-        above, body = (best.rows[:1], best.rows[1:]) if has_header else ([], best.rows)
+        names, lines_above = _given_names(tuple(options.columns), best.rows)
     elif best.rows:
-        above, body = best.rows[: best.header + 1], best.rows[best.header + 1 :]
-        names = above[-1]
+        names, lines_above = best.rows[best.header], best.header + 1
     else:
         raise SparkfeatError(
             f"{path} has no whole line in its first {HEAD_BYTES >> 10} KiB. Check that it is CSV, or set format=."
         )
-    body = [row for row in body if any(row)]
+    above = tuple(map(stripped, best.rows[:lines_above]))
+    body = [row for row in best.rows[lines_above:] if any(row)]
+    columns, width = _widths(names, body)
+    for row in above[:-1]:
+        if len(row) == columns > 1 and any(map(_NUMBER.fullmatch, row)):
+            raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
+
+    matched = match_names(names[:columns], wanted, path)
+    values = [row for row in body[:_TITLE_ROWS] if len(row) >= columns and row != names]
+    recurring = []
+    for position, name in enumerate(names[:columns]):
+        if name and any(row[position] == name for row in values):
+            recurring.append(matched[position])
+    return Dialect(head.encoding, best.sep, best.escape, matched, width, above, tuple(recurring))
+
+
+def _given_names(names: Row, rows: list[Row]) -> tuple[Row, int]:
+    """The names of the file's columns, and 1 if its first row is a header after all."""
+    first_row = list(map(fold, stripped(rows[0]))) if rows else []
+    by_folded = {fold(name): name for name in names}
+    if first_row == list(map(fold, names)):
+        return names, 1
+    # A header may have fewer of the columns, as where the label is absent, or have them in another order.
+    if 1 < len(first_row) == len(by_folded.keys() & first_row):
+        return tuple(by_folded[name] for name in first_row), 1
+    return names, 0
+
+
+def _widths(names: Row, body: list[Row]) -> tuple[int, int]:
+    """The number of columns, and that of the cells in a row."""
     # Empty names at the end of the header are columns only if most rows fill them.
     lengths = sorted(min(len(stripped(row)), len(names)) for row in body) or [0]
-    used = max(len(stripped(names)), lengths[(len(lengths) - 1) // 2])
-    widths = Counter(len(row) for row in body if len(stripped(row)) <= used <= len(row))
-    # One long row that ends in an empty cell may be a shifted row. So the trailing separator must be the rule.
-    width = widths.most_common(1)[0][0] if widths else used
-    for row in above[:-1]:
-        if len(stripped(row)) == used > 1 and any(map(_NUMBER.fullmatch, row)):
-            raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
-    line_end = "\r" if re.match(r"[^\r\n]*\r(?!\n)", text) else "\n"
-    named = match_names(names[:used], wanted, path)
-    values = [row for row in body[:_TITLE_ROWS] if len(row) >= used and row != names]
-    recurring = tuple(name for n, name in enumerate(named) if names[n] and any(row[n] == names[n] for row in values))
-    return Dialect(encoding, best.sep, best.escape, line_end, named, width, tuple(map(stripped, above)), recurring)
+    columns = max(len(stripped(names)), lengths[(len(lengths) - 1) // 2])
+    # One long row that ends in an empty cell may be a shifted row. So a trailing separator must be the rule.
+    widths = Counter(len(row) for row in body if len(stripped(row)) <= columns <= len(row))
+    return columns, widths.most_common(1)[0][0] if widths else columns
 
 
 def fold(name: str) -> str:
@@ -115,56 +127,31 @@ def require_names(required: Collection[str], names: Sequence[str], path: Locatio
 
 
 class _Attempt:
-    """The rows under one separator."""
+    """The rows under one separator. The attempt with the highest score has the right one."""
 
-    def __init__(self, text: str, is_whole: bool, sep: str, wanted: set[str], options: TextOptions) -> None:
+    def __init__(self, text: str, sep: str, wanted: set[str], options: TextOptions) -> None:
         # Most programs double a quote inside quotes. Spark puts a backslash before it.
         escapes = [options.escape] if options.escape else [options.quote or "\\", "\\"]
-        parsed = {escape: list(_rows(text, sep, options.quote, escape)) for escape in escapes}
-        self.sep, self.escape = sep, min(parsed, key=lambda escape: parsed[escape].count(None))
-        self.rows = [row for row in parsed[self.escape][: None if is_whole else -1] if row is not None]
+        cuts = {escape: Syntax(sep, options.quote, escape, options.trim).cut(text) for escape in escapes}
+        self.sep = sep
+        self.escape = min(cuts, key=lambda escape: len(cuts[escape].strays) + bool(cuts[escape].rest))
+        self.rows = [row for row in cuts[self.escape].records.to_texts() if row != ("",)]
+
         widths = Counter(map(len, self.rows))
-        width, count = widths.most_common(1)[0] if widths else (0, 0)
+        width, rows_of_width = widths.most_common(1)[0] if widths else (0, 0)
         top = self.rows[:_TITLE_ROWS]
         hits = [len(wanted.intersection(map(fold, row))) for row in top]
         if any(hits):
             self.header = hits.index(max(hits))
         else:  # A title fills one cell, or has another width.
-            filled = [len(row) == width and sum(map(bool, row)) > (width > 1) for row in top]
-            self.header = filled.index(True) if any(filled) else 0
+            is_full = [len(row) == width and sum(map(bool, row)) > (width > 1) for row in top]
+            self.header = is_full.index(True) if any(is_full) else 0
+
         if options.columns is not None:
             fitting = sum(len(stripped(row)) <= len(options.columns) <= len(row) for row in self.rows)
             # Where two separators fit, as in `0,5;1`, the likelier one cuts out more numbers, or else comes first.
             numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in top for cell in row)
             self.score: tuple[int, ...] = (fitting, numbers, -len(top[0][0]) if top else 0)
         else:
-            self.score = (max(hits, default=0), bool(top) and len(top[self.header]) > 1, count, width)
-
-
-def _rows(text: str, sep: str, quote: str, escape: str) -> Iterator[Row | None]:
-    """As `split_lines`, with any escape, and with spaces after a closing quote."""
-    if quote and escape != quote:
-        text = re.sub(f"{re.escape(escape)}(.)", lambda m: quote * 2 if m[1] == quote else m[0], text, flags=re.DOTALL)
-    if quote and sep != " ":
-        text = re.sub(f"{re.escape(quote)} +(?={re.escape(sep)}|\r|$)", quote, text, flags=re.MULTILINE)
-    return split_lines(io.StringIO(text, newline=""), sep, quote)
-
-
-def split_lines(lines: Iterable[str], sep: str, quote: str) -> Iterator[Row | None]:
-    """The rows that are not blank lines. None is one whose quotes are wrong."""
-    delimiter = sep if len(sep) == 1 else _STAND_IN
-    lines = (line.replace(sep, delimiter) for line in lines)
-    quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-    reader = csv.reader(
-        lines, delimiter=delimiter, quotechar=quote or None, quoting=quoting, skipinitialspace=True, strict=True
-    )
-    while True:
-        try:
-            row = tuple(cell.replace(delimiter, sep).strip() for cell in next(reader))
-        except StopIteration:
-            return
-        except csv.Error:
-            yield None
-        else:
-            if row not in ((), ("",)):
-                yield row
+            cuts_header = bool(top) and len(top[self.header]) > 1
+            self.score = (max(hits, default=0), cuts_header, rows_of_width, width)

@@ -1,10 +1,9 @@
 """What a pass over the cells saw, in a form that tasks can report and the driver can merge."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +15,24 @@ Key = tuple[str, ...]
 class Evidence:
     """How often each thing was seen, with the file and the text of one such case."""
 
+    file: str = ""  # The one that is being read.
     counts: Counter[Key] = field(default_factory=Counter)
     examples: dict[Key, tuple[str, str]] = field(default_factory=dict)
 
-    def note(self, key: Key, mask: np.ndarray, files: pa.Array, texts: pa.Array) -> None:
+    def __contains__(self, key: Key) -> bool:
+        return key in self.counts
+
+    def note(self, key: Key, text: object = "", count: int = 1) -> None:
+        if count:
+            self.counts[key] += count
+            self.examples.setdefault(key, (self.file, str(text).strip("\r\n")[:200]))
+
+    def note_rows(self, key: Key, mask: np.ndarray, text_of: Callable[[int], object]) -> None:
         if mask.any():
-            self.counts[key] += int(mask.sum())
-            row = int(mask.argmax())
-            text = str(texts[row].as_py()).strip("\r\n")[:200]
-            self.examples.setdefault(key, (shown_path(files[row].as_py()), text))
+            self.note(key, text_of(int(mask.argmax())), int(mask.sum()))
+
+    def note_values(self, key: Key, mask: np.ndarray, texts: pa.Array) -> None:
+        self.note_rows(key, mask, lambda row: texts[row].as_py())
 
     def to_json(self) -> list[Any]:
         return [[key, count, self.examples[key]] for key, count in self.counts.items()]
@@ -32,15 +40,11 @@ class Evidence:
     @classmethod
     def joined(cls, reports: Iterable[list[Any]]) -> "Evidence":
         whole = cls()
-        for key, count, example in (entry for report in reports for entry in report):
-            whole.counts[tuple(key)] += count
-            whole.examples.setdefault(tuple(key), tuple(example))
+        for report in reports:
+            for key, count, example in report:
+                whole.counts[tuple(key)] += count
+                whole.examples.setdefault(tuple(key), tuple(example))
         return whole
-
-
-def shown_path(url: str) -> str:
-    """A file's URL from Spark, as a message gives it."""
-    return unquote(url).removeprefix("file:").replace("///", "/", 1)
 
 
 def is_true(mask: pa.Array) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Opens a text file, and reads its start."""
 
 import codecs
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.files import open_arrow, reason
 from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import retried
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
 
@@ -20,11 +22,19 @@ def open_stream(path: Location) -> pa.NativeFile:
     return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
 
 
-def read_head(path: Location, encoding: str | None) -> tuple[str, str, bool]:
-    """The text, the name of its encoding, and whether that is the whole file."""
-    try:
+class Head(NamedTuple):
+    text: str
+    encoding: str
+    is_whole: bool  # Whether it is the whole file.
+
+
+def read_head(path: Location, encoding: str | None) -> Head:
+    def read() -> bytes:
         with open_stream(path) as stream:
-            head = stream.read(HEAD_BYTES)
+            return bytes(stream.read(HEAD_BYTES))
+
+    try:
+        head = retried(read, path)
     except (OSError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
@@ -36,10 +46,11 @@ def read_head(path: Location, encoding: str | None) -> tuple[str, str, bool]:
             "encoding='utf-16-le'. For another format, set format=. Save a spreadsheet as CSV, and unpack a zip file."
         )
     try:
-        return codecs.getincrementaldecoder(name)().decode(head, is_whole).removeprefix("\ufeff"), name, is_whole
+        text = codecs.getincrementaldecoder(name)().decode(head, is_whole)
     except UnicodeError as error:
         start = getattr(error, "start", 0)
         raise SparkfeatError(
             f"{path} is not in the encoding {name}: it has {head[max(start - 15, 0) : start + 15]!r}. "
             "Set encoding=, such as 'cp1252' for a file from Windows in a Western language."
         ) from None
+    return Head(text.removeprefix("\ufeff"), name, is_whole)

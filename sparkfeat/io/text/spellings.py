@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from sparkfeat.io.text.evidence import Evidence, is_true
 
 WHOLE = r"-?(?:0|[1-9][0-9]*)"
+ANY_WHOLE_NUMBER = r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$"  # Its two groups are the plain spelling.
 
 _NUMBERS = {"5": WHOLE, "5.0": rf"{WHOLE}\.0", "5.5": rf"{WHOLE}\.[0-9]*[1-9]"}
 _BOOLEANS = {"true": "true|false", "True": "True|False", "TRUE": "TRUE|FALSE", "tRUE": "(?i:true|false)"}
@@ -18,8 +19,9 @@ _PATTERNS = _NUMBERS | _BOOLEANS
 _OTHER = "other"
 
 
-def note_spellings(column: str, texts: pa.Array, files: pa.Array, evidence: Evidence) -> None:
-    if ("spelled", column, _OTHER) in evidence.counts:
+def note_spellings(column: str, texts: pa.Array, evidence: Evidence) -> None:
+    evidence.note_values(("padded", column), is_true(pc.not_equal(pc.ascii_trim_whitespace(texts), texts)), texts)
+    if ("spelled", column, _OTHER) in evidence:
         return
     encoded = texts.dictionary_encode()
     unmatched = is_true(texts.is_valid())
@@ -27,10 +29,15 @@ def note_spellings(column: str, texts: pa.Array, files: pa.Array, evidence: Evid
         if not unmatched.any():
             return
         matches = pc.match_substring_regex(encoded.dictionary, f"^(?:{pattern})$")
-        found = unmatched & is_true(matches.take(encoded.indices))
-        evidence.note(("spelled", column, spelling), found, files, texts)
-        unmatched = unmatched & ~found
-    evidence.note(("spelled", column, _OTHER), unmatched, files, texts)
+        has_spelling = unmatched & is_true(matches.take(encoded.indices))
+        evidence.note_values(("spelled", column, spelling), has_spelling, texts)
+        unmatched = unmatched & ~has_spelling
+    evidence.note_values(("spelled", column, _OTHER), unmatched, texts)
+
+
+def is_padded(column: str, evidence: Evidence) -> bool:
+    """Whether some key kept spaces around it, as it does inside quotes."""
+    return ("padded", column) in evidence
 
 
 def count_spellings(column: str, evidence: Evidence) -> Counter[str]:
@@ -51,3 +58,15 @@ def common_spelling(counts: Counter[str]) -> str | None:
 def has_other_spelling(counts: Counter[str], spelling: str) -> bool:
     alike = _BOOLEANS.keys() if spelling in _BOOLEANS else {"5", "5.0"}
     return any(other != spelling and other in alike for other in counts)
+
+
+def respelled(texts: pa.Array, spelling: str) -> pa.Array:
+    """`spelling` may also be "number" or "bool", for the keys of a column that was fitted in that type."""
+    if spelling == "number":
+        return pc.replace_substring_regex(texts, ANY_WHOLE_NUMBER, r"\1\2")
+    if spelling == "bool":
+        return pc.utf8_lower(texts)
+    if spelling.startswith("5"):
+        return pc.replace_substring_regex(texts, rf"^({WHOLE})(\.0)?$", r"\1" + spelling.removeprefix("5"))
+    cased = {"true": pc.ascii_lower, "True": pc.ascii_capitalize, "TRUE": pc.ascii_upper}[spelling](texts)
+    return pc.if_else(pc.is_in(pc.ascii_lower(texts), pa.array(["true", "false"])), cased, texts)

@@ -19,8 +19,8 @@ class StoredReading:
     Args:
         format: "csv" or "json".
         options: Those given to `read_input`, less `bad_rows`.
-        columns: What was settled for columns of the files: {"decimal": ","}, {"day_first": True},
-            {"date_format": "%d/%m/%y"}, or for keys {"spelling": "5"}.
+        columns: What was settled for columns of the files: {"decimal": ","}, {"day_first": True}
+            or {"date_format": "%d/%m/%y"}. A column of keys may have {"spelling": "5"} and {"trim": True}.
     """
 
     format: str
@@ -49,3 +49,7 @@ class StoredReading:
 
     def spelling_of(self, column: str) -> str | None:
         return self.columns.get(column, {}).get("spelling")
+
+    def trimmed_columns(self) -> set[str]:
+        """The keys that never had spaces around them once they were read."""
+        return {column for column, settled in self.columns.items() if settled.get("trim")}

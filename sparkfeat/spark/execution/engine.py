@@ -1,72 +1,93 @@
-"""Runs a `Survey` on Spark: one pass over the input and three jobs, however many columns there are."""
+"""The engines that run on Spark. A pass is three jobs, however many columns there are."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, check_features, classes_of, input_columns
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitting import exchange
-from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.survey import Engine, Survey
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
-from sparkfeat.io.paths import Location
 from sparkfeat.spark.execution.packing import Reader, packed
 from sparkfeat.spark.execution.shipping import Shipment
 from sparkfeat.spark.execution.tasks import collect, numbered_tasks, numbers_in
-from sparkfeat.spark.io.marks import reading_of
-from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
+from sparkfeat.spark.marks import reading_of
+from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
 
-_PACKETS = "share int, packet binary"
+_PACKETS = "share int, content binary, error string"
 _READ_BYTES = 96 << 20
 
 
-def fit_dataframe(df: DataFrame, features: Sequence[Feature]) -> FittedFeatures:
-    check_features(features)
-    columns = input_columns(features)
-    fitted = fit_features(features, *engine_for(df, columns))
-    fitted.reading = reading_of(df, columns)
-    return fitted
+class DataFrameEngine(Engine):
+    def __init__(self, df: DataFrame) -> None:
+        self._df = require_dataframe(df)
+        if df.isStreaming:
+            raise SparkfeatError(
+                "A streaming DataFrame has no end to measure up to. Give a table, or one of its batches."
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        return self._df.columns
+
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        types = column_types(self._df, columns)
+        warn_of_spark_only_text(self._df, columns)
+        return types
+
+    def gather(self, plan: Plan) -> Gathered:
+        tasks, read = packed(self._df, plan.columns)
+        return _gather(plan, tasks, read)
+
+    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
+        return reading_of(self._df, columns)
 
 
-def engine_for(df: DataFrame, columns: Sequence[str]) -> tuple[dict[str, str], Engine]:
-    """The types of the columns, and what runs a survey over them."""
-    types = column_types(df, columns)
-    if df.isStreaming:
-        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
-    warn_of_spark_only_text(df, columns)
-    return types, lambda survey: _run(*packed(df, survey.columns), survey)
+class ParquetEngine(Engine):
+    """Spark only hands out the row groups, and pyarrow reads them on the executors.
 
+    Args:
+        text_partitions: The partition columns to keep as text, whatever Spark would take them for.
+    """
 
-def parquet_engine(
-    spark: SparkSession, root: Location, columns: Sequence[str], text_partitions: Sequence[str] = ()
-) -> tuple[dict[str, str], Engine]:
-    """As `engine_for`, but Spark only hands out row groups, and pyarrow reads them on the executors."""
-    table = ParquetTable(root, columns)
-    table.require(columns)
-    types = table.spark_types(columns, text_partitions)
+    def __init__(self, spark: SparkSession, table: ParquetTable, text_partitions: Collection[str] = ()) -> None:
+        self._spark = spark
+        self._table = table
+        self._text_partitions = text_partitions
 
-    def run(survey: Survey) -> Iterator[pa.Table]:
-        wanted = {name: types[name] for name in survey.columns}
+    @property
+    def columns(self) -> list[str]:
+        return self._table.columns
+
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        self._table.require(columns)
+        return self._table.spark_types(columns, self._text_partitions)
+
+    def gather(self, plan: Plan) -> Gathered:
+        table = self._table
+        types = self.column_types(plan.columns)
 
         def read(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            return (batch for group in numbers_in(numbers) for batch in table.scan(group, wanted, _READ_BYTES))
+            for group in numbers_in(numbers):
+                yield from table.scan(group, types, _READ_BYTES)
 
         size = sum(sum(group.sizes.values()) for group in table.groups)
-        return _run(numbered_tasks(spark, len(table.groups), size), read, survey)
-
-    return types, run
+        return _gather(plan, numbered_tasks(self._spark, len(table.groups), size), read)
 
 
-def _run(df: DataFrame, read: Reader, survey: Survey) -> Iterator[pa.Table]:
-    kinds = classes_of(survey.features)
-    light, whole = Shipment(survey.light(), df, kinds), Shipment(survey, df, kinds)
-    spread = df.mapInArrow(lambda batches: exchange.spread(light.open(), read(batches)), _PACKETS)
-    shares = spread.repartition("share").sortWithinPartitions("share")
-    gathered = shares.mapInArrow(lambda packets: exchange.gather(whole.open(), packets), _PACKETS)
+def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
+    """`read` turns the batches of `tasks` into batches of the plan's columns."""
+    kinds = classes_of(plan.features)
+    whole = Shipment(plan, tasks, kinds)
+    light = Shipment(plan.without_lookups(), tasks, kinds)
+    scanned = tasks.mapInArrow(lambda batches: exchange.scan(light.open(), read(batches)), _PACKETS)
+    by_share = scanned.repartition("share").sortWithinPartitions("share")
+    reduced = by_share.mapInArrow(lambda packets: exchange.reduce(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
-    finished = gathered.repartition(1).mapInArrow(lambda packets: exchange.finish(light.open(), packets), _PACKETS)
-    for row in collect(finished):
-        yield exchange.unpack(row.packet)
+    combined = reduced.repartition(1).mapInArrow(lambda packets: exchange.combine(light.open(), packets), _PACKETS)
+    packets = (pa.RecordBatch.from_pylist([row.asDict()], exchange.PACKET_SCHEMA) for row in collect(combined))
+    return exchange.collect(plan, packets)

@@ -14,7 +14,9 @@ import pyarrow as pa
 from pyspark import cloudpickle
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, classes_of, is_outside
+from sparkfeat.features.base import Feature
+from sparkfeat.features.registry import is_outside
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.spark.schema import is_connect
 

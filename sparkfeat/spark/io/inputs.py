@@ -14,15 +14,17 @@ from sparkfeat.errors import require_columns, some_text
 from sparkfeat.features.base import Feature, check_features, input_columns
 from sparkfeat.features.needs import text_types
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.inputs import Features, declared, open_text
 from sparkfeat.io.formats import find_format, format_name
 from sparkfeat.io.listing import TableFormatError
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.text.options import TextOptions
+from sparkfeat.io.text.spellings import ANY_WHOLE_NUMBER
 from sparkfeat.io.text.stored import StoredReading
-from sparkfeat.spark.io.marks import with_reading
 from sparkfeat.spark.io.sql_step import query, warn_of_sums_on_text
-from sparkfeat.spark.io.text import TextReader
+from sparkfeat.spark.io.text import SparkFetcher
 from sparkfeat.spark.io.typed import read_typed, spark_files
+from sparkfeat.spark.marks import with_reading
 from sparkfeat.spark.schema import quoted
 from sparkfeat.vocabulary import ABSENT
 
@@ -39,85 +41,76 @@ def read_input(
     sql: str | None = None,
     **options: Any,
 ) -> DataFrame:
-    """Every row and column of a file, a folder, a glob pattern or a catalog table. The label may be absent.
+    """Reads every row and column of a table, with the types that the features need. The label may be absent.
 
     CSV and JSON are read once now, so that a bad row is refused before any other work. A fit on the result stores how
     they were read.
 
     Args:
+        spark: The session.
+        path: A file, a folder, a glob pattern, the name of a catalog table, or a JDBC URL.
         features: The declarations. Or fitted features, so that text is read as it was for the fit.
         format: "parquet", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the files tell.
         sql: A query over what was read, which it calls `input`.
         options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
             null_values, types and bad_rows. For any other format, the options of Spark's reader.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.spark import read_input
+        >>> _ = Path("sales.csv").write_text("Code;Price\\n007;1.234,5\\n")
+        >>> read_input(spark, "sales.csv", [sf.Categorical("code"), sf.Numeric("price")]).first()
+        Row(code='007', price=1234.5)
     """
-    given, features = features, _declared(features)
-    check_features(features)
-    required, name = input_columns(feature for feature in features if not feature.is_label), format_name(format)
+    declarations = declared(features)
+    check_features(declarations)
+    format_ = format_name(format)
     sql = None if sql is None else some_text("sql", sql)
     reading = None
-    if name == "table" or (name is None and _is_table(spark, path)):
+    if format_ == "table" or (format_ is None and _is_table(spark, path)):
         df = spark.read.options(**options).table(str(path))
-    elif name == "jdbc":
-        df = spark.read.format(name).options(url=str(path), **options).load()
+    elif format_ == "jdbc":
+        df = spark.read.format(format_).options(url=str(path), **options).load()
     else:
         root = locate(path)
-        name = name or _format_of(root)
-        if name in ("csv", "json"):
-            df, reading = _read_text(spark, root, name, given, sql or "", options)
+        format_ = format_ or _format_of(root)
+        if format_ in ("csv", "json"):
+            df, reading = _read_text(spark, root, format_, features, sql or "", options)
         else:
-            df = read_typed(spark, root, name, given, options)
+            df = read_typed(spark, root, format_, features, options)
     if sql is not None:
         df = query(spark, df, sql)
+
+    required = input_columns(feature for feature in declarations if not feature.is_label)
     require_columns(required, df.columns, str(path) if sql is None else f"the result of the SQL step on {path}")
-    if isinstance(given, FittedFeatures):
-        df = _spelled_as_fitted(df, given)
-    return with_reading(df, input_columns(features), reading) if reading else df
+    if isinstance(features, FittedFeatures):
+        df = _spelled_as_fitted(df, features)
+    return with_reading(df, input_columns(declarations), reading) if reading else df
 
 
 def _read_text(
-    spark: SparkSession,
-    root: Location,
-    format_: str,
-    features: Sequence[Feature] | FittedFeatures,
-    sql: str,
-    options: Mapping[str, Any],
+    spark: SparkSession, root: Location, format_: str, features: Features, sql: str, options: Mapping[str, Any]
 ) -> tuple[DataFrame, StoredReading]:
-    declared, is_fitted = _declared(features), isinstance(features, FittedFeatures)
-    fit = StoredReading.of(features.reading) if isinstance(features, FittedFeatures) else None
-    given_types = TextOptions.of(options).types
-    options = {name: value for name, value in options.items() if value is not None}
-    if types := (_types_of_fit(fit, declared, sql) if fit else {}) | dict(given_types):
-        options["types"] = types
-    text_options = TextOptions.of((fit.value_options() if fit else {}) | options)
-
-    reader = TextReader(spark, root, declared, text_options, sql, fit, is_fitted)
-    df, settled = getattr(reader, format_)(spark_files(spark, root))
-    require_columns(given_types, df.columns, str(root))
-    typed = (column for column, type_ in reader.types.items() if type_ != "text")
-    warn_of_sums_on_text(df, sql, {*types, *typed})
-
-    options.pop("bad_rows", None)
-    return df, StoredReading(format_, (fit.options if fit else {}) | options, settled)
-
-
-def _types_of_fit(fit: StoredReading, features: Sequence[Feature], sql: str) -> dict[str, str]:
-    """A column that was left as text for a query to clean has the features' type again where there is no query."""
-    needs = text_types(features, TextOptions())
-    return {name: type_ for name, type_ in fit.text_options.types.items() if sql or needs.get(name, "text") == "text"}
-
-
-def _declared(features: Sequence[Feature] | FittedFeatures) -> Sequence[Feature]:
-    return features.features if isinstance(features, FittedFeatures) else features
+    TextOptions.of(options)  # A wrong option is refused before any Spark job.
+    files = spark_files(spark, root)
+    fetcher = SparkFetcher(spark, files)
+    table, reading = open_text(root, files, format_, features, options, fetcher, sql)
+    df = fetcher.dataframe(table.conversion)
+    typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
+    warn_of_sums_on_text(df, sql, {*typed, *reading.text_options.types})
+    return df, reading
 
 
 def _spelled_as_fitted(df: DataFrame, fitted: FittedFeatures) -> DataFrame:
     """pandas writes 5 as `5.0` beside a null, and a folder may be `month=05`. As text, neither would have 5's id."""
-    texts, changes = {one.name for one in df.schema if one.dataType == StringType()}, {}
+    texts = {field.name for field in df.schema if field.dataType == StringType()}
+    changes = {}
     for name in texts & fitted.source_types.keys():
-        if (found := family(fitted.source_types[name])) == "number":
-            changes[name] = F.regexp_replace(quoted(name), r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$", "$1$2")
-        elif found == "bool":
+        fitted_as = family(fitted.source_types[name])
+        if fitted_as == "number":
+            changes[name] = F.regexp_replace(quoted(name), ANY_WHOLE_NUMBER, "$1$2")
+        elif fitted_as == "bool":
             changes[name] = F.lower(quoted(name))
         elif garbled := _garbled_keys(fitted, name):
             changes[name] = F.coalesce(*(F.when(quoted(name) == plain, key) for plain, key in garbled), quoted(name))

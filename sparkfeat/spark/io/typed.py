@@ -8,25 +8,20 @@ from urllib.parse import unquote
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql.types import StringType, StructField, StructType
 
-from sparkfeat.columns.types import family
 from sparkfeat.errors import NoTableError, SparkfeatError
 from sparkfeat.features.base import Feature, input_columns
-from sparkfeat.features.needs import text_types
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.inputs import Features, declared, refuse_text_options, text_partitions
 from sparkfeat.io.files import size_of
 from sparkfeat.io.listing import Listing, folders_between, is_hidden, list_table
 from sparkfeat.io.parquet.table import ParquetTable
-from sparkfeat.io.partitions import altered_by_spark, are_java_numbers, inferred_type, partition_values
+from sparkfeat.io.partitions import are_java_numbers, inferred_type, partition_values
 from sparkfeat.io.paths import Location, locate, spark_pattern, spark_url
 from sparkfeat.io.remote import RemotePath
-from sparkfeat.io.text.options import TextOptions
 from sparkfeat.spark.io.parquet import read_on_executors, spark_reads_alike
 from sparkfeat.spark.io.records import as_dataframe, find_catalogs
 from sparkfeat.spark.schema import is_connect
 from sparkfeat.tfrecord.catalog import combine
 from sparkfeat.tfrecord.reading import select
-
-Features = Sequence[Feature] | FittedFeatures
 
 _FILE_FORMATS = ("parquet", "orc", "avro")
 # The last two matter only for files of other writers than Spark, which have the Gregorian calendar.
@@ -37,15 +32,12 @@ def read_typed(
     spark: SparkSession, root: Location, name: str, features: Features, options: Mapping[str, Any]
 ) -> DataFrame:
     if name == "tfrecord":
-        return _read_records(spark, root, _declared(features), options)
-    if unused := sorted(options.keys() & vars(TextOptions()).keys() - {"encoding"}):
-        raise SparkfeatError(
-            f"The option {unused[0]!r} is for CSV and JSON, but {root} is read as {name}. Leave it out."
-        )
+        return _read_records(spark, root, declared(features), options)
+    refuse_text_options(options, root, name)
     listing = _listing(root) if name in _FILE_FORMATS else None
     # With options of Spark's reader, that reader decides what the files hold.
     if listing and name == "parquet" and not options:
-        needed = input_columns(_declared(features))
+        needed = input_columns(declared(features))
         table = ParquetTable(root, None, listing.files, needed)
         if not spark_reads_alike(table, needed):
             return read_on_executors(spark, table, _partition_types(table, features), needed)
@@ -54,22 +46,12 @@ def read_typed(
     return _read_by_spark(spark, reader, root, name, listing, features)
 
 
-def text_partitions(root: Location, files: Sequence[Location], features: Features) -> list[str]:
-    """The partition columns to keep as text: those that would lose something, and that no feature needs as numbers."""
-    altered = altered_by_spark(partition_values(folders_between(root, file)) for file in files)
-    return sorted(altered - _needed_as_numbers(features))
-
-
 def spark_files(spark: SparkSession, root: Location) -> list[Location]:
     """As Python lists them. A Spark that runs elsewhere, or has its own endpoint, must see the same."""
     listing = list_table(root)
     _require_one_partitioning(root, listing.files)
     _require_seen_by_spark(spark, root, listing)
     return listing.files
-
-
-def _declared(features: Features) -> Sequence[Feature]:
-    return features.features if isinstance(features, FittedFeatures) else features
 
 
 def _read_records(
@@ -130,20 +112,13 @@ def _paths(root: Location, listing: Listing) -> list[str]:
 
 def _partition_types(table: ParquetTable, features: Features) -> dict[str, str]:
     """Those that Spark's reader would give."""
-    as_text = altered_by_spark(file.partitions for file in table.files) - _needed_as_numbers(features)
+    as_text = text_partitions(table.root, [file.path for file in table.files], features)
     types = {}
     for name in table.files[0].partitions:
         texts = table.partition_texts(name)
         type_ = "float64" if are_java_numbers(texts) else inferred_type(texts)
         types[name] = "string" if name in as_text or type_ == "timestamp" else type_
     return types
-
-
-def _needed_as_numbers(features: Features) -> set[str]:
-    names = {name for name, type_ in text_types(_declared(features), TextOptions()).items() if type_ == "number"}
-    if isinstance(features, FittedFeatures):
-        names |= {name for name, type_ in features.source_types.items() if family(type_) == "number"}
-    return names
 
 
 def _require_one_partitioning(root: Location, files: Iterable[Location]) -> None:

@@ -10,8 +10,9 @@ from pyspark.sql import functions as F
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
+from sparkfeat.fitting.fit import fit_features
 from sparkfeat.spark.execution.adding import require_new_columns
-from sparkfeat.spark.execution.engine import fit_dataframe
+from sparkfeat.spark.execution.engine import DataFrameEngine
 from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.stages.params import ColumnPairs
 from sparkfeat.spark.stages.persistence import FittedModel, Stored
@@ -45,5 +46,5 @@ class ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
         inputs, outputs = self._pairs()
         column_types(dataset, inputs)
         require_new_columns(dataset, outputs)
-        fitted = fit_dataframe(dataset, [self._feature(column) for column in inputs])
+        fitted = fit_features([self._feature(column) for column in inputs], DataFrameEngine(dataset))
         return self._copyValues(self._model._holding(fitted)._resetUid(self.uid))

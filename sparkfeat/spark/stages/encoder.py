@@ -10,12 +10,14 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, check_features, from_spec, input_columns, to_spec
+from sparkfeat.features.base import Feature, check_features, input_columns
+from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.update import columns_to_update, update_features
+from sparkfeat.fitting.update import update_features
+from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.spark.execution.engine import engine_for, fit_dataframe, parquet_engine
+from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.schema import require_dataframe
 from sparkfeat.spark.stages.params import Configurable, param, setter
 from sparkfeat.spark.stages.persistence import FittedModel, Stored
@@ -27,7 +29,7 @@ _OUTPUT = "encoded"
 def _to_specs(features: Any) -> list[dict[str, Any]]:
     """Spark saves a Param as JSON, also inside a CrossValidator's grid, so the Param holds nothing else."""
     if isinstance(features, list | tuple):
-        features = [from_spec(one) if isinstance(one, Mapping) else one for one in features]
+        features = [from_spec(feature) if isinstance(feature, Mapping) else feature for feature in features]
     check_features(features)
     return json.loads(json.dumps([to_spec(feature) for feature in features]))
 
@@ -41,31 +43,79 @@ class _HasOutput(Configurable, HasOutputCol):
 
 
 class FeatureEncoderModel(FittedModel, _HasOutput):
-    """Adds one struct column that holds the batch keys. Every row and every input column is kept."""
+    """What `FeatureEncoder.fit` returns. Its `fitted` holds the `FittedFeatures`, which need no Spark.
+
+    `transform` adds one struct column, `outputCol`, whose fields are the keys of a batch. Every row and every input
+    column is kept.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.spark import FeatureEncoderModel
+        >>> model = FeatureEncoderModel.from_fitted(sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]}))
+        >>> model.transform(spark.sql("SELECT 'b' AS shop")).first().encoded
+        Row(x_cat=[4])
+    """
 
     __module__ = "sparkfeat.spark"  # Saved pipelines name their stages by this path.
 
     @classmethod
     def from_fitted(cls, fitted: FittedFeatures) -> Self:
-        """The stage that applies features which were fitted elsewhere, or loaded."""
+        """Makes the stage that applies features which were fitted elsewhere, or loaded.
+
+        Args:
+            fitted: From `sparkfeat.fit`, `FittedFeatures.load` or another model.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoderModel
+            >>> FeatureEncoderModel.from_fitted(sf.fit([sf.Categorical("shop")], {"shop": ["a"]})).getOutputCol()
+            'encoded'
+        """
         return cls._holding(fitted)
 
     def getFeatures(self) -> list[Feature]:
         return self.fitted.features
 
     def update(self, df: DataFrame) -> Self:
-        """A new model whose vocabularies also hold the new values of `df`. Every known value keeps its id.
+        """Adds the new values of `df` to the vocabularies. Every known value keeps its id.
 
         `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are.
+
+        Args:
+            df: It needs only the columns of the features that have vocabularies.
+
+        Returns:
+            A new model. This one does not change.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoderModel
+            >>> model = FeatureEncoderModel.from_fitted(sf.fit([sf.Categorical("shop")], {"shop": ["b"]}))
+            >>> model.update(spark.sql("SELECT 'a' AS shop")).fitted.decode("shop", [3, 4]).tolist()
+            ['b', 'a']
         """
         model = self.copy()
-        model._fitted = update_features(self.fitted, *engine_for(df, columns_to_update(self.fitted)))
+        model._fitted = update_features(self.fitted, DataFrameEngine(df))
         return model
 
     def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:
-        """How `df` differs from the fitted data. A feature has drifted if its stability index is above `threshold`."""
-        fitted = self.fitted.for_columns(require_dataframe(df).columns)
-        return compare_features(fitted, *engine_for(df, fitted.input_columns), threshold)
+        """Measures how `df` differs from the fitted data.
+
+        Args:
+            df: The new rows. They need no label.
+            threshold: A feature has drifted if its population stability index is above this.
+
+        Returns:
+            A report, which shows as plots in a notebook.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoderModel
+            >>> model = FeatureEncoderModel.from_fitted(sf.fit([sf.Numeric("id")], {"id": list(range(100))}))
+            >>> model.compare(spark.range(500, 600)).drifted
+            ['id']
+        """
+        return compare_features(self.fitted, DataFrameEngine(df), threshold)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         fitted = self.fitted.for_columns(require_dataframe(dataset).columns)
@@ -73,7 +123,19 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
 
 
 class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
-    """Fits vocabularies and statistics for all the features in one pass over the data."""
+    """A `pyspark.ml` Estimator that fits vocabularies and statistics for all its features in one pass over the data.
+
+    Args:
+        features: The declarations, such as `[Categorical("origin"), Numeric("distance")]`.
+        outputCol: The struct column that its model adds.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.spark import FeatureEncoder
+        >>> df = spark.range(6).selectExpr("id % 2 AS shop")
+        >>> FeatureEncoder([sf.Categorical("shop")]).fit(df).fitted.cardinalities
+        {'shop': 5}
+    """
 
     __module__ = "sparkfeat.spark"
 
@@ -88,15 +150,26 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
         return [from_spec(spec) for spec in self._require("features")]
 
     def fit_parquet(self, spark: SparkSession, path: PathLike) -> FeatureEncoderModel:
-        """The result of `fit(spark.read.parquet(path))`, several times sooner: the executors read the files themselves.
+        """Gives the result of `fit(spark.read.parquet(path))` several times sooner, since no row enters the JVM.
 
-        They must be able to reach `path`. A Delta or Iceberg folder is refused, because its files are not the table.
+        Args:
+            spark: Its executors read the files themselves, so they must be able to reach `path`.
+            path: A file, a folder or a glob pattern. A Delta or Iceberg folder is refused.
+
+        Example:
+            >>> import pandas as pd
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoder
+            >>> pd.DataFrame({"shop": ["a", "b"]}).to_parquet("sales.parquet")
+            >>> FeatureEncoder([sf.Categorical("shop")]).fit_parquet(spark, "sales.parquet").fitted.cardinalities
+            {'shop': 5}
         """
         features = self.getFeatures()
-        return self._model(fit_features(features, *parquet_engine(spark, locate(path), input_columns(features))))
+        table = ParquetTable(locate(path), input_columns(features))
+        return self._model(fit_features(features, ParquetEngine(spark, table)))
 
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:
-        return self._model(fit_dataframe(dataset, self.getFeatures()))
+        return self._model(fit_features(self.getFeatures(), DataFrameEngine(dataset)))
 
     def _model(self, fitted: FittedFeatures) -> FeatureEncoderModel:
         return self._copyValues(FeatureEncoderModel.from_fitted(fitted)._resetUid(self.uid))

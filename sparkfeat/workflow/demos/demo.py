@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sparkfeat.workflow.demos.flights import flights_config, write_flights
 from sparkfeat.workflow.jobs.session import spark_session
-from sparkfeat.workflow.jobs.spark_steps import fit, prepare
+from sparkfeat.workflow.jobs.steps import fit, prepare
 from sparkfeat.workflow.training.loop import train
 
 

@@ -1,26 +1,25 @@
 """CSV files as groups of rows, with the types that their values suggest."""
 
-import io
 import itertools
 from collections.abc import Iterator
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
 
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.io.files import reason
 from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location
-from sparkfeat.io.text.dialect import Dialect, find_dialect, split_lines
+from sparkfeat.io.text.csv_rows import CsvRows
+from sparkfeat.io.text.dialect import Dialect, find_dialect
+from sparkfeat.io.text.evidence import Evidence
+from sparkfeat.io.text.faults import refuse_unreadable
 from sparkfeat.io.text.headers import header_is_data
-from sparkfeat.io.text.heads import open_stream
 from sparkfeat.io.text.options import TextOptions
+from sparkfeat.io.text.pieces import LocalFetcher
 from sparkfeat.io.text.readings import Reading, present, readings
 from sparkfeat.workflow.init.groups import Batches, Group
 
-_BATCH_ROWS = 65_536
 _NO_HEADER = "If it has no header, name its columns with --columns a,b,c."
 
 
@@ -63,36 +62,9 @@ def _check_header(path: Location, dialect: Dialect, label: str) -> None:
 
 
 def _texts(path: Location, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    names = [*dialect.names, *(f"\0{number}" for number in range(len(dialect.names), dialect.width))]
-    parse = _parsed_by_arrow if len(dialect.sep) == 1 else _parsed_by_python
-    try:
-        with open_stream(path) as stream:
-            for number, batch in enumerate(parse(stream, dialect, names)):
-                start = 0
-                if not number and dialect.above and (header := dialect.above[-1]):
-                    top = pc.utf8_trim_whitespace(batch.column(len(header) - 1)[: len(dialect.above)])
-                    start = pc.index(top, header[-1]).as_py() + 1
-                cells = [pc.utf8_trim_whitespace(one[start:]) for one in batch.columns]
-                cells = [pc.if_else(pc.equal(one, ""), None, one) for one in cells]
-                yield pa.record_batch(cells, names=names).filter(pc.coalesce(*cells).is_valid())
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise SparkfeatError(f"Cannot read {path} as CSV: {reason(error)}. Save it as UTF-8, with a header.") from None
-
-
-def _parsed_by_arrow(stream: pa.NativeFile, dialect: Dialect, names: list[str]) -> Iterator[pa.RecordBatch]:
-    options = csv.ReadOptions(use_threads=False, block_size=8 << 20, column_names=names, encoding=dialect.encoding)
-    parse = csv.ParseOptions(delimiter=dialect.sep, newlines_in_values=True, invalid_row_handler=lambda row: "skip")
-    parse.escape_char = dialect.escape if dialect.escape != '"' else False
-    convert = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    yield from csv.open_csv(stream, options, parse, convert)
-
-
-def _parsed_by_python(stream: pa.NativeFile, dialect: Dialect, names: list[str]) -> Iterator[pa.RecordBatch]:
-    """Arrow takes no separator of several characters."""
-    lines = io.TextIOWrapper(stream, dialect.encoding.replace("utf-8", "utf-8-sig"), newline="")
-    rows = (row for row in split_lines(lines, dialect.sep, '"') if row and len(row) == len(names))
-    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-        yield pa.record_batch([pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)], names=names)
+    evidence = Evidence(str(path))
+    yield from CsvRows(dialect, TextOptions()).read(LocalFetcher([path], threads=1).piece(0), evidence)
+    refuse_unreadable(evidence, dialect.encoding)
 
 
 def _narrowed(candidates: list[Reading] | None, values: pa.Array) -> list[Reading]:

@@ -26,6 +26,7 @@ data:
   # test: PATH
 {input}
 output: {output}
+engine: {engine}  # spark, or local, which needs no Java.
 
 features:
 {features}
@@ -38,7 +39,7 @@ train:
 """
 
 
-def starter(data: str, label: str, columns: list[str] | None = None) -> str:
+def starter(data: str, label: str, columns: list[str] | None = None, engine: str = "spark") -> str:
     """`columns` are the names for CSV that has no header."""
     root = locate(data)
     table = Table(root, label, columns)
@@ -58,6 +59,7 @@ def starter(data: str, label: str, columns: list[str] | None = None) -> str:
         output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
         features="\n".join(f"  - {_flow(choice.spec)}  # {choice.reason}" for choice in chosen),
         left_out="".join(["\n# Left out:\n", *(f"#   {_one_line(one)}\n" for one in reasons)]) if reasons else "",
+        engine=engine,
         train=Training(),
     )
 

@@ -2,18 +2,17 @@
 
 import re
 import uuid
+from collections.abc import Callable
 
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
-from pyspark.sql import types as T
 
 from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.documents import Format
 from sparkfeat.io.files import move, open_arrow, write_whole
 from sparkfeat.io.folders import FolderWrite
 from sparkfeat.io.listing import match_files
-from sparkfeat.io.paths import Location, spark_pattern, spark_url
-from sparkfeat.spark.schema import quoted
+from sparkfeat.io.paths import Location
 
 FORMAT = Format("sparkfeat.predictions", 1)
 MANIFEST = "_predictions.json"
@@ -22,33 +21,27 @@ _SUCCESS = "_SUCCESS"
 _SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 
 
-def write_predictions(df: DataFrame, folder: Location) -> int:
+def probability_column(fitted: FittedFeatures) -> str | None:
+    target = fitted.layout.target
+    return "probability" if target and target.task == "multiclass" else None
+
+
+def replace_predictions(folder: Location, write_parts: Callable[[Location], int]) -> int:
     """The earlier predictions stay until the new ones are all written, and no other file is touched.
 
-    Returns the number of rows.
+    `write_parts` writes Parquet into a new folder, and returns the number of rows. So does this.
     """
     write = FolderWrite(folder / MANIFEST, FORMAT, lambda manifest: manifest["files"])
     unlisted = _unlisted_predictions(folder) if write.before is None else []
     with write:
         draft = write.pending / "rows"
-        _without_void(df).write.parquet(spark_url(draft))
-        if not draft.exists():
-            raise SparkfeatError(
-                f"Spark wrote to {draft}, but Python finds nothing there. Give a place that both reach."
-            )
-        rows = df.sparkSession.read.parquet(spark_pattern(draft)).count()
+        rows = write_parts(draft)
         (folder / _SUCCESS).unlink(missing_ok=True)  # For a moment, the folder will hold both sets of rows.
         names = write.place(match_files(draft))
         write.commit(FORMAT.dump({"rows": rows, "files": names}))
     _set_aside(unlisted, folder)
     write_whole(folder / _SUCCESS, b"")
     return rows
-
-
-def _without_void(df: DataFrame) -> DataFrame:
-    """A column of nulls may have no type, which Spark cannot write."""
-    untyped = [field.name for field in df.schema if field.dataType == T.NullType()]
-    return df.withColumns({name: quoted(name).cast("string") for name in untyped}) if untyped else df
 
 
 def _unlisted_predictions(folder: Location) -> list[Location]:

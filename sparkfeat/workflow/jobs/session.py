@@ -59,7 +59,10 @@ def _require_java() -> None:
     java = shutil.which("java", path=os.path.join(home, "bin") if home else None)
     if java is None or subprocess.run([java, "-version"], capture_output=True, check=False).returncode:
         where = f"in JAVA_HOME ({home})" if home else "on the PATH"
-        raise SparkfeatError(f"Spark needs Java, and there is none {where}. Install Java 17, and set JAVA_HOME to it.")
+        raise SparkfeatError(
+            f"Spark needs Java, and there is none {where}. Install Java 17, and set JAVA_HOME to it. "
+            "To work without Spark, add --engine local."
+        )
 
 
 def _cause(error: Exception) -> str:

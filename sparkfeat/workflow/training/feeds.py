@@ -1,5 +1,6 @@
 """Where the train job's batches come from."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,6 +71,14 @@ def training_feed(config: Config, fitted: FittedFeatures, ranks: Ranks) -> Loade
 
 def evaluation_feed(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks) -> Loader | None:
     return _loader(config, split, fitted, ranks) if split in config.data else None
+
+
+def splits_to_prepare(config: Config) -> list[str]:
+    """Those that training cannot read as they are. Under torchrun there are none, since every rank would write them."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        return []
+    unprepared = [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
+    return [split for split in unprepared if not config.data[split].plain_format]
 
 
 def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:

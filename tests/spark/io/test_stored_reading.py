@@ -6,8 +6,7 @@ import yaml
 
 import sparkfeat as sf
 from sparkfeat.io.text.stored import StoredReading
-from sparkfeat.spark import FeatureEncoder, read_input
-from sparkfeat.spark.io import marks
+from sparkfeat.spark import FeatureEncoder, marks, read_input
 from sparkfeat.workflow.cli import main
 from tests.helpers import fit
 from tests.spark.io.test_inputs import rows, save

@@ -1,0 +1,28 @@
+"""What fitting needs from whatever holds the data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from sparkfeat.fitting.plan import Gathered, Plan
+
+
+class Engine(ABC):
+    """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """The names of the table's columns."""
+
+    @abstractmethod
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        """The type name of each column. It refuses a column that the table lacks."""
+
+    @abstractmethod
+    def gather(self, plan: Plan) -> Gathered:
+        """Makes one pass over `plan.columns`, by scheduling the steps of `sparkfeat.fitting.exchange`."""
+
+    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
+        """How these columns were read, if they came from text files."""
+        return {}

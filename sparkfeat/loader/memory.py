@@ -1,0 +1,55 @@
+"""A table in memory, encoded as it is read."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import column_names, read_columns
+from sparkfeat.columns.mixed import of_one_type
+from sparkfeat.columns.types import type_name
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.loader import kept
+from sparkfeat.loader.plan import Extent
+from sparkfeat.loader.source import RawSource
+
+_GROUP_ROWS = 32_768  # A shuffle draws whole groups from all over the table, so they are small.
+
+
+class RawTable(RawSource):
+    def __init__(self, data: Any, fitted: FittedFeatures, keep: Iterable[str]) -> None:
+        self.all_features = fitted
+        self.fitted = fitted.for_columns(column_names(data))
+        self.kept = fitted.layout.kept_keys(keep)
+        arrays = read_columns(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
+        fitted.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})
+        columns = {name: of_one_type(values, name) for name, values in arrays.items()}
+        self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
+        self.kept_types = {name: kept.kept_type(name, [columns[name].type]) for name in self.kept}
+
+        table = pa.RecordBatch.from_pydict(columns)
+        self._groups = [table.slice(start, _GROUP_ROWS) for start in range(0, table.num_rows, _GROUP_ROWS)]
+        self.extents = [Extent(group.num_rows, self._row_bytes(group)) for group in self._groups]
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        """It reads every value, so it waits until a state is saved."""
+        digest = hashlib.sha256()
+        for group in self._groups:
+            digest.update(group.take(pa.array(range(group.num_rows))).serialize())  # A copy has no bytes of others.
+        return digest.hexdigest()
+
+    def file(self, group: int) -> str:
+        return "The table"
+
+    def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
+        rows = max(1, chunk_bytes // self.extents[group].row_bytes)
+        batch = self._groups[group]
+        return (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
+
+    def _row_bytes(self, group: pa.RecordBatch) -> int:
+        """A window holds kept columns and sequences in Arrow, and joins them, which makes a second copy."""
+        loose = sum(group[name].nbytes for name in [*self.kept, *self.fitted.sequence_columns])
+        return self.fitted.layout.row_bytes + 2 * loose // group.num_rows

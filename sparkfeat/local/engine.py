@@ -1,0 +1,75 @@
+"""Schedules a pass on threads. The steps are those that Spark runs, so the result is the same to the last bit."""
+
+import itertools
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import pyarrow as pa
+
+from sparkfeat.fitting import exchange
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.plan import Gathered, Plan
+from sparkfeat.local.tables import Batches, Table, thread_count
+from sparkfeat.local.threads import on_threads
+
+_SHARES = 64
+_MEMORY_BYTES = 256 << 20  # Packets beyond this go to a temporary file.
+
+
+class LocalEngine(Engine):
+    def __init__(self, table: Table, threads: int | None = None) -> None:
+        self._table = table
+        self._threads = threads or thread_count()
+
+    @property
+    def columns(self) -> list[str]:
+        return self._table.columns
+
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        return self._table.column_types(columns)
+
+    def gather(self, plan: Plan) -> Gathered:
+        with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as file:
+            shuffle = _Shuffle(file)
+
+            def scan(batches: Batches) -> None:
+                for packets in exchange.scan(plan, batches, _SHARES):
+                    shuffle.write(packets)
+
+            parts = self._table.parts(plan.columns, self._threads)
+            on_threads(scan, parts)
+            reducers = len(parts)  # A small table has one part, and needs no thread.
+            groups = [shuffle.read(range(first, _SHARES, reducers)) for first in range(reducers)]
+            reduced = on_threads(lambda packets: list(exchange.reduce(plan, packets)), groups)
+        return exchange.collect(plan, itertools.chain.from_iterable(reduced))
+
+    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
+        return self._table.reading()
+
+
+class _Shuffle:
+    """Keeps packets in one file, and gives them back by share."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)  # The offset and size of each packet.
+
+    def write(self, packets: pa.RecordBatch) -> None:
+        exchange.require_no_error(packets)
+        with self._lock:
+            for share, content in zip(packets["share"].to_pylist(), packets["content"], strict=True):
+                offset = self._file.seek(0, os.SEEK_END)
+                self._places[share].append((offset, self._file.write(content.as_buffer())))
+
+    def read(self, shares: Iterable[int]) -> Iterator[pa.RecordBatch]:
+        for share in shares:
+            for offset, size in self._places.get(share, ()):
+                with self._lock:
+                    self._file.seek(offset)
+                    content = self._file.read(size)
+                yield pa.record_batch([[share], [content], [None]], schema=exchange.PACKET_SCHEMA)

@@ -1,0 +1,75 @@
+"""Tells what kind of table a caller gave."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import is_polars
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitting.inputs import Features, declared, refuse_text_options, text_partitions
+from sparkfeat.io.formats import find_format, format_name
+from sparkfeat.io.listing import match_files
+from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.paths import Location, locate
+from sparkfeat.io.remote import RemotePath
+from sparkfeat.local.files import ParquetFiles, RecordFiles, TextFiles
+from sparkfeat.local.tables import ArrowDataset, ArrowTable, LazyFrame, MemoryTable, Table
+
+_FORMATS = ("parquet", "csv", "json", "tfrecord")
+
+
+def open_table(
+    data: Any, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool = True
+) -> Table:
+    """`columns` are those that will be read, or None for all.
+
+    Args:
+        keeps_text: Whether a Parquet partition such as `code=007` stays text, as in `read_input`. Otherwise it has
+            the type that Spark gives it, as in `fit_parquet`.
+    """
+    if isinstance(data, str | os.PathLike | RemotePath):
+        return _open_files(locate(data), features, columns, options, keeps_text)
+    if options:
+        raise SparkfeatError(f"The option {min(options)!r} is for files, but the data is no path. Leave it out.")
+    if hasattr(data, "mapInArrow"):
+        raise SparkfeatError("The data is a Spark DataFrame. Use sparkfeat.spark.FeatureEncoder and its model for it.")
+    if is_polars(data, "LazyFrame"):
+        return LazyFrame(data)
+    if isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
+        return ArrowDataset(data)
+    if isinstance(data, pa.RecordBatchReader):  # It can be read only once, and a fit may need a second pass.
+        data = data.read_all()
+    return ArrowTable(data) if isinstance(data, pa.Table) else MemoryTable(data)
+
+
+def local_format(root: Location, options: Mapping[str, Any]) -> str:
+    """Refuses what only Spark can read."""
+    format_ = format_name(options.get("format")) or find_format(root)
+    if format_ not in _FORMATS:
+        raise SparkfeatError(
+            f"{root} is read as {format_}, but without Spark sparkfeat reads Parquet, CSV, JSON and TFRecord. "
+            "Use Spark, or convert it to Parquet."
+        )
+    if options.get("sql") is not None:
+        raise SparkfeatError(f"The sql step for {root} needs Spark. Use Spark, or filter the table beforehand.")
+    return format_
+
+
+def _open_files(
+    root: Location, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool
+) -> Table:
+    format_ = local_format(root, options)
+    options = {name: value for name, value in options.items() if name not in ("format", "sql") and value is not None}
+    if format_ in ("csv", "json"):
+        return TextFiles(root, format_, features, options)
+    if format_ == "tfrecord" and options.keys() <= {"columns"}:
+        return RecordFiles(root, declared(features), options.get("columns", columns))
+    refuse_text_options(options, root, format_)
+    if options:
+        raise SparkfeatError(f"The option {min(options)!r} is for Spark's reader, which {root} is not read with.")
+    files = match_files(root)
+    texts = text_partitions(root, files, features) if keeps_text else ()
+    return ParquetFiles(ParquetTable(root, columns, files), texts)

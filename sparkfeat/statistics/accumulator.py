@@ -1,0 +1,70 @@
+"""What every statistic provides, so that an engine can gather it without knowing what it is.
+
+A `Statistic` is a plain value that says what to gather. Its `Accumulator` does the gathering, on one part of the data.
+Features that declare equal statistics share one accumulator, and are its *members*, numbered from 0.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import pyarrow as pa
+
+
+class Mergeable(ABC):
+    """A partial result. Merging gives the same bits in any order, so no result depends on the partitioning."""
+
+    @abstractmethod
+    def to_arrow(self) -> pa.Table:
+        """The Arrow form. An engine may cut it between any two rows, and merge the pieces separately."""
+
+    @abstractmethod
+    def merge(self, other: pa.Table) -> None:
+        """Adds the Arrow form of another result of the same statistic."""
+
+    def fields(self, member: int) -> dict[str, Any]:
+        """The fields of one member's `Statistics` that this result fills."""
+        return {}
+
+
+class Accumulator(Mergeable):
+    @abstractmethod
+    def update(self, member: int, values: Any) -> None:
+        """Adds what one member measured in a batch of rows."""
+
+
+class Selection(Mergeable):
+    """The second step of a keyed statistic. It chooses the keys to keep."""
+
+    @abstractmethod
+    def update(self, sums: pa.Table) -> None:
+        """Adds rows of the accumulator's Arrow form that are summed over all the data. No key comes twice."""
+
+
+class Statistic(ABC):
+    """Subclasses are frozen dataclasses."""
+
+    @abstractmethod
+    def accumulator(self, members: int) -> Accumulator: ...
+
+    def without_lookups(self) -> "Statistic":
+        """A copy without the large tables that only `Selection.update` reads, to send to the other steps."""
+        return self
+
+
+class KeyedStatistic(Statistic):
+    """A statistic with a row for each key, which may have more keys than one machine can hold.
+
+    The Arrow form of its accumulator has the column `key`, and other columns that add up. The engine brings the rows of
+    each key together, sums them, and gives them to a selection.
+    """
+
+    @abstractmethod
+    def selection(self, members: int) -> Selection: ...
+
+
+def sum_by(columns: list[str], tables: list[pa.Table]) -> pa.Table:
+    """One row for each distinct value of `columns`, with the sums of the other columns."""
+    table = pa.concat_tables(tables).combine_chunks()
+    others = [name for name in table.column_names if name not in columns]
+    sums = table.group_by(columns, use_threads=False).aggregate([(name, "sum") for name in others])
+    return sums.select([*columns, *(f"{name}_sum" for name in others)]).rename_columns([*columns, *others])

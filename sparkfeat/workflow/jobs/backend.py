@@ -1,0 +1,24 @@
+"""What the job steps need from Spark or from the local engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.inputs import Features
+from sparkfeat.io.paths import Location
+from sparkfeat.workflow.tables import Table
+
+
+class Backend(ABC):
+    @abstractmethod
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        """For passes over these columns of the table."""
+
+    @abstractmethod
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
+        """Encodes the table, and replaces the dataset at `target`."""
+
+    @abstractmethod
+    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
+        """Writes every row and column with the run's predictions into a new folder. Returns the number of rows."""

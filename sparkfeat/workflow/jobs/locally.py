@@ -1,0 +1,88 @@
+"""The job steps' work, in this process. It needs neither Spark nor Java."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.columns.arrays import rechunk
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.inputs import Features, text_partitions
+from sparkfeat.io.files import write_whole
+from sparkfeat.io.listing import match_files
+from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.parquet.uniform import UniformTable
+from sparkfeat.io.paths import Location
+from sparkfeat.loader.dataset import Part
+from sparkfeat.loader.writing import commit_dataset, open_dataset, require_free_names, write_parts
+from sparkfeat.local import tables
+from sparkfeat.local.engine import LocalEngine
+from sparkfeat.local.opening import local_format, open_table
+from sparkfeat.local.threads import on_threads
+from sparkfeat.workflow.jobs.backend import Backend
+from sparkfeat.workflow.jobs.origins import checksum, origin_of
+from sparkfeat.workflow.jobs.predictions import probability_column
+from sparkfeat.workflow.tables import Table
+
+_PART_BYTES = 64 << 20
+
+
+class LocalBackend(Backend):
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        return LocalEngine(_open(table, features, columns))
+
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
+        write = open_dataset(target, overwrite=True)
+        require_free_names(fitted.layout, {})
+        origin = origin_of(table, fitted, lambda files: list(map(checksum, files)))
+        source = _open(table, fitted, fitted.input_columns)
+        chosen = fitted.for_columns(source.columns)
+        chosen.check(source.column_types(chosen.input_columns))
+
+        def encode(batches: tables.Batches) -> list[Part]:
+            encoded = (chosen.encode_rows(batch, fitted.watch) for batch in batches)
+            return list(write_parts(write.pending, chosen.layout, encoded))
+
+        with write:
+            parts = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
+            commit_dataset(write, list(itertools.chain.from_iterable(parts)), fitted, chosen is fitted, (), origin)
+
+    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
+        from sparkfeat.torch import Predictor
+        from sparkfeat.workflow.scoring import score_columns
+
+        predictor = Predictor.load(run)
+        added = list(filter(None, ["prediction", probability_column(fitted)]))
+        rows = 0
+        for number, part in enumerate(rechunk(_every_column(table, fitted), _PART_BYTES)):
+            taken = [name for name in part.column_names if name.lower() in added]
+            if taken:
+                raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
+            for name, values in zip(added, score_columns(predictor, part, len(added) > 1), strict=True):
+                part = part.append_column(name, values)
+            pq.write_table(part, sink := pa.BufferOutputStream())
+            write_whole(folder / f"part-{number:05d}.snappy.parquet", sink.getvalue().to_pybytes())
+            rows += part.num_rows
+        if not rows:
+            raise SparkfeatError(f"{table} has no rows to score. Check the path.")
+        return rows
+
+
+def _open(table: Table, features: Features, columns: Sequence[str] | None) -> tables.Table:
+    if not table.is_path:
+        raise SparkfeatError(f"The table {table} is in a catalog or a database, which needs `engine: spark`.")
+    return open_table(table.path, features, columns, table.options)
+
+
+def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
+    """As `read_input` gives them."""
+    if table.is_path and local_format(table.path, table.options) == "parquet":
+        files = match_files(table.path)
+        stored = ParquetTable(table.path, None, files, fitted.input_columns)
+        uniform = UniformTable(stored, text_partitions(table.path, files, fitted), fitted.input_columns)
+        return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
+    source = _open(table, fitted, None)
+    return itertools.chain.from_iterable(source.parts(source.columns, 1))

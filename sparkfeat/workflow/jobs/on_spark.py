@@ -1,0 +1,68 @@
+"""The job steps' work, on Spark."""
+
+from collections.abc import Sequence
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import NullType
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.inputs import Features, text_partitions
+from sparkfeat.io.files import size_of
+from sparkfeat.io.listing import match_files
+from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.paths import Location, spark_pattern, spark_url
+from sparkfeat.spark import read_input
+from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
+from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
+from sparkfeat.spark.io.dataset import write_encoded
+from sparkfeat.spark.schema import quoted
+from sparkfeat.workflow.jobs.backend import Backend
+from sparkfeat.workflow.jobs.origins import checksum, origin_of
+from sparkfeat.workflow.jobs.predictions import probability_column
+from sparkfeat.workflow.tables import Table
+
+_DRIVER_BYTES = 1 << 30
+
+
+class SparkBackend(Backend):
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        if table.plain_format != "parquet":
+            return DataFrameEngine(self._read(table, features))
+        files = match_files(table.path)
+        texts = text_partitions(table.path, files, features)
+        return ParquetEngine(self._spark, ParquetTable(table.path, columns, files), texts)
+
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
+        origin = origin_of(table, fitted, self._checksums)
+        data = table.path if table.plain_format else self._read(table, fitted)
+        write_encoded(fitted, data, target, keep=(), overwrite=True, origin=origin)
+
+    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
+        from sparkfeat.workflow.scorer import Scorer
+
+        scored = Scorer(run, probabilityCol=probability_column(fitted)).transform(self._read(table, fitted))
+        untyped = [field.name for field in scored.schema if field.dataType == NullType()]
+        if untyped:  # Spark cannot write such a column.
+            scored = scored.withColumns({name: quoted(name).cast("string") for name in untyped})
+        scored.write.parquet(spark_url(folder))
+        if not folder.exists():
+            raise SparkfeatError(
+                f"Spark wrote to {folder}, but Python finds nothing there. Give a place that both reach."
+            )
+        return self._spark.read.parquet(spark_pattern(folder)).count()
+
+    def _read(self, table: Table, features: Features) -> DataFrame:
+        return read_input(self._spark, table.name, features, **table.options)
+
+    def _checksums(self, files: Sequence[Location]) -> list[str]:
+        """On the executors, if there is much to read."""
+        size = sum(map(size_of, files))
+        if size < _DRIVER_BYTES:
+            return list(map(checksum, files))
+        tasks = numbered_tasks(self._spark, len(files), size)
+        return collect_reports(tasks, lambda batches: (checksum(files[number]) for number in numbers_in(batches)))

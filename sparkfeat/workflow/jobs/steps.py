@@ -1,0 +1,114 @@
+"""The job steps that read raw tables. Each runs on the engine that the configuration names."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from sparkfeat.drift.measuring import compare_features
+from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
+from sparkfeat.features.base import input_columns
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.ambiguity import null_text, null_text_message
+from sparkfeat.fitted.describe import headline
+from sparkfeat.fitted.runs import model_features
+from sparkfeat.fitting.fit import fit_features
+from sparkfeat.fitting.update import features_to_update, update_features
+from sparkfeat.io.files import write_whole
+from sparkfeat.io.listing import would_read
+from sparkfeat.io.paths import Location, overlap
+from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.jobs.backend import Backend
+from sparkfeat.workflow.jobs.locally import LocalBackend
+from sparkfeat.workflow.jobs.predictions import replace_predictions
+from sparkfeat.workflow.tables import Table
+
+logger = logging.getLogger("sparkfeat")
+
+
+def fit(config: Config) -> None:
+    started = time.monotonic()
+    table, earlier = config.data["train"], config.earlier_fitted()
+    logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
+    with _backend(config) as backend:
+        if earlier is None:
+            engine = backend.engine(table, config.features, input_columns(config.features))
+            fitted = fit_features(config.features, engine)
+        else:
+            engine = backend.engine(table, earlier, input_columns(features_to_update(earlier)))
+            fitted = update_features(earlier, engine)
+    fitted.save(config.features_folder)
+    if table.plain_format is None:
+        _warn_of_null_texts(fitted)
+    logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
+
+
+def prepare(config: Config, splits: list[str] | None = None) -> None:
+    fitted = config.load_fitted()
+    with _backend(config) as backend:
+        for split in config.data if splits is None else splits:
+            logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
+            backend.write_dataset(config.data[split], fitted, config.prepared(split))
+
+
+def predict(config: Config, data: str | None, output: Location | None) -> None:
+    table = _newest(config, data)
+    target = output or config.output / "predictions"
+    if output is not None and output.exists():
+        raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
+    for other in [table, *config.data.values()]:
+        if other.is_path and (overlap(other.path, target) or would_read(other.path, target / "part-0.snappy.parquet")):
+            raise SparkfeatError(
+                f"The predictions in {target} would overlap the data in {other}. Give another --output."
+            )
+    fitted = model_features(config.output)
+    logger.info("Scoring %s", table)
+    with _backend(config) as backend:
+        rows = replace_predictions(target, lambda draft: backend.write_predictions(table, config.output, fitted, draft))
+    logger.info("Wrote %s rows to %s", f"{rows:,}", target)
+
+
+def report(config: Config, data: str | None, threshold: float) -> list[str]:
+    """Returns the features that drifted."""
+    table, fitted = _newest(config, data), config.load_fitted()
+    logger.info("Comparing %s with the fitted data", table)
+    with _backend(config) as backend:
+        drift = compare_features(fitted, backend.engine(table, fitted, fitted.input_columns), threshold)
+    write_whole(config.output / "report.json", drift.to_json().encode() + b"\n")
+    write_whole(config.output / "report.html", drift.to_html().encode())
+    logger.info("Drifted: %s. Wrote %s", listed(drift.drifted) or "none", config.output / "report.html")
+    return drift.drifted
+
+
+@contextlib.contextmanager
+def _backend(config: Config) -> Iterator[Backend]:
+    if config.engine == "local":
+        yield LocalBackend()
+        return
+    try:
+        require_extra("spark", "pyspark")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}\nTo work without Spark, add --engine local.", name=error.name) from None
+    from sparkfeat.workflow.jobs.on_spark import SparkBackend
+    from sparkfeat.workflow.jobs.session import spark_session
+
+    with spark_session(config.spark) as spark:
+        yield SparkBackend(spark)
+
+
+def _newest(config: Config, data: str | None) -> Table:
+    """A split's own options, such as the filter that makes it, never apply to other data."""
+    if data is not None:
+        return Table(data, config.input)
+    return config.new_data or list(config.data.values())[-1]
+
+
+def _warn_of_null_texts(fitted: FittedFeatures) -> None:
+    """One warning for each text, however many columns have it."""
+    columns: dict[str, list[str]] = {}
+    for fit in fitted.without_label.fits:
+        for column in fit.feature.columns:
+            if text := null_text(fit, column):
+                columns.setdefault(text, []).append(column)
+    for text, names in columns.items():
+        warn(null_text_message(list(dict.fromkeys(names)), text))
