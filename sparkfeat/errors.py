@@ -5,12 +5,28 @@ import importlib.util
 import math
 import numbers
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
 
 class SparkfeatError(ValueError):
-    """The base of every error raised for bad input."""
+    """The error that sparkfeat raises for bad input, such as a missing column or an invalid option.
+
+    It is a `ValueError`. Its message says what is wrong, and usually how to fix it.
+
+    Args:
+        *args: The message, as for any exception.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> fitted = sf.fit([sf.Numeric("distance")], {"distance": [1.0, 3.0]})
+        >>> try:
+        ...     fitted.encode({"distanse": [2.0]})
+        ... except sf.SparkfeatError as error:
+        ...     print(error)
+        Column 'distance' is not in the data. Did you mean 'distanse'?
+    """
 
 
 class NoTableError(SparkfeatError):
@@ -22,7 +38,23 @@ class StoreError(SparkfeatError):
 
 
 class SparkfeatWarning(UserWarning):
-    """The work went on, but its result may not be what you meant."""
+    """The warning that sparkfeat gives when the work went on, but its result may not be what you meant.
+
+    It is a `UserWarning`. Use Python's `warnings` filters to silence it, or to turn it into an error.
+
+    Args:
+        *args: The message, as for any warning.
+
+    Example:
+        >>> import warnings
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.tfrecord import write_table
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", sf.SparkfeatWarning)
+        ...     write_table({"price": [0.1]}, "prices.tfrecord")
+        >>> print(caught[0].message)
+        Column 'price' holds doubles, which TFRecord rounds to float32: 0.1 becomes 0.10000000149011612. ...
+    """
 
 
 def warn(message: str) -> None:
@@ -40,6 +72,7 @@ def suggest(name: object, known: Iterable[object]) -> str:
 
 
 def listed(values: Iterable[object], most: int = 10) -> str:
+    """Joins the reprs of the first `most` values, and says how many more there are."""
     shown = [repr(value) for value in values]
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
@@ -47,19 +80,18 @@ def listed(values: Iterable[object], most: int = 10) -> str:
 
 def require_columns(wanted: Iterable[str], present: Iterable[object], where: str = "the data") -> None:
     """Refuses a wanted column that is missing, or that is there twice."""
-    found: dict[object, int] = {}
-    for other in present:
-        found[other] = found.get(other, 0) + 1
+    counts = Counter(iter(present))  # Counter would take a mapping's values for counts.
     for name in wanted:
-        if name not in found:
-            is_field = "." in name and name.partition(".")[0] in found
-            way_out = "For a field of a struct, select it as a column first." if is_field else suggest(name, found)
-            raise SparkfeatError(f"Column {name!r} is not in {where}. {way_out}")
-        if found[name] > 1:
-            raise SparkfeatError(f"Column {name!r} is in {where} {found[name]} times. Rename or drop one.")
+        if name not in counts:
+            is_field = "." in name and name.partition(".")[0] in counts
+            advice = "For a field of a struct, select it as a column first." if is_field else suggest(name, counts)
+            raise SparkfeatError(f"Column {name!r} is not in {where}. {advice}")
+        if counts[name] > 1:
+            raise SparkfeatError(f"Column {name!r} is in {where} {counts[name]} times. Rename or drop one.")
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Raises ModuleNotFoundError, with the command that installs `extra`, if one of `modules` is missing."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             on_cluster = (
@@ -75,7 +107,7 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 def require_tff(*others: str) -> None:
-    """It is no extra, because pip cannot resolve what it requires."""
+    """Like `require_extra`, for TensorFlow Federated. It is not an extra: pip cannot resolve its requirements."""
     for module in ("tensorflow_federated", *others):
         if importlib.util.find_spec(module) is None:
             raise ModuleNotFoundError(
@@ -87,8 +119,9 @@ def require_tff(*others: str) -> None:
 
 
 def whole_number(what: str, value: Any, least: int, most: int | None = None) -> int:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or value < least or (most is not None and value > most):
+    """Returns `value` as an int, if it is one within the inclusive bounds. `what` names it in the error."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
         raise SparkfeatError(f"{what} must be a whole number {bounds}, but is {value!r}.")
     return int(value)

@@ -20,10 +20,13 @@ ABSENT = -1
 
 
 def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
+    """Spreads unknown keys over `buckets` ids by their hashes."""
     return FIRST_UNKNOWN_ID + (hashes % np.uint32(buckets)).astype(np.int32)
 
 
 class Vocabulary:
+    """Distinct keys, commonest first. A key's place is its position among them."""
+
     def __init__(self, keys: pa.Array, distinct: int) -> None:
         self.keys = keys.cast(KEY_TYPE)
         self.distinct = distinct  # How many keys the data had, before any were cut.
@@ -33,7 +36,7 @@ class Vocabulary:
         return len(self.keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The index is cheaper to build than to send, and lengths compress where offsets do not."""
+        """Leaves out the index, which is cheaper to build than to send. Lengths compress better than offsets."""
         return _unpacked, (*self._packed(), self.distinct)
 
     @cached_property
@@ -50,19 +53,20 @@ class Vocabulary:
             return np.array(list(map(self._find_one, keys.to_pylist(), hashes.tolist())), np.int32)
         _, heads, links = self._index
         places = heads.take(hashes & np.uint32(len(heads) - 1))
-        open_ = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
-        while len(open_):
-            further = links.take(places.take(open_))
-            still_open = self._advance(further, keys.take(open_), hashes.take(open_))
-            places[open_], open_ = further, open_[still_open]
+        colliding = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
+        while len(colliding):
+            next_places = links.take(places.take(colliding))
+            still_colliding = self._advance(next_places, keys.take(colliding), hashes.take(colliding))
+            places[colliding] = next_places
+            colliding = colliding[still_colliding]
         return places
 
     def look_up(self, keys: pa.Array, type_: str, any_spelling: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The place of each key or ABSENT, and the hash by which an absent key is put in a bucket.
+        """Returns the place of each key or ABSENT, and the hash that puts an absent key in a bucket.
 
         Args:
-            type_: Of the column that gave the keys. A number cannot show a spelling, so 7 meets `007`.
-            any_spelling: Whether a key that is absent may meet another spelling of its value.
+            type_: The type of the column that gave the keys. A number has no spelling, so 7 matches `007`.
+            any_spelling: Whether an absent key may match another spelling of its value.
         """
         hashes = murmur3(keys)
         places = self.find(keys, hashes)
@@ -77,23 +81,24 @@ class Vocabulary:
             places[absent] = self.find(plain, hashes[absent])
         respellings = self.respellings(is_typed)
         if len(respellings.keys):
-            found = respellings.keys.find(plain, hashes[absent])
-            met = (found != ABSENT) & (places[absent] == ABSENT)
-            places[absent[met]] = respellings.places[found[met]]
+            respelled_places = respellings.keys.find(plain, hashes[absent])
+            matched = (respelled_places != ABSENT) & (places[absent] == ABSENT)
+            places[absent[matched]] = respellings.places[respelled_places[matched]]
         return places, hashes
 
     def respellings(self, is_typed: bool) -> "Respellings":
         """The keys that have a plainer spelling, in that spelling."""
         if is_typed not in self._respellings:
-            spelled = typed_keys(self.keys) if is_typed else plain_keys(self.keys)
-            places = np.flatnonzero(pc.not_equal(spelled, self.keys).to_numpy(zero_copy_only=False))
-            self._respellings[is_typed] = Respellings(Vocabulary(spelled.take(places), len(places)), places)
+            respelled = typed_keys(self.keys) if is_typed else plain_keys(self.keys)
+            differs = pc.not_equal(respelled, self.keys)
+            places = np.flatnonzero(differs.to_numpy(zero_copy_only=False))
+            self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(places), len(places)), places)
         return self._respellings[is_typed]
 
     def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
         """The values at `places`, as objects in the same shape. A negative place gives None."""
-        wanted, codes = np.unique(places, return_inverse=True)
-        keys = self.keys.take(pa.array(wanted, pa.int64(), mask=wanted < 0)).to_pylist()
+        distinct_places, codes = np.unique(places, return_inverse=True)
+        keys = self.keys.take(pa.array(distinct_places, pa.int64(), mask=distinct_places < 0)).to_pylist()
         values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
         return values[codes.ravel()].reshape(places.shape)
 
@@ -107,11 +112,15 @@ class Vocabulary:
         return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
 
     def _advance(self, places: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
-        """Moves each place along its chain to an equal hash, or off its end. Returns where the key there differs."""
+        """Moves each of `places` along its chain, in place, until the hash is equal or the chain ends.
+
+        Returns the positions of the collisions: keys that stopped at an equal hash but a different key.
+        """
         own_hashes, _, links = self._index
         walking = np.flatnonzero((places != ABSENT) & (own_hashes.take(places) != hashes))
         while len(walking):
-            places[walking] = ahead = links.take(places.take(walking))
+            ahead = links.take(places.take(walking))
+            places[walking] = ahead
             walking = walking[(ahead != ABSENT) & (own_hashes.take(ahead) != hashes.take(walking))]
         same = pc.equal(self.keys.take(np.maximum(places, 0)), keys).fill_null(False)
         return np.flatnonzero((places != ABSENT) & ~same.to_numpy(zero_copy_only=False))
@@ -125,7 +134,10 @@ class Vocabulary:
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A chained hash table in three arrays: 16 to 24 bytes a key, where a dict would take over 100."""
+        """A chained hash table: each key's hash, each bucket's first place, and each key's next place.
+
+        It takes 16 to 24 bytes a key, where a dict would take over 100.
+        """
         hashes = murmur3(self.keys)
         heads = np.full(2 << len(self).bit_length(), ABSENT, np.int32)
         links = np.full(len(self), ABSENT, np.int32)
@@ -138,17 +150,21 @@ class Vocabulary:
         pairs >>= 32
         buckets = pairs.astype(np.int32)
         del pairs
-        first = np.diff(buckets, prepend=np.int32(-1)) != 0
-        heads[buckets[first]] = places[first]
-        links[places[:-1][~first[1:]]] = places[~first]
+        starts_chain = np.diff(buckets, prepend=np.int32(-1)) != 0
+        heads[buckets[starts_chain]] = places[starts_chain]
+        links[places[:-1][~starts_chain[1:]]] = places[~starts_chain]
         return hashes, heads, links
 
 
 class Respellings(NamedTuple):
+    """The plain spellings of a vocabulary's keys, and where the original keys are."""
+
     keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
-    places: np.ndarray  # Of each in the vocabulary.
+    places: np.ndarray  # The place of each original key in its vocabulary.
 
 
 def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:
-    buffers = [None, pa.py_buffer(np.append(0, np.cumsum(lengths, dtype=np.int64))), pa.py_buffer(content)]
+    """Rebuilds a pickled vocabulary. Users' pickles name this function."""
+    offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     return Vocabulary(pa.Array.from_buffers(KEY_TYPE, len(lengths), buffers), distinct)
