@@ -14,7 +14,7 @@ _BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in th
 
 
 def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
-    """uint32 [len(keys)]. The hash of a null is arbitrary."""
+    """Returns the hash of each key, as uint32 [len(keys)]. The hash of a null is arbitrary."""
     if len(keys) <= FEW_KEYS:
         return np.array([_hash_one(key or b"") for key in keys.to_pylist()], _U)
     hashes = np.empty(len(keys), _U)
@@ -24,11 +24,12 @@ def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
 
 
 def _hash_one(key: bytes) -> int:
-    whole, state = len(key) // 4, 0
-    for number, word in enumerate(struct.unpack_from(f"<{whole + 1}I", key + bytes(4))):
+    whole_words = len(key) // 4
+    state = 0
+    for number, word in enumerate(struct.unpack_from(f"<{whole_words + 1}I", key + bytes(4))):
         word = word * 0xCC9E2D51 & _MASK
         state ^= (word << 15 | word >> 17) * 0x1B873593 & _MASK
-        if number < whole:  # The last word is the tail.
+        if number < whole_words:  # The last word is the tail.
             state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _MASK
     state ^= len(key)
     state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
@@ -37,12 +38,14 @@ def _hash_one(key: bytes) -> int:
 
 
 def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:
+    """Hashes all the keys together, four bytes of each at a time."""
     _, offset_buffer, data = keys.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(keys) + 1, keys.offset * 8)
     size = int(offsets[-1] - offsets[0])
-    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
-    # The words that all keys have are mixed without a choice of rows. One null would leave none, so empty keys go
-    # along on whatever bytes follow them, and are put right below.
+    starts = offsets[:-1] - offsets[0]
+    lengths = np.diff(offsets)
+    # Up to the length of the shortest key, all rows are mixed at once, which is quicker than selecting rows. Empty
+    # and null keys would make that length 0, so they are mixed with whatever bytes follow them, and reset below.
     is_empty = lengths == 0
     shortest = int(lengths.min(initial=size, where=~is_empty)) & ~3
     padded = np.zeros(size + shortest + 4, np.uint8)
@@ -52,13 +55,13 @@ def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:
     words: np.ndarray = np.ndarray((len(padded) - 3,), "<u4", padded, strides=(1,))
 
     state = np.zeros(len(keys), _U)
-    for at in range(0, shortest, 4):
-        state = _mix(state, words[starts + at])
+    for position in range(0, shortest, 4):
+        state = _mix(state, words[starts + position])
     state[is_empty] = 0
     longer = np.arange(len(keys))
-    for at in range(shortest, int(lengths.max()) & ~3, 4):
-        longer = longer[lengths[longer] >= at + 4]
-        state[longer] = _mix(state[longer], words[starts[longer] + at])
+    for position in range(shortest, int(lengths.max()) & ~3, 4):
+        longer = longer[lengths[longer] >= position + 4]
+        state[longer] = _mix(state[longer], words[starts[longer] + position])
     state ^= _scramble(words[starts + (lengths & ~3)] & _TAIL_MASKS[lengths & 3])
 
     state ^= lengths.astype(_U)

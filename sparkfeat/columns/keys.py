@@ -34,6 +34,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def require_key_type(column: str, name: str) -> None:
+    """Refuses a type that is not a single value, such as a list."""
     if family(name) is None:
         raise SparkfeatError(
             f"Column {column!r} must hold one value a row (text, a number, a boolean or a date), "
@@ -42,6 +43,7 @@ def require_key_type(column: str, name: str) -> None:
 
 
 def require_matching_type(column: str, name: str, fitted_type: str) -> None:
+    """Refuses a type whose keys cannot match those of the fitted type. Text and null match every type."""
     if len({family(name), family(fitted_type)} - {"text", "null"}) > 1:
         raise SparkfeatError(
             f"Column {column!r} was fitted as {fitted_type}, but now holds {name}, so no value would match. "
@@ -50,14 +52,17 @@ def require_matching_type(column: str, name: str, fitted_type: str) -> None:
 
 
 def refuse_fractions(values: pa.Array, column: str) -> None:
-    """A fraction's key would change with the width of its float, so a fit takes none."""
-    if pa.types.is_floating(getattr(values.type, "value_type", values.type)):
-        numbers = read_numbers(values, column)
-        if len(odd := numbers[np.isinf(numbers) | (np.floor(numbers) < numbers)]):
-            raise SparkfeatError(
-                f"Column {column!r} is read as categories, but holds {odd[0]}, which is not a whole number. "
-                "Declare it Numeric, or Bucketized to put it in buckets."
-            )
+    """Refuses floats that are not whole, because a fraction's key depends on the width of its float."""
+    value_type = getattr(values.type, "value_type", values.type)
+    if not pa.types.is_floating(value_type):
+        return
+    numbers = read_numbers(values, column)
+    not_whole = numbers[np.isinf(numbers) | (np.floor(numbers) < numbers)]
+    if len(not_whole):
+        raise SparkfeatError(
+            f"Column {column!r} is read as categories, but holds {not_whole[0]}, which is not a whole number. "
+            "Declare it Numeric, or Bucketized to put it in buckets."
+        )
 
 
 def read_keys(values: pa.Array, column: str, fitted_type: str = "null") -> tuple[pa.Array, np.ndarray]:
@@ -87,21 +92,25 @@ def read_keys(values: pa.Array, column: str, fitted_type: str = "null") -> tuple
 
 
 def key_value(key: bytes, fitted_type: str) -> Any:
-    """The value that has this key, in the fitted type. Text, if a column of another type gave the key."""
+    """Turns a key back into a value of the fitted type, or into text if it is not the key of such a value."""
     if fitted_type == "binary":
         return key
     text = key.decode(errors="backslashreplace")
     try:
-        value = PARSERS.get(stem(fitted_type), str)(text)
+        parse = PARSERS.get(stem(fitted_type), str)
+        value = parse(text)
         if isinstance(value, Decimal):
             places = int(fitted_type.rpartition(",")[2].rstrip(")"))
             return value.quantize(Decimal(1).scaleb(-places), context=Context(prec=80))
-        return text if type(value) is int and str(value) != text else value
+        if type(value) is int and str(value) != text:  # `007` is not the key of 7.
+            return text
+        return value
     except (ValueError, KeyError, ArithmeticError):
         return text
 
 
 def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
+    """Returns the key of each value."""
     name = type_name(values.type)
     require_key_type(column, name)
     require_matching_type(column, name, fitted_type)
@@ -112,39 +121,42 @@ def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
     elif stem(name) == "float":
         text = _float_text(values, column)
     elif stem(name) == "decimal" and values.type.scale != 0:
-        text = pa.array([None if v is None else decimal_text(v) for v in values.to_pylist()], pa.string())
+        decimals = values.to_pylist()
+        text = pa.array([None if value is None else decimal_text(value) for value in decimals], pa.string())
     else:
         text = values.cast(pa.string())
     return _TO_KEYS([text])
 
 
 def _float_text(values: pa.Array, column: str) -> pa.Array:
+    """Spells whole floats as integers and others as plain decimals. NaN becomes null."""
     numbers = values.to_numpy(zero_copy_only=False)
     exact_below = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
-    sizes = np.abs(numbers)
-    rounded = (sizes >= exact_below) & (sizes <= 2.0**64)
-    if rounded.any():
+    magnitudes = np.abs(numbers)
+    inexact = (magnitudes >= exact_below) & (magnitudes <= 2.0**64)
+    if inexact.any():
         raise SparkfeatError(
-            f"Column {column!r} holds {numbers[rounded][0]:.0f} as {numbers.dtype}, which cannot tell ids "
+            f"Column {column!r} holds {numbers[inexact][0]:.0f} as {numbers.dtype}, which cannot tell ids "
             "that large apart, so digits may be lost. Store the ids as text. (pandas and Petastorm turn "
             "integers into float64 when one is null.)"
         )
-    whole = (sizes < exact_below) & (numbers == np.floor(numbers))
-    text = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(pa.string())
-    other = ~whole & ~np.isnan(numbers)
-    if not other.any():
+    is_whole = (magnitudes < exact_below) & (numbers == np.floor(numbers))
+    text = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole).cast(pa.string())
+    is_decimal = ~is_whole & ~np.isnan(numbers)
+    if not is_decimal.any():
         return text
-    spelled = [decimal_text(Decimal(repr(number))) for number in numbers[other].tolist()]
-    return pc.replace_with_mask(text, pa.array(other), pa.array(spelled))
+    spelled = [decimal_text(Decimal(repr(number))) for number in numbers[is_decimal].tolist()]
+    return pc.replace_with_mask(text, pa.array(is_decimal), pa.array(spelled))
 
 
 def decimal_text(value: Decimal) -> str:
+    """Spells a decimal with no exponent, and no trailing zeros after the point."""
     text = f"{value:f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def _time_text(values: pa.Array) -> pa.Array:
-    """ISO 8601 in UTC, less trailing zeros, so that midnight has the key of its date at any resolution."""
+    """Spells times as ISO 8601 in UTC without trailing zeros, so that midnight has the key of its date."""
     if pa.types.is_timestamp(values.type):
         values = values.cast(pa.timestamp(values.type.unit))
     instants = values.to_numpy(zero_copy_only=False)

@@ -21,28 +21,30 @@ _SPARSE = 0  # The `type` of a sparse Spark Vector.
 
 def require_number_type(column: str, name: str, example: object = None) -> None:
     if family(name) not in ("number", "bool", "null"):
-        found = name if example is None else f"{name}, such as {example!r}"
+        description = name if example is None else f"{name}, such as {example!r}"
         raise SparkfeatError(
-            f"Column {column!r} must hold numbers, but holds {found}. "
+            f"Column {column!r} must hold numbers, but holds {description}. "
             "Cast it to a number, or declare it as another kind of feature."
         )
 
 
 def require_one_width(column: str, widths: Iterable[int]) -> None:
-    found = sorted(set(widths))
-    if len(found) > 1:
+    """Refuses arrays of several lengths, and a length of 0 or over MAX_WIDTH."""
+    distinct = sorted(set(widths))
+    if len(distinct) > 1:
         raise SparkfeatError(
-            f"Column {column!r} must hold arrays of one length, but has lengths {listed(found)}. "
+            f"Column {column!r} must hold arrays of one length, but has lengths {listed(distinct)}. "
             "For lists of varying length, declare a Sequence."
         )
-    if found and not 0 < found[0] <= MAX_WIDTH:
+    if distinct and not 0 < distinct[0] <= MAX_WIDTH:
         raise SparkfeatError(
-            f"Column {column!r} must hold arrays of 1 to {MAX_WIDTH:,} numbers, but they hold {found[0]:,}. "
+            f"Column {column!r} must hold arrays of 1 to {MAX_WIDTH:,} numbers, but they hold {distinct[0]:,}. "
             "For a wide one-hot or hashed Vector, declare its source column as a Categorical."
         )
 
 
 def other_width(column: str, fitted: int, found: int) -> SparkfeatError:
+    """The error for arrays whose length is not the fitted one."""
     return SparkfeatError(
         f"Column {column!r} was fitted with {fitted} numbers a row, but now has {found}. "
         "Build it as it was built for the fit."
@@ -50,7 +52,26 @@ def other_width(column: str, fitted: int, found: int) -> SparkfeatError:
 
 
 def read_numbers(values: pa.Array, column: str) -> np.ndarray:
-    """One number a row, as float64 [rows]. Null is NaN. The result may share memory with `values`."""
+    """Converts an Arrow column of numbers to a NumPy array of float64.
+
+    Use it in the `observe` and `encode` methods of a custom kind.
+
+    Args:
+        values: An Arrow array of integers, floats, decimals or booleans. It may be dictionary-encoded.
+        column: The name of the column, for error messages.
+
+    Returns:
+        float64 `[rows]`, with NaN for null. It may share memory with `values`, so do not write to it.
+
+    Raises:
+        SparkfeatError: If the column holds anything else, such as text.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> from sparkfeat.extend import read_numbers
+        >>> read_numbers(pa.array([3, None, 5]), "amount").tolist()
+        [3.0, nan, 5.0]
+    """
     if values.null_count == len(values):
         return np.full(len(values), np.nan)
     if values.type == _FLOAT64:
@@ -67,9 +88,11 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
 
 
 def read_matrix(values: pa.Array, column: str) -> np.ndarray:
-    """A number, an array or a Vector a row, as float64 [rows, width]. If all rows are null, width is 0."""
-    if values.type == _FLOAT64 and not np.isnan(numbers := read_numbers(values, column)).all():
-        return numbers[:, None]
+    """Reads numbers, arrays or Vectors as float64 [rows, width]. If all rows are null, the width is 0."""
+    if values.type == _FLOAT64:
+        numbers = read_numbers(values, column)
+        if not np.isnan(numbers).all():
+            return numbers[:, None]
     missing = null_mask(values)
     if missing.all():
         return np.empty((len(values), 0))
@@ -85,7 +108,7 @@ def read_matrix(values: pa.Array, column: str) -> np.ndarray:
 
 
 def to_float32(values: np.ndarray, column: str) -> np.ndarray:
-    """Casts, holding what float32 cannot at its largest value so that no output is infinite."""
+    """Casts to float32. Values that are too large are clipped with a warning, so that no output is infinite."""
     if values.size and max(values.max(), -values.min()) > FLOAT32_MAX:
         warn(
             f"Column {column!r} has values too large for float32 once scaled; they are held at its limit. "
@@ -96,20 +119,21 @@ def to_float32(values: np.ndarray, column: str) -> np.ndarray:
 
 
 def as_float32(numbers: np.ndarray) -> np.ndarray:
-    """Rounds float64 as a float32 column would. What is too large for one stays as it is."""
+    """Rounds float64 values to float32 precision. Values too large for float32 stay as they are."""
     with np.errstate(over="ignore"):
         rounded = numbers.astype(np.float32)
     return np.where(np.isinf(rounded), numbers, rounded)
 
 
 def differ_by_rounding(low: Any, high: Any, type_: str) -> Any:
-    """Whether two values of a column of this type are one but for rounding error, as 0.3 and 0.1 + 0.2 are.
+    """Whether two values of a column of this type are equal apart from rounding error, as 0.3 and 0.1 + 0.2 are.
 
-    Whole numbers, such as large counts, are exact.
+    Whole numbers, such as large counts, are compared exactly.
     """
     tolerance = _ROUNDING.get(element(type_), 0.0)
     is_close = np.abs(high / 2 - low / 2) <= tolerance / 2 * np.maximum(np.abs(low), np.abs(high))
-    return (low == high) | (is_close & ((low % 1 != 0) | (high % 1 != 0)))
+    has_fraction = (low % 1 != 0) | (high % 1 != 0)
+    return (low == high) | (is_close & has_fraction)
 
 
 def _from_lists(lists: pa.Array, column: str) -> np.ndarray:
@@ -118,6 +142,7 @@ def _from_lists(lists: pa.Array, column: str) -> np.ndarray:
 
 
 def _from_vectors(vectors: pa.StructArray, column: str) -> np.ndarray:
+    """Reads Spark Vectors, dense or sparse and none null, as a dense matrix."""
     is_sparse = pc.equal(vectors.field("type"), _SPARSE)
     lengths = pc.list_value_length(vectors.field("values"))
     widths = pc.unique(pc.if_else(is_sparse, vectors.field("size"), lengths)).to_pylist()

@@ -25,12 +25,13 @@ _PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
 
 
 def plain_keys(keys: pa.Array) -> pa.Array:
-    """The keys, with `5.0` as `5`, `True` as `true`, and a time as its key. It is `keys` itself if none changes."""
+    """Respells `5.0` as `5`, `True` as `true` and a time as its key. Returns `keys` itself if none changes."""
     changing = _matches(keys, _HAS_PLAINER_SPELLING)
     if not changing.any():
         return keys
     plain = pc.replace_substring_regex(keys.filter(changing), rf"^{_WHOLE}$", r"\1")
-    if (others := _matches(plain, _HAS_PLAINER_SPELLING)).any():
+    others = _matches(plain, _HAS_PLAINER_SPELLING)
+    if others.any():
         spelled = [_plain_key(key) for key in plain.filter(others).to_pylist()]
         plain = pc.replace_with_mask(plain, pa.array(others), pa.array(spelled, KEY_TYPE))
     return pc.replace_with_mask(keys, pa.array(changing), plain)
@@ -49,7 +50,7 @@ def lose_spelling_as_numbers(keys: pa.Array) -> np.ndarray:
 
 
 def typed_keys(keys: pa.Array) -> pa.Array:
-    """As `plain_keys`, and with each number as the key of its value: `007` as `7`."""
+    """Like `plain_keys`, but also respells each number as the key of its value: `007` as `7`."""
     losing = lose_spelling_as_numbers(keys)
     numbers = (Decimal(key.decode()) for key in keys.filter(losing).to_pylist())
     values = [decimal_text(number) if number else "0" for number in numbers]
@@ -57,18 +58,21 @@ def typed_keys(keys: pa.Array) -> pa.Array:
 
 
 def _plain_key(key: bytes) -> bytes:
+    """Respells a boolean, a time, or UTF-8 that was misread as Latin-1."""
     text = key.decode("latin-1")
     if re.fullmatch(_BOOLEAN, text):
         return key.lower()
     if time := re.fullmatch(_TIME, text, re.ASCII):
         day, clock, fraction = time.groups("")
-        return f"{day}T{clock}{fraction.rstrip('0').rstrip('.')}".removesuffix("T00:00:00").encode()
+        fraction = fraction.rstrip("0").rstrip(".")
+        return f"{day}T{clock}{fraction}".removesuffix("T00:00:00").encode()
     with contextlib.suppress(UnicodeError):
         return key.decode().encode("latin-1").decode().encode()
     return key
 
 
 def _matches(keys: pa.Array, pattern: str) -> np.ndarray:
+    """Which keys match the pattern. A null does not."""
     if len(keys) > FEW_KEYS:
         return pc.match_substring_regex(keys, pattern).fill_null(False).to_numpy(zero_copy_only=False, writable=True)
     strict = pattern.replace("$", r"\Z").encode()  # Python's `$` also matches before a last line break.

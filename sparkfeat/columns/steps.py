@@ -18,7 +18,7 @@ def not_a_list(column: str, name: str) -> SparkfeatError:
 
 
 def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: str = "") -> tuple[pa.Array, np.ndarray]:
-    """The values of all rows end to end, and the steps of each row. A null row has none."""
+    """Returns the values of all rows end to end, and the number of steps in each row. A null row has none."""
     if not _is_nested(values.type):
         if not null_mask(values).all():
             raise not_a_list(column, type_name(values.type))
@@ -28,33 +28,53 @@ def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: st
         flat = pa.nulls(len(flat), pa.list_(pa.null()))
     while _is_nested(flat.type):
         innermost = is_vector(flat.type) or not _is_nested(flat.type.value_type)
-        flat, sizes = _flatten(flat, column, null_size=width if width and innermost else 1)
-        if width and innermost and len(odd := sizes[sizes != width]):
-            raise SparkfeatError(
-                f"Column {column!r} must have steps of width {width}, but one has {odd[0]} values. "
-                "Pad the steps, or leave width out to take one value a step."
-            )
-        counts = np.diff(np.append(0, np.cumsum(sizes))[np.append(0, np.cumsum(counts))])
-    if width and len(odd := counts[counts % width != 0]):
-        raise SparkfeatError(
-            f"Column {column!r} has a row of {odd[0]} values, which steps of width {width} do not divide. "
-            "Check the width."
-        )
+        step_width = width if innermost else None
+        flat, sizes = _flatten(flat, column, null_size=step_width or 1)
+        if step_width:
+            _require_step_width(column, sizes, step_width)
+        # A row's count goes from its lists to the values in those lists.
+        counts = np.diff(_offsets(sizes)[_offsets(counts)])
+    if width:
+        _require_whole_steps(column, counts, width)
     return flat, counts // (width or 1)
 
 
 def truncate(flat: pa.Array, lengths: np.ndarray, width: int, most: int, end: str) -> tuple[pa.Array, np.ndarray]:
     """Cuts each row to `most` steps, dropping those at its "start" or at its "end"."""
-    kept = np.minimum(lengths, most)
-    if (kept == lengths).all():
+    new_lengths = np.minimum(lengths, most)
+    if (new_lengths == lengths).all():
         return flat, lengths
-    starts = np.cumsum(lengths) - (kept if end == "start" else lengths)
-    shifts = (starts - (np.cumsum(kept) - kept)) * width
-    return flat.take(np.repeat(shifts, kept * width) + np.arange(kept.sum() * width)), kept
+    old_starts = np.cumsum(lengths) - (new_lengths if end == "start" else lengths)
+    new_starts = np.cumsum(new_lengths) - new_lengths
+    shifts = (old_starts - new_starts) * width
+    positions = np.repeat(shifts, new_lengths * width) + np.arange(new_lengths.sum() * width)
+    return flat.take(positions), new_lengths
 
 
 def as_lists(flat: pa.Array, sizes: np.ndarray) -> pa.LargeListArray:
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(sizes)), flat)
+    return pa.LargeListArray.from_arrays(_offsets(sizes), flat)
+
+
+def _offsets(sizes: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(sizes))
+
+
+def _require_step_width(column: str, sizes: np.ndarray, width: int) -> None:
+    wrong = sizes[sizes != width]
+    if len(wrong):
+        raise SparkfeatError(
+            f"Column {column!r} must have steps of width {width}, but one has {wrong[0]} values. "
+            "Pad the steps, or leave width out to take one value a step."
+        )
+
+
+def _require_whole_steps(column: str, counts: np.ndarray, width: int) -> None:
+    wrong = counts[counts % width != 0]
+    if len(wrong):
+        raise SparkfeatError(
+            f"Column {column!r} has a row of {wrong[0]} values, which steps of width {width} do not divide. "
+            "Check the width."
+        )
 
 
 def _is_nested(type_: pa.DataType) -> bool:
@@ -62,13 +82,15 @@ def _is_nested(type_: pa.DataType) -> bool:
 
 
 def _flatten(lists: pa.Array, column: str, null_size: int) -> tuple[pa.Array, np.ndarray]:
-    """Takes off one level of lists. A null list becomes `null_size` nulls."""
+    """Removes one level of lists, and returns the values and each list's size. A null becomes `null_size` nulls."""
     missing = null_mask(lists)
     if is_vector(lists.type):
         matrix = read_matrix(lists, column)[~missing]
-        flat, sizes = pa.array(matrix.ravel()), np.where(missing, 0, matrix.shape[1])
+        flat = pa.array(matrix.ravel())
+        sizes = np.where(missing, 0, matrix.shape[1])
     else:
-        flat, sizes = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+        flat = lists.flatten()
+        sizes = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     if not null_size or not missing.any():
         return flat, sizes
     sizes = np.where(missing, null_size, sizes)

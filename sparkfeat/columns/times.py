@@ -40,20 +40,22 @@ def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo, zoneless_is_u
         encoded = values.dictionary_encode()
         seconds, zoned = _parse(encoded.dictionary, column)
         dates = pc.less_equal(pc.binary_length(encoded.dictionary), 10).to_numpy(zero_copy_only=False)
-        return pa.array(_shifted(seconds, zoned | (zoneless_is_utc & ~dates), zone, column)).take(encoded.indices)
+        instants = zoned | (zoneless_is_utc & ~dates)
+        return pa.array(_shifted(seconds, instants, zone, column)).take(encoded.indices)
     is_instant = pa.types.is_timestamp(values.type) and (values.type.tz is not None or zoneless_is_utc)
     seconds = _shifted(_seconds(values), np.full(len(values), is_instant), zone, column)
     return pa.array(seconds, mask=values.is_null().to_numpy(zero_copy_only=False))
 
 
 def _seconds(values: pa.Array) -> np.ndarray:
+    """Whole seconds from the epoch, with 0 for null."""
     if pa.types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
     return values.cast(pa.int64()).fill_null(0).to_numpy() // _PER_SECOND[values.type.unit]
 
 
 def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
-    """The seconds, and which texts gave an offset from UTC."""
+    """Parses ISO 8601 texts. Returns their seconds from the epoch, and which of them gave an offset from UTC."""
     zoned = pc.match_substring_regex(texts, _HAS_OFFSET).to_numpy(zero_copy_only=False)
     seconds = np.empty(len(texts), np.int64)
     try:
@@ -61,7 +63,8 @@ def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
         seconds[~zoned] = _seconds(texts.filter(pa.array(~zoned)).cast(pa.timestamp("us")))
     except pa.ArrowInvalid:  # Python is slower, but knows more of the standard's forms, and finds the culprit.
         pairs = [_parse_one(text, column) for text in texts.to_pylist()]
-        return np.array([pair[0] for pair in pairs], np.int64), np.array([pair[1] for pair in pairs], bool)
+        seconds = np.array([second for second, _ in pairs], np.int64)
+        zoned = np.array([has_offset for _, has_offset in pairs], bool)
     return seconds, zoned
 
 
@@ -73,36 +76,49 @@ def _parse_one(text: str, column: str) -> tuple[int, bool]:
             f"Column {column!r} holds {text[:80]!r}, which is not ISO 8601 text such as '2013-01-31T08:15:00Z'. "
             "Parse it in Spark with to_timestamp, or make it null."
         ) from None
-    since = moment.replace(tzinfo=None) - _EPOCH - (moment.utcoffset() or datetime.timedelta())
-    return since // datetime.timedelta(seconds=1), moment.tzinfo is not None
+    utc_offset = moment.utcoffset() or datetime.timedelta()
+    since_epoch = moment.replace(tzinfo=None) - _EPOCH - utc_offset
+    return since_epoch // datetime.timedelta(seconds=1), moment.tzinfo is not None
 
 
 def _shifted(seconds: np.ndarray, instants: np.ndarray, zone: ZoneInfo, column: str) -> np.ndarray:
+    """Moves the values that are `instants` from UTC to the clocks of `zone`, and refuses impossible years."""
     if instants.any() and zone.key != "UTC":
         seconds = seconds + np.where(instants, _offsets(seconds, zone), 0)
-    if len(odd := seconds[(seconds < _FIRST - DAY) | (seconds > _LAST + DAY)]):
+    out_of_range = seconds[(seconds < _FIRST - DAY) | (seconds > _LAST + DAY)]
+    if len(out_of_range):
         raise SparkfeatError(
-            f"Column {column!r} holds {odd[0].astype('datetime64[s]')}, which is outside the years 1 to 9999. "
+            f"Column {column!r} holds {out_of_range[0].astype('datetime64[s]')}, which is outside the years 1 to 9999. "
             "Check whether milliseconds were read as seconds."
         )
     return seconds.clip(_FIRST, _LAST)  # Stand-ins such as 9999-12-31 23:59 may be shifted over the edge.
 
 
 def _offsets(seconds: np.ndarray, zone: ZoneInfo) -> np.ndarray:
-    """It asks zoneinfo about each distinct day. Arrow's own conversion knows no daylight saving after 2037."""
+    """The zone's offset from UTC at each instant, in seconds.
+
+    It asks zoneinfo about each distinct day, because Arrow's own conversion knows no daylight saving after 2037.
+    """
 
     def offset(second: int) -> int:
-        moment = _EPOCH + datetime.timedelta(seconds=min(max(second, _FIRST + DAY), _LAST - DAY))
-        return int((zone.fromutc(moment.replace(tzinfo=zone)).replace(tzinfo=None) - moment).total_seconds())
+        second = min(max(second, _FIRST + DAY), _LAST - DAY)
+        utc = _EPOCH + datetime.timedelta(seconds=second)
+        local = zone.fromutc(utc.replace(tzinfo=zone)).replace(tzinfo=None)
+        return int((local - utc).total_seconds())
 
-    def describe(day: int) -> tuple[int, int, int]:
+    def transition(day: int) -> tuple[int, int, int]:
+        """The day's first offset, the second at which it changes, and its last offset."""
         low, high = day * DAY, (day + 1) * DAY
         before, after = offset(low), offset(high)
         while before != after and high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if offset(middle) == before else (low, middle)
+            if offset(middle) == before:
+                low = middle
+            else:
+                high = middle
         return before, high, after
 
     days = pa.array(seconds // DAY).dictionary_encode()
-    before, change, after = np.array([describe(day) for day in days.dictionary.to_pylist()])[days.indices.to_numpy()].T
+    transitions = np.array([transition(day) for day in days.dictionary.to_pylist()])
+    before, change, after = transitions[days.indices.to_numpy()].T
     return np.where(seconds < change, before, after)

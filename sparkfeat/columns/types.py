@@ -24,9 +24,8 @@ _FAMILIES = {
 
 
 def is_list(type_: pa.DataType) -> bool:
-    return bool(isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)) and not (
-        pa.types.is_map(type_)
-    )
+    has_list_class = isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return has_list_class and not pa.types.is_map(type_)  # A MapType is a ListType too.
 
 
 def is_vector(type_: pa.DataType) -> bool:
@@ -36,6 +35,7 @@ def is_vector(type_: pa.DataType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def type_name(type_: pa.DataType) -> str:
+    """The stored name of an Arrow type, such as 'int64', 'string' or 'list<float32>'."""
     if pa.types.is_dictionary(type_):
         return type_name(type_.value_type)
     if is_list(type_):
@@ -56,9 +56,10 @@ def type_name(type_: pa.DataType) -> str:
 
 
 def arrow_type(name: str) -> pa.DataType:
-    """The type of single values that has this name."""
+    """The Arrow type that has this name. It is the inverse of `type_name`, for single values only."""
     if stem(name) == "decimal":
-        return pa.decimal128(*map(int, name[len("decimal(") : -1].split(",")))
+        sizes = name[len("decimal(") : -1].split(",")
+        return pa.decimal128(*map(int, sizes))
     return TIMES.get(name) or pa.type_for_alias(name)
 
 
