@@ -24,6 +24,8 @@ Rows = dict[str, list[np.ndarray] | pa.Array]
 
 @dataclass(frozen=True)
 class Field:
+    """One key of a batch, with its dtype and shape."""
+
     key: str
     dtype: type[np.generic]
     shape: tuple[int | None, ...]  # Of one row. None is a length that varies from batch to batch.
@@ -37,15 +39,22 @@ class Matrix(Field):
 
 
 class Layout:
+    """Assigns the features' outputs to batch keys, and assembles batches from their encoded values."""
+
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.outputs = list(outputs)
         self.ids = [output for output in outputs if isinstance(output, Ids)]
-        self.numeric_names = [name for o in outputs if isinstance(o, Numbers) for name in o.names]
-        self.sequences = [Padder(o, _key(o), _dtype(o.element)) for o in outputs if isinstance(o, Steps)]
-        self.input_sequences = {p.steps.name: p for p in self.sequences if not isinstance(p.steps.element, Target)}
-        elements = [padder.steps.element for padder in self.sequences]
-        self.embedded = [*self.ids, *(element for element in elements if isinstance(element, Ids))]
-        self.target = next((output for output in [*outputs, *elements] if isinstance(output, Target)), None)
+        numbers = [output for output in outputs if isinstance(output, Numbers)]
+        self.numeric_names = [name for output in numbers for name in output.names]
+
+        sequences = [output for output in outputs if isinstance(output, Steps)]
+        self.sequences = [Padder(steps, _key(steps), _dtype(steps.element)) for steps in sequences]
+        self.input_sequences = {padder.steps.name: padder for padder in self.sequences if not _is_label(padder)}
+
+        elements = [steps.element for steps in sequences]
+        self.embedded = self.ids + [element for element in elements if isinstance(element, Ids)]
+        targets = [output for output in [*outputs, *elements] if isinstance(output, Target)]
+        self.target = targets[0] if targets else None
 
         self.matrices: list[Matrix] = []
         if self.ids:
@@ -61,16 +70,16 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        """What a row takes in a shuffle window, with its place in the order but without its sequences."""
+        """The bytes of a row in a shuffle window: its matrices and its place in the order, but no sequences."""
         return 8 + sum(4 * math.prod(matrix.shape) for matrix in self.matrices)
 
     def collect(self, encoded: Sequence[np.ndarray | pa.Array]) -> Rows:
-        """Sorts one array for each output by batch key."""
+        """Groups the encoded arrays, one for each output, by batch key."""
         rows: Rows = {matrix.key: [] for matrix in self.matrices}
         for output, values in zip(self.outputs, encoded, strict=True):
             if isinstance(output, Steps):
-                held = pa.from_numpy_dtype(held_dtype(_dtype(output.element)))
-                rows[_key(output)] = cast(pa.Array, values).cast(pa.large_list(held))
+                value_type = pa.from_numpy_dtype(held_dtype(_dtype(output.element)))
+                rows[_key(output)] = cast(pa.Array, values).cast(pa.large_list(value_type))
             elif isinstance(output, Numbers):
                 rows[X_NUM].extend(values.T)
             else:
@@ -78,16 +87,20 @@ class Layout:
         return rows
 
     def stack(self, rows: Rows) -> dict[str, np.ndarray]:
-        """The matrices of the batch."""
+        """Stacks the columns into the matrices of the batch."""
         batch = {}
         for matrix in self.matrices:
-            batch[matrix.key] = np.empty((len(rows[matrix.key][0]), *matrix.shape), matrix.dtype)
-            fill_columns(batch[matrix.key], rows[matrix.key])
+            columns = rows[matrix.key]
+            batch[matrix.key] = np.empty((len(columns[0]), *matrix.shape), matrix.dtype)
+            fill_columns(batch[matrix.key], columns)
         return batch
 
     def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
-        """The sequences of the batch, and their lengths."""
-        return {key: values for p in self.sequences for key, values in p.pad(rows[p.key], most_bytes).items()}
+        """Pads the sequences of the batch, and adds their lengths."""
+        batch = {}
+        for padder in self.sequences:
+            batch.update(padder.pad(rows[padder.key], most_bytes))
+        return batch
 
     def kept_keys(self, keep: Iterable[str]) -> dict[str, str]:
         """The batch key of each kept column."""
@@ -105,19 +118,21 @@ class Layout:
         return keys
 
     def _refuse_collisions(self) -> None:
+        """Refuses two outputs with one name, two different tables with one name, and a batch key used twice."""
         for names in ([ids.name for ids in self.embedded], self.numeric_names):
             for name, count in Counter(names).items():
                 if count > 1:
                     raise SparkfeatError(f"Two features make an output called {name!r}. Give one a name=.")
         tables: dict[str, Ids] = {}
         for ids in self.embedded:
-            if replace(tables.setdefault(ids.table, ids), name=ids.name) != ids:
+            first_user = tables.setdefault(ids.table, ids)
+            if replace(first_user, name=ids.name) != ids:
                 raise SparkfeatError(f"A feature and a vocabulary are both called {ids.table!r}. Rename one.")
         taken = {X_CAT, X_NUM, Y}
         # A label's keys are fixed, so it goes first and the other sequence is the one to rename.
-        for padder in sorted(self.sequences, key=lambda one: not isinstance(one.steps.element, Target)):
+        for padder in sorted(self.sequences, key=_is_label, reverse=True):
             keys = {padder.key, padder.length_key}
-            if keys & taken and not isinstance(padder.steps.element, Target):
+            if keys & taken and not _is_label(padder):
                 raise SparkfeatError(
                     f"Feature {padder.steps.name!r} would have the batch key {min(keys & taken)!r}, which is taken. "
                     "Give it another name=."
@@ -130,6 +145,10 @@ def held_dtype(dtype: type[np.generic]) -> type[np.generic]:
     return np.int32 if dtype is np.int64 else dtype
 
 
+def _is_label(padder: Padder) -> bool:
+    return isinstance(padder.steps.element, Target)
+
+
 def _key(steps: Steps) -> str:
     return Y if isinstance(steps.element, Target) else batch_key(steps.name)
 
@@ -140,9 +159,11 @@ def _dtype(output: Ids | Numbers | Target) -> type[np.generic]:
 
 
 def batch_key(name: str) -> str:
-    """`name` as an identifier that a namedtuple takes, which Petastorm needs."""
-    key = "".join(c if f"a{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", name))
-    return key if key.isidentifier() and key[0] != "_" and not keyword.iskeyword(key) else f"f_{key}"
+    """Turns `name` into a valid field name of a namedtuple, which Petastorm needs."""
+    normalized = unicodedata.normalize("NFKC", name)
+    key = "".join(char if f"a{char}".isidentifier() else "_" for char in normalized)
+    is_valid = key.isidentifier() and not key.startswith("_") and not keyword.iskeyword(key)
+    return key if is_valid else f"f_{key}"
 
 
 def fill_columns(out: np.ndarray, columns: Sequence[np.ndarray]) -> None:
@@ -150,6 +171,7 @@ def fill_columns(out: np.ndarray, columns: Sequence[np.ndarray]) -> None:
     if out.ndim == 1:
         out[:] = columns[0]
         return
-    rows = max(1024, (1 << 17) // len(columns))
-    for start in range(0, len(out), rows):
-        out[start : start + rows] = np.array([column[start : start + rows] for column in columns]).T
+    band_rows = max(1024, (1 << 17) // len(columns))
+    for start in range(0, len(out), band_rows):
+        band = slice(start, start + band_rows)
+        out[band] = np.array([column[band] for column in columns]).T

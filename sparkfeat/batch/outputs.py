@@ -5,25 +5,52 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Ids:
-    """One column of `x_cat`, encoded as integers [rows]. Id 0 is padding and 1 is null."""
+    """Declares one column of ids in `x_cat`. A custom kind returns it from `outputs`.
+
+    For this output, the kind's `encode` returns integers `[rows]` below `cardinality`. Id 0 is padding and 1 is null.
+
+    Args:
+        name: The name of the column.
+        table: The name of its embedding table. Outputs that name the same table share their embeddings.
+        cardinality: The number of ids, the reserved ones included. The table has this many rows.
+        reserved: The ids below this stand for no value that the fit saw, so their embeddings start at zero.
+
+    Example:
+        >>> from sparkfeat.extend import Ids
+        >>> Ids("weekday", table="weekday", cardinality=2 + 7, reserved=2)
+        Ids(name='weekday', table='weekday', cardinality=9, reserved=2)
+    """
 
     name: str
-    table: str  # Outputs that name one table share their embeddings.
+    table: str
     cardinality: int
-    reserved: int  # The ids below this stand for no value that the fit saw, so their embeddings start at zero.
+    reserved: int
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """Some columns of `x_num`, encoded as float32 [rows, len(names)]."""
+    """Declares one or more columns of numbers in `x_num`. A custom kind returns it from `outputs`.
+
+    For this output, the kind's `encode` returns finite float32 `[rows, len(names)]`.
+
+    Args:
+        names: The name of each column.
+        grids: For each column, evenly spaced quantiles of its encoded values, from the least to the greatest.
+            `FeatureEmbedding` places the pieces of its piecewise-linear embedding by them.
+
+    Example:
+        >>> from sparkfeat.extend import Numbers
+        >>> Numbers(("angle_sin", "angle_cos"))
+        Numbers(names=('angle_sin', 'angle_cos'), grids=())
+    """
 
     names: tuple[str, ...]
-    grids: tuple[tuple[float, ...], ...] = ()  # For each column, evenly spaced quantiles of what is encoded.
+    grids: tuple[tuple[float, ...], ...] = ()
 
 
 @dataclass(frozen=True)
 class Target:
-    """`y`, encoded as [rows]."""
+    """The label `y`, encoded as [rows]."""
 
     task: str
     classes: int  # 0 for regression.
@@ -31,7 +58,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Steps:
-    """A sequence with batch keys of its own, encoded as an Arrow list a row: its steps' values, end to end."""
+    """A sequence with batch keys of its own. Each row is encoded as an Arrow list of its steps' values."""
 
     name: str
     element: Ids | Numbers | Target

@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from sparkfeat.batch.outputs import Steps, Target
 from sparkfeat.errors import SparkfeatError
 
-IGNORED_CLASS = -100  # What torch's cross-entropy passes over.
+IGNORED_CLASS = -100  # The class that torch's cross-entropy ignores.
 MAX_PADDING_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class Padder:
+    """Pads the lists of one sequence output into a dense array."""
+
     steps: Steps
     key: str
     dtype: type[np.generic]
@@ -28,25 +30,31 @@ class Padder:
 
     @property
     def filler(self) -> int:
-        return IGNORED_CLASS if isinstance(self.steps.element, Target) and self.steps.element.classes else 0
+        element = self.steps.element
+        return IGNORED_CLASS if isinstance(element, Target) and element.classes else 0
 
     def lengths(self, lists: pa.Array) -> np.ndarray:
+        """The number of steps in each row."""
         return pc.list_value_length(lists).to_numpy().astype(np.int64) // math.prod(self.steps.step_shape)
 
     def padded_sizes(self, lists: pa.Array) -> np.ndarray:
-        """The values that each row would have in a batch by itself."""
+        """The number of values that each row would have if it were padded alone."""
         return np.maximum(self.lengths(lists), self.steps.max_length or 0) * math.prod(self.steps.step_shape)
 
     def pad(self, lists: pa.Array, most_bytes: int) -> dict[str, np.ndarray]:
         """The values [rows, L] or [rows, L, width], and the lengths [rows]."""
-        steps, lengths = self.steps, self.lengths(lists)
+        steps = self.steps
+        lengths = self.lengths(lists)
         longest = steps.max_length or int(lengths.max(initial=0))
         step_bytes = np.dtype(self.dtype).itemsize * math.prod(steps.step_shape)
-        if (size := (len(lists) * longest - int(lengths.sum())) * step_bytes) > most_bytes:
+        padding_steps = len(lists) * longest - int(lengths.sum())
+        size = padding_steps * step_bytes
+        if size > most_bytes:
+            advice = "a lower" if steps.max_length else "set"
             raise SparkfeatError(
                 f"Feature {steps.name!r} would take {size >> 20:,} MiB of memory for padding, to bring {len(lists):,} "
                 f"rows to {longest:,} steps. The limit is {most_bytes >> 20:,} MiB. "
-                f"Use smaller batches, or {'a lower' if steps.max_length else 'set'} max_length."
+                f"Use smaller batches, or {advice} max_length."
             )
         padded = np.full((len(lists), longest, *steps.step_shape), self.filler, self.dtype)
         values = lists.flatten().to_numpy().reshape(-1, *steps.step_shape)
@@ -55,7 +63,7 @@ class Padder:
 
 
 def cuts_by_padding(padders: Sequence[Padder], rows: Mapping[str, Any], most_values: int) -> Iterator[slice]:
-    """Cuts rows into runs whose sequences hold at most so many values once padded, or into a row alone."""
+    """Cuts rows into runs that hold at most `most_values` once padded. A larger row is a run by itself."""
     if not padders or len(rows[padders[0].key]) < 2:
         yield slice(None)
         return
