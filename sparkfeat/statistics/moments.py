@@ -19,19 +19,23 @@ _BLOCK = 1 << 15
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, the sum and the sum of squares of some numbers, all exact."""
+
     count: int = 0
     total: int = 0
     squares: int = 0
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
-        """`values` must be finite. It is quick when they are sorted, which groups equal exponents."""
+        """Sums `values`, which must be finite. It is quickest when they are sorted, which groups equal exponents."""
         total = squares = 0
         for start in range(0, len(values), _BLOCK):
             fractions, exponents = np.frexp(values[start : start + _BLOCK])
             mantissas = (fractions * 2.0**53).astype(np.int64)
             mask = (1 << _LIMB) - 1
-            low, middle, high = mantissas & mask, (mantissas >> _LIMB) & mask, mantissas >> 2 * _LIMB
+            low = mantissas & mask
+            middle = (mantissas >> _LIMB) & mask
+            high = mantissas >> (2 * _LIMB)
             # The terms of (low + middle * B + high * B**2) ** 2, by rising power of B.
             square = (low**2, 2 * low * middle, middle**2 + 2 * low * high, 2 * middle * high, high**2)
             runs = np.flatnonzero(np.diff(exponents, prepend=_LEAST_EXPONENT - 1))
@@ -52,15 +56,19 @@ class Moments:
 
     @property
     def deviation(self) -> float:
+        """The sample standard deviation, or 0 for fewer than two values."""
         if self.count < 2:
             return 0.0
         variance = (self.count * self.squares - self.total**2) // (self.count * (self.count - 1))
-        return float(min(Fraction(math.isqrt(variance), _UNIT), Fraction(sys.float_info.max)))
+        deviation = Fraction(math.isqrt(variance), _UNIT)
+        return float(min(deviation, Fraction(sys.float_info.max)))
 
 
 def _sum_limbs(limbs: tuple[np.ndarray, ...], runs: np.ndarray, shifts: list[int]) -> int:
-    return sum(
-        run_sum << (shift + power * _LIMB)
-        for power, limb in enumerate(limbs)
-        for run_sum, shift in zip(np.add.reduceat(limb, runs).tolist(), shifts, strict=True)
-    )
+    """Sums numbers that are split into limbs. `runs` are the starts of equal exponents, with one shift each."""
+    total = 0
+    for power, limb in enumerate(limbs):
+        run_sums = np.add.reduceat(limb, runs).tolist()
+        for run_sum, shift in zip(run_sums, shifts, strict=True):
+            total += run_sum << (shift + power * _LIMB)
+    return total
