@@ -13,19 +13,24 @@ from sparkfeat.io.files import read_if_there
 from sparkfeat.io.paths import Location
 
 _STARTED, _COMMITTED = "_started_", "_committed_"
-_OF_A_WRITE = re.compile(r"[^_].*-tid-([a-z0-9]+)-.*")
+_NAME_WITH_WRITE_ID = re.compile(r"[^_].*-tid-([a-z0-9]+)-.*")
 
 
 def uncommitted(files: Sequence[Location]) -> set[str]:
     """Among all the files of one folder, the names of those that were replaced or never committed."""
-    writes = {file.name: found[1] for file in files if (found := _OF_A_WRITE.fullmatch(file.name))}
+    writes: dict[str, str] = {}  # The id of the write that made each file.
+    for file in files:
+        if match := _NAME_WITH_WRITE_ID.fullmatch(file.name):
+            writes[file.name] = match[1]
     started = {file.name.removeprefix(_STARTED) for file in files if file.name.startswith(_STARTED)}
+    markers = [file for file in files if file.name.startswith(_COMMITTED)]
     added: dict[str, set[str]] = {}
     left_out: set[str] = set()
-    for marker in [file for file in files if file.name.startswith(_COMMITTED)]:
+    for marker in markers:
         if changes := _read_marker(marker, must_parse=bool(writes)):
-            added[marker.name.removeprefix(_COMMITTED)] = changes[0]
-            left_out |= changes[1]
+            added_names, removed_names = changes
+            added[marker.name.removeprefix(_COMMITTED)] = added_names
+            left_out |= removed_names
     for name, write in writes.items():
         # With neither marker, the write is so old that its markers were cleared.
         is_committed = name in added[write] if write in added else write not in started
@@ -35,8 +40,9 @@ def uncommitted(files: Sequence[Location]) -> set[str]:
 
 
 def _read_marker(marker: Location, must_parse: bool) -> tuple[set[str], set[str]] | None:
-    """The added and the removed files. An empty marker is that of a cancelled write."""
-    if not (content := read_if_there(marker)):
+    """Returns the names of the added and the removed files, or None for the empty marker of a cancelled write."""
+    content = read_if_there(marker)
+    if not content:
         return None
     try:
         changes = json.loads(content)

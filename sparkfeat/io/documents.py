@@ -13,6 +13,8 @@ from sparkfeat.io.paths import Location
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of stored JSON file, and the newest version of it that this release knows."""
+
     name: str
     version: int
 
@@ -21,6 +23,7 @@ class Format:
         return json.dumps({**document, "checksum": _checksum(document)}, indent=1, allow_nan=False).encode()
 
     def parse(self, content: bytes | str, where: object) -> dict[str, Any]:
+        """Returns the document, once its format, version and checksum are checked. `where` names it in errors."""
         try:
             document = json.loads(content)
         except ValueError as error:
@@ -28,12 +31,13 @@ class Format:
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise SparkfeatError(f"{where} is not a {self.name} file. Check the path.")
         self.require_known(document.get("version"), where)
-        if document.pop("checksum", None) != _checksum(document):
+        stored_checksum = document.pop("checksum", None)
+        if stored_checksum != _checksum(document):
             raise damaged(where, "its content does not match its checksum")
         return document
 
     def wrote(self, content: bytes) -> bool:
-        """Whether a file began as one of this format, though it may be damaged now."""
+        """Whether a file was written in this format, though it may be damaged now."""
         return bool(re.search(rb'"format": ?"%s"' % re.escape(self.name).encode(), content))
 
     def require_known(self, version: object, where: object) -> None:
@@ -45,7 +49,7 @@ class Format:
 
 
 def read_stored(path: Location, writers: str) -> bytes:
-    """`writers` names what makes the file's folder."""
+    """Reads a file of a saved folder. `writers` names the calls that write such a folder, for the error."""
     try:
         return read_whole(path)
     except OSError as error:

@@ -26,11 +26,16 @@ def naming(file: Location, columns: Iterable[str]) -> Iterator[None]:
 
 
 def require_all_rows(file: Location, columns: Iterable[str], found: int, stored: int) -> None:
+    """Refuses a row group that gave another number of rows than its footer says."""
     if found != stored:
         raise unreadable(file, f"a row group gave {found:,} of its {stored:,} rows", columns)
 
 
 def unreadable(file: Location, cause: object, columns: Iterable[str] = ()) -> SparkfeatError:
     names = list(columns)
-    what = f"column{'s' * (len(names) > 1)} {listed(names)} from {file}" if names else f"{file} as Parquet"
+    if names:
+        noun = "columns" if len(names) > 1 else "column"
+        what = f"{noun} {listed(names)} from {file}"
+    else:
+        what = f"{file} as Parquet"
     return SparkfeatError(f"Cannot read {what}: {reason(cause)}. Restore the file, or write the data again.")

@@ -28,7 +28,7 @@ def size_of(path: Location) -> int:
 
 
 def changed_at(path: Location) -> int:
-    """In nanoseconds, or 0 where the store keeps no time."""
+    """The time of the last change in nanoseconds, or 0 where the store keeps none."""
     return int(path.info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
 
 
@@ -50,6 +50,7 @@ def read_start(path: Location, size: int) -> bytes:
 
 
 def read_if_there(path: Location) -> bytes | None:
+    """The content of a file, or None if there is no such file."""
     try:
         return read_whole(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -59,22 +60,25 @@ def read_if_there(path: Location) -> bytes | None:
 
 
 def write_whole(path: Location, content: bytes) -> None:
+    """Writes a file as `writing_whole` does, and tries again if the store fails."""
+
     def write() -> None:
         with _writing(path) as file:
             file.write(content)
 
-    with _naming(path):
+    with _explaining_write_errors(path):
         retried(write, path, "write")
 
 
 @contextlib.contextmanager
 def writing_whole(path: Location) -> Iterator[BinaryIO]:
-    """Opens a file so that a reader, or a kill, finds either the old content or the new."""
-    with _naming(path), _writing(path) as file:
+    """Opens a file for writing. A reader finds either the old content or all of the new, even after a kill."""
+    with _explaining_write_errors(path), _writing(path) as file:
         yield file
 
 
 def move(source: Location, target: Location) -> None:
+    """Moves a file, and replaces the target."""
     if isinstance(source, RemotePath) and isinstance(target, RemotePath):
         source.move(target)
         return
@@ -89,7 +93,7 @@ def move(source: Location, target: Location) -> None:
 
 
 def remove(path: Location) -> None:
-    """A file, or a folder with all that is in it."""
+    """Deletes a file, or a folder with all that is in it."""
     if not path.is_dir():
         path.unlink()
     elif isinstance(path, RemotePath):
@@ -108,7 +112,7 @@ def _writing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
 
 
 @contextlib.contextmanager
-def _naming(path: Location) -> Iterator[None]:
+def _explaining_write_errors(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -118,6 +122,7 @@ def _naming(path: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _drafting(path: Path) -> Iterator[BinaryIO]:
+    """Writes to a hidden file beside `path`, and moves that into place once it is whole."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,14 +21,15 @@ _NAMED_BY_WRITE = re.compile(r"(?:part-\d+|_features)-([0-9a-f]{16})(\..+)?")
 
 
 class FolderWrite(Replacement):
-    """What the driver does. Use it as a context, and inside it call `place` and then `commit`."""
+    """The driver's side of the write. Use it as a context, and inside it call `place` and then `commit`."""
 
     def require_free(self, holds: str, overwrite: bool) -> None:
         """Refuses a folder with files of others, which readers would take for rows. `holds` names the content."""
-        found = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
+        present = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
         listed = self.listed_before.union(*map(self.files_of_write, self.other_writes()))
         ours = {self._document.name, *(name.partition("/")[0] for name in listed)}
-        if foreign := [name for name in found - ours if not name.startswith(".") and not PENDING.fullmatch(name)]:
+        foreign = [name for name in present - ours if not name.startswith(".") and not PENDING.fullmatch(name)]
+        if foreign:
             raise SparkfeatError(
                 f"{self.root} holds {min(foreign)}, which is no part of a sparkfeat {holds} and is never replaced. "
                 "Give a new or empty folder."
@@ -38,30 +39,38 @@ class FolderWrite(Replacement):
 
     def place(self, parts: Sequence[Location]) -> list[str]:
         """Moves pending parts into the folder, and returns their names there."""
-        names = [f"part-{n:05d}-{self.id}.{part.name.partition('.')[2]}" for n, part in enumerate(parts)]
+        suffixes = [part.name.partition(".")[2] for part in parts]
+        names = [f"part-{number:05d}-{self.id}.{suffix}" for number, suffix in enumerate(suffixes)]
         self.announce(names)
         with ThreadPoolExecutor(_MOVERS) as pool:
             list(pool.map(_move, parts, (self.root / name for name in names)))
         return names
 
     def files_of_write(self, pending: Location) -> set[str]:
-        """A killed write of an earlier release announced nothing, but its files have its id in their names."""
+        """Also finds the files of a killed write of an earlier release, which have its id in their names."""
         if announced := super().files_of_write(pending):
             return announced
-        named = ((path, _NAMED_BY_WRITE.fullmatch(path.name)) for path in self.root.iterdir())
-        own = [path for path, found in named if found and pending.name.endswith(found[1])]
-        inside = {f"{folder.name}/{file.name}" for folder in own if folder.is_dir() for file in folder.iterdir()}
-        return inside | {path.name for path in own if not path.is_dir()}
+        names: set[str] = set()
+        for path in self.root.iterdir():
+            match = _NAMED_BY_WRITE.fullmatch(path.name)
+            if not match or not pending.name.endswith(match[1]):
+                continue
+            if path.is_dir():
+                names.update(f"{path.name}/{file.name}" for file in path.iterdir())
+            else:
+                names.add(path.name)
+        return names
 
 
 def open_folder(manifest: Location, format_: Format, files_of: FilesOf, holds: str, overwrite: bool) -> FolderWrite:
+    """Prepares a write to the manifest's folder, once it is known to be free."""
     write = FolderWrite(manifest, format_, files_of)
     write.require_free(holds, overwrite)
     return write
 
 
 def new_part(pending: Location, suffix: str) -> Location:
-    """Where a task may write."""
+    """Returns a new path in the pending folder, for a task to write to."""
     if not (pending / ANNOUNCEMENT).is_file():
         raise SparkfeatError(
             f"An executor cannot see {pending.parent}. Write to a folder that every machine can reach."
@@ -73,5 +82,5 @@ def _move(part: Location, target: Location) -> None:
     try:
         retried(lambda: move(part, target), target, "write")
     except FileNotFoundError:
-        if not target.exists():  # Else an attempt that seemed to fail did move it.
+        if not target.exists():  # If it exists, an attempt that seemed to fail did move it.
             raise

@@ -19,22 +19,29 @@ _BY_START = {b"PAR": "parquet", b"ORC": "orc", b"Obj\x01": "avro"}
 
 
 def format_name(given: object) -> str | None:
-    name = None if given is None else some_text("format", given).lower()
-    return name and _ALIASES.get(name, name)
+    """The usual name of a format that the user gave, or None if none was given."""
+    if given is None:
+        return None
+    name = some_text("format", given).lower()
+    return _ALIASES.get(name, name)
 
 
 def find_format(root: Location) -> str:
-    """By Spark's name for it, or "tfrecord". What shows no other format is taken for CSV."""
+    """Returns Spark's name for the table's format, or "tfrecord". Files that show no other format are CSV."""
     if is_unfinished(root) and is_tfrecord(root):
         return "tfrecord"
     files = match_files(root)
-    if known := list(filter(None, map(_by_name, files))):
+    known = [name for name in map(_by_name, files) if name]
+    if known:
         return "parquet" if "parquet" in known else known[0]
     if is_tfrecord(root):
         return "tfrecord"
     head = read_start(files[0], 64)
-    text = "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") else "csv"
-    return next((name for start, name in _BY_START.items() if head.startswith(start) and b"\0" in head), text)
+    for start, name in _BY_START.items():
+        if head.startswith(start) and b"\0" in head:
+            return name
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n")  # Without a byte order mark and white space.
+    return "json" if text.startswith((b"{", b"[")) else "csv"
 
 
 def _by_name(file: Location) -> str | None:

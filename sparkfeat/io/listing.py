@@ -28,7 +28,8 @@ class TableFormatError(NoTableError):
 
     def __init__(self, message: str, folder: Location | None = None, name: str = "") -> None:
         super().__init__(message)
-        self.folder, self.name = folder, name
+        self.folder = folder
+        self.name = name
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def is_hidden(name: str) -> bool:
 
 
 def match_files(root: Location) -> list[Location]:
+    """The files of the table at `root`. See `list_table`."""
     return list_table(root).files
 
 
@@ -53,27 +55,35 @@ def list_table(root: Location, with_empty: bool = False) -> Listing:
     """
     if root.is_file():
         return Listing([root], True)
-    found, left_out = _in_folder(root) if root.exists() else _matching(root)
-    if not found:
+    candidates, left_out = _in_folder(root) if root.exists() else _matching(root)
+    if not candidates:
         problem = "There are no data files in" if root.exists() or left_out else "There is nothing at"
         raise SparkfeatError(f"{problem} {root}. Check the path.")
-    files = found if with_empty else set(filter(_may_have_rows, found)) or found
+    files = candidates
+    if not with_empty:
+        files = set(filter(_may_have_rows, candidates)) or candidates
     is_nested = any("=" not in name for file in files for name in folders_between(root, file))
     return Listing(sorted(files), root.exists() and not (left_out or is_nested))
 
 
 def refuse_table_format_above(path: Location, up_to: Location | None = None) -> None:
-    """A partition's folder is no more a table than the whole is. It also looks at every folder up to `up_to`."""
+    """Refuses a path inside a table of a format such as Delta.
+
+    It looks above partition folders and `data` folders, and at every folder up to `up_to`.
+    """
     child = path
     while "=" in child.name or child.name == "data" or (up_to is not None and up_to in child.parents):
         child = child.parent
-        _refuse_table_format(child, [name for name in [*_TABLE_FORMATS, "metadata"] if (child / name).is_dir()])
+        _refuse_table_format(child, _log_folders(child))
 
 
 def log_files(table: Location) -> list[Location]:
     """The files in which a table format, such as Delta, records its commits."""
-    logs = [table / name for name in [*_TABLE_FORMATS, "metadata"] if (table / name).is_dir()]
-    return sorted(file for log in logs for _, _, files in _walk(log) for file in files)
+    files: list[Location] = []
+    for name in _log_folders(table):
+        for _, _, inside in _walk(table / name):
+            files += inside
+    return sorted(files)
 
 
 def would_read(root: Location, path: Location) -> bool:
@@ -82,33 +92,39 @@ def would_read(root: Location, path: Location) -> bool:
     if base.resolve() not in path.resolve().parents:
         return False
     below = path.resolve().parts[len(base.resolve().parts) :]
-    return not any(map(is_hidden, below)) and _starts_as(root.parts[len(base.parts) :], below)
+    return not any(map(is_hidden, below)) and _matches_prefix(root.parts[len(base.parts) :], below)
 
 
 def expand(pattern: Location) -> list[Location]:
+    """The files and folders that match a glob pattern."""
     if isinstance(pattern, Path):
         return list(map(Path, glob.glob(str(pattern), recursive=True)))
     if not glob.has_magic("/".join(pattern.parts)):
         return [pattern] if pattern.exists() else []
     folders = [folder for folder in expand(pattern.parent) if isinstance(folder, RemotePath) and folder.is_dir()]
     if pattern.name == "**":
-        return [*folders, *(one for folder in folders for one in folder.iterdir(recursive=True))]
-    return [one for folder in folders for one in folder.iterdir() if fnmatch.fnmatchcase(one.name, pattern.name)]
+        descendants = [path for folder in folders for path in folder.iterdir(recursive=True)]
+        return [*folders, *descendants]
+    children = [child for folder in folders for child in folder.iterdir()]
+    return [child for child in children if fnmatch.fnmatchcase(child.name, pattern.name)]
 
 
 def folders_between(root: Location, file: Location) -> tuple[str, ...]:
     """The names of the folders from the table's own down to a file. A single file or a pattern has none."""
-    return tuple(file.parts[len(root.parts) : -1]) if file.parts[: len(root.parts)] == root.parts else ()
+    depth = len(root.parts)
+    return tuple(file.parts[depth:-1]) if file.parts[:depth] == root.parts else ()
 
 
 def belongs(path: Location, root: Location) -> bool:
-    """Whether `match_files` would give a file at this path, in a folder from which it gave another."""
-    return root.is_dir() or (not root.exists() and (path.match(root.name) or path.parent.match(root.name)))
+    """Whether `match_files(root)` would list `path` if it existed, given that it lists another file beside it."""
+    if root.is_dir():
+        return True
+    return not root.exists() and (path.match(root.name) or path.parent.match(root.name))
 
 
 def is_unfinished(root: Location) -> bool:
-    """Whether the folder holds what a write of ours leaves until it is done."""
-    return root.is_dir() and any(one.name.startswith("_pending-") for one in root.iterdir())
+    """Whether the folder holds the pending folder of a running or killed sparkfeat write."""
+    return root.is_dir() and any(child.name.startswith("_pending-") for child in root.iterdir())
 
 
 def unfinished(root: Location) -> SparkfeatError:
@@ -116,42 +132,43 @@ def unfinished(root: Location) -> SparkfeatError:
 
 
 def _in_folder(root: Location, is_top: bool = True) -> tuple[set[Location], bool]:
-    """The files at any depth, and whether any was left out that Spark might read."""
+    """Returns the table's files at any depth, and whether any was left out that Spark might read."""
     refuse_table_format_above(root)
-    found: set[Location] = set()
+    table_files: set[Location] = set()
     left_out = False
     for folder, folders, files in _walk(root):
-        shown = [file for file in files if not is_hidden(file.name)]
-        others = _no_part_of_the_table(folder, folders, files, is_top and folder == root)
-        found.update(file for file in shown if file.name not in others)
-        left_out |= any(file.name in others for file in shown)
+        visible = [file for file in files if not is_hidden(file.name)]
+        excluded = _excluded_names(folder, folders, files, is_top and folder == root)
+        table_files.update(file for file in visible if file.name not in excluded)
+        left_out |= any(file.name in excluded for file in visible)
         folders[:] = [name for name in folders if not is_hidden(name)]
-    return found, left_out
+    return table_files, left_out
 
 
 def _matching(pattern: Location) -> tuple[set[Location], bool]:
-    """As `_in_folder`. A file that a pattern matches is judged by all that is beside it."""
+    """Like `_in_folder`, for a pattern. Whether a match is part of the table depends on the files beside it."""
     base = _before_pattern(pattern)
-    matches = [one for one in expand(pattern) if not any(map(is_hidden, set(one.parts) - set(pattern.parts)))]
     by_folder: dict[Location, list[Location]] = {}
-    for match in matches:
-        by_folder.setdefault(match.parent, []).append(match)
-    found: set[Location] = set()
-    for folder, members in by_folder.items():
+    for match in expand(pattern):
+        wildcard_names = set(match.parts) - set(pattern.parts)
+        if not any(map(is_hidden, wildcard_names)):
+            by_folder.setdefault(match.parent, []).append(match)
+    table_files: set[Location] = set()
+    for folder, matches in by_folder.items():
         refuse_table_format_above(folder, base)
-        beside: list[Location] = list(folder.iterdir())
-        folders = {one.name for one in beside if one.is_dir()}
-        others = _no_part_of_the_table(
-            folder, folders, [one for one in beside if one.name not in folders], folder == base
-        )
-        for match in members:
+        children: list[Location] = list(folder.iterdir())
+        folders = {child.name for child in children if child.is_dir()}
+        files = [child for child in children if child.name not in folders]
+        excluded = _excluded_names(folder, folders, files, folder == base)
+        for match in matches:
             inside = _in_folder(match, is_top=False)[0] if match.name in folders else {match}
-            found |= inside if match.name not in others else set()
-    return found, bool(matches)
+            if match.name not in excluded:
+                table_files |= inside
+    return table_files, bool(by_folder)
 
 
-def _no_part_of_the_table(folder: Location, folders: Collection[str], files: list[Location], is_top: bool) -> set[str]:
-    """The names of such files in one folder. It refuses a folder whose files cannot be taken for a table."""
+def _excluded_names(folder: Location, folders: Collection[str], files: list[Location], is_top: bool) -> set[str]:
+    """The names of a folder's files that hold no rows of the table. It refuses a folder that is no plain table."""
     _refuse_table_format(folder, folders)
     pending = _walk(folder / "_temporary") if "_temporary" in folders else ()
     if any(file.name.startswith("part-") for _, _, inside in pending for file in inside):
@@ -163,7 +180,7 @@ def _no_part_of_the_table(folder: Location, folders: Collection[str], files: lis
 
 
 def _is_our_output(file: Location, folders: Collection[str], is_top: bool) -> bool:
-    """Features and datasets may be saved inside the table that they came from, and are no rows of it."""
+    """Whether a file belongs to features or a dataset that were saved inside the table that they came from."""
     if part := _DATASET_PART.fullmatch(file.name):
         return not is_top and f"_features-{part[1]}" in folders
     if file.name == "features.json":
@@ -185,41 +202,48 @@ def _before_pattern(root: Location) -> Location:
     return root
 
 
-def _starts_as(patterns: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether the patterns match these names, or a folder on their way."""
+def _matches_prefix(patterns: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether the parts of a pattern match the parts of a path, or those of a folder above it."""
     if not patterns or not names:
         return not patterns
     if patterns[0] == "**":
-        return _starts_as(patterns[1:], names) or _starts_as(patterns, names[1:])
-    return fnmatch.fnmatchcase(names[0], patterns[0]) and _starts_as(patterns[1:], names[1:])
+        return _matches_prefix(patterns[1:], names) or _matches_prefix(patterns, names[1:])
+    return fnmatch.fnmatchcase(names[0], patterns[0]) and _matches_prefix(patterns[1:], names[1:])
 
 
 def _walk(root: Location) -> Iterator[tuple[Location, list[str], list[Location]]]:
-    """As `os.walk`. A store is listed in one go."""
+    """Like `os.walk`, but with files as paths. A store is listed with one recursive request."""
     if isinstance(root, Path):
-        for name, folders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
-            yield Path(name), folders, [Path(name, one) for one in names]
+        for parent, folders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
+            yield Path(parent), folders, [Path(parent, name) for name in names]
         return
-    inside: dict[RemotePath, set[RemotePath]] = {}
+    children_of: dict[RemotePath, set[RemotePath]] = {}
     for path in root.iterdir(recursive=True):
         while path != root:
-            inside.setdefault(path.parent, set()).add(path)
+            children_of.setdefault(path.parent, set()).add(path)
             path = path.parent
     waiting = [root]
     while waiting:
-        children = inside.get(folder := waiting.pop(), set())
-        folders = [one.name for one in children if one in inside or one.is_dir()]
-        yield folder, folders, [one for one in children if one not in inside and one.is_file()]
+        folder = waiting.pop()
+        children = children_of.get(folder, set())
+        folders = [child.name for child in children if child in children_of or child.is_dir()]
+        yield folder, folders, [child for child in children if child not in children_of and child.is_file()]
         waiting += [folder / name for name in folders]
+
+
+def _log_folders(table: Location) -> list[str]:
+    """The names of the subfolders in which a table format may keep its log."""
+    return [name for name in [*_TABLE_FORMATS, "metadata"] if (table / name).is_dir()]
 
 
 def _refuse_table_format(folder: Location, folders: Collection[str]) -> None:
     names = [name for marker, name in _TABLE_FORMATS.items() if marker in folders]
-    if "metadata" in folders and any(one.name.endswith(".metadata.json") for one in (folder / "metadata").iterdir()):
+    if "metadata" in folders and any(file.name.endswith(".metadata.json") for file in (folder / "metadata").iterdir()):
         names.append("Iceberg")
     if names:
+        article = "an" if names[0] == "Iceberg" else "a"
         raise TableFormatError(
-            f"{folder} is {'an' if names[0] == 'Iceberg' else 'a'} {names[0]} table, whose files can hold rows that "
+            f"{folder} is {article} {names[0]} table, whose files can hold rows that "
             "are not in it. Read it with Spark, and give the DataFrame in place of the path.",
             folder,
             names[0],

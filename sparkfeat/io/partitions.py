@@ -23,6 +23,7 @@ _INFERRED = {
 
 
 def partition_values(folders: Iterable[str]) -> dict[str, str | None]:
+    """The column names and values in folder names such as `month=01`."""
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     return {unquote(name): None if text == NULL_PARTITION else unquote(text) for name, text in pairs}
 
@@ -34,19 +35,29 @@ def are_plain_integers(texts: Iterable[str | None]) -> bool:
 
 def inferred_type(texts: Collection[str | None]) -> str:
     """The type that Spark gives a partition column with these folder names."""
-    found = [text for text in texts if text is not None]
+    present = [text for text in texts if text is not None]
+    if not present:
+        return "null"
     for pattern, name in _INFERRED.items():
-        if found and all(re.fullmatch(pattern, text, re.ASCII) for text in found):
-            size = max(max(int(text), ~int(text)) for text in found) if name == "int" else 0
-            return name if name != "int" else "int32" if size < 2**31 else "int64" if size < 2**63 else "decimal(38,0)"
-    return "string" if found else "null"
+        if all(re.fullmatch(pattern, text, re.ASCII) for text in present):
+            return _integer_type([int(text) for text in present]) if name == "int" else name
+    return "string"
+
+
+def _integer_type(values: Collection[int]) -> str:
+    """The narrowest of Spark's types for a partition that holds all the values."""
+    for bits in (32, 64):
+        limit = 2 ** (bits - 1)
+        if all(-limit <= value < limit for value in values):
+            return f"int{bits}"
+    return "decimal(38,0)"
 
 
 def are_java_numbers(texts: Iterable[str | None]) -> bool:
     """Whether Spark reads these as doubles only because Java lets a number end in a letter, as `7d` does."""
-    found = [text for text in texts if text is not None]
-    bare = [_without_java_suffix(text) for text in found]
-    return bare != found and family(inferred_type(bare)) == "number"
+    present = [text for text in texts if text is not None]
+    bare = [_without_java_suffix(text) for text in present]
+    return bare != present and family(inferred_type(bare)) == "number"
 
 
 def warn_of_java_numbers(column: str, texts: Collection[str | None], fitted_type: str) -> None:
@@ -66,7 +77,7 @@ def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:
 
 
 def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
-    """The value in the type that the fit saw, so `01` is 1 only if it was 1 then. Text, if it has no such value."""
+    """Parses a folder's value as the fitted type, so `01` is 1 only if it was 1 in the fit. Otherwise it stays text."""
     if stem(fitted_type) == "timestamp":
         raise SparkfeatError(
             f"Column {column!r} is a timestamp partition, whose folder names give no time zone. "
@@ -74,9 +85,10 @@ def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
         )
     if text is None:
         return None
+    parse = PARSERS.get(stem(fitted_type), str)
     try:
-        value = PARSERS.get(stem(fitted_type), str)(_without_java_suffix(text) if fitted_type == "float64" else text)
-        pa.scalar(value)
+        value = parse(_without_java_suffix(text) if fitted_type == "float64" else text)
+        pa.scalar(value)  # It raises if Arrow cannot hold the value.
     except (ValueError, KeyError, ArithmeticError):
         return text
     return value

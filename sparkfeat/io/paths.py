@@ -20,7 +20,10 @@ _A_VOLUME = "a path in a Volume, as in /Volumes/catalog/schema/volume/folder"
 
 
 def locate(path: PathLike) -> Location:
-    """A path with no scheme is local, whatever Spark's default file system is. A local result is absolute."""
+    """Turns a user's path into an absolute `Path` or a `RemotePath`.
+
+    A path with no scheme is local, whatever Spark's default file system is.
+    """
     if isinstance(path, RemotePath):
         return path
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -42,10 +45,11 @@ def locate(path: PathLike) -> Location:
 
 
 def local_path(path: PathLike) -> Path:
-    found = locate(path)
-    if not isinstance(found, Path):
-        raise SparkfeatError(f"{found} must be on a local or mounted file system here. Give such a path.")
-    return found
+    """Like `locate`, but refuses a path in a store."""
+    location = locate(path)
+    if not isinstance(location, Path):
+        raise SparkfeatError(f"{location} must be on a local or mounted file system here. Give such a path.")
+    return location
 
 
 def spark_url(path: Location) -> str:
@@ -69,7 +73,10 @@ def spark_url(path: Location) -> str:
 
 
 def warn_if_only_on_driver(path: Location) -> None:
-    """For a path that Spark is to read or write. Whether the cluster has a single node cannot be told from here."""
+    """Warns on Databricks if Spark is given a path on the driver's disk.
+
+    It is only a warning, because the cluster may have a single node, which cannot be told from here.
+    """
     if not on_databricks() or isinstance(path, RemotePath):
         return
     if any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE)):
@@ -82,12 +89,12 @@ def warn_if_only_on_driver(path: Location) -> None:
 
 
 def spark_pattern(path: Location) -> str:
-    """For Spark's readers, which take brackets and stars for a glob."""
+    """Like `spark_url`, with glob characters escaped for Spark's readers."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", spark_url(path))
 
 
 def overlap(one: Location, other: Location) -> bool:
-    """Whether one is the other, or is inside it."""
+    """Whether two paths are the same, or one is inside the other."""
     first, second = one.resolve(), other.resolve()
     return first in (second, *second.parents) or second in first.parents
 
@@ -103,9 +110,12 @@ def _plain_on_databricks(path: Path) -> Path:
 
 
 def _mounted(url: str) -> Path:
+    """The local path at which Databricks mounts a `dbfs:` URL."""
     rest = url.removeprefix("dbfs:").lstrip("/")
-    first, _, others = rest.partition("/")
-    mount, rest = (VOLUMES, others) if first == "Volumes" else (DBFS, rest)
+    mount = DBFS
+    top, _, below = rest.partition("/")
+    if top == "Volumes":
+        mount, rest = VOLUMES, below
     if not _is_folder(mount):
         raise SparkfeatError(
             f"{url} is {mount / rest} to Python, but this machine has no {mount}. "

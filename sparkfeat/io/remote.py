@@ -39,28 +39,51 @@ class _Listing:
 
     @classmethod
     def forget(cls, identity: tuple[str, ...], with_contents: bool) -> None:
-        """The folders above go too: in an object store a folder can vanish with its last file."""
+        """Drops a path from every listing, with the folders above it, which can vanish with their last file."""
         above = [identity[:length] for length in range(1, len(identity))]
         with cls._lock:
             for listing in cls._live:
-                contents = [key for key in listing.infos if key[: len(identity)] == identity] if with_contents else []
-                for key in (*above, identity, *contents):
+                stale = [*above, identity]
+                if with_contents:
+                    stale += [key for key in listing.infos if key[: len(identity)] == identity]
+                for key in stale:
                     listing.infos.pop(key, None)
 
 
 @functools.total_ordering
 class RemotePath:
-    """A URL such as `s3://bucket/run`, with the filesystem that reaches it. It goes wherever a path does.
+    """A URL such as `s3://bucket/run`, together with the filesystem that reaches it.
+
+    Pass it wherever sparkfeat takes a path, and join names to it with `/`. A plain URL is enough when the keys and
+    the endpoint are in the environment. A path with its own filesystem is refused where Spark itself must open the
+    files, as in `read_input`.
 
     Args:
-        filesystem: One from pyarrow or fsspec. It travels to Spark's executors, with any keys that it was given.
-            By default, pyarrow or fsspec makes one from the URL and the environment.
+        url: A URL with a scheme, such as `s3://`, `gs://`, `abfss://` or `hdfs://`.
+        filesystem: A filesystem from pyarrow or fsspec. It travels to Spark's executors, with any keys that it holds.
+            With None, pyarrow or else fsspec makes one from the URL and the environment.
+
+    Example:
+        >>> import fsspec
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.tfrecord import read_table, write_table
+        >>> store = fsspec.filesystem("memory")  # Or pyarrow.fs.S3FileSystem(endpoint_override=...)
+        >>> folder = sf.RemotePath("s3://bucket/shops", filesystem=store)
+        >>> folder / "part.tfrecord"
+        RemotePath('s3://bucket/shops/part.tfrecord')
+        >>> write_table({"shop": ["a", "b"]}, folder / "part.tfrecord")
+        >>> read_table(folder).to_pydict()
+        {'shop': ['a', 'b']}
     """
 
     def __init__(self, url: str, filesystem: Any = None) -> None:
-        if not isinstance(url, str) or not (parts := URL.fullmatch(url)):
+        parts = URL.fullmatch(url) if isinstance(url, str) else None
+        if not parts:
             raise SparkfeatError(f"A RemotePath needs a URL such as 's3://bucket/folder', but got {url!r}.")
-        self.scheme, self._host, self._key = parts[1].lower(), parts[2], PurePosixPath("/", parts[3].lstrip("/"))
+        scheme, host, key = parts.groups()
+        self.scheme = scheme.lower()
+        self._host = host
+        self._key = PurePosixPath("/", key.lstrip("/"))
         self._given = None if filesystem is None else as_arrow(filesystem)
         self._listing: _Listing | None = None
 
@@ -129,10 +152,10 @@ class RemotePath:
         return listed or self._ask(lambda: self._store.info(self._path))
 
     def iterdir(self, recursive: bool = False) -> list["RemotePath"]:
-        """Empty for a missing folder."""
-        found = self._ask(lambda: self._store.children(self._path, recursive))
-        listing = _Listing({(self / name)._identity: info for name, info in found.items()})
-        return [self._at(self._key / name, listing) for name in found]
+        """Lists a folder. A missing folder is empty."""
+        children = self._ask(lambda: self._store.children(self._path, recursive))
+        listing = _Listing({(self / name)._identity: info for name, info in children.items()})
+        return [self._at(self._key / name, listing) for name in children]
 
     def open_arrow(self) -> pa.NativeFile:
         with self._naming_missing():
@@ -147,7 +170,7 @@ class RemotePath:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        """Nothing is sent until the content is whole, since closing a stream after an error would still store it."""
+        """Opens a file for writing. It is uploaded only once whole, since a stream closed by an error is stored too."""
         with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
             yield spool  # type: ignore[misc]
             size = spool.seek(0, os.SEEK_END)
@@ -173,12 +196,13 @@ class RemotePath:
                 raise
 
     def remove_folder(self) -> None:
-        """With all that is in it. A missing folder is no error."""
+        """Deletes a folder with all that is in it. A missing folder is no error."""
         with self._changing(with_contents=True):
             self._store.delete_folder(self._path)
 
     @property
     def _identity(self) -> tuple[str, ...]:
+        """The scheme, the host and the parts of the key. Aliases such as `s3a` and `s3` give the same."""
         return ALIASES.get(self.scheme, self.scheme), self._host, *self._key.parts
 
     @property
@@ -190,12 +214,14 @@ class RemotePath:
         return filesystem_path(self.scheme, self._host, self._key, self.has_own_filesystem)
 
     def _at(self, key: PurePosixPath, listing: _Listing | None = None) -> "RemotePath":
+        """Another path on the same host and filesystem."""
         other = object.__new__(RemotePath)
         vars(other).update(vars(self), _key=key, _listing=listing)
         return other
 
     @contextlib.contextmanager
     def _changing(self, with_contents: bool = False) -> Iterator[None]:
+        """Wraps a change to this path, and then drops what listings said of it."""
         try:
             yield
         finally:  # A change that failed may be half made.
@@ -203,14 +229,16 @@ class RemotePath:
 
     @contextlib.contextmanager
     def _naming_missing(self) -> Iterator[None]:
+        """Makes a FileNotFoundError name the whole URL."""
         try:
             yield
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
 
-    def _ask(self, question: Callable[[], T]) -> T:
+    def _ask(self, request: Callable[[], T]) -> T:
+        """Makes a request with retries, and explains a failure to reach the store."""
         try:
-            return retried(question, self, "reach")
+            return retried(request, self, "reach")
         except (OSError, StoreError, pa.ArrowException) as error:
             cause = error.__cause__ if isinstance(error, StoreError) else error
             advice = "Check the keys and the endpoint in the environment, or give a RemotePath with a filesystem."

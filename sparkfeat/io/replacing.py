@@ -24,22 +24,24 @@ ANNOUNCEMENT = "_open"
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{32}\.tmp")  # What a killed `write_whole` leaves.
-_PAUSE = (0.5, 1.5)  # In seconds. Where a move is a copy, that of another write's document is over by then.
+_PAUSE = (0.5, 1.5)  # In seconds: long enough for another write to finish moving its document, where that is a copy.
 _ATTEMPTS = 20
 
 FilesOf = Callable[[Mapping[str, Any]], Iterable[str]]  # From a document to the files that it lists.
 
 
 class Replacement:
-    """Use it as a context. Inside it, call `announce`, write those files, and call `commit`.
+    """One replacement of a document. Use it as a context: inside it, `announce` files, write them, and `commit`.
 
     Of two writes that overlap, the first to commit wins, and the other raises.
     """
 
     def __init__(self, document: Location, format_: Format, files_of: FilesOf) -> None:
-        self.root, self.id = document.parent, uuid.uuid4().hex[:16]
+        self.root = document.parent
+        self.id = uuid.uuid4().hex[:16]
         self.pending = self.root / f"_pending-{self.id}"
-        self._document, self._files_of = document, files_of
+        self._document = document
+        self._files_of = files_of
         if self.root.is_file():
             raise SparkfeatError(f"{self.root} is a file. Give a new or empty folder.")
         self.before = read_if_there(document)
@@ -57,11 +59,11 @@ class Replacement:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
-        now = read_if_there(self._document)
+        current = read_if_there(self._document)
         # A task that Spark gave up on may still be writing here. The next write clears what is left.
         with contextlib.suppress(OSError):
-            self._clear(self._listed(now))
-        if isinstance(error, Exception) and not self._is_committed and now != self.before:
+            self._clear(self._listed(current))
+        if isinstance(error, Exception) and not self._is_committed and current != self.before:
             raise self._lost() from error
 
     def announce(self, names: Iterable[str]) -> None:
@@ -71,7 +73,7 @@ class Replacement:
         write_whole(self.pending / ANNOUNCEMENT, json.dumps(announcement).encode())
 
     def commit(self, content: bytes) -> None:
-        """It needs no lock, which stores lack.
+        """Puts `content` in the document's place, or raises if another write did so first. It needs no lock.
 
         Each write drafts its document, deletes the others' drafts, checks that the old document stands, and moves its
         draft over that. Of two that pass the check, one has deleted the other's draft before it could move.
@@ -80,23 +82,26 @@ class Replacement:
         for _ in range(_ATTEMPTS):
             write_whole(draft, content)
             others = self.other_writes()
-            if any([_unlinked(other / draft.name) for other in others]):  # noqa: C419  It must try them all.
+            deleted = [_unlinked(other / draft.name) for other in others]
+            if any(deleted):
                 time.sleep(random.SystemRandom().uniform(*_PAUSE))
             if read_if_there(self._document) != self.before:
                 break
             with contextlib.suppress(FileNotFoundError):
                 self._move(draft, content)
-                self._is_committed, self._beaten = True, others
+                self._is_committed = True
+                self._beaten = others
                 return
         raise self._lost()
 
     def other_writes(self) -> list[Location]:
         """The pending folders of the other writes of this document, running or killed."""
         children = self.root.iterdir() if self.root.exists() else []
-        found = [path for path in children if PENDING.fullmatch(path.name) and path != self.pending]
-        return [path for path in found if _announcement(path).get("document") in (None, self._document.name)]
+        pending_folders = [path for path in children if PENDING.fullmatch(path.name) and path != self.pending]
+        return [path for path in pending_folders if _announcement(path).get("document") in (None, self._document.name)]
 
     def files_of_write(self, pending: Location) -> set[str]:
+        """The names of the files that the write with this pending folder announced."""
         return _plain_names(_announcement(pending).get("files", ()))
 
     def _move(self, draft: Location, content: bytes) -> None:
@@ -113,14 +118,17 @@ class Replacement:
             raise SparkfeatError(f"Cannot write {self._document}: {reason(error)}. Choose another folder.") from None
 
     def _clear(self, listed: set[str]) -> None:
+        """Deletes the announced files that the standing document does not list, and then the pending folders."""
         running = [other for other in self.other_writes() if other not in self._beaten]
-        dead = set(self._announced).union(*map(self.files_of_write, self._beaten))
+        announced = set(self._announced).union(*map(self.files_of_write, self._beaten))
         # Names come from content, so a write that is still running may need the same file.
-        unlisted = dead - listed - set().union(*map(self.files_of_write, running))
+        unlisted = announced - listed - set().union(*map(self.files_of_write, running))
         for name in sorted(unlisted, key=lambda name: "/" in name):
             (self.root / name).unlink(missing_ok=True)
-        for folder in {name.rpartition("/")[0] for name in dead} if self._beaten else ():
-            _remove_drafts(self.root / folder, {name.rpartition("/")[2] for name in dead})
+        if self._beaten:
+            file_names = {name.rpartition("/")[2] for name in announced}
+            for folder in {name.rpartition("/")[0] for name in announced}:
+                _remove_drafts(self.root / folder, file_names)
         for folder in {name.partition("/")[0] for name in unlisted if "/" in name}:
             remove_if_empty(self.root / folder)
         # These go last, because they tell a reader to trust no part that the document leaves out.
@@ -129,7 +137,7 @@ class Replacement:
                 remove(pending)
 
     def _listed(self, content: bytes | None) -> set[str]:
-        """A damaged document lists nothing."""
+        """The names of the files that a document lists. A damaged document lists nothing."""
         try:
             return _plain_names(self._files_of(json.loads(content or b"")))
         except (ValueError, KeyError, TypeError):
@@ -143,8 +151,9 @@ class Replacement:
 
 
 def replace_files(document: Location, format_: Format, files_of: FilesOf, files: Mapping[str, bytes]) -> None:
-    """`files` has the content of the document and of those that it lists, by their names in its folder."""
-    content, others = files[document.name], [name for name in files if name != document.name]
+    """Replaces a document and the files that it lists. `files` has the content of each, by name in the folder."""
+    content = files[document.name]
+    others = [name for name in files if name != document.name]
     replacement = Replacement(document, format_, files_of)
     try:
         with replacement:
@@ -154,7 +163,8 @@ def replace_files(document: Location, format_: Format, files_of: FilesOf, files:
             replacement.commit(content)
     except SparkfeatError:
         # Every rank of a training run may save the same thing, and then none has lost.
-        if not content == read_if_there(document) != replacement.before:
+        current = read_if_there(document)
+        if current != content or current == replacement.before:
             raise
 
 
@@ -166,18 +176,22 @@ def _announcement(pending: Location) -> dict[str, Any]:
 
 
 def _plain_names(names: Iterable[str]) -> set[str]:
-    """No name may lead out of the folder."""
+    """Keeps only the names that cannot lead out of the folder."""
     return set(filter(_PLAIN_NAME.fullmatch, names))
 
 
 def _remove_drafts(folder: Location, names: set[str]) -> None:
-    for path in folder.iterdir() if folder.exists() else ():
-        if (draft := _DRAFT.fullmatch(path.name)) and draft[1] in names:
+    """Deletes what killed writes of the named files left in a folder."""
+    if not folder.exists():
+        return
+    for path in folder.iterdir():
+        draft = _DRAFT.fullmatch(path.name)
+        if draft and draft[1] in names:
             path.unlink(missing_ok=True)
 
 
 def _unlinked(path: Location) -> bool:
-    """Whether there was a file to delete."""
+    """Deletes a file, and returns whether it was there."""
     was_there = path.exists()
     path.unlink(missing_ok=True)
     return was_there

@@ -16,18 +16,21 @@ PAUSES = (0.2, 1.0, 3.0)  # In seconds, before each further attempt.
 
 T = TypeVar("T")
 
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-_OF_A_MOUNT = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ENOTCONN)
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_TRANSIENT_ERRNOS = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ENOTCONN)
 
 
 def may_pass(error: BaseException, path: object) -> bool:
-    """pyarrow gives a store's failures no errno, so there all but the lasting ones count."""
-    if not isinstance(error, OSError) or isinstance(error, _LASTING):
+    """Whether a failure may be transient. pyarrow gives no errno for a store, so there most failures count."""
+    if not isinstance(error, OSError) or isinstance(error, _PERMANENT_ERRORS):
         return False
-    return not isinstance(path, Path) or error.errno in _OF_A_MOUNT or isinstance(error, ConnectionError | TimeoutError)
+    if not isinstance(path, Path):
+        return True
+    return error.errno in _TRANSIENT_ERRNOS or isinstance(error, ConnectionError | TimeoutError)
 
 
 def retried(action: Callable[[], T], path: object, verb: str = "read") -> T:
+    """Calls `action`, and again after each transient failure. `path` and `verb` word the last error."""
     for attempt in itertools.count():
         try:
             return action()
@@ -37,13 +40,14 @@ def retried(action: Callable[[], T], path: object, verb: str = "read") -> T:
 
 
 def resumed(start: Callable[[], Iterator[T]], path: object) -> Generator[T, None, None]:
-    """The items of `start()`, each once. After a failure it starts again, and passes over those that it gave."""
-    given = attempt = 0
+    """Yields each item of `start()` once. After a transient failure it starts again, and skips those it yielded."""
+    yielded = attempt = 0
     while True:
         try:
-            items = itertools.islice(start(), given, None)
+            items = itertools.islice(start(), yielded, None)
             while ready := list(itertools.islice(items, 1)):
-                given, attempt = given + 1, 0
+                yielded += 1
+                attempt = 0
                 yield ready.pop()  # No name holds it while the caller works.
             return
         except OSError as error:

@@ -9,11 +9,11 @@ from sparkfeat.io.listing import TFRECORD_SCHEMA, is_unfinished, match_files, un
 from sparkfeat.io.paths import Location
 
 _HEAD_BYTES = 4096  # Enough to decompress the first bytes.
-_GZIP_OR_ZLIB = 47
+_GZIP_OR_ZLIB = 47  # The `wbits` with which zlib accepts either header.
 
 
 def is_tfrecord(root: Location) -> bool:
-    """A record begins with a length whose last four bytes are 0, which no text does."""
+    """Whether the table is TFRecord. A record begins with a length whose last four bytes are 0, as no text does."""
     if (root / TFRECORD_SCHEMA).is_file():
         return True
     if is_unfinished(root):
@@ -27,10 +27,10 @@ def is_tfrecord(root: Location) -> bool:
     if "tfrec" in path.name or head[4:8] == bytes(4):
         return True
     try:
-        inner = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, 8)
+        decompressed = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, 8)
     except zlib.error:
         return False
-    return bool(compression_of(head)) and inner[4:] == bytes(4)
+    return bool(compression_of(head)) and decompressed[4:] == bytes(4)
 
 
 def compression_of(head: bytes) -> str | None:

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 8 << 20
 
 
 class Store:
-    """A filesystem and its habits. A missing file raises FileNotFoundError, and no other failure does."""
+    """Wraps a filesystem and evens out its quirks. A missing file raises FileNotFoundError, and nothing else does."""
 
     def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
         type_name = filesystem.type_name
@@ -42,7 +42,7 @@ class Store:
         return info
 
     def children(self, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
-        """By path within the folder. A missing folder has none."""
+        """Describes what is in a folder, by path within it. A missing folder is empty."""
         if recursive or self._kind != "gcs" or self._is_fsspec:
             return self._list(folder, recursive)
         # pyarrow's listing of one level of GCS leaves out every folder that has no marker object.
@@ -53,15 +53,15 @@ class Store:
         return children
 
     def open(self, path: str) -> pa.NativeFile:
-        with self._telling_missing(path):
+        with self._detecting_missing(path):
             return self._filesystem.open_input_file(path)
 
     def read(self, path: str) -> bytes:
-        with self.open(path) as file, self._telling_missing(path):
+        with self.open(path) as file, self._detecting_missing(path):
             return bytes(file.read())
 
     def write(self, path: str, content: IO[bytes], size: int) -> None:
-        """A file that is there already stays until the new one is whole, unless that is too large to copy."""
+        """Writes a file. An existing one stays until the new one is whole, unless that is too large to copy."""
         if self._stores_at_close and (self._is_too_large_for_s3(size) or not self._exists(path)):
             self._upload(path, content)
             return
@@ -74,7 +74,7 @@ class Store:
             raise
 
     def move(self, source: str, target: str) -> None:
-        """Replaces the target, and creates its folder."""
+        """Moves a file. It replaces the target, and creates the target's folder."""
         info = self.info(source)
         if info.type == fs.FileType.NotFound:
             raise _missing(source)
@@ -83,7 +83,7 @@ class Store:
         folder = posixpath.dirname(target)
         if not self._stores_at_close and folder != posixpath.dirname(source):
             self._filesystem.create_dir(folder)
-        with self._telling_missing(source, doubt=True):
+        with self._detecting_missing(source, doubt=True):
             if self._is_too_large_for_s3(info.size or 0):
                 self.stream(source, self, target)
                 self.delete(source)
@@ -98,11 +98,11 @@ class Store:
             destination._upload(target, file)
 
     def delete(self, path: str) -> None:
-        with self._telling_missing(path):
+        with self._detecting_missing(path):
             self._filesystem.delete_file(path)
 
     def delete_folder(self, folder: str) -> None:
-        """With all that is in it. A missing folder is no error."""
+        """Deletes a folder with all that is in it. A missing folder is no error."""
         self._delete_tree(folder)
         if self._kind != "s3":
             return
@@ -135,17 +135,17 @@ class Store:
         return False
 
     def _list(self, folder: str, recursive: bool) -> dict[str, fs.FileInfo]:
-        found = self._filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
+        infos = self._filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
         hides_failures = self._kind == "hdfs" or self._is_fsspec  # Both list a folder that they cannot reach as empty.
-        if not found and hides_failures and self._exists(folder):
-            found = self._filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
+        if not infos and hides_failures and self._exists(folder):
+            infos = self._filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
         start = len(folder.strip("/"))
-        by_name = {info.path.strip("/")[start:].lstrip("/"): info for info in found}
+        by_name = {info.path.strip("/")[start:].lstrip("/"): info for info in infos}
         by_name.pop("", None)
         return by_name
 
     def _upload(self, path: str, content: IO[bytes]) -> None:
-        """pyarrow cannot abort a stream, and closing one stores what it has. So a partial file is deleted."""
+        """Streams content to a path, and deletes a partial file: pyarrow cannot abort a stream, only close it."""
         if self._needs_folder_to_write:
             self._filesystem.create_dir(posixpath.dirname(path))
         stream = self._filesystem.open_output_stream(path, compression=None)
@@ -170,7 +170,7 @@ class Store:
             self.delete(source)
 
     def _copy_in_store(self, source: str, target: str) -> bool:
-        """Whether it worked. Older pyarrow asks Azure for a kind of copy that needs a public or signed source."""
+        """Tries a copy, and returns whether it worked. On Azure, older pyarrow needs a public or signed source."""
         try:
             self._filesystem.copy_file(source, target)
         except (NotImplementedError, OSError):
@@ -178,7 +178,7 @@ class Store:
         return True
 
     def _replace_on_hdfs(self, source: str, target: str) -> None:
-        """HDFS renames onto no file. The old one steps aside, so that it can come back."""
+        """HDFS cannot rename onto a file. So this moves the old one aside, and puts it back after a failure."""
         previous = _draft_of(target)
         self._filesystem.move(target, previous)
         try:
@@ -201,7 +201,7 @@ class Store:
             self._filesystem.delete_file(path)
 
     @contextlib.contextmanager
-    def _telling_missing(self, path: str, doubt: bool = False) -> Iterator[None]:
+    def _detecting_missing(self, path: str, doubt: bool = False) -> Iterator[None]:
         """Asks the store after a failure, since its error does not always say whether the file is missing.
 
         Args:

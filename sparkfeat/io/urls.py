@@ -42,6 +42,7 @@ def filesystem_path(scheme: str, host: str, key: PurePosixPath, has_own_filesyst
 
 
 def as_arrow(filesystem: Any) -> fs.FileSystem:
+    """Wraps a filesystem from fsspec as one of pyarrow's. It does not import fsspec, which is optional."""
     if isinstance(filesystem, fs.FileSystem):
         return filesystem
     if not any(base.__name__ == "AbstractFileSystem" for base in type(filesystem).__mro__):
@@ -50,6 +51,7 @@ def as_arrow(filesystem: Any) -> fs.FileSystem:
 
 
 def default_filesystem(scheme: str, host: str) -> fs.FileSystem:
+    """The filesystem for a URL that was given none, set up from the environment."""
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     return _connect(scheme, host, endpoint if scheme == "s3" else None)
 
@@ -67,6 +69,7 @@ def _azure_container(host: str, has_own_filesystem: bool) -> str:
 
 @functools.cache
 def _connect(scheme: str, host: str, endpoint: str | None) -> fs.FileSystem:
+    """Makes a filesystem with pyarrow, or else with fsspec."""
     if endpoint:  # Given only the URL, pyarrow would ask Amazon for the bucket's region.
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
         return fs.S3FileSystem(endpoint_override=endpoint, region=region)

@@ -15,27 +15,31 @@ _FIRST_SAFE_TIME = np.datetime64("1900-01-01")  # Before it, the two calendars' 
 
 
 def legacy_kinds(metadata: Mapping[bytes, bytes] | None) -> frozenset[str]:
-    """From a footer's keys, which of "int96" and "others" have the legacy calendar."""
+    """Tells from a footer's metadata which times use the legacy calendar: "int96", "others", both or neither."""
     keys = metadata or {}
     version = tuple(keys.get(b"org.apache.spark.version", b"9").split(b".")[:2])
-    is_legacy = {
-        "others": version[0] in (b"1", b"2") or b"org.apache.spark.legacyDateTime" in keys,
-        "int96": version[0] in (b"1", b"2") or version == (b"3", b"0") or b"org.apache.spark.legacyINT96" in keys,
-    }
-    return frozenset(kind for kind, holds in is_legacy.items() if holds)
+    is_before_spark_3 = version[0] in (b"1", b"2")
+    kinds = set()
+    if is_before_spark_3 or b"org.apache.spark.legacyDateTime" in keys:
+        kinds.add("others")
+    if is_before_spark_3 or version == (b"3", b"0") or b"org.apache.spark.legacyINT96" in keys:
+        kinds.add("int96")
+    return frozenset(kinds)
 
 
 def rebased(values: pa.Array, column: str, legacy: frozenset[str], is_int96: bool) -> pa.Array:
-    """Dates as Spark reads them. An early time depends on the zone of its writer, so it is refused."""
+    """Converts legacy dates as Spark does. It refuses early dates in lists, and early times, which need a zone."""
     if pa.types.is_date32(values.type):
         return _from_julian(values) if "others" in legacy else values
     flat = values
     while is_list(flat.type):
         flat = flat.flatten()
     is_date = pa.types.is_date32(flat.type)
-    if (is_date or pa.types.is_timestamp(flat.type)) and ("int96" if is_int96 and not is_date else "others") in legacy:
+    kind = "int96" if is_int96 and not is_date else "others"
+    if (is_date or pa.types.is_timestamp(flat.type)) and kind in legacy:
         times = flat.drop_null().to_numpy(zero_copy_only=False)
-        if (times < (np.datetime64(_FIRST_GREGORIAN_DAY, "D") if is_date else _FIRST_SAFE_TIME)).any():
+        first_safe = np.datetime64(_FIRST_GREGORIAN_DAY, "D") if is_date else _FIRST_SAFE_TIME
+        if (times < first_safe).any():
             raise SparkfeatError(
                 f"Column {column!r} holds {times.min()} in Spark's legacy calendar, which only Spark reads exactly. "
                 "Give the DataFrame in place of the path, or write the file again with the rebase mode CORRECTED."
@@ -46,11 +50,14 @@ def rebased(values: pa.Array, column: str, legacy: frozenset[str], is_int96: boo
 def _from_julian(dates: pa.Array) -> pa.Array:
     """The same year, month and day in the Gregorian calendar."""
     days = dates.cast(pa.int32()).fill_null(0).to_numpy().astype(np.int64)
-    if not (is_early := days < _FIRST_GREGORIAN_DAY).any():
+    is_early = days < _FIRST_GREGORIAN_DAY
+    if not is_early.any():
         return dates
     # Years are counted from March, so that a leap day is the last of its year.
     elapsed = days - _JULIAN_MARCH_OF_YEAR_0
     year = (4 * elapsed + 3) // 1461
-    first_of_march = ((year - 1970) * 12 + 2).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
-    gregorian = np.where(is_early, first_of_march + elapsed - 1461 * year // 4, days)
+    march = ((year - 1970) * 12 + 2).astype("datetime64[M]")
+    first_of_march = march.astype("datetime64[D]").astype(np.int64)
+    day_of_year = elapsed - 1461 * year // 4
+    gregorian = np.where(is_early, first_of_march + day_of_year, days)
     return pc.if_else(dates.is_valid(), pa.array(gregorian.astype(np.int32)).cast(pa.date32()), None)

@@ -34,7 +34,7 @@ Stamp = tuple[int, int]  # A file's size, and the CRC-32 of its footer.
 
 @dataclass(frozen=True)
 class File:
-    """Its columns have the names that they have in the table."""
+    """What a footer says about one Parquet file. Its columns are spelled as the table spells them."""
 
     path: Location
     stamp: Stamp
@@ -58,6 +58,8 @@ class File:
 
 @dataclass(frozen=True)
 class Group:
+    """One row group of a file."""
+
     file: File
     index: int
     rows: int
@@ -67,56 +69,68 @@ class Group:
 def inspect_file(
     path: Location, partitions: dict[str, str | None], wanted: Collection[str] | None
 ) -> tuple[File, list[Group]]:
-    """`wanted` are the columns that may be read, in lower case, or None for all."""
+    """Reads a footer, and describes the file and those of its row groups that have rows.
+
+    `wanted` are the columns that may be read, in lower case, or None for all.
+    """
     time = changed_at(path)
     with open_arrow(path) as source:
         footer, stamp = _read_footer(source)
     reader = pq.ParquetFile(pa.BufferReader(footer), **_OPTIONS)
-    metadata, schema = reader.metadata, _shared(reader.schema_arrow.remove_metadata())
+    metadata = reader.metadata
+    schema = _shared(reader.schema_arrow.remove_metadata())
     _FETCHED.keep(path, stamp, footer)
-    paths = enumerate(reader.reader.column_paths)
-    leaves = [(leaf, names[0]) for leaf, names in paths if wanted is None or names[0].lower() in wanted]
-    described = pq.ParquetSchema(metadata)  # `metadata.schema` is a cycle, which would keep every footer in memory.
-    int96 = {name for leaf, name in leaves if described.column(leaf).physical_type == "INT96"}
-    file = File(path, stamp, time, schema, partitions, legacy_kinds(metadata.metadata), int96, set(), {})
+    leaves = [(leaf, names[0]) for leaf, names in enumerate(reader.reader.column_paths)]
+    if wanted is not None:
+        leaves = [(leaf, name) for leaf, name in leaves if name.lower() in wanted]
+    parquet_schema = pq.ParquetSchema(
+        metadata
+    )  # `metadata.schema` is a cycle, which would keep every footer in memory.
+    int96 = {name for leaf, name in leaves if parquet_schema.column(leaf).physical_type == "INT96"}
+    legacy = legacy_kinds(metadata.metadata)
+    file = File(path, stamp, time, schema, partitions, legacy, int96, varied=set(), repeated={})
     groups = []
     for index in range(metadata.num_row_groups):
-        stored = metadata.row_group(index)
+        row_group = metadata.row_group(index)
         sizes: dict[str, int] = {}
         for leaf, name in leaves:
-            chunk = stored.column(leaf)
+            chunk = row_group.column(leaf)
             sizes[name] = sizes.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-            start = chunk.dictionary_page_offset
-            if not start or chunk.data_page_offset - start > _SMALL_DICTIONARY_BYTES:
+            dictionary_start = chunk.dictionary_page_offset
+            if not dictionary_start or chunk.data_page_offset - dictionary_start > _SMALL_DICTIONARY_BYTES:
                 file.varied.add(name)
-            if start and _may_repeat_long_text(chunk, chunk.data_page_offset - start):
+            if dictionary_start and _may_repeat_long_text(chunk, chunk.data_page_offset - dictionary_start):
                 file.repeated[name] = chunk.path_in_schema
-        if stored.num_rows:
-            groups.append(Group(file, index, stored.num_rows, sizes))
+        if row_group.num_rows:
+            groups.append(Group(file, index, row_group.num_rows, sizes))
     return file, groups
 
 
 def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[File, list[Group]]:
-    """`names` gives the table's name for each column that the file spells in another case."""
+    """Renames columns to the table's spelling. `names` maps the file's spelling to the table's."""
 
     def rename(name: str) -> str:
         return names.get(name, name)
 
     file = replace(
         file,
-        schema=_shared(pa.schema(one.with_name(rename(one.name)) for one in file.schema)),
+        schema=_shared(pa.schema(column.with_name(rename(column.name)) for column in file.schema)),
         partitions={rename(name): text for name, text in file.partitions.items()},
         int96=set(map(rename, file.int96)),
         varied=set(map(rename, file.varied)),
         repeated={rename(name): path for name, path in file.repeated.items()},
         stored_names={new: old for old, new in names.items()},
     )
-    return file, [replace(g, file=file, sizes={rename(name): n for name, n in g.sizes.items()}) for g in groups]
+    renamed_groups = []
+    for group in groups:
+        sizes = {rename(name): size for name, size in group.sizes.items()}
+        renamed_groups.append(replace(group, file=file, sizes=sizes))
+    return file, renamed_groups
 
 
 @contextlib.contextmanager
 def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
-    """It refuses a file that is no longer the one that was inspected."""
+    """Opens a file, unless it has changed since it was inspected. `dictionaries` stay dictionary-encoded."""
     options = {"read_dictionary": dictionaries, **_OPTIONS}
     if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
         options |= {"pre_buffer": True, "buffer_size": 0}
@@ -127,8 +141,8 @@ def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
         yield pq.ParquetFile(source, metadata=_metadata(file.path, file.stamp), **options)
 
 
-class _Footers:
-    """The latest that came from a store, unparsed. Shuffled row groups would otherwise each fetch theirs again."""
+class _FooterCache:
+    """A cache of unparsed footers from stores. Without it, each shuffled row group would fetch its footer again."""
 
     def __init__(self) -> None:
         self._footers: OrderedDict[tuple[Location, Stamp], bytes] = OrderedDict()
@@ -147,32 +161,38 @@ class _Footers:
                 self._size -= len(self._footers.popitem(last=False)[1])
 
 
-_FETCHED = _Footers()
+_FETCHED = _FooterCache()
 
 
 @functools.lru_cache(maxsize=32)
 def _metadata(path: Location, stamp: Stamp) -> pq.FileMetaData:
-    """Parsing a footer again for each of its row groups would take time by their square."""
-    if (footer := _FETCHED.get(path, stamp)) is None:
+    """The parsed footer. It is cached, because parsing it for each row group would take quadratic time."""
+    footer = _FETCHED.get(path, stamp)
+    if footer is None:
         with open_arrow(path) as source:
-            footer, found = _read_footer(source)
-        if found != stamp:
+            footer, current_stamp = _read_footer(source)
+        if current_stamp != stamp:
             raise _changed()
         _FETCHED.keep(path, stamp, footer)
     return pq.read_metadata(pa.BufferReader(footer))
 
 
 def _read_footer(source: pa.NativeFile) -> tuple[bytes, Stamp]:
-    """With the eight bytes that end the file: its length, and Parquet's mark."""
+    """Returns the footer, including the file's last eight bytes (its length and "PAR1"), and the stamp."""
     size = source.size()
     end = source.read_at(min(size, 8), max(size - 8, 0))
-    length = min(int.from_bytes(end[:4], "little") + 8, size) if end.endswith(b"PAR1") else len(end)
+    length = len(end)
+    if end.endswith(b"PAR1"):
+        length = min(int.from_bytes(end[:4], "little") + 8, size)
     footer = source.read_at(length, size - length)
     return footer, (size, zlib.crc32(footer))
 
 
 def _may_repeat_long_text(chunk: pq.ColumnChunkMetaData, dictionary_bytes: int) -> bool:
-    """A footer has no decoded size. But b bits a row can tell only 2 ** b texts apart, which share the dictionary."""
+    """Whether a column chunk may be a few long texts that become very large once decoded.
+
+    A footer gives no decoded size. But b bits a row can tell only 2 ** b texts apart, and those fill the dictionary.
+    """
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.num_values:
         return False
     bits = 8 * (chunk.total_compressed_size - dictionary_bytes) / chunk.num_values

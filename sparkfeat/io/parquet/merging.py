@@ -23,27 +23,33 @@ _PLAIN = {
 
 
 def respelled_names(names: Sequence[str], table_names: dict[str, str]) -> dict[str, str]:
-    """The table's name for each of a file's that differs from it in case alone, as Spark matches them.
+    """Maps each of a file's names to the table's spelling, where they differ in case. Spark matches them so.
 
-    `table_names` has the names so far, by their lower case, and gains the new ones. Names that differ by case within
-    one file stay as they are.
+    `table_names` maps lower case to the spellings seen so far, and gains the new ones. Names that differ only by case
+    within one file stay as they are.
     """
     counts = Counter(name.lower() for name in names)
-    spelled = {name: table_names.setdefault(name.lower(), name) for name in names if counts[name.lower()] == 1}
-    return {name: other for name, other in spelled.items() if other != name}
+    respelled = {}
+    for name in names:
+        if counts[name.lower()] == 1:
+            table_name = table_names.setdefault(name.lower(), name)
+            if table_name != name:
+                respelled[name] = table_name
+    return respelled
 
 
 def merged_type(column: str, types: Iterable[pa.DataType]) -> pa.DataType:
-    """The type that holds the values of all, with no dictionaries and times in microseconds."""
+    """The type that can hold the values of all of `types`, with no dictionaries and times in microseconds."""
     distinct = list(dict.fromkeys(map(plain_type, types)))
     if len(distinct) == 1:
         return distinct[0]
     families = {family(element(type_name(type_))) for type_ in distinct} - {"null"}
-    has_integers = all(pa.types.is_integer(type_) or pa.types.is_decimal(type_) for type_ in distinct)
-    if has_integers and any(map(pa.types.is_decimal, distinct)):
+    all_exact = all(pa.types.is_integer(type_) or pa.types.is_decimal(type_) for type_ in distinct)
+    if all_exact and any(map(pa.types.is_decimal, distinct)):
         places = max(getattr(type_, "scale", 0) for type_ in distinct)
         return pa.decimal128(38, places)
-    if families <= {"number"} or families == {None} or len(set(map(_without_nulls, distinct)) - {None}) == 1:
+    not_null = [type_ for type_ in distinct if element(type_name(type_)) != "null"]
+    if families <= {"number"} or families == {None} or len(not_null) == 1:
         with contextlib.suppress(pa.ArrowException):
             schemas = [pa.schema({column: type_}) for type_ in distinct]
             return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -52,7 +58,7 @@ def merged_type(column: str, types: Iterable[pa.DataType]) -> pa.DataType:
 
 
 def plain_type(type_: pa.DataType) -> pa.DataType:
-    """The type as Spark has it: signed, and of one width of offsets."""
+    """The type as Spark has it: signed integers, 32-bit offsets, no dictionaries and times in microseconds."""
     if pa.types.is_dictionary(type_):
         return plain_type(type_.value_type)
     if isinstance(type_, pa.BaseExtensionType):
@@ -71,7 +77,7 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
 
 
 def converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
-    """It loses nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
+    """Casts, losing nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
     if values.null_count == len(values):
         return pa.nulls(len(values), type_)
     if pa.types.is_float32(values.type) and pa.types.is_float64(type_):
@@ -79,7 +85,3 @@ def converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
     if pa.types.is_float16(values.type):
         values = pa.array(values.to_numpy(zero_copy_only=False).astype("float32"), from_pandas=True)
     return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
-
-
-def _without_nulls(type_: pa.DataType) -> pa.DataType | None:
-    return None if element(type_name(type_)) == "null" else type_

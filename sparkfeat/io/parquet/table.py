@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,9 +30,10 @@ class ParquetTable:
     """The files at `root` as one table, in which names that differ by case alone are one column.
 
     Args:
-        columns: Those that may be read, or None for all.
+        root: A file, a folder or a glob pattern.
+        columns: The columns that may be read, or None for all.
         paths: The files, if they are listed already.
-        names: With no `columns`, the spellings to give the columns.
+        names: The spellings to give the columns, if `columns` is None.
     """
 
     def __init__(
@@ -43,24 +45,33 @@ class ParquetTable:
     ) -> None:
         wanted = None if columns is None else {name.lower() for name in columns}
         with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
-            found = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
-        found = _with_table_names([one for one in found if one[1]] or found[:1], columns or names)
+            inspected = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
+        with_rows = [(file, groups) for file, groups in inspected if groups]
+        inspected = _with_table_names(with_rows or inspected[:1], columns or names)
         self.root = root
-        self.files = [file for file, _ in found]
-        self.groups = [group for _, groups in found for group in groups]
-        # One file for each way to store the columns.
-        ways = {(id(file.schema), *sorted(file.int96), None, *file.partitions): file for file in reversed(self.files)}
-        self.distinct_files = sorted(ways.values(), key=lambda file: file.path)
+        self.files = [file for file, _ in inspected]
+        self.groups = [group for _, groups in inspected for group in groups]
+        # The first file with each layout of columns stands for the others.
+        by_layout: dict[tuple[object, ...], File] = {}
+        for file in self.files:
+            layout = (id(file.schema), frozenset(file.int96), tuple(file.partitions))
+            by_layout.setdefault(layout, file)
+        self.distinct_files = sorted(by_layout.values(), key=lambda file: file.path)
         self.columns = list(dict.fromkeys(name for file in self.distinct_files for name in file.columns))
 
     @property
     def digest(self) -> str:
-        stamps = [("/".join(file.path.parts[len(self.root.parts) :]) or ".", file.stamp) for file in self.files]
+        """A hash of the files' relative paths and stamps."""
+        depth = len(self.root.parts)
+        stamps = [("/".join(file.path.parts[depth:]) or ".", file.stamp) for file in self.files]
         return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
 
     def require(self, columns: Sequence[str]) -> None:
+        """Refuses a column that any file lacks."""
         for file in self.distinct_files:
-            for name in sorted(set(self.columns).intersection(columns).difference(file.columns)):
+            missing = set(self.columns).intersection(columns).difference(file.columns)
+            if missing:
+                name = min(missing)
                 raise SparkfeatError(
                     f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, read "
                     "the table with read_input or Spark's mergeSchema, and give the DataFrame in place of the path."
@@ -75,7 +86,7 @@ class ParquetTable:
         return {file.partitions[column] for file in self.files if column in file.partitions}
 
     def spark_types(self, columns: Sequence[str], text_partitions: Collection[str]) -> dict[str, str]:
-        """The types that Spark gives the columns, but that the named partition columns are text."""
+        """The types that Spark gives the columns, except that those in `text_partitions` are text."""
         types = {}
         for column in columns:
             if column in self.files[0].partitions:
@@ -85,13 +96,15 @@ class ParquetTable:
         return types
 
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
-        """As `read`, with errors that name the file. Small groups have no dictionaries, so that they can be joined."""
-        group, passed = self.groups[number], 0
+        """Like `read`, with errors that name the file. Small groups get no dictionaries, so they can be joined."""
+        group = self.groups[number]
+        dictionaries = group.rows > _FEW_ROWS
+        rows_read = 0
         with naming(group.file.path, types):
-            for batch in self.read(number, types, chunk_bytes, 1, group.rows > _FEW_ROWS, readers=1):
-                passed += batch.num_rows
+            for batch in self.read(number, types, chunk_bytes, row_bytes=1, dictionaries=dictionaries, readers=1):
+                rows_read += batch.num_rows
                 yield batch
-        require_all_rows(group.file.path, types, passed, group.rows)
+        require_all_rows(group.file.path, types, rows_read, group.rows)
 
     def read(
         self,
@@ -102,35 +115,44 @@ class ParquetTable:
         dictionaries: bool = True,
         readers: int = 3,
     ) -> Iterator[pa.RecordBatch]:
-        """The columns that `types` names. Their types matter only for partitions.
+        """Reads the columns that `types` names from row group `number`. The types matter only for partitions.
 
-        A batch takes about `chunk_bytes`, as it is stored or at `row_bytes` a row. For a group that is larger,
-        that room is shared among the `readers` that the caller keeps open.
+        A batch takes about `chunk_bytes`, counting a row as its stored size or `row_bytes`, whichever is more. If the
+        group is larger than that, the room is shared among the `readers` that the caller keeps open.
         """
         group = self.groups[number]
         file = group.file
-        rows = max(1, chunk_bytes // max(row_bytes, sum(group.sizes.values()) // group.rows))
-        text = [field.name for field in file.schema if dictionaries and family(type_name(field.type)) == "text"]
-        if rows >= group.rows:  # The reader is gone before the encoding.
-            return _emptying(retried(lambda: list(self._batches(group, types, rows, text)), file.path))
+        stored_row_bytes = sum(group.sizes.values()) // group.rows
+        rows = max(1, chunk_bytes // max(row_bytes, stored_row_bytes))
+        text = []
+        if dictionaries:
+            text = [field.name for field in file.schema if family(type_name(field.type)) == "text"]
+        if rows >= group.rows:  # Reading it all now frees the reader before the caller encodes.
+            batches = retried(lambda: list(self._batches(group, types, rows, text)), file.path)
+            return _emptying(batches)
         # A reader would index every dictionary, and put a copy of it into every batch, so only small ones are kept.
         small = [name for name in text if name not in file.varied]
-        return resumed(lambda: self._batches(group, types, -(-rows // readers), small), file.path)
+        rows_per_reader = math.ceil(rows / readers)
+        return resumed(lambda: self._batches(group, types, rows_per_reader, small), file.path)
 
     def _batches(self, group: Group, types: Mapping[str, str], rows: int, text: list[str]) -> Iterator[pa.RecordBatch]:
-        """The columns of `text` stay in their dictionaries. So do long texts that many rows share."""
+        """Reads a row group. The `text` columns stay dictionary-encoded, as do long texts that many rows share."""
         file = group.file
         stored = {file.stored_names.get(name, name): name for name in types if name not in file.partitions}
-        dictionaries = [file.repeated.get(name, own) for own, name in stored.items() if name in (*text, *file.repeated)]
+        dictionaries = []
+        for stored_name, name in stored.items():
+            if name in text or name in file.repeated:
+                dictionaries.append(file.repeated.get(name, stored_name))
         with open_file(file, dictionaries) as reader:
-            batches = reader.iter_batches(rows, [group.index], list(stored), False)
+            batches = reader.iter_batches(rows, [group.index], list(stored), use_threads=False)
             yield from map(functools.partial(self._completed, file, stored, types), batches)
 
     def _completed(
         self, file: File, names: Mapping[str, str], types: Mapping[str, str], batch: pa.RecordBatch
     ) -> pa.RecordBatch:
-        """With the table's names, the partition columns, and the values that Spark reads."""
-        columns = {names.get(name, name): one for name, one in zip(batch.schema.names, batch.columns, strict=True)}
+        """Gives a batch the table's names, the partition columns, and the values that Spark would read."""
+        table_names = [names.get(name, name) for name in batch.schema.names]
+        columns = dict(zip(table_names, batch.columns, strict=True))
         for name, values in columns.items():
             if name in file.int96:
                 values = values.cast(file.type(name))
@@ -139,32 +161,36 @@ class ParquetTable:
             if pa.types.is_float32(values.type) and pa.float64() in self.stored_types(name):
                 values = converted(values, pa.float64())
             columns[name] = values
-        for name in [name for name in types if name in file.partitions]:
-            value = typed_partition(name, file.partitions[name], types[name])
-            columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
+        for name, type_ in types.items():
+            if name in file.partitions:
+                value = typed_partition(name, file.partitions[name], type_)
+                columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
         return pa.record_batch(list(columns.values()), names=list(columns))
 
 
 def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
     try:
-        return retried(lambda: inspect_file(path, partition_values(folders_between(root, path)), wanted), path)
+        partitions = partition_values(folders_between(root, path))
+        return retried(lambda: inspect_file(path, partitions, wanted), path)
     except READ_ERRORS as error:
         raise unreadable(path, error) from None
 
 
-def _with_table_names(found: list[tuple[File, list[Group]]], names: Collection[str]) -> list[tuple[File, list[Group]]]:
+def _with_table_names(files: list[tuple[File, list[Group]]], names: Collection[str]) -> list[tuple[File, list[Group]]]:
     """A column takes its spelling from `names`, or else from the first file that has it."""
     table_names = {name.lower(): name for name in names}
     respelled: dict[tuple[object, ...], dict[str, str]] = {}
     result = []
-    for file, groups in found:
-        if (way := (id(file.schema), *file.partitions)) not in respelled:
+    for file, groups in files:
+        layout = (id(file.schema), *file.partitions)
+        if layout not in respelled:
             stored = respelled_names(file.schema.names, table_names) | respelled_names([*file.partitions], table_names)
-            respelled[way] = {old: new for old, new in stored.items() if old not in names}
-        result.append(renamed(file, groups, respelled[way]) if respelled[way] else (file, groups))
+            respelled[layout] = {old: new for old, new in stored.items() if old not in names}
+        result.append(renamed(file, groups, respelled[layout]) if respelled[layout] else (file, groups))
     return result
 
 
 def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yields the batches and drops each from the list, so that it is freed once the caller is done with it."""
     while batches:
         yield batches.pop(0)
