@@ -1,5 +1,6 @@
 """What some files hold: their features, and where their records are. It is found by a scan, or saved beside them."""
 
+import os
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -37,6 +38,8 @@ class Block:
 
 @dataclass(frozen=True)
 class File:
+    """One TFRecord file, and the blocks in which it can be read."""
+
     path: Location
     stamp: tuple[int, int]
     compression: str | None
@@ -56,13 +59,15 @@ class File:
 
 @dataclass
 class Catalog:
+    """The shape of each feature in some files, and the files' blocks."""
+
     shapes: dict[Key, Shape] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
     rows: int = 0
     is_ordered: bool = False  # Whether `shapes` has the order of a table that was written.
 
     def add(self, shapes: dict[Key, Shape], rows: int, place: Place) -> None:
-        """Takes in more records, the first of which is at `place`."""
+        """Merges in the shapes of more records, the first of which is at `place`."""
         if not self.rows:  # The types of an empty file stand only until there are records.
             self.shapes = {}
         elif not rows:
@@ -71,7 +76,8 @@ class Catalog:
             self.shapes[key] = replace(self.shapes[key], has_gaps=True)
         for key, shape in shapes.items():
             before = self.shapes.get(key) or replace(shape, has_gaps=bool(self.rows))
-            if (merged := before.merged(shape)) is None:
+            merged = before.merged(shape)
+            if merged is None:
                 raise place.error(0, f"from this record on, {mixed_kinds(key.name, shape.label, before.label)}")
             self.shapes[key] = merged
         if len(self.shapes) > MAX_FEATURES:
@@ -79,11 +85,13 @@ class Catalog:
         self.rows += rows
 
     def see(self, decoded: Decoded) -> None:
+        """Merges in the shapes of a decoded chunk."""
         shapes = {key: Shape.of(key, lists) for key, lists in decoded.features.items()}
         shapes |= dict.fromkeys(decoded.skipped, _UNREAD)
         self.add(shapes, len(decoded.chunk), decoded.chunk.place)
 
     def include(self, other: "Catalog") -> None:
+        """Merges in the catalog of other files."""
         if other.shapes or other.rows:
             self.add(other.shapes, other.rows, Place(other.files[0].path))
         self.files += other.files
@@ -94,22 +102,34 @@ class Catalog:
         return [(file, block) for file in self.files for block in file.blocks]
 
     def only(self, is_wanted: Wanted) -> "Catalog":
-        """Without the types of the other features, which then cannot conflict with those of other files."""
-        return replace(self, shapes={key: one if is_wanted(key) else _UNREAD for key, one in self.shapes.items()})
+        """A copy without the types of unwanted features, which then cannot conflict with those in other files."""
+        shapes = {key: shape if is_wanted(key) else _UNREAD for key, shape in self.shapes.items()}
+        return replace(self, shapes=shapes)
 
     @property
     def columns(self) -> dict[str, dict[Key, Shape]]:
-        """The features of each column. In the order that was written, or by name, as records keep no order."""
+        """The features that make each column, in the written order, or else by name, since records keep no order."""
         columns: dict[str, dict[Key, Shape]] = {}
-        for key in self.shapes if self.is_ordered else sorted(self.shapes, key=lambda key: key[::-1]):
-            shape, context = self.shapes[key], self.shapes.get(Key(key.name, False))
-            # If each is absent from some records, they are taken for one series that is stored in two ways.
-            is_apart = key.has_steps and context and not (context.has_gaps and shape.has_gaps and context.merged(shape))
-            columns.setdefault(STEPS_PREFIX + key.name if is_apart else key.name, {})[key] = shape
+        keys = list(self.shapes)
+        if not self.is_ordered:
+            keys.sort(key=lambda key: (key.has_steps, key.name))
+        for key in keys:
+            name = STEPS_PREFIX + key.name if self._needs_prefix(key) else key.name
+            columns.setdefault(name, {})[key] = self.shapes[key]
         return columns
 
+    def _needs_prefix(self, key: Key) -> bool:
+        """Whether a feature list needs a column apart from the context feature of the same name."""
+        context = self.shapes.get(Key(key.name, has_steps=False))
+        if not key.has_steps or context is None:
+            return False
+        steps = self.shapes[key]
+        # If each is absent from some records, they are taken for one series that is stored in two ways.
+        is_one_series = context.has_gaps and steps.has_gaps and context.merged(steps) is not None
+        return not is_one_series
+
     def schema(self, features: Iterable[Feature] = ()) -> pa.Schema:
-        """A column that `features` read is a scalar or a list as they need, if its values allow that.
+        """The Arrow schema. A column that `features` read is a scalar or a list as they need, if its values allow.
 
         So a split in which each list happens to have one value is read as the other splits are.
         """
@@ -117,44 +137,62 @@ class Catalog:
         for feature in features:
             for column in feature.columns:
                 readers.setdefault(column, []).append(feature)
-        columns, fields = self.columns, []
+        columns = self.columns
+        fields = []
         for name, shapes in columns.items():
             (key, shape), *others = shapes.items()
-            if others:
-                shape = replace(shape.merged(others[0][1]) or shape, depth=1)
-            depths = [] if others or key.has_steps or shape.has_several or name not in readers else [0, 1]
-            suiting = (
-                depth for depth in depths if all(reads(f, name, type_name(shape.type(depth))) for f in readers[name])
-            )
-            marks = CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
-            fields.append(pa.field(name, shape.type(next(suiting, None)), metadata=marks))
+            depth = None
+            if others:  # One series, stored in two ways.
+                _, other_shape = others[0]
+                shape = shape.merged(other_shape) or shape
+                depth = 1
+            elif name in readers and not key.has_steps and not shape.has_several:
+                depth = _depth_for(readers[name], name, shape)
+            metadata = CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
+            fields.append(pa.field(name, shape.type(depth), metadata=metadata))
         return pa.schema(fields)
 
     def check_times(self, schema: pa.Schema) -> None:
-        """Days and microseconds are both stored as int64, so only the saved schema can tell them apart."""
+        """Refuses to read dates as timestamps, or the reverse. Both are int64, so only a saved schema can tell."""
         column_of = columns_of(schema)
         for key, shape in self.shapes.items():
-            if (name := column_of(key)) is not None:
-                stored, wanted = shape.element, element(type_name(schema.field(name).type))
-                if family(stored) == family(wanted) == "time" and (stored == "date") != (wanted == "date"):
-                    raise SparkfeatError(
-                        f"{self.files[0].path} has {name!r} as {stored}, not {wanted}. Read it as that, and cast it."
-                    )
+            name = column_of(key)
+            if name is None:
+                continue
+            stored = shape.element
+            wanted = element(type_name(schema.field(name).type))
+            are_times = family(stored) == family(wanted) == "time"
+            if are_times and (stored == "date") != (wanted == "date"):
+                raise SparkfeatError(
+                    f"{self.files[0].path} has {name!r} as {stored}, not {wanted}. Read it as that, and cast it."
+                )
 
     def to_json(self) -> dict[str, Any]:
-        files = [{**asdict(replace(file, path=Path())), "path": file.path.name} for file in self.files]
-        return {"features": [key._asdict() | asdict(shape) for key, shape in self.shapes.items()], "files": files}
+        features = [key._asdict() | asdict(shape) for key, shape in self.shapes.items()]
+        # The path is blanked first, because `asdict` would deep-copy a RemotePath and its filesystem.
+        files = [asdict(replace(file, path=Path())) | {"path": file.path.name} for file in self.files]
+        return {"features": features, "files": files}
 
     @classmethod
     def from_json(cls, body: dict[str, Any], folder: Location) -> "Catalog":
-        shapes = {Key(one.pop("name"), one.pop("has_steps")): Shape(**one) for one in map(dict, body["features"])}
-        files = [
-            File(
-                folder / one["path"], tuple(one["stamp"]), one["compression"], tuple(Block(**b) for b in one["blocks"])
-            )
-            for one in body["files"]
-        ]
+        shapes = {}
+        for feature in map(dict, body["features"]):
+            key = Key(feature.pop("name"), feature.pop("has_steps"))
+            shapes[key] = Shape(**feature)
+        files = []
+        for entry in body["files"]:
+            blocks = tuple(Block(**block) for block in entry["blocks"])
+            files.append(File(folder / entry["path"], tuple(entry["stamp"]), entry["compression"], blocks))
         return cls(shapes, files, sum(file.rows for file in files))
+
+
+def _depth_for(readers: Sequence[Feature], column: str, shape: Shape) -> int | None:
+    """0 if all the features can read the column as a scalar, else 1 if they can read it as a list, else None."""
+    for depth in (0, 1):
+        type_ = type_name(shape.type(depth))
+        if all(reads(feature, column, type_) for feature in readers):
+            return depth
+    return None
 
 
 def schema_beside(file: Location) -> Location:
@@ -162,11 +200,12 @@ def schema_beside(file: Location) -> Location:
 
 
 def stamp(path: Location) -> tuple[int, int]:
-    """The size, and a CRC-32 of both ends."""
+    """A file's size and a CRC-32 of both its ends, by which a change is noticed."""
 
     def read() -> tuple[int, int]:
         with path.open("rb") as file:
-            head, size = file.read(_STAMP_BYTES), file.seek(0, 2)
+            head = file.read(_STAMP_BYTES)
+            size = file.seek(0, os.SEEK_END)
             file.seek(max(size - _STAMP_BYTES, 0))
             return size, zlib.crc32(head + file.read())
 
@@ -177,11 +216,13 @@ def stamp(path: Location) -> tuple[int, int]:
 
 
 def scan(path: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
-    """Reads a whole file, so that it misses no feature."""
-    catalog, blocks = Catalog(), []
+    """Makes the catalog of one file. It reads every record, so that it misses no feature."""
+    catalog = Catalog()
+    blocks = []
     for decoded in decode_file(path, is_wanted):
         catalog.see(decoded)
-        place, size = decoded.chunk.place, sum(lists.nbytes for lists in decoded.features.values())
+        place = decoded.chunk.place
+        size = sum(lists.nbytes for lists in decoded.features.values())
         blocks.append(Block(place.record, place.offset, len(decoded.chunk), size))
     catalog.files = [File.of(path, blocks)]
     return catalog

@@ -34,6 +34,8 @@ _LONG_SERIES_BYTES = 1 << 16
 
 
 class Key(NamedTuple):
+    """Identifies a feature. A context feature and a feature list may have the same name."""
+
     name: str
     has_steps: bool  # Whether it is a feature list.
 
@@ -42,59 +44,67 @@ Wanted = Callable[[Key], bool]
 
 
 class Decoded(NamedTuple):
+    """The wanted features of a chunk's records, and the keys of those that were skipped."""
+
     chunk: Chunk
     features: dict[Key, pa.ListArray]  # list<T> or list<list<T>>, with null for what is absent or has no kind.
     skipped: list[Key]
 
 
 def decode_file(path: Location, is_wanted: Wanted) -> Iterator[Decoded]:
-    """In order, while threads decode the next chunks."""
+    """Yields a file's decoded chunks in order, while threads decode the next ones."""
     with ThreadPoolExecutor(_THREADS, "sparkfeat-tfrecord") as pool:
         started: deque[Iterator[Decoded]] = deque()
         for chunk in read_chunks(Place(path), _THREAD_CHUNK_BYTES):
             results = decode(chunk, is_wanted)
-            is_shared = len(chunk) > _THREAD_RECORDS  # Long records gain less than their extra buffers cost.
-            # A chunk's later results wait, because together they can be large.
-            started.append(itertools.chain(pool.map(next, [results] * is_shared), results))
-            while len(started) > _THREADS * is_shared:
+            if len(chunk) > _THREAD_RECORDS:
+                # Only the first result is decoded ahead, because a chunk's results together can be large.
+                started.append(itertools.chain(pool.map(next, [results]), results))
+                most_ahead = _THREADS
+            else:  # Long records gain less from threads than their extra buffers cost.
+                started.append(results)
+                most_ahead = 0
+            while len(started) > most_ahead:
                 yield from started.popleft()
         for results in started:
             yield from results
 
 
 def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
-    """One result, or several if the features are many."""
+    """Decodes a chunk. It yields one result, or several with fewer rows each if there are many features."""
     try:
-        tags, maps = wire.split(chunk.data, Spans(np.arange(len(chunk)), chunk.starts, chunk.ends), FIRST, SECOND)
-        entries = {
-            Key(name, has_steps): values
-            for has_steps in (False, True)
-            for name, values in _entries(chunk.data, maps[tags == (SECOND if has_steps else FIRST)])
-        }
+        records = Spans(np.arange(len(chunk)), chunk.starts, chunk.ends)
+        tags, maps = wire.split(chunk.data, records, FIRST, SECOND)
+        entries = {}
+        for tag, has_steps in ((FIRST, False), (SECOND, True)):
+            for name, values in _entries(chunk.data, maps[tags == tag]):
+                entries[Key(name, has_steps)] = values
         wanted = [key for key in entries if is_wanted(key)]
         skipped = [key for key in entries if not is_wanted(key)]
         for start, part in chunk.parts(_MAX_CELLS // max(1, len(wanted))):
             features = {key: _column(part, key, _rows(entries[key], start, len(part))) for key in wanted}
             yield Decoded(part, features, skipped)
     except Unreadable as error:
-        raise chunk.place.error(int(chunk.starts.searchsorted(error.position, "right")) - 1, error.problem) from None
+        record = int(chunk.starts.searchsorted(error.position, "right")) - 1
+        raise chunk.place.error(record, error.problem) from None
 
 
 def _entries(data: np.ndarray, maps: Spans) -> Iterator[tuple[str, Spans]]:
-    """Each name, with its value in each row that has it."""
-    found: dict[bytes, list[Spans]] = {}
+    """Yields each feature's name, with the span of its value in each row that has it."""
+    parts_by_name: dict[bytes, list[Spans]] = {}
     mixed = []
     for _, entries in wire.rounds(data, maps, FIRST):
         # Most writers give the features in one order, and then a round has one name, which saves a sort.
-        head = data[entries.starts[0] : entries.ends[0]][:129].tobytes()
-        head = head[: 2 + head[1]] if len(head) > 1 and head[0] == FIRST and head[1] < 0x80 else b""
-        if head and (values := wire.last_fields(data, entries, head, SECOND)):
-            found.setdefault(head[2:], []).append(values)
+        name_field = _first_name_field(data, entries)
+        values = wire.last_fields(data, entries, name_field, SECOND) if name_field else None
+        if values:
+            parts_by_name.setdefault(name_field[2:], []).append(values)
         else:
             mixed.append(entries)
-    for name, values in _by_name(data, wire.merged(mixed)) if mixed else ():
-        found.setdefault(name, []).append(values)
-    for name, parts in found.items():
+    if mixed:
+        for name, values in _by_name(data, wire.merged(mixed)):
+            parts_by_name.setdefault(name, []).append(values)
+    for name, parts in parts_by_name.items():
         values = wire.merged(parts)
         is_last = np.append(values.owners[1:] != values.owners[:-1], True)  # A later entry replaces an earlier one.
         try:
@@ -103,57 +113,80 @@ def _entries(data: np.ndarray, maps: Spans) -> Iterator[tuple[str, Spans]]:
             raise Unreadable(values.starts[0]) from None
 
 
+def _first_name_field(data: np.ndarray, entries: Spans) -> bytes:
+    """The tag, length and name that begin the first entry. Empty unless it begins with a name under 128 bytes."""
+    head = data[entries.starts[0] : entries.ends[0]][:129].tobytes()
+    has_short_name = len(head) > 1 and head[0] == FIRST and head[1] < 0x80
+    return head[: 2 + head[1]] if has_short_name else b""
+
+
 def _by_name(data: np.ndarray, entries: Spans) -> Iterator[tuple[bytes, Spans]]:
+    """Groups the values of entries by their names."""
     fields = list(wire.rounds(data, entries.numbered(), FIRST, SECOND))
-    names, values = (_one_each(entries, fields, tag) for tag in (FIRST, SECOND))
+    names, values = (_field_of_each(entries, fields, tag) for tag in (FIRST, SECOND))
     coded = wire.gather(data, names).dictionary_encode()
     codes = coded.indices.to_numpy()
     if len(coded.dictionary) > MAX_FEATURES:
         entries.refuse(codes == MAX_FEATURES, TOO_MANY_FEATURES)
-    groups = np.split(np.argsort(codes.astype(np.int16), kind="stable"), np.bincount(codes).cumsum()[:-1])
+    order = np.argsort(codes.astype(np.int16), kind="stable")
+    groups = np.split(order, np.bincount(codes).cumsum()[:-1])
     return zip(coded.dictionary.to_pylist(), (values[chosen] for chosen in groups), strict=True)
 
 
-def _one_each(entries: Spans, rounds: list[tuple[np.ndarray, Spans]], tag: int) -> Spans:
+def _field_of_each(entries: Spans, rounds: list[tuple[np.ndarray, Spans]], tag: int) -> Spans:
     """Each entry's field of this tag. A writer may leave out one that is empty."""
-    parts = [fields if is_it.all() else fields[is_it] for tags, fields in rounds if (is_it := tags == tag).any()]
-    found = wire.merged(parts or [entries[:0]])
-    found[1:].refuse(found.owners[1:] == found.owners[:-1])
-    if len(found) == len(entries):
-        return Spans(entries.owners, found.starts, found.ends)
+    parts = []
+    for tags, fields in rounds:
+        has_tag = tags == tag
+        if has_tag.any():
+            parts.append(fields if has_tag.all() else fields[has_tag])
+    tagged = wire.merged(parts or [entries[:0]])
+    tagged[1:].refuse(tagged.owners[1:] == tagged.owners[:-1])
+    if len(tagged) == len(entries):
+        return Spans(entries.owners, tagged.starts, tagged.ends)
     starts, ends = entries.starts.copy(), entries.starts.copy()
-    starts[found.owners], ends[found.owners] = found.starts, found.ends
+    starts[tagged.owners], ends[tagged.owners] = tagged.starts, tagged.ends
     return Spans(entries.owners, starts, ends)
 
 
 def _rows(values: Spans, start: int, count: int) -> Spans:
-    found = values[slice(*values.owners.searchsorted([start, start + count]))]
-    return Spans(found.owners - start, found.starts, found.ends) if start else found
+    """The spans of `count` rows from row `start`, with the rows numbered from 0."""
+    first, stop = values.owners.searchsorted([start, start + count])
+    spans = values[first:stop]
+    return Spans(spans.owners - start, spans.starts, spans.ends) if start else spans
 
 
 def _column(chunk: Chunk, key: Key, values: Spans) -> pa.ListArray:
+    """Decodes one feature of every record: a list a row, or a list of steps for a feature list."""
     if not key.has_steps:
         return _features(chunk.data, key, values, len(chunk))
-    if len(chunk) == len(values) == 1 and (steps := _even_floats(chunk.data, values)) is not None:
-        return _lists(steps, values.owners, np.array([len(steps)]), values.owners, 1)
+    if len(chunk) == len(values) == 1:
+        steps = _even_floats(chunk.data, values)
+        if steps is not None:
+            return _lists(steps, values.owners, np.array([len(steps)]), values.owners, 1)
     _, fields = wire.split(chunk.data, values, FIRST)
     steps = _features(chunk.data, key, fields.numbered(), len(fields))
     return _lists(steps, fields.owners, None, values.owners, len(chunk))
 
 
 def _features(data: np.ndarray, key: Key, features: Spans, count: int) -> pa.ListArray:
+    """Decodes Feature messages into `count` lists. They must all have the same kind."""
     tags, lists = wire.split(data, features, *KINDS)
     if not len(lists):
         return pa.nulls(count, pa.list_(pa.null()))
     kind = int(tags[0])
-    if (odd := tags != kind).any():
-        lists.refuse(odd, mixed_kinds(key.name, KINDS[int(tags[odd][0])], KINDS[kind]))
+    is_other_kind = tags != kind
+    if is_other_kind.any():
+        lists.refuse(is_other_kind, mixed_kinds(key.name, KINDS[int(tags[is_other_kind][0])], KINDS[kind]))
     if kind == FIRST:
         _, parts = wire.split(data, lists, FIRST)
         values, sizes = wire.gather(data, parts), None
+    elif kind == SECOND:
+        _, parts = wire.split(data, lists, FIRST, wire.LONE_FLOAT)
+        values, sizes = wire.read_floats(data, parts)
     else:
-        _, parts = wire.split(data, lists, FIRST, wire.LONE_FLOAT if kind == SECOND else wire.LONE_VARINT)
-        values, sizes = (wire.read_floats if kind == SECOND else wire.read_integers)(data, parts)
+        _, parts = wire.split(data, lists, FIRST, wire.LONE_VARINT)
+        values, sizes = wire.read_integers(data, parts)
     return _lists(values, parts.owners, sizes, lists.owners, count)
 
 
@@ -167,7 +200,10 @@ def mixed_kinds(name: str, here: str, before: str) -> str:
 def _lists(
     values: pa.Array, owners: np.ndarray, sizes: np.ndarray | None, present: np.ndarray, count: int
 ) -> pa.ListArray:
-    """`values` come in runs of `sizes`, or of one, and `owners` gives each run's list. Those not `present` are null."""
+    """Groups `values` into `count` lists. Lists that are not among `present` are null.
+
+    The values come in runs of `sizes`, or of one value if that is None. `owners` gives the list of each run.
+    """
     offsets = np.zeros(count + 1, np.int32)
     offsets[1:] = np.bincount(owners, sizes, count).cumsum()
     valid = np.zeros(count, bool)
@@ -177,16 +213,20 @@ def _lists(
 
 
 def _even_floats(data: np.ndarray, series: Spans) -> pa.ListArray | None:
-    """A short cut for a long feature list whose steps all have the same few floats, and so the same heads."""
+    """A short cut for a long feature list whose steps all have the same number of floats. None for any other."""
     start, end = int(series.starts[0]), int(series.ends[0])
     if end - start < _LONG_SERIES_BYTES:
         return None
+    # A step is three pairs of a tag and a length, and then `size` bytes of floats.
     size = int(data[start + 5])
     if not 0 < size <= 120 or size % 4 or (end - start) % (size + 6):
         return None
     steps = data[start:end].reshape(-1, size + 6)
     head = np.array([FIRST, size + 4, SECOND, size + 2, FIRST, size], np.uint8).view(np.uint16)
-    if len(steps) > wire.MAX_PARTS or any((steps.view(np.uint16)[:, n] != pair).any() for n, pair in enumerate(head)):
+    if len(steps) > wire.MAX_PARTS:
+        return None
+    pairs = steps.view(np.uint16)
+    if any((pairs[:, number] != expected).any() for number, expected in enumerate(head)):
         return None
     values = np.frombuffer(pa.allocate_buffer(len(steps) * size), np.float32)
     values.reshape(len(steps), -1)[:] = steps[:, 6:].view("<f4")

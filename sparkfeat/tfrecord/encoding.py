@@ -21,7 +21,7 @@ _TAGS = {kind: tag for tag, kind in KINDS.items()}
 
 
 class Encoder:
-    """It also learns, from the rows that it encodes, the shapes to save."""
+    """Encodes rows as records, and learns from those rows the shapes to save beside them."""
 
     def __init__(self, types: Mapping[str, str], sequence_columns: Collection[str]) -> None:
         stepped = name_list(sequence_columns)
@@ -35,32 +35,41 @@ class Encoder:
             shape = _shape(column, type_, column in stepped)
             has_steps = column in stepped or shape.depth == 2
             plain = column.removeprefix(STEPS_PREFIX)
-            self._columns[column] = Key(plain if has_steps and plain in types else column, has_steps)
-            if self._columns[column] in self.shapes:
+            key = Key(plain if has_steps and plain in types else column, has_steps)
+            if key in self.shapes:
                 raise SparkfeatError(f"Column {column!r} would be stored as the feature list {plain!r}. Rename it.")
-            self.shapes[self._columns[column]] = shape
+            self._columns[column] = key
+            self.shapes[key] = shape
 
     def encode(self, rows: pa.Table | pa.RecordBatch) -> pa.LargeBinaryArray:
+        """Returns a serialized Example or SequenceExample for each row."""
         maps: dict[int, list[pa.Array]] = {FIRST: [], SECOND: []}
         for column, key in self._columns.items():
-            values, shape = _plain(as_array(rows[column], column), column), self.shapes[key]
-            several = is_list(values.type) and (pc.max(pc.list_value_length(values)).as_py() or 0) > 1
-            self.shapes[key] = shape.merged(Shape("null", 0, bool(values.null_count), several)) or shape
+            values = _plain(as_array(rows[column], column), column)
+            self._update_shape(key, values)
             if values.null_count < len(values):
-                contents = (self._feature_lists if key.has_steps else self._features)(values, column)
+                encode_values = self._feature_lists if key.has_steps else self._features
+                contents = encode_values(values, column)
                 name = wire.wrapped(FIRST, pa.array([key.name.encode()], pa.large_binary()))[0].as_py()
                 entries = wire.wrapped(FIRST, wire.joined(name, wire.wrapped(SECOND, contents)))
                 maps[SECOND if key.has_steps else FIRST].append(entries.fill_null(b""))
         nothing = pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
-        fields = [
-            wire.wrapped(tag, wire.joined(nothing, *parts)) for tag, parts in maps.items() if parts or tag == FIRST
-        ]
+        fields = [wire.wrapped(FIRST, wire.joined(nothing, *maps[FIRST]))]
+        if maps[SECOND]:
+            fields.append(wire.wrapped(SECOND, wire.joined(nothing, *maps[SECOND])))
         records = wire.joined(*fields)
-        if (longest := pc.max(pc.binary_length(records)).as_py()) > MAX_RECORD_BYTES:
+        longest = pc.max(pc.binary_length(records)).as_py()
+        if longest > MAX_RECORD_BYTES:
             raise SparkfeatError(f"A row cannot be one record: {too_large(longest)}")
         return records
 
+    def _update_shape(self, key: Key, values: pa.Array) -> None:
+        longest = pc.max(pc.list_value_length(values)).as_py() if is_list(values.type) else None
+        seen = Shape("null", depth=0, has_gaps=bool(values.null_count), has_several=(longest or 0) > 1)
+        self.shapes[key] = self.shapes[key].merged(seen) or self.shapes[key]
+
     def _feature_lists(self, lists: pa.Array, column: str) -> pa.LargeBinaryArray:
+        """A FeatureList message for each row, or null."""
         steps = _plain(lists.flatten(), column)
         if len(steps) > wire.MAX_PARTS:
             raise _too_many(column)
@@ -69,6 +78,7 @@ class Encoder:
         return _by_list(lists, wire.wrapped(FIRST, self._features(steps, column).fill_null(b"")))
 
     def _features(self, values: pa.Array, column: str) -> pa.LargeBinaryArray:
+        """A Feature message for each value or list, or null."""
         flat = _plain(values.flatten(), column) if is_list(values.type) else values.drop_null()
         _refuse_nulls(flat, column)
         if pa.types.is_null(flat.type):
@@ -92,11 +102,16 @@ class Encoder:
         return wire.wrapped(_TAGS[kind], lists)
 
     def _floats(self, values: pa.Array, column: str) -> np.ndarray:
+        """Casts to float32. It notes the first value that this rounds, and refuses one that overflows."""
         numbers = values.to_numpy()
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = numbers.astype(np.float32, copy=False)
-        if narrow is not numbers and len(changed := np.flatnonzero((narrow != numbers) & ~np.isnan(numbers))):
-            if len(huge := changed[np.isinf(narrow[changed])]):
+        if narrow is numbers:
+            return narrow
+        changed = np.flatnonzero((narrow != numbers) & ~np.isnan(numbers))
+        if len(changed):
+            huge = changed[np.isinf(narrow[changed])]
+            if len(huge):
                 raise SparkfeatError(
                     f"Column {column!r} holds {numbers[huge[0]]}, which is too large for TFRecord's float32. "
                     "Scale the column, or store it as text."
@@ -106,6 +121,7 @@ class Encoder:
 
 
 def _shape(column: str, type_: str, is_stepped: bool) -> Shape:
+    """The shape in which a column of this type is stored."""
     shape = Shape.named(column, type_)
     if is_stepped and not shape.depth and shape.element != "null":
         raise SparkfeatError(f"Column {column!r} holds {type_}, not lists. Take it out of sequence_columns.")
@@ -114,6 +130,7 @@ def _shape(column: str, type_: str, is_stepped: bool) -> Shape:
 
 
 def _plain(values: pa.Array, column: str) -> pa.Array:
+    """Decodes a dictionary, and turns Vectors into lists."""
     if pa.types.is_dictionary(values.type):
         return values.dictionary_decode()
     if not is_vector(values.type):
@@ -125,6 +142,7 @@ def _plain(values: pa.Array, column: str) -> pa.Array:
 
 
 def _integers(values: pa.Array, column: str) -> np.ndarray:
+    """The values as int64: days for dates, and microseconds for timestamps."""
     try:
         if pa.types.is_date(values.type):
             values = values.cast(pa.date32()).cast(pa.int32())
@@ -140,7 +158,8 @@ def _integers(values: pa.Array, column: str) -> np.ndarray:
 
 def _bounds(values: pa.Array) -> np.ndarray:
     """Where each row's values start and end, among all that are not in a null row."""
-    sizes = pc.list_value_length(values).fill_null(0) if is_list(values.type) else values.is_valid().cast(pa.int8())
+    has_lists = is_list(values.type)
+    sizes = pc.list_value_length(values).fill_null(0) if has_lists else values.is_valid().cast(pa.int8())
     return np.append(0, np.cumsum(sizes.to_numpy(), dtype=np.int64))
 
 
@@ -151,6 +170,7 @@ def _by_list(values: pa.Array, parts: pa.LargeBinaryArray) -> pa.LargeBinaryArra
 
 
 def _with_nulls(values: pa.Array, contents: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+    """Makes `contents` null wherever `values` is."""
     return pc.if_else(values.is_valid(), contents, None) if values.null_count else contents
 
 

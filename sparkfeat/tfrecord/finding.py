@@ -14,7 +14,7 @@ _PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
 
 
 def find_files(root: Location) -> dict[Location, Catalog | None]:
-    """Each file in order, with what was saved about it."""
+    """Maps each file, in order, to its catalog if a schema was saved for it, and otherwise to None."""
     paths = list_table(root, with_empty=True).files  # An emptied file may have lost its records.
     saved: dict[Location, tuple[Location, Catalog]] = {}
     for folder in dict.fromkeys(path.parent for path in paths):
@@ -31,20 +31,21 @@ def find_files(root: Location) -> dict[Location, Catalog | None]:
     _warn_of_missing_shards(paths, root)
     for path in paths:
         saved |= dict(_read_saved(schema_beside(path)))
-    return {path: _if_unchanged(*saved[path]) if path in saved else None for path in paths}
+    return {path: _current_catalog(*saved[path]) if path in saved else None for path in paths}
 
 
 def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
-    return combine(
-        saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in find_files(root).items()
-    )
+    """The catalog of all the files at `root`. Files with no saved schema are scanned."""
+    files = find_files(root)
+    return combine(saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
 
 
 def _warn_of_lone_schemas(folder: Location, root: Location) -> None:
-    """It is no error, because the file may have been deleted or renamed on purpose."""
+    """Warns of a schema whose file is gone. It is no error, because the file may have been removed on purpose."""
     names = set() if root.is_file() else {path.name for path in folder.iterdir()}
-    described = sorted(found[1] for found in map(SCHEMA_BESIDE.fullmatch, names) if found)
-    if lost := [name for name in described if name not in names and belongs(folder / name, root)]:
+    described = sorted(match[1] for match in map(SCHEMA_BESIDE.fullmatch, names) if match)
+    lost = [name for name in described if name not in names and belongs(folder / name, root)]
+    if lost:
         warn(
             f"{folder} has a schema for {listed(lost, 3)}, but not the file, so rows may be missing. "
             f"Restore what is lost, or delete {schema_beside(folder / lost[0]).name}."
@@ -52,33 +53,42 @@ def _warn_of_lone_schemas(folder: Location, root: Location) -> None:
 
 
 def _warn_of_missing_shards(paths: list[Location], root: Location) -> None:
-    """Names such as `train-00002-of-00003` say how many files there should be."""
-    found: dict[tuple[Location, str, int, str], set[int]] = {}
+    """Warns of gaps among names such as `train-00002-of-00003`, which say how many files there should be."""
+    shards: dict[tuple[Location, str, int, str], set[int]] = {}
     for path in paths:
-        if parts := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5}).*)", path.name):
-            found.setdefault((path.parent, parts[1], int(parts[4]), parts[3]), set()).add(int(parts[2]))
-    for (folder, before, count, after), numbers in found.items():
-        absent = (folder / f"{before}{n:05}{after}" for n in range(1, count) if n not in numbers)
-        first = [] if 0 in numbers or count in numbers else [folder / f"{before}00000{after}"]  # Some count from 1.
-        if missing := [path.name for path in [*first, *absent] if belongs(path, root)]:
+        if match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5}).*)", path.name):
+            prefix, shard, suffix, total = match.groups()
+            shards.setdefault((path.parent, prefix, int(total), suffix), set()).add(int(shard))
+    for (folder, prefix, count, suffix), numbers in shards.items():
+        absent = [number for number in range(1, count) if number not in numbers]
+        if 0 not in numbers and count not in numbers:  # Some writers count from 1.
+            absent.insert(0, 0)
+        names = [f"{prefix}{number:05}{suffix}" for number in absent]
+        missing = [name for name in names if belongs(folder / name, root)]
+        if missing:
             warn(f"{folder} lacks {listed(missing, 3)}, so rows are missing. Restore what is lost.")
 
 
 def _read_saved(document: Location) -> Iterator[tuple[Location, tuple[Location, Catalog]]]:
+    """Yields each file that a saved schema lists, with the schema's path and a catalog of that file alone."""
     if document.is_file():
         whole = Catalog.from_json(FORMAT.parse(read_whole(document), document), document.parent)
-        yield from ((file.path, (document, Catalog(whole.shapes, [file], file.rows, True))) for file in whole.files)
+        for file in whole.files:
+            yield file.path, (document, Catalog(whole.shapes, [file], file.rows, is_ordered=True))
 
 
-def _if_unchanged(document: Location, saved: Catalog) -> Catalog:
-    """Other software may have replaced the file. But a cut between two records shows only in their number."""
+def _current_catalog(document: Location, saved: Catalog) -> Catalog:
+    """Returns the saved catalog, or a new scan if other software has replaced the file.
+
+    It refuses a file with fewer records than were saved: a cut between two records shows in no other way.
+    """
     (file,) = saved.files
     if stamp(file.path) == file.stamp:
         return saved
-    found = scan(file.path)
-    if found.rows < saved.rows:
+    scanned = scan(file.path)
+    if scanned.rows < saved.rows:
         raise SparkfeatError(
-            f"{file.path} was written with {saved.rows:,} records, but has {found.rows:,}. "
+            f"{file.path} was written with {saved.rows:,} records, but has {scanned.rows:,}. "
             f"Restore it. If it was replaced on purpose, delete {document}."
         )
-    return found
+    return scanned

@@ -37,6 +37,7 @@ class Place:
     offset: int = 0  # In the file, once it is decompressed.
 
     def error(self, later: int, problem: str) -> SparkfeatError:
+        """The error for the record that is `later` records after this one."""
         return SparkfeatError(f"{self.path}, record {self.record + later:,} (counting from 0): {problem}")
 
 
@@ -61,7 +62,7 @@ class Chunk:
 
 
 def find_compression(path: Location) -> str | None:
-    """A plain file can begin as a compressed one does, so the first checksum decides."""
+    """Returns "gzip", "zlib" or None. A plain file can begin like a compressed one, so its checksum decides."""
     with _reading(Place(path)):
         head = read_start(path, _HEADER.size)
     return None if _length(head) is not None else compression_of(head)
@@ -74,14 +75,15 @@ def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | Non
 
 
 def _chunks(place: Place, compression: str | None, chunk_bytes: int, records: int | None) -> Iterator[Chunk]:
-    last = None if records is None else place.record + records
+    """Fills one buffer after another. A record that a buffer cuts off is carried over to the next."""
+    stop_record = None if records is None else place.record + records
     with _reading(place), contextlib.ExitStack() as stack:
         file = stream = stack.enter_context(open_arrow(place.path))
         file.seek(place.offset)
         if compression:
             stream = stack.enter_context(pa.CompressedInputStream(file, "gzip"))  # Which reads zlib too.
         rest = np.empty(0, np.uint8)
-        while place.record != last:
+        while place.record != stop_record:
             needed = _needed(place, rest)
             if not compression and needed > file.size() - place.offset:
                 raise _cut_short(place)
@@ -89,20 +91,22 @@ def _chunks(place: Place, compression: str | None, chunk_bytes: int, records: in
             data[: len(rest)] = rest
             with _reading(place):
                 filled = len(rest) + stream.readinto(data[len(rest) :])
-            chunk = _whole_records(place, data[:filled], None if last is None else last - place.record)
+            records_left = None if stop_record is None else stop_record - place.record
+            chunk = _whole_records(place, data[:filled], records_left)
             used = int(chunk.ends[-1]) + 4 if len(chunk) else 0
             rest = data[used:filled].copy()
             place = Place(place.path, place.record + len(chunk), place.offset + used)
             if len(chunk):
                 yield chunk
-            if filled < len(data) and place.record != last:
-                if len(rest) or last is not None:
-                    _needed(place, rest)
+            if filled < len(data) and place.record != stop_record:
+                if len(rest) or stop_record is not None:
+                    _needed(place, rest)  # A damaged length is the better error, so it goes first.
                     raise _cut_short(place)
                 return
 
 
 def framed(records: pa.LargeBinaryArray) -> bytes:
+    """The records as a file holds them, each with its length and both checksums."""
     parts: list[bytes] = []
     for record in records.to_pylist():
         length = _LENGTH.pack(len(record))
@@ -111,12 +115,20 @@ def framed(records: pa.LargeBinaryArray) -> bytes:
 
 
 def _whole_records(place: Place, data: np.ndarray, most: int | None) -> Chunk:
-    heads, at, read_length, view = [], 0, _LENGTH.unpack_from, data.data
+    """Finds and verifies the whole records at the start of `data`, up to `most` of them."""
+    read_length = _LENGTH.unpack_from  # Looked up once, because the loop runs for every record.
+    view = data.data
+    heads = []
+    position = 0
     last_head = len(data) - _FRAME_BYTES
-    while at <= last_head:
-        heads.append(at)
-        at += read_length(view, at)[0] + _FRAME_BYTES
-    bounds = np.array(heads if at > len(data) else [*heads, at], np.int64)[: None if most is None else most + 1]
+    while position <= last_head:
+        heads.append(position)
+        position += read_length(view, position)[0] + _FRAME_BYTES
+    if position <= len(data):  # The last record is whole, so its end is a bound too.
+        heads.append(position)
+    bounds = np.array(heads, np.int64)
+    if most is not None:
+        bounds = bounds[: most + 1]
     starts, ends = bounds[:-1] + _HEADER.size, bounds[1:] - 4
     if len(starts):
         _verify(place, data[: bounds[-1]], starts, ends)
@@ -160,11 +172,13 @@ def too_large(length: int) -> str:
 
 
 def _length(header: bytes) -> int | None:
+    """The length in a record's header, or None if the header is cut short or fails its checksum."""
     is_sound = len(header) == _HEADER.size and _checksum(header[:8]) == header[8:]
     return _HEADER.unpack(header)[0] if is_sound else None
 
 
 def _checksum(content: bytes) -> bytes:
+    """TFRecord's masked CRC-32C, as it is stored."""
     crc = _crc32c()(content)
     return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
@@ -177,13 +191,15 @@ def _crc32c() -> Callable[[Any], int]:
 
 
 def _buffer(size: int) -> np.ndarray:
-    """Arrow's pool reuses pages, where NumPy would fault in fresh ones for each large record."""
+    """Allocates from Arrow's pool, which reuses pages. NumPy would fault in fresh ones for each large record."""
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 def _bad_length(place: Place, later: int) -> SparkfeatError:
-    doubt = "" if place.record + later else " If it is no TFRecord file, choose the right ones with a glob pattern."
-    return place.error(later, f"its length does not match its checksum. {_RESTORE}{doubt}")
+    problem = f"its length does not match its checksum. {_RESTORE}"
+    if place.record + later == 0:
+        problem += " If it is no TFRecord file, choose the right ones with a glob pattern."
+    return place.error(later, problem)
 
 
 def _cut_short(place: Place) -> SparkfeatError:
@@ -192,6 +208,7 @@ def _cut_short(place: Place) -> SparkfeatError:
 
 @contextlib.contextmanager
 def _reading(place: Place) -> Iterator[None]:
+    """Turns a permanent failure to read into an error that names the record. Transient ones pass, to be retried."""
     try:
         yield
     except (OSError, pa.ArrowException) as error:

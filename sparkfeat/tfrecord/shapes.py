@@ -35,42 +35,56 @@ class Shape:
 
     @classmethod
     def of(cls, key: Key, lists: pa.ListArray) -> "Shape":
-        least, most = (one.as_py() for one in pc.min_max(pc.list_value_length(lists)).values())
-        values = lists.flatten().flatten() if key.has_steps else lists.flatten()
+        """The shape of a feature's decoded lists."""
+        extremes = pc.min_max(pc.list_value_length(lists)).as_py()
+        shortest, longest = extremes["min"], extremes["max"]  # None if every list is null.
+        if key.has_steps:
+            values = lists.flatten().flatten()
+            depth = 2
+        else:
+            values = lists.flatten()
+            is_scalar = shortest is None or shortest == longest == 1
+            depth = 0 if is_scalar else 1
         is_text = values.type == pa.binary() and _is_utf8(values)
-        depth = 2 if key.has_steps else int(least is not None and not least == most == 1)
-        return cls("string" if is_text else type_name(values.type), depth, bool(lists.null_count), (most or 0) > 1)
+        element = "string" if is_text else type_name(values.type)
+        return cls(element, depth, has_gaps=bool(lists.null_count), has_several=(longest or 0) > 1)
 
     @classmethod
     def named(cls, column: str, type_: str) -> "Shape":
-        """That of a column of this type, before any row is seen."""
-        depth = type_.count("list<") + ("vector" in type_)
+        """The shape of a column of this type, before any row is seen. It refuses a type that TFRecord cannot hold."""
+        depth = type_.count("list<")
+        if "vector" in type_:
+            depth += 1
         if stem(element_name(type_)) not in _KIND_OF_STEM or depth > 2:
             raise SparkfeatError(
                 f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
                 "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
             )
-        return cls(element_name(type_), depth, False, False)
+        return cls(element_name(type_), depth, has_gaps=False, has_several=False)
 
     @property
     def kind(self) -> str:
+        """The kind of Feature that stores it: "int64", "float", "bytes" or "null"."""
         return _KIND_OF_STEM[stem(self.element)]
 
     @property
     def label(self) -> str:
+        """What an error message calls its values."""
         return self.element if self.element in TIMES else self.kind
 
     def type(self, depth: int | None = None) -> pa.DataType:
         return _nested(arrow_type(self.element), self.depth if depth is None else depth)
 
     def merged(self, other: "Shape") -> "Shape | None":
-        """None if their kinds differ, or their units of time."""
-        elements, kinds = {self.element, other.element} - {"null"}, {self.kind, other.kind} - {"null"}
+        """The shape that covers both, or None if their kinds or their units of time differ."""
+        elements = {self.element, other.element} - {"null"}
+        kinds = {self.kind, other.kind} - {"null"}
         if len(kinds) > 1 or len(elements & TIMES.keys()) > 1:
             return None
         element = _WIDEST[kinds.pop()] if len(elements) > 1 else min(elements, default="null")
-        gaps, several = self.has_gaps or other.has_gaps, self.has_several or other.has_several
-        return Shape(element, max(self.depth, other.depth), gaps, several)
+        has_gaps = self.has_gaps or other.has_gaps
+        has_several = self.has_several or other.has_several
+        return Shape(element, max(self.depth, other.depth), has_gaps, has_several)
 
 
 def kind_of(type_: pa.DataType) -> str | None:
@@ -83,18 +97,20 @@ def _nested(element: pa.DataType, depth: int) -> pa.DataType:
 
 
 def columns_of(schema: pa.Schema) -> Callable[[Key], str | None]:
-    """The column that a feature goes to, if any."""
+    """Returns a function that gives the schema's column for a feature, or None if it has none."""
     names = set(schema.names)
     apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == CONTEXT_ONLY}
 
     def column(key: Key) -> str | None:
-        name = STEPS_PREFIX + key.name if key.has_steps and STEPS_PREFIX + key.name in apart else key.name
+        prefixed = STEPS_PREFIX + key.name
+        name = prefixed if key.has_steps and prefixed in apart else key.name
         return name if name in names else None
 
     return column
 
 
 def check_schema(schema: pa.Schema) -> pa.Schema:
+    """Returns `schema`, if it is an Arrow schema with distinct names and types that TFRecord can hold."""
     if not isinstance(schema, pa.Schema):
         raise SparkfeatError(f"schema must be a pyarrow.Schema, but is {schema!r}. Make one with pyarrow.schema.")
     require_columns(schema.names, schema.names, "the schema")

@@ -3,6 +3,7 @@
 The protobuf runtime builds a Python object for each value, which is several times slower than TensorFlow.
 """
 
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,10 +24,11 @@ _LOCKSTEP = 48  # With fewer messages than this, a Python loop is quicker than a
 
 
 class Unreadable(Exception):
-    """At this byte of the data."""
+    """The data cannot be decoded at the byte `position`."""
 
     def __init__(self, position: int | np.integer, problem: str = _MALFORMED) -> None:
-        self.position, self.problem = int(position), problem
+        self.position = int(position)
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -44,40 +46,56 @@ class Spans:
         return Spans(self.owners[chosen], self.starts[chosen], self.ends[chosen])
 
     def numbered(self) -> "Spans":
-        """Each as its own owner."""
+        """The same spans, each as its own owner."""
         return Spans(np.arange(len(self)), self.starts, self.ends)
 
     def refuse(self, bad: np.ndarray, problem: str = _MALFORMED) -> None:
+        """Raises Unreadable at the first span that `bad` marks, if there is one."""
         if bad.any():
             raise Unreadable(self.starts[bad.argmax()], problem)
 
 
 def split(data: np.ndarray, messages: Spans, *allowed: int) -> tuple[np.ndarray, Spans]:
     """The tag and the content of every field of the messages, in order."""
-    found = list(rounds(data, messages, *allowed))
-    if len(found) <= 1:
-        return found[0] if found else (np.empty(0, np.uint8), messages[:0])
-    tags, parts = zip(*found, strict=True)
+    all_rounds = list(rounds(data, messages, *allowed))
+    if not all_rounds:
+        return np.empty(0, np.uint8), messages[:0]
+    if len(all_rounds) == 1:
+        return all_rounds[0]
+    tags, parts = zip(*all_rounds, strict=True)
     order = np.argsort(np.concatenate([part.starts for part in parts]), kind="stable")
     return np.concatenate(tags)[order], _end_to_end(parts)[order]
 
 
 def rounds(data: np.ndarray, messages: Spans, *allowed: int) -> Iterator[tuple[np.ndarray, Spans]]:
-    """As `split`, but each message's first field, then each one's second, and so on. The last may give the rest."""
-    left, count = messages, 0
-    more = left.starts < left.ends
-    while len(left := left if more.all() else left[more]):
-        in_step = len(left) >= _LOCKSTEP
-        heads = left if in_step else _walk(data, left)
+    """Like `split`, but yields the first field of every message, then the second of every message, and so on.
+
+    Once few messages are left, one last round yields all their remaining fields.
+    """
+    remaining = messages
+    has_more = remaining.starts < remaining.ends
+    count = 0
+    while True:
+        if not has_more.all():
+            remaining = remaining[has_more]
+        if not len(remaining):
+            return
+        in_lockstep = len(remaining) >= _LOCKSTEP
+        heads = remaining if in_lockstep else _walk(data, remaining)
         tags, starts, ends = _read_heads(data, heads.starts)
         heads.refuse((ends > heads.ends) | ~_is_among(tags, allowed))
-        if (count := count + len(tags)) > MAX_PARTS:
+        count += len(tags)
+        if count > MAX_PARTS:
             raise Unreadable(heads.starts[0], TOO_MANY)
         yield tags, Spans(heads.owners, starts, ends)
-        left, more = Spans(heads.owners, ends, heads.ends), (ends < heads.ends) & in_step
+        if not in_lockstep:
+            return
+        remaining = Spans(heads.owners, ends, heads.ends)
+        has_more = ends < heads.ends
 
 
 def merged(parts: Sequence[Spans]) -> Spans:
+    """The spans of all the parts, in the order of the data."""
     if len(parts) == 1:
         return parts[0]
     whole = _end_to_end(parts)
@@ -88,13 +106,16 @@ def last_fields(data: np.ndarray, messages: Spans, before: bytes, tag: int) -> S
     """If every message is the bytes `before` and then one field of this tag, the contents of those fields."""
     if (messages.ends - messages.starts).min() < len(before) + 2:
         return None
-    size = min(8, 1 << len(before).bit_length() - 1)
+    # `before` is compared in the widest words that fit in it. The last word may overlap the one before.
+    size = min(8, 1 << (len(before).bit_length() - 1))
     words: np.ndarray = np.ndarray((len(data) - size + 1,), f"<u{size}", data, strides=(1,))
     for at in {*range(0, len(before) - size, size), len(before) - size}:
         if (words[messages.starts + at] != np.frombuffer(before, words.dtype, 1, at)).any():
             return None
     tags, starts, ends = _read_heads(data, messages.starts + len(before))
-    return Spans(messages.owners, starts, ends) if (tags == tag).all() and (ends == messages.ends).all() else None
+    if (tags == tag).all() and (ends == messages.ends).all():
+        return Spans(messages.owners, starts, ends)
+    return None
 
 
 def gather(data: np.ndarray, spans: Spans) -> pa.BinaryArray:
@@ -106,13 +127,14 @@ def gather(data: np.ndarray, spans: Spans) -> pa.BinaryArray:
 
 
 def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
-    """The values of all the spans, and how many each has."""
+    """Returns the float32 values of all the spans, and how many each span has."""
     sizes = spans.ends - spans.starts
     spans.refuse(sizes & 3 != 0)
     if len(spans) == 1 and sizes[0] > max(len(data) // 2, 1 << 16):
         # A long series stays in the buffer. To be aligned, it moves back over its own tag and length.
         start, end = int(spans.starts[0]), int(spans.ends[0])
-        if shift := (data.ctypes.data + start) % 4:
+        shift = (data.ctypes.data + start) % 4
+        if shift:
             data[start - shift : end - shift] = data[start:end]
         content = pa.py_buffer(data[start - shift : end - shift])
     else:
@@ -121,61 +143,73 @@ def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
 
 
 def read_integers(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
+    """Returns the varints of all the spans as int64, and how many each span has."""
     sizes = spans.ends - spans.starts
     spans.refuse((sizes > 0) & (data[spans.ends - 1] >= 0x80))
     content = np.frombuffer(gather(data, spans).buffers()[2], np.uint8, int(sizes.sum()))
     is_last = content < 0x80
-    if (count := np.count_nonzero(is_last)) > MAX_PARTS:
+    count = np.count_nonzero(is_last)
+    if count > MAX_PARTS:
         raise Unreadable(spans.starts[sizes.argmax()], TOO_MANY)
     if count == len(content):
         return pa.array(content.astype(np.int64)), sizes
     bounds = np.append(0, np.flatnonzero(is_last) + 1)
     ends = np.cumsum(sizes)
-    if len(long := np.flatnonzero(np.diff(bounds) > 10)):
-        raise Unreadable(spans.starts[np.searchsorted(ends, bounds[long[0]], "right")])
-    counts = (
-        np.ones_like(sizes) if count == len(sizes) and sizes.all() else np.diff(bounds.searchsorted(ends), prepend=0)
-    )
+    too_long = np.flatnonzero(np.diff(bounds) > 10)
+    if len(too_long):
+        raise Unreadable(spans.starts[np.searchsorted(ends, bounds[too_long[0]], "right")])
+    is_one_each = count == len(sizes) and sizes.all()
+    counts = np.ones_like(sizes) if is_one_each else np.diff(bounds.searchsorted(ends), prepend=0)
     return pa.array(_read_varints(content, bounds[:-1])[0]), counts
 
 
 def wrapped(tag: int, contents: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
-    """Each content as a field. A null stays null."""
+    """Puts the tag and a length before each content, which makes it a field. A null stays null."""
     lengths = varints(pc.binary_length(contents).fill_null(0).to_numpy())
     return joined(bytes([tag]), lengths, contents)
 
 
 def joined(*parts: pa.LargeBinaryArray | bytes) -> pa.LargeBinaryArray:
-    given = [pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in (*parts, b"")]
-    return pc.binary_join_element_wise(*given)
+    """Concatenates the parts row by row. A part that is plain bytes goes into every row."""
+    operands = [pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in parts]
+    separator = pa.scalar(b"", pa.large_binary())
+    return pc.binary_join_element_wise(*operands, separator)
 
 
 def varints(numbers: np.ndarray) -> pa.LargeBinaryArray:
+    """Encodes each number as a varint: seven bits a byte, with the high bit set in all but the last byte."""
     values = numbers.astype(np.int64).view(np.uint64)
-    width = max(1, -(-int(values.max(initial=0)).bit_length() // 7))
-    digits, used = np.empty((len(values), width), np.uint8), np.ones((len(values), width), bool)
+    bits = int(values.max(initial=0)).bit_length()
+    width = max(1, math.ceil(bits / 7))
+    digits = np.empty((len(values), width), np.uint8)
+    used = np.ones((len(values), width), bool)
     for place in range(width):
         digits[:, place] = values
         values = values >> np.uint64(7)
-        digits[:, place] = digits[:, place] & 0x7F | (values != 0).view(np.uint8) << 7
-        used[:, place + 1 : place + 2] = (values != 0)[:, None]
+        has_more = values != 0
+        digits[:, place] = (digits[:, place] & 0x7F) | (has_more.view(np.uint8) << 7)
+        used[:, place + 1 : place + 2] = has_more[:, None]
     return binary(np.append(0, np.cumsum(used.sum(1))), digits[used])
 
 
 def binary(offsets: np.ndarray, content: np.ndarray | pa.Buffer) -> pa.LargeBinaryArray:
+    """An array of the ranges of `content` between the offsets. The content is not copied."""
     buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def _end_to_end(parts: Sequence[Spans]) -> Spans:
-    return Spans(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("owners", "starts", "ends")))
+    owners = np.concatenate([part.owners for part in parts])
+    starts = np.concatenate([part.starts for part in parts])
+    ends = np.concatenate([part.ends for part in parts])
+    return Spans(owners, starts, ends)
 
 
 def _is_among(tags: np.ndarray, allowed: tuple[int, ...]) -> np.ndarray:
-    found = tags == allowed[0]
+    is_allowed = tags == allowed[0]
     for tag in allowed[1:]:
-        found |= tags == tag
-    return found
+        is_allowed |= tags == tag
+    return is_allowed
 
 
 def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -183,7 +217,8 @@ def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarra
     tags = data.take(at)
     sizes, starts = _read_varints(data, at + 1)
     ends = starts + np.minimum(sizes.view(np.uint64), np.uint64(len(data))).view(np.int64)
-    if (is_lone := tags & 7 != 2).any():
+    is_lone = (tags & 7) != 2  # Only wire type 2 has a length.
+    if is_lone.any():
         ends = np.where(is_lone, np.where(tags == LONE_FLOAT, at + 5, starts), ends)
         starts = np.where(is_lone, at + 1, starts)
     return tags, starts, ends
@@ -192,7 +227,8 @@ def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The values as int64, and the place after each. For one of over ten bytes, that is past the data."""
     digits = data.take(at, mode="clip")
-    values, after = (digits & 0x7F).astype(np.int64), at + 1
+    values = (digits & 0x7F).astype(np.int64)
+    after = at + 1
     longer = np.flatnonzero(digits >= 0x80)
     for shift in range(7, 70, 7):
         if not len(longer):
@@ -206,8 +242,10 @@ def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _walk(data: np.ndarray, messages: Spans) -> Spans:
-    """Each field's place, with the end of its message. It leaves all checks to the caller."""
-    view, heads, counts = data.data, array("q"), []
+    """Finds where each field starts, in plain Python. Each span ends with its message. The caller checks them."""
+    view = data.data
+    heads = array("q")
+    counts = []
     for at, end in zip(messages.starts.tolist(), messages.ends.tolist(), strict=True):
         before = len(heads)
         for _ in range(MAX_PARTS - before):
@@ -229,9 +267,10 @@ def _walk(data: np.ndarray, messages: Spans) -> Spans:
 
 
 def _read_varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
+    """Returns one varint's value, and the place after it."""
     value = 0
     for place, digit in enumerate(view[at : min(at + 10, end)]):
-        value |= (digit & 0x7F) << 7 * place
+        value |= (digit & 0x7F) << (7 * place)
         if digit < 0x80:
-            return value & (1 << 64) - 1, at + place + 1
+            return value & ((1 << 64) - 1), at + place + 1
     raise Unreadable(at)

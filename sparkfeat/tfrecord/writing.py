@@ -22,44 +22,70 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 def write_table(
     table: Any, path: PathLike, *, sequence_columns: Collection[str] = (), compression: str | None = None
 ) -> None:
-    """Writes a record for each row into one file, and the schema beside it. A file already there is replaced.
+    """Writes a table as one TFRecord file, with a record for each row, without TensorFlow.
+
+    It needs the `tfrecord` extra. The schema is saved beside the file, so that `read_table` restores the columns'
+    order and types. Integers, booleans, dates and timestamps are stored as int64, and text as bytes. Doubles and
+    Vectors are rounded to float32, with a warning if that changes a value. A null is an absent feature.
 
     Args:
-        table: An Arrow table, a pandas DataFrame, a dict of lists or a list of dicts.
-        sequence_columns: Lists to write as feature lists, a Feature for each step. Nested lists always are.
-        compression: "gzip" or "zlib". By default gzip if the name ends in .gz, and otherwise none.
+        table: An Arrow table, a pandas DataFrame (its index is left out), a dict of lists or a list of dicts.
+        path: The file to write. A file that is already there is replaced.
+        sequence_columns: The list columns to store as feature lists, with a `Feature` for each value. Nested lists
+            are always stored as feature lists.
+        compression: "gzip" or "zlib". None means gzip if the name ends in `.gz`, and otherwise no compression.
+
+    Raises:
+        SparkfeatError: For what TFRecord cannot hold, such as decimals, structs, maps or a null among a list's values.
+
+    Example:
+        >>> from sparkfeat.tfrecord import read_table, write_table
+        >>> table = {"id": [1, 2], "levels": [[5, 6], [7]]}
+        >>> write_table(table, "events.tfrecord.gz", sequence_columns=["levels"])
+        >>> read_table("events.tfrecord.gz").to_pydict()
+        {'id': [1, 2], 'levels': [[5, 6], [7]]}
     """
     file = locate(path)
     if file.is_dir():
         raise SparkfeatError(f"{file} is a folder. Give write_table the name of a file.")
-    require_columns(names := column_names(table), names)
+    names = column_names(table)
+    require_columns(names, names)
     if not isinstance(table, pa.Table):
-        table = pa.table({str(n): _with_nan(table, n, values) for n, values in read_columns(table, names).items()})
+        columns = read_columns(table, names)
+        table = pa.table({str(name): _with_nan(table, name, values) for name, values in columns.items()})
     encoder = Encoder({field.name: type_name(field.type) for field in table.schema}, sequence_columns)
-    compression = check_compression(compression or ("gzip" if file.suffix == ".gz" else None))
+    if not compression:
+        compression = "gzip" if file.suffix == ".gz" else None
+    check_compression(compression)
     catalog = write_file(file, encoder, table.to_batches(), compression)
     write_whole(schema_beside(file), FORMAT.dump(catalog.to_json()))
     warn_of_rounding(encoder.rounded)
 
 
 def write_file(path: Location, encoder: Encoder, batches: Iterable[pa.RecordBatch], compression: str | None) -> Catalog:
-    blocks, record, offset = [], 0, 0
+    """Writes the batches as one file, and returns its catalog."""
+    blocks = []
+    record = offset = 0
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
     with writing_whole(path) as file:
         for rows in rechunk(batches, CHUNK_BYTES):
             content = framed(encoder.encode(rows))
             file.write(deflater.compress(content) if deflater else content)
             blocks.append(Block(record, offset, rows.num_rows, rows.nbytes))
-            record, offset = record + rows.num_rows, offset + len(content)
-        file.write(deflater.flush() if deflater else b"")
+            record += rows.num_rows
+            offset += len(content)
+        if deflater:
+            file.write(deflater.flush())
         schema_beside(path).unlink(missing_ok=True)  # After a kill, no schema is better than the old file's.
     return Catalog(dict(encoder.shapes), [File.of(path, blocks)], record)
 
 
 def _with_nan(table: Any, name: str, values: pa.Array) -> pa.Array:
-    """`read_columns` takes NaN for null, but here it is a value. Only a whole cell in pandas is missing."""
+    """Restores the NaNs that `read_columns` took for nulls. Only a whole cell of a pandas frame stays null."""
     is_nested = is_list(values.type)
-    if stem(element(type_name(values.type))) != "float" or (hasattr(table, "isna") and not is_nested):
+    has_floats = stem(element(type_name(values.type))) == "float"
+    is_pandas = hasattr(table, "isna")
+    if not has_floats or (is_pandas and not is_nested):
         return values
     cells = [row[name] for row in table] if isinstance(table, list | tuple) else table[name]
     if isinstance(cells, pa.Array | pa.ChunkedArray):
