@@ -19,11 +19,14 @@ _BATCH_BYTES = 32 << 20
 
 
 def spark_reads_alike(table: ParquetTable, needed: Collection[str]) -> bool:
-    """Whether Spark's own reader gives the table's names, types and partition values. `needed` are the features'."""
+    """Whether Spark's own reader gives the table's names, types and partition values.
+
+    `needed` are the columns that the features read.
+    """
     folders = {folders_between(table.root, file.path) for file in table.files}
     texts = [text or "" for file in table.files for text in file.partitions.values()]
-    is_mixed = bool(texts) and any("=" not in name for names in folders for name in names)
-    if is_mixed or not all(map(str.isascii, texts)):
+    has_plain_folders = any("=" not in name for names in folders for name in names)
+    if (texts and has_plain_folders) or not all(map(str.isascii, texts)):
         return False
     leaves: dict[str, tuple[str, pa.DataType]] = {}
     for file in table.distinct_files:
@@ -32,11 +35,11 @@ def spark_reads_alike(table: ParquetTable, needed: Collection[str]) -> bool:
             return False
         for name in file.schema.names:
             for path, type_ in _leaves(name, file.type(name), name in file.int96):
-                is_foreign = _is_foreign(type_) or (pa.types.is_null(type_) and name in needed)
-                if is_foreign or leaves.setdefault(path.lower(), (path, plain_type(type_))) != (
-                    path,
-                    plain_type(type_),
-                ):
+                if _is_foreign(type_) or (pa.types.is_null(type_) and name in needed):
+                    return False
+                # Every file must agree with the first on the leaf's spelling and type.
+                leaf = (path, plain_type(type_))
+                if leaves.setdefault(path.lower(), leaf) != leaf:
                     return False
     return True
 
@@ -44,7 +47,7 @@ def spark_reads_alike(table: ParquetTable, needed: Collection[str]) -> bool:
 def read_on_executors(
     spark: SparkSession, table: ParquetTable, partition_types: Mapping[str, str], needed: Collection[str]
 ) -> DataFrame:
-    """A column that a file lacks is null there."""
+    """Reads the table with pyarrow, a row group at a time. A column that a file lacks is null in its rows."""
     names = sorted(table.columns, key=lambda name: name in partition_types)
     types = {name: _column_type(table, name, partition_types, needed) for name in names}
     numbered = [f"c{number}" for number in range(len(names))]  # Spark takes `a` and `A` for one name.
@@ -52,12 +55,13 @@ def read_on_executors(
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for number in numbers_in(batches):
             file = table.groups[number].file
-            for batch in table.scan(
-                number, {name: partition_types.get(name, "") for name in file.columns}, _BATCH_BYTES
-            ):
-                yield pa.record_batch([_column(batch, *one, file.path) for one in types.items()], names=numbered)
+            file_types = {name: partition_types.get(name, "") for name in file.columns}
+            for batch in table.scan(number, file_types, _BATCH_BYTES):
+                columns = [_column(batch, name, type_, file.path) for name, type_ in types.items()]
+                yield pa.record_batch(columns, names=numbered)
 
-    schema = T.StructType(list(map(T.StructField, numbered, map(_spark_type, types.values()))))
+    spark_types = [_spark_type(type_) for type_ in types.values()]
+    schema = T.StructType(list(map(T.StructField, numbered, spark_types)))
     size = sum(sum(group.sizes.values()) for group in table.groups)
     return numbered_tasks(spark, len(table.groups), size).mapInArrow(read, schema).toDF(*names)
 
@@ -65,7 +69,7 @@ def read_on_executors(
 def _column_type(
     table: ParquetTable, name: str, partition_types: Mapping[str, str], needed: Collection[str]
 ) -> pa.DataType:
-    """A column that no feature needs becomes text if nothing else can hold all its values."""
+    """The type to give Spark. A column that no feature needs becomes text if no other type holds its values."""
     if name in partition_types:
         return arrow_type(partition_types[name])
     stored = table.stored_types(name)
@@ -92,7 +96,7 @@ def _column(batch: pa.RecordBatch, name: str, type_: pa.DataType, file: object) 
 
 
 def _leaves(path: str, type_: pa.DataType, is_int96: bool) -> Iterator[tuple[str, pa.DataType]]:
-    """Spark merges structs field by field."""
+    """Yields the path and type of a column and of everything nested in it, since Spark merges field by field."""
     if pa.types.is_struct(type_):
         yield path, pa.struct([])
         for field in type_:
@@ -100,8 +104,10 @@ def _leaves(path: str, type_: pa.DataType, is_int96: bool) -> Iterator[tuple[str
     elif is_list(type_) or pa.types.is_map(type_):
         yield path, pa.list_(pa.null())
         yield from _leaves(f"{path}[]", type_.field(0).type, is_int96)
+    elif is_int96 and pa.types.is_timestamp(type_):
+        yield path, pa.timestamp("us", "UTC")
     else:
-        yield path, pa.timestamp("us", "UTC") if is_int96 and pa.types.is_timestamp(type_) else type_
+        yield path, type_
 
 
 def _is_foreign(type_: pa.DataType) -> bool:

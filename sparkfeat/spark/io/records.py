@@ -37,15 +37,35 @@ def read_tfrecord(
     schema: StructType | pa.Schema | None = None,
     columns: Sequence[str] | None = None,
 ) -> DataFrame:
-    """A row for each record, as `sparkfeat.tfrecord.read_table` gives them.
+    """Reads TFRecord files of `Example` or `SequenceExample` into a DataFrame, on the executors.
 
-    Files with no saved schema are read once now, on the executors, to find it.
+    It follows the rules of `sparkfeat.tfrecord.read_table`. Each executor needs the `tfrecord` extra, and must reach
+    the path. Files with no saved schema are read once during this call, to find their features and records.
+
+    Args:
+        spark: The Spark session.
+        path: A file, a folder or a glob pattern. gzip and zlib are recognised by their content.
+        schema: The columns and their types, as a `StructType` or a `pyarrow.Schema`. A feature that it leaves out
+            gives a warning. With None, the saved schema is used, or else one is worked out from the records.
+        columns: The columns to read, in this order. The others are left out with no warning. None reads all.
+
+    Returns:
+        A DataFrame with a row for each record and a column for each feature. An absent feature is null.
+
+    Example:
+        >>> from sparkfeat.spark import read_tfrecord
+        >>> from sparkfeat.tfrecord import write_table
+        >>> write_table({"id": [1, 2], "tags": [["a", "b"], []]}, "events.tfrecord")
+        >>> read_tfrecord(spark, "events.tfrecord").collect()
+        [Row(id=1, tags=['a', 'b']), Row(id=2, tags=[])]
     """
     root = locate(path)
     if schema is None:
         catalog = combine(find_catalogs(spark, root, columns))
         return as_dataframe(spark, catalog, select(catalog.schema(), columns, root))
-    schema = select(_as_arrow(schema) if isinstance(schema, StructType) else schema, columns, root)
+    if isinstance(schema, StructType):
+        schema = _as_arrow(schema)
+    schema = select(schema, columns, root)
     parts = find_catalogs(spark, root, schema.names)
     for part in parts:
         part.check_times(schema)
@@ -63,10 +83,26 @@ def write_tfrecord(
     compression: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a folder with a file for each partition, and the schema, as `sparkfeat.tfrecord.write_table` does.
+    """Writes a DataFrame as a folder of TFRecord files, one for each partition, with their schema.
+
+    It stores columns as `sparkfeat.tfrecord.write_table` does. Each executor needs the `tfrecord` extra, and must
+    reach the path. A killed write or a retried task leaves no wrong rows.
 
     Args:
-        overwrite: Replace what an earlier call wrote at `path`. It stays readable until the new files are whole.
+        df: The rows to write. Each becomes one record.
+        path: A new or empty folder, or with `overwrite` one that an earlier call wrote.
+        sequence_columns: The list columns to store as feature lists, with a `Feature` for each value. Nested lists
+            are always stored as feature lists.
+        compression: "gzip", "zlib" or None. A compressed file can only be read from its start, by one task.
+        overwrite: Whether to replace what an earlier call wrote. That stays readable until the new files are whole.
+
+    Example:
+        >>> from sparkfeat.spark import write_tfrecord
+        >>> from sparkfeat.tfrecord import read_table
+        >>> df = spark.createDataFrame([(1, [5, 6]), (2, [7])], "id long, levels array<long>")
+        >>> write_tfrecord(df, "events", sequence_columns=["levels"], compression="gzip")
+        >>> read_table("events").to_pydict()
+        {'id': [1, 2], 'levels': [[5, 6], [7]]}
     """
     names = require_dataframe(df).columns
     encoder = Encoder(column_types(df, names), sequence_columns)
@@ -81,9 +117,12 @@ def write_tfrecord(
         return {**catalog.to_json(), "rounded": encoder.rounded}
 
     with folder:
-        reports = collect_reports(tasks, lambda batches: [write(batches)]) or [write([])]
+        reports = collect_reports(tasks, lambda batches: [write(batches)])
+        if not reports:  # A DataFrame with no partitions still gets one file.
+            reports = [write([])]
         parts = [Catalog.from_json(report, folder.pending) for report in reports]
-        catalog = combine([part for part in parts if part.rows] or parts[:1])
+        with_rows = [part for part in parts if part.rows]
+        catalog = combine(with_rows or parts[:1])
         placed = folder.place([file.path for file in catalog.files])
         catalog.files = [replace(file, path=Path(name)) for file, name in zip(catalog.files, placed, strict=True)]
         folder.commit(FORMAT.dump(catalog.to_json()))
@@ -95,15 +134,24 @@ def _files_of(schema: Mapping[str, Any]) -> list[str]:
 
 
 def find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | None) -> list[Catalog]:
-    found = find_files(root)
-    if paths := [path for path, saved in found.items() if not saved]:
-        tasks = numbered_tasks(spark, len(paths), sum(map(size_of, paths)))
-        reports = collect_reports(tasks, lambda ns: (scan(paths[n], among(columns)).to_json() for n in numbers_in(ns)))
-        found |= {path: Catalog.from_json(report, path.parent) for path, report in zip(paths, reports, strict=True)}
-    return [catalog.only(among(columns)) for catalog in found.values() if catalog]
+    """Returns a catalog for each file. Files with no saved schema are scanned on the executors."""
+    catalogs = find_files(root)
+    unscanned = [path for path, saved in catalogs.items() if not saved]
+
+    def scan_files(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+        for number in numbers_in(batches):
+            yield scan(unscanned[number], among(columns)).to_json()
+
+    if unscanned:
+        tasks = numbered_tasks(spark, len(unscanned), sum(map(size_of, unscanned)))
+        reports = collect_reports(tasks, scan_files)
+        for path, report in zip(unscanned, reports, strict=True):
+            catalogs[path] = Catalog.from_json(report, path.parent)
+    return [catalog.only(among(columns)) for catalog in catalogs.values() if catalog]
 
 
 def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:
+    """A DataFrame whose tasks read the catalog's blocks."""
     blocks = catalog.blocks
     schema = pa.schema(field.with_type(_for_spark(field.name, type_name(field.type))) for field in schema)
 
@@ -116,10 +164,13 @@ def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> Da
 
 
 def _as_arrow(schema: StructType) -> pa.Schema:
-    fields = (pa.field(one.name, _for_spark(one.name, spark_type_name(one.dataType)), one.nullable) for one in schema)
+    fields = []
+    for field in schema:
+        type_ = _for_spark(field.name, spark_type_name(field.dataType))
+        fields.append(pa.field(field.name, type_, field.nullable))
     return check_schema(pa.schema(fields))
 
 
 def _for_spark(column: str, type_: str) -> pa.DataType:
-    """In the plain Arrow types that every Spark takes. It has no unsigned integers."""
+    """The plain Arrow type of this name that every Spark takes. Spark has no unsigned integers."""
     return Shape.named(column, re.sub(r"uint\d+", "int64", type_)).type()
