@@ -29,10 +29,10 @@ def plain_keys(keys: pa.Array) -> pa.Array:
     changing = _matches(keys, _HAS_PLAINER_SPELLING)
     if not changing.any():
         return keys
-    plain = pc.replace_substring_regex(keys.filter(changing), rf"^{_WHOLE}$", r"\1")
+    plain = pc.replace_substring_regex(keys.filter(pa.array(changing)), rf"^{_WHOLE}$", r"\1")
     others = _matches(plain, _HAS_PLAINER_SPELLING)
     if others.any():
-        spelled = [_plain_key(key) for key in plain.filter(others).to_pylist()]
+        spelled = [_plain_key(key) for key in plain.filter(pa.array(others)).to_pylist()]
         plain = pc.replace_with_mask(plain, pa.array(others), pa.array(spelled, KEY_TYPE))
     return pc.replace_with_mask(keys, pa.array(changing), plain)
 
@@ -45,14 +45,14 @@ def are_numbers(keys: pa.Array) -> np.ndarray:
 def lose_spelling_as_numbers(keys: pa.Array) -> np.ndarray:
     """Which keys are numbers such as `007` and `1.50`, whose value has another key."""
     losing = are_numbers(keys)
-    losing[losing] = ~_matches(plain_keys(keys.filter(losing)), _PLAIN_NUMBER)
+    losing[losing] = ~_matches(plain_keys(keys.filter(pa.array(losing))), _PLAIN_NUMBER)
     return losing
 
 
 def typed_keys(keys: pa.Array) -> pa.Array:
     """Like `plain_keys`, but also respells each number as the key of its value: `007` as `7`."""
     losing = lose_spelling_as_numbers(keys)
-    numbers = (Decimal(key.decode()) for key in keys.filter(losing).to_pylist())
+    numbers = (Decimal(key.decode()) for key in keys.filter(pa.array(losing)).to_pylist())
     values = [decimal_text(number) if number else "0" for number in numbers]
     return pc.replace_with_mask(plain_keys(keys), pa.array(losing), pa.array(values, KEY_TYPE))
 
