@@ -11,29 +11,39 @@ Dim = int | Mapping[str, int] | Callable[[int], int] | None
 
 INITIAL_DEVIATION = 0.02
 POOLINGS = ("mean", "sum", "max")
-HIDDEN, DROPOUT = (256, 128), 0.1  # Of the layers above the tables, here so that a configuration needs no torch.
+# The defaults of TabularMLP. They are here so that a configuration can be read without torch.
+HIDDEN = (256, 128)
+DROPOUT = 0.1
 
 
 def default_width(cardinality: int) -> int:
-    """Twice the fourth root, rounded up to a power of two, and at most 64. Few widths mean few look-ups."""
+    """Returns twice the fourth root of the cardinality, rounded up to a power of two, and at most 64.
+
+    Tables of one width share a look-up, so rounding to few widths makes a model faster.
+    """
     return min(64, 2 ** math.ceil(math.log2(2 * cardinality**0.25)))
 
 
 def table_widths(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
-    """By the table's name."""
+    """Returns the width of each table, by the table's name."""
     given = _given_widths(fitted, dim) if isinstance(dim, Mapping) else {}
     rule = default_width if dim is None or isinstance(dim, Mapping) else dim
     widths: dict[str, int] = {}
     for ids in fitted.layout.embedded:
-        if ids.table not in widths:
-            first = fitted.lineage.first_cardinalities[ids.table]
-            width = given[ids.table] if ids.table in given else rule(first) if callable(rule) else rule
-            widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
+        if ids.table in widths:
+            continue
+        if ids.table in given:
+            width = given[ids.table]
+        elif callable(rule):  # It gets the cardinality of the first fit, so that an update changes no width.
+            width = rule(fitted.lineage.first_cardinalities[ids.table])
+        else:
+            width = rule
+        widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
     return widths
 
 
 def table_bytes(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
-    """What each table takes as float32, by its description for `require_memory`."""
+    """Returns the bytes of each table as float32, keyed by a description for the error of `require_memory`."""
     widths = table_widths(fitted, dim)
     rows = {ids.table: ids.cardinality for ids in fitted.layout.embedded}
     return {
@@ -44,24 +54,32 @@ def table_bytes(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
 
 def require_memory(sizes: Mapping[str, int], copies: int = 1) -> None:
     """Refuses weights that cannot fit, before the system kills the process for them. Training needs several copies."""
+    if not hasattr(os, "sysconf"):
+        return
     needed = copies * sum(sizes.values())
-    if hasattr(os, "sysconf") and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        purpose = " to train" if copies > 1 else ""
+        largest = max(sizes, key=sizes.__getitem__)
         raise SparkfeatError(
-            f"The weights need {needed >> 30:,} GiB{' to train' * (copies > 1)}, but this machine has {memory >> 30:,} "
-            f"GiB. The largest is {max(sizes, key=sizes.__getitem__)}. "
-            "Lower its oov_buckets, buckets or max_size, or the widths in dim and hidden."
+            f"The weights need {needed >> 30:,} GiB{purpose}, but this machine has {memory >> 30:,} GiB. "
+            f"The largest is {largest}. Lower its oov_buckets, buckets or max_size, or the widths in dim and hidden."
         )
 
 
 def pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:
+    """Checks the `pooling` option, and returns the pooling of each sequence."""
     if not isinstance(pooling, Mapping):
         return dict.fromkeys(sequences, one_of("pooling", pooling, POOLINGS))
-    for name in pooling.keys() - sequences.keys():
+    unknown = [name for name in pooling if name not in sequences]
+    if unknown:
+        name = unknown[0]
         raise SparkfeatError(f"pooling names {name!r}, which is no input sequence. {suggest(name, sequences)}")
     return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), POOLINGS) for name in sequences}
 
 
 def other_weights(stored: str, fingerprint: str) -> SparkfeatError:
+    """Returns the error for a checkpoint whose fingerprint, `stored`, is not the model's."""
     return SparkfeatError(
         f"The checkpoint was trained with other fitted features (fingerprint {stored[:12]}, not {fingerprint[:12]}), "
         "so its rows stand for other values. Build the model from the features that were saved with it."
@@ -69,15 +87,18 @@ def other_weights(stored: str, fingerprint: str) -> SparkfeatError:
 
 
 def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
-    outputs = fitted.layout.embedded
-    table_of = {**{ids.table: ids.table for ids in outputs}, **{ids.name: ids.table for ids in outputs}}
+    """Turns widths by a feature's or a vocabulary's name into widths by the table's name."""
+    table_of = {ids.table: ids.table for ids in fitted.layout.embedded}
+    table_of |= {ids.name: ids.table for ids in fitted.layout.embedded}
     widths: dict[str, int] = {}
     for name, width in dim.items():
         if name not in table_of:
             raise SparkfeatError(f"dim names {name!r}, which has no embedding. {suggest(name, table_of)}")
-        if widths.setdefault(table_of[name], width) != width:
+        table = table_of[name]
+        widths.setdefault(table, width)
+        if widths[table] != width:
             raise SparkfeatError(
-                f"Features that share the vocabulary {table_of[name]!r} share a table, but dim gives them "
-                f"the widths {widths[table_of[name]]} and {width}. Give one width."
+                f"Features that share the vocabulary {table!r} share a table, but dim gives them "
+                f"the widths {widths[table]} and {width}. Give one width."
             )
     return widths

@@ -15,35 +15,45 @@ from sparkfeat.io.paths import PathLike, locate
 
 _ONNX_BYTES = 2**31 - (16 << 20)  # A protobuf message stops at 2 GiB, and the graph needs some room too.
 _OUTPUT = "prediction"
-_EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, 5  # torch.export would take a size of 0 or 1 for a constant.
+# torch.export would take a size of 0 or 1 for a constant.
+_EXAMPLE_ROWS = 3
+_EXAMPLE_STEPS = 5
 
 
 def export(module: nn.Module, layout: Layout, device: torch.device) -> torch.export.ExportedProgram:
-    dims = {name: torch.export.Dim(name) for axes in _free_axes(layout).values() for name in axes.values()}
-    shapes = {key: {axis: dims[name] for axis, name in axes.items()} for key, axes in _free_axes(layout).items()}
+    """Exports the module with a free number of rows, and a free length for each sequence with no `max_length`."""
+    free_axes = _free_axes(layout)
+    names = {name for axes in free_axes.values() for name in axes.values()}
+    dims = {name: torch.export.Dim(name) for name in names}
+    shapes = {}
+    for key, axes in free_axes.items():
+        shapes[key] = {axis: dims[name] for axis, name in axes.items()}
     return torch.export.export(module, (_example(layout, device),), dynamic_shapes=(shapes,), strict=False)
 
 
 def export_onnx(module: nn.Module, layout: Layout, device: torch.device, fingerprint: str, path: PathLike) -> None:
+    """Writes the module as one ONNX file, with the features' fingerprint in its metadata."""
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
 
-    file, keys = locate(path), [field.key for field in layout.fields]
-    if (size := sum(weight.nbytes for weight in module.parameters())) > _ONNX_BYTES:
+    file = locate(path)
+    keys = [field.key for field in layout.fields]
+    size = sum(weight.nbytes for weight in module.parameters())
+    if size > _ONNX_BYTES:
         raise SparkfeatError(
             f"The weights take {size >> 20:,} MiB, and one ONNX file holds 2 GiB. "
             "Give the result of export() to torch.onnx.export with external_data=True."
         )
     if _OUTPUT in keys:
         raise SparkfeatError(f"The graph's output is called {_OUTPUT!r}, and so is a feature. Give that a name=.")
-    names: dict[str, Any] = {"input_names": keys, "output_names": [_OUTPUT], "verbose": False}
+    options: dict[str, Any] = {"input_names": keys, "output_names": [_OUTPUT], "verbose": False}
     with tempfile.TemporaryDirectory() as folder:
         draft = str(Path(folder, "model.onnx"))
         if torch.__version__ >= (2, 6):  # type: ignore[operator]
-            torch.onnx.export(export(module, layout, device), (), draft, dynamo=True, **names)
+            torch.onnx.export(export(module, layout, device), (), draft, dynamo=True, **options)
         else:
             axes = {**_free_axes(layout), _OUTPUT: {0: "rows"}}
-            torch.onnx.export(module, (_example(layout, device), {}), draft, dynamic_axes=axes, **names)
+            torch.onnx.export(module, (_example(layout, device), {}), draft, dynamic_axes=axes, **options)
         model = onnx.load(draft)
     onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fingerprint})
     for node in model.graph.node:
@@ -52,13 +62,20 @@ def export_onnx(module: nn.Module, layout: Layout, device: torch.device, fingerp
 
 
 def _free_axes(layout: Layout) -> dict[str, dict[int, str]]:
-    """For each batch key, a name for each axis whose size may change."""
-    return {
-        field.key: {0: "rows"} | ({1: f"steps_{number}"} if None in field.shape else {})
-        for number, field in enumerate(layout.fields)
-    }
+    """Returns, for each batch key, a name for each axis whose size may change."""
+    axes = {}
+    for number, field in enumerate(layout.fields):
+        axes[field.key] = {0: "rows"}
+        if None in field.shape:
+            axes[field.key][1] = f"steps_{number}"
+    return axes
 
 
 def _example(layout: Layout, device: torch.device) -> dict[str, Tensor]:
-    shapes = {one.key: (_EXAMPLE_ROWS, *(size or _EXAMPLE_STEPS for size in one.shape)) for one in layout.fields}
-    return {one.key: torch.from_numpy(np.ones(shapes[one.key], one.dtype)).to(device) for one in layout.fields}
+    """Returns a batch of ones to trace the module with."""
+    batch = {}
+    for field in layout.fields:
+        row_shape = [size or _EXAMPLE_STEPS for size in field.shape]
+        ones = np.ones((_EXAMPLE_ROWS, *row_shape), field.dtype)
+        batch[field.key] = torch.from_numpy(ones).to(device)
+    return batch

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Grids = Sequence[Sequence[float]]  # The quantiles of each column. They may be absent.
+Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
 
 _PIECES = 20
 _FREQUENCIES = 24
@@ -22,14 +22,17 @@ class _EachLinear(nn.Module):
 
     def __init__(self, columns: int, inputs: int, dim: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(columns, inputs, dim).uniform_(-(inputs**-0.5), inputs**-0.5))
-        self.bias = nn.Parameter(torch.empty(columns, dim).uniform_(-(inputs**-0.5), inputs**-0.5))
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(torch.empty(columns, inputs, dim).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(columns, dim).uniform_(-bound, bound))
 
     def forward(self, values: Tensor) -> Tensor:
         return torch.einsum("rni,nid->rnd", values, self.weight) + self.bias
 
 
 class Linear(nn.Module):
+    """Multiplies each number by a learnt vector, and adds another."""
+
     def __init__(self, grids: Grids, dim: int) -> None:
         super().__init__()
         self.linear = _EachLinear(len(grids), 1, dim)
@@ -39,25 +42,27 @@ class Linear(nn.Module):
 
 
 class Piecewise(nn.Module):
-    """How far the number has come through each range between quantiles, and then a linear layer."""
+    """Measures how far a number is through each range between its quantiles, and applies a linear layer."""
 
-    pieces: Tensor  # [4, N, _PIECES]: each range's start and length, and the least and the most that it gives.
+    pieces: Tensor  # [4, N, _PIECES]: each range's start and length, and the lower and upper limit of its value.
 
     def __init__(self, grids: Grids, dim: int) -> None:
         super().__init__()
-        self.register_buffer("pieces", torch.from_numpy(np.stack(list(map(_pieces, grids)), axis=1)))
+        pieces = np.stack([_pieces(grid) for grid in grids], axis=1)
+        self.register_buffer("pieces", torch.from_numpy(pieces))
         self.linear = _EachLinear(len(grids), _PIECES, dim)
 
     def encode(self, numbers: Tensor) -> Tensor:
-        starts, lengths, least, most = self.pieces
-        return ((numbers[..., None] - starts) / lengths).clamp(least, most)
+        """Returns [rows, N, _PIECES]: 1 for a range below the number, 0 for one above, and a fraction for its own."""
+        starts, lengths, lower, upper = self.pieces
+        return ((numbers[..., None] - starts) / lengths).clamp(lower, upper)
 
     def forward(self, numbers: Tensor) -> Tensor:
         return self.linear(self.encode(numbers))
 
 
 class Periodic(nn.Module):
-    """Sines and cosines at learnt frequencies, a linear layer and a ReLU."""
+    """Takes sines and cosines at learnt frequencies, and applies a linear layer and a ReLU."""
 
     def __init__(self, grids: Grids, dim: int) -> None:
         super().__init__()
@@ -73,14 +78,21 @@ NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "periodic": Peri
 
 
 def _pieces(grid: Sequence[float]) -> np.ndarray:
-    """Tied quantiles leave ranges over, and those always give 0. The outer ranges go on past their ends."""
-    chosen = np.linspace(0, len(grid) - 1, _PIECES + 1 if grid else 0).round().astype(int)
-    edges = np.unique(np.array(grid, np.float32)[chosen])
+    """Returns one column's part of `Piecewise.pieces`, [4, _PIECES].
+
+    Tied quantiles make fewer ranges, and the unused ones always give 0. The first and the last range extrapolate.
+    """
+    positions = np.linspace(0, len(grid) - 1, _PIECES + 1 if grid else 0).round().astype(int)
+    edges = np.unique(np.array(grid, np.float32)[positions])
     if len(edges) < 2:
         edges = np.array([0, 1], np.float32)
     count = len(edges) - 1
-    starts, lengths, least, most = pieces = np.zeros((4, _PIECES), np.float32)
-    lengths[:] = 1
-    starts[:count], lengths[:count], most[:count] = edges[:-1], np.diff(edges), 1
-    least[0], most[count - 1] = -np.inf, np.inf
+    pieces = np.zeros((4, _PIECES), np.float32)
+    starts, lengths, lower, upper = pieces  # Views, which the lines below fill.
+    starts[:count] = edges[:-1]
+    lengths[:count] = np.diff(edges)
+    lengths[count:] = 1
+    upper[:count] = 1
+    lower[0] = -np.inf
+    upper[count - 1] = np.inf
     return pieces

@@ -13,15 +13,45 @@ from sparkfeat.errors import SparkfeatError
 
 
 class SparseAdam(torch.optim.SparseAdam):
-    """`torch.optim.SparseAdam` for embedding tables, with its arguments, its updates and its state.
+    """Adam for embedding tables with sparse gradients. A step touches only the rows that its batch used.
 
-    It is quicker on a CPU, because it works on the batch's rows as plain tensors.
+    It has the arguments, the updates and the state of `torch.optim.SparseAdam`, and is faster on a CPU because it
+    works on the batch's rows as dense tensors. Give it the tables, and give the other weights to another optimiser.
+
+    Args:
+        params: `embed.tables.parameters()` of a `FeatureEmbedding` with `sparse=True`, or groups of such tables.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: A term added to the denominator, for numerical stability.
+        maximize: Whether to maximise the objective instead of minimising it.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import FeatureEmbedding, SparseAdam
+        >>> fitted = sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]})
+        >>> embed = FeatureEmbedding(fitted, sparse=True)
+        >>> optimiser = SparseAdam(embed.tables.parameters(), lr=0.01)
+        >>> before = embed.table("shop").detach().clone()
+        >>> embed(fitted.encode({"shop": ["b"]})).sum().backward()
+        >>> optimiser.step()
+        >>> (embed.table("shop") != before).any(dim=1).tolist()  # Only the row of "b" has moved
+        [False, False, False, False, True]
     """
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Updates the rows that have a gradient. The class has an example.
+
+        Args:
+            closure: A function that computes the loss and its gradients again.
+
+        Returns:
+            What `closure` returned, or None without one.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
-        tables = [(one, group) for group in self.param_groups for one in group["params"] if one.grad is not None]
+        tables = []
+        for group in self.param_groups:
+            tables += [(table, group) for table in group["params"] if table.grad is not None]
         for table, _ in tables:
             if not (table.grad.is_sparse and table.grad.sparse_dim() == 1 and table.ndim == 2):
                 raise SparkfeatError(
@@ -34,7 +64,9 @@ class SparseAdam(torch.optim.SparseAdam):
         return loss
 
     def _update(self, table: Tensor, rows: Tensor, gradients: Tensor, group: dict[str, Any]) -> None:
-        state, (mean_decay, square_decay) = self.state[table], group["betas"]
+        """Applies Adam's update to the distinct `rows` [n] of a table, from their `gradients` [n, width]."""
+        state = self.state[table]
+        mean_decay, square_decay = group["betas"]
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table))
         state["step"] += 1
@@ -43,20 +75,24 @@ class SparseAdam(torch.optim.SparseAdam):
         squares = state["exp_avg_sq"].index_select(0, rows).lerp_(gradients.square(), 1 - square_decay)
         state["exp_avg"].index_copy_(0, rows, means)
         state["exp_avg_sq"].index_copy_(0, rows, squares)
-        rate = float(group["lr"]) * math.sqrt(1 - square_decay ** state["step"]) / (1 - mean_decay ** state["step"])
-        moved = table.index_select(0, rows).addcdiv_(means, squares.sqrt_().add_(group["eps"]), value=-rate)
-        table.index_copy_(0, rows, moved)
+        mean_correction = 1 - mean_decay ** state["step"]
+        square_correction = 1 - square_decay ** state["step"]
+        step_size = float(group["lr"]) * math.sqrt(square_correction) / mean_correction
+        denominator = squares.sqrt_().add_(group["eps"])
+        updated = table.index_select(0, rows).addcdiv_(means, denominator, value=-step_size)
+        table.index_copy_(0, rows, updated)
 
 
 def _summed_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows [n] of a sparse gradient, and the sum for each [n, width]."""
+    """Returns the distinct rows [n] of a sparse gradient, and the sum for each [n, width]."""
     if not gradient.is_cpu or len(gradient) > 2**31 or gradient.is_coalesced():
         gradient = gradient.coalesce()
         return gradient.indices()[0], gradient.values()
-    # Sorting row and place as one number is several times quicker than `coalesce`.
-    pairs = gradient._indices()[0].numpy() << 32 | np.arange(gradient._nnz())
+    # Pack each row and its position into one int64. Sorting those is several times faster than `coalesce`.
+    pairs = (gradient._indices()[0].numpy() << 32) | np.arange(gradient._nnz())
     pairs.sort()
-    rows, places = pairs >> 32, pairs & 0xFFFFFFFF
+    rows = pairs >> 32
+    positions = torch.from_numpy(pairs & 0xFFFFFFFF)
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
-    sums = functional.embedding_bag(torch.from_numpy(places), gradient._values(), torch.from_numpy(starts), mode="sum")
+    sums = functional.embedding_bag(positions, gradient._values(), torch.from_numpy(starts), mode="sum")
     return torch.from_numpy(rows[starts]), sums

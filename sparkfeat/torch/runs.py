@@ -8,7 +8,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT
 from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.embedding import FeatureEmbedding, hex_fingerprint
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_state, write_state
 
@@ -16,24 +16,64 @@ Network = nn.Module | Callable[[FittedFeatures], nn.Module]
 
 
 def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> None:
-    """Stores a network's weights with its fitted features. A model already there opens until this is whole."""
+    """Saves a network's weights with its fitted features, without pickle.
+
+    `load_run`, `Predictor.load` and `Scorer` open the result. A model that is already in the folder stays readable
+    until the new one is whole.
+
+    Args:
+        folder: The run's folder, as a path or a URL. The files go into its `model` folder.
+        network: Any module. A wrapper from `DistributedDataParallel` or `torch.compile` is taken off.
+        fitted: The fitted features that the network was built from.
+
+    Example:
+        >>> import os
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import TabularMLP, save_run
+        >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+        >>> save_run("run", TabularMLP(fitted), fitted)
+        >>> os.listdir("run")
+        ['model']
+    """
     require_fitted(fitted)
     if isinstance(network, nn.parallel.DistributedDataParallel):
         network = network.module
     network = getattr(network, "_orig_mod", network)  # Inside torch.compile's wrapper.
     require_built_from(network, fitted)
     path = locate(folder) / DOCUMENT
-    features = f"features-{fitted.fingerprint[:16]}"
-    options = network._options if type(network) is TabularMLP else None
-    state = {"features": features, "mlp": options, "pooling": _poolings(network)}
-    write_state(path, FORMAT, {**state, "weights": network.state_dict()}, fitted)
+    state = {
+        "features": f"features-{fitted.fingerprint[:16]}",
+        "mlp": network._options if type(network) is TabularMLP else None,
+        "pooling": _poolings(network),
+        "weights": network.state_dict(),
+    }
+    write_state(path, FORMAT, state, fitted)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:
-    """The network, in evaluation mode, and its fitted features.
+    """Loads a saved network with its fitted features.
 
-    A `TabularMLP` is built again. For any other class, pass a `network` of the saved shape to load into, or a
-    class or function that builds one from the fitted features.
+    Args:
+        folder: What `save_run` or `sparkfeat train` wrote.
+        network: A run stores weights and no code. So for any network but a `TabularMLP`, give a class or function
+            that builds it from the fitted features, or an instance of the saved shape to load the weights into.
+
+    Returns:
+        The network, in evaluation mode, and its fitted features.
+
+    Example:
+        >>> from torch import nn
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import FeatureEmbedding, load_run, save_run
+        >>> def build(fitted):
+        ...     embed = FeatureEmbedding(fitted)
+        ...     return nn.Sequential(embed, nn.Linear(embed.output_dim, 1))
+        >>> fitted = sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]})
+        >>> save_run("run", build(fitted), fitted)
+        >>> network, fitted = load_run("run", network=build)
+        >>> tuple(network(fitted.encode({"shop": ["a", "b"]})).shape)
+        (2, 1)
     """
     path = locate(folder) / DOCUMENT
     state = read_state(path, FORMAT)
@@ -50,20 +90,22 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         network.load_state_dict(state["weights"])
     except RuntimeError as error:
         raise SparkfeatError(f"The weights in {folder} need a network of the saved shape. {error}") from None
-    if state.get("pooling", found := _poolings(network)) != found:
+    poolings = _poolings(network)
+    if state.get("pooling", poolings) != poolings:
         raise SparkfeatError(
-            f"The network in {folder} was trained with the pooling {state['pooling']}, but this one has {found}. "
+            f"The network in {folder} was trained with the pooling {state['pooling']}, but this one has {poolings}. "
             "Build it with the same pooling."
         )
     return network.eval(), fitted
 
 
 def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
+    """Refuses a network that holds a `FeatureEmbedding` of other fitted features."""
     for module in network.modules():
-        if isinstance(module, FeatureEmbedding) and bytes(module.fingerprint.tolist()).hex() != fitted.fingerprint:
+        if isinstance(module, FeatureEmbedding) and hex_fingerprint(module.fingerprint) != fitted.fingerprint:
             raise SparkfeatError("The network was built from other fitted features. Give those.")
 
 
 def _poolings(network: nn.Module) -> list[dict[str, str]]:
-    """The one option that changes a prediction and no weight's shape."""
+    """Returns each embedding's pooling. It changes predictions but no weight's shape, so it is checked by itself."""
     return [module._options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]

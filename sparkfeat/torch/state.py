@@ -24,13 +24,16 @@ _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
 def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None) -> None:
-    """`path` is the document's. `fitted` goes into the folder that the state names under "features"."""
+    """Writes the document at `path`, and its tensors beside it. `fitted` goes into the folder `state["features"]`."""
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(tensors)
-    files = {f"{state['features']}/{name}": one for name, one in fitted.to_files().items()} if fitted else {}
-    name = _file_name(content)
-    files |= {name: content, path.name: format_.dump({"tensors": name, "state": tree})}
+    tensor_file = _file_name(content)
+    files: dict[str, bytes] = {}
+    if fitted:
+        files = {f"{state['features']}/{name}": data for name, data in fitted.to_files().items()}
+    files[tensor_file] = content
+    files[path.name] = format_.dump({"tensors": tensor_file, "state": tree})
     replace_files(path, format_, partial(_files_of, path.parent), files)
 
 
@@ -42,41 +45,50 @@ def discard_state(path: Location, format_: Format) -> None:
 
 
 def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
+    """Lists the files that a document refers to."""
     features = document["state"].get("features")
-    return [document["tensors"], *(files_within(folder, features) if features else [])]
+    feature_files = files_within(folder, features) if features else []
+    return [document["tensors"], *feature_files]
 
 
 def read_state(path: Location, format_: Format) -> dict[str, Any]:
+    """Reads what `write_state` wrote, and checks the tensor file against the checksum in its name."""
     document = format_.parse(read_stored(path, WRITERS), path)
     name = document["tensors"]
-    if not _TENSOR_FILE.fullmatch(name) or _file_name(content := read_stored(path.with_name(name), WRITERS)) != name:
+    content = read_stored(path.with_name(name), WRITERS) if _TENSOR_FILE.fullmatch(name) else None
+    if content is None or _file_name(content) != name:
         raise damaged(path.parent / name, "its content does not match its checksum")
     return _restore(document["state"], safetensors.torch.load(content))
 
 
 def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Returns `value` as JSON values. Each tensor moves into `tensors`, and a reference takes its place."""
     if isinstance(value, Tensor):
         # A copy, because safetensors refuses tensors that share memory, as tied weights do.
         tensors[name] = value.detach().cpu().contiguous().clone()
         return {"$tensor": name}
     if isinstance(value, dict):
-        items = [(key, _flatten(one, f"{name}/{key}".lstrip("/"), tensors)) for key, one in value.items()]
-        return dict(items) if all(isinstance(key, str) for key in value) else {"$items": items}
+        items = [(key, _flatten(child, f"{name}/{key}".lstrip("/"), tensors)) for key, child in value.items()]
+        if all(isinstance(key, str) for key in value):
+            return dict(items)
+        return {"$items": items}  # JSON would turn an optimiser's integer keys into text.
     if isinstance(value, list | tuple):
-        return [_flatten(one, f"{name}/{index}", tensors) for index, one in enumerate(value)]
+        return [_flatten(child, f"{name}/{index}", tensors) for index, child in enumerate(value)]
     if value is None or isinstance(value, str | int | float):
         return value
     raise SparkfeatError(f"{name} is a {type(value).__name__}, which cannot be stored. Make it a tensor.")
 
 
 def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Undoes `_flatten`."""
     if isinstance(value, list):
-        return [_restore(one, tensors) for one in value]
+        return [_restore(child, tensors) for child in value]
     if not isinstance(value, dict):
         return value
     if "$tensor" in value:
         return tensors[value["$tensor"]].clone()
-    return {key: _restore(one, tensors) for key, one in value.get("$items", value.items())}
+    items = value.get("$items", value.items())
+    return {key: _restore(child, tensors) for key, child in items}
 
 
 def _file_name(content: bytes) -> str:
