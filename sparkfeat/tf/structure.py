@@ -14,24 +14,29 @@ from sparkfeat.errors import SparkfeatError
 
 @dataclass(frozen=True)
 class Entry:
+    """One entry of `x`, and where the flat batch has its values."""
+
     name: str
-    key: str  # In the flat batch.
-    columns: int | slice | None = None  # Of that matrix.
+    key: str  # Its key in the flat batch.
+    columns: int | slice | None = None  # Its columns of `x_cat` or `x_num`. None takes the whole tensor.
 
 
 class Structure:
+    """Maps the flat batch of a layout to the nested one."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.entries: list[Entry] = []
-        ids = numbers = 0
+        id_column = 0
+        number_column = 0
         padders = iter(layout.sequences)
         for output in layout.outputs:
             if isinstance(output, Ids):
-                self.entries.append(Entry(output.name, X_CAT, ids))
-                ids += 1
+                self.entries.append(Entry(output.name, X_CAT, id_column))
+                id_column += 1
             elif isinstance(output, Numbers):
-                self.entries += _of_numbers(output.names, numbers)
-                numbers += len(output.names)
+                self.entries += _number_entries(output.names, number_column)
+                number_column += len(output.names)
             elif isinstance(output, Steps):
                 padder = next(padders)
                 self.entries += [Entry(key, key) for key in (padder.key, padder.length_key) if key != Y]
@@ -42,11 +47,11 @@ class Structure:
             names.add(entry.name)
 
     def nested(self, batch: Mapping[str, Any]) -> OrderedDict[str, Any]:
-        """From a flat batch, in NumPy or in TensorFlow."""
-        x = OrderedDict(
-            (one.name, batch[one.key] if one.columns is None else batch[one.key][:, one.columns])
-            for one in self.entries
-        )
+        """Nests a flat batch of NumPy arrays or of tensors."""
+        x = OrderedDict()
+        for entry in self.entries:
+            values = batch[entry.key]
+            x[entry.name] = values if entry.columns is None else values[:, entry.columns]
         return OrderedDict(x=x, y=batch[Y]) if Y in batch else OrderedDict(x=x)
 
     @property
@@ -54,14 +59,14 @@ class Structure:
         return {field.key: tf.TensorSpec((None, *field.shape), field.dtype) for field in self.layout.fields}
 
     def shape(self, entry: Entry) -> tuple[int | None, ...]:
-        """Of one row."""
+        """Returns the shape of one row of an entry."""
         if entry.columns is None:
             return next(field.shape for field in self.layout.fields if field.key == entry.key)
         return () if isinstance(entry.columns, int) else (entry.columns.stop - entry.columns.start,)
 
 
-def _of_numbers(names: tuple[str, ...], first: int) -> list[Entry]:
-    """The positions of an array are one entry."""
+def _number_entries(names: tuple[str, ...], first: int) -> list[Entry]:
+    """Returns an entry for each number from column `first` on, or a single one for all the positions of an array."""
     stem = names[0].removesuffix("[0]")
     if names == tuple(f"{stem}[{position}]" for position in range(len(names))):
         return [Entry(stem, X_NUM, slice(first, first + len(names)))]
