@@ -11,10 +11,10 @@ import_petastorm()
 from petastorm import make_batch_reader
 from petastorm.spark import make_spark_converter
 
-from sparkfeat.petastorm.hooks import mend_converter, mend_readers
+from sparkfeat.petastorm.hooks import patch_converter, patch_readers
 from sparkfeat.petastorm.transform import make_transform_spec
 
-mend_converter()
-mend_readers()
+patch_converter()
+patch_readers()
 
 __all__ = ["make_batch_reader", "make_spark_converter", "make_transform_spec"]

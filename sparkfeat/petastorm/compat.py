@@ -33,6 +33,7 @@ _WORKER = (
 
 
 def import_petastorm() -> None:
+    """Imports Petastorm, with stand-ins for whatever it needs and this environment lacks."""
     with warnings.catch_warnings():
         # Names that are deprecated but still there warn when they are looked at.
         warnings.simplefilter("ignore", FutureWarning)
@@ -41,7 +42,9 @@ def import_petastorm() -> None:
         importlib.import_module("petastorm")
         lacks_dataset = not hasattr(pq, "ParquetDatasetPiece")
     if lacks_dataset:
-        parquet = _module("pyarrow.parquet", **{k: v for k, v in vars(pq).items() if k[0] != "_"})
+        # Only Petastorm's modules get this copy of pyarrow.parquet, with the legacy classes in it.
+        public = {name: value for name, value in vars(pq).items() if not name.startswith("_")}
+        parquet = _module("pyarrow.parquet", **public)
         vars(parquet).update(ParquetDataset=legacy_dataset.Dataset, ParquetDatasetPiece=legacy_dataset.Piece)
         for name in _USERS_OF_THE_LEGACY_DATASET:
             vars(importlib.import_module(name)).update(pq=parquet)
@@ -50,6 +53,7 @@ def import_petastorm() -> None:
 
 
 def _supply_missing_names() -> bool:
+    """Adds the missing modules and attributes, and returns whether there were any."""
     from fsspec.implementations.local import LocalFileSystem
 
     modules = {
@@ -74,12 +78,15 @@ def _supply_missing_names() -> bool:
         return bool(missing)
     from packaging.version import Version
 
-    sys.modules["distutils.version"] = version = _module("distutils.version", LooseVersion=Version)
+    version = _module("distutils.version", LooseVersion=Version)
+    sys.modules["distutils.version"] = version
     sys.modules["distutils"] = _module("distutils", version=version)
     return True
 
 
 class _NoHadoopFileSystem:
+    """Stands in for pyarrow's former HDFS client, so that Petastorm imports. Using it is an error."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise OSError(
             f"Petastorm reads HDFS through a client that pyarrow {pa.__version__} lacks. "

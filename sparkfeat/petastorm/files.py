@@ -14,33 +14,38 @@ from sparkfeat.io.remote import RemotePath
 
 
 def table_files(path_or_paths: str | list[str], filesystem: Any) -> dict[str, tuple[str, ...]]:
-    """Each file as the filesystem spells it, with the folders between the table's own and it."""
+    """Maps each file of a table, as the filesystem spells it, to the folders between the table's root and it."""
     paths = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
     roots = {path.rstrip("/"): _located(path, filesystem) for path in paths}
-    if len(roots) > 1:  # As from a glob, which finds the removed files of a Delta table too.
-        for root in {root.parent: root for root in roots.values()}.values():
-            refuse_table_format_above(root, root.parent)
-    found = {}
+    if len(roots) > 1:  # They may come from a glob, which finds the removed files of a Delta table too.
+        root_by_parent = {root.parent: root for root in roots.values()}
+        for parent, root in root_by_parent.items():
+            refuse_table_format_above(root, parent)
+    files = {}
     for path, root in roots.items():
         for file in match_files(root):
-            found["/".join([path, *file.parts[len(root.parts) :]])] = folders_between(root, file)
-    return found
+            relative_parts = file.parts[len(root.parts) :]
+            files["/".join([path, *relative_parts])] = folders_between(root, file)
+    return files
 
 
 def with_table_files(original: Callable[[Any], Any], dataset: Any) -> Any:
-    """Around a reader's first look at pyarrow's own legacy dataset, which takes every file for rows."""
-    if hasattr(dataset, "_pieces") and _is_known(filesystem := getattr(dataset.fs, "fs", dataset.fs)):
-        files = table_files(dataset.paths, filesystem)
-        dataset._pieces = [piece for piece in dataset._pieces if piece.path in files]
+    """Wraps a reader's schema inference, to drop the files that pyarrow's own legacy dataset wrongly takes for rows."""
+    if hasattr(dataset, "_pieces"):
+        filesystem = getattr(dataset.fs, "fs", dataset.fs)
+        if _can_list(filesystem):
+            files = table_files(dataset.paths, filesystem)
+            dataset._pieces = [piece for piece in dataset._pieces if piece.path in files]
     return original(dataset)
 
 
 def in_gregorian_calendar(
     original: Callable[..., pa.Table], worker: Any, piece: Any, file: Any, *args: Any
 ) -> pa.Table:
-    """Around a worker's read of a row group."""
+    """Wraps a worker's read of a row group, to convert dates and times that Spark wrote in its legacy calendar."""
     table = original(worker, piece, file, *args)
-    if not (legacy := legacy_kinds(file.metadata.metadata)):
+    legacy = legacy_kinds(file.metadata.metadata)
+    if not legacy:
         return table
     int96 = {leaf.path.partition(".")[0] for leaf in file.schema if leaf.physical_type == "INT96"}
     try:
@@ -50,8 +55,8 @@ def in_gregorian_calendar(
     return pa.table(columns, schema=table.schema)
 
 
-def _is_known(filesystem: Any) -> bool:
-    """All but pyarrow's former HDFS client."""
+def _can_list(filesystem: Any) -> bool:
+    """Returns whether sparkfeat can list this filesystem. It can list all but pyarrow's former HDFS client."""
     return type(filesystem).__name__ == "LocalFileSystem" or hasattr(filesystem, "find")
 
 

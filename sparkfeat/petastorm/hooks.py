@@ -22,7 +22,8 @@ class KeptColumnError(SparkfeatError, TypeError):
 
 
 @functools.cache
-def mend_converter() -> None:
+def patch_converter() -> None:
+    """Makes `make_spark_converter` take null Vectors, and column names with dots and backticks."""
     converter = importlib.import_module("petastorm.spark.spark_dataset_converter")
     _wrap(converter, "_convert_vector", _keeping_null_vectors)
     _wrap(converter, "_convert_vector", _with_plain_names)
@@ -30,16 +31,20 @@ def mend_converter() -> None:
 
 
 @functools.cache
-def mend_readers() -> None:
-    reader, worker = (importlib.import_module(f"petastorm.{name}") for name in ("reader", "arrow_reader_worker"))
+def patch_readers() -> None:
+    """Makes the readers obey a seed, and read the same files and values as every other route."""
+    reader = importlib.import_module("petastorm.reader")
+    worker = importlib.import_module("petastorm.arrow_reader_worker")
+    unischema = importlib.import_module("petastorm.unischema")
     _wrap(reader.Reader, "__init__", start_reader)
     _wrap(reader, "infer_or_load_unischema", with_table_files)
     _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", in_gregorian_calendar)
-    _wrap(importlib.import_module("petastorm.unischema"), "_numpy_and_codec_from_arrow_type", _with_unsigned)
+    _wrap(unischema, "_numpy_and_codec_from_arrow_type", _with_unsigned)
 
 
 @functools.cache
-def mend_torch_loaders() -> None:
+def patch_torch_loaders() -> None:
+    """Makes the torch loaders obey a seed, repeat no rows, and explain a column that they cannot carry."""
     if importlib.util.find_spec("torch"):
         loaders = importlib.import_module("petastorm.pytorch")
         _wrap(loaders, "_sanitize_pytorch_types", _explaining_text)
@@ -49,7 +54,7 @@ def mend_torch_loaders() -> None:
 
 
 def _with_plain_names(original: Callable[..., Any], df: Any, *args: Any) -> Any:
-    """The converter looks columns up as `df[name]`, which fails for a name with a dot or a backtick."""
+    """Renames the columns during a call, because the converter's `df[name]` fails on a dot or a backtick."""
     if not any("." in name or "`" in name for name in df.columns):
         return original(df, *args)
     numbered = df.toDF(*(f"p{position}" for position in range(len(df.columns))))
@@ -57,7 +62,7 @@ def _with_plain_names(original: Callable[..., Any], df: Any, *args: Any) -> Any:
 
 
 def _keeping_null_vectors(original: Callable[..., Any], df: Any, dtype: str) -> Any:
-    """`vector_to_array` fails on a null."""
+    """Converts the Vectors first and skips the nulls, on which the converter's `vector_to_array` fails."""
     for field in df.schema:
         if isinstance(field.dataType, VectorUDT):
             column = df[field.name]
@@ -66,18 +71,18 @@ def _keeping_null_vectors(original: Callable[..., Any], df: Any, dtype: str) -> 
 
 
 def _with_unsigned(original: Callable[..., Any], type_: pa.DataType) -> Any:
-    """Petastorm drops a column of a type that it does not know."""
+    """Gives the dtype of unsigned integers, because Petastorm drops a column of a type that it does not know."""
     return type_.to_pandas_dtype() if pa.types.is_unsigned_integer(type_) else original(type_)
 
 
 def _starting_empty(original: Callable[..., Any], loader: Any) -> Any:
-    """`DataLoader` holds on to a pass's last short batch, and would give those rows again in the next pass."""
+    """Clears the last short batch of the pass before, which `DataLoader` would give again."""
     loader._batch_acc = []
     return original(loader)
 
 
 def _explaining_text(original: Callable[..., None], row: dict[str, Any]) -> None:
-    """The torch loaders refuse text and dates with a message that names no way out."""
+    """Refuses kept text and dates before the torch loaders do, with a message that names a way out."""
     if X_CAT in row or X_NUM in row:  # Other batches are not ours to judge.
         for name, value in row.items():
             if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
@@ -90,5 +95,11 @@ def _explaining_text(original: Callable[..., None], row: dict[str, Any]) -> None
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces `owner.name` with a function that calls `wrapper(original, ...)`."""
     original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **options: wrapper(original, *args, **options)))
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return wrapper(original, *args, **options)
+
+    setattr(owner, name, wrapped)

@@ -18,10 +18,20 @@ from sparkfeat.io.parquet.merging import respelled_names
 from sparkfeat.io.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.petastorm.files import table_files
 
+_PLAIN_TYPES = {
+    "large_string": pa.string(),
+    "string_view": pa.string(),
+    "large_binary": pa.binary(),
+    "binary_view": pa.binary(),
+    "uint16": pa.int32(),
+    "uint32": pa.int64(),
+    "null": pa.float64(),
+}
+
 
 @dataclass(frozen=True)
 class Level:
-    """One partition column."""
+    """One partition column: its values as the folders' text (`keys`), and typed (`dictionary`)."""
 
     name: str
     keys: list[str]
@@ -36,6 +46,8 @@ class Partitions(list[Level]):
 
 @dataclass(frozen=True)
 class Piece:
+    """Stands in for `ParquetDatasetPiece`: a file, or one row group of it."""
+
     path: str
     open_file_func: Callable[[str], Any]
     row_group: int | None = None
@@ -53,6 +65,7 @@ class Piece:
             )
 
     def read(self, columns: Iterable[str], partitions: Partitions | None = None) -> pa.Table:
+        """Reads some columns of the row group, and appends the partition columns."""
         wanted = set(columns)
         with self.open_file_func(self.path) as source:
             file = self._open(source)
@@ -76,52 +89,66 @@ class Piece:
 
 
 class Dataset:
+    """Stands in for the legacy `ParquetDataset`: a `Piece` for each file of a table."""
+
     metadata = None  # Without a summary file, Petastorm reads each footer.
 
     def __init__(self, path_or_paths: str | list[str], filesystem: Any, filters: Any = None, **_: Any) -> None:
         if type(filesystem).__name__ == "LocalFileSystem":  # pyarrow 15 still has its former one, which cannot `find`.
             filesystem = LocalFileSystem()
-        self.fs, self.paths = filesystem, path_or_paths
+        self.fs = filesystem
+        self.paths = path_or_paths
         roots = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
-        files = {path: _partition_keys(folders) for path, folders in table_files(path_or_paths, filesystem).items()}
-        names = list(next(iter(files.values())))
-        if odd := [path for path, values in files.items() if list(values) != names]:
-            raise SparkfeatError(f"{odd[0]} is not partitioned by {names}, as the others are. Move it away.")
-        self.partitions = Partitions(_level(name, {v[name] for v in files.values()}) for name in names)
-        places = {level.name: {key: n for n, key in enumerate(level.keys)} for level in self.partitions}
-        self.pieces = [
-            Piece(path, self.fs.open, None, [(name, places[name][values[name]]) for name in names])
-            for path, values in files.items()
-        ]
+        files = table_files(path_or_paths, filesystem)
+        keys_by_file = {path: _partition_keys(folders) for path, folders in files.items()}
+        names = list(next(iter(keys_by_file.values())))
+        for path, keys in keys_by_file.items():
+            if list(keys) != names:
+                raise SparkfeatError(f"{path} is not partitioned by {names}, as the others are. Move it away.")
+
+        self.partitions = Partitions()
+        indices = {}  # By the column's name, and then by the folder's text.
+        for name in names:
+            level = _level(name, {keys[name] for keys in keys_by_file.values()})
+            self.partitions.append(level)
+            indices[name] = {key: index for index, key in enumerate(level.keys)}
+        self.pieces = []
+        for path, keys in keys_by_file.items():
+            partition_keys = [(name, indices[name][keys[name]]) for name in names]
+            self.pieces.append(Piece(path, self.fs.open, None, partition_keys))
         if filters:
             self.pieces = self._filtered(filters)
         self.common_metadata = self._petastorm_metadata(roots[0]) if len(roots) == 1 else None
 
     def _filtered(self, filters: Any) -> list[Piece]:
-        columns = {
-            level.name: level.dictionary.take([piece.partition_keys[n][1] for piece in self.pieces])
-            for n, level in enumerate(self.partitions)
-        }
+        """Returns the pieces whose partition values pass the filters."""
+        columns = {}
+        for depth, level in enumerate(self.partitions):
+            indices = [piece.partition_keys[depth][1] for piece in self.pieces]
+            columns[level.name] = level.dictionary.take(indices)
+        # A row for each piece. Its number goes under the empty name, which no partition column has.
         table = pa.table({**columns, "": np.arange(len(self.pieces))})
         try:
-            kept = ds.dataset(table).to_table(filter=pq.filters_to_expression(filters))[""].to_pylist()
+            passing = ds.dataset(table).to_table(filter=pq.filters_to_expression(filters))
         except pa.ArrowException:
             types = {name: str(values.type) for name, values in columns.items()}
             raise SparkfeatError(
                 f"filters can test only partition columns ({types}), with values of their types, but is "
                 f"{filters!r}. Filter other columns in Spark, or with predicate=."
             ) from None
-        if not kept:
+        if not len(passing):
             raise SparkfeatError(f"No partition of {self.paths} passes the filters {filters!r}. Loosen them.")
-        return [self.pieces[index] for index in kept]
+        return [self.pieces[index] for index in passing[""].to_pylist()]
 
     def _petastorm_metadata(self, root: str) -> pq.FileMetaData | None:
+        """Returns the table's `_common_metadata`, if Petastorm wrote it."""
         path = posixpath.join(root, "_common_metadata")
         if not self.fs.exists(path):
             return None
         with self.fs.open(path) as source:
             metadata = pq.read_metadata(source)
-        return metadata if any(key.startswith(b"dataset-toolkit.") for key in metadata.metadata or ()) else None
+        is_petastorms = any(key.startswith(b"dataset-toolkit.") for key in metadata.metadata or ())
+        return metadata if is_petastorms else None
 
 
 def _partition_keys(folders: Iterable[str]) -> dict[str, str]:
@@ -139,11 +166,9 @@ def _plain_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def _plain_type(type_: pa.DataType) -> pa.DataType:
-    """Petastorm drops columns of the types that came to Arrow after it."""
+    """Returns the nearest type that Petastorm knows. It drops columns of the types that came to Arrow after it."""
     if pa.types.is_dictionary(type_):
         return _plain_type(type_.value_type)
     if is_list(type_):
         return pa.list_(_plain_type(type_.value_type))
-    plain = {"large_string": "string", "string_view": "string", "large_binary": "binary"}
-    plain |= {"binary_view": "binary", "uint16": "int32", "uint32": "int64", "null": "float64"}
-    return pa.type_for_alias(plain[str(type_)]) if str(type_) in plain else type_
+    return _PLAIN_TYPES.get(str(type_), type_)

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.01
 
 
 class OrderedPool:
-    """In place of Petastorm's thread pool. The workers take the row groups in turn, and give them in that order."""
+    """Replaces Petastorm's thread pool. The workers take the row groups in turn, and results keep that order."""
 
     def __init__(self, workers_count: int) -> None:
         self.workers_count = workers_count
@@ -34,11 +34,13 @@ class OrderedPool:
         ventilator.start()
 
     def ventilate(self, *args: Any, **kwargs: Any) -> None:
+        """Hands a row group to the next worker."""
         number = self._started % self.workers_count
         self._started += 1
         self._tasks.put(self._threads[number].submit(self._process, number, args, kwargs))
 
     def get_results(self) -> Any:
+        """Waits for the next result in order. `EmptyResultError` tells the reader that there are no more."""
         while not self._ready:
             if self._ventilator.completed() and self._tasks.empty():
                 raise EmptyResultError
@@ -73,7 +75,7 @@ class OrderedPool:
 
 
 def start_reader(original: Callable[..., None], reader: Any, *args: Any, **options: Any) -> None:
-    """Around `Reader.__init__`. Processes cannot be put in order, so with a seed there is one."""
+    """Wraps `Reader.__init__`. With a seed, threads are put in order. Processes cannot be, so only one is used."""
     seed = options.get("seed")
     pool: Any = options.get("reader_pool")
     if seed is not None and type(pool) is ThreadPool:
@@ -85,14 +87,17 @@ def start_reader(original: Callable[..., None], reader: Any, *args: Any, **optio
 
 
 def shuffle_by_seed(original: Callable[..., Iterator[Any]], loader: Any) -> Iterator[Any]:
-    """Around a pass of a torch loader. The generators are seeded for each batch, and then put back."""
-    torch = importlib.import_module("torch")  # The loaders are mended only where it is installed.
-    batches, seeds = original(loader), getattr(loader.reader, "shuffle_seeds", None)
+    """Wraps a pass of a torch loader. The global generators are seeded for each batch, and then restored."""
+    torch = importlib.import_module("torch")  # The loaders are patched only where it is installed.
+    batches = original(loader)
+    seeds = getattr(loader.reader, "shuffle_seeds", None)
     if seeds is None or not loader.shuffling_queue_capacity:
         yield from batches
         return
     while True:
-        numpy_state, torch_state, seed = np.random.get_state(), torch.get_rng_state(), int(seeds.randint(2**31))
+        numpy_state = np.random.get_state()
+        torch_state = torch.get_rng_state()
+        seed = int(seeds.randint(2**31))
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         try:

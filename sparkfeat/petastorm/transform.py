@@ -19,7 +19,7 @@ from sparkfeat.features.base import Fit
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.io.parquet.merging import respelled_names
 from sparkfeat.io.partitions import NULL_PARTITION, typed_partition, warn_of_java_numbers
-from sparkfeat.petastorm.hooks import mend_torch_loaders
+from sparkfeat.petastorm.hooks import patch_torch_loaders
 from sparkfeat.statistics.model import Distribution
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
@@ -28,50 +28,81 @@ _IS_LEGACY = "ParquetDatasetPiece" in vars(pq)
 
 
 def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), label: bool = True) -> TransformSpec:
-    """A `petastorm.TransformSpec` that turns raw rows into batches of `x_cat`, `x_num` and `y`.
+    """Builds a Petastorm `TransformSpec` that encodes raw rows into batches.
+
+    Give it to `make_batch_reader`, or to a loader of `make_spark_converter(df, dtype="float64")`. Import
+    `sparkfeat.petastorm` before `petastorm`.
 
     Args:
-        keep: Columns to pass through as they are, such as a row key or a weight.
+        fitted: The fitted features. Each `Sequence` among them needs a `max_length`.
+        keep: Columns to pass through as they are, such as a row key or a weight. They must have no nulls.
         label: False leaves `y` out, for data that has no label column.
+
+    Returns:
+        A `petastorm.TransformSpec` whose fields are the batch's keys, such as int64 `x_cat` [rows, C], float32
+        `x_num` [rows, N] and `y` [rows], and the kept columns.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import pyarrow as pa
+        >>> import pyarrow.parquet as pq
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.petastorm import make_batch_reader, make_transform_spec
+        >>> table = pa.table({"id": [10, 11, 12], "shop": ["a", "a", "b"]})
+        >>> pq.write_table(table, "sales.parquet")
+        >>> spec = make_transform_spec(sf.fit([sf.Categorical("shop")], table), keep=["id"])
+        >>> url = Path("sales.parquet").absolute().as_uri()
+        >>> with make_batch_reader(url, transform_spec=spec) as reader:
+        ...     batch = next(reader)
+        >>> batch.id.tolist(), batch.x_cat.tolist()
+        ([10, 11, 12], [[3], [3], [4]])
     """
     require_fitted(fitted)
-    chosen = fitted if true_or_false("label", label) else fitted.without_label
-    for padder in chosen.layout.sequences:
+    if not true_or_false("label", label):
+        fitted = fitted.without_label
+    layout = fitted.layout
+    for padder in layout.sequences:
         if not padder.steps.max_length:
             raise SparkfeatError(
                 f"Petastorm needs rows of one shape, so feature {padder.steps.name!r} needs a max_length. "
                 "Set one, or use sparkfeat.torch.Loader, which pads each batch to its longest row."
             )
-    kept = chosen.layout.kept_keys(keep)
-    mend_torch_loaders()
-    fields: list[tuple[Any, ...]] = [(field.key, field.dtype, field.shape, False) for field in chosen.layout.fields]
+    kept_keys = layout.kept_keys(keep)
+    patch_torch_loaders()
+    fields: list[tuple[Any, ...]] = [(field.key, field.dtype, field.shape, False) for field in layout.fields]
     # A kept column keeps its stored field, unless it must be renamed. Petastorm checks no declared type.
-    fields += [(key, np.object_, (), False) for column, key in kept.items() if key != column]
-    selected = [*(field.key for field in chosen.layout.fields), *kept.values()]
-    return TransformSpec(_Encode(chosen, kept), edit_fields=fields, selected_fields=selected)
+    fields += [(key, np.object_, (), False) for column, key in kept_keys.items() if key != column]
+    selected = [*(field.key for field in layout.fields), *kept_keys.values()]
+    return TransformSpec(_Encode(fitted, kept_keys), edit_fields=fields, selected_fields=selected)
 
 
 @dataclasses.dataclass
 class _Encode:
+    """The function that Petastorm's workers call on each row group."""
+
     fitted: FittedFeatures
-    kept: dict[str, str]
-    warned: set[str] = dataclasses.field(default_factory=set)
+    kept: dict[str, str]  # The batch key of each column in `keep`.
+    warned: set[str] = dataclasses.field(default_factory=set)  # The columns that have had their one warning.
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
-        wanted = {name.lower(): name for name in [*self.fitted.input_columns, *self.kept] if name not in frame.columns}
-        if wanted:
-            frame = frame.rename(columns=respelled_names(list(frame.columns), wanted))
+        needed = [*self.fitted.input_columns, *self.kept]
+        missing = {name.lower(): name for name in needed if name not in frame.columns}
+        if missing:  # The file may spell them in another case.
+            frame = frame.rename(columns=respelled_names(list(frame.columns), missing))
         self._require_columns(frame)
         columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
         for fit in self.fitted.fits:
             self._warn_if_narrowed(fit, columns)
-        rows, layout = self.fitted.encode_columns(columns), self.fitted.layout
-        encoded = {key: _cells(values) for key, values in (layout.stack(rows) | layout.pad(rows)).items()}
-        kept = {key: _kept(frame[column], column) for column, key in self.kept.items()}
-        return pd.DataFrame({**encoded, **kept}, copy=False)
+        rows = self.fitted.encode_columns(columns)
+        batch = self.fitted.layout.stack(rows) | self.fitted.layout.pad(rows)
+        outputs = {key: _cells(values) for key, values in batch.items()}
+        outputs |= {key: _pass_through(frame[column], column) for column, key in self.kept.items()}
+        return pd.DataFrame(outputs, copy=False)
 
     def _require_columns(self, frame: pd.DataFrame) -> None:
-        labels = {column for f in self.fitted.features if f.is_label for column in f.columns}
+        """Refuses a frame that lacks a column, with the likely reason why Petastorm did not give it."""
+        labels = [feature for feature in self.fitted.features if feature.is_label]
+        label_columns = {column for label in labels for column in label.columns}
         for name, type_ in self.fitted.source_types.items():
             if name in frame.columns:
                 continue
@@ -80,7 +111,7 @@ class _Encode:
                     f"Column {name!r} did not reach the transform: Petastorm cannot read a raw Vector. Use "
                     "make_spark_converter, store it with vector_to_array, or use sparkfeat.torch.Loader."
                 )
-            if name in labels:
+            if name in label_columns:
                 raise SparkfeatError(
                     f"Label column {name!r} is not in the data. {suggest(name, frame.columns)} "
                     "For data without labels, pass label=False."
@@ -94,14 +125,20 @@ class _Encode:
             ) from None
 
     def _read(self, values: pd.Series, name: str) -> pa.Array:
-        if not isinstance(values.dtype, pd.CategoricalDtype):
-            array = as_array(values, name)
-            is_int96 = (self.fitted.source_types[name], type_name(array.type)) == ("timestamp", "timestamp_ntz")
-            return array.cast(pa.timestamp(array.type.unit, "UTC")) if is_int96 else array
-        # A partition column. Petastorm gives it as text or as integers, whatever it was in the fit.
+        """Turns a column from Petastorm into Arrow."""
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            return self._read_partition(values, name)
+        array = as_array(values, name)
+        # Spark's INT96 timestamps are in UTC, but arrive without a zone.
+        if self.fitted.source_types[name] == "timestamp" and type_name(array.type) == "timestamp_ntz":
+            return array.cast(pa.timestamp(array.type.unit, "UTC"))
+        return array
+
+    def _read_partition(self, values: pd.Series, name: str) -> pa.Array:
+        """Reads a partition column, which Petastorm gives as text or as integers, whatever its type was in the fit."""
         type_ = self.fitted.source_types[name]
         categories = values.cat.categories.tolist()
-        if _IS_LEGACY and family(type_) == "text" and any(isinstance(one, int) for one in categories):
+        if _IS_LEGACY and family(type_) == "text" and any(isinstance(category, int) for category in categories):
             self._refuse_lost_zeros(name)
         if all(isinstance(category, str) for category in categories):
             texts = list(map(_partition_text, categories))
@@ -110,11 +147,15 @@ class _Encode:
                 warn_of_java_numbers(name, texts, type_)
             categories = [typed_partition(name, text, type_) for text in texts]
         codes = values.cat.codes.to_numpy()
-        return as_array([*categories, None], name).take(np.where(codes < 0, len(categories), codes))
+        indices = np.where(codes < 0, len(categories), codes)  # pandas gives a null the code -1.
+        return as_array([*categories, None], name).take(indices)
 
     def _refuse_lost_zeros(self, name: str) -> None:
+        """Refuses a partition column that was fitted on text such as "01", and arrives as integers."""
         way_out = "but Petastorm reads it as integers. Use sparkfeat.torch.Loader, or fit it as a number."
-        for fit in [fit for fit in self.fitted.fits if name in fit.feature.columns]:
+        for fit in self.fitted.fits:
+            if name not in fit.feature.columns:
+                continue
             if fit.statistics.vocabulary:
                 padded = fit.vocabulary.keys.filter(pc.match_substring_regex(fit.vocabulary.keys, r"^0\d+$"))
                 if len(padded):
@@ -125,12 +166,15 @@ class _Encode:
                 warn(f"Partition column {name!r} is hashed as text, in which a leading zero counts, {way_out}")
 
     def _warn_if_narrowed(self, fit: Fit, columns: dict[str, pa.Array]) -> None:
-        name, fitted_type = fit.feature.columns[0], element(fit.statistics.types[0])
+        """Warns once if the converter's narrowing to float32 costs a column too much of its precision."""
+        name = fit.feature.columns[0]
+        fitted_type = element(fit.statistics.types[0])
         type_ = columns[name].type
-        narrow = pa.types.is_float32(type_.value_type if is_list(type_) else type_)
-        if not narrow or fitted_type == "float32" or name in self.warned:
+        is_float32 = pa.types.is_float32(type_.value_type if is_list(type_) else type_)
+        if not is_float32 or fitted_type == "float32" or name in self.warned:
             return
-        if (loss := max(map(_float32_loss, fit.statistics.distributions), default=0)) > _TOLERATED_ROUNDING:
+        loss = max(map(_float32_loss, fit.statistics.distributions), default=0)
+        if loss > _TOLERATED_ROUNDING:
             self.warned.add(name)
             warn(
                 f"Column {name!r} was fitted as {fitted_type} but arrives as float32, whose steps are about "
@@ -139,10 +183,11 @@ class _Encode:
 
 
 def _float32_loss(distribution: Distribution) -> float:
-    """The gap between float32 values near the mean, as a share of the deviation."""
+    """Returns the gap between float32 values near the mean, as a share of the standard deviation."""
     if not distribution.deviation:
         return 0.0
-    return float(np.spacing(abs(distribution.mean))) * 2**29 / distribution.deviation
+    gap = float(np.spacing(abs(distribution.mean))) * 2**29  # float32 has 29 fewer bits of mantissa than float64.
+    return gap / distribution.deviation
 
 
 def _partition_text(category: str) -> str | None:
@@ -152,14 +197,16 @@ def _partition_text(category: str) -> str | None:
 
 
 def _cells(values: np.ndarray) -> np.ndarray:
-    """Petastorm takes an array field as one object for each row."""
+    """Returns one object for each row, which is how Petastorm takes an array field."""
     return values if values.ndim == 1 else np.fromiter(values, object, len(values))
 
 
-def _kept(values: pd.Series, name: str) -> pd.Series:
+def _pass_through(values: pd.Series, name: str) -> pd.Series:
+    """Returns a column of `keep` in a form that Petastorm carries unchanged."""
     values = values.reset_index(drop=True)
     if isinstance(values.dtype, pd.CategoricalDtype):
-        values = pd.Series(values.to_numpy()).map(lambda one: _partition_text(one) if isinstance(one, str) else one)
+        values = pd.Series(values.to_numpy())
+        values = values.map(lambda value: _partition_text(value) if isinstance(value, str) else value)
     if values.isna().any():
         raise SparkfeatError(
             f"Kept column {name!r} has nulls, which Petastorm turns into other values or types. "
