@@ -1,4 +1,4 @@
-"""Spark's columns and types, in the core's terms and back."""
+"""Translates between Spark's columns and types and those of the core."""
 
 import re
 from collections.abc import Sequence
@@ -39,11 +39,12 @@ def require_dataframe(df: Any) -> DataFrame:
 
 
 def is_connect(session_or_df: object) -> bool:
+    """Returns whether a session or a DataFrame belongs to Spark Connect."""
     return type(session_or_df).__module__.startswith("pyspark.sql.connect")
 
 
 def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
-    """The type name of each named column. It starts no Spark job."""
+    """Returns the type name of each named column. It starts no Spark job."""
     schema = require_dataframe(df).schema
     require_columns(names, schema.names)
     types = {field.name: field.dataType for field in schema}
@@ -51,15 +52,19 @@ def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
 
 
 def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
-    """Spark pads and compares some text by rules that its files, and the rows to serve, know nothing of."""
-    for field in [field for field in df.schema if field.name in names]:
+    """Warns of CHAR and collated columns. Spark pads or compares their text by rules that no other route applies."""
+    for field in df.schema:
+        if field.name not in names:
+            continue
         declared = field.metadata.get("__CHAR_VARCHAR_TYPE_STRING", field.dataType.simpleString())
-        if padded := re.search(r"\bchar\(\d+\)", declared):
+        padded = re.search(r"\bchar\(\d+\)", declared)
+        collation = re.search(r"collate (\w*(?:LCASE|_CI|_AI|RTRIM)\w*)", declared, re.IGNORECASE)
+        if padded:
             warn(
                 f"Column {field.name!r} is {padded[0].upper()}, which Spark pads with spaces, so 'a' from a file or a "
                 "request has another id than it has here. Select it with rtrim, and fit on that."
             )
-        elif collation := re.search(r"collate (\w*(?:LCASE|_CI|_AI|RTRIM)\w*)", declared, re.IGNORECASE):
+        elif collation:
             warn(
                 f"Column {field.name!r} has the collation {collation[1]}, but ids follow the exact text, so values "
                 "that Spark takes for one, such as 'a' and 'A', have different ids. Give them one spelling on every "
@@ -68,16 +73,17 @@ def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
 
 
 def quoted(name: str) -> Column:
-    """The column of exactly this name, dots and backticks included."""
+    """Returns the column of exactly this name, even if it has dots or backticks."""
     return F.col("`" + name.replace("`", "``") + "`")
 
 
 def numbered(df: DataFrame) -> DataFrame:
-    """With columns called p0, p1 and so on, since Spark takes `a` and `A` for one name."""
+    """Renames the columns to p0, p1 and so on, because Spark takes `a` and `A` for one name."""
     return df.toDF(*(f"p{position}" for position in range(len(df.columns))))
 
 
 def batch_type(layout: Layout) -> T.StructType:
+    """Returns the type of one encoded row: a struct with a field for each batch key."""
     fields = []
     for field in layout.fields:
         type_ = _BATCH_TYPES[field.dtype]
@@ -88,6 +94,7 @@ def batch_type(layout: Layout) -> T.StructType:
 
 
 def spark_type_name(type_: T.DataType) -> str:
+    """Returns the core's name for a Spark type, such as `int64` or `list<string>`."""
     if isinstance(type_, T.UserDefinedType):
         return spark_type_name(type_.sqlType())
     if isinstance(type_, T.ArrayType):

@@ -32,23 +32,45 @@ from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
 
+# The fields of the temporary struct column that holds a task's results.
+_PREDICTION = "r0"
+_PROBABILITIES = "r1"
+
 
 def _as_text(folder: PathLike) -> str:
-    """A Param is saved as JSON."""
-    if isinstance(found := locate(folder), RemotePath) and found.has_own_filesystem:
+    """Returns the folder as text, because Spark saves a Param as JSON."""
+    location = locate(folder)
+    if isinstance(location, RemotePath) and location.has_own_filesystem:
         raise SparkfeatError(
-            f"A Scorer cannot hold the filesystem of {found}. Give the URL, with keys in the environment."
+            f"A Scorer cannot hold the filesystem of {location}. Give the URL, with keys in the environment."
         )
-    return str(found)
+    return str(location)
 
 
 class Scorer(Transformer, Stored):
-    """Adds what `Predictor.predict` gives as a column. Every row and every input column is kept.
+    """A Spark Transformer that adds a trained model's predictions. Every row and every input column is kept.
+
+    The model must have one label for each row. The driver and the executors need torch, and each Python worker
+    loads the model once. A saved stage holds the folder's path, and not the weights.
 
     Args:
         runFolder: What `save_run` or `sparkfeat train` wrote. The driver and every executor must be able to read it.
-        probabilityCol: Also add an array with the probability of each class, in ascending order of the classes.
-        network: As in `Predictor.load`. It is code, so a saved stage does not hold it: call `setNetwork` after `load`.
+        outputCol: The name of the column that gets what `Predictor.predict` gives.
+        probabilityCol: The name of a further column, with an array of each class's probability in the order of
+            `Predictor.classes`. None adds no such column.
+        network: For any network but a `TabularMLP`, a class, function or instance as in `Predictor.load`. It is
+            code, so a saved stage does not hold it: call `setNetwork` after `load`.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import TabularMLP, save_run
+        >>> from sparkfeat.workflow import Scorer
+        >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+        >>> save_run("run", TabularMLP(fitted), fitted)
+        >>> scored = Scorer("run", probabilityCol="probability").transform(spark.sql("SELECT 'a' AS shop"))
+        >>> scored.dtypes
+        [('shop', 'string'), ('prediction', 'double'), ('probability', 'array<double>')]
     """
 
     __module__ = "sparkfeat.workflow"
@@ -56,8 +78,12 @@ class Scorer(Transformer, Stored):
     runFolder = param("runFolder", "the folder of a trained run", _as_text)
     outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
     probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
-    getRunFolder, getOutputCol, getProbabilityCol = map(getter, ["runFolder", "outputCol", "probabilityCol"])
-    setRunFolder, setOutputCol, setProbabilityCol = map(setter, ["runFolder", "outputCol", "probabilityCol"])
+    getRunFolder = getter("runFolder")
+    setRunFolder = setter("runFolder")
+    getOutputCol = getter("outputCol")
+    setOutputCol = setter("outputCol")
+    getProbabilityCol = getter("probabilityCol")
+    setProbabilityCol = setter("probabilityCol")
 
     def __init__(
         self,
@@ -72,30 +98,58 @@ class Scorer(Transformer, Stored):
         self._network = network
 
     def setNetwork(self, network: Network | None) -> Self:
+        """Gives the stage the code of a network of your own, which a saved stage does not hold.
+
+        Args:
+            network: A class or function that builds the network from the fitted features, or an instance of the
+                saved shape. None stands for a `TabularMLP`.
+
+        Returns:
+            This stage.
+
+        Example:
+            >>> from torch import nn
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import FeatureEmbedding, save_run
+            >>> from sparkfeat.workflow import Scorer
+            >>> def build(fitted):
+            ...     embed = FeatureEmbedding(fitted)
+            ...     return nn.Sequential(embed, nn.Linear(embed.output_dim, 1))
+            >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+            >>> save_run("run", build(fitted), fitted)
+            >>> Scorer("run").setNetwork(build).transform(spark.sql("SELECT 'a' AS shop")).columns
+            ['shop', 'prediction']
+        """
         self._network = network
         return self
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         folder = locate(self._require("runFolder"))
-        names = [self.getOutputCol(), *([self.getProbabilityCol()] if self.isSet("probabilityCol") else [])]
-        model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), len(names) > 1)
-        predictor = model.load()  # Here too, so that a damaged folder is refused before any job.
+        with_probabilities = self.isSet("probabilityCol")
+        outputs = {_PREDICTION: self.getOutputCol()}
+        if with_probabilities:
+            outputs[_PROBABILITIES] = self.getProbabilityCol()
+        model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), with_probabilities)
+        predictor = model.load()  # On the driver too, so that a damaged folder is refused before any job.
         kinds = classes_of(predictor.fitted.features)
         model = replace(model, kinds=with_code(sorted(kinds, key=str), kinds))
         inputs = predictor.fitted.without_label
         inputs.check(column_types(dataset, inputs.input_columns))
         warn_of_spark_only_text(dataset, inputs.input_columns)
-        require_new_columns(dataset, names)
-        if model.with_probabilities and not len(predictor.classes):
+        require_new_columns(dataset, list(outputs.values()))
+        if with_probabilities and not len(predictor.classes):
             raise SparkfeatError(f"The label in {folder} has no classes, so it has no probabilityCol. Leave that out.")
 
-        type_ = T.StructType().add("r0", from_arrow_type(_prediction_type(predictor), prefer_timestamp_ntz=True))
-        if model.with_probabilities:
-            type_.add("r1", T.ArrayType(T.DoubleType()))
+        prediction_type = from_arrow_type(_prediction_type(predictor), prefer_timestamp_ntz=True)
+        type_ = T.StructType().add(_PREDICTION, prediction_type)
+        if with_probabilities:
+            type_.add(_PROBABILITIES, T.ArrayType(T.DoubleType()))
         struct = f"scored_{uuid.uuid4().hex}"
         score = partial(model.score, watch_of_tasks(inputs, dataset))
         scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), score)
-        return scored.select("*", *(F.col(struct)[f"r{n}"].alias(name) for n, name in enumerate(names))).drop(struct)
+        columns = [F.col(struct)[field].alias(name) for field, name in outputs.items()]
+        return scored.select("*", *columns).drop(struct)
 
 
 @dataclass(frozen=True)
@@ -104,9 +158,9 @@ class _Model:
 
     folder: Location
     digest: str
-    network: bytes  # It only travels with the task, as all of a task's code does.
+    network: bytes  # A pickle that is never stored. It travels with the task, as all of a task's code does.
     with_probabilities: bool
-    kinds: bytes = cloudpickle.dumps([])  # The folder only names them, and a new worker knows none but ours.
+    kinds: bytes = cloudpickle.dumps([])  # The features' classes. A new worker knows only the built-in ones.
 
     def load(self) -> Predictor:
         for kind in cloudpickle.loads(self.kinds):
@@ -117,18 +171,26 @@ class _Model:
         return predictor
 
     def score(self, watch: Watch, columns: Sequence[pa.Array]) -> pa.StructArray:
-        predictor = kept_in_worker((self.digest, hashlib.sha256(self.network + self.kinds).hexdigest()), self.load)
+        """Predicts for some rows in a Python worker."""
+        code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
+        predictor = kept_in_worker((self.digest, code_digest), self.load)
         predictor.watch = watch
         rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
+        type_ = _prediction_type(predictor)
         if not self.with_probabilities:
-            return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), _prediction_type(predictor))], ["r0"])
-        chances = predictor.probabilities(rows)
+            return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), type_)], [_PREDICTION])
+        probabilities = predictor.probabilities(rows)
         target = predictor.fitted.layout.target
-        best = chances[:, 1] if target and target.task == "binary" else predictor.classes[chances.argmax(1)]
-        return pa.StructArray.from_arrays([pa.array(best, _prediction_type(predictor)), nested(chances)], ["r0", "r1"])
+        if target and target.task == "binary":
+            predictions = probabilities[:, 1]
+        else:
+            predictions = predictor.classes[probabilities.argmax(1)]
+        fields = [pa.array(predictions, type_), nested(probabilities)]
+        return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES])
 
 
 def _prediction_type(predictor: Predictor) -> pa.DataType:
+    """Returns the label's own type for a multiclass label, and float64 for any other."""
     layout = predictor.fitted.layout
     if layout.target is None or layout.target not in layout.outputs:
         raise SparkfeatError(
@@ -137,5 +199,6 @@ def _prediction_type(predictor: Predictor) -> pa.DataType:
         )
     if layout.target.task != "multiclass":
         return pa.float64()
-    name = next(fit.statistics.types[0] for fit in predictor.fitted.fits if fit.feature.is_label)
-    return pa.int64() if stem(name) == "uint" else arrow_type(name)
+    label = next(fit for fit in predictor.fitted.fits if fit.feature.is_label)
+    label_type = label.statistics.types[0]
+    return pa.int64() if stem(label_type) == "uint" else arrow_type(label_type)  # Spark has no unsigned integers.

@@ -11,22 +11,24 @@ from pyspark.sql import types as T
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.spark.schema import numbered, quoted
 
-_MOST_OF = 0.75
-_JOINED_BYTES = 48 << 20
+_MAX_UDF_INPUT_SHARE = 0.75  # Of a DataFrame's columns.
+_GROUP_BYTES = 48 << 20  # The inputs and results of the batches that are computed together.
 
 Columns = Sequence[pa.Array]
 Compute = Callable[[Columns], pa.Array]
 
 
 def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+    """Returns `df` with the column `output`, which `compute` makes on the executors from the columns `inputs`."""
     require_new_columns(df, [output.name])
     names_are_distinct = len({name.lower() for name in df.columns}) == len(df.columns)
     # On a Parquet scan, Spark 4.3 fails an Arrow UDF if any column holds a Vector or collated text.
     types_are_plain = not any(mark in df.schema.json() for mark in ('"udt"', "__COLLATIONS"))
     # A UDF spares the other columns the trip through Python, but takes the JVM longer for each input.
-    spares_enough = len(inputs) < _MOST_OF * len(df.columns)
-    by_udf = hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain and spares_enough
-    return (_by_udf if by_udf else _by_mapping)(df, inputs, output, compute)
+    spares_enough = len(inputs) < _MAX_UDF_INPUT_SHARE * len(df.columns)
+    if hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain and spares_enough:
+        return _by_udf(df, inputs, output, compute)
+    return _by_mapping(df, inputs, output, compute)
 
 
 def require_new_columns(df: DataFrame, outputs: Sequence[str]) -> None:
@@ -38,7 +40,7 @@ def require_new_columns(df: DataFrame, outputs: Sequence[str]) -> None:
 
 
 def nested(values: np.ndarray) -> pa.Array:
-    """A level of lists for each dimension after the first."""
+    """Converts an array to Arrow, with a level of lists for each dimension after the first."""
     if values.ndim == 1:
         return pa.array(values)
     rows, width, *rest = values.shape
@@ -47,7 +49,7 @@ def nested(values: np.ndarray) -> pa.Array:
 
 
 def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
-    """Spark 4.1 and later. Only the input columns leave the JVM."""
+    """Adds the column with an Arrow UDF, which needs Spark 4.1. Only the input columns leave the JVM."""
 
     def sparkfeat(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         tuples = batches if len(inputs) > 1 else zip(batches, strict=True)  # Spark gives a single column bare.
@@ -58,8 +60,12 @@ def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute
 
 
 def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
-    """Every column goes through Arrow. A pandas UDF would not do: it turns int64 ids with a null into floats."""
-    positions, plain = [df.columns.index(name) for name in inputs], numbered(df)
+    """Adds the column with `mapInArrow`, which sends every column through Python.
+
+    A pandas UDF would not do: it turns int64 ids with a null into floats.
+    """
+    positions = [df.columns.index(name) for name in inputs]
+    plain = numbered(df)
     schema = T.StructType([*plain.schema, T.StructField("added", output.dataType)])
 
     def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -72,18 +78,28 @@ def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, com
 def _computed(
     batches: Iterable[Columns], positions: Sequence[int], compute: Compute
 ) -> Iterator[tuple[Columns, pa.Array]]:
-    """Each batch with its result. Several are computed at once, so that a value they share is looked up once."""
+    """Yields each batch with its result. Batches are computed in groups, so a value they share is looked up once."""
     batches = iter(batches)
-    added_bytes = float(_JOINED_BYTES)  # For a row. The first batch goes alone, and shows how many it really is.
+    # This first guess makes the first batch a group by itself. Its result then gives the real figure.
+    added_bytes_per_row = float(_GROUP_BYTES)
     while True:
-        joined, size = [], 0.0
-        while size < _JOINED_BYTES and (columns := next(batches, None)):
-            joined.append(columns)
-            size += sum(one.nbytes for one in columns) + len(columns[0]) * added_bytes
-        if not joined:
+        group = []
+        group_bytes = 0.0
+        for columns in batches:
+            group.append(columns)
+            group_bytes += sum(column.nbytes for column in columns) + len(columns[0]) * added_bytes_per_row
+            if group_bytes >= _GROUP_BYTES:
+                break
+        if not group:
             return
-        added = compute([pa.concat_arrays([columns[position] for columns in joined]) for position in positions])
-        added_bytes = added.nbytes / len(added) if len(added) else added_bytes
-        for columns in joined:
-            yield columns, added[: len(columns[0])]
-            added = added[len(columns[0]) :]
+        added = compute([_concatenate(group, position) for position in positions])
+        if len(added):
+            added_bytes_per_row = added.nbytes / len(added)
+        for columns in group:
+            rows = len(columns[0])
+            yield columns, added[:rows]
+            added = added[rows:]
+
+
+def _concatenate(batches: Sequence[Columns], position: int) -> pa.Array:
+    return pa.concat_arrays([columns[position] for columns in batches])

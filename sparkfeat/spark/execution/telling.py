@@ -16,36 +16,44 @@ logger = logging.getLogger("sparkfeat")
 
 Messages = dict[str, str]  # By topic.
 
-_told_here: set[tuple[str, str]] = set()
+_DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's value starts from `zero`.
+
+_warned_in_worker: set[tuple[str, str]] = set()
 
 
 def watch_of_tasks(fitted: FittedFeatures, df: DataFrame) -> Watch:
+    """Returns a `Watch` for the tasks of `df`, which sends its warnings through `teller`."""
     watch = Watch(fitted.fits)
     watch.tell = teller(df)
     return watch
 
 
 def teller(df: DataFrame) -> Tell:
-    """What a task of `df` calls to warn. Each topic is told once.
+    """Returns the function that a task of `df` calls to warn. Each topic gives one warning.
 
     Spark Connect has no accumulators, so there the warning stays in the log of each executor.
     """
     if is_connect(df):
         return _InWorker(uuid.uuid4().hex)
-    return _OnDriver(df.sparkSession.sparkContext.accumulator({"": ""}, _WarnOnArrival()))
+    accumulator = df.sparkSession.sparkContext.accumulator({_DRIVER_MARK: ""}, _WarnOnArrival())
+    return _OnDriver(accumulator)
 
 
 class _InWorker:
+    """Warns in the Python worker, once for each topic."""
+
     def __init__(self, key: str) -> None:
         self._key = key
 
     def __call__(self, topic: str, message: str) -> None:
-        if (self._key, topic) not in _told_here:
-            _told_here.add((self._key, topic))
+        if (self._key, topic) not in _warned_in_worker:
+            _warned_in_worker.add((self._key, topic))
             warn(message)
 
 
 class _OnDriver:
+    """Sends a warning to the driver through an accumulator."""
+
     def __init__(self, accumulator: Any) -> None:
         self._accumulator = accumulator
 
@@ -54,16 +62,21 @@ class _OnDriver:
 
 
 class _WarnOnArrival(AccumulatorParam[Messages]):
-    """Only the driver's value has the empty topic, since a task's starts from `zero`."""
+    """Merges messages by topic. On the driver, it also warns of each topic that is new."""
 
     def zero(self, value: Messages) -> Messages:
         return {}
 
     def addInPlace(self, value1: Messages, value2: Messages) -> Messages:
-        arrived = [message for topic, message in value2.items() if topic not in value1]
-        for message in arrived if "" in value1 else ():
-            try:
-                warn(message)
-            except SparkfeatWarning:  # Warnings are errors here, but one on this thread would stop all accumulators.
-                logger.warning("%s", message)
+        if _DRIVER_MARK in value1:
+            for topic, message in value2.items():
+                if topic not in value1:
+                    _warn_or_log(message)
         return value2 | value1
+
+
+def _warn_or_log(message: str) -> None:
+    try:
+        warn(message)
+    except SparkfeatWarning:  # The user made warnings errors, but one on this thread would stop all accumulators.
+        logger.warning("%s", message)

@@ -20,9 +20,11 @@ from sparkfeat.spark.stages.transform import with_encoded
 
 
 class ColumnwiseModel(FittedModel, ColumnPairs):
+    """Encodes into a temporary struct column, and takes a plain column out of it for each input."""
+
     @abstractmethod
     def _unpack(self, encoded: Column, types: list[str]) -> list[Column]:
-        """The output columns, from the encoded struct and the type of each input column."""
+        """Returns the output columns, given the encoded struct and the type of each input column."""
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         inputs, outputs = self._pairs()
@@ -33,10 +35,13 @@ class ColumnwiseModel(FittedModel, ColumnPairs):
         struct = f"encoded_{uuid.uuid4().hex}"
         columns = self._unpack(F.col(struct), [types[name] for name in inputs])
         named = [column.alias(name) for column, name in zip(columns, outputs, strict=True)]
-        return with_encoded(dataset, self.fitted, inputs, struct).select("*", *named).drop(struct)
+        encoded = with_encoded(dataset, self.fitted, inputs, struct)
+        return encoded.select("*", *named).drop(struct)
 
 
 class ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
+    """Fits one feature for each input column."""
+
     _model: ClassVar[type[ColumnwiseModel]]
 
     @abstractmethod
@@ -44,7 +49,8 @@ class ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
 
     def _fit(self, dataset: DataFrame) -> Any:
         inputs, outputs = self._pairs()
-        column_types(dataset, inputs)
+        column_types(dataset, inputs)  # Refuses a missing column.
         require_new_columns(dataset, outputs)
         fitted = fit_features([self._feature(column) for column in inputs], DataFrameEngine(dataset))
-        return self._copyValues(self._model._holding(fitted)._resetUid(self.uid))
+        model = self._model._holding(fitted)._resetUid(self.uid)
+        return self._copyValues(model)

@@ -19,7 +19,9 @@ class _IndexerParams(Params):
         lambda v: None if v is None else whole_number("maxSize", v, 0),
     )
     oovBuckets = param("oovBuckets", "ids for unknown values", lambda v: whole_number("oovBuckets", v, 1))
-    getMinCount, getMaxSize, getOovBuckets = getter("minCount"), getter("maxSize"), getter("oovBuckets")
+    getMinCount = getter("minCount")
+    getMaxSize = getter("maxSize")
+    getOovBuckets = getter("oovBuckets")
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,7 +29,20 @@ class _IndexerParams(Params):
 
 
 class VocabularyIndexerModel(ColumnwiseModel, _IndexerParams):
-    """Adds a column of long ids for each input column."""
+    """Adds a column of long ids for each input column. Every row and every input column is kept.
+
+    Get one from `VocabularyIndexer.fit`, or from `load`.
+
+    Attributes:
+        fitted: The vocabularies, as `FittedFeatures` that need no Spark.
+
+    Example:
+        >>> from sparkfeat.spark import VocabularyIndexer
+        >>> df = spark.sql("SELECT * FROM VALUES ('a'), ('a'), ('b') AS sales(shop)")
+        >>> model = VocabularyIndexer(inputCols=["shop"], outputCols=["shop_id"]).fit(df)
+        >>> model.fitted.decode("shop", [3, 4]).tolist()
+        ['a', 'b']
+    """
 
     __module__ = "sparkfeat.spark"
 
@@ -36,12 +51,32 @@ class VocabularyIndexerModel(ColumnwiseModel, _IndexerParams):
 
 
 class VocabularyIndexer(ColumnwiseEstimator, _IndexerParams):
-    """Fits a vocabulary for each input column. The ids are those of `Categorical`."""
+    """Fits a vocabulary for each input column, as an Estimator whose options a grid can search.
+
+    The ids are those of `Categorical`: 0 for padding, 1 for null, the next `oovBuckets` for unknown values, and then
+    the vocabulary, commonest first. `fit` returns a `VocabularyIndexerModel`.
+
+    Args:
+        inputCols: The columns to index.
+        outputCols: The name of the new column for each input column.
+        minCount: A value that is seen fewer times than this is unknown.
+        maxSize: The most values to keep for a column. None sets no limit, and 0 is pure hashing.
+        oovBuckets: The number of ids for unknown values, which share them by their hash.
+
+    Example:
+        >>> from sparkfeat.spark import VocabularyIndexer
+        >>> df = spark.sql("SELECT * FROM VALUES ('a'), ('a'), ('b'), (NULL) AS sales(shop)")
+        >>> model = VocabularyIndexer(inputCols=["shop"], outputCols=["shop_id"], minCount=2).fit(df)
+        >>> [row.shop_id for row in model.transform(df).collect()]  # "b" was seen once, so it is unknown
+        [3, 3, 2, 1]
+    """
 
     __module__ = "sparkfeat.spark"
     _model = VocabularyIndexerModel
 
-    setMinCount, setMaxSize, setOovBuckets = setter("minCount"), setter("maxSize"), setter("oovBuckets")
+    setMinCount = setter("minCount")
+    setMaxSize = setter("maxSize")
+    setOovBuckets = setter("oovBuckets")
 
     def __init__(
         self,

@@ -10,33 +10,53 @@ from sparkfeat.errors import SparkfeatError, suggest
 
 
 def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
+    """Declares a Param in a class body. `converter` checks each value that is set."""
     return Param(Params._dummy(), name, doc, converter)
 
 
 def getter(name: str) -> Callable[[Params], Any]:
-    return lambda self: self.getOrDefault(name)
+    """Returns the method `getX` for a Param."""
+
+    def get(self: Params) -> Any:
+        return self.getOrDefault(name)
+
+    get.__doc__ = f"Returns the value of `{name}`, or its default."
+    return get
 
 
 def setter(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, value: self._set(**{name: value})
+    """Returns the method `setX` for a Param."""
+
+    def set_(self: Any, value: Any) -> Any:
+        return self._set(**{name: value})
+
+    set_.__doc__ = f"Sets `{name}`, and returns this stage."
+    return set_
 
 
 class Configurable(Params):
+    """A stage whose Params are set by keyword, in the constructor or later."""
+
     def setParams(self, **values: Any) -> Self:
+        """Sets Params by their names, and returns this stage."""
         for name, value in values.items():
             if not hasattr(self, name) or not self.hasParam(name):
-                known = [one.name for one in self.params]
+                known = [declared.name for declared in self.params]
                 raise SparkfeatError(f"{type(self).__name__} has no Param {name!r}. {suggest(name, known)}")
             self._set(**{name: value})
         return self
 
     def _start(self, **values: Any) -> None:
-        """Sets the constructor's arguments that were given, or that differ from the defaults."""
+        """Sets Params from the constructor's arguments. One that is None, or equal to its default, stays unset."""
         for name, value in values.items():
-            if value is not None and not (self.hasDefault(name) and value == self.getOrDefault(name)):
+            if value is None:
+                continue
+            is_default = self.hasDefault(name) and value == self.getOrDefault(name)
+            if not is_default:
                 self._set(**{name: value})
 
     def _require(self, name: str) -> Any:
+        """Returns the value of a Param that the stage cannot work without."""
         if not self.isDefined(name):
             raise SparkfeatError(f"{type(self).__name__} needs {name}. Give it to the constructor.")
         return self.getOrDefault(name)
@@ -49,7 +69,8 @@ class ColumnPairs(Configurable, HasInputCols, HasOutputCols):
     setOutputCols = setter("outputCols")
 
     def _pairs(self) -> tuple[list[str], list[str]]:
-        inputs, outputs = self._require("inputCols"), self._require("outputCols")
+        inputs = self._require("inputCols")
+        outputs = self._require("outputCols")
         if len(inputs) != len(outputs) or not inputs:
             raise SparkfeatError(
                 f"inputCols and outputCols must have one length of at least 1, but are {inputs} and {outputs}."

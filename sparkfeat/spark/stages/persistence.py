@@ -33,7 +33,7 @@ _PART_BYTES = 1 << 19
 
 
 class Stored(Configurable, DefaultParamsReadable, MLWritable):
-    """A stage that is no more than its Params."""
+    """A stage that saves and loads only its Params."""
 
     def write(self) -> MLWriter:
         return _ParamsWriter(self)
@@ -44,13 +44,23 @@ class Stored(Configurable, DefaultParamsReadable, MLWritable):
 
 
 class FittedModel(Model, Stored):
+    """A Model that holds `FittedFeatures`, and saves them beside its Params."""
+
     def __init__(self) -> None:
         super().__init__()
         self._fitted: FittedFeatures | None = None
 
     @property
     def fitted(self) -> FittedFeatures:
-        """What was fitted, in the form that needs no Spark."""
+        """The model's `FittedFeatures`, which encode, decode and save without Spark.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoderModel
+            >>> model = FeatureEncoderModel.from_fitted(sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]}))
+            >>> model.fitted.encode({"shop": ["b"]})["x_cat"].tolist()
+            [[4]]
+        """
         if self._fitted is None:
             raise SparkfeatError(f"This {type(self).__name__} holds nothing. Get one from fit or from load.")
         return self._fitted
@@ -59,20 +69,23 @@ class FittedModel(Model, Stored):
         return None if self._fitted is None else self._fitted._repr_html_()
 
     def write(self) -> MLWriter:
-        return _Writer(self)
+        return _ModelWriter(self)
 
     @classmethod
     def read(cls) -> Any:
-        return _Reader(cls)
+        return _ModelReader(cls)
 
     @classmethod
     def _holding(cls, fitted: FittedFeatures) -> Self:
+        """Returns a new model that holds these fitted features."""
         model = cls()
         model._fitted = require_fitted(fitted)
         return model
 
 
 class _ParamsWriter(DefaultParamsWriter):
+    """Writes a stage's Params as Spark does, but takes any path and works on Spark Connect too."""
+
     def save(self, path: PathLike) -> None:
         if not isinstance(path, str):  # Each executor would write to a disk of its own, with no error.
             warn_if_only_on_driver(locate(path))
@@ -83,7 +96,7 @@ class _ParamsWriter(DefaultParamsWriter):
 
     @property
     def _mode(self) -> str:
-        """Databricks keeps the folders of what a write replaces, so they can outlast `_handleOverwrite`."""
+        """The save mode. On Databricks, old folders can outlast `_handleOverwrite`, so each write overwrites too."""
         return "overwrite" if self.shouldOverwrite else "error"
 
     def _save_metadata(self, path: str, extra: dict[str, Any] | None = None) -> None:
@@ -113,23 +126,22 @@ class _ParamsReader(DefaultParamsReader):
         return stage
 
 
-class _Writer(_ParamsWriter):
+class _ModelWriter(_ParamsWriter):
     def __init__(self, model: FittedModel) -> None:
         super().__init__(model)
         self._files = model.fitted.to_files()  # Before `overwrite` deletes anything.
 
     def saveImpl(self, path: str) -> None:
         self._save_metadata(path, {"sparkfeat": {"format": FORMAT.name, "version": FORMAT.version}})
-        rows = [
-            (name, start, content[start : start + _PART_BYTES])
-            for name, content in self._files.items()
-            for start in range(0, len(content), _PART_BYTES)
-        ]
+        rows = []
+        for name, content in self._files.items():
+            for start in range(0, len(content), _PART_BYTES):
+                rows.append((name, start, content[start : start + _PART_BYTES]))
         parts = self.sparkSession.createDataFrame(rows, "name string, start long, content binary")
         parts.coalesce(1).write.mode(self._mode).parquet(posixpath.join(path, "data"))
 
 
-class _Reader(MLReader):
+class _ModelReader(MLReader):
     def __init__(self, model_class: type[FittedModel]) -> None:
         super().__init__()
         self._class = model_class
@@ -142,9 +154,11 @@ class _Reader(MLReader):
         FORMAT.require_known(metadata.get("sparkfeat", {}).get("version"), path)
         folder = posixpath.join(path, "data")
         try:
-            rows = sorted(self.sparkSession.read.parquet(folder).select("name", "start", "content").collect())
+            parts = self.sparkSession.read.parquet(folder).select("name", "start", "content")
+            rows = sorted(parts.collect())
         except Exception as error:  # Its class depends on the Spark version, and on whether this is Connect.
-            raise damaged(folder, f"Spark cannot read it ({str(error).splitlines()[0]})") from error
+            reason = str(error).splitlines()[0]
+            raise damaged(folder, f"Spark cannot read it ({reason})") from error
 
         def read(name: str) -> bytes:
             return b"".join(row.content for row in rows if row.name == name)
@@ -156,7 +170,7 @@ class _Reader(MLReader):
 
 
 def _for_spark(path: PathLike) -> str:
-    """Text is Spark's to resolve, as for its own stages, because a Pipeline passes its stages parts of its path."""
+    """Returns the path as Spark takes it. Text stays as it is, because a Pipeline gives its stages parts of its own."""
     return path if isinstance(path, str) else spark_url(locate(path))
 
 
@@ -171,5 +185,5 @@ def _load_metadata(reader: MLReader, path: str) -> dict[str, Any]:
 
 
 def _context(io: MLReader | MLWriter) -> Any:
-    """What Spark's own metadata functions take in this version."""
+    """Returns what Spark's metadata functions take: the SparkContext in Spark 3, and the session after it."""
     return io.sc if pyspark.__version__.startswith("3.") else io.sparkSession

@@ -22,38 +22,36 @@ _CHUNK_BYTES = 64 << 20
 
 
 def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], output: str) -> DataFrame:
-    """`inputs` are the columns of `df` that stand for `fitted.input_columns`."""
-    found = column_types(df, inputs)
-    fitted.check({name: found[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
+    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted.input_columns`."""
+    types = column_types(df, inputs)
+    fitted.check({name: types[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
     warn_of_spark_only_text(df, inputs)
-    shipment, watch = ship_fitted(fitted, df), watch_of_tasks(fitted, df)
+    shipment = ship_fitted(fitted, df)
+    watch = watch_of_tasks(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
     return with_column(df, inputs, field, lambda columns: _encode(shipment.open(), columns, watch))
 
 
 def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], watch: Watch) -> pa.StructArray:
     rows = pa.record_batch(list(columns), names=fitted.input_columns)
-    structs = [
-        _as_struct(fitted.layout, fitted.encode_rows(one, watch))
-        for one in list(rechunk([rows], _CHUNK_BYTES)) or [rows]
-    ]
+    chunks = list(rechunk([rows], _CHUNK_BYTES)) or [rows]
+    structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, watch)) for chunk in chunks]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
 
 
 def _as_struct(layout: Layout, rows: Rows) -> pa.StructArray:
+    """Turns encoded rows into a struct array with a field for each batch key."""
     columns = {key: nested(values) for key, values in layout.stack(rows).items()}
     for padder in layout.sequences:
         lists = rows[padder.key]
         if padder.steps.max_length:
-            columns |= {key: nested(values) for key, values in padder.pad(lists, MAX_PADDING_BYTES).items()}
+            padded = padder.pad(lists, MAX_PADDING_BYTES)
+            columns |= {key: nested(values) for key, values in padded.items()}
         else:  # A DataFrame has no batches, so there is no longest row to pad to.
             lengths = padder.lengths(lists)
-            steps = (
-                cast(pa.Array, lists).flatten().to_numpy().astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
-            )
+            flat = cast(pa.Array, lists).flatten().to_numpy()
+            steps = flat.astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
             offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
-            columns |= {
-                padder.key: pa.ListArray.from_arrays(offsets, nested(steps)),
-                padder.length_key: pa.array(lengths),
-            }
+            columns[padder.key] = pa.ListArray.from_arrays(offsets, nested(steps))
+            columns[padder.length_key] = pa.array(lengths)
     return pa.StructArray.from_arrays(list(columns.values()), list(columns))
