@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import sparkfeat as sf
@@ -48,6 +50,43 @@ def test_yaml_is_read_as_people_mean_it(tmp_path, encoding):
 def test_an_error_gives_the_file_and_the_key(tmp_path, text, message):
     with pytest.raises(sf.SparkfeatError, match=f"job.yaml.*{message}"):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("train:\n  epochs: 0", "line 7: train.epochs must be a whole number of at least 1, but is 0."),
+        ("train:\n  epochs: true", "line 7: train.epochs must be a whole number of at least 1, but is True."),
+        ("train:\n  dropout: !!float nan", "line 7: train.dropout must be at least 0 and below 1, but is nan."),
+        ("train:\n  learning_rate: .inf", "line 7: train.learning_rate must be above 0 and at most 10, but is inf."),
+        ("train:\n  hidden:\n  - 8\n  - x", "line 9: train.hidden[1] must be a whole number of at least 1, but is 'x'"),
+        ("train:\n  dim:\n    a: 1\n    b: 0", "line 9: train.dim.b must be a whole number of at least 1, but is 0."),
+        ("train:\n  pooling: {a: min}", "line 7: train.pooling.a must be one of 'mean', 'sum', 'max', but is 'min'."),
+        ("train:\n  <<: {seed: 1}\n  seed: -1", "line 8: train.seed must be a whole number from 0 to"),
+        ("train:\n  seed: 1\n  epoch:", "line 8: There is no key train.epoch. Did you mean 'epochs'?"),
+        ("train: 3", "line 6: train must be a mapping of loader, epochs"),
+        ("engine: dask", "line 6: engine must be one of 'spark', 'local', but is 'dask'."),
+        ("warm_start: b", "line 6: warm_start is the output too"),
+        ("spark:\n  spark.a: 1\n  b: 2", "line 8: spark: b must be a setting"),
+        ("  - {kind: numerical, column: c}", "line 6: features[2]: There is no feature kind 'numerical'."),
+        ("  - {kind: cross, columns: [c, d], buckets: 1000000000}", "line 6: Feature 'c_x_d' has buckets"),
+        ("train:\n\xa0 epochs: 1\n  seed: 2", "line 8: mapping values are not allowed here. The file has no-break"),
+    ],
+)
+def test_an_error_gives_the_line(tmp_path, more, message):
+    with pytest.raises(sf.SparkfeatError, match=re.escape(f"job.yaml, {message}")):
+        load(tmp_path, TEXT + more)
+
+
+def test_a_key_with_no_value_is_absent_and_a_whole_number_serves_as_a_float(tmp_path):
+    config = load(tmp_path, TEXT + "engine:\nspark:\ntrain: {epochs: null, learning_rate: 1}")
+    assert config.train == Training(learning_rate=1.0)
+    assert isinstance(config.train.learning_rate, float)
+    assert (config.engine, config.spark) == ("spark", {})
+
+
+def test_the_engine_can_be_local(tmp_path):
+    assert load(tmp_path, TEXT + "engine: local").engine == "local"
 
 
 def test_another_encoding_is_refused_and_not_guessed(tmp_path):

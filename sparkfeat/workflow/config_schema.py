@@ -1,0 +1,123 @@
+"""The keys of a configuration file, with the type and the limits of each, and the check against them.
+
+msgspec checks the values. The description of each type completes the sentence "KEY must be ...".
+"""
+
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import msgspec
+from msgspec import Meta
+
+from sparkfeat.errors import listed, suggest
+from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, POOLINGS
+from sparkfeat.workflow.yaml_file import Place
+
+LOADERS = ("sparkfeat", "petastorm")
+ENGINES = ("spark", "local")
+
+
+def _one_of(*choices: str) -> Meta:
+    return Meta(pattern=rf"\A({'|'.join(choices)})\Z", description=f"one of {listed(choices)}")
+
+
+Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
+Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
+Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+Pooling = Annotated[str, _one_of(*POOLINGS)]
+Widths = Annotated[list[Count], Meta(description="a list of widths, such as [256, 128]")]
+WidthByName = Annotated[dict[Any, Count], Meta(description="a mapping of names to widths")]
+PoolingByName = Annotated[dict[Any, Pooling], Meta(description="a mapping of names to poolings")]
+TableOptions = Annotated[dict[Any, Any], Meta(description="a mapping of options, such as `sep: ';'`")]
+SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark settings")]
+
+
+@dataclass(frozen=True)
+class Training:
+    """The options under `train`."""
+
+    loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
+    epochs: Count = 20
+    patience: Count = 3
+    batch_size: Count = 1024
+    learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.002
+    learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
+    weight_decay: Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")] = 0.0
+    hidden: Widths = field(default_factory=lambda: list(HIDDEN))
+    dropout: Fraction = DROPOUT
+    dim: Count | WidthByName | None = None
+    sparse: Annotated[bool, Meta(description="true or false")] = False
+    numeric: Annotated[str, _one_of("linear", "piecewise", "periodic")] | None = None
+    pooling: Pooling | PoolingByName = "mean"
+    id_dropout: Fraction = 0.0
+    seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0
+    checkpoint_steps: Count = 2000
+    device: Annotated[str, _one_of("auto", "cpu", "cuda")] = "auto"
+
+
+@dataclass(frozen=True)
+class Data:
+    """The tables under `data`. Each is a path, or a mapping of options for reading it."""
+
+    train: Text | TableOptions
+    validation: Text | TableOptions | None = None
+    test: Text | TableOptions | None = None
+    new: Text | TableOptions | None = None
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """The whole file, as it was written."""
+
+    data: Data
+    features: Annotated[list[Any], Meta(description="a list")]
+    output: Text
+    train: Training = field(default_factory=Training)
+    spark: SparkSettings = field(default_factory=dict)
+    warm_start: Text | None = None
+    input: TableOptions = field(default_factory=dict)
+    engine: Annotated[str, _one_of(*ENGINES)] = "spark"
+
+
+def convert(value: Any, declared: Any, place: Place) -> Any:
+    """Returns the value in its declared type. An error gives the line, the key, the rule and the value."""
+    if is_dataclass(declared):
+        return _convert_section(value, declared, place)
+    try:
+        return msgspec.convert(value, declared)
+    except msgspec.ValidationError:
+        rules = _rules(declared)
+
+    # msgspec does not say which entry of a mapping it refused, so the items are tried in turn.
+    for allowed in rules:
+        if get_origin(allowed) is type(value):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in items:
+                convert(item, get_args(allowed)[-1], place / key)
+    raise place.error(f"{place} must be {', or '.join(rules.values())}, but is {value!r:.200}.")
+
+
+def _convert_section(mapping: Any, section: Any, place: Place) -> Any:
+    """Builds the dataclass `section` from a mapping. A key with no value counts as absent."""
+    known = {option.name: option for option in fields(section)}
+    if not isinstance(mapping, dict):
+        received = "empty" if mapping is None else f"{mapping!r:.200}"
+        raise place.error(f"{place} must be a mapping of {', '.join(known)}, but is {received}.")
+    for key in mapping:
+        if key not in known:
+            raise (place / key).error(f"There is no key {place / key}. {suggest(key, known)}")
+
+    values = {}
+    for key, option in known.items():
+        if mapping.get(key) is not None:
+            values[key] = convert(mapping[key], option.type, place / key)
+        elif option.default is MISSING and option.default_factory is MISSING:
+            raise (place / key).error(f"The key {place / key} is missing. Add it.")
+    return section(**values)
+
+
+def _rules(declared: Any) -> dict[Any, str]:
+    """The types that a declaration allows, other than None, each with its description."""
+    alternatives = get_args(declared) if get_origin(declared) is Union else [declared]
+    annotated = [get_args(alternative) for alternative in alternatives if alternative is not type(None)]
+    return {allowed: meta.description for allowed, meta in annotated}
