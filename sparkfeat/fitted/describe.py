@@ -1,35 +1,47 @@
 """Fitted features for people to read: as text for `sparkfeat inspect`, and as a table in a notebook."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
-from sparkfeat.markup import joined, styled, table, tag
+from sparkfeat.markup import render
 from sparkfeat.statistics.model import Distribution
 
 _VALUES_SHOWN = 5
 _POSITIONS_SHOWN = 20
+_CHARACTERS_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What is shown of one feature."""
+
+    name: str
+    kind: str
+    types: str
+    null_share: str
+    details: list[str]
 
 
 def as_text(fits: Sequence[Fit], fingerprint: str) -> str:
-    lines = [f"{headline(fits)} Fingerprint {fingerprint[:12]}."]
-    for fit in fits:
-        name, kind, types, nulls = _facts(fit)
-        lines += ["", f"{name}: {kind}, {types}, {nulls} null", *(f"  {line}" for line in _details(fit))]
+    lines = [_title(fits, fingerprint)]
+    for summary in map(_summarise, fits):
+        lines.append("")
+        lines.append(f"{summary.name}: {summary.kind}, {summary.types}, {summary.null_share} null")
+        lines.extend(f"  {line}" for line in summary.details)
     return "\n".join(lines)
 
 
 def as_html(fits: Sequence[Fit], fingerprint: str) -> str:
-    rows = [[*_facts(fit), joined(*(tag("div", line) for line in _details(fit)))] for fit in fits]
-    title = tag("p", f"{headline(fits)} Fingerprint {fingerprint[:12]}.")
-    return styled(title, table(["Feature", "Kind", "Type", "Null", "Fitted"], rows))
+    return render("fitted.html", title=_title(fits, fingerprint), summaries=[_summarise(fit) for fit in fits])
 
 
 def position_name(fit: Fit, position: int) -> str:
-    """As in `numeric_names`."""
+    """The feature's name, with the position if it is an array. `numeric_names` spells it the same way."""
     return f"{fit.feature.name}[{position}]" if fit.parameters.get("array") else fit.feature.name
 
 
@@ -38,55 +50,71 @@ def show_value(value: object) -> str:
 
 
 def show_numbers(numbers: Sequence[float]) -> list[str]:
-    """With four digits, or as many more as it takes to tell them apart."""
+    """Rounds the numbers to four significant digits, or to as many more as it takes to tell them apart."""
     for digits in range(4, 18):
-        texts = [f"{float(f'{number:.{digits}g}'):.{max(digits, 10)}g}" for number in numbers]
+        rounded = [float(f"{number:.{digits}g}") for number in numbers]
+        precision = max(digits, 10)  # So that 12,340 is written out, and not as 1.234e+04.
+        texts = [f"{number:.{precision}g}" for number in rounded]
         if len(set(texts)) == len(set(numbers)):
             break
     return texts
 
 
 def headline(fits: Sequence[Fit]) -> str:
-    first, last = min(fit.statistics.rows for fit in fits), max(fit.statistics.rows for fit in fits)
-    updated = f" and updated with {last - first:,} more" if last > first else ""
-    return f"{len(fits)} features, fitted on {first:,} rows{updated}."
+    # An update adds rows only to the features that it can change, so the others still have the first fit's count.
+    row_counts = [fit.statistics.rows for fit in fits]
+    fitted_rows = min(row_counts)
+    added_rows = max(row_counts) - fitted_rows
+    updated = f" and updated with {added_rows:,} more" if added_rows else ""
+    return f"{len(fits)} features, fitted on {fitted_rows:,} rows{updated}."
 
 
-def _facts(fit: Fit) -> list[object]:
+def _title(fits: Sequence[Fit], fingerprint: str) -> str:
+    return f"{headline(fits)} Fingerprint {fingerprint[:12]}."
+
+
+def _summarise(fit: Fit) -> _Summary:
     statistics = fit.statistics
-    return [
-        fit.feature.name,
-        fit.feature.kind,
-        ", ".join(statistics.types),
-        f"{statistics.nulls / statistics.rows:.1%}",
-    ]
+    return _Summary(
+        name=fit.feature.name,
+        kind=fit.feature.kind,
+        types=", ".join(statistics.types),
+        null_share=f"{statistics.nulls / statistics.rows:.1%}",
+        details=list(_details(fit)),
+    )
 
 
 def _details(fit: Fit) -> Iterator[str]:
-    feature, statistics = fit.feature, fit.statistics
+    feature = fit.feature
     for ids in Layout(feature.outputs(fit)).embedded:
-        yield f"{ids.cardinality:,} ids" + (f" for {ids.name}" if ids.name != feature.name else "")
-    if statistics.counts is not None:
-        yield from _describe_counts(fit, statistics.counts)
-    several = len(statistics.distributions) > 1
-    after = f" (after {feature.measured_after})" if feature.measured_after else ""
-    for position, distribution in enumerate(statistics.distributions[:_POSITIONS_SHOWN]):
-        yield f"{f'[{position}] ' if several else ''}{_describe_numbers(distribution)}{after}"
-    if (more := len(statistics.distributions) - _POSITIONS_SHOWN) > 0:
-        yield f"and {more:,} more positions"
+        output = "" if ids.name == feature.name else f" for {ids.name}"
+        yield f"{ids.cardinality:,} ids{output}"
+    if fit.statistics.counts is not None:
+        yield from _describe_counts(fit, fit.statistics.counts)
+
+    distributions = fit.statistics.distributions
+    suffix = f" (after {feature.measured_after})" if feature.measured_after else ""
+    for position, distribution in enumerate(distributions[:_POSITIONS_SHOWN]):
+        prefix = f"[{position}] " if len(distributions) > 1 else ""
+        yield prefix + _describe_numbers(distribution) + suffix
+    if len(distributions) > _POSITIONS_SHOWN:
+        yield f"and {len(distributions) - _POSITIONS_SHOWN:,} more positions"
 
 
 def _describe_counts(fit: Fit, counts: np.ndarray) -> Iterator[str]:
-    vocabulary, counted = fit.vocabulary, max(fit.statistics.counted, 1)
+    vocabulary = fit.vocabulary
     if not len(vocabulary):
         yield "no values kept"
         return
-    cut = (fit.statistics.counted - counts.sum()) / counted
-    yield f"{len(vocabulary):,} of {vocabulary.distinct:,} values kept; {cut:.1%} of those seen are unknown"
-    places = np.argsort(-counts, kind="stable")[:_VALUES_SHOWN]
-    places = places[counts[places] > 0]
-    values = vocabulary.values(places, element(fit.statistics.types[0]))
-    shown = [f"{_quoted(value)} {count / counted:.1%}" for value, count in zip(values, counts[places], strict=True)]
+    total = max(fit.statistics.counted, 1)
+    unknown_share = (fit.statistics.counted - counts.sum()) / total
+    yield f"{len(vocabulary):,} of {vocabulary.distinct:,} values kept; {unknown_share:.1%} of those seen are unknown"
+
+    commonest = np.argsort(-counts, kind="stable")[:_VALUES_SHOWN]
+    commonest = commonest[counts[commonest] > 0]
+    values = vocabulary.values(commonest, element(fit.statistics.types[0]))
+    shares = counts[commonest] / total
+    shown = [f"{_quoted(value)} {share:.1%}" for value, share in zip(values, shares, strict=True)]
     yield f"commonest: {', '.join(shown) or 'none'}"
 
 
@@ -94,13 +122,19 @@ def _describe_numbers(distribution: Distribution) -> str:
     if not distribution.count:
         return "no finite values"
     grid = distribution.grid
-    figures = {"mean": distribution.mean, "deviation": distribution.deviation}
-    figures |= {"min": grid[0], "median": grid[len(grid) // 2], "max": grid[-1]}
+    figures = {
+        "mean": distribution.mean,
+        "deviation": distribution.deviation,
+        "min": grid[0],
+        "median": grid[len(grid) // 2],
+        "max": grid[-1],
+    }
     return ", ".join(f"{name} {figure:.6g}" for name, figure in figures.items())
 
 
 def _quoted(value: object) -> str:
     """Text is quoted, so that its spaces show and its control characters do nothing to the terminal."""
-    if isinstance(value, str | bytes):
-        return repr(value[:40]) + ("..." if len(value) > 40 else "")
-    return str(value)
+    if not isinstance(value, str | bytes):
+        return str(value)
+    ellipsis = "..." if len(value) > _CHARACTERS_SHOWN else ""
+    return repr(value[:_CHARACTERS_SHOWN]) + ellipsis

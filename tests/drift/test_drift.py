@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from html.parser import HTMLParser
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from tests.helpers import compare, fit, update
+from tests.helpers import ROOT, compare, fit, run_python, update
 
 ROWS = 20_000
 SAMPLES = {
@@ -158,6 +159,30 @@ def test_text_stays_text_in_every_output(text):
         assert not page.attributes & {"src", "href", "onerror"}
     assert "<" not in report.to_json()
     assert json.loads(report.to_json())["features"][0]["new_values"] == [{"value": text + "!", "count": 9}]
+
+
+def test_the_page_is_ascii_and_shows_control_characters():
+    name = "вес\u202e"
+    report = compare(fit([sf.Categorical(name)], {name: ["a\n", ""]}), {name: ["b\x00"]})
+    assert report.to_html().isascii()
+    for shown in ["вес\\u202e", "a\\n", "b\\x00", "empty text"]:
+        assert shown in Page(report.to_html()).text
+
+
+def test_the_templates_load_from_a_zip(tmp_path):
+    archive = shutil.make_archive(tmp_path / "sparkfeat", "zip", ROOT, "sparkfeat")
+    code = """
+        sys.path.insert(0, sys.argv[1])
+        from sparkfeat.drift import report
+        assert report.__file__.startswith(sys.argv[1])
+        print(report.DriftReport([], 1, 1, 0.2).to_html())
+    """
+    assert "None of 0 features drifted" in run_python(code, archive)
+
+
+def test_only_rendering_needs_jinja2():
+    code = "from sparkfeat.drift.report import DriftReport; print(DriftReport([], 1, 1, 0.2).to_json())"
+    assert json.loads(run_python(code, without=["jinja2", "msgspec"]))["drifted"] == []
 
 
 @pytest.mark.parametrize("element", [sf.Categorical("s"), sf.Numeric("s", missing_flag=True)])
