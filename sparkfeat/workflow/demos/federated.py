@@ -32,26 +32,30 @@ def federated(output: Path, rounds: int) -> None:
     clients = make_client_data(
         config.data["train"].path, fitted, client_column="carrier", batch_size=256, shuffle=True, seed=0
     )
-    datasets = [clients.create_tf_dataset_for_client(id_) for id_ in clients.client_ids]
+    datasets = [clients.create_tf_dataset_for_client(carrier) for carrier in clients.client_ids]
     logger.info("Training on %d clients: %s", len(datasets), " ".join(clients.client_ids))
 
-    def model() -> Any:
+    def build_model() -> Any:
         loss = tf.keras.losses.BinaryCrossentropy(from_logits=True)
         return tff.learning.models.from_keras_model(_network(fitted), loss, clients.element_type_structure)
 
     process = tff.learning.algorithms.build_weighted_fed_avg(
-        model,
+        build_model,
         client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.1),
         server_optimizer_fn=tff.learning.optimizers.build_sgdm(1.0, momentum=0.7),
     )
-    network, history = _network(fitted), []
+    network = _network(fitted)
+    history = []
     with ending_workers():
-        state = process.set_model_weights(process.initialize(), tff.learning.models.ModelWeights.from_model(network))
+        initial_weights = tff.learning.models.ModelWeights.from_model(network)
+        state = process.set_model_weights(process.initialize(), initial_weights)
         for number in range(1, rounds + 1):
             result = process.next(state, datasets)
-            state, scores = result.state, result.metrics["client_work"]["train"]
+            state = result.state
             process.get_model_weights(state).assign_weights_to(network)
-            loss, auc = float(scores["loss"]), _auc(network, config.data["validation"].path, fitted)
+            scores = result.metrics["client_work"]["train"]
+            loss = float(scores["loss"])
+            auc = _auc(network, config.data["validation"].path, fitted)
             history.append({"round": number, "rows": int(scores["num_examples"]), "loss": loss, "validation_auc": auc})
             logger.info("Round %d: train loss %.4f, validation auc %.4f", number, loss, auc)
     metrics = {
@@ -66,7 +70,7 @@ def federated(output: Path, rounds: int) -> None:
 
 @contextlib.contextmanager
 def ending_workers() -> Iterator[None]:
-    """TFF runs rounds in a child process, which can outlive Python."""
+    """Ends the child processes that TFF starts inside the block, which could otherwise outlive Python."""
     before = set(psutil.Process().children())
     try:
         yield
@@ -85,5 +89,8 @@ def _network(fitted: FittedFeatures) -> Any:
 
 
 def _auc(network: Any, path: Location, fitted: FittedFeatures) -> float | None:
-    pairs = [(network(batch["x"])[:, 0], batch["y"]) for batch in make_dataset(path, fitted, batch_size=8192)]
-    return area_under_curve(*map(np.concatenate, zip(*pairs, strict=True)))
+    logits, labels = [], []
+    for batch in make_dataset(path, fitted, batch_size=8192):
+        logits.append(network(batch["x"])[:, 0])
+        labels.append(batch["y"])
+    return area_under_curve(np.concatenate(logits), np.concatenate(labels))

@@ -22,23 +22,28 @@ Batches = Iterator[dict[str, pa.Array]]
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """Rows of one file, such as a Parquet row group."""
+
     path: Location
     rows: int
-    size: int
+    size: int  # In bytes.
     columns: list[str]
-    read: Callable[[list[str]], Batches]
+    read: Callable[[list[str]], Batches]  # Reads the columns that it is given.
 
 
 def parquet_groups(root: Location) -> Iterator[Group]:
     table = ParquetTable(root, None, match_files(root))
-    texts = {name for file in table.files for name, text in file.partitions.items() if not are_plain_integers([text])}
+    text_partitions = set()  # The partition columns that hold anything but integers.
+    for file in table.files:
+        text_partitions |= {name for name, value in file.partitions.items() if not are_plain_integers([value])}
 
     def read(number: int, columns: list[str]) -> Batches:
-        types = {name: "string" if name in texts else "int64" for name in columns}
+        types = {name: "string" if name in text_partitions else "int64" for name in columns}
         return map(_arrays, table.scan(number, types, _BATCH_BYTES))
 
     for number, group in enumerate(table.groups):
-        yield Group(group.file.path, group.rows, sum(group.sizes.values()), group.file.columns, partial(read, number))
+        size = sum(group.sizes.values())
+        yield Group(group.file.path, group.rows, size, group.file.columns, partial(read, number))
 
 
 def tfrecord_groups(root: Location) -> Iterator[Group]:
@@ -54,4 +59,4 @@ def tfrecord_groups(root: Location) -> Iterator[Group]:
 
 
 def _arrays(batch: pa.RecordBatch) -> dict[str, pa.Array]:
-    return {name: as_array(one, name) for name, one in zip(batch.schema.names, batch.columns, strict=True)}
+    return {name: as_array(values, name) for name, values in zip(batch.schema.names, batch.columns, strict=True)}

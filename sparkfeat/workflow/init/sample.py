@@ -1,5 +1,6 @@
 """Reads a few rows from all over a table."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,53 +10,71 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.formats import find_format
 from sparkfeat.io.paths import Location
 from sparkfeat.workflow.init.csv_groups import csv_groups
-from sparkfeat.workflow.init.groups import parquet_groups, tfrecord_groups
+from sparkfeat.workflow.init.groups import Group, parquet_groups, tfrecord_groups
 
-_ROWS = 100_000
-_BYTES = 128 << 20
-_GROUPS = 100
-_BYTES_READ = 2 << 30
+_MAX_SAMPLE_ROWS = 100_000
+_MAX_SAMPLE_BYTES = 128 << 20
+_MAX_GROUPS_READ = 100
+_MAX_BYTES_READ = 2 << 30
 
 
 class Table:
+    """A table that `sparkfeat init` looks at. `columns` are the names for CSV that has no header."""
+
     def __init__(self, root: Location, label: str, columns: list[str] | None = None) -> None:
-        readers = {
-            "parquet": parquet_groups,
-            "tfrecord": tfrecord_groups,
-            "csv": lambda path: csv_groups(path, label, columns),
-        }
-        if (name := find_format(root)) not in readers:
-            raise SparkfeatError(f"init reads Parquet, CSV and TFRecord, and {root} is {name}. Write the YAML by hand.")
-        if columns is not None and name != "csv":
-            raise SparkfeatError(f"--columns is for CSV with no header, but {root} is {name}. Leave it out.")
-        self._groups = list(readers[name](root))
+        self._groups = _find_groups(root, label, columns)
         self.rows = sum(group.rows for group in self._groups)
         if not self.rows:
             raise SparkfeatError(f"{root} has no rows. Check the path.")
-        self.columns = list(dict.fromkeys(name for group in self._groups for name in group.columns))
-
-        size = 1 + sum(group.size for group in self._groups)
-        groups_read = self._groups[:: max(-(-len(self._groups) // _GROUPS), -(-size // _BYTES_READ))]
-        share = min(1, _ROWS / sum(g.rows for g in groups_read), _BYTES / (1 + sum(g.size for g in groups_read)))
-        self._sampled = {group: max(1, round(share * group.rows)) for group in groups_read}
-        self.sampled_rows = sum(self._sampled.values())
+        names = (name for group in self._groups for name in group.columns)
+        self.columns = list(dict.fromkeys(names))
+        self._sample_sizes = _plan_sample(self._groups)
+        self.sampled_rows = sum(self._sample_sizes.values())
 
     def file_without(self, column: str) -> Location | None:
-        return next((group.path for group in self._groups if column not in group.columns), None)
+        """The first file that lacks the column, if any does."""
+        for group in self._groups:
+            if column not in group.columns:
+                return group.path
+        return None
 
     def sample(self) -> dict[str, list[pa.Array]]:
         """Random rows of evenly spaced groups. A column has parts from each group that holds it."""
         parts: dict[str, list[pa.Array]] = {name: [] for name in self.columns}
         random = np.random.RandomState(0)
-        for group, count in self._sampled.items():
-            chosen = random.permutation(group.rows) < count
-            for columns in group.read(group.columns):
-                for name, values in columns.items():
-                    parts[name].append(values.filter(pa.array(chosen[: len(values)])))
-                chosen = chosen[len(values) :]
+        for group, count in self._sample_sizes.items():
+            is_chosen = random.permutation(group.rows) < count
+            for batch in group.read(group.columns):
+                for name, values in batch.items():
+                    parts[name].append(values.filter(pa.array(is_chosen[: len(values)])))
+                is_chosen = is_chosen[len(values) :]  # What is left belongs to the group's later batches.
         return parts
 
     def scan(self, column: str) -> Iterator[pa.Array]:
         """Every value of one column."""
         for group in self._groups:
-            yield from (columns[column] for columns in group.read([column]))
+            for batch in group.read([column]):
+                yield batch[column]
+
+
+def _find_groups(root: Location, label: str, columns: list[str] | None) -> list[Group]:
+    format_ = find_format(root)
+    if format_ not in ("parquet", "tfrecord", "csv"):
+        raise SparkfeatError(f"init reads Parquet, CSV and TFRecord, and {root} is {format_}. Write the YAML by hand.")
+    if format_ == "csv":
+        return list(csv_groups(root, label, columns))
+    if columns is not None:
+        raise SparkfeatError(f"--columns is for CSV with no header, but {root} is {format_}. Leave it out.")
+    return list(parquet_groups(root) if format_ == "parquet" else tfrecord_groups(root))
+
+
+def _plan_sample(groups: list[Group]) -> dict[Group, int]:
+    """Picks evenly spaced groups to read, and the number of rows to take from each."""
+    table_bytes = 1 + sum(group.size for group in groups)  # The 1 keeps it above zero.
+    stride = math.ceil(max(len(groups) / _MAX_GROUPS_READ, table_bytes / _MAX_BYTES_READ))
+    groups_read = groups[::stride]
+
+    rows_read = sum(group.rows for group in groups_read)
+    bytes_read = 1 + sum(group.size for group in groups_read)
+    share = min(1, _MAX_SAMPLE_ROWS / rows_read, _MAX_SAMPLE_BYTES / bytes_read)
+    return {group: max(1, round(share * group.rows)) for group in groups_read}

@@ -1,4 +1,4 @@
-"""All that a training run needs to go on after a kill."""
+"""Everything that a training run needs to resume after it was killed."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -18,22 +18,31 @@ _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device")
 
 @dataclass
 class Progress:
-    epoch: int = 0  # How many are done.
-    step: int = 0  # How many are done in this epoch.
-    loss_sum: float = 0.0  # Over this epoch's rows so far.
-    rows: int = 0
+    """How far a run has come. The field names are stored in checkpoints."""
+
+    epoch: int = 0  # The number of finished epochs.
+    step: int = 0  # The number of finished steps in this epoch.
+    loss_sum: float = 0.0  # Summed over this epoch's rows so far.
+    rows: int = 0  # The number of those rows.
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Checkpoint:
+    """Writes and reads a run's state, and refuses a state that was written under other settings."""
+
     def __init__(self, config: Config, fingerprint: str, world_size: int, data: dict[str, str | None]) -> None:
-        """`data` has digests of the splits that the stored losses come from."""
-        self._data = data
+        """`data` has a digest of each split that the stored losses were computed on."""
+        self._data_digests = data
         self._path = config.output / "checkpoint" / "checkpoint.json"
-        self._settings = _settings(config.train) | {"features": fingerprint[:16], "processes": world_size} | data
-        self._settings["warm_start"] = config.warm_start and model_digest(config.warm_start)[:16]
+        self._settings = {
+            **_fixed_options(config.train),
+            "features": fingerprint[:16],
+            "processes": world_size,
+            **data,
+            "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
+        }
 
     def write(self, state: dict[str, Any]) -> None:
         write_state(self._path, FORMAT, {"settings": self._settings, **state})
@@ -42,8 +51,9 @@ class Checkpoint:
         if not self._path.exists():
             return None
         state = read_state(self._path, FORMAT)
-        # An option that is newer than the checkpoint had its default. Data that it has no digest of cannot be checked.
-        stored = _settings(Training()) | {"warm_start": None} | self._data | state["settings"]
+        # An older checkpoint lacks some settings. A missing option had its default, and a missing digest passes.
+        assumed = {**_fixed_options(Training()), "warm_start": None, **self._data_digests}
+        stored = assumed | state["settings"]
         for name, value in self._settings.items():
             if stored[name] != value:
                 raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")
@@ -58,5 +68,6 @@ class Checkpoint:
         )
 
 
-def _settings(options: Training) -> dict[str, Any]:
+def _fixed_options(options: Training) -> dict[str, Any]:
+    """The options that must stay the same when a run resumes."""
     return {f"train.{name}": value for name, value in asdict(options).items() if name not in _FREE_TO_CHANGE}

@@ -22,29 +22,30 @@ logger = logging.getLogger("sparkfeat")
 def train_on_spark(config: Config, processes: int, restart: bool) -> None:
     """With `train.device: cuda`, Spark gives each process a GPU."""
     config.load_fitted()
-    job = cloudpickle.dumps(config.with_absolute_paths())
+    pickled_config = cloudpickle.dumps(config.with_absolute_paths())
     archives = [Path(entry) for entry in sys.path if zipfile.is_zipfile(entry)]
-    search = [*(archive.name for archive in archives), *map(str, archives)]
-    # What a notebook sets stays on the driver. Elsewhere the driver's interfaces need not be the executors'.
-    shared = (RUNTIME_VARIABLE, *INTERFACE_VARIABLES) if on_databricks() else ()
-    environment = {name: os.environ[name] for name in shared if name in os.environ}
+    archive_paths = [archive.name for archive in archives] + [str(archive) for archive in archives]
+    # On Databricks, the variables that a notebook sets do not reach the executors, so they are sent along.
+    # Elsewhere they are not, because the executors' network interfaces may differ from the driver's.
+    variables = (RUNTIME_VARIABLE, *INTERFACE_VARIABLES) if on_databricks() else ()
+    environment = {name: os.environ[name] for name in variables if name in os.environ}
 
     def run() -> None:
-        """It is sent by value to a new Python, which knows nothing of --py-files. They are in its working folder."""
+        """Runs in a new Python, whose path lacks the --py-files archives. Spark puts them in its working folder."""
         os.environ.update(environment)
-        sys.path += [os.path.abspath(entry) for entry in search if os.path.exists(entry)]
+        sys.path += [os.path.abspath(entry) for entry in archive_paths if os.path.exists(entry)]
         from sparkfeat.workflow.training.loop import train
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sparkfeat").setLevel(logging.INFO)
-        train(pickle.loads(job), restart=restart)
+        train(pickle.loads(pickled_config), restart=restart)
 
     with spark_session(config.spark):
         try:
             TorchDistributor(processes, local_mode=False, use_gpu=config.train.device == "cuda").run(run)
         except Exception as error:  # Its class depends on the Spark version, and on where the process failed.
-            found = re.findall(r"SparkfeatError: (.+)", str(error))
-            if not found:
+            messages = re.findall(r"SparkfeatError: (.+)", str(error))
+            if not messages:
                 raise
-            raise SparkfeatError(found[-1]) from None
+            raise SparkfeatError(messages[-1]) from None
     logger.info("Trained in %d processes. Wrote %s", processes, config.output)

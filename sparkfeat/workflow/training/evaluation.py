@@ -17,21 +17,28 @@ from sparkfeat.workflow.training.scores import area_under_curve
 def evaluate(
     network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks
 ) -> dict[str, float | None]:
-    """`rows`, `loss`, and `auc`, `accuracy` or `rmse` by the task. Every rank gets the same figures."""
+    """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures."""
     network.eval()
-    total, predictions, labels = 0.0, [], []
+    loss_sum = 0.0
+    predictions, labels = [], []
     for batch in batches:
         outputs = network(batch)
-        total += network.loss(outputs, batch[Y]).item() * len(outputs)
-        predictions.append((outputs.argmax(-1) if network.task == "multiclass" else outputs).cpu().numpy())
+        loss_sum += network.loss(outputs, batch[Y]).item() * len(outputs)
+        prediction = outputs.argmax(-1) if network.task == "multiclass" else outputs
+        predictions.append(prediction.cpu().numpy())
         labels.append(batch[Y].cpu().numpy())
-    totals, *arrays = zip(*ranks.gather((total, np.concatenate(predictions), np.concatenate(labels))), strict=True)
-    predicted, y = map(np.concatenate, arrays)
-    scores: dict[str, float | None] = {"rows": len(y), "loss": sum(totals) / len(y)}
+
+    by_rank = ranks.gather((loss_sum, np.concatenate(predictions), np.concatenate(labels)))
+    loss_sums, predictions_by_rank, labels_by_rank = zip(*by_rank, strict=True)
+    predicted = np.concatenate(predictions_by_rank)
+    y = np.concatenate(labels_by_rank)
+
+    scores: dict[str, float | None] = {"rows": len(y), "loss": sum(loss_sums) / len(y)}
     if network.task == "binary":
         scores["auc"] = area_under_curve(predicted, y)
     elif network.task == "multiclass":
         scores["accuracy"] = float(np.mean(predicted == y))
     else:
-        scores["rmse"] = float(np.sqrt(np.mean((fitted.decode_label(predicted) - fitted.decode_label(y)) ** 2)))
+        errors = fitted.decode_label(predicted) - fitted.decode_label(y)
+        scores["rmse"] = float(np.sqrt(np.mean(errors**2)))
     return scores

@@ -23,24 +23,30 @@ from sparkfeat.workflow.training.results import show_scores, write_results
 
 logger = logging.getLogger("sparkfeat")
 
-_TRAINING_COPIES = 4  # At the least: the weights, Adam's two moments, and the best epoch's weights.
+_TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
 _NETWORK_OPTIONS = ("hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
 
 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
-    """Trains, or goes on from the checkpoint, then writes the best epoch's model. `facts` join the metrics."""
+    """Trains, or resumes from the checkpoint, and writes the best epoch's model. `facts` are added to the metrics."""
     with join_ranks(config.train.device) as ranks:
-        _Run(config, ranks).run(restart, facts or {})  # No reference to it may outlive the process group.
+        # The run is not kept in a variable, because no reference to it may outlive the process group.
+        _Run(config, ranks).run(restart, facts or {})
 
 
 class _Run:
+    """One rank's part of a training run."""
+
     def __init__(self, config: Config, ranks: Ranks) -> None:
-        self.config, self.ranks, self.options = config, ranks, config.train
+        self.config = config
+        self.ranks = ranks
+        self.options = config.train
         self.fitted = config.load_fitted()
         if ranks.device.type == "cpu":
             require_memory(table_bytes(self.fitted, self.options.dim), _TRAINING_COPIES)
+
         torch.manual_seed(self.options.seed)
-        self.network = _first_network(config, self.fitted).to(ranks.device)
+        self.network = _initial_network(config, self.fitted).to(ranks.device)
         self.optimisers = _optimisers(self.network, self.options)
         self.feed = training_feed(config, self.fitted, ranks)
         self.validation = evaluation_feed(config, "validation", self.fitted, ranks)
@@ -48,10 +54,7 @@ class _Run:
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
             self.forward = nn.parallel.DistributedDataParallel(self.network)
-        data = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
-        if not isinstance(self.feed, Loader):  # A Loader's own state holds this.
-            data["data.train"] = self.feed.digest
-        self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size, data)
+        self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size, self._data_digests())
         self.progress = Progress()
 
     def run(self, restart: bool, facts: dict[str, Any]) -> None:
@@ -67,11 +70,13 @@ class _Run:
     @property
     def is_done(self) -> bool:
         progress = self.progress
-        return progress.epoch >= self.options.epochs or progress.epoch - progress.best_epoch >= self.options.patience
+        epochs_since_best = progress.epoch - progress.best_epoch
+        return progress.epoch >= self.options.epochs or epochs_since_best >= self.options.patience
 
     def resume(self) -> None:
         state = self.checkpoint.read()
-        if len(set(self.ranks.gather(state is None))) > 1:
+        seen_by_rank = self.ranks.gather(state is not None)
+        if any(seen_by_rank) and not all(seen_by_rank):
             raise self.checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
         if state is None:
             return
@@ -84,20 +89,22 @@ class _Run:
         for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)
         self.progress = Progress(**state["progress"])
-        if not self.ranks.leads:
-            self.progress.loss_sum, self.progress.rows = 0.0, 0
+        if not self.ranks.leads:  # The stored sums cover all ranks, so only the leader takes them over.
+            self._set_losses(0.0, 0)
         self._say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
 
     def train_epoch(self) -> None:
-        progress, options = self.progress, self.options
+        progress = self.progress
+        options = self.options
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = options.learning_rate * options.learning_rate_decay**progress.epoch
         self.network.train()
         self.feed.set_epoch(progress.epoch)
-        hidden = None if self.ranks.leads else True  # None shows the bar on a terminal only.
+        hide_bar = None if self.ranks.leads else True  # None shows the bar on a terminal only.
         title = f"Epoch {progress.epoch + 1}"
-        for batch in tqdm(self.feed, title, len(self.feed), leave=False, initial=progress.step, disable=hidden):
+        batches = tqdm(self.feed, title, len(self.feed), leave=False, initial=progress.step, disable=hide_bar)
+        for batch in batches:
             self._step(batch)
             if progress.step % options.checkpoint_steps == 0 and isinstance(self.feed, Loader):
                 self._save()
@@ -108,12 +115,15 @@ class _Run:
         entry = {"epoch": progress.epoch + 1, "train_rows": rows, "train_loss": loss_sum / rows}
         if self.validation is not None:
             entry |= self._scores("validation", self.validation)
-        earlier = [one["validation_loss"] for one in progress.history if "validation_loss" in one]
-        if entry.get("validation_loss", -math.inf) < min(earlier, default=math.inf):
+        if self._is_best(entry):
+            weights = self.network.state_dict()
+            progress.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
             progress.best_epoch = progress.epoch + 1
-            progress.best_weights = {k: v.to("cpu", copy=True) for k, v in self.network.state_dict().items()}
+
         progress.history.append(entry)
-        progress.epoch, progress.step, progress.loss_sum, progress.rows = progress.epoch + 1, 0, 0.0, 0
+        progress.epoch += 1
+        progress.step = 0
+        self._set_losses(0.0, 0)
         self._save()
         self._say(f"Epoch {progress.epoch}: {show_scores(entry)}")
 
@@ -129,6 +139,19 @@ class _Run:
             write_results(self.config.output, {**metrics, **facts, "history": progress.history})
         self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.config.output}")
 
+    def _data_digests(self) -> dict[str, str | None]:
+        digests = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
+        if not isinstance(self.feed, Loader):  # A Loader checks its files itself, when it loads its state.
+            digests["data.train"] = self.feed.digest
+        return digests
+
+    def _is_best(self, entry: dict[str, Any]) -> bool:
+        """Whether this epoch has the lowest validation loss so far. With no validation, the latest epoch is best."""
+        if "validation_loss" not in entry:
+            return True
+        earlier_losses = [earlier.get("validation_loss", math.inf) for earlier in self.progress.history]
+        return entry["validation_loss"] < min(earlier_losses, default=math.inf)
+
     def _step(self, batch: dict[str, Any]) -> None:
         progress = self.progress
         self._seed_dropout()
@@ -139,18 +162,18 @@ class _Run:
         for optimiser in self.optimisers:
             optimiser.step()
         progress.step += 1
-        progress.loss_sum += self._finite(loss.item()) * len(y)
+        progress.loss_sum += self._require_finite(loss.item()) * len(y)
         progress.rows += len(y)
 
     def _seed_dropout(self) -> None:
         """Each step has its own seed, so a resumed run needs no stored state of any rank's generator."""
-        place = [self.options.seed, self.ranks.rank, self.progress.epoch, self.progress.step]
-        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        entropy = [self.options.seed, self.ranks.rank, self.progress.epoch, self.progress.step]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _finite(self, loss: float) -> float:
+    def _require_finite(self, loss: float) -> float:
         if not math.isfinite(loss):
             raise SparkfeatError(
                 f"The loss became {loss} in epoch {self.progress.epoch + 1}. "
@@ -160,35 +183,52 @@ class _Run:
 
     def _scores(self, split: str, loader: Loader) -> dict[str, Any]:
         scores = evaluate(self.network, self.fitted, loader, self.ranks)
-        self._finite(scores["loss"] or 0.0)
+        self._require_finite(scores["loss"] or 0.0)
         return {f"{split}_{name}": value for name, value in scores.items()}
 
     def _pool_losses(self) -> tuple[float, int]:
         """Moves every rank's sums to the leader, whose progress is the one that is stored."""
-        losses, rows = zip(*self.ranks.gather((self.progress.loss_sum, self.progress.rows)), strict=True)
-        self.progress.loss_sum, self.progress.rows = (sum(losses), sum(rows)) if self.ranks.leads else (0.0, 0)
-        return sum(losses), sum(rows)
+        by_rank = self.ranks.gather((self.progress.loss_sum, self.progress.rows))
+        total_loss = sum(loss_sum for loss_sum, _ in by_rank)
+        total_rows = sum(rows for _, rows in by_rank)
+        if self.ranks.leads:
+            self._set_losses(total_loss, total_rows)
+        else:
+            self._set_losses(0.0, 0)
+        return total_loss, total_rows
+
+    def _set_losses(self, loss_sum: float, rows: int) -> None:
+        self.progress.loss_sum = loss_sum
+        self.progress.rows = rows
 
     def _save(self) -> None:
         self._pool_losses()
         if self.ranks.leads:
-            state = {"network": self.network.state_dict(), "optimisers": [o.state_dict() for o in self.optimisers]}
-            loader = self.feed.state_dict() if isinstance(self.feed, Loader) else None
-            self.checkpoint.write({**state, "loader": loader, "progress": vars(self.progress)})
+            state = {
+                "network": self.network.state_dict(),
+                "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+                "loader": self.feed.state_dict() if isinstance(self.feed, Loader) else None,
+                "progress": vars(self.progress),
+            }
+            self.checkpoint.write(state)
 
     def _say(self, message: str) -> None:
         if self.ranks.leads:
             logger.info("%s", message)
 
 
-def _first_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
+def _initial_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
+    """A new network, or that of the `warm_start` run with its tables grown to the present vocabularies."""
+    options = {name: getattr(config.train, name) for name in _NETWORK_OPTIONS}
+
     def build(features: FittedFeatures) -> TabularMLP:
-        return TabularMLP(features, **{name: getattr(config.train, name) for name in _NETWORK_OPTIONS})
+        return TabularMLP(features, **options)
 
     if config.warm_start is None:
         return build(fitted)
     try:
-        return cast(TabularMLP, load_run(config.warm_start, build)[0]).grow(fitted)
+        earlier_network, _ = load_run(config.warm_start, build)
+        return cast(TabularMLP, earlier_network).grow(fitted)
     except SparkfeatError as error:
         raise SparkfeatError(
             f"Cannot start from {config.warm_start}. {error} A warm start needs that run's train.hidden, train.dim and "
@@ -197,7 +237,8 @@ def _first_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
 
 
 def _optimisers(network: TabularMLP, options: Training) -> list[torch.optim.Optimizer]:
-    tables = list(network.embedding.tables.parameters()) if options.sparse else []
-    dense = [weight for weight in network.parameters() if not any(weight is table for table in tables)]
+    sparse = list(network.embedding.tables.parameters()) if options.sparse else []
+    sparse_ids = {id(weight) for weight in sparse}
+    dense = [weight for weight in network.parameters() if id(weight) not in sparse_ids]
     adam = torch.optim.AdamW(dense, options.learning_rate, weight_decay=options.weight_decay)
-    return [adam, SparseAdam(tables, options.learning_rate)] if tables else [adam]
+    return [adam, SparseAdam(sparse, options.learning_rate)] if sparse else [adam]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # Imported once a group exists, as DDP would, it holds that group for good.
+import torch.distributed.nn  # DDP would import it once a group exists, and it would then hold that group forever.
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.databricks import INTERFACE_VARIABLES, on_databricks
@@ -18,6 +18,8 @@ from sparkfeat.io.databricks import INTERFACE_VARIABLES, on_databricks
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those that train together. Rank 0 leads: it logs and writes the files."""
+
     rank: int
     world_size: int
     device: torch.device
@@ -27,7 +29,7 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank. It also makes the ranks wait for each other."""
+        """Returns every rank's value to every rank. The ranks wait for each other here."""
         if self.world_size == 1:
             return [value]
         values = [None] * self.world_size
@@ -37,17 +39,22 @@ class Ranks:
 
 @contextlib.contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
+    """Joins the other processes for the length of the block. A process group that exists already is left running."""
     device = _choose_device(device_name)
     starts_group = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
     if starts_group:
-        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        if missing:
             raise SparkfeatError(f"WORLD_SIZE is set, but {missing[0]} is not. Start with torchrun, or unset it.")
         _start_group(device)
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(0, 1, device)
+        if dist.is_initialized():
+            yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+        else:
+            yield Ranks(0, 1, device)
     finally:
         if starts_group:
-            # Gloo's threads end only with the last reference to the group. One that is left can abort the exit.
+            # Gloo's threads run until the last reference to the group is gone, and can crash Python as it exits.
             gc.collect()
             dist.destroy_process_group()
 
@@ -67,11 +74,11 @@ def _start_group(device: torch.device) -> None:
 
 
 def _choose_interfaces() -> None:
-    """On Databricks Gloo would listen on the loopback address. It runs beside NCCL, whose setting it does not read."""
+    """Names a network interface, because on Databricks Gloo would use the loopback. It ignores NCCL's setting."""
     present = _interfaces()
     # NCCL also takes prefixes and exclusions, where Gloo takes only whole names.
-    for_nccl = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
-    usable = [name for name in (for_nccl, "eth0") if name in present]
+    nccl_interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=").partition(",")[0]
+    usable = [name for name in (nccl_interface, "eth0") if name in present]
     if usable:
         for variable in INTERFACE_VARIABLES:
             os.environ.setdefault(variable, usable[0])

@@ -1,4 +1,4 @@
-"""What a training run leaves for people: `metrics.json` and `curve.png`."""
+"""Writes the results of a training run: `metrics.json` and `curve.png`."""
 
 import importlib.util
 import io
@@ -10,6 +10,10 @@ from sparkfeat.io.files import write_whole
 from sparkfeat.io.paths import Location
 
 logger = logging.getLogger("sparkfeat")
+
+# The scores that can be drawn, each with the splits that it is measured on.
+_PANELS = {"loss": ["train", "validation"], "auc": ["validation"], "accuracy": ["validation"], "rmse": ["validation"]}
+_COLOURS = {"train": "C0", "validation": "C1"}
 
 
 def write_json(path: Location, figures: dict[str, Any]) -> None:
@@ -25,24 +29,31 @@ def write_results(output: Location, metrics: dict[str, Any]) -> None:
 
 
 def show_scores(scores: dict[str, Any]) -> str:
-    shown = {name.replace("_", " "): value for name, value in scores.items() if isinstance(value, float)}
-    return ", ".join(f"{name} {value:.4f}" for name, value in shown.items())
+    """The scores as one line for the log. Counts are left out."""
+    texts = [f"{name} {value:.4f}" for name, value in scores.items() if isinstance(value, float)]
+    return ", ".join(texts).replace("_", " ")
 
 
 def _draw_curve(history: list[dict[str, Any]], best_epoch: int) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    panels = {"loss": ["train_loss", "validation_loss"]}
-    panels |= {name: [f"validation_{name}"] for name in ("auc", "accuracy", "rmse")}
-    panels = {title: keys for title, keys in panels.items() if any(history[-1].get(key) for key in keys)}
-    figure = Figure(figsize=(5 * max(len(panels), 1), 3.6), layout="constrained")
-    for position, (title, keys) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(1, len(panels), position, xlabel="epoch", ylabel=title)
-        for key in keys:
-            if points := [(entry["epoch"], entry[key]) for entry in history if entry.get(key) is not None]:
-                split = key.partition("_")[0]
-                axes.plot(*zip(*points, strict=True), ".-", color="C0" if split == "train" else "C1", label=split)
+    last_epoch = history[-1]
+    scores = []
+    for score, splits in _PANELS.items():
+        if any(last_epoch.get(f"{split}_{score}") for split in splits):
+            scores.append(score)
+
+    figure = Figure(figsize=(5 * max(len(scores), 1), 3.6), layout="constrained")
+    for position, score in enumerate(scores, 1):
+        axes = figure.add_subplot(1, len(scores), position, xlabel="epoch", ylabel=score)
+        for split in _PANELS[score]:
+            key = f"{split}_{score}"
+            entries = [entry for entry in history if entry.get(key) is not None]
+            if entries:
+                epochs = [entry["epoch"] for entry in entries]
+                values = [entry[key] for entry in entries]
+                axes.plot(epochs, values, ".-", color=_COLOURS[split], label=split)
         axes.axvline(best_epoch, color="grey", linestyle=":", label="kept")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
