@@ -3,6 +3,7 @@
 msgspec checks the values. The description of each type completes the sentence "KEY must be ...".
 """
 
+import contextlib
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -83,18 +84,27 @@ def convert(value: Any, declared: Any, place: Place) -> Any:
     """Returns the value in its declared type. An error gives the line, the key, the rule and the value."""
     if is_dataclass(declared):
         return _convert_section(value, declared, place)
-    try:
-        return msgspec.convert(value, declared)
-    except msgspec.ValidationError:
-        rules = _rules(declared)
 
-    # msgspec does not say which entry of a mapping it refused, so the items are tried in turn.
-    for allowed in rules:
+    # A union's types are tried in turn, because msgspec 0.20 and older crash on one of a pattern and a mapping.
+    alternatives = _alternatives(declared)
+    for alternative in alternatives:
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(value, alternative)
+
+    rules = []
+    for alternative in alternatives:
+        allowed, meta = get_args(alternative)
         if get_origin(allowed) is type(value):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in items:
-                convert(item, get_args(allowed)[-1], place / key)
-    raise place.error(f"{place} must be {', or '.join(rules.values())}, but is {value!r:.200}.")
+            _check_items(value, get_args(allowed)[-1], place)
+        rules.append(meta.description)
+    raise place.error(f"{place} must be {', or '.join(rules)}, but is {value!r:.200}.")
+
+
+def _check_items(container: dict[Any, Any] | list[Any], declared: Any, place: Place) -> None:
+    """Raises the error of the first bad item. msgspec's own error does not name the key in a mapping."""
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    for key, item in items:
+        convert(item, declared, place / key)
 
 
 def _convert_section(mapping: Any, section: Any, place: Place) -> Any:
@@ -116,8 +126,8 @@ def _convert_section(mapping: Any, section: Any, place: Place) -> Any:
     return section(**values)
 
 
-def _rules(declared: Any) -> dict[Any, str]:
-    """The types that a declaration allows, other than None, each with its description."""
-    alternatives = get_args(declared) if get_origin(declared) is Union else [declared]
-    annotated = [get_args(alternative) for alternative in alternatives if alternative is not type(None)]
-    return {allowed: meta.description for allowed, meta in annotated}
+def _alternatives(declared: Any) -> list[Any]:
+    """The types that a declaration allows, other than None."""
+    if get_origin(declared) is not Union:
+        return [declared]
+    return [alternative for alternative in get_args(declared) if alternative is not type(None)]
