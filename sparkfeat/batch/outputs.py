@@ -54,6 +54,9 @@ class Target:
 
     task: str
     classes: int  # 0 for regression.
+    # A value in the label's own units is `y * spread + centre`.
+    centre: float = 0.0
+    spread: float = 1.0
 
 
 @dataclass(frozen=True)

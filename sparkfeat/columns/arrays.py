@@ -95,6 +95,15 @@ def by_member(values: pa.UnionArray, convert: Callable[[pa.Array], pa.Array]) ->
     return pa.concat_arrays(members).take(starts[codes] + offsets)
 
 
+def nested(values: np.ndarray) -> pa.Array:
+    """Converts an array to Arrow, with a level of lists for each dimension after the first."""
+    if values.ndim == 1:
+        return pa.array(values)
+    rows, width, *rest = values.shape
+    offsets = pa.array(np.arange(rows + 1) * width, pa.int32())
+    return pa.ListArray.from_arrays(offsets, nested(values.reshape(rows * width, *rest)))
+
+
 def null_mask(values: pa.Array) -> np.ndarray:
     """Which rows are null or NaN."""
     if pa.types.is_union(values.type):

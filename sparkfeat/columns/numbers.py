@@ -121,7 +121,7 @@ def to_float32(values: np.ndarray, column: str) -> np.ndarray:
 def as_float32(numbers: np.ndarray) -> np.ndarray:
     """Rounds float64 values to float32 precision. Values too large for float32 stay as they are."""
     with np.errstate(over="ignore"):
-        rounded = numbers.astype(np.float32)
+        rounded = np.asarray(numbers).astype(np.float32)
     return np.where(np.isinf(rounded), numbers, rounded)
 
 
@@ -133,7 +133,9 @@ def differ_by_rounding(low: Any, high: Any, type_: str) -> Any:
     tolerance = _ROUNDING.get(element(type_), 0.0)
     is_close = np.abs(high / 2 - low / 2) <= tolerance / 2 * np.maximum(np.abs(low), np.abs(high))
     has_fraction = (low % 1 != 0) | (high % 1 != 0)
-    return (low == high) | (is_close & has_fraction)
+    # Files that were joined may hold one value in both widths, as 0.7 and 0.699999988.
+    is_widened = ((as_float32(low) == high) | (as_float32(high) == low)) & (low % 1 != 0) & (high % 1 != 0)
+    return (low == high) | (is_close & has_fraction) | (is_widened & bool(tolerance))
 
 
 def _from_lists(lists: pa.Array, column: str) -> np.ndarray:

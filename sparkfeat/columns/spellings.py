@@ -14,6 +14,10 @@ import pyarrow.compute as pc
 from sparkfeat.columns.hashing import FEW_KEYS
 from sparkfeat.columns.keys import KEY_TYPE, decimal_text
 
+# What pandas reads as missing by default, besides the empty text.
+NULL_TEXTS = ["NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
+NULL_TEXTS += ["-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
+
 _WHOLE = r"(0|-?[1-9]\d*)\.0+"
 _BOOLEAN = r"True|TRUE|False|FALSE"
 _TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"

@@ -40,7 +40,9 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
     if finite_number("threshold", threshold) < 0:
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
     fitted = fitted.for_columns(engine.columns)
-    gathered = gather_new_data(fitted.fits, engine, _commonest_of_each_feature, _in_fitted_bins, screens=False)
+    gathered = gather_new_data(
+        fitted.fits, engine, fitted.reading, _commonest_of_each_feature, _in_fitted_bins, screens=False
+    )
     drifts: list[Drift] = []
     for index in range(len(fitted.fits)):
         drifts += _Comparison(fitted, gathered, index).drifts()
@@ -68,7 +70,7 @@ class _Comparison:
         self.before = self.fit.statistics
 
         [(row_counts, member)] = gathered.results(index, RowCounts)
-        counts = row_counts.fields(member) | {"observed": 0, "counted": 0}
+        counts: dict[str, Any] = row_counts.fields(member) | {"observed": 0, "counted": 0}
         self.new_keys = gathered.results(index, NewKeys)
         for new_keys, member in self.new_keys:
             counts |= new_keys.totals(member)

@@ -91,7 +91,9 @@ class Label(ColumnFeature):
         return {}
 
     def outputs(self, fit: Fit) -> list[Output]:
-        return [Target(self.task, 0 if self.task == "regression" else len(_classes(fit)))]
+        if self.task == "regression":
+            return [Target(self.task, 0, fit.parameters["centre"], fit.parameters["spread"])]
+        return [Target(self.task, len(_classes(fit)))]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         if self.task == "regression":
@@ -153,7 +155,7 @@ def _fractions(keys: pa.Array) -> np.ndarray:
     """NaN for what is no number, and for a whole number, whose key is exact in any type."""
     numbers = np.full(len(keys), np.nan)
     is_number = are_numbers(keys)
-    numbers[is_number] = [float(key) for key in keys.filter(is_number).to_pylist()]
+    numbers[is_number] = [float(key) for key in keys.filter(pa.array(is_number)).to_pylist()]
     return as_float32(np.where(numbers % 1 == 0, np.nan, numbers))
 
 

@@ -40,11 +40,6 @@ def as_html(fits: Sequence[Fit], fingerprint: str) -> str:
     return render("fitted.html", title=_title(fits, fingerprint), summaries=[_summarise(fit) for fit in fits])
 
 
-def position_name(fit: Fit, position: int) -> str:
-    """The feature's name, with the position if it is an array. `numeric_names` spells it the same way."""
-    return f"{fit.feature.name}[{position}]" if fit.parameters.get("array") else fit.feature.name
-
-
 def show_value(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 

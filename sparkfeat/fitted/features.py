@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
-from sparkfeat.batch.outputs import Output
+from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import column_names, is_pandas, read_columns
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, suggest, warn
@@ -21,6 +21,7 @@ from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.watch import Watch
 from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.model import Statistics
 
 
@@ -117,7 +118,7 @@ class FittedFeatures:
             >>> fitted.decode("shop", [3, 4, 2]).tolist()
             ['a', 'b', None]
         """
-        owners = {}
+        owners: dict[str, tuple[Fit, Ids]] = {}
         for fit in self.fits:
             owners |= {output.name: (fit, output) for output in Layout(fit.feature.outputs(fit)).embedded}
         if name not in owners:
@@ -216,6 +217,10 @@ class FittedFeatures:
         return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
 
     @cached_property
+    def stored_reading(self) -> StoredReading | None:
+        return StoredReading.of(self.reading)
+
+    @cached_property
     def watch(self) -> Watch:
         return Watch(self.fits)
 
@@ -234,6 +239,8 @@ class FittedFeatures:
     def encode_columns(
         self, columns: Mapping[str, pa.Array], watch: Watch | None = None, from_pandas: bool = False
     ) -> Rows:
+        if self.stored_reading:
+            columns = self.stored_reading.cleaned(columns)
         encoded = []
         for fit in self.fits:
             inputs = [columns[name] for name in fit.feature.columns]

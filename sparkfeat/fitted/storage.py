@@ -66,6 +66,7 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
             "types": fit.statistics.types,
             **{name: getattr(fit.statistics, name) for name in _COUNTS},
             "spelled_numbers": fit.statistics.spelled_numbers,
+            "null_texts": fit.statistics.null_texts,
             "vocabulary": links.get(fit),
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
@@ -95,6 +96,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             counts=tables[link["index"]][link["counts"]].to_numpy() if link else None,
             distributions=tuple(map(_distribution, entry["distributions"])),
             spelled_numbers=entry.get("spelled_numbers", {}),
+            null_texts=entry.get("null_texts", {}),
         )
         fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True)))
     lineage = document["lineage"]

@@ -43,7 +43,9 @@ class _Share:
         """Counts more values. Threads may lose a count, which only delays the warning."""
         if self.seen >= _WINDOW:
             self.odd = self.seen = 0
-        self.odd, self.seen = odd, seen = self.odd + odd, self.seen + seen
+        odd += self.odd
+        seen += self.seen
+        self.odd, self.seen = odd, seen
         if odd < _FEWEST or odd > seen:
             return False
         chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
@@ -62,7 +64,11 @@ class Watch:
         inputs = [fit for fit in fits if not fit.feature.is_label]
         self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
         self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
-        self._null_texts = {fit.feature.name: ambiguity.null_text(fit) for fit in inputs}
+        self._null_texts: dict[str, str] = {}  # By column.
+        for fit in inputs:
+            for column in fit.feature.columns:
+                if text := ambiguity.null_text(fit, column):
+                    self._null_texts[column] = text
         self._types_seen: set[tuple[str, str, pa.DataType]] = set()
 
     def see(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
@@ -91,40 +97,47 @@ class Watch:
 
     def _see_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
         counts = [_null_count(values) for values in inputs]
-        nulls = max(counts)
-        column, share = fit.feature.columns[counts.index(nulls)], self._nulls[fit.feature.name]
-        is_far_above = share.is_far_above(nulls, len(inputs[0]))
-        if not nulls or f"null {column}" in self._told:
-            return
-        text = self._null_texts[fit.feature.name]
-        if text is not None and (from_pandas or not share.fitted) and not _holds(inputs[0], text):
-            self.once(f"null {column}", ambiguity.null_text_message(column, text))
-        elif is_far_above:
-            self.once(
-                f"null {column}",
-                f"Column {column!r} is null (None or NaN) in {share}. "
-                "Check how it is filled, and that it is read as it was for the fit.",
-            )
+        share = self._nulls[fit.feature.name]
+        is_far_above = share.is_far_above(max(counts), len(inputs[0]))
+        for column, values, nulls in zip(fit.feature.columns, inputs, counts, strict=True):
+            if not nulls or f"null {column}" in self._told:
+                continue
+            text = self._null_texts.get(column)
+            if text is not None and (from_pandas or not share.fitted) and not _holds(values, text):
+                self.once(f"null {column}", ambiguity.null_text_message([column], text))
+            elif is_far_above and nulls == max(counts):
+                self.once(
+                    f"null {column}",
+                    f"Column {column!r} is null (None, NaN or infinite) in {share}. "
+                    "Check how it is filled, and that it is read as it was for the fit.",
+                )
 
     def _see_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
-        (column,), share = fit.feature.columns, self._unknown[fit.feature.name]
+        (column,) = fit.feature.columns
+        share = self._unknown[fit.feature.name]
         if f"unknown {column}" in self._told:
             return
         all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
         step = len(all_ids) // _SAMPLE | 1
         ids = all_ids[::step]
-        places = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < FIRST_UNKNOWN_ID + _buckets(fit))) * step
+        first_known_id = FIRST_UNKNOWN_ID + _buckets(fit)
+        places = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < first_known_id)) * step
         if not len(places):
             share.is_far_above(0, len(ids))
             return
+
         rows = places if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(places).to_numpy()
         is_one_value = len(rows) == 1 or _are_one_value(values, rows)
-        # One request may ask about one new user for each of many items.
-        is_one_request = is_one_value and len(fit.vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
-        is_far_above = share.is_far_above(*(1, 1) if is_one_request else (len(rows), len(ids)))
-        fitted_type, found_type = element(fit.statistics.types[0]), element(type_name(values.type))
+        # One request may have a list of new values, or ask about one new user for each of many items.
+        is_one_user = is_one_value and len(fit.vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
+        is_one_row = len(values) == 1 and len(rows) == len(ids)
+        odd, seen = (1, 1) if is_one_user or is_one_row else (len(rows), len(ids))
+        is_far_above = share.is_far_above(odd, seen)
+
+        fitted_type = element(fit.statistics.types[0])
+        found_type = element(type_name(values.type))
         is_other_type = family(found_type) not in (family(fitted_type), None)
-        if is_far_above or (is_other_type and not is_one_value and ids.max() < FIRST_UNKNOWN_ID + _buckets(fit)):
+        if is_far_above or (is_other_type and not is_one_value and ids.max() < first_known_id):
             types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
             self.once(
                 f"unknown {column}",
@@ -162,8 +175,9 @@ def _unknown_share(fit: Fit) -> _Share:
 
 
 def _null_count(values: pa.Array) -> int:
-    may_hide_nulls = pa.types.is_floating(values.type) or pa.types.is_union(values.type)
-    if may_hide_nulls and len(values) >= _FEWEST:
+    if pa.types.is_floating(values.type):
+        return len(values) - int(np.count_nonzero(np.isfinite(values.to_numpy(zero_copy_only=False))))
+    if pa.types.is_union(values.type):
         return int(np.count_nonzero(null_mask(values)))
     return int(values.null_count)
 

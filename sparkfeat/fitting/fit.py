@@ -20,7 +20,8 @@ def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
 
-    gathered = engine.gather(Plan(features))
+    reading = engine.reading(columns)
+    gathered = engine.gather(Plan(features, reading))
     if not gathered.rows:
         raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
     for index, feature in enumerate(features):
@@ -33,7 +34,7 @@ def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
     for index, feature in enumerate(features):
         statistics = Statistics(tuple(types[name] for name in feature.columns), **gathered.fields(index))
         fits.append(Fit(feature, statistics, feature.fit(statistics)))
-    return FittedFeatures(fits, reading=engine.reading(columns))
+    return FittedFeatures(fits, reading=reading)
 
 
 def _closer_looks(features: Sequence[Feature], gathered: Gathered) -> dict[int, SummariseWithin]:
@@ -59,7 +60,7 @@ def _refine_quantiles(
     def substitute(number: int, statistic: Statistic) -> Statistic | None:
         return looks[indexes[number]] if isinstance(statistic, SummariseNumbers) else None
 
-    closer = engine.gather(Plan([features[index] for index in indexes], substitute))
+    closer = engine.gather(Plan([features[index] for index in indexes], {}, substitute))
     for number, index in enumerate(indexes):
         [(summaries, member)] = gathered.results(index, NumberSummaries)
         [(finer, finer_member)] = closer.results(number, NumberSummaries)

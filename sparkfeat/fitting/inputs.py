@@ -34,7 +34,7 @@ def open_text(
     sql: str = "",
 ) -> tuple[TextTable, StoredReading]:
     """CSV or JSON, and how it was read. An option that is given now wins over the fit's."""
-    fit = StoredReading.of(features.reading) if isinstance(features, FittedFeatures) else None
+    fit = features.stored_reading if isinstance(features, FittedFeatures) else None
     given_types = TextOptions.of(options).types
     options = {name: value for name, value in options.items() if value is not None}
     types = (_types_of_fit(fit, declared(features), sql) if fit else {}) | dict(given_types)
@@ -67,7 +67,7 @@ def text_partitions(root: Location, files: Sequence[Location], features: Feature
 
 def _needs(features: Features, fit: StoredReading | None, given_types: Mapping[str, str], sql: str) -> Needs:
     declarations = declared(features)
-    types = text_types(declarations) | given_types
+    types = {**text_types(declarations), **given_types}
     keys = [name for name in key_columns(declarations) if types[name] == "text" and name not in given_types]
     fitted_as = {}
     if isinstance(features, FittedFeatures):

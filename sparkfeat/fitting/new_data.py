@@ -1,6 +1,7 @@
 """A pass over new data with features that have been fitted, as an update and a comparison both make."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from sparkfeat.columns.keys import require_matching_type
 from sparkfeat.columns.types import element, family
@@ -19,6 +20,7 @@ ChooseKeys = Callable[[CountNewKeys], CountNewKeys]  # It changes which of the n
 def gather_new_data(
     fits: Sequence[Fit],
     engine: Engine,
+    reading: Mapping[str, Any],
     choose_keys: ChooseKeys,
     numbers: Callable[[Fit], Statistic] | None = None,
     screens: bool = True,
@@ -37,7 +39,7 @@ def gather_new_data(
             return numbers(fits[index])
         return None
 
-    gathered = engine.gather(Plan(features, substitute, screens))
+    gathered = engine.gather(Plan(features, reading, substitute, screens))
     if not gathered.rows:
         raise SparkfeatError("The new data has no rows. Check its path and its filters.")
     return gathered

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask, read_columns, rechunk
 from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.accumulator import Accumulator, KeyedStatistic, Mergeable, Selection, Statistic
 from sparkfeat.statistics.rows import CountRows
 from sparkfeat.statistics.top_keys import TopKeys, require_within_limits
@@ -31,22 +32,30 @@ class Plan:
     """The distinct statistics that some features need. An engine sends it to its workers.
 
     Args:
+        reading: As in `FittedFeatures.reading`. Keys are cleaned by it here, as they will be for encoding.
         substitute: For a pass that is no first fit. A substitute takes the same values as the declared statistic.
         screens: Whether to refuse values that a fit must not learn from.
     """
 
-    def __init__(self, features: Sequence[Feature], substitute: Substitute | None = None, screens: bool = True) -> None:
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        reading: Mapping[str, Any],
+        substitute: Substitute | None = None,
+        screens: bool = True,
+    ) -> None:
         self.features = list(features)
         self.columns = input_columns(features)
         self.statistics: list[Statistic] = []
         self.member_counts: list[int] = []
         self.memberships: list[list[Membership | None]] = []  # For each feature: its rows, and then each of its needs.
+        self._reading = StoredReading.of(reading)
         self._screens = screens
 
         numbers: dict[Statistic, int] = {}
         for index, feature in enumerate(features):
             needs = [substitute(index, need) if substitute else need for need in feature.needs()]
-            self.memberships.append([need and self._join(need, numbers) for need in [CountRows(), *needs]])
+            self.memberships.append([self._join(need, numbers) if need else None for need in [CountRows(), *needs]])
 
     def is_keyed(self, statistic: int) -> bool:
         return isinstance(self.statistics[statistic], KeyedStatistic)
@@ -62,6 +71,8 @@ class Plan:
         accumulators: dict[int, Accumulator] = {}
         for chunk in rechunk(batches, min(_CHUNK_BYTES, _COLUMN_BYTES * len(self.columns))):
             columns = read_columns(chunk, self.columns)
+            if self._reading:
+                columns = self._reading.cleaned(columns)
             for feature, memberships in zip(self.features, self.memberships, strict=True):
                 measured = self._measure(feature, [columns[name] for name in feature.columns])
                 for membership, values in zip(memberships, measured, strict=True):

@@ -29,7 +29,7 @@ def update_features(fitted: FittedFeatures, engine: Engine) -> FittedFeatures:
     growing = [fit for fit in fitted.fits if _can_grow(fit.feature)]
     if not growing:
         return fitted
-    gathered = gather_new_data(growing, engine, _one_past_the_room)
+    gathered = gather_new_data(growing, engine, fitted.reading, _one_past_the_room)
 
     vocabularies: dict[str, Vocabulary] = {}
     grown = {}

@@ -13,7 +13,7 @@ READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
 
 
 @contextlib.contextmanager
-def naming(file: Location, columns: Iterable[str]) -> Iterator[None]:
+def naming(file: Location | str, columns: Iterable[str]) -> Iterator[None]:
     """Makes every error name the file."""
     try:
         yield
@@ -25,13 +25,13 @@ def naming(file: Location, columns: Iterable[str]) -> Iterator[None]:
         raise unreadable(file, error, columns) from None
 
 
-def require_all_rows(file: Location, columns: Iterable[str], found: int, stored: int) -> None:
+def require_all_rows(file: Location | str, columns: Iterable[str], found: int, stored: int) -> None:
     """Refuses a row group that gave another number of rows than its footer says."""
     if found != stored:
         raise unreadable(file, f"a row group gave {found:,} of its {stored:,} rows", columns)
 
 
-def unreadable(file: Location, cause: object, columns: Iterable[str] = ()) -> SparkfeatError:
+def unreadable(file: Location | str, cause: object, columns: Iterable[str] = ()) -> SparkfeatError:
     names = list(columns)
     if names:
         noun = "columns" if len(names) > 1 else "column"

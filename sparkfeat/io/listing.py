@@ -141,7 +141,9 @@ def _in_folder(root: Location, is_top: bool = True) -> tuple[set[Location], bool
         excluded = _excluded_names(folder, folders, files, is_top and folder == root)
         table_files.update(file for file in visible if file.name not in excluded)
         left_out |= any(file.name in excluded for file in visible)
-        folders[:] = [name for name in folders if not is_hidden(name)]
+        ours = {name for name in folders if _holds_a_model(folder / name)}
+        left_out |= bool(ours)
+        folders[:] = [name for name in folders if not is_hidden(name) and name not in ours]
     return table_files, left_out
 
 
@@ -186,6 +188,12 @@ def _is_our_output(file: Location, folders: Collection[str], is_top: bool) -> bo
     if file.name == "features.json":
         return b'"sparkfeat.features"' in read_start(file, 64)
     return bool(SCHEMA_BESIDE.fullmatch(file.name) or VOCABULARY_FILE.fullmatch(file.name))
+
+
+def _holds_a_model(folder: Location) -> bool:
+    """Whether it is the `model` folder that `save_run` writes."""
+    document = folder / "model.json"
+    return folder.name == "model" and document.is_file() and b'"sparkfeat.model"' in read_start(document, 64)
 
 
 def _may_have_rows(file: Location) -> bool:

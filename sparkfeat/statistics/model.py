@@ -53,4 +53,7 @@ class Statistics:
     distributions: tuple[Distribution, ...] = ()
     # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
     spelled_numbers: dict[str, str] = field(default_factory=dict)
+    null_texts: dict[str, str] = field(
+        default_factory=dict
+    )  # Likewise, a text such as `NA` that pandas takes for null.
     hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`. This one is not stored.

@@ -7,10 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.spellings import lose_spelling_as_numbers, plain_keys
+from sparkfeat.columns.keys import KEY_TYPE
+from sparkfeat.columns.spellings import NULL_TEXTS, lose_spelling_as_numbers, plain_keys
 from sparkfeat.statistics.accumulator import Accumulator, Statistic
 
-_SCHEMA = pa.schema({"member": pa.int32(), "column": pa.string(), "number": pa.string(), "has_others": pa.bool_()})
+_SCHEMA = pa.schema({"member": pa.int32(), "topic": pa.string(), "column": pa.string(), "example": pa.string()})
 
 
 @dataclass(frozen=True)
@@ -22,21 +23,24 @@ class NoteSpellings(Statistic):
 
 
 class Spellings(Accumulator):
+    """An example of each kind of spelling. The least is kept, so that any partitioning finds the same."""
+
     def __init__(self) -> None:
-        # Both are by member and column. The least number is kept, so that any partitioning finds the same.
-        self._numbers: dict[tuple[int, str], str] = {}  # Such as `007`, whose spelling a number cannot keep.
-        self._has_others: dict[tuple[int, str], bool] = {}  # Whether a key has a plainer spelling, as `5.0` does.
+        self._examples: dict[tuple[int, str, str], str] = {}  # By member, topic and column.
 
     def update(self, member: int, values: Mapping[str, pa.Array]) -> None:
         for column, keys in values.items():
-            least = pc.min(keys.filter(lose_spelling_as_numbers(keys))).as_py()
-            self._note(member, column, least and least.decode(), not plain_keys(keys).equals(keys))
+            masks = {
+                "number": pa.array(lose_spelling_as_numbers(keys)),  # Such as `007`.
+                "null": pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)),  # Such as `NA`.
+                "other": pc.not_equal(plain_keys(keys), keys),  # Such as `5.0`.
+            }
+            for topic, mask in masks.items():
+                if least := pc.min(keys.filter(mask)).as_py():
+                    self._note(member, topic, column, least.decode(errors="replace"))
 
     def to_arrow(self) -> pa.Table:
-        rows = [
-            {"member": member, "column": column, "number": self._numbers.get((member, column)), "has_others": others}
-            for (member, column), others in self._has_others.items()
-        ]
+        rows = [dict(zip(_SCHEMA.names, (*place, text), strict=True)) for place, text in self._examples.items()]
         return pa.Table.from_pylist(rows, _SCHEMA)
 
     def merge(self, other: pa.Table) -> None:
@@ -44,14 +48,16 @@ class Spellings(Accumulator):
             self._note(**row)
 
     def fields(self, member: int) -> dict[str, Any]:
-        places = sorted(place for place in self._has_others if place[0] == member)
+        by_topic: dict[str, dict[str, str]] = {"number": {}, "null": {}, "other": {}}
+        for (owner, topic, column), example in sorted(self._examples.items()):
+            if owner == member:
+                by_topic[topic][column] = example
         return {
-            "spelled_numbers": {place[1]: self._numbers[place] for place in places if place in self._numbers},
-            "hashes_other_spellings": any(self._has_others[place] for place in places),
+            "spelled_numbers": by_topic["number"],
+            "null_texts": by_topic["null"],
+            "hashes_other_spellings": bool(by_topic["other"]),
         }
 
-    def _note(self, member: int, column: str, number: str | None, has_others: bool) -> None:
-        place = (member, column)
-        self._has_others[place] = has_others or self._has_others.get(place, False)
-        if number is not None:
-            self._numbers[place] = min(number, self._numbers.get(place, number))
+    def _note(self, member: int, topic: str, column: str, example: str) -> None:
+        place = (member, topic, column)
+        self._examples[place] = min(example, self._examples.get(place, example))

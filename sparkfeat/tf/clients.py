@@ -125,7 +125,7 @@ def _write_clients(source: Source, column: str, folder: Path) -> dict[str, Path]
     return files
 
 
-def _clients(values: pa.Array, column: str, file: Location) -> Iterator[tuple[str, np.ndarray]]:
+def _clients(values: pa.Array, column: str, file: Location | str) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each client's id with the indices of its rows."""
     if null_mask(values).any():
         raise SparkfeatError(f"{file}: Client column {column!r} has nulls. Fill them, or filter those rows out.")

@@ -98,7 +98,6 @@ class FeatureEmbedding(nn.Module):
         if not self.output_dim:
             raise SparkfeatError("These features have only a label. Fit them with some inputs too.")
 
-        # The arguments that build this module again, as JSON values.
         self._options: dict[str, Any] = {
             "sparse": sparse,
             "numeric": numeric,
@@ -106,6 +105,11 @@ class FeatureEmbedding(nn.Module):
             "id_dropout": self.tables.dropout,
             "dim": numeric_dim if numeric and dim_is_number else table_widths,
         }
+
+    @property
+    def options(self) -> dict[str, Any]:
+        # For `save_run`: the arguments that build this module again, as JSON values.
+        return self._options
 
     def table(self, name: str) -> Tensor:
         """Returns the embedding table of one feature.
@@ -140,11 +144,10 @@ class FeatureEmbedding(nn.Module):
 
         Example:
             >>> import sparkfeat as sf
-            >>> from sparkfeat.spark import FeatureEncoderModel
             >>> from sparkfeat.torch import FeatureEmbedding
             >>> fitted = sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]})
             >>> embed = FeatureEmbedding(fitted, dim=4)
-            >>> updated = FeatureEncoderModel.from_fitted(fitted).update(spark.sql("SELECT 'c' AS shop")).fitted
+            >>> updated = sf.update(fitted, {"shop": ["c"]})
             >>> grown = embed.grow(updated)
             >>> len(embed.table("shop")), len(grown.table("shop"))
             (5, 6)

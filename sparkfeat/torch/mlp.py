@@ -70,7 +70,12 @@ class TabularMLP(nn.Module):
             layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
         head = nn.Linear(widths[-1], layout.target.classes if self.task == "multiclass" else 1)
         self.layers = nn.Sequential(*layers, head)
-        self._options = {"hidden": hidden, "dropout": dropout, **self.embedding._options}
+        self._options = {"hidden": hidden, "dropout": dropout, **self.embedding.options}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        # For `save_run`: the arguments that build this module again, as JSON values.
+        return self._options
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         """Runs the network on a batch. Call it as `network(batch)`.
@@ -104,12 +109,11 @@ class TabularMLP(nn.Module):
 
         Example:
             >>> import sparkfeat as sf
-            >>> from sparkfeat.spark import FeatureEncoderModel
             >>> from sparkfeat.torch import TabularMLP
             >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
             >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
             >>> network = TabularMLP(fitted)
-            >>> updated = FeatureEncoderModel.from_fitted(fitted).update(spark.sql("SELECT 'c' AS shop")).fitted
+            >>> updated = sf.update(fitted, {"shop": ["c"]})
             >>> grown = network.grow(updated)
             >>> len(network.embedding.table("shop")), len(grown.embedding.table("shop"))
             (5, 6)

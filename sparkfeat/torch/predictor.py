@@ -264,8 +264,7 @@ class _Scores(nn.Module):
         self.task = target.task if target else None
         self.per_step = target is not None and target not in fitted.layout.outputs
         self._classes = target.classes if target else 0
-        label = next((fit.parameters for fit in fitted.fits if fit.feature.is_label), {})
-        scale = [label.get("spread", 1), label.get("centre", 0)]
+        scale = [target.spread, target.centre] if target else [1, 0]
         self.register_buffer("_scale", torch.tensor(scale, dtype=torch.float64))
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:

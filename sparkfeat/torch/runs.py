@@ -44,7 +44,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     path = locate(folder) / DOCUMENT
     state = {
         "features": f"features-{fitted.fingerprint[:16]}",
-        "mlp": network._options if type(network) is TabularMLP else None,
+        "mlp": network.options if type(network) is TabularMLP else None,
         "pooling": _poolings(network),
         "weights": network.state_dict(),
     }
@@ -108,4 +108,4 @@ def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
 
 def _poolings(network: nn.Module) -> list[dict[str, str]]:
     """Returns each embedding's pooling. It changes predictions but no weight's shape, so it is checked by itself."""
-    return [module._options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]
+    return [module.options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]

@@ -15,7 +15,8 @@ from sparkfeat.drift.measuring import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.io.paths import local_path, locate
-from sparkfeat.workflow.config import ENGINES, LOADERS, Config, load_config
+from sparkfeat.workflow.config import Config, load_config
+from sparkfeat.workflow.config_schema import ENGINES, LOADERS
 from sparkfeat.workflow.jobs import steps
 
 logger = logging.getLogger("sparkfeat")

@@ -15,7 +15,6 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparkfeat.columns.types import arrow_type, stem
 from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.features.registry import register
 from sparkfeat.features.specs import classes_of
@@ -23,7 +22,7 @@ from sparkfeat.fitted.runs import model_digest
 from sparkfeat.fitted.watch import Watch
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.remote import RemotePath
-from sparkfeat.spark.execution.adding import nested, require_new_columns, with_column
+from sparkfeat.spark.execution.adding import require_new_columns, with_column
 from sparkfeat.spark.execution.shipping import kept_in_worker, with_code
 from sparkfeat.spark.execution.telling import watch_of_tasks
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
@@ -31,6 +30,7 @@ from sparkfeat.spark.stages.params import getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
+from sparkfeat.workflow.scoring import prediction_type, score_columns
 
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"
@@ -141,8 +141,8 @@ class Scorer(Transformer, Stored):
         if with_probabilities and not len(predictor.classes):
             raise SparkfeatError(f"The label in {folder} has no classes, so it has no probabilityCol. Leave that out.")
 
-        prediction_type = from_arrow_type(_prediction_type(predictor), prefer_timestamp_ntz=True)
-        type_ = T.StructType().add(_PREDICTION, prediction_type)
+        predicted = from_arrow_type(prediction_type(predictor.fitted), prefer_timestamp_ntz=True)
+        type_ = T.StructType().add(_PREDICTION, predicted)
         if with_probabilities:
             type_.add(_PROBABILITIES, T.ArrayType(T.DoubleType()))
         struct = f"scored_{uuid.uuid4().hex}"
@@ -176,29 +176,5 @@ class _Model:
         predictor = kept_in_worker((self.digest, code_digest), self.load)
         predictor.watch = watch
         rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
-        type_ = _prediction_type(predictor)
-        if not self.with_probabilities:
-            return pa.StructArray.from_arrays([pa.array(predictor.predict(rows), type_)], [_PREDICTION])
-        probabilities = predictor.probabilities(rows)
-        target = predictor.fitted.layout.target
-        if target and target.task == "binary":
-            predictions = probabilities[:, 1]
-        else:
-            predictions = predictor.classes[probabilities.argmax(1)]
-        fields = [pa.array(predictions, type_), nested(probabilities)]
-        return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES])
-
-
-def _prediction_type(predictor: Predictor) -> pa.DataType:
-    """Returns the label's own type for a multiclass label, and float64 for any other."""
-    layout = predictor.fitted.layout
-    if layout.target is None or layout.target not in layout.outputs:
-        raise SparkfeatError(
-            "Scorer needs one label a row, and this model has no label or a sequence of them. "
-            "Call Predictor.predict inside mapInArrow."
-        )
-    if layout.target.task != "multiclass":
-        return pa.float64()
-    label = next(fit for fit in predictor.fitted.fits if fit.feature.is_label)
-    label_type = label.statistics.types[0]
-    return pa.int64() if stem(label_type) == "uint" else arrow_type(label_type)  # Spark has no unsigned integers.
+        fields = score_columns(predictor, rows, self.with_probabilities)
+        return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES][: len(fields)])

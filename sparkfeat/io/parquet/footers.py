@@ -83,9 +83,8 @@ def inspect_file(
     leaves = [(leaf, names[0]) for leaf, names in enumerate(reader.reader.column_paths)]
     if wanted is not None:
         leaves = [(leaf, name) for leaf, name in leaves if name.lower() in wanted]
-    parquet_schema = pq.ParquetSchema(
-        metadata
-    )  # `metadata.schema` is a cycle, which would keep every footer in memory.
+    # `metadata.schema` is a cycle, which would keep every footer in memory.
+    parquet_schema = pq.ParquetSchema(metadata)
     int96 = {name for leaf, name in leaves if parquet_schema.column(leaf).physical_type == "INT96"}
     legacy = legacy_kinds(metadata.metadata)
     file = File(path, stamp, time, schema, partitions, legacy, int96, varied=set(), repeated={})
@@ -104,6 +103,19 @@ def inspect_file(
         if row_group.num_rows:
             groups.append(Group(file, index, row_group.num_rows, sizes))
     return file, groups
+
+
+def has_values(file: File, column: str) -> bool:
+    """False only if the footer's statistics show that a plain column is null in every row."""
+    metadata = _metadata(file.path, file.stamp)
+    stored_name = file.stored_names.get(column, column)
+    chunks = []
+    for row_group in map(metadata.row_group, range(metadata.num_row_groups)):
+        every_chunk = map(row_group.column, range(row_group.num_columns))
+        chunks += [chunk for chunk in every_chunk if chunk.path_in_schema == stored_name]
+    return not chunks or not all(
+        chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks
+    )
 
 
 def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[File, list[Group]]:

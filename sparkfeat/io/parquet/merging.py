@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.types import element, family, is_list, type_name
+from sparkfeat.columns.types import element, family, is_list, stem, type_name
 from sparkfeat.errors import SparkfeatError, listed
 
 _PLAIN = {
@@ -80,8 +80,13 @@ def converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
     """Casts, losing nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
     if values.null_count == len(values):
         return pa.nulls(len(values), type_)
-    if pa.types.is_float32(values.type) and pa.types.is_float64(type_):
-        values = values.cast(pa.string())
+    found = element(type_name(values.type))
+    if element(type_name(type_)) == "float64" and (found == "float32" or stem(found) == "decimal"):
+        values = values.cast(_of_text(type_))
     if pa.types.is_float16(values.type):
         values = pa.array(values.to_numpy(zero_copy_only=False).astype("float32"), from_pandas=True)
     return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
+
+
+def _of_text(type_: pa.DataType) -> pa.DataType:
+    return pa.list_(_of_text(type_.value_type)) if is_list(type_) else pa.string()

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.types import family, type_name
+from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.io.listing import folders_between, match_files
 from sparkfeat.io.parquet.calendars import rebased
-from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file, renamed
+from sparkfeat.io.parquet.footers import File, Group, has_values, inspect_file, open_file, renamed
 from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
 from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
 from sparkfeat.io.paths import Location
@@ -47,6 +47,7 @@ class ParquetTable:
         with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
             inspected = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
         with_rows = [(file, groups) for file, groups in inspected if groups]
+        self.files_without_rows = [file for file, groups in inspected if not groups]
         inspected = _with_table_names(with_rows or inspected[:1], columns or names)
         self.root = root
         self.files = [file for file, _ in inspected]
@@ -82,6 +83,14 @@ class ParquetTable:
         files = (file for file in self.distinct_files if column not in file.partitions)
         return [file.type(column) for file in files if column in file.schema.names]
 
+    def merged_type(self, column: str) -> pa.DataType:
+        try:
+            return merged_type(column, self.stored_types(column))
+        except SparkfeatError:  # pandas stores a column of nothing but nulls as doubles, beside text in other files.
+            files = [file for file in self.files if column in file.schema.names]
+            with_values = [file for file in files if has_values(file, column)] or files[:1]
+            return merged_type(column, [file.type(column) for file in with_values])
+
     def partition_texts(self, column: str) -> set[str | None]:
         return {file.partitions[column] for file in self.files if column in file.partitions}
 
@@ -92,7 +101,7 @@ class ParquetTable:
             if column in self.files[0].partitions:
                 types[column] = "string" if column in text_partitions else inferred_type(self.partition_texts(column))
             else:
-                types[column] = type_name(merged_type(column, self.stored_types(column)))
+                types[column] = type_name(self.merged_type(column))
         return types
 
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
@@ -158,14 +167,17 @@ class ParquetTable:
                 values = values.cast(file.type(name))
             if file.legacy:
                 values = rebased(values, name, file.legacy, name in file.int96)
-            if pa.types.is_float32(values.type) and pa.float64() in self.stored_types(name):
-                values = converted(values, pa.float64())
+            if element(type_name(values.type)) == "float32" and self._has_doubles(name):
+                values = converted(values, self.merged_type(name))
             columns[name] = values
         for name, type_ in types.items():
             if name in file.partitions:
                 value = typed_partition(name, file.partitions[name], type_)
                 columns[name] = pa.array([value]).take(np.zeros(batch.num_rows, np.int32))
         return pa.record_batch(list(columns.values()), names=list(columns))
+
+    def _has_doubles(self, column: str) -> bool:
+        return any(element(type_name(type_)) == "float64" for type_ in self.stored_types(column))
 
 
 def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:

@@ -5,6 +5,10 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.types import type_name
 from sparkfeat.io.text.options import TextOptions
 from sparkfeat.io.text.readings import Format
 
@@ -50,6 +54,24 @@ class StoredReading:
     def spelling_of(self, column: str) -> str | None:
         return self.columns.get(column, {}).get("spelling")
 
-    def trimmed_columns(self) -> set[str]:
+    def cleaned(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+        """The columns, with the keys of another reader trimmed and made null as the fit's reader would have."""
+        trimmed = self._trimmed_columns.intersection(columns)
+        return {**columns, **{name: self._cleaned_keys(columns[name]) for name in trimmed}}
+
+    @cached_property
+    def _trimmed_columns(self) -> set[str]:
         """The keys that never had spaces around them once they were read."""
         return {column for column, settled in self.columns.items() if settled.get("trim")}
+
+    def _cleaned_keys(self, values: pa.Array) -> pa.Array:
+        if type_name(values.type) != "string":
+            return values
+        if pa.types.is_dictionary(values.type):
+            return pa.DictionaryArray.from_arrays(values.indices, self._cleaned_keys(values.dictionary))
+        trimmed = pc.ascii_trim_whitespace(values)
+        if not self.text_options.null_values and trimmed.equals(values):
+            return values
+        is_blank = pc.and_(pc.equal(trimmed, ""), pc.not_equal(values, ""))
+        is_listed = pc.is_in(trimmed, pa.array(self.text_options.null_values, trimmed.type))
+        return pc.if_else(pc.or_(is_blank, is_listed), None, trimmed)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -37,15 +36,6 @@ def require_new_columns(df: DataFrame, outputs: Sequence[str]) -> None:
         if name.lower() in taken:
             raise SparkfeatError(f"Output column {name!r} is there already. Drop it, or choose another name.")
         taken.add(name.lower())
-
-
-def nested(values: np.ndarray) -> pa.Array:
-    """Converts an array to Arrow, with a level of lists for each dimension after the first."""
-    if values.ndim == 1:
-        return pa.array(values)
-    rows, width, *rest = values.shape
-    offsets = pa.array(np.arange(rows + 1) * width, pa.int32())
-    return pa.ListArray.from_arrays(offsets, nested(values.reshape(rows * width, *rest)))
 
 
 def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:

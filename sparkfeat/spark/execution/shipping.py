@@ -98,5 +98,5 @@ def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeature
     """Without the counts, which encoding does not need."""
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
     spelled = repr([(fit.is_exact, fit.statistics.spelled_numbers) for fit in light])
-    key = (fitted.fingerprint, *fitted.source_types.values(), spelled)
-    return Shipment(FittedFeatures(light, fitted.lineage), route, classes_of(fitted.features), key)
+    key = (fitted.fingerprint, *fitted.source_types.values(), spelled, repr(fitted.reading))
+    return Shipment(FittedFeatures(light, fitted.lineage, fitted.reading), route, classes_of(fitted.features), key)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.batch.layout import Layout, Rows
@@ -46,8 +47,18 @@ def write_dataset(
     Args:
         model: A fitted stage, or its `fitted`.
         df_or_parquet_path: With the path of Parquet or TFRecord files, the executors read the files themselves.
+        path: The dataset's folder, as a path or a URL.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.spark import FeatureEncoder, write_dataset
+        >>> from sparkfeat.torch import Loader
+        >>> df = spark.sql("SELECT 'a' AS shop")
+        >>> write_dataset(FeatureEncoder([sf.Categorical("shop")]).fit(df), df, "prepared")
+        >>> [batch["x_cat"].tolist() for batch in Loader("prepared")]
+        [[[3]]]
     """
     fitted = model.fitted if isinstance(model, FittedModel) else model
     if not isinstance(fitted, FittedFeatures):
@@ -107,9 +118,10 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
 
 
 def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
-    spark = SparkSession.getActiveSession()
-    if spark is None:
-        raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.")
+    try:
+        spark = SparkSession.active()  # In a new thread, that is the default session.
+    except PySparkRuntimeError:
+        raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.") from None
     shipment, bare = ship_fitted(source.fitted, spark), copy.copy(source)
     del bare.fitted, bare.all_features  # They travel in the shipment, without their counts.
 

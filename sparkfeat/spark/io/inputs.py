@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType
@@ -125,7 +126,7 @@ def _garbled_keys(fitted: FittedFeatures, column: str) -> list[tuple[str, str]]:
             respelled, places = fit.vocabulary.respellings(is_typed=False)
             is_absent = fit.look_up(respelled.keys, "string")[0] == ABSENT
             keys = fit.vocabulary.keys.take(places[is_absent]).to_pylist()
-            pairs += zip(respelled.keys.filter(is_absent).to_pylist(), keys, strict=True)
+            pairs += zip(respelled.keys.filter(pa.array(is_absent)).to_pylist(), keys, strict=True)
     return [(plain.decode(), key.decode()) for plain, key in pairs if not plain.isascii()][:_MOST_GARBLED_KEYS]
 
 

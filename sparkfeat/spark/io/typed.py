@@ -14,7 +14,8 @@ from sparkfeat.fitting.inputs import Features, declared, refuse_text_options, te
 from sparkfeat.io.files import size_of
 from sparkfeat.io.listing import Listing, folders_between, is_hidden, list_table
 from sparkfeat.io.parquet.table import ParquetTable
-from sparkfeat.io.partitions import are_java_numbers, inferred_type, partition_values
+from sparkfeat.io.parquet.uniform import UniformTable
+from sparkfeat.io.partitions import partition_values
 from sparkfeat.io.paths import Location, locate, spark_pattern, spark_url
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.spark.io.parquet import read_on_executors, spark_reads_alike
@@ -40,7 +41,8 @@ def read_typed(
         needed = input_columns(declared(features))
         table = ParquetTable(root, None, listing.files, needed)
         if not spark_reads_alike(table, needed):
-            return read_on_executors(spark, table, _partition_types(table, features), needed)
+            texts = text_partitions(root, listing.files, features)
+            return read_on_executors(spark, UniformTable(table, texts, needed))
     defaults = {"parquet": _PARQUET_OPTIONS, "orc": {"mergeSchema": "true"}}.get(name, {})
     reader = spark.read.format("parquet" if name == "stream" else name).options(**defaults).options(**options)
     return _read_by_spark(spark, reader, root, name, listing, features)
@@ -97,7 +99,7 @@ def _read_by_spark(
         return df
     files = listing.files if listing else list(map(_located, df.inputFiles()))
     texts = text_partitions(root, files, features)
-    fields = [StructField(one.name, StringType()) if one.name in texts else one for one in df.schema]
+    fields = [StructField(field.name, StringType()) if field.name in texts else field for field in df.schema]
     return reader.schema(StructType(fields)).load(paths) if fields != df.schema.fields else df
 
 
@@ -107,18 +109,7 @@ def _located(url: str) -> Location:
 
 def _paths(root: Location, listing: Listing) -> list[str]:
     """Spark lists one folder much sooner than it looks at many files."""
-    return [spark_pattern(one) for one in ([root] if listing.is_all_there_is else listing.files)]
-
-
-def _partition_types(table: ParquetTable, features: Features) -> dict[str, str]:
-    """Those that Spark's reader would give."""
-    as_text = text_partitions(table.root, [file.path for file in table.files], features)
-    types = {}
-    for name in table.files[0].partitions:
-        texts = table.partition_texts(name)
-        type_ = "float64" if are_java_numbers(texts) else inferred_type(texts)
-        types[name] = "string" if name in as_text or type_ == "timestamp" else type_
-    return types
+    return [spark_pattern(root)] if listing.is_all_there_is else list(map(spark_pattern, listing.files))
 
 
 def _require_one_partitioning(root: Location, files: Iterable[Location]) -> None:

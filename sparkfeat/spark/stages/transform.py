@@ -10,10 +10,10 @@ from pyspark.sql import types as T
 
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.batch.padding import MAX_PADDING_BYTES
-from sparkfeat.columns.arrays import rechunk
+from sparkfeat.columns.arrays import nested, rechunk
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.watch import Watch
-from sparkfeat.spark.execution.adding import nested, with_column
+from sparkfeat.spark.execution.adding import with_column
 from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.telling import watch_of_tasks
 from sparkfeat.spark.schema import batch_type, column_types, warn_of_spark_only_text

@@ -1,5 +1,6 @@
 """Where the train job's batches come from."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,13 +9,14 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location, local_path
 from sparkfeat.io.sniffing import is_tfrecord
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.loader.opening import open_source
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.jobs.origins import is_origin
+from sparkfeat.workflow.jobs.origins import checksum, is_origin
 from sparkfeat.workflow.training.ranks import Ranks
 
 _PETASTORM_SHUFFLE_ROWS = 100_000
@@ -79,6 +81,19 @@ def splits_to_prepare(config: Config) -> list[str]:
         return []
     unprepared = [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
     return [split for split in unprepared if not config.data[split].plain_format]
+
+
+def raw_content(config: Config, split: str, ranks: Ranks) -> str | None:
+    """A digest of every byte of a split that is read raw, since rows can change under the same footers.
+
+    The ranks share the reading. A prepared dataset has checksums of its own.
+    """
+    is_petastorm = split == "train" and config.train.loader == "petastorm"
+    if split not in config.data or ((config.prepared(split) / MANIFEST).is_file() and not is_petastorm):
+        return None
+    own_files = match_files(config.data[split].path)[ranks.rank :: ranks.world_size]
+    checksums = ranks.gather(list(map(checksum, own_files)))
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
 
 
 def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:

@@ -17,7 +17,7 @@ from sparkfeat.torch import Loader, SparseAdam, TabularMLP, load_run, save_run
 from sparkfeat.workflow.config import Config, Training
 from sparkfeat.workflow.training.checkpoint import Checkpoint, Progress
 from sparkfeat.workflow.training.evaluation import evaluate
-from sparkfeat.workflow.training.feeds import evaluation_feed, training_feed
+from sparkfeat.workflow.training.feeds import evaluation_feed, raw_content, training_feed
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
 
@@ -143,6 +143,9 @@ class _Run:
         digests = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
         if not isinstance(self.feed, Loader):  # A Loader checks its files itself, when it loads its state.
             digests["data.train"] = self.feed.digest
+        for split in ("train", "validation"):
+            if content := raw_content(self.config, split, self.ranks):
+                digests[f"data.{split}.content"] = content
         return digests
 
     def _is_best(self, entry: dict[str, Any]) -> bool:
