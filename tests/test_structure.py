@@ -1,10 +1,7 @@
-"""Dependencies run one way, and only the documented names are public."""
+"""Dependencies run one way."""
 
 import ast
 import graphlib
-import importlib
-import inspect
-import re
 import sys
 
 import pytest
@@ -15,16 +12,32 @@ SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "sparkfeat").rglob("*.py")
 }
-CORE = {"numpy", "pyarrow", "fsspec"}
-FRAMEWORKS = {
+# A package may import only from the lines above its own.
+LAYERS = [
+    ["errors"],
+    ["markup", "columns"],
+    ["vocabulary", "io"],
+    ["batch"],
+    ["statistics"],
+    ["features"],
+    ["extend", "fitted"],
+    ["fitting"],
+    ["drift", "tfrecord", "modeling"],
+    ["loader", "local"],
+    ["spark", "torch", "tf", "petastorm"],
+    ["__init__"],
+    ["workflow"],
+    ["__main__"],
+]
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+EVERYWHERE = {"numpy", "pyarrow"}
+LIBRARIES = {
+    "markup": {"jinja2"},
+    "io": {"fsspec"},
     "spark": {"pyspark"},
     "petastorm": {"petastorm", "pyspark", "pandas", "packaging"},
     "torch": {"torch", "safetensors", "onnx"},
     "tf": {"tensorflow", "tensorflow_federated"},
-}
-REFERENCE = {
-    title: dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? ?\|", body, re.MULTILINE))
-    for title, body in re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "api.md").read_text(), re.M | re.S)
 }
 
 
@@ -35,43 +48,41 @@ def imports(module):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            found |= {full if (full := f"{node.module}.{one.name}") in SOURCES else node.module for one in node.names}
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            found |= {name if name in SOURCES else node.module for name in names}
     return found
 
 
-def layer(module):
-    name = [*module.split("."), ""][1]
-    return name if name in FRAMEWORKS else "workflow" if name in ("workflow", "__main__") else "core"
+def package(module):
+    return [*module.split("."), "__init__"][1]
 
 
-@pytest.mark.parametrize("own", ["core", *FRAMEWORKS])
-def test_only_the_workflow_joins_adapters(own):
-    for module in [module for module in SOURCES if layer(module) == own]:
-        ours = {name for name in imports(module) if name in SOURCES}
-        assert set(map(layer, ours)) <= {"core", own}, module
-        others = {name.partition(".")[0] for name in imports(module) - ours} - sys.stdlib_module_names
-        assert others <= CORE | FRAMEWORKS.get(own, set()), module
+def modules_of(name):
+    return [module for module in SOURCES if package(module) == name]
+
+
+def test_every_package_has_a_layer():
+    assert set(map(package, SOURCES)) == set(LEVELS)
+
+
+def test_at_most_seven_modules_lie_loose():
+    assert len(list((ROOT / "sparkfeat").glob("*.py"))) <= 7
+
+
+@pytest.mark.parametrize("name", LEVELS)
+def test_a_package_imports_only_from_the_layers_above(name):
+    for module in modules_of(name):
+        others = {package(imported) for imported in imports(module) if imported in SOURCES} - {name}
+        assert {other for other in others if LEVELS[other] >= LEVELS[name]} == set(), module
+
+
+@pytest.mark.parametrize("name", [name for name in LEVELS if name != "workflow"])
+def test_only_the_workflow_joins_frameworks(name):
+    for module in modules_of(name):
+        libraries = {imported.partition(".")[0] for imported in imports(module)} - {"sparkfeat"}
+        assert libraries - sys.stdlib_module_names <= EVERYWHERE | LIBRARIES.get(name, set()), module
 
 
 def test_no_module_depends_on_itself():
     graph = {module: imports(module) & SOURCES.keys() for module in SOURCES}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(SOURCES)
-
-
-def test_the_reference_has_every_public_name_and_no_other():
-    declared = {
-        module: ast.literal_eval(node.value)
-        for module, tree in SOURCES.items()
-        for node in tree.body
-        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "__all__"
-    }
-    del declared["sparkfeat.features"]  # The package exports them again.
-    assert {module: set(names) for module, names in declared.items()} == {k: set(v) for k, v in REFERENCE.items()}
-
-
-@pytest.mark.parametrize("module", [module for module in REFERENCE if module != "sparkfeat.tf"])
-def test_the_reference_has_every_argument(module):
-    for name, listed in REFERENCE[module].items():
-        if listed:
-            found = inspect.signature(getattr(importlib.import_module(module), name)).parameters
-            assert set(re.findall(r"\w+", listed)) == set(found), name

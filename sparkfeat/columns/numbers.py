@@ -121,7 +121,7 @@ def to_float32(values: np.ndarray, column: str) -> np.ndarray:
 def as_float32(numbers: np.ndarray) -> np.ndarray:
     """Rounds float64 values to float32 precision. Values too large for float32 stay as they are."""
     with np.errstate(over="ignore"):
-        rounded = np.asarray(numbers).astype(np.float32)
+        rounded = np.asarray(numbers).astype(np.float32).astype(np.float64)
     return np.where(np.isinf(rounded), numbers, rounded)
 
 

@@ -1,6 +1,7 @@
 """The jobs train on the rows that are there now, and remove no file but their own."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,11 +11,16 @@ import pytest
 import sparkfeat as sf
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.predictions import write_predictions
+from sparkfeat.workflow.jobs.predictions import replace_predictions
 from tests.helpers import GOLDEN, write_parquet
 
 
-def test_prepared_data_is_reused_only_for_the_same_content(spark, job, capsys):
+def write_predictions(df, folder):
+    return replace_predictions(folder, lambda draft: df.write.parquet(str(draft)) or df.count())
+
+
+@pytest.mark.parametrize(("first", "message"), [("prepare", "out of date"), ("train", "Cannot resume.*content")])
+def test_earlier_work_is_reused_only_for_the_same_content(spark, job, capsys, first, message):
     def rewrite(labels):
         write_parquet(file, {**job.data, "l": labels}, compression="none", use_dictionary=False)
         os.utime(file, (0, 1e9))
@@ -22,10 +28,10 @@ def test_prepared_data_is_reused_only_for_the_same_content(spark, job, capsys):
 
     file = Path(job.document["data"]["train"], "a.parquet")
     before = rewrite(job.data["l"])
-    assert main(["prepare", job.fitted().write(epochs=1)]) == 0
+    assert main([first, job.fitted().write(epochs=1)]) == 0
     assert rewrite(1 - job.data["l"]) == before
     assert main(["train", job.write()]) == 1
-    assert "out of date" in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)
     rewrite(job.data["l"])
     assert main(["train", job.write()]) == 0
 
