@@ -1,6 +1,9 @@
 """Every feature kind gives the same batch by every route."""
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -105,3 +108,25 @@ def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
 
 def test_fit_parquet(spark, model, raw):
     assert FeatureEncoder(model.fitted.features).fit_parquet(spark, raw).fitted.to_files() == model.fitted.to_files()
+
+
+def test_a_local_fit_of_the_files_stores_what_spark_does(model, raw):
+    assert sf.fit(model.fitted.features, raw).to_files() == model.fitted.to_files()
+
+
+@pytest.mark.parametrize("form", ["columns", "rows", "arrow", "pandas", "polars"])
+def test_a_local_fit_and_the_loader_on_a_table_in_memory(model, expected, form, raw):
+    arrow = pq.read_table(raw).sort_by("row")
+    tables = {
+        "columns": lambda: DATA,
+        "rows": lambda: ROWS,
+        "arrow": lambda: arrow,
+        "pandas": lambda: arrow.to_pandas(types_mapper=pd.ArrowDtype),
+        "polars": lambda: pl.from_arrow(arrow),
+    }
+    data = tables[form]()
+    assert sf.fit(model.fitted.features, data).fingerprint == model.fitted.fingerprint
+    assert sf.update(model.fitted, data).fingerprint == model.fitted.fingerprint
+    assert max(drift.psi for drift in sf.compare(model.fitted, data).features) == pytest.approx(0)
+    batches = Loader(data, model.fitted, batch_size=4, shuffle=True, keep=["row"])
+    assert_same_batch(in_order_of(joined(batches), "row"), expected)

@@ -98,6 +98,8 @@ def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
     require_ids_of_the_values(fitted, table, expected)
     if format_ == "parquet" and "part" not in table.data:  # It types partitions as Spark does, and `007` is 7.
         assert FeatureEncoder(table.features).fit_parquet(spark, root).fitted.fingerprint == fitted.fingerprint
+    if format_ == "csv" or "part" not in table.data:
+        assert sf.fit(table.features, root).fingerprint == fitted.fingerprint
 
     routes = Routes(spark, root, fitted, read_input(spark, root, fitted))
     for name in ROUTES[format_]:

@@ -35,7 +35,7 @@ LIBRARIES = {
     "markup": {"jinja2"},
     "io": {"fsspec"},
     "spark": {"pyspark"},
-    "petastorm": {"petastorm", "pyspark", "pandas", "packaging"},
+    "petastorm": {"petastorm", "fsspec", "pyspark", "pandas", "packaging"},
     "torch": {"torch", "safetensors", "onnx"},
     "tf": {"tensorflow", "tensorflow_federated"},
 }

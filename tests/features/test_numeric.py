@@ -138,3 +138,8 @@ def test_rounding_error_is_no_spread(scale):
 def test_a_small_true_spread_is_kept():
     values = [1.7e18, 1.7e18 + 1e9, 1.7e18 + 2e9]
     assert fit([sf.Numeric("n")], {"n": values}).encode({"n": values})["x_num"][:, 0] == pytest.approx([-1, 0, 1])
+
+
+def test_one_value_in_both_widths_of_float_is_constant():
+    fitted = fit([sf.Numeric("n")], {"n": [0.7, float(np.float32(0.7))]})
+    assert fitted.encode({"n": [1.7]})["x_num"][0, 0] == pytest.approx(1)

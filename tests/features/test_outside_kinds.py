@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.extend import ColumnFeature, Ids, Numbers
+from sparkfeat.extend import ColumnFeature, Ids, Numbers, SummariseNumbers, read_numbers
 from sparkfeat.spark import FeatureEncoder
+from sparkfeat.torch import FeatureEmbedding
 from tests.helpers import fit
 
 IDS, NUMBERS = np.int64([2, 3]), np.float32([[0], [1]])
@@ -70,3 +71,41 @@ def test_workers_run_the_code_as_it_was_last_edited(spark, place, tmp_path, monk
         df = spark.range(0, 2, 1, 2)
         model = FeatureEncoder([namespace["Constant"]("id")]).fit(df)
         assert [row.encoded.x_cat for row in model.transform(df).collect()] == [[id_]] * 2
+
+
+@dataclass(frozen=True)
+class AboveMean(ColumnFeature):
+    kind = "above_mean"
+
+    def check(self, type_):
+        assert type_ in ("float64", "null")
+
+    def request(self):
+        return SummariseNumbers()
+
+    def observe(self, values):
+        return read_numbers(values, self.column)[:, None]
+
+    def fit(self, statistics):
+        return {"mean": statistics.distributions[0].mean}
+
+    def outputs(self, fit):
+        return [Ids(self.name, table=self.name, cardinality=4, reserved=2)]
+
+    def encode(self, fit, values):
+        return [2 + (read_numbers(values, self.column) > fit.parameters["mean"])]
+
+
+def test_a_sequence_takes_an_outside_kind_on_both_engines(spark, tmp_path):
+    features = [sf.Sequence(AboveMean("prices"), max_length=3)]
+    data = {"prices": [[1.0, 9.0], [], [2.0, 2.0, 8.0, 2.0]]}  # The mean is 4.
+    sf.fit(features, data).save(tmp_path)
+    fitted = sf.FittedFeatures.load(tmp_path)
+    expected = [[2, 3, 0], [0, 0, 0], [2, 3, 2]]
+    assert fitted.encode(data)["prices"].tolist() == expected
+    assert FeatureEmbedding(fitted, dim=5)(fitted.encode(data)).shape == (3, 5)
+
+    df = spark.createDataFrame([(prices,) for prices in data["prices"]], "prices array<double>")
+    model = FeatureEncoder(features).fit(df)
+    assert model.fitted.fingerprint == fitted.fingerprint
+    assert [row.encoded.prices for row in model.transform(df).collect()] == expected

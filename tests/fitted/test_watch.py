@@ -1,6 +1,8 @@
 """Serving warns once when it is fed other rows than those of the fit. In these tests, a warning is an error."""
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
@@ -68,3 +70,21 @@ def test_a_scorer_tells_the_driver_once(spark, fitted, tmp_path):
     with pytest.warns(sf.SparkfeatWarning, match=UNKNOWN) as caught:
         assert len(Scorer(tmp_path).transform(df).collect()) == 200
     assert [one.category for one in caught].count(sf.SparkfeatWarning) == 1
+
+
+def test_one_row_with_many_new_tags_is_not_told():
+    fitted = fit([sf.Sequence(sf.Categorical("tags"))], {"tags": [["a", "b"]] * 100})
+    assert fitted.encode({"tags": [[f"new{number}" for number in range(30)]]})["tags"].tolist() == [[2] * 30]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_numbers_that_are_filled_count_as_null_in_batches_of_any_size(fitted, value):
+    with pytest.warns(sf.SparkfeatWarning, match="'n' is null"):
+        [fitted.encode(pa.Table.from_pylist([ROW | {"n": value}] * 2)) for _ in range(50)]
+
+
+@pytest.mark.parametrize("feature", [sf.Cross(["n", "c"], buckets=9), sf.Categorical("c", max_size=0, oov_buckets=9)])
+def test_hashed_text_that_pandas_takes_for_null_is_told(feature, tmp_path):
+    fit([feature], {"c": ["NA", "EU", None], "n": [1, 2, 3]}).save(tmp_path)
+    with pytest.warns(sf.SparkfeatWarning, match="'c' was fitted with the text 'NA'"):
+        sf.FittedFeatures.load(tmp_path).encode(pd.DataFrame({"c": [np.nan, "EU"], "n": [1, 2]}))

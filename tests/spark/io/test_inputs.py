@@ -6,7 +6,6 @@ import pytest
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, read_input, write_tfrecord
-from sparkfeat.spark.io import text
 from tests.helpers import fit, write_parquet
 
 FEATURES = [
@@ -83,11 +82,14 @@ def test_a_table_reads_the_same_however_it_was_saved(spark, way, tmp_path):
 
 @pytest.mark.parametrize("way", ["clean", "title", "BOM and CRLF", "blank rows"])
 @pytest.mark.parametrize("has_line_break", [True, False])
-def test_a_file_that_is_large_enough_to_split(spark, way, has_line_break, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_SPLIT_BYTES", 0)
+def test_a_file_that_is_large_enough_to_split(spark, way, has_line_break, tmp_path):
     change = (lambda one: one) if has_line_break else (lambda one: one and one.replace('"\nc', '" c'))
-    df = read_input(spark, save(tmp_path, change(SAVED[way])), FEATURES)
-    assert rows(df) == [(*row[:4], change(row[4])) for row in ROWS]
+    spark.conf.set("spark.sql.files.maxPartitionBytes", "40")
+    try:
+        df = read_input(spark, save(tmp_path, change(SAVED[way])), FEATURES)
+        assert rows(df) == [(*row[:4], change(row[4])) for row in ROWS]
+    finally:
+        spark.conf.unset("spark.sql.files.maxPartitionBytes")
 
 
 @pytest.mark.parametrize(

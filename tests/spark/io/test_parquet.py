@@ -12,8 +12,8 @@ from pyspark.sql import functions as F
 import sparkfeat as sf
 from sparkfeat.petastorm import make_batch_reader, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, read_input
-from sparkfeat.torch import Loader
-from tests.helpers import fit, joined, write_parquet
+from sparkfeat.torch import Loader, TabularMLP, save_run
+from tests.helpers import assert_same_batch, fit, joined, write_parquet
 
 EARLY_DAYS = [datetime.date(1000, 3, 1), datetime.date(1, 1, 1), datetime.date(1582, 10, 4), datetime.date(2024, 1, 1)]
 
@@ -109,3 +109,35 @@ def test_padded_text_is_told(spark):
     if hasattr(F, "collate"):  # From Spark 4 on.
         with pytest.warns(sf.SparkfeatWarning, match="'c' has the collation UTF8_LCASE.*lower"):
             FeatureEncoder([sf.Categorical("c")]).fit(spark.sql("SELECT 'a' COLLATE UTF8_LCASE c"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "feature", "expected"),
+    [
+        (pa.array(["a"]), pa.array([], pa.int64()), sf.Categorical("c"), ["a"]),
+        (pa.array(["a"]), pa.array([None], pa.float64()), sf.Categorical("c"), ["a", None]),
+        (pa.array([0.5]), pa.array([Decimal("1.15")]), sf.Numeric("c"), [0.5, 1.15]),
+        (pa.array([[0.5]]), pa.array([[0.7]], pa.list_(pa.float32())), sf.Numeric("c"), [[0.5], [0.7]]),
+    ],
+    ids=["no rows", "only nulls", "decimals", "lists"],
+)
+def test_a_file_of_another_type_gives_the_same_values_on_each_route(spark, first, second, feature, expected, tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"c": first})
+    write_parquet(tmp_path / "b.parquet", {"c": second})
+    assert [row.c for row in read_input(spark, tmp_path, [feature]).collect()] == expected
+    fitted = sf.fit([feature], tmp_path)
+    assert fitted.fingerprint == sf.fit([feature], {"c": expected}).fingerprint
+    assert_same_batch(joined(Loader(tmp_path, fitted)), fitted.encode({"c": expected}))
+
+
+def test_an_empty_partition_value_is_the_empty_text(spark, tmp_path):
+    for name in ("", "x"):
+        write_parquet(tmp_path / f"part={name}" / "a.parquet", {"n": [1]})
+    assert sorted(row.part for row in read_input(spark, tmp_path, [sf.Categorical("part")]).collect()) == ["", "x"]
+
+
+def test_a_run_that_was_saved_inside_the_table_is_no_part_of_it(spark, tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"c": ["a", "b"], "l": [0, 1]})
+    fitted = sf.fit([sf.Categorical("c"), sf.Label("l", task="binary")], tmp_path)
+    save_run(tmp_path / "run", TabularMLP(fitted), fitted)
+    assert read_input(spark, tmp_path, fitted).count() == len(joined(Loader(tmp_path, fitted))["y"]) == 2

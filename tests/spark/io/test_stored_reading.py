@@ -32,7 +32,7 @@ def test_a_fit_stores_what_the_files_showed_and_the_options(spark, tmp_path):
     assert fitted.reading == {
         "format": "csv",
         "options": {"null_values": ["?"]},
-        "columns": {"code": {"spelling": "5"}, "price": {"decimal": ","}, "day": {"day_first": True}},
+        "columns": {"code": {"spelling": "5", "trim": True}, "price": {"decimal": ","}, "day": {"day_first": True}},
     }
     later = save(tmp_path, "code;price;day;n\n?;1,234;01/02/2024;3\n")
     assert rows(read_input(spark, later, fitted)) == [(None, 1.234, "2024-02-01", 3)]

@@ -9,7 +9,6 @@ import pytest
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, read_input
-from sparkfeat.spark.io import text
 from tests.helpers import fit
 from tests.spark.io.test_inputs import rows, save
 
@@ -50,8 +49,7 @@ def test_a_row_of_totals_is_a_bad_row_in_any_file(spark, tmp_path):
     assert rows(df, "shop", "amount") == [("a", 1), ("a", 1), ("b", 2), ("b", 2)]
 
 
-def test_a_total_is_found_at_the_end_of_a_split_file_and_nowhere_else(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_SPLIT_BYTES", 0)
+def test_a_total_is_found_at_the_end_of_a_split_file_and_nowhere_else(spark, tmp_path):
     spark.conf.set("spark.sql.files.maxPartitionBytes", "24")
     try:
         assert read_input(spark, save(tmp_path, TABLE + "Total,,3\n" + "c,x,1\n" * 4), SALES).count() == 7

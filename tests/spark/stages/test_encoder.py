@@ -6,8 +6,8 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 import sparkfeat as sf
+from sparkfeat.fitting import exchange
 from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel
-from sparkfeat.spark.execution import engine
 from tests.helpers import fit
 
 
@@ -57,8 +57,8 @@ def test_neither_jobs_nor_passes_grow_with_the_columns(spark):
 
 
 def test_the_cut_happens_before_the_driver(spark, monkeypatch):
-    received, run = [], engine._run
-    monkeypatch.setattr(engine, "_run", lambda *arguments: [received.append(t) or t for t in run(*arguments)])
+    received, unpack = [], exchange.unpack
+    monkeypatch.setattr(exchange, "unpack", lambda packets: [received.append(t[1]) or t for t in unpack(packets)])
     fitted = FeatureEncoder([sf.Categorical("id", max_size=1000)]).fit(spark.range(200_000)).fitted
     assert fitted.cardinalities == {"id": 1003}
     assert 1000 <= sum(map(len, received)) < 1020
