@@ -5,7 +5,7 @@ TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
 
-.PHONY: demo demo-federated demo-series dist test test-deployed test-oldest test-tf test-tff lint bench
+.PHONY: demo demo-federated demo-series dist docs test test-deployed test-oldest test-tf test-tff lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -21,6 +21,10 @@ dist:
 	rm -rf build dist
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 	cp dist/sparkfeat-*.whl dist/sparkfeat.zip
+
+# The API reference, from the docstrings.
+docs:
+	$(PYTHON) docs/make_reference.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest

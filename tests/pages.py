@@ -8,12 +8,15 @@ from pathlib import Path
 from sparkfeat.workflow.cli import main
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 TF_PAGES = {  # By the folder in tests/tf that runs them.
-    "current": [ROOT / "docs" / "tensorflow.md", ROOT / "docs" / "series.md"],
-    "federated": [ROOT / "docs" / "federated.md"],
+    "current": [DOCS / "guides" / "training" / "tensorflow.md"],
+    "federated": [DOCS / "guides" / "training" / "federated.md"],
 }
-OTHER_PAGES = [page for page in PAGES if not any(page in pages for pages in TF_PAGES.values())]
+# The examples in api.md are the docstrings', which tests/examples.py runs.
+RUN_ELSEWHERE = [DOCS / "api.md", *TF_PAGES["current"], *TF_PAGES["federated"]]
+OTHER_PAGES = [page for page in PAGES if page not in RUN_ELSEWHERE]
 
 
 def blocks(page):

@@ -1,11 +1,15 @@
+import ast
+import inspect
+import pkgutil
 import re
 import tomllib
 
 import pytest
 
 import sparkfeat as sf
+from docs import make_reference
 from tests.helpers import ROOT, run_python
-from tests.pages import OTHER_PAGES, PAGES, blocks, run_block, run_page
+from tests.pages import DOCS, OTHER_PAGES, PAGES, blocks, run_block, run_page
 
 
 @pytest.mark.parametrize("page", [page for page in OTHER_PAGES if blocks(page)], ids=lambda page: page.stem)
@@ -13,23 +17,73 @@ def test_the_code_runs(page, spark, folder):
     assert run_page(page, spark, folder)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def without_code(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    for target in re.findall(r"\]\(([^)]+)\)", without_code(page)):
+        if "://" not in target:
+            name, _, anchor = target.partition("#")
+            yield (page.parent / name).resolve() if name else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", without_code(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / name).read_text(errors="replace")
-        headings = [one.lower().replace(" ", "-") for one in re.findall(r"^#+ (.+)", text, re.MULTILINE)]
-        assert anchor in ["", *headings], (name, anchor)
+    for file, anchor in links(page):
+        assert file.is_file(), file
+        assert not anchor or anchors(file).count(anchor) == 1, (file, anchor)
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    assert {file for file, _ in links(index)} == {page.resolve() for page in DOCS.rglob("*.md") if page != index}
+
+
+def test_the_pages_that_the_package_names_exist():
+    for path in (ROOT / "sparkfeat").rglob("*.py"):
+        for name in re.findall(r"docs/[\w/-]+\.md", path.read_text()):
+            assert (ROOT / name).is_file(), (path, name)
+
+
+def test_the_reference_is_up_to_date():
+    is_current = make_reference.PAGE.read_text() == make_reference.render()
+    assert is_current, "docs/api.md is stale. Run `make docs`."
+
+
+def test_the_reference_has_every_exported_name():
+    headings = re.findall(r"^### (.+)", make_reference.PAGE.read_text(), re.MULTILINE)
+    for path in (ROOT / "sparkfeat").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        public_module = "sparkfeat" if module == "sparkfeat.features" else module
+        for names in re.findall(r"^__all__ = (\[.*?\])", path.read_text(), re.MULTILINE | re.DOTALL):
+            assert [name for name in ast.literal_eval(names) if f"{public_module}.{name}" not in headings] == []
+
+
+@pytest.mark.parametrize("module", [module for module in make_reference.MODULES if module != "sparkfeat.tf"])
+def test_the_reference_has_the_defaults_that_python_sees(module):
+    for public in make_reference.entries(module):
+        for entry in [public, *public.members]:
+            if not entry.signature or not entry.name.startswith(module):
+                continue
+            parameters = inspect.signature(pkgutil.resolve_name(entry.name)).parameters.values()
+            expected = [f"{found.name}={found.default!r}" for found in parameters if found.default is not found.empty]
+            written = re.findall(r"\w+=(?:\(.*?\)|[^,)]+)", entry.signature)
+            assert sorted(written) == sorted(expected), entry.name
 
 
 def test_a_new_process_finds_an_outside_kind_by_its_entry_point(spark, tmp_path):
     from sparkfeat.spark import FeatureEncoder
 
-    page = ROOT / "docs" / "adding-a-kind.md"
-    (_, module), _, (_, project) = blocks(page)
+    page = DOCS / "architecture.md"
+    (_, module), _, (_, project), *_ = blocks(page)
     run_block(module, page, namespace := {"__name__": "__main__"}, tmp_path)
     df = spark.createDataFrame([(1.0,), (9.0,)], "amount double")
     fitted = FeatureEncoder([namespace["Magnitude"]("amount", base=2), sf.Numeric("amount", name="n")]).fit(df).fitted

@@ -41,8 +41,13 @@ class Feature(ABC):
         ... class Difference(Feature):
         ...     columns: list[str]
         ...     kind = "difference"
-        ...     def check(self, *types): pass
-        ...     def outputs(self, fit): return [Numbers((self.name,))]
+        ...
+        ...     def check(self, *types):
+        ...         pass
+        ...
+        ...     def outputs(self, fit):
+        ...         return [Numbers((self.name,))]
+        ...
         ...     def encode(self, fit, first, second):
         ...         gap = read_numbers(first, self.columns[0]) - read_numbers(second, self.columns[1])
         ...         return [np.nan_to_num(gap).astype(np.float32)[:, None]]
@@ -158,9 +163,15 @@ class ColumnFeature(Feature):
         >>> @dataclass(frozen=True)
         ... class Sign(ColumnFeature):
         ...     kind = "sign"
-        ...     def check(self, type_): pass
-        ...     def outputs(self, fit): return [Ids(self.name, table=self.name, cardinality=4, reserved=2)]
-        ...     def encode(self, fit, values): return [2 + (read_numbers(values, self.column) > 0)]
+        ...
+        ...     def check(self, type_):
+        ...         pass
+        ...
+        ...     def outputs(self, fit):
+        ...         return [Ids(self.name, table=self.name, cardinality=4, reserved=2)]
+        ...
+        ...     def encode(self, fit, values):
+        ...         return [2 + (read_numbers(values, self.column) > 0)]
         >>> rows = {"change": [-1.5, 2.0]}
         >>> sf.fit([Sign("change")], rows).encode(rows)["x_cat"].tolist()
         [[2], [3]]

@@ -47,27 +47,60 @@ class FittedFeatures:
 
     @property
     def features(self) -> list[Feature]:
-        """The declarations, in their order."""
+        """The declarations, in their order.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> fitted = sf.fit([sf.Numeric("price", log=True)], {"price": [1, 3]})
+            >>> [(feature.name, feature.log) for feature in fitted.features]
+            [('price', True)]
+        """
         return [fit.feature for fit in self.fits]
 
     @property
     def categorical_names(self) -> list[str]:
-        """The name of each column of `x_cat`."""
+        """The name of each column of `x_cat`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> sf.fit([sf.Timestamp("at", parts=["month", "day"])], {"at": ["2024-07-01"]}).categorical_names
+            ['at_month', 'at_day']
+        """
         return [ids.name for ids in self.layout.ids]
 
     @property
     def numeric_names(self) -> list[str]:
-        """The name of each column of `x_num`."""
+        """The name of each column of `x_num`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> sf.fit([sf.Numeric("size")], {"size": [[1, 2], [3, 4]]}).numeric_names
+            ['size[0]', 'size[1]']
+        """
         return list(self.layout.numeric_names)
 
     @property
     def cardinalities(self) -> dict[str, int]:
-        """The rows that each feature's embedding table needs. Every id is below its cardinality."""
+        """The rows that each feature's embedding table needs. Every id is below its cardinality.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> sf.fit([sf.Categorical("shop")], {"shop": ["a", "b"]}).cardinalities  # Three ids are reserved
+            {'shop': 5}
+        """
         return {ids.name: ids.cardinality for ids in self.layout.embedded}
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the options, parameters and vocabularies that decide the encoding."""
+        """A SHA-256 of the options, parameters and vocabularies that decide the encoding.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> first = sf.fit([sf.Categorical("shop")], {"shop": ["a", "b"]})
+            >>> second = sf.fit([sf.Categorical("shop")], {"shop": ["b", "a"]})
+            >>> first.fingerprint == second.fingerprint
+            True
+        """
         parts = []
         for fit in self.fits:
             digest = None if fit.statistics.vocabulary is None else fit.vocabulary.digest

@@ -120,6 +120,13 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
 
     `plan` describes its entries and tables. It is JSON text, because Keras stores text in a saved model and does not
     wrap it for tracking, as it does a dict.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.tf import feature_layer
+        >>> layer = feature_layer(sf.fit([sf.Categorical("shop")], {"shop": ["a", "b"]}), dim=4)
+        >>> tuple(layer(layer.make_inputs()).shape)
+        (None, 4)
     """
 
     def __init__(self, plan: str, **options: Any) -> None:

@@ -1,0 +1,35 @@
+"""Every public name has an example that runs. Those of `sparkfeat.tf` run in tests/tf."""
+
+import ast
+
+import pytest
+
+from docs.make_reference import MODULES, entries
+from tests.examples import OTHER_EXAMPLES, TF_EXAMPLES, run_example
+from tests.helpers import ROOT
+
+PETASTORMS_OWN = ["sparkfeat.petastorm.make_batch_reader", "sparkfeat.petastorm.make_spark_converter"]
+
+
+@pytest.mark.parametrize("name", OTHER_EXAMPLES)
+def test_the_example_runs(name, request):
+    run_example(name, OTHER_EXAMPLES[name], request)
+
+
+def test_every_exported_name_has_an_example():
+    public = [entry for module in MODULES for entry in entries(module)]
+    assert [entry.name for entry in public if ">>>" not in entry.docstring] == PETASTORMS_OWN
+
+
+def test_no_example_in_the_package_is_left_out():
+    collected = {*OTHER_EXAMPLES.values(), *TF_EXAMPLES.values()}
+    for path in (ROOT / "sparkfeat").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                docstring = ast.get_docstring(node) or ""
+                assert ">>>" not in docstring or docstring in collected, (path, docstring)
+
+
+def test_a_wrong_example_fails(request):
+    with pytest.raises(AssertionError, match="Expected:"):
+        run_example("sum", ">>> 1 + 1\n3", request)
