@@ -48,6 +48,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED) $(TF)
 	$(BIN)/python -m benchmarks.spark
+	$(BIN)/python -m benchmarks.local_fit
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.serving

@@ -17,6 +17,11 @@ def document(title: str, body: str) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
+def printable(text: str) -> str:
+    """Writes control characters as Python's escapes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 @functools.cache
 def _environment() -> "jinja2.Environment":
     import jinja2  # Not at the top, because encoding and Spark's executors must work without it.
@@ -33,7 +38,7 @@ def _environment() -> "jinja2.Environment":
 
 
 def _show_control_characters(value: object) -> object:
-    """Writes them as Python's escapes. A browser would drop them, or let them reverse the text around them."""
+    """A browser would drop them, or let them reverse the text around them."""
     if hasattr(value, "__html__"):  # Markup from a macro, whose values have already been through here.
         return value
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+    return printable(str(value))

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -117,6 +118,8 @@ def test_a_local_fit_of_the_files_stores_what_spark_does(model, raw):
 @pytest.mark.parametrize("form", ["columns", "rows", "arrow", "pandas", "polars"])
 def test_a_local_fit_and_the_loader_on_a_table_in_memory(model, expected, form, raw):
     arrow = pq.read_table(raw).sort_by("row")
+    instants = arrow["instant"].cast(pa.timestamp("us", "UTC"))  # pyarrow reads Spark's INT96 without its zone.
+    arrow = arrow.set_column(arrow.column_names.index("instant"), "instant", instants)
     tables = {
         "columns": lambda: DATA,
         "rows": lambda: ROWS,
@@ -130,3 +133,12 @@ def test_a_local_fit_and_the_loader_on_a_table_in_memory(model, expected, form, 
     assert max(drift.psi for drift in sf.compare(model.fitted, data).features) == pytest.approx(0)
     batches = Loader(data, model.fitted, batch_size=4, shuffle=True, keep=["row"])
     assert_same_batch(in_order_of(joined(batches), "row"), expected)
+
+
+def test_zoneless_times_of_pandas_get_the_fingerprint_of_the_timestamps_that_spark_makes_of_them(spark):
+    rows = pd.DataFrame({"at": pd.to_datetime(["2024-07-01 16:00"])})
+    features = [sf.Timestamp("at", parts=["hour"])]
+    by_spark = FeatureEncoder(features).fit(spark.sql("SELECT TIMESTAMP '2024-07-01 16:00:00Z' AS at")).fitted
+    local = sf.fit(features, rows)
+    assert local.fingerprint == by_spark.fingerprint
+    assert local.decode("at_hour", local.encode(rows)["x_cat"]).tolist() == [[16]]

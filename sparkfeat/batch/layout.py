@@ -78,7 +78,7 @@ class Layout:
         rows: Rows = {matrix.key: [] for matrix in self.matrices}
         for output, values in zip(self.outputs, encoded, strict=True):
             if isinstance(output, Steps):
-                value_type = pa.from_numpy_dtype(held_dtype(_dtype(output.element)))
+                value_type = pa.from_numpy_dtype(compact_dtype(_dtype(output.element)))
                 rows[_key(output)] = cast(pa.Array, values).cast(pa.large_list(value_type))
             elif isinstance(output, Numbers):
                 rows[X_NUM].extend(values.T)
@@ -140,7 +140,7 @@ class Layout:
             taken |= keys
 
 
-def held_dtype(dtype: type[np.generic]) -> type[np.generic]:
+def compact_dtype(dtype: type[np.generic]) -> type[np.generic]:
     """The type in a dataset and in a shuffle window. Every id fits in int32."""
     return np.int32 if dtype is np.int64 else dtype
 

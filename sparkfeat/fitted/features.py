@@ -19,7 +19,7 @@ from sparkfeat.features.checking import require_declared
 from sparkfeat.features.registry import is_outside
 from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import describe, storage
-from sparkfeat.fitted.watch import Watch
+from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.model import Statistics
@@ -131,7 +131,7 @@ class FittedFeatures:
         chosen = self if has_every_column else self.for_columns(column_names(data))
         columns = read_columns(data, chosen.input_columns)
         self.warn_of_lost_zones(columns)
-        rows = chosen.encode_columns(columns, self.watch, is_pandas(data, "DataFrame"))
+        rows = chosen.encode_columns(columns, self.monitor, is_pandas(data, "DataFrame"))
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -254,8 +254,8 @@ class FittedFeatures:
         return StoredReading.of(self.reading)
 
     @cached_property
-    def watch(self) -> Watch:
-        return Watch(self.fits)
+    def monitor(self) -> SkewMonitor:
+        return SkewMonitor(self.fits)
 
     def warn_of_lost_zones(self, columns: Mapping[str, pa.Array]) -> None:
         for name, values in columns.items():
@@ -266,11 +266,11 @@ class FittedFeatures:
                     "Say which it is, with tz_localize or astimezone."
                 )
 
-    def encode_rows(self, data: Any, watch: Watch | None = None) -> Rows:
-        return self.encode_columns(read_columns(data, self.input_columns), watch)
+    def encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
+        return self.encode_columns(read_columns(data, self.input_columns), monitor)
 
     def encode_columns(
-        self, columns: Mapping[str, pa.Array], watch: Watch | None = None, from_pandas: bool = False
+        self, columns: Mapping[str, pa.Array], monitor: SkewMonitor | None = None, from_pandas: bool = False
     ) -> Rows:
         if self.stored_reading:
             columns = self.stored_reading.cleaned(columns)
@@ -280,8 +280,8 @@ class FittedFeatures:
             outputs = fit.feature.encode(fit, *inputs)
             if declared := self._outputs_to_check.get(fit):
                 require_declared(fit.feature, declared, outputs, len(inputs[0]))
-            if watch:
-                watch.see(fit, inputs, outputs, from_pandas)
+            if monitor:
+                monitor.observe(fit, inputs, outputs, from_pandas)
             encoded += outputs
         return self.layout.collect(encoded)
 

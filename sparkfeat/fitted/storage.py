@@ -136,7 +136,8 @@ def _stored(distribution: Distribution) -> dict[str, Any]:
 def _distribution(entry: dict[str, Any]) -> Distribution:
     if "edges" not in entry:
         entry = {**entry, **_deciles_of_version_1(np.array(entry["grid"]), entry["at_or_below"])}
-    return Distribution(**{**entry, **{k: tuple(v) for k, v in entry.items() if isinstance(v, list)}})
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
+    return Distribution(**fields)
 
 
 def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str, list[Any]]:

@@ -32,8 +32,12 @@ def open_text(
     options: Mapping[str, Any],
     fetcher: Fetcher,
     sql: str = "",
+    columns: Sequence[str] | None = None,
 ) -> tuple[TextTable, StoredReading]:
-    """CSV or JSON, and how it was read. An option that is given now wins over the fit's."""
+    """CSV or JSON, and how it was read. An option that is given now wins over the fit's.
+
+    With `columns`, the files may lack the features' other columns.
+    """
     fit = features.stored_reading if isinstance(features, FittedFeatures) else None
     given_types = TextOptions.of(options).types
     options = {name: value for name, value in options.items() if value is not None}
@@ -42,7 +46,8 @@ def open_text(
         options["types"] = types
     text_options = TextOptions.of((fit.value_options() if fit else {}) | options)
 
-    table = TextTable(root, files, format_, _needs(features, fit, types, sql), text_options, fit, fetcher)
+    needs = _needs(features, fit, types, sql, columns)
+    table = TextTable(root, files, format_, needs, text_options, fit, fetcher)
     require_columns(given_types, table.conversion.schema.names, str(root))
     options.pop("bad_rows", None)
     return table, StoredReading(format_, (fit.options if fit else {}) | options, dict(table.settled))
@@ -65,7 +70,13 @@ def text_partitions(root: Location, files: Sequence[Location], features: Feature
     return sorted(altered - numbers)
 
 
-def _needs(features: Features, fit: StoredReading | None, given_types: Mapping[str, str], sql: str) -> Needs:
+def _needs(
+    features: Features,
+    fit: StoredReading | None,
+    given_types: Mapping[str, str],
+    sql: str,
+    columns: Sequence[str] | None,
+) -> Needs:
     declarations = declared(features)
     types = {**text_types(declarations), **given_types}
     keys = [name for name in key_columns(declarations) if types[name] == "text" and name not in given_types]
@@ -75,6 +86,8 @@ def _needs(features: Features, fit: StoredReading | None, given_types: Mapping[s
         families = {name: family(type_) for name, type_ in features.source_types.items()}
         fitted_as = {name: str(found) for name, found in families.items() if found in ("number", "bool") and not sql}
     required = [] if sql else input_columns(feature for feature in declarations if not feature.is_label)
+    if columns is not None:
+        required = [name for name in required if name in columns]
     sequences, number_lists, arrays = map(sorted, list_columns(declarations))
     return Needs(types, required, keys, sequences, number_lists, arrays, fitted_as, sql)
 

@@ -55,7 +55,8 @@ class Plan:
         numbers: dict[Statistic, int] = {}
         for index, feature in enumerate(features):
             needs = [substitute(index, need) if substitute else need for need in feature.needs()]
-            self.memberships.append([self._join(need, numbers) if need else None for need in [CountRows(), *needs]])
+            memberships = [self._join(need, numbers) if need else None for need in [CountRows(), *needs]]
+            self.memberships.append(memberships)
 
     def is_keyed(self, statistic: int) -> bool:
         return isinstance(self.statistics[statistic], KeyedStatistic)

@@ -93,9 +93,9 @@ def spark_pattern(path: Location) -> str:
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", spark_url(path))
 
 
-def overlap(one: Location, other: Location) -> bool:
+def overlap(path: Location, other: Location) -> bool:
     """Whether two paths are the same, or one is inside the other."""
-    first, second = one.resolve(), other.resolve()
+    first, second = path.resolve(), other.resolve()
     return first in (second, *second.parents) or second in first.parents
 
 

@@ -14,7 +14,7 @@ from sparkfeat.io.documents import Format
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Shard, plan_windows
 from sparkfeat.loader.source import Source
-from sparkfeat.loader.windows import Held, Spares, Window, read_windows
+from sparkfeat.loader.windows import BufferPool, Columns, Window, read_windows
 
 FORMAT = Format("sparkfeat.loader-state", 1)
 
@@ -55,7 +55,7 @@ class Batches:
             warn(f"The data has {total:,} rows, so the loader gives no batch. Check the path and drop_last.")
         self._next = self._reached = (0, 0)  # Where the next pass starts, and where the last one stands.
         self._epoch_is_set = False
-        self._spares = Spares(source.fitted.layout.matrices)
+        self._buffers = BufferPool(source.fitted.layout.matrices)
 
     def __iter__(self) -> Generator[Batch, None, None]:
         epoch, first_step = self._reached = self._next
@@ -113,28 +113,34 @@ class Batches:
 
         window_bytes = options.memory_mb * _MEGABYTE // _WINDOWS_IN_BUDGET
         plan = plan_windows(self._source.extents, shard.rows, window_bytes, seed())
-        ends = np.cumsum([0, *(sum(span.rows for span in spans) for spans in plan)])
-        done = shard.rows_before(first_step)
-        first = int(np.searchsorted(ends, done, "right")) - 1
+        window_rows = [sum(span.rows for span in spans) for spans in plan]
+        window_starts = np.cumsum([0, *window_rows])
+
+        # A resumed epoch starts inside a window.
+        rows_done = shard.rows_before(first_step)
+        first = int(np.searchsorted(window_starts, rows_done, "right")) - 1
+        offset = rows_done - int(window_starts[first])
+
         seeds = [seed(shard.rank, index) for index in range(first, len(plan))]
-        sizes = (shard.rows_before(n + 1) - shard.rows_before(n) for n in range(first_step, shard.steps))
+        batch_sizes = map(shard.rows_in, range(first_step, shard.steps))
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
-        windows = read_windows(self._source, plan[first:], seeds, self._threads, chunk_bytes, self._spares)
+        windows = read_windows(self._source, plan[first:], seeds, self._threads, chunk_bytes, self._buffers)
         with contextlib.closing(windows):
-            yield from map(self._finish, _cut(windows, done - int(ends[first]), sizes))
+            yield from map(self._finish, _cut(windows, offset, batch_sizes))
 
-    def _finish(self, pieces: list[Held]) -> Batch:
+    def _finish(self, pieces: list[Columns]) -> Batch:
+        kept_keys = self._source.kept.values()
         for piece in pieces:
-            piece |= {key: kept.to_numpy(piece[key]) for key in self._source.kept.values()}
-        held = pieces[0] if len(pieces) == 1 else {key: _join([p[key] for p in pieces]) for key in pieces[0]}
+            piece |= {key: kept.to_numpy(piece[key]) for key in kept_keys}
+        columns = _joined(pieces)
         layout = self._source.fitted.layout
-        batch = {matrix.key: held[matrix.key].astype(matrix.dtype, copy=False) for matrix in layout.matrices}
-        batch |= layout.pad(held, self._options.memory_mb << 20)
-        return batch | {key: held[key] for key in self._source.kept.values()}
+        batch = {matrix.key: columns[matrix.key].astype(matrix.dtype, copy=False) for matrix in layout.matrices}
+        batch |= layout.pad(columns, self._options.memory_mb * _MEGABYTE)
+        return batch | {key: columns[key] for key in kept_keys}
 
 
-def _cut(windows: Iterator[Window], at: int, sizes: Iterator[int]) -> Iterator[list[Held]]:
+def _cut(windows: Iterator[Window], at: int, sizes: Iterator[int]) -> Iterator[list[Columns]]:
     """The pieces of each batch: one, or several where it runs over the end of a window."""
     window = next(windows)
     for size in sizes:
@@ -145,11 +151,16 @@ def _cut(windows: Iterator[Window], at: int, sizes: Iterator[int]) -> Iterator[l
                 window, at = next(windows), 0
             count = min(size, window.rows - at)
             pieces.append(window.take(at, at + count))
-            at, size = at + count, size - count
+            at += count
+            size -= count
         yield pieces
 
 
-def _join(parts: list[Any]) -> np.ndarray | pa.Array:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    return pa.concat_arrays(parts)
+def _joined(pieces: list[Columns]) -> Columns:
+    if len(pieces) == 1:
+        return pieces[0]
+    columns: Columns = {}
+    for key, first in pieces[0].items():
+        parts = [piece[key] for piece in pieces]
+        columns[key] = np.concatenate(parts) if isinstance(first, np.ndarray) else pa.concat_arrays(parts)
+    return columns

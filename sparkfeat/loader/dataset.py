@@ -60,7 +60,8 @@ class Dataset(Source):
         self._parts = [Part(**part) for part in manifest["parts"]]
         self._sequences = [padder.key for padder in self.fitted.layout.sequences]
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
-        self.digest = hashlib.sha256(json.dumps([(p.rows, p.crc32) for p in self._parts]).encode()).hexdigest()
+        checksums = [(part.rows, part.crc32) for part in self._parts]
+        self.digest = hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
         self._names = {field.key: stored_names(field) for field in self.fitted.layout.matrices}
 
     def file(self, group: int) -> Location:
@@ -76,12 +77,15 @@ class Dataset(Source):
             raise damaged("This part", f"it has {len(content):,} bytes, not {part.size:,}")
         if zlib.crc32(content) != part.crc32:
             raise damaged("This part", "its content does not match its checksum")
-        columns = [*(name for names in self._names.values() for name in names), *self._sequences, *self.kept.values()]
+        matrix_columns = [name for names in self._names.values() for name in names]
+        columns = [*matrix_columns, *self._sequences, *self.kept.values()]
         reader = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
         yield from reader.read_row_group(0, columns, use_threads=False).to_batches()
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
-        rows: Rows = {key: [stored.column(n).to_numpy() for n in names] for key, names in self._names.items()}
+        rows: Rows = {}
+        for key, names in self._names.items():
+            rows[key] = [stored.column(name).to_numpy() for name in names]
         rows |= {key: stored.column(key) for key in self._sequences}
         for column, key in self.kept.items():
             values = stored.column(key)
@@ -89,5 +93,5 @@ class Dataset(Source):
         return rows
 
     def _row_bytes(self, part: Part) -> int:
-        loose = sum(part.loose_bytes[key] for key in [*self._sequences, *self.kept.values()])
-        return self.fitted.layout.row_bytes + 2 * (loose // part.rows + 8 * len(self.kept))
+        variable_bytes = sum(part.loose_bytes[key] for key in [*self._sequences, *self.kept.values()])
+        return self.fitted.layout.row_bytes + 2 * (variable_bytes // part.rows + 8 * len(self.kept))

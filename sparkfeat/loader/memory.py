@@ -51,5 +51,5 @@ class RawTable(RawSource):
 
     def _row_bytes(self, group: pa.RecordBatch) -> int:
         """A window holds kept columns and sequences in Arrow, and joins them, which makes a second copy."""
-        loose = sum(group[name].nbytes for name in [*self.kept, *self.fitted.sequence_columns])
-        return self.fitted.layout.row_bytes + 2 * loose // group.num_rows
+        variable_bytes = sum(group[name].nbytes for name in [*self.kept, *self.fitted.sequence_columns])
+        return self.fitted.layout.row_bytes + 2 * variable_bytes // group.num_rows

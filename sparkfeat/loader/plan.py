@@ -69,6 +69,9 @@ class Shard:
             return rows - self.batch_size // 2  # It would have no row left, so it halves the batch before.
         return min(step * self.batch_size, rows)
 
+    def rows_in(self, step: int) -> int:
+        return self.rows_before(step + 1) - self.rows_before(step)
+
 
 def plan_windows(
     extents: Sequence[Extent], rows: range, window_bytes: int, shuffle: np.random.SeedSequence | None

@@ -50,10 +50,10 @@ class RawParquet(RawSource):
             raise SparkfeatError(f"{file.path}: {error}") from None
 
     def _row_bytes(self, group: Group) -> int:
-        loose = sum(group.sizes.get(column, 0) for column in self.kept) // group.rows
+        kept_bytes = sum(group.sizes.get(column, 0) for column in self.kept) // group.rows
         # `sizes` counts eight bytes for each value of a list, which is four once it is encoded.
         steps = sum(group.sizes.get(column, 0) for column in self.fitted.sequence_columns) // group.rows
-        return self.fitted.layout.row_bytes + 2 * (loose + 8 * len(self.kept)) + steps
+        return self.fitted.layout.row_bytes + 2 * (kept_bytes + 8 * len(self.kept)) + steps
 
 
 def _warn_of_lost_empty_text(fitted: FittedFeatures, files: list[File]) -> None:

@@ -8,14 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.layout import Matrix, Rows, fill_columns, held_dtype
+from sparkfeat.batch.layout import Matrix, Rows, compact_dtype, fill_columns
 from sparkfeat.loader.plan import Span, permutation
 from sparkfeat.loader.source import Source
 
-Held = dict[str, np.ndarray | pa.Array]
+Columns = dict[str, np.ndarray | pa.Array]
 
 
-class Spares:
+class BufferPool:
     """The matrices of windows that are done with. Fresh memory can cost more in page faults than decoding does."""
 
     def __init__(self, matrices: Sequence[Matrix]) -> None:
@@ -23,16 +23,16 @@ class Spares:
         self._free: list[dict[str, np.ndarray]] = []
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[Matrix]]]:
-        return Spares, (self._matrices,)
+        return BufferPool, (self._matrices,)
 
-    def take(self, rows: int) -> dict[str, np.ndarray]:
+    def acquire(self, rows: int) -> dict[str, np.ndarray]:
         if self._free and all(len(matrix) >= rows for matrix in self._free[-1].values()):
             return self._free.pop()
         del self._free[-1:]
         rows += rows // 3  # Windows differ in size, and pages cost nothing until they are written.
-        return {one.key: np.empty((rows, *one.shape), held_dtype(one.dtype)) for one in self._matrices}
+        return {matrix.key: np.empty((rows, *matrix.shape), compact_dtype(matrix.dtype)) for matrix in self._matrices}
 
-    def give(self, matrices: dict[str, np.ndarray]) -> None:
+    def release(self, matrices: dict[str, np.ndarray]) -> None:
         self._free.append(matrices)
 
 
@@ -42,22 +42,24 @@ class Window:
     def __init__(self, matrices: dict[str, np.ndarray], rows: int) -> None:
         self.rows = rows
         self.order: np.ndarray | None = None
-        self.columns: Held = {key: matrix[:rows] for key, matrix in matrices.items()}
-        self._loose: dict[int, dict[str, pa.Array]] = {}
+        self.columns: Columns = {key: matrix[:rows] for key, matrix in matrices.items()}
+        self._arrow_parts: dict[int, dict[str, pa.Array]] = {}  # Sequences and kept columns, by their first row.
 
     def put(self, at: int, rows: Rows, start: int, stop: int) -> None:
         for key, values in rows.items():
             if isinstance(values, pa.Array):
-                self._loose.setdefault(at, {})[key] = values[start:stop]
+                self._arrow_parts.setdefault(at, {})[key] = values[start:stop]
             else:
-                fill_columns(self.columns[key][at : at + stop - start], [one[start:stop] for one in values])
+                target = self.columns[key][at : at + stop - start]
+                fill_columns(target, [column[start:stop] for column in values])
 
     def seal(self) -> None:
-        parts = [self._loose.pop(at) for at in sorted(self._loose)]
+        """Joins the Arrow parts of each column, once all spans are in."""
+        parts = [self._arrow_parts.pop(at) for at in sorted(self._arrow_parts)]
         for key in list(parts[0]) if parts else ():
             self.columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
 
-    def take(self, start: int, stop: int) -> Held:
+    def take(self, start: int, stop: int) -> Columns:
         """A copy of the rows at these places in the window's order."""
         places = np.arange(start, stop) if self.order is None else self.order[start:stop]
         return {
@@ -79,7 +81,8 @@ class _Cursor:
         end = at + rows
         while at < end and not stopped.is_set():
             if self._used == self._size:
-                self._used, (self._size, self._rows) = 0, next(self.parts)
+                self._size, self._rows = next(self.parts)
+                self._used = 0
             count = min(end - at, self._size - self._used)
             window.put(at, self._rows, self._used, self._used + count)
             self._used += count
@@ -92,7 +95,7 @@ def read_windows(
     seeds: Sequence[np.random.SeedSequence | None],
     threads: int,
     chunk_bytes: int,
-    spares: Spares,
+    buffers: BufferPool,
 ) -> Generator[Window, None, None]:
     """A window is overwritten once the next is asked for. Drop it by then, and two at most are in memory."""
     ends = {span.group: span.stop for spans in plan for span in spans}
@@ -109,7 +112,7 @@ def read_windows(
 
     def start(index: int) -> Callable[[], Window]:
         rows = sum(span.rows for span in plan[index])
-        in_use.append(spares.take(rows))
+        in_use.append(buffers.acquire(rows))
         window = Window(in_use[-1], rows)
         tasks, at = [], 0
         for span in plan[index]:
@@ -135,12 +138,14 @@ def read_windows(
         for index in range(len(plan)):
             if index + 1 < len(plan):  # Before this one is full, so that no thread idles at its end.
                 waiting.append(start(index + 1))
-            yield waiting.popleft()()
-            spares.give(in_use.popleft())
+            finish = waiting.popleft()
+            yield finish()
+            del finish  # It holds the window.
+            buffers.release(in_use.popleft())
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)
         for cursor in cursors.values():
             cursor.parts.close()
         for matrices in in_use:
-            spares.give(matrices)
+            buffers.release(matrices)

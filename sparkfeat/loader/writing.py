@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sparkfeat.batch.layout import Layout, Rows, held_dtype
+from sparkfeat.batch.layout import Layout, Rows, compact_dtype
 from sparkfeat.columns.arrays import rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
@@ -24,13 +24,16 @@ _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle
 
 
 def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
-    for table in rechunk((part for rows in encoded for part in _decoded(_stored(layout, rows))), _PART_BYTES):
-        loose = [field.name for field in table.schema if field.nullable]
+    batches = (batch for rows in encoded for batch in _decoded(_stored(layout, rows)))
+    for table in rechunk(batches, _PART_BYTES):
+        variable_columns = [field.name for field in table.schema if field.nullable]
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, table.num_rows, compression="zstd", use_dictionary=loose)
+        pq.write_table(table, sink, table.num_rows, compression="zstd", use_dictionary=variable_columns)
         content = sink.getvalue().to_pybytes()
-        write_whole(path := new_part(pending, "parquet"), content)
-        yield Part(path.name, table.num_rows, len(content), zlib.crc32(content), {n: table[n].nbytes for n in loose})
+        path = new_part(pending, "parquet")
+        write_whole(path, content)
+        sizes = {name: table[name].nbytes for name in variable_columns}
+        yield Part(path.name, table.num_rows, len(content), zlib.crc32(content), sizes)
 
 
 def open_dataset(root: Location, overwrite: bool) -> FolderWrite:
@@ -65,7 +68,8 @@ def commit_dataset(
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
     """Spark takes names that differ by case alone for one column."""
     taken = {name.lower() for matrix in layout.matrices for name in stored_names(matrix)}
-    for name, key in [*((padder.steps.name, padder.key) for padder in layout.sequences), *kept.items()]:
+    sequences = [(padder.steps.name, padder.key) for padder in layout.sequences]
+    for name, key in [*sequences, *kept.items()]:
         if key.lower() in taken:
             raise SparkfeatError(f"{name!r} would be stored as the column {key!r}, which is taken. Rename it.")
         taken.add(key.lower())
@@ -75,7 +79,7 @@ def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
     fields: list[pa.Field] = []
     columns: list[pa.Array] = []
     for field in layout.matrices:
-        columns += [pa.array(np.ascontiguousarray(column, held_dtype(field.dtype))) for column in rows[field.key]]
+        columns += [pa.array(np.ascontiguousarray(column, compact_dtype(field.dtype))) for column in rows[field.key]]
         fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
     for key, values in rows.items():
         if isinstance(values, pa.Array):
@@ -93,4 +97,5 @@ def _decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     step = max(1, _PART_BYTES // max(longest, 1))
     for start in range(0, batch.num_rows, step):
         columns = batch.slice(start, step).columns
-        yield pa.record_batch([one.cast(type_) for one, type_ in zip(columns, types, strict=True)], schema=schema)
+        decoded = [values.cast(type_) for values, type_ in zip(columns, types, strict=True)]
+        yield pa.record_batch(decoded, schema=schema)

@@ -59,11 +59,18 @@ class RecordFiles(Table):
 class TextFiles(Table):
     """CSV or JSON. A file is read by one thread."""
 
-    def __init__(self, root: Location, format_: str, features: Features, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        root: Location,
+        format_: str,
+        features: Features,
+        columns: Sequence[str] | None,
+        options: Mapping[str, Any],
+    ) -> None:
         self._root = root
         self._files = match_files(root)
         self._fetcher = LocalFetcher(self._files, thread_count())
-        table, self._reading = open_text(root, self._files, format_, features, options, self._fetcher)
+        table, self._reading = open_text(root, self._files, format_, features, options, self._fetcher, columns=columns)
         self._conversion = table.conversion
         self.columns = table.conversion.schema.names
 

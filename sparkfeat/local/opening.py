@@ -64,7 +64,7 @@ def _open_files(
     format_ = local_format(root, options)
     options = {name: value for name, value in options.items() if name not in ("format", "sql") and value is not None}
     if format_ in ("csv", "json"):
-        return TextFiles(root, format_, features, options)
+        return TextFiles(root, format_, features, columns, options)
     if format_ == "tfrecord" and options.keys() <= {"columns"}:
         return RecordFiles(root, declared(features), options.get("columns", columns))
     refuse_text_options(options, root, format_)

@@ -37,7 +37,8 @@ def find_files(root: Location) -> dict[Location, Catalog | None]:
 def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
     """The catalog of all the files at `root`. Files with no saved schema are scanned."""
     files = find_files(root)
-    return combine(saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
+    catalogs = (saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
+    return combine(catalogs)
 
 
 def _warn_of_lone_schemas(folder: Location, root: Location) -> None:

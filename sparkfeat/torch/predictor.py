@@ -14,7 +14,7 @@ from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
 from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.watch import Watch
+from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.io.paths import PathLike
 from sparkfeat.torch import exporting
 from sparkfeat.torch.runs import Network, load_run, require_built_from
@@ -54,7 +54,7 @@ class Predictor:
         self._inputs = fitted.without_label
         self._scores = _Scores(network, fitted).eval()
         self._device = next(network.parameters(), torch.empty(0)).device
-        self.watch = Watch(self._inputs.fits)
+        self.monitor = SkewMonitor(self._inputs.fits)
         # Build the look-up tables now, by encoding a row of nulls, so that the first request does not wait for them.
         self._inputs.encode_rows(dict.fromkeys(self._inputs.input_columns, (None,)))
         for fit in self._inputs.fits:
@@ -220,7 +220,7 @@ class Predictor:
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), _BATCH_ROWS):
             chunk = {name: values.slice(start, _BATCH_ROWS) for name, values in columns.items()}
-            rows = self._inputs.encode_columns(chunk, self.watch, from_pandas)
+            rows = self._inputs.encode_columns(chunk, self.monitor, from_pandas)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}

@@ -18,13 +18,13 @@ from pyspark.sql.pandas.types import from_arrow_type
 from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.features.registry import register
 from sparkfeat.features.specs import classes_of
+from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.fitted.watch import Watch
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.spark.execution.adding import require_new_columns, with_column
-from sparkfeat.spark.execution.shipping import kept_in_worker, with_code
-from sparkfeat.spark.execution.telling import watch_of_tasks
+from sparkfeat.spark.execution.shipping import cached_in_worker, with_code
+from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
 from sparkfeat.spark.stages.params import getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
@@ -146,7 +146,7 @@ class Scorer(Transformer, Stored):
         if with_probabilities:
             type_.add(_PROBABILITIES, T.ArrayType(T.DoubleType()))
         struct = f"scored_{uuid.uuid4().hex}"
-        score = partial(model.score, watch_of_tasks(inputs, dataset))
+        score = partial(model.score, task_monitor(inputs, dataset))
         scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), score)
         columns = [F.col(struct)[field].alias(name) for field, name in outputs.items()]
         return scored.select("*", *columns).drop(struct)
@@ -170,11 +170,11 @@ class _Model:
             raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")
         return predictor
 
-    def score(self, watch: Watch, columns: Sequence[pa.Array]) -> pa.StructArray:
+    def score(self, monitor: SkewMonitor, columns: Sequence[pa.Array]) -> pa.StructArray:
         """Predicts for some rows in a Python worker."""
         code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
-        predictor = kept_in_worker((self.digest, code_digest), self.load)
-        predictor.watch = watch
+        predictor = cached_in_worker((self.digest, code_digest), self.load)
+        predictor.monitor = monitor
         rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
         fields = score_columns(predictor, rows, self.with_probabilities)
         return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES][: len(fields)])

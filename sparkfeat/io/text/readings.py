@@ -112,7 +112,9 @@ def _spelled(day_first: bool, is_guess: bool, text: str) -> str:
         if not text.isdigit() or len(text) == len("20240131"):  # Python would read most counts of seconds as dates.
             datetime.datetime.fromisoformat(text)
             return text
-    parts = next(filter(None, (date.fullmatch(" ".join(text.lower().split())) for date in _DATES)), None)
+    normalised = " ".join(text.lower().split())
+    matches = (pattern.fullmatch(normalised) for pattern in _DATES)
+    parts = next(filter(None, matches), None)
     if parts is None:
         raise ValueError(text)
     if "first" in parts.groupdict():

@@ -46,7 +46,9 @@ class Total:
         footnotes: list[Row] = []
         while rows and _is_footnote(rows[-1]):
             footnotes.insert(0, rows.pop())
-        labels = [position for position, cell in enumerate(rows[-1] if rows else ()) if _HAS_WORD.search(cell)]
+        if not rows:
+            return None
+        labels = [position for position, cell in enumerate(rows[-1]) if _HAS_WORD.search(cell)]
         if not labels or np.isnan(_numbers(pa.array(rows[-1]))).all():
             return None
         return cls(rows[-1], tuple(footnotes), labels[0])

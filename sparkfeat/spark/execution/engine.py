@@ -13,7 +13,7 @@ from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
-from sparkfeat.spark.execution.shipping import Shipment
+from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
 from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
@@ -82,8 +82,8 @@ class ParquetEngine(Engine):
 def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
     """`read` turns the batches of `tasks` into batches of the plan's columns."""
     kinds = classes_of(plan.features)
-    whole = Shipment(plan, tasks, kinds)
-    light = Shipment(plan.without_lookups(), tasks, kinds)
+    whole = Payload(plan, tasks, kinds)
+    light = Payload(plan.without_lookups(), tasks, kinds)
     scanned = tasks.mapInArrow(lambda batches: exchange.scan(light.open(), read(batches)), _PACKETS)
     by_share = scanned.repartition("share").sortWithinPartitions("share")
     reduced = by_share.mapInArrow(lambda packets: exchange.reduce(whole.open(), packets), _PACKETS)

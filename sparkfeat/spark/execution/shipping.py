@@ -24,12 +24,12 @@ MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the
 
 T = TypeVar("T")
 
-_KEPT = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
+_CACHE_SIZE = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
 _PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
-_arrived: dict[tuple[str, ...], Any] = {}
+_worker_cache: dict[tuple[str, ...], Any] = {}
 
 
-class Shipment(Generic[T]):
+class Payload(Generic[T]):
     """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
 
     `route` is the session or the DataFrame whose tasks will carry it, and `kinds` are the classes of the features in
@@ -38,7 +38,8 @@ class Shipment(Generic[T]):
 
     def __init__(self, value: T, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None) -> None:
         content = with_code(value, kinds)
-        self._key, self._size = key and (*key, code_digest(kinds)), len(content)
+        self._key = (*key, code_digest(kinds)) if key else None
+        self._size = len(content)
         self._packed = pa.compress(content, "zstd", asbytes=True)
         if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
             raise SparkfeatError(
@@ -48,7 +49,7 @@ class Shipment(Generic[T]):
             )
 
     def open(self) -> T:
-        return kept_in_worker(self._key, self._unpack) if self._key else self._unpack()
+        return cached_in_worker(self._key, self._unpack) if self._key else self._unpack()
 
     def _unpack(self) -> T:
         return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
@@ -59,11 +60,10 @@ def with_code(value: object, kinds: Collection[type]) -> bytes:
 
     A Python worker imports a module once, so by name alone it would go on running the old code.
     """
-    bases = {base for kind in kinds for base in kind.__mro__ if issubclass(base, Feature) and is_outside(base)}
-    modules = {sys.modules.get(base.__module__) for base in bases}
+    modules = _editable_modules(kinds)
     with _PICKLING:
         registered = cloudpickle.list_registry_pickle_by_value()
-        editable = [one for one in modules if one and _is_editable(one) and one.__name__ not in registered]
+        editable = [module for module in modules if module.__name__ not in registered]
         try:
             for module in editable:
                 cloudpickle.register_pickle_by_value(module)
@@ -81,22 +81,32 @@ def code_digest(kinds: Collection[type]) -> str:
     return hashlib.sha256(with_code(sorted(kinds, key=str), kinds)).hexdigest()
 
 
+def _editable_modules(kinds: Collection[type]) -> set[ModuleType]:
+    """The modules that define outside kinds or their bases, and that are not installed."""
+    bases = {base for kind in kinds for base in kind.__mro__ if issubclass(base, Feature)}
+    modules = {sys.modules.get(base.__module__) for base in bases if is_outside(base)}
+    return {module for module in modules if module and _is_editable(module)}
+
+
 def _is_editable(module: ModuleType) -> bool:
     return not re.search("(site|dist)-packages", getattr(module, "__file__", None) or "")
 
 
-def kept_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
+def cached_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
     """What `load` gave for this key, if the process has used it lately."""
-    if key not in _arrived:
-        for old in list(_arrived)[: 1 - _KEPT]:
-            del _arrived[old]
-    _arrived[key] = value = _arrived.pop(key) if key in _arrived else load()
+    if key in _worker_cache:
+        value = _worker_cache.pop(key)
+    else:
+        for oldest in list(_worker_cache)[: 1 - _CACHE_SIZE]:
+            del _worker_cache[oldest]
+        value = load()
+    _worker_cache[key] = value  # The last entry is the most recently used.
     return value
 
 
-def ship_fitted(fitted: FittedFeatures, route: object) -> Shipment[FittedFeatures]:
+def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
     """Without the counts, which encoding does not need."""
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
     spelled = repr([(fit.is_exact, fit.statistics.spelled_numbers) for fit in light])
     key = (fitted.fingerprint, *fitted.source_types.values(), spelled, repr(fitted.reading))
-    return Shipment(FittedFeatures(light, fitted.lineage, fitted.reading), route, classes_of(fitted.features), key)
+    return Payload(FittedFeatures(light, fitted.lineage, fitted.reading), route, classes_of(fitted.features), key)

@@ -16,7 +16,8 @@ _MOST_TASKS = 10_000
 
 def numbered_tasks(spark: SparkSession, count: int, size: int) -> DataFrame:
     """The numbers of `count` pieces of work, which have `size` bytes in all."""
-    return spark.range(count, numPartitions=max(1, min(count, 1 + size // _TASK_BYTES, _MOST_TASKS)))
+    partitions = min(count, 1 + size // _TASK_BYTES, _MOST_TASKS)
+    return spark.range(count, numPartitions=max(1, partitions))
 
 
 def numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
@@ -45,7 +46,8 @@ def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], It
             reports = [{"error": str(error)}]
         yield pa.record_batch([pa.array(map(json.dumps, reports), pa.string())], names=["report"])
 
-    found = [json.loads(row.report) for row in collect(df.mapInArrow(run, "report string"))]
-    if errors := [one["error"] for one in found if "error" in one]:
-        raise SparkfeatError(errors[0])
-    return [one["report"] for one in found]
+    results = [json.loads(row.report) for row in collect(df.mapInArrow(run, "report string"))]
+    for result in results:
+        if "error" in result:
+            raise SparkfeatError(result["error"])
+    return [result["report"] for result in results]

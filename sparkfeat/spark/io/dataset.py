@@ -24,8 +24,8 @@ from sparkfeat.loader.source import RawSource
 from sparkfeat.loader.writing import commit_dataset, open_dataset, require_free_names, write_parts
 from sparkfeat.spark.execution.packing import packed
 from sparkfeat.spark.execution.shipping import ship_fitted
+from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
-from sparkfeat.spark.execution.telling import watch_of_tasks
 from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
 from sparkfeat.spark.stages.persistence import FittedModel
 
@@ -85,7 +85,8 @@ def write_encoded(
         source = open_source(data, fitted, keys)
         if not isinstance(source, RawSource):
             raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
-        chosen, origin = source.fitted, origin or source.digest
+        chosen = source.fitted
+        origin = origin or source.digest
         tasks, encoder = _from_files(source)
     else:
         chosen = fitted.for_columns(require_dataframe(data).columns)
@@ -93,7 +94,8 @@ def write_encoded(
 
     with write:
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
-        commit_dataset(write, [Part(**report) for report in reports], fitted, chosen is fitted, keys, origin)
+        parts = [Part(**report) for report in reports]
+        commit_dataset(write, parts, fitted, label=chosen is fitted, kept=keys, origin=origin)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
@@ -102,13 +104,14 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     fitted.check(types)
     for column in keys:
         kept.require_keepable(column, types[column])
-    shipment, (tasks, read) = ship_fitted(fitted, df), packed(df, columns)
+    payload = ship_fitted(fitted, df)
+    tasks, read = packed(df, columns)
     warn_of_spark_only_text(df, fitted.input_columns)
-    watch = watch_of_tasks(fitted, df)
+    monitor = task_monitor(fitted, df)
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for chunk in rechunk(read(batches), _CHUNK_BYTES):
-            rows = shipment.open().encode_rows(chunk, watch)
+            rows = payload.open().encode_rows(chunk, monitor)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)
                 rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
@@ -122,11 +125,12 @@ def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
         spark = SparkSession.active()  # In a new thread, that is the default session.
     except PySparkRuntimeError:
         raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.") from None
-    shipment, bare = ship_fitted(source.fitted, spark), copy.copy(source)
-    del bare.fitted, bare.all_features  # They travel in the shipment, without their counts.
+    payload = ship_fitted(source.fitted, spark)
+    bare = copy.copy(source)
+    del bare.fitted, bare.all_features  # They travel in the payload, without their counts.
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
-        bare.fitted = shipment.open()
+        bare.fitted = payload.open()
         for group in numbers_in(batches):
             yield from (rows for _, rows in bare.read_encoded(group, 0, _CHUNK_BYTES))
 

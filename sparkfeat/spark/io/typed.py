@@ -1,5 +1,6 @@
 """Reads the formats that store types: Parquet, ORC, Avro, TFRecord, and those of Spark's other sources."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -122,7 +123,9 @@ def _require_one_partitioning(root: Location, files: Iterable[Location]) -> None
 def _require_partitions_alone(root: Location, files: Iterable[Location]) -> None:
     """Spark takes the partitions of a file from the last run of such folders, and reads the others as null."""
     for file in files:
-        if "10" in "".join(str(int("=" in name)) for name in folders_between(root, file)).rstrip("0"):
+        is_partition = ["=" in name for name in folders_between(root, file)]
+        runs = sum(key for key, _ in itertools.groupby(is_partition))
+        if runs > 1:
             raise SparkfeatError(f"{file} has a plain folder between its partitions, so Spark would lose one. Move it.")
 
 

@@ -12,10 +12,10 @@ from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.batch.padding import MAX_PADDING_BYTES
 from sparkfeat.columns.arrays import nested, rechunk
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.fitted.watch import Watch
+from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.execution.adding import with_column
 from sparkfeat.spark.execution.shipping import ship_fitted
-from sparkfeat.spark.execution.telling import watch_of_tasks
+from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.schema import batch_type, column_types, warn_of_spark_only_text
 
 _CHUNK_BYTES = 64 << 20
@@ -26,16 +26,16 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     types = column_types(df, inputs)
     fitted.check({name: types[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
     warn_of_spark_only_text(df, inputs)
-    shipment = ship_fitted(fitted, df)
-    watch = watch_of_tasks(fitted, df)
+    payload = ship_fitted(fitted, df)
+    monitor = task_monitor(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
-    return with_column(df, inputs, field, lambda columns: _encode(shipment.open(), columns, watch))
+    return with_column(df, inputs, field, lambda columns: _encode(payload.open(), columns, monitor))
 
 
-def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], watch: Watch) -> pa.StructArray:
+def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], monitor: SkewMonitor) -> pa.StructArray:
     rows = pa.record_batch(list(columns), names=fitted.input_columns)
     chunks = list(rechunk([rows], _CHUNK_BYTES)) or [rows]
-    structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, watch)) for chunk in chunks]
+    structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, monitor)) for chunk in chunks]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
 
 

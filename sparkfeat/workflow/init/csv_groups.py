@@ -27,11 +27,22 @@ def csv_groups(root: Location, label: str, names: list[str] | None = None) -> li
     """A file is one group. Rows of the wrong length are passed over here, and `fit` refuses them."""
     candidates: dict[str, list[Reading]] = {}  # For each column, the best first. Text has none.
 
+    def typed(name: str, texts: pa.Array) -> pa.Array:
+        if not candidates.get(name):
+            return texts
+        best_reading = candidates[name][0]
+        return best_reading(present(texts))
+
+    def narrow(name: str, texts: pa.Array) -> None:
+        if candidates.get(name) == []:  # It is known to be text.
+            return
+        values = present(texts).drop_null()
+        if len(values):
+            candidates[name] = _narrowed(candidates.get(name), values)
+
     def read(path: Location, dialect: Dialect, columns: list[str]) -> Batches:
         for batch in _texts(path, dialect):
-            yield {
-                name: how[0](present(batch[name])) if (how := candidates.get(name)) else batch[name] for name in columns
-            }
+            yield {name: typed(name, batch[name]) for name in columns}
 
     if names is not None and ("" in names or len(set(names)) < len(names)):
         raise SparkfeatError(f"--columns must give each column a name of its own, but gives {listed(names)}.")
@@ -41,10 +52,10 @@ def csv_groups(root: Location, label: str, names: list[str] | None = None) -> li
             _check_header(path, dialect, label)
             rows = size = 0
             for batch in _texts(path, dialect):
-                rows, size = rows + batch.num_rows, size + batch.nbytes
+                rows += batch.num_rows
+                size += batch.nbytes
                 for name in dialect.names:
-                    if candidates.get(name) != [] and len(values := present(batch[name]).drop_null()):
-                        candidates[name] = _narrowed(candidates.get(name), values)
+                    narrow(name, batch[name])
             if rows:
                 groups.append(Group(path, rows, size, list(dialect.names), partial(read, path, dialect)))
             elif not dialect.above:

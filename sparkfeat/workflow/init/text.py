@@ -11,6 +11,7 @@ import yaml
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.io.paths import locate
+from sparkfeat.markup import printable
 from sparkfeat.workflow.config import Training
 from sparkfeat.workflow.init.choice import Choice, choose, choose_label
 from sparkfeat.workflow.init.sample import Table
@@ -58,10 +59,15 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
         input="" if columns is None else f"\ninput:\n  columns: {_flow(columns)}\n",
         output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
         features="\n".join(f"  - {_flow(choice.spec)}  # {choice.reason}" for choice in chosen),
-        left_out="".join(["\n# Left out:\n", *(f"#   {_one_line(one)}\n" for one in reasons)]) if reasons else "",
+        left_out=_left_out(reasons),
         engine=engine,
         train=Training(),
     )
+
+
+def _left_out(reasons: list[str]) -> str:
+    lines = [f"#   {printable(reason)}\n" for reason in reasons]
+    return "\n# Left out:\n" + "".join(lines) if lines else ""
 
 
 def write_new(path: Path, text: str) -> None:
@@ -78,17 +84,19 @@ def _choose(table: Table, name: str, parts: list[pa.Array]) -> Choice:
         return Choice(None, f"it is not in {path}")
     if not name or [other.lower() for other in table.columns].count(name.lower()) > 1:
         return Choice(None, "Spark needs a name that no other column has, whatever the case")
-    tables = [pa.table({name: p.dictionary_decode() if pa.types.is_dictionary(p.type) else p}) for p in parts]
+    decoded = [part.dictionary_decode() if pa.types.is_dictionary(part.type) else part for part in parts]
+    tables = [pa.table({name: part}) for part in decoded]
     try:
         values = pa.concat_tables(tables, promote_options="permissive").column(0).combine_chunks()
     except pa.ArrowException:
-        return Choice(None, f"it has the types {listed(sorted({type_name(p.type) for p in parts}))} in different files")
+        types = sorted({type_name(part.type) for part in parts})
+        return Choice(None, f"it has the types {listed(types)} in different files")
     return choose(name, values, table.columns)
 
 
 def _flow(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(one)}" for key, one in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
     if not isinstance(value, str):
@@ -96,7 +104,3 @@ def _flow(value: Any) -> str:
     if _PLAIN.fullmatch(value):
         return value
     return str(yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf)).rstrip("\n")
-
-
-def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

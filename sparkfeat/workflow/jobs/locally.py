@@ -43,7 +43,7 @@ class LocalBackend(Backend):
         chosen.check(source.column_types(chosen.input_columns))
 
         def encode(batches: tables.Batches) -> list[Part]:
-            encoded = (chosen.encode_rows(batch, fitted.watch) for batch in batches)
+            encoded = (chosen.encode_rows(batch, fitted.monitor) for batch in batches)
             return list(write_parts(write.pending, chosen.layout, encoded))
 
         with write:

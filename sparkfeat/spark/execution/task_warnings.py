@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 
 from sparkfeat.errors import SparkfeatWarning, warn
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.fitted.watch import Tell, Watch
+from sparkfeat.fitted.monitor import Reporter, SkewMonitor
 from sparkfeat.spark.schema import is_connect
 
 logger = logging.getLogger("sparkfeat")
@@ -21,14 +21,14 @@ _DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's 
 _warned_in_worker: set[tuple[str, str]] = set()
 
 
-def watch_of_tasks(fitted: FittedFeatures, df: DataFrame) -> Watch:
-    """Returns a `Watch` for the tasks of `df`, which sends its warnings through `teller`."""
-    watch = Watch(fitted.fits)
-    watch.tell = teller(df)
-    return watch
+def task_monitor(fitted: FittedFeatures, df: DataFrame) -> SkewMonitor:
+    """Returns a `SkewMonitor` for the tasks of `df`, which sends its warnings through `task_reporter`."""
+    monitor = SkewMonitor(fitted.fits)
+    monitor.report = task_reporter(df)
+    return monitor
 
 
-def teller(df: DataFrame) -> Tell:
+def task_reporter(df: DataFrame) -> Reporter:
     """Returns the function that a task of `df` calls to warn. Each topic gives one warning.
 
     Spark Connect has no accumulators, so there the warning stays in the log of each executor.

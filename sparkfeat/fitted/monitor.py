@@ -1,4 +1,4 @@
-"""Notices rows that are not of the kind that was fitted, while they are encoded, and says so once."""
+"""Detects training-serving skew while rows are encoded, and warns once about each column."""
 
 import math
 import threading
@@ -18,16 +18,16 @@ from sparkfeat.fitted import ambiguity
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
-_FEWEST = 20  # Fewer odd values than this prove nothing, whatever their share.
+_MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share.
 _MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.
 _WINDOW = 2000  # Counts start again after so many values, so that a long quiet run does not hide a change.
 _SAMPLE = 4096  # Of a larger batch, about so many ids are looked at.
 _MANY_KEYS = 100  # A vocabulary of this size is taken for ids, of which new ones are to be expected.
-_MOST_NOVELTY = 0.5
+_MAX_NOVELTY = 0.5
 
-_TELLING = threading.Lock()
+_REPORT_LOCK = threading.Lock()
 
-Tell = Callable[[str, str], None]  # It takes a topic, which is the same for the same fault, and a message.
+Reporter = Callable[[str, str], None]  # It takes a topic, which is the same for the same fault, and a message.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Share:
         odd += self.odd
         seen += self.seen
         self.odd, self.seen = odd, seen
-        if odd < _FEWEST or odd > seen:
+        if odd < _MIN_COUNT or odd > seen:
             return False
         chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
         return odd / seen > self.expected + _MARGIN + chance
@@ -55,12 +55,12 @@ class _Share:
         return f"{self.odd / max(self.seen, 1):.0%} of recent values, against {self.fitted:.0%} in the fit"
 
 
-class Watch:
+class SkewMonitor:
     """It holds a few numbers for each feature, so it can travel with a task."""
 
     def __init__(self, fits: Sequence[Fit]) -> None:
-        self.tell: Tell = _warn
-        self._told: set[str] = set()
+        self.report: Reporter = _warn
+        self._reported: set[str] = set()
         inputs = [fit for fit in fits if not fit.feature.is_label]
         self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
         self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
@@ -71,51 +71,51 @@ class Watch:
                     self._null_texts[column] = text
         self._types_seen: set[tuple[str, str, pa.DataType]] = set()
 
-    def see(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
+    def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
         """Takes one feature's input columns, and what it made of them."""
         name = fit.feature.name
         if name not in self._nulls or not len(inputs[0]):
             return
         for column, values in zip(fit.feature.columns, inputs, strict=True):
-            self._see_type(fit, column, values.type)
-        self._see_nulls(fit, inputs, from_pandas)
+            self._observe_type(fit, column, values.type)
+        self._observe_nulls(fit, inputs, from_pandas)
         if name in self._unknown:
-            self._see_unknown(fit, inputs[0], outputs[0])
+            self._observe_unknown(fit, inputs[0], outputs[0])
 
-    def once(self, topic: str, message: str) -> None:
-        with _TELLING:
-            is_new = topic not in self._told
-            self._told.add(topic)
+    def report_once(self, topic: str, message: str) -> None:
+        with _REPORT_LOCK:
+            is_new = topic not in self._reported
+            self._reported.add(topic)
         if is_new:
-            self.tell(topic, message)
+            self.report(topic, message)
 
-    def _see_type(self, fit: Fit, column: str, type_: pa.DataType) -> None:
+    def _observe_type(self, fit: Fit, column: str, type_: pa.DataType) -> None:
         if (seen := (fit.feature.name, column, type_)) not in self._types_seen:
             self._types_seen.add(seen)
             if message := ambiguity.lost_spelling(fit, column, type_name(type_)):
-                self.once(f"spelling {column}", message)
+                self.report_once(f"spelling {column}", message)
 
-    def _see_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
+    def _observe_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
         counts = [_null_count(values) for values in inputs]
         share = self._nulls[fit.feature.name]
         is_far_above = share.is_far_above(max(counts), len(inputs[0]))
         for column, values, nulls in zip(fit.feature.columns, inputs, counts, strict=True):
-            if not nulls or f"null {column}" in self._told:
+            if not nulls or f"null {column}" in self._reported:
                 continue
             text = self._null_texts.get(column)
             if text is not None and (from_pandas or not share.fitted) and not _holds(values, text):
-                self.once(f"null {column}", ambiguity.null_text_message([column], text))
+                self.report_once(f"null {column}", ambiguity.null_text_message([column], text))
             elif is_far_above and nulls == max(counts):
-                self.once(
+                self.report_once(
                     f"null {column}",
                     f"Column {column!r} is null (None, NaN or infinite) in {share}. "
                     "Check how it is filled, and that it is read as it was for the fit.",
                 )
 
-    def _see_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
+    def _observe_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
         (column,) = fit.feature.columns
         share = self._unknown[fit.feature.name]
-        if f"unknown {column}" in self._told:
+        if f"unknown {column}" in self._reported:
             return
         all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
         step = len(all_ids) // _SAMPLE | 1
@@ -139,7 +139,7 @@ class Watch:
         is_other_type = family(found_type) not in (family(fitted_type), None)
         if is_far_above or (is_other_type and not is_one_value and ids.max() < first_known_id):
             types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
-            self.once(
+            self.report_once(
                 f"unknown {column}",
                 f"Column {column!r} is unknown in {share}: for example {values[int(rows[0])].as_py()!r:.80}, where "
                 f"the fit has values such as {_commonest(fit)!r:.80}.{types} "
@@ -171,7 +171,7 @@ def _unknown_share(fit: Fit) -> _Share:
     counts, observed = np.asarray(fit.statistics.counts), max(fit.statistics.observed, 1)
     cut = float(fit.statistics.counted - counts.sum()) / observed
     novelty = np.count_nonzero(counts == 1) / observed if len(counts) >= _MANY_KEYS else 0.0
-    return _Share(cut, min(cut + min(float(novelty), _MOST_NOVELTY), 1.0))
+    return _Share(cut, min(cut + min(float(novelty), _MAX_NOVELTY), 1.0))
 
 
 def _null_count(values: pa.Array) -> int:
@@ -189,7 +189,7 @@ def _holds(values: pa.Array, text: str) -> bool:
 
 def _are_one_value(values: pa.Array, rows: np.ndarray) -> bool:
     first = values[int(rows[0])].as_py()
-    return all(values[row].as_py() == first for row in rows[:: len(rows) // _FEWEST + 1].tolist())
+    return all(values[row].as_py() == first for row in rows[:: len(rows) // _MIN_COUNT + 1].tolist())
 
 
 def _commonest(fit: Fit) -> Any:
