@@ -136,8 +136,8 @@ def _stored(distribution: Distribution) -> dict[str, Any]:
 def _distribution(entry: dict[str, Any]) -> Distribution:
     if "edges" not in entry:
         entry = {**entry, **_deciles_of_version_1(np.array(entry["grid"]), entry["at_or_below"])}
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
-    return Distribution(**fields)
+    tuples = {name: tuple(value) for name, value in entry.items() if isinstance(value, list)}
+    return Distribution(**(entry | tuples))
 
 
 def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str, list[Any]]:
