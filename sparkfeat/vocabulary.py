@@ -70,7 +70,7 @@ class Vocabulary:
         """
         hashes = murmur3(keys)
         places = self.find(keys, hashes)
-        absent = np.flatnonzero(places == ABSENT)
+        absent = (places == ABSENT).nonzero()[0]
         if not any_spelling or len(absent) <= keys.null_count:
             return places, hashes
         is_typed = family(element(type_)) in ("number", "bool", "time")

@@ -39,13 +39,15 @@ class _Share:
     odd: int = 0
     seen: int = 0
 
-    def is_far_above(self, odd: int, seen: int) -> bool:
-        """Counts more values. Threads may lose a count, which only delays the warning."""
+    def count(self, odd: int, seen: int) -> None:
+        """Threads may lose a count, which only delays the warning."""
         if self.seen >= _WINDOW:
             self.odd = self.seen = 0
-        odd += self.odd
-        seen += self.seen
-        self.odd, self.seen = odd, seen
+        self.odd += odd
+        self.seen += seen
+
+    def is_far_above(self) -> bool:
+        odd, seen = self.odd, self.seen
         if odd < _MIN_COUNT or odd > seen:
             return False
         chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
@@ -64,20 +66,28 @@ class SkewMonitor:
         inputs = [fit for fit in fits if not fit.feature.is_label]
         self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
         self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
+        self._first_known_ids = {fit.feature.name: _first_known_id(fit) for fit in inputs if _has_known_keys(fit)}
         self._null_texts: dict[str, str] = {}  # By column.
         for fit in inputs:
             for column in fit.feature.columns:
                 if text := ambiguity.null_text(fit, column):
                     self._null_texts[column] = text
-        self._types_seen: set[tuple[str, str, pa.DataType]] = set()
+        self._last_types: dict[str, list[pa.DataType]] = {}  # By feature.
 
     def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
         """Takes one feature's input columns, and what it made of them."""
         name = fit.feature.name
         if name not in self._nulls or not len(inputs[0]):
             return
-        for column, values in zip(fit.feature.columns, inputs, strict=True):
-            self._observe_type(fit, column, values.type)
+        types = [values.type for values in inputs]
+        if types != self._last_types.get(name):
+            self._last_types[name] = types
+            self._observe_types(fit, types)
+        if self._is_one_ordinary_value(name, inputs, outputs[0]):
+            self._nulls[name].count(0, 1)
+            if name in self._unknown:
+                self._unknown[name].count(0, 1)
+            return
         self._observe_nulls(fit, inputs, from_pandas)
         if name in self._unknown:
             self._observe_unknown(fit, inputs[0], outputs[0])
@@ -89,23 +99,31 @@ class SkewMonitor:
         if is_new:
             self.report(topic, message)
 
-    def _observe_type(self, fit: Fit, column: str, type_: pa.DataType) -> None:
-        if (seen := (fit.feature.name, column, type_)) not in self._types_seen:
-            self._types_seen.add(seen)
+    def _is_one_ordinary_value(self, name: str, inputs: Sequence[pa.Array], encoded: Encoded) -> bool:
+        """A known key or a finite number. Most requests are one such row, for which work on arrays costs too much."""
+        if len(inputs) > 1 or len(inputs[0]) > 1 or not isinstance(encoded, np.ndarray):
+            return False
+        if name in self._first_known_ids:
+            return bool(encoded.item(0) >= self._first_known_ids[name])
+        value = inputs[0][0]
+        return isinstance(value, pa.DoubleScalar | pa.Int64Scalar) and value.is_valid and math.isfinite(value.as_py())
+
+    def _observe_types(self, fit: Fit, types: Sequence[pa.DataType]) -> None:
+        for column, type_ in zip(fit.feature.columns, types, strict=True):
             if message := ambiguity.lost_spelling(fit, column, type_name(type_)):
                 self.report_once(f"spelling {column}", message)
 
     def _observe_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
         counts = [_null_count(values) for values in inputs]
         share = self._nulls[fit.feature.name]
-        is_far_above = share.is_far_above(max(counts), len(inputs[0]))
+        share.count(max(counts), len(inputs[0]))
         for column, values, nulls in zip(fit.feature.columns, inputs, counts, strict=True):
             if not nulls or f"null {column}" in self._reported:
                 continue
             text = self._null_texts.get(column)
             if text is not None and (from_pandas or not share.fitted) and not _holds(values, text):
                 self.report_once(f"null {column}", ambiguity.null_text_message([column], text))
-            elif is_far_above and nulls == max(counts):
+            elif share.is_far_above() and nulls == max(counts):
                 self.report_once(
                     f"null {column}",
                     f"Column {column!r} is null (None, NaN or infinite) in {share}. "
@@ -120,10 +138,10 @@ class SkewMonitor:
         all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
         step = len(all_ids) // _SAMPLE | 1
         ids = all_ids[::step]
-        first_known_id = FIRST_UNKNOWN_ID + _buckets(fit)
+        first_known_id = self._first_known_ids[fit.feature.name]
         places = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < first_known_id)) * step
         if not len(places):
-            share.is_far_above(0, len(ids))
+            share.count(0, len(ids))
             return
 
         rows = places if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(places).to_numpy()
@@ -132,12 +150,12 @@ class SkewMonitor:
         is_one_user = is_one_value and len(fit.vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
         is_one_row = len(values) == 1 and len(rows) == len(ids)
         odd, seen = (1, 1) if is_one_user or is_one_row else (len(rows), len(ids))
-        is_far_above = share.is_far_above(odd, seen)
+        share.count(odd, seen)
 
         fitted_type = element(fit.statistics.types[0])
         found_type = element(type_name(values.type))
         is_other_type = family(found_type) not in (family(fitted_type), None)
-        if is_far_above or (is_other_type and not is_one_value and ids.max() < first_known_id):
+        if share.is_far_above() or (is_other_type and not is_one_value and ids.max() < first_known_id):
             types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
             self.report_once(
                 f"unknown {column}",
@@ -155,9 +173,9 @@ def _has_known_keys(fit: Fit) -> bool:
     return fit.statistics.counts is not None and len(fit.vocabulary) > 0
 
 
-def _buckets(fit: Fit) -> int:
+def _first_known_id(fit: Fit) -> int:
     request = fit.feature.request()
-    return request.oov_buckets if isinstance(request, CountKeys) else 0
+    return FIRST_UNKNOWN_ID + (request.oov_buckets if isinstance(request, CountKeys) else 0)
 
 
 def _null_share(fit: Fit) -> _Share:
