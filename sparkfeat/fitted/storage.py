@@ -136,7 +136,7 @@ def _stored(distribution: Distribution) -> dict[str, Any]:
 def _distribution(entry: dict[str, Any]) -> Distribution:
     if "edges" not in entry:
         entry = {**entry, **_deciles_of_version_1(np.array(entry["grid"]), entry["at_or_below"])}
-    tuples = {name: tuple(value) for name, value in entry.items() if isinstance(value, list)}
+    tuples: dict[str, Any] = {name: tuple(value) for name, value in entry.items() if isinstance(value, list)}
     return Distribution(**(entry | tuples))
 
 
