@@ -135,10 +135,10 @@ def test_a_local_fit_and_the_loader_on_a_table_in_memory(model, expected, form, 
     assert_same_batch(in_order_of(joined(batches), "row"), expected)
 
 
-def test_zoneless_times_of_pandas_get_the_fingerprint_of_the_timestamps_that_spark_makes_of_them(spark):
-    rows = pd.DataFrame({"at": pd.to_datetime(["2024-07-01 16:00"])})
+@pytest.mark.parametrize(("zone", "literal"), [(None, "TIMESTAMP_NTZ '{}'"), ("UTC", "TIMESTAMP '{}Z'")])
+def test_times_of_pandas_get_the_fingerprint_of_sparks_matching_type(spark, zone, literal):
+    moment = "2024-07-01 16:00:00"
     features = [sf.Timestamp("at", parts=["hour"])]
-    by_spark = FeatureEncoder(features).fit(spark.sql("SELECT TIMESTAMP '2024-07-01 16:00:00Z' AS at")).fitted
-    local = sf.fit(features, rows)
-    assert local.fingerprint == by_spark.fingerprint
-    assert local.decode("at_hour", local.encode(rows)["x_cat"]).tolist() == [[16]]
+    by_spark = FeatureEncoder(features).fit(spark.sql(f"SELECT {literal.format(moment)} AS at")).fitted
+    rows = pd.DataFrame({"at": pd.to_datetime([moment]).tz_localize(zone)})
+    assert sf.fit(features, rows).fingerprint == by_spark.fingerprint

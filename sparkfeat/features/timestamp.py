@@ -103,9 +103,7 @@ class Timestamp(ColumnFeature):
         read_wall_clock(values[0], self.column, ZoneInfo("UTC"), False)
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        type_ = statistics.types[0]
-        # In UTC both kinds of timestamp encode alike, so pandas' zoneless times and Spark's get one fingerprint.
-        return {"zoneless_is_utc": type_ == "timestamp" or (type_ == "timestamp_ntz" and self.timezone == "UTC")}
+        return {"zoneless_is_utc": statistics.types[0] == "timestamp"}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [_output(f"{self.name}_{part}", part) for part in self.parts]
