@@ -5,7 +5,7 @@ TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
 
-.PHONY: demo demo-federated demo-series dist docs test test-deployed test-oldest test-tf test-tff lint bench
+.PHONY: demo demo-federated demo-series dist docs test test-deployed test-oldest test-slow test-tf test-tff lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -27,7 +27,10 @@ docs:
 	$(PYTHON) docs/make_reference.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 test-deployed: $(INSTALLED)
 	$(BIN)/pytest tests/deployed

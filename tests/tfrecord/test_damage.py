@@ -61,6 +61,7 @@ def test_too_many_features_or_parts_are_refused(tmp_path, monkeypatch):
             write_table({"a": [values]}, tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_fuzzed_records_with_good_checksums_give_a_valid_table_or_our_error(tmp_path):
     chance, tables = random.Random(0), 0
     seeds = [RECORD, example({"i": [5, -1], "f": [0.5, 1.5]}, {"t": [[b"a"], [b"b"]]}, packed=False)]

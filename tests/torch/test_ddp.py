@@ -2,11 +2,13 @@ import json
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
 
 import sparkfeat as sf
 from tests.helpers import fit, torchrun, write_parquet
 
 
+@pytest.mark.slow
 def test_two_ranks_over_uneven_files_end_with_equal_weights(tmp_path):
     table = pa.table({"row": range(25), "l": [n % 2 for n in range(25)]})
     fit([sf.Categorical("row"), sf.Label("l", task="binary")], table).save(tmp_path / "features")

@@ -73,6 +73,7 @@ def test_the_loader_refuses_padding_past_its_memory_budget(tmp_path):
         list(Loader(write_parquet(tmp_path / "a.parquet", {"s": lists}), fitted, memory_mb=8))
 
 
+@pytest.mark.slow
 def test_series_of_four_million_values_are_fitted_written_and_loaded(spark, tmp_path):
     random = np.random.default_rng(0)
     rows = [random.normal(5, 2, length).astype(np.float32) for length in (4_000_000, 3, 4_000_001)]

@@ -32,6 +32,7 @@ def test_fit_prepare_and_train_in_turn(spark, job, capsys):
     assert "out of date" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_spark_submit_runs_the_same_step(job):
     submit = Path(sys.executable).with_name("spark-submit")
     path = f"{submit.parent}{os.pathsep}{os.environ['PATH']}"
@@ -42,6 +43,7 @@ def test_spark_submit_runs_the_same_step(job):
     assert sf.FittedFeatures.load(job.output / "features").cardinalities == {"c": 9}
 
 
+@pytest.mark.slow
 def test_a_file_that_spark_cannot_read_gives_one_message(job):
     Path(job.document["data"]["train"], "broken.parquet").write_text("This is no Parquet.")
     done = run(sys.executable, "-m", "sparkfeat", "fit", job.write())

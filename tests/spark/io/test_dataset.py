@@ -69,6 +69,7 @@ def test_a_killed_write_is_never_taken_for_a_dataset(spark, tmp_path, monkeypatc
     assert ids(left) == pq.read_table(left)["x_num_0"].to_pylist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_retried_task_duplicates_no_rows(spark, tmp_path):
     rows, path, orphans = 10_000, tmp_path / "data", tmp_path / "orphans"
 

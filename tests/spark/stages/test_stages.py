@@ -45,6 +45,7 @@ def test_a_copy_takes_other_params_and_changes_nothing(spark):
     assert model.getOutputCols() == ["ci"]
 
 
+@pytest.mark.slow
 def test_a_cross_validator_searches_our_params_and_saves(spark, tmp_path):
     indexer = VocabularyIndexer(["c"], ["ci"])
     stages = [indexer, VectorAssembler(inputCols=["ci"], outputCol="features"), LogisticRegression(maxIter=2)]
@@ -59,6 +60,7 @@ def test_a_cross_validator_searches_our_params_and_saves(spark, tmp_path):
     assert loaded.bestModel.stages[0].fitted.cardinalities == {"c": 5}
 
 
+@pytest.mark.slow
 def test_a_mixed_pipeline_loads_in_a_new_process(spark, tmp_path):
     stages = [
         VocabularyIndexer(["c"], ["ci"], oovBuckets=2),

@@ -24,6 +24,7 @@ def test_the_main_flow(spark):
     assert (found["accuracy"] > 0.95, found["chance"] > 0.9, found["report"].drifted) == (True, True, [])
 
 
+@pytest.mark.slow
 def test_distributed_training(spark):
     found = run_notebook("distributed.py", spark)
     assert (found["rows"], found["chance"] > 0.9) == (2 * 20_000, True)

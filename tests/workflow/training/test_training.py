@@ -38,6 +38,7 @@ def test_training_writes_a_model_and_its_scores(make_job, options):
     assert (job.output / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_training_runs_under_torchrun(job):
     log = torchrun(ROOT / "jobs" / "train.py", job.fitted().write(sparse=True, checkpoint_steps=3))
     assert log.count("Kept epoch") == 1
@@ -62,6 +63,7 @@ def test_training_stops_early_and_keeps_the_best_epoch(job, tmp_path):
     assert found["test_loss"] == found["history"][0]["validation_loss"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(make_job, capsys):
     alone, killed = (make_job(name, rows=3000).fitted() for name in ("alone", "killed"))
     options = {"epochs": 2, "batch_size": 8, "sparse": True, "learning_rate_decay": 0.5, "checkpoint_steps": 37}
