@@ -16,6 +16,8 @@ from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
 from tests.helpers import run_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def demo(spark, tmp_path_factory):
