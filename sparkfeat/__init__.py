@@ -3,7 +3,7 @@
 import sys
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
-from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Timestamp
+from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Text, Timestamp, Weight
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update
@@ -26,7 +26,9 @@ __all__ = [
     "Sequence",
     "SparkfeatError",
     "SparkfeatWarning",
+    "Text",
     "Timestamp",
+    "Weight",
     "compare",
     "fit",
     "update",

@@ -83,9 +83,7 @@ def require_columns(wanted: Iterable[str], present: Iterable[object], where: str
     counts = Counter(iter(present))  # Counter would take a mapping's values for counts.
     for name in wanted:
         if name not in counts:
-            is_field = "." in name and name.partition(".")[0] in counts
-            advice = "For a field of a struct, select it as a column first." if is_field else suggest(name, counts)
-            raise SparkfeatError(f"Column {name!r} is not in {where}. {advice}")
+            raise SparkfeatError(f"Column {name!r} is not in {where}. {suggest(name, counts)}")
         if counts[name] > 1:
             raise SparkfeatError(f"Column {name!r} is in {where} {counts[name]} times. Rename or drop one.")
 

@@ -39,6 +39,10 @@ class Vocabulary:
         """Leaves out the index, which is cheaper to build than to send. Lengths compress better than offsets."""
         return _unpacked, (*self._packed(), self.distinct)
 
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        """It never changes, so the copies of a network share it."""
+        return self
+
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""

@@ -44,7 +44,21 @@ COLUMNS = [
         [NOON, NOON.replace(hour=0, minute=0), NOON.replace(month=12, hour=23)],
         [sf.Timestamp("at", parts=["month", "hour"])],
     ),
+    Column(
+        "title",
+        [pa.string(), pa.large_string()],
+        ["1984", "Up, Up", "É|é", "Heat (1995)"],
+        [sf.Text("title", max_length=2), sf.Text("title", max_length=2, separator="|", name="pieces")],
+    ),
+    Column("epoch", [pa.int32(), pa.int64()], [0, 10**9, 2**31 - 1], [sf.Timestamp("epoch", parts=["hour"], unit="s")]),
+    Column("shelf", [pa.int32(), pa.int64()], [3, 5, 8], [sf.Categorical("shelf", values=[8, 5, 3, 4])]),
 ]
+STRUCT = Column(
+    "device",
+    [pa.struct({"os": pa.string(), "width": pa.int32()})],
+    [{"os": None, "width": None}, {"os": "é", "width": 7}, {"os": "b", "width": 20}],
+    [sf.Categorical("device.os", max_size=5), sf.Numeric("device.width")],
+)
 LIST = Column("tags", [pa.list_(pa.int32()), pa.list_(pa.int64())], [[], [1], [2, 1, 3]], [])
 PARTITIONS = [
     ["München", "Paris", "a b"],
@@ -65,7 +79,9 @@ class Table:
 
 def make_table(seed, format_):
     choose = random.Random(seed)
-    columns = choose.sample(COLUMNS, 5)
+    columns = choose.sample(COLUMNS, 6)
+    if format_ == "parquet" and choose.random() < 0.7:
+        columns.append(STRUCT)
     features = [feature for column in columns for feature in column.features]
     if format_ == "parquet" and choose.random() < 0.5:
         columns.append(LIST)
@@ -86,7 +102,10 @@ def make_table(seed, format_):
 
     features += [sf.Categorical("part")] if partitions else []
     data = {name: [row[name] for row in rows] for name in rows[0]}
-    return Table([*features, sf.Label("label", task="binary")], data, files)
+    features.append(sf.Label("label", task="binary"))
+    if choose.random() < 0.5:
+        features += [sf.Label("row", task="regression", name="number"), sf.Weight("row")]
+    return Table(features, data, files)
 
 
 def write_table(spark, table, root, writer, format_):

@@ -10,6 +10,7 @@ import sparkfeat as sf
 
 DAY = datetime.date(2013, 3, 10)  # New York's clocks went forward in this night.
 NOON, HOUR = datetime.datetime(2013, 3, 10, 12), datetime.timedelta(hours=1)
+INSTANT = NOON.replace(tzinfo=datetime.UTC)
 PARTS = [*sf.features.timestamp.CALENDAR, *sf.features.timestamp.CYCLES]
 COLUMNS = {
     "row": ("long", [0, 1, 2, 3, 4, 5]),
@@ -41,6 +42,24 @@ COLUMNS = {
     "series": ("array<double>", [[1.0, 2.0, 3.0, 4.0], [None, 5.0], [], None, [0.5, float("nan")], [1.0] * 8]),
     "steps": ("array<array<float>>", [[[1.0, 2.0], [3.0, 4.0]], [[5.0, None]], [], None, [None], [[0.0, 0.0]] * 3]),
     "marks": ("array<string>", [["x", "y", "z"], ["y"], [], None, ["z", "z"], ["x"]]),
+    "title": ("string", ["Toy Story (1995)", "AMÉLIE, ou l’été", "", None, "千と千尋 👍", "toy toy a b"]),
+    "genres": ("string", ["Action|Comedy", "Comedy", "", None, " a | b ||Action", "Sci-Fi"]),
+    "millis": ("long", [1_362_898_740_000, 1_362_898_800_000, None, 0, -1, 2_224_756_800_000]),
+    "device": (
+        "struct<os: string, screen: struct<width: int, `d.p.i`: double>, since: timestamp, bought: boolean>",
+        [
+            {"os": os, "screen": width and {"width": width, "d.p.i": width / 3}, "since": INSTANT, "bought": width == 7}
+            for os, width in [("a", 7), ("b", 9), (None, 7), ("a", None), ("z", 1), ("b", 7)]
+        ],
+    ),
+    "user": ("struct<age: long>", [{"age": 30}, None, {"age": None}, {"age": 41}, None, {"age": 30}]),
+    "events": (
+        "array<struct<item: string>>",
+        [[{"item": "a"}, {"item": "q"}], [], None, [None, {"item": None}], [{"item": "b"}], [{"item": "a"}] * 3],
+    ),
+    "next": ("string", ["a", "b", "rare", "a", "b", "a"]),
+    "topics": ("array<long>", [[10, 9], [], [9], [2, 2], [10], [2, 9, 10]]),
+    "importance": ("double", [1.0, 0.0, 2.5, 1.0, 1e-3, 7.0]),
 }
 CASES = {
     "categorical": [
@@ -71,6 +90,24 @@ CASES = {
         sf.Sequence(sf.Numeric("series"), max_length=3, truncate="end"),
         sf.Sequence(sf.Numeric("series", missing_flag=True), name="pairs", max_length=2, width=2),
         sf.Sequence(sf.Label("marks", task="multiclass"), max_length=2),
+    ],
+    "recommender": [
+        sf.Text("title", max_length=3),
+        sf.Text("genres", max_length=2, separator="|", truncate="start"),
+        sf.Categorical("user id", values=[0, 99, 7], oov_buckets=2),
+        sf.Timestamp("millis", parts=PARTS, timezone="America/New_York", unit="ms"),
+        sf.Categorical("device.os", vocabulary="items", min_count=2),
+        sf.Categorical("device.screen.width"),
+        sf.Numeric("device.screen.d.p.i"),
+        sf.Timestamp("device.since", parts=["hour"], timezone="Asia/Tokyo"),
+        sf.Numeric("user.age"),
+        sf.Sequence(sf.Categorical("events.item", vocabulary="items", min_count=2), max_length=2),
+        sf.Label("device.bought", task="binary"),
+        sf.Label("next", task="multiclass", vocabulary="items"),
+        sf.Label("topics", task="multilabel"),
+        sf.Label("genres", task="multilabel", separator="|", name="kinds"),
+        sf.Sequence(sf.Label("marks", task="multiclass"), max_length=2),
+        sf.Weight("importance"),
     ],
     "unbounded": [
         sf.Sequence(sf.Categorical("my tags")),

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkfeat.columns.fields import roots_of
 from sparkfeat.drift.measuring import compare_features
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import update_features
@@ -39,8 +40,8 @@ def fit(features, data, partitions=1):
     return fit_features(features, local_engine(data, partitions))
 
 
-def update(fitted, data, partitions=1):
-    return update_features(fitted, local_engine(data, partitions))
+def update(fitted, data, partitions=1, only=None):
+    return update_features(fitted, local_engine(data, partitions), only)
 
 
 def compare(fitted, data, partitions=1, threshold=0.2):
@@ -51,7 +52,7 @@ class DealtTable(ArrowTable):
     """Deals its rows out among all the parts, however few there are."""
 
     def parts(self, columns, count):
-        table = self._table.select(columns)
+        table = self._table.select(roots_of(columns, self._table.column_names))
         return [table.take(np.arange(start, len(table), count)).to_batches() for start in range(count)]
 
 

@@ -92,6 +92,9 @@ def test_the_loader_on_a_dataset(model, expected, source, request, tmp_path):
     write_dataset(model, request.getfixturevalue(source), tmp_path, keep=["row"])
     batches = Loader(tmp_path, batch_size=4, shuffle=True, keep=["row"])
     assert_same_batch(in_order_of(joined(batches), "row"), expected)
+    for features in (model.fitted.features[1::2], model.fitted.features[::2]):
+        chosen = model.fitted.select([feature.name for feature in features])
+        assert_same_batch(in_order_of(joined(Loader(tmp_path, chosen, keep=["row"])), "row"), chosen.encode(DATA))
 
 
 @pytest.mark.parametrize("numeric", [None, "linear", "piecewise", "periodic"])
@@ -100,6 +103,22 @@ def test_the_embedding_takes_the_batch(model, expected, numeric):
     output = embed(expected)
     assert (output.shape, output.dtype) == ((len(DATA["row"]), embed.output_dim), torch.float32)
     assert np.isfinite(output.detach().numpy()).all()
+
+
+def test_each_feature_alone_gives_its_part_of_the_batch_and_of_the_embedding(model, expected):
+    embed = FeatureEmbedding(model.fitted, numeric="piecewise")
+    parts, covered = embed.by_name(expected), []
+    assert torch.equal(torch.cat(list(parts.values()), dim=1), embed(expected))
+    for feature in model.fitted.inputs.features:
+        alone, tower = model.fitted.select([feature.name]), embed.select([feature.name])
+        roots = {column if column in DATA else column.partition(".")[0] for column in feature.columns}
+        own_batch = alone.encode({column: DATA[column] for column in roots})
+        rebuilt = FeatureEmbedding(alone, **tower.options)
+        rebuilt.load_state_dict(tower.state_dict())
+        for found in (tower.by_name(expected), tower.by_name(own_batch), rebuilt.by_name(own_batch)):
+            torch.testing.assert_close(found, {name: parts[name] for name in found})
+        covered += found
+    assert sorted(covered) == sorted(parts)
 
 
 def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
@@ -120,6 +139,10 @@ def test_a_local_fit_and_the_loader_on_a_table_in_memory(model, expected, form, 
     arrow = pq.read_table(raw).sort_by("row")
     instants = arrow["instant"].cast(pa.timestamp("us", "UTC"))  # pyarrow reads Spark's INT96 without its zone.
     arrow = arrow.set_column(arrow.column_names.index("instant"), "instant", instants)
+    device = pa.struct(
+        field.with_type(instants.type) if field.name == "since" else field for field in arrow["device"].type
+    )
+    arrow = arrow.set_column(arrow.column_names.index("device"), "device", arrow["device"].cast(device))
     tables = {
         "columns": lambda: DATA,
         "rows": lambda: ROWS,

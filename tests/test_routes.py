@@ -114,10 +114,13 @@ def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
 
     torch.manual_seed(seed)
     save_run(tmp_path / "run", network := TabularMLP(fitted, hidden=[4]).eval(), fitted)
-    chances = network(expected).sigmoid().tolist()
-    assert Predictor.load(tmp_path / "run").predict(table.data) == pytest.approx(chances, abs=1e-6)
-    scored = Scorer(tmp_path / "run").transform(routes.df).select("row", "prediction").collect()
-    assert [row.prediction for row in sorted(scored, key=lambda row: int(row.row))] == pytest.approx(chances, abs=1e-6)
+    has_several = "y" not in expected
+    chances = (network(expected)["label"] if has_several else network(expected)).sigmoid().tolist()
+    predicted = Predictor.load(tmp_path / "run").predict(table.data)
+    assert (predicted["label"] if has_several else predicted) == pytest.approx(chances, abs=1e-6)
+    scored = Scorer(tmp_path / "run").transform(routes.df)
+    rows = scored.select("row", "prediction.label" if has_several else "prediction").collect()
+    assert [chance for _, chance in sorted(rows, key=lambda row: int(row.row))] == pytest.approx(chances, abs=1e-6)
 
 
 def require_ids_of_the_values(fitted, table, batch):

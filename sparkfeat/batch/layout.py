@@ -11,12 +11,12 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target
+from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target, Weights
 from sparkfeat.batch.padding import MAX_PADDING_BYTES, Padder
 from sparkfeat.columns.arrays import name_list
 from sparkfeat.errors import SparkfeatError, some_text
 
-X_CAT, X_NUM, Y = "x_cat", "x_num", "y"
+X_CAT, X_NUM, Y, WEIGHT = "x_cat", "x_num", "y", "weight"
 
 # Encoded rows that are not yet a batch, by batch key: a list of NumPy columns [rows], or one Arrow array.
 Rows = dict[str, list[np.ndarray] | pa.Array]
@@ -33,40 +33,66 @@ class Field:
 
 @dataclass(frozen=True)
 class Matrix(Field):
-    """A field that is made of plain columns: `x_cat`, `x_num`, or a `y` that is no sequence."""
+    """A field that is made of plain columns: `x_cat`, `x_num`, `weight`, or a label that is no sequence."""
 
     shape: tuple[int, ...]
 
 
 class Layout:
-    """Assigns the features' outputs to batch keys, and assembles batches from their encoded values."""
+    """Assigns the features' outputs to batch keys, and assembles batches from their encoded values.
 
-    def __init__(self, outputs: Sequence[Output]) -> None:
+    Args:
+        names_labels: Whether a lone label has the key `y_NAME` too, as when the data lacks the other labels.
+    """
+
+    def __init__(self, outputs: Sequence[Output], names_labels: bool = False) -> None:
         self.outputs = list(outputs)
         self.ids = [output for output in outputs if isinstance(output, Ids)]
         numbers = [output for output in outputs if isinstance(output, Numbers)]
         self.numeric_names = [name for output in numbers for name in output.names]
+        self.weights = next((output for output in outputs if isinstance(output, Weights)), None)
+
+        unwrapped = [output.element if isinstance(output, Steps) else output for output in outputs]
+        self.targets = {output.name: output for output in unwrapped if isinstance(output, Target)}
+        self.names_labels = names_labels or len(self.targets) > 1
+        self.label_keys = {name: batch_key(f"{Y}_{name}") if self.names_labels else Y for name in self.targets}
 
         sequences = [output for output in outputs if isinstance(output, Steps)]
-        self.sequences = [Padder(steps, _key(steps), _dtype(steps.element)) for steps in sequences]
+        self.sequences = [Padder(steps, self.key_of(steps), _dtype(steps.element)) for steps in sequences]
         self.input_sequences = {padder.steps.name: padder for padder in self.sequences if not _is_label(padder)}
-
-        elements = [steps.element for steps in sequences]
-        self.embedded = self.ids + [element for element in elements if isinstance(element, Ids)]
-        targets = [output for output in [*outputs, *elements] if isinstance(output, Target)]
-        self.target = targets[0] if targets else None
+        self.embedded = self.ids + [steps.element for steps in sequences if isinstance(steps.element, Ids)]
 
         self.matrices: list[Matrix] = []
         if self.ids:
             self.matrices.append(Matrix(X_CAT, np.int64, (len(self.ids),)))
         if self.numeric_names:
             self.matrices.append(Matrix(X_NUM, np.float32, (len(self.numeric_names),)))
-        self.matrices += [Matrix(Y, _dtype(output), ()) for output in outputs if isinstance(output, Target)]
+        for name, target in self.targets.items():
+            if not target.per_step:
+                row_shape = (target.classes,) if target.task == "multilabel" else ()
+                self.matrices.append(Matrix(self.label_keys[name], _dtype(target), row_shape))
+        if self.weights:
+            self.matrices.append(Matrix(WEIGHT, np.float32, ()))
         self.fields: list[Field] = list(self.matrices)
         for padder in self.sequences:
             shape = (padder.steps.max_length, *padder.steps.step_shape)
             self.fields += [Field(padder.key, padder.dtype, shape), Field(padder.length_key, np.int64, ())]
         self._refuse_collisions()
+
+    def key_of(self, output: Output) -> str:
+        if isinstance(output, Ids):
+            return X_CAT
+        if isinstance(output, Numbers):
+            return X_NUM
+        if isinstance(output, Weights):
+            return WEIGHT
+        is_label = isinstance(output, Target) or isinstance(output.element, Target)
+        return self.label_keys[output.name] if is_label else batch_key(output.name)
+
+    @property
+    def column_names(self) -> dict[str, list[str]]:
+        """The names of the columns of `x_cat` and of `x_num`."""
+        return {X_CAT: [ids.name for ids in self.ids], X_NUM: self.numeric_names}
 
     @property
     def row_bytes(self) -> int:
@@ -77,13 +103,14 @@ class Layout:
         """Groups the encoded arrays, one for each output, by batch key."""
         rows: Rows = {matrix.key: [] for matrix in self.matrices}
         for output, values in zip(self.outputs, encoded, strict=True):
+            key = self.key_of(output)
             if isinstance(output, Steps):
                 value_type = pa.from_numpy_dtype(compact_dtype(_dtype(output.element)))
-                rows[_key(output)] = cast(pa.Array, values).cast(pa.large_list(value_type))
-            elif isinstance(output, Numbers):
-                rows[X_NUM].extend(values.T)
+                rows[key] = cast(pa.Array, values).cast(pa.large_list(value_type))
+            elif values.ndim == 2:
+                rows[key].extend(values.T)
             else:
-                rows[X_CAT if isinstance(output, Ids) else Y].append(values)
+                rows[key].append(values)
         return rows
 
     def stack(self, rows: Rows) -> dict[str, np.ndarray]:
@@ -128,13 +155,16 @@ class Layout:
             first_user = tables.setdefault(ids.table, ids)
             if replace(first_user, name=ids.name) != ids:
                 raise SparkfeatError(f"A feature and a vocabulary are both called {ids.table!r}. Rename one.")
-        taken = {X_CAT, X_NUM, Y}
-        # A label's keys are fixed, so it goes first and the other sequence is the one to rename.
-        for padder in sorted(self.sequences, key=_is_label, reverse=True):
-            keys = {padder.key, padder.length_key}
-            if keys & taken and not _is_label(padder):
+        taken = {X_CAT, X_NUM, Y, *([WEIGHT] if self.weights else [])}
+        # The labels go first, so that an input sequence is the one to rename.
+        owners = [(name, key, self.targets[name].per_step) for name, key in self.label_keys.items()]
+        owners += [(name, padder.key, True) for name, padder in self.input_sequences.items()]
+        for name, key, is_sequence in owners:
+            keys = {key, f"{key}_length"} if is_sequence else {key}
+            is_lone_label = key == Y and name in self.targets
+            if keys & taken and not is_lone_label:
                 raise SparkfeatError(
-                    f"Feature {padder.steps.name!r} would have the batch key {min(keys & taken)!r}, which is taken. "
+                    f"Feature {name!r} would have the batch key {min(keys & taken)!r}, which is taken. "
                     "Give it another name=."
                 )
             taken |= keys
@@ -147,10 +177,6 @@ def compact_dtype(dtype: type[np.generic]) -> type[np.generic]:
 
 def _is_label(padder: Padder) -> bool:
     return isinstance(padder.steps.element, Target)
-
-
-def _key(steps: Steps) -> str:
-    return Y if isinstance(steps.element, Target) else batch_key(steps.name)
 
 
 def _dtype(output: Ids | Numbers | Target) -> type[np.generic]:

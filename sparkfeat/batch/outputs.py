@@ -1,6 +1,7 @@
 """What a feature puts into a batch. Adapters build their schemas and tables from these, never from kinds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,43 @@ class Numbers:
     names: tuple[str, ...]
     grids: tuple[tuple[float, ...], ...] = ()
 
+    @property
+    def array_name(self) -> str | None:
+        # The name of the array, if these numbers are its positions: `size` for `size[0]` and `size[1]`.
+        stem = self.names[0].removesuffix("[0]")
+        positions = tuple(f"{stem}[{position}]" for position in range(len(self.names)))
+        return stem if self.names == positions else None
+
 
 @dataclass(frozen=True)
 class Target:
-    """The label `y`, encoded as [rows]."""
+    """A label, encoded as [rows], or as [rows, classes] for the multilabel task."""
 
     task: str
     classes: int  # 0 for regression.
     # A value in the label's own units is `y * spread + centre`.
     centre: float = 0.0
     spread: float = 1.0
+    name: str = ""
+    reserved: int = 0  # Where the classes are the ids of a vocabulary, those below this stand for no known value.
+    per_step: bool = False  # Whether it is the element of a sequence.
+
+    @property
+    def width(self) -> int:
+        """How many numbers a network gives for it."""
+        return self.classes if self.task in ("multiclass", "multilabel") else 1
+
+    def likeliest(self, scores: Any) -> Any:
+        """The class with the highest score on the last axis of an array or a tensor. No reserved id can win."""
+        first = self.reserved if self.reserved < self.classes else 0
+        return first + scores[..., first:].argmax(-1)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How much each row counts in training, encoded as [rows]."""
+
+    mean: float  # In the fit.
 
 
 @dataclass(frozen=True)
@@ -69,4 +97,4 @@ class Steps:
     max_length: int | None
 
 
-Output = Ids | Numbers | Target | Steps
+Output = Ids | Numbers | Target | Weights | Steps

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.fields import blank_field, holds, object_fields, roots_of, schema_fields, take_field
 from sparkfeat.columns.types import is_vector, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 
@@ -48,15 +49,25 @@ def name_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
-    """The named columns of `data`, all of one length."""
+def readable_names(data: Any, wanted: Iterable[str]) -> list[Any]:
+    """The names of the columns, and those of the struct fields among `wanted`."""
     present = column_names(data)
-    by_row = isinstance(data, list | tuple)
-    if not by_row or data:
-        require_columns(names, present)
+    fields = [name for name in wanted if "." in name and name not in present]
+    if fields and is_polars(data, "LazyFrame"):
+        data = data.clear().collect()
+    return [*present, *(name for name in fields if name in _fields_around(data, name, present))]
+
+
+def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
+    """The named columns or struct fields of `data`, all of one length."""
+    present = column_names(data)
     if is_polars(data, "LazyFrame"):
+        require_columns(names, readable_names(data, names))
         data = select_lazily(data, names).collect()
-    columns = {name: as_array(_field_of_rows(data, name) if by_row else data[name], name) for name in names}
+    fields = _struct_fields(data, [name for name in names if "." in name and name not in present], present)
+    if not isinstance(data, list | tuple) or data:
+        require_columns(names, [*present, *fields])
+    columns = {name: as_array(fields[name] if name in fields else _column(data, name), name) for name in names}
     for name, values in columns.items():
         if len(values) != len(columns[names[0]]):
             raise SparkfeatError(
@@ -67,9 +78,9 @@ def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
 
 
 def select_lazily(frame: Any, names: Sequence[str]) -> Any:
-    """The named columns of a polars LazyFrame. They go by position, since polars takes `*` or `^a$` for a pattern."""
+    """The columns of a polars LazyFrame that hold these names. They go by position, since `^a$` would be a pattern."""
     present = column_names(frame)
-    return frame.select(sys.modules["polars"].nth([present.index(name) for name in names]))
+    return frame.select(sys.modules["polars"].nth([present.index(name) for name in roots_of(names, present)]))
 
 
 def as_array(values: Any, column: str) -> pa.Array:
@@ -116,8 +127,11 @@ def null_mask(values: pa.Array) -> np.ndarray:
     return mask.to_numpy(zero_copy_only=False)
 
 
-def rechunk(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
-    """The same rows, in tables of about `size` bytes. Batches with dictionaries or with other types are not joined."""
+def rechunk(batches: Iterable[pa.RecordBatch], size: int, row_bytes: int = 1) -> Iterator[pa.Table]:
+    """The same rows, in tables of about `size` bytes. Batches with dictionaries or with other types are not joined.
+
+    A row counts as `row_bytes` at least, for rows that grow when they are encoded.
+    """
     waiting: list[pa.RecordBatch] = []
     filled = 0.0
     for batch in batches:
@@ -125,7 +139,7 @@ def rechunk(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
         if waiting and (has_dictionary or batch.schema != waiting[0].schema):
             yield pa.Table.from_batches(waiting)
             waiting, filled = [], 0.0
-        row_size = _row_size(batch)
+        row_size = max(_row_size(batch), row_bytes)
         while batch.num_rows:
             rows = min(batch.num_rows, max(1, int((size - filled) / row_size)))
             waiting.append(batch.slice(0, rows))
@@ -145,7 +159,7 @@ def _row_size(batch: pa.RecordBatch) -> float:
         size += max(8.0, values.nbytes / max(1, batch.num_rows))
         if is_vector(values.type):
             size += 8 * (pc.max(values.field("size")).as_py() or 0)
-    return max(size, 1.0)
+    return size
 
 
 def is_pandas(value: Any, class_name: str) -> bool:
@@ -155,6 +169,42 @@ def is_pandas(value: Any, class_name: str) -> bool:
 
 def is_polars(value: Any, class_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("polars"), class_name, ()))
+
+
+def _column(data: Any, name: str) -> Any:
+    return _field_of_rows(data, name) if isinstance(data, list | tuple) else data[name]
+
+
+def _struct_fields(data: Any, names: Sequence[str], present: Sequence[Any]) -> dict[str, Any]:
+    """The values of these struct fields, where there are such, and of the fields beside them, for an error to offer."""
+    fields: dict[str, Any] = {}
+    for name in names:
+        if name not in fields:
+            fields = _fields_around(data, name, present) | fields
+        if name in fields:
+            continue
+        # One request may have None for a whole struct, which then shows no fields.
+        above = [fields[field] for field in fields if holds(field, name)]
+        above += [_column(data, root) for root in roots_of([name], present)]
+        for values in above:
+            if blank := blank_field(values.to_pylist() if hasattr(values, "to_pylist") else list(values)):
+                fields[name] = blank
+    return fields
+
+
+def _fields_around(data: Any, name: str, present: Sequence[Any]) -> dict[str, Any]:
+    """The fields of the columns that may hold `name`."""
+    fields: dict[str, Any] = {}
+    for root in roots_of([name], present):
+        require_columns([root], present)
+        values = _column(data, root)
+        if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
+            fields |= object_fields(root, list(values), name)
+        else:
+            structs = as_array(values, root)
+            inside = schema_fields(pa.schema({root: structs.type}))
+            fields |= {field: take_field(structs, path[1:]) for field, (path, _) in inside.items()}
+    return {field: values for field, values in fields.items() if field not in present}
 
 
 def _field_of_rows(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:

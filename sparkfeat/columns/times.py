@@ -1,4 +1,7 @@
-"""Reads dates, timestamps and ISO 8601 text as the time on a wall clock. The machine's own zone plays no part."""
+"""Reads dates, timestamps, ISO 8601 text and epoch numbers as the time on a wall clock.
+
+The machine's own zone plays no part.
+"""
 
 import datetime
 from zoneinfo import ZoneInfo
@@ -8,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import by_member
+from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
 
@@ -15,7 +19,7 @@ DAY = 86_400
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _FIRST, _LAST = -62_135_596_800, 253_402_300_799  # The years 1 to 9999, in seconds from the epoch.
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 
 
@@ -23,7 +27,47 @@ def require_time_type(column: str, name: str) -> None:
     if family(name) not in ("time", "null") and name != "string":
         raise SparkfeatError(
             f"Column {column!r} must hold one date, timestamp or ISO 8601 text a row, but holds {name}. "
-            "Convert it first, for example with timestamp_seconds."
+            "For a count since 1970, give unit='s' or 'ms'. Otherwise convert it first."
+        )
+
+
+def require_epoch_type(column: str, name: str) -> None:
+    if family(name) not in ("number", "null"):
+        raise SparkfeatError(
+            f"Column {column!r} has a unit, so it must hold numbers, but holds {name}. "
+            "Cast it to a number, or for dates and ISO 8601 text leave unit out."
+        )
+
+
+def read_epoch_clock(values: pa.Array, column: str, zone: ZoneInfo, unit: str) -> pa.Array:
+    """Like `read_wall_clock`, for numbers that count `unit` from 1970-01-01 00:00 UTC."""
+    if values.null_count == len(values):
+        return pa.nulls(len(values), pa.int64())
+    if pa.types.is_union(values.type):
+        return by_member(values, lambda member: read_epoch_clock(member, column, zone, unit))
+    require_epoch_type(column, type_name(values.type))
+    numbers = read_numbers(values, column)
+    missing = np.isnan(numbers)
+    numbers = np.where(missing, 0, numbers)
+    _require_epoch_range(numbers, column, unit, type_name(values.type))
+    if pa.types.is_signed_integer(values.type):  # A double would round nanoseconds.
+        numbers = values.cast(pa.int64()).fill_null(0).to_numpy()
+    seconds = (numbers // PER_SECOND[unit]).astype(np.int64)
+    return pa.array(_shifted(seconds, np.ones(len(values), bool), zone, column), mask=missing)
+
+
+def _require_epoch_range(numbers: np.ndarray, column: str, unit: str, type_: str) -> None:
+    seconds = numbers / PER_SECOND[unit]
+    outside = numbers[(seconds < _FIRST) | (seconds >= _LAST + 1)]
+    if len(outside):
+        raise SparkfeatError(
+            f"Column {column!r} holds {outside[0]:.0f}, which with unit={unit!r} is outside the years 1 to 9999. "
+            "Check the unit."
+        )
+    if type_ == "float32" and (np.abs(seconds) > 2**24).any():
+        raise SparkfeatError(
+            f"Column {column!r} holds {np.abs(numbers).max():.0f} as float32, which has lost the seconds. "
+            'Store it as integers or doubles, and pass dtype="float64" to make_spark_converter.'
         )
 
 
@@ -51,7 +95,7 @@ def _seconds(values: pa.Array) -> np.ndarray:
     """Whole seconds from the epoch, with 0 for null."""
     if pa.types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
-    return values.cast(pa.int64()).fill_null(0).to_numpy() // _PER_SECOND[values.type.unit]
+    return values.cast(pa.int64()).fill_null(0).to_numpy() // PER_SECOND[values.type.unit]
 
 
 def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:

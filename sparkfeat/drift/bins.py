@@ -10,7 +10,6 @@ from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.describe import show_numbers, show_value
-from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.histogram import just_above, just_below
 from sparkfeat.statistics.model import Distribution
 
@@ -105,9 +104,9 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     `pooled` is the fit's count of each key, over all the features that share the vocabulary.
     """
     counts = fit.statistics.counts
-    request = fit.feature.request()
+    request = fit.counting
     assert counts is not None
-    assert isinstance(request, CountKeys)
+    assert request is not None
 
     commonest = np.argsort(-counts, kind="stable")[:_OWN_BINS]
     if fit.vocabulary.distinct > _OWN_BINS:

@@ -22,7 +22,6 @@ from sparkfeat.fitted.describe import show_value
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
 from sparkfeat.fitting.plan import Gathered
-from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.moments import Moments
 from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
 from sparkfeat.statistics.numbers import CountInBins, NumberSummaries
@@ -36,7 +35,7 @@ _NEW_VALUES_KEPT = 1000  # For each vocabulary.
 
 
 def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -> DriftReport:
-    """The label is left out if the new data has no column for it."""
+    """A label or a weight is left out if the new data has no column for it."""
     if finite_number("threshold", threshold) < 0:
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
     fitted = fitted.for_columns(engine.columns)
@@ -66,7 +65,9 @@ class _Comparison:
     def __init__(self, fitted: FittedFeatures, gathered: Gathered, index: int) -> None:
         self.fitted = fitted
         self.fit = fitted.fits[index]
-        self.sequences = Layout(self.fit.feature.outputs(self.fit)).sequences
+        layout = Layout(self.fit.feature.outputs(self.fit))
+        self.has_lists = bool(layout.sequences) or any(label.task == "multilabel" for label in layout.targets.values())
+        self.step_size = math.prod(layout.sequences[0].steps.step_shape) if layout.sequences else 1
         self.before = self.fit.statistics
 
         [(row_counts, member)] = gathered.results(index, RowCounts)
@@ -82,7 +83,7 @@ class _Comparison:
         self.after = replace(self.before, **counts)
 
     def drifts(self) -> Iterator[Drift]:
-        if self.fit.feature.is_label and self.after.nulls == self.after.rows:  # The labels are not known yet.
+        if not self.fit.feature.is_input and self.after.nulls == self.after.rows:  # The labels are not known yet.
             return
         if self.before.vocabulary is not None:
             yield self._of_keys()
@@ -99,7 +100,7 @@ class _Comparison:
             raise other_width(column, fitted_width, max(widths))
 
     def _of_nulls(self) -> Drift:
-        present = [0 if self.sequences else sample.rows - sample.nulls for sample in (self.before, self.after)]
+        present = [0 if self.has_lists else sample.rows - sample.nulls for sample in (self.before, self.after)]
         return self._drift(self.fit.feature.name, [Bin.of("any value", present[0], present[1])], nulls_only=True)
 
     def _of_keys(self) -> Drift:
@@ -109,11 +110,11 @@ class _Comparison:
         known_counts = new_keys.known_counts(member, len(self.fit.vocabulary))
         counts = NewCounts(self.after.counted, known_counts, unknown["count"].to_numpy())
 
-        request = self.fit.feature.request()
-        sharers = [fit for fit in self.fitted.fits if fit.feature.request() == request]
+        counting = self.fit.counting
+        sharers = [fit for fit in self.fitted.fits if fit.counting == counting]
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
-        bins = key_bins(self.fit, pooled, counts, bool(self.fitted.lineage.ancestors))
-        if isinstance(request, CountKeys) and request.max_size == 0:
+        bins = key_bins(self.fit, pooled, counts, self.fitted.is_updated)
+        if counting and counting.max_size == 0:
             return self._drift(self.fit.feature.name, bins, nulls_only=True)
 
         type_ = element(self.before.types[0])
@@ -141,7 +142,7 @@ class _Comparison:
 
     def _totals(self) -> list[int]:
         """How many values each sample has, nulls included. Those of a sequence are its elements."""
-        return [sample.observed if self.sequences else sample.rows for sample in (self.before, self.after)]
+        return [sample.observed if self.has_lists else sample.rows for sample in (self.before, self.after)]
 
     def _drift(self, name: str, bins: list[Bin], **figures: Any) -> Drift:
         totals = self._totals()
@@ -150,7 +151,7 @@ class _Comparison:
         psi = stability_index([*bins, nulls])
         null_share = _shares(nulls, totals)
         shares = [_share(bin_, totals) for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
-        if self.sequences:
+        if self.has_lists:
             before, after = self.before, self.after
             null_lists = Bin.of("null", before.nulls, after.nulls)
             lists = Bin.of("list", before.rows - before.nulls, after.rows - after.nulls)
@@ -163,7 +164,7 @@ class _Comparison:
 
     def _mean_lengths(self) -> list[float]:
         """Keys are observed one by one, and numbers a step at a time."""
-        per_step = math.prod(self.sequences[0].steps.step_shape) if self.before.vocabulary is not None else 1
+        per_step = self.step_size if self.before.vocabulary is not None else 1
         samples = (self.before, self.after)
         return [sample.observed / per_step / max(sample.rows - sample.nulls, 1) for sample in samples]
 

@@ -6,6 +6,8 @@ from sparkfeat.features.cross import Cross
 from sparkfeat.features.label import Label
 from sparkfeat.features.numeric import Numeric
 from sparkfeat.features.sequence import Sequence
+from sparkfeat.features.text import Text
 from sparkfeat.features.timestamp import Timestamp
+from sparkfeat.features.weight import Weight
 
-__all__ = ["Bucketized", "Categorical", "Cross", "Label", "Numeric", "Sequence", "Timestamp"]
+__all__ = ["Bucketized", "Categorical", "Cross", "Label", "Numeric", "Sequence", "Text", "Timestamp", "Weight"]

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, listed, some_text
+from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.features.registry import register
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
@@ -121,6 +121,16 @@ class Feature(ABC):
         return False
 
     @property
+    def is_input(self) -> bool:
+        """False for what only training needs: a label or a weight. Data may lack the column of such a feature."""
+        return not self.is_label
+
+    @property
+    def given_values(self) -> Sequence[Any] | None:
+        """The vocabulary, if the declaration lists it."""
+        return None
+
+    @property
     def measured_after(self) -> str:
         """The options that change the numbers before they are measured, for a reader of the statistics."""
         return ""
@@ -216,6 +226,12 @@ class Fit:
         assert self.statistics.vocabulary is not None, "Only a feature that asks for CountKeys has one."
         return self.statistics.vocabulary
 
+    @property
+    def counting(self) -> CountKeys | None:
+        """The name and the options of the feature's vocabulary, or None if it has none."""
+        request = self.statistics.counting or self.feature.request()
+        return request if isinstance(request, CountKeys) else None
+
     def look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
         """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
         return self.vocabulary.look_up(keys, type_, not self.is_exact)
@@ -232,30 +248,6 @@ def reads(feature: Feature, column: str, type_: str) -> bool:
     except SparkfeatError:
         return False
     return True
-
-
-def check_features(features: Sequence[Feature]) -> None:
-    """Refuses features that cannot be fitted together."""
-    if not isinstance(features, list | tuple) or not features:
-        raise SparkfeatError(f"features must be a list of at least one feature, but is {features!r}.")
-    names: set[str] = set()
-    owners: dict[str, Feature] = {}
-    for feature in features:
-        if not isinstance(feature, Feature):
-            raise SparkfeatError(f"{feature!r} is not a feature. Declare it, as in Categorical('origin').")
-        if feature.name in names:
-            raise SparkfeatError(f"Two features are called {feature.name!r}. Give one a name=.")
-        names.add(feature.name)
-        if isinstance(request := feature.request(), CountKeys):
-            owner = owners.setdefault(request.vocabulary, feature)
-            if owner.request() != request:
-                raise SparkfeatError(
-                    f"Features that share the vocabulary {request.vocabulary!r} must have the same "
-                    f"min_count, max_size and oov_buckets, but {owner} and {feature} differ."
-                )
-    labels = [feature.name for feature in features if feature.is_label]
-    if len(labels) > 1:
-        raise SparkfeatError(f"There can be one label, but there are {listed(labels)}. Use keep= for others.")
 
 
 def spelling_parameters(hashes_other_spellings: bool) -> dict[str, Any]:

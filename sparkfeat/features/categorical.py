@@ -1,4 +1,5 @@
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,15 @@ import pyarrow as pa
 from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import by_member, null_mask
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.listed import distinct_keys, read_listed
 from sparkfeat.columns.types import element, type_name
-from sparkfeat.errors import some_text, warn, whole_number
+from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.spellings import NoteSpellings
+from sparkfeat.statistics.top_keys import MAX_KEYS
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
@@ -32,6 +35,8 @@ class Categorical(ColumnFeature):
         max_size: The most values to keep. None keeps all, and 0 keeps none, which is pure hashing.
         oov_buckets: How many ids the unknown values share.
         vocabulary: Features that give the same name here share their ids and their embedding table.
+        values: The vocabulary, in the order of its ids. Any other value is unknown. It takes the place of `min_count`
+            and `max_size`, and serves the features that share the vocabulary too.
         name: What the feature is called. By default it is the column's name.
 
     Example:
@@ -46,9 +51,10 @@ class Categorical(ColumnFeature):
     max_size: int | None = None
     oov_buckets: int = 1
     vocabulary: str | None = None
+    values: Sequence[Any] | None = field(default=None, repr=False)
 
     kind = "categorical"
-    fit_only = ("min_count", "max_size")
+    fit_only = ("min_count", "max_size", "values")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +64,17 @@ class Categorical(ColumnFeature):
             self.validate("max_size", whole_number, 0)
         if self.vocabulary is not None:
             self.validate("vocabulary", some_text)
+        if self.values is not None:
+            self.validate("values", _values_option, self.column)
+            if self.min_count != 1 or self.max_size is not None:
+                raise SparkfeatError(
+                    f"Feature {self.name!r} lists its values, so min_count and max_size have nothing to choose. "
+                    "Leave them out."
+                )
+
+    @property
+    def given_values(self) -> Sequence[Any] | None:
+        return self.values
 
     def check(self, *types: str) -> None:
         require_key_type(self.column, *types)
@@ -83,6 +100,13 @@ class Categorical(ColumnFeature):
         if not statistics.counted:
             warn(f"Column {self.column!r} has only nulls, so it adds no value to its vocabulary.")
         vocabulary = statistics.vocabulary
+        is_given = statistics.counting and statistics.counting.is_given
+        if is_given and vocabulary and statistics.counted and not np.any(statistics.counts):
+            example = vocabulary.keys[0].as_py().decode()
+            warn(
+                f"No value of column {self.column!r} is among the given values, such as {example!r:.80}, so all are "
+                "unknown. Check how they are spelled."
+            )
         # The keys that were cut are gone, but those that stayed show how the column is spelled.
         if vocabulary and self.oov_buckets > 1 and vocabulary.distinct > len(vocabulary):
             return spelling_parameters(len(vocabulary.respellings(is_typed=False).keys) > 0)
@@ -93,17 +117,7 @@ class Categorical(ColumnFeature):
         return [Ids(self.name, self.request().vocabulary, cardinality, reserved=self._first_known_id)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        if pa.types.is_union(values[0].type):  # The spellings that a value meets depend on its own type.
-            return [by_member(values[0], lambda member: pa.array(self.encode(fit, member)[0])).to_numpy()]
-        keys, codes = read_keys(values[0], self.column, element(fit.statistics.types[0]))
-        places, hashes = fit.look_up(keys, type_name(values[0].type))
-        ids = places + np.int32(self._first_known_id)
-        unknown = (places == ABSENT).nonzero()[0]
-        if len(unknown):
-            ids[unknown] = unknown_ids(hashes[unknown], self.oov_buckets)
-        if keys.null_count:
-            ids[null_mask(keys)] = NULL_ID
-        return [ids.take(codes)]
+        return [encode_ids(fit, values[0], self.column, self.oov_buckets)]
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
@@ -111,3 +125,33 @@ class Categorical(ColumnFeature):
     @property
     def _first_known_id(self) -> int:
         return FIRST_UNKNOWN_ID + self.oov_buckets
+
+
+def encode_ids(fit: Fit, values: pa.Array, column: str, oov_buckets: int) -> np.ndarray:
+    """The id of each value in the fit's vocabulary."""
+    if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
+        return by_member(values, lambda member: pa.array(encode_ids(fit, member, column, oov_buckets))).to_numpy()
+    keys, codes = read_keys(values, column, element(fit.statistics.types[0]))
+    places, hashes = fit.look_up(keys, type_name(values.type))
+    ids = places + np.int32(FIRST_UNKNOWN_ID + oov_buckets)
+    unknown = (places == ABSENT).nonzero()[0]
+    if len(unknown):
+        ids[unknown] = unknown_ids(hashes[unknown], oov_buckets)
+    if keys.null_count:
+        ids[null_mask(keys)] = NULL_ID
+    return ids.take(codes)
+
+
+def _values_option(what: str, value: Any, column: str) -> tuple[Any, ...]:
+    """Whole numbers and booleans stay as they are. Any other value becomes the text of its key, which JSON can hold."""
+    values = read_listed(what, value, column)
+    if not 0 < len(values) <= MAX_KEYS:
+        raise SparkfeatError(f"{what} must have from 1 to {MAX_KEYS:,} values, but has {len(values):,}.")
+    refuse_fractions(values, column)
+    keys = distinct_keys(what, values, column)
+    if pa.types.is_integer(values.type) or pa.types.is_boolean(values.type):
+        return tuple(values.to_pylist())
+    try:
+        return tuple(keys.cast(pa.large_string()).to_pylist())
+    except pa.ArrowInvalid:
+        raise SparkfeatError(f"{what} has bytes that are no text. Give the column and the values as hex.") from None

@@ -1,3 +1,4 @@
+from collections import abc
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -56,6 +57,11 @@ class Sequence(Feature):
                 f"The element of a Sequence must be a feature of one column that is no Sequence, but is {inner!r}. "
                 "Write it as in Sequence(Categorical('tags'))."
             )
+        if inner.kind in ("text", "weight") or getattr(inner, "task", None) == "multilabel":
+            raise SparkfeatError(
+                f"The element of a Sequence must give one value a step, which {inner!r} does not. "
+                "Declare it without Sequence."
+            )
         object.__setattr__(self, "name", self.name or inner.name)
         options = {name: getattr(inner, name) for name in options_of(type(inner))} | {"name": self.name}
         object.__setattr__(self, "element", type(inner)(**options))
@@ -73,6 +79,10 @@ class Sequence(Feature):
     @property
     def is_label(self) -> bool:
         return self.element.is_label
+
+    @property
+    def given_values(self) -> abc.Sequence[Any] | None:
+        return self.element.given_values
 
     @property
     def measured_after(self) -> str:
@@ -117,7 +127,9 @@ class Sequence(Feature):
                 f"The element of feature {self.name!r} must give one id or only numbers, but gives {len(outputs)} "
                 "outputs with ids among them. Declare a Sequence for each, with a name= of its own."
             )
-        only = replace(outputs[0], name=self.name) if isinstance(outputs[0], Ids) else outputs[0]
+        only = replace(outputs[0], name=self.name)
+        if isinstance(only, Target):
+            only = replace(only, per_step=True)
         return [Steps(self.name, only, (self.width,) if self.width else (), self.max_length)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:

@@ -7,9 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.outputs import Ids, Numbers, Output
-from sparkfeat.columns.times import DAY, read_wall_clock, require_time_type
-from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
+from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.times import (
+    DAY,
+    PER_SECOND,
+    read_epoch_clock,
+    read_wall_clock,
+    require_epoch_type,
+    require_time_type,
+)
+from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.extremes import FindExtremes
 from sparkfeat.statistics.model import GRID, Statistics
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID
@@ -59,20 +69,22 @@ CYCLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 _WAVE_GRID = tuple(-np.cos(np.pi * GRID))
+_RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
 
 
 @dataclass(frozen=True)
 class Timestamp(ColumnFeature):
-    """A date, a timestamp or ISO 8601 text, as ids NAME_PART and numbers NAME_PART_sin and NAME_PART_cos.
+    """A date, a timestamp, ISO text or an epoch number, as ids NAME_PART and numbers NAME_PART_sin and NAME_PART_cos.
 
     A time with no zone is read as it stands. But if the fit saw a Spark `timestamp`, such a time is UTC, because
     that is how pyarrow reads the INT96 that Spark writes.
 
     Args:
-        column: It holds dates, timestamps with or without a zone, or ISO 8601 text.
+        column: It holds dates, timestamps with or without a zone, or ISO 8601 text. With `unit`, it holds numbers.
         parts: As ids: "year", "quarter", "month", "week" (ISO), "day_of_year", "day", "weekday" (Monday is 0),
             "hour", "minute". As sine and cosine: "time_of_day", "time_of_week", "time_of_month", "time_of_year".
         timezone: The zone whose clocks give the parts, such as "America/New_York".
+        unit: For numbers that count from 1970-01-01 UTC, what they count: "s", "ms", "us" or "ns".
         name: What the feature is called. By default it is the column's name.
 
     Example:
@@ -88,6 +100,7 @@ class Timestamp(ColumnFeature):
     _: KW_ONLY
     parts: Sequence[str]
     timezone: str = "UTC"
+    unit: str | None = None
 
     kind = "timestamp"
 
@@ -95,21 +108,30 @@ class Timestamp(ColumnFeature):
         super().__post_init__()
         self.validate("parts", _parts_option)
         self.validate("timezone", _zone_option)
+        if self.unit is not None:
+            self.validate("unit", one_of, PER_SECOND)
 
     def check(self, *types: str) -> None:
-        require_time_type(self.column, *types)
+        require_type = require_time_type if self.unit is None else require_epoch_type
+        require_type(self.column, *types)
 
-    def observe(self, *values: pa.Array) -> None:
-        read_wall_clock(values[0], self.column, ZoneInfo("UTC"), False)
+    def needs(self) -> list[Statistic]:
+        return [] if self.unit is None else [FindExtremes()]
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        self._wall_clock(values[0], ZoneInfo("UTC"), False)  # It refuses what it cannot read.
+        return [] if self.unit is None else [read_numbers(values[0], self.column)]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
+        if self.unit is not None and statistics.extremes is not None:
+            _warn_of_too_fine_a_unit(self.column, self.unit, max(map(abs, statistics.extremes)))
         return {"zoneless_is_utc": statistics.types[0] == "timestamp"}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [_output(f"{self.name}_{part}", part) for part in self.parts]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        clock = read_wall_clock(values[0], self.column, ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
+        clock = self._wall_clock(values[0], ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
         seconds = clock.fill_null(0).to_numpy()
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
@@ -117,6 +139,22 @@ class Timestamp(ColumnFeature):
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         least = CALENDAR[output.removeprefix(f"{self.name}_")][0]
         return np.where(encoded < FIRST_ID, np.array(None), encoded - FIRST_ID + least)
+
+    def _wall_clock(self, values: pa.Array, zone: ZoneInfo, zoneless_is_utc: bool) -> pa.Array:
+        if self.unit is None:
+            return read_wall_clock(values, self.column, zone, zoneless_is_utc)
+        return read_epoch_clock(values, self.column, zone, self.unit)
+
+
+def _warn_of_too_fine_a_unit(column: str, unit: str, greatest: float) -> None:
+    """Seconds that are read as milliseconds all fall in January 1970."""
+    earliest, latest = _RECENT_SECONDS
+    for other, per_second in PER_SECOND.items():
+        if per_second < PER_SECOND[unit] and earliest <= greatest / per_second <= latest:
+            warn(
+                f"Column {column!r} goes up to {greatest:.0f}, so with unit={unit!r} all its times are in January "
+                f"1970. It probably needs unit={other!r}."
+            )
 
 
 def _output(name: str, part: str) -> Output:

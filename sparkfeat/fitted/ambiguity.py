@@ -10,6 +10,7 @@ from sparkfeat.columns.spellings import NULL_TEXTS
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import listed
 from sparkfeat.features.base import Fit
+from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import ABSENT, Vocabulary
 
 
@@ -19,6 +20,8 @@ def null_text(fit: Fit, column: str) -> str | None:
         return fit.statistics.null_texts[column]
     counts = fit.statistics.counts
     if counts is None or fit.statistics.types[0] != "string":
+        return None
+    if NoteSpellings() in fit.feature.needs():  # The fit looked at the whole texts. The keys may be their tokens.
         return None
     keys = pa.array(NULL_TEXTS, KEY_TYPE)
     places = fit.vocabulary.find(keys, murmur3(keys))

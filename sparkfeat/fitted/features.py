@@ -1,8 +1,7 @@
 """Fitted features: the one encoder that Spark, training and serving all use."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +10,16 @@ import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.batch.outputs import Ids, Output
-from sparkfeat.columns.arrays import column_names, is_pandas, read_columns
+from sparkfeat.columns.arrays import is_pandas, read_columns, readable_names
 from sparkfeat.columns.types import type_name
-from sparkfeat.errors import SparkfeatError, suggest, warn
+from sparkfeat.errors import SparkfeatError, listed, suggest, warn
 from sparkfeat.features.base import Feature, Fit, input_columns
 from sparkfeat.features.checking import require_declared
 from sparkfeat.features.registry import is_outside
-from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import describe, storage
+from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.monitor import SkewMonitor
+from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.model import Statistics
@@ -38,10 +38,15 @@ class FittedFeatures:
     """
 
     def __init__(
-        self, fits: Sequence[Fit], lineage: storage.Lineage | None = None, reading: dict[str, Any] | None = None
+        self,
+        fits: Sequence[Fit],
+        lineage: storage.Lineage | None = None,
+        reading: dict[str, Any] | None = None,
+        names_labels: bool = False,
     ) -> None:
         self.fits = tuple(fits)
-        self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)])
+        self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)], names_labels)
+        self._parts: dict[frozenset[str], FittedFeatures] = {}  # By the names that they leave out.
         self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
         self.reading = reading or {}  # How the text files of the fit were read, as JSON values.
 
@@ -101,11 +106,52 @@ class FittedFeatures:
             >>> first.fingerprint == second.fingerprint
             True
         """
-        parts = []
-        for fit in self.fits:
-            digest = None if fit.statistics.vocabulary is None else fit.vocabulary.digest
-            parts.append([to_spec(fit.feature, encoding_only=True), fit.parameters, digest])
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        return fingerprint_of(self.identities)
+
+    def select(self, names: Iterable[str]) -> "FittedFeatures":
+        """Returns some of the features, such as those of one tower. They read only their own columns.
+
+        Args:
+            names: The names of the features. Their order does not matter.
+
+        Returns:
+            Fitted features in the order of declaration, in which every value has the id that it has here. If one of
+            several labels is chosen, its key is `y`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> rows = {"user": [1, 2], "film": ["Up", "Heat"], "year": [2009, 1995]}
+            >>> fitted = sf.fit([sf.Categorical("user"), sf.Categorical("film"), sf.Numeric("year")], rows)
+            >>> films = fitted.select(["year", "film"])
+            >>> films.encode({"film": ["Up"], "year": [2002]})
+            {'x_cat': array([[4]]), 'x_num': array([[0.]], dtype=float32)}
+        """
+        chosen = chosen_names(names, [feature.name for feature in self.features])
+        if len(chosen) == len(self.fits):
+            return self
+        fits = [fit for fit in self.fits if fit.feature.name in chosen]
+        return FittedFeatures(fits, replace(self.lineage, ancestors=()), self.reading)
+
+    def counts(self, name: str) -> np.ndarray:
+        """Returns how often the fit saw each id, as for sampling negatives and correcting for it.
+
+        The counts include those of every update, and are not weighted. Unknown values are counted together, and
+        divided evenly among their ids.
+
+        Args:
+            name: The name of a feature that has a vocabulary. The name of a shared vocabulary gives the sum over its
+                features.
+
+        Returns:
+            int64 [cardinality]. Place `i` has the count of id `i`.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> fitted = sf.fit([sf.Categorical("film", min_count=2)], {"film": ["Up", "Up", "Heat", None]})
+            >>> fitted.counts("film").tolist()  # Padding, null, unknown and "Up"
+            [0, 1, 1, 2]
+        """
+        return counts_by_id(self.fits, name)
 
     def encode(self, data: Any) -> dict[str, np.ndarray]:
         """Turns raw rows into a batch.
@@ -116,8 +162,9 @@ class FittedFeatures:
             data: A table of pandas, polars or Arrow, a dict of lists, or a list of dicts.
 
         Returns:
-            `x_cat` int64 [rows, C], `x_num` float32 [rows, N] and `y` [rows], each only if a feature makes it. Each
-            sequence adds NAME [rows, L] and NAME_length [rows]. `y` is also left out when `data` has no label column.
+            `x_cat` int64 [rows, C], `x_num` float32 [rows, N], `y` [rows] and `weight` [rows], each only if a feature
+            makes it. With several labels, each is `y_NAME`. Each sequence adds NAME [rows, L] and NAME_length [rows].
+            A label or a weight is left out when `data` has no column for it.
 
         Example:
             >>> import sparkfeat as sf
@@ -128,7 +175,7 @@ class FittedFeatures:
             {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
         has_every_column = isinstance(data, list | tuple) and not data
-        chosen = self if has_every_column else self.for_columns(column_names(data))
+        chosen = self if has_every_column else self.for_table(data)
         columns = read_columns(data, chosen.input_columns)
         self.warn_of_lost_zones(columns)
         rows = chosen.encode_columns(columns, self.monitor, is_pandas(data, "DataFrame"))
@@ -163,14 +210,16 @@ class FittedFeatures:
             raise id_out_of_range(name, outside[0], output.cardinality)
         return fit.feature.decode(fit, ids.astype(np.int64), name)
 
-    def decode_label(self, y: Any) -> np.ndarray:
+    def decode_label(self, y: Any, name: str | None = None) -> np.ndarray:
         """Turns `y` back into classes, or into values in the label's own units.
 
         Args:
-            y: A list, an array or a tensor of any shape. For a binary label it may hold probabilities.
+            y: A list, an array or a tensor of any shape. For the binary and multilabel tasks it may hold
+                probabilities.
+            name: The name of the label. It is needed if there are several.
 
         Returns:
-            An array in the shape of `y`.
+            An array in the shape of `y`. For the multilabel task it is [rows], with a list of classes for each row.
 
         Example:
             >>> import sparkfeat as sf
@@ -179,10 +228,8 @@ class FittedFeatures:
             >>> fitted.decode_label([0.9, 0.2]).tolist()
             ['yes', 'no']
         """
-        for fit in self.fits:
-            if fit.feature.is_label:
-                return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
-        raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
+        fit = self.label_fit(name)
+        return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
 
     def save(self, path: PathLike) -> None:
         """Writes a folder of JSON and Parquet. Features that were saved there stay readable until these are whole.
@@ -213,12 +260,15 @@ class FittedFeatures:
         return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "reading" in state:
+        if "_parts" in state:
             vars(self).update(state)
             return
-        # A user pickled it with a release that had format 2.
-        fits = [Fit(fit.feature, Statistics(**vars(fit.statistics)), fit.parameters, True) for fit in state["fits"]]
-        FittedFeatures.__init__(self, fits, state["lineage"])
+        # A user pickled it with an earlier release.
+        fits = []
+        for fit in state["fits"]:
+            is_exact = vars(fit).get("is_exact", True)
+            fits.append(Fit(fit.feature, Statistics(**vars(fit.statistics)), fit.parameters, is_exact))
+        FittedFeatures.__init__(self, fits, state["lineage"], state.get("reading"))
 
     def __repr__(self) -> str:
         return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
@@ -241,9 +291,24 @@ class FittedFeatures:
         return types
 
     @cached_property
-    def without_label(self) -> "FittedFeatures":
-        inputs = [fit for fit in self.fits if not fit.feature.is_label]
-        return FittedFeatures(inputs, self.lineage, self.reading) if 0 < len(inputs) < len(self.fits) else self
+    def identities(self) -> list[str]:
+        return list(map(identity, self.fits))
+
+    @property
+    def inputs(self) -> "FittedFeatures":
+        """These features, less the labels and the weight."""
+        return self.without(self._optional_columns)
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether a vocabulary has grown since the first fit."""
+        first = self.lineage.first_cardinalities
+        for fit in self.fits:
+            if fit.counting and fit.counting.first_id + len(fit.vocabulary) > first.get(
+                fit.counting.vocabulary, np.inf
+            ):
+                return True
+        return False
 
     @cached_property
     def sequence_columns(self) -> list[str]:
@@ -290,9 +355,39 @@ class FittedFeatures:
         return {fit: fit.feature.outputs(fit) for fit in self.fits if is_outside(type(fit.feature))}
 
     def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
-        """These features, less the label if its column is not present."""
-        labels = input_columns(feature for feature in self.features if feature.is_label)
-        return self if set(labels) <= set(present) else self.without_label
+        """These features, less each label or weight whose column is not present."""
+        names = set(present)
+        return self.without(name for name, column in self._optional_columns.items() if column not in names)
+
+    def for_table(self, data: Any) -> "FittedFeatures":
+        """`for_columns`, for a table in memory."""
+        return self.for_columns(readable_names(data, self._optional_columns.values()))
+
+    def without(self, names: Iterable[str]) -> "FittedFeatures":
+        """These features less the named ones, unless none would be left. The rest keep their batch keys."""
+        left_out = frozenset(names)
+        if not 0 < len(left_out) < len(self.fits):
+            return self
+        if left_out not in self._parts:
+            fits = [fit for fit in self.fits if fit.feature.name not in left_out]
+            self._parts[left_out] = FittedFeatures(fits, self.lineage, self.reading, self.layout.names_labels)
+        return self._parts[left_out]
+
+    @cached_property
+    def _optional_columns(self) -> dict[str, str]:
+        """The column of each label and weight, by the feature's name."""
+        return {feature.name: feature.columns[0] for feature in self.features if not feature.is_input}
+
+    def label_fit(self, name: str | None) -> Fit:
+        """The label with this name. None stands for the only one."""
+        labels = {fit.feature.name: fit for fit in self.fits if fit.feature.is_label}
+        if not labels:
+            raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
+        if name is None and len(labels) > 1:
+            raise SparkfeatError(f"These features have the labels {listed(labels)}. Give the name of one.")
+        if name is not None and name not in labels:
+            raise SparkfeatError(f"No label is called {name!r}. {suggest(name, labels)}")
+        return labels[name or next(iter(labels))]
 
     def check(self, types: Mapping[str, str]) -> None:
         """Refuses input columns of types that the features cannot read."""

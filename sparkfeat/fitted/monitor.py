@@ -15,7 +15,6 @@ from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.fitted import ambiguity
-from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 _MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share.
@@ -63,7 +62,7 @@ class SkewMonitor:
     def __init__(self, fits: Sequence[Fit]) -> None:
         self.report: Reporter = _warn
         self._reported: set[str] = set()
-        inputs = [fit for fit in fits if not fit.feature.is_label]
+        inputs = [fit for fit in fits if fit.feature.is_input]
         self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
         self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
         self._first_known_ids = {fit.feature.name: _first_known_id(fit) for fit in inputs if _has_known_keys(fit)}
@@ -174,8 +173,7 @@ def _has_known_keys(fit: Fit) -> bool:
 
 
 def _first_known_id(fit: Fit) -> int:
-    request = fit.feature.request()
-    return FIRST_UNKNOWN_ID + (request.oov_buckets if isinstance(request, CountKeys) else 0)
+    return fit.counting.first_id if fit.counting else FIRST_UNKNOWN_ID
 
 
 def _null_share(fit: Fit) -> _Share:

@@ -21,11 +21,12 @@ from sparkfeat.io.files import read_if_there
 from sparkfeat.io.listing import VOCABULARY_FILE
 from sparkfeat.io.paths import Location
 from sparkfeat.io.replacing import replace_files
+from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 3)
+FORMAT = Format("sparkfeat.features", 4)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
@@ -68,6 +69,7 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
             "spelled_numbers": fit.statistics.spelled_numbers,
             "null_texts": fit.statistics.null_texts,
             "vocabulary": links.get(fit),
+            "counting": asdict(fit.counting) if fit.counting else None,
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
         for fit in fits
@@ -97,6 +99,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             distributions=tuple(map(_distribution, entry["distributions"])),
             spelled_numbers=entry.get("spelled_numbers", {}),
             null_texts=entry.get("null_texts", {}),
+            counting=CountKeys(**entry["counting"]) if entry.get("counting") else None,
         )
         fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True)))
     lineage = document["lineage"]

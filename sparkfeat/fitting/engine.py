@@ -13,7 +13,7 @@ class Engine(ABC):
     @property
     @abstractmethod
     def columns(self) -> list[str]:
-        """The names of the table's columns."""
+        """The names of the table's columns, and of the struct fields that it can read."""
 
     @abstractmethod
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:

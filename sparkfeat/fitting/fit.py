@@ -1,14 +1,20 @@
 """Fits features on any engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from sparkfeat.columns.arrays import as_array
+from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.numbers import require_one_width
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, Fit, check_features, input_columns
+from sparkfeat.features.base import Feature, Fit, input_columns
+from sparkfeat.features.combining import check_features, given_vocabularies, settle_vocabularies
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
-from sparkfeat.fitting.plan import Gathered, Plan
+from sparkfeat.fitting.new_data import lookup_types
+from sparkfeat.fitting.plan import Gathered, Plan, Substitute
 from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.given_keys import CountGivenKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.numbers import NumberSummaries, SummariseNumbers, SummariseWithin
 
@@ -21,7 +27,8 @@ def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
         feature.check(*(types[name] for name in feature.columns))
 
     reading = engine.reading(columns)
-    gathered = engine.gather(Plan(features, reading))
+    vocabularies = settle_vocabularies(features)
+    gathered = engine.gather(Plan(features, reading, _counting(features, vocabularies, types)))
     if not gathered.rows:
         raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
     for index, feature in enumerate(features):
@@ -32,9 +39,28 @@ def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
 
     fits = []
     for index, feature in enumerate(features):
-        statistics = Statistics(tuple(types[name] for name in feature.columns), **gathered.fields(index))
+        request = feature.request()
+        counting = vocabularies[request.vocabulary] if isinstance(request, CountKeys) else None
+        source_types = tuple(types[name] for name in feature.columns)
+        statistics = Statistics(source_types, counting=counting, **gathered.fields(index))
         fits.append(Fit(feature, statistics, feature.fit(statistics)))
     return FittedFeatures(fits, reading=reading)
+
+
+def _counting(
+    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str]
+) -> Substitute:
+    """Gives the features that share a vocabulary one statistic."""
+    statistics: dict[str, Statistic] = dict(vocabularies)
+    type_of = lookup_types(features, types)
+    for name, values in given_vocabularies(features).items():
+        keys, codes = read_keys(as_array(values, name), name)
+        statistics[name] = CountGivenKeys.of(vocabularies[name], keys.take(codes), type_of[name])
+
+    def substitute(index: int, statistic: Statistic) -> Statistic:
+        return statistics[statistic.vocabulary] if isinstance(statistic, CountKeys) else statistic
+
+    return substitute
 
 
 def _closer_looks(features: Sequence[Feature], gathered: Gathered) -> dict[int, SummariseWithin]:

@@ -85,7 +85,7 @@ def _needs(
         keys = [name for name in keys if fit and fit.spelling_of(name)]
         families = {name: family(type_) for name, type_ in features.source_types.items()}
         fitted_as = {name: str(found) for name, found in families.items() if found in ("number", "bool") and not sql}
-    required = [] if sql else input_columns(feature for feature in declarations if not feature.is_label)
+    required = [] if sql else input_columns(feature for feature in declarations if feature.is_input)
     if columns is not None:
         required = [name for name in required if name in columns]
     sequences, number_lists, arrays = map(sorted, list_columns(declarations))

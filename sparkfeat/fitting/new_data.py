@@ -6,7 +6,7 @@ from typing import Any
 from sparkfeat.columns.keys import require_matching_type
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Fit, input_columns
+from sparkfeat.features.base import Feature, Fit, input_columns
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.statistics.accumulator import Statistic
@@ -30,11 +30,11 @@ def gather_new_data(
     types = engine.column_types(input_columns(features))
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
-    new_keys = {request: choose_keys(statistic) for request, statistic in _new_key_counts(fits, types).items()}
+    new_keys = {name: choose_keys(statistic) for name, statistic in _new_key_counts(fits, types).items()}
 
     def substitute(index: int, statistic: Statistic) -> Statistic | None:
         if isinstance(statistic, CountKeys):
-            return new_keys[statistic]
+            return new_keys[statistic.vocabulary]
         if isinstance(statistic, SummariseNumbers) and numbers:
             return numbers(fits[index])
         return None
@@ -45,19 +45,28 @@ def gather_new_data(
     return gathered
 
 
-def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[CountKeys, CountNewKeys]:
-    """One statistic for each vocabulary."""
-    statistics: dict[CountKeys, CountNewKeys] = {}
-    for fit in fits:
-        request = fit.feature.request()
+def lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[str, str]:
+    """For each vocabulary, the type in which its keys are looked up. Numbers meet more spellings than text does."""
+    found: dict[str, str] = {}
+    for feature in features:
+        request = feature.request()
         if not isinstance(request, CountKeys):
             continue
-        column = fit.feature.columns[0]
-        type_ = element(types[column])
-        require_matching_type(column, type_, element(fit.statistics.types[0]))
-        # Of the columns that share a vocabulary, one of numbers meets the most spellings.
-        if request not in statistics or family(type_) != "text":
-            statistics[request] = CountNewKeys(
-                request, fit.vocabulary, type_, not fit.is_exact, request.min_count, request.max_size
+        type_ = element(types[feature.columns[0]])
+        if request.vocabulary not in found or family(type_) != "text":
+            found[request.vocabulary] = type_
+    return found
+
+
+def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, CountNewKeys]:
+    """One statistic for each vocabulary, by its name."""
+    type_of = lookup_types([fit.feature for fit in fits], types)
+    statistics = {}
+    for fit in fits:
+        if counting := fit.counting:
+            column, name = fit.feature.columns[0], counting.vocabulary
+            require_matching_type(column, element(types[column]), element(fit.statistics.types[0]))
+            statistics[name] = CountNewKeys(
+                counting, fit.vocabulary, type_of[name], not fit.is_exact, counting.min_count, counting.max_size
             )
     return statistics

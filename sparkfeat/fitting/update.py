@@ -1,5 +1,6 @@
 """Appends the values of new data to fitted vocabularies. No id that was given ever changes."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,24 +10,29 @@ from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.errors import SparkfeatError, warn
-from sparkfeat.features.base import Feature, Fit
+from sparkfeat.features.base import Fit, input_columns
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.subsets import chosen_names
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
 from sparkfeat.fitting.plan import Gathered
-from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
 from sparkfeat.statistics.top_keys import require_room
 from sparkfeat.vocabulary import Vocabulary, unknown_ids
 
-
-def features_to_update(fitted: FittedFeatures) -> list[Feature]:
-    """An update reads the columns of no others."""
-    return list(filter(_can_grow, fitted.features))
+Names = str | Iterable[str] | None
 
 
-def update_features(fitted: FittedFeatures, engine: Engine) -> FittedFeatures:
-    growing = [fit for fit in fitted.fits if _can_grow(fit.feature)]
+def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
+    """An update reads no others."""
+    return input_columns(fit.feature for fit in _fits_to_update(fitted, only))
+
+
+def update_features(fitted: FittedFeatures, engine: Engine, only: Names = None) -> FittedFeatures:
+    growing = _fits_to_update(fitted, only)
+    if only is None:
+        present = fitted.for_columns(engine.columns).fits
+        growing = [fit for fit in growing if fit in present]
     if not growing:
         return fitted
     gathered = gather_new_data(growing, engine, fitted.reading, _one_past_the_room)
@@ -39,6 +45,9 @@ def update_features(fitted: FittedFeatures, engine: Engine) -> FittedFeatures:
             vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
         grown[fit] = _grown(fit, vocabularies[new_keys.name], gathered, index)
     require_room(vocabularies)
+    for fit in fitted.fits:  # A feature that was not read must still have the ids of those that it shares with.
+        if fit not in grown and fit.counting and fit.counting.vocabulary in vocabularies:
+            grown[fit] = _resized(fit, vocabularies[fit.counting.vocabulary])
 
     lineage = fitted.lineage
     if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
@@ -46,29 +55,63 @@ def update_features(fitted: FittedFeatures, engine: Engine) -> FittedFeatures:
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
 
 
-def require_descendant(fitted: FittedFeatures, fingerprint: str) -> None:
-    if fingerprint not in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
-        raise SparkfeatError(
-            f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
-            f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update, not with fit."
-        )
+def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
+    """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
+    if fingerprint in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
+        return
+    if fitted.is_updated and _before_updates(fitted, sizes).fingerprint == fingerprint:
+        return
+    raise SparkfeatError(
+        f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
+        f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update, not with fit."
+    )
 
 
 def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarray:
     """For each id of a table from `cardinality` on, the id that its value had while it was unknown."""
-    rows = next(ids.cardinality for ids in fitted.layout.embedded if ids.table == table)
     for fit in fitted.fits:
-        request = fit.feature.request()
-        if rows > cardinality and isinstance(request, CountKeys) and request.vocabulary == table:
-            keys = fit.vocabulary.keys[cardinality - rows :]
+        counting = fit.counting
+        if counting and counting.vocabulary == table:
+            keys = fit.vocabulary.keys[cardinality - counting.first_id :]
             hashed = keys if fit.is_exact else plain_keys(keys)
-            return unknown_ids(murmur3(hashed), request.oov_buckets)
+            return unknown_ids(murmur3(hashed), counting.oov_buckets)
     return np.zeros(0, np.int32)
 
 
-def _can_grow(feature: Feature) -> bool:
-    request = feature.request()
-    return isinstance(request, CountKeys) and not feature.is_label and request.max_size != 0
+def _fits_to_update(fitted: FittedFeatures, only: Names) -> list[Fit]:
+    """A vocabulary that was given grows only if one of its features is named."""
+    if only is None:
+        return [fit for fit in fitted.fits if _can_grow(fit) and not (fit.counting and fit.counting.is_given)]
+    names = chosen_names(only, [feature.name for feature in fitted.features])
+    fits = [fit for fit in fitted.fits if fit.feature.name in names]
+    for fit in fits:
+        if not _can_grow(fit):
+            raise SparkfeatError(
+                f"Feature {fit.feature.name!r} has no vocabulary that an update could extend. Leave it out of only."
+            )
+    return fits
+
+
+def _can_grow(fit: Fit) -> bool:
+    """The classes of a label have no unknown id, and stay as they are."""
+    counting = fit.counting
+    return counting is not None and counting.oov_buckets > 0 and counting.max_size != 0
+
+
+def _before_updates(fitted: FittedFeatures, sizes: Mapping[str, int]) -> FittedFeatures:
+    fits = []
+    for fit in fitted.fits:
+        size = sizes.get(fit.feature.name)
+        is_resized = size is not None and fit.counting is not None
+        fits.append(_resized(fit, Vocabulary(fit.vocabulary.keys[:size], 0)) if is_resized else fit)
+    return FittedFeatures(fits)
+
+
+def _resized(fit: Fit, vocabulary: Vocabulary) -> Fit:
+    """The fit with a vocabulary that is its own, but longer or shorter."""
+    counts = np.asarray(fit.statistics.counts)[: len(vocabulary)]
+    counts = np.pad(counts, (0, len(vocabulary) - len(counts)))
+    return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=counts))
 
 
 def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
@@ -80,8 +123,8 @@ def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
 
 def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
     """The fitted vocabulary, and after it as many new keys as `max_size` has room for."""
-    request, known = fit.feature.request(), fit.vocabulary
-    assert isinstance(request, CountKeys)
+    request, known = fit.counting, fit.vocabulary
+    assert request is not None
     room = len(new) if request.max_size is None else request.max_size - len(known)
     if len(new) > room:
         example = key_value(new.keys[room].as_py(), "string")

@@ -3,14 +3,15 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.batch.layout import Matrix, Rows
-from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.batch.layout import Layout, Matrix, Rows
+from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.documents import Format, damaged
 from sparkfeat.io.files import read_whole, reason
@@ -19,7 +20,7 @@ from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
 from sparkfeat.loader.source import Source
 
-FORMAT = Format("sparkfeat.dataset", 1)
+FORMAT = Format("sparkfeat.dataset", 2)
 MANIFEST = "_manifest.json"
 
 
@@ -44,12 +45,14 @@ class Dataset(Source):
         manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
         self._root = root
         self.all_features = FittedFeatures.load(root / manifest["features"])
+        stored = _stored_features(self.all_features, manifest)
+        self.fitted = stored
         if fitted is not None and fitted.fingerprint != self.all_features.fingerprint:
-            raise SparkfeatError(
-                f"{root} was encoded with other fitted features (fingerprint {self.all_features.fingerprint[:12]}, "
-                f"not {fitted.fingerprint[:12]}). Write the dataset again, or leave fitted out to use its own."
-            )
-        self.fitted = self.all_features if manifest["label"] else self.all_features.without_label
+            _require_subset(fitted, self.all_features, root)
+            absent = {feature.name for feature in fitted.features} - {feature.name for feature in stored.features}
+            self.all_features, self.fitted = fitted, fitted.without(absent)
+            if len(absent) == len(fitted.fits):
+                raise SparkfeatError(f"{root} was written without {listed(sorted(absent))}. Write it again.")
         self.origin: str | None = manifest["origin"]  # It identifies the raw table.
         self.kept = self.fitted.layout.kept_keys(keep)
         for column in self.kept.keys() - manifest["kept"]:
@@ -58,11 +61,12 @@ class Dataset(Source):
                 "To keep it, name it in write_dataset's keep."
             )
         self._parts = [Part(**part) for part in manifest["parts"]]
-        self._sequences = [padder.key for padder in self.fitted.layout.sequences]
+        layout = self.fitted.layout
+        self._sequences = {padder.key: stored.layout.key_of(padder.steps) for padder in layout.sequences}
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
         checksums = [(part.rows, part.crc32) for part in self._parts]
         self.digest = hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
-        self._names = {field.key: stored_names(field) for field in self.fitted.layout.matrices}
+        self._names = _matrix_columns(layout, stored.layout)
 
     def file(self, group: int) -> Location:
         return self._root / self._parts[group].file
@@ -78,7 +82,7 @@ class Dataset(Source):
         if zlib.crc32(content) != part.crc32:
             raise damaged("This part", "its content does not match its checksum")
         matrix_columns = [name for names in self._names.values() for name in names]
-        columns = [*matrix_columns, *self._sequences, *self.kept.values()]
+        columns = [*matrix_columns, *self._sequences.values(), *self.kept.values()]
         reader = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
         yield from reader.read_row_group(0, columns, use_threads=False).to_batches()
 
@@ -86,12 +90,40 @@ class Dataset(Source):
         rows: Rows = {}
         for key, names in self._names.items():
             rows[key] = [stored.column(name).to_numpy() for name in names]
-        rows |= {key: stored.column(key) for key in self._sequences}
+        rows |= {key: stored.column(name) for key, name in self._sequences.items()}
         for column, key in self.kept.items():
             values = stored.column(key)
             rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
         return rows
 
     def _row_bytes(self, part: Part) -> int:
-        variable_bytes = sum(part.loose_bytes[key] for key in [*self._sequences, *self.kept.values()])
+        variable_bytes = sum(part.loose_bytes[key] for key in [*self._sequences.values(), *self.kept.values()])
         return self.fitted.layout.row_bytes + 2 * (variable_bytes // part.rows + 8 * len(self.kept))
+
+
+def _stored_features(fitted: FittedFeatures, manifest: Mapping[str, Any]) -> FittedFeatures:
+    """Without the labels and the weight that the table lacked. Version 1 had one label at most."""
+    if "left_out" in manifest:
+        return fitted.without(manifest["left_out"])
+    return fitted if manifest["label"] else fitted.inputs
+
+
+def _require_subset(fitted: FittedFeatures, own: FittedFeatures, root: Location) -> None:
+    if not set(fitted.identities) <= set(own.identities):
+        raise SparkfeatError(
+            f"{root} was encoded with other fitted features (fingerprint {own.fingerprint[:12]}, "
+            f"not {fitted.fingerprint[:12]}). Write the dataset again, or leave fitted out to use its own."
+        )
+
+
+def _matrix_columns(layout: Layout, stored: Layout) -> dict[str, list[str]]:
+    """The stored columns of each matrix of `layout`, which has some or all of the outputs of `stored`."""
+    stored_columns = {matrix.key: stored_names(matrix) for matrix in stored.matrices}
+    stored_keys = {key: stored.label_keys[name] for name, key in layout.label_keys.items()}
+    columns = {}
+    for matrix in layout.matrices:
+        columns[matrix.key] = stored_columns[stored_keys.get(matrix.key, matrix.key)]
+        if matrix.key in layout.column_names:
+            by_name = dict(zip(stored.column_names[matrix.key], columns[matrix.key], strict=True))
+            columns[matrix.key] = [by_name[name] for name in layout.column_names[matrix.key]]
+    return columns

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import column_names, read_columns
+from sparkfeat.columns.arrays import read_columns
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.fitted import FittedFeatures
@@ -21,7 +21,7 @@ _GROUP_ROWS = 32_768  # A shuffle draws whole groups from all over the table, so
 class RawTable(RawSource):
     def __init__(self, data: Any, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
-        self.fitted = fitted.for_columns(column_names(data))
+        self.fitted = fitted.for_table(data)
         self.kept = fitted.layout.kept_keys(keep)
         arrays = read_columns(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
         fitted.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})

@@ -16,7 +16,7 @@ from sparkfeat.loader.plan import Extent
 
 class Source(ABC):
     all_features: FittedFeatures
-    fitted: FittedFeatures  # Without the label, if the rows have none.
+    fitted: FittedFeatures  # Without each label or weight that the rows lack.
     kept: dict[str, str]  # The batch key of each kept column.
     extents: list[Extent]  # One for each row group.
     digest: str  # It changes when the files do, but not when their folder moves.

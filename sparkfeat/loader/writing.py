@@ -47,10 +47,11 @@ def commit_dataset(
     write: FolderWrite,
     parts: Sequence[Part],
     fitted: FittedFeatures,
-    label: bool,
+    encoded: FittedFeatures,
     kept: Iterable[str],
     origin: str | None,
 ) -> None:
+    """`encoded` is `fitted`, less each label or weight that the table lacks."""
     if not parts:
         raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
     features = f"_features-{write.id}"
@@ -60,16 +61,18 @@ def commit_dataset(
         write_whole(write.root / name, content)
     names = write.place([write.pending / part.file for part in parts])
     placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
-    body = {"features": features, "label": label, "kept": list(kept), "origin": origin}
+    left_out = [fit.feature.name for fit in fitted.fits if fit not in encoded.fits]
+    body: dict[str, Any] = {"features": features, "left_out": left_out, "kept": list(kept), "origin": origin}
     body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
     write.commit(FORMAT.dump(body))
 
 
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
     """Spark takes names that differ by case alone for one column."""
-    taken = {name.lower() for matrix in layout.matrices for name in stored_names(matrix)}
+    taken: set[str] = set()
+    matrices = [(matrix.key, column) for matrix in layout.matrices for column in stored_names(matrix)]
     sequences = [(padder.steps.name, padder.key) for padder in layout.sequences]
-    for name, key in [*sequences, *kept.items()]:
+    for name, key in [*matrices, *sequences, *kept.items()]:
         if key.lower() in taken:
             raise SparkfeatError(f"{name!r} would be stored as the column {key!r}, which is taken. Rename it.")
         taken.add(key.lower())

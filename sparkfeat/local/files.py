@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.fields import roots_of, schema_fields
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import require_columns
 from sparkfeat.features.base import Feature
@@ -72,15 +73,20 @@ class TextFiles(Table):
         self._fetcher = LocalFetcher(self._files, thread_count())
         table, self._reading = open_text(root, self._files, format_, features, options, self._fetcher, columns=columns)
         self._conversion = table.conversion
-        self.columns = table.conversion.schema.names
+        schema = table.conversion.schema
+        self._types = dict(zip(schema.names, schema.types, strict=True))
+        self._types |= {name: type_ for name, (_, type_) in schema_fields(schema).items() if name in (columns or ())}
+        self.columns = list(self._types)
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         require_columns(columns, self.columns, str(self._root))
-        return {name: type_name(self._conversion.schema.field(name).type) for name in columns}
+        return {name: type_name(self._types[name]) for name in columns}
 
     def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
+        roots = roots_of(columns, self._conversion.schema.names)
+
         def read(file: int) -> Iterator[pa.RecordBatch]:
-            return (batch.select(columns) for batch in self._conversion.convert(self._fetcher.piece(file)))
+            return (batch.select(roots) for batch in self._conversion.convert(self._fetcher.piece(file)))
 
         return in_parts([1] * len(self._files), count, read)
 

@@ -1,14 +1,16 @@
 """`fit`, `update` and `compare`, without Spark."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from sparkfeat.columns.arrays import name_list
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, check_features, input_columns
+from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.combining import check_features
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.update import features_to_update, update_features
+from sparkfeat.fitting.update import columns_to_update, update_features
 from sparkfeat.local.engine import LocalEngine
 from sparkfeat.local.opening import open_table
 
@@ -41,7 +43,7 @@ def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeature
     return fit_features(features, LocalEngine(table))
 
 
-def update(fitted: FittedFeatures, data: Any, **options: Any) -> FittedFeatures:
+def update(fitted: FittedFeatures, data: Any, only: Iterable[str] | None = None, **options: Any) -> FittedFeatures:
     """Adds the new values of `data` to the vocabularies. Every known value keeps its id.
 
     `min_count` applies to the counts in `data`. Scaling, bins and classes stay as they are.
@@ -49,6 +51,8 @@ def update(fitted: FittedFeatures, data: Any, **options: Any) -> FittedFeatures:
     Args:
         fitted: The features so far. They do not change.
         data: As in `fit`. Text files are read as they were for the fit.
+        only: The names of the features to read, such as those of a catalogue. The features that share their
+            vocabularies get the new ids too. A vocabulary that `values` gave grows only if it is named here.
         options: As in `fit`.
 
     Returns:
@@ -60,8 +64,9 @@ def update(fitted: FittedFeatures, data: Any, **options: Any) -> FittedFeatures:
         >>> sf.update(fitted, {"shop": ["a", "a"]}).decode("shop", [3, 4]).tolist()
         ['b', 'a']
     """
-    columns = input_columns(features_to_update(require_fitted(fitted)))
-    return update_features(fitted, LocalEngine(open_table(data, fitted, columns, options)))
+    only = None if only is None else name_list(only)
+    columns = columns_to_update(require_fitted(fitted), only)
+    return update_features(fitted, LocalEngine(open_table(data, fitted, columns, options)), only)
 
 
 def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, **options: Any) -> DriftReport:

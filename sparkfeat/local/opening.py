@@ -37,12 +37,12 @@ def open_table(
     if hasattr(data, "mapInArrow"):
         raise SparkfeatError("The data is a Spark DataFrame. Use sparkfeat.spark.FeatureEncoder and its model for it.")
     if is_polars(data, "LazyFrame"):
-        return LazyFrame(data)
+        return LazyFrame(data, columns or ())
     if isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
         return ArrowDataset(data)
     if isinstance(data, pa.RecordBatchReader):  # It can be read only once, and a fit may need a second pass.
         data = data.read_all()
-    return ArrowTable(data) if isinstance(data, pa.Table) else MemoryTable(data)
+    return ArrowTable(data) if isinstance(data, pa.Table) else MemoryTable(data, columns or ())
 
 
 def local_format(root: Location, options: Mapping[str, Any]) -> str:

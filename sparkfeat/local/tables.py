@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import column_names, read_columns, select_lazily
+from sparkfeat.columns.arrays import read_columns, readable_names, select_lazily
+from sparkfeat.columns.fields import roots_of, schema_names
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import require_columns
@@ -43,8 +44,8 @@ class Table(ABC):
 class MemoryTable(Table):
     """Anything that `encode` takes."""
 
-    def __init__(self, data: Any) -> None:
-        self.columns = column_names(data)
+    def __init__(self, data: Any, wanted: Iterable[str] = ()) -> None:
+        self.columns = readable_names(data, wanted)
         self._data = data
         self._arrays: dict[str, pa.Array] = {}
 
@@ -95,21 +96,21 @@ class ArrowTable(Table):
     """A `pyarrow.Table`. Its chunks are never joined, which would copy it."""
 
     def __init__(self, table: pa.Table) -> None:
-        self.columns = table.column_names
+        self.columns = schema_names(table.schema)
         self._table = table
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         return _types_of(self._table, columns)
 
     def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
-        table = self._table.select(columns)
+        table = self._table.select(roots_of(columns, self._table.column_names))
         rows = max(-(-table.num_rows // count), _FEWEST_ROWS)
         return [table.slice(start, rows).to_batches() for start in range(0, table.num_rows, rows)]
 
 
 class ArrowDataset(StreamedTable):
     def __init__(self, dataset: Any) -> None:
-        self.columns = dataset.schema.names
+        self.columns = schema_names(dataset.schema)
         self._dataset = dataset
 
     def _empty(self, columns: Sequence[str]) -> pa.Table:
@@ -118,15 +119,15 @@ class ArrowDataset(StreamedTable):
     def _stream(self, columns: Sequence[str]) -> Batches:
         from pyarrow.dataset import field
 
-        fields = {name: field(name) for name in columns}
+        fields = {name: field(name) for name in roots_of(columns, self._dataset.schema.names)}
         return iter(self._dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1))
 
 
 class LazyFrame(StreamedTable):
     """A polars query. It runs once for each pass."""
 
-    def __init__(self, frame: Any) -> None:
-        self.columns = column_names(frame)
+    def __init__(self, frame: Any, wanted: Iterable[str] = ()) -> None:
+        self.columns = readable_names(frame, wanted)
         self._frame = frame
 
     def _empty(self, columns: Sequence[str]) -> pa.Table:

@@ -6,9 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from sparkfeat.columns.fields import take_field
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.listing import folders_between, match_files, refuse_table_format_above
 from sparkfeat.io.parquet.calendars import legacy_kinds, rebased
+from sparkfeat.io.parquet.structs import leaves_of_fields, wanted_fields
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 
@@ -37,6 +39,30 @@ def with_table_files(original: Callable[[Any], Any], dataset: Any) -> Any:
             files = table_files(dataset.paths, filesystem)
             dataset._pieces = [piece for piece in dataset._pieces if piece.path in files]
     return original(dataset)
+
+
+def with_struct_fields(
+    original: Callable[..., pa.Table], worker: Any, piece: Any, file: Any, columns: set[str], *args: Any
+) -> pa.Table:
+    """Wraps a worker's read of a row group, to add the struct fields that our transform needs. Petastorm drops structs.
+
+    Other transforms get what they always got.
+    """
+    names = getattr(getattr(worker._transform_spec, "func", None), "dotted_names", None)
+    spellings = {name.lower(): name for name in names or ()}
+    fields = wanted_fields(file.schema_arrow, spellings) if spellings else {}
+    if not fields:
+        return original(worker, piece, file, columns, *args)
+    paths = {spellings[name.lower()]: path for name, (path, _) in fields.items()}
+    roots = {path[0] for path in paths.values()}
+    table = original(worker, piece, file, columns | roots, *args)
+    leaves = leaves_of_fields(file.schema_arrow, paths)
+    int96 = {name for leaf, name in leaves if file.schema.column(leaf).physical_type == "INT96"}
+    legacy = legacy_kinds(file.metadata.metadata)
+    for name, (root, *inside) in paths.items():
+        values = take_field(table[root].combine_chunks(), inside)
+        table = table.append_column(name, rebased(values, name, legacy, name in int96) if legacy else values)
+    return table.drop(list(roots - columns))
 
 
 def in_gregorian_calendar(

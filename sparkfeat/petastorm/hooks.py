@@ -13,7 +13,7 @@ from pyspark.sql.functions import when
 
 from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.petastorm.files import in_gregorian_calendar, with_table_files
+from sparkfeat.petastorm.files import in_gregorian_calendar, with_struct_fields, with_table_files
 from sparkfeat.petastorm.ordered import shuffle_by_seed, start_reader
 
 
@@ -39,6 +39,7 @@ def patch_readers() -> None:
     _wrap(reader.Reader, "__init__", start_reader)
     _wrap(reader, "infer_or_load_unischema", with_table_files)
     _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", in_gregorian_calendar)
+    _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", with_struct_fields)
     _wrap(unischema, "_numpy_and_codec_from_arrow_type", _with_unsigned)
 
 

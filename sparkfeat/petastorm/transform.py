@@ -35,8 +35,8 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
 
     Args:
         fitted: The fitted features. Each `Sequence` among them needs a `max_length`.
-        keep: Columns to pass through as they are, such as a row key or a weight. They must have no nulls.
-        label: False leaves `y` out, for data that has no label column.
+        keep: Columns to pass through as they are, such as a row key. They must have no nulls.
+        label: False leaves the labels and the weight out, for data that has no columns for them.
 
     Returns:
         A `petastorm.TransformSpec` whose fields are the batch's keys, such as int64 `x_cat` [rows, C], float32
@@ -59,7 +59,7 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     """
     require_fitted(fitted)
     if not true_or_false("label", label):
-        fitted = fitted.without_label
+        fitted = fitted.inputs
     layout = fitted.layout
     for padder in layout.sequences:
         if not padder.steps.max_length:
@@ -84,6 +84,11 @@ class _Encode:
     kept: dict[str, str]  # The batch key of each column in `keep`.
     warned: set[str] = dataclasses.field(default_factory=set)  # The columns that have had their one warning.
 
+    @property
+    def dotted_names(self) -> list[str]:
+        """The columns that may be fields of structs. `with_struct_fields` reads them."""
+        return [name for name in dict.fromkeys([*self.fitted.input_columns, *self.kept]) if "." in name]
+
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
         needed = [*self.fitted.input_columns, *self.kept]
         missing = {name.lower(): name for name in needed if name not in frame.columns}
@@ -101,8 +106,7 @@ class _Encode:
 
     def _require_columns(self, frame: pd.DataFrame) -> None:
         """Refuses a frame that lacks a column, with the likely reason why Petastorm did not give it."""
-        labels = [feature for feature in self.fitted.features if feature.is_label]
-        label_columns = {column for label in labels for column in label.columns}
+        optional = {feature.columns[0]: feature for feature in self.fitted.features if not feature.is_input}
         for name, type_ in self.fitted.source_types.items():
             if name in frame.columns:
                 continue
@@ -111,17 +115,18 @@ class _Encode:
                     f"Column {name!r} did not reach the transform: Petastorm cannot read a raw Vector. Use "
                     "make_spark_converter, store it with vector_to_array, or use sparkfeat.torch.Loader."
                 )
-            if name in label_columns:
+            if name in optional:
+                role = "Label" if optional[name].is_label else "Weight"
                 raise SparkfeatError(
-                    f"Label column {name!r} is not in the data. {suggest(name, frame.columns)} "
+                    f"{role} column {name!r} is not in the data. {suggest(name, frame.columns)} "
                     "For data without labels, pass label=False."
                 )
         try:
             require_columns([*self.fitted.input_columns, *self.kept], frame.columns)
         except SparkfeatError as error:
             raise SparkfeatError(
-                f"{error} Petastorm needs each column in every file, and it drops Vectors, structs and nested "
-                "lists. Select plain columns in Spark, and use make_spark_converter or write_dataset."
+                f"{error} Petastorm needs each column in every file, and it drops Vectors and nested lists. "
+                "Select plain columns in Spark, and use make_spark_converter or write_dataset."
             ) from None
 
     def _read(self, values: pd.Series, name: str) -> pa.Array:

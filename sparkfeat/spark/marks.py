@@ -7,6 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from sparkfeat.columns.fields import roots_of
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.spark.schema import numbered
 
@@ -20,7 +21,7 @@ def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading
 
     In a wide table that second part can be large, so only the first columns get all of it.
     """
-    marked = set(columns)
+    marked = set(roots_of(columns, df.columns))
     of_others = {name: settled for name, settled in reading.columns.items() if name not in marked}
     small_options = {name: value for name, value in reading.options.items() if name not in _BY_COLUMN}
     copies_left = max(1, _SHARED_BYTES // len(json.dumps([reading.options, of_others])))
@@ -38,7 +39,7 @@ def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading
 
 def reading_of(df: DataFrame, columns: Collection[str]) -> dict[str, Any]:
     """For `FittedFeatures.reading`. It is empty if none of the columns came from text."""
-    wanted = set(columns)
+    wanted = set(roots_of(columns, df.columns))
     marks = [json.loads(field.metadata[_KEY]) for field in df.schema if field.name in wanted and _KEY in field.metadata]
     if not marks:
         return {}

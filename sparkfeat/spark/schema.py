@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.batch.layout import Layout
+from sparkfeat.columns.fields import Path, nested_fields
 from sparkfeat.columns.types import VECTOR_FIELDS
 from sparkfeat.errors import SparkfeatError, require_columns, warn
 
@@ -43,17 +44,36 @@ def is_connect(session_or_df: object) -> bool:
     return type(session_or_df).__module__.startswith("pyspark.sql.connect")
 
 
+def fields_of(df: DataFrame) -> dict[str, tuple[Path, T.DataType]]:
+    """Returns the path and the type of each field of a struct, by its dotted name."""
+    return nested_fields(((field.name, field.dataType) for field in df.schema), _children)
+
+
+def readable_names(df: DataFrame) -> list[str]:
+    """Returns the names of the columns, and then those of their fields."""
+    return [*require_dataframe(df).columns, *fields_of(df)]
+
+
 def column_types(df: DataFrame, names: Sequence[str]) -> dict[str, str]:
-    """Returns the type name of each named column. It starts no Spark job."""
-    schema = require_dataframe(df).schema
-    require_columns(names, schema.names)
-    types = {field.name: field.dataType for field in schema}
+    """Returns the type name of each named column or field. It starts no Spark job."""
+    require_columns(names, readable_names(df))
+    types = {field.name: field.dataType for field in _with_fields(df)}
     return {name: spark_type_name(types[name]) for name in names}
+
+
+def _with_fields(df: DataFrame) -> list[T.StructField]:
+    return [*df.schema, *(T.StructField(name, type_) for name, (_, type_) in fields_of(df).items())]
+
+
+def _children(type_: T.DataType) -> list[tuple[str, T.DataType]]:
+    if isinstance(type_, T.ArrayType) and isinstance(type_.elementType, T.StructType):
+        return [(name, T.ArrayType(child)) for name, child in _children(type_.elementType)]
+    return [(field.name, field.dataType) for field in type_] if isinstance(type_, T.StructType) else []
 
 
 def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
     """Warns of CHAR and collated columns. Spark pads or compares their text by rules that no other route applies."""
-    for field in df.schema:
+    for field in _with_fields(df):
         if field.name not in names:
             continue
         declared = field.metadata.get("__CHAR_VARCHAR_TYPE_STRING", field.dataType.simpleString())
@@ -72,9 +92,13 @@ def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
             )
 
 
-def quoted(name: str) -> Column:
-    """Returns the column of exactly this name, even if it has dots or backticks."""
-    return F.col("`" + name.replace("`", "``") + "`")
+def quoted(*path: str) -> Column:
+    """Returns the column of exactly this name, even if it has dots or backticks. Further names lead to a field."""
+    return F.col(sql_name(*path))
+
+
+def sql_name(*path: str) -> str:
+    return ".".join("`" + name.replace("`", "``") + "`" for name in path)
 
 
 def numbered(df: DataFrame) -> DataFrame:

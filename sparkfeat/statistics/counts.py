@@ -8,6 +8,7 @@ import pyarrow as pa
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.statistics.accumulator import Accumulator, KeyedStatistic
 from sparkfeat.statistics.top_keys import TopKeys, count_columns
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class CountKeys(KeyedStatistic):
     max_size: int | None = None
     sort_by_value: bool = False  # Otherwise the commonest key is first.
     oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
+    is_given: bool = False  # Whether the declaration lists the keys, so that the data only counts them.
+    follows: bool = False  # Whether it takes its options from the other features that name the vocabulary.
+
+    @property
+    def first_id(self) -> int:
+        """The id of the vocabulary's first key. The classes of a label have no reserved ids before them."""
+        return FIRST_UNKNOWN_ID + self.oov_buckets if self.oov_buckets else 0
 
     def accumulator(self, members: int) -> "ValueCounts":
         return ValueCounts(members, tells_keys_apart=self.max_size != 0)

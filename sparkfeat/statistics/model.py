@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.vocabulary import Vocabulary
 
 GRID = np.arange(101) / 100
@@ -53,7 +54,9 @@ class Statistics:
     distributions: tuple[Distribution, ...] = ()
     # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
     spelled_numbers: dict[str, str] = field(default_factory=dict)
-    null_texts: dict[str, str] = field(
-        default_factory=dict
-    )  # Likewise, a text such as `NA` that pandas takes for null.
-    hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`. This one is not stored.
+    # Likewise, a text such as `NA` that pandas takes for null.
+    null_texts: dict[str, str] = field(default_factory=dict)
+    counting: CountKeys | None = None  # The vocabulary's options, as the features that share it settled them.
+    # The rest is not stored.
+    hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`.
+    extremes: tuple[float, float] | None = None  # From `FindExtremes`.

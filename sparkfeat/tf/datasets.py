@@ -74,6 +74,7 @@ def make_dataset(
         A dataset of `OrderedDict(x=OrderedDict(...), y=...)`, with `y` only if there is a label. `x` has an entry
         for each output of a feature, in their order: [rows] for an id or a number, and [rows, width] for an array
         or a Vector. A sequence has two: its padded steps [rows, L] or [rows, L, width], and `NAME_length` [rows].
+        With several labels, `y` is an `OrderedDict` by their names. A `Weight` adds a third key, `weight`.
 
     Example:
         >>> import pyarrow as pa

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from sparkfeat.batch.layout import X_CAT, X_NUM, Layout, Y
+from sparkfeat.batch.layout import WEIGHT, X_CAT, X_NUM, Layout
 from sparkfeat.batch.outputs import Ids, Numbers, Steps
 from sparkfeat.errors import SparkfeatError
 
@@ -30,16 +30,17 @@ class Structure:
         id_column = 0
         number_column = 0
         padders = iter(layout.sequences)
+        labels = layout.label_keys.values()
         for output in layout.outputs:
             if isinstance(output, Ids):
                 self.entries.append(Entry(output.name, X_CAT, id_column))
                 id_column += 1
             elif isinstance(output, Numbers):
-                self.entries += _number_entries(output.names, number_column)
+                self.entries += _number_entries(output, number_column)
                 number_column += len(output.names)
             elif isinstance(output, Steps):
                 padder = next(padders)
-                self.entries += [Entry(key, key) for key in (padder.key, padder.length_key) if key != Y]
+                self.entries += [Entry(key, key) for key in (padder.key, padder.length_key) if key not in labels]
         names: set[str] = set()
         for entry in self.entries:
             if entry.name in names:
@@ -52,7 +53,13 @@ class Structure:
         for entry in self.entries:
             values = batch[entry.key]
             x[entry.name] = values if entry.columns is None else values[:, entry.columns]
-        return OrderedDict(x=x, y=batch[Y]) if Y in batch else OrderedDict(x=x)
+        nested: OrderedDict[str, Any] = OrderedDict(x=x)
+        labels = OrderedDict((name, batch[key]) for name, key in self.layout.label_keys.items())
+        if labels:
+            nested["y"] = labels if self.layout.names_labels else next(iter(labels.values()))
+        if self.layout.weights:
+            nested[WEIGHT] = batch[WEIGHT]
+        return nested
 
     @property
     def flat_spec(self) -> dict[str, tf.TensorSpec]:
@@ -65,9 +72,8 @@ class Structure:
         return () if isinstance(entry.columns, int) else (entry.columns.stop - entry.columns.start,)
 
 
-def _number_entries(names: tuple[str, ...], first: int) -> list[Entry]:
+def _number_entries(numbers: Numbers, first: int) -> list[Entry]:
     """Returns an entry for each number from column `first` on, or a single one for all the positions of an array."""
-    stem = names[0].removesuffix("[0]")
-    if names == tuple(f"{stem}[{position}]" for position in range(len(names))):
-        return [Entry(stem, X_NUM, slice(first, first + len(names)))]
-    return [Entry(name, X_NUM, column) for column, name in enumerate(names, first)]
+    if numbers.array_name is not None:
+        return [Entry(numbers.array_name, X_NUM, slice(first, first + len(numbers.names)))]
+    return [Entry(name, X_NUM, column) for column, name in enumerate(numbers.names, first)]

@@ -2,20 +2,28 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.batch.layout import X_CAT, X_NUM, Layout
+from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.batch.outputs import Numbers
-from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, whole_number
+from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, warn, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.subsets import chosen_names, fingerprint_of
 from sparkfeat.fitting.update import require_descendant
 from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
-from sparkfeat.torch.numbers import NUMERIC_EMBEDDINGS, Grids
+from sparkfeat.modeling.records import FeatureRecord, layout_of, records_of
+from sparkfeat.modeling.selections import Selection, number_grids
+from sparkfeat.modeling.vectors import match_vectors
+from sparkfeat.torch.inputs import pool, read_tensor, require_shape
+from sparkfeat.torch.numbers import ALL, NUMERIC_EMBEDDINGS, number_parts
+from sparkfeat.torch.sharing import Part, narrow_state, widen_state
 from sparkfeat.torch.tables import Tables
 
 _NUMERIC_DIM = 8
@@ -59,6 +67,9 @@ class FeatureEmbedding(nn.Module):
     """
 
     fingerprint: Tensor
+    # A module that a user pickled with an earlier release has neither of its own.
+    _records: dict[str, FeatureRecord] | None = None
+    _selection: Selection | None = None
 
     def __init__(
         self,
@@ -72,14 +83,11 @@ class FeatureEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         layout = require_fitted(fitted).layout
-        self._names = fitted.categorical_names
-        self._numeric_columns = len(layout.numeric_names)
-        self._sequences = layout.input_sequences
-        self._pooling = pooling_by_name(pooling, self._sequences)
-        self.register_buffer("fingerprint", _fingerprint(fitted))
+        pooling = pooling_by_name(pooling, layout.input_sequences)
+        self.register_buffer("fingerprint", _as_buffer(fitted.fingerprint))
         self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), number_below("id_dropout", id_dropout))
 
-        grids = _quantile_grids(layout)
+        grids = [grid for _, grid in number_grids(layout)]
         dim_is_number = not (dim is None or isinstance(dim, Mapping) or callable(dim))
         self.numbers: nn.Module | None = None
         numeric_dim = 1
@@ -87,17 +95,9 @@ class FeatureEmbedding(nn.Module):
             module = NUMERIC_EMBEDDINGS[one_of("numeric", numeric, NUMERIC_EMBEDDINGS)]
             numeric_dim = whole_number("dim", dim, 1) if dim_is_number else _NUMERIC_DIM
             self.numbers = module(grids, numeric_dim) if grids else None
+        self._arrange(records_of(fitted), pooling, numeric_dim)
 
         table_widths = {name: table.width for name, table in self.tables.plan.items()}
-        ids_per_step = {name: math.prod(padder.steps.step_shape) for name, padder in self._sequences.items()}
-        self._widths: list[int] = []  # Of each token, in the order of the output.
-        for name, width in table_widths.items():
-            self._widths += [width] * ids_per_step.get(name, 1)
-        self._widths += [numeric_dim] * len(grids)
-        self.output_dim = sum(self._widths)
-        if not self.output_dim:
-            raise SparkfeatError("These features have only a label. Fit them with some inputs too.")
-
         self._options: dict[str, Any] = {
             "sparse": sparse,
             "numeric": numeric,
@@ -106,10 +106,109 @@ class FeatureEmbedding(nn.Module):
             "dim": numeric_dim if numeric and dim_is_number else table_widths,
         }
 
+    def _arrange(self, records: dict[str, FeatureRecord], pooling: Mapping[str, str], numeric_dim: int) -> None:
+        """Works out the inputs and the output, once `tables` is set."""
+        layout = layout_of(records)
+        self._records = records
+        self._names = layout.column_names[X_CAT]
+        self._numeric_columns = len(layout.numeric_names)
+        self._sequences = layout.input_sequences
+        self._pooling = {name: pooling[name] for name in self._sequences}
+        self._numeric_dim = numeric_dim
+
+        step_sizes = {name: math.prod(padder.steps.step_shape) for name, padder in self._sequences.items()}
+        # The name, the number of tokens and their width, for each part of the output.
+        parts = [(name, step_sizes.get(name, 1), table.width) for name, table in self.tables.plan.items()]
+        for output in layout.outputs:
+            if isinstance(output, Numbers) and output.array_name is not None:
+                parts.append((output.array_name, len(output.names), numeric_dim))
+            elif isinstance(output, Numbers):
+                parts += [(name, 1, numeric_dim) for name in output.names]
+        parts += [(name, size, numeric_dim) for name, size in step_sizes.items() if name not in self.tables.plan]
+        self._widths = [width for _, tokens, width in parts for _ in range(tokens)]  # Of each token.
+        self._named_widths = [(name, tokens * width) for name, tokens, width in parts]
+        self.output_dim = sum(self._widths)
+        if not self.output_dim:
+            raise SparkfeatError("These features have only a label or a weight. Include some inputs too.")
+
     @property
     def options(self) -> dict[str, Any]:
         # For `save_run`: the arguments that build this module again, as JSON values.
         return self._options
+
+    def select(self, names: Iterable[str]) -> "FeatureEmbedding":
+        """Returns a module for some of the features, such as those of one tower. It shares its weights with this one.
+
+        It takes the batches of all the features, and also those of `fitted.select(names)`. Its `state_dict` has only
+        its own tables, and loads into a `FeatureEmbedding(fitted.select(names))` of the same widths.
+
+        Args:
+            names: The names of the features. Their order does not matter.
+
+        Returns:
+            A module whose output has the chosen features' columns of this module's output.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import FeatureEmbedding
+            >>> rows = {"user": [1, 2], "film": ["Up", "Heat"], "year": [2009, 1995]}
+            >>> fitted = sf.fit([sf.Categorical("user"), sf.Categorical("film"), sf.Numeric("year")], rows)
+            >>> embed_film = FeatureEmbedding(fitted, dim=4).select(["film", "year"])
+            >>> tuple(embed_film(fitted.encode(rows)).shape)
+            (2, 5)
+            >>> catalogue = fitted.select(["film", "year"]).encode({"film": ["Up"], "year": [2009]})
+            >>> tuple(embed_film(catalogue).shape)
+            (1, 5)
+        """
+        whole = self._known_records()
+        records = {name: whole[name] for name in chosen_names(names, list(whole))}
+        layout = layout_of(records)
+        fingerprint = fingerprint_of(record.identity for record in records.values())
+
+        selected = FeatureEmbedding.__new__(FeatureEmbedding)
+        nn.Module.__init__(selected)
+        selected.register_buffer("fingerprint", _as_buffer(fingerprint).to(self.fingerprint.device))
+        selected.tables = self.tables.select([ids.name for ids in layout.embedded])
+        selected.numbers = self.numbers if number_grids(layout) else None
+        selected._arrange(records, self._pooling, self._numeric_dim)
+        selected._selection = Selection.of(layout, layout_of(whole), hex_fingerprint(self.fingerprint), self._selection)
+        selected._options = self._options | {"pooling": selected._pooling}
+        if isinstance(self._options["dim"], Mapping):
+            selected._options["dim"] = {name: table.width for name, table in selected.tables.plan.items()}
+        return selected.train(self.training)
+
+    def load_vectors(self, name: str, values: Any, vectors: Any, *, freeze: bool = False) -> int:
+        """Fills rows of a table with vectors that were trained elsewhere, such as word vectors.
+
+        Values match as they do in `encode`. One that is not in the vocabulary is passed over, and the rows that get no
+        vector stay as they are. A repeated value, or another width than the table's, is an error.
+
+        Args:
+            name: A key of `fitted.cardinalities`, for a feature that has a vocabulary.
+            values: The value or token of each vector, as a list, an array or a column.
+            vectors: [len(values), width], as an array, a tensor, or a column of lists or Spark Vectors.
+            freeze: Whether these rows stay as they are in training, with any optimiser and weight decay. The others
+                still learn. They stay frozen through `grow`, `select` and a reload.
+
+        Returns:
+            How many values matched.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import FeatureEmbedding
+            >>> fitted = sf.fit([sf.Categorical("film")], {"film": ["Up", "Heat"]})
+            >>> embed = FeatureEmbedding(fitted, dim=2)
+            >>> embed.load_vectors("film", ["Up", "Jaws"], [[1.0, 2.0], [3.0, 4.0]], freeze=True)
+            1
+            >>> embed(fitted.encode({"film": ["Up"]})).tolist()
+            [[1.0, 2.0]]
+        """
+        table = self.tables.find(name)
+        true_or_false("freeze", freeze)
+        record = self._known_records().get(name)
+        places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width)
+        self.tables.fill(name, torch.from_numpy(places).long() + table.reserved, torch.from_numpy(matched), freeze)
+        return len(places)
 
     def table(self, name: str) -> Tensor:
         """Returns the embedding table of one feature.
@@ -135,6 +234,7 @@ class FeatureEmbedding(nn.Module):
 
         Trained rows are kept. Each new row is a copy of the row that its value had while it was unknown, so no
         output changes until training goes on. Put the result in place of this module, and build the optimiser again.
+        For towers that share tables, grow the whole module, and `select` them again.
 
         Args:
             fitted: Features that come from this module's own through any number of updates.
@@ -152,10 +252,21 @@ class FeatureEmbedding(nn.Module):
             >>> len(embed.table("shop")), len(grown.table("shop"))
             (5, 6)
         """
-        require_descendant(fitted, hex_fingerprint(self.fingerprint))
+        records = self._records or {}
+        own = require_fitted(fitted).select(records) if self._selection else fitted
+        sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
+        require_descendant(own, hex_fingerprint(self.fingerprint), sizes)
+        if self._selection and self._selection.shared_tables:
+            warn(
+                f"The grown copy no longer shares the table {self._selection.shared_tables[0]!r} with the other "
+                "features. To keep it shared, grow the module that this one was selected from, and select again."
+            )
         # An entry in deepcopy's memo puts the grown tables in place of a copy of the old ones.
-        grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(fitted)})
-        grown.fingerprint.copy_(_fingerprint(fitted))
+        grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(own)})
+        grown.fingerprint.copy_(_as_buffer(own.fingerprint))
+        grown._arrange(records_of(own), self._pooling, self._widths[-1] if self.numbers else 1)
+        if self._selection:
+            grown._selection = self._selection.grown(own.layout, fitted.layout, fitted.fingerprint)
         return grown
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
@@ -177,10 +288,10 @@ class FeatureEmbedding(nn.Module):
             >>> embed(fitted.encode([{"shop": "new", "price": 3.0}])).tolist()  # An unknown value starts at zero
             [[0.0, 0.0, 1.0]]
         """
-        embedded = self.tables(self._read(batch, X_CAT, len(self._names)), self._names) if self._names else []
-        numbers = [self._read(batch, X_NUM, self._numeric_columns)] if self._numeric_columns else []
+        embedded = self.tables(self._read_columns(batch, X_CAT, len(self._names)), self._names) if self._names else []
+        numbers = [self._read_columns(batch, X_NUM, self._numeric_columns)] if self._numeric_columns else []
         for name, pooling in self._pooling.items():
-            pooled = _pool(*self.steps(batch, name), pooling)
+            pooled = pool(*self.steps(batch, name), pooling)
             if name in self.tables.plan:
                 embedded.append(pooled)
             else:
@@ -189,8 +300,35 @@ class FeatureEmbedding(nn.Module):
         if weight is not None:
             numbers = [values.to(weight.dtype) for values in numbers]
         if self.numbers is not None:
-            numbers = [self.numbers(torch.cat(numbers, dim=1)).flatten(1)]
+            places = self._selection.number_places if self._selection else ALL
+            numbers = [self.numbers(torch.cat(numbers, dim=1), places).flatten(1)]
         return torch.cat([*embedded, *numbers], dim=1)
+
+    def by_name(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Embeds a batch as one tensor for each name, for a network that treats its features differently.
+
+        Args:
+            batch: An encoded batch.
+
+        Returns:
+            The columns of `forward` in their order, as [rows, width] for each key of `fitted.cardinalities`, each
+            number, each array and each sequence of numbers. A sequence is pooled: `steps` gives it with its mask.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import FeatureEmbedding
+            >>> data = {"shop": ["a", "a", "b"], "price": [1.0, 2.0, 3.0]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Numeric("price")], data)
+            >>> parts = FeatureEmbedding(fitted, dim=4).by_name(fitted.encode(data))
+            >>> {name: tuple(values.shape) for name, values in parts.items()}
+            {'shop': (3, 4), 'price': (3, 1)}
+        """
+        self._known_records()
+        names, widths = zip(*self._named_widths, strict=True)
+        if len(set(names)) < len(names):
+            [(repeated, _)] = Counter(names).most_common(1)
+            raise SparkfeatError(f"Two features make an output called {repeated!r}. Give one a name=.")
+        return dict(zip(names, self(batch).split(widths, dim=1), strict=True))
 
     def tokens(self, batch: Mapping[str, Any]) -> Tensor:
         """Embeds a batch as one token for each feature, for a transformer.
@@ -225,7 +363,7 @@ class FeatureEmbedding(nn.Module):
 
         Args:
             batch: An encoded batch.
-            name: The name of a `Sequence` feature that is no label.
+            name: The name of a `Text`, or of a `Sequence` that is no label.
 
         Returns:
             The values [rows, L, size] and a bool mask [rows, L]. On padding, the mask is False and the values are
@@ -257,28 +395,56 @@ class FeatureEmbedding(nn.Module):
         mask = torch.arange(length, device=values.device) < lengths[:, None]
         return values.reshape(rows, length, size).masked_fill(~mask[..., None], 0), mask
 
+    def state_dict(self, *args: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        # That of a selection has only its own parts of the shared tensors. A tracer gets the tensors themselves.
+        state = super().state_dict(*args, **options)
+        if not options.get("keep_vars"):
+            narrow_state(state, options.get("prefix", ""), self._shared_parts())
+        return state
+
+    def is_built_from(self, fitted: FittedFeatures) -> bool:
+        # Whether this module takes the batches of `fitted`.
+        wholes = self._selection.fingerprints if self._selection else ()
+        return fitted.fingerprint in (hex_fingerprint(self.fingerprint), *wholes)
+
+    def _known_records(self) -> dict[str, FeatureRecord]:
+        if self._records is None:
+            raise SparkfeatError(
+                "This module was pickled by an earlier release, and does not know its features. "
+                "Call grow with its fitted features, and use the result."
+            )
+        return self._records
+
+    def _shared_parts(self) -> dict[str, Part]:
+        parts = {f"tables.{key}": part for key, part in self.tables.parts().items()}
+        if self._selection and self.numbers is not None:
+            of_numbers = number_parts(self.numbers, self._selection.number_places)
+            parts |= {f"numbers.{key}": part for key, part in of_numbers.items()}
+        return parts
+
     def _read(self, batch: Any, key: str, *shape: int | None) -> Tensor:
         """Returns `batch[key]` on this module's device. `shape` is that of one row, with None for any size."""
-        if hasattr(batch, "_asdict"):  # A Petastorm reader gives named tuples.
-            batch = batch._asdict()
-        if not isinstance(batch, Mapping) or key not in batch:
-            received = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
-            raise SparkfeatError(f"The batch must be a dict with the key {key!r}, but {received}. Encode it first.")
-        values = batch[key] if isinstance(batch[key], Tensor) else torch.tensor(batch[key])
-        sizes = zip(shape, values.shape[1:], strict=False)
-        has_wrong_size = any(expected is not None and expected != size for expected, size in sizes)
-        if values.ndim != 1 + len(shape) or has_wrong_size:
-            axes = ", ".join(["rows", *(str(size or "L") for size in shape)])
-            raise SparkfeatError(
-                f"{key} must have the shape [{axes}], but has {list(values.shape)}. "
-                "Encode with the fitted features that built this model."
-            )
+        values = read_tensor(batch, key)
+        require_shape(key, values, shape)
+        return values.to(self.fingerprint.device)
+
+    def _read_columns(self, batch: Any, key: str, count: int) -> Tensor:
+        """Returns this module's `count` columns of `x_cat` or `x_num`, from a matrix that may have others too."""
+        values = read_tensor(batch, key)
+        if self._selection and values.ndim == 2:
+            for width, columns in self._selection.columns[key].items():
+                if values.shape[1] == width != count:
+                    values = values[:, columns]
+                    break
+        require_shape(key, values, (count,))
         return values.to(self.fingerprint.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
         if stored is not None and stored.tolist() != self.fingerprint.tolist():
             raise other_weights(hex_fingerprint(stored.byte()), hex_fingerprint(self.fingerprint))
+        if parts := self._shared_parts():
+            widen_state(state_dict, prefix, parts, super().state_dict(), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -287,27 +453,13 @@ def hex_fingerprint(buffer: Tensor) -> str:
     return bytes(buffer.tolist()).hex()
 
 
-def _fingerprint(fitted: FittedFeatures) -> Tensor:
-    return torch.tensor(list(bytes.fromhex(fitted.fingerprint)), dtype=torch.uint8)
+def _as_buffer(fingerprint: str) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(fingerprint)), dtype=torch.uint8)
 
 
-def _quantile_grids(layout: Layout) -> Grids:
-    """Returns the quantiles of each number: those of `x_num`, then those of the sequences. Some may be empty."""
-    elements = [padder.steps.element for padder in layout.input_sequences.values()]
-    grids: list[Any] = []
-    for output in [*layout.outputs, *elements]:
-        if isinstance(output, Numbers):
-            grids += output.grids or [()] * len(output.names)
-    return grids
-
-
-def _pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    """Reduces [rows, L, size] to [rows, size] over the real steps. The padding must be zero."""
-    counts = mask.sum(1, keepdim=True)
-    if pooling == "max":
-        values = values.masked_fill(~mask[..., None], -math.inf)
-        # Add a step, because a batch of empty sequences has none to take the maximum of.
-        values = functional.pad(values, (0, 0, 0, 1), value=-math.inf)
-        return values.amax(1).masked_fill(counts == 0, 0)
-    sums = values.sum(1)
-    return sums / counts.clamp(min=1) if pooling == "mean" else sums
+def _plain(values: Any) -> Any:
+    """A tensor as NumPy, which has no bfloat16. Anything else stays as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    values = values.detach().cpu()
+    return np.asarray(values.float() if values.dtype == torch.bfloat16 else values)

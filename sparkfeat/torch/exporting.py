@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparkfeat.batch.layout import Layout
 from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.paths import PathLike, locate
 
@@ -28,15 +29,17 @@ def export(module: nn.Module, layout: Layout, device: torch.device) -> torch.exp
     shapes = {}
     for key, axes in free_axes.items():
         shapes[key] = {axis: dims[name] for axis, name in axes.items()}
-    return torch.export.export(module, (_example(layout, device),), dynamic_shapes=(shapes,), strict=False)
+    return torch.export.export(module, (example_batch(layout, device),), dynamic_shapes=(shapes,), strict=False)
 
 
-def export_onnx(module: nn.Module, layout: Layout, device: torch.device, fingerprint: str, path: PathLike) -> None:
+def export_onnx(module: nn.Module, fitted: FittedFeatures, device: torch.device, path: PathLike) -> None:
     """Writes the module as one ONNX file, with the features' fingerprint in its metadata."""
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
 
     file = locate(path)
+    layout = fitted.inputs.layout
+    outputs = [f"{_OUTPUT}_{name}" for name in fitted.layout.targets] if fitted.layout.names_labels else [_OUTPUT]
     keys = [field.key for field in layout.fields]
     size = sum(weight.nbytes for weight in module.parameters())
     if size > _ONNX_BYTES:
@@ -44,18 +47,18 @@ def export_onnx(module: nn.Module, layout: Layout, device: torch.device, fingerp
             f"The weights take {size >> 20:,} MiB, and one ONNX file holds 2 GiB. "
             "Give the result of export() to torch.onnx.export with external_data=True."
         )
-    if _OUTPUT in keys:
-        raise SparkfeatError(f"The graph's output is called {_OUTPUT!r}, and so is a feature. Give that a name=.")
-    options: dict[str, Any] = {"input_names": keys, "output_names": [_OUTPUT], "verbose": False}
+    for name in set(outputs) & set(keys):
+        raise SparkfeatError(f"The graph's output is called {name!r}, and so is a feature. Give that a name=.")
+    options: dict[str, Any] = {"input_names": keys, "output_names": outputs, "verbose": False}
     with tempfile.TemporaryDirectory() as folder:
         draft = str(Path(folder, "model.onnx"))
         if torch.__version__ >= (2, 6):  # type: ignore[operator]
             torch.onnx.export(export(module, layout, device), (), draft, dynamo=True, **options)
         else:
-            axes = {**_free_axes(layout), _OUTPUT: {0: "rows"}}
-            torch.onnx.export(module, (_example(layout, device), {}), draft, dynamic_axes=axes, **options)
+            axes = _free_axes(layout) | {name: {0: "rows"} for name in outputs}
+            torch.onnx.export(module, (example_batch(layout, device), {}), draft, dynamic_axes=axes, **options)
         model = onnx.load(draft)
-    onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fingerprint})
+    onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
     for node in model.graph.node:
         del node.metadata_props[:]  # They hold stack traces, with the paths of the machine that exported.
     write_whole(file, model.SerializeToString())
@@ -71,7 +74,7 @@ def _free_axes(layout: Layout) -> dict[str, dict[int, str]]:
     return axes
 
 
-def _example(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+def example_batch(layout: Layout, device: torch.device) -> dict[str, Tensor]:
     """Returns a batch of ones to trace the module with."""
     batch = {}
     for field in layout.fields:

@@ -3,32 +3,39 @@
 import copy
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from sparkfeat.errors import SparkfeatError, number_below, whole_number
+from sparkfeat.batch.layout import WEIGHT, Y
+from sparkfeat.batch.outputs import Target
+from sparkfeat.errors import SparkfeatError, listed, number_below, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, require_memory
 from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.inputs import read_tensor, require_shape
+from sparkfeat.torch.losses import label_loss
+from sparkfeat.vocabulary import NULL_ID
+
+Outputs = Tensor | dict[str, Tensor]
 
 
 class TabularMLP(nn.Module):
-    """A ready network for a table: a `FeatureEmbedding`, ReLU layers, and a head for the label's task.
+    """A ready network for a table: a `FeatureEmbedding`, ReLU layers, and a head for each label.
 
     It is the network that `sparkfeat train` trains, and `load_run` builds it again without being given its class.
 
     Args:
-        fitted: Fitted features with a `Label` that has one value for each row.
+        fitted: Fitted features with one or more `Label`s, none of them in a `Sequence`.
         hidden: The width of each hidden layer. With an empty list, the model is linear in the embeddings.
         dropout: The dropout rate after each hidden layer.
         **embedding: The options of `FeatureEmbedding`, such as `dim` and `sparse`.
 
     Attributes:
         embedding: The `FeatureEmbedding`.
-        layers: The hidden layers and the head, as an `nn.Sequential`.
-        task: The label's task: "binary", "multiclass" or "regression".
+        layers: The hidden layers and then the heads, side by side in one linear layer, as an `nn.Sequential`.
+        task: The label's task, such as "binary". It is None if there are several labels.
 
     Example:
         >>> import sparkfeat as sf
@@ -45,31 +52,34 @@ class TabularMLP(nn.Module):
     ) -> None:
         super().__init__()
         layout = require_fitted(fitted).layout
-        if layout.target is None:
+        if not layout.targets:
             raise SparkfeatError("TabularMLP needs a label to predict. Fit the features with a Label.")
-        if layout.target not in layout.outputs:
-            label = next(feature for feature in fitted.features if feature.is_label)
-            raise SparkfeatError(
-                f"TabularMLP predicts one label a row, but {label.name!r} is a Sequence. "
-                "Build a network on FeatureEmbedding.steps."
-            )
+        for name, target in layout.targets.items():
+            if target.per_step:
+                raise SparkfeatError(
+                    f"TabularMLP predicts one label a row, but {name!r} is a Sequence. "
+                    "Build a network on FeatureEmbedding.steps."
+                )
         if not isinstance(hidden, list | tuple):
             raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
         dropout = number_below("dropout", dropout)
-        self.task = layout.target.task
+        self._targets = layout.targets
+        self._label_keys = layout.label_keys
+        self._is_weighted = layout.weights is not None
+        self.task = None if layout.names_labels else next(iter(layout.targets.values())).task
         self.embedding = FeatureEmbedding(fitted, **embedding)
         hidden = [whole_number("A hidden width", width, 1) for width in hidden]
         widths = [self.embedding.output_dim, *hidden]
+        head_width = sum(target.width for target in self._targets.values())
         if self.embedding.fingerprint.device.type == "cpu":
             sizes = {
                 f"the hidden layer of width {outputs:,}": 4 * inputs * outputs for inputs, outputs in pairwise(widths)
             }
-            require_memory(sizes)
+            require_memory(sizes | {f"the head of {head_width:,} outputs": 4 * widths[-1] * head_width})
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(widths):
             layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
-        head = nn.Linear(widths[-1], layout.target.classes if self.task == "multiclass" else 1)
-        self.layers = nn.Sequential(*layers, head)
+        self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], head_width))
         self._options = {"hidden": hidden, "dropout": dropout, **self.embedding.options}
 
     @property
@@ -77,15 +87,15 @@ class TabularMLP(nn.Module):
         # For `save_run`: the arguments that build this module again, as JSON values.
         return self._options
 
-    def forward(self, batch: Mapping[str, Any]) -> Tensor:
+    def forward(self, batch: Mapping[str, Any]) -> Any:
         """Runs the network on a batch. Call it as `network(batch)`.
 
         Args:
             batch: An encoded batch, as tensors or NumPy arrays. It need not have `y`.
 
         Returns:
-            Logits [rows] for a binary label, logits [rows, classes] for a multiclass one, or standardised values
-            [rows] for regression.
+            Logits [rows] for a binary label, logits [rows, classes] for a multiclass or multilabel one, or
+            standardised values [rows] for regression. With several labels, a dict of those by the label's name.
 
         Example:
             >>> import sparkfeat as sf
@@ -95,11 +105,17 @@ class TabularMLP(nn.Module):
             >>> tuple(TabularMLP(fitted)(fitted.encode(data)).shape)
             (4, 3)
         """
-        outputs = self.layers(self.embedding(batch))
-        return outputs if self.task == "multiclass" else outputs.squeeze(1)
+        joined = self.layers(self.embedding(batch))
+        heads = joined.split([target.width for target in self._targets.values()], dim=1)
+        outputs = {}
+        for (name, target), head in zip(self._targets.items(), heads, strict=True):
+            outputs[name] = head.squeeze(1) if target.task in ("binary", "regression") else head
+        return outputs if self.task is None else outputs.popitem()[1]
 
     def grow(self, fitted: FittedFeatures) -> Self:
         """Returns a copy whose tables have rows for the values that an update added. See `FeatureEmbedding.grow`.
+
+        A label that shares a vocabulary gets a class for each new value, which starts as unlikely as the null id.
 
         Args:
             fitted: Features that come from this network's own through any number of updates.
@@ -118,17 +134,31 @@ class TabularMLP(nn.Module):
             >>> len(network.embedding.table("shop")), len(grown.embedding.table("shop"))
             (5, 6)
         """
-        return copy.deepcopy(self, {id(self.embedding): self.embedding.grow(fitted)})
+        grown = copy.deepcopy(self, {id(self.embedding): self.embedding.grow(fitted)})
+        grown._targets = fitted.layout.targets
+        grown._label_keys = fitted.layout.label_keys
+        rows: list[int] = []  # For each row of the new head, the row that it copies.
+        start = 0
+        for before, after in zip(self._targets.values(), grown._targets.values(), strict=True):
+            rows += [*range(start, start + before.width), *[start + NULL_ID] * (after.width - before.width)]
+            start += before.width
+        head = cast(nn.Linear, grown.layers[-1])
+        if len(rows) > head.out_features:
+            head.out_features = len(rows)
+            head.weight = nn.Parameter(head.weight.detach()[rows], head.weight.requires_grad)
+            head.bias = nn.Parameter(head.bias.detach()[rows], head.bias.requires_grad)
+        return grown
 
-    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Computes the loss for the label's task: the cross-entropy, or the squared error for regression.
+    def loss(self, outputs: Outputs, y: Tensor | Mapping[str, Any], weight: Tensor | None = None) -> Tensor:
+        """Computes the loss: the cross-entropy, or the squared error for regression. Several labels' are added up.
 
         Args:
             outputs: What the network gave for a batch.
-            y: That batch's `y`, as a tensor [rows].
+            y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor.
+            weight: [rows], in place of the batch's.
 
         Returns:
-            The mean over the rows, as a scalar tensor.
+            The weighted mean over the rows, as a scalar tensor. A multilabel loss is also the mean over the classes.
 
         Example:
             >>> import torch
@@ -138,13 +168,38 @@ class TabularMLP(nn.Module):
             >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
             >>> network = TabularMLP(fitted)
             >>> batch = fitted.encode(data)
-            >>> y = torch.from_numpy(batch["y"])
-            >>> network.loss(network(batch), y).backward()
-            >>> round(network.loss(torch.zeros(3), y).item(), 3)  # A logit of 0 costs log(2)
+            >>> network.loss(network(batch), batch).backward()
+            >>> round(network.loss(torch.zeros(3), torch.from_numpy(batch["y"])).item(), 3)  # A logit of 0 costs log(2)
             0.693
         """
-        if self.task == "binary":
-            return functional.binary_cross_entropy_with_logits(outputs, y)
-        if self.task == "multiclass":
-            return functional.cross_entropy(outputs, y)
-        return functional.mse_loss(outputs, y)
+        first, *others = self.losses(outputs, y, weight).values()
+        return sum(others, first)
+
+    def losses(self, outputs: Outputs, y: Any, weight: Tensor | None = None) -> dict[str, Tensor]:
+        # The loss of each label, by its name.
+        if isinstance(y, Tensor) and self.task is None:
+            raise SparkfeatError(f"The network has the labels {listed(self._targets)}, so give loss the whole batch.")
+        batch = {Y: y} if isinstance(y, Tensor) else y
+        has_weight = self._is_weighted and WEIGHT in getattr(batch, "_fields", batch)
+        if weight is None and has_weight:
+            weight = read_tensor(batch, WEIGHT)
+        if weight is not None:
+            weight = torch.as_tensor(weight)
+            require_shape(WEIGHT, weight, ())
+        losses = {}
+        for name, head in self.by_label(outputs).items():
+            losses[name] = label_loss(
+                self._targets[name].task, head, read_tensor(batch, self._label_keys[name]), weight
+            )
+        return losses
+
+    def by_label(self, outputs: Outputs) -> dict[str, Tensor]:
+        # The network's outputs as a dict, also for one label.
+        return {next(iter(self._targets)): outputs} if isinstance(outputs, Tensor) else outputs
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_targets" not in state:  # A user pickled it with an earlier release.
+            self._targets = {Y: Target(state["task"], cast(nn.Linear, self.layers[-1]).out_features)}
+            self._label_keys = {Y: Y}
+            self._is_weighted = False

@@ -1,5 +1,7 @@
 """Embeddings for numbers, each from [rows, N] to [rows, N, dim].
 
+A module has weights for each column. `places` says which of those columns the numbers are.
+
 After Gorishniy, Rubachev and Babenko, "On Embeddings for Numerical Features in Tabular Deep Learning" (2022).
 """
 
@@ -10,7 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparkfeat.torch.sharing import Part
+
 Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
+Places = list[int] | slice
+
+ALL = slice(None)
 
 _PIECES = 20
 _FREQUENCIES = 24
@@ -26,8 +33,8 @@ class _EachLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(columns, inputs, dim).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(columns, dim).uniform_(-bound, bound))
 
-    def forward(self, values: Tensor) -> Tensor:
-        return torch.einsum("rni,nid->rnd", values, self.weight) + self.bias
+    def forward(self, values: Tensor, places: Places = ALL) -> Tensor:
+        return torch.einsum("rni,nid->rnd", values, self.weight[places]) + self.bias[places]
 
 
 class Linear(nn.Module):
@@ -37,8 +44,8 @@ class Linear(nn.Module):
         super().__init__()
         self.linear = _EachLinear(len(grids), 1, dim)
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        return self.linear(numbers[..., None])
+    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+        return self.linear(numbers[..., None], places)
 
 
 class Piecewise(nn.Module):
@@ -52,13 +59,13 @@ class Piecewise(nn.Module):
         self.register_buffer("pieces", torch.from_numpy(pieces))
         self.linear = _EachLinear(len(grids), _PIECES, dim)
 
-    def encode(self, numbers: Tensor) -> Tensor:
+    def encode(self, numbers: Tensor, places: Places = ALL) -> Tensor:
         """Returns [rows, N, _PIECES]: 1 for a range below the number, 0 for one above, and a fraction for its own."""
-        starts, lengths, lower, upper = self.pieces
+        starts, lengths, lower, upper = self.pieces[:, places]
         return ((numbers[..., None] - starts) / lengths).clamp(lower, upper)
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        return self.linear(self.encode(numbers))
+    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+        return self.linear(self.encode(numbers, places), places)
 
 
 class Periodic(nn.Module):
@@ -69,12 +76,18 @@ class Periodic(nn.Module):
         self.frequencies = nn.Parameter(torch.randn(len(grids), _FREQUENCIES) * _FREQUENCY_DEVIATION)
         self.linear = _EachLinear(len(grids), 2 * _FREQUENCIES, dim)
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        angles = 2 * math.pi * self.frequencies * numbers[..., None]
-        return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1)).relu()
+    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+        angles = 2 * math.pi * self.frequencies[places] * numbers[..., None]
+        return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1), places).relu()
 
 
 NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "periodic": Periodic}
+
+
+def number_parts(module: nn.Module, places: list[int]) -> dict[str, Part]:
+    """What some columns use of each tensor, by its key in the module's state."""
+    spans = tuple((place, 1) for place in places)
+    return {key: Part(1 if key == "pieces" else 0, spans) for key in module.state_dict()}
 
 
 def _pieces(grid: Sequence[float]) -> np.ndarray:

@@ -3,24 +3,38 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from sparkfeat.batch.outputs import Target
 from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
 from sparkfeat.columns.arrays import is_pandas, read_columns
+from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.io.paths import PathLike
 from sparkfeat.torch import exporting
 from sparkfeat.torch.runs import Network, load_run, require_built_from
+from sparkfeat.torch.scores import Scores
 
 _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
+_BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class for each item.
+
+NO_LABEL = ""  # What stands for a label's name in the results of a network that has none.
+
+
+class Result(NamedTuple):
+    """What a network gave for one label."""
+
+    prediction: np.ndarray
+    probabilities: np.ndarray | None
 
 
 class Predictor:
@@ -31,8 +45,9 @@ class Predictor:
 
     Args:
         network: A module that takes a batch. It must give logits [rows] or [rows, 1] for a binary label, logits
-            [rows, classes] for a multiclass one, or standardised values [rows] or [rows, 1] for regression. For a
-            sequence of labels, an axis of steps follows the rows. It is put in evaluation mode.
+            [rows, classes] for a multiclass or multilabel one, or standardised values [rows] or [rows, 1] for
+            regression. For a sequence of labels, an axis of steps follows the rows. For several labels it gives a dict
+            of those by name, and for none any tensor, such as a tower's vectors. It is put in evaluation mode.
         fitted: The fitted features that the network was built from.
 
     Attributes:
@@ -51,8 +66,10 @@ class Predictor:
     def __init__(self, network: nn.Module, fitted: FittedFeatures) -> None:
         require_built_from(network, require_fitted(fitted))
         self.fitted = fitted
-        self._inputs = fitted.without_label
-        self._scores = _Scores(network, fitted).eval()
+        self._inputs = fitted.inputs
+        self._scores = Scores(network, fitted.layout).eval()
+        outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
+        self._batch_rows = max(1, min(_BATCH_ROWS, _BATCH_OUTPUTS // max(outputs_per_row, 1)))
         self._device = next(network.parameters(), torch.empty(0)).device
         self.monitor = SkewMonitor(self._inputs.fits)
         # Build the look-up tables now, by encoding a row of nulls, so that the first request does not wait for them.
@@ -67,8 +84,8 @@ class Predictor:
 
         Args:
             folder: What `save_run` or `sparkfeat train` wrote.
-            network: A run stores weights and no code. So for any network but a `TabularMLP`, give a class or function
-                that builds it from the fitted features, or an instance of the saved shape, which is copied.
+            network: For a network that the run cannot build again, as in `load_run`: a class or function that builds
+                it from the fitted features, or an instance of the saved shape, which is copied.
 
         Returns:
             A predictor with the run's weights and fitted features.
@@ -87,11 +104,12 @@ class Predictor:
         return cls(*load_run(folder, network))
 
     @property
-    def classes(self) -> np.ndarray:
+    def classes(self) -> Any:
         """The label's values, in the order of the columns of `probabilities`.
 
         Returns:
-            An array [classes]. It is empty for regression, and without a label.
+            An array [classes]. It is empty for regression, and without a label. For a label that shares a
+            vocabulary, the reserved ids have None. With several labels, a dict of those by name.
 
         Example:
             >>> import sparkfeat as sf
@@ -101,10 +119,16 @@ class Predictor:
             >>> Predictor(TabularMLP(fitted), fitted).classes.tolist()
             ['no', 'yes']
         """
-        target = self.fitted.layout.target
-        return self.fitted.decode_label(np.arange(target.classes)) if target else np.zeros(0, object)
+        classes = {}
+        for name, target in self.fitted.layout.targets.items():
+            fit = self.fitted.label_fit(name)
+            if target.task == "multilabel":
+                classes[name] = fit.vocabulary.values(np.arange(target.classes), element(fit.statistics.types[0]))
+            else:
+                classes[name] = self.fitted.decode_label(np.arange(target.classes), name)
+        return self._as_given(classes) if classes else np.zeros(0, object)
 
-    def predict(self, data: Any) -> np.ndarray:
+    def predict(self, data: Any) -> Any:
         """Encodes raw rows and predicts their labels.
 
         Args:
@@ -112,9 +136,11 @@ class Predictor:
                 A field that is left out is an error, so give None for a missing value.
 
         Returns:
-            An array [rows]: the probability of the greater class (binary), the likeliest class (multiclass) or the
-            value in the label's own units (regression). For a sequence of labels it is [rows, L], and the steps past
-            a row's length mean nothing. Without a label, it is the network's output as float64.
+            An array [rows]: the probability of the greater class (binary), the likeliest known class (multiclass) or
+            the value in the label's own units (regression). For multilabel it is each class's probability,
+            [rows, classes]. For a sequence of labels it is [rows, L], and the steps past a row's length mean nothing.
+            With several labels it is a dict of those by name. Without a label it is the network's output as float64,
+            such as a tower's vectors.
 
         Example:
             >>> import sparkfeat as sf
@@ -125,17 +151,18 @@ class Predictor:
             >>> sizes.shape, sizes[0] in ("S", "M", "L")
             ((2,), True)
         """
-        scores = self._run(data)
-        return self.fitted.decode_label(scores.argmax(-1)) if self._scores.task == "multiclass" else scores
+        results = self.results(data, with_probabilities=False)
+        return self._as_given({name: result.prediction for name, result in results.items()})
 
-    def probabilities(self, data: Any) -> np.ndarray:
-        """Encodes raw rows and predicts the probability of each class of a binary or multiclass label.
+    def probabilities(self, data: Any) -> Any:
+        """Encodes raw rows and predicts the probability of each class.
 
         Args:
             data: Raw rows, as for `predict`.
 
         Returns:
             float64 [rows, classes], in the order of `classes`. For a sequence of labels, [rows, L, classes].
+            With several labels, a dict by name of those that have classes.
 
         Example:
             >>> import sparkfeat as sf
@@ -148,10 +175,12 @@ class Predictor:
             >>> probabilities.sum(axis=1).round(6).tolist()
             [1.0, 1.0]
         """
-        if not len(self.classes):
-            raise SparkfeatError("Only a binary or a multiclass label has probabilities. Use predict.")
-        scores = self._run(data)
-        return np.stack([1 - scores, scores], axis=-1) if self._scores.task == "binary" else scores
+        if not any(target.classes for target in self.fitted.layout.targets.values()):
+            raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Use predict.")
+        results = self.results(data, with_probabilities=True).items()
+        return self._as_given(
+            {name: result.probabilities for name, result in results if result.probabilities is not None}
+        )
 
     def export(self) -> torch.export.ExportedProgram:
         """Exports the network with `torch.export`, as a graph that takes encoded batches and not raw rows.
@@ -159,8 +188,8 @@ class Predictor:
         The number of rows is free, and so is the length of a sequence that has no `max_length`.
 
         Returns:
-            A program that takes a dict of tensors: the batch without `y`. It gives what `predict` does, as float64
-            [rows], except that for a multiclass label it gives `probabilities`, [rows, classes].
+            A program that takes a dict of tensors: the batch without its labels and weight. It gives what `predict`
+            does, as float64, except that for a multiclass label it gives `probabilities`, [rows, classes].
 
         Example:
             >>> import torch
@@ -179,8 +208,9 @@ class Predictor:
     def export_onnx(self, path: PathLike) -> None:
         """Writes the graph of `export` as an ONNX file. It needs the `onnx` extra.
 
-        The inputs have the batch's keys, without `y`, and the output is called `prediction`. The file's metadata has
-        `sparkfeat.fingerprint`: check it against the fitted features that you encode with.
+        The inputs have the batch's keys, without the labels and the weight. The output is called `prediction`, and
+        with several labels each is `prediction_NAME`. The file's metadata has `sparkfeat.fingerprint`: check it
+        against the fitted features that you encode with.
 
         Args:
             path: The file to write. It holds at most 2 GiB of weights.
@@ -196,30 +226,47 @@ class Predictor:
             >>> [value.name for value in graph.input], [value.name for value in graph.output]
             (['x_cat'], ['prediction'])
         """
-        exporting.export_onnx(self._scores, self._inputs.layout, self._device, self.fitted.fingerprint, path)
+        exporting.export_onnx(self._scores, self.fitted, self._device, path)
 
-    def _run(self, data: Any) -> np.ndarray:
-        """Scores raw rows in batches, and refuses a result that is not finite."""
+    # What follows serves `Scorer` and the jobs, and is not part of the public interface.
+
+    def results(self, data: Any, with_probabilities: bool) -> dict[str, Result]:
+        # By the label's name. The network runs once, and a batch's probabilities are dropped unless they are wanted.
         columns = read_columns(data, self._inputs.input_columns)
         self._inputs.warn_of_lost_zones(columns)
-        with torch.inference_mode():
-            parts = [self._score(batch) for batch in self._batches(columns, is_pandas(data, "DataFrame"))]
-        scores = _concatenate(parts)
-        not_finite = np.argwhere(~np.isfinite(scores))
-        if len(not_finite):
-            index = tuple(not_finite[0])
-            raise SparkfeatError(
-                f"The network gave {scores[index]} for row {index[0]}. "
-                "Check that row for an extreme number, and the weights for NaN."
-            )
-        return scores
+        targets = self.fitted.layout.targets
+        parts: dict[str, list[Result]] = {name: [] for name in targets or [NO_LABEL]}
+        rows_before = 0
+        for batch in self._batches(columns, is_pandas(data, "DataFrame")):
+            for name, scores in zip(parts, self._score(batch), strict=True):
+                _require_finite(scores, rows_before)
+                parts[name].append(_result(scores, targets.get(name), with_probabilities))
+            rows_before += len(scores)
+        return {name: self._joined(name, results) for name, results in parts.items()}
+
+    @cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        # Of one row of a network with no label.
+        example = exporting.example_batch(self._inputs.layout, torch.device("cpu"))
+        [scores] = self._score({key: values.numpy() for key, values in example.items()})
+        return scores.shape[1:]
+
+    def _as_given(self, by_name: dict[str, Any]) -> Any:
+        return by_name if self.fitted.layout.names_labels else next(iter(by_name.values()))
+
+    def _joined(self, name: str, results: list[Result]) -> Result:
+        prediction = _concatenate([result.prediction for result in results])
+        if name != NO_LABEL and self.fitted.layout.targets[name].task == "multiclass":
+            prediction = self.fitted.decode_label(prediction, name)
+        probabilities = [result.probabilities for result in results if result.probabilities is not None]
+        return Result(prediction, _concatenate(probabilities) if probabilities else None)
 
     def _batches(self, columns: Mapping[str, pa.Array], from_pandas: bool) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
-        for start in range(0, max(row_count, 1), _BATCH_ROWS):
-            chunk = {name: values.slice(start, _BATCH_ROWS) for name, values in columns.items()}
+        for start in range(0, max(row_count, 1), self._batch_rows):
+            chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
             rows = self._inputs.encode_columns(chunk, self.monitor, from_pandas)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
@@ -227,9 +274,32 @@ class Predictor:
                 sequences = {padder.key: rows[padder.key][part] for padder in layout.sequences}
                 yield batch | layout.pad(sequences)
 
-    def _score(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _score(self, batch: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """The scores of each label."""
         tensors = {key: torch.from_numpy(values).to(self._device) for key, values in batch.items()}
-        return self._scores(tensors).cpu().numpy()
+        with torch.inference_mode():
+            scores = self._scores(tensors)
+        return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]
+
+
+def _result(scores: np.ndarray, target: Target | None, with_probabilities: bool) -> Result:
+    """The prediction of a multiclass label is still the number of its class."""
+    if target is None or not target.classes:
+        return Result(scores, None)
+    prediction = target.likeliest(scores) if target.task == "multiclass" else scores
+    if not with_probabilities:
+        return Result(prediction, None)
+    return Result(prediction, np.stack([1 - scores, scores], axis=-1) if target.task == "binary" else scores)
+
+
+def _require_finite(scores: np.ndarray, rows_before: int) -> None:
+    is_finite = np.isfinite(scores)
+    if not is_finite.all():
+        index = tuple(np.argwhere(~is_finite)[0])
+        raise SparkfeatError(
+            f"The network gave {scores[index]} for row {rows_before + index[0]}. "
+            "Check that row for an extreme number, and the weights for NaN."
+        )
 
 
 def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
@@ -252,51 +322,3 @@ def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
         joined[(rows, *other_axes)] = part
         start += len(part)
     return joined
-
-
-class _Scores(nn.Module):
-    """Runs the network, and turns its outputs into probabilities or into the label's units, in float64."""
-
-    def __init__(self, network: nn.Module, fitted: FittedFeatures) -> None:
-        super().__init__()
-        target = fitted.layout.target
-        self.network = network
-        self.task = target.task if target else None
-        self.per_step = target is not None and target not in fitted.layout.outputs
-        self._classes = target.classes if target else 0
-        scale = [target.spread, target.centre] if target else [1, 0]
-        self.register_buffer("_scale", torch.tensor(scale, dtype=torch.float64))
-
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        rows = next(iter(batch.values())).shape[0]
-        outputs = self._checked(self.network(batch), rows).double()
-        if self.task == "binary":
-            return outputs.sigmoid()
-        if self.task == "multiclass":
-            return outputs.softmax(-1)
-        spread, centre = self.get_buffer("_scale").to(outputs.device)
-        return outputs * spread + centre
-
-    def _checked(self, outputs: Any, rows: int) -> Tensor:
-        """Checks the shape of the network's outputs. One value for each label may come with a last axis of 1."""
-        axes = ["rows", "steps"] if self.per_step else ["rows"]
-        if self.task == "multiclass":
-            axes.append(str(self._classes))
-        if not isinstance(outputs, Tensor) or outputs.ndim == 0:
-            raise _wrong_outputs(axes, f"a {type(outputs).__name__}")
-
-        if self.task in ("binary", "regression") and outputs.ndim == len(axes) + 1 and outputs.shape[-1] == 1:
-            outputs = outputs.squeeze(-1)
-        has_rows = outputs.shape[0] == rows
-        has_axes = self.task is None or outputs.ndim == len(axes)
-        has_classes = self.task != "multiclass" or outputs.shape[-1] == self._classes
-        if not (has_rows and has_axes and has_classes):
-            raise _wrong_outputs(axes, f"{list(outputs.shape)} for {rows} rows")
-        return outputs
-
-
-def _wrong_outputs(axes: list[str], received: str) -> SparkfeatError:
-    return SparkfeatError(
-        f"The network must give a tensor of the shape [{', '.join(axes)}], but gave {received}. "
-        "Wrap it in a module that does."
-    )

@@ -8,7 +8,8 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT
 from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.torch.embedding import FeatureEmbedding, hex_fingerprint
+from sparkfeat.torch import blueprints
+from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_state, write_state
 
@@ -24,7 +25,8 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     Args:
         folder: The run's folder, as a path or a URL. The files go into its `model` folder.
         network: Any module. A wrapper from `DistributedDataParallel` or `torch.compile` is taken off.
-        fitted: The fitted features that the network was built from.
+        fitted: The fitted features that the network was built from. For a tower on `embed.select(names)`, they are
+            `fitted.select(names)`, and only the tower's own tables are saved.
 
     Example:
         >>> import os
@@ -45,6 +47,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     state = {
         "features": f"features-{fitted.fingerprint[:16]}",
         "mlp": network.options if type(network) is TabularMLP else None,
+        "tower": None if fitted.layout.targets else blueprints.describe(network, fitted),
         "pooling": _poolings(network),
         "weights": network.state_dict(),
     }
@@ -56,8 +59,9 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
 
     Args:
         folder: What `save_run` or `sparkfeat train` wrote.
-        network: A run stores weights and no code. So for any network but a `TabularMLP`, give a class or function
-            that builds it from the fitted features, or an instance of the saved shape to load the weights into.
+        network: A run stores weights and no code. It can build a `TabularMLP` again, and a tower with no label that
+            is a `FeatureEmbedding`, alone or in an `nn.Sequential` of standard layers. For any other, give a class or
+            function that builds it from the fitted features, or an instance of the saved shape to load into.
 
     Returns:
         The network, in evaluation mode, and its fitted features.
@@ -78,10 +82,15 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     path = locate(folder) / DOCUMENT
     state = read_state(path, FORMAT)
     fitted = FittedFeatures.load(path.with_name(state["features"]))
-    if network is None:
-        if state["mlp"] is None:
-            raise SparkfeatError(f"{folder} holds a network of your own class. Build one, and pass it as network=.")
+    if network is None and state["mlp"] is not None:
         network = TabularMLP(fitted, **state["mlp"])
+    elif network is None and state.get("tower") is not None:
+        network = blueprints.build(state["tower"], fitted)
+    elif network is None:
+        raise SparkfeatError(
+            f"{folder} holds a network of your own class. Build one, and pass it as network=, "
+            "or to `sparkfeat predict` as --network."
+        )
     elif not isinstance(network, nn.Module) and callable(network):
         network = network(fitted)
     if not isinstance(network, nn.Module):
@@ -102,8 +111,11 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
 def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
     """Refuses a network that holds a `FeatureEmbedding` of other fitted features."""
     for module in network.modules():
-        if isinstance(module, FeatureEmbedding) and hex_fingerprint(module.fingerprint) != fitted.fingerprint:
-            raise SparkfeatError("The network was built from other fitted features. Give those.")
+        if isinstance(module, FeatureEmbedding) and not module.is_built_from(fitted):
+            raise SparkfeatError(
+                "The network was built from other fitted features. Give those. "
+                "A tower on embed.select(names) goes with fitted.select(names), and must not hold embed itself."
+            )
 
 
 def _poolings(network: nn.Module) -> list[dict[str, str]]:

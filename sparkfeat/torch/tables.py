@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.fitting.update import former_ids
 from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
+from sparkfeat.torch.frozen import FrozenRows
+from sparkfeat.torch.sharing import Part
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 
@@ -22,6 +25,10 @@ class Table:
     rows: int
     reserved: int
 
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.rows)
+
 
 class Tables(nn.Module):
     """Holds all the tables, in one `nn.Embedding` for each width. `plan` has each feature's `Table`."""
@@ -30,34 +37,78 @@ class Tables(nn.Module):
 
     def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float) -> None:
         super().__init__()
-        self.plan = _plan(fitted, dim)
-        self.sparse = sparse
-        self.dropout = dropout
+        self._arrange(_plan(fitted, dim), sparse, dropout)
         if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
             require_memory(table_bytes(fitted, dim))
         tables = list(self.plan.values())
-        self.by_width = nn.ModuleDict()
         for width in sorted({table.width for table in tables}):
             rows = max(table.start + table.rows for table in tables if table.width == width)
             self.by_width[str(width)] = nn.Embedding(rows, width, sparse=sparse)
-        bounds = [
-            [table.rows for table in tables],
-            [table.start for table in tables],
-            [table.reserved for table in tables],
-        ]
-        self.register_buffer("_bounds", torch.tensor(bounds, dtype=torch.int64), persistent=False)
+            self.frozen[str(width)] = FrozenRows()
         with torch.no_grad():
             for weight in self.parameters():
                 weight.normal_(std=INITIAL_DEVIATION)
             for name, table in self.plan.items():
                 self.weights(name)[: table.reserved] = 0
 
-    def weights(self, name: str) -> Tensor:
-        """Returns a view of one feature's table, [cardinality, width]."""
+    def _arrange(self, plan: dict[str, Table], sparse: bool, dropout: float) -> None:
+        self.plan = plan
+        self.sparse = sparse
+        self.dropout = dropout
+        self.by_width = nn.ModuleDict()
+        self.frozen = nn.ModuleDict()
+        bounds = [
+            [table.rows for table in plan.values()],
+            [table.start for table in plan.values()],
+            [table.reserved for table in plan.values()],
+        ]
+        self.register_buffer("_bounds", torch.tensor(bounds, dtype=torch.int64), persistent=False)
+
+    def select(self, names: Sequence[str]) -> "Tables":
+        """Returns the tables of these features. They are the same weights, and no copy."""
+        selected = Tables.__new__(Tables)
+        nn.Module.__init__(selected)
+        selected._arrange({name: self.plan[name] for name in names}, self.sparse, self.dropout)
+        selected._bounds = selected._bounds.to(self._bounds.device)
+        for width in map(str, sorted({table.width for table in selected.plan.values()})):
+            selected.by_width[width] = self.by_width[width]
+            selected.frozen[width] = self.frozen[width]
+        return selected
+
+    def parts(self) -> dict[str, Part]:
+        """The rows that these tables use of each weight that they do not use whole, by its key in the state."""
+        parts = {}
+        for width in self.by_width:
+            weight, _ = self._holders(width)
+            tables = [table for table in self._distinct if str(table.width) == width]
+            starts = [table.start for table in tables]
+            if starts != sorted(starts) or sum(table.rows for table in tables) < len(weight):
+                parts[f"by_width.{width}.weight"] = Part(0, tuple((table.start, table.rows) for table in tables))
+        return parts
+
+    def find(self, name: str) -> Table:
         if name not in self.plan:
             raise SparkfeatError(f"No feature with an embedding is called {name!r}. {suggest(name, self.plan)}")
-        table = self.plan[name]
-        return self.get_parameter(f"by_width.{table.width}.weight")[table.start : table.start + table.rows]
+        return self.plan[name]
+
+    def weights(self, name: str) -> Tensor:
+        """Returns a view of one feature's table, [cardinality, width]."""
+        table = self.find(name)
+        weight, frozen = self._holders(table.width)
+        if _in_graph():
+            return frozen.overlay(table.span, weight[table.span])
+        frozen.restore(weight)
+        return weight[table.span]
+
+    @torch.no_grad()
+    def fill(self, name: str, ids: Tensor, vectors: Tensor, freeze: bool) -> None:
+        """Sets the rows of some ids, and whether those rows are frozen."""
+        table = self.find(name)
+        weight, frozen = self._holders(table.width)
+        rows = table.start + ids.to(weight.device)
+        frozen.restore(weight)
+        weight[rows] = vectors.to(weight)
+        frozen.freeze(frozen.mask(weight).index_fill(0, rows, freeze), weight)
 
     def grown(self, fitted: FittedFeatures) -> "Tables":
         """Returns the tables for updated features. A new row is a copy of the row that its value had while unknown."""
@@ -72,6 +123,9 @@ class Tables(nn.Module):
                 former = torch.from_numpy(former_ids(fitted, ids.table, len(trained))).long()
                 tables.weights(ids.name)[: len(trained)] = trained
                 tables.weights(ids.name)[len(trained) :] = trained[former]
+                frozen_ids = self._frozen_mask(self.plan[ids.name]).nonzero()[:, 0]
+                if len(frozen_ids):
+                    tables.fill(ids.name, frozen_ids, trained[frozen_ids], freeze=True)
         return tables.to(self._bounds.device).train(self.training)
 
     def forward(self, ids: Tensor, names: Sequence[str]) -> list[Tensor]:
@@ -84,13 +138,16 @@ class Tables(nn.Module):
         rows = self._rows(ids, names, limits, starts, reserved)
         widths = [str(self.plan[name].width) for name in names]
         if len(set(widths)) == 1:
-            return [self.by_width[widths[0]](rows).flatten(1)]
+            return [self._look_up(widths[0], rows).flatten(1)]
         by_column: dict[int, Tensor] = {}
         for width in dict.fromkeys(widths):
             columns = [column for column, other in enumerate(widths) if other == width]
-            vectors = self.by_width[width](rows[:, columns])  # [rows, len(columns), width]
+            vectors = self._look_up(width, rows[:, columns])  # [rows, len(columns), width]
             by_column.update(zip(columns, vectors.unbind(1), strict=True))
         return [by_column[column] for column in range(len(names))]
+
+    def _look_up(self, width: str, rows: Tensor) -> Tensor:
+        return cast(FrozenRows, self.frozen[width]).overlay(rows, self.by_width[width](rows))
 
     def _rows(self, ids: Tensor, names: Sequence[str], limits: Tensor, starts: Tensor, reserved: Tensor) -> Tensor:
         """Checks the ids, applies id dropout, and turns them into rows of the shared `nn.Embedding`."""
@@ -98,7 +155,7 @@ class Tables(nn.Module):
             raise SparkfeatError(f"Feature {names[0]!r} needs integer ids, but got {ids.dtype}. Do not cast them.")
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= limits)
-        in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        in_graph = _in_graph()
         if not in_graph and outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))
@@ -110,6 +167,52 @@ class Tables(nn.Module):
         if in_graph:  # A graph cannot raise, but the look-up of a row that is not there does.
             return (ids + starts).masked_fill(outside, 1 << 62)
         return ids + starts
+
+    @property
+    def _distinct(self) -> list[Table]:
+        return list(dict.fromkeys(self.plan.values()))
+
+    def _holders(self, width: int | str) -> tuple[Tensor, FrozenRows]:
+        """The weight that holds the tables of this width, and its frozen rows."""
+        return cast(Tensor, self.by_width[str(width)].weight), cast(FrozenRows, self.frozen[str(width)])
+
+    def _frozen_mask(self, table: Table) -> Tensor:
+        weight, frozen = self._holders(table.width)
+        return frozen.mask(weight)[table.span]
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        """A table with frozen rows adds their mask. The weights then hold the frozen vectors."""
+        if keep_vars:  # A tracer asks so, and wants only the parameters and buffers.
+            return
+        for weight, frozen in map(self._holders, self.by_width):
+            frozen.restore(weight)
+        for number, table in enumerate(self._distinct):
+            if self._holders(table.width)[1].slots is not None and (mask := self._frozen_mask(table)).any():
+                destination[f"{prefix}frozen_{number}"] = mask.clone()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """Rows that are frozen already stay so, at the loaded values, unless the state has a mask for their table."""
+        for width in self.by_width:
+            weight, frozen = self._holders(width)
+            stored = state_dict.get(f"{prefix}by_width.{width}.weight")
+            keys = {f"{prefix}frozen_{n}": table for n, table in enumerate(self._distinct) if str(table.width) == width}
+            masks = {table: state_dict.pop(key) for key, table in keys.items() if key in state_dict}
+            if stored is None or stored.shape != weight.shape or (frozen.slots is None and not masks):
+                continue
+            mask = frozen.mask(weight)
+            for table, stored_mask in masks.items():
+                mask[table.span] = stored_mask.to(mask.device)
+            frozen.freeze(mask, stored.to(weight))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "frozen" not in self._modules:  # A user pickled it with an earlier release.
+            self.frozen = nn.ModuleDict({width: FrozenRows() for width in self.by_width})
+
+
+def _in_graph() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _plan(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -72,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     new_data = "the rows to read; default: data.new, or else the last of the splits"
     predict = command("predict", _predict, "score rows with the trained model")
     predict.add_argument("--data", metavar="PATH", help=new_data)
-    predict.add_argument("--output", metavar="FOLDER", help="a new folder; default: predictions in the run's output")
+    predict.add_argument("--output", metavar="FOLDER", help="a new folder; default: predictions in the run's folder")
+    predict.add_argument("--run", metavar="FOLDER", dest="run_folder", help="a saved run or tower; default: the output")
+    predict.add_argument("--network", metavar="MODULE:NAME", help="the class or function that builds your own network")
     report = command("report", _report, "show how new data differs from the fitted data")
     report.add_argument("--data", metavar="PATH", help=new_data)
     report.add_argument("--threshold", type=float, default=THRESHOLD, metavar="PSI", help="default: %(default)s")
@@ -136,7 +139,20 @@ def _train(options: argparse.Namespace) -> None:
 def _predict(options: argparse.Namespace) -> None:
     config = _config(options)
     require_extra("torch", "torch", "safetensors")
-    steps.predict(config, options.data, None if options.output is None else locate(options.output))
+    output, run = (None if path is None else locate(path) for path in (options.output, options.run_folder))
+    network = None if options.network is None else _imported(options.network)
+    steps.predict(config, options.data, output, run, network)
+
+
+def _imported(name: str) -> Any:
+    """The working folder counts, as it does for `python -m`."""
+    sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SparkfeatError(
+            f"--network {name} cannot be imported ({error}). Give a module and a name in it, as in towers:FilmTower."
+        ) from None
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -7,16 +7,18 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Cross
-from sparkfeat.features.base import Feature, check_features
+from sparkfeat.features.base import Feature
+from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_features
+from sparkfeat.fitted.subsets import chosen_names
 from sparkfeat.io.listing import would_read
 from sparkfeat.io.paths import Location, PathLike, local_path, locate
 from sparkfeat.modeling.embeddings import default_width
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
-from sparkfeat.workflow.config_schema import ConfigFile, Text, Training, convert
+from sparkfeat.workflow.config_schema import ConfigFile, Text, Training, Vectors, convert
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
 
@@ -39,6 +41,8 @@ class Config:
     input: dict[str, Any]  # The options that all tables share.
     warm_start: Location | None  # The output of an earlier run.
     engine: str = "spark"  # Or "local".
+    update_only: list[str] | None = None  # The features that a warm start updates, or None for all.
+    vectors: tuple[Vectors, ...] = ()
 
     @property
     def features_folder(self) -> Location:
@@ -53,7 +57,8 @@ class Config:
         for split, table in self.data.items():
             if table.has_files:
                 data[split] = replace(table, name=str(table.path))
-        return replace(self, data=data)
+        vectors = tuple(replace(source, path=str(locate(source.path))) for source in self.vectors)
+        return replace(self, data=data, vectors=vectors)
 
     def earlier_fitted(self) -> FittedFeatures | None:
         """The fitted features of the run that `warm_start` names, or None if it names none."""
@@ -101,12 +106,19 @@ def load_config(path: PathLike) -> Config:
         input=_without_source(written.input),
         warm_start=_locate(written.warm_start, top / "warm_start") if written.warm_start else None,
         engine=written.engine,
+        update_only=written.update_only,
+        vectors=tuple(convert(entry, Vectors, top / "vectors" / n) for n, entry in enumerate(written.vectors)),
     )
 
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():
         raise (top / "warm_start").error(
             "warm_start is the output too, so the earlier run would be lost. Choose a new output."
         )
+    if config.update_only is not None:
+        with (top / "update_only").blamed(prefix="update_only: "):
+            if not config.warm_start:
+                raise SparkfeatError("It chooses what a warm start updates, but there is no warm_start. Add one.")
+            chosen_names(config.update_only, [feature.name for feature in config.features])
     with (top / "output").blamed():
         _require_output_apart(config.output, tables)
     for index, feature in enumerate(config.features):

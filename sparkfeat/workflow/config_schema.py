@@ -67,6 +67,17 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Vectors:
+    """An entry under `vectors`: a Parquet table of values and their vectors, for one feature's table."""
+
+    feature: Text
+    path: Text
+    value_column: Text
+    vector_column: Text
+    freeze: Annotated[bool, Meta(description="true or false")] = False
+
+
+@dataclass(frozen=True)
 class ConfigFile:
     """The whole file, as it was written."""
 
@@ -78,6 +89,8 @@ class ConfigFile:
     warm_start: Text | None = None
     input: TableOptions = field(default_factory=dict)
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
+    update_only: Annotated[list[Text], Meta(description="a list of features' names")] | None = None
+    vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
 
 
 def convert(value: Any, declared: Any, place: Place) -> Any:

@@ -30,7 +30,7 @@ from sparkfeat.spark.stages.params import getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
-from sparkfeat.workflow.scoring import prediction_type, score_columns
+from sparkfeat.workflow.scoring import result_types, score_columns
 
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"
@@ -50,16 +50,17 @@ def _as_text(folder: PathLike) -> str:
 class Scorer(Transformer, Stored):
     """A Spark Transformer that adds a trained model's predictions. Every row and every input column is kept.
 
-    The model must have one label for each row. The driver and the executors need torch, and each Python worker
-    loads the model once. A saved stage holds the folder's path, and not the weights.
+    A tower gives its vector as an array of floats. With several labels, a column is a struct with a field for each. A
+    sequence of labels is refused. The driver and the executors need torch, and each Python worker loads the model
+    once. A saved stage holds the folder's path, and not the weights.
 
     Args:
         runFolder: What `save_run` or `sparkfeat train` wrote. The driver and every executor must be able to read it.
         outputCol: The name of the column that gets what `Predictor.predict` gives.
         probabilityCol: The name of a further column, with an array of each class's probability in the order of
             `Predictor.classes`. None adds no such column.
-        network: For any network but a `TabularMLP`, a class, function or instance as in `Predictor.load`. It is
-            code, so a saved stage does not hold it: call `setNetwork` after `load`.
+        network: For a network that the run cannot build again, a class, function or instance as in `Predictor.load`.
+            It is code, so a saved stage does not hold it: call `setNetwork` after `load`.
 
     Example:
         >>> import sparkfeat as sf
@@ -102,7 +103,7 @@ class Scorer(Transformer, Stored):
 
         Args:
             network: A class or function that builds the network from the fitted features, or an instance of the
-                saved shape. None stands for a `TabularMLP`.
+                saved shape. None leaves it to the run.
 
         Returns:
             This stage.
@@ -134,17 +135,13 @@ class Scorer(Transformer, Stored):
         predictor = model.load()  # On the driver too, so that a damaged folder is refused before any job.
         kinds = classes_of(predictor.fitted.features)
         model = replace(model, kinds=with_code(sorted(kinds, key=str), kinds))
-        inputs = predictor.fitted.without_label
+        inputs = predictor.fitted.inputs
         inputs.check(column_types(dataset, inputs.input_columns))
         warn_of_spark_only_text(dataset, inputs.input_columns)
         require_new_columns(dataset, list(outputs.values()))
-        if with_probabilities and not len(predictor.classes):
-            raise SparkfeatError(f"The label in {folder} has no classes, so it has no probabilityCol. Leave that out.")
 
-        predicted = from_arrow_type(prediction_type(predictor.fitted), prefer_timestamp_ntz=True)
-        type_ = T.StructType().add(_PREDICTION, predicted)
-        if with_probabilities:
-            type_.add(_PROBABILITIES, T.ArrayType(T.DoubleType()))
+        fields = zip(outputs, result_types(predictor, with_probabilities), strict=True)
+        type_ = from_arrow_type(pa.struct(list(fields)), prefer_timestamp_ntz=True)
         struct = f"scored_{uuid.uuid4().hex}"
         score = partial(model.score, task_monitor(inputs, dataset))
         scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), score)
@@ -175,6 +172,6 @@ class _Model:
         code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
         predictor = cached_in_worker((self.digest, code_digest), self.load)
         predictor.monitor = monitor
-        rows = dict(zip(predictor.fitted.without_label.input_columns, columns, strict=True))
+        rows = dict(zip(predictor.fitted.inputs.input_columns, columns, strict=True))
         fields = score_columns(predictor, rows, self.with_probabilities)
         return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES][: len(fields)])

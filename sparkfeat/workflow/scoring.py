@@ -1,38 +1,79 @@
-"""A predictor's results as Arrow columns, for `Scorer` and the predict job."""
+"""A predictor's results as Arrow columns, for `Scorer` and the predict job.
+
+With several labels, a column is a struct with a field for each.
+"""
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import nested
-from sparkfeat.columns.types import arrow_type, stem
+from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.predictor import NO_LABEL, Predictor
+
+_PROBABILITIES = pa.list_(pa.float64())
+_VECTOR = pa.list_(pa.float32())
 
 
 def score_columns(predictor: Predictor, rows: Any, with_probabilities: bool) -> list[pa.Array]:
     """The predictions, and then each class's probability if that is asked for. The network runs once."""
-    type_ = prediction_type(predictor.fitted)
-    if not with_probabilities:
-        return [pa.array(predictor.predict(rows), type_)]
-    probabilities = predictor.probabilities(rows)
-    target = predictor.fitted.layout.target
-    is_binary = target is not None and target.task == "binary"
-    predictions = probabilities[:, 1] if is_binary else predictor.classes[probabilities.argmax(1)]
-    return [pa.array(predictions, type_), nested(probabilities)]
+    types = _prediction_types(predictor)
+    results = predictor.results(rows, with_probabilities)
+    columns = [{name: _as_column(result.prediction, types[name]) for name, result in results.items()}]
+    if with_probabilities:
+        probabilities = {name: result.probabilities for name, result in results.items()}
+        columns.append({name: nested(values) for name, values in probabilities.items() if values is not None})
+    if predictor.fitted.layout.names_labels:
+        return [pa.StructArray.from_arrays(list(column.values()), list(column)) for column in columns]
+    return [column.popitem()[1] for column in columns]
 
 
-def prediction_type(fitted: FittedFeatures) -> pa.DataType:
-    """The label's own type for a multiclass label, and float64 for any other."""
-    layout = fitted.layout
-    if layout.target is None or layout.target not in layout.outputs:
+def result_types(predictor: Predictor, with_probabilities: bool) -> list[pa.DataType]:
+    """The types of `score_columns`. It refuses a model whose results fit no column."""
+    layout = predictor.fitted.layout
+    columns = [_prediction_types(predictor)]
+    if with_probabilities:
+        columns.append({name: _PROBABILITIES for name, target in layout.targets.items() if target.classes})
+        if not columns[-1]:
+            raise SparkfeatError("The model's label has no classes, so it has no probabilityCol. Leave that out.")
+    return [pa.struct(types) if layout.names_labels else types.popitem()[1] for types in columns]
+
+
+def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
+    targets = predictor.fitted.layout.targets
+    axes = 0 if targets else len(predictor.output_shape)
+    if axes > 1 or any(target.per_step for target in targets.values()):
         raise SparkfeatError(
-            "Scorer needs one label a row, and this model has no label or a sequence of them. "
+            "Scorer needs one label a row, or one vector, and this model gives a sequence of them. "
             "Call Predictor.predict inside mapInArrow."
         )
-    if layout.target.task != "multiclass":
-        return pa.float64()
-    label = next(fit for fit in fitted.fits if fit.feature.is_label)
-    label_type = label.statistics.types[0]
-    return pa.int64() if stem(label_type) == "uint" else arrow_type(label_type)  # Spark has no unsigned integers.
+    if not targets:
+        return {NO_LABEL: _VECTOR if axes else pa.float64()}
+    types = {}
+    for name, target in targets.items():
+        if target.task == "multiclass":
+            types[name] = _class_type(predictor.fitted, name)
+        else:
+            types[name] = _PROBABILITIES if target.task == "multilabel" else pa.float64()
+    return types
+
+
+def _class_type(fitted: FittedFeatures, name: str) -> pa.DataType:
+    """The label's own type, or one that holds the values of every column that shares its vocabulary."""
+    counting = fitted.label_fit(name).counting
+    names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit.counting == counting} - {"null"}
+    stems = set(map(stem, names))
+    if len(names) == 1 and stems != {"uint"}:  # Spark has no unsigned integers.
+        return arrow_type(names.pop())
+    return pa.int64() if stems <= {"int", "uint"} else pa.string()
+
+
+def _as_column(prediction: np.ndarray, type_: pa.DataType) -> pa.Array:
+    if prediction.ndim > 1:
+        return nested(prediction.astype(type_.value_type.to_pandas_dtype()))
+    if type_ == pa.string():
+        return pa.array([value if value is None else str(value) for value in prediction], type_)
+    return pa.array(prediction, type_)

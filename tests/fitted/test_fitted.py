@@ -67,7 +67,7 @@ def test_bad_tables_are_refused(fitted, data, message):
         ([], "at least one"),
         (["tailnum"], "not a feature"),
         ([sf.Categorical("late"), sf.Numeric("late")], "Two features are called 'late'"),
-        ([sf.Label("late", task="binary"), sf.Label("distance", task="regression")], "one label"),
+        ([sf.Weight("late"), sf.Weight("distance")], "one Weight"),
     ],
 )
 def test_bad_feature_lists_are_refused(features, message):

@@ -13,9 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkfeat.columns.fields import Path
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.files import changed_at, open_arrow
 from sparkfeat.io.parquet.calendars import legacy_kinds
+from sparkfeat.io.parquet.structs import leaves_of_fields, wanted_fields
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 
@@ -46,6 +48,8 @@ class File:
     varied: set[str]  # The columns that have no small dictionary in some row group.
     repeated: dict[str, str]  # The path of the text in each column whose rows share a few long texts.
     stored_names: dict[str, str] = field(default_factory=dict)  # Where the file spells a name in another case.
+    # The path of each struct field that is read by its dotted name, as the file spells it. `schema` lists them too.
+    fields: dict[str, Path] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -78,16 +82,20 @@ def inspect_file(
         footer, stamp = _read_footer(source)
     reader = pq.ParquetFile(pa.BufferReader(footer), **_OPTIONS)
     metadata = reader.metadata
-    schema = _shared(reader.schema_arrow.remove_metadata())
+    stored_schema = reader.schema_arrow
+    fields = wanted_fields(stored_schema, wanted or ())
+    paths = {name: path for name, (path, _) in fields.items()}
+    schema = _shared(pa.schema([*stored_schema, *(pa.field(name, type_) for name, (_, type_) in fields.items())]))
     _FETCHED.keep(path, stamp, footer)
     leaves = [(leaf, names[0]) for leaf, names in enumerate(reader.reader.column_paths)]
     if wanted is not None:
         leaves = [(leaf, name) for leaf, name in leaves if name.lower() in wanted]
+        leaves += leaves_of_fields(stored_schema, paths)
     # `metadata.schema` is a cycle, which would keep every footer in memory.
     parquet_schema = pq.ParquetSchema(metadata)
     int96 = {name for leaf, name in leaves if parquet_schema.column(leaf).physical_type == "INT96"}
     legacy = legacy_kinds(metadata.metadata)
-    file = File(path, stamp, time, schema, partitions, legacy, int96, varied=set(), repeated={})
+    file = File(path, stamp, time, schema, partitions, legacy, int96, varied=set(), repeated={}, fields=paths)
     groups = []
     for index in range(metadata.num_row_groups):
         row_group = metadata.row_group(index)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.fields import Path, schema_fields, take_field
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
@@ -17,6 +18,7 @@ from sparkfeat.io.listing import folders_between, match_files
 from sparkfeat.io.parquet.calendars import rebased
 from sparkfeat.io.parquet.footers import File, Group, has_values, inspect_file, open_file, renamed
 from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
+from sparkfeat.io.parquet.structs import name_to_read
 from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
@@ -77,7 +79,7 @@ class ParquetTable:
                     f"Column {name!r} is not in {file.path}, but is in other files. To take it as null there, read "
                     "the table with read_input or Spark's mergeSchema, and give the DataFrame in place of the path."
                 )
-            require_columns(columns, file.columns, str(file.path))
+            require_columns(columns, [*file.columns, *schema_fields(file.schema)], str(file.path))
 
     def stored_types(self, column: str) -> list[pa.DataType]:
         files = (file for file in self.distinct_files if column not in file.partitions)
@@ -150,10 +152,14 @@ class ParquetTable:
         stored = {file.stored_names.get(name, name): name for name in types if name not in file.partitions}
         dictionaries = []
         for stored_name, name in stored.items():
-            if name in text or name in file.repeated:
+            if (name in text or name in file.repeated) and stored_name not in file.fields:
                 dictionaries.append(file.repeated.get(name, stored_name))
         with open_file(file, dictionaries) as reader:
-            batches = reader.iter_batches(rows, [group.index], list(stored), use_threads=False)
+            paths = {name: path for name, path in file.fields.items() if name in stored}
+            asked = [name_to_read(reader.schema_arrow, paths[name]) if name in paths else name for name in stored]
+            batches = reader.iter_batches(rows, [group.index], list(dict.fromkeys(asked)), use_threads=False)
+            if paths:
+                batches = map(functools.partial(_with_fields, list(stored), paths), batches)
             yield from map(functools.partial(self._completed, file, stored, types), batches)
 
     def _completed(
@@ -200,6 +206,15 @@ def _with_table_names(files: list[tuple[File, list[Group]]], names: Collection[s
             respelled[layout] = {old: new for old, new in stored.items() if old not in names}
         result.append(renamed(file, groups, respelled[layout]) if respelled[layout] else (file, groups))
     return result
+
+
+def _with_fields(names: list[str], paths: Mapping[str, Path], batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The named columns, of which those in `paths` come out of their structs."""
+    columns = []
+    for name in names:
+        root, *inside = paths.get(name, (name,))
+        columns.append(take_field(batch.column(root), inside))
+    return pa.record_batch(columns, names=names)
 
 
 def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

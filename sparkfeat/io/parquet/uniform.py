@@ -19,20 +19,27 @@ class UniformTable:
     Args:
         text_partitions: The partition columns to keep as text, whatever Spark would take them for.
         needed: The columns that features read. Any other becomes text if no other type holds its values.
+        columns: The columns to read, or None for all.
     """
 
-    def __init__(self, table: ParquetTable, text_partitions: Collection[str], needed: Collection[str]) -> None:
+    def __init__(
+        self,
+        table: ParquetTable,
+        text_partitions: Collection[str],
+        needed: Collection[str],
+        columns: Collection[str] | None = None,
+    ) -> None:
         self.table = table
         self._partition_types = {
             name: "string" if name in text_partitions else _partition_type(table.partition_texts(name))
             for name in table.files[0].partitions
         }
-        names = sorted(table.columns, key=lambda name: name in self._partition_types)
+        names = sorted(columns or table.columns, key=lambda name: name in self._partition_types)
         self.types = {name: self._column_type(name, name in needed) for name in names}
 
     def read(self, group: int) -> Iterator[pa.RecordBatch]:
         file = self.table.groups[group].file
-        file_types = {name: self._partition_types.get(name, "") for name in file.columns}
+        file_types = {name: self._partition_types.get(name, "") for name in file.columns if name in self.types}
         for batch in self.table.scan(group, file_types, _BATCH_BYTES):
             columns = [_column(batch, name, type_, file.path) for name, type_ in self.types.items()]
             yield pa.record_batch(columns, names=list(self.types))

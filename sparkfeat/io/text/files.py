@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from sparkfeat.columns.fields import holds, schema_names
 from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
 from sparkfeat.io.paths import Location
 from sparkfeat.io.text.csv_rows import CsvRows
@@ -82,8 +83,8 @@ def json_files(
         start = read_head(files[0], options.encoding).text[:80]
         raise SparkfeatError(f"{root} holds no JSON object. It starts with {start!r}. Check the format.")
     keys = dict(zip(match_names(list(types), needs.types, root), types, strict=True))
-    require_columns(needs.required, [*keys, *partitions], str(root))
     schema = pa.schema({name: _json_type(name, types[key], needs) for name, key in keys.items()})
+    require_columns(needs.required, [*schema_names(schema), *partitions], str(root))
     return [replace(layout, schema=schema, keys=keys) for layout in layouts]
 
 
@@ -116,7 +117,21 @@ def _json_layout(file: Location, needs: Needs, options: TextOptions) -> JsonRows
 
 def _json_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
     """The features decide where no value shows a type."""
+    if pa.types.is_struct(inferred) and inferred.num_fields:
+        return pa.struct({child.name: _field_type(f"{name}.{child.name}", child.type, needs) for child in inferred})
+    if inferred in (pa.null(), pa.struct([])) and name not in needs.types:
+        # A struct that is null in every row has the fields that the features read.
+        rests = [other.removeprefix(f"{name}.") for other in needs.required if holds(name, other)]
+        if rests:
+            return pa.struct({rest: _field_type(f"{name}.{rest}", pa.null(), needs) for rest in rests})
     if name in needs.sequences and pa.types.is_null(inferred):
         inferred = pa.list_(pa.null())
     holds_numbers = name in needs.number_lists and pa.types.is_list(inferred)
     return without_nulls(inferred, pa.float64() if holds_numbers else pa.string())
+
+
+def _field_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
+    """Text in a struct is never parsed as a number, as that of a column is."""
+    if pa.types.is_null(inferred) and needs.types.get(name) == "number":
+        return pa.float64()
+    return _json_type(name, inferred, needs)

@@ -1,5 +1,6 @@
 """Adds a column to a DataFrame, worked out in Arrow from some of the others. Every row and column is kept."""
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.spark.schema import numbered, quoted
+from sparkfeat.spark.schema import fields_of, numbered, quoted
 
 _MAX_UDF_INPUT_SHARE = 0.75  # Of a DataFrame's columns.
 _GROUP_BYTES = 48 << 20  # The inputs and results of the batches that are computed together.
@@ -20,6 +21,11 @@ Compute = Callable[[Columns], pa.Array]
 def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
     """Returns `df` with the column `output`, which `compute` makes on the executors from the columns `inputs`."""
     require_new_columns(df, [output.name])
+    paths = {name: path for name, (path, _) in fields_of(df).items() if name in inputs}
+    if paths:  # Each struct field becomes a column for the time being.
+        aliases = {name: f"field_{uuid.uuid4().hex}" for name in paths}
+        wider = df.select("*", *(quoted(*path).alias(aliases[name]) for name, path in paths.items()))
+        return with_column(wider, [aliases.get(name, name) for name in inputs], output, compute).drop(*aliases.values())
     names_are_distinct = len({name.lower() for name in df.columns}) == len(df.columns)
     # On a Parquet scan, Spark 4.3 fails an Arrow UDF if any column holds a Vector or collated text.
     types_are_plain = not any(mark in df.schema.json() for mark in ('"udt"', "__COLLATIONS"))

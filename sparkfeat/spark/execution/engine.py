@@ -16,7 +16,7 @@ from sparkfeat.spark.execution.packing import Reader, packed
 from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
-from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
+from sparkfeat.spark.schema import column_types, readable_names, require_dataframe, warn_of_spark_only_text
 
 _PACKETS = "share int, content binary, error string"
 _READ_BYTES = 96 << 20
@@ -32,7 +32,7 @@ class DataFrameEngine(Engine):
 
     @property
     def columns(self) -> list[str]:
-        return self._df.columns
+        return readable_names(self._df)
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         types = column_types(self._df, columns)

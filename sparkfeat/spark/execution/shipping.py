@@ -108,5 +108,12 @@ def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures
     """Without the counts, which encoding does not need."""
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
     spelled = repr([(fit.is_exact, fit.statistics.spelled_numbers) for fit in light])
-    key = (fitted.fingerprint, *fitted.source_types.values(), spelled, repr(fitted.reading))
-    return Payload(FittedFeatures(light, fitted.lineage, fitted.reading), route, classes_of(fitted.features), key)
+    key = (
+        fitted.fingerprint,
+        *fitted.source_types.values(),
+        spelled,
+        repr(fitted.reading),
+        *fitted.layout.label_keys.values(),
+    )
+    shipped = FittedFeatures(light, fitted.lineage, fitted.reading, fitted.layout.names_labels)
+    return Payload(shipped, route, classes_of(fitted.features), key)

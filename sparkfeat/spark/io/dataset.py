@@ -26,7 +26,7 @@ from sparkfeat.spark.execution.packing import packed
 from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
-from sparkfeat.spark.schema import column_types, require_dataframe, warn_of_spark_only_text
+from sparkfeat.spark.schema import column_types, readable_names, warn_of_spark_only_text
 from sparkfeat.spark.stages.persistence import FittedModel
 
 _CHUNK_BYTES = 96 << 20
@@ -89,13 +89,13 @@ def write_encoded(
         origin = origin or source.digest
         tasks, encoder = _from_files(source)
     else:
-        chosen = fitted.for_columns(require_dataframe(data).columns)
+        chosen = fitted.for_columns(readable_names(data))
         tasks, encoder = _from_dataframe(data, chosen, keys)
 
     with write:
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
         parts = [Part(**report) for report in reports]
-        commit_dataset(write, parts, fitted, label=chosen is fitted, kept=keys, origin=origin)
+        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
@@ -108,9 +108,10 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     tasks, read = packed(df, columns)
     warn_of_spark_only_text(df, fitted.input_columns)
     monitor = task_monitor(fitted, df)
+    row_bytes = fitted.layout.row_bytes
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
-        for chunk in rechunk(read(batches), _CHUNK_BYTES):
+        for chunk in rechunk(read(batches), _CHUNK_BYTES, row_bytes):
             rows = payload.open().encode_rows(chunk, monitor)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)

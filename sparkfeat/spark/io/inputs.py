@@ -12,7 +12,8 @@ from pyspark.sql.types import StringType
 
 from sparkfeat.columns.types import family
 from sparkfeat.errors import require_columns, some_text
-from sparkfeat.features.base import Feature, check_features, input_columns
+from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.combining import check_features
 from sparkfeat.features.needs import text_types
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.inputs import Features, declared, open_text
@@ -26,7 +27,7 @@ from sparkfeat.spark.io.sql_step import query, warn_of_sums_on_text
 from sparkfeat.spark.io.text import SparkFetcher
 from sparkfeat.spark.io.typed import read_typed, spark_files
 from sparkfeat.spark.marks import with_reading
-from sparkfeat.spark.schema import quoted
+from sparkfeat.spark.schema import quoted, readable_names
 from sparkfeat.vocabulary import ABSENT
 
 _TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
@@ -42,7 +43,7 @@ def read_input(
     sql: str | None = None,
     **options: Any,
 ) -> DataFrame:
-    """Reads every row and column of a table, with the types that the features need. The label may be absent.
+    """Reads every row and column of a table, with the types that the features need. Labels may be absent.
 
     CSV and JSON are read once now, so that a bad row is refused before any other work. A fit on the result stores how
     they were read.
@@ -65,7 +66,8 @@ def read_input(
         Row(code='007', price=1234.5)
     """
     declarations = declared(features)
-    check_features(declarations)
+    if not isinstance(features, FittedFeatures):
+        check_features(declarations)
     format_ = format_name(format)
     sql = None if sql is None else some_text("sql", sql)
     reading = None
@@ -83,8 +85,9 @@ def read_input(
     if sql is not None:
         df = query(spark, df, sql)
 
-    required = input_columns(feature for feature in declarations if not feature.is_label)
-    require_columns(required, df.columns, str(path) if sql is None else f"the result of the SQL step on {path}")
+    required = input_columns(feature for feature in declarations if feature.is_input)
+    where = str(path) if sql is None else f"the result of the SQL step on {path}"
+    require_columns(required, readable_names(df), where)
     if isinstance(features, FittedFeatures):
         df = _spelled_as_fitted(df, features)
     return with_reading(df, input_columns(declarations), reading) if reading else df

@@ -1,7 +1,7 @@
 """The main stage: any features in, one struct column out."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pyspark.ml import Estimator
@@ -10,7 +10,8 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, check_features, input_columns
+from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.fit import fit_features
@@ -18,7 +19,7 @@ from sparkfeat.fitting.update import update_features
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
-from sparkfeat.spark.schema import require_dataframe
+from sparkfeat.spark.schema import readable_names
 from sparkfeat.spark.stages.params import Configurable, param, setter
 from sparkfeat.spark.stages.persistence import FittedModel, Stored
 from sparkfeat.spark.stages.transform import with_encoded
@@ -76,13 +77,15 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
     def getFeatures(self) -> list[Feature]:
         return self.fitted.features
 
-    def update(self, df: DataFrame) -> Self:
+    def update(self, df: DataFrame, only: Iterable[str] | None = None) -> Self:
         """Adds the new values of `df` to the vocabularies. Every known value keeps its id.
 
         `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are.
 
         Args:
             df: It needs only the columns of the features that have vocabularies.
+            only: The names of the features to read, such as those of a catalogue. The features that share their
+                vocabularies get the new ids too. A vocabulary that `values` gave grows only if it is named here.
 
         Returns:
             A new model. This one does not change.
@@ -95,7 +98,7 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
             ['b', 'a']
         """
         model = self.copy()
-        model._fitted = update_features(self.fitted, DataFrameEngine(df))
+        model._fitted = update_features(self.fitted, DataFrameEngine(df), only)
         return model
 
     def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:
@@ -118,7 +121,7 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
         return compare_features(self.fitted, DataFrameEngine(df), threshold)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        fitted = self.fitted.for_columns(require_dataframe(dataset).columns)
+        fitted = self.fitted.for_columns(readable_names(dataset))
         return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
 
 

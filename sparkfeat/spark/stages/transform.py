@@ -34,7 +34,7 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
 
 def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], monitor: SkewMonitor) -> pa.StructArray:
     rows = pa.record_batch(list(columns), names=fitted.input_columns)
-    chunks = list(rechunk([rows], _CHUNK_BYTES)) or [rows]
+    chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
     structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, monitor)) for chunk in chunks]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
 

@@ -7,6 +7,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.inputs import Features
 from sparkfeat.io.paths import Location
+from sparkfeat.workflow.jobs.predictions import Model
 from sparkfeat.workflow.tables import Table
 
 
@@ -20,5 +21,5 @@ class Backend(ABC):
         """Encodes the table, and replaces the dataset at `target`."""
 
     @abstractmethod
-    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
-        """Writes every row and column with the run's predictions into a new folder. Returns the number of rows."""
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
+        """Writes every row and column with the model's predictions into a new folder. Returns the number of rows."""

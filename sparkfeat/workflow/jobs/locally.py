@@ -24,7 +24,7 @@ from sparkfeat.local.opening import local_format, open_table
 from sparkfeat.local.threads import on_threads
 from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.jobs.origins import checksum, origin_of
-from sparkfeat.workflow.jobs.predictions import probability_column
+from sparkfeat.workflow.jobs.predictions import Model, probability_column
 from sparkfeat.workflow.tables import Table
 
 _PART_BYTES = 64 << 20
@@ -43,18 +43,19 @@ class LocalBackend(Backend):
         chosen.check(source.column_types(chosen.input_columns))
 
         def encode(batches: tables.Batches) -> list[Part]:
-            encoded = (chosen.encode_rows(batch, fitted.monitor) for batch in batches)
+            chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
+            encoded = (chosen.encode_rows(chunk, fitted.monitor) for chunk in chunks)
             return list(write_parts(write.pending, chosen.layout, encoded))
 
         with write:
             parts = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
-            commit_dataset(write, list(itertools.chain.from_iterable(parts)), fitted, chosen is fitted, (), origin)
+            commit_dataset(write, list(itertools.chain.from_iterable(parts)), fitted, chosen, (), origin)
 
-    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
         from sparkfeat.workflow.scoring import score_columns
 
-        predictor = Predictor.load(run)
+        predictor, fitted = Predictor.load(model.run, model.network), model.fitted
         added = list(filter(None, ["prediction", probability_column(fitted)]))
         rows = 0
         for number, part in enumerate(rechunk(_every_column(table, fitted), _PART_BYTES)):

@@ -20,7 +20,7 @@ from sparkfeat.spark.io.dataset import write_encoded
 from sparkfeat.spark.schema import quoted
 from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.jobs.origins import checksum, origin_of
-from sparkfeat.workflow.jobs.predictions import probability_column
+from sparkfeat.workflow.jobs.predictions import Model, probability_column
 from sparkfeat.workflow.tables import Table
 
 _DRIVER_BYTES = 1 << 30
@@ -42,10 +42,11 @@ class SparkBackend(Backend):
         data = table.path if table.plain_format else self._read(table, fitted)
         write_encoded(fitted, data, target, keep=(), overwrite=True, origin=origin)
 
-    def write_predictions(self, table: Table, run: Location, fitted: FittedFeatures, folder: Location) -> int:
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.workflow.scorer import Scorer
 
-        scored = Scorer(run, probabilityCol=probability_column(fitted)).transform(self._read(table, fitted))
+        scorer = Scorer(model.run, probabilityCol=probability_column(model.fitted), network=model.network)
+        scored = scorer.transform(self._read(table, model.fitted))
         untyped = [field.name for field in scored.schema if field.dataType == NullType()]
         if untyped:  # Spark cannot write such a column.
             scored = scored.withColumns({name: quoted(name).cast("string") for name in untyped})

@@ -3,6 +3,8 @@
 import re
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -21,9 +23,19 @@ _SUCCESS = "_SUCCESS"
 _SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 
 
+@dataclass(frozen=True)
+class Model:
+    """The saved network that predicts."""
+
+    run: Location
+    fitted: FittedFeatures
+    network: Any  # As in `Predictor.load`.
+
+
 def probability_column(fitted: FittedFeatures) -> str | None:
-    target = fitted.layout.target
-    return "probability" if target and target.task == "multiclass" else None
+    """A label that shares a vocabulary has too many classes to write each one's probability in every row."""
+    multiclass = [target for target in fitted.layout.targets.values() if target.task == "multiclass"]
+    return "probability" if multiclass and not any(target.reserved for target in multiclass) else None
 
 
 def replace_predictions(folder: Location, write_parts: Callable[[Location], int]) -> int:

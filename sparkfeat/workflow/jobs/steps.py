@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from sparkfeat.drift.measuring import compare_features
 from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
@@ -13,14 +14,14 @@ from sparkfeat.fitted.ambiguity import null_text, null_text_message
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.update import features_to_update, update_features
+from sparkfeat.fitting.update import columns_to_update, update_features
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.listing import would_read
 from sparkfeat.io.paths import Location, overlap
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.jobs.locally import LocalBackend
-from sparkfeat.workflow.jobs.predictions import replace_predictions
+from sparkfeat.workflow.jobs.predictions import Model, replace_predictions
 from sparkfeat.workflow.tables import Table
 
 logger = logging.getLogger("sparkfeat")
@@ -35,8 +36,8 @@ def fit(config: Config) -> None:
             engine = backend.engine(table, config.features, input_columns(config.features))
             fitted = fit_features(config.features, engine)
         else:
-            engine = backend.engine(table, earlier, input_columns(features_to_update(earlier)))
-            fitted = update_features(earlier, engine)
+            engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
+            fitted = update_features(earlier, engine, config.update_only)
     fitted.save(config.features_folder)
     if table.plain_format is None:
         _warn_of_null_texts(fitted)
@@ -51,9 +52,13 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
             backend.write_dataset(config.data[split], fitted, config.prepared(split))
 
 
-def predict(config: Config, data: str | None, output: Location | None) -> None:
+def predict(
+    config: Config, data: str | None, output: Location | None, run: Location | None = None, network: Any = None
+) -> None:
+    """`run` is by default the configuration's output. `network` is as in `Predictor.load`."""
     table = _newest(config, data)
-    target = output or config.output / "predictions"
+    run = run or config.output
+    target = output or run / "predictions"
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
     for other in [table, *config.data.values()]:
@@ -61,10 +66,10 @@ def predict(config: Config, data: str | None, output: Location | None) -> None:
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
-    fitted = model_features(config.output)
+    model = Model(run, model_features(run), network)
     logger.info("Scoring %s", table)
     with _backend(config) as backend:
-        rows = replace_predictions(target, lambda draft: backend.write_predictions(table, config.output, fitted, draft))
+        rows = replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
 
@@ -106,7 +111,7 @@ def _newest(config: Config, data: str | None) -> Table:
 def _warn_of_null_texts(fitted: FittedFeatures) -> None:
     """One warning for each text, however many columns have it."""
     columns: dict[str, list[str]] = {}
-    for fit in fitted.without_label.fits:
+    for fit in fitted.inputs.fits:
         for column in fit.feature.columns:
             if text := null_text(fit, column):
                 columns.setdefault(text, []).append(column)

@@ -42,6 +42,7 @@ class Checkpoint:
             "processes": world_size,
             **data,
             "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
+            "vectors": [[source.feature, source.freeze] for source in config.vectors],
         }
 
     def write(self, state: dict[str, Any]) -> None:
@@ -52,7 +53,7 @@ class Checkpoint:
             return None
         state = read_state(self._path, FORMAT)
         # An older checkpoint lacks some settings. A missing option had its default, and a missing digest passes.
-        assumed = {**_fixed_options(Training()), "warm_start": None, **self._data_digests}
+        assumed = {**_fixed_options(Training()), "warm_start": None, "vectors": [], **self._data_digests}
         stored = assumed | state["settings"]
         for name, value in self._settings.items():
             if stored[name] != value:

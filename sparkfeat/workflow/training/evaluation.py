@@ -1,44 +1,64 @@
 """Scores a network on every row of a split."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from sparkfeat.batch.layout import Y
+from sparkfeat.batch.layout import WEIGHT
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.torch import TabularMLP
 from sparkfeat.workflow.training.ranks import Ranks
-from sparkfeat.workflow.training.scores import area_under_curve
+from sparkfeat.workflow.training.scores import label_score
+
+
+@dataclass
+class _Outcomes:
+    """What one rank found for one label, batch by batch."""
+
+    loss_sum: float = 0.0
+    predicted: list[np.ndarray] = field(default_factory=list)
+    y: list[np.ndarray] = field(default_factory=list)
 
 
 @torch.no_grad()
 def evaluate(
     network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks
 ) -> dict[str, float | None]:
-    """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures."""
+    """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures.
+
+    With several labels, `loss` is their sum, and each has `loss_NAME` and a score such as `auc_NAME`.
+    """
     network.eval()
-    loss_sum = 0.0
-    predictions, labels = [], []
+    layout = fitted.layout
+    outcomes = {name: _Outcomes() for name in layout.targets}
+    row_weights = []
     for batch in batches:
-        outputs = network(batch)
-        loss_sum += network.loss(outputs, batch[Y]).item() * len(outputs)
-        prediction = outputs.argmax(-1) if network.task == "multiclass" else outputs
-        predictions.append(prediction.cpu().numpy())
-        labels.append(batch[Y].cpu().numpy())
+        outputs = network.by_label(network(batch))
+        rows = len(next(iter(outputs.values())))
+        row_weights.append(batch[WEIGHT].cpu().numpy().astype(np.float64) if WEIGHT in batch else np.ones(rows))
+        for name, batch_loss in network.losses(outputs, batch).items():
+            target = layout.targets[name]
+            prediction = target.likeliest(outputs[name]) if target.task == "multiclass" else outputs[name]
+            outcomes[name].loss_sum += batch_loss.item() * float(row_weights[-1].sum())
+            outcomes[name].predicted.append(prediction.cpu().numpy().copy())  # A view would keep every head's outputs.
+            outcomes[name].y.append(batch[layout.label_keys[name]].cpu().numpy())
 
-    by_rank = ranks.gather((loss_sum, np.concatenate(predictions), np.concatenate(labels)))
-    loss_sums, predictions_by_rank, labels_by_rank = zip(*by_rank, strict=True)
-    predicted = np.concatenate(predictions_by_rank)
-    y = np.concatenate(labels_by_rank)
-
-    scores: dict[str, float | None] = {"rows": len(y), "loss": sum(loss_sums) / len(y)}
-    if network.task == "binary":
-        scores["auc"] = area_under_curve(predicted, y)
-    elif network.task == "multiclass":
-        scores["accuracy"] = float(np.mean(predicted == y))
-    else:
-        errors = fitted.decode_label(predicted) - fitted.decode_label(y)
-        scores["rmse"] = float(np.sqrt(np.mean(errors**2)))
-    return scores
+    weights_by_rank, outcomes_by_rank = zip(*ranks.gather((np.concatenate(row_weights), outcomes)), strict=True)
+    weights = np.concatenate(weights_by_rank)
+    if not weights.any():
+        raise SparkfeatError("Every row of the validation or test data has the weight 0. Check the weight's column.")
+    total_loss = 0.0
+    scores: dict[str, float | None] = {}
+    for name, target in layout.targets.items():
+        found = [of_rank[name] for of_rank in outcomes_by_rank]
+        loss = sum(outcome.loss_sum for outcome in found) / float(weights.sum())
+        predicted = np.concatenate([part for outcome in found for part in outcome.predicted])
+        y = np.concatenate([part for outcome in found for part in outcome.y])
+        score_name, score = label_score(target, predicted, y, weights)
+        scores |= {f"loss_{name}": loss, f"{score_name}_{name}": score} if layout.names_labels else {score_name: score}
+        total_loss += loss
+    return {"rows": len(weights), "loss": total_loss, **scores}

@@ -1,6 +1,7 @@
 """Where the train job's batches come from."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.origins import checksum, is_origin
 from sparkfeat.workflow.training.ranks import Ranks
+
+logger = logging.getLogger("sparkfeat")
 
 _PETASTORM_SHUFFLE_ROWS = 100_000
 
@@ -66,7 +69,7 @@ class PetastormFeed:
 def training_feed(config: Config, fitted: FittedFeatures, ranks: Ranks) -> Loader | PetastormFeed:
     options = config.train
     if options.loader == "petastorm":
-        _require_rows_and_label(path := _raw_path(config, "train"), fitted)
+        _require_rows_and_labels(path := _raw_path(config, "train"), fitted, "train")
         return PetastormFeed(local_path(path), fitted, options.batch_size, options.seed, ranks)
     return _loader(config, "train", fitted, ranks, shuffle=True, seed=options.seed)
 
@@ -98,7 +101,7 @@ def raw_content(config: Config, split: str, ranks: Ranks) -> str | None:
 
 def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:
     path = _best_path(config, split, fitted)
-    _require_rows_and_label(path, fitted)
+    _require_rows_and_labels(path, fitted, split)
     options |= {"rank": ranks.rank, "world_size": ranks.world_size, "batch_size": config.train.batch_size}
     return Loader(path, fitted, device=ranks.device, pin_memory=ranks.device.type == "cuda", **options)
 
@@ -128,10 +131,17 @@ def _raw_path(config: Config, split: str) -> Location:
     return table.path
 
 
-def _require_rows_and_label(path: Location, fitted: FittedFeatures) -> None:
+def _require_rows_and_labels(path: Location, fitted: FittedFeatures, split: str) -> None:
     source = open_source(path, fitted, ())
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows. Check the path.")
-    if source.fitted.layout.target is None:
-        label = next(feature.columns[0] for feature in fitted.features if feature.is_label)
-        raise SparkfeatError(f"Label column {label!r} is not in {path}. Training and its scores need it.")
+    present = {feature.name for feature in source.fitted.features}
+    for feature in fitted.features:
+        if feature.name in present:
+            continue
+        column = feature.columns[0]
+        if feature.is_label:
+            raise SparkfeatError(f"Label column {column!r} is not in {path}. Training and its scores need it.")
+        if split == "train":
+            raise SparkfeatError(f"Weight column {column!r} is not in {path}. Training needs it.")
+        logger.info("The %s data has no column %r, so its rows all have the same weight", split, column)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from sparkfeat.batch.layout import Y
+from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
@@ -20,6 +20,7 @@ from sparkfeat.workflow.training.evaluation import evaluate
 from sparkfeat.workflow.training.feeds import evaluation_feed, raw_content, training_feed
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
+from sparkfeat.workflow.training.vectors import load_given_vectors
 
 logger = logging.getLogger("sparkfeat")
 
@@ -47,6 +48,8 @@ class _Run:
 
         torch.manual_seed(self.options.seed)
         self.network = _initial_network(config, self.fitted).to(ranks.device)
+        for message in load_given_vectors(self.network.embedding, config):
+            self._say(message)
         self.optimisers = _optimisers(self.network, self.options)
         self.feed = training_feed(config, self.fitted, ranks)
         self.validation = evaluation_feed(config, "validation", self.fitted, ranks)
@@ -158,15 +161,18 @@ class _Run:
     def _step(self, batch: dict[str, Any]) -> None:
         progress = self.progress
         self._seed_dropout()
-        y = batch[Y].to(self.ranks.device)
-        loss = self.network.loss(self.forward(batch), y)
+        rows = len(next(iter(batch.values())))
+        loss = self.network.loss(self.forward(batch), batch)
+        if weights := self.fitted.layout.weights:
+            # The loss is a mean within the batch. A batch of heavy rows must count for more than one of light rows.
+            loss = loss * (batch[WEIGHT].to(loss.device).mean() / weights.mean)
         self.network.zero_grad()
         loss.backward()
         for optimiser in self.optimisers:
             optimiser.step()
         progress.step += 1
-        progress.loss_sum += self._require_finite(loss.item()) * len(y)
-        progress.rows += len(y)
+        progress.loss_sum += self._require_finite(loss.item()) * rows
+        progress.rows += rows
 
     def _seed_dropout(self) -> None:
         """Each step has its own seed, so a resumed run needs no stored state of any rank's generator."""

@@ -11,8 +11,6 @@ from sparkfeat.io.paths import Location
 
 logger = logging.getLogger("sparkfeat")
 
-# The scores that can be drawn, each with the splits that it is measured on.
-_PANELS = {"loss": ["train", "validation"], "auc": ["validation"], "accuracy": ["validation"], "rmse": ["validation"]}
 _COLOURS = {"train": "C0", "validation": "C1"}
 
 
@@ -38,16 +36,16 @@ def _draw_curve(history: list[dict[str, Any]], best_epoch: int) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    last_epoch = history[-1]
-    scores = []
-    for score, splits in _PANELS.items():
-        if any(last_epoch.get(f"{split}_{score}") for split in splits):
+    scores = ["loss"]
+    for key, value in history[-1].items():
+        score = key.removeprefix("validation_")
+        if value and score.startswith(("auc", "accuracy", "rmse")):
             scores.append(score)
 
-    figure = Figure(figsize=(5 * max(len(scores), 1), 3.6), layout="constrained")
+    figure = Figure(figsize=(5 * len(scores), 3.6), layout="constrained")
     for position, score in enumerate(scores, 1):
-        axes = figure.add_subplot(1, len(scores), position, xlabel="epoch", ylabel=score)
-        for split in _PANELS[score]:
+        axes = figure.add_subplot(1, len(scores), position, xlabel="epoch", ylabel=score.replace("$", r"\$"))
+        for split in _COLOURS:
             key = f"{split}_{score}"
             entries = [entry for entry in history if entry.get(key) is not None]
             if entries:
