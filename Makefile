@@ -57,6 +57,7 @@ bench: $(INSTALLED) $(TF)
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory
+	$(BIN)/python -m benchmarks.movielens
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
 $(INSTALLED): setup.cfg constraints.txt

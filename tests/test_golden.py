@@ -140,3 +140,18 @@ def test_prepared_data(tmp_path, monkeypatch):
     shutil.copytree(GOLDEN / "v2" / "prepared", "run/prepared", copy_function=shutil.copyfile)
     assert main(["train", "job.yaml", "--restart"]) == 0
     assert json.loads((tmp_path / "copy" / "run" / "metrics.json").read_text())["train_rows"] == len(RAW)
+
+
+def test_features_a_dataset_and_a_tower_of_a_recommender():
+    expected = json.loads((GOLDEN / "v4" / "expected.json").read_text())
+    fitted = sf.FittedFeatures.load(GOLDEN / "v4" / "features")
+    assert fitted.fingerprint == fit(fitted.features, expected["rows"]).fingerprint == expected["fingerprint"]
+    assert {key: values.tolist() for key, values in fitted.encode(expected["rows"]).items()} == expected["batch"]
+    assert update(fitted.select(["next"]), {"next": ["new"]}).fingerprint == fitted.select(["next"]).fingerprint
+
+    stored = {key: values.tolist() for key, values in joined(Loader(GOLDEN / "v4" / "dataset")).items()}
+    assert stored == {key: values for key, values in expected["batch"].items() if key != "y_next"}
+
+    tower, own = load_run(GOLDEN / "v4" / "tower")
+    np.testing.assert_allclose(tower(own.encode(expected["rows"])).detach(), expected["vectors"], atol=1e-6)
+    assert tower[0].state_dict()["tables.frozen_0"].tolist() == [False] * 4 + [True, False]

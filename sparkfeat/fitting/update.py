@@ -12,7 +12,7 @@ from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.features.base import Fit, input_columns
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.subsets import chosen_names
+from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
 from sparkfeat.fitting.plan import Gathered
@@ -59,7 +59,7 @@ def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[
     """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
     if fingerprint in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
         return
-    if fitted.is_updated and _before_updates(fitted, sizes).fingerprint == fingerprint:
+    if fitted.is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
         return
     raise SparkfeatError(
         f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
@@ -98,13 +98,14 @@ def _can_grow(fit: Fit) -> bool:
     return counting is not None and counting.oov_buckets > 0 and counting.max_size != 0
 
 
-def _before_updates(fitted: FittedFeatures, sizes: Mapping[str, int]) -> FittedFeatures:
+def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> str:
+    """That of these features when their vocabularies had these sizes."""
     fits = []
     for fit in fitted.fits:
         size = sizes.get(fit.feature.name)
         is_resized = size is not None and fit.counting is not None
         fits.append(_resized(fit, Vocabulary(fit.vocabulary.keys[:size], 0)) if is_resized else fit)
-    return FittedFeatures(fits)
+    return fingerprint_of(map(identity, fits))
 
 
 def _resized(fit: Fit, vocabulary: Vocabulary) -> Fit:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparkfeat.columns.fields import take_field
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.io.listing import folders_between, match_files, refuse_table_format_above
 from sparkfeat.io.parquet.calendars import legacy_kinds, rebased
 from sparkfeat.io.parquet.structs import leaves_of_fields, wanted_fields
@@ -48,8 +48,7 @@ def with_struct_fields(
 
     Other transforms get what they always got.
     """
-    names = getattr(getattr(worker._transform_spec, "func", None), "dotted_names", None)
-    spellings = {name.lower(): name for name in names or ()}
+    spellings = {name.lower(): name for name in _our_columns(worker) if "." in name}
     fields = wanted_fields(file.schema_arrow, spellings) if spellings else {}
     if not fields:
         return original(worker, piece, file, columns, *args)
@@ -79,6 +78,22 @@ def in_gregorian_calendar(
     except SparkfeatError as error:
         raise SparkfeatError(f"{piece.path}: {error}") from None
     return pa.table(columns, schema=table.schema)
+
+
+def with_distinct_partitions(original: Callable[..., pa.Table], worker: Any, *args: Any) -> pa.Table:
+    """Wraps a worker's read of a row group. pyarrow's own legacy dataset reads the folders `c=7` and `c=007` as one."""
+    for level in (worker._dataset.partitions or ()) if _our_columns(worker) else ():
+        if len(level.dictionary.unique()) < len(level.keys):
+            raise SparkfeatError(
+                f"Partition column {level.name!r} has the values {listed(sorted(level.keys))}, but Petastorm reads "
+                "them as integers, of which some are equal. Use sparkfeat.torch.Loader."
+            )
+    return original(worker, *args)
+
+
+def _our_columns(worker: Any) -> list[str]:
+    """The columns that the worker's transform reads, or none if that is not from `make_transform_spec`."""
+    return getattr(getattr(worker._transform_spec, "func", None), "sparkfeat_columns", [])
 
 
 def _can_list(filesystem: Any) -> bool:

@@ -13,7 +13,12 @@ from pyspark.sql.functions import when
 
 from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.petastorm.files import in_gregorian_calendar, with_struct_fields, with_table_files
+from sparkfeat.petastorm.files import (
+    in_gregorian_calendar,
+    with_distinct_partitions,
+    with_struct_fields,
+    with_table_files,
+)
 from sparkfeat.petastorm.ordered import shuffle_by_seed, start_reader
 
 
@@ -38,8 +43,8 @@ def patch_readers() -> None:
     unischema = importlib.import_module("petastorm.unischema")
     _wrap(reader.Reader, "__init__", start_reader)
     _wrap(reader, "infer_or_load_unischema", with_table_files)
-    _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", in_gregorian_calendar)
-    _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", with_struct_fields)
+    for wrapper in (in_gregorian_calendar, with_struct_fields, with_distinct_partitions):
+        _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", wrapper)
     _wrap(unischema, "_numpy_and_codec_from_arrow_type", _with_unsigned)
 
 

@@ -85,13 +85,12 @@ class _Encode:
     warned: set[str] = dataclasses.field(default_factory=set)  # The columns that have had their one warning.
 
     @property
-    def dotted_names(self) -> list[str]:
-        """The columns that may be fields of structs. `with_struct_fields` reads them."""
-        return [name for name in dict.fromkeys([*self.fitted.input_columns, *self.kept]) if "." in name]
+    def sparkfeat_columns(self) -> list[str]:
+        """What it reads. By this attribute, the wrappers around Petastorm's workers know our transform."""
+        return list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
-        needed = [*self.fitted.input_columns, *self.kept]
-        missing = {name.lower(): name for name in needed if name not in frame.columns}
+        missing = {name.lower(): name for name in self.sparkfeat_columns if name not in frame.columns}
         if missing:  # The file may spell them in another case.
             frame = frame.rename(columns=respelled_names(list(frame.columns), missing))
         self._require_columns(frame)
@@ -122,7 +121,7 @@ class _Encode:
                     "For data without labels, pass label=False."
                 )
         try:
-            require_columns([*self.fitted.input_columns, *self.kept], frame.columns)
+            require_columns(self.sparkfeat_columns, frame.columns)
         except SparkfeatError as error:
             raise SparkfeatError(
                 f"{error} Petastorm needs each column in every file, and it drops Vectors and nested lists. "

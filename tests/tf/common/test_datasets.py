@@ -52,7 +52,11 @@ def test_each_feature_has_an_entry_with_a_whole_spec(table, raw):
 def test_every_kind_gives_what_encode_does(fitted, raw):
     (batch,) = make_dataset(raw, fitted, batch_size=6).as_numpy_iterator()
     x, expected = dict(batch["x"]), fitted.encode(DATA)
-    found = {key: x.pop(key) for key in expected if key in x} | {"y": batch["y"]}
+    found = {key: x.pop(key) for key in expected if key in x}
+    if isinstance(batch["y"], dict):
+        found |= {f"y_{name.replace('.', '_')}": y for name, y in batch["y"].items()} | {"weight": batch["weight"]}
+    else:
+        found["y"] = batch["y"]
     for key, dtype in {"x_cat": np.int64, "x_num": np.float32}.items():
         if columns := [one for one in x.values() if one.dtype == dtype]:
             found[key] = np.column_stack(columns)
