@@ -58,6 +58,9 @@ bench: $(INSTALLED) $(TF)
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory
 	$(BIN)/python -m benchmarks.movielens
+	$(BIN)/python -m benchmarks.rolling
+	$(BIN)/python -m benchmarks.target_encoding
+	$(BIN)/python -m benchmarks.flights
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
 $(INSTALLED): setup.cfg constraints.txt

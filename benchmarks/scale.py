@@ -1,10 +1,7 @@
 """Time and memory as tables grow and take awkward shapes. Each case has its own driver and JVM. Linux only."""
 
 import argparse
-import contextlib
 import tempfile
-import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -12,14 +9,13 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import sparkfeat as sf
 from benchmarks.ads import FEATURES
-from benchmarks.memory import peak_mib
+from benchmarks.memory import Workers, peak_mib
 from benchmarks.prepared import FOLDER, SPARK, prepared_ads
 from benchmarks.timing import median_seconds
 from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, write_dataset
@@ -70,20 +66,6 @@ CASES: dict[str, Callable[[], Iterator[pa.Table | Path]]] = {
     "one value in 90% of rows": skewed,
     "2,000 small files": small_files,
 }
-
-
-class Workers(threading.Thread):
-    """Watches the peak of every Python worker below this process."""
-
-    peak = 0
-
-    def run(self) -> None:
-        while True:
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error, OSError, IndexError):
-                    if "python" in child.name():
-                        self.peak = max(self.peak, peak_mib(child.pid))
-            time.sleep(0.25)
 
 
 def measure(raw: Path, repeats: int) -> str:

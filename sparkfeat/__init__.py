@@ -3,7 +3,19 @@
 import sys
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
-from sparkfeat.features import Bucketized, Categorical, Cross, Label, Numeric, Sequence, Text, Timestamp, Weight
+from sparkfeat.features import (
+    Bucketized,
+    Categorical,
+    Cross,
+    GroupStats,
+    Label,
+    Numeric,
+    Sequence,
+    TargetEncoded,
+    Text,
+    Timestamp,
+    Weight,
+)
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update
@@ -20,12 +32,14 @@ __all__ = [
     "Categorical",
     "Cross",
     "FittedFeatures",
+    "GroupStats",
     "Label",
     "Numeric",
     "RemotePath",
     "Sequence",
     "SparkfeatError",
     "SparkfeatWarning",
+    "TargetEncoded",
     "Text",
     "Timestamp",
     "Weight",

@@ -51,6 +51,15 @@ COLUMNS = [
         [sf.Text("title", max_length=2), sf.Text("title", max_length=2, separator="|", name="pieces")],
     ),
     Column("epoch", [pa.int32(), pa.int64()], [0, 10**9, 2**31 - 1], [sf.Timestamp("epoch", parts=["hour"], unit="s")]),
+    Column(
+        "store",
+        [pa.int32(), pa.int64()],
+        [4, 11, 12],
+        [
+            sf.TargetEncoded("store", target="label", fold_by="row", folds=7),
+            sf.GroupStats(["store", "row"], stats=["count"]),
+        ],
+    ),
     Column("shelf", [pa.int32(), pa.int64()], [3, 5, 8], [sf.Categorical("shelf", values=[8, 5, 3, 4])]),
 ]
 STRUCT = Column(

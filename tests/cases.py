@@ -59,6 +59,7 @@ COLUMNS = {
     ),
     "next": ("string", ["a", "b", "rare", "a", "b", "a"]),
     "topics": ("array<long>", [[10, 9], [], [9], [2, 2], [10], [2, 9, 10]]),
+    "next_row": ("string", ["1", "02", "3.0", "four", "5", "6"]),
     "importance": ("double", [1.0, 0.0, 2.5, 1.0, 1e-3, 7.0]),
 }
 CASES = {
@@ -108,6 +109,14 @@ CASES = {
         sf.Label("genres", task="multilabel", separator="|", name="kinds"),
         sf.Sequence(sf.Label("marks", task="multiclass"), max_length=2),
         sf.Weight("importance"),
+    ],
+    "statistics": [
+        sf.TargetEncoded("a.b", target="target", fold_by="row", folds=3),
+        sf.TargetEncoded(["class", "device.os"], target="next", fold_by="next_row", smoothing=2, scale="none"),
+        sf.TargetEncoded("user id", target="importance", fold_by="row", max_size=2),
+        sf.GroupStats("a_b", column="вес", stats=["count", "frequency", "mean", "std", "min", "max"]),
+        sf.GroupStats(["_c0", "type"], stats=["count"], scale="none"),
+        sf.Label("target", task="binary"),
     ],
     "unbounded": [
         sf.Sequence(sf.Categorical("my tags")),

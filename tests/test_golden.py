@@ -155,3 +155,10 @@ def test_features_a_dataset_and_a_tower_of_a_recommender():
     tower, own = load_run(GOLDEN / "v4" / "tower")
     np.testing.assert_allclose(tower(own.encode(expected["rows"])).detach(), expected["vectors"], atol=1e-6)
     assert tower[0].state_dict()["tables.frozen_0"].tolist() == [False] * 4 + [True, False]
+
+
+def test_target_encodings_and_group_statistics():
+    expected = json.loads((GOLDEN / "v4" / "statistics" / "expected.json").read_text())
+    fitted = sf.FittedFeatures.load(GOLDEN / "v4" / "statistics" / "features")
+    assert fitted.fingerprint == fit(fitted.features, expected["fitted_rows"]).fingerprint == expected["fingerprint"]
+    assert fitted.encode(expected["rows"])["x_num"].tolist() == expected["x_num"]

@@ -16,7 +16,7 @@ SOURCES = {
 LAYERS = [
     ["errors"],
     ["markup", "columns"],
-    ["vocabulary", "io"],
+    ["vocabulary", "io", "events"],
     ["batch"],
     ["statistics"],
     ["features"],

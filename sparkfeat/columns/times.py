@@ -20,7 +20,7 @@ DAY = 86_400
 _EPOCH = datetime.datetime(1970, 1, 1)
 _FIRST, _LAST = -62_135_596_800, 253_402_300_799  # The years 1 to 9999, in seconds from the epoch.
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
+HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 
 
 def require_time_type(column: str, name: str) -> None:
@@ -100,7 +100,7 @@ def _seconds(values: pa.Array) -> np.ndarray:
 
 def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
     """Parses ISO 8601 texts. Returns their seconds from the epoch, and which of them gave an offset from UTC."""
-    zoned = pc.match_substring_regex(texts, _HAS_OFFSET).to_numpy(zero_copy_only=False)
+    zoned = pc.match_substring_regex(texts, HAS_OFFSET).to_numpy(zero_copy_only=False)
     seconds = np.empty(len(texts), np.int64)
     try:
         seconds[zoned] = _seconds(texts.filter(pa.array(zoned)).cast(pa.timestamp("us", "UTC")))

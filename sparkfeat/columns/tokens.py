@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.keys import read_keys
-from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.columns.steps import as_lists
 
 _BASIC_PLANE = range(0x80, 0x10000)  # Without ASCII.
@@ -34,12 +33,13 @@ _FOLDED_BYTES = np.frombuffer(
 def read_tokens(values: pa.Array, column: str, separator: str | None) -> pa.LargeListArray:
     """The tokens of each row, as a list of dictionary-encoded bytes. A null has none.
 
-    With no separator they are words in lower case. With one they are the pieces between, trimmed.
+    With no separator they are words in lower case. With one they are the pieces between, without the
+    ASCII white space around them.
     """
     texts, codes = read_keys(values, column)
     texts = texts.fill_null(b"")
     if separator is None:
-        pieces = pc.split_pattern(_folded(plain_keys(texts)), " ")
+        pieces = pc.split_pattern(_folded(texts), " ")
         tokens = pieces.flatten()
     else:
         pieces = pc.split_pattern(texts, separator)

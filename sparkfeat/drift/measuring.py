@@ -151,6 +151,8 @@ class _Comparison:
         psi = stability_index([*bins, nulls])
         null_share = _shares(nulls, totals)
         shares = [_share(bin_, totals) for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
+        if self.fit.table is not None:  # A group with a null in its key has a bin like any other.
+            null_share = _shares(Bin.of("null", self.before.nulls, self.after.nulls), totals)
         if self.has_lists:
             before, after = self.before, self.after
             null_lists = Bin.of("null", before.nulls, after.nulls)

@@ -1,7 +1,7 @@
 """What every kind of feature provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -126,6 +126,26 @@ class Feature(ABC):
         return not self.is_label
 
     @property
+    def is_step(self) -> bool:
+        """Whether it can be the element of a `Sequence`."""
+        return len(self.columns) == 1
+
+    @property
+    def learns_from(self) -> tuple[str, ...]:
+        """Further columns that only the fit reads. `screen` and `measure` get them after the inputs."""
+        return ()
+
+    @property
+    def watched_columns(self) -> tuple[str, ...]:
+        """The leading input columns, in which serving counts nulls and unknown values."""
+        return tuple(self.columns)
+
+    @property
+    def compared(self) -> "Feature":
+        """The feature that measures new data for a comparison."""
+        return self
+
+    @property
     def given_values(self) -> Sequence[Any] | None:
         """The vocabulary, if the declaration lists it."""
         return None
@@ -147,6 +167,20 @@ class Feature(ABC):
 
     def screen(self, *values: pa.Array) -> None:  # noqa: B027
         """Refuses values that can be encoded, but that a fit must not learn from."""
+
+    def check_learnt(self, *types: str) -> None:  # noqa: B027
+        """`check`, for the columns of `learns_from`."""
+
+    def check_beside(self, features: Sequence["Feature"]) -> None:  # noqa: B027
+        """Refuses other features that this one must not be fitted with."""
+
+    def for_fit(self, features: Sequence["Feature"], types: Mapping[str, str]) -> "Feature":
+        """The feature that does the fitting: this one, with what it takes from the others and from the types."""
+        return self
+
+    def fitted(self, statistics: Statistics) -> "Fit":
+        """The whole result of the fit, for a kind that has more to keep than `fit` can return."""
+        return Fit(self, statistics, self.fit(statistics))
 
     def position_name(self, fit: "Fit", position: int) -> str:
         """What to call one of the feature's distributions."""
@@ -215,6 +249,8 @@ class Fit:
     parameters: dict[str, Any]
     # Features stored before format 3 match a key by its exact text alone, and never round a double to float32.
     is_exact: bool = False
+    # For a kind that looks numbers up: float32 [keys + 1, folds, outputs]. The last row is for any other key.
+    table: np.ndarray | None = None
 
     @property
     def rounds_to_float32(self) -> bool:
@@ -241,10 +277,16 @@ def input_columns(features: Iterable[Feature]) -> list[str]:
     return list(dict.fromkeys(column for feature in features for column in feature.columns))
 
 
+def fit_columns(features: Iterable[Feature]) -> list[str]:
+    """The input columns, and those that only a fit reads."""
+    return list(dict.fromkeys(column for feature in features for column in (*feature.columns, *feature.learns_from)))
+
+
 def reads(feature: Feature, column: str, type_: str) -> bool:
     """Whether the feature can read one of its columns in this type."""
     try:
         feature.check(*(type_ if name == column else "null" for name in feature.columns))
+        feature.check_learnt(*(type_ if name == column else "null" for name in feature.learns_from))
     except SparkfeatError:
         return False
     return True

@@ -23,6 +23,8 @@ def check_features(features: Sequence[Feature]) -> None:
     weights = [feature.name for feature in features if not feature.is_input and not feature.is_label]
     if len(weights) > 1:
         raise SparkfeatError(f"There can be one Weight, but there are {listed(weights)}. Use keep= for the others.")
+    for feature in features:
+        feature.check_beside(features)
     settle_vocabularies(features)
 
 

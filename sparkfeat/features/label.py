@@ -65,6 +65,10 @@ class Label(ColumnFeature):
     def is_label(self) -> bool:
         return True
 
+    @property
+    def is_step(self) -> bool:
+        return self.task != "multilabel"
+
     def check(self, *types: str) -> None:
         self._task.check(types[0])
 

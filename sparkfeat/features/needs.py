@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from sparkfeat.features.base import Feature, input_columns, reads
+from sparkfeat.features.base import Feature, fit_columns, input_columns, reads
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.spellings import NoteSpellings
 
 
 def text_types(features: Sequence[Feature]) -> dict[str, str]:
     """Each column is "text", unless some feature needs it as a "number" or a "time"."""
-    types = dict.fromkeys(input_columns(features), "text")
+    types = dict.fromkeys(fit_columns(features), "text")
     for feature in features:
-        for column in feature.columns:
+        for column in fit_columns([feature]):
             takes = {type_ for type_ in ("string", "float64", "date") if reads(feature, column, type_)}
             if takes == {"float64"}:
                 types[column] = "number"
@@ -42,4 +42,4 @@ def list_columns(features: Sequence[Feature]) -> tuple[set[str], set[str], set[s
 
 
 def _takes_keys(feature: Feature) -> bool:
-    return any(isinstance(need, CountKeys | NoteSpellings) for need in feature.needs())
+    return any(isinstance(need, CountKeys | NoteSpellings) for need in [feature.request(), *feature.needs()])

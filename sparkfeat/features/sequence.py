@@ -57,7 +57,7 @@ class Sequence(Feature):
                 f"The element of a Sequence must be a feature of one column that is no Sequence, but is {inner!r}. "
                 "Write it as in Sequence(Categorical('tags'))."
             )
-        if inner.kind in ("text", "weight") or getattr(inner, "task", None) == "multilabel":
+        if not inner.is_step:
             raise SparkfeatError(
                 f"The element of a Sequence must give one value a step, which {inner!r} does not. "
                 "Declare it without Sequence."

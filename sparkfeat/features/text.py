@@ -68,6 +68,10 @@ class Text(ColumnFeature):
         for option in ("min_count", "max_size", "oov_buckets"):
             object.__setattr__(self, option, getattr(self._sequence.element, option))
 
+    @property
+    def is_step(self) -> bool:
+        return False
+
     def check(self, *types: str) -> None:
         require_key_type(self.column, types[0])
 

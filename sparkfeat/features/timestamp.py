@@ -132,6 +132,8 @@ class Timestamp(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         clock = self._wall_clock(values[0], ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
+        if self.unit is not None and clock.null_count < len(clock):
+            _warn_of_too_fine_a_unit(self.column, self.unit, np.nanmax(np.abs(read_numbers(values[0], self.column))))
         seconds = clock.fill_null(0).to_numpy()
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
@@ -152,8 +154,8 @@ def _warn_of_too_fine_a_unit(column: str, unit: str, greatest: float) -> None:
     for other, per_second in PER_SECOND.items():
         if per_second < PER_SECOND[unit] and earliest <= greatest / per_second <= latest:
             warn(
-                f"Column {column!r} goes up to {greatest:.0f}, so with unit={unit!r} all its times are in January "
-                f"1970. It probably needs unit={other!r}."
+                f"Column {column!r} has unit={unit!r}, with which all its times are in January 1970. "
+                f"Its numbers look like those of unit={other!r}."
             )
 
 

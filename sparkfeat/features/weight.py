@@ -35,6 +35,10 @@ class Weight(ColumnFeature):
     def is_input(self) -> bool:
         return False
 
+    @property
+    def is_step(self) -> bool:
+        return False
+
     def check(self, *types: str) -> None:
         require_number_type(self.column, types[0])
 

@@ -14,8 +14,9 @@ from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
+from sparkfeat.features.grouped import GroupedFeature
 from sparkfeat.fitted import ambiguity
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
+from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID
 
 _MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share.
 _MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.
@@ -68,7 +69,7 @@ class SkewMonitor:
         self._first_known_ids = {fit.feature.name: _first_known_id(fit) for fit in inputs if _has_known_keys(fit)}
         self._null_texts: dict[str, str] = {}  # By column.
         for fit in inputs:
-            for column in fit.feature.columns:
+            for column in fit.feature.watched_columns:
                 if text := ambiguity.null_text(fit, column):
                     self._null_texts[column] = text
         self._last_types: dict[str, list[pa.DataType]] = {}  # By feature.
@@ -78,6 +79,9 @@ class SkewMonitor:
         name = fit.feature.name
         if name not in self._nulls or not len(inputs[0]):
             return
+        if isinstance(fit.feature, GroupedFeature):  # Its numbers do not show which groups were unknown.
+            inputs = [values[:_SAMPLE] for values in inputs[: len(fit.feature.watched_columns)]]
+            outputs = [FIRST_UNKNOWN_ID + (fit.feature.places(fit, *inputs) != ABSENT)]
         types = [values.type for values in inputs]
         if types != self._last_types.get(name):
             self._last_types[name] = types
@@ -108,7 +112,7 @@ class SkewMonitor:
         return isinstance(value, pa.DoubleScalar | pa.Int64Scalar) and value.is_valid and math.isfinite(value.as_py())
 
     def _observe_types(self, fit: Fit, types: Sequence[pa.DataType]) -> None:
-        for column, type_ in zip(fit.feature.columns, types, strict=True):
+        for column, type_ in zip(fit.feature.watched_columns, types, strict=True):
             if message := ambiguity.lost_spelling(fit, column, type_name(type_)):
                 self.report_once(f"spelling {column}", message)
 
@@ -116,7 +120,7 @@ class SkewMonitor:
         counts = [_null_count(values) for values in inputs]
         share = self._nulls[fit.feature.name]
         share.count(max(counts), len(inputs[0]))
-        for column, values, nulls in zip(fit.feature.columns, inputs, counts, strict=True):
+        for column, values, nulls in zip(fit.feature.watched_columns, inputs, counts, strict=True):
             if not nulls or f"null {column}" in self._reported:
                 continue
             text = self._null_texts.get(column)
@@ -130,7 +134,7 @@ class SkewMonitor:
                 )
 
     def _observe_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
-        (column,) = fit.feature.columns
+        column = " with ".join(fit.feature.watched_columns)
         share = self._unknown[fit.feature.name]
         if f"unknown {column}" in self._reported:
             return
@@ -173,7 +177,7 @@ def _has_known_keys(fit: Fit) -> bool:
 
 
 def _first_known_id(fit: Fit) -> int:
-    return fit.counting.first_id if fit.counting else FIRST_UNKNOWN_ID
+    return max(fit.counting.first_id if fit.counting else 0, FIRST_UNKNOWN_ID + 1)
 
 
 def _null_share(fit: Fit) -> _Share:

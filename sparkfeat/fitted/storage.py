@@ -1,6 +1,6 @@
-"""The stored form of fitted features: `features.json`, and a Parquet file for each vocabulary.
+"""The stored form of fitted features: `features.json`, and a Parquet file for each vocabulary and table.
 
-A vocabulary's file is named after its content, and `features.json` is replaced last. So a save never changes
+Such a file is named after its content, and `features.json` is replaced last. So a save never changes
 a file that the save before it needs.
 """
 
@@ -50,14 +50,18 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
     files, vocabularies, links = {}, [], {}
     for index, (vocabulary, members) in enumerate(sharing.items()):
         counts = {f"count_{member}": fit.statistics.counts for member, fit in enumerate(members)}
-        sink = pa.BufferOutputStream()
-        table = pa.table({"key": vocabulary.keys, **counts})
-        pq.write_table(table, sink, compression="zstd", use_dictionary=list(counts))
-        content = sink.getvalue().to_pybytes()
+        content = _as_parquet({"key": vocabulary.keys, **counts}, repeating=list(counts))
         files[_file_name(content)] = content
         vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
         for fit, column in zip(members, counts, strict=True):
             links[fit] = {"index": index, "counts": column}
+
+    tables = {}
+    for fit in fits:
+        if fit.table is not None:
+            content = _as_parquet({"value": fit.table.ravel()}, repeating=["value"])
+            files[_file_name(content)] = content
+            tables[fit] = {"file": _file_name(content), "shape": fit.table.shape}
 
     features = [
         {
@@ -69,6 +73,7 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
             "spelled_numbers": fit.statistics.spelled_numbers,
             "null_texts": fit.statistics.null_texts,
             "vocabulary": links.get(fit),
+            "table": tables.get(fit),
             "counting": asdict(fit.counting) if fit.counting else None,
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
@@ -82,10 +87,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
     document = FORMAT.parse(read(MANIFEST), f"{where}/{MANIFEST}")
     tables, vocabularies = [], []
     for entry in document["vocabularies"]:
-        name = entry["file"]
-        if not VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
-            raise damaged(f"{where}/{name}", "its content does not match its checksum")
-        tables.append(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
+        tables.append(_read_parquet(read, entry["file"], where))
         vocabularies.append(Vocabulary(tables[-1]["key"].combine_chunks(), entry["distinct"]))
 
     fits = []
@@ -101,26 +103,44 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             null_texts=entry.get("null_texts", {}),
             counting=CountKeys(**entry["counting"]) if entry.get("counting") else None,
         )
-        fits.append(Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True)))
+        numbers = None
+        if stored := entry.get("table"):
+            numbers = _read_parquet(read, stored["file"], where)["value"].to_numpy().reshape(stored["shape"])
+        fits.append(
+            Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True), numbers)
+        )
     lineage = document["lineage"]
     return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"]), document.get("reading", {})
 
 
 def write_folder(folder: Location, files: dict[str, bytes]) -> None:
-    replace_files(folder / MANIFEST, FORMAT, _vocabulary_files, files)
+    replace_files(folder / MANIFEST, FORMAT, _parquet_files, files)
 
 
 def files_within(root: Location, name: str) -> list[str]:
     """The files of the features in the folder `name` of `root`, by their paths from `root`."""
     try:
-        vocabularies = _vocabulary_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
+        vocabularies = _parquet_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
     except (ValueError, KeyError, TypeError):  # A damaged manifest lists nothing.
         vocabularies = []
     return [f"{name}/{file}" for file in [*vocabularies, MANIFEST]]
 
 
-def _vocabulary_files(document: Mapping[str, Any]) -> list[str]:
-    return [entry["file"] for entry in document["vocabularies"]]
+def _parquet_files(document: Mapping[str, Any]) -> list[str]:
+    tables = filter(None, (entry.get("table") for entry in document["features"]))
+    return list(dict.fromkeys(entry["file"] for entry in [*document["vocabularies"], *tables]))
+
+
+def _as_parquet(columns: Mapping[str, Any], repeating: list[str]) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink, compression="zstd", use_dictionary=repeating)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def _read_parquet(read: Reader, name: str, where: str) -> pa.Table:
+    if not VOCABULARY_FILE.fullmatch(name) or _file_name(content := read(name)) != name:
+        raise damaged(f"{where}/{name}", "its content does not match its checksum")
+    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
 
 
 def read_file(folder: Location, name: str) -> bytes:

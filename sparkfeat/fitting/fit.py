@@ -1,12 +1,13 @@
 """Fits features on any engine."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.numbers import require_one_width
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, Fit, input_columns
+from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.combining import check_features, given_vocabularies, settle_vocabularies
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
@@ -19,12 +20,14 @@ from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.numbers import NumberSummaries, SummariseNumbers, SummariseWithin
 
 
-def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
-    check_features(features)
-    columns = input_columns(features)
+def fit_features(declared: Sequence[Feature], engine: Engine) -> FittedFeatures:
+    check_features(declared)
+    columns = fit_columns(declared)
     types = engine.column_types(columns)
+    features = [feature.for_fit(declared, types) for feature in declared]
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
+        feature.check_learnt(*(types[name] for name in feature.learns_from))
 
     reading = engine.reading(columns)
     vocabularies = settle_vocabularies(features)
@@ -43,7 +46,7 @@ def fit_features(features: Sequence[Feature], engine: Engine) -> FittedFeatures:
         counting = vocabularies[request.vocabulary] if isinstance(request, CountKeys) else None
         source_types = tuple(types[name] for name in feature.columns)
         statistics = Statistics(source_types, counting=counting, **gathered.fields(index))
-        fits.append(Fit(feature, statistics, feature.fit(statistics)))
+        fits.append(replace(feature.fitted(statistics), feature=declared[index]))
     return FittedFeatures(fits, reading=reading)
 
 

@@ -26,7 +26,7 @@ def gather_new_data(
     screens: bool = True,
 ) -> Gathered:
     """Counts keys against their vocabularies. `numbers` gives what to gather in place of a summary of numbers."""
-    features = [fit.feature for fit in fits]
+    features = [fit.feature.compared for fit in fits]
     types = engine.column_types(input_columns(features))
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask, read_columns, rechunk
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.accumulator import Accumulator, KeyedStatistic, Mergeable, Selection, Statistic
 from sparkfeat.statistics.rows import CountRows
@@ -45,7 +45,7 @@ class Plan:
         screens: bool = True,
     ) -> None:
         self.features = list(features)
-        self.columns = input_columns(features)
+        self.columns = fit_columns(features)
         self.statistics: list[Statistic] = []
         self.member_counts: list[int] = []
         self.memberships: list[list[Membership | None]] = []  # For each feature: its rows, and then each of its needs.
@@ -75,7 +75,7 @@ class Plan:
             if self._reading:
                 columns = self._reading.cleaned(columns)
             for feature, memberships in zip(self.features, self.memberships, strict=True):
-                measured = self._measure(feature, [columns[name] for name in feature.columns])
+                measured = self._measure(feature, [columns[name] for name in (*feature.columns, *feature.learns_from)])
                 for membership, values in zip(memberships, measured, strict=True):
                     if membership is None:
                         continue
@@ -99,7 +99,7 @@ class Plan:
     def _measure(self, feature: Feature, inputs: list[pa.Array]) -> list[Any]:
         if self._screens:
             feature.screen(*inputs)
-        is_null = functools.reduce(np.logical_or, map(null_mask, inputs))
+        is_null = functools.reduce(np.logical_or, map(null_mask, inputs[: len(feature.columns)]))
         return [is_null, *feature.measure(*inputs)]
 
 

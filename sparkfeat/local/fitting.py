@@ -6,7 +6,7 @@ from typing import Any
 from sparkfeat.columns.arrays import name_list
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitting.fit import fit_features
@@ -39,7 +39,7 @@ def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeature
         ([[3], [4], [3]], [[-1.0], [0.0], [1.0]])
     """
     check_features(features)
-    table = open_table(data, features, input_columns(features), options, keeps_text=False)
+    table = open_table(data, features, fit_columns(features), options, keeps_text=False)
     return fit_features(features, LocalEngine(table))
 
 

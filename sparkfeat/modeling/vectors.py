@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkfeat.columns.arrays import as_array
+from sparkfeat.columns.arrays import as_array, is_pandas
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.listed import distinct_keys, first_repeat, read_listed
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
@@ -51,6 +51,8 @@ def match_vectors(
 
 
 def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
+    if is_pandas(vectors, "DataFrame"):
+        vectors = vectors.to_numpy()
     is_matrix = isinstance(vectors, np.ndarray) and vectors.ndim == 2 and vectors.dtype.kind in "iuf"
     matrix = vectors if is_matrix else read_matrix(as_array(vectors, "vectors"), "vectors")
     if len(matrix) != rows:

@@ -8,7 +8,9 @@ from sparkfeat.spark.io.dataset import write_dataset
 from sparkfeat.spark.io.inputs import read_input
 from sparkfeat.spark.io.records import read_tfrecord, write_tfrecord
 from sparkfeat.spark.stages.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.stages.history import History
 from sparkfeat.spark.stages.indexer import VocabularyIndexer, VocabularyIndexerModel
+from sparkfeat.spark.stages.rolling import RollingAggregator
 from sparkfeat.spark.stages.scaler import FeatureScaler, FeatureScalerModel
 
 __all__ = [
@@ -16,6 +18,8 @@ __all__ = [
     "FeatureEncoderModel",
     "FeatureScaler",
     "FeatureScalerModel",
+    "History",
+    "RollingAggregator",
     "VocabularyIndexer",
     "VocabularyIndexerModel",
     "read_input",

@@ -106,6 +106,16 @@ def numbered(df: DataFrame) -> DataFrame:
     return df.toDF(*(f"p{position}" for position in range(len(df.columns))))
 
 
+def numbered_paths(df: DataFrame) -> dict[str, tuple[Path, T.DataType]]:
+    """Returns the path in `numbered(df)` and the type of each column and field of `df`, by its name there."""
+    paths: dict[str, tuple[Path, T.DataType]] = {}
+    for position, field in enumerate(df.schema):
+        paths[field.name] = ((f"p{position}",), field.dataType)
+    for name, ((root, *inside), type_) in fields_of(df).items():
+        paths[name] = ((*paths[root][0], *inside), type_)
+    return paths
+
+
 def batch_type(layout: Layout) -> T.StructType:
     """Returns the type of one encoded row: a struct with a field for each batch key."""
     fields = []

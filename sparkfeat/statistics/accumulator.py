@@ -9,6 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
+_MERGES = {"least": "min", "greatest": "max"}
+
 
 class Mergeable(ABC):
     """A partial result. Merging gives the same bits in any order, so no result depends on the partitioning."""
@@ -37,7 +39,7 @@ class Selection(Mergeable):
 
     @abstractmethod
     def update(self, sums: pa.Table) -> None:
-        """Adds rows of the accumulator's Arrow form that are summed over all the data. No key comes twice."""
+        """Adds rows of the accumulator's Arrow form that are summed over all the data. No key comes in two calls."""
 
 
 class Statistic(ABC):
@@ -54,8 +56,8 @@ class Statistic(ABC):
 class KeyedStatistic(Statistic):
     """A statistic with a row for each key, which may have more keys than one machine can hold.
 
-    The Arrow form of its accumulator has the column `key`, and other columns that add up. The engine brings the rows of
-    each key together, sums them, and gives them to a selection.
+    The Arrow form of its accumulator has the column `key`, and other columns that `sum_by` can merge. The engine brings
+    the rows of each key together, merges them, and gives them to a selection.
     """
 
     @abstractmethod
@@ -63,8 +65,12 @@ class KeyedStatistic(Statistic):
 
 
 def sum_by(columns: list[str], tables: list[pa.Table]) -> pa.Table:
-    """One row for each distinct value of `columns`, with the sums of the other columns."""
+    """One row for each distinct value of `columns` and of `part`, if there is such a column.
+
+    It has the minimum of `least`, the maximum of `greatest`, and the sums of the other columns.
+    """
     table = pa.concat_tables(tables).combine_chunks()
-    others = [name for name in table.column_names if name not in columns]
-    sums = table.group_by(columns, use_threads=False).aggregate([(name, "sum") for name in others])
-    return sums.select([*columns, *(f"{name}_sum" for name in others)]).rename_columns([*columns, *others])
+    columns = [*columns, *({"part"} & set(table.column_names))]
+    merges = {name: _MERGES.get(name, "sum") for name in table.column_names if name not in columns}
+    sums = table.group_by(columns, use_threads=False).aggregate(list(merges.items()))
+    return sums.select([*columns, *map("_".join, merges.items())]).rename_columns([*columns, *merges])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.group_sums import GroupSums
 from sparkfeat.vocabulary import Vocabulary
 
 GRID = np.arange(101) / 100
@@ -60,3 +61,4 @@ class Statistics:
     # The rest is not stored.
     hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`.
     extremes: tuple[float, float] | None = None  # From `FindExtremes`.
+    group_sums: GroupSums | None = None  # From `SumByGroup`. They are dropped once the feature has made its table.

@@ -35,6 +35,7 @@ class TopKeys(Selection):
         min_count, max_size: They apply to the sum of the members' counts.
         sort_by_value: Order the keys by their value, and not by their count.
         takes_turns: Keep the commonest keys of each member in turn, and not those of the members' sum.
+        payload: The type of a further column of that name, which stays with each key.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class TopKeys(Selection):
         *,
         sort_by_value: bool = False,
         takes_turns: bool = False,
+        payload: pa.DataType | None = None,
     ) -> None:
         self.name = name
         self.count_columns = count_columns(members)
@@ -55,6 +57,8 @@ class TopKeys(Selection):
         self._sort_by_value = sort_by_value
         self._takes_turns = takes_turns
         self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(self.count_columns, pa.int64()))
+        if payload is not None:
+            self._schema = self._schema.append(pa.field("payload", payload))
         self._totals = np.zeros((len(_TOTALS), members), np.int64)
         self._tables: list[pa.Table] = []
         self._rows = 0
@@ -68,7 +72,8 @@ class TopKeys(Selection):
 
     def to_arrow(self) -> pa.Table:
         self.trim()
-        totals = pa.table([pa.nulls(len(_TOTALS), pa.binary()), *self._totals.T], schema=self._schema)
+        columns = {field.name: pa.nulls(len(_TOTALS), field.type) for field in self._schema}
+        totals = pa.table(columns | dict(zip(self.count_columns, self._totals.T, strict=True)), schema=self._schema)
         tables = [totals.append_column("total", pa.array(_TOTALS, pa.int8()))]
         tables += [table.append_column("total", pa.nulls(len(table), pa.int8())) for table in self._tables]
         return pa.concat_tables(tables)
@@ -145,11 +150,15 @@ class TopKeys(Selection):
         top = self._top_k() if self._rows else self._schema.empty_table()
         if not self._sort_by_value:
             return top
-        keys = top["key"].to_pylist()
-        if all(map(_NUMBER.fullmatch, keys)):
-            keys = [(Decimal(key.decode()), key) for key in keys]
-        order = sorted(range(len(keys)), key=keys.__getitem__)
-        return top.take(pa.array(order, pa.int64()))
+        return top.take(pa.array(order_by_value(top["key"].to_pylist()), pa.int64()))
+
+
+def order_by_value(keys: Sequence[bytes]) -> list[int]:
+    """The places of the keys in ascending order, which is numerical if all are numbers."""
+    sortable: Sequence[Any] = keys
+    if all(map(_NUMBER.fullmatch, keys)):
+        sortable = [(Decimal(key.decode()), key) for key in keys]
+    return sorted(range(len(keys)), key=sortable.__getitem__)
 
 
 def require_within_limits(selections: Sequence[TopKeys]) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Feature, reads
+from sparkfeat.features.base import Feature, fit_columns, reads
 from sparkfeat.io.documents import Format
 from sparkfeat.io.files import reason
 from sparkfeat.io.paths import Location
@@ -135,7 +135,7 @@ class Catalog:
         """
         readers: dict[str, list[Feature]] = {}
         for feature in features:
-            for column in feature.columns:
+            for column in fit_columns([feature]):
                 readers.setdefault(column, []).append(feature)
         columns = self.columns
         fields = []

@@ -48,6 +48,8 @@ class FeatureEmbedding(nn.Module):
         pooling: How to reduce a sequence's real steps: "mean", "sum" or "max", or a mapping from a sequence's name
             to one of those. An empty sequence gives zeros.
         id_dropout: In training, the chance that a known value is taken as unknown, so that the unknown rows learn.
+        separate_tables: Whether each table is a parameter of its own, so that towers can be frozen or optimised one
+            by one. Otherwise the tables of one width are one parameter, which is faster.
 
     Attributes:
         output_dim: The width of the output, which is float32 [rows, output_dim].
@@ -80,12 +82,15 @@ class FeatureEmbedding(nn.Module):
         numeric: str | None = None,
         pooling: str | Mapping[str, str] = "mean",
         id_dropout: float = 0.0,
+        separate_tables: bool = False,
     ) -> None:
         super().__init__()
         layout = require_fitted(fitted).layout
         pooling = pooling_by_name(pooling, layout.input_sequences)
         self.register_buffer("fingerprint", _as_buffer(fitted.fingerprint))
-        self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), number_below("id_dropout", id_dropout))
+        dropout = number_below("id_dropout", id_dropout)
+        is_separate = true_or_false("separate_tables", separate_tables)
+        self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), dropout, is_separate)
 
         grids = [grid for _, grid in number_grids(layout)]
         dim_is_number = not (dim is None or isinstance(dim, Mapping) or callable(dim))
@@ -105,6 +110,8 @@ class FeatureEmbedding(nn.Module):
             "id_dropout": self.tables.dropout,
             "dim": numeric_dim if numeric and dim_is_number else table_widths,
         }
+        if separate_tables:
+            self._options["separate_tables"] = True
 
     def _arrange(self, records: dict[str, FeatureRecord], pooling: Mapping[str, str], numeric_dim: int) -> None:
         """Works out the inputs and the output, once `tables` is set."""
@@ -140,7 +147,9 @@ class FeatureEmbedding(nn.Module):
         """Returns a module for some of the features, such as those of one tower. It shares its weights with this one.
 
         It takes the batches of all the features, and also those of `fitted.select(names)`. Its `state_dict` has only
-        its own tables, and loads into a `FeatureEmbedding(fitted.select(names))` of the same widths.
+        its own tables, and loads into a `FeatureEmbedding(fitted.select(names))` with the same options. Unless this
+        module has `separate_tables`, the parameters of the result hold other features' tables too, and its
+        `state_dict` is a copy.
 
         Args:
             names: The names of the features. Their order does not matter.
@@ -171,7 +180,8 @@ class FeatureEmbedding(nn.Module):
         selected.tables = self.tables.select([ids.name for ids in layout.embedded])
         selected.numbers = self.numbers if number_grids(layout) else None
         selected._arrange(records, self._pooling, self._numeric_dim)
-        selected._selection = Selection.of(layout, layout_of(whole), hex_fingerprint(self.fingerprint), self._selection)
+        own_fingerprint = fingerprint_of(record.identity for record in whole.values())
+        selected._selection = Selection.of(layout, layout_of(whole), own_fingerprint, self._selection)
         selected._options = self._options | {"pooling": selected._pooling}
         if isinstance(self._options["dim"], Mapping):
             selected._options["dim"] = {name: table.width for name, table in selected.tables.plan.items()}

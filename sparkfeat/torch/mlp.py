@@ -1,6 +1,7 @@
 """The network that the jobs train."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Self, cast
@@ -115,13 +116,14 @@ class TabularMLP(nn.Module):
     def grow(self, fitted: FittedFeatures) -> Self:
         """Returns a copy whose tables have rows for the values that an update added. See `FeatureEmbedding.grow`.
 
-        A label that shares a vocabulary gets a class for each new value, which starts as unlikely as the null id.
+        A label that shares a vocabulary gets a class for each new value, and so its probabilities change
+        a little: together the new classes start as likely as the null id, which is never a label.
 
         Args:
             fitted: Features that come from this network's own through any number of updates.
 
         Returns:
-            A new network that predicts the same until it trains. Build the optimiser again for it.
+            A new network that otherwise predicts the same until it trains. Build the optimiser again for it.
 
         Example:
             >>> import sparkfeat as sf
@@ -138,15 +140,18 @@ class TabularMLP(nn.Module):
         grown._targets = fitted.layout.targets
         grown._label_keys = fitted.layout.label_keys
         rows: list[int] = []  # For each row of the new head, the row that it copies.
+        shifts: list[float] = []  # And what is added to its bias.
         start = 0
         for before, after in zip(self._targets.values(), grown._targets.values(), strict=True):
-            rows += [*range(start, start + before.width), *[start + NULL_ID] * (after.width - before.width)]
+            added = after.width - before.width
+            rows += [*range(start, start + before.width), *[start + NULL_ID] * added]
+            shifts += [0.0] * before.width + [-math.log(max(added, 1))] * added
             start += before.width
         head = cast(nn.Linear, grown.layers[-1])
         if len(rows) > head.out_features:
             head.out_features = len(rows)
             head.weight = nn.Parameter(head.weight.detach()[rows], head.weight.requires_grad)
-            head.bias = nn.Parameter(head.bias.detach()[rows], head.bias.requires_grad)
+            head.bias = nn.Parameter(head.bias.detach()[rows] + head.bias.new_tensor(shifts), head.bias.requires_grad)
         return grown
 
     def loss(self, outputs: Outputs, y: Tensor | Mapping[str, Any], weight: Tensor | None = None) -> Tensor:
@@ -154,7 +159,8 @@ class TabularMLP(nn.Module):
 
         Args:
             outputs: What the network gave for a batch.
-            y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor.
+            y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor, in which
+                case only the argument `weight` counts.
             weight: [rows], in place of the batch's.
 
         Returns:

@@ -29,6 +29,8 @@ _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class
 
 NO_LABEL = ""  # What stands for a label's name in the results of a network that has none.
 
+_Scores = Scores  # Users' pickles name it so.
+
 
 class Result(NamedTuple):
     """What a network gave for one label."""
@@ -227,6 +229,12 @@ class Predictor:
             (['x_cat'], ['prediction'])
         """
         exporting.export_onnx(self._scores, self.fitted, self._device, path)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_batch_rows" in state:
+            vars(self).update(state)
+        else:  # A user pickled it with an earlier release.
+            Predictor.__init__(self, state["_scores"].network, state["fitted"])
 
     # What follows serves `Scorer` and the jobs, and is not part of the public interface.
 

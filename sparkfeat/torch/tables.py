@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
+from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +19,18 @@ from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
 @dataclass(frozen=True)
 class Table:
-    """One table's place in the `nn.Embedding` that holds every table of its width."""
+    """One table's place in the `nn.Embedding` that holds it, by default with every other table of its width."""
 
     width: int
     start: int
     rows: int
     reserved: int
+    own_key: str = ""  # For a table that has an `nn.Embedding` to itself.
+
+    @property
+    def holder(self) -> str:
+        """The key of its `nn.Embedding`."""
+        return self.own_key or str(self.width)
 
     @property
     def span(self) -> slice:
@@ -31,20 +38,19 @@ class Table:
 
 
 class Tables(nn.Module):
-    """Holds all the tables, in one `nn.Embedding` for each width. `plan` has each feature's `Table`."""
+    """Holds all the tables, in one `nn.Embedding` for each width or each table. `plan` has each feature's `Table`."""
 
     _bounds: Tensor  # [3, features]: each table's rows, start and reserved ids, in the order of `plan`.
 
-    def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float) -> None:
+    def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float, is_separate: bool) -> None:
         super().__init__()
-        self._arrange(_plan(fitted, dim), sparse, dropout)
+        self._arrange(_plan(fitted, dim, is_separate), sparse, dropout)
         if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
             require_memory(table_bytes(fitted, dim))
-        tables = list(self.plan.values())
-        for width in sorted({table.width for table in tables}):
-            rows = max(table.start + table.rows for table in tables if table.width == width)
-            self.by_width[str(width)] = nn.Embedding(rows, width, sparse=sparse)
-            self.frozen[str(width)] = FrozenRows()
+        for holder, tables in self._by_holder.items():
+            rows = sum(table.rows for table in tables)
+            self.by_width[holder] = nn.Embedding(rows, tables[0].width, sparse=sparse)
+            self.frozen[holder] = FrozenRows()
         with torch.no_grad():
             for weight in self.parameters():
                 weight.normal_(std=INITIAL_DEVIATION)
@@ -70,20 +76,19 @@ class Tables(nn.Module):
         nn.Module.__init__(selected)
         selected._arrange({name: self.plan[name] for name in names}, self.sparse, self.dropout)
         selected._bounds = selected._bounds.to(self._bounds.device)
-        for width in map(str, sorted({table.width for table in selected.plan.values()})):
-            selected.by_width[width] = self.by_width[width]
-            selected.frozen[width] = self.frozen[width]
+        for holder in selected._by_holder:
+            selected.by_width[holder] = self.by_width[holder]
+            selected.frozen[holder] = self.frozen[holder]
         return selected
 
     def parts(self) -> dict[str, Part]:
         """The rows that these tables use of each weight that they do not use whole, by its key in the state."""
         parts = {}
-        for width in self.by_width:
-            weight, _ = self._holders(width)
-            tables = [table for table in self._distinct if str(table.width) == width]
+        for holder, tables in self._by_holder.items():
+            weight, _ = self._weight(holder)
             starts = [table.start for table in tables]
             if starts != sorted(starts) or sum(table.rows for table in tables) < len(weight):
-                parts[f"by_width.{width}.weight"] = Part(0, tuple((table.start, table.rows) for table in tables))
+                parts[f"by_width.{holder}.weight"] = Part(0, tuple((table.start, table.rows) for table in tables))
         return parts
 
     def find(self, name: str) -> Table:
@@ -94,7 +99,7 @@ class Tables(nn.Module):
     def weights(self, name: str) -> Tensor:
         """Returns a view of one feature's table, [cardinality, width]."""
         table = self.find(name)
-        weight, frozen = self._holders(table.width)
+        weight, frozen = self._weight(table.holder)
         if _in_graph():
             return frozen.overlay(table.span, weight[table.span])
         frozen.restore(weight)
@@ -104,7 +109,7 @@ class Tables(nn.Module):
     def fill(self, name: str, ids: Tensor, vectors: Tensor, freeze: bool) -> None:
         """Sets the rows of some ids, and whether those rows are frozen."""
         table = self.find(name)
-        weight, frozen = self._holders(table.width)
+        weight, frozen = self._weight(table.holder)
         rows = table.start + ids.to(weight.device)
         frozen.restore(weight)
         weight[rows] = vectors.to(weight)
@@ -113,7 +118,8 @@ class Tables(nn.Module):
     def grown(self, fitted: FittedFeatures) -> "Tables":
         """Returns the tables for updated features. A new row is a copy of the row that its value had while unknown."""
         widths = {name: table.width for name, table in self.plan.items()}
-        tables = Tables(fitted, widths, self.sparse, self.dropout)
+        is_separate = any(table.own_key for table in self.plan.values())
+        tables = Tables(fitted, widths, self.sparse, self.dropout, is_separate)
         for old, new in zip(self.parameters(), tables.by_width.values(), strict=True):
             new.to(old).requires_grad_(old.requires_grad)
         ids_by_table = {ids.table: ids for ids in fitted.layout.embedded}
@@ -136,18 +142,18 @@ class Tables(nn.Module):
         first = list(self.plan).index(names[0])
         limits, starts, reserved = self._bounds[:, first : first + len(names)]
         rows = self._rows(ids, names, limits, starts, reserved)
-        widths = [str(self.plan[name].width) for name in names]
-        if len(set(widths)) == 1:
-            return [self._look_up(widths[0], rows).flatten(1)]
+        holders = [self.plan[name].holder for name in names]
+        if len(set(holders)) == 1:
+            return [self._look_up(holders[0], rows).flatten(1)]
         by_column: dict[int, Tensor] = {}
-        for width in dict.fromkeys(widths):
-            columns = [column for column, other in enumerate(widths) if other == width]
-            vectors = self._look_up(width, rows[:, columns])  # [rows, len(columns), width]
+        for holder in dict.fromkeys(holders):
+            columns = [column for column, other in enumerate(holders) if other == holder]
+            vectors = self._look_up(holder, rows[:, columns])  # [rows, len(columns), width]
             by_column.update(zip(columns, vectors.unbind(1), strict=True))
         return [by_column[column] for column in range(len(names))]
 
-    def _look_up(self, width: str, rows: Tensor) -> Tensor:
-        return cast(FrozenRows, self.frozen[width]).overlay(rows, self.by_width[width](rows))
+    def _look_up(self, holder: str, rows: Tensor) -> Tensor:
+        return cast(FrozenRows, self.frozen[holder]).overlay(rows, self.by_width[holder](rows))
 
     def _rows(self, ids: Tensor, names: Sequence[str], limits: Tensor, starts: Tensor, reserved: Tensor) -> Tensor:
         """Checks the ids, applies id dropout, and turns them into rows of the shared `nn.Embedding`."""
@@ -172,30 +178,38 @@ class Tables(nn.Module):
     def _distinct(self) -> list[Table]:
         return list(dict.fromkeys(self.plan.values()))
 
-    def _holders(self, width: int | str) -> tuple[Tensor, FrozenRows]:
-        """The weight that holds the tables of this width, and its frozen rows."""
-        return cast(Tensor, self.by_width[str(width)].weight), cast(FrozenRows, self.frozen[str(width)])
+    @property
+    def _by_holder(self) -> dict[str, list[Table]]:
+        """The narrowest come first."""
+        tables: dict[str, list[Table]] = {}
+        for table in sorted(self._distinct, key=lambda table: table.width):
+            tables.setdefault(table.holder, []).append(table)
+        return tables
+
+    def _weight(self, holder: str) -> tuple[Tensor, FrozenRows]:
+        """The weight of one `nn.Embedding`, and its frozen rows."""
+        return cast(Tensor, self.by_width[holder].weight), cast(FrozenRows, self.frozen[holder])
 
     def _frozen_mask(self, table: Table) -> Tensor:
-        weight, frozen = self._holders(table.width)
+        weight, frozen = self._weight(table.holder)
         return frozen.mask(weight)[table.span]
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         """A table with frozen rows adds their mask. The weights then hold the frozen vectors."""
         if keep_vars:  # A tracer asks so, and wants only the parameters and buffers.
             return
-        for weight, frozen in map(self._holders, self.by_width):
+        for weight, frozen in map(self._weight, self.by_width):
             frozen.restore(weight)
         for number, table in enumerate(self._distinct):
-            if self._holders(table.width)[1].slots is not None and (mask := self._frozen_mask(table)).any():
+            if self._weight(table.holder)[1].slots is not None and (mask := self._frozen_mask(table)).any():
                 destination[f"{prefix}frozen_{number}"] = mask.clone()
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         """Rows that are frozen already stay so, at the loaded values, unless the state has a mask for their table."""
-        for width in self.by_width:
-            weight, frozen = self._holders(width)
-            stored = state_dict.get(f"{prefix}by_width.{width}.weight")
-            keys = {f"{prefix}frozen_{n}": table for n, table in enumerate(self._distinct) if str(table.width) == width}
+        for holder in self.by_width:
+            weight, frozen = self._weight(holder)
+            stored = state_dict.get(f"{prefix}by_width.{holder}.weight")
+            keys = {f"{prefix}frozen_{n}": table for n, table in enumerate(self._distinct) if table.holder == holder}
             masks = {table: state_dict.pop(key) for key, table in keys.items() if key in state_dict}
             if stored is None or stored.shape != weight.shape or (frozen.slots is None and not masks):
                 continue
@@ -215,7 +229,7 @@ def _in_graph() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def _plan(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:
+def _plan(fitted: FittedFeatures, dim: Dim, is_separate: bool) -> dict[str, Table]:
     """Returns the table of each feature. Features that share a vocabulary get the same one."""
     widths = table_widths(fitted, dim)
     tables: dict[str, Table] = {}
@@ -223,7 +237,8 @@ def _plan(fitted: FittedFeatures, dim: Dim) -> dict[str, Table]:
     for ids in fitted.layout.embedded:
         if ids.table not in tables:
             width = widths[ids.table]
-            start = rows_by_width.get(width, 0)
-            tables[ids.table] = Table(width, start, ids.cardinality, ids.reserved)
+            start = 0 if is_separate else rows_by_width.get(width, 0)
+            own_key = f"{width}_{quote(ids.table).replace('.', '%2E')}" if is_separate else ""  # A key has no dot.
+            tables[ids.table] = Table(width, start, ids.cardinality, ids.reserved, own_key)
             rows_by_width[width] = start + ids.cardinality
     return {ids.name: tables[ids.table] for ids in fitted.layout.embedded}

@@ -19,6 +19,7 @@ from sparkfeat.modeling.embeddings import default_width
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
 from sparkfeat.workflow.config_schema import ConfigFile, Text, Training, Vectors, convert
+from sparkfeat.workflow.config_time import with_time
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
 
@@ -53,10 +54,7 @@ class Config:
 
     def with_absolute_paths(self) -> "Config":
         """A copy that a process in another working folder can use."""
-        data = dict(self.data)
-        for split, table in self.data.items():
-            if table.has_files:
-                data[split] = replace(table, name=str(table.path))
+        data = {split: table.with_absolute_paths() for split, table in self.data.items()}
         vectors = tuple(replace(source, path=str(locate(source.path))) for source in self.vectors)
         return replace(self, data=data, vectors=vectors)
 
@@ -95,6 +93,7 @@ def load_config(path: PathLike) -> Config:
     for name, source in vars(written.data).items():
         if source is not None:
             tables[name] = _table(source, written.input, top / "data" / name)
+    sources, tables = tables, with_time(tables, written, top)
     config = Config(
         path=file,
         data={split: tables[split] for split in SPLITS if split in tables},
@@ -120,7 +119,7 @@ def load_config(path: PathLike) -> Config:
                 raise SparkfeatError("It chooses what a warm start updates, but there is no warm_start. Add one.")
             chosen_names(config.update_only, [feature.name for feature in config.features])
     with (top / "output").blamed():
-        _require_output_apart(config.output, tables)
+        _require_output_apart(config.output, sources)
     for index, feature in enumerate(config.features):
         with (top / "features" / index).blamed():
             _require_room_for_hashing(feature, config.train.dim)

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta
 
+from sparkfeat.columns.times import PER_SECOND
 from sparkfeat.errors import listed, suggest
+from sparkfeat.events.rolling import FUNCTIONS
 from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, POOLINGS
 from sparkfeat.workflow.yaml_file import Place
 
@@ -26,6 +28,9 @@ Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
 Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
 Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
 Pooling = Annotated[str, _one_of(*POOLINGS)]
+Number = Annotated[int | float, Meta(description="a number")]
+Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
+Function = Annotated[str, _one_of(*FUNCTIONS)]
 Widths = Annotated[list[Count], Meta(description="a list of widths, such as [256, 128]")]
 WidthByName = Annotated[dict[Any, Count], Meta(description="a mapping of names to widths")]
 PoolingByName = Annotated[dict[Any, Pooling], Meta(description="a mapping of names to poolings")]
@@ -64,6 +69,45 @@ class Data:
     validation: Text | TableOptions | None = None
     test: Text | TableOptions | None = None
     new: Text | TableOptions | None = None
+    events: Text | TableOptions | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """The options under `split`, which cuts `data.train` by time."""
+
+    column: Text
+    validation_from: Text | Number | None = None
+    test_from: Text | Number | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """An entry under `stages`. Its keys are the arguments of the Spark stage."""
+
+    kind: Text
+    keyCols: Text | Names
+    timeCol: Text
+    knownAtCol: Text | None = None
+    delay: Text | None = None
+    timeUnit: Annotated[str, _one_of(*PER_SECOND)] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryStage(Stage):
+    inputCol: Text
+    outputCol: Text
+    maxLength: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class RollingStage(Stage):
+    inputCols: Text | Names
+    functions: Function | Annotated[list[Function], Meta(min_length=1, description="a list of those")]
+    windows: Text | Annotated[list[Text], Meta(min_length=1, description="a list such as [10m, 1h]")]
+
+
+STAGES = {"history": HistoryStage, "rolling_aggregator": RollingStage}
 
 
 @dataclass(frozen=True)
@@ -89,7 +133,9 @@ class ConfigFile:
     warm_start: Text | None = None
     input: TableOptions = field(default_factory=dict)
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
-    update_only: Annotated[list[Text], Meta(description="a list of features' names")] | None = None
+    update_only: Names | None = None
+    stages: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
+    split: Annotated[dict[Any, Any], Meta(description="a mapping")] | None = None
     vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
 
 

@@ -1,21 +1,43 @@
 """A table that a configuration names, and whether it can be read without Spark's own readers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sparkfeat.io.formats import WITHOUT_FILES, find_format, format_name
 from sparkfeat.io.listing import TableFormatError, expand
 from sparkfeat.io.paths import Location, locate
+from sparkfeat.workflow.config_schema import Stage
+
+
+@dataclass(frozen=True)
+class Period:
+    """The rows with `start <= column < stop`. A bound is ISO 8601 text, a number, or None for no bound."""
+
+    column: str
+    start: str | float | None
+    stop: str | float | None
 
 
 @dataclass(frozen=True)
 class Table:
     name: str  # A path, a URL or the name of a catalog table, as it was written.
     options: dict[str, Any]  # For `read_input`.
+    period: Period | None = None
+    stages: tuple[Stage, ...] = ()  # They add columns from `events`.
+    events: "Table | None" = None
 
     def __str__(self) -> str:
         return self.name
+
+    def with_absolute_paths(self) -> "Table":
+        name = str(self.path) if self.has_files else self.name
+        return replace(self, name=name, events=self.events and self.events.with_absolute_paths())
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether Spark must cut it by time, or add columns."""
+        return bool(self.period or self.stages)
 
     @property
     def path(self) -> Location:
@@ -35,7 +57,7 @@ class Table:
     @property
     def plain_format(self) -> str | None:
         """The format, Parquet or TFRecord, if the files as they stand are the table."""
-        if self.options or not self.has_files:
+        if self.options or self.is_derived or not self.has_files:
             return None
         try:
             found = find_format(self.path)

@@ -15,6 +15,8 @@ from sparkfeat.spark import (
     FeatureEncoder,
     FeatureEncoderModel,
     FeatureScaler,
+    History,
+    RollingAggregator,
     VocabularyIndexer,
     read_input,
     read_tfrecord,
@@ -86,6 +88,18 @@ def test_stages_and_pipelines_save_over_themselves(df, tmp_path):
     rows = PipelineModel.load(str(tmp_path / "PipelineModel")).transform(df).orderBy("row").collect()
     assert [row.id for row in rows] == [3, 3, 5, 1, 4, 6]
     assert [row.scaled for row in rows] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_histories_and_windows_in_a_saved_pipeline_and_for_new_rows(spark, tmp_path):
+    events = spark.range(4).selectExpr("'ann' AS user", "timestamp_seconds(id * 60) AS at", "id + 1 AS price")
+    history = History(["user"], "at", "price", "prices", maxLength=2)
+    rolling = RollingAggregator(["user"], "at", delay="1m", inputCols=["price"], functions=["sum"], windows=["1h"])
+    Pipeline(stages=[history, rolling]).fit(events).save(str(tmp_path / "model"))
+    model = PipelineModel.load(str(tmp_path / "model"))
+    rows = model.transform(events).orderBy("at").select("prices", "price_sum_1h_by_user").collect()
+    assert list(map(tuple, rows)) == [([], None), ([1], None), ([1, 2], 1), ([2, 3], 3)]
+    later = spark.sql("SELECT 'ann' AS user, timestamp_seconds(600) AS at")
+    assert model.stages[1].lookup(later, events).first().price_sum_1h_by_user == 10
 
 
 def test_a_stage_saves_with_no_spark_context_as_on_connect_3_5(spark, tmp_path, monkeypatch):

@@ -30,8 +30,11 @@ def test_a_csv_file_has_numbers(tmp_path):
 
 
 def test_seconds_that_are_read_as_milliseconds_are_told():
-    with pytest.warns(sf.SparkfeatWarning, match="all its times are in January 1970. It probably needs unit='s'"):
-        fit([sf.Timestamp("at", parts=["hour"], unit="ms")], {"at": [0, NOW, None]}, partitions=3)
+    features, message = [sf.Timestamp("at", parts=["hour"], unit="ms")], "in January 1970. .* like those of unit='s'"
+    with pytest.warns(sf.SparkfeatWarning, match=message):
+        fit(features, {"at": [0, NOW, None]}, partitions=3)
+    with pytest.warns(sf.SparkfeatWarning, match=message):
+        fit(features, {"at": [NOW * 1000]}).encode({"at": [NOW]})
 
 
 @pytest.mark.parametrize(

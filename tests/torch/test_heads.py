@@ -91,7 +91,7 @@ def test_a_head_grows_with_its_vocabulary_and_the_other_heads_stay(network):
     updated = update(FITTED, {"film": ["d", "e"]})
     before, after = network(BATCH), network.grow(updated)(updated.encode(ROWS))
     torch.testing.assert_close(after | {"next": after["next"][:, :6]}, before)
-    torch.testing.assert_close(after["next"][:, 6:], before["next"][:, [1, 1]])
+    torch.testing.assert_close(after["next"][:, 6:], before["next"][:, [1, 1]] - np.log(2))
 
 
 def test_a_network_that_lacks_a_head_is_refused():

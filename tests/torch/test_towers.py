@@ -168,3 +168,23 @@ def test_growing_a_selection_tells_that_a_shared_table_is_now_its_own():
         grown = film.grow(updated)
     assert torch.equal(grown(updated.encode(ROWS)), film(BATCH))
     FeatureEmbedding(updated.select(FILM), numeric="linear").load_state_dict(grown.state_dict())
+
+
+def test_with_separate_tables_a_tower_has_only_its_own_parameters(tmp_path):
+    embed = FeatureEmbedding(FITTED, dim=4, separate_tables=True)
+    user, genre = embed.select(["user"]), embed.select(["genre", "film"])
+    user.requires_grad_(False)
+    assert [weight.requires_grad for weight in genre.parameters()] == [True, True]
+    genre.load_vectors("film", ["a"], torch.ones(1, 4), freeze=True)
+    for tensor in user.state_dict().values():
+        tensor.mul_(not tensor.is_floating_point())
+    assert not embed.table("user").any()
+
+    updated = update(FITTED, {"film": ["d"]}, only=["film"])
+    save_run(tmp_path, embed.grow(updated).select(["genre", "film"]), updated.select(["genre", "film"]))
+    np.testing.assert_array_equal(Predictor.load(tmp_path).predict(CATALOGUE), genre(BATCH).detach())
+
+
+def test_towers_can_be_built_on_the_meta_device():
+    with torch.device("meta"):
+        assert FeatureEmbedding(FITTED, dim=4).select(FILM).output_dim == 9

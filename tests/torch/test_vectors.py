@@ -45,6 +45,7 @@ def film_vectors(embed, batch=BATCH):
         (["9", "x", "7.0"], np.array(VECTORS, np.float16)),
         (torch.tensor([9, 100, 7]), torch.tensor(VECTORS, dtype=torch.bfloat16, requires_grad=True)),
         (pd.Series([9.0, 100.0, 7.0]), pd.Series(map(np.array, VECTORS))),
+        ([9, 100, 7], pd.DataFrame(VECTORS)),
         (pa.array([9, 100, 7]), list(map(Vectors.dense, VECTORS))),
     ],
 )

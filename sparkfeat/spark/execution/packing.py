@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from sparkfeat.spark.schema import fields_of, numbered, sql_name
+from sparkfeat.spark.schema import numbered, numbered_paths, sql_name
 
 _TEXT = T.StringType()  # Collated text is not equal to it.
 _PACKED = (_TEXT, T.DoubleType(), T.FloatType(), T.LongType(), T.IntegerType(), T.BooleanType())
@@ -25,11 +25,9 @@ class Packing:
     """Plans how some columns travel. `expressions` are SQL over `numbered(df)`, and `unpack` undoes them."""
 
     def __init__(self, df: DataFrame, names: Sequence[str]) -> None:
-        aliases = {field.name: f"p{position}" for position, field in enumerate(df.schema)}
-        types = {field.name: field.dataType for field in df.schema}
-        for name, (path, field_type) in fields_of(df).items():
-            aliases[name] = sql_name(aliases[path[0]], *path[1:])
-            types[name] = field_type
+        paths = numbered_paths(df)
+        aliases = {name: sql_name(*paths[name][0]) for name in names}
+        types = {name: paths[name][1] for name in names}
         self._names = list(names)
         self._packs: list[tuple[list[str], bool]] = []  # The columns, and whether they are text.
         self.expressions: list[str] = []

@@ -12,7 +12,7 @@ from pyspark.sql.types import StringType
 
 from sparkfeat.columns.types import family
 from sparkfeat.errors import require_columns, some_text
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, fit_columns, input_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.needs import text_types
 from sparkfeat.fitted import FittedFeatures
@@ -65,10 +65,24 @@ def read_input(
         >>> read_input(spark, "sales.csv", [sf.Categorical("code"), sf.Numeric("price")]).first()
         Row(code='007', price=1234.5)
     """
-    declarations = declared(features)
     if not isinstance(features, FittedFeatures):
-        check_features(declarations)
-    format_ = format_name(format)
+        check_features(features)
+    required = input_columns(feature for feature in declared(features) if feature.is_input)
+    return read_table(spark, path, features, {"format": format, "sql": sql, **options}, required)
+
+
+def read_table(
+    spark: SparkSession,
+    path: PathLike,
+    features: Features,
+    options: Mapping[str, Any],
+    required: Sequence[str],
+    further_types: Mapping[str, str] | None = None,
+) -> DataFrame:
+    """`read_input`, for a table that needs only the `required` columns. In CSV and JSON, others get `further_types`."""
+    declarations = declared(features)
+    options = dict(options)
+    format_, sql = format_name(options.pop("format", None)), options.pop("sql", None)
     sql = None if sql is None else some_text("sql", sql)
     reading = None
     if format_ == "table" or (format_ is None and _is_table(spark, path)):
@@ -79,27 +93,34 @@ def read_input(
         root = locate(path)
         format_ = format_ or _format_of(root)
         if format_ in ("csv", "json"):
-            df, reading = _read_text(spark, root, format_, features, sql or "", options)
+            if further_types and sql is None:  # A query may make those columns itself.
+                options["types"] = {**further_types, **TextOptions.of(options).types}
+            df, reading = _read_text(spark, root, format_, features, sql or "", options, required)
         else:
             df = read_typed(spark, root, format_, features, options)
     if sql is not None:
         df = query(spark, df, sql)
 
-    required = input_columns(feature for feature in declarations if feature.is_input)
     where = str(path) if sql is None else f"the result of the SQL step on {path}"
     require_columns(required, readable_names(df), where)
     if isinstance(features, FittedFeatures):
         df = _spelled_as_fitted(df, features)
-    return with_reading(df, input_columns(declarations), reading) if reading else df
+    return with_reading(df, fit_columns(declarations), reading) if reading else df
 
 
 def _read_text(
-    spark: SparkSession, root: Location, format_: str, features: Features, sql: str, options: Mapping[str, Any]
+    spark: SparkSession,
+    root: Location,
+    format_: str,
+    features: Features,
+    sql: str,
+    options: Mapping[str, Any],
+    required: Sequence[str],
 ) -> tuple[DataFrame, StoredReading]:
     TextOptions.of(options)  # A wrong option is refused before any Spark job.
     files = spark_files(spark, root)
     fetcher = SparkFetcher(spark, files)
-    table, reading = open_text(root, files, format_, features, options, fetcher, sql)
+    table, reading = open_text(root, files, format_, features, options, fetcher, sql, required)
     df = fetcher.dataframe(table.conversion)
     typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
     warn_of_sums_on_text(df, sql, {*typed, *reading.text_options.types})

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql.types import StringType, StructField, StructType
 
 from sparkfeat.errors import NoTableError, SparkfeatError
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.fitting.inputs import Features, declared, refuse_text_options, text_partitions
 from sparkfeat.io.files import size_of
 from sparkfeat.io.listing import Listing, folders_between, is_hidden, list_table
@@ -39,7 +39,7 @@ def read_typed(
     listing = _listing(root) if name in _FILE_FORMATS else None
     # With options of Spark's reader, that reader decides what the files hold.
     if listing and name == "parquet" and not options:
-        needed = input_columns(declared(features))
+        needed = fit_columns(declared(features))
         table = ParquetTable(root, None, listing.files, needed)
         if not spark_reads_alike(table, needed):
             texts = text_partitions(root, listing.files, features)

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkfeat.drift.measuring import THRESHOLD, compare_features
 from sparkfeat.drift.report import DriftReport
-from sparkfeat.features.base import Feature, input_columns
+from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
@@ -168,7 +168,7 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
             {'shop': 5}
         """
         features = self.getFeatures()
-        table = ParquetTable(locate(path), input_columns(features))
+        table = ParquetTable(locate(path), fit_columns(features))
         return self._model(fit_features(features, ParquetEngine(spark, table)))
 
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:

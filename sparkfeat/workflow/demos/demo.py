@@ -8,8 +8,8 @@ from sparkfeat.workflow.jobs.steps import fit, prepare
 from sparkfeat.workflow.training.loop import train
 
 
-def demo(output: Path, loader: str) -> None:
-    config = flights_config(output, loader=loader)
+def demo(output: Path, loader: str, is_ahead: bool = False) -> None:
+    config = flights_config(output, is_ahead, loader=loader)
     with spark_session(config.spark) as spark:
         counts = write_flights(spark, config, output)
         fit(config)

@@ -1,4 +1,4 @@
-"""The demo's table: the 2013 New York flights, with the weather at each one's scheduled hour."""
+"""The demo's table: the 2013 New York flights, with the weather."""
 
 import importlib.metadata
 import logging
@@ -13,22 +13,25 @@ from pyspark.sql import functions as F
 
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.paths import spark_pattern, spark_url
-from sparkfeat.workflow.config import SPLITS, Config, load_config
+from sparkfeat.workflow.config import Config, load_config
 from sparkfeat.workflow.yaml_file import read_yaml
 
 logger = logging.getLogger("sparkfeat")
 
 _LATE_MINUTES = 15
+# An hour's weather is known by its end. So the latest that is known two hours before any minute of an hour is this old.
+_HOURS_OF_WEATHER = 3
+_SCHEDULED = "timestamp_seconds(unix_seconds(time_hour) + 60 * minute)"
 _WEATHER = ["temp", "dewp", "humid", "wind_dir", "wind_speed", "wind_gust", "precip", "pressure", "visib"]
 _SCHEDULE = ["tailnum", "carrier", "flight", "origin", "dest", "distance", "month", "day", "time_hour"]
 _SPLIT_CONDITIONS = {"test": "day % 5 = 0", "validation": "day % 10 = 3", "train": "day % 5 != 0 AND day % 10 != 3"}
 
 
-def flights_config(output: Path, **train: str) -> Config:
+def flights_config(output: Path, is_ahead: bool = False, **train: str | int) -> Config:
     """Returns the demo's configuration, and saves it in `output` so that the other commands can use it."""
-    document = read_yaml(Path(__file__).with_name("flights.yaml"))
+    document = read_yaml(Path(__file__).with_name("flights-ahead.yaml" if is_ahead else "flights.yaml"))
     document["output"] = str(output)
-    document["data"] = {split: str(output / "data" / split) for split in SPLITS}
+    document["data"] = {split: str(output / "data" / split) for split in document["data"]}
     document["train"] |= train
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
     write_whole(output / "flights.yaml", text.encode())
@@ -46,7 +49,11 @@ def write_flights(spark: SparkSession, config: Config, scratch: Path) -> dict[st
         weather = _read_csv(spark, shutil.copy(data / "weather.csv", folder))
         total, flown = flights.agg(F.count("*"), F.count("dep_delay")).collect()[0]
         logger.info("%s flights, of which %s were cancelled and are left out", f"{total:,}", f"{total - flown:,}")
-        joined = _join(flights.where("dep_delay IS NOT NULL"), weather)
+        flown_flights = flights.where("dep_delay IS NOT NULL")
+        events = config.data["train"].events
+        if events:
+            departures(flown_flights).write.mode("overwrite").parquet(spark_url(events.path))
+        joined = scheduled_rows(flown_flights, weather, _HOURS_OF_WEATHER if events else 0)
         for split, table in config.data.items():
             rows = joined.where(_SPLIT_CONDITIONS[split])
             rows.write.mode("overwrite").parquet(spark_url(table.path))
@@ -57,14 +64,32 @@ def _read_csv(spark: SparkSession, path: str) -> DataFrame:
     return spark.read.csv(spark_pattern(Path(path)), header=True, nullValue="NA", inferSchema=True, mode="FAILFAST")
 
 
-def _join(flights: DataFrame, weather: DataFrame) -> DataFrame:
-    """Keeps the label and what is known before the flight: the schedule and the weather."""
+def scheduled_rows(flights: DataFrame, weather: DataFrame, weather_age: int) -> DataFrame:
+    """The label, the schedule, and the weather so many hours before the scheduled hour."""
     scheduled = flights.selectExpr(
         *_SCHEDULE,
         "hour * 60 + minute AS departure_minute",
         "sched_arr_time DIV 100 * 60 + sched_arr_time % 100 AS arrival_minute",
+        f"{_SCHEDULED} AS scheduled",
         f"int(dep_delay >= {_LATE_MINUTES}) AS delayed",
     )
     # time_hour is in UTC, so it is unique even on the night when the clocks go back.
-    hourly = weather.select("origin", "time_hour", *_WEATHER)
-    return scheduled.join(F.broadcast(hourly), ["origin", "time_hour"], "left")
+    used_at = f"timestamp_seconds(unix_seconds(time_hour) + {3600 * weather_age}) AS time_hour"
+    return scheduled.join(
+        F.broadcast(weather.selectExpr("origin", used_at, *_WEATHER)), ["origin", "time_hour"], "left"
+    )
+
+
+def departures(flights: DataFrame) -> DataFrame:
+    """The events. A flight's delay is known once it has `departed`."""
+    return flights.selectExpr(
+        "tailnum",
+        "carrier",
+        "flight",
+        "origin",
+        "dest",
+        f"{_SCHEDULED} AS scheduled",
+        f"timestamp_seconds(unix_seconds({_SCHEDULED}) + 60 * dep_delay) AS departed",
+        "dep_delay AS delay",
+        f"int(dep_delay >= {_LATE_MINUTES}) AS late",
+    )

@@ -13,12 +13,12 @@ from sparkfeat.io.files import size_of
 from sparkfeat.io.listing import match_files
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import Location, spark_pattern, spark_url
-from sparkfeat.spark import read_input
 from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.io.dataset import write_encoded
 from sparkfeat.spark.schema import quoted
 from sparkfeat.workflow.jobs.backend import Backend
+from sparkfeat.workflow.jobs.deriving import read_derived
 from sparkfeat.workflow.jobs.origins import checksum, origin_of
 from sparkfeat.workflow.jobs.predictions import Model, probability_column
 from sparkfeat.workflow.tables import Table
@@ -58,7 +58,7 @@ class SparkBackend(Backend):
         return self._spark.read.parquet(spark_pattern(folder)).count()
 
     def _read(self, table: Table, features: Features) -> DataFrame:
-        return read_input(self._spark, table.name, features, **table.options)
+        return read_derived(self._spark, table, features)
 
     def _checksums(self, files: Sequence[Location]) -> list[str]:
         """On the executors, if there is much to read."""

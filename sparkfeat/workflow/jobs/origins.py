@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +30,23 @@ def checksum(file: Location) -> str:
 def origin_of(table: Table, fitted: FittedFeatures, checksums: Checksums) -> str:
     """Take it before the rows are read, so that a change in between shows."""
     names = [table.name, *([str(table.path)] if table.is_path else [])]
-    origin = {"reading": _reading(table, fitted), "names": list(map(_digest, names))}
+    origin: dict[str, Any] = {"reading": _reading(table, fitted), "names": list(map(_digest, names))}
     if table.has_files:
         files = _files(table)
         origin |= {"stamps": _stamps(table, files), "content": _content(table, files, checksums(files))}
+    if table.events:
+        origin["events"] = origin_of(table.events, fitted, checksums)
     return json.dumps(origin)
 
 
 def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest: Location) -> bool:
     """The files are read only if their sizes or times have changed. They need not be on the machine that trains."""
     if not (origin or "").startswith("{"):
-        return _is_origin_by_footers(table, origin, fitted, manifest)
+        return not table.is_derived and _is_origin_by_footers(table, origin, fitted, manifest)
     stored = json.loads(origin or "")
     if stored["reading"] != _reading(table, fitted):
+        return False
+    if table.events and not is_origin(table.events, stored["events"], fitted, manifest):
         return False
     if not table.has_files or "content" not in stored:
         return _digest(table.name) in stored["names"] and _taken_on_trust(table, manifest)
@@ -84,7 +89,8 @@ def _files(table: Table) -> list[Location]:
 
 
 def _reading(table: Table, fitted: FittedFeatures) -> str:
-    return _digest([table.options, fitted.reading])
+    derivation = [asdict(step) for step in [*table.stages, table.period] if step]
+    return _digest([table.options, fitted.reading, *derivation])
 
 
 def _stamps(table: Table, files: Sequence[Location]) -> str:

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from sparkfeat.drift.measuring import compare_features
 from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
-from sparkfeat.features.base import input_columns
+from sparkfeat.features.base import fit_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.ambiguity import null_text, null_text_message
 from sparkfeat.fitted.describe import headline
@@ -33,7 +34,7 @@ def fit(config: Config) -> None:
     logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
     with _backend(config) as backend:
         if earlier is None:
-            engine = backend.engine(table, config.features, input_columns(config.features))
+            engine = backend.engine(table, config.features, fit_columns(config.features))
             fitted = fit_features(config.features, engine)
         else:
             engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
@@ -61,7 +62,7 @@ def predict(
     target = output or run / "predictions"
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
-    for other in [table, *config.data.values()]:
+    for other in filter(None, [table, table.events, *config.data.values()]):
         if other.is_path and (overlap(other.path, target) or would_read(other.path, target / "part-0.snappy.parquet")):
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
@@ -88,6 +89,8 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
 @contextlib.contextmanager
 def _backend(config: Config) -> Iterator[Backend]:
     if config.engine == "local":
+        if config.data["train"].is_derived:
+            raise SparkfeatError(f"{config.path} has stages or a split by time, which need `engine: spark`.")
         yield LocalBackend()
         return
     try:
@@ -104,7 +107,7 @@ def _backend(config: Config) -> Iterator[Backend]:
 def _newest(config: Config, data: str | None) -> Table:
     """A split's own options, such as the filter that makes it, never apply to other data."""
     if data is not None:
-        return Table(data, config.input)
+        return replace(config.data["train"], name=data, options=config.input, period=None)
     return config.new_data or list(config.data.values())[-1]
 
 
@@ -112,7 +115,7 @@ def _warn_of_null_texts(fitted: FittedFeatures) -> None:
     """One warning for each text, however many columns have it."""
     columns: dict[str, list[str]] = {}
     for fit in fitted.inputs.fits:
-        for column in fit.feature.columns:
+        for column in fit.feature.watched_columns:
             if text := null_text(fit, column):
                 columns.setdefault(text, []).append(column)
     for text, names in columns.items():

@@ -9,6 +9,7 @@ import torch
 
 from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.features import Weight
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.torch import TabularMLP
 from sparkfeat.workflow.training.ranks import Ranks
@@ -26,7 +27,7 @@ class _Outcomes:
 
 @torch.no_grad()
 def evaluate(
-    network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks
+    network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks, split: str
 ) -> dict[str, float | None]:
     """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures.
 
@@ -50,7 +51,8 @@ def evaluate(
     weights_by_rank, outcomes_by_rank = zip(*ranks.gather((np.concatenate(row_weights), outcomes)), strict=True)
     weights = np.concatenate(weights_by_rank)
     if not weights.any():
-        raise SparkfeatError("Every row of the validation or test data has the weight 0. Check the weight's column.")
+        column = next(feature.columns[0] for feature in fitted.features if isinstance(feature, Weight))
+        raise SparkfeatError(f"Weight {column!r} is 0 in every row of the {split} data. Mend that, and train again.")
     total_loss = 0.0
     scores: dict[str, float | None] = {}
     for name, target in layout.targets.items():

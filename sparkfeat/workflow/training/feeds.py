@@ -115,7 +115,7 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     if dataset.all_features.fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
     elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
-        changed = f"the name, the files or the options of {table} have"
+        changed = f"the name, the files or the options of {table}{' or its events' if table.events else ''} have"
     else:
         return prepared
     raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")

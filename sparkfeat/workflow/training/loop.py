@@ -191,7 +191,7 @@ class _Run:
         return loss
 
     def _scores(self, split: str, loader: Loader) -> dict[str, Any]:
-        scores = evaluate(self.network, self.fitted, loader, self.ranks)
+        scores = evaluate(self.network, self.fitted, loader, self.ranks, split)
         self._require_finite(scores["loss"] or 0.0)
         return {f"{split}_{name}": value for name, value in scores.items()}
 

@@ -1,0 +1,90 @@
+"""`RollingAggregator` beside Spark's own `rangeBetween` window, and both stages on a table with one huge key."""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pyspark.sql import DataFrame, SparkSession, Window
+from pyspark.sql import functions as F
+
+from benchmarks.memory import Workers
+from benchmarks.prepared import SPARK
+from benchmarks.timing import median_seconds
+from sparkfeat.spark import History, RollingAggregator
+from sparkfeat.workflow.jobs.session import spark_session
+
+KEYS = 20
+FUNCTIONS = ["count", "sum", "mean", "min", "max"]
+LENGTHS = [3, 10, 100, 10_000]  # In seconds. Each key has an event a second.
+CHECKED_EVENTS = 40_000
+SKEWED_EVENTS = 10_000_000
+
+
+def stored_events(spark: SparkSession, folder: Path, count: int, key: str, second: str) -> DataFrame:
+    """In no order of key or time."""
+    columns = ["id", f"{key} AS key", f"timestamp_seconds({second}) AS at", "rand(0) AS price"]
+    spark.range(count, numPartitions=4).selectExpr(*columns).sortWithinPartitions(F.hash("id")).write.parquet(
+        str(folder)
+    )
+    return spark.read.parquet(str(folder))
+
+
+def ours(events: DataFrame, seconds: int) -> DataFrame:
+    stage = RollingAggregator(["key"], "at", inputCols=["price"], functions=FUNCTIONS, windows=[f"{seconds}s"])
+    return stage.transform(events)
+
+
+def peer(events: DataFrame, seconds: int) -> DataFrame:
+    window = Window.partitionBy("key").orderBy(F.unix_micros("at")).rangeBetween(-seconds * 10**6, -1)
+    return events.select("*", *(getattr(F, name)("price").over(window).alias(name) for name in FUNCTIONS))
+
+
+def check(events: DataFrame) -> None:
+    for seconds in LENGTHS:
+        found, expected = (side(events, seconds).orderBy("id").toPandas().iloc[:, -5:] for side in (ours, peer))
+        np.testing.assert_allclose(found.to_numpy(), expected.to_numpy(), rtol=1e-12)
+
+
+def drain(df: DataFrame) -> None:
+    df.write.format("noop").mode("overwrite").save()
+
+
+def beside_the_peer(spark: SparkSession, scratch: Path, count: int, repeats: int) -> None:
+    events = stored_events(spark, scratch / "even", count, f"id % {KEYS}", f"id DIV {KEYS}")
+    check(events.where(f"id < {CHECKED_EVENTS}"))
+    drain(ours(events, LENGTHS[0]))
+    drain(peer(events, LENGTHS[0]))
+    for length in LENGTHS:
+        sides = {side.__name__: partial(drain, side(events, length)) for side in (ours, peer)}
+        own, other = median_seconds(sides, repeats if length < 1000 else 1).values()
+        print(f"{length:6,} events a window: {own:5.2f} s   peer {other:6.2f} s   {other / own:5.2f}x", flush=True)
+
+
+def with_one_huge_key(spark: SparkSession, scratch: Path) -> None:
+    events = stored_events(spark, scratch / "skewed", SKEWED_EVENTS, "if(id % 2 = 0, 0, id % 100000)", "id")
+    results = {
+        "windows of an hour": ours(events, 3600),
+        "histories of 20": History(["key"], "at", "price", "prices", maxLength=20).transform(events),
+        "windows that hold all earlier events": ours(events, SKEWED_EVENTS),
+    }
+    workers = Workers(daemon=True)
+    workers.start()
+    for name, result in results.items():
+        seconds = median_seconds({name: partial(drain, result)}, 1)[name]
+        print(f"One huge key, {name}: {seconds:.0f} s, largest Python worker {workers.peak:,} MiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=2_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, spark_session(SPARK | {"spark.driver.memory": "1g"}) as spark:
+        beside_the_peer(spark, Path(folder), options.events, options.repeats)
+        with_one_huge_key(spark, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+../sparkfeat/workflow/demos/flights-ahead.yaml

@@ -1,0 +1,1 @@
+"""Histories and rolling windows over a sorted stream of events. Times are whole microseconds."""

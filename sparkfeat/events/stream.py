@@ -1,0 +1,113 @@
+"""Walks through rows and events that are sorted by key and time, a chunk at a time.
+
+Between two chunks it keeps only the events that a later row of the last key may still see. So a key may have more
+events than fit in memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.events.timeline import NO_GROUP, Timeline
+
+_CHUNK_ROWS = 1 << 16
+_CHUNK_BYTES = 64 << 20
+_BATCH_VALUES = 1 << 20  # Of the results, in one batch that goes out.
+
+
+class Summary(ABC):
+    """What a row learns from the events that it sees."""
+
+    @abstractmethod
+    def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
+        """The new columns for rows with these groups and times, for one stretch of the rows after another."""
+
+    @abstractmethod
+    def first_needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> int:
+        """The first event that a row of this group [1] may need, if it has this time [1] or a later one."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Where a stream has what. Its first columns are those that a row passes on."""
+
+    passed: int  # How many those are.
+    keys: Sequence[int]
+    time: int
+    values: Sequence[int]
+    is_row: int | None  # The column that tells rows from events. With None, each is both.
+    lag: int  # From an event's time in the stream to when it is visible.
+
+
+def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, summary: Summary) -> Iterator[list[pa.Array]]:
+    """Yields the columns of batches of rows: those that are passed on, and then the summary's."""
+    batches = iter(batches)
+    carried: Timeline | None = None
+    last_key: list[pa.Array] = []
+    # A chunk is as long as what is carried into it, so that the work on that is spread over as many rows.
+    while columns := _next_chunk(batches, max(_CHUNK_ROWS, len(carried.times) if carried else 0)):
+        keys = [columns[position] for position in stream.keys]
+        is_placed = np.logical_and.reduce([_is_valid(column) for column in [*keys, columns[stream.time]]])
+        placed = np.flatnonzero(is_placed)
+        keys = [_take(key, placed) for key in keys]
+        groups = np.full(len(is_placed), NO_GROUP)
+        groups[placed] = _number_groups(keys, last_key)
+        times = columns[stream.time].fill_null(0).to_numpy()
+
+        if stream.is_row is None:
+            rows, event_places = np.arange(len(times)), placed
+        else:
+            is_row = columns[stream.is_row].to_numpy(zero_copy_only=False)
+            rows, event_places = np.flatnonzero(is_row), np.flatnonzero(is_placed & ~is_row)
+        values = [_take(columns[position], event_places) for position in stream.values]
+        events = Timeline(groups[event_places], times[event_places] + stream.lag, values)
+        events = carried.then(events) if carried else events
+
+        passed = [_take(column, rows) for column in columns[: stream.passed]]
+        start = 0
+        for results in summary.results(events, groups[rows], times[rows]) if len(rows) else ():
+            yield [*(column.slice(start, len(results[0])) for column in passed), *results]
+            start += len(results[0])
+        if len(placed):
+            carried = events.tail(summary.first_needed(events, groups[placed[-1:]], times[placed[-1:]]))
+            last_key = [key.take([len(key) - 1]) for key in keys]
+
+
+def stretches(rows: int, values_per_row: int) -> Iterator[slice]:
+    """Cuts rows so that the results of each stretch make a batch of a moderate size."""
+    step = max(1, _BATCH_VALUES // values_per_row)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _next_chunk(batches: Iterator[pa.RecordBatch], wanted_rows: int) -> list[pa.Array]:
+    """The columns of the next few batches, or none at the end."""
+    taken, rows, size = [], 0, 0
+    for batch in batches:
+        taken.append(batch.columns)
+        rows += batch.num_rows
+        size += batch.nbytes
+        if rows >= wanted_rows or size >= _CHUNK_BYTES:
+            break
+    return [pa.concat_arrays(pieces) for pieces in zip(*taken, strict=True)]
+
+
+def _number_groups(keys: list[pa.Array], last_key: list[pa.Array]) -> np.ndarray:
+    """Numbers the runs of equal keys. Only a run that goes on from `last_key` is 0."""
+    is_new = np.zeros(len(keys[0]), bool)
+    is_new[:1] = not all(key[:1].equals(last) for key, last in zip(keys, last_key, strict=False))
+    for key in keys:
+        is_new[1:] |= pc.not_equal(key[1:], key[:-1]).to_numpy(zero_copy_only=False)
+    return np.cumsum(is_new)
+
+
+def _is_valid(values: pa.Array) -> np.ndarray:
+    return values.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _take(values: pa.Array, places: np.ndarray) -> pa.Array:
+    """`places` ascend, so as many as there are values are all of them."""
+    return values if len(places) == len(values) else values.take(places)

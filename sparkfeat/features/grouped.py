@@ -1,0 +1,168 @@
+"""The base of the kinds that look a row's numbers up by its group."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.batch.outputs import Numbers, Output
+from sparkfeat.columns.groups import read_groups
+from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.numbers import FLOAT32_MAX, read_numbers
+from sparkfeat.columns.types import type_name
+from sparkfeat.errors import SparkfeatError, one_of, whole_number
+from sparkfeat.features.base import Feature, Fit
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.groups import GroupedRows, SumByGroup
+from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.spellings import NoteSpellings
+
+SCALES = ("standard", "none")
+
+_GRID = np.arange(21) / 20
+
+
+@dataclass(frozen=True)
+class GroupedFeature(Feature):
+    """A group is the rows that have the same values in `key_columns`. A null is a value like any other."""
+
+    fit_only = ("min_count", "max_size")
+
+    if TYPE_CHECKING:  # A kind declares them as fields.
+
+        @property
+        def min_count(self) -> int: ...
+
+        @property
+        def max_size(self) -> int | None: ...
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate("scale", one_of, SCALES)
+        self.validate("min_count", whole_number, 1)
+        if self.max_size is not None:
+            self.validate("max_size", whole_number, 1)
+
+    @property
+    @abstractmethod
+    def key_columns(self) -> tuple[str, ...]:
+        """The first of `columns`."""
+
+    @abstractmethod
+    def summed(self) -> SumByGroup: ...
+
+    @abstractmethod
+    def grouped_rows(self, groups: GroupedRows, *others: pa.Array) -> GroupedRows:
+        """Adds what is to be summed. `others` are the columns after the keys."""
+
+    @abstractmethod
+    def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
+        """The names of the outputs, and `Fit.table`."""
+
+    @property
+    def is_step(self) -> bool:
+        return False
+
+    @property
+    def watched_columns(self) -> tuple[str, ...]:
+        return self.key_columns
+
+    @property
+    def compared(self) -> Feature:
+        return _Groups(self.key_columns, self.request(), name=self.name)
+
+    def check(self, *types: str) -> None:
+        for column, type_ in zip(self.columns, types, strict=True):
+            require_key_type(column, type_)
+
+    def request(self) -> CountKeys:
+        return CountKeys(self.name, self.min_count, self.max_size)
+
+    def needs(self) -> list[Statistic]:
+        return [self.summed(), NoteSpellings()] if len(self.key_columns) > 1 else [self.summed()]
+
+    def screen(self, *values: pa.Array) -> None:
+        for column, array in zip(self.columns, values, strict=False):
+            refuse_fractions(array, column)
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        arrays, others = values[: len(self.key_columns)], values[len(self.key_columns) :]
+        rows = self.grouped_rows(GroupedRows(*read_groups(arrays, self.key_columns)), *others)
+        if len(arrays) == 1:
+            return [rows]
+        return [rows, {name: read_keys(array, name)[0] for name, array in zip(self.key_columns, arrays, strict=True)}]
+
+    def fitted(self, statistics: Statistics) -> Fit:
+        names, table = self.tabulate(statistics)
+        digest = hashlib.sha256(np.ascontiguousarray(table, "<f4").data).hexdigest()
+        grids = [_quantiles(values, row_counts(statistics)) for values in table[:, -1].T]
+        parameters = {"names": names, "grids": grids, "table": digest}
+        return Fit(self, replace(statistics, group_sums=None), parameters, table=table)
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return [Numbers(tuple(fit.parameters["names"]), tuple(map(tuple, fit.parameters["grids"])))]
+
+    def places(self, fit: Fit, *values: pa.Array) -> np.ndarray:
+        """Each row's place in the table. That of a group which the fit did not keep is -1, the last."""
+        count = len(self.key_columns)
+        keys, codes = read_groups(values[:count], self.key_columns, fit.statistics.types[:count])
+        places, _ = fit.look_up(keys, type_name(values[0].type) if count == 1 else "string")
+        return places[codes]
+
+
+@dataclass(frozen=True)
+class _Groups(Feature):
+    """Counts the groups of new data, which need not have the columns that the fit learnt from."""
+
+    columns: tuple[str, ...]
+    counting: CountKeys
+
+    def check(self, *types: str) -> None:
+        for column, type_ in zip(self.columns, types, strict=True):
+            require_key_type(column, type_)
+
+    def request(self) -> CountKeys:
+        return self.counting
+
+    def observe(self, *values: pa.Array) -> Any:
+        return read_groups(values, self.columns)
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return []
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Any]:
+        return []
+
+
+def column_names(what: str, value: Any) -> tuple[str, ...]:
+    """One name, or a list of distinct ones."""
+    names = (value,) if isinstance(value, str) else value
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not is_list or not names or len(set(names)) < len(names):
+        raise SparkfeatError(f"{what} must be a column's name or a list of distinct names, but is {value!r}.")
+    return tuple(names)
+
+
+def summable_numbers(values: pa.Array, column: str) -> np.ndarray:
+    numbers = read_numbers(values, column)
+    too_large = numbers[np.isfinite(numbers) & (np.abs(numbers) > FLOAT32_MAX)]
+    if len(too_large):
+        raise SparkfeatError(f"Column {column!r} holds {too_large[0]}, which is too large for float32. Scale it down.")
+    return numbers
+
+
+def row_counts(statistics: Statistics) -> np.ndarray:
+    """How many fitted rows each row of the table serves."""
+    counts = np.asarray(statistics.counts)
+    return np.append(counts, statistics.counted - counts.sum())
+
+
+def _quantiles(values: np.ndarray, counts: np.ndarray) -> Sequence[float]:
+    order = np.argsort(values)
+    ranks = np.cumsum(counts[order])
+    return values[order][np.searchsorted(ranks, np.maximum(_GRID * ranks[-1], 1))].tolist()

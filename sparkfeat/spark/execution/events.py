@@ -1,0 +1,116 @@
+"""Brings rows together with the events of their keys, as one sorted stream that Python walks through."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparkfeat.columns.keys import require_key_type
+from sparkfeat.columns.types import stem
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.stream import Stream, Summary, annotate
+from sparkfeat.spark.execution.adding import require_new_columns
+from sparkfeat.spark.execution.event_columns import Columns
+from sparkfeat.spark.schema import numbered
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Which events a row sees."""
+
+    keys: Sequence[str]
+    time: str
+    known_at: str | None
+    delay: int
+    unit: str | None  # Of times that are numbers.
+
+
+def with_summary(
+    rows: Columns,
+    events: Columns,
+    timing: Timing,
+    values: Sequence[Column],
+    summary: Summary,
+    outputs: Sequence[T.StructField],
+    sorts_by_value: bool = False,
+) -> DataFrame:
+    """Adds `outputs` to the rows. `values` are the summary's inputs, over the events' columns. It starts no job."""
+    require_new_columns(rows.df, [output.name for output in outputs])
+    _require_comparable(rows, events, timing)
+    passed = numbered(rows.df).schema
+    if rows is events and timing.known_at is None:
+        together, stream = _rows_as_events(rows, timing, values)
+    else:
+        together, stream = _rows_and_events(rows, events, timing, values)
+
+    names = together.columns
+    keys = [names[position] for position in stream.keys]
+    ties = [names[position] for position in stream.values] if sorts_by_value else []
+    ordered = together.repartition(*keys).sortWithinPartitions(*keys, names[stream.time], *ties)
+    added = [T.StructField(f"added{number}", output.dataType) for number, output in enumerate(outputs)]
+    schema = T.StructType([*passed, *added])
+
+    def walk(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return (pa.record_batch(columns, names=schema.names) for columns in annotate(batches, stream, summary))
+
+    return ordered.mapInArrow(walk, schema).toDF(*rows.df.columns, *(output.name for output in outputs))
+
+
+def _rows_as_events(table: Columns, timing: Timing, values: Sequence[Column]) -> tuple[DataFrame, Stream]:
+    """An event is known at its own time, so one sorted copy of the table serves as both."""
+    width = len(table.df.columns)
+    extra = [table.microseconds(timing.time, timing.unit), *values]
+    keys = []
+    for name in timing.keys:
+        position = table.position(name)
+        if position is None:
+            position = width + len(extra)
+            extra.append(table.value(name))
+        keys.append(position)
+    together = numbered(table.df).select("*", *_numbered(extra))
+    return together, Stream(width, keys, width, range(width + 1, width + 1 + len(values)), None, timing.delay)
+
+
+def _rows_and_events(
+    rows: Columns, events: Columns, timing: Timing, values: Sequence[Column]
+) -> tuple[DataFrame, Stream]:
+    """A row stands at its time, and an event at the time from which it is visible."""
+    happened = events.microseconds(timing.time, timing.unit)
+    known = events.microseconds(timing.known_at or timing.time, timing.unit)
+    # An event that was known early must still not be seen by its own row, or by another of that time.
+    visible = F.when(known.isNotNull(), F.greatest(known + timing.delay, happened))
+
+    of_rows = [F.lit(True), rows.microseconds(timing.time, timing.unit), *map(rows.value, timing.keys)]
+    of_events = [F.lit(False), visible, *map(events.value, timing.keys), *values]
+    event_side = numbered(events.df).select(*_numbered(of_events)).where("c1 IS NOT NULL")
+    together = numbered(rows.df).select("*", *_numbered(of_rows)).unionByName(event_side, allowMissingColumns=True)
+
+    width = len(rows.df.columns)
+    first_value = width + len(of_rows)
+    keys, inputs = range(width + 2, first_value), range(first_value, first_value + len(values))
+    return together, Stream(width, keys, width + 1, inputs, is_row=width, lag=0)
+
+
+def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
+    for name in timing.keys:
+        types = [rows.types[name], events.types[name]]
+        for type_ in types:
+            require_key_type(name, type_)
+        if len({stem(type_) for type_ in types} - {"null"}) > 1:
+            raise SparkfeatError(
+                f"Key column {name!r} holds {types[0]} in the rows, but {types[1]} in the events. Cast one."
+            )
+    clock = rows.clock(timing.time, timing.unit)
+    for name in filter(None, [timing.time, timing.known_at]):
+        if events.clock(name, timing.unit) != clock:
+            raise SparkfeatError(
+                f"Column {timing.time!r} of the rows holds {clock}, but column {name!r} of the events holds "
+                f"{events.clock(name, timing.unit)}. Cast one to the type of the other."
+            )
+
+
+def _numbered(columns: Sequence[Column]) -> list[Column]:
+    return [column.alias(f"c{number}") for number, column in enumerate(columns)]

@@ -1,0 +1,144 @@
+"""Jobs with stages, and with a split by time."""
+
+import datetime
+import json
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+import sparkfeat as sf
+from sparkfeat.torch import Loader, Predictor
+from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.config import load_config
+from tests.helpers import joined, write_parquet
+
+HOURS = np.arange(96)
+START = datetime.datetime(2024, 7, 1, tzinfo=datetime.UTC)
+EVENTS = {
+    "user": ["ann", "bob"] * 48,
+    "at": [START + datetime.timedelta(hours=int(hour)) for hour in HOURS],
+    "item": [f"day{hour // 24}" for hour in HOURS],
+    "price": HOURS * 1.0,
+    "liked": HOURS // 2 % 2,
+}
+TIMING = {"keyCols": ["user"], "timeCol": "at"}
+ROLLING = {"kind": "rolling_aggregator", "inputCols": ["price"], "functions": ["sum"], "windows": ["4h"], **TIMING}
+HISTORY = {"kind": "history", "inputCol": "item", "outputCol": "items", "maxLength": 2, **TIMING}
+SPLIT = {"column": "at", "validation_from": "2024-07-03", "test_from": "2024-07-04T02:00+02:00"}
+FEATURES = [
+    {"kind": "numeric", "column": "price", "scale": "none"},
+    {"kind": "numeric", "column": "price_sum_4h_by_user", "scale": "none", "fill": -1},
+    {"kind": "sequence", "element": {"kind": "categorical", "column": "items"}, "max_length": 2},
+    {"kind": "label", "column": "liked", "task": "binary"},
+]
+
+
+def write_job(folder, **changes):
+    document = {"data": {"train": str(folder / "events")}, "output": str(folder / "run"), "features": FEATURES}
+    document |= {"stages": [ROLLING, HISTORY], "split": SPLIT, "train": {"epochs": 1, "hidden": [4]}} | changes
+    (folder / "job.yaml").write_text(yaml.safe_dump({key: value for key, value in document.items() if value}))
+    return str(folder / "job.yaml")
+
+
+def prices_and_sums(dataset):
+    return sorted(joined(Loader(dataset))["x_num"].tolist())
+
+
+def expected(hours):
+    """A user has an event every other hour, so those of two and four hours before count."""
+    return [[hour, max(hour - 2, 0) + max(hour - 4, 0) if hour >= 2 else -1] for hour in hours]
+
+
+def test_a_job_derives_splits_fits_on_the_past_and_scores_new_rows(spark, tmp_path):
+    write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
+    job = write_job(tmp_path)
+    assert [main([step, job]) for step in ("fit", "prepare", "train")] == [0, 0, 0]
+    for split, hours in {"train": range(48), "validation": range(48, 72), "test": range(72, 96)}.items():
+        assert prices_and_sums(tmp_path / "run" / "prepared" / split) == expected(hours)
+    predictor = Predictor.load(tmp_path / "run")
+    assert predictor.fitted.decode("items", range(3, predictor.fitted.cardinalities["items"])).tolist() == [
+        "day0",
+        "day1",
+    ]
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["test_rows"] == 24
+
+    new = {"user": ["ann", "eve"], "at": [START + datetime.timedelta(hours=96)] * 2, "price": [1.0, 2.0]}
+    assert main(["predict", job, "--data", str(write_parquet(tmp_path / "new.parquet", new))]) == 0
+    rows = pq.read_table(tmp_path / "run" / "predictions").sort_by("user")
+    assert rows["price_sum_4h_by_user"].to_pylist() == [92 + 94, None]
+    assert rows["items"].to_pylist() == [["day3", "day3"], []]
+    assert rows["prediction"].to_pylist() == pytest.approx(predictor.predict(rows), abs=1e-6)
+
+
+@pytest.mark.parametrize("times", ["text", "seconds"])
+def test_events_in_csv_give_the_same_rows(spark, tmp_path, times):
+    written = {"text": [f"{at:%d.%m.%Y %H:%M}" for at in EVENTS["at"]], "seconds": HOURS * 3600}[times]
+    if times == "text":
+        written[-1] = written[-1].replace("04.07", "14.07")  # It tells that the day comes first.
+    pyarrow.csv.write_csv(pa.table(EVENTS | {"at": written}), tmp_path / "events.csv")
+    changes = {"data": {"train": str(tmp_path / "events.csv")}, "features": FEATURES[:2]}
+    if times == "text":
+        changes |= {"stages": [ROLLING], "split": {"column": "at", "test_from": "2024-07-03"}}
+    else:
+        changes |= {"stages": [ROLLING | {"timeUnit": "s"}], "split": {"column": "at", "test_from": 48 * 3600}}
+    job = write_job(tmp_path, **changes)
+    assert [main([step, job]) for step in ("fit", "prepare")] == [0, 0]
+    assert prices_and_sums(tmp_path / "run" / "prepared" / "train") == expected(range(48))
+
+
+def test_prepared_rows_are_out_of_date_once_their_events_or_stages_change(spark, tmp_path, capsys):
+    write_parquet(tmp_path / "rows" / "a.parquet", EVENTS)
+    write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
+    data = {"train": str(tmp_path / "rows"), "events": str(tmp_path / "events")}
+    same = {"data": data, "features": [*FEATURES[:2], FEATURES[-1]], "split": None}
+    job = write_job(tmp_path, stages=[ROLLING], **same)
+    assert [main([step, job]) for step in ("fit", "train")] == [0, 1]
+    assert "prepare" in capsys.readouterr().err
+    assert [main([step, job]) for step in ("prepare", "train")] == [0, 0]
+
+    assert main(["train", write_job(tmp_path, stages=[ROLLING | {"delay": "1h"}], **same), "--restart"]) == 1
+    assert "out of date" in capsys.readouterr().err
+    write_parquet(tmp_path / "events" / "a.parquet", EVENTS | {"price": HOURS * 2.0})
+    assert main(["train", write_job(tmp_path, stages=[ROLLING], **same), "--restart"]) == 1
+    assert "out of date" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("at", "changes", "message"),
+    [
+        ([None, *EVENTS["at"][1:]], {}, "'at' has a null, so its row is in no split"),
+        (["soon"] * 96, {}, "'at' holds 'soon', which is no ISO 8601 time"),
+        (HOURS, {}, "split has times as its bounds, but column 'at' holds int64"),
+        (EVENTS["at"], {"engine": "local"}, "need `engine: spark`"),
+    ],
+    ids=["null", "text", "numbers", "local"],
+)
+def test_rows_that_cannot_be_split_are_refused(spark, tmp_path, capsys, at, changes, message):
+    write_parquet(tmp_path / "events" / "a.parquet", EVENTS | {"at": at})
+    assert main(["fit", write_job(tmp_path, stages=None, features=FEATURES[:1], **changes)]) == 1
+    assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"stages": [ROLLING | {"windows": ["an hour"]}]}, r"stages\[0\].windows.*'an hour'"),
+        ({"stages": [ROLLING | {"functions": ["median"]}]}, r"stages\[0\].functions.*'median'"),
+        ({"stages": [HISTORY | {"knownAt": "at"}]}, "Did you mean 'knownAtCol'"),
+        ({"stages": [{"kind": "rolling"}]}, "'history'.*'rolling_aggregator'"),
+        ({"split": {"column": "at"}}, "needs validation_from, test_from or both"),
+        ({"split": SPLIT | {"test_from": "2024-07-02"}}, "validation_from must be before"),
+        ({"split": SPLIT | {"test_from": "July"}}, "test_from must be a number or a time.*'July'"),
+        ({"data": {"train": "a", "test": "b"}, "stages": None}, "Take data.validation and data.test out"),
+        ({"data": {"train": "a", "test": "b"}, "split": None}, "Give data.events"),
+        ({"data": {"train": "a", "events": "b"}, "stages": None}, "there are no stages"),
+    ],
+)
+def test_a_bad_stage_or_split_is_refused_with_its_line(tmp_path, changes, message):
+    with pytest.raises(sf.SparkfeatError, match=rf"job.yaml, line \d+.*{message}"):
+        load_config(write_job(tmp_path, **changes))
