@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PEERS := .venv/.peers
 TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
@@ -49,7 +50,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(INSTALLED) $(TF)
+bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.local_fit
 	$(BIN)/python -m benchmarks.scale
@@ -66,6 +67,10 @@ bench: $(INSTALLED) $(TF)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(PEERS): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt lightgbm pylance
 	touch $@
 
 $(OLDEST): setup.cfg constraints-oldest.txt

@@ -88,6 +88,7 @@ def departures(flights: DataFrame) -> DataFrame:
         "flight",
         "origin",
         "dest",
+        "distance",
         f"{_SCHEDULED} AS scheduled",
         f"timestamp_seconds(unix_seconds({_SCHEDULED}) + 60 * dep_delay) AS departed",
         "dep_delay AS delay",
