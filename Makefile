@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TRAINERS := .venv/.trainers
 PEERS := .venv/.peers
 TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
 
-.PHONY: demo demo-federated demo-series dist docs test test-deployed test-oldest test-slow test-tf test-tff lint bench
+.PHONY: demo demo-federated demo-series dist docs lint bench
+.PHONY: test test-deployed test-gpu test-oldest test-slow test-tf test-tff test-trainers
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -35,6 +37,12 @@ test-slow: $(INSTALLED)
 
 test-deployed: $(INSTALLED)
 	$(BIN)/pytest tests/deployed
+
+test-trainers: $(TRAINERS)
+	$(BIN)/pytest tests/trainers
+
+test-gpu: $(INSTALLED)
+	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
 test-oldest: $(OLDEST)
 	.venv-oldest/bin/pytest
@@ -67,6 +75,10 @@ bench: $(PEERS) $(TF)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(TRAINERS): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt accelerate lightning
 	touch $@
 
 $(PEERS): $(INSTALLED)

@@ -1,6 +1,8 @@
-"""One shuffled epoch in batches of 1,024: Loader beside Petastorm, and beside decoding the Parquet alone."""
+"""One shuffled epoch in batches of 1,024, with opening: Loader beside Petastorm, Arrow, Lance and bare decoding."""
 
 import argparse
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import lance
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
@@ -80,13 +84,52 @@ def handwritten_spec(ads: Ads) -> TransformSpec:
     return TransformSpec(encode, edit_fields=fields, selected_fields=[field[0] for field in fields])
 
 
-def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
+def write_for_peers(ads: Ads, scratch: Path) -> None:
+    """The encoded rows with a fixed-size list for each matrix, which is the quickest form to take rows from."""
+    (batch,) = Loader(ads.encoded, batch_size=ads.rows, memory_mb=4096)
+    ids, numbers = batch["x_cat"].int().numpy(), batch["x_num"].numpy()
+    lists = [pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]) for matrix in (ids, numbers)]
+    table = pa.table([*lists, batch["y"].numpy()], names=["x_cat", "x_num", "y"])
+    with pa.ipc.new_file(scratch / "rows.arrow", table.schema) as writer:
+        writer.write_table(table)
+    lance.write_dataset(table, scratch / "rows.lance")
+
+
+def taken(take: Callable[[np.ndarray], pa.RecordBatch], rows: int) -> Iterator[dict[str, torch.Tensor]]:
+    order = np.random.default_rng(0).permutation(rows)
+    for start in range(0, rows, BATCH):
+        ids, numbers, y = take(order[start : start + BATCH]).columns
+        yield {
+            "x_cat": torch.from_numpy(ids.values.to_numpy().reshape(len(y), -1).astype(np.int64)),
+            "x_num": torch.from_numpy(numbers.values.to_numpy().reshape(len(y), -1)),
+            "y": torch.from_numpy(y.to_numpy()),
+        }
+
+
+def mapped_arrow(scratch: Path) -> Iterator[dict[str, torch.Tensor]]:
+    rows = pa.ipc.open_file(pa.memory_map(str(scratch / "rows.arrow"))).get_batch(0)
+    return taken(rows.take, rows.num_rows)
+
+
+def from_lance(scratch: Path) -> Iterator[dict[str, torch.Tensor]]:
+    dataset = lance.dataset(scratch / "rows.lance")
+    return taken(lambda places: dataset.take(places).combine_chunks().to_batches()[0], dataset.count_rows())
+
+
+def contenders(ads: Ads, raw: bool, scratch: Path) -> dict[str, Epoch]:
+    """Each opens its data for the epoch. Only raw rows need the fitted features, which are in memory for all."""
     folder = ads.raw if raw else ads.encoded
     spec = scalar_spec(ads) if raw else None
-    new_loader = partial(Loader, folder, ads.fitted, batch_size=BATCH, shuffle=True, threads=THREADS)
+    new_loader = partial(Loader, folder, ads.fitted if raw else None, batch_size=BATCH, shuffle=True, threads=THREADS)
+
+    def first_epoch() -> Iterator[dict[str, torch.Tensor]]:
+        shutil.rmtree(scratch / "new", ignore_errors=True)
+        yield from new_loader(cache_dir=scratch / "new")
+
     found: dict[str, Epoch] = {
-        "sparkfeat Loader": new_loader().__iter__,
-        "sparkfeat Loader, built anew for the epoch": new_loader,
+        "sparkfeat Loader": new_loader,
+        "sparkfeat Loader, from its cache": partial(new_loader, cache_dir=scratch / "cache"),
+        "sparkfeat Loader, writing its cache": first_epoch,
         DECODING: partial(decode_only, folder),
         "Petastorm, shuffling queue of 100,000": partial(petastorm, folder, spec, 100_000),
         "Petastorm, shuffled within row groups only": partial(petastorm, folder, spec, 0, shuffle_rows=True),
@@ -97,6 +140,9 @@ def contenders(ads: Ads, raw: bool) -> dict[str, Epoch]:
         found["Petastorm with a hand-written TransformSpec"] = partial(
             petastorm, folder, handwritten_spec(ads), 100_000
         )
+    else:
+        found["take on a memory-mapped Arrow file"] = partial(mapped_arrow, scratch)
+        found["take on Lance"] = partial(from_lance, scratch)
     return found
 
 
@@ -130,9 +176,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Idle OpenMP threads spin, which slows Petastorm's workers.
     ads = prepared_ads(options.rows)
-    for title, raw in {"Encoded dataset": False, "Raw strings": True}.items():
-        print(f"{title}, {ads.rows:,} rows, {sum(ads.fitted.cardinalities.values()):,} ids", flush=True)
-        compare(contenders(ads, raw), ads.rows, options.repeats)
+    with tempfile.TemporaryDirectory(dir=ads.raw.parent) as folder:
+        write_for_peers(ads, scratch := Path(folder))
+        for title, raw in {"Encoded dataset": False, "Raw strings": True}.items():
+            print(f"{title}, {ads.rows:,} rows, {sum(ads.fitted.cardinalities.values()):,} ids", flush=True)
+            compare(contenders(ads, raw, scratch), ads.rows, options.repeats)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ KEYS = 20
 FUNCTIONS = ["count", "sum", "mean", "min", "max"]
 LENGTHS = [3, 10, 100, 10_000]  # In seconds. Each key has an event a second.
 CHECKED_EVENTS = 40_000
+SEGMENT_TREE = "spark.sql.window.segmentTree.enabled"  # Off by default, and only in the newest Spark.
+KEYS_FOR_LONG_WINDOWS = 2  # On all the keys, the default window would take half an hour.
 SKEWED_EVENTS = 10_000_000
 
 
@@ -51,15 +53,30 @@ def drain(df: DataFrame) -> None:
     df.write.format("noop").mode("overwrite").save()
 
 
+def drain_peer(events: DataFrame, seconds: int, has_tree: bool) -> None:
+    events.sparkSession.conf.set(SEGMENT_TREE, has_tree)
+    drain(peer(events, seconds))
+
+
+def time_sides(events: DataFrame, length: int, trees: list[bool], repeats: int) -> None:
+    sides = {"sparkfeat": partial(drain, ours(events, length))}
+    for has_tree in trees:
+        sides["segment tree" if has_tree else "rangeBetween"] = partial(drain_peer, events, length, has_tree)
+    figures = [f"{name} {seconds:6.2f} s" for name, seconds in median_seconds(sides, repeats).items()]
+    print(f"{events.count():9,} events, {length:6,} a window:", *figures, sep="   ", flush=True)
+
+
 def beside_the_peer(spark: SparkSession, scratch: Path, count: int, repeats: int) -> None:
     events = stored_events(spark, scratch / "even", count, f"id % {KEYS}", f"id DIV {KEYS}")
     check(events.where(f"id < {CHECKED_EVENTS}"))
     drain(ours(events, LENGTHS[0]))
-    drain(peer(events, LENGTHS[0]))
-    for length in LENGTHS:
-        sides = {side.__name__: partial(drain, side(events, length)) for side in (ours, peer)}
-        own, other = median_seconds(sides, repeats if length < 1000 else 1).values()
-        print(f"{length:6,} events a window: {own:5.2f} s   peer {other:6.2f} s   {other / own:5.2f}x", flush=True)
+    for has_tree in (False, True):
+        drain_peer(events, LENGTHS[0], has_tree)
+    *short_lengths, long_length = LENGTHS
+    for length in short_lengths:
+        time_sides(events, length, [False, True], repeats)
+    time_sides(events, long_length, [True], repeats)
+    time_sides(events.where(f"key < {KEYS_FOR_LONG_WINDOWS}"), long_length, [False, True], repeats=1)
 
 
 def with_one_huge_key(spark: SparkSession, scratch: Path) -> None:

@@ -36,7 +36,8 @@ LIBRARIES = {
     "io": {"fsspec"},
     "spark": {"pyspark"},
     "petastorm": {"petastorm", "fsspec", "pyspark", "pandas", "packaging"},
-    "torch": {"torch", "safetensors", "onnx"},
+    "loader": {"filelock"},
+    "torch": {"torch", "filelock", "msgspec", "safetensors", "onnx"},
     "tf": {"tensorflow", "tensorflow_federated"},
 }
 

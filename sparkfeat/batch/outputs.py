@@ -98,3 +98,25 @@ class Steps:
 
 
 Output = Ids | Numbers | Target | Weights | Steps
+
+
+_KINDS: dict[str, type[Output]] = {kind.__name__.lower(): kind for kind in (Ids, Numbers, Target, Weights, Steps)}
+
+
+def output_to_json(output: Output) -> dict[str, Any]:
+    """Without the grids, which only a model needs."""
+    if isinstance(output, Numbers):
+        return {"kind": "numbers", "names": list(output.names)}
+    stored = {"kind": type(output).__name__.lower(), **vars(output)}
+    if isinstance(output, Steps):
+        stored |= {"element": output_to_json(output.element), "step_shape": list(output.step_shape)}
+    return stored
+
+
+def output_from_json(stored: dict[str, Any]) -> Output:
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
+    }
+    if "element" in fields:
+        fields["element"] = output_from_json(fields["element"])
+    return _KINDS[fields.pop("kind")](**fields)

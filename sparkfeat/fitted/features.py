@@ -1,9 +1,10 @@
 """Fitted features: the one encoder that Spark, training and serving all use."""
 
+import base64
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,8 @@ from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.model import Statistics
+
+_TORCH_PROTOCOL = 2
 
 
 class FittedFeatures:
@@ -259,6 +262,13 @@ class FittedFeatures:
         folder = locate(path)
         return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """`torch.save` gets the stored files as plain text, which a weights-only load can read."""
+        if protocol != _TORCH_PROTOCOL or any(is_outside(type(feature)) for feature in self.features):
+            return super().__reduce_ex__(protocol)  # It is quicker, and it imports the module of a custom kind.
+        files = {name: base64.b64encode(content).decode() for name, content in self.to_files().items()}
+        return from_checkpoint, (files, self.layout.names_labels)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_parts" in state:
             vars(self).update(state)
@@ -400,6 +410,11 @@ class FittedFeatures:
     @classmethod
     def from_files(cls, read: storage.Reader, where: str) -> "FittedFeatures":
         return cls(*storage.parse(read, where))
+
+
+def from_checkpoint(files: Mapping[str, str], names_labels: bool) -> FittedFeatures:
+    """Users' checkpoints name this function."""
+    return FittedFeatures(*storage.parse(lambda name: base64.b64decode(files[name]), "The checkpoint"), names_labels)
 
 
 def require_fitted(fitted: Any) -> FittedFeatures:

@@ -18,7 +18,12 @@ def is_tfrecord(root: Location) -> bool:
         return True
     if is_unfinished(root):
         raise unfinished(root)
-    path = match_files(root)[0]
+    verdicts = map(_holds_records, match_files(root))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _holds_records(path: Location) -> bool | None:
+    """None for a compressed file with no content, which could be of any format."""
     if ".parquet" in path.suffixes or (isinstance(path, Path) and not os.access(path, os.R_OK)):
         return False
     head = read_start(path, _HEAD_BYTES)
@@ -26,10 +31,13 @@ def is_tfrecord(root: Location) -> bool:
         return False
     if "tfrec" in path.name or head[4:8] == bytes(4):
         return True
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        decompressed = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, 8)
+        decompressed = stream.decompress(head, 8)
     except zlib.error:
         return False
+    if stream.eof and not decompressed:
+        return None
     return bool(compression_of(head)) and decompressed[4:] == bytes(4)
 
 

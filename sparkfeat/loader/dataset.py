@@ -5,12 +5,14 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkfeat.batch.layout import Layout, Matrix, Rows
+from sparkfeat.batch.outputs import output_from_json, output_to_json
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.documents import Format, damaged
@@ -40,33 +42,86 @@ def stored_names(field: Matrix) -> list[str]:
     return [f"{field.key}_{n}" for n in range(field.shape[0])] if field.shape else [field.key]
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """What a reader needs to know of the features. The manifest has it, so that opening loads no vocabulary."""
+
+    fitted_fingerprint: str
+    stored_fingerprint: str  # Without each label or weight that the table lacked.
+    layout: Layout
+
+    @classmethod
+    def of(cls, fitted: FittedFeatures, stored: FittedFeatures) -> "Encoding":
+        return cls(fitted.fingerprint, stored.fingerprint, stored.layout)
+
+    def to_json(self) -> dict[str, Any]:
+        outputs = list(map(output_to_json, self.layout.outputs))
+        fingerprints = [self.fitted_fingerprint, self.stored_fingerprint]
+        return {"fingerprints": fingerprints, "outputs": outputs, "names_labels": self.layout.names_labels}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Encoding":
+        layout = Layout(list(map(output_from_json, stored["outputs"])), stored["names_labels"])
+        fitted_fingerprint, stored_fingerprint = stored["fingerprints"]
+        return cls(fitted_fingerprint, stored_fingerprint, layout)
+
+
 class Dataset(Source):
     def __init__(self, root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
-        manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
         self._root = root
-        self.all_features = FittedFeatures.load(root / manifest["features"])
-        stored = _stored_features(self.all_features, manifest)
-        self.fitted = stored
-        if fitted is not None and fitted.fingerprint != self.all_features.fingerprint:
-            _require_subset(fitted, self.all_features, root)
-            absent = {feature.name for feature in fitted.features} - {feature.name for feature in stored.features}
-            self.all_features, self.fitted = fitted, fitted.without(absent)
-            if len(absent) == len(fitted.fits):
-                raise SparkfeatError(f"{root} was written without {listed(sorted(absent))}. Write it again.")
+        self._manifest = manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
+        if "encoding" in manifest:
+            self.encoding = Encoding.from_json(manifest["encoding"])
+        else:
+            self.encoding = Encoding.of(self.all_features, self.fitted)
+        stored = self.encoding.layout
+        if fitted is not None and fitted.fingerprint != self.encoding.fitted_fingerprint:
+            self._choose(fitted)
+        self.is_shuffled = manifest.get("shuffled", False)
         self.origin: str | None = manifest["origin"]  # It identifies the raw table.
-        self.kept = self.fitted.layout.kept_keys(keep)
+        self.kept = self.layout.kept_keys(keep)
         for column in self.kept.keys() - manifest["kept"]:
             raise SparkfeatError(
                 f"Column {column!r} was not kept in {root}. {suggest(column, manifest['kept'])} "
                 "To keep it, name it in write_dataset's keep."
             )
         self._parts = [Part(**part) for part in manifest["parts"]]
-        layout = self.fitted.layout
-        self._sequences = {padder.key: stored.layout.key_of(padder.steps) for padder in layout.sequences}
+        self._sequences = {padder.key: stored.key_of(padder.steps) for padder in self.layout.sequences}
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
         checksums = [(part.rows, part.crc32) for part in self._parts]
         self.digest = hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
-        self._names = _matrix_columns(layout, stored.layout)
+        self._names = _matrix_columns(self.layout, stored)
+
+    @cached_property
+    def all_features(self) -> FittedFeatures:  # type: ignore[override]
+        return FittedFeatures.load(self._root / self._manifest["features"])
+
+    @cached_property
+    def fitted(self) -> FittedFeatures:  # type: ignore[override]
+        if "left_out" in self._manifest:
+            return self.all_features.without(self._manifest["left_out"])
+        return self.all_features if self._manifest["label"] else self.all_features.inputs  # Version 1.
+
+    @property
+    def layout(self) -> Layout:
+        return self.encoding.layout
+
+    @property
+    def fingerprint(self) -> str:
+        return self.encoding.stored_fingerprint
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.kept)
+
+    def _choose(self, fitted: FittedFeatures) -> None:
+        """Reads only some of the stored features."""
+        _require_subset(fitted, self.all_features, self._root)
+        absent = {feature.name for feature in fitted.features} - {feature.name for feature in self.fitted.features}
+        if len(absent) == len(fitted.fits):
+            raise SparkfeatError(f"{self._root} was written without {listed(sorted(absent))}. Write it again.")
+        self.all_features, self.fitted = fitted, fitted.without(absent)
+        self.encoding = Encoding.of(fitted, self.fitted)
 
     def file(self, group: int) -> Location:
         return self._root / self._parts[group].file
@@ -98,14 +153,7 @@ class Dataset(Source):
 
     def _row_bytes(self, part: Part) -> int:
         variable_bytes = sum(part.loose_bytes[key] for key in [*self._sequences.values(), *self.kept.values()])
-        return self.fitted.layout.row_bytes + 2 * (variable_bytes // part.rows + 8 * len(self.kept))
-
-
-def _stored_features(fitted: FittedFeatures, manifest: Mapping[str, Any]) -> FittedFeatures:
-    """Without the labels and the weight that the table lacked. Version 1 had one label at most."""
-    if "left_out" in manifest:
-        return fitted.without(manifest["left_out"])
-    return fitted if manifest["label"] else fitted.inputs
+        return self.layout.row_bytes + 2 * (variable_bytes // part.rows + 8 * len(self.kept))
 
 
 def _require_subset(fitted: FittedFeatures, own: FittedFeatures, root: Location) -> None:

@@ -11,6 +11,7 @@ from sparkfeat.columns.arrays import read_columns
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.streams import as_stream
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
 from sparkfeat.loader.source import RawSource
@@ -40,6 +41,11 @@ class RawTable(RawSource):
         for group in self._groups:
             digest.update(group.take(pa.array(range(group.num_rows))).serialize())  # A copy has no bytes of others.
         return digest.hexdigest()
+
+    def content_marks(self) -> list[Any]:
+        """`digest` leaves out the columns' types and the values of dictionaries, which all groups share."""
+        shared = [as_stream(group.slice(0, 1)) for group in self._groups[:1]]
+        return [*super().content_marks(), [hashlib.sha256(stream).hexdigest() for stream in shared]]
 
     def file(self, group: int) -> str:
         return "The table"

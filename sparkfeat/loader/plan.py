@@ -1,8 +1,8 @@
-"""Which rows a rank reads in an epoch, in which windows and batches. This is arithmetic: it reads no file."""
+"""How rows are shared among ranks, and cut into windows and batches. This is arithmetic: it reads no file."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -62,6 +62,10 @@ class Shard:
         if self.drop_last:
             return self.total // self.world_size // self.batch_size
         return -(-self.total // (self.world_size * self.batch_size))
+
+    @property
+    def of_all_ranks(self) -> list["Shard"]:
+        return [replace(self, rank=rank) for rank in range(self.world_size)]
 
     def rows_before(self, step: int) -> int:
         rows = len(self.rows)

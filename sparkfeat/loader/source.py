@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.batch.layout import Rows
+from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.failures import naming, require_all_rows
+from sparkfeat.io.files import changed_at
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.kept import hold
 from sparkfeat.loader.plan import Extent
@@ -20,6 +23,25 @@ class Source(ABC):
     kept: dict[str, str]  # The batch key of each kept column.
     extents: list[Extent]  # One for each row group.
     digest: str  # It changes when the files do, but not when their folder moves.
+    is_shuffled = False  # Whether the rows are stored in a random order.
+
+    @property
+    def layout(self) -> Layout:
+        return self.fitted.layout
+
+    @property
+    def fingerprint(self) -> str:
+        """That of `fitted`."""
+        return self.fitted.fingerprint
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that an error in reading may name."""
+        return [*self.fitted.input_columns, *self.kept]
+
+    def content_marks(self) -> list[Any]:
+        """JSON values that are the same only while the encoded rows are."""
+        return [self.digest, self.fingerprint, [field.key for field in self.layout.fields], self.kept]
 
     @abstractmethod
     def file(self, group: int) -> Location | str:
@@ -35,7 +57,7 @@ class Source(ABC):
     def read_encoded(self, group: int, start: int, chunk_bytes: int) -> Generator[tuple[int, Rows], None, None]:
         """The group's rows from `start` on, each part with its length. Any error names the file."""
         passed = 0
-        file, columns = self.file(group), [*self.fitted.input_columns, *self.kept]
+        file, columns = self.file(group), self.columns
         with naming(file, columns):
             for stored in self.read(group, chunk_bytes):
                 skipped = max(0, start - passed)
@@ -52,8 +74,21 @@ class RawSource(Source):
 
     kept_types: dict[str, pa.DataType]
 
+    def content_marks(self) -> list[Any]:
+        """Rows can change under the same footers, so the files' times count. So does how the fit read its values."""
+        files = dict.fromkeys(map(self.file, range(len(self.extents))))
+        times = [_times(file) for file in files if not isinstance(file, str)]
+        fitted = self.fitted
+        reading = [fitted.reading, fitted.source_types, [fit.is_exact for fit in fitted.fits]]
+        return [*super().content_marks(), times, reading]
+
     def encode(self, stored: pa.RecordBatch) -> Rows:
         rows = self.fitted.encode_rows(stored)
         for column, key in self.kept.items():
             rows[key] = hold(as_array(stored.column(column), column), column, self.kept_types[column])
         return rows
+
+
+def _times(file: Location) -> list[Any]:
+    """A copy can keep the time of the last change, but not that of the inode."""
+    return [str(file), changed_at(file), file.stat().st_ctime_ns if isinstance(file, Path) else None]

@@ -1,18 +1,25 @@
 """Reads windows of rows into memory on threads, one window ahead of their use."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.layout import Matrix, Rows, compact_dtype, fill_columns
+from sparkfeat.batch.layout import Matrix, compact_dtype, fill_columns
+from sparkfeat.loader.epochs import Stretch
 from sparkfeat.loader.plan import Span, permutation
-from sparkfeat.loader.source import Source
+
+_THREAD_NAME = "sparkfeat-loader"
 
 Columns = dict[str, np.ndarray | pa.Array]
+# Some encoded rows, by batch key. A matrix is whole, or a list of its columns.
+Chunk = Mapping[str, list[np.ndarray] | np.ndarray | pa.Array]
+# Takes a row group, its first row and the bytes of a chunk, and gives the chunks with their lengths.
+GroupReader = Callable[[int, int, int], Iterator[tuple[int, Chunk]]]
 
 
 class BufferPool:
@@ -39,113 +46,149 @@ class BufferPool:
 class Window:
     """Each span is written to its own place, so the result does not depend on which thread ends first."""
 
-    def __init__(self, matrices: dict[str, np.ndarray], rows: int) -> None:
-        self.rows = rows
-        self.order: np.ndarray | None = None
-        self.columns: Columns = {key: matrix[:rows] for key, matrix in matrices.items()}
+    def __init__(self, matrices: dict[str, np.ndarray], stretch: Stretch) -> None:
+        self.rows = stretch.rows  # Those that are used.
+        self._stretch = stretch
+        self._size = _size(stretch)
+        self._order = np.empty(0, np.intp)
+        self._columns: Columns = {key: matrix[: self._size] for key, matrix in matrices.items()}
         self._arrow_parts: dict[int, dict[str, pa.Array]] = {}  # Sequences and kept columns, by their first row.
 
-    def put(self, at: int, rows: Rows, start: int, stop: int) -> None:
-        for key, values in rows.items():
+    def put(self, at: int, chunk: Chunk, start: int, stop: int) -> None:
+        for key, values in chunk.items():
             if isinstance(values, pa.Array):
                 self._arrow_parts.setdefault(at, {})[key] = values[start:stop]
+            elif isinstance(values, np.ndarray):
+                self._columns[key][at : at + stop - start] = values[start:stop]
             else:
-                target = self.columns[key][at : at + stop - start]
+                target = self._columns[key][at : at + stop - start]
                 fill_columns(target, [column[start:stop] for column in values])
+
+    def draw_order(self) -> None:
+        stretch = self._stretch
+        order = np.arange(self._size) if stretch.seed is None else permutation(self._size, stretch.seed)
+        self._order = order[stretch.start : stretch.stop]
 
     def seal(self) -> None:
         """Joins the Arrow parts of each column, once all spans are in."""
         parts = [self._arrow_parts.pop(at) for at in sorted(self._arrow_parts)]
         for key in list(parts[0]) if parts else ():
-            self.columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
+            self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
 
     def take(self, start: int, stop: int) -> Columns:
         """A copy of the rows at these places in the window's order."""
-        places = np.arange(start, stop) if self.order is None else self.order[start:stop]
+        places = self._order[start:stop]
         return {
             key: values.take(places, axis=0) if isinstance(values, np.ndarray) else values.take(places)
-            for key, values in self.columns.items()
+            for key, values in self._columns.items()
         }
 
 
 class _Cursor:
     """A place in a row group. A group that is larger than a window is read on from where it stopped."""
 
-    def __init__(self, source: Source, span: Span, chunk_bytes: int) -> None:
-        self.parts = source.read_encoded(span.group, span.start, chunk_bytes)
-        self._rows: Rows = {}
-        self._used = self._size = 0
+    def __init__(self, chunks: Iterator[tuple[int, Chunk]]) -> None:
+        self.spans = 0  # How many it has yet to read.
         self.last_task: Future[None] | None = None
+        self._chunks = chunks
+        self._chunk: Chunk = {}
+        self._used = self._size = 0
 
-    def fill(self, window: Window, at: int, rows: int, stopped: threading.Event) -> None:
+    def fill(self, window: Window, at: int, rows: int, earlier: Future[None] | None, stopped: threading.Event) -> None:
+        if earlier:  # It has started, since the pool takes tasks in order.
+            earlier.result()
         end = at + rows
         while at < end and not stopped.is_set():
             if self._used == self._size:
-                self._size, self._rows = next(self.parts)
+                self._size, self._chunk = next(self._chunks)
                 self._used = 0
             count = min(end - at, self._size - self._used)
-            window.put(at, self._rows, self._used, self._used + count)
+            window.put(at, self._chunk, self._used, self._used + count)
             self._used += count
             at += count
+        self.spans -= 1
+        if not self.spans:
+            self.release()
+
+    def release(self) -> None:
+        """Lets go of the reader, which closes its file once no thread runs it."""
+        self._chunks, self._chunk = iter(()), {}
 
 
 def read_windows(
-    source: Source,
-    plan: Sequence[Sequence[Span]],
-    seeds: Sequence[np.random.SeedSequence | None],
-    threads: int,
-    chunk_bytes: int,
-    buffers: BufferPool,
+    read_group: GroupReader, stretches: Sequence[Stretch], threads: int, chunk_bytes: int, buffers: BufferPool
 ) -> Generator[Window, None, None]:
     """A window is overwritten once the next is asked for. Drop it by then, and two at most are in memory."""
-    ends = {span.group: span.stop for spans in plan for span in spans}
-    cursors: dict[int, _Cursor] = {}
+    cursors = _cursors(stretches, lambda span: read_group(span.group, span.start, chunk_bytes))
     stopped = threading.Event()
     in_use: deque[dict[str, np.ndarray]] = deque()
 
-    def fill(window: Window, at: int, span: Span, earlier: Future[None] | None) -> None:
-        if earlier:  # It has started, since the pool takes tasks in order.
-            earlier.result()
-        cursors[span.group].fill(window, at, span.rows, stopped)
-        if span.stop == ends[span.group]:
-            cursors.pop(span.group).parts.close()
-
     def start(index: int) -> Callable[[], Window]:
-        rows = sum(span.rows for span in plan[index])
-        in_use.append(buffers.acquire(rows))
-        window = Window(in_use[-1], rows)
-        tasks, at = [], 0
-        for span in plan[index]:
-            cursor = cursors.setdefault(span.group, _Cursor(source, span, chunk_bytes))
-            cursor.last_task = pool.submit(fill, window, at, span, cursor.last_task)
+        stretch = stretches[index]
+        in_use.append(buffers.acquire(_size(stretch)))
+        window = Window(in_use[-1], stretch)
+        tasks = [pool.submit(window.draw_order)]
+        at = 0
+        for span, cursor in zip(stretch.spans, cursors[index], strict=True):
+            cursor.last_task = pool.submit(cursor.fill, window, at, span.rows, cursor.last_task, stopped)
             tasks.append(cursor.last_task)
             at += span.rows
-        seed = seeds[index]
-        order = None if seed is None else pool.submit(permutation, window.rows, seed)
 
         def finish() -> Window:
             for task in tasks:
                 task.result()
-            window.order = order.result() if order else None
             window.seal()
             return window
 
         return finish
 
-    pool = ThreadPoolExecutor(threads, "sparkfeat-loader")
+    pool = ThreadPoolExecutor(threads, _THREAD_NAME)
+    process = os.getpid()
+    is_interrupted = False
     try:
         waiting = deque([start(0)])
-        for index in range(len(plan)):
-            if index + 1 < len(plan):  # Before this one is full, so that no thread idles at its end.
+        for index in range(len(stretches)):
+            if index + 1 < len(stretches):  # Before this one is full, so that no thread idles at its end.
                 waiting.append(start(index + 1))
             finish = waiting.popleft()
             yield finish()
             del finish  # It holds the window.
             buffers.release(in_use.popleft())
+    except KeyboardInterrupt:
+        is_interrupted = True  # It may have come while a thread was started, which the pool then does not know of.
+        raise
     finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
-        for cursor in cursors.values():
-            cursor.parts.close()
-        for matrices in in_use:
-            buffers.release(matrices)
+        if os.getpid() == process:  # A forked process has none of the threads, and their locks may be held.
+            stopped.set()
+            # The garbage collector may close an abandoned pass on one of these threads, which cannot wait for itself.
+            can_wait = not is_interrupted and not threading.current_thread().name.startswith(_THREAD_NAME)
+            pool.shutdown(wait=can_wait, cancel_futures=True)
+            if can_wait:
+                _release(cursors, in_use, buffers)
+
+
+def _cursors(stretches: Sequence[Stretch], read: Callable[[Span], Iterator[tuple[int, Chunk]]]) -> list[list[_Cursor]]:
+    """For each span of each window. A span that starts where an earlier one stopped has the same cursor."""
+    stopped_at: dict[tuple[int, int], _Cursor] = {}
+    cursors: list[list[_Cursor]] = []
+    for stretch in stretches:
+        cursors.append([])
+        for span in stretch.spans:
+            cursor = stopped_at.pop((span.group, span.start), None) or _Cursor(read(span))
+            cursor.spans += 1
+            stopped_at[span.group, span.stop] = cursor
+            cursors[-1].append(cursor)
+    return cursors
+
+
+def _release(cursors: list[list[_Cursor]], in_use: deque[dict[str, np.ndarray]], buffers: BufferPool) -> None:
+    for of_window in cursors:
+        for cursor in of_window:
+            cursor.release()
+    for matrices in in_use:
+        buffers.release(matrices)
+
+
+def _size(stretch: Stretch) -> int:
+    """The rows of the whole window."""
+    return sum(span.rows for span in stretch.spans)

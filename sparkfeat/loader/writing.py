@@ -18,13 +18,17 @@ from sparkfeat.fitted.storage import files_within
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.folders import FolderWrite, new_part, open_folder
 from sparkfeat.io.paths import Location
-from sparkfeat.loader.dataset import FORMAT, MANIFEST, Part, stored_names
+from sparkfeat.loader.dataset import FORMAT, MANIFEST, Encoding, Part, stored_names
 
 _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
 
 
 def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
-    batches = (batch for rows in encoded for batch in _decoded(_stored(layout, rows)))
+    return write_stored(pending, (batch for rows in encoded for batch in _decoded(_stored(layout, rows))))
+
+
+def write_stored(pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Part]:
+    """Writes rows that have the columns of a part already."""
     for table in rechunk(batches, _PART_BYTES):
         variable_columns = [field.name for field in table.schema if field.nullable]
         sink = pa.BufferOutputStream()
@@ -50,6 +54,7 @@ def commit_dataset(
     encoded: FittedFeatures,
     kept: Iterable[str],
     origin: str | None,
+    is_shuffled: bool = False,
 ) -> None:
     """`encoded` is `fitted`, less each label or weight that the table lacks."""
     if not parts:
@@ -63,6 +68,7 @@ def commit_dataset(
     placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
     left_out = [fit.feature.name for fit in fitted.fits if fit not in encoded.fits]
     body: dict[str, Any] = {"features": features, "left_out": left_out, "kept": list(kept), "origin": origin}
+    body |= {"encoding": Encoding.of(fitted, encoded).to_json(), "shuffled": is_shuffled}
     body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
     write.commit(FORMAT.dump(body))
 

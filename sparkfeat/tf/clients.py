@@ -87,7 +87,7 @@ def make_client_data(
     source = open_source(path, fitted, [client_column])
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows, and so no clients. Check the path.")
-    structure = Structure(source.fitted.layout)
+    structure = Structure(source.layout)
     folder = Path(tempfile.mkdtemp(prefix="sparkfeat-clients-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     files = _write_clients(source, client_column, folder)
@@ -115,7 +115,7 @@ def _write_clients(source: Source, column: str, folder: Path) -> dict[str, Path]
     files: dict[str, Path] = {}
     for group in range(len(source.extents)):
         for _, rows in source.read_encoded(group, 0, _CHUNK_BYTES):
-            table = _as_table(source.fitted.layout, rows)
+            table = _as_table(source.layout, rows)
             types = {field.name: type_name(field.type) for field in table.schema}
             records = Encoder(types, ()).encode(table)
             for client_id, indices in _clients(rows[source.kept[column]], column, source.file(group)):

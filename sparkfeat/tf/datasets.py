@@ -1,7 +1,8 @@
 """Datasets of nested batches."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +10,8 @@ import tensorflow as tf
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.paths import PathLike
-from sparkfeat.loader.batches import MEMORY_MB, Batches, Options
+from sparkfeat.loader.batches import MEMORY_MB, Batch, Batches
+from sparkfeat.loader.epochs import Options
 from sparkfeat.loader.opening import open_source
 from sparkfeat.tf.structure import Structure
 
@@ -89,11 +91,17 @@ def make_dataset(
         [3, 3, 4] [0.0, 0.0, 1.0]
     """
     source = open_source(path, fitted, ())
-    batches = Batches(source, Options(batch_size, shuffle, seed, 1, drop_last, memory_mb), rank=0, threads=None)
-    structure = Structure(source.fitted.layout)
-    flat = tf.data.Dataset.from_generator(batches.__iter__, output_signature=structure.flat_spec)
+    batches = Batches(source, Options(batch_size, shuffle, seed, drop_last, memory_mb), threads=None)
+    batches.warn_if_empty(world_size=1)
+    epochs = itertools.count()
+
+    def next_epoch() -> Iterator[Batch]:
+        yield from batches.epoch(next(epochs))
+
+    structure = Structure(source.layout)
+    flat = tf.data.Dataset.from_generator(next_epoch, output_signature=structure.flat_spec)
     nested = flat.map(without_autograph(structure.nested))
-    return nested.apply(tf.data.experimental.assert_cardinality(batches.shard.steps))
+    return nested.apply(tf.data.experimental.assert_cardinality(batches.steps(world_size=1)))
 
 
 def without_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

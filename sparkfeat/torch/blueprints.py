@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.torch.embedding import FeatureEmbedding, hex_fingerprint
+from sparkfeat.torch.embedding import FeatureEmbedding
 
 # For each layer, the arguments that it keeps as attributes of the same names.
 _ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
@@ -38,7 +38,7 @@ def describe(module: nn.Module, fitted: FittedFeatures) -> Blueprint | None:
         children = {name: child and describe(child, fitted) for name, child in module._modules.items()}
         return {"layer": "Sequential", "children": list(children.items())} if all(children.values()) else None
     if isinstance(module, FeatureEmbedding) and layer is FeatureEmbedding:
-        is_own = hex_fingerprint(module.fingerprint) == fitted.fingerprint
+        is_own = module.own_fingerprint == fitted.fingerprint
         return {"layer": "FeatureEmbedding", "arguments": module.options} if is_own else None
     if layer not in _ARGUMENTS:
         return None

@@ -21,7 +21,7 @@ from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.modeling.records import FeatureRecord, layout_of, records_of
 from sparkfeat.modeling.selections import Selection, number_grids
 from sparkfeat.modeling.vectors import match_vectors
-from sparkfeat.torch.inputs import pool, read_tensor, require_shape
+from sparkfeat.torch.inputs import as_index, pool, read_tensor, require_shape
 from sparkfeat.torch.numbers import ALL, NUMERIC_EMBEDDINGS, number_parts
 from sparkfeat.torch.sharing import Part, narrow_state, widen_state
 from sparkfeat.torch.tables import Tables
@@ -265,7 +265,7 @@ class FeatureEmbedding(nn.Module):
         records = self._records or {}
         own = require_fitted(fitted).select(records) if self._selection else fitted
         sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
-        require_descendant(own, hex_fingerprint(self.fingerprint), sizes)
+        require_descendant(own, self.own_fingerprint, sizes)
         if self._selection and self._selection.shared_tables:
             warn(
                 f"The grown copy no longer shares the table {self._selection.shared_tables[0]!r} with the other "
@@ -310,7 +310,7 @@ class FeatureEmbedding(nn.Module):
         if weight is not None:
             numbers = [values.to(weight.dtype) for values in numbers]
         if self.numbers is not None:
-            places = self._selection.number_places if self._selection else ALL
+            places = as_index(self._selection.number_places if self._selection else ALL, self.fingerprint.device)
             numbers = [self.numbers(torch.cat(numbers, dim=1), places).flatten(1)]
         return torch.cat([*embedded, *numbers], dim=1)
 
@@ -412,10 +412,17 @@ class FeatureEmbedding(nn.Module):
             narrow_state(state, options.get("prefix", ""), self._shared_parts())
         return state
 
+    @property
+    def own_fingerprint(self) -> str:
+        # That of the fitted features. The buffer has no content on the meta device, or after `to_empty`.
+        if self._records is None:
+            return hex_fingerprint(self.fingerprint)
+        return fingerprint_of(record.identity for record in self._records.values())
+
     def is_built_from(self, fitted: FittedFeatures) -> bool:
         # Whether this module takes the batches of `fitted`.
         wholes = self._selection.fingerprints if self._selection else ()
-        return fitted.fingerprint in (hex_fingerprint(self.fingerprint), *wholes)
+        return fitted.fingerprint in (self.own_fingerprint, *wholes)
 
     def _known_records(self) -> dict[str, FeatureRecord]:
         if self._records is None:
@@ -444,15 +451,15 @@ class FeatureEmbedding(nn.Module):
         if self._selection and values.ndim == 2:
             for width, columns in self._selection.columns[key].items():
                 if values.shape[1] == width != count:
-                    values = values[:, columns]
+                    values = values[:, as_index(columns, values.device)]
                     break
         require_shape(key, values, (count,))
         return values.to(self.fingerprint.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
-        if stored is not None and stored.tolist() != self.fingerprint.tolist():
-            raise other_weights(hex_fingerprint(stored.byte()), hex_fingerprint(self.fingerprint))
+        if stored is not None and hex_fingerprint(stored.byte()) != self.own_fingerprint:
+            raise other_weights(hex_fingerprint(stored.byte()), self.own_fingerprint)
         if parts := self._shared_parts():
             widen_state(state_dict, prefix, parts, super().state_dict(), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)

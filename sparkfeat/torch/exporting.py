@@ -1,5 +1,6 @@
 """Turns a module that takes a batch into a graph for any number of rows."""
 
+import copy
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def export(module: nn.Module, layout: Layout, device: torch.device) -> torch.exp
     return torch.export.export(module, (example_batch(layout, device),), dynamic_shapes=(shapes,), strict=False)
 
 
-def export_onnx(module: nn.Module, fitted: FittedFeatures, device: torch.device, path: PathLike) -> None:
+def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike) -> None:
     """Writes the module as one ONNX file, with the features' fingerprint in its metadata."""
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
@@ -49,6 +50,9 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, device: torch.device,
         )
     for name in set(outputs) & set(keys):
         raise SparkfeatError(f"The graph's output is called {name!r}, and so is a feature. Give that a name=.")
+    device = torch.device("cpu")  # An ONNX graph has no devices, and a GPU's kernels need not have an ONNX form.
+    if not all(weight.is_cpu for weight in module.parameters()):
+        module = copy.deepcopy(module).to(device)
     options: dict[str, Any] = {"input_names": keys, "output_names": outputs, "verbose": False}
     with tempfile.TemporaryDirectory() as folder:
         draft = str(Path(folder, "model.onnx"))

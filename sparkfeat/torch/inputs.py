@@ -1,7 +1,8 @@
 """Takes tensors out of a batch, and pools sequences."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,23 @@ def require_shape(key: str, values: Tensor, shape: tuple[int | None, ...]) -> No
             f"{key} must have the shape [{axes}], but has {list(values.shape)}. "
             "Encode with the fitted features that built this model."
         )
+
+
+def in_graph() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def as_index(places: Sequence[int] | slice, device: torch.device) -> Any:
+    """An index into tensors on `device`. A list would be copied there at each step, and the host would wait."""
+    if isinstance(places, slice) or device.type == "cpu" or in_graph():
+        return places
+    return _index_tensor(tuple(places), device)
+
+
+@functools.lru_cache(maxsize=256)
+def _index_tensor(places: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # Training may use it later.
+        return torch.tensor(places, dtype=torch.int64, device=device)
 
 
 def pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:

@@ -1,29 +1,33 @@
 """The loader's batches as tensors."""
 
 import contextlib
-import logging
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
-import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
 
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.paths import PathLike
-from sparkfeat.loader.batches import MEMORY_MB, Batches, Options
+from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
+from sparkfeat.loader.cache import Cache
+from sparkfeat.loader.cache_folder import CacheFolder
+from sparkfeat.loader.epochs import Options
 from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.progress import Position, dump_state, parse_state
+from sparkfeat.torch.delivery import Tensors, deliver
+from sparkfeat.torch.ranks import RankFinder
+from sparkfeat.torch.workers import SharedProgress, unknown_position
 
-logger = logging.getLogger("sparkfeat")
 
-
-class Loader:
+class Loader(IterableDataset[dict[str, Any]]):
     """Batches of tensors from a dataset, from raw files or from a table in memory.
 
-    Use it in place of a DataLoader, not inside one. Each pass is one epoch, in which the ranks together see every
-    row once and each takes `len(loader)` steps. Passes count up from epoch 0 until you call `set_epoch`.
+    Use it in place of a DataLoader, in your own loop or under a trainer. Inside one, give that `batch_size=None`.
+    Each pass is one epoch, in which the ranks together see every row once and each takes `len(loader)` steps. Passes
+    count up from epoch 0 until you call `set_epoch`.
 
     A batch is a dict: `x_cat` int64 [rows, C], `x_num` float32 [rows, N], `y` [rows], two keys for each sequence, and
     the kept columns.
@@ -35,14 +39,19 @@ class Loader:
         batch_size: The rows in a batch, on each rank.
         shuffle: Mix rows across files, in an order that `seed` and the epoch decide.
         seed: For the shuffle.
-        rank: This process's number. By default it comes from torch.distributed, or else from RANK.
+        rank: This process's number. By default it comes from torch.distributed, or else from RANK, when a pass
+            starts.
         world_size: The number of processes, found in the same way. 1 reads every row here.
         drop_last: Give full batches only.
         keep: Columns to pass through: numbers as tensors, anything else as NumPy arrays.
         memory_mb: The budget for rows in memory. A shuffle window is a quarter of it.
         threads: How many threads read ahead. By default there is one a core, up to 4. They never change the order.
-        pin_memory: Deliver tensors in page-locked memory, so that copies to a GPU overlap with its work.
+        pin_memory: Deliver tensors in page-locked memory, so that copies to a GPU overlap with its work. With a
+            GPU as `device`, each batch is copied one step ahead.
         device: Where to deliver the tensors.
+        cache_dir: A local folder in which the first epoch keeps the encoded rows for later ones. It never changes the
+            batches. Ranks, loaders and runs may share it.
+        cache_mb: The most that the cache in `cache_dir` may take on disk.
 
     Example:
         >>> import sparkfeat as sf
@@ -69,25 +78,54 @@ class Loader:
         threads: int | None = None,
         pin_memory: bool = False,
         device: str | torch.device | None = None,
+        cache_dir: PathLike | None = None,
+        cache_mb: int = CACHE_MB,
     ) -> None:
-        self.rank, self.world_size = _find_rank(rank, world_size)
-        options = Options(batch_size, shuffle, seed, self.world_size, drop_last, memory_mb)
-        source = open_source(path, fitted, keep)
-        self.fitted: FittedFeatures = source.all_features
-        self._batches = Batches(source, options, self.rank, threads)
+        self._ranks = RankFinder(rank, world_size)
+        options = Options(batch_size, shuffle, seed, drop_last, memory_mb)
+        self._source = open_source(path, fitted, keep)
+        self._batches = Batches(self._source, options, threads)
+        self._batches.warn_if_empty(self.world_size)
+        self._cache = None if cache_dir is None else Cache(self._source, CacheFolder(cache_dir, cache_mb))
+        self._progress = SharedProgress()
         self._device = None if device is None else torch.device(device)
         self._pin = true_or_false("pin_memory", pin_memory) and torch.cuda.is_available()
         if pin_memory and not self._pin:
             warn("pin_memory is on, but there is no CUDA device, so nothing is pinned.")
 
+    @property
+    def fitted(self) -> FittedFeatures:
+        # A dataset loads its vocabularies only here.
+        return self._source.all_features
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank()
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size()
+
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        # Lightning sets the epoch through `batch_sampler.sampler.set_epoch`, and reads the batch size here.
+        return SimpleNamespace(sampler=self, batch_size=self._batches.epochs.options.batch_size)
+
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
-        return self._batches.shard.steps
+        return self._batches.steps(self.world_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        with contextlib.closing(iter(self._batches)) as batches:
-            for batch in batches:
-                yield {key: self._deliver(values) for key, values in batch.items()}
+        self._ranks.refuse_second_sharing()
+        worker = get_worker_info()
+        if worker is None:
+            return self._own_pass()
+        if self._pin or (self._device is not None and self._device.type != "cpu"):
+            raise SparkfeatError("A DataLoader's worker cannot use a GPU. Leave out device and pin_memory.")
+        start = self._progress.join_pass(self.world_size)
+        # A DataLoader asks its workers in turn, so the batches come in their own order.
+        steps = self._batches.steps_after(start)[worker.id :: worker.num_workers]
+        return deliver(self._read(start, steps), None, pin=False)
 
     def __getitem__(self, index: object) -> NoReturn:
         raise SparkfeatError("A Loader has no rows by index. Iterate over it, in place of a DataLoader.")
@@ -107,7 +145,9 @@ class Loader:
             >>> [batch["n"].tolist() for batch in loader] == [batch["n"].tolist() for batch in loader]
             True
         """
-        self._batches.set_epoch(epoch)
+        self._ranks.refuse_second_sharing()
+        with self._progress.own() as progress:
+            progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was given, as JSON values. It is the same on every rank.
@@ -121,14 +161,20 @@ class Loader:
             >>> loader.state_dict()["step"]
             1
         """
-        return self._batches.state_dict()
+        with self._progress.own() as progress:
+            reached = progress.reached
+        if reached is None or get_worker_info():
+            raise unknown_position()
+        return dump_state(reached.on(self.world_size), self._batches.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass give exactly the batches that remained.
+        """Makes the next pass give exactly the rows that remained: on the same ranks, in the same batches.
+
+        A state from an epoch's last step starts the next epoch, unless `set_epoch` asks for the finished one.
 
         Args:
-            state: From `state_dict`. It is refused if the data, the features or an option that decides the batches
-                has changed.
+            state: From `state_dict`, of any rank. The number of ranks may have changed. It is refused if the data,
+                the features or another option that decides the batches has.
 
         Example:
             >>> import sparkfeat as sf
@@ -140,43 +186,22 @@ class Loader:
             >>> [batch["n"].tolist() for batch in loader]
             [[2, 3], [4, 5]]
         """
-        self._batches.load_state_dict(state)
+        if get_worker_info():
+            raise unknown_position()
+        position = parse_state(state, self._batches.identity, self._batches.epochs)
+        with self._progress.own() as progress:
+            progress.restore(position.on(self.world_size))
 
-    def _deliver(self, values: np.ndarray) -> torch.Tensor | np.ndarray:
-        if values.dtype.kind not in "biuf":
-            return values
-        tensor = torch.from_numpy(values)
-        if self._pin:
-            tensor = tensor.pin_memory()
-        return tensor if self._device is None else tensor.to(self._device, non_blocking=self._pin)
+    def _own_pass(self) -> Iterator[Tensors]:
+        """It starts at the first batch and not at `iter`, which Lightning calls before it sets the epoch."""
+        with self._progress.own() as progress:
+            start = progress.start_pass(self.world_size)
+        steps = self._batches.steps_after(start)
+        with contextlib.closing(self._read(start, steps)) as batches:
+            for step, batch in enumerate(deliver(batches, self._device, self._pin), steps.start + 1):
+                progress.reached = Position(start.epoch, step, start.world_size, start.legs, step == steps.stop)
+                yield batch
+        progress.reached = Position(start.epoch + 1)
 
-
-def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if world_size == 1 or (rank is not None and world_size is not None):
-        return rank or 0, world_size
-    if dist.is_available() and dist.is_initialized():
-        origin, found = "torch.distributed", (dist.get_rank(), dist.get_world_size())
-    elif "WORLD_SIZE" in os.environ:
-        origin, found = "the environment", (_from_environment("RANK", rank), _from_environment("WORLD_SIZE"))
-    elif world_size is None and not rank:
-        return 0, 1
-    else:
-        raise SparkfeatError(f"rank and world_size go together, but are {rank} and {world_size}. Give both.")
-    if world_size not in (None, found[1]):
-        raise SparkfeatError(f"world_size is {world_size}, but {origin} says {found[1]}. Give rank too.")
-    rank = found[0] if rank is None else rank
-    if found[1] > 1:
-        # A variable left over in a shell would quietly hide rows, so that case shows at the default log level.
-        level = logging.WARNING if origin == "the environment" else logging.INFO
-        message = "Loader reads the share of rank %d of %d, from %s. Pass world_size=1 to read every row."
-        logger.log(level, message, rank, found[1], origin)
-    return rank, found[1]
-
-
-def _from_environment(name: str, given: int | None = None) -> int:
-    text = os.environ.get(name, "0" if os.environ["WORLD_SIZE"] == "1" else "")
-    if given is None and not text.isdecimal():
-        raise SparkfeatError(
-            f"The environment's {name} must be a whole number, but is {text!r}. Pass rank and world_size."
-        )
-    return int(text) if given is None else given
+    def _read(self, start: Position, steps: range) -> Generator[Batch, None, None]:
+        return self._batches.read(start, self.rank, steps, self._cache.start_pass() if self._cache else None)

@@ -73,6 +73,7 @@ class Predictor:
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
         self._batch_rows = max(1, min(_BATCH_ROWS, _BATCH_OUTPUTS // max(outputs_per_row, 1)))
         self._device = next(network.parameters(), torch.empty(0)).device
+        self._scores.place_scales(self._device)
         self.monitor = SkewMonitor(self._inputs.fits)
         # Build the look-up tables now, by encoding a row of nulls, so that the first request does not wait for them.
         self._inputs.encode_rows(dict.fromkeys(self._inputs.input_columns, (None,)))
@@ -228,7 +229,7 @@ class Predictor:
             >>> [value.name for value in graph.input], [value.name for value in graph.output]
             (['x_cat'], ['prediction'])
         """
-        exporting.export_onnx(self._scores, self.fitted, self._device, path)
+        exporting.export_onnx(self._scores, self.fitted, path)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_batch_rows" in state:

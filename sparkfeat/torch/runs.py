@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.features import FittedFeatures, from_checkpoint, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.torch import blueprints
@@ -14,6 +15,10 @@ from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_state, write_state
 
 Network = nn.Module | Callable[[FittedFeatures], nn.Module]
+
+# Fitted features may then be in a checkpoint, as Lightning's `save_hyperparameters` puts them.
+if hasattr(torch.serialization, "add_safe_globals"):  # From torch 2.4.
+    torch.serialization.add_safe_globals([from_checkpoint])
 
 
 def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> None:

@@ -21,6 +21,10 @@ class Scores(nn.Module):
         scales = [[target.spread, target.centre] for target in layout.targets.values()]
         self.register_buffer("_scales", torch.tensor(scales, dtype=torch.float64))
 
+    def place_scales(self, device: torch.device) -> None:
+        """An exported graph must have all its tensors on one device."""
+        self.register_buffer("_scales", self.get_buffer("_scales").to(device))
+
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
         rows = next(iter(batch.values())).shape[0]
         outputs = self.network(batch)

@@ -1,8 +1,8 @@
 """The embedding tables: how wide each is, and one look-up for all those of a width."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Self, cast
 from urllib.parse import quote
 
 import torch
@@ -13,6 +13,7 @@ from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.fitting.update import former_ids
 from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.torch.frozen import FrozenRows
+from sparkfeat.torch.inputs import as_index, in_graph
 from sparkfeat.torch.sharing import Part
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
@@ -63,12 +64,7 @@ class Tables(nn.Module):
         self.dropout = dropout
         self.by_width = nn.ModuleDict()
         self.frozen = nn.ModuleDict()
-        bounds = [
-            [table.rows for table in plan.values()],
-            [table.start for table in plan.values()],
-            [table.reserved for table in plan.values()],
-        ]
-        self.register_buffer("_bounds", torch.tensor(bounds, dtype=torch.int64), persistent=False)
+        self.register_buffer("_bounds", _bounds(plan), persistent=False)
 
     def select(self, names: Sequence[str]) -> "Tables":
         """Returns the tables of these features. They are the same weights, and no copy."""
@@ -100,7 +96,7 @@ class Tables(nn.Module):
         """Returns a view of one feature's table, [cardinality, width]."""
         table = self.find(name)
         weight, frozen = self._weight(table.holder)
-        if _in_graph():
+        if in_graph():
             return frozen.overlay(table.span, weight[table.span])
         frozen.restore(weight)
         return weight[table.span]
@@ -148,7 +144,7 @@ class Tables(nn.Module):
         by_column: dict[int, Tensor] = {}
         for holder in dict.fromkeys(holders):
             columns = [column for column, other in enumerate(holders) if other == holder]
-            vectors = self._look_up(holder, rows[:, columns])  # [rows, len(columns), width]
+            vectors = self._look_up(holder, rows[:, as_index(columns, rows.device)])  # [rows, len(columns), width]
             by_column.update(zip(columns, vectors.unbind(1), strict=True))
         return [by_column[column] for column in range(len(names))]
 
@@ -161,8 +157,9 @@ class Tables(nn.Module):
             raise SparkfeatError(f"Feature {names[0]!r} needs integer ids, but got {ids.dtype}. Do not cast them.")
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= limits)
-        in_graph = _in_graph()
-        if not in_graph and outside.any():
+        # Neither a graph nor a GPU in training can stop to ask, but the look-up of a row that is not there fails.
+        can_ask = not in_graph() and (ids.is_cpu or not self.training)
+        if can_ask and outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))
         if self.training and self.dropout:
@@ -170,9 +167,7 @@ class Tables(nn.Module):
             drawn = torch.rand(ids.shape, device=ids.device) < self.dropout
             dropped = drawn & (ids >= reserved) & (oov_buckets > 0)
             ids = torch.where(dropped, FIRST_UNKNOWN_ID + ids % oov_buckets.clamp(min=1), ids)
-        if in_graph:  # A graph cannot raise, but the look-up of a row that is not there does.
-            return (ids + starts).masked_fill(outside, 1 << 62)
-        return ids + starts
+        return ids + starts if can_ask else (ids + starts).masked_fill(outside, 1 << 62)
 
     @property
     def _distinct(self) -> list[Table]:
@@ -194,6 +189,12 @@ class Tables(nn.Module):
         weight, frozen = self._weight(table.holder)
         return frozen.mask(weight)[table.span]
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` leaves a buffer with any content, and no state has the bounds."""
+        super()._apply(fn, recurse)
+        self._bounds = _bounds(self.plan, self._bounds.device)
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         """A table with frozen rows adds their mask. The weights then hold the frozen vectors."""
         if keep_vars:  # A tracer asks so, and wants only the parameters and buffers.
@@ -211,7 +212,12 @@ class Tables(nn.Module):
             stored = state_dict.get(f"{prefix}by_width.{holder}.weight")
             keys = {f"{prefix}frozen_{n}": table for n, table in enumerate(self._distinct) if table.holder == holder}
             masks = {table: state_dict.pop(key) for key, table in keys.items() if key in state_dict}
-            if stored is None or stored.shape != weight.shape or (frozen.slots is None and not masks):
+            if stored is None or stored.shape != weight.shape:
+                continue
+            if weight.is_meta:  # With `assign=True`, the stored tensor takes its place.
+                weight = stored
+                self._bounds = _bounds(self.plan, stored.device)
+            if frozen.slots is None and not masks:
                 continue
             mask = frozen.mask(weight)
             for table, stored_mask in masks.items():
@@ -225,8 +231,13 @@ class Tables(nn.Module):
             self.frozen = nn.ModuleDict({width: FrozenRows() for width in self.by_width})
 
 
-def _in_graph() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+def _bounds(plan: dict[str, Table], device: torch.device | None = None) -> Tensor:
+    bounds = [
+        [table.rows for table in plan.values()],
+        [table.start for table in plan.values()],
+        [table.reserved for table in plan.values()],
+    ]
+    return torch.tensor(bounds, dtype=torch.int64, device=device)
 
 
 def _plan(fitted: FittedFeatures, dim: Dim, is_separate: bool) -> dict[str, Table]:

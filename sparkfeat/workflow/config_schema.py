@@ -13,6 +13,7 @@ from msgspec import Meta
 from sparkfeat.columns.times import PER_SECOND
 from sparkfeat.errors import listed, suggest
 from sparkfeat.events.rolling import FUNCTIONS
+from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
 from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, POOLINGS
 from sparkfeat.workflow.yaml_file import Place
 
@@ -59,6 +60,9 @@ class Training:
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0
     checkpoint_steps: Count = 2000
     device: Annotated[str, _one_of("auto", "cpu", "cuda")] = "auto"
+    memory_mb: Count = MEMORY_MB
+    cache_dir: Text | None = None
+    cache_mb: Count = CACHE_MB
 
 
 @dataclass(frozen=True)

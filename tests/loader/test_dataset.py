@@ -56,3 +56,12 @@ def test_a_changed_manifest_is_refused(dataset, change, message):
     path.write_text(json.dumps({**json.loads(path.read_text()), **change}))
     with pytest.raises(sf.SparkfeatError, match=f"_manifest.json.*{message}"):
         Loader(dataset)
+
+
+def test_only_fitted_needs_the_stored_features(dataset):
+    shutil.rmtree(next(dataset.glob("_features-*")))
+    loader = Loader(dataset, batch_size=20)
+    assert [batch["x_num"][:, 0].tolist() for batch in loader] == [list(range(20))]
+    assert loader.state_dict()["fitted"] == FITTED.fingerprint[:16]
+    with pytest.raises(sf.SparkfeatError, match="features.json"):
+        _ = loader.fitted

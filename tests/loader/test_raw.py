@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from torch.utils.data import DataLoader
 
 import sparkfeat as sf
 from sparkfeat.torch import Loader
@@ -149,12 +148,6 @@ def test_a_column_that_only_later_files_have_gets_a_way_out(tmp_path):
     write_parquet(tmp_path / "b.parquet", {"m": [1], "n": [1]})
     with pytest.raises(sf.SparkfeatError, match="'n' is not in .*a.parquet.*mergeSchema"):
         Loader(tmp_path, FITTED)
-
-
-def test_a_dataloader_around_the_loader_is_refused(tmp_path):
-    loader = Loader(write_parquet(tmp_path / "a.parquet", {"n": [1]}), FITTED)
-    with pytest.raises(sf.SparkfeatError, match="in place of a DataLoader"):
-        list(DataLoader(loader))
 
 
 def test_listing_many_files_keeps_none_of_their_footers(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -22,6 +23,7 @@ FITTED = fit([sf.Numeric("n", scale="none")], {"n": [0.0, 4.0]})
     padding=st.sampled_from([0, 1 << 20]),
     world_size=st.integers(1, 3),
 )
+@hypothesis.example(files=[(0, "gzip")], padding=0, world_size=1)
 def test_ranks_see_each_record_once_and_resume(files, padding, world_size, tmp_path_factory):
     folder, total = tmp_path_factory.mktemp("records"), 0
     for name, (rows, form) in enumerate([*files, (3, "plain")]):
@@ -41,6 +43,7 @@ def test_ranks_see_each_record_once_and_resume(files, padding, world_size, tmp_p
     first, resumed = loader(0), loader(0)
     next(iter(first))
     resumed.load_state_dict(first.state_dict())
+    resumed.set_epoch(0)
     assert [batch["n"].tolist() for batch in resumed] == ranks[0][1:]
 
 

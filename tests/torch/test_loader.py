@@ -1,10 +1,10 @@
+import itertools
 import json
 import logging
 import os
 import shutil
 import tempfile
 import threading
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,27 +15,8 @@ from hypothesis import strategies as st
 import sparkfeat as sf
 from sparkfeat.loader import batches
 from sparkfeat.torch import Loader
-from tests.helpers import fit, run_python, write_parquet
-
-FITTED = fit([sf.Numeric("n", scale="none")], {"n": [0]})
-
-
-def write(folder, files):
-    """Rows numbered from 0, in files of (rows, rows in a group)."""
-    start = 0
-    for index, (rows, group) in enumerate(files):
-        n = np.arange(start, start + rows)
-        write_parquet(Path(folder, f"{index:02}.parquet"), {"n": n, "key": n.astype(str)}, row_group_size=group)
-        start += rows
-    return folder
-
-
-def rows_of(loader):
-    return [batch["x_num"][:, 0].int().tolist() for batch in loader]
-
-
-def flat(lists):
-    return [one for some in lists for one in some]
+from tests.helpers import run_python, write_parquet
+from tests.torch.numbered import FITTED, flat, numbers, rows_of, write
 
 
 def test_a_pass_that_stops_early_leaves_nothing_behind(tmp_path):
@@ -63,6 +44,7 @@ def test_the_last_batches_are_sized_to_fit(tmp_path, files, sizes):
     assert flat(flat(found)) == list(range(files[0][0]))
 
 
+@pytest.mark.filterwarnings("ignore:.*too large to mix")
 @given(
     files=st.lists(st.tuples(st.integers(0, 30), st.integers(1, 30)), min_size=1, max_size=5),
     batch_size=st.integers(2, 9),
@@ -95,6 +77,7 @@ def test_once_each_in_equal_steps_and_resumable(files, batch_size, world_size, s
         for rank in range(world_size):
             resumed = loader(rank, threads=1)
             resumed.load_state_dict(first.state_dict())
+            resumed.set_epoch(0)
             assert rows_of(resumed) == whole[rank][stop:]
 
 
@@ -139,6 +122,51 @@ def test_a_state_taken_after_an_epoch_starts_the_next(tmp_path):
     assert rows_of(second) == rows_of(first)
 
 
+def test_a_state_from_the_last_step_starts_the_next_epoch_unless_its_own_is_set(tmp_path):
+    def loader(state=None):
+        built = Loader(write(tmp_path, [(9, 9)]), FITTED, batch_size=4, shuffle=True)
+        if state:
+            built.load_state_dict(state)
+        return built
+
+    unbroken = loader()
+    *_, state = (unbroken.state_dict() for _ in unbroken)
+    assert (state["epoch"], state["step"]) == (1, 0)
+    assert rows_of(loader(state)) == rows_of(unbroken)
+    assert loader(state).state_dict() == state
+    (finished := loader(state)).set_epoch(0)
+    assert rows_of(finished) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*too large to mix")
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_state_resumes_on_7_ranks_and_then_on_3(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr(batches, "_MEGABYTE", 8000)  # Groups span windows, and windows span ranks.
+    write(tmp_path, [(400, 400), (503, 60), (100, 100)])
+    state, seen = None, []
+    for world_size, steps in [(4, 11), (7, 9), (7, 2), (3, None)]:
+        options = {"batch_size": 5, "shuffle": shuffle, "keep": ["key"], "memory_mb": 1, "world_size": world_size}
+        loaders = [Loader(tmp_path, FITTED, rank=rank, **options) for rank in range(world_size)]
+        for loader in loaders if state else ():
+            loader.load_state_dict(json.loads(state))
+        by_rank = [list(itertools.islice(loader, steps)) for loader in loaders]
+        assert len(set(map(len, by_rank))) == 1
+        assert all(list(map(int, batch["key"])) == numbers(batch) for batch in flat(by_rank))
+        seen += flat(rows_of(flat(by_rank)))
+        (state,) = {json.dumps(loader.state_dict()) for loader in loaders}
+    assert sorted(seen) == list(range(1003))
+    assert sorted(flat(flat(map(rows_of, loaders)))) == list(range(1003))
+
+
+def test_leaving_an_epoch_that_was_resumed_on_other_ranks_warns(tmp_path):
+    before, after = (Loader(write(tmp_path, [(99, 99)]), FITTED, batch_size=2, rank=0, world_size=n) for n in (2, 3))
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    next(iter(after))
+    with pytest.warns(sf.SparkfeatWarning, match="Epoch 0 was resumed on another number of ranks"):
+        after.set_epoch(1)
+
+
 def test_resuming_reads_only_the_windows_that_remain(tmp_path):
     loader = Loader(write(tmp_path, [(20_000, 20_000)] * 3), FITTED, batch_size=25_000, memory_mb=1)
     loader.load_state_dict({**loader.state_dict(), "step": 2})
@@ -147,7 +175,7 @@ def test_resuming_reads_only_the_windows_that_remain(tmp_path):
     assert rows_of(loader) == [list(range(50_000, 60_000))]
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"world_size": 2}, {"shuffle": True}, {"files": 8}])
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"shuffle": True}, {"files": 8}])
 def test_a_state_of_another_loader_is_refused_by_name(tmp_path, change):
     state = Loader(write(tmp_path, [(9, 9)]), FITTED).state_dict()
     options = {"rank": 0, "world_size": 1, **change}
@@ -163,6 +191,26 @@ def test_ranks_come_from_the_environment_and_say_so(tmp_path, monkeypatch, caplo
         assert rows_of(Loader(write(tmp_path, [(4, 4)]), FITTED)) == [[2, 3]]
     assert "rank 1 of 2, from the environment" in caplog.text
     assert rows_of(Loader(tmp_path, FITTED, world_size=1)) == [[0, 1, 2, 3]]
+
+
+def test_the_rank_is_found_when_a_pass_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")  # Lightning starts a process so, with no RANK.
+    loader = Loader(write(tmp_path, [(4, 4)]), FITTED, batch_size=1)
+    assert len(loader) == 2
+    with pytest.raises(sf.SparkfeatError, match="RANK must be a whole number"):
+        list(loader)
+    monkeypatch.setenv("RANK", "1")
+    assert (loader.rank, loader.world_size, rows_of(loader)) == (1, 2, [[2], [3]])
+
+
+def test_a_row_group_that_cannot_be_mixed_warns_with_a_budget_that_can(tmp_path):
+    write(tmp_path, [(100_000, 100_000)])
+    with pytest.warns(
+        sf.SparkfeatWarning, match=r"00.parquet .* write_dataset\(shuffle=True\), or raise memory_mb to 5"
+    ):
+        Loader(tmp_path, FITTED, shuffle=True, memory_mb=4)
+    first = numbers(next(iter(Loader(tmp_path, FITTED, shuffle=True, memory_mb=5))))
+    assert min(first) < 1000 < 99_000 < max(first)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from sparkfeat.spark.execution.packing import packed
 from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
+from sparkfeat.spark.io.shuffling import shuffled_parts
 from sparkfeat.spark.schema import column_types, readable_names, warn_of_spark_only_text
 from sparkfeat.spark.stages.persistence import FittedModel
 
@@ -41,6 +42,7 @@ def write_dataset(
     *,
     keep: Iterable[str] = (),
     overwrite: bool = False,
+    shuffle: bool = False,
 ) -> None:
     """Encodes every row, and writes the folder `path`, which the driver and every executor must reach.
 
@@ -50,6 +52,8 @@ def write_dataset(
         path: The dataset's folder, as a path or a URL.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
+        shuffle: Store the rows in a random order across the whole dataset, for a table that is sorted by time or
+            label. The same rows in the same order give the same result. It writes the rows twice.
 
     Example:
         >>> import sparkfeat as sf
@@ -66,7 +70,9 @@ def write_dataset(
             f"model must be a FeatureEncoderModel or FittedFeatures, but is a {type(model).__name__}. "
             "Call fit first; from a PipelineModel, take the stage."
         )
-    write_encoded(fitted, df_or_parquet_path, locate(path), keep, true_or_false("overwrite", overwrite))
+    true_or_false("overwrite", overwrite)
+    true_or_false("shuffle", shuffle)
+    write_encoded(fitted, df_or_parquet_path, locate(path), keep, overwrite, shuffle=shuffle)
 
 
 def write_encoded(
@@ -76,6 +82,7 @@ def write_encoded(
     keep: Iterable[str],
     overwrite: bool,
     origin: str | None = None,
+    shuffle: bool = False,
 ) -> None:
     """`origin` identifies the raw table. For a path, it is by default the digest of the files."""
     write = open_dataset(root, overwrite)
@@ -95,7 +102,9 @@ def write_encoded(
     with write:
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
         parts = [Part(**report) for report in reports]
-        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin)
+        if shuffle and parts:
+            parts = shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
+        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin, is_shuffled=shuffle)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:

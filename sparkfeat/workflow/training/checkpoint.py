@@ -1,5 +1,6 @@
 """Everything that a training run needs to resume after it was killed."""
 
+import hashlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from sparkfeat.workflow.config import Config, Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
 
-_FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device")
+_FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")
 
 
 @dataclass
@@ -29,33 +30,49 @@ class Progress:
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class DataDigests:
+    """Identifies the splits that the stored losses were computed on."""
+
+    of_files: dict[str, str | None]
+    checksums: dict[str, list[Any]]  # Of each file of the splits that are read raw.
+
+    def by_name(self, processes: int) -> dict[str, str | None]:
+        """A checkpoint's digest of the checksums has them in the order in which its processes read them."""
+        digests = dict(self.of_files)
+        for name, checksums in self.checksums.items():
+            by_rank = [checksums[rank::processes] for rank in range(processes)]
+            digests[name] = hashlib.sha256(repr(by_rank).encode()).hexdigest()[:16]
+        return digests
+
+
 class Checkpoint:
     """Writes and reads a run's state, and refuses a state that was written under other settings."""
 
-    def __init__(self, config: Config, fingerprint: str, world_size: int, data: dict[str, str | None]) -> None:
-        """`data` has a digest of each split that the stored losses were computed on."""
-        self._data_digests = data
+    def __init__(self, config: Config, fingerprint: str, world_size: int, data: DataDigests) -> None:
+        self._data = data
+        self._world_size = world_size
         self._path = config.output / "checkpoint" / "checkpoint.json"
         self._settings = {
             **_fixed_options(config.train),
             "features": fingerprint[:16],
-            "processes": world_size,
-            **data,
             "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
             "vectors": [[source.feature, source.freeze] for source in config.vectors],
         }
 
     def write(self, state: dict[str, Any]) -> None:
-        write_state(self._path, FORMAT, {"settings": self._settings, **state})
+        settings = {**self._settings, "processes": self._world_size, **self._data.by_name(self._world_size)}
+        write_state(self._path, FORMAT, {"settings": settings, **state})
 
     def read(self) -> dict[str, Any] | None:
         if not self._path.exists():
             return None
         state = read_state(self._path, FORMAT)
+        digests = self._data.by_name(state["settings"]["processes"])
         # An older checkpoint lacks some settings. A missing option had its default, and a missing digest passes.
-        assumed = {**_fixed_options(Training()), "warm_start": None, "vectors": [], **self._data_digests}
+        assumed = {**_fixed_options(Training()), "warm_start": None, "vectors": [], **digests}
         stored = assumed | state["settings"]
-        for name, value in self._settings.items():
+        for name, value in (self._settings | digests).items():
             if stored[name] != value:
                 raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")
         return state

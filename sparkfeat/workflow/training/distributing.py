@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pyspark import cloudpickle
 from pyspark.ml.torch.distributor import TorchDistributor
+from pyspark.sql.conf import RuntimeConfig
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.databricks import INTERFACE_VARIABLES, RUNTIME_VARIABLE, on_databricks
@@ -18,9 +19,11 @@ from sparkfeat.workflow.jobs.session import spark_session
 
 logger = logging.getLogger("sparkfeat")
 
+_TASK_GPUS = "spark.task.resource.gpu.amount"
+
 
 def train_on_spark(config: Config, processes: int, restart: bool) -> None:
-    """With `train.device: cuda`, Spark gives each process a GPU."""
+    """Starts a task for each process."""
     config.load_fitted()
     pickled_config = cloudpickle.dumps(config.with_absolute_paths())
     archives = [Path(entry) for entry in sys.path if zipfile.is_zipfile(entry)]
@@ -40,12 +43,17 @@ def train_on_spark(config: Config, processes: int, restart: bool) -> None:
         logging.getLogger("sparkfeat").setLevel(logging.INFO)
         train(pickle.loads(pickled_config), restart=restart)
 
-    with spark_session(config.spark):
+    with spark_session(config.spark) as spark:
         try:
-            TorchDistributor(processes, local_mode=False, use_gpu=config.train.device == "cuda").run(run)
+            TorchDistributor(processes, local_mode=False, use_gpu=uses_gpus(config.train.device, spark.conf)).run(run)
         except Exception as error:  # Its class depends on the Spark version, and on where the process failed.
             messages = re.findall(r"SparkfeatError: (.+)", str(error))
             if not messages:
                 raise
             raise SparkfeatError(messages[-1]) from None
     logger.info("Trained in %d processes. Wrote %s", processes, config.output)
+
+
+def uses_gpus(device: str, settings: RuntimeConfig) -> bool:
+    """Without being asked for GPUs, TorchDistributor hides them. `auto` asks if Spark gives its tasks any."""
+    return device == "cuda" or (device == "auto" and float(settings.get(_TASK_GPUS, "0") or 0) > 0)

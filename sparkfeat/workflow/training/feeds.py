@@ -1,6 +1,5 @@
 """Where the train job's batches come from."""
 
-import hashlib
 import logging
 import os
 import re
@@ -23,6 +22,7 @@ from sparkfeat.workflow.training.ranks import Ranks
 logger = logging.getLogger("sparkfeat")
 
 _PETASTORM_SHUFFLE_ROWS = 100_000
+_LOADER_OPTIONS = ("batch_size", "memory_mb", "cache_dir", "cache_mb")
 
 
 class PetastormFeed:
@@ -86,23 +86,24 @@ def splits_to_prepare(config: Config) -> list[str]:
     return [split for split in unprepared if not config.data[split].plain_format]
 
 
-def raw_content(config: Config, split: str, ranks: Ranks) -> str | None:
-    """A digest of every byte of a split that is read raw, since rows can change under the same footers.
+def raw_checksums(config: Config, split: str, ranks: Ranks) -> list[Any] | None:
+    """A checksum of each file of a split that is read raw, since rows can change under the same footers.
 
     The ranks share the reading. A prepared dataset has checksums of its own.
     """
     is_petastorm = split == "train" and config.train.loader == "petastorm"
     if split not in config.data or ((config.prepared(split) / MANIFEST).is_file() and not is_petastorm):
         return None
-    own_files = match_files(config.data[split].path)[ranks.rank :: ranks.world_size]
-    checksums = ranks.gather(list(map(checksum, own_files)))
-    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
+    files = match_files(config.data[split].path)
+    by_rank = ranks.gather(list(map(checksum, files[ranks.rank :: ranks.world_size])))
+    return [by_rank[number % ranks.world_size][number // ranks.world_size] for number in range(len(files))]
 
 
 def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:
     path = _best_path(config, split, fitted)
     _require_rows_and_labels(path, fitted, split)
-    options |= {"rank": ranks.rank, "world_size": ranks.world_size, "batch_size": config.train.batch_size}
+    options |= {name: getattr(config.train, name) for name in _LOADER_OPTIONS}
+    options |= {"rank": ranks.rank, "world_size": ranks.world_size}
     return Loader(path, fitted, device=ranks.device, pin_memory=ranks.device.type == "cuda", **options)
 
 
@@ -112,7 +113,7 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     if not (prepared / MANIFEST).is_file():
         return _raw_path(config, split)
     dataset = Dataset(prepared, None, ())
-    if dataset.all_features.fingerprint != fitted.fingerprint:
+    if dataset.encoding.fitted_fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
     elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
         changed = f"the name, the files or the options of {table}{' or its events' if table.events else ''} have"
@@ -135,9 +136,9 @@ def _require_rows_and_labels(path: Location, fitted: FittedFeatures, split: str)
     source = open_source(path, fitted, ())
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows. Check the path.")
-    present = {feature.name for feature in source.fitted.features}
+    layout = source.layout
     for feature in fitted.features:
-        if feature.name in present:
+        if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
             continue
         column = feature.columns[0]
         if feature.is_label:

@@ -15,9 +15,9 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
 from sparkfeat.torch import Loader, SparseAdam, TabularMLP, load_run, save_run
 from sparkfeat.workflow.config import Config, Training
-from sparkfeat.workflow.training.checkpoint import Checkpoint, Progress
+from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests, Progress
 from sparkfeat.workflow.training.evaluation import evaluate
-from sparkfeat.workflow.training.feeds import evaluation_feed, raw_content, training_feed
+from sparkfeat.workflow.training.feeds import evaluation_feed, raw_checksums, training_feed
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
 from sparkfeat.workflow.training.vectors import load_given_vectors
@@ -56,9 +56,13 @@ class _Run:
         self.test = evaluation_feed(config, "test", self.fitted, ranks)
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
-            self.forward = nn.parallel.DistributedDataParallel(self.network)
+            self.forward = nn.parallel.DistributedDataParallel(
+                self.network, process_group=ranks.gradient_group(self.options.sparse)
+            )
         self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size, self._data_digests())
         self.progress = Progress()
+        # The steps add their losses here. To read each one, the host would have to wait for the device.
+        self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
 
     def run(self, restart: bool, facts: dict[str, Any]) -> None:
         if not restart:
@@ -109,8 +113,10 @@ class _Run:
         batches = tqdm(self.feed, title, len(self.feed), leave=False, initial=progress.step, disable=hide_bar)
         for batch in batches:
             self._step(batch)
-            if progress.step % options.checkpoint_steps == 0 and isinstance(self.feed, Loader):
-                self._save()
+            if progress.step % options.checkpoint_steps == 0:
+                self._pool_losses()  # It stops a run whose loss is no longer finite.
+                if isinstance(self.feed, Loader):
+                    self._save()
 
     def end_epoch(self) -> None:
         progress = self.progress
@@ -142,14 +148,15 @@ class _Run:
             write_results(self.config.output, {**metrics, **facts, "history": progress.history})
         self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.config.output}")
 
-    def _data_digests(self) -> dict[str, str | None]:
-        digests = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
+    def _data_digests(self) -> DataDigests:
+        of_files = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
         if not isinstance(self.feed, Loader):  # A Loader checks its files itself, when it loads its state.
-            digests["data.train"] = self.feed.digest
+            of_files["data.train"] = self.feed.digest
+        checksums = {}
         for split in ("train", "validation"):
-            if content := raw_content(self.config, split, self.ranks):
-                digests[f"data.{split}.content"] = content
-        return digests
+            if (of_split := raw_checksums(self.config, split, self.ranks)) is not None:
+                checksums[f"data.{split}.content"] = of_split
+        return DataDigests(of_files, checksums)
 
     def _is_best(self, entry: dict[str, Any]) -> bool:
         """Whether this epoch has the lowest validation loss so far. With no validation, the latest epoch is best."""
@@ -171,7 +178,7 @@ class _Run:
         for optimiser in self.optimisers:
             optimiser.step()
         progress.step += 1
-        progress.loss_sum += self._require_finite(loss.item()) * rows
+        self.recent_loss.add_(loss.detach().double(), alpha=rows)
         progress.rows += rows
 
     def _seed_dropout(self) -> None:
@@ -197,8 +204,9 @@ class _Run:
 
     def _pool_losses(self) -> tuple[float, int]:
         """Moves every rank's sums to the leader, whose progress is the one that is stored."""
-        by_rank = self.ranks.gather((self.progress.loss_sum, self.progress.rows))
-        total_loss = sum(loss_sum for loss_sum, _ in by_rank)
+        by_rank = self.ranks.gather((self.progress.loss_sum + self.recent_loss.item(), self.progress.rows))
+        self.recent_loss.zero_()
+        total_loss = self._require_finite(sum(loss_sum for loss_sum, _ in by_rank))
         total_rows = sum(rows for _, rows in by_rank)
         if self.ranks.leads:
             self._set_losses(total_loss, total_rows)
@@ -211,7 +219,7 @@ class _Run:
         self.progress.rows = rows
 
     def _save(self) -> None:
-        self._pool_losses()
+        """The losses must be pooled."""
         if self.ranks.leads:
             state = {
                 "network": self.network.state_dict(),

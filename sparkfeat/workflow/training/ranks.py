@@ -36,6 +36,10 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def gradient_group(self, is_sparse: bool) -> Any:
+        """The process group that sums the gradients, or None for the default. NCCL cannot sum sparse ones."""
+        return dist.new_group(backend="gloo") if is_sparse else None
+
 
 @contextlib.contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:

@@ -28,6 +28,27 @@ def test_other_tools_read_the_dataset(spark, tmp_path):
     assert joined(Loader(tmp_path, keep=["the key"]))["the_key"].tolist() == expected["the_key"]
 
 
+def test_a_shuffled_dataset_is_mixed_whole_and_the_same_for_any_partitions(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparkfeat.loader.mixing._BUCKET_BYTES", 50_000)  # Only the driver reads it.
+    fitted = fit(
+        [*FITTED.features, sf.Sequence(sf.Numeric("steps", scale="none"))],
+        {"id": [0, 1], "l": [0, 1], "steps": [[0], [1]]},
+    )
+    found = []
+    for partitions in (1, 3):
+        df = spark.range(0, 30_000, 1, partitions)
+        df = df.selectExpr("id", "int(id >= 15000) l", "string(id) key", "array(id, id) steps")
+        write_dataset(fitted, df, tmp_path, keep=["key"], shuffle=True, overwrite=True)
+        found.append(joined(Loader(tmp_path, keep=["key"])))
+    numbers = found[0]["x_num"][:, 0]
+    assert numbers.tolist() == found[1]["x_num"][:, 0].tolist() == found[1]["steps"][:, 1].tolist()
+    assert numbers.tolist() == list(map(int, found[1]["key"]))
+    assert sorted(numbers.tolist()) == list(range(30_000))
+    assert sum(pq.read_metadata(part).num_rows for part in tmp_path.rglob("part*")) == 30_000
+    assert len(list(tmp_path.glob("part*"))) == 3
+    assert all(0.4 < batch["y"].mean() < 0.6 for batch in Loader(tmp_path, batch_size=1000, shuffle=True, memory_mb=1))
+
+
 def test_a_dataset_is_replaced_only_on_request(spark, tmp_path):
     write_dataset(FITTED, spark.range(3), tmp_path)
     with pytest.raises(sf.SparkfeatError, match="overwrite=True"):

@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from sparkfeat.torch import load_run
 from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.training.distributing import uses_gpus
 from sparkfeat.workflow.training.scores import area_under_curve
 from tests.helpers import ROOT, torchrun, write_parquet
 
@@ -77,6 +78,37 @@ def test_a_killed_run_resumes_to_the_same_weights(make_job, capsys):
     weights = [load_run(job.output)[0].state_dict() for job in (alone, killed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert metrics(alone) == metrics(killed)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_on_other_numbers_of_processes(make_job, capsys):
+    job = make_job(rows=3000).fitted()
+    path = job.write(epochs=1, batch_size=4, checkpoint_steps=37)
+    with subprocess.Popen([sys.executable, "-m", "sparkfeat", "train", path]) as process:
+        while process.poll() is None and not (job.output / "checkpoint" / "checkpoint.json").exists():
+            time.sleep(0.002)
+        process.kill()
+    assert "Resuming after 0 epochs and" in torchrun(ROOT / "jobs" / "train.py", path)
+    assert main(["train", job.write(epochs=2, batch_size=4)]) == 0
+    assert "Resuming after 1 epochs" in capsys.readouterr().err
+    assert [epoch["train_rows"] for epoch in metrics(job)["history"]] == [3000, 3000]
+
+
+def test_a_cache_changes_no_score(make_job, tmp_path):
+    plain, cached = make_job("plain").fitted(), make_job("cached").fitted()
+    assert main(["train", plain.write(memory_mb=2)]) == 0
+    assert main(["train", cached.write(memory_mb=2, cache_dir=str(tmp_path / "cache"))]) == 0
+    assert metrics(cached) == metrics(plain)
+    assert len(list((tmp_path / "cache").rglob("*.entry"))) == 5
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "expected"),
+    [("auto", "1", True), ("auto", "0", False), ("cpu", "1", False), ("cuda", "0", True)],
+)
+def test_processes_on_spark_ask_for_the_gpus_that_tasks_have(device, gpus, expected):
+    settings = {"spark.task.resource.gpu.amount": gpus}
+    assert uses_gpus(device, settings) is expected
 
 
 def test_more_epochs_go_on_but_other_changes_need_a_restart(job, capsys):
