@@ -19,7 +19,6 @@ SEEDS = (0, 1, 2)
 TREES = {"objective": "binary", "metric": "auc", "learning_rate": 0.03, "feature_fraction": 0.4, "verbose": -1}
 # The choice among these is made on the validation days, as the network's settings were.
 CHOICES = [{"num_leaves": leaves, "min_data_in_leaf": rows} for leaves, rows in [(15, 200), (31, 200), (127, 500)]]
-MOST_CATEGORIES = 300  # A tree learns the ids of a larger table by heart, so it is also tried without them.
 
 
 def read(split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -27,10 +26,10 @@ def read(split: str) -> tuple[np.ndarray, np.ndarray]:
     return np.hstack([batch["x_cat"], batch["x_num"]]), batch["y"].numpy()
 
 
-def lightgbm_aucs(is_used: np.ndarray, categories: int, choice: dict[str, int]) -> tuple[float, float]:
+def lightgbm_aucs(categories: int, choice: dict[str, int]) -> tuple[float, float]:
     """On the validation days and on the test days."""
-    training, validation, test = ((x[:, is_used], y) for x, y in map(read, ["train", "validation", "test"]))
-    rows = lightgbm.Dataset(*training, categorical_feature=list(range(is_used[:categories].sum())))
+    training, validation, test = map(read, ["train", "validation", "test"])
+    rows = lightgbm.Dataset(*training, categorical_feature=list(range(categories)))
     stopping = [lightgbm.early_stopping(100, verbose=False)]
     trees = lightgbm.train(TREES | choice, rows, 3000, [rows.create_valid(*validation)], callbacks=stopping)
     return roc_auc_score(validation[1], trees.predict(validation[0])), roc_auc_score(test[1], trees.predict(test[0]))
@@ -45,11 +44,8 @@ def main() -> None:
         metrics = json.loads((FOLDER / "metrics.json").read_text())
         print(f"TabularMLP, seed {seed}: validation {metrics['validation_auc']:.4f}, test {metrics['test_auc']:.4f}")
 
-    fitted = FittedFeatures.load(FOLDER / "features")
-    sizes = np.array([fitted.cardinalities[name] for name in fitted.categorical_names])
-    numbers = np.ones(len(fitted.numeric_names), bool)
-    subsets = [np.append(sizes <= most, numbers) for most in (MOST_CATEGORIES, np.inf)]
-    validation, test = max(lightgbm_aucs(subset, len(sizes), choice) for subset in subsets for choice in CHOICES)
+    categories = len(FittedFeatures.load(FOLDER / "features").categorical_names)
+    validation, test = max(lightgbm_aucs(categories, choice) for choice in CHOICES)
     print(f"LightGBM, the best on the validation days: validation {validation:.4f}, test {test:.4f}")
 
 

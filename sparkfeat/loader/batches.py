@@ -13,7 +13,7 @@ from sparkfeat.loader import kept
 from sparkfeat.loader.epochs import Epochs, Options
 from sparkfeat.loader.progress import Position
 from sparkfeat.loader.source import Source
-from sparkfeat.loader.windows import BufferPool, Columns, GroupReader, Window, read_windows
+from sparkfeat.loader.windows import Block, BufferPool, Columns, GroupReader, read_blocks
 
 MEMORY_MB = 512
 CACHE_MB = 32_768
@@ -77,10 +77,10 @@ class Batches:
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = self.epochs.window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
         read_group = read_group or self._source.read_encoded
-        windows = read_windows(read_group, stretches, self._threads, chunk_bytes, self._buffers)
+        blocks = read_blocks(read_group, stretches, self._threads, chunk_bytes, self._buffers)
         process = os.getpid()
-        with contextlib.closing(windows):
-            for pieces in _cut(windows, places):
+        with contextlib.closing(blocks):
+            for pieces in _cut(blocks, places):
                 yield self._finish(pieces)
                 if os.getpid() != process:
                     raise SparkfeatError(
@@ -94,7 +94,8 @@ class Batches:
             piece |= {key: kept.to_numpy(piece[key]) for key in kept_keys}
         columns = _joined(pieces)
         layout = self._source.layout
-        batch = {matrix.key: columns[matrix.key].astype(matrix.dtype, copy=False) for matrix in layout.matrices}
+        is_view = len(pieces) == 1  # It would keep its whole block in memory.
+        batch = {matrix.key: columns[matrix.key].astype(matrix.dtype, copy=is_view) for matrix in layout.matrices}
         batch |= layout.pad(columns, self._options.memory_mb * _MEGABYTE)
         return batch | {key: columns[key] for key in kept_keys}
 
@@ -111,22 +112,21 @@ class Batches:
         )
 
 
-def _cut(windows: Iterator[Window], places: Iterator[tuple[int, int]]) -> Iterator[list[Columns]]:
-    """The pieces of each batch: one, or several where it runs over the end of a window.
+def _cut(blocks: Iterator[Block], places: Iterator[tuple[int, int]]) -> Iterator[list[Columns]]:
+    """The pieces of each batch: one, or several where it runs over the end of a block.
 
-    `places` has the first row and the size of each batch, with the windows put end to end.
+    `places` has the first row and the size of each batch, with the blocks put end to end.
     """
-    window = next(windows)
-    before = 0
+    before = rows = 0
+    columns: Columns = {}
     for at, size in places:
         pieces = []
         while size:
-            while at >= before + window.rows:
-                before += window.rows
-                del window
-                window = next(windows)
-            count = min(size, before + window.rows - at)
-            pieces.append(window.take(at - before, at - before + count))
+            while at >= before + rows:
+                before += rows
+                rows, columns = next(blocks)
+            count = min(size, before + rows - at)
+            pieces.append({key: values[at - before : at - before + count] for key, values in columns.items()})
             at += count
             size -= count
         yield pieces

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,14 +51,14 @@ class Shard:
                 f"repeating a row. Use {way_out}, or drop_last=True."
             )
 
-    @property
+    @cached_property
     def rows(self) -> range:
         """Its places in the epoch's order."""
         share, extra = divmod(self.total, self.world_size)
         start = self.rank * share + min(self.rank, extra)
         return range(start, start + share + (self.rank < extra))
 
-    @property
+    @cached_property
     def steps(self) -> int:
         if self.drop_last:
             return self.total // self.world_size // self.batch_size

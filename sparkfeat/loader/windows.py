@@ -1,5 +1,7 @@
-"""Reads windows of rows into memory on threads, one window ahead of their use."""
+"""Reads windows of rows into memory on threads, one window ahead, and gives their rows in order, a block at a time."""
 
+import itertools
+import math
 import os
 import threading
 from collections import deque
@@ -14,8 +16,12 @@ from sparkfeat.loader.epochs import Stretch
 from sparkfeat.loader.plan import Span, permutation
 
 _THREAD_NAME = "sparkfeat-loader"
+_BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
+_BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
+_BLOCKS_AHEAD = 2
 
 Columns = dict[str, np.ndarray | pa.Array]
+Block = tuple[int, Columns]  # Rows in their final order, and how many they are.
 # Some encoded rows, by batch key. A matrix is whole, or a list of its columns.
 Chunk = Mapping[str, list[np.ndarray] | np.ndarray | pa.Array]
 # Takes a row group, its first row and the bytes of a chunk, and gives the chunks with their lengths.
@@ -47,7 +53,6 @@ class Window:
     """Each span is written to its own place, so the result does not depend on which thread ends first."""
 
     def __init__(self, matrices: dict[str, np.ndarray], stretch: Stretch) -> None:
-        self.rows = stretch.rows  # Those that are used.
         self._stretch = stretch
         self._size = _size(stretch)
         self._order = np.empty(0, np.intp)
@@ -75,9 +80,19 @@ class Window:
         for key in list(parts[0]) if parts else ():
             self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
 
-    def take(self, start: int, stop: int) -> Columns:
-        """A copy of the rows at these places in the window's order."""
-        places = self._order[start:stop]
+    def blocks(self, pool: ThreadPoolExecutor) -> Iterator[Block]:
+        """Idle threads copy the next few blocks. One that no thread has started is copied here."""
+        window_bytes = sum(values.nbytes for values in self._columns.values())
+        block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
+        upcoming = (self._order[start : start + block_rows] for start in range(0, len(self._order), block_rows))
+        submitted = ((places, pool.submit(self._take, places)) for places in upcoming)
+        waiting = deque(itertools.islice(submitted, _BLOCKS_AHEAD))
+        while waiting:
+            places, task = waiting.popleft()
+            waiting.extend(itertools.islice(submitted, 1))
+            yield len(places), self._take(places) if task.cancel() else task.result()
+
+    def _take(self, places: np.ndarray) -> Columns:
         return {
             key: values.take(places, axis=0) if isinstance(values, np.ndarray) else values.take(places)
             for key, values in self._columns.items()
@@ -115,10 +130,10 @@ class _Cursor:
         self._chunks, self._chunk = iter(()), {}
 
 
-def read_windows(
+def read_blocks(
     read_group: GroupReader, stretches: Sequence[Stretch], threads: int, chunk_bytes: int, buffers: BufferPool
-) -> Generator[Window, None, None]:
-    """A window is overwritten once the next is asked for. Drop it by then, and two at most are in memory."""
+) -> Generator[Block, None, None]:
+    """The rows of the stretches, end to end. Two windows at most are in memory."""
     cursors = _cursors(stretches, lambda span: read_group(span.group, span.start, chunk_bytes))
     stopped = threading.Event()
     in_use: deque[dict[str, np.ndarray]] = deque()
@@ -151,7 +166,7 @@ def read_windows(
             if index + 1 < len(stretches):  # Before this one is full, so that no thread idles at its end.
                 waiting.append(start(index + 1))
             finish = waiting.popleft()
-            yield finish()
+            yield from finish().blocks(pool)
             del finish  # It holds the window.
             buffers.release(in_use.popleft())
     except KeyboardInterrupt:

@@ -17,9 +17,9 @@ stages:
     inputCols: [delay, late]
     keyCols: [origin]
     functions: [mean, count]
-    windows: [30m, 1h, 3h]
-  - {<<: *known, keyCols: [carrier], functions: [mean], windows: [1h, 3h]}
-  - {<<: *known, keyCols: [carrier, origin], functions: [mean], windows: [3h, 7d, 30d]}
+    windows: [30m, 1h, 3h, 1d]
+  - {<<: *known, keyCols: [carrier], functions: [mean], windows: [1h, 3h, 1d]}
+  - {<<: *known, keyCols: [carrier, origin], functions: [mean], windows: [3h, 1d, 7d, 30d]}
   - {<<: *known, keyCols: [carrier, flight], functions: [mean], windows: [7d, 30d, 90d]}
   - {<<: *known, keyCols: [dest], functions: [mean], windows: [3h]}
   # An aircraft that left late, or lately, or for far away, is not back in time.
@@ -52,19 +52,23 @@ features:
   - {kind: numeric, column: delay_mean_30m_by_origin, log: true}
   - {kind: numeric, column: delay_mean_1h_by_origin, log: true}
   - {kind: numeric, column: delay_mean_3h_by_origin, log: true}
+  - {kind: numeric, column: delay_mean_1d_by_origin, log: true}
   - {kind: numeric, column: late_mean_30m_by_origin}
   - {kind: numeric, column: late_mean_1h_by_origin}
   - {kind: numeric, column: late_mean_3h_by_origin}
   - {kind: numeric, column: late_count_1h_by_origin}
   - {kind: numeric, column: late_count_3h_by_origin}
+  - {kind: numeric, column: late_count_1d_by_origin}
   - {kind: numeric, column: delay_mean_1h_by_carrier, log: true}
   - {kind: numeric, column: delay_mean_3h_by_carrier, log: true}
   - {kind: numeric, column: late_mean_1h_by_carrier}
   - {kind: numeric, column: late_mean_3h_by_carrier}
+  - {kind: numeric, column: late_mean_1d_by_carrier}
   - {kind: numeric, column: delay_mean_3h_by_carrier_origin, log: true}
   - {kind: numeric, column: delay_mean_7d_by_carrier_origin, log: true}
   - {kind: numeric, column: delay_mean_30d_by_carrier_origin, log: true}
   - {kind: numeric, column: late_mean_3h_by_carrier_origin}
+  - {kind: numeric, column: late_mean_1d_by_carrier_origin}
   - {kind: numeric, column: late_mean_7d_by_carrier_origin}
   - {kind: numeric, column: late_mean_30d_by_carrier_origin}
   - {kind: numeric, column: delay_mean_7d_by_carrier_flight, log: true}
@@ -76,19 +80,21 @@ features:
   - {kind: numeric, column: delay_mean_3h_by_dest, log: true}
   - {kind: numeric, column: late_mean_3h_by_dest}
   - {kind: numeric, column: delay_mean_6h_by_tailnum, log: true, missing_flag: true}
+  - {kind: numeric, column: delay_mean_6h_by_tailnum, clip: [-15, 180], name: aircraft_delay}
   - {kind: numeric, column: delay_mean_10h_by_tailnum, log: true, missing_flag: true}
   - {kind: numeric, column: delay_mean_1d_by_tailnum, log: true, missing_flag: true}
   - {kind: numeric, column: distance_mean_6h_by_tailnum, log: true}
   - {kind: numeric, column: distance_mean_10h_by_tailnum, log: true}
   - {kind: numeric, column: delay_count_10h_by_tailnum}
   - {kind: numeric, column: delay_time_since_last_6h_by_tailnum, log: true}
+  - {kind: numeric, column: delay_time_since_last_1d_by_tailnum, log: true, name: aircraft_away}
   - {kind: bucketized, column: delay_time_since_last_1d_by_tailnum, bins: 32}
   - {kind: label, column: delayed, task: binary}
 
 train:
-  epochs: 4
-  hidden: [256]
-  dropout: 0.3
-  weight_decay: 0.1
+  epochs: 6
+  hidden: [256, 256]
+  dropout: 0.2
+  weight_decay: 0.5
   learning_rate: 0.004
-  learning_rate_decay: 0.4
+  learning_rate_decay: 0.55
