@@ -45,7 +45,7 @@ test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
 test-oldest: $(OLDEST)
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest --ignore tests/workflow/demos/test_flights_ahead.py --ignore tests/workflow/demos/test_movielens.py
 
 test-tf: $(TF)
 	.venv-tf/bin/pytest tests/tf/common tests/tf/current

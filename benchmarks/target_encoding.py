@@ -13,6 +13,7 @@ import sparkfeat as sf
 from benchmarks.ads import FEATURES, ROWS_PER_FILE, STRINGS, write_ads
 from benchmarks.prepared import SPARK
 from benchmarks.timing import median_seconds
+from sparkfeat.extend import Feature
 from sparkfeat.spark import FeatureEncoder
 from sparkfeat.workflow.jobs.session import spark_session
 
@@ -31,7 +32,7 @@ def write_with_ids(folder: Path, rows: int) -> None:
         pq.write_table(table.append_column("id", pa.array(range(first, first + len(table)))), file)
 
 
-def run(fit: Callable[[list[sf.Feature]], object], columns: list[str]) -> None:
+def run(fit: Callable[[list[Feature]], object], columns: list[str]) -> None:
     fit([*FEATURES, *(sf.TargetEncoded(column, target="clicked", fold_by="id") for column in columns)])
 
 

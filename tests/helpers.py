@@ -26,6 +26,7 @@ def start_spark(folder):
         "spark.master": "local[2,2]",  # A task may fail once, as on a cluster.
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # Quicker for many small jobs.
+        "spark.python.unix.domain.socket.enabled": "true",  # As in the jobs.
         "spark.sql.shuffle.partitions": "2",
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.warehouse.dir": str(folder),

@@ -25,10 +25,10 @@ class Latest(Summary):
             places = np.repeat(starts[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
             yield [pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.take(present[places]))]
 
-    def first_needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> int:
+    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
         is_present = events.values[0].is_valid().to_numpy(zero_copy_only=False)
         [start], _ = self._spans(events, is_present, group, time)
-        return int(np.append(np.flatnonzero(is_present), len(is_present))[start])
+        return np.flatnonzero(is_present)[start:]
 
     def _spans(
         self, events: Timeline, is_present: np.ndarray, groups: np.ndarray, times: np.ndarray

@@ -37,8 +37,9 @@ class Rolling(Summary):
         for rows in stretches(len(times), len(columns)):
             yield [column[rows] for column in columns]
 
-    def first_needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> int:
-        return int(events.before(group, time - max(self.windows))[0])
+    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
+        [first] = events.before(group, time - max(self.windows))
+        return np.arange(first, len(events.times))
 
 
 class _Series:

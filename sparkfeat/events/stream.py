@@ -27,8 +27,8 @@ class Summary(ABC):
         """The new columns for rows with these groups and times, for one stretch of the rows after another."""
 
     @abstractmethod
-    def first_needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> int:
-        """The first event that a row of this group [1] may need, if it has this time [1] or a later one."""
+    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """The places of the events that a row of this group [1] may need, if it has this time [1] or a later one."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, summary: Summary
             yield [*(column.slice(start, len(results[0])) for column in passed), *results]
             start += len(results[0])
         if len(placed):
-            carried = events.tail(summary.first_needed(events, groups[placed[-1:]], times[placed[-1:]]))
+            carried = events.take(summary.needed(events, groups[placed[-1:]], times[placed[-1:]]))
             last_key = [key.take([len(key) - 1]) for key in keys]
 
 

@@ -24,9 +24,8 @@ class Timeline:
     def group_starts(self, groups: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.groups, groups)
 
-    def tail(self, start: int) -> "Timeline":
-        """A copy of the events from `start` on, which must be of one group, as group 0."""
-        places = np.arange(start, len(self.times))
+    def take(self, places: np.ndarray) -> "Timeline":
+        """A copy of some events, which must be of one group, as group 0."""
         values = [column.take(places) for column in self.values]
         return Timeline(np.zeros(len(places), np.int64), self.times[places], values)
 
@@ -41,6 +40,7 @@ class Timeline:
 
 def _sortable(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The pairs as complex numbers, which NumPy orders by their real parts first. Each part is exact in a double."""
+    # The imaginary part has a time's low 44 bits. Its high 20 go below the group, with a further bit for their sign.
     pairs = np.empty(len(times), np.complex128)
     pairs.real = (groups << 21) + (times >> 44)
     pairs.imag = times & ((1 << 44) - 1)

@@ -88,9 +88,9 @@ class GroupStats(GroupedFeature):
     def check_beside(self, features: Sequence[Feature]) -> None:
         labels = {feature.columns[0] for feature in features if feature.is_label}
         labels |= {feature.target for feature in features if isinstance(feature, TargetEncoded)}
-        for column in labels.intersection([*self.columns, *self.learns_from]):
+        if read := labels.intersection([*self.columns, *self.learns_from]):
             raise SparkfeatError(
-                f"Feature {self.name!r} reads the label {column!r}, so each row's numbers would hold its own label. "
+                f"Feature {self.name!r} reads the label {min(read)!r}, so each row's numbers would hold its own label. "
                 "Use TargetEncoded, which leaves that out."
             )
 

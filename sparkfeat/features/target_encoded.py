@@ -1,4 +1,5 @@
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -24,6 +25,8 @@ MAX_CLASSES = 100
 MAX_TABLE_VALUES = 200_000_000
 
 _TASKS = ("binary", "multiclass", "regression")
+_NUMBER = re.compile(rb"[-+]?[\d.,]+")
+_FRACTION = re.compile(rb"[.,]\d*[1-9]")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class TargetEncoded(GroupedFeature):
     Args:
         column: A column of categories, or a list of columns whose combination counts. A null is a value of its own.
         target: The column to take the mean of. Only the fit reads it, and refuses a null.
-        fold_by: A column such as a row id. Rows with one value are in one fold. The fit refuses a null.
+        fold_by: A stored column such as a row id, which is the same each time the table is read. Rows with one value
+            are in one fold. The fit refuses a null.
         folds: From 2 to 20.
         smoothing: How many rows the prior counts for, or "auto" for scikit-learn's empirical Bayes estimate.
         scale: "standard" subtracts the prior and divides by the spread of the encodings, both from the other folds.
@@ -165,6 +169,11 @@ class TargetEncoded(GroupedFeature):
             return []
         classes = sums.classes
         self._require_few_classes(len(classes))
+        if self.task is None and all(map(_NUMBER.fullmatch, classes)) and any(map(_FRACTION.search, classes)):
+            raise SparkfeatError(
+                f"The target {self.target!r} of {self.name!r} is text, as in CSV, that holds fractions. "
+                "Give task='regression' to take their mean, or task='multiclass'."
+            )
         if len(classes) < 2 or (self.task == "binary" and len(classes) > 2):
             need = "exactly two" if self.task == "binary" else "two or more"
             raise SparkfeatError(
@@ -177,12 +186,14 @@ class TargetEncoded(GroupedFeature):
         """[groups, folds + 1]. Each column is made from the same column of the moments alone."""
         count, mean, scatter = moments
         prior = mean[-1]
+        # A group moves from the prior to its own mean by the share own_weight / (own_weight + prior_weight).
         if isinstance(self.smoothing, str):
-            between = count * (scatter[-1] / count[-1])
-            trust, doubt = between, scatter / np.maximum(count, 1)
+            total_variance = scatter[-1] / count[-1]
+            group_variance = scatter / np.maximum(count, 1)
+            own_weight, prior_weight = count * total_variance, group_variance
         else:
-            trust, doubt = count, np.float64(self.smoothing)
-        shares = np.divide(trust, trust + doubt, out=np.zeros(count.shape), where=trust > 0)
+            own_weight, prior_weight = count, np.float64(self.smoothing)
+        shares = np.divide(own_weight, own_weight + prior_weight, out=np.zeros(count.shape), where=own_weight > 0)
         shifts = shares * (mean - prior)  # It is 0 in the last row, which so serves unseen values.
         if self.scale == "none":
             return prior + shifts

@@ -38,6 +38,7 @@ _COUNTS = ("rows", "nulls", "observed", "counted")
 class Lineage:
     ancestors: tuple[str, ...]  # The fingerprints of the fits that this one extends, oldest first.
     first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
+    derivation: dict[str, Any] | None = None  # The stages and the period of time that a job made the fitted rows with.
 
 
 def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str) -> dict[str, bytes]:
@@ -110,7 +111,8 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True), numbers)
         )
     lineage = document["lineage"]
-    return fits, Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"]), document.get("reading", {})
+    origin = Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"], lineage.get("derivation"))
+    return fits, origin, document.get("reading", {})
 
 
 def write_folder(folder: Location, files: dict[str, bytes]) -> None:

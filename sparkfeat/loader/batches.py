@@ -101,14 +101,17 @@ class Batches:
 
     def _warn_of_poor_mixing(self) -> None:
         sizes = [extent.rows * extent.row_bytes for extent in self._source.extents]
-        if max(sizes, default=0) <= self.epochs.window_bytes:
+        # A window takes a piece of several large groups, each from the same end. With over half of each, it is mixed.
+        needed_bytes = min(sum(sizes), 2 * max(sizes, default=0))
+        if needed_bytes <= self.epochs.window_bytes:
             return
         group = int(np.argmax(sizes))
-        enough_mb = -(-sizes[group] * _WINDOWS_IN_BUDGET // _MEGABYTE)
+        enough_mb = -(-needed_bytes * _WINDOWS_IN_BUDGET // _MEGABYTE)
         warn(
             f"{self._source.file(group)} has a row group of {self._source.extents[group].rows:,} rows, which is too "
             f"large to mix within memory_mb={self._options.memory_mb}. If its rows are sorted, as by time or label, "
-            f"the batches are too. Use write_dataset(shuffle=True), or raise memory_mb to {enough_mb}."
+            f"the batches are too. Raise memory_mb to {enough_mb}, or store the rows with write_dataset(shuffle=True). "
+            "In a job, that is `shuffle: true` and `sparkfeat prepare`."
         )
 
 

@@ -70,7 +70,7 @@ class Epochs:
         if legs and 0 < remaining < world_size and not options.drop_last:
             raise SparkfeatError(
                 f"Only {remaining} rows remain in this epoch, which cannot give each of {world_size} ranks a batch. "
-                f"Resume on {legs[-1].world_size} ranks, or leave those rows out with set_epoch."
+                f"Finish the epoch on {legs[-1].world_size} ranks."
             )
         return Shard(remaining, options.batch_size, rank, world_size, options.drop_last)
 

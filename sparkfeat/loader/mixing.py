@@ -5,8 +5,11 @@ the table alone, and neither on its partitions nor on a retried task.
 """
 
 import itertools
+import math
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +36,6 @@ class Pile:
 
 
 def plan_piles(parts: Sequence[Part], row_bytes: int) -> list[Pile]:
-    """There are as many buckets as piles, so a bucket is as large as a pile is on average."""
     piles: list[Pile] = []
     rows = 0
     free = 0
@@ -43,8 +45,24 @@ def plan_piles(parts: Sequence[Part], row_bytes: int) -> list[Pile]:
             free = _BUCKET_BYTES
         piles[-1].files.append(part.file)
         rows += part.rows
-        free -= part.rows * row_bytes + sum(part.loose_bytes.values())
+        free -= _bytes(part, row_bytes)
     return piles
+
+
+def count_buckets(parts: Sequence[Part], row_bytes: int) -> int:
+    return math.ceil(sum(_bytes(part, row_bytes) for part in parts) / _BUCKET_BYTES)
+
+
+def shuffled_here(pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
+    """The whole shuffle on one machine, with a temporary file for each packet."""
+    buckets = count_buckets(parts, row_bytes)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, pile in enumerate(plan_piles(parts, row_bytes)):
+            for bucket, content in scatter(pending, pile, buckets):
+                Path(folder, str(bucket)).mkdir(exist_ok=True)
+                Path(folder, str(bucket), str(number)).write_bytes(content)
+        files = ((bucket, file) for bucket in range(buckets) for file in Path(folder, str(bucket)).glob("*"))
+        return [part for _, part in gather(pending, ((bucket, file.read_bytes()) for bucket, file in files))]
 
 
 def scatter(pending: Location, pile: Pile, buckets: int) -> Iterator[Packet]:
@@ -68,6 +86,10 @@ def gather(pending: Location, packets: Iterable[Packet]) -> Iterator[tuple[int, 
         table = table.drop_columns(_KEY).take(np.argsort(table[_KEY].to_numpy()))
         for part in write_stored(pending, table.combine_chunks().to_batches()):
             yield bucket, part
+
+
+def _bytes(part: Part, row_bytes: int) -> int:
+    return part.rows * row_bytes + sum(part.loose_bytes.values())
 
 
 def _keys(first_row: int, rows: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparkfeat.errors import SparkfeatError, warn, whole_number
+from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.io.documents import Format
 from sparkfeat.loader.epochs import Epochs, Leg
 
@@ -47,21 +47,12 @@ class Progress:
 
     def set_epoch(self, epoch: int) -> None:
         self.set_to = whole_number("epoch", epoch, 0)
-        self._warn_of_unfinished_legs()
         if self.set_to != self.upcoming.epoch:  # Else a restored step stands.
             self.upcoming = Position(self.set_to)
         self.reached = self.upcoming
 
     def restore(self, position: Position) -> None:
         self.upcoming = self.reached = position
-
-    def _warn_of_unfinished_legs(self) -> None:
-        if self.reached and self.reached.legs and not self.reached.is_last and self.reached.epoch != self.set_to:
-            warn(
-                f"Epoch {self.reached.epoch} was resumed on another number of ranks, and was left before its last "
-                "rows. A trainer that counts steps, such as Lightning, does that on more ranks. To keep every row, "
-                "change the number of ranks at the end of an epoch."
-            )
 
 
 def dump_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from sparkfeat.batch.layout import Matrix, compact_dtype, fill_columns
 from sparkfeat.loader.epochs import Stretch
 from sparkfeat.loader.plan import Span, permutation
 
-_THREAD_NAME = "sparkfeat-loader"
 _BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
 _BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
 _BLOCKS_AHEAD = 2
@@ -157,8 +156,9 @@ def read_blocks(
 
         return finish
 
-    pool = ThreadPoolExecutor(threads, _THREAD_NAME)
+    pool = ThreadPoolExecutor(threads, "sparkfeat-loader")
     process = os.getpid()
+    user = threading.get_ident()
     is_interrupted = False
     try:
         waiting = deque([start(0)])
@@ -166,7 +166,9 @@ def read_blocks(
             if index + 1 < len(stretches):  # Before this one is full, so that no thread idles at its end.
                 waiting.append(start(index + 1))
             finish = waiting.popleft()
-            yield from finish().blocks(pool)
+            for block in finish().blocks(pool):
+                user = threading.get_ident()
+                yield block
             del finish  # It holds the window.
             buffers.release(in_use.popleft())
     except KeyboardInterrupt:
@@ -175,8 +177,8 @@ def read_blocks(
     finally:
         if os.getpid() == process:  # A forked process has none of the threads, and their locks may be held.
             stopped.set()
-            # The garbage collector may close an abandoned pass on one of these threads, which cannot wait for itself.
-            can_wait = not is_interrupted and not threading.current_thread().name.startswith(_THREAD_NAME)
+            # The garbage collector may close an abandoned pass on any thread, even one that the readers need.
+            can_wait = not is_interrupted and threading.get_ident() == user
             pool.shutdown(wait=can_wait, cancel_futures=True)
             if can_wait:
                 _release(cursors, in_use, buffers)

@@ -17,6 +17,7 @@ from sparkfeat.loader.cache_folder import CacheFolder
 from sparkfeat.loader.epochs import Options
 from sparkfeat.loader.opening import open_source
 from sparkfeat.loader.progress import Position, dump_state, parse_state
+from sparkfeat.torch.callers import refuse_second_batching, refuse_second_sharing
 from sparkfeat.torch.delivery import Tensors, deliver
 from sparkfeat.torch.ranks import RankFinder
 from sparkfeat.torch.workers import SharedProgress, unknown_position
@@ -81,7 +82,7 @@ class Loader(IterableDataset[dict[str, Any]]):
         cache_dir: PathLike | None = None,
         cache_mb: int = CACHE_MB,
     ) -> None:
-        self._ranks = RankFinder(rank, world_size)
+        self._ranks = RankFinder(rank, world_size, shuffle)
         options = Options(batch_size, shuffle, seed, drop_last, memory_mb)
         self._source = open_source(path, fitted, keep)
         self._batches = Batches(self._source, options, threads)
@@ -92,6 +93,15 @@ class Loader(IterableDataset[dict[str, Any]]):
         self._pin = true_or_false("pin_memory", pin_memory) and torch.cuda.is_available()
         if pin_memory and not self._pin:
             warn("pin_memory is on, but there is no CUDA device, so nothing is pinned.")
+        self._saved_world_size: int | None = None  # That of a state that was loaded.
+        self._is_set_in_worker = False
+        worker = get_worker_info()
+        self._is_workers_own = worker is not None
+        if worker and worker.num_workers > 1 and rank is None and world_size is None:
+            warn(
+                "A Loader that is built in a DataLoader's worker gives that worker all its rows, so they may come "
+                "several times. Build it outside, or give rank and world_size to say which rows are this worker's."
+            )
 
     @property
     def fitted(self) -> FittedFeatures:
@@ -109,23 +119,26 @@ class Loader(IterableDataset[dict[str, Any]]):
     @property
     def batch_sampler(self) -> SimpleNamespace:
         # Lightning sets the epoch through `batch_sampler.sampler.set_epoch`, and reads the batch size here.
-        return SimpleNamespace(sampler=self, batch_size=self._batches.epochs.options.batch_size)
+        return SimpleNamespace(
+            sampler=SimpleNamespace(set_epoch=self._set_trainers_epoch),
+            batch_size=self._batches.epochs.options.batch_size,
+        )
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
         return self._batches.steps(self.world_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._ranks.refuse_second_sharing()
-        worker = get_worker_info()
-        if worker is None:
+        refuse_second_batching(self)
+        refuse_second_sharing(self.world_size)
+        if not self._is_workers_copy:
             return self._own_pass()
         if self._pin or (self._device is not None and self._device.type != "cpu"):
             raise SparkfeatError("A DataLoader's worker cannot use a GPU. Leave out device and pin_memory.")
-        start = self._progress.join_pass(self.world_size)
-        # A DataLoader asks its workers in turn, so the batches come in their own order.
-        steps = self._batches.steps_after(start)[worker.id :: worker.num_workers]
-        return deliver(self._read(start, steps), None, pin=False)
+        if not self._is_set_in_worker:
+            return self._workers_part(self._progress.join_pass(self.world_size))
+        with self._progress.own() as progress:
+            return self._workers_part(progress.start_pass(self.world_size))
 
     def __getitem__(self, index: object) -> NoReturn:
         raise SparkfeatError("A Loader has no rows by index. Iterate over it, in place of a DataLoader.")
@@ -145,7 +158,8 @@ class Loader(IterableDataset[dict[str, Any]]):
             >>> [batch["n"].tolist() for batch in loader] == [batch["n"].tolist() for batch in loader]
             True
         """
-        self._ranks.refuse_second_sharing()
+        refuse_second_sharing(self.world_size)
+        self._is_set_in_worker = self._is_workers_copy
         with self._progress.own() as progress:
             progress.set_epoch(epoch)
 
@@ -163,7 +177,7 @@ class Loader(IterableDataset[dict[str, Any]]):
         """
         with self._progress.own() as progress:
             reached = progress.reached
-        if reached is None or get_worker_info():
+        if reached is None or self._is_workers_copy:
             raise unknown_position()
         return dump_state(reached.on(self.world_size), self._batches.identity)
 
@@ -186,11 +200,34 @@ class Loader(IterableDataset[dict[str, Any]]):
             >>> [batch["n"].tolist() for batch in loader]
             [[2, 3], [4, 5]]
         """
-        if get_worker_info():
+        if self._is_workers_copy:
             raise unknown_position()
         position = parse_state(state, self._batches.identity, self._batches.epochs)
         with self._progress.own() as progress:
             progress.restore(position.on(self.world_size))
+        self._saved_world_size = state["world_size"]
+
+    @property
+    def _is_workers_copy(self) -> bool:
+        return get_worker_info() is not None and not self._is_workers_own
+
+    def _set_trainers_epoch(self, epoch: int) -> None:
+        saved, self._saved_world_size = self._saved_world_size, None
+        if saved not in (None, self.world_size):
+            warn(
+                f"The checkpoint was saved within an epoch on {saved} ranks, and there are now {self.world_size}. "
+                "Lightning goes on counting the old steps, so it may end this epoch before its last rows. "
+                "To keep every row, resume from a checkpoint that was saved at the end of an epoch."
+            )
+        self.set_epoch(epoch)
+
+    def _workers_part(self, start: Position) -> Iterator[Tensors]:
+        """A DataLoader asks its workers in turn, so the batches come in their own order."""
+        worker = get_worker_info()
+        assert worker is not None
+        steps = self._batches.steps_after(start)[worker.id :: worker.num_workers]
+        yield from deliver(self._read(start, steps), None, pin=False)
+        self._progress.leave_pass(start)
 
     def _own_pass(self) -> Iterator[Tensors]:
         """It starts at the first batch and not at `iter`, which Lightning calls before it sets the epoch."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -16,11 +15,13 @@ logger = logging.getLogger("sparkfeat")
 class RankFinder:
     """What was not given is looked up each time, since a trainer may start its processes after a loader is built."""
 
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
+    def __init__(self, rank: int | None, world_size: int | None, is_shuffled: bool) -> None:
         self._rank = None if rank is None else whole_number("rank", rank, 0)
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
         self._of_parent: tuple[int, int] | None = None
         self._logged: tuple[int, int] | None = None
+        # One process may score alone after a trainer has left its group running.
+        self._group_may_surprise = not is_shuffled and not _in_group()
         if rank is not None or world_size is not None:
             self.rank()
 
@@ -57,19 +58,11 @@ class RankFinder:
         if world_size > 1 and not is_given and self._logged != (rank, world_size):
             self._logged = rank, world_size
             # A variable left over in a shell would quietly hide rows, so that case shows at the default log level.
-            level, origin = (logging.INFO, "torch.distributed") if group else (logging.WARNING, "the environment")
+            level = logging.INFO if group and not self._group_may_surprise else logging.WARNING
+            origin = "torch.distributed" if group else "the environment"
             message = "Loader reads the share of rank %d of %d, from %s. Pass world_size=1 to read every row."
             logger.log(level, message, rank, world_size, origin)
         return rank
-
-    def refuse_second_sharing(self) -> None:
-        """A DataLoader that Accelerate has prepared keeps only a part of each rank's batches, and cannot be asked."""
-        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-        if "accelerate.data_loader" in callers and self.world_size() > 1:
-            raise SparkfeatError(
-                "This Loader is inside a DataLoader that Accelerate has prepared. Both would share the rows among the "
-                "ranks, and some would be lost. Iterate over the Loader itself, with device=accelerator.device."
-            )
 
     def _group(self) -> tuple[int, int] | None:
         return _in_group() or (self._of_parent if get_worker_info() else None)

@@ -158,7 +158,7 @@ class Tables(nn.Module):
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= limits)
         # Neither a graph nor a GPU in training can stop to ask, but the look-up of a row that is not there fails.
-        can_ask = not in_graph() and (ids.is_cpu or not self.training)
+        can_ask = not in_graph() and not (self.training and (ids.is_cuda or ids.is_meta))
         if can_ask and outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))

@@ -21,7 +21,7 @@ import msgspec
 from filelock import FileLock
 from torch.utils.data import get_worker_info
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.io.files import write_whole
 from sparkfeat.loader.progress import Position, Progress
 
@@ -31,8 +31,10 @@ _KEPT_PASSES = 16
 @dataclass
 class _Pass:
     seed: int  # The DataLoader's, which its workers have in common.
+    size: int  # How many workers it has.
     start: Position
     workers: list[int] = field(default_factory=list)  # Those that have joined it.
+    is_read: bool = False  # Whether one of them has come to its end.
 
 
 @dataclass
@@ -71,19 +73,30 @@ class SharedProgress:
 
     def join_pass(self, world_size: int) -> Position:
         """In a worker: where the pass starts that it takes part in."""
-        worker, parent = get_worker_info(), multiprocessing.parent_process()
+        worker = get_worker_info()
         assert worker is not None
-        assert parent is not None
         seed = worker.seed - worker.id
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        with self._editing(self._folder / str(parent.pid)) as record:
+        with self._editing(self._file_of_parent()) as record:
             begun = [other for other in record.passes if other.seed == seed]
             if not begun or worker.id in begun[-1].workers:  # Persistent workers keep their seed.
-                begun.append(_Pass(seed, record.progress.start_pass(world_size)))
+                _warn_of_absent_workers(record.passes)
+                begun.append(_Pass(seed, worker.num_workers, record.progress.start_pass(world_size)))
                 record.passes = [*record.passes[-_KEPT_PASSES:], begun[-1]]
                 record.progress.reached = None
             begun[-1].workers.append(worker.id)
             return begun[-1].start
+
+    def leave_pass(self, start: Position) -> None:
+        """In a worker that has given its last batch."""
+        with self._editing(self._file_of_parent()) as record:
+            for begun in record.passes:
+                begun.is_read |= begun.start == start
+
+    def _file_of_parent(self) -> Path:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        return self._folder / str(parent.pid)
 
     @contextlib.contextmanager
     def _editing(self, file: Path) -> Iterator[_Record]:
@@ -98,6 +111,14 @@ def unknown_position() -> SparkfeatError:
         "A DataLoader's workers read ahead of the training, so the Loader does not know its position. To resume "
         "within an epoch, use num_workers=0 or no DataLoader. Between epochs, call set_epoch before state_dict."
     )
+
+
+def _warn_of_absent_workers(passes: list[_Pass]) -> None:
+    if passes and len(passes[-1].workers) < passes[-1].size and passes[-1].is_read:
+        warn(
+            "A Loader shares its batches among all of a DataLoader's workers, but only some of them read it, so rows "
+            "were left out. To give each worker loaders of its own, build them in the worker, with rank and world_size."
+        )
 
 
 def _remove(folder: Path, owner: int) -> None:

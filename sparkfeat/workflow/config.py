@@ -19,7 +19,7 @@ from sparkfeat.modeling.embeddings import default_width
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
 from sparkfeat.workflow.config_schema import ConfigFile, Text, Training, Vectors, convert
-from sparkfeat.workflow.config_time import with_time
+from sparkfeat.workflow.config_time import require_stored_folds, with_time
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
 
@@ -44,6 +44,7 @@ class Config:
     engine: str = "spark"  # Or "local".
     update_only: list[str] | None = None  # The features that a warm start updates, or None for all.
     vectors: tuple[Vectors, ...] = ()
+    shuffle: bool = False  # Whether the training rows are prepared in a random order.
 
     @property
     def features_folder(self) -> Location:
@@ -56,7 +57,8 @@ class Config:
         """A copy that a process in another working folder can use."""
         data = {split: table.with_absolute_paths() for split, table in self.data.items()}
         vectors = tuple(replace(source, path=str(locate(source.path))) for source in self.vectors)
-        return replace(self, data=data, vectors=vectors)
+        cache_dir = self.train.cache_dir and str(locate(self.train.cache_dir))
+        return replace(self, data=data, vectors=vectors, train=replace(self.train, cache_dir=cache_dir))
 
     def earlier_fitted(self) -> FittedFeatures | None:
         """The fitted features of the run that `warm_start` names, or None if it names none."""
@@ -80,6 +82,11 @@ class Config:
             raise SparkfeatError(
                 f"{self.features_folder} was fitted with other features than the configuration now lists. "
                 f"Run `sparkfeat fit {self.path}` again."
+            )
+        if fitted.lineage.derivation != self.data["train"].derivation:
+            raise SparkfeatError(
+                f"{self.features_folder} was fitted with other stages or another split than the configuration now "
+                f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.path}` again."
             )
         return fitted
 
@@ -107,6 +114,7 @@ def load_config(path: PathLike) -> Config:
         engine=written.engine,
         update_only=written.update_only,
         vectors=tuple(convert(entry, Vectors, top / "vectors" / n) for n, entry in enumerate(written.vectors)),
+        shuffle=written.shuffle,
     )
 
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():
@@ -123,6 +131,7 @@ def load_config(path: PathLike) -> Config:
     for index, feature in enumerate(config.features):
         with (top / "features" / index).blamed():
             _require_room_for_hashing(feature, config.train.dim)
+            require_stored_folds(feature, config.data["train"])
     return config
 
 

@@ -141,6 +141,7 @@ class ConfigFile:
     stages: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
     split: Annotated[dict[Any, Any], Meta(description="a mapping")] | None = None
     vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
+    shuffle: Annotated[bool, Meta(description="true or false")] = False
 
 
 def convert(value: Any, declared: Any, place: Place) -> Any:

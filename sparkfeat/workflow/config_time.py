@@ -1,16 +1,20 @@
 """The keys of a configuration that have to do with time: `stages`, `split` and `data.events`."""
 
 import datetime
+import re
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from sparkfeat.columns.arrays import name_list
-from sparkfeat.errors import listed
+from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.durations import microseconds
+from sparkfeat.features import Feature, TargetEncoded
 from sparkfeat.workflow.config_schema import STAGES, ConfigFile, RollingStage, Split, Stage, convert
 from sparkfeat.workflow.tables import Period, Table
 from sparkfeat.workflow.yaml_file import Place
+
+_DRAWING = "uuid|rand|randn|random|monotonically_increasing_id"  # Spark's functions that differ from run to run.
 
 
 def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
@@ -35,6 +39,18 @@ def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict
         )
     periods = _periods(convert(written.split, Split, top / "split"), top / "split")
     return rows | {name: replace(rows["train"], period=period) for name, period in periods.items()}
+
+
+def require_stored_folds(feature: Feature, table: Table) -> None:
+    """Each job runs the table's SQL anew. A row that changed its fold would be encoded from its own label."""
+    if not isinstance(feature, TargetEncoded):
+        return
+    drawn = rf"\b({_DRAWING})\s*\([^,]*?\)(\s+as)?\s+`?{re.escape(feature.fold_by)}\b"
+    if found := re.search(drawn, str(table.options.get("sql", "")), re.IGNORECASE):
+        raise SparkfeatError(
+            f"Feature {feature.name!r} folds by {feature.fold_by!r}, which {found[1]}() makes anew each time the table "
+            "is read. Rows would then see their own labels. Store the column, or make it a hash of other columns."
+        )
 
 
 def as_moment(text: str) -> datetime.datetime:

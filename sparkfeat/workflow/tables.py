@@ -1,6 +1,6 @@
 """A table that a configuration names, and whether it can be read without Spark's own readers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,14 @@ class Table:
     period: Period | None = None
     stages: tuple[Stage, ...] = ()  # They add columns from `events`.
     events: "Table | None" = None
+
+    @property
+    def derivation(self) -> dict[str, Any] | None:
+        """Its stages and its period, as JSON values. Options that are not set are left out."""
+        if not self.is_derived:
+            return None
+        stages = [{name: value for name, value in asdict(stage).items() if value is not None} for stage in self.stages]
+        return {"stages": stages, "period": asdict(self.period) if self.period else None}
 
     def __str__(self) -> str:
         return self.name

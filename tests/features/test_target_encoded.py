@@ -150,3 +150,9 @@ def test_new_data_is_compared_by_its_values_and_an_update_changes_no_encoding():
 def test_bad_input_is_refused(options, changes, message):
     with pytest.raises(sf.SparkfeatError, match=message):
         sf.fit([encoded(**options)], ROWS.assign(**{"y": TARGETS["binary"]} | changes))
+
+
+def test_fractions_in_text_need_a_task():
+    rows = {"id": list(range(8)), "film": ["a", "b"] * 4, "rating": ["0.5", "4.0"] * 4}
+    with pytest.raises(sf.SparkfeatError, match="holds fractions. Give task='regression'"):
+        sf.fit([sf.TargetEncoded("film", target="rating", fold_by="id")], rows)

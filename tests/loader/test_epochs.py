@@ -59,5 +59,5 @@ def test_every_row_comes_once_however_the_ranks_change(
 
 def test_fewer_rows_than_ranks_are_refused():
     epochs = Epochs([Extent(10, 1)], Options(2, False, 0, False, 1), 100)
-    with pytest.raises(sf.SparkfeatError, match=r"Only 2 rows remain .* 7 ranks .* Resume on 2 ranks"):
+    with pytest.raises(sf.SparkfeatError, match=r"Only 2 rows remain .* 7 ranks .* on 2 ranks"):
         epochs.shard([Leg(2, 2)], 0, 7)

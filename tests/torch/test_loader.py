@@ -158,15 +158,6 @@ def test_a_state_resumes_on_7_ranks_and_then_on_3(tmp_path, monkeypatch, shuffle
     assert sorted(flat(flat(map(rows_of, loaders)))) == list(range(1003))
 
 
-def test_leaving_an_epoch_that_was_resumed_on_other_ranks_warns(tmp_path):
-    before, after = (Loader(write(tmp_path, [(99, 99)]), FITTED, batch_size=2, rank=0, world_size=n) for n in (2, 3))
-    next(iter(before))
-    after.load_state_dict(before.state_dict())
-    next(iter(after))
-    with pytest.warns(sf.SparkfeatWarning, match="Epoch 0 was resumed on another number of ranks"):
-        after.set_epoch(1)
-
-
 def test_resuming_reads_only_the_windows_that_remain(tmp_path):
     loader = Loader(write(tmp_path, [(20_000, 20_000)] * 3), FITTED, batch_size=25_000, memory_mb=1)
     loader.load_state_dict({**loader.state_dict(), "step": 2})
@@ -205,9 +196,7 @@ def test_the_rank_is_found_when_a_pass_starts(tmp_path, monkeypatch):
 
 def test_a_row_group_that_cannot_be_mixed_warns_with_a_budget_that_can(tmp_path):
     write(tmp_path, [(100_000, 100_000)])
-    with pytest.warns(
-        sf.SparkfeatWarning, match=r"00.parquet .* write_dataset\(shuffle=True\), or raise memory_mb to 5"
-    ):
+    with pytest.warns(sf.SparkfeatWarning, match=r"00.parquet .* memory_mb to 5, .* write_dataset\(shuffle=True\)"):
         Loader(tmp_path, FITTED, shuffle=True, memory_mb=4)
     first = numbers(next(iter(Loader(tmp_path, FITTED, shuffle=True, memory_mb=5))))
     assert min(first) < 1000 < 99_000 < max(first)

@@ -77,3 +77,52 @@ def test_a_copy_has_its_own_progress_and_nothing_stays_on_disk(new_loader, tmp_p
     del loader, other
     gc.collect()
     assert list(tmp_path.glob("sparkfeat*")) == []
+
+
+class Building(IterableDataset):
+    """It shares the rows among the workers itself."""
+
+    def __init__(self, new_loader):
+        self.new_loader = new_loader
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.new_loader(rank=worker.id, world_size=worker.num_workers))
+
+
+def test_a_loader_that_is_built_in_a_worker_is_not_shared_again(new_loader):
+    outer = DataLoader(Building(new_loader), batch_size=None, num_workers=2)
+    assert sorted(flat(rows_of(outer))) == list(range(103))
+
+
+class InOneWorker(Wrapper):
+    def __iter__(self):
+        return iter(self.loader if torch.utils.data.get_worker_info().id == 0 else ())
+
+
+def test_a_loader_that_only_some_workers_read_warns_in_its_next_pass(new_loader):
+    outer = DataLoader(InOneWorker(new_loader()), batch_size=None, num_workers=2)
+    list(outer)
+    with pytest.raises(sf.SparkfeatWarning, match="only some of them read it"):  # The worker has this test's filter.
+        list(outer)
+
+
+class Setting(Wrapper):
+    epoch = 0
+
+    def __iter__(self):
+        self.loader.set_epoch(self.epoch)
+        return iter(self.loader)
+
+
+def test_an_epoch_that_is_set_in_the_workers_holds(new_loader):
+    alone, wrapper = new_loader(), Setting(new_loader())
+    for epoch in (4, 2):
+        alone.set_epoch(epoch)
+        wrapper.epoch = epoch
+        assert rows_of(DataLoader(wrapper, batch_size=None, num_workers=2)) == rows_of(alone)
+
+
+def test_a_dataloader_that_would_stack_the_batches_is_refused(new_loader):
+    with pytest.raises(sf.SparkfeatError, match="in place of a DataLoader, or give that batch_size=None"):
+        list(DataLoader(new_loader()))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import lightning
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import sparkfeat as sf
 from tests.helpers import ROOT, fit, free_port, torchrun, write_parquet
@@ -56,6 +55,20 @@ def test_lightning_trains_on_every_row_once(data, strategy):
         run_lightning(data, strategy, data / "unbroken" / "step=7.ckpt")
         for rank in range(2):
             assert steps(data / "resumed", "train", rank) == steps(data / "unbroken", "train", rank)[7:]
+        assert_resumes_on_one_rank(data)
+
+
+def assert_resumes_on_one_rank(data):
+    def train(name):
+        (notes := data / name).mkdir()
+        model = Model(sf.FittedFeatures.load(data / "features"), notes)
+        checkpoint = data / "unbroken" / f"{name}.ckpt"
+        new_trainer(notes).fit(model, new_loader(data, shuffle=True), new_loader(data), ckpt_path=checkpoint)
+        return sorted(row for _, rows in steps(notes, "train") for row in rows)
+
+    assert train("epoch=0") == sorted([*range(ROWS)] * 2)
+    with pytest.warns(sf.SparkfeatWarning, match="within an epoch on 2 ranks, and there are now 1"):
+        train("step=5")
 
 
 class Reloading(lightning.LightningDataModule):
@@ -71,12 +84,13 @@ class Reloading(lightning.LightningDataModule):
 
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:You're resuming")
 @pytest.mark.parametrize("validates", [False, True])
-@pytest.mark.parametrize("reloads", [0, 1])
-def test_lightning_resumes_from_any_step_as_if_there_was_no_break(data, reloads, validates):
+@pytest.mark.parametrize(
+    "options", [{}, {"reload_dataloaders_every_n_epochs": 1}, {"max_epochs": -1, "max_steps": 30}], ids=str
+)
+def test_lightning_resumes_from_any_step_as_if_there_was_no_break(data, options, validates):
     def train(name, checkpoint=None):
         (notes := data / name).mkdir()
-        trainer = new_trainer(notes, reload_dataloaders_every_n_epochs=reloads, limit_val_batches=int(validates))
-        trainer.callbacks.append(ModelCheckpoint(notes, "{epoch}", save_top_k=-1))
+        trainer = new_trainer(notes, limit_val_batches=int(validates), **options)
         model = Model(sf.FittedFeatures.load(data / "features"), notes)
         trainer.fit(model, Reloading(data, validates), ckpt_path=checkpoint)
         return steps(notes, "train")

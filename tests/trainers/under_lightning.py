@@ -39,9 +39,12 @@ def new_loader(folder, **options):
 
 
 def new_trainer(notes, **options):
-    saving = ModelCheckpoint(notes, "{step}", every_n_train_steps=1, save_top_k=-1)
+    saving = [
+        ModelCheckpoint(notes, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(notes, "{epoch}", save_top_k=-1),
+    ]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    return lightning.Trainer(accelerator="cpu", **{"max_epochs": 3, "callbacks": [saving]} | quiet | options)
+    return lightning.Trainer(accelerator="cpu", **{"max_epochs": 3, "callbacks": saving} | quiet | options)
 
 
 if __name__ == "__main__":

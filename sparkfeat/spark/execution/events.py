@@ -71,7 +71,8 @@ def _rows_as_events(table: Columns, timing: Timing, values: Sequence[Column]) ->
             extra.append(table.value(name))
         keys.append(position)
     together = numbered(table.df).select("*", *_numbered(extra))
-    return together, Stream(width, keys, width, range(width + 1, width + 1 + len(values)), None, timing.delay)
+    inputs = range(width + 1, width + 1 + len(values))
+    return together, Stream(passed=width, keys=keys, time=width, values=inputs, is_row=None, lag=timing.delay)
 
 
 def _rows_and_events(
@@ -81,17 +82,17 @@ def _rows_and_events(
     happened = events.microseconds(timing.time, timing.unit)
     known = events.microseconds(timing.known_at or timing.time, timing.unit)
     # An event that was known early must still not be seen by its own row, or by another of that time.
-    visible = F.when(known.isNotNull(), F.greatest(known + timing.delay, happened))
+    visible = F.greatest(known + timing.delay, happened)
 
     of_rows = [F.lit(True), rows.microseconds(timing.time, timing.unit), *map(rows.value, timing.keys)]
     of_events = [F.lit(False), visible, *map(events.value, timing.keys), *values]
-    event_side = numbered(events.df).select(*_numbered(of_events)).where("c1 IS NOT NULL")
+    event_side = numbered(events.df).where(known.isNotNull()).select(*_numbered(of_events))
     together = numbered(rows.df).select("*", *_numbered(of_rows)).unionByName(event_side, allowMissingColumns=True)
 
     width = len(rows.df.columns)
     first_value = width + len(of_rows)
     keys, inputs = range(width + 2, first_value), range(first_value, first_value + len(values))
-    return together, Stream(width, keys, width + 1, inputs, is_row=width, lag=0)
+    return together, Stream(passed=width, keys=keys, time=width + 1, values=inputs, is_row=width, lag=0)
 
 
 def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
@@ -103,6 +104,11 @@ def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
             raise SparkfeatError(
                 f"Key column {name!r} holds {types[0]} in the rows, but {types[1]} in the events. Cast one."
             )
+    if timing.known_at and events.types[timing.known_at] == "date" != rows.types[timing.time]:
+        raise SparkfeatError(
+            f"Column {timing.known_at!r} holds dates, so a morning's row would see what became known that evening. "
+            "Give it a time, such as the end of its day."
+        )
     clock = rows.clock(timing.time, timing.unit)
     for name in filter(None, [timing.time, timing.known_at]):
         if events.clock(name, timing.unit) != clock:

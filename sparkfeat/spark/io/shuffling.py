@@ -16,10 +16,11 @@ from sparkfeat.spark.execution.tasks import collect_reports, numbers_in
 def shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
     """Writes the rows of pending parts again, as further pending parts in a random order."""
     piles = mixing.plan_piles(parts, row_bytes)
+    buckets = mixing.count_buckets(parts, row_bytes)
 
     def scatter(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for number in numbers_in(batches):
-            for bucket, content in mixing.scatter(pending, piles[number], len(piles)):
+            for bucket, content in mixing.scatter(pending, piles[number], buckets):
                 yield pa.record_batch([[bucket], [content]], names=["bucket", "content"])
 
     def gather(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
@@ -27,6 +28,6 @@ def shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part]
         return ([bucket, asdict(part)] for bucket, part in mixing.gather(pending, packets))
 
     packets = spark.range(len(piles), numPartitions=len(piles)).mapInArrow(scatter, "bucket long, content binary")
-    by_bucket = packets.repartition(len(piles), "bucket").sortWithinPartitions("bucket")
+    by_bucket = packets.repartition(buckets, "bucket").sortWithinPartitions("bucket")
     reports = sorted(collect_reports(by_bucket, gather), key=lambda report: report[0])
     return [Part(**part) for _, part in reports]

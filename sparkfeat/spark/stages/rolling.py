@@ -110,9 +110,9 @@ def _as_double(events: Columns, name: str, functions: Sequence[str]) -> Column:
     """For a column that holds no numbers, only whether it is null is left."""
     if family(events.types[name]) in ("number", "bool", "null"):
         return events.value(name).cast("double")
-    for function in set(functions).intersection(NEED_NUMBERS):
+    if numeric := [function for function in functions if function in NEED_NUMBERS]:
         raise SparkfeatError(
-            f"Column {name!r} must hold numbers for {function!r}, but holds {events.types[name]}. "
+            f"Column {name!r} must hold numbers for {numeric[0]!r}, but holds {events.types[name]}. "
             "Cast it, or take only its count and time_since_last."
         )
     return F.when(events.value(name).isNotNull(), 1.0)

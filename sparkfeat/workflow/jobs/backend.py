@@ -17,8 +17,8 @@ class Backend(ABC):
         """For passes over these columns of the table."""
 
     @abstractmethod
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
-        """Encodes the table, and replaces the dataset at `target`."""
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
+        """Encodes the table, and replaces the dataset at `target`. With `shuffle`, the rows are in a random order."""
 
     @abstractmethod
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:

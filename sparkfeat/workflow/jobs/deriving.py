@@ -49,7 +49,8 @@ def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: F
     stages = list(map(_built, table.stages))
     required = [name for stage in stages for name in stage.event_columns]
     types = _event_types(table.stages, features)
-    events = read_table(spark, table.events.name, features, table.events.options, required, types)
+    # The fit stored how it read the rows. That need not suit the events, which are read as the fit read them.
+    events = read_table(spark, table.events.name, declared(features), table.events.options, required, types)
     for stage in stages:
         time, known_at = (f"time_{uuid.uuid4().hex}" for _ in range(2))
         own_rows, own_events = rows, events

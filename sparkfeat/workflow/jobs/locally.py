@@ -17,6 +17,7 @@ from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.parquet.uniform import UniformTable
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.dataset import Part
+from sparkfeat.loader.mixing import shuffled_here
 from sparkfeat.loader.writing import commit_dataset, open_dataset, require_free_names, write_parts
 from sparkfeat.local import tables
 from sparkfeat.local.engine import LocalEngine
@@ -34,7 +35,7 @@ class LocalBackend(Backend):
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         return LocalEngine(_open(table, features, columns))
 
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
         write = open_dataset(target, overwrite=True)
         require_free_names(fitted.layout, {})
         origin = origin_of(table, fitted, lambda files: list(map(checksum, files)))
@@ -48,8 +49,11 @@ class LocalBackend(Backend):
             return list(write_parts(write.pending, chosen.layout, encoded))
 
         with write:
-            parts = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
-            commit_dataset(write, list(itertools.chain.from_iterable(parts)), fitted, chosen, (), origin)
+            by_thread = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
+            parts = list(itertools.chain.from_iterable(by_thread))
+            if shuffle:
+                parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
+            commit_dataset(write, parts, fitted, chosen, (), origin, shuffle)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor

@@ -37,10 +37,10 @@ class SparkBackend(Backend):
         texts = text_partitions(table.path, files, features)
         return ParquetEngine(self._spark, ParquetTable(table.path, columns, files), texts)
 
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location) -> None:
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
         origin = origin_of(table, fitted, self._checksums)
         data = table.path if table.plain_format else self._read(table, fitted)
-        write_encoded(fitted, data, target, keep=(), overwrite=True, origin=origin)
+        write_encoded(fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.workflow.scorer import Scorer

@@ -39,6 +39,7 @@ def fit(config: Config) -> None:
         else:
             engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
             fitted = update_features(earlier, engine, config.update_only)
+    fitted.lineage = replace(fitted.lineage, derivation=table.derivation)
     fitted.save(config.features_folder)
     if table.plain_format is None:
         _warn_of_null_texts(fitted)
@@ -50,7 +51,8 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
     with _backend(config) as backend:
         for split in config.data if splits is None else splits:
             logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
-            backend.write_dataset(config.data[split], fitted, config.prepared(split))
+            shuffle = config.shuffle and split == "train"
+            backend.write_dataset(config.data[split], fitted, config.prepared(split), shuffle)
 
 
 def predict(
@@ -68,6 +70,7 @@ def predict(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
     model = Model(run, model_features(run), network)
+    _require_stages_of_training(model, table)
     logger.info("Scoring %s", table)
     with _backend(config) as backend:
         rows = replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
@@ -109,6 +112,18 @@ def _newest(config: Config, data: str | None) -> Table:
     if data is not None:
         return replace(config.data["train"], name=data, options=config.input, period=None)
     return config.new_data or list(config.data.values())[-1]
+
+
+def _require_stages_of_training(model: Model, table: Table) -> None:
+    """Another delay gives columns of the same names. With no stages, the rows bring the columns themselves."""
+    trained, now = (
+        (derivation or {}).get("stages") for derivation in (model.fitted.lineage.derivation, table.derivation)
+    )
+    if trained and now and trained != now:
+        raise SparkfeatError(
+            f"The model in {model.run} was trained with other stages than the configuration now has: {trained}. "
+            "Restore those, or fit and train again."
+        )
 
 
 def _warn_of_null_texts(fitted: FittedFeatures) -> None:

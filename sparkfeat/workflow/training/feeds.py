@@ -83,7 +83,9 @@ def splits_to_prepare(config: Config) -> list[str]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return []
     unprepared = [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
-    return [split for split in unprepared if not config.data[split].plain_format]
+    return [
+        split for split in unprepared if not config.data[split].plain_format or (config.shuffle and split == "train")
+    ]
 
 
 def raw_checksums(config: Config, split: str, ranks: Ranks) -> list[Any] | None:
@@ -110,11 +112,16 @@ def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **
 def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
     """The prepared dataset if there is one, or else the raw files."""
     table, prepared = config.data[split], config.prepared(split)
+    must_be_shuffled = config.shuffle and split == "train"
     if not (prepared / MANIFEST).is_file():
+        if must_be_shuffled:
+            raise SparkfeatError(f"shuffle is on, which needs prepared rows. Run `sparkfeat prepare {config.path}`.")
         return _raw_path(config, split)
     dataset = Dataset(prepared, None, ())
     if dataset.encoding.fitted_fingerprint != fitted.fingerprint:
         changed = "the fitted features have"
+    elif must_be_shuffled and not dataset.is_shuffled:
+        changed = "the key shuffle has"
     elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
         changed = f"the name, the files or the options of {table}{' or its events' if table.events else ''} have"
     else:

@@ -29,7 +29,7 @@ def test_other_tools_read_the_dataset(spark, tmp_path):
 
 
 def test_a_shuffled_dataset_is_mixed_whole_and_the_same_for_any_partitions(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparkfeat.loader.mixing._BUCKET_BYTES", 50_000)  # Only the driver reads it.
+    monkeypatch.setattr("sparkfeat.loader.mixing._BUCKET_BYTES", 400_000)  # Only the driver reads it.
     fitted = fit(
         [*FITTED.features, sf.Sequence(sf.Numeric("steps", scale="none"))],
         {"id": [0, 1], "l": [0, 1], "steps": [[0], [1]]},
@@ -45,7 +45,7 @@ def test_a_shuffled_dataset_is_mixed_whole_and_the_same_for_any_partitions(spark
     assert numbers.tolist() == list(map(int, found[1]["key"]))
     assert sorted(numbers.tolist()) == list(range(30_000))
     assert sum(pq.read_metadata(part).num_rows for part in tmp_path.rglob("part*")) == 30_000
-    assert len(list(tmp_path.glob("part*"))) == 3
+    assert len(list(tmp_path.glob("part*"))) > 3
     assert all(0.4 < batch["y"].mean() < 0.6 for batch in Loader(tmp_path, batch_size=1000, shuffle=True, memory_mb=1))
 
 

@@ -27,7 +27,7 @@ def random_events(seed):
     events = []
     for number in range(150):
         time = choose.choice(CHANGES_OF_CLOCKS) + 600 * choose.randint(-12, 12) + 86_400 * choose.randint(0, 1)
-        event = {"key": choose.choice("aab"), "time": time, "known": time + 600 * choose.randint(0, 4)}
+        event = {"key": choose.choice("aab"), "time": time, "known": time + 600 * choose.randint(-3, 4)}
         event["value"] = choose.choice([float("nan"), *range(-3, 9)]) / 4
         events.append(
             {"number": number} | {name: None if choose.random() < 0.05 else one for name, one in event.items()}
@@ -74,6 +74,9 @@ def test_the_stages_equal_brute_force_when_the_clocks_change(spark, new_york, ki
         result = history.transform(rolling.transform(df))
 
     events = [event | {"known": event[known_at or "time"]} for event in events]
+    for event in events:
+        if None not in (event["known"], event["time"]):
+            event["known"] = max(event["known"], event["time"] - delay)
     found = sorted(result.select("number", "latest", *rolling.getOutputCols()).collect())
     for row, (number, latest, *aggregates) in zip(rows, found, strict=True):
         assert (number, latest) == (row["number"], brute_force.history(row, events, delay, 3))
@@ -92,6 +95,12 @@ def test_an_event_that_was_known_early_is_not_seen_at_its_own_time(spark):
     ]
     rows = History(["key"], "time", "value", "latest", 5, knownAtCol="known").transform(as_dataframe(spark, events))
     assert [row.latest for row in rows.orderBy("number").collect()] == [[], [], [1, 2]]
+
+
+def test_a_date_cannot_say_when_in_the_day_an_event_was_known(spark):
+    df = spark.sql("SELECT 1 AS key, TIMESTAMP_NTZ '2024-07-10 09:00' AS at, DATE '2024-07-10' AS returned")
+    with pytest.raises(sf.SparkfeatError, match="'returned' holds dates"):
+        History(["key"], "at", "key", "latest", 5, knownAtCol="returned").transform(df)
 
 
 def test_other_columns_pass_through_and_a_history_of_structs_feeds_sequences_in_a_saved_pipeline(spark, tmp_path):

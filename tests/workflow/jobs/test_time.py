@@ -91,7 +91,7 @@ def test_events_in_csv_give_the_same_rows(spark, tmp_path, times):
     assert prices_and_sums(tmp_path / "run" / "prepared" / "train") == expected(range(48))
 
 
-def test_prepared_rows_are_out_of_date_once_their_events_or_stages_change(spark, tmp_path, capsys):
+def test_a_change_of_the_events_the_stages_or_the_split_is_noticed(spark, tmp_path, capsys):
     write_parquet(tmp_path / "rows" / "a.parquet", EVENTS)
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
     data = {"train": str(tmp_path / "rows"), "events": str(tmp_path / "events")}
@@ -102,7 +102,11 @@ def test_prepared_rows_are_out_of_date_once_their_events_or_stages_change(spark,
     assert [main([step, job]) for step in ("prepare", "train")] == [0, 0]
 
     assert main(["train", write_job(tmp_path, stages=[ROLLING | {"delay": "1h"}], **same), "--restart"]) == 1
-    assert "out of date" in capsys.readouterr().err
+    assert "fitted with other stages or another split" in capsys.readouterr().err
+    assert main(["predict", job]) == 1
+    assert "trained with other stages" in capsys.readouterr().err
+    assert main(["prepare", write_job(tmp_path, stages=[ROLLING], **same | {"split": SPLIT})]) == 1
+    assert "fitted with other stages or another split" in capsys.readouterr().err
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS | {"price": HOURS * 2.0})
     assert main(["train", write_job(tmp_path, stages=[ROLLING], **same), "--restart"]) == 1
     assert "out of date" in capsys.readouterr().err
@@ -137,6 +141,13 @@ def test_rows_that_cannot_be_split_are_refused(spark, tmp_path, capsys, at, chan
         ({"data": {"train": "a", "test": "b"}, "stages": None}, "Take data.validation and data.test out"),
         ({"data": {"train": "a", "test": "b"}, "split": None}, "Give data.events"),
         ({"data": {"train": "a", "events": "b"}, "stages": None}, "there are no stages"),
+        (
+            {
+                "input": {"sql": "SELECT *, UUID() AS id FROM input"},
+                "features": [{"kind": "target_encoded", "column": "item", "target": "liked", "fold_by": "id"}],
+            },
+            r"folds by 'id', which UUID\(\) makes anew",
+        ),
     ],
 )
 def test_a_bad_stage_or_split_is_refused_with_its_line(tmp_path, changes, message):

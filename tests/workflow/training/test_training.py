@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from sparkfeat.torch import load_run
+from sparkfeat.torch import Loader, load_run
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training.distributing import uses_gpus
 from sparkfeat.workflow.training.scores import area_under_curve
-from tests.helpers import ROOT, torchrun, write_parquet
+from tests.helpers import ROOT, joined, torchrun, write_parquet
 
 
 def metrics(job):
@@ -92,6 +92,23 @@ def test_a_killed_run_resumes_on_other_numbers_of_processes(make_job, capsys):
     assert main(["train", job.write(epochs=2, batch_size=4)]) == 0
     assert "Resuming after 1 epochs" in capsys.readouterr().err
     assert [epoch["train_rows"] for epoch in metrics(job)["history"]] == [3000, 3000]
+
+
+@pytest.mark.parametrize("engine", ["local", "spark"])
+def test_shuffle_prepares_the_training_rows_in_a_random_order(job, engine, request, capsys, monkeypatch):
+    if engine == "spark":
+        request.getfixturevalue("spark")
+    monkeypatch.setattr("sparkfeat.loader.mixing._BUCKET_BYTES", 1500)
+    job.document["engine"] = engine
+    job.document["features"][1]["scale"] = "none"
+    assert main(["prepare", job.fitted().write(epochs=1)]) == 0
+    job.document["shuffle"] = True
+    assert main(["train", job.write()]) == 1
+    assert "the key shuffle has changed" in capsys.readouterr().err
+    assert main(["prepare", job.write()]) == main(["train", job.write()]) == 0
+    order = np.argsort(np.random.PCG64(0).random_raw(203))
+    for split, expected in {"train": job.data["n"][order], "test": job.data["n"]}.items():
+        np.testing.assert_allclose(joined(Loader(job.output / "prepared" / split))["x_num"][:, 0], expected, rtol=1e-6)
 
 
 def test_a_cache_changes_no_score(make_job, tmp_path):

@@ -1,0 +1,26 @@
+"""Refuses a DataLoader that would spoil a loader's batches. It tells its dataset nothing, so this reads the stack."""
+
+import traceback
+
+from torch.utils.data import default_collate
+
+from sparkfeat.errors import SparkfeatError
+
+
+def refuse_second_batching(loader: object) -> None:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            fetcher = frame.f_locals.get("self")
+            if getattr(fetcher, "dataset", None) is loader and getattr(fetcher, "collate_fn", None) is default_collate:
+                raise SparkfeatError(
+                    "A Loader gives whole batches. Use it in place of a DataLoader, or give that batch_size=None."
+                )
+
+
+def refuse_second_sharing(world_size: int) -> None:
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    if world_size > 1 and "accelerate.data_loader" in modules:
+        raise SparkfeatError(
+            "This Loader is inside a DataLoader that Accelerate has prepared. Both would share the rows among the "
+            "ranks, and some would be lost. Iterate over the Loader itself, with device=accelerator.device."
+        )
