@@ -29,6 +29,9 @@ from petastorm.pytorch import BatchedDataLoader
 
 BATCH = 1024
 THREADS = 2
+# The rows in one `take`. Each peer is quicker so than with a `take` for each batch.
+ARROW_ROWS = 64 * BATCH
+LANCE_ROWS = 768 * BATCH  # As many as a window of the loader holds.
 DECODING = "Parquet decoding alone"
 
 Epoch = Callable[[], Iterable[dict[str, torch.Tensor]]]
@@ -95,25 +98,27 @@ def write_for_peers(ads: Ads, scratch: Path) -> None:
     lance.write_dataset(table, scratch / "rows.lance")
 
 
-def taken(take: Callable[[np.ndarray], pa.RecordBatch], rows: int) -> Iterator[dict[str, torch.Tensor]]:
+def taken(take: Callable[[np.ndarray], pa.RecordBatch], rows: int, at_once: int) -> Iterator[dict[str, torch.Tensor]]:
     order = np.random.default_rng(0).permutation(rows)
-    for start in range(0, rows, BATCH):
-        ids, numbers, y = take(order[start : start + BATCH]).columns
-        yield {
-            "x_cat": torch.from_numpy(ids.values.to_numpy().reshape(len(y), -1).astype(np.int64)),
-            "x_num": torch.from_numpy(numbers.values.to_numpy().reshape(len(y), -1)),
-            "y": torch.from_numpy(y.to_numpy()),
-        }
+    for first in range(0, rows, at_once):
+        block = take(order[first : first + at_once])
+        for start in range(0, block.num_rows, BATCH):
+            ids, numbers, y = block.slice(start, BATCH).columns
+            yield {
+                "x_cat": torch.from_numpy(ids.flatten().to_numpy().reshape(len(y), -1).astype(np.int64)),
+                "x_num": torch.from_numpy(numbers.flatten().to_numpy().reshape(len(y), -1)),
+                "y": torch.from_numpy(y.to_numpy()),
+            }
 
 
 def mapped_arrow(scratch: Path) -> Iterator[dict[str, torch.Tensor]]:
     rows = pa.ipc.open_file(pa.memory_map(str(scratch / "rows.arrow"))).get_batch(0)
-    return taken(rows.take, rows.num_rows)
+    return taken(rows.take, rows.num_rows, ARROW_ROWS)
 
 
 def from_lance(scratch: Path) -> Iterator[dict[str, torch.Tensor]]:
     dataset = lance.dataset(scratch / "rows.lance")
-    return taken(lambda places: dataset.take(places).combine_chunks().to_batches()[0], dataset.count_rows())
+    return taken(lambda places: dataset.take(places).combine_chunks().to_batches()[0], dataset.count_rows(), LANCE_ROWS)
 
 
 def contenders(ads: Ads, raw: bool, scratch: Path) -> dict[str, Epoch]:
