@@ -162,3 +162,13 @@ def test_target_encodings_and_group_statistics():
     fitted = sf.FittedFeatures.load(GOLDEN / "v4" / "statistics" / "features")
     assert fitted.fingerprint == fit(fitted.features, expected["fitted_rows"]).fingerprint == expected["fingerprint"]
     assert fitted.encode(expected["rows"])["x_num"].tolist() == expected["x_num"]
+
+
+def test_a_shuffled_dataset_and_a_state_from_changing_ranks():
+    folder = GOLDEN / "v4" / "shuffled"
+    expected = json.loads((folder / "expected.json").read_text())
+    stored = joined(Loader(folder / "dataset", keep=["row"]))
+    assert {key: values.tolist() for key, values in stored.items()} == expected["batch"]
+    loader = Loader(folder / "dataset", batch_size=2, shuffle=True, seed=3, keep=["row"])
+    loader.load_state_dict(expected["state"])
+    assert [batch["row"].tolist() for batch in loader] == expected["remaining_rows"]

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -160,6 +161,7 @@ def read_blocks(
     process = os.getpid()
     user = threading.get_ident()
     is_interrupted = False
+    is_exiting = sys.is_finalizing  # By then, this module's names may be gone.
     try:
         waiting = deque([start(0)])
         for index in range(len(stretches)):
@@ -175,7 +177,8 @@ def read_blocks(
         is_interrupted = True  # It may have come while a thread was started, which the pool then does not know of.
         raise
     finally:
-        if os.getpid() == process:  # A forked process has none of the threads, and their locks may be held.
+        # A forked process has none of the threads, and their locks may be held.
+        if not is_exiting() and os.getpid() == process:
             stopped.set()
             # The garbage collector may close an abandoned pass on any thread, even one that the readers need.
             can_wait = not is_interrupted and threading.get_ident() == user

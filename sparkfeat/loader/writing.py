@@ -31,8 +31,10 @@ def write_stored(pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterat
     """Writes rows that have the columns of a part already."""
     for table in rechunk(batches, _PART_BYTES):
         variable_columns = [field.name for field in table.schema if field.nullable]
+        repeating = [field.name for field in table.schema if field.nullable or pa.types.is_integer(field.type)]
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, table.num_rows, compression="zstd", use_dictionary=variable_columns)
+        # With zstd a part is a seventh smaller, and takes nearly three times as long to decode.
+        pq.write_table(table, sink, table.num_rows, compression="snappy", use_dictionary=repeating)
         content = sink.getvalue().to_pybytes()
         path = new_part(pending, "parquet")
         write_whole(path, content)

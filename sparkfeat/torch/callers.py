@@ -1,5 +1,6 @@
 """Refuses a DataLoader that would spoil a loader's batches. It tells its dataset nothing, so this reads the stack."""
 
+import inspect
 import traceback
 
 from torch.utils.data import default_collate
@@ -8,7 +9,7 @@ from sparkfeat.errors import SparkfeatError
 
 
 def refuse_second_batching(loader: object) -> None:
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
             fetcher = frame.f_locals.get("self")
             if getattr(fetcher, "dataset", None) is loader and getattr(fetcher, "collate_fn", None) is default_collate:
@@ -18,7 +19,7 @@ def refuse_second_batching(loader: object) -> None:
 
 
 def refuse_second_sharing(world_size: int) -> None:
-    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())}
     if world_size > 1 and "accelerate.data_loader" in modules:
         raise SparkfeatError(
             "This Loader is inside a DataLoader that Accelerate has prepared. Both would share the rows among the "

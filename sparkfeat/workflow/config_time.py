@@ -9,7 +9,8 @@ from typing import Any
 from sparkfeat.columns.arrays import name_list
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.durations import microseconds
-from sparkfeat.features import Feature, TargetEncoded
+from sparkfeat.features import TargetEncoded
+from sparkfeat.features.base import Feature
 from sparkfeat.workflow.config_schema import STAGES, ConfigFile, RollingStage, Split, Stage, convert
 from sparkfeat.workflow.tables import Period, Table
 from sparkfeat.workflow.yaml_file import Place
