@@ -13,6 +13,7 @@ PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 NOW = 1_700_000_000
 
 
+@pytest.mark.filterwarnings("ignore:.*in January 1970")
 @given(st.lists(st.integers(-(2**32), 2**32) | st.none(), min_size=1), st.sampled_from(list(PER_SECOND)))
 def test_numbers_encode_as_the_times_that_they_count(seconds, unit):
     start = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

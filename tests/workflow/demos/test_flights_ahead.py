@@ -13,7 +13,7 @@ from sparkfeat.workflow.jobs.deriving import read_derived
 
 pytestmark = pytest.mark.slow
 
-CUT = "TIMESTAMP '2013-01-10 20:00Z'"
+CUT = "TIMESTAMP '2013-01-10 20:00:00Z'"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_it_reaches_its_auc(demo):
 def test_altering_later_events_changes_no_earlier_row(spark, demo, tmp_path):
     config = load_config(demo / "flights.yaml")
     events, rows = (
-        spark.read.parquet(str(demo / "data" / name)).where("scheduled < TIMESTAMP '2013-01-12 00:00Z'")
+        spark.read.parquet(str(demo / "data" / name)).where("scheduled < TIMESTAMP '2013-01-12 00:00:00Z'")
         for name in ("events", "test")
     )
     rows.write.parquet(str(tmp_path / "rows"))
