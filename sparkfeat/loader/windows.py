@@ -7,7 +7,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ import pyarrow as pa
 from sparkfeat.batch.layout import Matrix, compact_dtype, fill_columns
 from sparkfeat.loader.epochs import Stretch
 from sparkfeat.loader.plan import Span, permutation
+from sparkfeat.loader.pool import Pool, Task
 
 _BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
 _BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
@@ -80,7 +80,7 @@ class Window:
         for key in list(parts[0]) if parts else ():
             self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
 
-    def blocks(self, pool: ThreadPoolExecutor) -> Iterator[Block]:
+    def blocks(self, pool: Pool) -> Iterator[Block]:
         """Idle threads copy the next few blocks. One that no thread has started is copied here."""
         window_bytes = sum(values.nbytes for values in self._columns.values())
         block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
@@ -104,12 +104,12 @@ class _Cursor:
 
     def __init__(self, chunks: Iterator[tuple[int, Chunk]]) -> None:
         self.spans = 0  # How many it has yet to read.
-        self.last_task: Future[None] | None = None
+        self.last_task: Task[None] | None = None
         self._chunks = chunks
         self._chunk: Chunk = {}
         self._used = self._size = 0
 
-    def fill(self, window: Window, at: int, rows: int, earlier: Future[None] | None, stopped: threading.Event) -> None:
+    def fill(self, window: Window, at: int, rows: int, earlier: Task[None] | None, stopped: threading.Event) -> None:
         if earlier:  # It has started, since the pool takes tasks in order.
             earlier.result()
         end = at + rows
@@ -157,7 +157,7 @@ def read_blocks(
 
         return finish
 
-    pool = ThreadPoolExecutor(threads, "sparkfeat-loader")
+    pool = Pool(threads)
     process = os.getpid()
     user = threading.get_ident()
     is_interrupted = False
@@ -174,7 +174,7 @@ def read_blocks(
             del finish  # It holds the window.
             buffers.release(in_use.popleft())
     except KeyboardInterrupt:
-        is_interrupted = True  # It may have come while a thread was started, which the pool then does not know of.
+        is_interrupted = True  # The caller is not kept waiting for a slow read.
         raise
     finally:
         # A forked process has none of the threads, and their locks may be held.
@@ -182,7 +182,7 @@ def read_blocks(
             stopped.set()
             # The garbage collector may close an abandoned pass on any thread, even one that the readers need.
             can_wait = not is_interrupted and threading.get_ident() == user
-            pool.shutdown(wait=can_wait, cancel_futures=True)
+            pool.close(can_wait)
             if can_wait:
                 _release(cursors, in_use, buffers)
 

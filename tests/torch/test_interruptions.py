@@ -14,15 +14,14 @@ import gc, os, signal, threading, time
 import sparkfeat as sf
 from sparkfeat.torch import Loader
 
-on_encode = []
+on_encode = {}  # What to call, by the first of the rows.
 
 
 class Watched(sf.Numeric):
     kind = "watched"
 
     def encode(self, fit, values):
-        if on_encode:
-            on_encode.pop()()
+        on_encode.pop(values[0].as_py(), lambda: None)()
         return super().encode(fit, values)
 
 
@@ -43,8 +42,7 @@ def test_an_abandoned_pass_may_be_collected_on_its_own_thread(tmp_path):
         abandoned, collected = threading.Event(), threading.Event()
         cycle = [iter(loader)]
         cycle.append(cycle)
-        on_encode.append(lambda: (abandoned.wait(), gc.collect(), collected.set()))
-        on_encode += [lambda: None] * 7  # The first window, and the start of the second.
+        on_encode[35_000] = lambda: (abandoned.wait(), gc.collect(), collected.set())  # In the second window.
         next(cycle[0])
         del cycle
         abandoned.set()
@@ -79,8 +77,7 @@ def test_ctrl_c_is_a_keyboard_interrupt_whenever_it_comes(tmp_path):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         interrupts = 0
         for chunks_before in range(20):
-            on_encode[:] = [lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.02))]
-            on_encode += [lambda: None] * chunks_before
+            on_encode[5000 * chunks_before] = lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.02))
             try:
                 list(loader)
             except KeyboardInterrupt:
