@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRAINERS := .venv/.trainers
+MLFLOW := .venv/.mlflow
 PEERS := .venv/.peers
 TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
 
+export MLFLOW_DISABLE_TELEMETRY := true
+export ORT_DISABLE_TELEMETRY := 1
+
 .PHONY: demo demo-federated demo-series dist docs lint bench
-.PHONY: test test-deployed test-gpu test-oldest test-slow test-tf test-tff test-trainers
+.PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-trainers
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -41,6 +45,9 @@ test-deployed: $(INSTALLED)
 test-trainers: $(TRAINERS)
 	$(BIN)/pytest tests/trainers
 
+test-mlflow: $(MLFLOW)
+	$(BIN)/pytest tests/mlflow
+
 test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
@@ -53,7 +60,7 @@ test-tf: $(TF)
 test-tff: $(TFF)
 	.venv-tff/bin/pytest tests/tf/common tests/tf/federated
 
-lint: $(INSTALLED)
+lint: $(MLFLOW)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -61,6 +68,7 @@ lint: $(INSTALLED)
 bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.local_fit
+	$(BIN)/python -m benchmarks.delta
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.serving
@@ -79,6 +87,11 @@ $(INSTALLED): setup.cfg constraints.txt
 
 $(TRAINERS): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt accelerate lightning
+	touch $@
+
+# A SQLite store needs the last two, which mlflow-skinny leaves out.
+$(MLFLOW): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt mlflow-skinny alembic sqlalchemy
 	touch $@
 
 $(PEERS): $(INSTALLED)

@@ -16,6 +16,7 @@ MODULES = [
     "sparkfeat.spark",
     "sparkfeat.torch",
     "sparkfeat.workflow",
+    "sparkfeat.mlflow",
     "sparkfeat.petastorm",
     "sparkfeat.tfrecord",
     "sparkfeat.tf",

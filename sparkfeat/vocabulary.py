@@ -54,7 +54,7 @@ class Vocabulary:
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
         if len(keys) <= FEW_KEYS:
-            return np.array(list(map(self._find_one, keys.to_pylist(), hashes.tolist())), np.int32)
+            return np.array(list(map(self.find_one, keys.to_pylist(), hashes.tolist())), np.int32)
         _, heads, links = self._index
         places = heads.take(hashes & np.uint32(len(heads) - 1))
         colliding = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
@@ -64,6 +64,13 @@ class Vocabulary:
             places[colliding] = next_places
             colliding = colliding[still_colliding]
         return places
+
+    def find_one(self, key: bytes | None, hash_: int) -> int:
+        own_hashes, heads, links, starts, data = self._views
+        place = heads[hash_ & (len(heads) - 1)]
+        while place != ABSENT and (own_hashes[place] != hash_ or data[starts[place] : starts[place + 1]] != key):
+            place = links[place]
+        return place
 
     def look_up(self, keys: pa.Array, type_: str, any_spelling: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns the place of each key or ABSENT, and the hash that puts an absent key in a bucket.
@@ -129,12 +136,12 @@ class Vocabulary:
         same = pc.equal(self.keys.take(np.maximum(places, 0)), keys).fill_null(False)
         return np.flatnonzero((places != ABSENT) & ~same.to_numpy(zero_copy_only=False))
 
-    def _find_one(self, key: bytes | None, hash_: int) -> int:
-        own_hashes, heads, links = self._index
-        place = heads.item(hash_ & (len(heads) - 1))
-        while place != ABSENT and (own_hashes.item(place) != hash_ or self.keys[place].as_py() != key):
-            place = links.item(place)
-        return place
+    @cached_property
+    def _views(self) -> tuple[memoryview, ...]:
+        """The index, and the keys' offsets and bytes, in the form from which Python takes one item soonest."""
+        _, offsets, data = self.keys.buffers()
+        starts = np.frombuffer(offsets or b"", np.int64)[self.keys.offset :]
+        return *(array.data for array in (*self._index, starts)), memoryview(data or b"").cast("B")
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

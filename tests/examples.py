@@ -20,7 +20,9 @@ def examples_of(modules):
 
 
 TF_EXAMPLES = examples_of(["sparkfeat.tf"])
-OTHER_EXAMPLES = examples_of([module for module in MODULES if module != "sparkfeat.tf"])
+MLFLOW_EXAMPLES = examples_of(["sparkfeat.mlflow"])
+OTHER_MODULES = [module for module in MODULES if module not in ("sparkfeat.tf", "sparkfeat.mlflow")]
+OTHER_EXAMPLES = examples_of(OTHER_MODULES)
 
 
 def run_example(name, docstring, request):

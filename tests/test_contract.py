@@ -1,5 +1,7 @@
 """Every feature kind gives the same batch by every route."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -14,7 +16,9 @@ from sparkfeat.petastorm import make_spark_converter, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader
 from tests.cases import CASES, DATA, ROWS, dataframe
+from tests.graph.feeding import assert_close_batch, graph_encoder
 from tests.helpers import assert_same_batch, in_order_of, joined
+from tests.io.delta_log import Log
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +68,21 @@ def test_a_reloaded_copy(model, expected, tmp_path):
     loaded = sf.FittedFeatures.load(tmp_path)
     assert loaded.fingerprint == model.fitted.fingerprint
     assert_same_batch(loaded.encode(DATA), expected)
+
+
+def test_the_onnx_graph(model):
+    fitted = model.fitted.inputs
+    fitted = fitted.select([feature.name for feature in fitted.features if not isinstance(feature, sf.Text)])
+    if (
+        "flat" in fitted.layout.input_sequences
+    ):  # A null step of its column is one value or two, by the feature's width.
+        parts = [fitted.select([feature.name]) for feature in fitted.features]
+    else:
+        parts = [fitted]
+    for part in parts:
+        encode = graph_encoder(part)
+        for rows in [DATA, *([row] for row in ROWS)]:
+            assert_close_batch(encode(rows), part.encode(rows))
 
 
 def test_spark(model, df):
@@ -128,6 +147,17 @@ def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
 
 def test_fit_parquet(spark, model, raw):
     assert FeatureEncoder(model.fitted.features).fit_parquet(spark, raw).fitted.to_files() == model.fitted.to_files()
+
+
+def test_a_delta_table(model, expected, raw, df, tmp_path):
+    log = Log(shutil.copytree(raw, tmp_path / "table"))
+    fields = [field.jsonValue() for field in df.schema]
+    fields = [field | {"type": field["type"]["sqlType"]} if field["name"] == "vector" else field for field in fields]
+    files = [log.add(file.name) for file in raw.glob("*.parquet")]
+    log.commit(log.protocol("timestampNtz"), log.metadata(fields), *files)
+    assert sf.fit(model.fitted.features, log.folder).fingerprint == model.fitted.fingerprint
+    batches = Loader(log.folder, model.fitted, batch_size=4, shuffle=True, keep=["row"])
+    assert_same_batch(in_order_of(joined(batches), "row"), expected)
 
 
 def test_a_local_fit_of_the_files_stores_what_spark_does(model, raw):

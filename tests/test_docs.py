@@ -8,6 +8,7 @@ import pytest
 
 import sparkfeat as sf
 from docs import make_reference
+from tests.examples import OTHER_MODULES
 from tests.helpers import ROOT, run_python
 from tests.pages import DOCS, OTHER_PAGES, PAGES, blocks, run_block, run_page
 
@@ -67,7 +68,7 @@ def test_the_reference_has_every_exported_name():
             assert [name for name in ast.literal_eval(names) if f"{public_module}.{name}" not in headings] == []
 
 
-@pytest.mark.parametrize("module", [module for module in make_reference.MODULES if module != "sparkfeat.tf"])
+@pytest.mark.parametrize("module", OTHER_MODULES)
 def test_the_reference_has_the_defaults_that_python_sees(module):
     for public in make_reference.entries(module):
         for entry in [public, *public.members]:

@@ -16,21 +16,22 @@ _BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in th
 def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
     """Returns the hash of each key, as uint32 [len(keys)]. The hash of a null is arbitrary."""
     if len(keys) <= FEW_KEYS:
-        return np.array([_hash_one(key or b"") for key in keys.to_pylist()], _U)
+        return np.array([hash_one(key or b"") for key in keys.to_pylist()], _U)
     hashes = np.empty(len(keys), _U)
     for start in range(0, len(keys), _BLOCK):
         hashes[start : start + _BLOCK] = _hash_block(keys.slice(start, _BLOCK))
     return hashes
 
 
-def _hash_one(key: bytes) -> int:
-    whole_words = len(key) // 4
+def hash_one(key: bytes) -> int:
     state = 0
-    for number, word in enumerate(struct.unpack_from(f"<{whole_words + 1}I", key + bytes(4))):
+    for word in struct.unpack_from(f"<{len(key) // 4}I", key):
         word = word * 0xCC9E2D51 & _MASK
         state ^= (word << 15 | word >> 17) * 0x1B873593 & _MASK
-        if number < whole_words:  # The last word is the tail.
-            state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _MASK
+        state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _MASK
+    if tail := key[len(key) & ~3 :]:
+        word = int.from_bytes(tail, "little") * 0xCC9E2D51 & _MASK
+        state ^= (word << 15 | word >> 17) * 0x1B873593 & _MASK
     state ^= len(key)
     state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
     state = (state ^ state >> 13) * 0xC2B2AE35 & _MASK

@@ -18,14 +18,20 @@ from sparkfeat.columns.keys import KEY_TYPE, decimal_text
 NULL_TEXTS = ["NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
 NULL_TEXTS += ["-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
 
-_WHOLE = r"(0|-?[1-9]\d*)\.0+"
-_BOOLEAN = r"True|TRUE|False|FALSE"
-_TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"
+WHOLE = r"(0|-?[1-9]\d*)\.0+"
+BOOLEAN = r"True|TRUE|False|FALSE"
+TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"
 _UTF8_AS_LATIN1 = r"\xc3[\x82-\xb4]\xc2[\x80-\xbf]"  # Spark reads the folder `city=M%C3%BCnchen` as `MÃ¼nchen`.
-_HAS_PLAINER_SPELLING = rf"^(?:{_WHOLE}|{_BOOLEAN}|{_TIME})$|{_UTF8_AS_LATIN1}"
+_HAS_PLAINER_SPELLING = rf"^(?:{WHOLE}|{BOOLEAN}|{TIME})$|{_UTF8_AS_LATIN1}"
 
-_NUMBER = r"^ *[+-]?(\d{1,40}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,2})? *$"
-_PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
+NUMBER = r"^ *[+-]?(\d{1,40}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,2})? *$"
+PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
+
+_SEARCH_PLAINER_SPELLING = re.compile(_HAS_PLAINER_SPELLING.replace("$", r"\Z").encode()).search
+
+
+def may_have_plainer_spelling(key: bytes) -> bool:
+    return _SEARCH_PLAINER_SPELLING(key) is not None
 
 
 def plain_keys(keys: pa.Array) -> pa.Array:
@@ -33,7 +39,7 @@ def plain_keys(keys: pa.Array) -> pa.Array:
     changing = _matches(keys, _HAS_PLAINER_SPELLING)
     if not changing.any():
         return keys
-    plain = pc.replace_substring_regex(keys.filter(pa.array(changing)), rf"^{_WHOLE}$", r"\1")
+    plain = pc.replace_substring_regex(keys.filter(pa.array(changing)), rf"^{WHOLE}$", r"\1")
     others = _matches(plain, _HAS_PLAINER_SPELLING)
     if others.any():
         spelled = [_plain_key(key) for key in plain.filter(pa.array(others)).to_pylist()]
@@ -43,13 +49,13 @@ def plain_keys(keys: pa.Array) -> pa.Array:
 
 def are_numbers(keys: pa.Array) -> np.ndarray:
     """Which keys a reader that guesses types would take for numbers."""
-    return _matches(keys, _NUMBER)
+    return _matches(keys, NUMBER)
 
 
 def lose_spelling_as_numbers(keys: pa.Array) -> np.ndarray:
     """Which keys are numbers such as `007` and `1.50`, whose value has another key."""
     losing = are_numbers(keys)
-    losing[losing] = ~_matches(plain_keys(keys.filter(pa.array(losing))), _PLAIN_NUMBER)
+    losing[losing] = ~_matches(plain_keys(keys.filter(pa.array(losing))), PLAIN_NUMBER)
     return losing
 
 
@@ -64,9 +70,9 @@ def typed_keys(keys: pa.Array) -> pa.Array:
 def _plain_key(key: bytes) -> bytes:
     """Respells a boolean, a time, or UTF-8 that was misread as Latin-1."""
     text = key.decode("latin-1")
-    if re.fullmatch(_BOOLEAN, text):
+    if re.fullmatch(BOOLEAN, text):
         return key.lower()
-    if time := re.fullmatch(_TIME, text, re.ASCII):
+    if time := re.fullmatch(TIME, text, re.ASCII):
         day, clock, fraction = time.groups("")
         fraction = fraction.rstrip("0").rstrip(".")
         return f"{day}T{clock}{fraction}".removesuffix("T00:00:00").encode()

@@ -18,7 +18,7 @@ from sparkfeat.errors import SparkfeatError
 DAY = 86_400
 
 _EPOCH = datetime.datetime(1970, 1, 1)
-_FIRST, _LAST = -62_135_596_800, 253_402_300_799  # The years 1 to 9999, in seconds from the epoch.
+FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799  # The years 1 to 9999.
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 
@@ -58,7 +58,7 @@ def read_epoch_clock(values: pa.Array, column: str, zone: ZoneInfo, unit: str) -
 
 def _require_epoch_range(numbers: np.ndarray, column: str, unit: str, type_: str) -> None:
     seconds = numbers / PER_SECOND[unit]
-    outside = numbers[(seconds < _FIRST) | (seconds >= _LAST + 1)]
+    outside = numbers[(seconds < FIRST_SECOND) | (seconds >= LAST_SECOND + 1)]
     if len(outside):
         raise SparkfeatError(
             f"Column {column!r} holds {outside[0]:.0f}, which with unit={unit!r} is outside the years 1 to 9999. "
@@ -128,24 +128,24 @@ def _parse_one(text: str, column: str) -> tuple[int, bool]:
 def _shifted(seconds: np.ndarray, instants: np.ndarray, zone: ZoneInfo, column: str) -> np.ndarray:
     """Moves the values that are `instants` from UTC to the clocks of `zone`, and refuses impossible years."""
     if instants.any() and zone.key != "UTC":
-        seconds = seconds + np.where(instants, _offsets(seconds, zone), 0)
-    out_of_range = seconds[(seconds < _FIRST - DAY) | (seconds > _LAST + DAY)]
+        seconds = seconds + np.where(instants, utc_offsets(seconds, zone), 0)
+    out_of_range = seconds[(seconds < FIRST_SECOND - DAY) | (seconds > LAST_SECOND + DAY)]
     if len(out_of_range):
         raise SparkfeatError(
             f"Column {column!r} holds {out_of_range[0].astype('datetime64[s]')}, which is outside the years 1 to 9999. "
             "Check whether milliseconds were read as seconds."
         )
-    return seconds.clip(_FIRST, _LAST)  # Stand-ins such as 9999-12-31 23:59 may be shifted over the edge.
+    return seconds.clip(FIRST_SECOND, LAST_SECOND)  # Stand-ins such as 9999-12-31 23:59 may be shifted over the edge.
 
 
-def _offsets(seconds: np.ndarray, zone: ZoneInfo) -> np.ndarray:
+def utc_offsets(seconds: np.ndarray, zone: ZoneInfo) -> np.ndarray:
     """The zone's offset from UTC at each instant, in seconds.
 
     It asks zoneinfo about each distinct day, because Arrow's own conversion knows no daylight saving after 2037.
     """
 
     def offset(second: int) -> int:
-        second = min(max(second, _FIRST + DAY), _LAST - DAY)
+        second = min(max(second, FIRST_SECOND + DAY), LAST_SECOND - DAY)
         utc = _EPOCH + datetime.timedelta(seconds=second)
         local = zone.fromutc(utc.replace(tzinfo=zone)).replace(tzinfo=None)
         return int((local - utc).total_seconds())

@@ -11,7 +11,8 @@ import pyarrow as pa
 from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, some_text
-from sparkfeat.features.registry import register
+from sparkfeat.features.recipes import Recipe
+from sparkfeat.features.registry import is_outside, register
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
@@ -182,6 +183,10 @@ class Feature(ABC):
         """The whole result of the fit, for a kind that has more to keep than `fit` can return."""
         return Fit(self, statistics, self.fit(statistics))
 
+    def recipe(self, fit: "Fit") -> Recipe | None:
+        """What `encode` computes, as data. None if no recipe says it."""
+        return None
+
     def position_name(self, fit: "Fit", position: int) -> str:
         """What to call one of the feature's distributions."""
         return self.name
@@ -256,6 +261,11 @@ class Fit:
     def rounds_to_float32(self) -> bool:
         """Whether a served double is rounded as the fitted column rounded its values."""
         return not self.is_exact and element(self.statistics.types[0]) == "float32"
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """A kind from outside has none, though it may inherit the method: its `encode` may be its own."""
+        return None if is_outside(type(self.feature)) else self.feature.recipe(self)
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -10,6 +10,7 @@ from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.recipes import Bin
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
@@ -82,16 +83,21 @@ class Bucketized(ColumnFeature):
         return [Ids(self.name, self.name, FIRST_ID + len(fit.parameters["edges"]) + 1, reserved=FIRST_ID)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        edges = np.array(fit.parameters["edges"])
+        edges = self.recipe(fit).edges
         numbers = read_numbers(values[0], self.column)
         if fit.rounds_to_float32:
             numbers = as_float32(numbers)
-            edges = as_float32(edges) if "float32_edges" in fit.parameters else edges
         elif pa.types.is_float32(values[0].type) and fit.statistics.types[0] != "float32":
             # Petastorm's converter narrows doubles. A value on an edge must not fall to its other side.
             with np.errstate(over="ignore"):
                 edges = edges.astype(np.float32)
         return [np.where(np.isnan(numbers), NULL_ID, FIRST_ID + np.searchsorted(edges, numbers, "right"))]
+
+    def recipe(self, fit: Fit) -> Bin:
+        edges = np.array(fit.parameters["edges"], np.float64)
+        if fit.rounds_to_float32 and "float32_edges" in fit.parameters:
+            edges = as_float32(edges)
+        return Bin(self.column, edges, fit.rounds_to_float32)
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         """Each bin as (low, high)."""

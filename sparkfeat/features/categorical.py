@@ -12,6 +12,7 @@ from sparkfeat.columns.listed import distinct_keys, read_listed
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
+from sparkfeat.features.recipes import LookUp
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
@@ -118,6 +119,9 @@ class Categorical(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         return [encode_ids(fit, values[0], self.column, self.oov_buckets)]
+
+    def recipe(self, fit: Fit) -> LookUp:
+        return LookUp(self.column, fit.vocabulary, self.oov_buckets, fit.is_exact)
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))

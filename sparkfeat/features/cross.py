@@ -13,6 +13,7 @@ from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
+from sparkfeat.features.recipes import HashTogether
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.spellings import NoteSpellings
@@ -79,6 +80,9 @@ class Cross(Feature):
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = FIRST_UNKNOWN_ID + self.buckets
         return [Ids(self.name, self.name, cardinality, reserved=cardinality)]
+
+    def recipe(self, fit: Fit) -> HashTogether:
+        return HashTogether(self.columns, self.buckets, fit.is_exact)
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         texts, codes = [], []

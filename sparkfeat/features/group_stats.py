@@ -10,6 +10,7 @@ from sparkfeat.columns.numbers import differ_by_rounding, require_number_type, t
 from sparkfeat.errors import SparkfeatError, one_of, some_text, warn
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.grouped import GroupedFeature, column_names, row_counts, summable_numbers
+from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
 from sparkfeat.statistics.model import Statistics
@@ -117,6 +118,10 @@ class GroupStats(GroupedFeature):
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
         return [fit.table[self.places(fit, *values), 0]]
+
+    def recipe(self, fit: Fit) -> LookUpGroup:
+        assert fit.table is not None
+        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, fold_by=None)
 
     @property
     def _needs_numbers(self) -> bool:

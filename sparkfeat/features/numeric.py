@@ -1,4 +1,3 @@
-import math
 import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from sparkfeat.columns.numbers import (
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.recipes import NORMAL_SCORES, NORMAL_SHARES, Scale
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
 
@@ -26,9 +26,6 @@ SCALES = ("standard", "minmax", "robust", "quantile", "none")
 
 _QUARTILES = (0.25, 0.5, 0.75)
 _NO_VALUES = Distribution(0, 0.0, 0.0, grid=(0.0,), edges=(), at_or_below=(), quantiles=(0.0,) * 3, next_values=())
-# The normal distribution out to a tail of 1e-7, as a table from which interpolation is off by under 1e-5.
-_NORMAL_SCORES = np.linspace(-5.19934, 5.19934, 4097)
-_NORMAL_SHARES = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _NORMAL_SCORES])
 
 
 @dataclass(frozen=True)
@@ -149,13 +146,28 @@ class Numeric(ColumnFeature):
         encoded = to_float32(self._scaled(filled, parameters), self.column)
         return [encoded, (~finite).astype(np.float32)] if self.missing_flag else [encoded]
 
+    def recipe(self, fit: Fit) -> Scale:
+        parameters = fit.parameters
+        return Scale(
+            self.column,
+            is_array=parameters["array"],
+            rounds_to_float32=fit.rounds_to_float32,
+            clip=self.clip,
+            log=self.log,
+            fill=parameters["fill"],
+            centre=parameters["centre"],
+            spread=parameters["spread"],
+            knots=parameters.get("knots", []),
+            missing_flag=self.missing_flag,
+        )
+
     def _scaled(self, numbers: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
         """It overwrites `numbers`, which are [rows, width]."""
         with np.errstate(over="ignore"):
             numbers -= parameters["centre"]
             numbers /= parameters["spread"]
         for column, (values, shares) in zip(numbers.T, parameters.get("knots", ()), strict=False):
-            column[:] = np.interp(np.interp(column, values, shares), _NORMAL_SHARES, _NORMAL_SCORES)
+            column[:] = np.interp(np.interp(column, values, shares), NORMAL_SHARES, NORMAL_SCORES)
         return numbers
 
     def _clipped_and_logged(self, numbers: np.ndarray) -> np.ndarray:

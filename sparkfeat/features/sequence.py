@@ -13,6 +13,7 @@ from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, one_of, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.checking import require_declared
+from sparkfeat.features.recipes import EachStep
 from sparkfeat.features.registry import is_outside
 from sparkfeat.features.specs import options_of
 from sparkfeat.statistics.accumulator import Statistic
@@ -144,6 +145,12 @@ class Sequence(Feature):
         encoded = (np.hstack(outputs) if len(outputs) > 1 else outputs[0]).ravel()
         per_value = len(encoded) // max(len(flat), 1)
         return [as_lists(pa.array(encoded), lengths * width * per_value)]
+
+    def recipe(self, fit: Fit) -> EachStep | None:
+        element_recipe = self._element_fit(fit).recipe
+        if element_recipe is None:
+            return None
+        return EachStep(element_recipe, self.width or 1, self.max_length, keeps_last=self.truncate == "start")
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         element_fit = self._element_fit(fit)

@@ -16,6 +16,7 @@ from sparkfeat.errors import SparkfeatError, finite_number, one_of, some_text, w
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.grouped import GroupedFeature, column_names, summable_numbers
 from sparkfeat.features.label import Label
+from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.statistics.group_sums import CLASS, GroupMoments, GroupSums
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
 from sparkfeat.statistics.model import Statistics
@@ -162,6 +163,10 @@ class TargetEncoded(GroupedFeature):
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
         return [fit.table[self.places(fit, *values), read_folds(values[-1], self.fold_by, self.folds)]]
+
+    def recipe(self, fit: Fit) -> LookUpGroup:
+        assert fit.table is not None
+        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by)
 
     def _encoded_classes(self, sums: GroupSums) -> list[bytes]:
         """The classes that get an output: none for a regression, and the greater one for a binary target."""

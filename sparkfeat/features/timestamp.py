@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.outputs import Ids, Numbers, Output
+from sparkfeat.columns.calendar import CALENDAR, CYCLES, Calendar
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import (
-    DAY,
     PER_SECOND,
     read_epoch_clock,
     read_wall_clock,
@@ -18,55 +18,12 @@ from sparkfeat.columns.times import (
 )
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.recipes import ReadClock
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.extremes import FindExtremes
 from sparkfeat.statistics.model import GRID, Statistics
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID
-
-
-def _count(seconds: np.ndarray, unit: str) -> np.ndarray:
-    """Whole months ("M") or years ("Y") since 1970."""
-    return seconds.astype("datetime64[s]").astype(f"datetime64[{unit}]").astype(np.int64)
-
-
-def _start(seconds: np.ndarray, unit: str, later: int = 0) -> np.ndarray:
-    return (_count(seconds, unit) + later).astype(f"datetime64[{unit}]").astype("datetime64[s]").astype(np.int64)
-
-
-def _weekday(seconds: np.ndarray) -> np.ndarray:
-    return (seconds // DAY + 3) % 7  # 1970 began on a Thursday.
-
-
-def _week(seconds: np.ndarray) -> np.ndarray:
-    thursday = seconds + (3 - _weekday(seconds)) * DAY  # An ISO week belongs to the year of its Thursday.
-    return (thursday - _start(thursday, "Y")) // (7 * DAY)
-
-
-def _share(seconds: np.ndarray, unit: str) -> np.ndarray:
-    start = _start(seconds, unit)
-    return (seconds - start) / (_start(seconds, unit, 1) - start)
-
-
-# For each part: its least value, how many values it has, and its place among them.
-CALENDAR: dict[str, tuple[int, int, Callable[[np.ndarray], np.ndarray]]] = {
-    "year": (1, 9999, lambda s: _count(s, "Y") + 1969),
-    "quarter": (1, 4, lambda s: _count(s, "M") % 12 // 3),
-    "month": (1, 12, lambda s: _count(s, "M") % 12),
-    "week": (1, 53, _week),
-    "day_of_year": (1, 366, lambda s: (s - _start(s, "Y")) // DAY),
-    "day": (1, 31, lambda s: (s - _start(s, "M")) // DAY),
-    "weekday": (0, 7, _weekday),
-    "hour": (0, 24, lambda s: s % DAY // 3600),
-    "minute": (0, 60, lambda s: s % 3600 // 60),
-}
-# For each part: the share of its cycle that has passed.
-CYCLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "time_of_day": lambda s: s % DAY / DAY,
-    "time_of_week": lambda s: (_weekday(s) + s % DAY / DAY) / 7,
-    "time_of_month": lambda s: _share(s, "M"),
-    "time_of_year": lambda s: _share(s, "Y"),
-}
 
 _WAVE_GRID = tuple(-np.cos(np.pi * GRID))
 _RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
@@ -138,6 +95,9 @@ class Timestamp(ColumnFeature):
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
 
+    def recipe(self, fit: Fit) -> ReadClock:
+        return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, fit.parameters["zoneless_is_utc"])
+
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         least = CALENDAR[output.removeprefix(f"{self.name}_")][0]
         return np.where(encoded < FIRST_ID, np.array(None), encoded - FIRST_ID + least)
@@ -168,8 +128,8 @@ def _output(name: str, part: str) -> Output:
 
 def _encode(part: str, seconds: np.ndarray, missing: np.ndarray) -> np.ndarray:
     if part in CALENDAR:
-        return np.where(missing, NULL_ID, FIRST_ID + CALENDAR[part][2](seconds))
-    angles = 2 * np.pi * CYCLES[part](seconds)
+        return np.where(missing, NULL_ID, FIRST_ID + CALENDAR[part][2](Calendar(), seconds))
+    angles = 2 * np.pi * CYCLES[part](Calendar(), seconds)
     return np.where(missing, 0, [np.sin(angles), np.cos(angles)]).astype(np.float32).T
 
 

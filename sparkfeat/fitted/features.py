@@ -14,12 +14,13 @@ from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import is_pandas, read_columns, readable_names
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, listed, suggest, warn
-from sparkfeat.features.base import Feature, Fit, input_columns
+from sparkfeat.features.base import Encoded, Feature, Fit, input_columns
 from sparkfeat.features.checking import require_declared
 from sparkfeat.features.registry import is_outside
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.monitor import SkewMonitor
+from sparkfeat.fitted.one_row import RowEncoder, only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.io.text.stored import StoredReading
@@ -111,6 +112,20 @@ class FittedFeatures:
         """
         return fingerprint_of(self.identities)
 
+    @property
+    def data_version(self) -> int | None:
+        """The version of the Delta table that the fit, or its latest update, read. It is None for other data.
+
+        Example:
+            >>> import pyarrow as pa
+            >>> from deltalake import write_deltalake
+            >>> import sparkfeat as sf
+            >>> write_deltalake("sales", pa.table({"shop": ["a"]}))
+            >>> sf.fit([sf.Categorical("shop")], "sales").data_version
+            0
+        """
+        return self.lineage.snapshot.version if self.lineage.snapshot else None
+
     def select(self, names: Iterable[str]) -> "FittedFeatures":
         """Returns some of the features, such as those of one tower. They read only their own columns.
 
@@ -177,6 +192,8 @@ class FittedFeatures:
             >>> {key: values.tolist() for key, values in batch.items()}
             {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
+        if (batch := self.encode_only_row(data, self.monitor)) is not None:
+            return batch
         has_every_column = isinstance(data, list | tuple) and not data
         chosen = self if has_every_column else self.for_table(data)
         columns = read_columns(data, chosen.input_columns)
@@ -269,6 +286,9 @@ class FittedFeatures:
         files = {name: base64.b64encode(content).decode() for name, content in self.to_files().items()}
         return from_checkpoint, (files, self.layout.names_labels)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_row_encoder"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_parts" in state:
             vars(self).update(state)
@@ -351,14 +371,49 @@ class FittedFeatures:
             columns = self.stored_reading.cleaned(columns)
         encoded = []
         for fit in self.fits:
-            inputs = [columns[name] for name in fit.feature.columns]
-            outputs = fit.feature.encode(fit, *inputs)
-            if declared := self._outputs_to_check.get(fit):
-                require_declared(fit.feature, declared, outputs, len(inputs[0]))
-            if monitor:
-                monitor.observe(fit, inputs, outputs, from_pandas)
-            encoded += outputs
+            encoded += self._encode_feature(fit, columns, monitor, from_pandas)
         return self.layout.collect(encoded)
+
+    def encode_only_row(self, data: Any, monitor: SkewMonitor) -> dict[str, np.ndarray] | None:
+        """The batch, if the data is one row of Python values that has each column under its own name."""
+        row = only_row(data)
+        if row is None:
+            return None
+        chosen = self.for_columns(row)
+        if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
+            return None
+        return chosen._row_encoder.encode(row, monitor, chosen._encode_arrays)
+
+    @cached_property
+    def _row_encoder(self) -> RowEncoder:
+        return RowEncoder(self.fits, self.layout, self.stored_reading)
+
+    @cached_property
+    def _column_set(self) -> set[str]:
+        return set(self.input_columns)
+
+    @cached_property
+    def _possible_structs(self) -> set[str]:
+        """The columns in which a label or a weight may lie as a field."""
+        names = self._optional_columns.values()
+        return {name[:place] for name in names for place, letter in enumerate(name) if letter == "."}
+
+    def _encode_arrays(self, fit: Fit, columns: dict[str, pa.Array], monitor: SkewMonitor) -> list[Encoded]:
+        self.warn_of_lost_zones(columns)
+        return self._encode_feature(
+            fit, self.stored_reading.cleaned(columns) if self.stored_reading else columns, monitor
+        )
+
+    def _encode_feature(
+        self, fit: Fit, columns: Mapping[str, pa.Array], monitor: SkewMonitor | None, from_pandas: bool = False
+    ) -> list[Encoded]:
+        inputs = [columns[name] for name in fit.feature.columns]
+        outputs = fit.feature.encode(fit, *inputs)
+        if declared := self._outputs_to_check.get(fit):
+            require_declared(fit.feature, declared, outputs, len(inputs[0]))
+        if monitor:
+            monitor.observe(fit, inputs, outputs, from_pandas)
+        return outputs
 
     @cached_property
     def _outputs_to_check(self) -> dict[Fit, list[Output]]:

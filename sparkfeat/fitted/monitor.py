@@ -46,8 +46,9 @@ class _Share:
         self.odd += odd
         self.seen += seen
 
-    def is_far_above(self) -> bool:
-        odd, seen = self.odd, self.seen
+    def is_far_above(self, more: int = 0) -> bool:
+        """`more` are further odd values that have not been counted."""
+        odd, seen = self.odd + more, self.seen + more
         if odd < _MIN_COUNT or odd > seen:
             return False
         chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
@@ -94,6 +95,24 @@ class SkewMonitor:
         self._observe_nulls(fit, inputs, from_pandas)
         if name in self._unknown:
             self._observe_unknown(fit, inputs[0], outputs[0])
+
+    def count_value(self, fit: Fit, column: str, is_null: bool, id_: int = 0) -> bool:
+        """The quick form of `observe`, for one value of the fitted type.
+
+        If a warning may be due, it counts nothing and returns False. `observe` must then see the value.
+        """
+        name = fit.feature.name
+        nulls, unknown = self._nulls[name], self._unknown.get(name)
+        is_unknown = unknown is not None and not is_null and id_ < self._first_known_ids[name]
+        if is_null and f"null {column}" not in self._reported:
+            if nulls.is_far_above(more=1) or (column in self._null_texts and not nulls.fitted):
+                return False
+        elif is_unknown and f"unknown {column}" not in self._reported and self._unknown[name].is_far_above(more=1):
+            return False
+        nulls.count(is_null, 1)
+        if unknown:
+            unknown.count(is_unknown, 1)
+        return True
 
     def report_once(self, topic: str, message: str) -> None:
         with _REPORT_LOCK:

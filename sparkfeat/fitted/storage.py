@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from sparkfeat.features.base import Fit
 from sparkfeat.features.specs import from_spec, to_spec
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.documents import Format, damaged, read_stored
 from sparkfeat.io.files import read_if_there
 from sparkfeat.io.listing import VOCABULARY_FILE
@@ -39,6 +40,7 @@ class Lineage:
     ancestors: tuple[str, ...]  # The fingerprints of the fits that this one extends, oldest first.
     first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
     derivation: dict[str, Any] | None = None  # The stages and the period of time that a job made the fitted rows with.
+    snapshot: Snapshot | None = None  # The version of a Delta table that the fit, or its latest update, read.
 
 
 def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str) -> dict[str, bytes]:
@@ -111,7 +113,8 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True), numbers)
         )
     lineage = document["lineage"]
-    origin = Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"], lineage.get("derivation"))
+    snapshot = Snapshot.of(lineage.get("snapshot"))
+    origin = Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"], lineage.get("derivation"), snapshot)
     return fits, origin, document.get("reading", {})
 
 

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparkfeat.fitting.plan import Gathered, Plan
+from sparkfeat.io.delta.versions import Snapshot
 
 
 class Engine(ABC):
     """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
+
+    snapshot: Snapshot | None = None  # The version that it reads, if the table is in Delta.
 
     @property
     @abstractmethod

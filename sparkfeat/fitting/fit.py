@@ -47,7 +47,9 @@ def fit_features(declared: Sequence[Feature], engine: Engine) -> FittedFeatures:
         source_types = tuple(types[name] for name in feature.columns)
         statistics = Statistics(source_types, counting=counting, **gathered.fields(index))
         fits.append(replace(feature.fitted(statistics), feature=declared[index]))
-    return FittedFeatures(fits, reading=reading)
+    fitted = FittedFeatures(fits, reading=reading)
+    fitted.lineage = replace(fitted.lineage, snapshot=engine.snapshot)
+    return fitted
 
 
 def _counting(

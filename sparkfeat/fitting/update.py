@@ -49,7 +49,7 @@ def update_features(fitted: FittedFeatures, engine: Engine, only: Names = None) 
         if fit not in grown and fit.counting and fit.counting.vocabulary in vocabularies:
             grown[fit] = _resized(fit, vocabularies[fit.counting.vocabulary])
 
-    lineage = fitted.lineage
+    lineage = replace(fitted.lineage, snapshot=engine.snapshot)
     if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
         lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)

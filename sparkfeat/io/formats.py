@@ -1,6 +1,7 @@
 """Tells the format of a table from its files."""
 
 from sparkfeat.errors import some_text
+from sparkfeat.io.delta.versions import delta_choice
 from sparkfeat.io.files import read_start
 from sparkfeat.io.listing import is_unfinished, match_files
 from sparkfeat.io.paths import Location
@@ -28,6 +29,8 @@ def format_name(given: object) -> str | None:
 
 def find_format(root: Location) -> str:
     """Returns Spark's name for the table's format, or "tfrecord". Files that show no other format are CSV."""
+    if delta_choice(root):
+        return "delta"
     if is_unfinished(root) and is_tfrecord(root):
         return "tfrecord"
     files = match_files(root)

@@ -250,9 +250,10 @@ def _refuse_table_format(folder: Location, folders: Collection[str]) -> None:
         names.append("Iceberg")
     if names:
         article = "an" if names[0] == "Iceberg" else "a"
+        direct = "Give its own folder to fit_delta, sf.fit, Loader or write_dataset. Or read"
         raise TableFormatError(
-            f"{folder} is {article} {names[0]} table, whose files can hold rows that "
-            "are not in it. Read it with Spark, and give the DataFrame in place of the path.",
+            f"{folder} is {article} {names[0]} table, whose files can hold rows that are not in it. "
+            f"{direct if names[0] == 'Delta' else 'Read'} it with Spark, and give the DataFrame in place of the path.",
             folder,
             names[0],
         )

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Generator, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ class Batches:
     def identity(self) -> dict[str, Any]:
         """All that decides the rows of an epoch and their windows."""
         source = self._source
-        identity = {"files": source.digest[:16], "fitted": source.fingerprint[:16]}
+        identity: dict[str, Any] = {"files": source.digest[:16], "fitted": source.fingerprint[:16]}
+        if source.snapshot:
+            identity = {"snapshot": asdict(source.snapshot), **identity}
         return {**identity, **vars(self._options), "keep": sorted(source.kept)}
 
     def steps(self, world_size: int) -> int:

@@ -15,6 +15,7 @@ from sparkfeat.batch.layout import Layout, Matrix, Rows
 from sparkfeat.batch.outputs import output_from_json, output_to_json
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.documents import Format, damaged
 from sparkfeat.io.files import read_whole, reason
 from sparkfeat.io.paths import Location
@@ -78,6 +79,7 @@ class Dataset(Source):
         if fitted is not None and fitted.fingerprint != self.encoding.fitted_fingerprint:
             self._choose(fitted)
         self.is_shuffled = manifest.get("shuffled", False)
+        self.snapshot = Snapshot.of(manifest.get("snapshot"))
         self.origin: str | None = manifest["origin"]  # It identifies the raw table.
         self.kept = self.layout.kept_keys(keep)
         for column in self.kept.keys() - manifest["kept"]:

@@ -36,6 +36,7 @@ class Progress:
     upcoming: Position = field(default_factory=Position)  # Where the next pass starts.
     reached: Position | None = field(default_factory=Position)  # None after a pass in other processes.
     set_to: int | None = None
+    data_version: int | None = None  # That of a Delta table, once a state has been loaded.
 
     def start_pass(self, world_size: int) -> Position:
         start = self.upcoming

@@ -1,4 +1,4 @@
-"""Parquet that anyone wrote, encoded as it is read."""
+"""Parquet that anyone wrote, or a Delta table, encoded as it is read."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.table import open_parquet_or_delta
+from sparkfeat.io.delta.versions import at_version
 from sparkfeat.io.parquet.footers import File, Group
-from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept
@@ -21,7 +22,9 @@ class RawParquet(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
-        self._table = table = ParquetTable(root, [*fitted.input_columns, *self.kept])
+        self._table = table = open_parquet_or_delta(root, [*fitted.input_columns, *self.kept])
+        self.snapshot = table.snapshot
+        self._follows_latest = table.snapshot is not None and table.root == root
         self.fitted = fitted.for_columns(table.columns)
         columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
         table.require(columns)
@@ -34,6 +37,15 @@ class RawParquet(RawSource):
         self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
         self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]
         self.digest = table.digest
+
+    @property
+    def follows_latest(self) -> bool:
+        return self._follows_latest
+
+    def at_version(self, version: int) -> "RawParquet":
+        other = RawParquet(at_version(self._table.root, version), self.all_features, self.kept)
+        other._follows_latest = True
+        return other
 
     def file(self, group: int) -> Location:
         return self._table.groups[group].file.path

@@ -10,6 +10,7 @@ import pyarrow as pa
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.failures import naming, require_all_rows
 from sparkfeat.io.files import changed_at
 from sparkfeat.io.paths import Location
@@ -24,6 +25,7 @@ class Source(ABC):
     extents: list[Extent]  # One for each row group.
     digest: str  # It changes when the files do, but not when their folder moves.
     is_shuffled = False  # Whether the rows are stored in a random order.
+    snapshot: Snapshot | None = None  # The version of a Delta table that the rows are from.
 
     @property
     def layout(self) -> Layout:
@@ -38,6 +40,15 @@ class Source(ABC):
     def columns(self) -> list[str]:
         """The columns that an error in reading may name."""
         return [*self.fitted.input_columns, *self.kept]
+
+    @property
+    def follows_latest(self) -> bool:
+        """Whether it reads a Delta table of which the caller chose no version."""
+        return False
+
+    def at_version(self, version: int) -> "Source":
+        """For a source that `follows_latest`, another version of its table."""
+        raise NotImplementedError
 
     def content_marks(self) -> list[Any]:
         """JSON values that are the same only while the encoded rows are."""

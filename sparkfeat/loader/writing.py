@@ -15,6 +15,7 @@ from sparkfeat.columns.arrays import rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.storage import files_within
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.folders import FolderWrite, new_part, open_folder
 from sparkfeat.io.paths import Location
@@ -57,6 +58,7 @@ def commit_dataset(
     kept: Iterable[str],
     origin: str | None,
     is_shuffled: bool = False,
+    snapshot: Snapshot | None = None,
 ) -> None:
     """`encoded` is `fitted`, less each label or weight that the table lacks."""
     if not parts:
@@ -71,6 +73,7 @@ def commit_dataset(
     left_out = [fit.feature.name for fit in fitted.fits if fit not in encoded.fits]
     body: dict[str, Any] = {"features": features, "left_out": left_out, "kept": list(kept), "origin": origin}
     body |= {"encoding": Encoding.of(fitted, encoded).to_json(), "shuffled": is_shuffled}
+    body |= {"snapshot": asdict(snapshot) if snapshot else None}
     body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
     write.commit(FORMAT.dump(body))
 

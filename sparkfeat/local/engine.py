@@ -23,6 +23,7 @@ _MEMORY_BYTES = 256 << 20  # Packets beyond this go to a temporary file.
 class LocalEngine(Engine):
     def __init__(self, table: Table, threads: int | None = None) -> None:
         self._table = table
+        self.snapshot = table.snapshot
         self._threads = threads or thread_count()
 
     @property

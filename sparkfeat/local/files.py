@@ -29,6 +29,7 @@ class ParquetFiles(Table):
 
     def __init__(self, table: ParquetTable, text_partitions: Collection[str]) -> None:
         self.columns = table.columns
+        self.snapshot = table.snapshot
         self._table = table
         self._text_partitions = text_partitions
 

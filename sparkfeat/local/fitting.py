@@ -24,8 +24,10 @@ def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeature
     Args:
         features: The declarations, such as `[Categorical("origin"), Numeric("distance")]`.
         data: A DataFrame of pandas or polars, a polars LazyFrame, an Arrow table or dataset, a dict of lists or a list
-            of dicts. Or the path of Parquet, CSV, JSON or TFRecord: a file, a folder or a glob pattern.
-        options: For a path, `format`. For CSV and JSON, also the options of `read_input`, such as `sep`.
+            of dicts. Or the path of Parquet, CSV, JSON or TFRecord: a file, a folder or a glob pattern. Or the folder
+            of a Delta table.
+        options: For a path, `format`. For CSV and JSON, also the options of `read_input`, such as `sep`. For Delta,
+            `version` or `timestamp`.
 
     Returns:
         The fitted features, ready to encode.

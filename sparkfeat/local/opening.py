@@ -10,15 +10,16 @@ import pyarrow as pa
 from sparkfeat.columns.arrays import is_polars
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitting.inputs import Features, declared, refuse_text_options, text_partitions
+from sparkfeat.io.delta.table import DeltaTable
+from sparkfeat.io.delta.versions import require_delta, with_chosen_version
 from sparkfeat.io.formats import find_format, format_name
-from sparkfeat.io.listing import match_files
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import Location, locate
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.files import ParquetFiles, RecordFiles, TextFiles
 from sparkfeat.local.tables import ArrowDataset, ArrowTable, LazyFrame, MemoryTable, Table
 
-_FORMATS = ("parquet", "csv", "json", "tfrecord")
+_FORMATS = ("parquet", "delta", "csv", "json", "tfrecord")
 
 
 def open_table(
@@ -50,7 +51,7 @@ def local_format(root: Location, options: Mapping[str, Any]) -> str:
     format_ = format_name(options.get("format")) or find_format(root)
     if format_ not in _FORMATS:
         raise SparkfeatError(
-            f"{root} is read as {format_}, but without Spark sparkfeat reads Parquet, CSV, JSON and TFRecord. "
+            f"{root} is read as {format_}, but without Spark sparkfeat reads Parquet, Delta, CSV, JSON and TFRecord. "
             "Use Spark, or convert it to Parquet."
         )
     if options.get("sql") is not None:
@@ -61,6 +62,7 @@ def local_format(root: Location, options: Mapping[str, Any]) -> str:
 def _open_files(
     root: Location, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool
 ) -> Table:
+    root, options = with_chosen_version(root, options)
     format_ = local_format(root, options)
     options = {name: value for name, value in options.items() if name not in ("format", "sql") and value is not None}
     if format_ in ("csv", "json"):
@@ -70,6 +72,5 @@ def _open_files(
     refuse_text_options(options, root, format_)
     if options:
         raise SparkfeatError(f"The option {min(options)!r} is for Spark's reader, which {root} is not read with.")
-    files = match_files(root)
-    texts = text_partitions(root, files, features) if keeps_text else ()
-    return ParquetFiles(ParquetTable(root, columns, files), texts)
+    table = DeltaTable(require_delta(root), columns) if format_ == "delta" else ParquetTable(root, columns)
+    return ParquetFiles(table, text_partitions(root, table.partitioned_files, features) if keeps_text else ())

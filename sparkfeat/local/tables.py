@@ -13,6 +13,7 @@ from sparkfeat.columns.fields import roots_of, schema_names
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import require_columns
+from sparkfeat.io.delta.versions import Snapshot
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -26,6 +27,7 @@ def thread_count() -> int:
 
 
 class Table(ABC):
+    snapshot: Snapshot | None = None  # Its version, if it is in Delta.
     columns: list[str]
 
     @abstractmethod

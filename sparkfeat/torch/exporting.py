@@ -33,27 +33,41 @@ def export(module: nn.Module, layout: Layout, device: torch.device) -> torch.exp
     return torch.export.export(module, (example_batch(layout, device),), dynamic_shapes=(shapes,), strict=False)
 
 
-def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike) -> None:
-    """Writes the module as one ONNX file, with the features' fingerprint in its metadata."""
+def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: bool) -> None:
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
 
+    from sparkfeat.graph.builder import OPSETS
+    from sparkfeat.graph.encoding import encoding_model, with_encoding
+
     file = locate(path)
+    encoding = encoding_model(fitted) if raw else None
+    size = sum(weight.nbytes for weight in module.parameters()) + (encoding.ByteSize() if encoding else 0)
+    if size > _ONNX_BYTES:
+        raise SparkfeatError(
+            f"The {'weights and vocabularies' if raw else 'weights'} take {size >> 20:,} MiB, and one ONNX file holds "
+            "2 GiB. Give the result of export() to torch.onnx.export with external_data=True."
+        )
+    model = _network_model(module, fitted, OPSETS[""] if raw else None)
+    if encoding:
+        model = with_encoding(model, encoding)
+    onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
+    write_whole(file, model.SerializeToString())
+
+
+def _network_model(module: nn.Module, fitted: FittedFeatures, opset: int | None) -> Any:
+    """The ONNX model that takes a batch."""
+    import onnx
+
     layout = fitted.inputs.layout
     outputs = [f"{_OUTPUT}_{name}" for name in fitted.layout.targets] if fitted.layout.names_labels else [_OUTPUT]
     keys = [field.key for field in layout.fields]
-    size = sum(weight.nbytes for weight in module.parameters())
-    if size > _ONNX_BYTES:
-        raise SparkfeatError(
-            f"The weights take {size >> 20:,} MiB, and one ONNX file holds 2 GiB. "
-            "Give the result of export() to torch.onnx.export with external_data=True."
-        )
     for name in set(outputs) & set(keys):
         raise SparkfeatError(f"The graph's output is called {name!r}, and so is a feature. Give that a name=.")
     device = torch.device("cpu")  # An ONNX graph has no devices, and a GPU's kernels need not have an ONNX form.
     if not all(weight.is_cpu for weight in module.parameters()):
         module = copy.deepcopy(module).to(device)
-    options: dict[str, Any] = {"input_names": keys, "output_names": outputs, "verbose": False}
+    options: dict[str, Any] = {"input_names": keys, "output_names": outputs, "opset_version": opset, "verbose": False}
     with tempfile.TemporaryDirectory() as folder:
         draft = str(Path(folder, "model.onnx"))
         if torch.__version__ >= (2, 6):  # type: ignore[operator]
@@ -62,10 +76,9 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike) -> No
             axes = _free_axes(layout) | {name: {0: "rows"} for name in outputs}
             torch.onnx.export(module, (example_batch(layout, device), {}), draft, dynamic_axes=axes, **options)
         model = onnx.load(draft)
-    onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
     for node in model.graph.node:
         del node.metadata_props[:]  # They hold stack traces, with the paths of the machine that exported.
-    write_whole(file, model.SerializeToString())
+    return model
 
 
 def _free_axes(layout: Layout) -> dict[str, dict[int, str]]:

@@ -1,6 +1,7 @@
 """The loader's batches as tensors."""
 
 import contextlib
+import logging
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -10,17 +11,21 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.versions import Snapshot, Time
 from sparkfeat.io.paths import PathLike
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
 from sparkfeat.loader.cache import Cache
 from sparkfeat.loader.cache_folder import CacheFolder
 from sparkfeat.loader.epochs import Options
-from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.opening import data_as_of, open_source
 from sparkfeat.loader.progress import Position, dump_state, parse_state
+from sparkfeat.loader.source import Source
 from sparkfeat.torch.callers import refuse_second_batching, refuse_second_sharing
 from sparkfeat.torch.delivery import Tensors, deliver
-from sparkfeat.torch.ranks import RankFinder
+from sparkfeat.torch.ranks import RankFinder, first_proposal
 from sparkfeat.torch.workers import SharedProgress, unknown_position
+
+logger = logging.getLogger("sparkfeat")
 
 
 class Loader(IterableDataset[dict[str, Any]]):
@@ -34,8 +39,8 @@ class Loader(IterableDataset[dict[str, Any]]):
     the kept columns.
 
     Args:
-        path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: the path of Parquet or TFRecord, or any
-            table that `FittedFeatures.encode` takes.
+        path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: the path of Parquet, Delta or
+            TFRecord, or any table that `FittedFeatures.encode` takes.
         fitted: What encodes raw rows. A dataset holds its own.
         batch_size: The rows in a batch, on each rank.
         shuffle: Mix rows across files, in an order that `seed` and the epoch decide.
@@ -53,6 +58,9 @@ class Loader(IterableDataset[dict[str, Any]]):
         cache_dir: A local folder in which the first epoch keeps the encoded rows for later ones. It never changes the
             batches. Ranks, loaders and runs may share it.
         cache_mb: The most that the cache in `cache_dir` may take on disk.
+        version: The version of a Delta table to read. By default it is the latest when the loader is built, or that
+            of a state that it loads. Later commits change nothing, and the ranks of torch.distributed agree on one.
+        timestamp: Read the version that a Delta table had at this time. With no zone, it is UTC.
 
     Example:
         >>> import sparkfeat as sf
@@ -81,19 +89,24 @@ class Loader(IterableDataset[dict[str, Any]]):
         device: str | torch.device | None = None,
         cache_dir: PathLike | None = None,
         cache_mb: int = CACHE_MB,
+        version: int | None = None,
+        timestamp: Time | None = None,
     ) -> None:
         self._ranks = RankFinder(rank, world_size, shuffle)
-        options = Options(batch_size, shuffle, seed, drop_last, memory_mb)
-        self._source = open_source(path, fitted, keep)
-        self._batches = Batches(self._source, options, threads)
+        self._options = Options(batch_size, shuffle, seed, drop_last, memory_mb)
+        self._threads = threads
+        self._cache_folder = None if cache_dir is None else CacheFolder(cache_dir, cache_mb)
+        self._use(open_source(data_as_of(path, version, timestamp), fitted, keep))
+        self._must_agree = self._source.follows_latest
+        self._agree_on_version()
         self._batches.warn_if_empty(self.world_size)
-        self._cache = None if cache_dir is None else Cache(self._source, CacheFolder(cache_dir, cache_mb))
         self._progress = SharedProgress()
         self._device = None if device is None else torch.device(device)
         self._pin = true_or_false("pin_memory", pin_memory) and torch.cuda.is_available()
         if pin_memory and not self._pin:
             warn("pin_memory is on, but there is no CUDA device, so nothing is pinned.")
         self._saved_world_size: int | None = None  # That of a state that was loaded.
+        self._resumed_epoch: int | None = None  # The epoch at whose start that state stood, if it did.
         self._is_set_in_worker = False
         worker = get_worker_info()
         self._is_workers_own = worker is not None
@@ -109,6 +122,23 @@ class Loader(IterableDataset[dict[str, Any]]):
         return self._source.all_features
 
     @property
+    def data_version(self) -> int | None:
+        """The version of the Delta table that the rows are from, also through a dataset. It is None for other data.
+
+        Example:
+            >>> import pyarrow as pa
+            >>> from deltalake import write_deltalake
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Loader
+            >>> write_deltalake("sales", pa.table({"shop": ["a"]}))
+            >>> loader = Loader("sales", sf.fit([sf.Categorical("shop")], "sales"))
+            >>> write_deltalake("sales", pa.table({"shop": ["b"]}), mode="append")
+            >>> loader.data_version, [batch["x_cat"].tolist() for batch in loader]
+            (0, [[[3]]])
+        """
+        return self._source.snapshot.version if self._source.snapshot else None
+
+    @property
     def rank(self) -> int:
         return self._ranks.rank()
 
@@ -121,20 +151,25 @@ class Loader(IterableDataset[dict[str, Any]]):
         # Lightning sets the epoch through `batch_sampler.sampler.set_epoch`, and reads the batch size here.
         return SimpleNamespace(
             sampler=SimpleNamespace(set_epoch=self._set_trainers_epoch),
-            batch_size=self._batches.epochs.options.batch_size,
+            batch_size=self._options.batch_size,
         )
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
+        self._agree_on_version()
         return self._batches.steps(self.world_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         refuse_second_batching(self)
         refuse_second_sharing(self.world_size)
+        self._agree_on_version()
         if not self._is_workers_copy:
             return self._own_pass()
         if self._pin or (self._device is not None and self._device.type != "cpu"):
             raise SparkfeatError("A DataLoader's worker cannot use a GPU. Leave out device and pin_memory.")
+        version = self._progress.data_version() if self._source.follows_latest else None
+        if version is not None and version != self.data_version:
+            self._use(self._source.at_version(version))
         if not self._is_set_in_worker:
             return self._workers_part(self._progress.join_pass(self.world_size))
         with self._progress.own() as progress:
@@ -159,6 +194,7 @@ class Loader(IterableDataset[dict[str, Any]]):
             True
         """
         refuse_second_sharing(self.world_size)
+        self._agree_on_version()
         self._is_set_in_worker = self._is_workers_copy
         with self._progress.own() as progress:
             progress.set_epoch(epoch)
@@ -188,7 +224,8 @@ class Loader(IterableDataset[dict[str, Any]]):
 
         Args:
             state: From `state_dict`, of any rank. The number of ranks may have changed. It is refused if the data,
-                the features or another option that decides the batches has.
+                the features or another option that decides the batches has. A Delta table is read at the state's
+                version.
 
         Example:
             >>> import sparkfeat as sf
@@ -202,14 +239,47 @@ class Loader(IterableDataset[dict[str, Any]]):
         """
         if self._is_workers_copy:
             raise unknown_position()
-        position = parse_state(state, self._batches.identity, self._batches.epochs)
+        self._agree_on_version()
+        present = self._source
+        try:
+            self._use_version_of(state)
+            position = parse_state(state, self._batches.identity, self._batches.epochs)
+        except SparkfeatError:
+            if self._source is not present:
+                self._use(present)
+            raise
         with self._progress.own() as progress:
             progress.restore(position.on(self.world_size))
+            progress.data_version = self.data_version
         self._saved_world_size = state["world_size"]
+        self._resumed_epoch = position.epoch + 1 if position.is_last else None
 
     @property
     def _is_workers_copy(self) -> bool:
         return get_worker_info() is not None and not self._is_workers_own
+
+    def _use(self, source: Source) -> None:
+        self._source = source
+        self._batches = Batches(source, self._options, self._threads)
+        self._cache = Cache(source, self._cache_folder) if self._cache_folder else None
+
+    def _agree_on_version(self) -> None:
+        """Each rank opens a table at another moment, and a commit may fall between."""
+        snapshot = self._source.snapshot
+        if self._must_agree and snapshot and self._ranks.shares_with_group:
+            self._must_agree = False
+            version = first_proposal(f"version/{snapshot.table}", snapshot.version)
+            if version != snapshot.version:
+                self._use(self._source.at_version(version))
+
+    def _use_version_of(self, state: Any) -> None:
+        own = self._source.snapshot
+        saved = Snapshot.of(state.get("snapshot")) if isinstance(state, Mapping) else None
+        if self._source.follows_latest and own and saved and saved.table == own.table and saved != own:
+            logger.warning(
+                "Loader reads version %d of its table, as its state says, not %d.", saved.version, own.version
+            )
+            self._use(self._source.at_version(saved.version))
 
     def _set_trainers_epoch(self, epoch: int) -> None:
         saved, self._saved_world_size = self._saved_world_size, None
@@ -219,7 +289,20 @@ class Loader(IterableDataset[dict[str, Any]]):
                 "Lightning goes on counting the old steps, so it may end this epoch before its last rows. "
                 "To keep every row, resume from a checkpoint that was saved at the end of an epoch."
             )
+        self._warn_if_cut_short(epoch)
         self.set_epoch(epoch)
+
+    def _warn_if_cut_short(self, next_epoch: int) -> None:
+        """With max_steps, Lightning resumes from an epoch's end as if one step of that epoch remained."""
+        with self._progress.own() as progress:
+            reached = progress.reached
+        is_after_one_step = reached is not None and reached.step == 1 and not reached.is_last
+        if reached and is_after_one_step and reached.epoch == self._resumed_epoch == next_epoch - 1:
+            warn(
+                f"Lightning left epoch {reached.epoch} after one step, so its other rows were not trained on. It does "
+                "so when max_steps is set and the checkpoint is from an epoch's end. Resume from a checkpoint of "
+                "every_n_train_steps, or use max_epochs."
+            )
 
     def _workers_part(self, start: Position) -> Iterator[Tensors]:
         """A DataLoader asks its workers in turn, so the batches come in their own order."""

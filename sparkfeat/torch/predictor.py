@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import nn
 
@@ -15,7 +14,7 @@ from sparkfeat.batch.outputs import Target
 from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
 from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.io.paths import PathLike
@@ -208,15 +207,18 @@ class Predictor:
         """
         return exporting.export(self._scores, self._inputs.layout, self._device)
 
-    def export_onnx(self, path: PathLike) -> None:
+    def export_onnx(self, path: PathLike, raw: bool = False) -> None:
         """Writes the graph of `export` as an ONNX file. It needs the `onnx` extra.
 
-        The inputs have the batch's keys, without the labels and the weight. The output is called `prediction`, and
-        with several labels each is `prediction_NAME`. The file's metadata has `sparkfeat.fingerprint`: check it
-        against the fitted features that you encode with.
+        The output is called `prediction`, and with several labels each is `prediction_NAME`. The file's metadata has
+        `sparkfeat.fingerprint`.
 
         Args:
-            path: The file to write. It holds at most 2 GiB of weights.
+            path: The file to write. It holds at most 2 GiB of weights and vocabularies.
+            raw: Put the encoding into the graph, so that onnxruntime alone serves it. Each column is then an input
+                of its own name: float64 with NaN for null, or int64 or text with a bool NAME_is_null. A list is
+                padded, and has NAME_length. A `Text` or a kind of your own is refused. Otherwise the inputs are the
+                batch's keys, without the labels and the weight.
 
         Example:
             >>> import onnx
@@ -228,8 +230,11 @@ class Predictor:
             >>> graph = onnx.load("model.onnx").graph
             >>> [value.name for value in graph.input], [value.name for value in graph.output]
             (['x_cat'], ['prediction'])
+            >>> Predictor(TabularMLP(fitted), fitted).export_onnx("raw.onnx", raw=True)
+            >>> [value.name for value in onnx.load("raw.onnx").graph.input]
+            ['shop', 'shop_is_null']
         """
-        exporting.export_onnx(self._scores, self.fitted, path)
+        exporting.export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_batch_rows" in state:
@@ -241,12 +246,10 @@ class Predictor:
 
     def results(self, data: Any, with_probabilities: bool) -> dict[str, Result]:
         # By the label's name. The network runs once, and a batch's probabilities are dropped unless they are wanted.
-        columns = read_columns(data, self._inputs.input_columns)
-        self._inputs.warn_of_lost_zones(columns)
         targets = self.fitted.layout.targets
         parts: dict[str, list[Result]] = {name: [] for name in targets or [NO_LABEL]}
         rows_before = 0
-        for batch in self._batches(columns, is_pandas(data, "DataFrame")):
+        for batch in self._batches(data):
             for name, scores in zip(parts, self._score(batch), strict=True):
                 _require_finite(scores, rows_before)
                 parts[name].append(_result(scores, targets.get(name), with_probabilities))
@@ -270,13 +273,18 @@ class Predictor:
         probabilities = [result.probabilities for result in results if result.probabilities is not None]
         return Result(prediction, _concatenate(probabilities) if probabilities else None)
 
-    def _batches(self, columns: Mapping[str, pa.Array], from_pandas: bool) -> Iterator[dict[str, np.ndarray]]:
+    def _batches(self, data: Any) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
+        if (single := self._inputs.encode_only_row(data, self.monitor)) is not None:
+            yield single
+            return
+        columns = read_columns(data, self._inputs.input_columns)
+        self._inputs.warn_of_lost_zones(columns)
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs.encode_columns(chunk, self.monitor, from_pandas)
+            rows = self._inputs.encode_columns(chunk, self.monitor, is_pandas(data, "DataFrame"))
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.utils.data import get_worker_info
 from sparkfeat.errors import SparkfeatError, whole_number
 
 logger = logging.getLogger("sparkfeat")
+
+_PROPOSALS: Counter[str] = Counter()
 
 
 class RankFinder:
@@ -64,8 +67,21 @@ class RankFinder:
             logger.log(level, message, rank, world_size, origin)
         return rank
 
+    @property
+    def shares_with_group(self) -> bool:
+        """Whether the processes of torch.distributed share the rows, and this is one of them and no worker."""
+        group = _in_group()
+        return group is not None and not get_worker_info() and self.world_size() == group[1] > 1
+
     def _group(self) -> tuple[int, int] | None:
         return _in_group() or (self._of_parent if get_worker_info() else None)
+
+
+def first_proposal(topic: str, value: int) -> int:
+    """The value of the first rank to make its n-th proposal on this topic. No rank waits for another."""
+    _PROPOSALS[topic] += 1
+    store = dist.distributed_c10d._get_default_store()
+    return int(store.compare_set(f"sparkfeat/{topic}/{_PROPOSALS[topic]}", "", str(value)))
 
 
 def _in_group() -> tuple[int, int] | None:

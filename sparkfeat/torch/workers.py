@@ -86,6 +86,11 @@ class SharedProgress:
             begun[-1].workers.append(worker.id)
             return begun[-1].start
 
+    def data_version(self) -> int | None:
+        """In a worker: the version that its parent has gone back to. A persistent worker may have another."""
+        with self._editing(self._file_of_parent()) as record:
+            return record.progress.data_version
+
     def leave_pass(self, start: Position) -> None:
         """In a worker that has given its last batch."""
         with self._editing(self._file_of_parent()) as record:

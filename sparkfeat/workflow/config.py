@@ -13,12 +13,13 @@ from sparkfeat.features.specs import from_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitted.subsets import chosen_names
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.listing import would_read
 from sparkfeat.io.paths import Location, PathLike, local_path, locate
 from sparkfeat.modeling.embeddings import default_width
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
-from sparkfeat.workflow.config_schema import ConfigFile, Text, Training, Vectors, convert
+from sparkfeat.workflow.config_schema import ConfigFile, Text, Tracking, Training, Vectors, convert
 from sparkfeat.workflow.config_time import require_stored_folds, with_time
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
@@ -45,6 +46,7 @@ class Config:
     update_only: list[str] | None = None  # The features that a warm start updates, or None for all.
     vectors: tuple[Vectors, ...] = ()
     shuffle: bool = False  # Whether the training rows are prepared in a random order.
+    mlflow: Tracking | None = None
 
     @property
     def features_folder(self) -> Location:
@@ -59,6 +61,11 @@ class Config:
         vectors = tuple(replace(source, path=str(locate(source.path))) for source in self.vectors)
         cache_dir = self.train.cache_dir and str(locate(self.train.cache_dir))
         return replace(self, data=data, vectors=vectors, train=replace(self.train, cache_dir=cache_dir))
+
+    def pinned(self, latest: dict[Location, Snapshot] | None = None) -> "Config":
+        """A copy whose splits read one version of each Delta table. `latest` is as in `Table.pinned`."""
+        latest = {} if latest is None else latest
+        return replace(self, data={split: table.pinned(latest) for split, table in self.data.items()})
 
     def earlier_fitted(self) -> FittedFeatures | None:
         """The fitted features of the run that `warm_start` names, or None if it names none."""
@@ -115,12 +122,15 @@ def load_config(path: PathLike) -> Config:
         update_only=written.update_only,
         vectors=tuple(convert(entry, Vectors, top / "vectors" / n) for n, entry in enumerate(written.vectors)),
         shuffle=written.shuffle,
+        mlflow=None if written.mlflow is None else convert(written.mlflow, Tracking, top / "mlflow"),
     )
 
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():
         raise (top / "warm_start").error(
             "warm_start is the output too, so the earlier run would be lost. Choose a new output."
         )
+    if config.mlflow and config.mlflow.registered_model_name and not config.mlflow.log_model:
+        raise (top / "mlflow" / "log_model").error("A model must be logged to be registered. Take log_model out.")
     if config.update_only is not None:
         with (top / "update_only").blamed(prefix="update_only: "):
             if not config.warm_start:

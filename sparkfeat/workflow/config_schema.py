@@ -126,6 +126,17 @@ class Vectors:
 
 
 @dataclass(frozen=True)
+class Tracking:
+    """The options under `mlflow`, which make the train job log its run there."""
+
+    experiment: Text
+    tracking_uri: Text | None = None
+    run_name: Text | None = None
+    log_model: Annotated[bool, Meta(description="true or false")] = True
+    registered_model_name: Text | None = None
+
+
+@dataclass(frozen=True)
 class ConfigFile:
     """The whole file, as it was written."""
 
@@ -142,6 +153,7 @@ class ConfigFile:
     split: Annotated[dict[Any, Any], Meta(description="a mapping")] | None = None
     vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
     shuffle: Annotated[bool, Meta(description="true or false")] = False
+    mlflow: Annotated[dict[Any, Any], Meta(description="a mapping such as {experiment: clicks}")] | None = None
 
 
 def convert(value: Any, declared: Any, place: Place) -> Any:

@@ -30,7 +30,7 @@ from sparkfeat.spark.stages.params import getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
-from sparkfeat.workflow.scoring import result_types, score_columns
+from sparkfeat.torch.scoring import result_types, score_columns
 
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"

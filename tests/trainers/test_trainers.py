@@ -98,7 +98,15 @@ def test_lightning_resumes_from_any_step_as_if_there_was_no_break(data, options,
     unbroken, alone = train("unbroken"), new_loader(data, shuffle=True)
     assert unbroken == [[epoch, batch["row"].tolist()] for epoch in range(3) for batch in alone]
     for name, done in {"step=3": 3, "step=10": 10, "epoch=0": 10, "step=11": 11, "step=20": 20, "epoch=1": 20}.items():
-        assert train(name, data / "unbroken" / f"{name}.ckpt") == unbroken[done:], name
+        checkpoint = data / "unbroken" / f"{name}.ckpt"
+        if "max_steps" not in options or name.startswith("step"):
+            assert train(name, checkpoint) == unbroken[done:], name
+        elif validates:  # Lightning then counts an epoch too many, so the orders are those of later epochs.
+            rows = [row for _, batch in train(name, checkpoint) for row in batch]
+            assert sorted(rows) == sorted(row for _, batch in unbroken[done:] for row in batch)
+        else:
+            with pytest.warns(sf.SparkfeatWarning, match="Lightning left epoch . after one step"):
+                train(name, checkpoint)
 
 
 def test_a_checkpoint_with_fitted_among_its_hyperparameters_loads_with_weights_only(data):

@@ -13,6 +13,7 @@ import pyarrow as pa
 from sparkfeat.columns.fields import Path, schema_fields, take_field
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.io.listing import folders_between, match_files
 from sparkfeat.io.parquet.calendars import rebased
@@ -38,6 +39,8 @@ class ParquetTable:
         names: The spellings to give the columns, if `columns` is None.
     """
 
+    snapshot: Snapshot | None = None  # Only a Delta table has versions.
+
     def __init__(
         self,
         root: Location,
@@ -46,7 +49,7 @@ class ParquetTable:
         names: Collection[str] = (),
     ) -> None:
         wanted = None if columns is None else {name.lower() for name in columns}
-        with ThreadPoolExecutor(_REQUESTS if isinstance(root, RemotePath) else 1) as pool:
+        with ThreadPoolExecutor(request_threads(root)) as pool:
             inspected = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
         with_rows = [(file, groups) for file, groups in inspected if groups]
         self.files_without_rows = [file for file, groups in inspected if not groups]
@@ -92,6 +95,11 @@ class ParquetTable:
             files = [file for file in self.files if column in file.schema.names]
             with_values = [file for file in files if has_values(file, column)] or files[:1]
             return merged_type(column, [file.type(column) for file in with_values])
+
+    @property
+    def partitioned_files(self) -> list[Location]:
+        """The files whose folders' names hold values."""
+        return [file.path for file in self.files if file.partitions]
 
     def partition_texts(self, column: str) -> set[str | None]:
         return {file.partitions[column] for file in self.files if column in file.partitions}
@@ -184,6 +192,11 @@ class ParquetTable:
 
     def _has_doubles(self, column: str) -> bool:
         return any(element(type_name(type_)) == "float64" for type_ in self.stored_types(column))
+
+
+def request_threads(root: Location) -> int:
+    """How many footers to read at a time."""
+    return _REQUESTS if isinstance(root, RemotePath) else 1
 
 
 def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:

@@ -56,11 +56,15 @@ class StoredReading:
 
     def cleaned(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
         """The columns, with the keys of another reader trimmed and made null as the fit's reader would have."""
-        trimmed = self._trimmed_columns.intersection(columns)
+        trimmed = self.trimmed_columns.intersection(columns)
         return {**columns, **{name: self._cleaned_keys(columns[name]) for name in trimmed}}
 
+    def may_change(self, value: object) -> bool:
+        """Whether `cleaned` may change this value of a trimmed column."""
+        return isinstance(value, str) and (value != value.strip() or value in self.text_options.null_values)
+
     @cached_property
-    def _trimmed_columns(self) -> set[str]:
+    def trimmed_columns(self) -> set[str]:
         """The keys that never had spaces around them once they were read."""
         return {column for column, settled in self.columns.items() if settled.get("trim")}
 

@@ -57,6 +57,7 @@ class ParquetEngine(Engine):
     def __init__(self, spark: SparkSession, table: ParquetTable, text_partitions: Collection[str] = ()) -> None:
         self._spark = spark
         self._table = table
+        self.snapshot = table.snapshot
         self._text_partitions = text_partitions
 
     @property

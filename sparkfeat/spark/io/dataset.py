@@ -15,11 +15,12 @@ from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array, rechunk
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.versions import Snapshot, Time
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.loader import kept
 from sparkfeat.loader.dataset import Part
-from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.opening import data_as_of, open_source
 from sparkfeat.loader.source import RawSource
 from sparkfeat.loader.writing import commit_dataset, open_dataset, require_free_names, write_parts
 from sparkfeat.spark.execution.packing import packed
@@ -43,17 +44,21 @@ def write_dataset(
     keep: Iterable[str] = (),
     overwrite: bool = False,
     shuffle: bool = False,
+    version: int | None = None,
+    timestamp: Time | None = None,
 ) -> None:
     """Encodes every row, and writes the folder `path`, which the driver and every executor must reach.
 
     Args:
         model: A fitted stage, or its `fitted`.
-        df_or_parquet_path: With the path of Parquet or TFRecord files, the executors read the files themselves.
+        df_or_parquet_path: With the path of Parquet, Delta or TFRecord, the executors read the files themselves.
         path: The dataset's folder, as a path or a URL.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
         shuffle: Store the rows in a random order across the whole dataset, for a table that is sorted by time or
             label. The same rows in the same order give the same result. It writes the rows twice.
+        version: The version of a Delta table to read. By default it is the latest. The dataset records which.
+        timestamp: Read the version that a Delta table had at this time. With no zone, it is UTC.
 
     Example:
         >>> import sparkfeat as sf
@@ -72,7 +77,9 @@ def write_dataset(
         )
     true_or_false("overwrite", overwrite)
     true_or_false("shuffle", shuffle)
-    write_encoded(fitted, df_or_parquet_path, locate(path), keep, overwrite, shuffle=shuffle)
+    write_encoded(
+        fitted, data_as_of(df_or_parquet_path, version, timestamp), locate(path), keep, overwrite, shuffle=shuffle
+    )
 
 
 def write_encoded(
@@ -83,8 +90,9 @@ def write_encoded(
     overwrite: bool,
     origin: str | None = None,
     shuffle: bool = False,
+    snapshot: Snapshot | None = None,
 ) -> None:
-    """`origin` identifies the raw table. For a path, it is by default the digest of the files."""
+    """`origin` and `snapshot` identify the raw table. For a path, they are by default those of its files."""
     write = open_dataset(root, overwrite)
     keys = fitted.layout.kept_keys(keep)
     require_free_names(fitted.layout, keys)
@@ -93,7 +101,7 @@ def write_encoded(
         if not isinstance(source, RawSource):
             raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
         chosen = source.fitted
-        origin = origin or source.digest
+        origin, snapshot = origin or source.digest, source.snapshot
         tasks, encoder = _from_files(source)
     else:
         chosen = fitted.for_columns(readable_names(data))
@@ -104,7 +112,7 @@ def write_encoded(
         parts = [Part(**report) for report in reports]
         if shuffle and parts:
             parts = shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
-        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin, is_shuffled=shuffle)
+        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin, is_shuffled=shuffle, snapshot=snapshot)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:

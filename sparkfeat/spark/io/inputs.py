@@ -52,10 +52,12 @@ def read_input(
         spark: The session.
         path: A file, a folder, a glob pattern, the name of a catalog table, or a JDBC URL.
         features: The declarations. Or fitted features, so that text is read as it was for the fit.
-        format: "parquet", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the files tell.
+        format: "parquet", "delta", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the
+            files tell.
         sql: A query over what was read, which it calls `input`.
         options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
-            null_values, types and bad_rows. For any other format, the options of Spark's reader.
+            null_values, types and bad_rows. For Delta, `version` or `timestamp`. For it and any other format, the
+            options of Spark's reader.
 
     Example:
         >>> from pathlib import Path

@@ -19,6 +19,7 @@ from sparkfeat.io.parquet.uniform import UniformTable
 from sparkfeat.io.partitions import partition_values
 from sparkfeat.io.paths import Location, locate, spark_pattern, spark_url
 from sparkfeat.io.remote import RemotePath
+from sparkfeat.spark.io.delta import read_delta
 from sparkfeat.spark.io.parquet import read_on_executors, spark_reads_alike
 from sparkfeat.spark.io.records import as_dataframe, find_catalogs
 from sparkfeat.spark.schema import is_connect
@@ -36,6 +37,8 @@ def read_typed(
     if name == "tfrecord":
         return _read_records(spark, root, declared(features), options)
     refuse_text_options(options, root, name)
+    if name == "delta":
+        return read_delta(spark, root, fit_columns(declared(features)), options)
     listing = _listing(root) if name in _FILE_FORMATS else None
     # With options of Spark's reader, that reader decides what the files hold.
     if listing and name == "parquet" and not options:

@@ -16,6 +16,8 @@ from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import update_features
+from sparkfeat.io.delta.table import DeltaTable
+from sparkfeat.io.delta.versions import Time, as_of, require_delta
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
@@ -157,7 +159,7 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
 
         Args:
             spark: Its executors read the files themselves, so they must be able to reach `path`.
-            path: A file, a folder or a glob pattern. A Delta or Iceberg folder is refused.
+            path: A file, a folder or a glob pattern. A Delta or Iceberg folder is refused: see `fit_delta`.
 
         Example:
             >>> import pandas as pd
@@ -169,6 +171,31 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
         """
         features = self.getFeatures()
         table = ParquetTable(locate(path), fit_columns(features))
+        return self._model(fit_features(features, ParquetEngine(spark, table)))
+
+    def fit_delta(
+        self, spark: SparkSession, path: PathLike, *, version: int | None = None, timestamp: Time | None = None
+    ) -> FeatureEncoderModel:
+        """Like `fit_parquet`, for one version of a Delta table. Only the driver needs the `delta` extra.
+
+        Args:
+            spark: Its executors read the files themselves, so they must be able to reach `path`.
+            path: The table's folder.
+            version: The version to read. By default it is the latest. The model's `fitted.data_version` tells which.
+            timestamp: Read the version that the table had at this time. With no zone, it is UTC.
+
+        Example:
+            >>> import pyarrow as pa
+            >>> from deltalake import write_deltalake
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoder
+            >>> write_deltalake("sales", pa.table({"shop": ["a", "b"]}))
+            >>> write_deltalake("sales", pa.table({"shop": ["c"]}), mode="append")
+            >>> FeatureEncoder([sf.Categorical("shop")]).fit_delta(spark, "sales", version=0).fitted.cardinalities
+            {'shop': 5}
+        """
+        features = self.getFeatures()
+        table = DeltaTable(require_delta(as_of(locate(path), version, timestamp)), fit_columns(features))
         return self._model(fit_features(features, ParquetEngine(spark, table)))
 
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:

@@ -7,8 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import as_array
-from sparkfeat.io.listing import match_files
-from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.partitions import are_plain_integers
 from sparkfeat.io.paths import Location
 from sparkfeat.tfrecord.catalog import Block, File
@@ -32,7 +31,7 @@ class Group:
 
 
 def parquet_groups(root: Location) -> Iterator[Group]:
-    table = ParquetTable(root, None, match_files(root))
+    table = open_parquet_or_delta(root, None)
     text_partitions = set()  # The partition columns that hold anything but integers.
     for file in table.files:
         text_partitions |= {name for name, value in file.partitions.items() if not are_plain_integers([value])}

@@ -59,13 +59,13 @@ class Table:
 
 def _find_groups(root: Location, label: str, columns: list[str] | None) -> list[Group]:
     format_ = find_format(root)
-    if format_ not in ("parquet", "tfrecord", "csv"):
-        raise SparkfeatError(f"init reads Parquet, CSV and TFRecord, and {root} is {format_}. Write the YAML by hand.")
+    if format_ not in ("parquet", "delta", "tfrecord", "csv"):
+        raise SparkfeatError(f"init reads Parquet, Delta, CSV and TFRecord, and {root} is {format_}. Write the YAML.")
     if format_ == "csv":
         return list(csv_groups(root, label, columns))
     if columns is not None:
         raise SparkfeatError(f"--columns is for CSV with no header, but {root} is {format_}. Leave it out.")
-    return list(parquet_groups(root) if format_ == "parquet" else tfrecord_groups(root))
+    return list(tfrecord_groups(root) if format_ == "tfrecord" else parquet_groups(root))
 
 
 def _plan_sample(groups: list[Group]) -> dict[Group, int]:

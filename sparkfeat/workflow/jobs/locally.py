@@ -11,9 +11,8 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.inputs import Features, text_partitions
+from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.files import write_whole
-from sparkfeat.io.listing import match_files
-from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.parquet.uniform import UniformTable
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.dataset import Part
@@ -53,11 +52,11 @@ class LocalBackend(Backend):
             parts = list(itertools.chain.from_iterable(by_thread))
             if shuffle:
                 parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
-            commit_dataset(write, parts, fitted, chosen, (), origin, shuffle)
+            commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
-        from sparkfeat.workflow.scoring import score_columns
+        from sparkfeat.torch.scoring import score_columns
 
         predictor, fitted = Predictor.load(model.run, model.network), model.fitted
         added = list(filter(None, ["prediction", probability_column(fitted)]))
@@ -84,10 +83,11 @@ def _open(table: Table, features: Features, columns: Sequence[str] | None) -> ta
 
 def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
     """As `read_input` gives them."""
-    if table.is_path and local_format(table.path, table.options) == "parquet":
-        files = match_files(table.path)
-        stored = ParquetTable(table.path, None, files, fitted.input_columns)
-        uniform = UniformTable(stored, text_partitions(table.path, files, fitted), fitted.input_columns)
+    format_ = local_format(table.path, table.options) if table.is_path else None
+    if format_ == "parquet" or table.plain_format == "delta":
+        stored = open_parquet_or_delta(table.path, None, fitted.input_columns)
+        texts = text_partitions(table.path, stored.partitioned_files, fitted)
+        uniform = UniformTable(stored, texts, fitted.input_columns)
         return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
     source = _open(table, fitted, None)
     return itertools.chain.from_iterable(source.parts(source.columns, 1))

@@ -9,9 +9,8 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.inputs import Features, text_partitions
+from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.files import size_of
-from sparkfeat.io.listing import match_files
-from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import Location, spark_pattern, spark_url
 from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
@@ -31,16 +30,17 @@ class SparkBackend(Backend):
         self._spark = spark
 
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
-        if table.plain_format != "parquet":
+        if table.plain_format not in ("parquet", "delta"):
             return DataFrameEngine(self._read(table, features))
-        files = match_files(table.path)
-        texts = text_partitions(table.path, files, features)
-        return ParquetEngine(self._spark, ParquetTable(table.path, columns, files), texts)
+        stored = open_parquet_or_delta(table.path, columns)
+        return ParquetEngine(self._spark, stored, text_partitions(table.path, stored.partitioned_files, features))
 
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
         origin = origin_of(table, fitted, self._checksums)
         data = table.path if table.plain_format else self._read(table, fitted)
-        write_encoded(fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle)
+        write_encoded(
+            fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot
+        )
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.workflow.scorer import Scorer

@@ -9,12 +9,14 @@ from typing import Any
 
 from sparkfeat.errors import warn
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.log import can_read_logs
+from sparkfeat.io.delta.versions import Snapshot, delta_choice
 from sparkfeat.io.files import changed_at, size_of
 from sparkfeat.io.listing import TableFormatError, folders_between, log_files, match_files
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 from sparkfeat.loader.opening import open_source
-from sparkfeat.workflow.tables import Table
+from sparkfeat.workflow.tables import Pin, Table
 
 Checksums = Callable[[Sequence[Location]], list[str]]
 
@@ -29,9 +31,12 @@ def checksum(file: Location) -> str:
 
 def origin_of(table: Table, fitted: FittedFeatures, checksums: Checksums) -> str:
     """Take it before the rows are read, so that a change in between shows."""
-    names = [table.name, *([str(table.path)] if table.is_path else [])]
-    origin: dict[str, Any] = {"reading": _reading(table, fitted), "names": list(map(_digest, names))}
-    if table.has_files:
+    written = table.as_written
+    names = [written.name, *([str(written.path)] if written.is_path else [])]
+    origin: dict[str, Any] = {"reading": _reading(written, fitted), "names": list(map(_digest, names))}
+    if table.pin:
+        origin |= {"snapshot": asdict(table.pin.snapshot), "files": table.pin.digest}
+    elif table.has_files:
         files = _files(table)
         origin |= {"stamps": _stamps(table, files), "content": _content(table, files, checksums(files))}
     if table.events:
@@ -41,19 +46,39 @@ def origin_of(table: Table, fitted: FittedFeatures, checksums: Checksums) -> str
 
 def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest: Location) -> bool:
     """The files are read only if their sizes or times have changed. They need not be on the machine that trains."""
+    pinned, table = table, table.as_written
     if not (origin or "").startswith("{"):
+        if pinned.plain_format == "delta" and origin == open_source(pinned.path, fitted, ()).digest:
+            return True  # `write_dataset` read this version.
         return not table.is_derived and _is_origin_by_footers(table, origin, fitted, manifest)
     stored = json.loads(origin or "")
     if stored["reading"] != _reading(table, fitted):
         return False
-    if table.events and not is_origin(table.events, stored["events"], fitted, manifest):
+    if pinned.events and not is_origin(pinned.events, stored["events"], fitted, manifest):
         return False
+    if "snapshot" in stored and table.has_files and can_read_logs():
+        return pinned.pin is not None and _is_same_table(pinned.pin, stored, manifest)
     if not table.has_files or "content" not in stored:
         return _digest(table.name) in stored["names"] and _taken_on_trust(table, manifest)
     files = _files(table)
     if stored["stamps"] == _stamps(table, files) and all(map(changed_at, files)):  # Some stores keep no times.
         return True
     return stored["content"] == _content(table, files, list(map(checksum, files)))
+
+
+def _is_same_table(pin: Pin, origin: dict[str, Any], manifest: Location) -> bool:
+    """A Delta table may get a commit every minute, so its prepared rows stand. A version that was chosen must match."""
+    table, present, prepared = pin.written, pin.snapshot, Snapshot(**origin["snapshot"])
+    if present == prepared:
+        return pin.digest == origin["files"]
+    has_name = _digest(table.name) in origin["names"] or _digest(str(table.path)) in origin["names"]
+    if present.table != prepared.table or not has_name or not (table.delta_choice and table.delta_choice.is_latest):
+        return False
+    warn(
+        f"{manifest.parent} has the rows of version {prepared.version} of {table}, which is now at version "
+        f"{present.version}. To train on that, run `sparkfeat prepare` again."
+    )
+    return True
 
 
 def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatures, manifest: Location) -> bool:
@@ -82,6 +107,8 @@ def _taken_on_trust(table: Table, manifest: Location) -> bool:
 
 
 def _files(table: Table) -> list[Location]:
+    if choice := delta_choice(table.path):
+        return log_files(choice.folder)
     try:
         return match_files(table.path)
     except TableFormatError as error:  # Its data files never change, and each commit adds to its log.

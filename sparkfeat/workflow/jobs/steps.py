@@ -30,7 +30,7 @@ logger = logging.getLogger("sparkfeat")
 
 def fit(config: Config) -> None:
     started = time.monotonic()
-    table, earlier = config.data["train"], config.earlier_fitted()
+    table, earlier = config.data["train"].pinned({}), config.earlier_fitted()
     logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
     with _backend(config) as backend:
         if earlier is None:
@@ -39,7 +39,7 @@ def fit(config: Config) -> None:
         else:
             engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
             fitted = update_features(earlier, engine, config.update_only)
-    fitted.lineage = replace(fitted.lineage, derivation=table.derivation)
+    fitted.lineage = replace(fitted.lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
     fitted.save(config.features_folder)
     if table.plain_format is None:
         _warn_of_null_texts(fitted)
@@ -48,6 +48,7 @@ def fit(config: Config) -> None:
 
 def prepare(config: Config, splits: list[str] | None = None) -> None:
     fitted = config.load_fitted()
+    config = config.pinned()
     with _backend(config) as backend:
         for split in config.data if splits is None else splits:
             logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
@@ -71,6 +72,7 @@ def predict(
             )
     model = Model(run, model_features(run), network)
     _require_stages_of_training(model, table)
+    table = table.pinned({})
     logger.info("Scoring %s", table)
     with _backend(config) as backend:
         rows = replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
@@ -79,7 +81,7 @@ def predict(
 
 def report(config: Config, data: str | None, threshold: float) -> list[str]:
     """Returns the features that drifted."""
-    table, fitted = _newest(config, data), config.load_fitted()
+    table, fitted = _newest(config, data).pinned({}), config.load_fitted()
     logger.info("Comparing %s with the fitted data", table)
     with _backend(config) as backend:
         drift = compare_features(fitted, backend.engine(table, fitted, fitted.input_columns), threshold)

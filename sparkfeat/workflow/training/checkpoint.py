@@ -7,13 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted.runs import model_digest
-from sparkfeat.io.documents import Format
+from sparkfeat.fitted.runs import WRITERS, model_digest
+from sparkfeat.io.delta.versions import Snapshot
+from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.torch.state import discard_state, read_state, write_state
 from sparkfeat.workflow.config import Config, Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
 
+_DOCUMENT = "checkpoint/checkpoint.json"
 _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")
 
 
@@ -52,7 +54,7 @@ class Checkpoint:
     def __init__(self, config: Config, fingerprint: str, world_size: int, data: DataDigests) -> None:
         self._data = data
         self._world_size = world_size
-        self._path = config.output / "checkpoint" / "checkpoint.json"
+        self._path = config.output / _DOCUMENT
         self._settings = {
             **_fixed_options(config.train),
             "features": fingerprint[:16],
@@ -84,6 +86,15 @@ class Checkpoint:
         return SparkfeatError(
             f"Cannot resume from {self._path.parent}. {reason} To train from the start, add --restart."
         )
+
+
+def resumed_snapshots(config: Config) -> dict[str, Snapshot]:
+    """The version of each split that is a Delta table, as the checkpoint has it. It reads no tensors."""
+    path = config.output / _DOCUMENT
+    if not path.exists():
+        return {}
+    state = FORMAT.parse(read_stored(path, WRITERS), path)["state"]
+    return {split: Snapshot(**stored) for split, stored in state.get("snapshots", {}).items()}
 
 
 def _fixed_options(options: Training) -> dict[str, Any]:

@@ -3,15 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.errors import SparkfeatError, require_extra, warn
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.delta.log import read_contents
+from sparkfeat.io.delta.versions import Snapshot, delta_choice
+from sparkfeat.io.formats import find_format
 from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location, local_path
-from sparkfeat.io.sniffing import is_tfrecord
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.loader.opening import open_source
 from sparkfeat.torch import Loader
@@ -35,10 +37,9 @@ class PetastormFeed:
                 "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
                 "Set train.loader to sparkfeat, or train in one process."
             )
-        if is_tfrecord(path):
-            raise SparkfeatError(
-                f"Petastorm reads only Parquet, and {path} is TFRecord. Set train.loader to sparkfeat."
-            )
+        if (format_ := find_format(path)) != "parquet":
+            name = "TFRecord" if format_ == "tfrecord" else "a Delta table"
+            raise SparkfeatError(f"Petastorm reads only Parquet, and {path} is {name}. Set train.loader to sparkfeat.")
         self._path, self._fitted, self._batch_size, self._seed = path, fitted, batch_size, seed
         source = open_source(path, fitted, ())
         self._rows, self.digest = sum(extent.rows for extent in source.extents), source.digest[:16]
@@ -82,19 +83,42 @@ def splits_to_prepare(config: Config) -> list[str]:
     """Those that training cannot read as they are. Under torchrun there are none, since every rank would write them."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return []
-    unprepared = [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
-    return [
-        split for split in unprepared if not config.data[split].plain_format or (config.shuffle and split == "train")
-    ]
+    tables = {split: config.data[split].pinned({}) for split in unprepared_splits(config)}
+    return [split for split, table in tables.items() if not table.plain_format or (config.shuffle and split == "train")]
+
+
+def unprepared_splits(config: Config) -> list[str]:
+    return [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
+
+
+def pinned_for_training(config: Config, resumed: Mapping[str, Snapshot], ranks: Ranks) -> Config:
+    """Gives every rank the same version of each Delta table. An unprepared split keeps its version in `resumed`."""
+    latest: dict[Location, Snapshot] = {}
+    for split in unprepared_splits(config) if ranks.leads else ():
+        choice = config.data[split].delta_choice
+        present = config.data[split].pinned({}).snapshot if choice and choice.is_latest else None
+        if choice is None or present is None:
+            continue
+        earlier = resumed.get(split, present)
+        if earlier != present and earlier.table == present.table:
+            warn(
+                f"The checkpoint was trained on version {earlier.version} of {choice.folder}, so this run is too. "
+                f"To train on version {present.version}, add --restart."
+            )
+            present = earlier
+        latest.setdefault(choice.folder.resolve(), present)
+    return config.pinned(ranks.gather(latest)[0])
 
 
 def raw_checksums(config: Config, split: str, ranks: Ranks) -> list[Any] | None:
     """A checksum of each file of a split that is read raw, since rows can change under the same footers.
 
-    The ranks share the reading. A prepared dataset has checksums of its own.
+    The ranks share the reading. A prepared dataset has checksums of its own, and a Delta table has its version.
     """
     is_petastorm = split == "train" and config.train.loader == "petastorm"
     if split not in config.data or ((config.prepared(split) / MANIFEST).is_file() and not is_petastorm):
+        return None
+    if config.data[split].snapshot:
         return None
     files = match_files(config.data[split].path)
     by_rank = ranks.gather(list(map(checksum, files[ranks.rank :: ranks.world_size])))
@@ -132,8 +156,10 @@ def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
 def _raw_path(config: Config, split: str) -> Location:
     table = config.data[split]
     if not table.plain_format:
+        if table.has_files and not table.options and (choice := delta_choice(table.path)):
+            read_contents(choice)  # It says why a table could not be pinned.
         raise SparkfeatError(
-            f"There is no plain Parquet or TFRecord at {table}. Check the path. For other input, run "
+            f"There is no plain Parquet, Delta or TFRecord at {table}. Check the path. For other input, run "
             f"`sparkfeat prepare {config.path}` first, and leave train.loader at sparkfeat."
         )
     return table.path

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -10,17 +10,21 @@ from torch import nn
 from tqdm import tqdm
 
 from sparkfeat.batch.layout import WEIGHT
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.runs import model_digest
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
 from sparkfeat.torch import Loader, SparseAdam, TabularMLP, load_run, save_run
 from sparkfeat.workflow.config import Config, Training
-from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests, Progress
+from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests, Progress, resumed_snapshots
 from sparkfeat.workflow.training.evaluation import evaluate
-from sparkfeat.workflow.training.feeds import evaluation_feed, raw_checksums, training_feed
+from sparkfeat.workflow.training.feeds import evaluation_feed, pinned_for_training, raw_checksums, training_feed
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
 from sparkfeat.workflow.training.vectors import load_given_vectors
+
+if TYPE_CHECKING:
+    from sparkfeat.workflow.training.tracking import Tracker
 
 logger = logging.getLogger("sparkfeat")
 
@@ -30,15 +34,18 @@ _NETWORK_OPTIONS = ("hidden", "dropout", "dim", "sparse", "numeric", "pooling", 
 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
     """Trains, or resumes from the checkpoint, and writes the best epoch's model. `facts` are added to the metrics."""
+    if config.mlflow:
+        require_extra("mlflow", "mlflow")
     with join_ranks(config.train.device) as ranks:
         # The run is not kept in a variable, because no reference to it may outlive the process group.
-        _Run(config, ranks).run(restart, facts or {})
+        _Run(config, ranks, restart).run(restart, facts or {})
 
 
 class _Run:
     """One rank's part of a training run."""
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Ranks, restart: bool) -> None:
+        config = pinned_for_training(config, {} if restart else resumed_snapshots(config), ranks)
         self.config = config
         self.ranks = ranks
         self.options = config.train
@@ -61,6 +68,7 @@ class _Run:
             )
         self.checkpoint = Checkpoint(config, self.fitted.fingerprint, ranks.world_size, self._data_digests())
         self.progress = Progress()
+        self.tracker = self._tracker()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
         self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
 
@@ -69,10 +77,18 @@ class _Run:
             self.resume()
         elif self.ranks.leads:
             self.checkpoint.discard()
-        while not self.is_done:
-            self.train_epoch()
-            self.end_epoch()
-        self.finish(facts)
+        if self.tracker:
+            self.tracker.start(is_resumed=bool(self.progress.epoch or self.progress.step))
+        self._track()
+        try:
+            while not self.is_done:
+                self.train_epoch()
+                self.end_epoch()
+            self.finish(facts)
+        except BaseException:
+            if self.tracker:
+                self.tracker.fail()
+            raise
 
     @property
     def is_done(self) -> bool:
@@ -135,6 +151,7 @@ class _Run:
         self._set_losses(0.0, 0)
         self._save()
         self._say(f"Epoch {progress.epoch}: {show_scores(entry)}")
+        self._track()
 
     def finish(self, facts: dict[str, Any]) -> None:
         progress = self.progress
@@ -147,6 +164,22 @@ class _Run:
             save_run(self.config.output, self.network, self.fitted)
             write_results(self.config.output, {**metrics, **facts, "history": progress.history})
         self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.config.output}")
+        if self.tracker:
+            self.tracker.finish(progress.history, metrics, model_digest(self.config.output))
+
+    def _tracker(self) -> "Tracker | None":
+        if not (self.config.mlflow and self.ranks.leads):
+            return None
+        from sparkfeat.workflow.training.tracking import Tracker
+
+        feeds = {"train": self.feed, "validation": self.validation, "test": self.test}
+        versions = {split: feed.data_version for split, feed in feeds.items() if isinstance(feed, Loader)}
+        known = {split: version for split, version in versions.items() if version is not None}
+        return Tracker(self.config, self.config.mlflow, self.fitted, known)
+
+    def _track(self) -> None:
+        if self.tracker:
+            self.tracker.log_epochs(self.progress.history)
 
     def _data_digests(self) -> DataDigests:
         of_files = {"data.validation": None if self.validation is None else self.validation.state_dict()["files"]}
@@ -226,6 +259,9 @@ class _Run:
                 "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
                 "loader": self.feed.state_dict() if isinstance(self.feed, Loader) else None,
                 "progress": vars(self.progress),
+                "snapshots": {
+                    split: vars(table.snapshot) for split, table in self.config.data.items() if table.snapshot
+                },
             }
             self.checkpoint.write(state)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.parquet.uniform import UniformTable
 from sparkfeat.io.paths import locate
 from sparkfeat.torch import FeatureEmbedding
@@ -34,7 +34,7 @@ def load_given_vectors(embed: FeatureEmbedding, config: Config) -> Iterator[str]
 def _read(source: Vectors) -> pa.Table:
     """The column of values, and that of vectors."""
     columns = [source.value_column, source.vector_column]
-    stored = ParquetTable(locate(source.path), columns)
+    stored = open_parquet_or_delta(locate(source.path), columns)
     stored.require(columns)
     uniform = UniformTable(stored, (), columns, columns)
     batches = itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))

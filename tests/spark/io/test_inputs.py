@@ -230,7 +230,7 @@ def test_a_delta_folder_is_never_read_as_plain_parquet(spark, tmp_path):
     write_parquet(tmp_path / "a.parquet", {"code": ["a"]})
     (tmp_path / "_delta_log").mkdir()
     for options, message in [
-        ({}, "read as delta, but this Spark has no reader"),
+        ({}, "is a Delta table that cannot be read directly"),
         ({"format": "parquet"}, "is a Delta"),
     ]:
         with pytest.raises(sf.SparkfeatError, match=message):

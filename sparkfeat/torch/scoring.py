@@ -1,4 +1,4 @@
-"""A predictor's results as Arrow columns, for `Scorer` and the predict job.
+"""A predictor's results as Arrow columns, for `Scorer`, the predict job and MLflow.
 
 With several labels, a column is a struct with a field for each.
 """
@@ -47,8 +47,8 @@ def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
     axes = 0 if targets else len(predictor.output_shape)
     if axes > 1 or any(target.per_step for target in targets.values()):
         raise SparkfeatError(
-            "Scorer needs one label a row, or one vector, and this model gives a sequence of them. "
-            "Call Predictor.predict inside mapInArrow."
+            "Scorer needs one label a row, or one vector, and so does MLflow. This model gives a sequence of them. "
+            "Call Predictor.predict yourself: on Spark, inside mapInArrow."
         )
     if not targets:
         return {NO_LABEL: _VECTOR if axes else pa.float64()}

@@ -1,0 +1,131 @@
+"""Builds the graph that turns raw columns into a batch, and puts it in front of a network's."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, helper
+
+from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.batch.padding import Padder
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Fit
+from sparkfeat.features.recipes import Bin, EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe, Scale
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.graph import clocks, keys, numbers
+from sparkfeat.graph.builder import INT64, OPSETS, PREFIX, STRING, Graph, Value
+from sparkfeat.graph.inputs import ROWS, Column, Inputs
+
+BATCH = f"{PREFIX}batch/"  # Before each batch key, since a column may have the same name.
+
+_IR_VERSION = 10
+
+
+def encoding_model(fitted: FittedFeatures) -> ModelProto:
+    """A model from the raw columns to the batch, less its labels and weight. Its outputs are called BATCH + key."""
+    fitted = fitted.inputs
+    graph, layout = Graph(), fitted.layout
+    recipes = list(map(_recipe_of, fitted.fits))
+    inputs = Inputs(graph, fitted, recipes)
+    padders = {padder.steps.name: padder for padder in layout.sequences}
+    ids: list[Value] = []
+    scaled: list[Value] = []
+    batch: dict[str, Value] = {}
+    for fit, recipe in zip(fitted.fits, recipes, strict=True):
+        if isinstance(recipe, EachStep):
+            batch |= _sequence(recipe, fit.feature.columns[0], inputs, padders[fit.feature.name])
+            continue
+        column: Callable[[str], Column] = inputs.column
+        if isinstance(recipe, Scale) and recipe.is_array:
+            column = functools.partial(inputs.arrays, width=len(recipe.centre))
+        for output in _encoded(recipe, column):
+            if output.type == INT64:
+                ids.append(output.column())
+            else:
+                scaled.append(output)
+    batch |= {key: graph.concat(columns, axis=1) for key, columns in {X_CAT: ids, X_NUM: scaled}.items() if columns}
+    outputs = {BATCH + field.key: batch[field.key] for field in layout.fields}
+    return _model(graph.finish(outputs, {BATCH + field.key: [ROWS, *field.shape] for field in layout.fields}))
+
+
+def with_encoding(network: ModelProto, encoding: ModelProto) -> ModelProto:
+    """One model of the two. `network` takes the batch's keys, and keeps the names of its outputs."""
+    names = [output.name for output in network.graph.output]
+    for name in {value.name for value in encoding.graph.input}.intersection(names):
+        raise SparkfeatError(f"The graph's output is called {name!r}, and so is a column. Rename that column.")
+    model = onnx.compose.add_prefix(network, BATCH, rename_functions=False, inplace=True)
+    graph = model.graph
+    nodes = [*encoding.graph.node, *graph.node]
+    for output, name in zip(graph.output, names, strict=True):
+        nodes.append(helper.make_node("Identity", [output.name], [name]))
+        output.name = name
+        output.type.tensor_type.shape.dim[0].dim_param = ROWS
+    constants = [*encoding.graph.initializer, *graph.initializer]
+    joined = _model(helper.make_graph(nodes, "sparkfeat", encoding.graph.input, graph.output, constants))
+    joined.functions.extend(model.functions)
+    joined.opset_import.extend(opset for opset in model.opset_import if opset.domain not in OPSETS)
+    return joined
+
+
+def _model(graph: GraphProto) -> ModelProto:
+    opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sparkfeat")
+
+
+def _recipe_of(fit: Fit) -> Recipe:
+    if (recipe := fit.recipe) is None:
+        kind = type(getattr(fit.feature, "element", fit.feature)).__name__
+        raise SparkfeatError(
+            f"Feature {fit.feature.name!r} is a {kind}, which an ONNX graph cannot encode. "
+            "Export without raw=True and encode in Python, or serve the run through MLflow."
+        )
+    return recipe
+
+
+def _encoded(recipe: Recipe, column: Callable[[str], Column]) -> list[Value]:
+    """One value for each output: int64 [n] for ids, and float32 [n, width] for numbers."""
+    match recipe:
+        case LookUp():
+            return [keys.look_up(recipe, column(recipe.column))]
+        case HashTogether():
+            return [keys.hash_together(recipe, list(map(column, recipe.columns)))]
+        case LookUpGroup():
+            columns = list(map(column, recipe.columns))
+            return [keys.look_up_group(recipe, columns, column(recipe.fold_by) if recipe.fold_by else None)]
+        case Bin():
+            return [numbers.bin_ids(recipe, column(recipe.column).numbers)]
+        case Scale():
+            return numbers.scaled(recipe, column(recipe.column).numbers.reshape(-1, len(recipe.centre)))
+        case ReadClock():
+            return clocks.read_clock(recipe, column(recipe.column))
+    raise AssertionError("A sequence is no element of another.")
+
+
+def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> dict[str, Value]:
+    """Takes the steps that are kept out of the padded lists, encodes those, and pads them with zeros."""
+    lists, counts = inputs.lists(name), inputs.lengths(name)
+    graph, width = counts.graph, recipe.width
+    rows, room = counts.size(), lists.values.size(1)
+    is_bad = (counts < 0) | (counts > room) | (counts % width > 0)
+    graph.refuse(is_bad, f"{name}_length must count the values in its row, which must be whole steps of {width}")
+    given = is_bad.where(0, counts) // width
+    lengths = given.clip(None, recipe.max_length)
+    steps = room // width if recipe.max_length is None else graph.constant([recipe.max_length])
+
+    positions = graph.node("Range", [0, (steps * width).apply("Squeeze"), 1])
+    first = (given - lengths) * width if recipe.keeps_last else lengths * 0
+    is_real = positions < (lengths * width).column()
+    places = is_real.where(first.column() + positions, room)
+
+    def kept(values: Value, filler: object) -> Value:
+        with_filler = graph.concat([values, graph.filled([rows, 1], filler, values.type)], axis=1)
+        return with_filler.apply("GatherElements", places, axis=1).reshape(-1)
+
+    filler = np.nan if lists.nulls is None else "" if lists.values.type == STRING else 0
+    column = Column(name, lists.fitted_type, kept(lists.values, filler), lists.nulls and kept(lists.nulls, True))
+    step_shape = padder.steps.step_shape
+    encoded = graph.concat(_encoded(recipe.element, lambda _: column), axis=1).reshape(rows, steps, *step_shape)
+    is_step = graph.node("Range", [0, steps.apply("Squeeze"), 1]) < lengths.column()
+    is_step = is_step.apply("Unsqueeze", [2]) if step_shape else is_step
+    return {padder.key: is_step.where(encoded, 0), padder.length_key: lengths}

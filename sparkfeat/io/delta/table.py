@@ -1,0 +1,181 @@
+"""One version of a Delta table, behind the methods of a table of Parquet files."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.fields import Path, take_field
+from sparkfeat.columns.types import type_name
+from sparkfeat.errors import SparkfeatError, require_columns, warn
+from sparkfeat.io.delta.columns import conformed, physical_name, stored_names
+from sparkfeat.io.delta.log import USE_SPARK, DataFile, read_contents
+from sparkfeat.io.delta.versions import Choice, Snapshot, delta_choice
+from sparkfeat.io.failures import READ_ERRORS, naming, unreadable
+from sparkfeat.io.parquet.calendars import rebased
+from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file
+from sparkfeat.io.parquet.structs import wanted_fields
+from sparkfeat.io.parquet.table import ParquetTable, request_threads
+from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import retried
+
+_VALUE_BYTES = 8  # Of a column that the file does not store.
+
+
+@dataclass(frozen=True)
+class _Group(Group):
+    """A row group as the table has it. Its `file` has the table's schema, and its `rows` are not deleted."""
+
+    stored: Group
+    stored_names: Mapping[str, str]  # By the name in the log's schema.
+    data: DataFile
+    first_row: int  # Of its file.
+
+
+class DeltaTable(ParquetTable):
+    """Every file seems to have all the table's columns in the table's types, the partition columns among them.
+
+    The arguments after `choice` are those of `ParquetTable`. Once it is built, it needs neither the log nor deltalake.
+    """
+
+    snapshot: Snapshot
+
+    def __init__(self, choice: Choice, columns: Collection[str] | None, names: Collection[str] = ()) -> None:
+        contents = read_contents(choice)
+        self.root = choice.folder
+        self.snapshot = contents.snapshot
+        self._mapping = contents.mapping
+        self._fields = {field.name: field for field in contents.schema}
+        self._paths, schema = _readable_columns(contents.schema, columns or names)
+        self.columns = schema.names
+        self._wanted = [name for name in self.columns if columns is None or name in columns]
+        self._template = File(self.root, (0, 0), 0, schema, {}, frozenset(), set(), set(), {})
+        with ThreadPoolExecutor(request_threads(self.root)) as pool:
+            by_file = [groups for groups in pool.map(self._inspect, contents.files) if groups]
+        self.groups = [group for groups in by_file for group in groups]
+        self.files = [groups[0].file for groups in by_file] or [self._template]
+        self.distinct_files = [self._template]
+        self.files_without_rows = []
+        if contents.files:
+            self._warn_of_zoneless_partitions(contents.files[0], columns or names)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the version and of the files' stamps."""
+        marks = [asdict(self.snapshot), sorted(file.stamp for file in self.files)]
+        return hashlib.sha256(json.dumps(marks).encode()).hexdigest()
+
+    def require(self, columns: Collection[str]) -> None:
+        require_columns(columns, self.columns, f"version {self.snapshot.version} of {self.root}")
+
+    def _warn_of_zoneless_partitions(self, file: DataFile, asked: Collection[str]) -> None:
+        for name, (root, *_) in self._paths.items():
+            if name in asked and root in file.partitions and type_name(self._fields[root].type) == "timestamp":
+                warn(
+                    f"Column {name!r} of {self.root} is a timestamp partition, which a log may give with no zone. "
+                    "It is then read as UTC, where Spark takes its session's zone. If that is another, give the "
+                    "DataFrame in place of the path."
+                )
+
+    def _inspect(self, data: DataFile) -> list[_Group]:
+        roots = [self._fields[self._paths[name][0]] for name in self._wanted]
+        wanted = None if self._mapping == "id" else {physical_name(root, self._mapping).lower() for root in roots}
+        try:
+            stored, stored_groups = retried(lambda: inspect_file(data.path, {}, wanted), data.path)
+        except FileNotFoundError:
+            raise self._vacuumed(data.path) from None
+        except READ_ERRORS as error:
+            raise unreadable(data.path, error) from None
+        with naming(data.path, ()):
+            names = stored_names(stored.schema, roots, self._mapping)
+        names = {root: stored_name for root, stored_name in names.items() if root not in data.partitions}
+        sources = {name: names.get(self._paths[name][0]) for name in self._wanted}
+        varied = {name for name, source in sources.items() if source in stored.varied}
+        file = replace(self._template, path=data.path, stamp=stored.stamp, changed_at=stored.changed_at, varied=varied)
+
+        deleted = data.deleted(sum(group.rows for group in stored_groups)) if data.deletions else np.zeros(0, bool)
+        groups = []
+        first_row = 0
+        for group in stored_groups:
+            rows = group.rows - int(np.count_nonzero(deleted[first_row : first_row + group.rows]))
+            sizes = {name: group.sizes.get(source or "", _VALUE_BYTES * group.rows) for name, source in sources.items()}
+            sizes = {name: size * rows // group.rows for name, size in sizes.items()}
+            if rows:
+                groups.append(_Group(file, group.index, rows, sizes, group, names, data, first_row))
+            first_row += group.rows
+        return groups
+
+    def _batches(self, group: Group, types: Mapping[str, str], rows: int, text: list[str]) -> Iterator[pa.RecordBatch]:
+        assert isinstance(group, _Group)
+        stored = group.stored
+        roots = {self._paths[name][0] for name in types}
+        names = {root: stored_name for root, stored_name in group.stored_names.items() if root in roots}
+        text_roots = {self._paths[name] for name in text}
+        dictionaries = []
+        for root, name in names.items():
+            if (root,) in text_roots or name in stored.file.repeated:
+                dictionaries.append(stored.file.repeated.get(name, name))
+        kept = None
+        if group.rows < stored.rows:
+            kept = ~group.data.deleted(group.first_row + stored.rows)[group.first_row :]
+        try:
+            with open_file(stored.file, dictionaries) as reader:
+                start = 0
+                for batch in reader.iter_batches(rows, [stored.index], list(names.values()), use_threads=False):
+                    mask = None if kept is None else kept[start : start + batch.num_rows]
+                    start += batch.num_rows
+                    if mask is None or mask.any():
+                        yield self._as_in_table(group, list(types), batch, mask)
+        except FileNotFoundError:
+            raise self._vacuumed(stored.file.path) from None
+
+    def _as_in_table(
+        self, group: _Group, names: list[str], batch: pa.RecordBatch, kept: np.ndarray | None
+    ) -> pa.RecordBatch:
+        rows = batch.num_rows if kept is None else int(np.count_nonzero(kept))
+        file = group.stored.file
+
+        @functools.cache
+        def column(root: str) -> pa.Array:
+            type_ = self._fields[root].type
+            if root in group.data.partitions:
+                return pa.repeat(group.data.partitions[root], rows)
+            if root not in group.stored_names:
+                return pa.nulls(rows, type_)
+            values = batch.column(group.stored_names[root])
+            return conformed(values if kept is None else values.filter(pa.array(kept)), type_, self._mapping)
+
+        columns = []
+        for name in names:
+            root, *inside = self._paths[name]
+            values = take_field(column(root), inside)
+            if file.legacy and root in group.stored_names:
+                values = rebased(values, name, file.legacy, group.stored_names[root] in file.int96)
+            columns.append(values)
+        return pa.record_batch(columns, names=names)
+
+    def _vacuumed(self, path: Location) -> SparkfeatError:
+        return SparkfeatError(
+            f"{path} is missing, though version {self.snapshot.version} of the Delta table has it, as happens after "
+            f"VACUUM. Choose a later version, or keep old files for longer. If Spark finds the file: {USE_SPARK}"
+        )
+
+
+def open_parquet_or_delta(root: Location, columns: Collection[str] | None, names: Collection[str] = ()) -> ParquetTable:
+    """The arguments are those of `ParquetTable`."""
+    choice = delta_choice(root)
+    return DeltaTable(choice, columns, names) if choice else ParquetTable(root, columns, names=names)
+
+
+def _readable_columns(schema: pa.Schema, asked: Collection[str]) -> tuple[dict[str, Path], pa.Schema]:
+    """The path and the type of each column and of each struct field that is asked for, spelled as they are asked."""
+    spellings = {name.lower(): name for name in asked}
+    found = {field.name: ((field.name,), field.type) for field in schema} | wanted_fields(schema, spellings)
+    by_name = {spellings.get(name.lower(), name): place for name, place in found.items()}
+    paths = {name: path for name, (path, _) in by_name.items()}
+    return paths, pa.schema({name: type_ for name, (_, type_) in by_name.items()})

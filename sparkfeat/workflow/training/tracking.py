@@ -1,0 +1,141 @@
+"""Logs a training run to MLflow. The run's own folder is the record, so a store that fails only gives a warning."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag
+
+from sparkfeat.errors import warn
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.files import read_if_there, write_whole
+from sparkfeat.mlflow import log_model
+from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.config_schema import Tracking
+
+# MLflow's own defaults would hold the training up for minutes.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+_MODEL_TAG = "sparkfeat.model"
+
+
+class Tracker:
+    """Each call sends whatever MLflow still lacks, so a resumed or repeated job completes the same run there.
+
+    Args:
+        versions: The version of each split that is from a Delta table.
+    """
+
+    def __init__(self, config: Config, options: Tracking, fitted: FittedFeatures, versions: Mapping[str, int]) -> None:
+        self._config = config
+        self._options = options
+        self._has_failed = False
+        self._parameters = {f"train.{name}": value for name, value in asdict(config.train).items()}
+        self._parameters |= {f"data.{split}.version": version for split, version in versions.items()}
+        self._parameters |= {f"data.{split}": table.as_written for split, table in config.data.items()}
+        self._parameters["fingerprint"] = fitted.fingerprint
+        if fitted.data_version is not None:
+            self._parameters["fit.data_version"] = fitted.data_version
+        self._id_file = config.output / "mlflow-run-id"
+        self._run_id: str | None = None
+
+    def start(self, is_resumed: bool) -> None:
+        """Training that resumes goes on with its MLflow run. Any other gets a new one."""
+        if is_resumed:
+            self._run_id = (read_if_there(self._id_file) or b"").decode().strip() or None
+        else:
+            self._id_file.unlink(missing_ok=True)
+
+    def log_epochs(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """After a failure it does nothing, so that the training waits for the store only once."""
+        if not self._has_failed:
+            with self._tolerating("Training goes on, and tries again at its end."):
+                self._send(history)
+
+    def finish(self, history: Sequence[Mapping[str, Any]], metrics: Mapping[str, Any], model_digest: str) -> None:
+        again = (
+            f"The run is whole in {self._config.output}. To log it, run `sparkfeat train {self._config.path}` again."
+        )
+        with self._tolerating(again):
+            client = self._send(history)
+            # The epoch that was kept has its own names, since MLflow shows the last step of a metric.
+            final = {
+                name if name.startswith(("test_", "best_")) else f"best_{name}": value
+                for name, value in metrics.items()
+            }
+            client.log_batch(self._run, _metrics(final, len(history)))
+            if self._options.log_model and client.get_run(self._run).data.tags.get(_MODEL_TAG) != model_digest:
+                self._log_model()
+                client.set_tag(self._run, _MODEL_TAG, model_digest)
+            client.set_terminated(self._run)
+
+    def fail(self) -> None:
+        if self._run_id and not self._has_failed:
+            with self._tolerating("Its run there stays open."):
+                mlflow.MlflowClient(self._options.tracking_uri).set_terminated(self._run_id, "FAILED")
+
+    @property
+    def _run(self) -> str:
+        assert self._run_id is not None
+        return self._run_id
+
+    def _send(self, history: Sequence[Mapping[str, Any]]) -> mlflow.MlflowClient:
+        client = mlflow.MlflowClient(self._options.tracking_uri)
+        logged = self._open_run(client).data.params
+        texts = {name: str(value) for name, value in self._parameters.items()}
+        new = [Param(name, text) for name, text in texts.items() if name not in logged]
+        # A parameter cannot change, but `train.epochs` may when a run resumes.
+        changed = [RunTag(name, text) for name, text in texts.items() if logged.get(name, text) != text]
+        client.log_batch(self._run, params=new, tags=changed)
+        sent = {metric.step for metric in client.get_metric_history(self._run, "train_loss")}
+        for entry in history:
+            if entry["epoch"] not in sent:
+                client.log_batch(self._run, _metrics(entry, entry["epoch"]))
+        return client
+
+    def _open_run(self, client: mlflow.MlflowClient) -> mlflow.entities.Run:
+        """The run of the checkpoint, unless the store or the experiment is now another."""
+        name = self._options.experiment
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+        earlier = self._run_id and client.search_runs([experiment_id], f"attributes.run_id = '{self._run_id}'")
+        run = earlier[0] if earlier else client.create_run(experiment_id, run_name=self._options.run_name)
+        if run.info.run_id != self._run_id:
+            self._run_id = run.info.run_id
+            write_whole(self._id_file, f"{self._run_id}\n".encode())
+        return run
+
+    def _log_model(self) -> None:
+        """MLflow logs a model only to its process-wide store and run."""
+        before = mlflow.get_tracking_uri()
+        mlflow.set_tracking_uri(self._options.tracking_uri or before)
+        try:
+            with mlflow.start_run(self._run, nested=mlflow.active_run() is not None):
+                log_model(self._config.output, registered_model_name=self._options.registered_model_name)
+        finally:
+            mlflow.set_tracking_uri(before)
+
+    @contextlib.contextmanager
+    def _tolerating(self, consequence: str) -> Iterator[None]:
+        unset = _PATIENCE.keys() - os.environ.keys()
+        os.environ.update({name: _PATIENCE[name] for name in unset})
+        try:
+            yield
+        except Exception as error:  # Each kind of store has errors of its own.
+            self._has_failed = True
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            warn(f"Cannot log to MLflow: {cause}. {consequence}")
+        finally:
+            for name in unset:
+                del os.environ[name]
+
+
+def _metrics(scores: Mapping[str, Any], step: int) -> list[Metric]:
+    """A label's name may have characters that a metric's may not."""
+    now = round(time.time() * 1000)
+    numbers = {name: value for name, value in scores.items() if name != "epoch" and value is not None}
+    return [Metric(re.sub(r"[^\w. -]", "_", name), value, now, step) for name, value in numbers.items()]

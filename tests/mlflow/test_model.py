@@ -1,0 +1,225 @@
+"""An MLflow model gives the predictor's numbers, by each of MLflow's routes."""
+
+import datetime
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+import requests
+import torch
+from mlflow.exceptions import MlflowException
+from pyspark.sql import functions as F
+
+import sparkfeat as sf
+from sparkfeat.columns.arrays import read_columns
+from sparkfeat.features.registry import KINDS
+from sparkfeat.mlflow import save_model
+from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, save_run
+from tests.cases import CASES, DATA
+from tests.deployed.processes import run
+from tests.helpers import GOLDEN, free_port
+
+BIG = 2**60
+NOON = datetime.datetime(2024, 7, 1, 12, tzinfo=datetime.UTC)
+TRAIN = {"user": [BIG, BIG + 1, 7], "shop": ["a", "b", None], "price": [1.0, 2.0, 4.0], "at": [NOON] * 3}
+TRAIN |= {"seen": [[1, 2], [], [2]], "sold": [0, 1, 1], "size": ["S", "M", "L"]}
+INPUTS = [sf.Categorical("user"), sf.Categorical("shop"), sf.Numeric("price"), sf.Timestamp("at", parts="time_of_day")]
+INPUTS += [sf.Sequence(sf.Categorical("seen"), max_length=2)]
+SOLD, SIZE = sf.Label("sold", task="binary"), sf.Label("size", task="multiclass")
+ROWS = {"user": [BIG + 1, None, BIG], "shop": [None, "new", "a"], "price": [None, 9.0, 1.0], "at": [NOON, None, NOON]}
+ROWS |= {"seen": [[2, None, 5], None, []]}
+SCHEMA = "user long, shop string, price double, at timestamp, seen array<long>"
+OWN_CODE = """
+from dataclasses import dataclass
+from torch import nn
+import sparkfeat as sf
+from sparkfeat.torch import FeatureEmbedding
+
+@dataclass(frozen=True)
+class Halved(sf.Numeric):
+    kind = "halved"
+
+    def encode(self, fit, *values):
+        return [super().encode(fit, *values)[0] / 2]
+
+def build(fitted):
+    embed = FeatureEmbedding(fitted)
+    return nn.Sequential(embed, nn.Linear(embed.output_dim, 1))
+"""
+
+
+def saved(features, build=TabularMLP, data=TRAIN, **options):
+    """The predictor of a model that is saved in the folder `model`."""
+    fitted = sf.fit(features, data)
+    torch.manual_seed(0)
+    save_run("run", build(fitted), fitted)
+    save_model("run", "model", **options)
+    return Predictor.load("run", options.get("network"))
+
+
+def frame(rows):
+    return pd.DataFrame(rows | {"user": pd.array(rows["user"], "Int64")})
+
+
+def test_ids_come_as_integers_floats_or_text():
+    predictor = saved([*INPUTS, SOLD])
+    model, expected = mlflow.pyfunc.load_model("model"), predictor.predict(ROWS)
+    assert len(set(expected)) == 3
+    as_text = pd.DataFrame(ROWS | {"user": [user and str(user) for user in ROWS["user"]]})
+    for data in (frame(ROWS), as_text, as_text.to_dict("records")):
+        np.testing.assert_array_equal(model.predict(data), expected)
+    for users in ([BIG, 7, 8], [7, None, 8]):
+        rows = ROWS | {"user": users}
+        np.testing.assert_array_equal(model.predict(pd.DataFrame(rows)), predictor.predict(rows))
+    with pytest.warns(sf.SparkfeatWarning, match="'at' .* has text with none, which is taken as UTC"):
+        model.predict(frame(ROWS | {"at": ["2024-07-01T12:00:00"] * 3}))
+
+    with pytest.raises(MlflowException, match="'user' holds .* as float64.*Store the ids as text"):
+        model.predict(pd.DataFrame(ROWS))
+    with pytest.raises(MlflowException, match=r"missing inputs \['price'\]"):
+        model.predict(frame(ROWS).drop(columns="price"))
+
+
+def test_what_the_folder_holds():
+    fitted = saved([*INPUTS, SOLD]).fitted
+    model = mlflow.pyfunc.load_model("model")
+    assert model.metadata.get_input_schema().input_names() == list(ROWS)
+    assert model.metadata.metadata["sparkfeat.fingerprint"] == fitted.fingerprint
+    assert model.predict(model.input_example).shape == (1,)
+    assert f"pandas=={pd.__version__}" in Path("model/requirements.txt").read_text().split()
+    suffixes = {path.suffix for path in Path("model").rglob("*") if path.is_file()}
+    assert suffixes <= {"", ".py", ".html", ".css", ".json", ".txt", ".yaml", ".parquet", ".safetensors"}
+    with pytest.raises(sf.SparkfeatError, match="There is something at"):
+        save_model("run", "model")
+
+
+@pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_every_kind(case):
+    features = [f for f in CASES[case] if not (f.is_label and isinstance(f, sf.Sequence))]
+    predictor = saved(features, TabularMLP if any(f.is_label for f in features) else FeatureEmbedding, DATA)
+    model = mlflow.pyfunc.load_model("model")
+    columns = read_columns(DATA, predictor.fitted.inputs.input_columns)
+    data = pd.DataFrame({name: DATA.get(name) or values.to_pylist() for name, values in columns.items()})
+    found, expected = model.predict(data), predictor.predict(DATA)
+    assert len(model.predict(model.input_example)) == 1
+    if not isinstance(expected, dict):
+        found, expected = {"": found}, {"": expected}
+    for name, values in expected.items():
+        np.testing.assert_array_equal(np.array(list(found[name])), values.astype(np.array(list(found[name])).dtype))
+
+
+@pytest.mark.parametrize("labels", [[SOLD], [SIZE], [SOLD, SIZE], []], ids=["binary", "classes", "two", "tower"])
+def test_spark_udf(spark, labels):
+    predictor = saved([*INPUTS, *labels], TabularMLP if labels else FeatureEmbedding)
+    df = spark.createDataFrame(list(zip(*ROWS.values(), strict=True)), SCHEMA).coalesce(1)
+    predict = mlflow.pyfunc.spark_udf(spark, os.path.abspath("model"))
+    scored = df.withColumn("user", F.col("user").cast("string")).select(predict().alias("prediction"))
+    found, expected = [row.prediction for row in scored.collect()], predictor.predict(ROWS)
+    if len(labels) == 2:
+        assert [row["size"] for row in found] == expected["size"].tolist()
+        found, expected = [row.sold for row in found], expected["sold"]
+    if labels == [SIZE]:
+        assert found == expected.tolist()
+    else:
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_probabilities(spark):
+    expected = saved([INPUTS[1], SIZE], probabilities=True).probabilities({"shop": ["a"]})
+    np.testing.assert_array_equal(mlflow.pyfunc.load_model("model").predict([{"shop": "a"}]), expected)
+    predict = mlflow.pyfunc.spark_udf(spark, os.path.abspath("model"))
+    assert spark.sql("SELECT 'a' AS shop").select(predict()).first()[0] == pytest.approx(expected[0])
+
+
+def test_spark_udf_refuses_times_that_lost_another_zone_than_utc(spark):
+    saved([INPUTS[3], SOLD])
+    predict = mlflow.pyfunc.spark_udf(spark, os.path.abspath("model"))
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    try:
+        with pytest.raises(Exception, match="'at' comes from Spark without its zone, which is Asia/Tokyo"):
+            spark.sql("SELECT current_timestamp() AS at").select(predict()).collect()
+    finally:
+        spark.conf.set("spark.sql.session.timeZone", "UTC")
+
+
+def test_what_cannot_be_served_is_refused():
+    with pytest.raises(sf.SparkfeatError, match="gives a sequence"):
+        saved([INPUTS[0], sf.Sequence(sf.Label("seen", task="multiclass"))], FeatureEmbedding, network=FeatureEmbedding)
+    with pytest.raises(sf.SparkfeatError, match="holds no pickle.*<lambda>"):
+        saved([INPUTS[0]], FeatureEmbedding, network=lambda fitted: FeatureEmbedding(fitted))
+    assert not Path("model").exists()
+
+
+def test_a_stored_model_opens():
+    expected = json.loads((GOLDEN / "v4" / "mlflow.json").read_text())
+    found = mlflow.pyfunc.load_model(str(GOLDEN / "v4" / "mlflow")).predict(expected["rows"])
+    assert found == pytest.approx(expected["predictions"], abs=1e-6)
+
+
+def test_a_scoring_server_in_a_fresh_environment(tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "own_code.py").write_text(OWN_CODE)
+    sys.path.append(str(tmp_path / "own"))
+    own = importlib.import_module("own_code")
+    try:
+        predictor = saved([*INPUTS, own.Halved("price", name="half"), SOLD], own.build, network=own.build)
+    finally:
+        del KINDS["halved"], sys.modules["own_code"]
+    shutil.rmtree("own")
+    shutil.rmtree("run")
+    run(sys.executable, "-m", "venv", "--without-pip", "environment")
+    programs = tmp_path / "environment" / "bin"
+    install = [sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile"]
+    run(*install, "--requirement", "model/requirements.txt")
+
+    port = free_port()
+    command = [programs / "mlflow", "models", "serve", "-m", "model", "--env-manager", "local", "--host", "127.0.0.1"]
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "MLFLOW_TRACKING_URI")
+    }
+    environment |= {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    server = subprocess.Popen([*command, "--port", str(port)], env=environment, start_new_session=True)
+    try:
+        url = f"http://127.0.0.1:{port}"
+        _wait_for(server, f"{url}/ping")
+        text = {
+            "user": [user and str(user) for user in ROWS["user"]],
+            "at": [at and at.isoformat() for at in ROWS["at"]],
+        }
+        records = [dict(zip(ROWS, values, strict=True)) for values in zip(*(ROWS | text).values(), strict=True)]
+        expected = predictor.predict(ROWS)
+        for body, wanted in [
+            ({"dataframe_records": records}, expected),
+            ({"dataframe_records": records[1:2]}, expected[1:2]),
+        ]:
+            assert requests.post(f"{url}/invocations", json=body).json() == {
+                "predictions": pytest.approx(wanted, abs=1e-6)
+            }
+        example = json.loads(Path("model/serving_input_example.json").read_text())
+        assert len(requests.post(f"{url}/invocations", json=example).json()["predictions"]) == 1
+        refusal = requests.post(f"{url}/invocations", json={"dataframe_records": [records[0] | {"at": "noon"}]})
+        assert (refusal.status_code, "'noon', which is not ISO 8601" in refusal.json()["message"]) == (400, True)
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait()
+
+
+def _wait_for(server, url):
+    for _ in range(600):
+        assert server.poll() is None
+        try:
+            return requests.get(url)
+        except requests.ConnectionError:
+            time.sleep(0.2)
+    raise AssertionError("The server did not start.")

@@ -1,0 +1,72 @@
+"""The train job logs its run, and does not depend on the store."""
+
+import json
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pyarrow as pa
+import pytest
+import yaml
+from deltalake import write_deltalake
+
+from sparkfeat.torch import Predictor
+from sparkfeat.workflow.cli import main
+from tests.helpers import free_port
+
+
+@pytest.fixture
+def store(tmp_path):
+    for _ in range(2):
+        write_deltalake("sales", pa.table({"shop": ["a", "b"] * 20, "sold": [0, 1] * 20}), mode="append")
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+def train(*flags, epochs=2, **tracking):
+    config = {"data": dict.fromkeys(["train", "validation", "test"], "sales"), "output": "run", "engine": "local"}
+    config["features"] = [
+        {"kind": "categorical", "column": "shop"},
+        {"kind": "label", "column": "sold", "task": "binary"},
+    ]
+    config |= {"train": {"epochs": epochs, "hidden": [4]}, "mlflow": {"experiment": "sales", **tracking}}
+    Path("job.yaml").write_text(yaml.safe_dump(config))
+    assert (main(["fit", "job.yaml"]), main(["train", "job.yaml", *flags])) == (0, 0)
+    return json.loads(Path("run/metrics.json").read_text())
+
+
+def runs_in(store):
+    client = mlflow.MlflowClient(store)
+    return client, client.search_runs([client.get_experiment_by_name("sales").experiment_id])
+
+
+def test_a_run_is_logged_and_a_resumed_one_goes_on_there(store, capsys):
+    train(tracking_uri=store, log_model=False)
+    metrics = train(epochs=3, tracking_uri=store, registered_model_name="sales")
+    train(epochs=3, tracking_uri=store, registered_model_name="sales")
+    assert "Cannot log" not in capsys.readouterr().err
+    client, [run] = runs_in(store)
+    predictor = Predictor.load("run")
+    expected = {"train.hidden": "[4]", "data.train.version": "1", "fingerprint": predictor.fitted.fingerprint}
+    assert expected.items() <= run.data.params.items()
+    assert (run.info.status, run.data.params["train.epochs"], run.data.tags["train.epochs"]) == ("FINISHED", "2", "3")
+    logged = {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "validation_loss")}
+    assert logged == {entry["epoch"]: entry["validation_loss"] for entry in metrics["history"]}
+    assert (run.data.metrics["test_loss"], run.data.metrics["best_epoch"]) == (metrics["test_loss"], 3)
+
+    assert len(client.search_model_versions("name = 'sales'")) == 1
+    mlflow.set_tracking_uri(store)
+    rows = [{"shop": "a"}, {"shop": None}]
+    np.testing.assert_array_equal(mlflow.pyfunc.load_model("models:/sales/1").predict(rows), predictor.predict(rows))
+
+    train("--restart", tracking_uri=store, log_model=False)
+    assert len(runs_in(store)[1]) == 2
+
+
+def test_a_server_that_is_down_does_not_lose_the_run(store, capsys):
+    metrics = train(tracking_uri=f"http://127.0.0.1:{free_port()}")
+    assert capsys.readouterr().err.count("Cannot log to MLflow") == 2
+    assert Predictor.load("run").predict([{"shop": "a"}]).shape == (1,)
+
+    assert train(tracking_uri=store, log_model=False) == metrics
+    client, [run] = runs_in(store)
+    assert len(client.get_metric_history(run.info.run_id, "train_loss")) == 2
