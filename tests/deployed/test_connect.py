@@ -4,8 +4,10 @@ import os
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pyspark
 import pytest
+from deltalake import write_deltalake
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.session import SparkSession
@@ -154,3 +156,12 @@ def test_a_vocabulary_too_large_for_a_message_is_refused_with_the_way_out(spark)
     for step in (model.transform, model.update):
         with pytest.raises(sf.SparkfeatError, match="Spark Connect can send 120 MiB.*max_size"):
             step(df)
+
+
+def test_a_delta_table(spark, tmp_path):
+    write_deltalake(tmp_path, pa.table({"shop": ["a", "b", "a"]}))
+    features = [sf.Categorical("shop")]
+    assert read_input(spark, tmp_path, features).count() == 3
+    assert (
+        FeatureEncoder(features).fit_delta(spark, tmp_path).fitted.to_files() == sf.fit(features, tmp_path).to_files()
+    )

@@ -97,6 +97,7 @@ def test_keys_are_trimmed_as_the_fit_read_them(tmp_path):
     assert fitted.encode(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [2], [1]]
 
 
+@pytest.mark.slow
 def test_features_of_the_first_release():
     fitted, raw = (
         sf.FittedFeatures.load(GOLDEN / "v1" / "features").inputs,
@@ -152,6 +153,7 @@ def test_a_column_that_is_a_sequence_and_an_array():
     check({"a": [None]})
 
 
+@pytest.mark.slow
 def test_the_seconds_around_a_change_of_the_clocks():
     features = [sf.Timestamp("at", parts=["hour"], timezone="Europe/Paris", unit="s")]
     changes = [datetime.datetime(year, 3, 31, 1, tzinfo=datetime.UTC).timestamp() for year in (2024, 2424, 9624)]

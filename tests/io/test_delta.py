@@ -213,6 +213,7 @@ def test_the_lineage_has_the_version_of_the_fit_or_its_update(tmp_path):
     assert stored == {"table": DeltaTable(table).metadata().id, "version": 1}
 
 
+@pytest.mark.slow
 def test_a_forked_process_opens_a_table_and_the_extra_is_named(tmp_path):
     write_deltalake(tmp_path, pa.table({"n": [1]}))
     code = """

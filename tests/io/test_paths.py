@@ -22,6 +22,7 @@ from sparkfeat.tfrecord import read_table, write_table
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
 from sparkfeat.workflow.cli import main
 from tests.helpers import assert_same_batch, fit, free_port, joined
+from tests.io.delta_log import Log, field
 from tests.workflow.conftest import Job
 
 DATA = {"c": ["a", "b", "a", None], "n": [1.0, 2.0, 3.0, 4.0], "l": [0, 1, 1, 0]}
@@ -134,6 +135,18 @@ def test_training_from_and_to_urls(url, tmp_path):
     )
     low, high = Predictor.load(f"{url}/run".replace("s3a", "s3")).predict({"c": ["k0", "k1"], "n": [-2, 2]})
     assert low < 0.1 < 0.9 < high
+
+
+def test_a_delta_table_in_s3(url, s3, bucket, tmp_path):
+    log = Log(tmp_path / "table")
+    columns = [field("c", "string"), field("n", "double"), field("l", "long")]
+    log.commit(log.protocol("deletionVectors"), log.metadata(columns), log.add("a b.parquet", DATA))
+    log.commit(log.remove("a b.parquet"), log.add("a b.parquet", deleted=[1]))
+    fs.copy_files(str(log.folder), f"{bucket}/a b", destination_filesystem=s3)
+    assert [batch["y"].tolist() for batch in Loader(url, FITTED)] == [[0, 1, 0]]
+    assert sf.fit(FEATURES, url, version=0).fingerprint == FITTED.fingerprint
+    with pytest.raises(sf.SparkfeatError, match="takes a store's keys from the environment"):
+        Loader(sf.RemotePath(url, s3), FITTED)
 
 
 def test_spark_is_never_given_a_url_that_may_be_another_place_to_it(spark, url, s3, bucket):

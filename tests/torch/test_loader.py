@@ -96,6 +96,7 @@ def test_the_order_follows_seed_and_epoch_and_mixes_files(tmp_path):
     assert [rows_of(unset), rows_of(unset)] == [order(epoch=0), order(epoch=1)]
 
 
+@pytest.mark.slow
 def test_a_state_resumes_in_a_new_process_and_a_moved_folder(tmp_path):
     loader = Loader(write(tmp_path / "a", [(20, 7), (17, 5)]), FITTED, batch_size=4, shuffle=True)
     loader.set_epoch(2)

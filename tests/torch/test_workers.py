@@ -115,6 +115,7 @@ class Setting(Wrapper):
         return iter(self.loader)
 
 
+@pytest.mark.slow
 def test_an_epoch_that_is_set_in_the_workers_holds(new_loader):
     alone, wrapper = new_loader(), Setting(new_loader())
     for epoch in (4, 2):

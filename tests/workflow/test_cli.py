@@ -122,6 +122,7 @@ def test_a_warm_start_goes_on_from_an_earlier_run(spark, make_job, capsys):
     assert "A warm start keeps the features" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, capsys):
     lines = [f"00{c[1]};{n:.4f};{y}".replace(".", ",") for c, n, y in zip(*job.data.values(), strict=True)]
     (table := tmp_path / "t.csv").write_text("\n".join(["Sales", "c;n;l", *lines]))

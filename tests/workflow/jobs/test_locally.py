@@ -12,6 +12,7 @@ from sparkfeat.workflow.cli import main
 from tests.helpers import run_python
 
 
+@pytest.mark.slow
 def test_a_newcomer_with_no_spark_trains_on_a_csv_file(job, tmp_path):
     pd.DataFrame(job.data).to_csv(file := tmp_path / "rows.csv", index=False)
     code = """

@@ -75,6 +75,7 @@ def test_a_job_derives_splits_fits_on_the_past_and_scores_new_rows(spark, tmp_pa
     assert rows["prediction"].to_pylist() == pytest.approx(predictor.predict(rows), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", ["text", "seconds"])
 def test_events_in_csv_give_the_same_rows(spark, tmp_path, times):
     written = {"text": [f"{at:%d.%m.%Y %H:%M}" for at in EVENTS["at"]], "seconds": HOURS * 3600}[times]
