@@ -79,16 +79,15 @@ class Table:
         if (choice := self.delta_choice) is None:
             return table
         folder = choice.folder.resolve()
+        is_settled = choice.is_latest and folder in latest
         try:
-            contents = read_contents(
-                Choice(folder, latest[folder].version) if choice.is_latest and folder in latest else choice
-            )
+            contents = read_contents(Choice(folder, latest[folder].version) if is_settled else choice)
         except UnreadableTableError:  # Spark's own reader may know its features. Without one, the job gives this error.
             return table
         if choice.is_latest:
             latest[folder] = contents.snapshot
         name = str(at_version(choice.folder, contents.snapshot.version))
-        options = {name: value for name, value in self.options.items() if name == "sql"}
+        options = {"sql": self.options["sql"]} if "sql" in self.options else {}
         return replace(table, name=name, options=options, pin=Pin(contents.snapshot, contents.digest, self))
 
     def with_absolute_paths(self) -> "Table":

@@ -122,6 +122,7 @@ def test_executors_read_and_write_s3(spark, s3, bucket):
         assert len((root / "data").iterdir()) == 3
 
 
+@pytest.mark.slow
 def test_training_from_and_to_urls(url, tmp_path):
     job = Job(tmp_path).fitted()
     put(paths.locate(f"{url}/raw/a.parquet"), job.data)

@@ -187,6 +187,7 @@ def test_the_compatibility_layer_changes_nothing_that_exists():
     assert run_python(code).split() == ["[]", str(IS_LEGACY)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", [DataLoader, BatchedDataLoader])
 def test_a_seed_gives_one_order(url, loader):
     def order(seed):

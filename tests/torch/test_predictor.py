@@ -139,6 +139,7 @@ def test_outputs_of_a_wrong_shape_or_nan_are_refused(tmp_path):
         Predictor.load(tmp_path, diverged).predict(ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", LABELS)
 def test_exported_graphs_take_any_number_of_rows_and_steps(task, tmp_path):
     saved(tmp_path, task)

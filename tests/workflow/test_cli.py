@@ -75,6 +75,7 @@ def test_inspect_prints_statistics_null_shares_and_common_values(tmp_path, capsy
     assert "mean 2, deviation 1, min 1, median 2, max 3" in text
 
 
+@pytest.mark.slow
 def test_predict_scores_every_row_and_keeps_its_columns(spark, make_job, tmp_path, capsys):
     job = make_job(task="multiclass").fitted()
     new = write_parquet(tmp_path / "new" / "a.parquet", {"key": [7, 8], "c": ["k1", "k5"], "n": [0.0, None]})

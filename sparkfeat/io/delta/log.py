@@ -39,6 +39,10 @@ class DataFile:
     partitions: dict[str, pa.Scalar]  # By the names in the table's schema.
     deletions: bytes  # Compressed, with a bit for each row. Empty if there are none.
 
+    @property
+    def deletions_checksum(self) -> int:
+        return zlib.crc32(zlib.decompress(self.deletions)) if self.deletions else 0
+
     def deleted(self, rows: int) -> np.ndarray:
         """Which of the file's first `rows` rows are deleted."""
         bits = np.frombuffer(zlib.decompress(self.deletions), np.uint8)
@@ -55,8 +59,12 @@ class Contents:
     @property
     def digest(self) -> str:
         """It tells two copies of a folder apart that have since had different commits, and so have equal snapshots."""
-        files = sorted((file.path.name, file.deletions and zlib.decompress(file.deletions)) for file in self.files)
+        files = sorted((file.path.name, file.deletions_checksum) for file in self.files)
         return hashlib.sha256(repr([self.schema.names, files]).encode()).hexdigest()
+
+
+def can_read_logs() -> bool:
+    return importlib.util.find_spec("deltalake") is not None
 
 
 def read_contents(choice: Choice) -> Contents:
@@ -194,10 +202,6 @@ def _explaining(choice: Choice) -> Iterator[None]:
         cause = " ".join(without_trace.split()).rstrip(".")[:400]
         at = "" if choice.version is None else f"at version {choice.version}, "
         raise _unreadable(choice.folder, f"{at}{cause}") from None
-
-
-def can_read_logs() -> bool:
-    return importlib.util.find_spec("deltalake") is not None
 
 
 def _unreadable(folder: Location, cause: str) -> UnreadableTableError:

@@ -14,6 +14,7 @@ from sparkfeat.torch.state import discard_state, read_state, write_state
 from sparkfeat.workflow.config import Config, Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
+MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 _DOCUMENT = "checkpoint/checkpoint.json"
 _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")

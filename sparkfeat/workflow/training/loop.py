@@ -16,7 +16,7 @@ from sparkfeat.fitted.runs import model_digest
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
 from sparkfeat.torch import Loader, SparseAdam, TabularMLP, load_run, save_run
 from sparkfeat.workflow.config import Config, Training
-from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests, Progress, resumed_snapshots
+from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, DataDigests, Progress, resumed_snapshots
 from sparkfeat.workflow.training.evaluation import evaluate
 from sparkfeat.workflow.training.feeds import evaluation_feed, pinned_for_training, raw_checksums, training_feed
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
@@ -77,8 +77,8 @@ class _Run:
             self.resume()
         elif self.ranks.leads:
             self.checkpoint.discard()
-        if self.tracker:
-            self.tracker.start(is_resumed=bool(self.progress.epoch or self.progress.step))
+        if self.ranks.leads and not (self.progress.epoch or self.progress.step):
+            (self.config.output / MLFLOW_RUN_ID).unlink(missing_ok=True)
         self._track()
         try:
             while not self.is_done:

@@ -17,6 +17,7 @@ from sparkfeat.io.files import read_if_there, write_whole
 from sparkfeat.mlflow import log_model
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.config_schema import Tracking
+from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID
 
 # MLflow's own defaults would hold the training up for minutes.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
@@ -40,15 +41,8 @@ class Tracker:
         self._parameters["fingerprint"] = fitted.fingerprint
         if fitted.data_version is not None:
             self._parameters["fit.data_version"] = fitted.data_version
-        self._id_file = config.output / "mlflow-run-id"
-        self._run_id: str | None = None
-
-    def start(self, is_resumed: bool) -> None:
-        """Training that resumes goes on with its MLflow run. Any other gets a new one."""
-        if is_resumed:
-            self._run_id = (read_if_there(self._id_file) or b"").decode().strip() or None
-        else:
-            self._id_file.unlink(missing_ok=True)
+        self._id_file = config.output / MLFLOW_RUN_ID
+        self._run_id = ""
 
     def log_epochs(self, history: Sequence[Mapping[str, Any]]) -> None:
         """After a failure it does nothing, so that the training waits for the store only once."""
@@ -62,26 +56,17 @@ class Tracker:
         )
         with self._tolerating(again):
             client = self._send(history)
-            # The epoch that was kept has its own names, since MLflow shows the last step of a metric.
-            final = {
-                name if name.startswith(("test_", "best_")) else f"best_{name}": value
-                for name, value in metrics.items()
-            }
-            client.log_batch(self._run, _metrics(final, len(history)))
-            if self._options.log_model and client.get_run(self._run).data.tags.get(_MODEL_TAG) != model_digest:
+            final = {_final_name(name): value for name, value in metrics.items()}
+            client.log_batch(self._run_id, _metrics(final, len(history)))
+            if self._options.log_model and client.get_run(self._run_id).data.tags.get(_MODEL_TAG) != model_digest:
                 self._log_model()
-                client.set_tag(self._run, _MODEL_TAG, model_digest)
-            client.set_terminated(self._run)
+                client.set_tag(self._run_id, _MODEL_TAG, model_digest)
+            client.set_terminated(self._run_id)
 
     def fail(self) -> None:
         if self._run_id and not self._has_failed:
             with self._tolerating("Its run there stays open."):
                 mlflow.MlflowClient(self._options.tracking_uri).set_terminated(self._run_id, "FAILED")
-
-    @property
-    def _run(self) -> str:
-        assert self._run_id is not None
-        return self._run_id
 
     def _send(self, history: Sequence[Mapping[str, Any]]) -> mlflow.MlflowClient:
         client = mlflow.MlflowClient(self._options.tracking_uri)
@@ -90,11 +75,11 @@ class Tracker:
         new = [Param(name, text) for name, text in texts.items() if name not in logged]
         # A parameter cannot change, but `train.epochs` may when a run resumes.
         changed = [RunTag(name, text) for name, text in texts.items() if logged.get(name, text) != text]
-        client.log_batch(self._run, params=new, tags=changed)
-        sent = {metric.step for metric in client.get_metric_history(self._run, "train_loss")}
+        client.log_batch(self._run_id, params=new, tags=changed)
+        sent = {metric.step for metric in client.get_metric_history(self._run_id, "train_loss")}
         for entry in history:
             if entry["epoch"] not in sent:
-                client.log_batch(self._run, _metrics(entry, entry["epoch"]))
+                client.log_batch(self._run_id, _metrics(entry, entry["epoch"]))
         return client
 
     def _open_run(self, client: mlflow.MlflowClient) -> mlflow.entities.Run:
@@ -102,10 +87,11 @@ class Tracker:
         name = self._options.experiment
         experiment = client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
-        earlier = self._run_id and client.search_runs([experiment_id], f"attributes.run_id = '{self._run_id}'")
+        stored_id = (read_if_there(self._id_file) or b"").decode().strip()
+        earlier = stored_id and client.search_runs([experiment_id], f"attributes.run_id = '{stored_id}'")
         run = earlier[0] if earlier else client.create_run(experiment_id, run_name=self._options.run_name)
-        if run.info.run_id != self._run_id:
-            self._run_id = run.info.run_id
+        self._run_id = run.info.run_id
+        if self._run_id != stored_id:
             write_whole(self._id_file, f"{self._run_id}\n".encode())
         return run
 
@@ -114,7 +100,7 @@ class Tracker:
         before = mlflow.get_tracking_uri()
         mlflow.set_tracking_uri(self._options.tracking_uri or before)
         try:
-            with mlflow.start_run(self._run, nested=mlflow.active_run() is not None):
+            with mlflow.start_run(self._run_id, nested=mlflow.active_run() is not None):
                 log_model(self._config.output, registered_model_name=self._options.registered_model_name)
         finally:
             mlflow.set_tracking_uri(before)
@@ -132,6 +118,11 @@ class Tracker:
         finally:
             for name in unset:
                 del os.environ[name]
+
+
+def _final_name(name: str) -> str:
+    """The epoch that was kept has names of its own, since MLflow shows the last step of a metric."""
+    return name if name.startswith(("test_", "best_")) else f"best_{name}"
 
 
 def _metrics(scores: Mapping[str, Any], step: int) -> list[Metric]:

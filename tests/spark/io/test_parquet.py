@@ -65,6 +65,7 @@ def test_a_feature_s_column_of_text_and_of_numbers_is_refused(spark, tmp_path):
         read_input(spark, tmp_path, [sf.Categorical("id")])
 
 
+@pytest.mark.slow
 def test_partitions_that_pandas_escaped_have_one_value_on_every_route(spark, tmp_path):
     pd.DataFrame({"city": ["München"], "n": [1]}).to_parquet(tmp_path, partition_cols=["city"])
     encoder = FeatureEncoder([sf.Categorical("city")])

@@ -54,6 +54,7 @@ def expected(hours):
     return [[hour, max(hour - 2, 0) + max(hour - 4, 0) if hour >= 2 else -1] for hour in hours]
 
 
+@pytest.mark.slow
 def test_a_job_derives_splits_fits_on_the_past_and_scores_new_rows(spark, tmp_path):
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
     job = write_job(tmp_path)
