@@ -17,6 +17,7 @@ from sparkfeat.features import (
     Weight,
 )
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.inference.local import infer_features
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update
 
@@ -45,5 +46,6 @@ __all__ = [
     "Weight",
     "compare",
     "fit",
+    "infer_features",
     "update",
 ]

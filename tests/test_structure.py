@@ -24,6 +24,7 @@ LAYERS = [
     ["fitting"],
     ["drift", "tfrecord", "modeling", "graph"],
     ["loader", "local"],
+    ["inference"],
     ["spark", "torch", "tf", "petastorm"],
     ["mlflow"],
     ["__init__"],

@@ -58,3 +58,24 @@ CYCLES: dict[str, Formula] = {
     "time_of_month": lambda calendar, seconds: calendar.share(seconds, "M"),
     "time_of_year": lambda calendar, seconds: calendar.share(seconds, "Y"),
 }
+
+# For each cycle: the part in whose cells it is counted and compared.
+CELLS_OF_CYCLES = {
+    "time_of_day": "hour",
+    "time_of_week": "hour_of_week",
+    "time_of_month": "day",
+    "time_of_year": "week",
+}
+ALL_TIMES = "all"  # The name of the histogram whose one cell counts every time, null or not.
+
+_FIRST_YEAR, _LAST_YEAR = 1800, 2300  # A year beyond these is counted with the nearer.
+
+
+def part_cells(part: str, seconds: np.ndarray) -> np.ndarray:
+    """The value of a part for each time, as a whole number. A cycle has that of the part that it is counted in."""
+    part = CELLS_OF_CYCLES.get(part, part)
+    if part == "hour_of_week":
+        return 24 * part_cells("weekday", seconds) + part_cells("hour", seconds)
+    least, _, formula = CALENDAR[part]
+    values = least + formula(Calendar(), seconds)
+    return values.clip(_FIRST_YEAR, _LAST_YEAR) if part == "year" else values

@@ -13,12 +13,12 @@ from sparkfeat.fitted.describe import show_numbers, show_value
 from sparkfeat.statistics.histogram import just_above, just_below
 from sparkfeat.statistics.model import Distribution
 
-_OWN_BINS = 20  # This many of the commonest values get a bin each.
+OWN_BINS = 20  # This many of the commonest values get a bin each.
 
-_ROWS_IN_A_GROUP = 100  # Counted in the smaller sample. Chance then adds at most 0.02 to the index.
+ROWS_IN_A_GROUP = 100  # Counted in the smaller sample. Chance then adds at most 0.02 to the index.
 _MAX_GROUPS = 10_000
 _MIN_MEAN_LENGTH = 1e-3  # Replaces a mean length of zero, which has no logarithm.
-_FEW = 30  # A value that was seen fewer times may be among the commonest by chance.
+FEW = 30  # A value that was seen fewer times may be among the commonest by chance.
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     assert counts is not None
     assert request is not None
 
-    commonest = np.argsort(-counts, kind="stable")[:_OWN_BINS]
-    if fit.vocabulary.distinct > _OWN_BINS:
-        commonest = commonest[counts[commonest] >= _FEW + request.min_count]
+    commonest = np.argsort(-counts, kind="stable")[:OWN_BINS]
+    if fit.vocabulary.distinct > OWN_BINS:
+        commonest = commonest[counts[commonest] >= FEW + request.min_count]
     values = fit.vocabulary.values(commonest, element(fit.statistics.types[0]))
     bins = [
         Bin.of(show_value(value), counts[index], new.known[index], is_value=True)
@@ -137,7 +137,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
 
     # The tail is grouped by hash. Groups by rank would differ in any fresh sample, because rank is partly chance.
     tail_rows = expected_tail.sum() * min(size_ratio, 1)
-    group_count = int(np.clip(tail_rows // _ROWS_IN_A_GROUP, 1, _MAX_GROUPS))
+    group_count = int(np.clip(tail_rows // ROWS_IN_A_GROUP, 1, _MAX_GROUPS))
     groups = murmur3(fit.vocabulary.keys)[in_tail] % group_count
     known = "other known" if len(commonest) else "known"
     tail_bin = Bin(
@@ -156,7 +156,7 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
     A frequent value is too common in the new data for the fit to have missed it by chance.
     """
     assert fit.statistics.counts is not None
-    chance_limit = _FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
+    chance_limit = FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
     frequent = new.unknown[new.unknown > chance_limit] if len(fit.vocabulary) else np.zeros(0)
 
     fitted_total = fit.statistics.counted - int(fit.statistics.counts.sum())

@@ -33,7 +33,7 @@ class Share:
 class Drift:
     """The figures of one feature, or of one position of its arrays. A figure that does not apply is None."""
 
-    name: str  # The feature's name, with the position if it is an array.
+    name: str  # The feature's name, with the position in an array or the part of a time.
     feature: str
     kind: str
     psi: float  # The population stability index.
@@ -46,5 +46,5 @@ class Drift:
     deviation_ratio: float | None = None  # The new standard deviation divided by the fitted one.
     length: Pair | None = None  # The mean length of a sequence.
     measured_after: str | None = None  # Options, such as `log`, that were applied before measuring.
-    nulls_only: bool = False  # The fit keeps no distribution of a timestamp, a cross or a hashed value.
+    nulls_only: bool = False  # The fit has no distribution: it is of an earlier release, or the kind asks for none.
     bins: list[Share] = field(default_factory=list)

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout
+from sparkfeat.columns.calendar import ALL_TIMES
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.numbers import other_width, require_one_width
 from sparkfeat.columns.types import element
 from sparkfeat.drift.bins import Bin, NewCounts, key_bins, length_index, number_bins, number_edges, stability_index
+from sparkfeat.drift.cells import EMPTY, Histogram, hash_bins, time_bins, unseen_shares
 from sparkfeat.drift.figures import Drift, NewValue, Pair, Share
 from sparkfeat.drift.report import DriftReport
 from sparkfeat.errors import SparkfeatError, finite_number
@@ -22,9 +24,11 @@ from sparkfeat.fitted.describe import show_value
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
 from sparkfeat.fitting.plan import Gathered
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import HASH_GROUPS, LEAST_HASHES, CellCounts, CountCells
 from sparkfeat.statistics.moments import Moments
 from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
-from sparkfeat.statistics.numbers import CountInBins, NumberSummaries
+from sparkfeat.statistics.numbers import CountInBins, NumberSummaries, SummariseNumbers
 from sparkfeat.statistics.rows import RowCounts
 from sparkfeat.statistics.summary import Summary
 
@@ -40,7 +44,7 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
     fitted = fitted.for_columns(engine.columns)
     gathered = gather_new_data(
-        fitted.fits, engine, fitted.reading, _commonest_of_each_feature, _in_fitted_bins, screens=False
+        fitted.fits, engine, fitted.reading, _commonest_of_each_feature, _comparable, screens=False
     )
     drifts: list[Drift] = []
     for index in range(len(fitted.fits)):
@@ -55,8 +59,10 @@ def _commonest_of_each_feature(statistic: CountNewKeys) -> CountNewKeys:
     return replace(statistic, min_count=1, max_size=max_size, takes_turns=True)
 
 
-def _in_fitted_bins(fit: Fit) -> CountInBins:
-    return CountInBins(edges=tuple(map(number_edges, fit.statistics.distributions)))
+def _comparable(fit: Fit, statistic: Statistic) -> Statistic | None:
+    if isinstance(statistic, SummariseNumbers):
+        return CountInBins(edges=tuple(map(number_edges, fit.statistics.distributions)))
+    return statistic if isinstance(statistic, CountCells) and fit.statistics.cells is not None else None
 
 
 class _Comparison:
@@ -80,12 +86,23 @@ class _Comparison:
             self._require_fitted_width(summaries.widths(member))
             self.summaries = summaries.of(member)
             counts["observed"] = summaries.observed(member)
+        for cell_counts, member in gathered.results(index, CellCounts):
+            counts |= cell_counts.fields(member)
         self.after = replace(self.before, **counts)
+        if self._has_cells(ALL_TIMES):
+            self.before, self.after = (
+                replace(sample, observed=sum(histogram[1]))
+                for sample, histogram in zip((self.before, self.after), self._histograms(ALL_TIMES), strict=True)
+            )
 
     def drifts(self) -> Iterator[Drift]:
         if not self.fit.feature.is_input and self.after.nulls == self.after.rows:  # The labels are not known yet.
             return
-        if self.before.vocabulary is not None:
+        if self._has_cells(ALL_TIMES):
+            yield from self._of_times()
+        elif self._has_cells(HASH_GROUPS):
+            yield self._of_hashes()
+        elif self.before.vocabulary is not None:
             yield self._of_keys()
         elif self.before.distributions:
             yield from map(self._of_numbers, range(len(self.before.distributions)))
@@ -102,6 +119,29 @@ class _Comparison:
     def _of_nulls(self) -> Drift:
         present = [0 if self.has_lists else sample.rows - sample.nulls for sample in (self.before, self.after)]
         return self._drift(self.fit.feature.name, [Bin.of("any value", present[0], present[1])], nulls_only=True)
+
+    def _has_cells(self, name: str) -> bool:
+        return any(name in (sample.cells or {}) for sample in (self.before, self.after))
+
+    def _histograms(self, name: str) -> list[Histogram]:
+        return [(sample.cells or {}).get(name, EMPTY) for sample in (self.before, self.after)]
+
+    def _of_times(self) -> Iterator[Drift]:
+        parts = {*(self.before.cells or ()), *(self.after.cells or ())} - {ALL_TIMES}
+        for part in sorted(parts):
+            yield self._drift(f"{self.fit.feature.name}_{part}", time_bins(part, *self._histograms(part)))
+        if not parts:
+            yield self._of_nulls()
+
+    def _of_hashes(self) -> Drift:
+        """The groups show a shift among common values, and the sample shows rare ones giving way to others."""
+        groups = self._histograms(HASH_GROUPS)
+        fitted_total, new_total = (sum(counts) for _, counts in groups)
+        by_chance, unseen = unseen_shares(*self._histograms(LEAST_HASHES), fitted_total, new_total)
+        drift = self._drift(self.fit.feature.name, hash_bins(*groups), unknown_share=Pair(by_chance, unseen))
+        sides = {"seen": (1 - by_chance, 1 - unseen), "unseen": (by_chance, unseen)}
+        turnover = [Bin.of(label, round(p * fitted_total), round(q * new_total)) for label, (p, q) in sides.items()]
+        return replace(drift, psi=max(drift.psi, stability_index(turnover)))
 
     def _of_keys(self) -> Drift:
         [(new_keys, member)] = self.new_keys
@@ -151,7 +191,8 @@ class _Comparison:
         psi = stability_index([*bins, nulls])
         null_share = _shares(nulls, totals)
         shares = [_share(bin_, totals) for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
-        if self.fit.table is not None:  # A group with a null in its key has a bin like any other.
+        # A group or a cross with a null in its key has a bin like any other.
+        if self.fit.table is not None or len(self.fit.feature.columns) > 1:
             null_share = _shares(Bin.of("null", self.before.nulls, self.after.nulls), totals)
         if self.has_lists:
             before, after = self.before, self.after

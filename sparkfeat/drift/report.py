@@ -14,7 +14,7 @@ class DriftReport:
     """How new data differs from the fitted data. `compare` returns it, and a notebook shows it with plots.
 
     Attributes:
-        features: The figures of each feature, or of each position of an array, with the worst first.
+        features: The figures of each feature, position of an array or part of a time, with the worst first.
             Each has a `name`, a population stability index `psi`, and the other keys that `to_json` writes.
         fitted_rows: The number of rows that the features were fitted on.
         new_rows: The number of rows that were compared with them.
@@ -41,7 +41,7 @@ class DriftReport:
     def drifted(self) -> list[str]:
         """The names of the features whose population stability index is above the threshold, worst first.
 
-        An array is named once, however many of its positions have drifted.
+        An array or a time is named once, however many of its positions or parts have drifted.
 
         Example:
             >>> import sparkfeat as sf

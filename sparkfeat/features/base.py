@@ -141,8 +141,7 @@ class Feature(ABC):
         """The leading input columns, in which serving counts nulls and unknown values."""
         return tuple(self.columns)
 
-    @property
-    def compared(self) -> "Feature":
+    def compared(self, fit: "Fit") -> "Feature":
         """The feature that measures new data for a comparison."""
         return self
 

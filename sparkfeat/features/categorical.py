@@ -7,13 +7,16 @@ import pyarrow as pa
 
 from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import by_member, null_mask
+from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.listed import distinct_keys, read_listed
+from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
 from sparkfeat.features.recipes import LookUp
 from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import Cells, CountCells, hash_histograms
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.spellings import NoteSpellings
@@ -91,11 +94,13 @@ class Categorical(ColumnFeature):
         return read_keys(values[0], self.column)
 
     def needs(self) -> list[Statistic]:
-        return [self.request(), NoteSpellings()] if self.max_size == 0 else [self.request()]
+        return [self.request(), NoteSpellings(), CountCells()] if self.max_size == 0 else [self.request()]
 
     def measure(self, *values: pa.Array) -> list[Any]:
         keys, codes = self.observe(*values)
-        return [(keys, codes), {self.column: keys}] if self.max_size == 0 else [(keys, codes)]
+        if self.max_size != 0:
+            return [(keys, codes)]
+        return [(keys, codes), {self.column: keys}, hashed_keys(keys, codes)]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
@@ -144,6 +149,12 @@ def encode_ids(fit: Fit, values: pa.Array, column: str, oov_buckets: int) -> np.
     if keys.null_count:
         ids[null_mask(keys)] = NULL_ID
     return ids.take(codes)
+
+
+def hashed_keys(keys: pa.Array, codes: np.ndarray) -> dict[str, Cells]:
+    """What `CountCells` takes, from what `read_keys` gives. Nulls are left out."""
+    counts = np.where(null_mask(keys), 0, np.bincount(codes, minlength=len(keys)))
+    return hash_histograms(murmur3(plain_keys(keys.fill_null(b""))), counts)
 
 
 def _values_option(what: str, value: Any, column: str) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
 from sparkfeat.features.recipes import HashTogether
 from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import CountCells, counted, hash_histograms
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
@@ -68,11 +69,15 @@ class Cross(Feature):
             refuse_fractions(array, column)
 
     def needs(self) -> list[Statistic]:
-        return [NoteSpellings()]
+        return [NoteSpellings(), CountCells()]
 
     def measure(self, *values: pa.Array) -> list[Any]:
         self.observe(*values)
-        return [{column: read_keys(array, column)[0] for column, array in zip(self.columns, values, strict=True)}]
+        read = {column: read_keys(array, column) for column, array in zip(self.columns, values, strict=True)}
+        spellings = {column: keys for column, (keys, _) in read.items()}
+        texts = [_with_length(plain_keys(keys)) for keys in spellings.values()]
+        hashes = _hash_rows(texts, [codes for _, codes in read.values()])
+        return [spellings, hash_histograms(*counted(hashes))]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         return spelling_parameters(statistics.hashes_other_spellings)
@@ -90,10 +95,14 @@ class Cross(Feature):
             keys, row_codes = read_keys(array, column, fitted_type)
             if not fit.is_exact and family(type_name(array.type)) in ("text", None):
                 keys = plain_keys(keys)
-            lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
-            texts.append(pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-")))
+            texts.append(_with_length(keys))
             codes.append(row_codes)
         return [unknown_ids(_hash_rows(texts, codes), self.buckets)]
+
+
+def _with_length(keys: pa.Array) -> pa.Array:
+    lengths = pc.binary_length(keys).cast(pa.string()).cast(KEY_TYPE)
+    return pc.binary_join_element_wise(lengths, keys, _bytes(b":")).fill_null(_bytes(b"-"))
 
 
 def _hash_rows(texts: list[pa.Array], codes: list[np.ndarray]) -> np.ndarray:

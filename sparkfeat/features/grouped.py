@@ -72,8 +72,7 @@ class GroupedFeature(Feature):
     def watched_columns(self) -> tuple[str, ...]:
         return self.key_columns
 
-    @property
-    def compared(self) -> Feature:
+    def compared(self, fit: Fit) -> Feature:
         return _Groups(self.key_columns, self.request(), name=self.name)
 
     def check(self, *types: str) -> None:

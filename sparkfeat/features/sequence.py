@@ -89,6 +89,10 @@ class Sequence(Feature):
     def measured_after(self) -> str:
         return self.element.measured_after
 
+    def compared(self, fit: Fit) -> Feature:
+        inner = self.element.compared(self._element_fit(fit))
+        return replace(self, element=inner) if isinstance(inner, type(self.element)) else self
+
     def check(self, *types: str) -> None:
         if element(types[0]) == types[0] != "null":
             raise not_a_list(self.columns[0], types[0])

@@ -28,6 +28,15 @@ def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
     return spec
 
 
+def given_options(feature: Feature) -> dict[str, Any]:
+    """The options that a person would write to declare the feature, with the name last."""
+    options = {}
+    for name, option in options_of(type(feature)).items():
+        if name != "name" and getattr(feature, name) != option.default:
+            options[name] = getattr(feature, name)
+    return options if type(feature)(**options).name == feature.name else options | {"name": feature.name}
+
+
 def from_spec(spec: Any) -> Feature:
     if not isinstance(spec, Mapping) or not isinstance(spec.get("kind"), str):
         raise SparkfeatError(f"A feature must be a mapping whose kind is one of {listed(KINDS)}: {spec!r}.")

@@ -10,9 +10,10 @@ from sparkfeat.columns.keys import read_keys, require_key_type
 from sparkfeat.columns.tokens import read_tokens
 from sparkfeat.errors import some_text, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.features.categorical import Categorical
+from sparkfeat.features.categorical import Categorical, hashed_keys
 from sparkfeat.features.sequence import Sequence
 from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import CountCells
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.spellings import NoteSpellings
@@ -79,14 +80,15 @@ class Text(ColumnFeature):
         return self._token.request()
 
     def needs(self) -> list[Statistic]:
-        return [self.request(), NoteSpellings()]
+        return [self.request(), NoteSpellings(), *([CountCells()] if self.max_size == 0 else [])]
 
     def observe(self, *values: pa.Array) -> Any:
         return self._sequence.observe(self._tokens(values[0]))
 
     def measure(self, *values: pa.Array) -> list[Any]:
         texts, _ = read_keys(values[0], self.column)
-        return [self.observe(*values), {self.column: texts}]
+        tokens = self.observe(*values)
+        return [tokens, {self.column: texts}, *([hashed_keys(*tokens)] if self.max_size == 0 else [])]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.outputs import Ids, Numbers, Output
-from sparkfeat.columns.calendar import CALENDAR, CYCLES, Calendar
+from sparkfeat.columns.calendar import ALL_TIMES, CALENDAR, CYCLES, Calendar, part_cells
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import (
     PER_SECOND,
@@ -17,9 +17,10 @@ from sparkfeat.columns.times import (
     require_time_type,
 )
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, warn
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Feature, Fit
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import CountCells, counted
 from sparkfeat.statistics.extremes import FindExtremes
 from sparkfeat.statistics.model import GRID, Statistics
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
@@ -60,6 +61,7 @@ class Timestamp(ColumnFeature):
     unit: str | None = None
 
     kind = "timestamp"
+    _zoneless_is_utc = False  # For `measure`. In a first fit, the column has a zone if its type says so.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,12 +74,18 @@ class Timestamp(ColumnFeature):
         require_type = require_time_type if self.unit is None else require_epoch_type
         require_type(self.column, *types)
 
+    def compared(self, fit: Fit) -> Feature:
+        return _ZonelessIsUtc(**vars(self)) if fit.parameters["zoneless_is_utc"] else self
+
     def needs(self) -> list[Statistic]:
-        return [] if self.unit is None else [FindExtremes()]
+        return [CountCells()] if self.unit is None else [CountCells(), FindExtremes()]
 
     def measure(self, *values: pa.Array) -> list[Any]:
-        self._wall_clock(values[0], ZoneInfo("UTC"), False)  # It refuses what it cannot read.
-        return [] if self.unit is None else [read_numbers(values[0], self.column)]
+        clock = self._wall_clock(values[0], ZoneInfo(self.timezone), self._zoneless_is_utc)
+        seconds = clock.drop_null().to_numpy()
+        cells = {part: counted(part_cells(part, seconds)) for part in self.parts}
+        cells[ALL_TIMES] = (np.zeros(1, int), np.array([len(clock)]))
+        return [cells] if self.unit is None else [cells, read_numbers(values[0], self.column)]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if self.unit is not None and statistics.extremes is not None:
@@ -106,6 +114,10 @@ class Timestamp(ColumnFeature):
         if self.unit is None:
             return read_wall_clock(values, self.column, zone, zoneless_is_utc)
         return read_epoch_clock(values, self.column, zone, self.unit)
+
+
+class _ZonelessIsUtc(Timestamp):
+    _zoneless_is_utc = True
 
 
 def _warn_of_too_fine_a_unit(column: str, unit: str, greatest: float) -> None:

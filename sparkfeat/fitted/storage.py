@@ -75,6 +75,7 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
             **{name: getattr(fit.statistics, name) for name in _COUNTS},
             "spelled_numbers": fit.statistics.spelled_numbers,
             "null_texts": fit.statistics.null_texts,
+            "cells": fit.statistics.cells,
             "vocabulary": links.get(fit),
             "table": tables.get(fit),
             "counting": asdict(fit.counting) if fit.counting else None,
@@ -104,6 +105,7 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
             distributions=tuple(map(_distribution, entry["distributions"])),
             spelled_numbers=entry.get("spelled_numbers", {}),
             null_texts=entry.get("null_texts", {}),
+            cells=entry.get("cells"),
             counting=CountKeys(**entry["counting"]) if entry.get("counting") else None,
         )
         numbers = None

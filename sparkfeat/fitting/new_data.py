@@ -12,7 +12,6 @@ from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.new_keys import CountNewKeys
-from sparkfeat.statistics.numbers import SummariseNumbers
 
 ChooseKeys = Callable[[CountNewKeys], CountNewKeys]  # It changes which of the new keys are kept.
 
@@ -22,11 +21,11 @@ def gather_new_data(
     engine: Engine,
     reading: Mapping[str, Any],
     choose_keys: ChooseKeys,
-    numbers: Callable[[Fit], Statistic] | None = None,
+    others: Callable[[Fit, Statistic], Statistic | None] | None = None,
     screens: bool = True,
 ) -> Gathered:
-    """Counts keys against their vocabularies. `numbers` gives what to gather in place of a summary of numbers."""
-    features = [fit.feature.compared for fit in fits]
+    """Counts keys against their vocabularies. `others` gives what to gather in place of any other statistic."""
+    features = [fit.feature.compared(fit) for fit in fits]
     types = engine.column_types(input_columns(features))
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
@@ -35,9 +34,7 @@ def gather_new_data(
     def substitute(index: int, statistic: Statistic) -> Statistic | None:
         if isinstance(statistic, CountKeys):
             return new_keys[statistic.vocabulary]
-        if isinstance(statistic, SummariseNumbers) and numbers:
-            return numbers(fits[index])
-        return None
+        return others(fits[index], statistic) if others else None
 
     gathered = engine.gather(Plan(features, reading, substitute, screens))
     if not gathered.rows:

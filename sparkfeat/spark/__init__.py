@@ -4,6 +4,7 @@ from sparkfeat.errors import require_extra
 
 require_extra("spark", "pyspark")
 
+from sparkfeat.spark.inferring import infer_features
 from sparkfeat.spark.io.dataset import write_dataset
 from sparkfeat.spark.io.inputs import read_input
 from sparkfeat.spark.io.records import read_tfrecord, write_tfrecord
@@ -22,6 +23,7 @@ __all__ = [
     "RollingAggregator",
     "VocabularyIndexer",
     "VocabularyIndexerModel",
+    "infer_features",
     "read_input",
     "read_tfrecord",
     "write_dataset",

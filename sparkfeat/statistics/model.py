@@ -58,6 +58,8 @@ class Statistics:
     # Likewise, a text such as `NA` that pandas takes for null.
     null_texts: dict[str, str] = field(default_factory=dict)
     counting: CountKeys | None = None  # The vocabulary's options, as the features that share it settled them.
+    # From `CountCells`: by a histogram's name, its cells and their counts. A fit of an earlier release has none.
+    cells: dict[str, list[list[int]]] | None = None
     # The rest is not stored.
     hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`.
     extremes: tuple[float, float] | None = None  # From `FindExtremes`.

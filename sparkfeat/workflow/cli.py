@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     init = command("init", _init, "look at a table, and write a starter configuration", config=False)
-    init.add_argument("data", help="a file or folder of Parquet, Delta, CSV or TFRecord")
+    init.add_argument("data", help="a file or folder of Parquet, Delta, CSV, JSON or TFRecord")
     init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     init.add_argument("--columns", metavar="A,B,C", help="the names of the columns, for CSV with no header")
     init.add_argument("--engine", choices=ENGINES, default="spark", help="local needs no Java; default: %(default)s")
@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _init(options: argparse.Namespace) -> None:
-    from sparkfeat.workflow.init.text import starter, write_new
+    from sparkfeat.workflow.starter import starter, write_new
 
     columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
     text = starter(options.data, options.label, columns, options.engine)

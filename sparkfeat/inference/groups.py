@@ -10,6 +10,7 @@ from sparkfeat.columns.arrays import as_array
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.partitions import are_plain_integers
 from sparkfeat.io.paths import Location
+from sparkfeat.local.tables import Table
 from sparkfeat.tfrecord.catalog import Block, File
 from sparkfeat.tfrecord.finding import open_catalog
 from sparkfeat.tfrecord.reading import read_block
@@ -23,7 +24,7 @@ Batches = Iterator[dict[str, pa.Array]]
 class Group:
     """Rows of one file, such as a Parquet row group."""
 
-    path: Location
+    where: str  # What to call it in a message.
     rows: int
     size: int  # In bytes.
     columns: list[str]
@@ -42,7 +43,7 @@ def parquet_groups(root: Location) -> Iterator[Group]:
 
     for number, group in enumerate(table.groups):
         size = sum(group.sizes.values())
-        yield Group(group.file.path, group.rows, size, group.file.columns, partial(read, number))
+        yield Group(str(group.file.path), group.rows, size, group.file.columns, partial(read, number))
 
 
 def tfrecord_groups(root: Location) -> Iterator[Group]:
@@ -54,7 +55,21 @@ def tfrecord_groups(root: Location) -> Iterator[Group]:
         return (_arrays(batch.select(columns)) for batch in read_block(file, block, schema))
 
     for file, block in catalog.blocks:
-        yield Group(file.path, block.rows, block.size, schema.names, partial(read, file, block))
+        yield Group(str(file.path), block.rows, block.size, schema.names, partial(read, file, block))
+
+
+def table_group(table: Table, columns: list[str], where: str) -> Group:
+    """A table that is read from its start, as one group. It is read once here, to count its rows."""
+
+    def read(wanted: list[str]) -> Batches:
+        for part in table.parts(wanted, 1):
+            yield from map(_arrays, part)
+
+    rows = size = 0
+    for batch in read(columns):
+        rows += len(batch[columns[0]])
+        size += sum(values.nbytes for values in batch.values())
+    return Group(where, rows, size, columns, read)
 
 
 def _arrays(batch: pa.RecordBatch) -> dict[str, pa.Array]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sparkfeat as sf
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.init.text import starter
+from sparkfeat.workflow.starter import starter
 from tests.helpers import write_parquet
 
 ROWS = np.arange(120)

@@ -1,0 +1,1 @@
+"""Looks at a sample of a table, and proposes features for it."""

@@ -1,0 +1,98 @@
+"""From a sample to the list of features, which prints as Python."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from sparkfeat.errors import SparkfeatError, some_text, warn
+from sparkfeat.features.base import Feature
+from sparkfeat.features.specs import given_options, options_of
+from sparkfeat.inference.choice import Choice, choose
+from sparkfeat.inference.labels import SampledLabel, choose_label
+from sparkfeat.inference.leaks import leaked_share
+from sparkfeat.inference.sample import Sample
+from sparkfeat.markup import printable
+
+
+class InferredFeatures(list[Feature]):
+    """`reasons` says why each feature was chosen, and `left_out` why a column has none. Both go by column."""
+
+    def __init__(self, choices: dict[str, Choice]) -> None:
+        super().__init__(choice.feature for choice in choices.values() if choice.feature)
+        self.reasons = {column: choice.reason for column, choice in choices.items() if choice.feature}
+        self.left_out = {column: choice.reason for column, choice in choices.items() if not choice.feature}
+        self._chosen = list(self)
+
+    def comment(self, feature: Any) -> str:
+        """A feature that the user has put in has none."""
+        return f"  # {printable(self.reasons[feature.columns[0]])}" if feature in self._chosen else ""
+
+    def left_out_comments(self) -> list[str]:
+        lines = [f"#   {column!r}: {printable(reason)}" for column, reason in self.left_out.items()]
+        return ["# Left out:", *lines] if lines else []
+
+    def __repr__(self) -> str:
+        lines = [f"{_as_python(feature)},{self.comment(feature)}" for feature in self]
+        return "[\n" + "".join(f"    {line}\n" for line in lines + self.left_out_comments()) + "]"
+
+
+def check_label(label: Any) -> None:
+    if label is not None:
+        some_text("label, the name of a column,", label)
+
+
+def propose(sample: Sample, label: str | None) -> InferredFeatures:
+    of_label, sampled_label = {}, None
+    if label is not None:
+        if label in sample.left_out:
+            raise SparkfeatError(f"Label {label!r} cannot be read: {sample.left_out[label]}.")
+        feature, reason = choose_label(label, sample.scan(label))
+        of_label[label] = Choice(feature, reason)
+        sampled_label = SampledLabel(feature, sample.columns[label])
+
+    clashing = _clashing_names(sample.columns)
+    choices = {}
+    for column in sample.columns:
+        if column in clashing and column != label:
+            choices[column] = Choice(None, "Spark needs a name that no other column has, whatever the case")
+        elif column != label:
+            choices[column] = _checked_choice(column, sample, sampled_label)
+    choices |= {column: Choice(None, reason) for column, reason in sample.left_out.items()}
+    if not any(choice.feature for choice in choices.values()):
+        reasons = ". ".join(f"{column!r}: {choice.reason}" for column, choice in choices.items())
+        raise SparkfeatError(
+            f"Cannot infer features: {sample.where} has no column to learn from. {reasons or 'It has only the label'}."
+        )
+    return InferredFeatures(choices | of_label)
+
+
+def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
+    choice = choose(column, sample, label)
+    if choice.is_worth_a_warning:
+        warn(f"Column {column!r} is left out: {choice.reason}.")
+    if not (choice.feature and label):
+        return choice
+    share = leaked_share(choice.feature, sample.columns[column], label)
+    if share is None:
+        return choice
+    warn(
+        f"Column {column!r} all but gives away the label {label.column!r}: by itself it explains {share:.0%} of it. "
+        "Unless it is known at the time of a prediction, it is a leak: take it out."
+    )
+    return Choice(choice.feature, f"{choice.reason}; it all but gives away the label, and may be a leak")
+
+
+def _clashing_names(columns: Iterable[str]) -> set[str]:
+    counts = Counter(column.lower() for column in columns)
+    return {column for column in columns if not column or counts[column.lower()] > 1}
+
+
+def _as_python(value: Any) -> str:
+    if not isinstance(value, Feature):
+        return repr(list(value) if isinstance(value, tuple) else value)
+    declared = options_of(type(value))
+    arguments = []
+    for name, option in given_options(value).items():
+        arguments.append(f"{name}={_as_python(option)}" if declared[name].kw_only else _as_python(option))
+    prefix = "sf." if type(value).__module__.startswith("sparkfeat.") else ""
+    return f"{prefix}{type(value).__name__}({', '.join(arguments)})"

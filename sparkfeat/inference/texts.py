@@ -1,0 +1,77 @@
+"""Tells prose and lists such as `Action|Comedy` from text that is a category."""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.tokens import read_tokens
+from sparkfeat.features import Text
+from sparkfeat.inference.names import names_a_key, names_prose
+from sparkfeat.inference.values import ENOUGH_ROWS, FEW_VALUES
+
+_SEPARATORS = "|;,"
+_MAX_TOKENS = 128
+_MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
+_DIGITS = r"^[-+]?[\d., ]*\d$"
+
+
+def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
+    """The feature and the reason, if the texts are lists or prose."""
+    distinct = pc.unique(present)
+    if names_a_key(column):
+        return None
+    for separator in _SEPARATORS:
+        if _are_lists(column, distinct, separator):
+            return _text(column, present, separator), f"lists, parted by {separator!r}"
+    if _are_prose(column, distinct, len(present)):
+        return _text(column, present, None), "free text, as its words"
+    return None
+
+
+def stray_word_note(present: pa.Array) -> str:
+    """A note for text that is mostly numbers. One cell such as `#DIV/0!` turns a column of amounts into text."""
+    words = present.filter(pc.invert(pc.match_substring_regex(present, _DIGITS)))
+    if not 0 < len(words) < len(present) / 2:
+        return ""
+    return f"; mostly numbers, but it holds {words[0].as_py()[:40]!r}: for amounts, mend that and make it numeric"
+
+
+def _are_lists(column: str, distinct: pa.Array, separator: str) -> bool:
+    """In lists, the same items come in many combinations and in any place. In `Salem, OR` they do not."""
+    if _share(pc.match_substring(distinct, separator)) < 0.1:
+        return False
+    lists = read_tokens(distinct, column, separator)
+    items = lists.flatten().indices.to_numpy()
+    if separator == "|":
+        return len(np.unique(items)) < len(items) or len(distinct) <= FEW_VALUES
+    is_first = np.diff(pc.list_parent_indices(lists).to_numpy(), prepend=-1) > 0
+    also_first = np.isin(items[~is_first], items[is_first])
+    are_numbers = _share(pc.match_substring_regex(distinct, r"^[-+]?[\d.]+,\d+$")) > 0.5
+    return not are_numbers and 2 * len(np.unique(items)) <= len(items) and also_first.sum() > len(also_first) / 2
+
+
+def _are_prose(column: str, distinct: pa.Array, rows: int) -> bool:
+    """Words are counted between spaces, so that a UUID or an address on the web is one word."""
+    spaced = pc.count_substring_regex(distinct, r"\S+|\p{Han}").to_numpy()
+    ideographs = pc.count_substring_regex(distinct, r"\p{Han}").to_numpy()
+    words = np.maximum(spaced, ideographs / 2).mean()
+    if names_prose(column):
+        return bool(words >= 1.8 and (len(distinct) > FEW_VALUES or words >= 2.5 or 2 * len(distinct) > rows))
+    seldom_repeat = 2 * len(distinct) > rows >= ENOUGH_ROWS
+    return bool(words >= 6 or (words >= 3 and len(distinct) > FEW_VALUES) or (words >= 2 and seldom_repeat))
+
+
+def _text(column: str, present: pa.Array, separator: str | None) -> Text:
+    lists = read_tokens(present, column, separator)
+    lengths = pc.list_value_length(lists).to_numpy()
+    longest = lengths.max() if separator else math.ceil(np.quantile(lengths, 0.99))
+    max_length = int(np.clip(longest, 1, _MAX_TOKENS))
+    if len(lists.flatten().dictionary) > _MANY_TOKENS:
+        return Text(column, max_length=max_length, separator=separator, min_count=5, max_size=100_000)
+    return Text(column, max_length=max_length, separator=separator)
+
+
+def _share(mask: pa.Array) -> float:
+    return float(mask.true_count / len(mask))

@@ -1,1 +1,0 @@
-"""Looks at a table, and writes a configuration to start from."""
