@@ -12,7 +12,7 @@ from sparkfeat import FittedFeatures
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.demos.demo import demo
 from sparkfeat.workflow.demos.flights import flights_config
-from sparkfeat.workflow.training.loop import train
+from sparkfeat.workflow.training.job import train
 
 FOLDER = Path("runs/benchmarks/flights-ahead").absolute()
 SEEDS = (0, 1, 2)

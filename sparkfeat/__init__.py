@@ -1,6 +1,8 @@
 """Fit features in Spark or on one machine, then encode them the same way in Spark, in training and in serving."""
 
+import importlib
 import sys
+from types import ModuleType
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
 from sparkfeat.features import (
@@ -49,3 +51,10 @@ __all__ = [
     "infer_features",
     "update",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """After `import sparkfeat` alone, `sparkfeat.workflow.train` works too."""
+    if name != "workflow":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("sparkfeat.workflow")

@@ -41,7 +41,7 @@ LIBRARIES = {
     "graph": {"onnx"},
     "mlflow": {"mlflow", "pandas"},
     "loader": {"filelock"},
-    "torch": {"torch", "filelock", "msgspec", "safetensors", "onnx"},
+    "torch": {"torch", "filelock", "msgspec", "safetensors", "onnx", "pandas"},
     "tf": {"tensorflow", "tensorflow_federated"},
 }
 

@@ -137,7 +137,8 @@ class _Comparison:
         """The groups show a shift among common values, and the sample shows rare ones giving way to others."""
         groups = self._histograms(HASH_GROUPS)
         fitted_total, new_total = (sum(counts) for _, counts in groups)
-        by_chance, unseen = unseen_shares(*self._histograms(LEAST_HASHES), fitted_total, new_total)
+        fitted_least, new_least = self._histograms(LEAST_HASHES)
+        by_chance, unseen = unseen_shares(fitted_least, new_least, fitted_total, new_total)
         drift = self._drift(self.fit.feature.name, hash_bins(*groups), unknown_share=Pair(by_chance, unseen))
         sides = {"seen": (1 - by_chance, 1 - unseen), "unseen": (by_chance, unseen)}
         turnover = [Bin.of(label, round(p * fitted_total), round(q * new_total)) for label, (p, q) in sides.items()]

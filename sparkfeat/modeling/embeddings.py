@@ -11,9 +11,11 @@ Dim = int | Mapping[str, int] | Callable[[int], int] | None
 
 INITIAL_DEVIATION = 0.02
 POOLINGS = ("mean", "sum", "max")
-# The defaults of TabularMLP. They are here so that a configuration can be read without torch.
+# The defaults of the networks. They are here so that a configuration can be read without torch.
 HIDDEN = (256, 128)
 DROPOUT = 0.1
+ENSEMBLE_HIDDEN = (128, 128)
+MEMBERS = 8
 
 
 def default_width(cardinality: int) -> int:

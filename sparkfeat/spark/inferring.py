@@ -1,7 +1,5 @@
 """`infer_features` for a DataFrame. Only a sample reaches the driver."""
 
-from collections.abc import Iterable, Iterator
-
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
@@ -11,8 +9,7 @@ from sparkfeat.inference.choice import unreadable
 from sparkfeat.inference.labels import MAX_CLASSES, require_single_values
 from sparkfeat.inference.proposal import InferredFeatures, check_label, propose
 from sparkfeat.inference.sample import MAX_SAMPLE_BYTES, MAX_SAMPLE_ROWS, Sample, joined
-from sparkfeat.spark.execution.packing import packed
-from sparkfeat.spark.execution.tasks import collect
+from sparkfeat.spark.execution.collecting import collect_batches, sampled
 from sparkfeat.spark.schema import (
     column_types,
     fields_of,
@@ -70,7 +67,7 @@ def _sample(df: DataFrame) -> Sample:
     if readable and rows > _FIRST_ROWS:
         row_bytes = 1 + sum(values.nbytes for values in columns.values()) / _FIRST_ROWS
         wanted = max(_FIRST_ROWS, min(MAX_SAMPLE_ROWS, MAX_SAMPLE_BYTES / row_bytes))
-        columns = _collect(df if wanted >= rows else df.sample(fraction=wanted / rows, seed=0), readable)
+        columns = _collect(sampled(df, rows, wanted, seed=0), readable)
 
     def scan(column: str) -> list[pa.Array]:
         path, _ = numbered_paths(df)[column]
@@ -81,16 +78,5 @@ def _sample(df: DataFrame) -> Sample:
 
 
 def _collect(df: DataFrame, names: list[str]) -> dict[str, pa.Array]:
-    """The columns as the fit's tasks would see them. Spark 3.5 has no public way to collect Arrow."""
-    tasks, read = packed(df, names)
-
-    def serialise(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in read(batches):
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, batch.schema) as stream:
-                stream.write_batch(batch)
-            yield pa.record_batch([pa.array([sink.getvalue().to_pybytes()])], names=["content"])
-
-    messages = collect(tasks.mapInArrow(serialise, "content binary"))
-    batches = [pa.ipc.open_stream(bytes(message.content)).read_next_batch() for message in messages]
+    batches = collect_batches(df, names)
     return {name: joined(name, [batch[name] for batch in batches]) for name in names}

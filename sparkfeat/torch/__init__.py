@@ -1,14 +1,24 @@
-"""Embeddings that learn inside the model, a network to start from, a fast loader, and serving."""
+"""Embeddings that learn inside the model, networks to start from, a fast loader, and serving."""
 
 from sparkfeat.errors import require_extra
 
 require_extra("torch", "torch", "safetensors")
 
 from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.loader import Loader
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.optimiser import SparseAdam
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import load_run, save_run
 
-__all__ = ["FeatureEmbedding", "Loader", "Predictor", "SparseAdam", "TabularMLP", "load_run", "save_run"]
+__all__ = [
+    "FeatureEmbedding",
+    "Loader",
+    "Predictor",
+    "SparseAdam",
+    "TabularEnsemble",
+    "TabularMLP",
+    "load_run",
+    "save_run",
+]

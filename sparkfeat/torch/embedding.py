@@ -43,8 +43,9 @@ class FeatureEmbedding(nn.Module):
             cardinality, rounded up to a power of two, and at most 64.
         sparse: Whether the tables get sparse gradients, for `SparseAdam`.
         numeric: How to embed each number: "linear" (a learnt multiple plus a learnt vector), "piecewise" (a learnt
-            function that is linear between the fitted quantiles) or "periodic" (sines and cosines at learnt
-            frequencies). The width is `dim` if that is one number, and 8 otherwise. None leaves numbers as they are.
+            function that is linear between the fitted quantiles), "fine" (the sum of those two, with 96 pieces in place
+            of 20) or "periodic" (sines and cosines at learnt frequencies). The width is `dim` if that is one number,
+            and 8 otherwise. None leaves numbers as they are.
         pooling: How to reduce a sequence's real steps: "mean", "sum" or "max", or a mapping from a sequence's name
             to one of those. An empty sequence gives zeros.
         id_dropout: In training, the chance that a known value is taken as unknown, so that the unknown rows learn.
@@ -142,6 +143,11 @@ class FeatureEmbedding(nn.Module):
     def options(self) -> dict[str, Any]:
         # For `save_run`: the arguments that build this module again, as JSON values.
         return self._options
+
+    @property
+    def token_widths(self) -> list[int]:
+        # The output's columns, in runs that each belong to one id or one number.
+        return self._widths
 
     def select(self, names: Iterable[str]) -> "FeatureEmbedding":
         """Returns a module for some of the features, such as those of one tower. It shares its weights with this one.

@@ -1,8 +1,12 @@
-"""The loss of one label."""
+"""The loss of each label."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from sparkfeat.batch.layout import WEIGHT, Layout
 
 _FUNCTIONS = {
     "binary": functional.binary_cross_entropy_with_logits,
@@ -23,3 +27,11 @@ def label_loss(task: str, outputs: Tensor, y: Tensor, weight: Tensor | None) -> 
     weight = weight.to(outputs.device)
     shares = weight / weight.sum().clamp(min=torch.finfo(torch.float32).tiny)
     return (by_row * shares).sum()
+
+
+def batch_losses(layout: Layout, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the label's name, as `outputs` are."""
+    return {
+        name: label_loss(target.task, outputs[name].float(), batch[layout.label_keys[name]], batch.get(WEIGHT))
+        for name, target in layout.targets.items()
+    }

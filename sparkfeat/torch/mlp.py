@@ -25,7 +25,7 @@ Outputs = Tensor | dict[str, Tensor]
 class TabularMLP(nn.Module):
     """A ready network for a table: a `FeatureEmbedding`, ReLU layers, and a head for each label.
 
-    It is the network that `sparkfeat train` trains, and `load_run` builds it again without being given its class.
+    `load_run` builds it again without being given its class.
 
     Args:
         fitted: Fitted features with one or more `Label`s, none of them in a `Sequence`.
@@ -106,11 +106,14 @@ class TabularMLP(nn.Module):
             >>> tuple(TabularMLP(fitted)(fitted.encode(data)).shape)
             (4, 3)
         """
-        joined = self.layers(self.embedding(batch))
-        heads = joined.split([target.width for target in self._targets.values()], dim=1)
+        return self._as_outputs(self.layers(self.embedding(batch)))
+
+    def _as_outputs(self, joined: Tensor) -> Outputs:
+        """Cuts the last axis into the labels' heads."""
+        heads = joined.split([target.width for target in self._targets.values()], dim=-1)
         outputs = {}
         for (name, target), head in zip(self._targets.items(), heads, strict=True):
-            outputs[name] = head.squeeze(1) if target.task in ("binary", "regression") else head
+            outputs[name] = head.squeeze(joined.ndim - 1) if target.task in ("binary", "regression") else head
         return outputs if self.task is None else outputs.popitem()[1]
 
     def grow(self, fitted: FittedFeatures) -> Self:
@@ -151,7 +154,8 @@ class TabularMLP(nn.Module):
         if len(rows) > head.out_features:
             head.out_features = len(rows)
             head.weight = nn.Parameter(head.weight.detach()[rows], head.weight.requires_grad)
-            head.bias = nn.Parameter(head.bias.detach()[rows] + head.bias.new_tensor(shifts), head.bias.requires_grad)
+            added_bias = head.bias.new_tensor(shifts).view(-1, *[1] * (head.bias.ndim - 1))
+            head.bias = nn.Parameter(head.bias.detach()[rows] + added_bias, head.bias.requires_grad)
         return grown
 
     def loss(self, outputs: Outputs, y: Tensor | Mapping[str, Any], weight: Tensor | None = None) -> Tensor:
@@ -194,10 +198,13 @@ class TabularMLP(nn.Module):
             require_shape(WEIGHT, weight, ())
         losses = {}
         for name, head in self.by_label(outputs).items():
-            losses[name] = label_loss(
-                self._targets[name].task, head, read_tensor(batch, self._label_keys[name]), weight
+            losses[name] = self._label_loss(
+                self._targets[name], head, read_tensor(batch, self._label_keys[name]), weight
             )
         return losses
+
+    def _label_loss(self, target: Target, head: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        return label_loss(target.task, head, y, weight)
 
     def by_label(self, outputs: Outputs) -> dict[str, Tensor]:
         # The network's outputs as a dict, also for one label.

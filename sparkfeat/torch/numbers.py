@@ -20,6 +20,8 @@ Places = list[int] | slice
 ALL = slice(None)
 
 _PIECES = 20
+_FINE_PIECES = 96
+_MOST_SPLITS = 6  # Of the range between two neighbouring quantiles.
 _FREQUENCIES = 24
 _FREQUENCY_DEVIATION = 0.1
 
@@ -68,6 +70,26 @@ class Piecewise(nn.Module):
         return self.linear(self.encode(numbers, places), places)
 
 
+class Fine(nn.Module):
+    """A linear embedding, plus a learnt correction that is linear in each of many small ranges, and starts at zero."""
+
+    pieces: Tensor  # [2, N, _FINE_PIECES]: each range's start and length.
+
+    def __init__(self, grids: Grids, dim: int) -> None:
+        super().__init__()
+        pieces = np.stack([_fine_pieces(grid) for grid in grids], axis=1)
+        self.register_buffer("pieces", torch.from_numpy(pieces))
+        self.slope = nn.Parameter(torch.empty(len(grids), dim).uniform_(-1, 1))
+        self.bias = nn.Parameter(torch.empty(len(grids), dim).uniform_(-1, 1))
+        self.rises = nn.Parameter(torch.zeros(len(grids), _FINE_PIECES, dim))
+
+    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+        starts, lengths = self.pieces[:, places]
+        passed = ((numbers[..., None] - starts) / lengths).clamp(0, 1)
+        linear = numbers[..., None] * self.slope[places] + self.bias[places]
+        return linear + torch.einsum("rnp,npd->rnd", passed, self.rises[places])
+
+
 class Periodic(nn.Module):
     """Takes sines and cosines at learnt frequencies, and applies a linear layer and a ReLU."""
 
@@ -81,7 +103,7 @@ class Periodic(nn.Module):
         return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1), places).relu()
 
 
-NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "periodic": Periodic}
+NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "fine": Fine, "periodic": Periodic}
 
 
 def number_parts(module: nn.Module, places: list[int]) -> dict[str, Part]:
@@ -109,3 +131,20 @@ def _pieces(grid: Sequence[float]) -> np.ndarray:
     lower[0] = -np.inf
     upper[count - 1] = np.inf
     return pieces
+
+
+def _fine_pieces(grid: Sequence[float]) -> np.ndarray:
+    """Returns one column's part of `Fine.pieces`, [2, _FINE_PIECES]. The unused ranges always give 0.
+
+    The ranges are spread over the distinct quantiles. So a column of mostly zeros has them all for the rest.
+    """
+    quantiles = np.unique(np.array(grid, np.float32))
+    if len(quantiles) < 2:
+        quantiles = np.array([0, 1], np.float32)
+    gaps = len(quantiles) - 1
+    count = min(_FINE_PIECES, gaps * _MOST_SPLITS) if gaps > 1 else 1
+    edges = np.interp(np.linspace(0, gaps, count + 1), np.arange(len(quantiles)), quantiles)
+    edges = np.unique(edges.astype(np.float32))
+    pieces = np.full((2, _FINE_PIECES), np.finfo(np.float32).max)
+    pieces[:, : len(edges) - 1] = edges[:-1], np.diff(edges)
+    return pieces.astype(np.float32)

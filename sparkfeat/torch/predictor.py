@@ -4,9 +4,10 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 
@@ -14,13 +15,19 @@ from sparkfeat.batch.outputs import Target
 from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
 from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.io.paths import PathLike
+from sparkfeat.local.opening import open_table
+from sparkfeat.local.sampling import sample_rows
 from sparkfeat.torch import exporting
+from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.runs import Network, load_run, require_built_from
 from sparkfeat.torch.scores import Scores
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
@@ -70,6 +77,8 @@ class Predictor:
         self._inputs = fitted.inputs
         self._scores = Scores(network, fitted.layout).eval()
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
+        if isinstance(network, TabularEnsemble):  # Each member has its own copy of the inputs and the outputs.
+            outputs_per_row = len(network.scales) * max(outputs_per_row, network.embedding.output_dim)
         self._batch_rows = max(1, min(_BATCH_ROWS, _BATCH_OUTPUTS // max(outputs_per_row, 1)))
         self._device = next(network.parameters(), torch.empty(0)).device
         self._scores.place_scales(self._device)
@@ -184,6 +193,49 @@ class Predictor:
             {name: result.probabilities for name, result in results if result.probabilities is not None}
         )
 
+    def importance(self, data: Any, *, repeats: int = 5, max_rows: int = 10_000, seed: int = 0) -> "pd.DataFrame":
+        """Measures how much the loss rises when each declared feature is shuffled among the rows.
+
+        All the outputs of a feature, such as the parts of a `Timestamp`, are shuffled together. Features that say the
+        same thing cover for each other, and each then looks less important than it is.
+
+        Args:
+            data: Rows with their labels that the network was not trained on: a table or a path, as in `sparkfeat.fit`.
+            repeats: How often each feature is shuffled.
+            max_rows: Of more rows than this, a random sample is used.
+            seed: For the sample and the shuffles.
+
+        Returns:
+            A pandas DataFrame by `feature`, with the most important first, which a notebook shows with bars. The column
+            `importance` is the mean rise of the loss, and `std` its standard deviation over the repeats. The loss is
+            that of `TabularMLP`: the cross-entropy, or the squared error as a share of the label's variance.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Predictor, TabularMLP
+            >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+            >>> table = Predictor(TabularMLP(fitted), fitted).importance(data)
+            >>> list(table.index), list(table.columns)
+            (['shop'], ['importance', 'std'])
+        """
+        from sparkfeat.torch.importance import (
+            permutation_importance,
+        )  # It imports pandas, which serving can do without.
+
+        repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
+        targets = self.fitted.layout.targets
+        if not targets or any(target.per_step for target in targets.values()):
+            raise SparkfeatError("Importance is measured by the loss, so the model needs labels with one value a row.")
+        parts = self._sample(data, whole_number("max_rows", max_rows, 2), seed)
+        if sum(part.num_rows for part in parts) < 2:
+            raise SparkfeatError("The data has fewer than 2 rows, so there is nothing to shuffle. Give more.")
+        rows = pa.concat_tables([pa.Table.from_batches([part]) for part in parts], promote_options="permissive")
+        batch = {key: torch.from_numpy(values) for key, values in self.fitted.encode(rows).items()}
+        row_values = sum(values[0].numel() for values in batch.values())
+        batch_rows = max(1, min(self._batch_rows, _BATCH_VALUES // row_values))
+        return permutation_importance(self._scores.network, self.fitted, batch, repeats, seed, batch_rows)
+
     def export(self) -> torch.export.ExportedProgram:
         """Exports the network with `torch.export`, as a graph that takes encoded batches and not raw rows.
 
@@ -262,6 +314,21 @@ class Predictor:
         example = exporting.example_batch(self._inputs.layout, torch.device("cpu"))
         [scores] = self._score({key: values.numpy() for key, values in example.items()})
         return scores.shape[1:]
+
+    def _sample(self, data: Any, most: int, seed: int) -> list[pa.RecordBatch]:
+        """Random rows, with their labels."""
+        if hasattr(data, "mapInArrow"):
+            raise SparkfeatError("The data is a Spark DataFrame. Give a sample of it from toPandas, or its path.")
+        table = open_table(data, self.fitted, self.fitted.input_columns, {})
+        columns = self._labelled_columns(table.columns)
+        self.fitted.check(table.column_types(columns))
+        return sample_rows(table, columns, most, seed)
+
+    def _labelled_columns(self, present: list[str]) -> list[str]:
+        for feature in self.fitted.features:
+            if feature.is_label and feature.columns[0] not in present:
+                raise SparkfeatError(f"Label column {feature.columns[0]!r} is not in the data. Importance needs it.")
+        return self.fitted.for_columns(present).input_columns
 
     def _as_given(self, by_name: dict[str, Any]) -> Any:
         return by_name if self.fitted.layout.names_labels else next(iter(by_name.values()))

@@ -11,6 +11,7 @@ from sparkfeat.fitted.runs import DOCUMENT, FORMAT
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.torch import blueprints
 from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_state, write_state
 
@@ -52,6 +53,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     state = {
         "features": f"features-{fitted.fingerprint[:16]}",
         "mlp": network.options if type(network) is TabularMLP else None,
+        "ensemble": network.options if type(network) is TabularEnsemble else None,
         "tower": None if fitted.layout.targets else blueprints.describe(network, fitted),
         "pooling": _poolings(network),
         "weights": network.state_dict(),
@@ -64,9 +66,10 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
 
     Args:
         folder: What `save_run` or `sparkfeat train` wrote.
-        network: A run stores weights and no code. It can build a `TabularMLP` again, and a tower with no label that
-            is a `FeatureEmbedding`, alone or in an `nn.Sequential` of standard layers. For any other, give a class or
-            function that builds it from the fitted features, or an instance of the saved shape to load into.
+        network: A run stores weights and no code. It can build a `TabularMLP` or a `TabularEnsemble` again, and a tower
+            with no label that is a `FeatureEmbedding`, alone or in an `nn.Sequential` of standard layers. For any
+            other, give a class or function that builds it from the fitted features, or an instance of the saved shape
+            to load into.
 
     Returns:
         The network, in evaluation mode, and its fitted features.
@@ -89,6 +92,8 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     fitted = FittedFeatures.load(path.with_name(state["features"]))
     if network is None and state["mlp"] is not None:
         network = TabularMLP(fitted, **state["mlp"])
+    elif network is None and state.get("ensemble") is not None:
+        network = TabularEnsemble(fitted, **state["ensemble"])
     elif network is None and state.get("tower") is not None:
         network = blueprints.build(state["tower"], fitted)
     elif network is None:

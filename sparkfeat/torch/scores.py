@@ -30,25 +30,32 @@ class Scores(nn.Module):
         outputs = self.network(batch)
         if not self._targets:
             return _checked(outputs, rows, None).double()
-        if len(self._targets) == 1:
-            return self._convert(0, outputs, rows)
-        if not isinstance(outputs, Mapping) or not outputs.keys() >= self._targets.keys():
-            received = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
-            raise SparkfeatError(
-                f"The network must give a dict with a tensor for each of the labels {listed(self._targets)}, but gave "
-                f"{received}. Wrap it in a module that does."
-            )
-        return {name: self._convert(index, outputs[name], rows) for index, name in enumerate(self._targets)}
+        by_label = outputs_by_label(outputs, self._targets, rows)
+        scores = {name: self._convert(index, values) for index, (name, values) in enumerate(by_label.items())}
+        return scores if len(scores) > 1 else scores.popitem()[1]
 
-    def _convert(self, index: int, outputs: Any, rows: int) -> Tensor:
+    def _convert(self, index: int, outputs: Tensor) -> Tensor:
         target = list(self._targets.values())[index]
-        outputs = _checked(outputs, rows, target).double()
+        outputs = outputs.double()
         if target.task in ("binary", "multilabel"):
             return outputs.sigmoid()
         if target.task == "multiclass":
             return outputs.softmax(-1)
         spread, centre = self.get_buffer("_scales")[index].to(outputs.device)
         return outputs * spread + centre
+
+
+def outputs_by_label(outputs: Any, targets: Mapping[str, Target], rows: int) -> dict[str, Tensor]:
+    """Checks what a network gave for one or more labels."""
+    if len(targets) == 1:
+        outputs = dict.fromkeys(targets, outputs)
+    if not isinstance(outputs, Mapping) or not outputs.keys() >= targets.keys():
+        received = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
+        raise SparkfeatError(
+            f"The network must give a dict with a tensor for each of the labels {listed(targets)}, but gave "
+            f"{received}. Wrap it in a module that does."
+        )
+    return {name: _checked(outputs[name], rows, target) for name, target in targets.items()}
 
 
 def _checked(outputs: Any, rows: int, target: Target | None) -> Tensor:

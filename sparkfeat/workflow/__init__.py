@@ -6,15 +6,21 @@ from sparkfeat.errors import require_extra
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.scorer import Scorer
+    from sparkfeat.workflow.training.function import train
 
-__all__ = ["Scorer"]
+__all__ = ["Scorer", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """`Scorer` needs Spark and torch, and the command line must start without them."""
-    if name != "Scorer":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require_extra("spark,torch", "pyspark", "torch", "safetensors")
-    from sparkfeat.workflow.scorer import Scorer
+    """These need torch, and `Scorer` Spark too. The command line must start without them."""
+    if name == "train":
+        require_extra("torch", "torch", "safetensors")
+        from sparkfeat.workflow.training.function import train
 
-    return Scorer
+        return train
+    if name == "Scorer":
+        require_extra("spark,torch", "pyspark", "torch", "safetensors")
+        from sparkfeat.workflow.scorer import Scorer
+
+        return Scorer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

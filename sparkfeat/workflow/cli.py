@@ -128,7 +128,7 @@ def _train(options: argparse.Namespace) -> None:
     require_extra("torch", "torch", "safetensors")
     if options.processes is None:
         from sparkfeat.workflow.training.feeds import splits_to_prepare
-        from sparkfeat.workflow.training.loop import train
+        from sparkfeat.workflow.training.job import train
 
         if config.engine == "local" and (splits := splits_to_prepare(config)):
             steps.prepare(config, splits)

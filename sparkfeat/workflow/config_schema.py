@@ -28,6 +28,7 @@ def _one_of(*choices: str) -> Meta:
 Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
 Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
 Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+Decay = Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")]
 Pooling = Annotated[str, _one_of(*POOLINGS)]
 Number = Annotated[int | float, Meta(description="a number")]
 Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
@@ -49,12 +50,15 @@ class Training:
     batch_size: Count = 1024
     learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.002
     learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
-    weight_decay: Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")] = 0.0
+    weight_decay: Decay = 0.0
+    table_decay: Decay = 0.0
+    averaging: Fraction = 0.0
+    members: Count = 1
     hidden: Widths = field(default_factory=lambda: list(HIDDEN))
     dropout: Fraction = DROPOUT
     dim: Count | WidthByName | None = None
     sparse: Annotated[bool, Meta(description="true or false")] = False
-    numeric: Annotated[str, _one_of("linear", "piecewise", "periodic")] | None = None
+    numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = None
     pooling: Pooling | PoolingByName = "mean"
     id_dropout: Fraction = 0.0
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0

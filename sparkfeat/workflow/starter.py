@@ -13,7 +13,8 @@ from sparkfeat.features.specs import given_options
 from sparkfeat.inference.local import sample_table
 from sparkfeat.inference.proposal import propose
 from sparkfeat.io.paths import locate
-from sparkfeat.workflow.config import Training
+from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.workflow.defaults import recommended
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
 
@@ -22,7 +23,7 @@ _TEMPLATE = """\
 # time of a prediction, and then run `sparkfeat fit`, `prepare` and `train` on this file.
 data:
   train: {data}
-  # validation: PATH  # Held-out rows, for early stopping.
+  # validation: PATH  # Held-out rows. Without them, training runs all its epochs, and may overfit.
   # test: PATH
 {input}
 output: {output}
@@ -32,10 +33,7 @@ features:
 {features}
 {left_out}
 train:
-  epochs: {train.epochs}
-  batch_size: {train.batch_size}
-  learning_rate: {train.learning_rate}
-  hidden: {train.hidden}
+{train}
 """
 
 
@@ -44,6 +42,7 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
     root = locate(data)
     sample = sample_table(root, label, {"columns": columns})
     features = propose(sample, label)
+    options = recommended(sample.rows, _guess_ids(features, sample.rows))
     left_out = features.left_out_comments()
     return _TEMPLATE.format(
         sampled=len(sample.columns[label]),
@@ -54,8 +53,14 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
         features="\n".join(f"  - {_flow(feature)}{features.comment(feature)}" for feature in features),
         left_out="\n".join(["", *left_out, ""]) if left_out else "",
         engine=engine,
-        train=Training(),
+        train="\n".join(f"  {name}: {_flow(value)}" for name, value in options.items()),
     )
+
+
+def _guess_ids(features: list[Feature], rows: int) -> int:
+    """A vocabulary that was given a limit is a large one. It is taken to keep a value for every 20 rows."""
+    requests = [feature.request() for feature in features]
+    return sum(min(request.max_size or 0, rows // 20) for request in requests if isinstance(request, CountKeys))
 
 
 def write_new(path: Path, text: str) -> None:

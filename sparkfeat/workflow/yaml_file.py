@@ -53,7 +53,7 @@ class _Loader(yaml.SafeLoader):
 class Place:
     """Where a value stands in a YAML file. `place / key` and `place / index` lead to the values inside it."""
 
-    file: Path
+    file: Path | None  # None for a function's arguments, which are checked as a file's keys are.
     node: yaml.Node | None  # None for a key that the file lacks.
     line: int = 1
     name: str = ""  # Such as `train.hidden[1]`.
@@ -74,7 +74,7 @@ class Place:
         return Place(self.file, None, self.line, name)
 
     def error(self, message: str) -> SparkfeatError:
-        return SparkfeatError(f"{self.file}, line {self.line}: {message}")
+        return SparkfeatError(f"{self.file}, line {self.line}: {message}" if self.file else message)
 
     @contextlib.contextmanager
     def blamed(self, prefix: str = "") -> Iterator[None]:

@@ -14,7 +14,7 @@ import sparkfeat as sf
 from sparkfeat.io import paths
 from sparkfeat.spark import FeatureEncoder
 from sparkfeat.workflow.training import distributing
-from sparkfeat.workflow.training import loop as training
+from sparkfeat.workflow.training import job as training
 from sparkfeat.workflow.training.ranks import join_ranks
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from sparkfeat.workflow.demos.flights import flights_config, write_flights
 from sparkfeat.workflow.jobs.session import spark_session
 from sparkfeat.workflow.jobs.steps import fit, prepare
-from sparkfeat.workflow.training.loop import train
+from sparkfeat.workflow.training.job import train
 
 
 def demo(output: Path, loader: str, is_ahead: bool = False) -> None:

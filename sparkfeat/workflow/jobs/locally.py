@@ -35,24 +35,8 @@ class LocalBackend(Backend):
         return LocalEngine(_open(table, features, columns))
 
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
-        write = open_dataset(target, overwrite=True)
-        require_free_names(fitted.layout, {})
         origin = origin_of(table, fitted, lambda files: list(map(checksum, files)))
-        source = _open(table, fitted, fitted.input_columns)
-        chosen = fitted.for_columns(source.columns)
-        chosen.check(source.column_types(chosen.input_columns))
-
-        def encode(batches: tables.Batches) -> list[Part]:
-            chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
-            encoded = (chosen.encode_rows(chunk, fitted.monitor) for chunk in chunks)
-            return list(write_parts(write.pending, chosen.layout, encoded))
-
-        with write:
-            by_thread = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
-            parts = list(itertools.chain.from_iterable(by_thread))
-            if shuffle:
-                parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
-            commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
+        encode_table(_open(table, fitted, fitted.input_columns), fitted, target, shuffle, origin)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
@@ -73,6 +57,28 @@ class LocalBackend(Backend):
         if not rows:
             raise SparkfeatError(f"{table} has no rows to score. Check the path.")
         return rows
+
+
+def encode_table(
+    source: tables.Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None
+) -> None:
+    """Replaces the dataset at `target`."""
+    write = open_dataset(target, overwrite=True)
+    require_free_names(fitted.layout, {})
+    chosen = fitted.for_columns(source.columns)
+    chosen.check(source.column_types(chosen.input_columns))
+
+    def encode(batches: tables.Batches) -> list[Part]:
+        chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
+        encoded = (chosen.encode_rows(chunk, fitted.monitor) for chunk in chunks)
+        return list(write_parts(write.pending, chosen.layout, encoded))
+
+    with write:
+        by_thread = on_threads(encode, source.parts(chosen.input_columns, tables.thread_count()))
+        parts = list(itertools.chain.from_iterable(by_thread))
+        if shuffle:
+            parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
+        commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
 
 
 def _open(table: Table, features: Features, columns: Sequence[str] | None) -> tables.Table:

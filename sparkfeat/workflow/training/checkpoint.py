@@ -7,17 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted.runs import WRITERS, model_digest
+from sparkfeat.fitted.runs import WRITERS
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.documents import Format, read_stored
+from sparkfeat.io.paths import Location
 from sparkfeat.torch.state import discard_state, read_state, write_state
-from sparkfeat.workflow.config import Config, Training
+from sparkfeat.workflow.config import Training
 
 FORMAT = Format("sparkfeat.checkpoint", 1)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 _DOCUMENT = "checkpoint/checkpoint.json"
 _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")
+_PLAIN_START: dict[str, Any] = {"warm_start": None, "vectors": [], "network": None}
 
 
 @dataclass
@@ -50,18 +52,28 @@ class DataDigests:
 
 
 class Checkpoint:
-    """Writes and reads a run's state, and refuses a state that was written under other settings."""
+    """Writes and reads a run's state, and refuses a state that was written under other settings.
 
-    def __init__(self, config: Config, fingerprint: str, world_size: int, data: DataDigests) -> None:
+    Args:
+        start: What the network started from, by the names in `_PLAIN_START`.
+        restart_hint: How this caller's user trains from the start.
+    """
+
+    def __init__(
+        self,
+        output: Location,
+        options: Training,
+        fingerprint: str,
+        start: dict[str, Any],
+        world_size: int,
+        data: DataDigests,
+        restart_hint: str,
+    ) -> None:
         self._data = data
         self._world_size = world_size
-        self._path = config.output / _DOCUMENT
-        self._settings = {
-            **_fixed_options(config.train),
-            "features": fingerprint[:16],
-            "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
-            "vectors": [[source.feature, source.freeze] for source in config.vectors],
-        }
+        self._path = output / _DOCUMENT
+        self._settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **_fixed_options(options)}
+        self._restart_hint = restart_hint
 
     def write(self, state: dict[str, Any]) -> None:
         settings = {**self._settings, "processes": self._world_size, **self._data.by_name(self._world_size)}
@@ -73,7 +85,7 @@ class Checkpoint:
         state = read_state(self._path, FORMAT)
         digests = self._data.by_name(state["settings"]["processes"])
         # An older checkpoint lacks some settings. A missing option had its default, and a missing digest passes.
-        assumed = {**_fixed_options(Training()), "warm_start": None, "vectors": [], **digests}
+        assumed = {**_fixed_options(Training()), **_PLAIN_START, **digests}
         stored = assumed | state["settings"]
         for name, value in (self._settings | digests).items():
             if stored[name] != value:
@@ -85,13 +97,13 @@ class Checkpoint:
 
     def refusal(self, reason: str) -> SparkfeatError:
         return SparkfeatError(
-            f"Cannot resume from {self._path.parent}. {reason} To train from the start, add --restart."
+            f"Cannot resume from {self._path.parent}. {reason} To train from the start, {self._restart_hint}."
         )
 
 
-def resumed_snapshots(config: Config) -> dict[str, Snapshot]:
+def resumed_snapshots(output: Location) -> dict[str, Snapshot]:
     """The version of each split that is a Delta table, as the checkpoint has it. It reads no tensors."""
-    path = config.output / _DOCUMENT
+    path = output / _DOCUMENT
     if not path.exists():
         return {}
     state = FORMAT.parse(read_stored(path, WRITERS), path)["state"]

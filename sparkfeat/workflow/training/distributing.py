@@ -37,7 +37,7 @@ def train_on_spark(config: Config, processes: int, restart: bool) -> None:
         """Runs in a new Python, whose path lacks the --py-files archives. Spark puts them in its working folder."""
         os.environ.update(environment)
         sys.path += [os.path.abspath(entry) for entry in archive_paths if os.path.exists(entry)]
-        from sparkfeat.workflow.training.loop import train
+        from sparkfeat.workflow.training.job import train
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sparkfeat").setLevel(logging.INFO)

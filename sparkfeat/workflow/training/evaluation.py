@@ -11,7 +11,8 @@ from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Weight
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.torch import TabularMLP
+from sparkfeat.torch.losses import batch_losses
+from sparkfeat.torch.scores import outputs_by_label
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.scores import label_score
 
@@ -27,7 +28,7 @@ class _Outcomes:
 
 @torch.no_grad()
 def evaluate(
-    network: TabularMLP, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks, split: str
+    network: torch.nn.Module, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks, split: str
 ) -> dict[str, float | None]:
     """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures.
 
@@ -38,10 +39,10 @@ def evaluate(
     outcomes = {name: _Outcomes() for name in layout.targets}
     row_weights = []
     for batch in batches:
-        outputs = network.by_label(network(batch))
-        rows = len(next(iter(outputs.values())))
+        rows = len(next(iter(batch.values())))
+        outputs = outputs_by_label(network(batch), layout.targets, rows)
         row_weights.append(batch[WEIGHT].cpu().numpy().astype(np.float64) if WEIGHT in batch else np.ones(rows))
-        for name, batch_loss in network.losses(outputs, batch).items():
+        for name, batch_loss in batch_losses(layout, outputs, batch).items():
             target = layout.targets[name]
             prediction = target.likeliest(outputs[name]) if target.task == "multiclass" else outputs[name]
             outcomes[name].loss_sum += batch_loss.item() * float(row_weights[-1].sum())

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sparkfeat.batch.layout import Layout
 from sparkfeat.errors import SparkfeatError, require_extra, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.log import read_contents
@@ -17,7 +18,7 @@ from sparkfeat.io.paths import Location, local_path
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.loader.opening import open_source
 from sparkfeat.torch import Loader
-from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.config import Config, Training
 from sparkfeat.workflow.jobs.origins import checksum, is_origin
 from sparkfeat.workflow.training.ranks import Ranks
 
@@ -79,6 +80,12 @@ def evaluation_feed(config: Config, split: str, fitted: FittedFeatures, ranks: R
     return _loader(config, split, fitted, ranks) if split in config.data else None
 
 
+def loader_options(training: Training, ranks: Ranks) -> dict[str, Any]:
+    options = {name: getattr(training, name) for name in _LOADER_OPTIONS}
+    place = {"rank": ranks.rank, "world_size": ranks.world_size, "device": ranks.device}
+    return options | place | {"pin_memory": ranks.device.type == "cuda"}
+
+
 def splits_to_prepare(config: Config) -> list[str]:
     """Those that training cannot read as they are. Under torchrun there are none, since every rank would write them."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -128,9 +135,7 @@ def raw_checksums(config: Config, split: str, ranks: Ranks) -> list[Any] | None:
 def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:
     path = _best_path(config, split, fitted)
     _require_rows_and_labels(path, fitted, split)
-    options |= {name: getattr(config.train, name) for name in _LOADER_OPTIONS}
-    options |= {"rank": ranks.rank, "world_size": ranks.world_size}
-    return Loader(path, fitted, device=ranks.device, pin_memory=ranks.device.type == "cuda", **options)
+    return Loader(path, fitted, **options, **loader_options(config.train, ranks))
 
 
 def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
@@ -169,13 +174,17 @@ def _require_rows_and_labels(path: Location, fitted: FittedFeatures, split: str)
     source = open_source(path, fitted, ())
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows. Check the path.")
-    layout = source.layout
+    require_labels(source.layout, fitted, split, str(path))
+
+
+def require_labels(layout: Layout, fitted: FittedFeatures, split: str, where: str) -> None:
+    """`layout` is that of the split's data, which may lack a label or the weight."""
     for feature in fitted.features:
         if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
             continue
         column = feature.columns[0]
         if feature.is_label:
-            raise SparkfeatError(f"Label column {column!r} is not in {path}. Training and its scores need it.")
+            raise SparkfeatError(f"Label column {column!r} is not in {where}. Training and its scores need it.")
         if split == "train":
-            raise SparkfeatError(f"Weight column {column!r} is not in {path}. Training needs it.")
+            raise SparkfeatError(f"Weight column {column!r} is not in {where}. Training needs it.")
         logger.info("The %s data has no column %r, so its rows all have the same weight", split, column)

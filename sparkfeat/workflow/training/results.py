@@ -8,6 +8,7 @@ from typing import Any
 
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.paths import Location
+from sparkfeat.workflow.training.curves import curve_values
 
 logger = logging.getLogger("sparkfeat")
 
@@ -36,22 +37,12 @@ def _draw_curve(history: list[dict[str, Any]], best_epoch: int) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    scores = ["loss"]
-    for key, value in history[-1].items():
-        score = key.removeprefix("validation_")
-        if value and score.startswith(("auc", "accuracy", "rmse")):
-            scores.append(score)
-
-    figure = Figure(figsize=(5 * len(scores), 3.6), layout="constrained")
-    for position, score in enumerate(scores, 1):
-        axes = figure.add_subplot(1, len(scores), position, xlabel="epoch", ylabel=score.replace("$", r"\$"))
-        for split in _COLOURS:
-            key = f"{split}_{score}"
-            entries = [entry for entry in history if entry.get(key) is not None]
-            if entries:
-                epochs = [entry["epoch"] for entry in entries]
-                values = [entry[key] for entry in entries]
-                axes.plot(epochs, values, ".-", color=_COLOURS[split], label=split)
+    curves = curve_values(history)
+    figure = Figure(figsize=(5 * len(curves), 3.6), layout="constrained")
+    for position, (score, by_split) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(1, len(curves), position, xlabel="epoch", ylabel=score.replace("$", r"\$"))
+        for split, values in by_split.items():
+            axes.plot(list(values), list(values.values()), ".-", color=_COLOURS[split], label=split)
         axes.axvline(best_epoch, color="grey", linestyle=":", label="kept")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()

@@ -127,7 +127,7 @@ def test_training_resumes_on_its_own_version(table, monkeypatch, capsys):
     config = configure(table, data={"train": str(table), "validation": str(table)})
     assert [main([step, config]) for step in ("fit", "train")] == [0, 0]
     undisturbed = metrics(table)
-    save = loop._Run._save
+    save = loop.Run._save
 
     def save_and_stop(run):
         save(run)
@@ -135,7 +135,7 @@ def test_training_resumes_on_its_own_version(table, monkeypatch, capsys):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop._Run, "_save", save_and_stop)
+        patch.setattr(loop.Run, "_save", save_and_stop)
         assert main(["train", config, "--restart"]) == 130
     append(table, 100, 110)
     assert main(["train", config]) == 0

@@ -1,0 +1,87 @@
+"""How much worse a network does when one feature's values are shuffled among the rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from sparkfeat.batch.layout import WEIGHT, Layout
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Fit
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.markup import render
+from sparkfeat.torch.losses import batch_losses
+from sparkfeat.torch.scores import outputs_by_label
+
+Batch = Mapping[str, Tensor]
+
+
+class Importance(pd.DataFrame):
+    """A DataFrame that a notebook shows with bars. What is derived from it is a plain DataFrame."""
+
+    def _repr_html_(self) -> str:
+        if list(self.columns) != ["importance", "std"]:  # It was changed in place.
+            return super()._repr_html_()
+        lows, highs = self["importance"] - self["std"], self["importance"] + self["std"]
+        least, greatest = min(0, lows.min()), max(0, highs.max())
+
+        def place(value: float) -> float:
+            """In percent of the plot's width."""
+            return round(100 * (value - least) / (greatest - least or 1), 1)
+
+        return render("importance.html", rows=list(self.itertuples()), place=place)
+
+
+def permutation_importance(
+    network: nn.Module, fitted: FittedFeatures, batch: Batch, repeats: int, seed: int, batch_rows: int
+) -> Importance:
+    """`batch` has all the rows, with their labels."""
+    layout = fitted.layout
+    rows = len(next(iter(batch.values())))
+    random = np.random.default_rng(seed)
+    orders = [torch.from_numpy(random.permutation(rows)) for _ in range(repeats)]
+    base = _loss(network, layout, batch, batch_rows)
+    figures = {}
+    for fit in fitted.fits:
+        if fit.feature.is_input:
+            losses = [_loss(network, layout, _shuffled(batch, layout, fit, order), batch_rows) for order in orders]
+            rises = np.array(losses) - base
+            figures[fit.feature.name] = {"importance": rises.mean(), "std": rises.std(ddof=min(1, repeats - 1))}
+    table = pd.DataFrame.from_dict(figures, orient="index").rename_axis("feature")
+    return Importance(table.sort_values("importance", ascending=False, kind="stable"))
+
+
+def _shuffled(batch: Batch, layout: Layout, fit: Fit, order: Tensor) -> Batch:
+    """All that the feature puts into the batch moves together."""
+    own = Layout(fit.feature.outputs(fit))
+    shuffled = dict(batch)
+    for key, names in own.column_names.items():
+        if names:
+            columns = [layout.column_names[key].index(name) for name in names]
+            shuffled[key] = batch[key].clone()
+            shuffled[key][:, columns] = batch[key][:, columns][order]
+    for padder in own.sequences:
+        shuffled |= {key: batch[key][order] for key in (padder.key, padder.length_key)}
+    return shuffled
+
+
+@torch.no_grad()
+def _loss(network: nn.Module, layout: Layout, batch: Batch, batch_rows: int) -> float:
+    """The weighted mean over the rows, added up over the labels."""
+    device = next(network.parameters(), torch.empty(0)).device
+    loss_sum = weight_sum = 0.0
+    for start in range(0, len(next(iter(batch.values()))), batch_rows):
+        part: dict[str, Any] = {key: values[start : start + batch_rows].to(device) for key, values in batch.items()}
+        rows = len(next(iter(part.values())))
+        losses = batch_losses(layout, outputs_by_label(network(part), layout.targets, rows), part)
+        weight = float(part[WEIGHT].sum()) if WEIGHT in part else rows
+        loss_sum += weight * float(sum(losses.values()))
+        weight_sum += weight
+    if not weight_sum:
+        raise SparkfeatError("Every row of the data has the weight 0, so there is no loss to measure. Give other rows.")
+    if not np.isfinite(loss_sum):
+        raise SparkfeatError(f"The loss is {loss_sum}. Check the data for an extreme number, and the weights for NaN.")
+    return loss_sum / weight_sum

@@ -1,0 +1,166 @@
+"""`train`: a run whose data, network and options are a function's arguments."""
+
+import hashlib
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.torch import Loader, Predictor
+from sparkfeat.torch.runs import Network, require_built_from
+from sparkfeat.workflow.config_schema import Training, convert
+from sparkfeat.workflow.defaults import recommended
+from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests
+from sparkfeat.workflow.training.feeds import loader_options
+from sparkfeat.workflow.training.loop import Run, Setup
+from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, build_network, require_room_to_train
+from sparkfeat.workflow.training.ranks import Ranks, join_ranks
+from sparkfeat.workflow.training.splits import Split, open_split, require_varied_labels
+from sparkfeat.workflow.training.trained import TrainedPredictor
+from sparkfeat.workflow.yaml_file import Place
+
+_RESTART_HINT = "pass restart=True, or choose another output"
+
+
+def train(
+    fitted: FittedFeatures,
+    train: Any,
+    validation: Any,
+    *,
+    output: PathLike,
+    test: Any = None,
+    network: Network | None = None,
+    restart: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Predictor:
+    """Trains a network until its validation loss stops falling, and saves the best epoch as a run.
+
+    It writes checkpoints as `sparkfeat train` does. Called again with the same arguments, it goes on from the last one.
+
+    Args:
+        fitted: Features with a `Label`, fitted on the training rows, or the `FeatureEncoderModel` that holds them.
+        train: The training rows: a table or a path as in `sparkfeat.fit`, a Spark DataFrame, or a folder that
+            `write_dataset` wrote. A Spark DataFrame, CSV or JSON is first encoded into `output`.
+        validation: Held-out rows, likewise. It may be None if `epochs` is given.
+        output: The run's folder, which `Predictor.load`, `Scorer` and `sparkfeat.mlflow` open. For a Spark DataFrame,
+            the executors must reach it.
+        test: Rows to score once, with the best epoch's weights.
+        network: Your own module, which is trained in place, or a class or function that builds it from `fitted`. It
+            takes a batch, and gives what `Predictor` expects. By default it is a `TabularEnsemble`.
+        restart: Discard the checkpoint in `output`, and train from the start.
+        progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
+        **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
+            those that `sparkfeat init` writes.
+
+    Returns:
+        A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.workflow import train
+        >>> rows = {"price": [1.0, 2.0, 8.0, 9.0] * 25, "bought": [1, 1, 0, 0] * 25}
+        >>> fitted = sf.fit([sf.Numeric("price"), sf.Label("bought", task="binary")], rows)
+        >>> predictor = train(fitted, rows, rows, output="run", epochs=5, progress=False)
+        >>> predictor.metrics["validation_auc"], predictor.predict([{"price": 1.5}]).round().tolist()
+        (1.0, [1.0])
+    """
+    fitted = require_fitted(getattr(fitted, "fitted", fitted))
+    _require_trainable(fitted)
+    options = _checked_options(options, has_network=network is not None, has_validation=validation is not None)
+    true_or_false("restart", restart)
+    true_or_false("progress", progress)
+    root = locate(output)
+
+    held_out = {name: data for name, data in {"validation": validation, "test": test}.items() if data is not None}
+    splits = {name: open_split(name, data, fitted, root) for name, data in (held_out | {"train": train}).items()}
+    for name, split in splits.items():
+        require_varied_labels(name, split, fitted)
+    ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
+    defaults = recommended(splits["train"].rows, ids, sum(target.width for target in fitted.layout.targets.values()))
+    training = Training(**(defaults | options))
+
+    # The steps seed torch's generator, which is the caller's too.
+    with join_ranks(training.device) as ranks, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(training.seed)
+        module = _initial_network(network, fitted, training, ranks)
+        loaders = {name: _loader(name, split, fitted, training, ranks) for name, split in splits.items()}
+        start = {"network": None if network is None else _identity(module)}
+        digests = _data_digests(splits, loaders)
+        checkpoint = Checkpoint(root, training, fitted.fingerprint, start, ranks.world_size, digests, _RESTART_HINT)
+        setup = Setup(
+            fitted,
+            module,
+            training,
+            root,
+            loaders["train"],
+            loaders.get("validation"),
+            loaders.get("test"),
+            checkpoint,
+            say=partial(tqdm.write, file=sys.stderr) if progress else lambda _: None,
+            hides_bar=not (progress and ("ipykernel" in sys.modules or sys.stderr.isatty())),
+        )
+        metrics = Run(setup, ranks).run(restart, {})
+    return TrainedPredictor(module, fitted, metrics)
+
+
+def _require_trainable(fitted: FittedFeatures) -> None:
+    targets = fitted.layout.targets
+    if not targets:
+        raise SparkfeatError(
+            "The features have no label to predict. Give infer_features a label=, or add a Label, and fit again."
+        )
+    for name, target in targets.items():
+        if target.per_step:
+            raise SparkfeatError(f"train predicts one label a row, but {name!r} is a Sequence. Write your own loop.")
+
+
+def _checked_options(given: dict[str, Any], has_network: bool, has_validation: bool) -> dict[str, Any]:
+    plain = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items()}
+    checked = convert(plain, Training, Place(None, None))
+    if checked.loader != "sparkfeat":
+        raise SparkfeatError("train reads with sparkfeat's own loader. For Petastorm, use `sparkfeat train`.")
+    if has_network and (unused := [name for name in given if name in NETWORK_OPTIONS]):
+        raise SparkfeatError(f"{unused[0]} is an option of the default network, but network is given. Leave it out.")
+    if not has_validation and "epochs" not in given:
+        raise SparkfeatError("There is no validation data to stop by. Give some held-out rows, or else epochs=.")
+    return {name: getattr(checked, name) for name in given}
+
+
+def _initial_network(network: Network | None, fitted: FittedFeatures, training: Training, ranks: Ranks) -> nn.Module:
+    if network is None:
+        require_room_to_train(fitted, training, ranks.device)
+        return build_network(fitted, training).to(ranks.device)
+    module = network(fitted) if callable(network) and not isinstance(network, nn.Module) else network
+    if not isinstance(module, nn.Module):
+        raise SparkfeatError(f"network must be an nn.Module, or build one, but is a {type(module).__name__}.")
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise SparkfeatError("The network has no weights to train. Keep its layers in attributes or an nn.ModuleList.")
+    require_built_from(module, fitted)
+    return module.to(ranks.device)
+
+
+def _loader(name: str, split: Split, fitted: FittedFeatures, training: Training, ranks: Ranks) -> Loader:
+    return Loader(split.data, fitted, shuffle=name == "train", seed=training.seed, **loader_options(training, ranks))
+
+
+def _identity(network: nn.Module) -> str:
+    """Tells networks apart by their layers and shapes, so that a changed one does not pass for trained."""
+    layers = [(name, type(layer).__name__, getattr(layer, "p", None)) for name, layer in network.named_modules()]
+    shapes = [(name, list(weight.shape)) for name, weight in network.named_parameters()]
+    return f"{type(network).__name__}-{hashlib.sha256(repr([layers, shapes]).encode()).hexdigest()[:8]}"
+
+
+def _data_digests(splits: dict[str, Split], loaders: dict[str, Loader]) -> DataDigests:
+    """The training loader checks its own rows, when it loads its state."""
+    validation = loaders["validation"].state_dict()["files"] if "validation" in loaders else None
+    checksums = {f"data.{name}.content": split.checksums for name, split in splits.items() if name != "test"}
+    return DataDigests({"data.validation": validation}, {name: sums for name, sums in checksums.items() if sums})

@@ -1,0 +1,60 @@
+"""The network that the training options describe, and the loss and the optimisers of any network."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkfeat.batch.layout import Layout
+from sparkfeat.fitted import FittedFeatures
+from sparkfeat.modeling.embeddings import require_memory, table_bytes
+from sparkfeat.torch import FeatureEmbedding, SparseAdam, TabularEnsemble, TabularMLP
+from sparkfeat.torch.losses import batch_losses
+from sparkfeat.torch.scores import outputs_by_label
+from sparkfeat.workflow.config_schema import Training
+
+NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
+
+_TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
+
+
+def build_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
+    arguments = {name: getattr(options, name) for name in NETWORK_OPTIONS}
+    members = arguments.pop("members")
+    return TabularMLP(fitted, **arguments) if members == 1 else TabularEnsemble(fitted, members=members, **arguments)
+
+
+def require_room_to_train(fitted: FittedFeatures, options: Training, device: torch.device) -> None:
+    if device.type == "cpu":
+        require_memory(table_bytes(fitted, options.dim), _TRAINING_COPIES)
+
+
+def training_loss(network: nn.Module, layout: Layout, outputs: Any, batch: dict[str, Any]) -> Tensor:
+    if isinstance(network, TabularMLP):
+        return network.loss(outputs, batch)
+    by_label = outputs_by_label(outputs, layout.targets, len(next(iter(batch.values()))))
+    return torch.stack(list(batch_losses(layout, by_label, batch).values())).sum()
+
+
+def sparse_weights(network: nn.Module) -> list[Tensor]:
+    tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    return list(dict.fromkeys(table.weight for table in tables if table.sparse))
+
+
+def dense_weights(network: nn.Module) -> list[Tensor]:
+    sparse_ids = set(map(id, sparse_weights(network)))
+    return [weight for weight in network.parameters() if id(weight) not in sparse_ids]
+
+
+def build_optimisers(network: nn.Module, options: Training) -> list[torch.optim.Optimizer]:
+    optimisers: list[torch.optim.Optimizer] = []
+    if dense := dense_weights(network):
+        optimisers.append(torch.optim.AdamW(dense, options.learning_rate, weight_decay=options.weight_decay))
+    if sparse := sparse_weights(network):
+        optimisers.append(SparseAdam(sparse, options.learning_rate))
+    return optimisers
+
+
+def embedding_tables(network: nn.Module) -> list[Tensor]:
+    embeddings = [module for module in network.modules() if isinstance(module, FeatureEmbedding)]
+    return list(dict.fromkeys(table for embed in embeddings for table in embed.tables.parameters()))
