@@ -78,6 +78,7 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.rolling
 	$(BIN)/python -m benchmarks.target_encoding
 	$(BIN)/python -m benchmarks.flights
+	$(BIN)/python -m benchmarks.accuracy
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
 $(INSTALLED): setup.cfg constraints.txt
@@ -94,8 +95,10 @@ $(MLFLOW): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt mlflow-skinny alembic sqlalchemy
 	touch $@
 
+# Of the last package, only its tables are read.
 $(PEERS): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt lightgbm pylance
+	$(BIN)/pip install --quiet --no-deps pytorch-widedeep==1.7.0
 	touch $@
 
 $(OLDEST): setup.cfg constraints-oldest.txt

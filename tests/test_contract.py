@@ -116,7 +116,7 @@ def test_the_loader_on_a_dataset(model, expected, source, request, tmp_path):
         assert_same_batch(in_order_of(joined(Loader(tmp_path, chosen, keep=["row"])), "row"), chosen.encode(DATA))
 
 
-@pytest.mark.parametrize("numeric", [None, "linear", "piecewise", "periodic"])
+@pytest.mark.parametrize("numeric", [None, "linear", "piecewise", "fine", "periodic"])
 def test_the_embedding_takes_the_batch(model, expected, numeric):
     embed = FeatureEmbedding(model.fitted, numeric=numeric)
     output = embed(expected)

@@ -22,7 +22,6 @@ from sparkfeat.inference.values import ENOUGH_ROWS, is_whole, without_nulls
 
 _MANY_VALUES = 1_000  # Beyond this, a vocabulary leaves its rare values out.
 _MAX_STEPS = 512
-_MAX_SKEW = 3  # Numbers that are more skewed are scaled by quantile.
 _ROWS_IN_A_DAY = 20  # With as many, a day can learn an embedding of its own.
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
@@ -105,13 +104,10 @@ def _for_numbers(column: str, sample: Sample, label: SampledLabel | None) -> Cho
 
 def _for_amounts(column: str, sample: Sample, numbers: np.ndarray, note: str) -> Choice:
     finite = numbers[np.isfinite(numbers)]
-    feature = Numeric(column)
+    feature = Numeric(column, scale="quantile")  # No outlier or long tail can then swamp the other values.
     notes = [type_name(sample.columns[column].type) + note]
-    if len(finite) and _is_skewed(finite):
-        feature = replace(feature, scale="quantile")
-        notes.append("skewed")
     if len(finite) < len(numbers):
-        notes.append(f"{1 - len(finite) / len(numbers):.1%} missing")
+        notes.append(f"{len(numbers) - len(finite):,} of {len(numbers):,} missing")
         feature = replace(feature, missing_flag=f"{column}_missing" not in sample.columns)
     return Choice(feature, ", ".join(notes))
 
@@ -165,9 +161,3 @@ def _as_times(column: str, present: pa.Array) -> np.ndarray | None:
 
 def _never_repeats(present: pa.Array) -> bool:
     return len(pc.unique(present)) == len(present) >= ENOUGH_ROWS
-
-
-def _is_skewed(numbers: np.ndarray) -> bool:
-    with np.errstate(all="ignore"):
-        third_moment = np.mean((numbers - numbers.mean()) ** 3)
-        return bool(abs(third_moment) > _MAX_SKEW * numbers.std() ** 3)

@@ -38,7 +38,7 @@ def infer_features(data: Any, *, label: str | None = None, **options: Any) -> In
         >>> sf.infer_features(rows, label="bought")
         [
             sf.Categorical('store'),  # int64, 2 distinct, named as a code
-            sf.Numeric('clicks'),  # int64, named as an amount
+            sf.Numeric('clicks', scale='quantile'),  # int64, named as an amount
             sf.Label('bought', task='binary'),  # 2 distinct
             # Left out:
             #   'country': it has one value

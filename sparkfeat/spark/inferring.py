@@ -41,7 +41,7 @@ def infer_features(data: DataFrame, *, label: str | None = None) -> InferredFeat
         >>> infer_features(df, label="bought")
         [
             sf.Categorical('store'),  # int32, 2 distinct, named as a code
-            sf.Numeric('clicks'),  # int32, named as an amount
+            sf.Numeric('clicks', scale='quantile'),  # int32, named as an amount
             sf.Label('bought', task='binary'),  # 2 distinct
         ]
     """

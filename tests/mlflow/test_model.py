@@ -24,7 +24,7 @@ import sparkfeat as sf
 from sparkfeat.columns.arrays import read_columns
 from sparkfeat.features.registry import KINDS
 from sparkfeat.mlflow import save_model
-from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, save_run
+from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, TabularMLP, save_run
 from tests.cases import CASES, DATA
 from tests.deployed.processes import run
 from tests.helpers import GOLDEN, free_port
@@ -69,6 +69,12 @@ def saved(features, build=TabularMLP, data=TRAIN, **options):
 
 def frame(rows):
     return pd.DataFrame(rows | {"user": pd.array(rows["user"], "Int64")})
+
+
+def test_an_ensemble_is_served_without_its_class():
+    predictor = saved([*INPUTS, SOLD], TabularEnsemble)
+    served = mlflow.pyfunc.load_model("model").predict(frame(ROWS))
+    np.testing.assert_allclose(served["prediction"], predictor.predict(ROWS))
 
 
 def test_ids_come_as_integers_floats_or_text():

@@ -19,7 +19,9 @@ def test_the_piecewise_encoding_is_that_of_the_paper():
     np.testing.assert_allclose(pieces[:, 0], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("numeric", "learns"), [(None, False), ("piecewise", True), ("periodic", True)])
+@pytest.mark.parametrize(
+    ("numeric", "learns"), [(None, False), ("piecewise", True), ("fine", True), ("periodic", True)]
+)
 def test_an_embedded_number_lets_a_linear_model_learn_a_bend(numeric, learns):
     torch.manual_seed(0)
     network, batch = TabularMLP(FITTED, hidden=[], numeric=numeric), FITTED.encode(DATA)
@@ -31,7 +33,7 @@ def test_an_embedded_number_lets_a_linear_model_learn_a_bend(numeric, learns):
     assert (loss.item() < 0.05) == learns
 
 
-@pytest.mark.parametrize("numeric", ["linear", "piecewise", "periodic"])
+@pytest.mark.parametrize("numeric", ["linear", "piecewise", "fine", "periodic"])
 def test_each_token_follows_its_own_column(numeric):
     torch.manual_seed(0)
     embed = FeatureEmbedding(FITTED, dim=6, numeric=numeric)

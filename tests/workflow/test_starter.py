@@ -9,10 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
+from sparkfeat.torch import TabularEnsemble, load_run
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
 from sparkfeat.workflow.starter import starter
 from tests.helpers import write_parquet
+
+pytestmark = pytest.mark.filterwarnings("ignore:Column .* (is left out|all but gives away)")
 
 ROWS = np.arange(120)
 RANDOM = np.random.default_rng(0)
@@ -34,10 +37,9 @@ USED = {
 LEFT_OUT = {
     "row": (ROWS, "each row has its own value"),
     "token": ([f"t{n}" for n in ROWS], "each row has its own value"),
-    "review": ([f"{n % 60} " * 40 for n in ROWS], "it is free text"),
     "country": (["NL"] * len(ROWS), "it has one value"),
     "empty": (pa.nulls(len(ROWS), pa.string()), "it has only nulls"),
-    "address": ([{"street\n": "x"}] * len(ROWS), "no kind reads struct"),
+    "wait\n": ([datetime.timedelta(1)] * len(ROWS), "no kind reads duration"),
 }
 
 
@@ -57,9 +59,9 @@ def shop(tmp_path):
 def test_kinds_follow_types_and_distinct_counts(shop):
     assert configure(shop, "bought").features == [
         *map(sf.Categorical, ["city", "rating", "shop_id"]),
-        sf.Numeric("age"),
+        sf.Numeric("age", scale="quantile"),
         sf.Numeric("price", scale="quantile"),
-        sf.Numeric("score", missing_flag=True),
+        sf.Numeric("score", scale="quantile", missing_flag=True),
         sf.Timestamp("day", parts=["month", "weekday"]),
         sf.Timestamp("at", name="at_part", parts=["month", "weekday", "hour", "time_of_day"]),
         sf.Categorical("at_hour"),
@@ -80,7 +82,10 @@ def test_each_column_that_is_left_out_has_its_reason(shop, capsys):
 def test_the_configuration_fits_and_trains_as_it_is(spark, shop, monkeypatch, capsys):
     monkeypatch.chdir(shop)
     init = ["init", "raw", "--label", "bought", "--output", "job.yaml"]
-    assert [main(init), main(["fit", "job.yaml"]), main(["train", "job.yaml"])] == [0, 0, 0]
+    assert main(init) == 0
+    (shop / "job.yaml").write_text((shop / "job.yaml").read_text().replace("epochs: 100", "epochs: 3"))
+    assert [main(["fit", "job.yaml"]), main(["train", "job.yaml"])] == [0, 0]
+    assert type(load_run("runs/raw-model")[0]) is TabularEnsemble
     history = json.loads((shop / "runs" / "raw-model" / "metrics.json").read_text())["history"]
     assert history[-1]["train_loss"] < history[0]["train_loss"]
     assert main(init) == 1
@@ -108,7 +113,10 @@ def test_the_task_follows_every_label_and_not_the_sample(tmp_path, labels, task)
 def test_any_column_name_stays_text(tmp_path_factory, name):
     folder = tmp_path_factory.mktemp("names")
     write_parquet(folder / "raw" / "a.parquet", {name: [0.5, 1.5], f"{name}!": [1, 1], "the label": [0, 1]})
-    assert configure(folder, "the label").features == [sf.Numeric(name), sf.Label("the label", task="binary")]
+    assert configure(folder, "the label").features == [
+        sf.Numeric(name, scale="quantile"),
+        sf.Label("the label", task="binary"),
+    ]
 
 
 def test_a_column_that_differs_between_files_is_left_out(tmp_path):

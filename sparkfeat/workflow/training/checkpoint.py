@@ -14,7 +14,7 @@ from sparkfeat.io.paths import Location
 from sparkfeat.torch.state import discard_state, read_state, write_state
 from sparkfeat.workflow.config import Training
 
-FORMAT = Format("sparkfeat.checkpoint", 1)
+FORMAT = Format("sparkfeat.checkpoint", 2)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 _DOCUMENT = "checkpoint/checkpoint.json"

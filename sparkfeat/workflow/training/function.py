@@ -59,7 +59,7 @@ def train(
         restart: Discard the checkpoint in `output`, and train from the start.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
-            those that `sparkfeat init` writes.
+            those that `sparkfeat init` writes, except that your own network gets no `table_decay`.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
@@ -86,6 +86,8 @@ def train(
         require_varied_labels(name, split, fitted)
     ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
     defaults = recommended(splits["train"].rows, ids, sum(target.width for target in fitted.layout.targets.values()))
+    if network is not None:
+        del defaults["table_decay"]  # It would wear away any vectors that the user has loaded.
     training = Training(**(defaults | options))
 
     # The steps seed torch's generator, which is the caller's too.

@@ -71,6 +71,7 @@ def _set_up(config: Config, ranks: Ranks, restart: bool) -> Setup:
         test,
         checkpoint,
         say=partial(logger.info, "%s"),
+        starts_trained=bool(config.warm_start or config.vectors),
         tracker=_tracker(config, fitted, feeds) if ranks.leads else None,
         snapshots={split: table.snapshot for split, table in config.data.items() if table.snapshot},
     )

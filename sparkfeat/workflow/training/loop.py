@@ -20,22 +20,15 @@ from sparkfeat.torch import Loader, save_run
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.averaging import WeightAverage
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
+from sparkfeat.workflow.training.decay import TableDecay
 from sparkfeat.workflow.training.evaluation import evaluate
 from sparkfeat.workflow.training.feeds import PetastormFeed
-from sparkfeat.workflow.training.networks import (
-    build_optimisers,
-    dense_weights,
-    embedding_tables,
-    sparse_weights,
-    training_loss,
-)
+from sparkfeat.workflow.training.networks import build_optimisers, dense_weights, sparse_weights, training_loss
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
-
-_DECAYS_IN_AN_EPOCH = 100
 
 
 @dataclass(frozen=True)
@@ -52,6 +45,7 @@ class Setup:
     checkpoint: Checkpoint
     say: Callable[[str], None]  # Shows a line of progress.
     hides_bar: bool | None = None  # None shows the bar on a terminal only.
+    starts_trained: bool = False  # Whether the tables hold an earlier run's vectors, or given ones.
     tracker: "Tracker | None" = None
     snapshots: dict[str, Snapshot] = field(default_factory=dict)  # Of the splits that are Delta tables.
 
@@ -75,7 +69,7 @@ class Run:
                 self.network, process_group=ranks.gradient_group(bool(sparse_weights(self.network)))
             )
         self.average = WeightAverage(dense_weights(self.network), self.options.averaging)
-        self.tables = embedding_tables(self.network)
+        self.table_decay = TableDecay(self.network, self.options.table_decay, setup.starts_trained)
         self.progress = Progress()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
         self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
@@ -203,25 +197,11 @@ class Run:
         loss.backward()
         for optimiser in self.optimisers:
             optimiser.step()
-        self._decay_tables()
+        self.table_decay.apply(progress.step, len(self.feed))
         self.average.update()
         progress.step += 1
         self.recent_loss.add_(loss.detach().double(), alpha=rows)
         progress.rows += rows
-
-    @torch.no_grad()
-    def _decay_tables(self) -> None:
-        """Shrinks the tables by exp(-table_decay) in an epoch, so that a rare id cannot learn its few rows by heart.
-
-        It is done in at most `_DECAYS_IN_AN_EPOCH` goes, because a step must not touch all of a large table.
-        """
-        if not self.options.table_decay:
-            return
-        steps = len(self.feed)
-        interval = math.ceil(steps / _DECAYS_IN_AN_EPOCH)
-        if self.progress.step % interval == 0:
-            for table in self.tables:
-                table.mul_(math.exp(-self.options.table_decay * interval / steps))
 
     def _seed_dropout(self) -> None:
         """Each step has its own seed, so a resumed run needs no stored state of any rank's generator."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sparkfeat.batch.layout import Layout
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
-from sparkfeat.torch import FeatureEmbedding, SparseAdam, TabularEnsemble, TabularMLP
+from sparkfeat.torch import SparseAdam, TabularEnsemble, TabularMLP
 from sparkfeat.torch.losses import batch_losses
 from sparkfeat.torch.scores import outputs_by_label
 from sparkfeat.workflow.config_schema import Training
@@ -53,8 +53,3 @@ def build_optimisers(network: nn.Module, options: Training) -> list[torch.optim.
     if sparse := sparse_weights(network):
         optimisers.append(SparseAdam(sparse, options.learning_rate))
     return optimisers
-
-
-def embedding_tables(network: nn.Module) -> list[Tensor]:
-    embeddings = [module for module in network.modules() if isinstance(module, FeatureEmbedding)]
-    return list(dict.fromkeys(table for embed in embeddings for table in embed.tables.parameters()))

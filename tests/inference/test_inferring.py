@@ -1,0 +1,180 @@
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sparkfeat as sf
+from sparkfeat.spark import FeatureEncoder, infer_features
+
+N = 3_000
+GENRES = ["Action", "Comedy", "Drama", "Film Noir", "War"]
+WORDS = [f"word{number}" for number in range(200)]
+
+
+def events():
+    random = np.random.default_rng(0)
+    return {
+        "user_id": random.integers(0, 900, N),
+        "zone": random.integers(1, 260, N),
+        "storeNumber": random.integers(1_000, 1_080, N),
+        "clicks": random.poisson(3, N),
+        "rooms": random.integers(1, 6, N),
+        "price_per_item": random.integers(1, 90, N),
+        "seen": random.integers(1_700_000_000, 1_705_000_000, N),
+        "genres": ["|".join(random.choice(GENRES, random.integers(1, 4), replace=False)) for _ in range(N)],
+        "tags": [", ".join(random.choice(GENRES, random.integers(1, 4), replace=False)) for _ in range(N)],
+        "town": [f"{random.choice(['Salem', 'Dover', 'Troy'])}, {random.choice(['OR', 'MA', 'NH'])}" for _ in range(N)],
+        "remark": [" ".join(random.choice(WORDS, 9)) for _ in range(N)],
+        "bought": random.integers(0, 2, N),
+    }
+
+
+EVENTS = pd.DataFrame(events())
+EXPECTED = [
+    *map(sf.Categorical, ["user_id", "zone", "storeNumber"]),
+    *(sf.Numeric(name, scale="quantile") for name in ["clicks", "rooms", "price_per_item"]),
+    sf.Timestamp("seen", parts=["month", "weekday", "hour", "time_of_day"], unit="s"),
+    sf.Text("genres", max_length=3, separator="|"),
+    sf.Text("tags", max_length=3, separator=","),
+    sf.Categorical("town"),
+    sf.Text("remark", max_length=9),
+    sf.Label("bought", task="binary"),
+]
+
+
+def kind_of(values, label=None):
+    rows = {"x": values} | ({} if label is None else {"y": label})
+    return sf.infer_features(rows, label=None if label is None else "y")[0].kind
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [pd.DataFrame, pa.Table.from_pandas, pl.from_pandas, lambda rows: pl.from_pandas(rows).lazy()],
+    ids=["pandas", "arrow", "polars", "lazy"],
+)
+def test_each_column_gets_its_kind_in_any_table(convert):
+    assert sf.infer_features(convert(EVENTS), label="bought") == EXPECTED
+
+
+def test_spark_proposes_the_same_and_fits_it(spark):
+    df = spark.createDataFrame(EVENTS).selectExpr("*", "map(1, 2) AS extras", "struct(zone % 3 AS type) AS device")
+    features = infer_features(df, label="bought")
+    assert features == [*EXPECTED[:-1], sf.Categorical("device.type"), EXPECTED[-1]]
+    assert features.left_out["extras"].startswith("no kind reads map")
+    assert FeatureEncoder(features).fit(df).fitted.features == features
+    with pytest.raises(sf.SparkfeatError, match="sparkfeat.spark.infer_features"):
+        sf.infer_features(df)
+    with pytest.raises(sf.SparkfeatError, match="has no rows"):
+        infer_features(df.limit(0))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_text_files_in_partition_folders_are_read_with_their_partitions(tmp_path, suffix):
+    for label, rows in EVENTS.groupby("bought"):
+        (folder := tmp_path / f"bought={label}" / "country=NL").mkdir(parents=True)
+        rows = rows.drop(columns="bought")
+        text = rows.to_csv(index=False) if suffix == "csv" else rows.to_json(orient="records", lines=True)
+        (folder / f"part.{suffix}").write_text(text)
+    features = sf.infer_features(tmp_path, label="bought")
+    assert sorted(features, key=repr) == sorted(EXPECTED, key=repr)
+    assert features.left_out == {"country": "it has one value"}
+    assert sf.fit(features, tmp_path).fits[0].statistics.rows == N
+
+
+def test_ids_with_nulls_or_a_decimal_point_are_categories(tmp_path):
+    rows = pd.DataFrame({"shop_id": [5.0, None, 70.0, 5.0], "x": [1.0, 1.0, None, 1.0]})
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    assert sf.infer_features(rows)[0] == sf.infer_features(tmp_path / "a.csv")[0] == sf.Categorical("shop_id")
+
+
+def test_values_decide_where_the_name_says_nothing():
+    random = np.random.default_rng(1)
+    ids = random.integers(0, 200, N)
+    assert kind_of(random.poisson(2, N)) == kind_of(random.poisson(300, N)) == kind_of(ids) == "numeric"
+    assert kind_of(ids % 6) == "categorical"
+    assert kind_of(random.choice(200, N, p=random.dirichlet(np.ones(200)))) == "categorical"
+    assert kind_of(random.integers(10**11, 10**12, 200)[ids]) == "categorical"
+    assert kind_of(ids, random.normal(size=200)[ids] + random.normal(size=N)) == "categorical"
+    assert kind_of(ids, np.sin(ids / 30) + random.normal(size=N)) == "numeric"
+    assert kind_of(1_700_000_000_000 + 997 * ids) == "timestamp"
+
+
+@pytest.mark.parametrize(
+    "row_id", [np.arange(N), np.random.default_rng(0).permutation(2 * N)[:N], [f"r{n}" for n in range(N)]]
+)
+def test_a_row_id_is_left_out_with_a_warning(row_id):
+    with pytest.warns(sf.SparkfeatWarning, match="'row' is left out: each row has its own value, as a row id has"):
+        assert sf.infer_features(EVENTS.assign(row=row_id), label="bought") == EXPECTED
+
+
+def leaks():
+    random = np.random.default_rng(2)
+    amount = random.lognormal(0, 2, N)
+    is_rare = amount > np.quantile(amount, 0.98)
+    yield "a threshold", amount, amount > 1
+    yield "a rare class", np.where(is_rare, amount, 0), is_rare
+    yield "missing", np.where(is_rare, amount, np.nan), is_rare
+    yield "a noisy copy", np.where(random.random(N) < 0.02, "?", (amount > 1).astype(str)), amount > 1
+    yield "another unit", 1.2 * amount, amount
+
+
+@pytest.mark.parametrize(("column", "label"), [pytest.param(*rest, id=name) for name, *rest in leaks()])
+def test_a_column_that_gives_the_label_away_is_kept_with_a_warning(column, label):
+    with pytest.warns(sf.SparkfeatWarning, match="'after' all but gives away the label 'y'") as caught:
+        features = sf.infer_features(EVENTS.assign(after=column, y=label), label="y")
+    assert len(caught) == 1
+    assert "may be a leak" in features.reasons["after"]
+
+
+def test_a_strong_but_honest_column_gets_no_warning():
+    random = np.random.default_rng(3)
+    size = random.normal(size=N)
+    rows = {"size": size, "cost": size + random.normal(size=N) / 3}
+    assert "leak" not in repr(sf.infer_features(rows, label="cost"))
+
+
+def test_the_list_prints_as_python_that_gives_it_again():
+    rows = EVENTS.assign(basket=[[n % 7, 3] for n in range(N)], seen_hour=1, shapes=[object()] * N)
+    features = sf.infer_features(rows, label="bought")
+    assert eval(repr(features)) == features
+    assert "#   'seen_hour': it has one value" in repr(features)
+    assert "cannot be read" in features.left_out["shapes"]
+    features[0] = sf.Cross(["user_id", "zone"], buckets=9, name="pair")
+    assert "    sf.Cross(['user_id', 'zone'], buckets=9, name='pair'),\n" in repr(features)
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1))
+def test_any_name_and_value_stay_text_in_the_printed_list(text):
+    features = sf.infer_features({f"{text}?": ["1", "2", text, "3"], f"{text}!": [1] * 4})
+    assert eval(repr(features)) == features
+
+
+def test_nested_json_gives_its_fields(tmp_path):
+    rows = [{"user": {"age": 20 + n, "home": {"city": "ab"[n % 2]}}, "y": n % 3} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    for data in (rows, tmp_path / "a.json"):
+        features = sf.infer_features(data, label="y")
+        assert [feature.name for feature in features] == ["user.age", "user.home.city", "y"]
+        assert sf.fit(features, data).cardinalities == {"user.home.city": 5}
+
+
+@pytest.mark.parametrize(
+    ("data", "label", "message"),
+    [
+        (EVENTS, "buoght", "Column 'buoght' is not in the data. Did you mean 'bought'"),
+        (EVENTS, ["bought"], "label, the name of a column, must be text"),
+        (EVENTS.assign(bought=1), "bought", "has 1 distinct value"),
+        (EVENTS[:0], "bought", "has no rows"),
+        ([], None, "has no rows"),
+        (pd.DataFrame(np.eye(3)), None, "Its name is not text"),
+        (np.eye(3), None, "The data must be an Arrow table"),
+    ],
+)
+def test_bad_input_is_refused(data, label, message):
+    with pytest.raises(sf.SparkfeatError, match=message):
+        sf.infer_features(data, label=label)
