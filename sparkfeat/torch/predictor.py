@@ -219,9 +219,8 @@ class Predictor:
             >>> list(table.index), list(table.columns)
             (['shop'], ['importance', 'std'])
         """
-        from sparkfeat.torch.importance import (
-            permutation_importance,
-        )  # It imports pandas, which serving can do without.
+        # It imports pandas, which serving can do without.
+        from sparkfeat.torch.importance import permutation_importance
 
         repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
         targets = self.fitted.layout.targets

@@ -104,6 +104,20 @@ def test_given_vectors_stay_frozen_through_a_resume_and_a_warm_start_of_some_fea
     assert network.embedding.select("c")(fitted.select("c").encode({"c": ["k1", "k9"]})).tolist() == [[1, 2], [3, 4]]
 
 
+def test_table_decay_spares_given_vectors_and_those_of_a_warm_start(job):
+    vectors = {"word": ["k1"], "vector": [[1.0, 2.0]]}
+    path = write_parquet(job.path.parent / "vectors.parquet", vectors)
+    job.document["vectors"] = [{"feature": "c", "value_column": "word", "vector_column": "vector", "path": str(path)}]
+    assert [main([step, job.write(dim=2, table_decay=9, learning_rate=1e-9)]) for step in ("fit", "train")] == [0, 0]
+
+    del job.document["vectors"]
+    job.document |= {"warm_start": str(job.output), "output": str(job.output) + "2"}
+    assert [main([step, job.write()]) for step in ("fit", "train")] == [0, 0]
+    network, fitted = load_run(job.document["output"])
+    vector = network.embedding.select("c")(fitted.select("c").encode({"c": ["k1"]}))[0]
+    assert vector.tolist() == pytest.approx([1, 2], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
