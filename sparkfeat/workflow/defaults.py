@@ -16,17 +16,19 @@ def recommended(rows: int, ids: int, outputs: int = 1) -> dict[str, Any]:
     """For so many training rows, rows in all the embedding tables, and outputs of the network."""
     batch_size = _batch_size(rows)
     steps = math.ceil(rows / batch_size)  # In an epoch.
+    sparse = ids > _MANY_IDS
+    most_decay = 1.0 if sparse else 3.0  # With sparse updates a rare id learns more slowly.
     return {
         "epochs": _between(10, 10_000 / steps, 100),
         "patience": _between(2 if rows > 100_000 else 3, 150 / steps, 10),
         "batch_size": batch_size,
         "learning_rate": 0.008,
-        "table_decay": round(min(3.0, steps / 80), 2),
+        "table_decay": round(min(most_decay, steps / 80), 2),
         "averaging": 0.99,
         "members": MEMBERS if outputs <= _MANY_OUTPUTS else 1,
         "hidden": list(ENSEMBLE_HIDDEN),
         "numeric": "fine",
-        "sparse": ids > _MANY_IDS,
+        "sparse": sparse,
     }
 
 
