@@ -13,8 +13,8 @@ from pyspark.ml import Pipeline, PipelineModel
 import sparkfeat as sf
 from sparkfeat.spark import read_input
 from sparkfeat.tfrecord import read_table
-from sparkfeat.torch import FeatureEmbedding, Loader, load_run
-from sparkfeat.workflow import Scorer
+from sparkfeat.torch import FeatureEmbedding, Loader, Predictor, load_run
+from sparkfeat.workflow import Scorer, train
 from sparkfeat.workflow.cli import main
 from tests.helpers import GOLDEN, compare, fit, joined, update, write_parquet
 
@@ -172,3 +172,16 @@ def test_a_shuffled_dataset_and_a_state_from_changing_ranks():
     loader = Loader(folder / "dataset", batch_size=2, shuffle=True, seed=3, keep=["row"])
     loader.load_state_dict(expected["state"])
     assert [batch["row"].tolist() for batch in loader] == expected["remaining_rows"]
+
+
+def test_an_ensemble_with_its_checkpoint_and_its_histograms_for_drift(tmp_path, capsys):
+    folder = GOLDEN / "v4" / "trained"
+    expected = json.loads((folder / "expected.json").read_text())
+    rows, predictor = expected["rows"], Predictor.load(folder / "run")
+    assert predictor.predict(rows) == pytest.approx(expected["chances"], abs=1e-5)
+    assert [(drift.psi, drift.nulls_only) for drift in compare(predictor.fitted, rows).features] == [(0, False)] * 4
+
+    run = shutil.copytree(folder / "run", tmp_path / "run", copy_function=shutil.copyfile)
+    history = train(predictor.fitted, rows, rows, output=run, epochs=3, **expected["options"]).metrics["history"]
+    assert "Resuming after 1 epochs" in capsys.readouterr().err
+    assert [entry["validation_loss"] for entry in history] == pytest.approx(expected["validation_losses"], abs=1e-5)

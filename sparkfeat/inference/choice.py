@@ -15,7 +15,7 @@ from sparkfeat.columns.types import element, family, stem, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Categorical, Numeric, Sequence, Timestamp
 from sparkfeat.features.base import Feature
-from sparkfeat.inference import integers, texts
+from sparkfeat.inference import integers, names, texts
 from sparkfeat.inference.labels import SampledLabel
 from sparkfeat.inference.sample import Sample
 from sparkfeat.inference.values import ENOUGH_ROWS, is_whole, without_nulls
@@ -55,9 +55,17 @@ def choose(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
         return _for_times(column, sample, seconds)
     if family(type_) == "number":
         return _for_numbers(column, sample, label)
-    if type_ == "string" and (tokens := texts.as_tokens(column, present)):
+    return _for_texts(column, present) if type_ == "string" else _for_categories(column, present, "")
+
+
+def _for_texts(column: str, present: pa.Array) -> Choice:
+    fault = None if names.names_a_key(column) else texts.unparsed(present)
+    if fault:
+        feature = None if _never_repeats(present) else _categorical(column, len(pc.unique(present)))
+        return Choice(feature, fault, is_worth_a_warning=True)
+    if tokens := texts.as_tokens(column, present):
         return Choice(*tokens)
-    note = texts.stray_word_note(present) if type_ == "string" else ""
+    note = texts.stray_word_note(present)
     if note and _never_repeats(present):
         return Choice(None, f"text that never repeats{note}", is_worth_a_warning=True)
     return _for_categories(column, present, note)

@@ -69,7 +69,7 @@ def propose(sample: Sample, label: str | None) -> InferredFeatures:
 def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
     choice = choose(column, sample, label)
     if choice.is_worth_a_warning:
-        warn(f"Column {column!r} is left out: {choice.reason}.")
+        warn(f"Column {column!r} is {'taken as categories' if choice.feature else 'left out'}: {choice.reason}.")
     if not (choice.feature and label):
         return choice
     share = leaked_share(choice.feature, sample.columns[column], label)

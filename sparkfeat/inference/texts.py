@@ -1,4 +1,4 @@
-"""Tells prose and lists such as `Action|Comedy` from text that is a category."""
+"""Tells prose, lists such as `Action|Comedy`, and unparsed dates and amounts from text that is a category."""
 
 import math
 
@@ -15,6 +15,15 @@ _SEPARATORS = "|;,"
 _MAX_TOKENS = 128
 _MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
 _DIGITS = r"^[-+]?[\d., ]*\d$"
+_FRACTION = r"^[-+]?\d+[.,]\d+$"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATES = [
+    r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
+    r"\d\d?/\d\d?/\d\d",
+    r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?",
+    rf"\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?",
+    rf"{_MONTH} \d\d?,? \d{{4}}",
+]
 
 
 def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
@@ -27,6 +36,18 @@ def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
             return _text(column, present, separator), f"lists, parted by {separator!r}"
     if _are_prose(column, distinct, len(present)):
         return _text(column, present, None), "free text, as its words"
+    return None
+
+
+def unparsed(present: pa.Array) -> str | None:
+    """What is wrong with texts that were meant as dates or amounts. As categories they would lose their order."""
+    example = present[0].as_py()[:40]
+    if _share(pc.match_substring_regex(present, rf"(?i)^({'|'.join(_DATES)})($|[ ,T])")) > 0.9:
+        return f"it holds dates as text, such as {example!r}; parse them, as with pandas.to_datetime"
+    is_number = pc.match_substring_regex(present, _DIGITS)
+    has_fractions = _share(pc.match_substring_regex(present, _FRACTION)) > 0.5
+    if is_number.false_count == 0 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
+        return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
     return None
 
 

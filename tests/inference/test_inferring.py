@@ -178,3 +178,12 @@ def test_nested_json_gives_its_fields(tmp_path):
 def test_bad_input_is_refused(data, label, message):
     with pytest.raises(sf.SparkfeatError, match=message):
         sf.infer_features(data, label=label)
+
+
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y", "%m/%d/%y %H:%M", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%j.5"]
+)
+def test_dates_and_amounts_that_are_still_text_get_a_warning(form):
+    texts = list(pd.date_range("2024-01-01", periods=40).strftime(form)) * 2
+    with pytest.warns(sf.SparkfeatWarning, match=f"'x' is taken as categories: .* as text, such as '{texts[0]}'"):
+        assert sf.infer_features({"x": texts}) == [sf.Categorical("x")]
