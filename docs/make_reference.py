@@ -190,8 +190,12 @@ def members(name: str, cls: Definition) -> Iterator[Entry]:
     is_kind = "Feature" in [base.node.name for base in owners[1:]]  # Its methods are listed once, under Feature.
     if is_kind or cls.node.name in WITHOUT_MEMBERS:
         return
+    overridden = set()
     for owner in owners:
         for method in public_methods(owner):
+            if method.name in overridden:
+                continue
+            overridden.add(method.name)
             is_property = is_decorated(method, "property")
             signature = "" if is_property else call(method.name, function_parameters(owner.module, method))
             yield Entry(f"{name}.{method.name}", signature, ast.get_docstring(method))

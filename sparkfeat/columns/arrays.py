@@ -40,7 +40,7 @@ def column_names(data: Any) -> list[Any]:
     raise SparkfeatError(
         "The data must be an Arrow table, a DataFrame of pandas or polars, a dict of lists or a list of dicts, "
         f"but is a {type(data).__module__}.{type(data).__name__}. "
-        "For a Spark DataFrame, use the model's transform, and for its Rows, asDict."
+        "Read a file first. For a Spark DataFrame, use the model's transform or a Scorer, and for its Rows, asDict."
     )
 
 

@@ -12,6 +12,8 @@ EMPTY: Histogram = [[], []]
 
 _FEWEST_RANGES, _MOST_RANGES = 12, 31
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_STANDARD_ERRORS = 6
+_FEWEST_ROWS = 5  # Counted in the smaller sample. With fewer, a standard error says little.
 _MOST_OF_ONE_VALUE = 0.005  # The share of the rows that one sampled value may stand for.
 
 
@@ -28,14 +30,14 @@ def time_bins(part: str, fitted: Histogram, new: Histogram) -> list[Bin]:
 
 
 def hash_bins(fitted: Histogram, new: Histogram) -> list[Bin]:
-    """A bin for each of the fullest groups of hashes, which mostly hold one common value, and one for the rest."""
+    """A bin for each of the fullest groups of hashes, and for each that has changed much. The rest are one bin."""
     cells, before, after = _aligned(fitted, new)
     smaller = min(before.sum(), after.sum())
     pooled_shares = (before + after) / max(before.sum() + after.sum(), 1)
     fullest = np.argsort(-pooled_shares, kind="stable")[:OWN_BINS]
     if len(cells) > OWN_BINS:
         shares = np.maximum(before / max(before.sum(), 1), after / max(after.sum(), 1))
-        fullest = fullest[shares[fullest] * smaller >= FEW]
+        fullest = np.union1d(fullest[shares[fullest] * smaller >= FEW], _most_changed(before, after))
     bins = [Bin.of(f"hash group {cells[place]}", before[place], after[place]) for place in fullest]
 
     in_tail = np.ones(len(cells), bool)
@@ -66,9 +68,20 @@ def unseen_shares(fitted: Histogram, new: Histogram, fitted_total: int, new_tota
     if sampled_share < 1:  # A common value that happens to be in the sample must not speak for all the others.
         unseen = np.minimum(unseen, max(_MOST_OF_ONE_VALUE * sampled_rows, 2 + 4 * size_ratio))
     deviation = np.sqrt((singles + 1) * size_ratio * (1 + 3 * size_ratio)) if singles or sampled_share < 1 else 0
-    excess = max(0.0, unseen.sum() - expected - 3 * deviation)
+    excess = unseen.sum() - expected
+    if excess <= 3 * deviation:
+        excess = 0.0
     by_chance = min(1.0, expected / sampled_rows)
     return by_chance, min(1.0, by_chance + excess / sampled_rows)
+
+
+def _most_changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The places of groups whose share differs far more than chance allows."""
+    fitted_total, new_total = max(before.sum(), 1), max(after.sum(), 1)
+    pooled = (before + after) / (fitted_total + new_total)
+    errors = np.abs(after / new_total - before / fitted_total) / np.sqrt(pooled * (1 / fitted_total + 1 / new_total))
+    rows = np.maximum(before / fitted_total, after / new_total) * min(fitted_total, new_total)
+    return np.flatnonzero((errors > _STANDARD_ERRORS) & (rows >= _FEWEST_ROWS))
 
 
 def _aligned(fitted: Histogram, new: Histogram) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

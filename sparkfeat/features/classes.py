@@ -7,7 +7,7 @@ from sparkfeat.columns.arrays import by_member, null_mask
 from sparkfeat.columns.keys import key_value, read_keys
 from sparkfeat.columns.numbers import as_float32
 from sparkfeat.columns.spellings import are_numbers
-from sparkfeat.columns.types import element, type_name
+from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import Fit
 from sparkfeat.vocabulary import ABSENT, Vocabulary
@@ -38,6 +38,7 @@ def class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
         raise SparkfeatError(
             f"Label {column!r} holds {value!r}, which is not among the fitted classes "
             f"({show_classes(classes, fitted_type)}). Filter such rows out, or fit on data that has it."
+            + (" If it is an amount, use task='regression'." if family(element(fitted_type)) == "number" else "")
         )
     return numbers
 

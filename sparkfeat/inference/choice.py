@@ -53,6 +53,8 @@ def choose(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
         return Choice(None, "it has one value")
     if (seconds := _as_times(column, present)) is not None:
         return _for_times(column, sample, seconds)
+    if column in sample.categories and is_whole(column, present):
+        return _for_categories(column, present, ", a pandas category")
     if family(type_) == "number":
         return _for_numbers(column, sample, label)
     return _for_texts(column, present) if type_ == "string" else _for_categories(column, present, "")
@@ -98,8 +100,11 @@ def _for_numbers(column: str, sample: Sample, label: SampledLabel | None) -> Cho
 
     verdict = integers.judge_by_name(column)
     is_integer = pa.types.is_integer(values.type)
-    if verdict is None and is_integer and _never_repeats(present) and integers.numbers_the_rows(finite, sample.rows):
+    if is_integer and _never_repeats(present) and integers.numbers_the_rows(column, finite, sample.rows):
         return _ROW_ID
+    if verdict is None and integers.spell_dates(finite):
+        note = f", dates such as {finite[0]:.0f}; parse them to learn from months and weekdays"
+        return _for_amounts(column, sample, numbers, note)
     # pandas makes floats of integers that have nulls. Other floats, and those of unread rows, may hold fractions.
     was_integer = len(present) < len(values) == sample.rows
     if verdict is None and (is_integer or was_integer):

@@ -33,11 +33,19 @@ def epoch_unit(column: str, numbers: np.ndarray) -> str | None:
     return None
 
 
-def numbers_the_rows(numbers: np.ndarray, table_rows: int) -> bool:
-    """For integers that never repeat: whether they rise row by row, or lie too close together for that to be chance."""
+def numbers_the_rows(column: str, numbers: np.ndarray, table_rows: int) -> bool:
+    """For integers that never repeat: whether they lie too close together for that to be chance, or rise row by row."""
     span = numbers.max() - numbers.min() + 1
     expected_repeats = len(numbers) ** 2 / (2 * span)
-    return bool((np.diff(numbers) > 0).mean() > 0.9 or expected_repeats > 10 or span <= 2 * table_rows)
+    if expected_repeats > 10:
+        return True
+    return not names.names_an_amount(column) and bool((np.diff(numbers) > 0).mean() > 0.9 or span <= 2 * table_rows)
+
+
+def spell_dates(numbers: np.ndarray) -> bool:
+    """Such as 20240315."""
+    years, months, days = numbers // 10_000, numbers // 100 % 100, numbers % 100
+    return bool(((years >= 1900) & (years < 2100) & (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all())
 
 
 def judge_by_name(column: str) -> Verdict | None:

@@ -10,11 +10,15 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.features import Label
+from sparkfeat.inference import names
+from sparkfeat.inference.texts import unparsed
 from sparkfeat.inference.values import ENOUGH_ROWS, FEW_VALUES, is_whole, value_codes, without_nulls
 
 MAX_CLASSES = 1_000
+
+_A_HANDFUL = 10
 
 
 def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
@@ -44,12 +48,25 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
         )
     if len(classes) == 2:
         task = "binary"
-    elif not is_number or (are_whole and len(classes) <= FEW_VALUES):
+    elif not is_number or (are_whole and _are_classes(column, classes)):
         task = "multiclass"
     else:
         task = "regression"
     advice = "; it has nulls, so filter those rows out before the fit" if has_nulls else ""
+    are_many_texts = len(classes) > FEW_VALUES and all(isinstance(value, str) for value in classes)
+    if are_many_texts and (fault := unparsed(pa.array(sorted(classes)))):
+        warn(f"Label {column!r} is taken as {count} classes: {fault}.")
     return Label(column, task=task), f"{count} distinct{advice}"
+
+
+def _are_classes(column: str, numbers: set[Any]) -> bool:
+    """Classes are named as such, or are a handful, or are numbered in turn from 0 or 1."""
+    if names.names_classes(column):
+        return len(numbers) <= MAX_CLASSES
+    if names.names_an_amount(column) or len(numbers) > FEW_VALUES:
+        return False
+    are_in_turn = min(numbers) in (0, 1) and max(numbers) - min(numbers) + 1 == len(numbers)
+    return are_in_turn or len(numbers) <= _A_HANDFUL
 
 
 def require_single_values(column: str, type_: str) -> None:

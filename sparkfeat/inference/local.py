@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from sparkfeat.columns.arrays import is_pandas
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.inference.csv_groups import csv_groups
 from sparkfeat.inference.groups import Group, parquet_groups, table_group, tfrecord_groups
@@ -56,11 +58,14 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
         raise SparkfeatError("The data is a Spark DataFrame. Use sparkfeat.spark.infer_features for it.")
 
     table = open_table(data, [], None, options)
+    dtypes = dict(data.dtypes) if is_pandas(data, "DataFrame") else {}
     readable, left_out = [], {}
     for name in table.columns:
         try:
             if not isinstance(name, str):
                 raise SparkfeatError("Its name is not text. Rename it.")
+            if _holds_intervals(dtypes.get(name)):
+                raise SparkfeatError("It holds intervals. Cast it with astype(str).")
             table.column_types([name])
             readable.append(name)
         except SparkfeatError as error:
@@ -69,7 +74,14 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
         name, reason = left_out.popitem()
         raise SparkfeatError(f"No column of the data can be read, such as {name!r}. {reason}.")
     groups = [table_group(table, readable, _THE_DATA)] if readable else []
-    return sample_groups(groups, _THE_DATA, label, left_out)
+    categories = frozenset(name for name, dtype in dtypes.items() if dtype.name == "category")
+    return replace(sample_groups(groups, _THE_DATA, label, left_out), categories=categories)
+
+
+def _holds_intervals(dtype: Any) -> bool:
+    """As a column from `pandas.cut` does."""
+    values = dtype.categories.dtype if hasattr(dtype, "categories") else dtype
+    return str(values).startswith("interval")
 
 
 def _file_groups(root: Location, label: str | None, options: Mapping[str, Any]) -> list[Group]:

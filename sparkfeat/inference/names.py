@@ -20,6 +20,7 @@ _AMOUNTS = frozenset(
     year
     """.split()  # noqa: SIM905
 )
+_CLASSES = {"label", "labels", "classes", "species", "categories", "stars"}
 _TIMES = {"time", "timestamp", "ts", "date", "datetime", "epoch", "unix", "at", "created", "updated", "when"}
 _PROSE = {"title", "review", "text", "description", "comment", "query", "body", "message", "summary", "headline"}
 
@@ -46,6 +47,10 @@ def names_an_amount(column: str) -> bool:
     words = _words(column)
     is_plural = re.fullmatch("[a-z]{2,}[^sui]s", words[-1])
     return bool(is_plural) or words[0] in _AMOUNTS or words[-1] in _AMOUNTS - _SERIALS
+
+
+def names_classes(column: str) -> bool:
+    return _words(column)[-1] in _CLASSES or names_a_code(column)
 
 
 def names_a_time(column: str) -> bool:

@@ -27,6 +27,7 @@ class Sample:
     columns: dict[str, pa.Array]  # All of one length. A struct is there as its fields.
     left_out: dict[str, str]  # Why a column could not be sampled.
     scan: Callable[[str], Iterable[pa.Array]]  # Gives every distinct value of a column in the whole table.
+    categories: frozenset[str] = frozenset()  # The columns that the table itself marks as categorical.
 
 
 def sample_groups(groups: list[Group], where: str, label: str | None, left_out: dict[str, str]) -> Sample:

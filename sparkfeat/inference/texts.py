@@ -46,7 +46,7 @@ def unparsed(present: pa.Array) -> str | None:
         return f"it holds dates as text, such as {example!r}; parse them, as with pandas.to_datetime"
     is_number = pc.match_substring_regex(present, _DIGITS)
     has_fractions = _share(pc.match_substring_regex(present, _FRACTION)) > 0.5
-    if is_number.false_count == 0 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
+    if _share(is_number) == 1 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
         return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
     return None
 
@@ -95,4 +95,4 @@ def _text(column: str, present: pa.Array, separator: str | None) -> Text:
 
 
 def _share(mask: pa.Array) -> float:
-    return float(mask.true_count / len(mask))
+    return float(pc.mean(mask).as_py() or 0)  # In pyarrow 14, `true_count` can crash the process.

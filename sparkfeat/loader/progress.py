@@ -9,6 +9,7 @@ from sparkfeat.io.documents import Format
 from sparkfeat.loader.epochs import Epochs, Leg
 
 FORMAT = Format("sparkfeat.loader-state", 2)
+NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def parse_state(state: Any, identity: Mapping[str, Any], epochs: Epochs) -> Posi
         if state.get(name) != value:
             raise SparkfeatError(
                 f"The state was saved with {name}={state.get(name)!r}, but this loader has {name}={value!r}, "
-                f"so it would repeat or skip rows. Use the same {name}, or start an epoch with set_epoch."
+                f"so it would repeat or skip rows. Use the same {name}{NEW_EPOCH_HINT}."
             )
     epoch = whole_number("The state's epoch", state.get("epoch"), 0)
     if state.get("after_last_step") and epoch and state.get("step") == 0:

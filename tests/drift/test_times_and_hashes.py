@@ -102,3 +102,17 @@ def test_any_split_of_the_rows_gives_the_same_least_cells(seed, cut):
         whole.merge(partial.to_arrow())
     expected = [values[:MAX_CELLS].tolist() for values in np.unique(cells, return_counts=True)]
     assert whole.fields(0) == {"cells": {"cells": expected}}
+
+
+@pytest.mark.parametrize(("fitted_rows", "new_rows"), [(5_000, 500), (50_000, 200)])
+def test_a_few_rows_show_that_two_columns_have_become_one(fitted_rows, new_rows):
+    a, b, c, d = np.random.default_rng(0).integers(30, size=(4, fitted_rows))
+    fitted = sf.fit([sf.Cross(["a", "b"], buckets=1000, name="pair")], {"a": a, "b": b})
+    assert sf.compare(fitted, {"a": c[:new_rows], "b": d[:new_rows]}).drifted == []
+    assert sf.compare(fitted, {"a": c[:new_rows], "b": c[:new_rows]}).drifted == ["pair"]
+
+
+def test_rare_hashed_values_that_are_all_new_are_drift():
+    before, after = np.random.default_rng(0).integers(5_000, size=(2, 2_000))
+    fitted = sf.fit([sf.Categorical("user", max_size=0, oov_buckets=1000)], {"user": before})
+    assert [sf.compare(fitted, {"user": after + shift}).drifted for shift in (0, 5_000)] == [[], ["user"]]

@@ -187,3 +187,39 @@ def test_dates_and_amounts_that_are_still_text_get_a_warning(form):
     texts = list(pd.date_range("2024-01-01", periods=40).strftime(form)) * 2
     with pytest.warns(sf.SparkfeatWarning, match=f"'x' is taken as categories: .* as text, such as '{texts[0]}'"):
         assert sf.infer_features({"x": texts}) == [sf.Categorical("x")]
+
+
+def test_a_row_id_is_found_under_the_name_of_an_amount():
+    rows = {"rownames": np.random.default_rng(0).permutation(5000)[:1000], "price": np.arange(1000) ** 3}
+    with pytest.warns(sf.SparkfeatWarning, match="'rownames' is left out"):
+        assert [feature.name for feature in sf.infer_features(rows)] == ["price"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "task"),
+    [
+        ("hwy", range(12, 39), "regression"),
+        ("visits", range(6), "regression"),
+        ("digit", range(20), "multiclass"),
+        ("quality", range(3, 10), "multiclass"),
+        ("labels", range(100), "multiclass"),
+    ],
+)
+def test_a_label_of_whole_numbers_is_classes_or_an_amount(name, values, task):
+    rows = {"x": np.linspace(0, 1, len(values)), name: list(values)}
+    assert sf.infer_features(rows, label=name)[-1].task == task
+
+
+def test_a_label_of_numbers_as_text_gets_a_warning():
+    with pytest.warns(sf.SparkfeatWarning, match="'y' is taken as 40 classes: it holds numbers as text"):
+        sf.infer_features({"x": [0.5, 1.5] * 20, "y": [f"{n}.5" for n in range(40)]}, label="y")
+
+
+def test_what_pandas_knows_of_a_column_counts():
+    rows = pd.DataFrame(
+        {"rooms": pd.Categorical([1, 2, 3]), "band": pd.cut([1, 2, 3], 2), "on": [20240315, 20240401, 20240402]}
+    )
+    features = sf.infer_features(rows)
+    assert sf.fit(features, rows).cardinalities == {"rooms": 6}
+    assert features.left_out == {"band": "It holds intervals. Cast it with astype(str)"}
+    assert "dates such as 20240315; parse them" in features.reasons["on"]

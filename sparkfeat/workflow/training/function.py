@@ -23,7 +23,7 @@ from sparkfeat.workflow.training.feeds import loader_options
 from sparkfeat.workflow.training.loop import Run, Setup
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, build_network, require_room_to_train
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
-from sparkfeat.workflow.training.splits import Split, open_split, require_varied_labels
+from sparkfeat.workflow.training.splits import Split, checked_split
 from sparkfeat.workflow.training.trained import TrainedPredictor
 from sparkfeat.workflow.yaml_file import Place
 
@@ -56,7 +56,7 @@ def train(
         test: Rows to score once, with the best epoch's weights.
         network: Your own module, which is trained in place, or a class or function that builds it from `fitted`. It
             takes a batch, and gives what `Predictor` expects. By default it is a `TabularEnsemble`.
-        restart: Discard the checkpoint in `output`, and train from the start.
+        restart: Discard the checkpoint in `output`, and train from the start. A module keeps the weights it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
             those that `sparkfeat init` writes, except that your own network gets no `table_decay`.
@@ -79,11 +79,11 @@ def train(
     true_or_false("restart", restart)
     true_or_false("progress", progress)
     root = locate(output)
+    if root.is_file():
+        raise SparkfeatError(f"output must be a folder, but {root} is a file. Choose another.")
 
     held_out = {name: data for name, data in {"validation": validation, "test": test}.items() if data is not None}
-    splits = {name: open_split(name, data, fitted, root) for name, data in (held_out | {"train": train}).items()}
-    for name, split in splits.items():
-        require_varied_labels(name, split, fitted)
+    splits = {name: checked_split(name, data, fitted, root) for name, data in (held_out | {"train": train}).items()}
     ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
     defaults = recommended(splits["train"].rows, ids, sum(target.width for target in fitted.layout.targets.values()))
     if network is not None:
@@ -94,6 +94,7 @@ def train(
     with join_ranks(training.device) as ranks, torch.random.fork_rng(devices=[]):
         torch.manual_seed(training.seed)
         module = _initial_network(network, fitted, training, ranks)
+        _require_rows_to_normalise(module, splits["train"].rows, training.batch_size)
         loaders = {name: _loader(name, split, fitted, training, ranks) for name, split in splits.items()}
         start = {"network": None if network is None else _identity(module)}
         digests = _data_digests(splits, loaders)
@@ -146,8 +147,18 @@ def _initial_network(network: Network | None, fitted: FittedFeatures, training: 
         raise SparkfeatError(f"network must be an nn.Module, or build one, but is a {type(module).__name__}.")
     if not any(weight.requires_grad for weight in module.parameters()):
         raise SparkfeatError("The network has no weights to train. Keep its layers in attributes or an nn.ModuleList.")
+    if any(isinstance(weight, nn.UninitializedParameter) for weight in module.parameters()):
+        raise SparkfeatError("The network has lazy layers. Call it on one batch first, or give them their sizes.")
     require_built_from(module, fitted)
     return module.to(ranks.device)
+
+
+def _require_rows_to_normalise(network: nn.Module, rows: int, batch_size: int) -> None:
+    if rows % batch_size == 1 and any(isinstance(layer, nn.BatchNorm1d) for layer in network.modules()):
+        raise SparkfeatError(
+            f"With {rows:,} rows and batch_size={batch_size}, the last batch has one row, which BatchNorm1d refuses. "
+            "Give another batch_size."
+        )
 
 
 def _loader(name: str, split: Split, fitted: FittedFeatures, training: Training, ranks: Ranks) -> Loader:

@@ -16,6 +16,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.paths import Location
+from sparkfeat.loader.progress import NEW_EPOCH_HINT
 from sparkfeat.torch import Loader, save_run
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.averaging import WeightAverage
@@ -110,7 +111,7 @@ class Run:
             try:
                 self.feed.load_state_dict(state["loader"])
             except SparkfeatError as error:
-                raise self.checkpoint.refusal(str(error)) from None
+                raise self.checkpoint.refusal(str(error).replace(NEW_EPOCH_HINT, "")) from None
         self.network.load_state_dict(state["network"])
         for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)

@@ -29,7 +29,19 @@ class Split:
     checksums: list[str] | None  # Of raw files, whose rows can change under the same footers.
 
 
-def open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
+def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
+    """Any error says which split it is about."""
+    try:
+        split = _open_split(name, data, fitted, output)
+        _require_varied_labels(name, split, fitted)
+    except SparkfeatError as error:
+        if f"{name} data" in str(error):
+            raise
+        raise SparkfeatError(f"In the {name} data: {str(error).removeprefix('The table: ')}") from None
+    return split
+
+
+def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
     """What a `Loader` cannot read as it is, such as a Spark DataFrame or CSV, is encoded into `output` first."""
     where = f"the {name} data"
     prepared = output / "prepared" / name
@@ -57,7 +69,7 @@ def open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -
     return Split(data, sum(extent.rows for extent in source.extents), checksums)
 
 
-def require_varied_labels(name: str, split: Split, fitted: FittedFeatures) -> None:
+def _require_varied_labels(name: str, split: Split, fitted: FittedFeatures) -> None:
     """It reads training rows only until each label has shown two values. It reads, and so checks, all others."""
     label_keys = fitted.layout.label_keys
     firsts: dict[str, torch.Tensor] = {}

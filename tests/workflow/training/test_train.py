@@ -163,7 +163,7 @@ def test_the_average_follows_the_weights_and_gives_them_back():
         ({"validation": VALIDATION.drop(columns="bought")}, "Label column 'bought' is not in the validation data"),
         ({"train": TRAIN[TRAIN["bought"]]}, "'bought' has a single class in the train data: True"),
         ({"validation": VALIDATION[~VALIDATION["bought"]]}, "single class in the validation data: False"),
-        ({"validation": VALIDATION.assign(bought=[None] + [True] * 199)}, "'bought'.*null"),
+        ({"validation": VALIDATION.assign(bought=[None] + [True] * 199)}, "^In the validation data: .*'bought'.*null"),
         ({"validation": VALIDATION[:0]}, "The validation data has no rows"),
         ({"validation": []}, "The validation data has no rows"),
         ({"validation": None}, "no validation data to stop by"),
@@ -172,6 +172,9 @@ def test_the_average_follows_the_weights_and_gives_them_back():
         ({"hidden": [0]}, "must be a whole number of at least 1, but is 0"),
         ({"network": own_network, "hidden": [8]}, "hidden is an option of the default network"),
         ({"network": nn.Sequential(FeatureEmbedding(FITTED))}, r"must give a tensor of the shape \[rows\]"),
+        ({"network": nn.Sequential(FeatureEmbedding(FITTED), nn.LazyLinear(1))}, "lazy layers. Call it on one batch"),
+        ({"network": nn.Sequential(own_network(FITTED), nn.BatchNorm1d(1)), "batch_size": 599}, "has one row"),
+        ({"output": __file__}, "output must be a folder"),
         ({"network": lambda fitted: 5}, "network must be an nn.Module"),
     ],
 )
