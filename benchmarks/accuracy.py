@@ -44,13 +44,9 @@ def run_sparkfeat(table: RealTable, splits: list[pd.DataFrame], seed: int) -> tu
     predictor = train(fitted, train_rows, validation_rows, output=FOLDER, seed=seed, restart=True, progress=False)
     seconds = time.perf_counter() - started
 
-    predictions = predictor.predict(test_rows)
     if table.score == "RMSE":
-        return score(table, test_rows, predictions, []), seconds
-    if predictions.ndim == 1:
-        predictions = np.stack([1 - predictions, predictions], axis=1)
-    classes = fitted.decode_label(np.arange(predictions.shape[1])).tolist()
-    return score(table, test_rows, predictions, classes), seconds
+        return score(table, test_rows, predictor.predict(test_rows), []), seconds
+    return score(table, test_rows, predictor.probabilities(test_rows), list(predictor.classes)), seconds
 
 
 def for_trees(table: RealTable, splits: list[pd.DataFrame], codes: list[str], times: list[str]) -> list[pd.DataFrame]:
