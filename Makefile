@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRAINERS := .venv/.trainers
 MLFLOW := .venv/.mlflow
+TORCHREC := .venv/.torchrec
 PEERS := .venv/.peers
 TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
@@ -12,7 +13,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo demo-federated demo-series dist docs lint bench
-.PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-trainers
+.PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-torchrec test-trainers
 
 demo: $(INSTALLED)
 	$(BIN)/sparkfeat demo
@@ -47,6 +48,9 @@ test-trainers: $(TRAINERS)
 
 test-mlflow: $(MLFLOW)
 	$(BIN)/pytest tests/mlflow
+
+test-torchrec: $(TORCHREC)
+	$(BIN)/pytest tests/torchrec
 
 test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
@@ -93,6 +97,12 @@ $(TRAINERS): $(INSTALLED)
 # A SQLite store needs the last two, which mlflow-skinny leaves out.
 $(MLFLOW): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt mlflow-skinny alembic sqlalchemy
+	touch $@
+
+# With its dependencies, TorchRec would bring the build of FBGEMM for CUDA.
+$(TORCHREC): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt pyre-extensions tensordict torchmetrics iopath
+	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
 	touch $@
 
 # Of the last package, only its tables are read.

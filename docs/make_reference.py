@@ -17,6 +17,7 @@ MODULES = [
     "sparkfeat.torch",
     "sparkfeat.workflow",
     "sparkfeat.mlflow",
+    "sparkfeat.torchrec",
     "sparkfeat.petastorm",
     "sparkfeat.tfrecord",
     "sparkfeat.tf",

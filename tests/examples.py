@@ -21,7 +21,9 @@ def examples_of(modules):
 
 TF_EXAMPLES = examples_of(["sparkfeat.tf"])
 MLFLOW_EXAMPLES = examples_of(["sparkfeat.mlflow"])
-OTHER_MODULES = [module for module in MODULES if module not in ("sparkfeat.tf", "sparkfeat.mlflow")]
+TORCHREC_EXAMPLES = examples_of(["sparkfeat.torchrec"])
+WITH_OWN_TARGETS = ("sparkfeat.tf", "sparkfeat.mlflow", "sparkfeat.torchrec")
+OTHER_MODULES = [module for module in MODULES if module not in WITH_OWN_TARGETS]
 OTHER_EXAMPLES = examples_of(OTHER_MODULES)
 
 

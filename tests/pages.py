@@ -16,8 +16,16 @@ TF_PAGES = {  # By the folder in tests/tf that runs them.
 }
 TRAINERS_PAGE = DOCS / "guides" / "training" / "trainers.md"
 MLFLOW_PAGE = DOCS / "guides" / "serving" / "delta-to-mlflow.md"
+TORCHREC_PAGE = DOCS / "guides" / "training" / "torchrec.md"
 # The examples in api.md are the docstrings', which tests/examples.py runs.
-RUN_ELSEWHERE = [DOCS / "api.md", TRAINERS_PAGE, MLFLOW_PAGE, *TF_PAGES["current"], *TF_PAGES["federated"]]
+RUN_ELSEWHERE = [
+    DOCS / "api.md",
+    TRAINERS_PAGE,
+    MLFLOW_PAGE,
+    TORCHREC_PAGE,
+    *TF_PAGES["current"],
+    *TF_PAGES["federated"],
+]
 OTHER_PAGES = [page for page in PAGES if page not in RUN_ELSEWHERE]
 
 

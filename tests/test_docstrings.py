@@ -1,11 +1,11 @@
-"""Every public name has an example that runs. Those of `sparkfeat.tf` and `sparkfeat.mlflow` run in their folders."""
+"""Every public name has an example that runs. Those of TensorFlow, MLflow and TorchRec run in their folders."""
 
 import ast
 
 import pytest
 
 from docs.make_reference import MODULES, entries
-from tests.examples import MLFLOW_EXAMPLES, OTHER_EXAMPLES, TF_EXAMPLES, run_example
+from tests.examples import MLFLOW_EXAMPLES, OTHER_EXAMPLES, TF_EXAMPLES, TORCHREC_EXAMPLES, run_example
 from tests.helpers import ROOT
 
 PETASTORMS_OWN = ["sparkfeat.petastorm.make_batch_reader", "sparkfeat.petastorm.make_spark_converter"]
@@ -22,7 +22,12 @@ def test_every_exported_name_has_an_example():
 
 
 def test_no_example_in_the_package_is_left_out():
-    collected = {*OTHER_EXAMPLES.values(), *TF_EXAMPLES.values(), *MLFLOW_EXAMPLES.values()}
+    collected = {
+        *OTHER_EXAMPLES.values(),
+        *TF_EXAMPLES.values(),
+        *MLFLOW_EXAMPLES.values(),
+        *TORCHREC_EXAMPLES.values(),
+    }
     for path in (ROOT / "sparkfeat").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
