@@ -1,16 +1,20 @@
 """Parquet that anyone wrote, or a Delta table, encoded as it is read."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.batch.layout import Rows
+from sparkfeat.columns.arrays import rechunk
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.delta.versions import at_version
 from sparkfeat.io.parquet.footers import File, Group
+from sparkfeat.io.parquet.table import FEW_ROWS
 from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept
@@ -52,6 +56,21 @@ class RawParquet(RawSource):
 
     def read(self, group: int, chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         return self._table.read(group, self._types, chunk_bytes, self.extents[group].row_bytes)
+
+    def read_groups(self, groups: Iterable[int], chunk_bytes: int) -> Iterator[Rows]:
+        for are_small, run in itertools.groupby(groups, lambda group: self.extents[group].rows <= FEW_ROWS):
+            read = self._read_joined if are_small else super().read_groups
+            yield from read(list(run), chunk_bytes)
+
+    def _read_joined(self, groups: list[int], chunk_bytes: int) -> Iterator[Rows]:
+        """Encodes small groups together, because each call of the encoder has a cost for every column."""
+        batches = (batch for group in groups for batch in self._table.scan(group, self._types, chunk_bytes))
+        try:
+            yield from map(self.encode, rechunk(batches, chunk_bytes, self.layout.row_bytes))
+        except SparkfeatError:
+            for _ in super().read_groups(groups, chunk_bytes):  # It meets the same error, and names its file.
+                pass
+            raise
 
     def _check(self, file: File) -> None:
         types = {field.name: type_name(field.type) for field in file.schema}

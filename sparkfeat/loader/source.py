@@ -1,7 +1,7 @@
 """What the loader needs from stored rows, whatever their format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,11 @@ class Source(ABC):
                     del stored  # The caller may not come back for a whole window.
                     yield encoded
         require_all_rows(file, columns, passed, self.extents[group].rows)
+
+    def read_groups(self, groups: Iterable[int], chunk_bytes: int) -> Iterator[Rows]:
+        """The rows of several groups, in order. A part may span groups."""
+        for group in groups:
+            yield from (rows for _, rows in self.read_encoded(group, 0, chunk_bytes))
 
 
 class RawSource(Source):

@@ -4,11 +4,13 @@ import zlib
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sparkfeat as sf
 from sparkfeat.tfrecord import iter_batches, read_table, write_table
 from tests.helpers import fit
-from tests.tfrecord.records import entry, example, feature, field, framed, write_records
+from tests.tfrecord.records import VALUES, entry, example, feature, field, framed, write_records
 
 
 @pytest.fixture(params=[1, 100], ids=["few", "many"])
@@ -68,6 +70,17 @@ def test_each_record_may_have_its_own_order_of_features(read):
     rows = [{name: [n] for name in order} for n, order in enumerate([names, names[::-1], names[:3] + names[:2:-1]])]
     assert read(list(map(example, rows))).to_pydict() == {name: [0, 1, 2] for name in names}
     assert read([example(rows[0]), example(rows[2])]).to_pydict() == {name: [0, 2] for name in names}
+
+
+@given(data=st.data(), copies=st.sampled_from([1, 60]))
+def test_entries_in_any_order_give_the_last_of_each_name(tmp_path_factory, data, copies):
+    kinds = {"a": "int64", "b": "float", "a longer name": "bytes", "": "bytes"}
+    entries = [st.tuples(st.just(name), st.lists(VALUES[kind][1], max_size=2)) for name, kind in kinds.items()]
+    rows = data.draw(st.lists(st.lists(st.one_of(entries), max_size=6), min_size=1, max_size=4))
+    records = [field(1, b"".join(entry(name, feature(values, kinds[name])) for name, values in row)) for row in rows]
+    schema = pa.schema({name: pa.list_(VALUES[kind][0]) for name, kind in kinds.items()})
+    path = write_records(tmp_path_factory.mktemp("orders") / "a", records * copies)
+    assert read_table(path, schema=schema).to_pylist() == [dict.fromkeys(kinds) | dict(row) for row in rows] * copies
 
 
 def test_a_name_can_be_a_context_feature_and_a_feature_list(read, tmp_path):

@@ -25,7 +25,7 @@ from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import resumed, retried
 
-_FEW_ROWS = 16_384
+FEW_ROWS = 16_384
 _REQUESTS = 16
 
 
@@ -117,7 +117,7 @@ class ParquetTable:
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         """Like `read`, with errors that name the file. Small groups get no dictionaries, so they can be joined."""
         group = self.groups[number]
-        dictionaries = group.rows > _FEW_ROWS
+        dictionaries = group.rows > FEW_ROWS
         rows_read = 0
         with naming(group.file.path, types):
             for batch in self.read(number, types, chunk_bytes, row_bytes=1, dictionaries=dictionaries, readers=1):

@@ -149,8 +149,7 @@ def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         bare.fitted = payload.open()
-        for group in numbers_in(batches):
-            yield from (rows for _, rows in bare.read_encoded(group, 0, _CHUNK_BYTES))
+        return bare.read_groups(numbers_in(batches), _CHUNK_BYTES)
 
     size = sum(extent.rows * extent.row_bytes for extent in source.extents)
     return numbered_tasks(spark, len(source.extents), size), encode

@@ -141,3 +141,18 @@ def test_of_two_writes_at_once_one_wins_whole(spark, tmp_path, monkeypatch):
     (winner,) = (count for count, done in writes.items() if done.exception() is None)
     assert "Another write" in str(writes[14 - winner].exception())
     assert ids(tmp_path) == pq.read_table(tmp_path)["x_num_0"].to_pylist() == list(range(winner))
+
+
+def test_small_files_are_encoded_together_in_order_and_an_error_names_its_own(spark, tmp_path):
+    sizes, start = [3, 2, 20_000, 1, 4], 0
+    for number, size in enumerate(sizes):
+        rows = {"id": list(range(start, start := start + size)), "l": [number % 2] * size}
+        write_parquet(tmp_path / "raw" / f"part={number}" / "a.parquet", rows)
+    write_dataset(FITTED, tmp_path / "raw", tmp_path / "dataset", keep=["part"])
+    stored = joined(Loader(tmp_path / "dataset", keep=["part"]))
+    assert stored["x_num"][:, 0].tolist() == list(range(sum(sizes)))
+    assert stored["part"].tolist() == [number for number, size in enumerate(sizes) for _ in range(size)]
+
+    write_parquet(tmp_path / "raw" / "part=4" / "a.parquet", {"id": [0], "l": [7]})
+    with pytest.raises(sf.SparkfeatError, match="part=4/a.parquet: Label 'l' holds 7"):
+        write_dataset(FITTED, tmp_path / "raw", tmp_path / "dataset", overwrite=True)
