@@ -27,7 +27,7 @@ def match_vectors(
     array = read_listed(what, values, name)
     keys = distinct_keys(what, array, name, record.fitted_type)
     matrix = _read_vectors(name, vectors, len(keys), width)
-    is_odd = ~(np.abs(matrix) <= FLOAT32_MAX).all(axis=1)
+    is_odd = ~(np.abs(matrix) <= np.float32(FLOAT32_MAX)).all(axis=1)
     if is_odd.any():
         raise SparkfeatError(
             f"The vector of {array[int(is_odd.argmax())].as_py()!r:.80} for {name!r} has a null, a NaN or an infinity. "

@@ -61,6 +61,7 @@ def test_each_column_gets_its_kind_in_any_table(convert):
     assert sf.infer_features(convert(EVENTS), label="bought") == EXPECTED
 
 
+@pytest.mark.slow
 def test_spark_proposes_the_same_and_fits_it(spark):
     df = spark.createDataFrame(EVENTS).selectExpr("*", "map(1, 2) AS extras", "struct(zone % 3 AS type) AS device")
     features = infer_features(df, label="bought")

@@ -74,7 +74,7 @@ def frame(rows):
 def test_an_ensemble_is_served_without_its_class():
     predictor = saved([*INPUTS, SOLD], TabularEnsemble)
     served = mlflow.pyfunc.load_model("model").predict(frame(ROWS))
-    np.testing.assert_allclose(served["prediction"], predictor.predict(ROWS))
+    np.testing.assert_allclose(served, predictor.predict(ROWS))
 
 
 def test_ids_come_as_integers_floats_or_text():

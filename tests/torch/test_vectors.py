@@ -74,6 +74,7 @@ def test_word_vectors_fill_the_table_of_a_text():
         ([7, 8], VECTORS, "2 values and 3 vectors"),
         ([7, None], VECTORS[:2], "a null at position 1"),
         ([7, 8], [[1.0, 2.0], [np.nan, 0.0]], "vector of 8 .* has a null, a NaN"),
+        ([7, 8], np.array([[1, 2], [np.inf, 0]], np.float16), "vector of 8 .* or an infinity"),
     ],
 )
 def test_bad_vectors_are_refused_and_nothing_is_loaded(values, vectors, message):

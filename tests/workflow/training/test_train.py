@@ -61,6 +61,7 @@ def test_the_defaults_learn_stop_early_and_save_the_best_epoch(capsys):
     assert [len(picture.findall("circle")) for picture in pictures] == [n * len(metrics["history"]) for n in (2, 1)]
 
 
+@pytest.mark.slow
 def test_tables_and_files_train_the_same_network(tmp_path):
     expected = train(FITTED, TRAIN, VALIDATION, output="run", **QUICK).predict(TRAIN)
     for suffix, write in {"parquet": pd.DataFrame.to_parquet, "csv": pd.DataFrame.to_csv}.items():
