@@ -197,6 +197,7 @@ def test_what_cannot_be_exported_is_refused_by_name(feature, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_whole_model_gives_the_predictors_numbers(tmp_path):
     data = {"x_cat": ["a", "b"], "id": [2**60, 5], "price": [1.0, 3.0], "seen": [[1], [2, 3]], "y": [0, 1], "z": [1, 9]}
     features = [sf.Categorical("x_cat"), sf.Categorical("id", oov_buckets=4), sf.Numeric("price", scale="quantile")]

@@ -83,6 +83,7 @@ def test_a_saved_pipeline_scores(df, tmp_path):
     assert PipelineModel.load(str(tmp_path / "pipeline")).transform(df).collect() == pipeline.transform(df).collect()
 
 
+@pytest.mark.slow
 def test_a_model_that_is_replaced_before_the_job_runs_is_refused(df, tmp_path):
     save(tmp_path)
     scored = Scorer(tmp_path).transform(df)

@@ -208,6 +208,7 @@ def test_json_lines_and_a_json_array(spark, tmp_path):
             read_input(spark, save(tmp_path, content, "t.json"), FEATURES)
 
 
+@pytest.mark.slow
 def test_typed_formats_and_tables_give_the_same_features_as_csv(spark, tmp_path):
     day = lambda one: one and datetime.date.fromisoformat(one)  # noqa: E731
     typed = [(code, price, day(iso), int(sold), note) for code, price, iso, sold, note in ROWS]

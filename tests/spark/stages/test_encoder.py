@@ -39,6 +39,7 @@ def test_the_fit_does_not_depend_on_partitioning(spark):
     assert one.decode("c", [4, 5, 6]).tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_neither_jobs_nor_passes_grow_with_the_columns(spark):
     seen = spark.sparkContext.accumulator(0)
 

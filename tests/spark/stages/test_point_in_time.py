@@ -103,6 +103,7 @@ def test_a_date_cannot_say_when_in_the_day_an_event_was_known(spark):
         History(["key"], "at", "key", "latest", 5, knownAtCol="returned").transform(df)
 
 
+@pytest.mark.slow
 def test_other_columns_pass_through_and_a_history_of_structs_feeds_sequences_in_a_saved_pipeline(spark, tmp_path):
     rows = [
         (day, {"id": 7, "shop": "a"}, {"item": item, "price": price})

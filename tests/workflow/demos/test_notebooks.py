@@ -19,6 +19,7 @@ def _scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_main_flow(spark):
     found = run_notebook("train.py", spark)
     assert (found["accuracy"] > 0.95, found["chance"] > 0.9, found["report"].drifted) == (True, True, [])
