@@ -12,11 +12,15 @@ _MANY_IDS = 100_000  # With more rows in the embedding tables, a dense update wo
 _MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
 
 
-def recommended(rows: int, ids: int, outputs: int = 1) -> dict[str, Any]:
-    """For so many training rows, rows in all the embedding tables, and outputs of the network."""
+def recommended(rows: int, ids: int, outputs: int = 1, sparse: bool | None = None) -> dict[str, Any]:
+    """For so many training rows, rows in all the embedding tables, and outputs of the network.
+
+    `sparse` is the user's own choice, if there is one.
+    """
     batch_size = _batch_size(rows)
     steps = math.ceil(rows / batch_size)  # In an epoch.
-    sparse = ids > _MANY_IDS
+    if sparse is None:
+        sparse = ids > _MANY_IDS
     most_decay = 1.0 if sparse else 3.0  # With sparse updates a rare id learns more slowly.
     return {
         "epochs": _between(10, 10_000 / steps, 100),

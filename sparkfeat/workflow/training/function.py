@@ -85,7 +85,8 @@ def train(
     held_out = {name: data for name, data in {"validation": validation, "test": test}.items() if data is not None}
     splits = {name: checked_split(name, data, fitted, root) for name, data in (held_out | {"train": train}).items()}
     ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
-    defaults = recommended(splits["train"].rows, ids, sum(target.width for target in fitted.layout.targets.values()))
+    outputs = sum(target.width for target in fitted.layout.targets.values())
+    defaults = recommended(splits["train"].rows, ids, outputs, options.get("sparse"))
     if network is not None:
         del defaults["table_decay"]  # It would wear away any vectors that the user has loaded.
     training = Training(**(defaults | options))

@@ -37,7 +37,7 @@ def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location
     except SparkfeatError as error:
         if f"{name} data" in str(error):
             raise
-        raise SparkfeatError(f"In the {name} data: {str(error).removeprefix('The table: ')}") from None
+        raise type(error)(f"In the {name} data: {str(error).removeprefix('The table: ')}") from None
     return split
 
 

@@ -145,6 +145,17 @@ def test_table_decay_shrinks_a_row_that_no_batch_uses():
     torch.testing.assert_close(network.embedding.table("shop")[-1], before * np.exp(-1))
 
 
+def test_tables_that_are_made_sparse_by_hand_decay_less():
+    fitted = sf.update(FITTED, {"shop": ["unused"]})
+    options = {"epochs": 1, "batch_size": 30_000, "members": 1, "hidden": [], "averaging": 0, "progress": False}
+    many = pd.concat([TRAIN] * 50)  # At the default batch size, they would fill over 80 steps.
+    unused_rows = []
+    for decay in ({}, {"table_decay": 0}):
+        train(fitted, many, None, output="run", restart=True, sparse=True, **options | decay)
+        unused_rows.append(load_run("run")[0].embedding.table("shop")[-1])
+    torch.testing.assert_close(unused_rows[0], unused_rows[1] * np.exp(-1))
+
+
 def test_the_average_follows_the_weights_and_gives_them_back():
     weight = torch.zeros(1)
     average = WeightAverage([weight], decay=0.15)
