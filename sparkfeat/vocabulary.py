@@ -1,8 +1,9 @@
 """An ordered set of keys, and the search for a key's place in it."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ NULL_ID = 1
 FIRST_UNKNOWN_ID = 2
 ABSENT = -1
 
+_STEP_KEYS = 1 << 17
+
 
 def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
     """Spreads unknown keys over `buckets` ids by their hashes."""
@@ -28,7 +31,7 @@ class Vocabulary:
     """Distinct keys, commonest first. A key's place is its position among them."""
 
     def __init__(self, keys: pa.Array, distinct: int) -> None:
-        self.keys = keys.cast(KEY_TYPE)
+        self._keys = keys.cast(KEY_TYPE)
         self.distinct = distinct  # How many keys the data had, before any were cut.
         self._respellings: dict[bool, Respellings] = {}
 
@@ -37,16 +40,24 @@ class Vocabulary:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the index, which is cheaper to build than to send. Lengths compress better than offsets."""
-        return _unpacked, (*self._packed(), self.distinct)
+        return _unpacked, (*packed_keys(self.keys), self.distinct)
 
     def __deepcopy__(self, memo: object) -> "Vocabulary":
         """It never changes, so the copies of a network share it."""
         return self
 
+    @property
+    def keys(self) -> pa.Array:
+        """All of them. Where a few will do, `take` spares a mapped vocabulary the reading of the rest."""
+        return self._keys
+
+    def take(self, places: np.ndarray) -> pa.Array:
+        return self._keys.take(places)
+
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""
-        lengths, content = self._packed()
+        lengths, content = packed_keys(self.keys)
         digest = hashlib.sha256(lengths.astype("<i8").tobytes())
         digest.update(content.data)
         return digest.hexdigest()
@@ -100,27 +111,18 @@ class Vocabulary:
     def respellings(self, is_typed: bool) -> "Respellings":
         """The keys that have a plainer spelling, in that spelling."""
         if is_typed not in self._respellings:
-            respelled = typed_keys(self.keys) if is_typed else plain_keys(self.keys)
-            differs = pc.not_equal(respelled, self.keys)
-            places = np.flatnonzero(differs.to_numpy(zero_copy_only=False))
+            respelled = respelled_keys(self.keys, is_typed)
+            places = np.flatnonzero(respelled.is_valid().to_numpy(zero_copy_only=False))
             self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(places), len(places)), places)
         return self._respellings[is_typed]
 
     def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
         """The values at `places`, as objects in the same shape. A negative place gives None."""
         distinct_places, codes = np.unique(places, return_inverse=True)
-        keys = self.keys.take(pa.array(distinct_places, pa.int64(), mask=distinct_places < 0)).to_pylist()
+        known = distinct_places[distinct_places >= 0].astype(np.int64)
+        keys = [None] * (len(distinct_places) - len(known)) + self.take(known).to_pylist()
         values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
         return values[codes.ravel()].reshape(places.shape)
-
-    def _packed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys' lengths, and their bytes end to end."""
-        lengths = pc.binary_length(self.keys).to_numpy().astype(np.int32)
-        if not lengths.any():
-            return lengths, np.zeros(0, np.uint8)
-        _, offsets, data = self.keys.buffers()
-        start = np.frombuffer(offsets, np.int64, 1, 8 * self.keys.offset)[0]
-        return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
 
     def _advance(self, places: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         """Moves each of `places` along its chain, in place, until the hash is equal or the chain ends.
@@ -167,11 +169,40 @@ class Vocabulary:
         return hashes, heads, links
 
 
+class Places(Protocol):
+    """A NumPy array, or one in a mapped file."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
 class Respellings(NamedTuple):
     """The plain spellings of a vocabulary's keys, and where the original keys are."""
 
     keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
-    places: np.ndarray  # The place of each original key in its vocabulary.
+    places: Places  # The place of each original key in its vocabulary.
+
+
+def places_in_steps(size: int) -> Iterator[np.ndarray]:
+    """The places below `size`, a few at a time, for work on a vocabulary that may not fit in memory."""
+    return (np.arange(start, min(start + _STEP_KEYS, size)) for start in range(0, size, _STEP_KEYS))
+
+
+def respelled_keys(keys: pa.Array, is_typed: bool) -> pa.Array:
+    """Each key's plainer spelling, or null if it has none."""
+    respelled = typed_keys(keys) if is_typed else plain_keys(keys)
+    return pc.if_else(pc.not_equal(respelled, keys), respelled, None)
+
+
+def packed_keys(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The keys' lengths, and their bytes end to end."""
+    lengths = pc.binary_length(keys).to_numpy().astype(np.int32)
+    if not lengths.any():
+        return lengths, np.zeros(0, np.uint8)
+    _, offsets, data = keys.buffers()
+    start = np.frombuffer(offsets, np.int64, 1, 8 * keys.offset)[0]
+    return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
 
 
 def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:

@@ -37,8 +37,8 @@ def start_spark(folder):
     return SparkSession.builder.config(map=settings).getOrCreate()
 
 
-def fit(features, data, partitions=1):
-    return fit_features(features, local_engine(data, partitions))
+def fit(features, data, partitions=1, storage_dir=None):
+    return fit_features(features, local_engine(data, partitions), storage_dir)
 
 
 def update(fitted, data, partitions=1, only=None):

@@ -195,3 +195,9 @@ def test_times_of_pandas_get_the_fingerprint_of_sparks_matching_type(spark, zone
     by_spark = FeatureEncoder(features).fit(spark.sql(f"SELECT {literal.format(moment)} AS at")).fitted
     rows = pd.DataFrame({"at": pd.to_datetime([moment]).tz_localize(zone)})
     assert sf.fit(features, rows).fingerprint == by_spark.fingerprint
+
+
+def test_mapped_vocabularies(model, raw, expected, tmp_path):
+    mapped = sf.fit(model.fitted.features, raw, storage_dir=tmp_path)
+    assert mapped.fingerprint == model.fitted.fingerprint
+    assert_same_batch(mapped.encode(DATA), expected)

@@ -17,7 +17,7 @@ LAYERS = [
     ["errors"],
     ["markup", "columns"],
     ["vocabulary", "io", "events"],
-    ["batch"],
+    ["batch", "mapped"],
     ["statistics"],
     ["features"],
     ["extend", "fitted"],
@@ -42,6 +42,7 @@ LIBRARIES = {
     "mlflow": {"mlflow", "pandas"},
     "torchrec": {"torchrec", "torch"},
     "loader": {"filelock"},
+    "mapped": {"filelock"},
     "torch": {"torch", "filelock", "msgspec", "safetensors", "onnx", "pandas"},
     "tf": {"tensorflow", "tensorflow_federated"},
 }

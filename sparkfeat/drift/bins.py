@@ -103,9 +103,8 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
 
     `pooled` is the fit's count of each key, over all the features that share the vocabulary.
     """
-    counts = fit.statistics.counts
+    counts = np.asarray(fit.statistics.counts)
     request = fit.counting
-    assert counts is not None
     assert request is not None
 
     commonest = np.argsort(-counts, kind="stable")[:OWN_BINS]
@@ -155,11 +154,10 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
 
     A frequent value is too common in the new data for the fit to have missed it by chance.
     """
-    assert fit.statistics.counts is not None
     chance_limit = FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
     frequent = new.unknown[new.unknown > chance_limit] if len(fit.vocabulary) else np.zeros(0)
 
-    fitted_total = fit.statistics.counted - int(fit.statistics.counts.sum())
+    fitted_total = fit.statistics.counted - fit.statistics.count_summary.total
     fitted_frequent = min(fitted_total, entry_count * len(frequent))  # Any more, and they would have got in.
     new_total = new.total - int(new.known.sum())
     return (

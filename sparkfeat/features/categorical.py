@@ -107,7 +107,7 @@ class Categorical(ColumnFeature):
             warn(f"Column {self.column!r} has only nulls, so it adds no value to its vocabulary.")
         vocabulary = statistics.vocabulary
         is_given = statistics.counting and statistics.counting.is_given
-        if is_given and vocabulary and statistics.counted and not np.any(statistics.counts):
+        if is_given and vocabulary and statistics.counted and not statistics.count_summary.total:
             example = vocabulary.keys[0].as_py().decode()
             warn(
                 f"No value of column {self.column!r} is among the given values, such as {example!r:.80}, so all are "

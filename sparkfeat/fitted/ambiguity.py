@@ -2,33 +2,26 @@
 
 from collections.abc import Sequence
 
-import pyarrow as pa
+import numpy as np
 
 from sparkfeat.columns.hashing import murmur3
-from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.spellings import NULL_TEXTS
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import listed
 from sparkfeat.features.base import Fit
 from sparkfeat.statistics.spellings import NoteSpellings
-from sparkfeat.vocabulary import ABSENT, Vocabulary
+from sparkfeat.vocabulary import ABSENT, Vocabulary, places_in_steps
 
 
 def null_text(fit: Fit, column: str) -> str | None:
     """A value of one of the feature's columns that pandas would read as missing."""
     if column in fit.statistics.null_texts:
         return fit.statistics.null_texts[column]
-    counts = fit.statistics.counts
-    if counts is None or fit.statistics.types[0] != "string":
+    if fit.statistics.counts is None or fit.statistics.types[0] != "string":
         return None
     if NoteSpellings() in fit.feature.needs():  # The fit looked at the whole texts. The keys may be their tokens.
         return None
-    keys = pa.array(NULL_TEXTS, KEY_TYPE)
-    places = fit.vocabulary.find(keys, murmur3(keys))
-    for text, place in zip(NULL_TEXTS, places, strict=True):
-        if place != ABSENT and counts[place]:
-            return text
-    return None
+    return next((text for text in NULL_TEXTS if text in fit.statistics.count_summary.null_texts), None)
 
 
 def null_text_message(columns: Sequence[str], text: str) -> str:
@@ -60,12 +53,13 @@ def lost_spelling(fit: Fit, column: str, found_type: str) -> str | None:
 def _twin_keys(vocabulary: Vocabulary) -> list[str]:
     """Two keys that are one value once they are typed, or none."""
     respelled, places = vocabulary.respellings(is_typed=True)
-    hashes = murmur3(respelled.keys)
-    others = vocabulary.find(respelled.keys, hashes)
-    is_absent = others == ABSENT
-    others[is_absent] = places[respelled.find(respelled.keys, hashes)][is_absent]
-    twins = (others != places).nonzero()[0]
-    if not len(twins):
-        return []
-    pair = vocabulary.keys.take([others[twins[0]], places[twins[0]]])
-    return [key.decode(errors="replace") for key in pair.to_pylist()]
+    for own in places_in_steps(len(respelled)):
+        keys = respelled.take(own)
+        hashes = murmur3(keys)
+        others = vocabulary.find(keys, hashes)
+        others = np.where(others == ABSENT, places[respelled.find(keys, hashes)], others)
+        twins = np.flatnonzero(others != places[own])
+        if len(twins):
+            pair = vocabulary.take(np.array([others[twins[0]], places[own[twins[0]]]]))
+            return [key.decode(errors="replace") for key in pair.to_pylist()]
+    return []

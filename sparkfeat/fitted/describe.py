@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from sparkfeat.batch.layout import Layout
+from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
 from sparkfeat.markup import render
 from sparkfeat.statistics.model import Distribution
 
-_VALUES_SHOWN = 5
 _POSITIONS_SHOWN = 20
 _CHARACTERS_SHOWN = 40
 
@@ -85,7 +83,7 @@ def _details(fit: Fit) -> Iterator[str]:
         output = "" if ids.name == feature.name else f" for {ids.name}"
         yield f"{ids.cardinality:,} ids{output}"
     if fit.statistics.counts is not None:
-        yield from _describe_counts(fit, fit.statistics.counts)
+        yield from _describe_counts(fit)
 
     distributions = fit.statistics.distributions
     suffix = f" (after {feature.measured_after})" if feature.measured_after else ""
@@ -96,20 +94,17 @@ def _details(fit: Fit) -> Iterator[str]:
         yield f"and {len(distributions) - _POSITIONS_SHOWN:,} more positions"
 
 
-def _describe_counts(fit: Fit, counts: np.ndarray) -> Iterator[str]:
-    vocabulary = fit.vocabulary
+def _describe_counts(fit: Fit) -> Iterator[str]:
+    vocabulary, counts = fit.vocabulary, fit.statistics.count_summary
     if not len(vocabulary):
         yield "no values kept"
         return
     total = max(fit.statistics.counted, 1)
-    unknown_share = (fit.statistics.counted - counts.sum()) / total
+    unknown_share = (fit.statistics.counted - counts.total) / total
     yield f"{len(vocabulary):,} of {vocabulary.distinct:,} values kept; {unknown_share:.1%} of those seen are unknown"
 
-    commonest = np.argsort(-counts, kind="stable")[:_VALUES_SHOWN]
-    commonest = commonest[counts[commonest] > 0]
-    values = vocabulary.values(commonest, element(fit.statistics.types[0]))
-    shares = counts[commonest] / total
-    shown = [f"{_quoted(value)} {share:.1%}" for value, share in zip(values, shares, strict=True)]
+    type_ = element(fit.statistics.types[0])
+    shown = [f"{_quoted(key_value(key, type_))} {count / total:.1%}" for key, count in counts.commonest]
     yield f"commonest: {', '.join(shown) or 'none'}"
 
 

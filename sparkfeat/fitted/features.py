@@ -24,6 +24,8 @@ from sparkfeat.fitted.one_row import RowEncoder, only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.io.text.stored import StoredReading
+from sparkfeat.mapped.file import MappedFile
+from sparkfeat.mapped.vocabulary import MappedVocabulary
 from sparkfeat.statistics.model import Statistics
 
 _TORCH_PROTOCOL = 2
@@ -254,6 +256,8 @@ class FittedFeatures:
     def save(self, path: PathLike) -> None:
         """Writes a folder of JSON and Parquet. Features that were saved there stay readable until these are whole.
 
+        Mapped vocabularies are copied into it, so it needs no other folder.
+
         Args:
             path: A local folder, a URL or a `RemotePath`.
 
@@ -277,14 +281,19 @@ class FittedFeatures:
             {'shop': 4}
         """
         folder = locate(path)
-        return cls.from_files(lambda name: storage.read_file(folder, name), str(folder))
+        return cls.from_files(lambda name: storage.read_file(folder, name), lambda _: folder, str(folder))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """`torch.save` gets the stored files as plain text, which a weights-only load can read."""
+        """`torch.save` gets the stored files as plain text, which a weights-only load can read.
+
+        Of a mapped vocabulary, it gets only the folder.
+        """
         if protocol != _TORCH_PROTOCOL or any(is_outside(type(feature)) for feature in self.features):
             return super().__reduce_ex__(protocol)  # It is quicker, and it imports the module of a custom kind.
-        files = {name: base64.b64encode(content).decode() for name, content in self.to_files().items()}
-        return from_checkpoint, (files, self.layout.names_labels)
+        files = {name: content for name, content in self.to_files().items() if isinstance(content, bytes)}
+        texts = {name: base64.b64encode(content).decode() for name, content in files.items()}
+        texts |= {file.path.name: str(file.path.parent) for file in self.mapped_files}
+        return from_checkpoint, (texts, self.layout.names_labels)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_row_encoder"}
@@ -459,17 +468,32 @@ class FittedFeatures:
         for feature in self.features:
             feature.check(*(types[name] for name in feature.columns))
 
-    def to_files(self) -> dict[str, bytes]:
+    @property
+    def mapped_files(self) -> list[MappedFile]:
+        vocabularies = (fit.statistics.vocabulary for fit in self.fits)
+        return list(dict.fromkeys(own.file for own in vocabularies if isinstance(own, MappedVocabulary)))
+
+    def require_files(self) -> None:
+        """Refuses features whose mapped vocabularies are missing or cut short, before any work starts."""
+        for file in self.mapped_files:
+            file.require_whole()
+
+    def to_files(self) -> dict[str, bytes | MappedFile]:
         return storage.dump(self.fits, self.lineage, self.reading, self.fingerprint)
 
     @classmethod
-    def from_files(cls, read: storage.Reader, where: str) -> "FittedFeatures":
-        return cls(*storage.parse(read, where))
+    def from_files(cls, read: storage.Reader, find: storage.Finder, where: str) -> "FittedFeatures":
+        fitted = cls(*storage.parse(read, find, where))
+        fitted.require_files()
+        return fitted
 
 
 def from_checkpoint(files: Mapping[str, str], names_labels: bool) -> FittedFeatures:
     """Users' checkpoints name this function."""
-    return FittedFeatures(*storage.parse(lambda name: base64.b64decode(files[name]), "The checkpoint"), names_labels)
+    parts = storage.parse(
+        lambda name: base64.b64decode(files[name]), lambda name: locate(files[name]), "The checkpoint"
+    )
+    return FittedFeatures(*parts, names_labels)
 
 
 def require_fitted(fitted: Any) -> FittedFeatures:

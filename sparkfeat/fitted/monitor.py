@@ -207,10 +207,10 @@ def _null_share(fit: Fit) -> _Share:
 
 def _unknown_share(fit: Fit) -> _Share:
     """As Good and Turing showed, new data has about as many new values as the fit had values that it saw once."""
-    counts, observed = np.asarray(fit.statistics.counts), max(fit.statistics.observed, 1)
-    cut = float(fit.statistics.counted - counts.sum()) / observed
-    novelty = np.count_nonzero(counts == 1) / observed if len(counts) >= _MANY_KEYS else 0.0
-    return _Share(cut, min(cut + min(float(novelty), _MAX_NOVELTY), 1.0))
+    counts, observed = fit.statistics.count_summary, max(fit.statistics.observed, 1)
+    cut = (fit.statistics.counted - counts.total) / observed
+    novelty = counts.singles / observed if len(fit.vocabulary) >= _MANY_KEYS else 0.0
+    return _Share(cut, min(cut + min(novelty, _MAX_NOVELTY), 1.0))
 
 
 def _null_count(values: pa.Array) -> int:

@@ -1,4 +1,4 @@
-"""The stored form of fitted features: `features.json`, and a Parquet file for each vocabulary and table.
+"""The stored form of fitted features: `features.json`, and a file for each vocabulary and table.
 
 Such a file is named after its content, and `features.json` is replaced last. So a save never changes
 a file that the save before it needs.
@@ -18,19 +18,23 @@ from sparkfeat.features.base import Fit
 from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.documents import Format, damaged, read_stored
-from sparkfeat.io.files import read_if_there
+from sparkfeat.io.files import Content, read_if_there
 from sparkfeat.io.listing import VOCABULARY_FILE
 from sparkfeat.io.paths import Location
 from sparkfeat.io.replacing import replace_files
+from sparkfeat.mapped.counts import MappedCounts
+from sparkfeat.mapped.file import MappedFile
+from sparkfeat.mapped.vocabulary import MappedVocabulary
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 4)
+FORMAT = Format("sparkfeat.features", 5)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
+Finder = Callable[[str], Location]  # From the name of a mapped file to the folder that holds it.
 
 _COUNTS = ("rows", "nulls", "observed", "counted")
 
@@ -41,21 +45,29 @@ class Lineage:
     first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
     derivation: dict[str, Any] | None = None  # The stages and the period of time that a job made the fitted rows with.
     snapshot: Snapshot | None = None  # The version of a Delta table that the fit, or its latest update, read.
+    storage_dir: str | None = None  # Where it wrote mapped vocabularies, and where the next update will.
 
 
-def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str) -> dict[str, bytes]:
+def dump(
+    fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerprint: str
+) -> dict[str, bytes | MappedFile]:
     """The content of each file, with the manifest last."""
     sharing: dict[Vocabulary, list[Fit]] = {}
     for fit in fits:
         if fit.statistics.vocabulary is not None:
             sharing.setdefault(fit.vocabulary, []).append(fit)
 
-    files, vocabularies, links = {}, [], {}
+    files: dict[str, bytes | MappedFile] = {}
+    vocabularies, links = [], {}
     for index, (vocabulary, members) in enumerate(sharing.items()):
-        counts = {f"count_{member}": fit.statistics.counts for member, fit in enumerate(members)}
-        content = _as_parquet({"key": vocabulary.keys, **counts}, repeating=list(counts))
-        files[_file_name(content)] = content
-        vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
+        counts = {_counts_name(fit, member): fit.statistics.counts for member, fit in enumerate(members)}
+        if isinstance(vocabulary, MappedVocabulary):
+            files[vocabulary.file.path.name] = vocabulary.file
+            vocabularies.append(vocabulary.to_json())
+        else:
+            content = _as_parquet({"key": vocabulary.keys, **counts}, repeating=list(counts))
+            files[_file_name(content)] = content
+            vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
         for fit, column in zip(members, counts, strict=True):
             links[fit] = {"index": index, "counts": column}
 
@@ -87,21 +99,19 @@ def dump(fits: Sequence[Fit], lineage: Lineage, reading: dict[str, Any], fingerp
     return {**files, MANIFEST: FORMAT.dump({**body, "features": features})}
 
 
-def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]:
+def parse(read: Reader, find: Finder, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]:
     document = FORMAT.parse(read(MANIFEST), f"{where}/{MANIFEST}")
-    tables, vocabularies = [], []
-    for entry in document["vocabularies"]:
-        tables.append(_read_parquet(read, entry["file"], where))
-        vocabularies.append(Vocabulary(tables[-1]["key"].combine_chunks(), entry["distinct"]))
+    vocabularies = [_vocabulary(entry, read, find, where) for entry in document["vocabularies"]]
 
     fits = []
     for entry in document["features"]:
         link = entry["vocabulary"]
+        vocabulary, counts = vocabularies[link["index"]] if link else (None, {})
         statistics = Statistics(
             types=tuple(entry["types"]),
             **{name: entry[name] for name in _COUNTS},
-            vocabulary=vocabularies[link["index"]] if link else None,
-            counts=tables[link["index"]][link["counts"]].to_numpy() if link else None,
+            vocabulary=vocabulary,
+            counts=counts[link["counts"]] if link else None,
             distributions=tuple(map(_distribution, entry["distributions"])),
             spelled_numbers=entry.get("spelled_numbers", {}),
             null_texts=entry.get("null_texts", {}),
@@ -116,26 +126,44 @@ def parse(read: Reader, where: str) -> tuple[list[Fit], Lineage, dict[str, Any]]
         )
     lineage = document["lineage"]
     snapshot = Snapshot.of(lineage.get("snapshot"))
-    origin = Lineage(tuple(lineage["ancestors"]), lineage["first_cardinalities"], lineage.get("derivation"), snapshot)
+    origin = Lineage(**(lineage | {"ancestors": tuple(lineage["ancestors"]), "snapshot": snapshot}))
     return fits, origin, document.get("reading", {})
 
 
-def write_folder(folder: Location, files: dict[str, bytes]) -> None:
-    replace_files(folder / MANIFEST, FORMAT, _parquet_files, files)
+def write_folder(folder: Location, files: Mapping[str, Content]) -> None:
+    replace_files(folder / MANIFEST, FORMAT, _listed_files, files)
 
 
 def files_within(root: Location, name: str) -> list[str]:
     """The files of the features in the folder `name` of `root`, by their paths from `root`."""
     try:
-        vocabularies = _parquet_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
+        vocabularies = _listed_files(json.loads(read_if_there(root / name / MANIFEST) or b""))
     except (ValueError, KeyError, TypeError):  # A damaged manifest lists nothing.
         vocabularies = []
     return [f"{name}/{file}" for file in [*vocabularies, MANIFEST]]
 
 
-def _parquet_files(document: Mapping[str, Any]) -> list[str]:
+def _listed_files(document: Mapping[str, Any]) -> list[str]:
     tables = filter(None, (entry.get("table") for entry in document["features"]))
     return list(dict.fromkeys(entry["file"] for entry in [*document["vocabularies"], *tables]))
+
+
+def _counts_name(fit: Fit, member: int) -> str:
+    """A mapped file is kept as it is, so it may have the counts of features that were not selected."""
+    counts = fit.statistics.counts
+    return counts.name if isinstance(counts, MappedCounts) else f"count_{member}"
+
+
+def _vocabulary(entry: dict[str, Any], read: Reader, find: Finder, where: str) -> tuple[Vocabulary, dict[str, Any]]:
+    """With its columns of counts, by name."""
+    if "mapped" not in entry:
+        table = _read_parquet(read, entry["file"], where)
+        counts = {name: table[name].to_numpy() for name in table.column_names[1:]}
+        return Vocabulary(table["key"].combine_chunks(), entry["distinct"]), counts
+    if not VOCABULARY_FILE.fullmatch(entry["file"]):
+        raise damaged(f"{where}/{MANIFEST}", f"it names the file {entry['file']!r}")
+    mapped = MappedVocabulary.from_json(entry, find(entry["file"]))
+    return mapped, {counts.name: counts for counts in mapped.counts}
 
 
 def _as_parquet(columns: Mapping[str, Any], repeating: list[str]) -> bytes:

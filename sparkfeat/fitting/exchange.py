@@ -35,7 +35,7 @@ Packets = Iterable[pa.RecordBatch]
 Arguments = ParamSpec("Arguments")
 
 
-def _errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments, Iterator[pa.RecordBatch]]:
+def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments, Iterator[pa.RecordBatch]]:
     """Bad input travels on to `collect`. If a step raised it, Spark would retry the task and add a Java trace."""
 
     @functools.wraps(step)
@@ -50,7 +50,7 @@ def _errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments
     return guarded
 
 
-@_errors_as_packets
+@errors_as_packets
 def scan(plan: Plan, batches: Iterable[pa.RecordBatch], shares: int = SHARES) -> Packets:
     forms = itertools.starmap(_labelled, plan.accumulate(batches))
     for table in _buffered(forms):
@@ -62,7 +62,7 @@ def scan(plan: Plan, batches: Iterable[pa.RecordBatch], shares: int = SHARES) ->
         yield _packets(used, [_pack(table.slice(starts[share], sizes[share])) for share in used])
 
 
-@_errors_as_packets
+@errors_as_packets
 def reduce(plan: Plan, packets: Packets) -> Packets:
     gathered = Gathered(plan)
     by_share = itertools.groupby(unpack(packets), lambda packet: packet[0])
@@ -75,7 +75,7 @@ def reduce(plan: Plan, packets: Packets) -> Packets:
     return _packed(gathered, compression=None)
 
 
-@_errors_as_packets
+@errors_as_packets
 def combine(plan: Plan, packets: Packets) -> Packets:
     return _packed(collect(plan, packets), compression="zstd")
 
@@ -95,6 +95,10 @@ def unpack(packets: Packets) -> Iterator[tuple[int, pa.Table]]:
         require_no_error(batch)
         for share, content in zip(batch["share"].to_pylist(), batch["content"], strict=True):
             yield share, pa.ipc.open_stream(content.as_py()).read_all()
+
+
+def as_packet(share: int, table: pa.Table) -> pa.RecordBatch:
+    return _packets(np.array([share]), [_pack(table)])
 
 
 def require_no_error(packets: pa.RecordBatch) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.columns.keys import read_keys
@@ -13,14 +14,18 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import lookup_types
 from sparkfeat.fitting.plan import Gathered, Plan, Substitute
+from sparkfeat.fitting.storing import Draft, Storage, storage_in
+from sparkfeat.io.paths import PathLike
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.given_keys import CountGivenKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.numbers import NumberSummaries, SummariseNumbers, SummariseWithin
+from sparkfeat.statistics.spilled_keys import Spills
 
 
-def fit_features(declared: Sequence[Feature], engine: Engine) -> FittedFeatures:
+def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathLike | None = None) -> FittedFeatures:
+    """With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
     check_features(declared)
     columns = fit_columns(declared)
     types = engine.column_types(columns)
@@ -31,12 +36,10 @@ def fit_features(declared: Sequence[Feature], engine: Engine) -> FittedFeatures:
 
     reading = engine.reading(columns)
     vocabularies = settle_vocabularies(features)
-    gathered = engine.gather(Plan(features, reading, _counting(features, vocabularies, types)))
-    if not gathered.rows:
-        raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
-    for index, feature in enumerate(features):
-        for summaries, member in gathered.results(index, NumberSummaries):
-            require_one_width(feature.columns[0], summaries.widths(member))
+    with storage_in(storage_dir, engine) as storage:
+        gathered = engine.gather(Plan(features, reading, _counting(features, vocabularies, types, storage)))
+        _require_fit_rows(features, gathered)
+        mapped = _mapped_fields(features, vocabularies, gathered, storage)
     while closer_looks := _closer_looks(features, gathered):
         _refine_quantiles(features, gathered, closer_looks, engine)
 
@@ -45,18 +48,44 @@ def fit_features(declared: Sequence[Feature], engine: Engine) -> FittedFeatures:
         request = feature.request()
         counting = vocabularies[request.vocabulary] if isinstance(request, CountKeys) else None
         source_types = tuple(types[name] for name in feature.columns)
-        statistics = Statistics(source_types, counting=counting, **gathered.fields(index))
+        statistics = Statistics(source_types, counting=counting, **gathered.fields(index), **mapped.get(index, {}))
         fits.append(replace(feature.fitted(statistics), feature=declared[index]))
     fitted = FittedFeatures(fits, reading=reading)
-    fitted.lineage = replace(fitted.lineage, snapshot=engine.snapshot)
+    fitted.lineage = replace(fitted.lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
 
 
+def _require_fit_rows(features: Sequence[Feature], gathered: Gathered) -> None:
+    if not gathered.rows:
+        raise SparkfeatError("The data has no rows to fit on. Check its path and its filters.")
+    for index, feature in enumerate(features):
+        for summaries, member in gathered.results(index, NumberSummaries):
+            require_one_width(feature.columns[0], summaries.widths(member))
+
+
+def _mapped_fields(
+    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], gathered: Gathered, storage: Storage
+) -> dict[int, dict[str, Any]]:
+    """Writes the vocabularies whose keys were spilled. By a feature's index, it returns its fields of `Statistics`."""
+    drafts, members = {}, {}
+    for index, feature in enumerate(features):
+        for spills, member in gathered.results(index, Spills):
+            request = feature.request()
+            assert isinstance(request, CountKeys)
+            drafts[vocabularies[request.vocabulary]] = Draft.first(spills)
+            members[index] = (request.vocabulary, member)
+    stored = storage.write(drafts)
+    return {
+        index: {"vocabulary": stored[name].vocabulary, "counts": stored[name].vocabulary.counts[member]}
+        for index, (name, member) in members.items()
+    }
+
+
 def _counting(
-    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str]
+    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str], storage: Storage
 ) -> Substitute:
     """Gives the features that share a vocabulary one statistic."""
-    statistics: dict[str, Statistic] = dict(vocabularies)
+    statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
     type_of = lookup_types(features, types)
     for name, values in given_vocabularies(features).items():
         keys, codes = read_keys(as_array(values, name), name)

@@ -13,7 +13,7 @@ from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.new_keys import CountNewKeys
 
-ChooseKeys = Callable[[CountNewKeys], CountNewKeys]  # It changes which of the new keys are kept.
+ChooseKeys = Callable[[CountNewKeys], Statistic]  # It changes which of the new keys are kept.
 
 
 def gather_new_data(

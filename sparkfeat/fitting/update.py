@@ -1,24 +1,28 @@
 """Appends the values of new data to fitted vocabularies. No id that was given ever changes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import key_value
-from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.features.base import Fit, input_columns
-from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.subsets import chosen_names
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
+from sparkfeat.fitting.numbering import Earlier
 from sparkfeat.fitting.plan import Gathered
+from sparkfeat.fitting.storing import Draft, Storage, storage_in
+from sparkfeat.io.paths import PathLike
+from sparkfeat.mapped.counts import MappedCounts
 from sparkfeat.statistics.new_keys import CountNewKeys, NewKeys
+from sparkfeat.statistics.spilled_keys import Spills
 from sparkfeat.statistics.top_keys import require_room
-from sparkfeat.vocabulary import Vocabulary, unknown_ids
+from sparkfeat.vocabulary import Vocabulary
 
 Names = str | Iterable[str] | None
 
@@ -28,54 +32,29 @@ def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
     return input_columns(fit.feature for fit in _fits_to_update(fitted, only))
 
 
-def update_features(fitted: FittedFeatures, engine: Engine, only: Names = None) -> FittedFeatures:
+def update_features(
+    fitted: FittedFeatures, engine: Engine, only: Names = None, storage_dir: PathLike | None = None
+) -> FittedFeatures:
+    """Vocabularies of ids are written to `storage_dir`, or else to that of the fit, if it had one."""
     growing = _fits_to_update(fitted, only)
     if only is None:
         present = fitted.for_columns(engine.columns).fits
         growing = [fit for fit in growing if fit in present]
     if not growing:
         return fitted
-    gathered = gather_new_data(growing, engine, fitted.reading, _one_past_the_room)
-
-    vocabularies: dict[str, Vocabulary] = {}
-    grown = {}
+    fitted.require_files()
+    with storage_in(fitted.lineage.storage_dir if storage_dir is None else storage_dir, engine) as storage:
+        gathered = gather_new_data(
+            growing, engine, fitted.reading, lambda statistic: storage.statistic(_one_past_the_room(statistic))
+        )
+        grown = _grown_in_memory(fitted, growing, gathered) | _grown_in_storage(fitted, growing, gathered, storage)
     for index, fit in enumerate(growing):
-        [(new_keys, _)] = gathered.results(index, NewKeys)
-        if new_keys.name not in vocabularies:
-            vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
-        grown[fit] = _grown(fit, vocabularies[new_keys.name], gathered, index)
-    require_room(vocabularies)
-    for fit in fitted.fits:  # A feature that was not read must still have the ids of those that it shares with.
-        if fit not in grown and fit.counting and fit.counting.vocabulary in vocabularies:
-            grown[fit] = _resized(fit, vocabularies[fit.counting.vocabulary])
+        grown[fit] = _with_added_totals(grown[fit], gathered.fields(index))
 
-    lineage = replace(fitted.lineage, snapshot=engine.snapshot)
+    lineage = replace(fitted.lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
         lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
-
-
-def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
-    """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
-    if fingerprint in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
-        return
-    if fitted.is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
-        return
-    raise SparkfeatError(
-        f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
-        f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update, not with fit."
-    )
-
-
-def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarray:
-    """For each id of a table from `cardinality` on, the id that its value had while it was unknown."""
-    for fit in fitted.fits:
-        counting = fit.counting
-        if counting and counting.vocabulary == table:
-            keys = fit.vocabulary.keys[cardinality - counting.first_id :]
-            hashed = keys if fit.is_exact else plain_keys(keys)
-            return unknown_ids(murmur3(hashed), counting.oov_buckets)
-    return np.zeros(0, np.int32)
 
 
 def _fits_to_update(fitted: FittedFeatures, only: Names) -> list[Fit]:
@@ -98,21 +77,19 @@ def _can_grow(fit: Fit) -> bool:
     return counting is not None and counting.oov_buckets > 0 and counting.max_size != 0
 
 
-def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> str:
-    """That of these features when their vocabularies had these sizes."""
-    fits = []
-    for fit in fitted.fits:
-        size = sizes.get(fit.feature.name)
-        is_resized = size is not None and fit.counting is not None
-        fits.append(_resized(fit, Vocabulary(fit.vocabulary.keys[:size], 0)) if is_resized else fit)
-    return fingerprint_of(map(identity, fits))
-
-
 def _resized(fit: Fit, vocabulary: Vocabulary) -> Fit:
-    """The fit with a vocabulary that is its own, but longer or shorter."""
-    counts = np.asarray(fit.statistics.counts)[: len(vocabulary)]
-    counts = np.pad(counts, (0, len(vocabulary) - len(counts)))
+    """The fit with its vocabulary extended by keys that it has not seen."""
+    counts = np.asarray(fit.statistics.counts)
+    return _with_counts(fit, vocabulary, np.pad(counts, (0, len(vocabulary) - len(counts))))
+
+
+def _with_counts(fit: Fit, vocabulary: Vocabulary, counts: np.ndarray | MappedCounts) -> Fit:
     return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=counts))
+
+
+def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:
+    totals = {name: getattr(fit.statistics, name) + added[name] for name in ("rows", "nulls", "observed", "counted")}
+    return replace(fit, statistics=replace(fit.statistics, **totals))
 
 
 def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
@@ -122,34 +99,68 @@ def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
     return replace(statistic, max_size=statistic.max_size - len(statistic.known or ()) + 1)
 
 
+def _sharers(fitted: FittedFeatures, name: str) -> list[Fit]:
+    """Those that were not read must get the new ids too."""
+    return [fit for fit in fitted.fits if fit.counting and fit.counting.vocabulary == name]
+
+
+def _grown_in_memory(fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered) -> dict[Fit, Fit]:
+    vocabularies: dict[str, Vocabulary] = {}
+    grown = {}
+    for index, fit in enumerate(growing):
+        for new_keys, member in gathered.results(index, NewKeys):
+            if new_keys.name not in vocabularies:
+                vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
+            vocabulary = vocabularies[new_keys.name]
+            known_counts = np.asarray(fit.statistics.counts) + new_keys.known_counts(member, len(fit.vocabulary))
+            counts = np.append(known_counts, new_keys.counts(member))[: len(vocabulary)]
+            grown[fit] = _with_counts(fit, vocabulary, counts)
+    require_room(vocabularies)
+    for name, vocabulary in vocabularies.items():
+        grown |= {fit: _resized(fit, vocabulary) for fit in _sharers(fitted, name) if fit not in grown}
+    return grown
+
+
+def _grown_in_storage(
+    fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered, storage: Storage
+) -> dict[Fit, Fit]:
+    spilled = {fit: result for index, fit in enumerate(growing) for result in gathered.results(index, Spills)}
+    drafts = {}
+    for fit, (spills, _) in spilled.items():
+        assert fit.counting is not None
+        sharers = _sharers(fitted, fit.counting.vocabulary)
+        counts = [sharer.statistics.counts for sharer in sharers if sharer.statistics.counts is not None]
+        members = [spilled[sharer][1] if sharer in spilled else None for sharer in sharers]
+        drafts[fit.counting] = Draft(spills, Earlier(fit.vocabulary, counts, members))
+
+    grown = {}
+    for name, (vocabulary, left_out) in storage.write(drafts).items():
+        sharers = _sharers(fitted, name)
+        if left_out is not None:
+            _warn_of_no_room(sharers[0], left_out)
+        for fit, own_counts in zip(sharers, vocabulary.counts, strict=True):
+            grown[fit] = _with_counts(fit, vocabulary, own_counts)
+    return grown
+
+
 def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
     """The fitted vocabulary, and after it as many new keys as `max_size` has room for."""
     request, known = fit.counting, fit.vocabulary
     assert request is not None
     room = len(new) if request.max_size is None else request.max_size - len(known)
     if len(new) > room:
-        example = key_value(new.keys[room].as_py(), "string")
-        warn(
-            f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took "
-            f"{room or 'none'} of the new values. The others, such as {example!r:.80}, stay unknown. "
-            "To give them ids, fit again with a larger max_size, which renumbers the values."
-        )
+        _warn_of_no_room(fit, new.keys[room].as_py())
     distinct = max(known.distinct, len(known) + new.distinct)  # Keys that were cut may have come again.
     return Vocabulary(pa.concat_arrays([known.keys, new.keys[:room]]), distinct)
 
 
-def _grown(fit: Fit, vocabulary: Vocabulary, gathered: Gathered, index: int) -> Fit:
-    """The fit with the extended vocabulary, and with the counts of the new data added to its own."""
-    [(new_keys, member)] = gathered.results(index, NewKeys)
-    before, added = fit.statistics, gathered.fields(index)
-    known_counts = before.counts + new_keys.known_counts(member, len(fit.vocabulary))
-    statistics = replace(
-        before,
-        rows=before.rows + added["rows"],
-        nulls=before.nulls + added["nulls"],
-        observed=before.observed + added["observed"],
-        counted=before.counted + added["counted"],
-        vocabulary=vocabulary,
-        counts=np.append(known_counts, new_keys.counts(member))[: len(vocabulary)],
+def _warn_of_no_room(fit: Fit, left_out: bytes) -> None:
+    request = fit.counting
+    assert request is not None
+    assert request.max_size is not None
+    warn(
+        f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took "
+        f"{request.max_size - len(fit.vocabulary) or 'none'} of the new values. The others, such as "
+        f"{key_value(left_out, 'string')!r:.80}, stay unknown. "
+        "To give them ids, fit again with a larger max_size, which renumbers the values."
     )
-    return replace(fit, statistics=statistics)

@@ -8,10 +8,12 @@ import pyarrow as pa
 
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.types import family
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.recipes import HashTogether, LookUp, LookUpGroup
 from sparkfeat.graph import texts
 from sparkfeat.graph.builder import INT64, STRING, Value
 from sparkfeat.graph.inputs import Column
+from sparkfeat.statistics.top_keys import MAX_KEYS
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, Vocabulary
 
 _NULL_PART = "\\N"  # In a group's key.
@@ -74,6 +76,11 @@ def _places(vocabulary: Vocabulary, column: Column, keys: Value, spelled: Value,
 
 def _spellings(vocabulary: Vocabulary, is_typed: bool, is_exact: bool) -> dict[str, int]:
     """The place of each key, and of each other text for which `look_up` finds one but `texts.plain` would not."""
+    if len(vocabulary) > MAX_KEYS:
+        raise SparkfeatError(
+            f"A graph of raw values may hold a vocabulary of {MAX_KEYS:,} values, but one has {len(vocabulary):,}. "
+            "Export with raw=False, and give the graph the result of encode."
+        )
     keys = vocabulary.keys.to_pylist()
     places = dict(zip(keys, itertools.count(), strict=False))
     if not is_exact:

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import pyarrow as pa
 
@@ -17,6 +17,15 @@ from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import may_pass, retried
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EPERM)
+
+
+class Chunked(Protocol):
+    """Content that is too large to hold."""
+
+    def chunks(self) -> Iterator[bytes]: ...
+
+
+Content = bytes | Chunked
 
 
 def open_arrow(path: Location) -> pa.NativeFile:
@@ -59,12 +68,13 @@ def read_if_there(path: Location) -> bytes | None:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Check the path and its permissions.") from None
 
 
-def write_whole(path: Location, content: bytes) -> None:
+def write_whole(path: Location, content: Content) -> None:
     """Writes a file as `writing_whole` does, and tries again if the store fails."""
 
     def write() -> None:
         with _writing(path) as file:
-            file.write(content)
+            for chunk in [content] if isinstance(content, bytes) else content.chunks():
+                file.write(chunk)
 
     with _explaining_write_errors(path):
         retried(write, path, "write")

@@ -16,7 +16,7 @@ from sparkfeat.io.remote import RemotePath
 
 TFRECORD_SCHEMA = "_tfrecord-schema.json"  # For a folder.
 SCHEMA_BESIDE = re.compile(r"_(.+)\.schema\.json")  # For the one file that it names.
-VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.parquet")
+VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.(parquet|bin)")
 
 _DATASET_PART = re.compile(r"part-\d+-([0-9a-f]{16})\.parquet")
 _UNFINISHED_ENDINGS = ("._COPYING_", "_$folder$")

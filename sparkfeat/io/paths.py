@@ -77,15 +77,18 @@ def warn_if_only_on_driver(path: Location) -> None:
 
     It is only a warning, because the cluster may have a single node, which cannot be told from here.
     """
-    if not on_databricks() or isinstance(path, RemotePath):
-        return
-    if any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE)):
+    if not on_databricks() or isinstance(path, RemotePath) or is_mounted_store(path):
         return
     top = Path(*path.parts[:2])  # So that Python need not repeat the warning for each of a table's files.
     warn(
         f"On Databricks, {top} is on the driver's own disk. Spark can use it only on dedicated compute with a "
         f"single node. On other compute, give {_A_VOLUME}."
     )
+
+
+def is_mounted_store(path: Path) -> bool:
+    """Whether the path only looks local, as Databricks mounts a store there."""
+    return on_databricks() and any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE))
 
 
 def spark_pattern(path: Location) -> str:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.documents import Format
-from sparkfeat.io.files import move, read_if_there, reason, remove, remove_if_empty, write_whole
+from sparkfeat.io.files import Content, move, read_if_there, reason, remove, remove_if_empty, write_whole
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 
@@ -150,9 +150,10 @@ class Replacement:
         )
 
 
-def replace_files(document: Location, format_: Format, files_of: FilesOf, files: Mapping[str, bytes]) -> None:
+def replace_files(document: Location, format_: Format, files_of: FilesOf, files: Mapping[str, Content]) -> None:
     """Replaces a document and the files that it lists. `files` has the content of each, by name in the folder."""
     content = files[document.name]
+    assert isinstance(content, bytes)
     others = [name for name in files if name != document.name]
     replacement = Replacement(document, format_, files_of)
     try:

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparkfeat.batch.layout import Rows
 from sparkfeat.columns.arrays import rechunk
+from sparkfeat.columns.hashing import hash_one
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import FittedFeatures
@@ -20,6 +20,7 @@ from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
 from sparkfeat.loader.source import RawSource
+from sparkfeat.vocabulary import ABSENT
 
 
 class RawParquet(RawSource):
@@ -91,7 +92,7 @@ def _warn_of_lost_empty_text(fitted: FittedFeatures, files: list[File]) -> None:
     nulls = {name for file in files for name, text in file.partitions.items() if text is None}
     for fit in fitted.fits:
         names = nulls.intersection(fit.feature.columns)
-        if names and fit.statistics.vocabulary and pc.min(pc.binary_length(fit.vocabulary.keys)).as_py() == 0:
+        if names and fit.statistics.vocabulary and fit.vocabulary.find_one(b"", hash_one(b"")) != ABSENT:
             warn(
                 f"Partition column {min(names)!r} was fitted with the empty string, which Spark stores as null, so "
                 "those rows now get the id of null. Fit on the stored table, or partition by another column."

@@ -5,13 +5,14 @@ import os
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
 
 from sparkfeat.fitting import exchange
 from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.exchange import Packets
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.local.tables import Batches, Table, thread_count
 from sparkfeat.local.threads import on_threads
@@ -45,11 +46,34 @@ class LocalEngine(Engine):
             on_threads(scan, parts)
             reducers = len(parts)  # A small table has one part, and needs no thread.
             groups = [shuffle.read(range(first, _SHARES, reducers)) for first in range(reducers)]
-            reduced = on_threads(lambda packets: list(exchange.reduce(plan, packets)), groups)
-        return exchange.collect(plan, itertools.chain.from_iterable(reduced))
+            reduced = _joined_results(lambda packets: exchange.reduce(plan, packets), groups)
+        return exchange.collect(plan, reduced)
+
+    def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
+        return _joined_results(lambda numbers: map(work, numbers), self._dealt(range(count)))
+
+    def run_shuffle(
+        self,
+        send: Callable[[Iterable[int]], Packets],
+        receive: Callable[[Packets], Iterable[Any]],
+        count: int,
+        size: int,
+    ) -> list[Any]:
+        with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as file:
+            shuffle = _Shuffle(file)
+            _joined_results(lambda numbers: map(shuffle.write, send(numbers)), self._dealt(range(count)))
+            return _joined_results(receive, list(map(shuffle.read, self._dealt(shuffle.shares))))
 
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         return self._table.reading()
+
+    def _dealt(self, numbers: Sequence[int]) -> list[Sequence[int]]:
+        """Some of the numbers for each thread."""
+        return [numbers[first :: self._threads] for first in range(min(self._threads, len(numbers)))]
+
+
+def _joined_results(work: Callable[[Any], Iterable[Any]], parts: Sequence[Iterable[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(on_threads(lambda part: list(work(part)), parts)))
 
 
 class _Shuffle:
@@ -59,6 +83,10 @@ class _Shuffle:
         self._file = file
         self._lock = threading.Lock()
         self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)  # The offset and size of each packet.
+
+    @property
+    def shares(self) -> list[int]:
+        return sorted(self._places)
 
     def write(self, packets: pa.RecordBatch) -> None:
         exchange.require_no_error(packets)

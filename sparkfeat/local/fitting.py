@@ -11,11 +11,14 @@ from sparkfeat.features.combining import check_features
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import columns_to_update, update_features
+from sparkfeat.io.paths import PathLike
 from sparkfeat.local.engine import LocalEngine
 from sparkfeat.local.opening import open_table
 
 
-def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeatures:
+def fit(
+    features: Sequence[Feature], data: Any, *, storage_dir: PathLike | None = None, **options: Any
+) -> FittedFeatures:
     """Fits vocabularies and statistics on this machine's cores. It needs neither Spark nor Java.
 
     The result has the fingerprint that Spark's `FeatureEncoder` gives for the same rows. Files and lazy tables are
@@ -26,6 +29,8 @@ def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeature
         data: A DataFrame of pandas or polars, a polars LazyFrame, an Arrow table or dataset, a dict of lists or a list
             of dicts. Or the path of Parquet, CSV, JSON or TFRecord: a file, a folder or a glob pattern. Or the folder
             of a Delta table.
+        storage_dir: A folder in which to keep the vocabularies of ids, as files that are mapped into memory. They may
+            then be larger than memory. The ids are the same.
         options: For a path, `format`. For CSV and JSON, also the options of `read_input`, such as `sep`. For Delta,
             `version` or `timestamp`.
 
@@ -42,10 +47,17 @@ def fit(features: Sequence[Feature], data: Any, **options: Any) -> FittedFeature
     """
     check_features(features)
     table = open_table(data, features, fit_columns(features), options, keeps_text=False)
-    return fit_features(features, LocalEngine(table))
+    return fit_features(features, LocalEngine(table), storage_dir)
 
 
-def update(fitted: FittedFeatures, data: Any, only: Iterable[str] | None = None, **options: Any) -> FittedFeatures:
+def update(
+    fitted: FittedFeatures,
+    data: Any,
+    only: Iterable[str] | None = None,
+    *,
+    storage_dir: PathLike | None = None,
+    **options: Any,
+) -> FittedFeatures:
     """Adds the new values of `data` to the vocabularies. Every known value keeps its id.
 
     `min_count` applies to the counts in `data`. Scaling, bins and classes stay as they are.
@@ -55,6 +67,7 @@ def update(fitted: FittedFeatures, data: Any, only: Iterable[str] | None = None,
         data: As in `fit`. Text files are read as they were for the fit.
         only: The names of the features to read, such as those of a catalogue. The features that share their
             vocabularies get the new ids too. A vocabulary that `values` gave grows only if it is named here.
+        storage_dir: As in `fit`. By default it is the folder that the fit had, if it had one.
         options: As in `fit`.
 
     Returns:
@@ -68,7 +81,7 @@ def update(fitted: FittedFeatures, data: Any, only: Iterable[str] | None = None,
     """
     only = None if only is None else name_list(only)
     columns = columns_to_update(require_fitted(fitted), only)
-    return update_features(fitted, LocalEngine(open_table(data, fitted, columns, options)), only)
+    return update_features(fitted, LocalEngine(open_table(data, fitted, columns, options)), only, storage_dir)
 
 
 def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, **options: Any) -> DriftReport:

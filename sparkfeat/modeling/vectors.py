@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from sparkfeat.columns.arrays import as_array, is_pandas
-from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.listed import distinct_keys, first_repeat, read_listed
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
 from sparkfeat.columns.types import type_name
@@ -42,7 +41,7 @@ def match_vectors(
             f"{what} has {array[int(matched[repeat])].as_py()!r:.80} and another spelling of it. Give each value once."
         )
     if len(keys) and not len(matched):
-        known = key_value(record.vocabulary.keys[0].as_py(), record.fitted_type)
+        known = record.vocabulary.values(np.zeros(1, np.int64), record.fitted_type)[0]
         warn(
             f"No vector was loaded for {name!r}: its vocabulary has values such as {known!r:.80}, and none of those "
             f"given, such as {array[0].as_py()!r:.80}. Check how they are spelled."

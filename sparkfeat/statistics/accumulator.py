@@ -5,7 +5,7 @@ Features that declare equal statistics share one accumulator, and are its *membe
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -48,7 +48,7 @@ class Statistic(ABC):
     @abstractmethod
     def accumulator(self, members: int) -> Accumulator: ...
 
-    def without_lookups(self) -> "Statistic":
+    def without_lookups(self) -> Self:
         """A copy without the large tables that only `Selection.update` reads, to send to the other steps."""
         return self
 

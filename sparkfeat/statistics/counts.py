@@ -31,6 +31,11 @@ class CountKeys(KeyedStatistic):
         """The id of the vocabulary's first key. The classes of a label have no reserved ids before them."""
         return FIRST_UNKNOWN_ID + self.oov_buckets if self.oov_buckets else 0
 
+    @property
+    def can_be_mapped(self) -> bool:
+        """Whether it is a vocabulary of ids that the data decides. Classes, groups and given values stay in memory."""
+        return self.oov_buckets > 0 and self.max_size != 0 and not self.is_given
+
     def accumulator(self, members: int) -> "ValueCounts":
         return ValueCounts(members, tells_keys_apart=self.max_size != 0)
 

@@ -1,9 +1,11 @@
 """What a fit measured for one feature."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from sparkfeat.mapped.counts import CountSummary, MappedCounts
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.group_sums import GroupSums
 from sparkfeat.vocabulary import Vocabulary
@@ -51,7 +53,7 @@ class Statistics:
     observed: int = 0  # Keys, or rows of numbers, that the feature gave to be measured, missing or not.
     counted: int = 0  # Keys that were not null. Those that `counts` leaves out were cut.
     vocabulary: Vocabulary | None = None
-    counts: np.ndarray | None = None  # How often this feature had each key of the vocabulary.
+    counts: np.ndarray | MappedCounts | None = None  # How often this feature had each key of the vocabulary.
     distributions: tuple[Distribution, ...] = ()
     # For a hashed column of text, a number in it whose spelling a number cannot keep, such as `007`.
     spelled_numbers: dict[str, str] = field(default_factory=dict)
@@ -64,3 +66,11 @@ class Statistics:
     hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`.
     extremes: tuple[float, float] | None = None  # From `FindExtremes`.
     group_sums: GroupSums | None = None  # From `SumByGroup`. They are dropped once the feature has made its table.
+
+    @cached_property
+    def count_summary(self) -> CountSummary:
+        if isinstance(self.counts, MappedCounts):
+            return self.counts.summary
+        if self.vocabulary is None or self.counts is None:
+            return CountSummary()
+        return CountSummary.of(self.vocabulary.keys, self.counts)

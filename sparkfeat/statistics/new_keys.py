@@ -52,6 +52,10 @@ class NewKeys(TopKeys):
         super().merge(other)
         self._known_sums.append(other.select([*self.count_columns, "place"]).drop_null())
 
+    def known_sums(self) -> list[pa.Table]:
+        """Tables of `place` and the counts. A place may have several rows."""
+        return self._known_sums
+
     def known_counts(self, member: int, size: int) -> np.ndarray:
         """How often one member had each of the `size` keys of the fitted vocabulary."""
         counts = np.zeros(size, np.int64)

@@ -97,7 +97,17 @@ class TopKeys(Selection):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """Read it only after the last merge. The members share this one object."""
-        return Vocabulary(self._ordered["key"].combine_chunks(), int(self._totals[_DISTINCT, 0]))
+        return Vocabulary(self._ordered["key"].combine_chunks(), self.distinct)
+
+    @property
+    def distinct(self) -> int:
+        """How many keys there were, before any were cut."""
+        return int(self._totals[_DISTINCT, 0])
+
+    def kept(self) -> pa.Table:
+        """The keys that stay, with their counts, in no order."""
+        self.trim()
+        return pa.concat_tables([self._schema.empty_table(), *self._tables])
 
     @property
     def size(self) -> int:
@@ -115,7 +125,7 @@ class TopKeys(Selection):
     def _choose_from(self, sums: pa.Table) -> None:
         self._totals[_DISTINCT] += len(sums)
         if self._min_count > 1:
-            sums = sums.filter(pa.array(self._pooled_counts(sums) >= self._min_count))
+            sums = sums.filter(pa.array(_pooled_counts(sums) >= self._min_count))
         self._keep(sums)
 
     def _keep(self, sums: pa.Table) -> None:
@@ -128,15 +138,9 @@ class TopKeys(Selection):
     def _column_sums(self, sums: pa.Table) -> list[int]:
         return [pc.sum(sums[name], min_count=0).as_py() for name in self.count_columns]
 
-    def _pooled_counts(self, sums: pa.Table) -> np.ndarray:
-        return np.sum([sums[name].to_numpy() for name in self.count_columns], axis=0)
-
     def _top_k(self) -> pa.Table:
-        """The commonest key comes first. Ties go by the keys' bytes."""
         sums = pa.concat_tables(self._tables).combine_chunks()
-        scores = -self._best_ranks(sums) if self._takes_turns else self._pooled_counts(sums)
-        ranking = pa.table({"score": scores, "key": sums["key"]})
-        order = pc.sort_indices(ranking, [("score", "descending"), ("key", "ascending")])
+        order = _ranking(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
         return sums.take(order[: self.size])
 
     def _best_ranks(self, sums: pa.Table) -> np.ndarray:
@@ -151,6 +155,20 @@ class TopKeys(Selection):
         if not self._sort_by_value:
             return top
         return top.take(pa.array(order_by_value(top["key"].to_pylist()), pa.int64()))
+
+
+def commonest_first(sums: pa.Table) -> pa.Array:
+    """The order of ids, for a table that has `key` and the members' counts."""
+    return _ranking(sums["key"], _pooled_counts(sums))
+
+
+def _ranking(keys: pa.ChunkedArray, scores: np.ndarray) -> pa.Array:
+    """The highest score comes first. Ties go by the keys' bytes."""
+    return pc.sort_indices(pa.table({"score": scores, "key": keys}), [("score", "descending"), ("key", "ascending")])
+
+
+def _pooled_counts(sums: pa.Table) -> np.ndarray:
+    return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
 
 
 def order_by_value(keys: Sequence[bytes]) -> list[int]:
@@ -187,7 +205,8 @@ def _too_large(sizes: Mapping[str, int], limit: str) -> SparkfeatError:
     largest = max(sizes, key=sizes.__getitem__)
     return SparkfeatError(
         f"The vocabularies together may hold {limit}, and the data has more. The largest is {largest!r}. "
-        "Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets."
+        "Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets. To keep every id, give a "
+        "folder for the vocabularies: storageDir on Spark, and storage_dir in sparkfeat.fit or a configuration."
     )
 
 

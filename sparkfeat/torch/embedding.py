@@ -14,9 +14,9 @@ from torch.nn import functional
 from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.batch.outputs import Numbers
 from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, warn, whole_number
+from sparkfeat.fitted.descent import require_descendant
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of
-from sparkfeat.fitting.update import require_descendant
 from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.modeling.records import FeatureRecord, layout_of, records_of
 from sparkfeat.modeling.selections import Selection, number_grids

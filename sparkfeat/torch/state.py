@@ -17,6 +17,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import WRITERS
 from sparkfeat.fitted.storage import files_within
 from sparkfeat.io.documents import Format, damaged, read_stored
+from sparkfeat.io.files import Content
 from sparkfeat.io.paths import Location
 from sparkfeat.io.replacing import Replacement, replace_files
 
@@ -29,7 +30,7 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(tensors)
     tensor_file = _file_name(content)
-    files: dict[str, bytes] = {}
+    files: dict[str, Content] = {}
     if fitted:
         files = {f"{state['features']}/{name}": data for name, data in fitted.to_files().items()}
     files[tensor_file] = content

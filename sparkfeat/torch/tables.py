@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.fitted.descent import former_ids
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
-from sparkfeat.fitting.update import former_ids
 from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.torch.frozen import FrozenRows
 from sparkfeat.torch.inputs import as_index, in_graph

@@ -47,6 +47,7 @@ class Config:
     vectors: tuple[Vectors, ...] = ()
     shuffle: bool = False  # Whether the training rows are prepared in a random order.
     mlflow: Tracking | None = None
+    storage_dir: Location | None = None  # Where the fit writes mapped vocabularies.
 
     @property
     def features_folder(self) -> Location:
@@ -123,6 +124,7 @@ def load_config(path: PathLike) -> Config:
         vectors=tuple(convert(entry, Vectors, top / "vectors" / n) for n, entry in enumerate(written.vectors)),
         shuffle=written.shuffle,
         mlflow=None if written.mlflow is None else convert(written.mlflow, Tracking, top / "mlflow"),
+        storage_dir=_locate(written.storage_dir, top / "storage_dir") if written.storage_dir else None,
     )
 
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():

@@ -150,6 +150,7 @@ class ConfigFile:
     train: Training = field(default_factory=Training)
     spark: SparkSettings = field(default_factory=dict)
     warm_start: Text | None = None
+    storage_dir: Text | None = None
     input: TableOptions = field(default_factory=dict)
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
     update_only: Names | None = None

@@ -21,12 +21,11 @@ from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.io.paths import Location, PathLike, locate
-from sparkfeat.io.remote import RemotePath
 from sparkfeat.spark.execution.adding import require_new_columns, with_column
 from sparkfeat.spark.execution.shipping import cached_in_worker, with_code
 from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
-from sparkfeat.spark.stages.params import getter, param, setter
+from sparkfeat.spark.stages.params import folder_param, getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import Network
@@ -35,16 +34,6 @@ from sparkfeat.torch.scoring import result_types, score_columns
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"
 _PROBABILITIES = "r1"
-
-
-def _as_text(folder: PathLike) -> str:
-    """Returns the folder as text, because Spark saves a Param as JSON."""
-    location = locate(folder)
-    if isinstance(location, RemotePath) and location.has_own_filesystem:
-        raise SparkfeatError(
-            f"A Scorer cannot hold the filesystem of {location}. Give the URL, with keys in the environment."
-        )
-    return str(location)
 
 
 class Scorer(Transformer, Stored):
@@ -76,7 +65,7 @@ class Scorer(Transformer, Stored):
 
     __module__ = "sparkfeat.workflow"
 
-    runFolder = param("runFolder", "the folder of a trained run", _as_text)
+    runFolder = folder_param("runFolder", "the folder of a trained run")
     outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
     probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
     getRunFolder = getter("runFolder")
@@ -170,7 +159,7 @@ class _Model:
     def score(self, monitor: SkewMonitor, columns: Sequence[pa.Array]) -> pa.StructArray:
         """Predicts for some rows in a Python worker."""
         code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
-        predictor = cached_in_worker((self.digest, code_digest), self.load)
+        predictor = cached_in_worker((str(self.folder), self.digest, code_digest), self.load)
         predictor.monitor = monitor
         rows = dict(zip(predictor.fitted.inputs.input_columns, columns, strict=True))
         fields = score_columns(predictor, rows, self.with_probabilities)

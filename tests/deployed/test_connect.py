@@ -30,6 +30,7 @@ from sparkfeat.workflow import Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined
+from tests.spark.stages.test_storage_dir import check_the_life_of_a_model
 
 
 @pytest.fixture(scope="module")
@@ -149,12 +150,16 @@ def test_five_million_ids(spark, tmp_path):
     assert model.update(new).fitted.cardinalities == {"c": 5_000_503}
 
 
+def test_vocabularies_in_a_storage_dir(spark, tmp_path, monkeypatch):
+    check_the_life_of_a_model(spark, tmp_path, monkeypatch)
+
+
 def test_a_vocabulary_too_large_for_a_message_is_refused_with_the_way_out(spark):
     random = "concat(" + ", ".join(f"unhex(sha2(string(id + {n} / 8), 512))" for n in range(4)) + ")"
     df = spark.range(540_000, numPartitions=2).selectExpr(f"{random} AS c")
     model = FeatureEncoder([sf.Categorical("c")]).fit(df)
     for step in (model.transform, model.update):
-        with pytest.raises(sf.SparkfeatError, match="Spark Connect can send 120 MiB.*max_size"):
+        with pytest.raises(sf.SparkfeatError, match="Spark Connect can send 120 MiB.*storageDir.*max_size"):
             step(df)
 
 

@@ -1,6 +1,6 @@
 """The engines that run on Spark. A pass is three jobs, however many columns there are."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,11 +10,12 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitting import exchange
 from sparkfeat.fitting.engine import Engine
+from sparkfeat.fitting.exchange import Packets
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
 from sparkfeat.spark.execution.shipping import Payload
-from sparkfeat.spark.execution.tasks import collect, numbered_tasks, numbers_in
+from sparkfeat.spark.execution.tasks import collect, collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
 from sparkfeat.spark.schema import column_types, readable_names, require_dataframe, warn_of_spark_only_text
 
@@ -22,9 +23,31 @@ _PACKETS = "share int, content binary, error string"
 _READ_BYTES = 96 << 20
 
 
-class DataFrameEngine(Engine):
+class SparkEngine(Engine):
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+
+    def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
+        payload = Payload(work, self._spark, kinds=())
+        tasks = numbered_tasks(self._spark, count, size)
+        return collect_reports(tasks, lambda batches: map(payload.open(), numbers_in(batches)))
+
+    def run_shuffle(
+        self,
+        send: Callable[[Iterable[int]], Packets],
+        receive: Callable[[Packets], Iterable[Any]],
+        count: int,
+        size: int,
+    ) -> list[Any]:
+        tasks = numbered_tasks(self._spark, count, size)
+        sent = tasks.mapInArrow(lambda batches: iter(send(numbers_in(batches))), _PACKETS)
+        return collect_reports(_by_share(sent), receive)
+
+
+class DataFrameEngine(SparkEngine):
     def __init__(self, df: DataFrame) -> None:
         self._df = require_dataframe(df)
+        super().__init__(df.sparkSession)
         if df.isStreaming:
             raise SparkfeatError(
                 "A streaming DataFrame has no end to measure up to. Give a table, or one of its batches."
@@ -47,7 +70,7 @@ class DataFrameEngine(Engine):
         return reading_of(self._df, columns)
 
 
-class ParquetEngine(Engine):
+class ParquetEngine(SparkEngine):
     """Spark only hands out the row groups, and pyarrow reads them on the executors.
 
     Args:
@@ -55,7 +78,7 @@ class ParquetEngine(Engine):
     """
 
     def __init__(self, spark: SparkSession, table: ParquetTable, text_partitions: Collection[str] = ()) -> None:
-        self._spark = spark
+        super().__init__(spark)
         self._table = table
         self.snapshot = table.snapshot
         self._text_partitions = text_partitions
@@ -86,9 +109,12 @@ def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
     whole = Payload(plan, tasks, kinds)
     light = Payload(plan.without_lookups(), tasks, kinds)
     scanned = tasks.mapInArrow(lambda batches: exchange.scan(light.open(), read(batches)), _PACKETS)
-    by_share = scanned.repartition("share").sortWithinPartitions("share")
-    reduced = by_share.mapInArrow(lambda packets: exchange.reduce(whole.open(), packets), _PACKETS)
+    reduced = _by_share(scanned).mapInArrow(lambda packets: exchange.reduce(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
     combined = reduced.repartition(1).mapInArrow(lambda packets: exchange.combine(light.open(), packets), _PACKETS)
     packets = (pa.RecordBatch.from_pylist([row.asDict()], exchange.PACKET_SCHEMA) for row in collect(combined))
     return exchange.collect(plan, packets)
+
+
+def _by_share(packets: DataFrame) -> DataFrame:
+    return packets.repartition("share").sortWithinPartitions("share")

@@ -44,8 +44,7 @@ class Payload(Generic[T]):
         if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
             raise SparkfeatError(
                 f"The vocabularies take {len(self._packed) >> 20} MiB once compressed, and Spark Connect can send "
-                f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with min_count or max_size, hash long ids first with xxhash64, "
-                "or use a classic Spark session."
+                f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with a storageDir, or with min_count or max_size."
             )
 
     def open(self) -> T:
@@ -105,7 +104,8 @@ def cached_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
 
 
 def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
-    """Without the counts, which encoding does not need."""
+    """Without the counts, which encoding does not need. Of a mapped vocabulary, only the description travels."""
+    fitted.require_files()
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
     spelled = repr([(fit.is_exact, fit.statistics.spelled_numbers) for fit in light])
     key = (
@@ -114,6 +114,7 @@ def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures
         spelled,
         repr(fitted.reading),
         *fitted.layout.label_keys.values(),
+        *(str(file.path) for file in fitted.mapped_files),
     )
     shipped = FittedFeatures(light, fitted.lineage, fitted.reading, fitted.layout.names_labels)
     return Payload(shipped, route, classes_of(fitted.features), key)

@@ -151,7 +151,7 @@ def _garbled_keys(fitted: FittedFeatures, column: str) -> list[tuple[str, str]]:
         if fit.is_exact and fit.statistics.vocabulary and fit.feature.columns == (column,):
             respelled, places = fit.vocabulary.respellings(is_typed=False)
             is_absent = fit.look_up(respelled.keys, "string")[0] == ABSENT
-            keys = fit.vocabulary.keys.take(places[is_absent]).to_pylist()
+            keys = fit.vocabulary.take(places[:][is_absent]).to_pylist()
             pairs += zip(respelled.keys.filter(pa.array(is_absent)).to_pylist(), keys, strict=True)
     return [(plain.decode(), key.decode()) for plain, key in pairs if not plain.isascii()][:_MOST_GARBLED_KEYS]
 

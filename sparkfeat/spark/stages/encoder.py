@@ -14,15 +14,16 @@ from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec, to_spec
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import update_features
 from sparkfeat.io.delta.table import DeltaTable
 from sparkfeat.io.delta.versions import Time, as_of, require_delta
 from sparkfeat.io.parquet.table import ParquetTable
-from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.paths import PathLike, locate, warn_if_only_on_driver
 from sparkfeat.spark.execution.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.schema import readable_names
-from sparkfeat.spark.stages.params import Configurable, param, setter
+from sparkfeat.spark.stages.params import Configurable, folder_param, param, setter
 from sparkfeat.spark.stages.persistence import FittedModel, Stored
 from sparkfeat.spark.stages.transform import with_encoded
 
@@ -37,15 +38,26 @@ def _to_specs(features: Any) -> list[dict[str, Any]]:
     return json.loads(json.dumps([to_spec(feature) for feature in features]))
 
 
-class _HasOutput(Configurable, HasOutputCol):
+class _EncoderParams(Configurable, HasOutputCol):
+    storageDir = folder_param("storageDir", "the folder to which the executors write the vocabularies of ids")
     setOutputCol = setter("outputCol")
+    setStorageDir = setter("storageDir")
 
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(outputCol=_OUTPUT)
 
+    def getStorageDir(self) -> str | None:
+        """Returns the value of `storageDir`, or None."""
+        return self.getOrDefault("storageDir") if self.isDefined("storageDir") else None
 
-class FeatureEncoderModel(FittedModel, _HasOutput):
+    def _storage_dir(self) -> str | None:
+        if folder := self.getStorageDir():
+            warn_if_only_on_driver(locate(folder))
+        return folder
+
+
+class FeatureEncoderModel(FittedModel, _EncoderParams):
     """What `FeatureEncoder.fit` returns. Its `fitted` holds the `FittedFeatures`, which need no Spark.
 
     `transform` adds one struct column, `outputCol`, whose fields are the keys of a batch. Every row and every input
@@ -82,7 +94,8 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
     def update(self, df: DataFrame, only: Iterable[str] | None = None) -> Self:
         """Adds the new values of `df` to the vocabularies. Every known value keeps its id.
 
-        `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are.
+        `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are. The extended
+        vocabularies go to the model's `storageDir`, or else to that of the fit, if there is one.
 
         Args:
             df: It needs only the columns of the features that have vocabularies.
@@ -100,7 +113,7 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
             ['b', 'a']
         """
         model = self.copy()
-        model._fitted = update_features(self.fitted, DataFrameEngine(df), only)
+        model._fitted = update_features(self.fitted, DataFrameEngine(df), only, self._storage_dir())
         return model
 
     def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:
@@ -127,12 +140,15 @@ class FeatureEncoderModel(FittedModel, _HasOutput):
         return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
 
 
-class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
+class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams, Stored):
     """A `pyspark.ml` Estimator that fits vocabularies and statistics for all its features in one pass over the data.
 
     Args:
         features: The declarations, such as `[Categorical("origin"), Numeric("distance")]`.
         outputCol: The struct column that its model adds.
+        storageDir: A folder that the driver and every executor can reach, for vocabularies that are too large for the
+            driver. The executors write the vocabularies of ids there, and every process maps them into memory. The ids
+            are the same. The model needs the folder, but anything that is saved from it has its own copy.
 
     Example:
         >>> import sparkfeat as sf
@@ -147,9 +163,11 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
     features = param("features", "the features to fit, such as [Categorical('origin')]", _to_specs)
     setFeatures = setter("features")
 
-    def __init__(self, features: Sequence[Feature] | None = None, outputCol: str = _OUTPUT) -> None:
+    def __init__(
+        self, features: Sequence[Feature] | None = None, outputCol: str = _OUTPUT, storageDir: PathLike | None = None
+    ) -> None:
         super().__init__()
-        self._start(features=features, outputCol=outputCol)
+        self._start(features=features, outputCol=outputCol, storageDir=storageDir)
 
     def getFeatures(self) -> list[Feature]:
         return [from_spec(spec) for spec in self._require("features")]
@@ -169,9 +187,8 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
             >>> FeatureEncoder([sf.Categorical("shop")]).fit_parquet(spark, "sales.parquet").fitted.cardinalities
             {'shop': 5}
         """
-        features = self.getFeatures()
-        table = ParquetTable(locate(path), fit_columns(features))
-        return self._model(fit_features(features, ParquetEngine(spark, table)))
+        table = ParquetTable(locate(path), fit_columns(self.getFeatures()))
+        return self._model(ParquetEngine(spark, table))
 
     def fit_delta(
         self, spark: SparkSession, path: PathLike, *, version: int | None = None, timestamp: Time | None = None
@@ -194,12 +211,12 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _HasOutput, Stored):
             >>> FeatureEncoder([sf.Categorical("shop")]).fit_delta(spark, "sales", version=0).fitted.cardinalities
             {'shop': 5}
         """
-        features = self.getFeatures()
-        table = DeltaTable(require_delta(as_of(locate(path), version, timestamp)), fit_columns(features))
-        return self._model(fit_features(features, ParquetEngine(spark, table)))
+        table = DeltaTable(require_delta(as_of(locate(path), version, timestamp)), fit_columns(self.getFeatures()))
+        return self._model(ParquetEngine(spark, table))
 
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:
-        return self._model(fit_features(self.getFeatures(), DataFrameEngine(dataset)))
+        return self._model(DataFrameEngine(dataset))
 
-    def _model(self, fitted: FittedFeatures) -> FeatureEncoderModel:
+    def _model(self, engine: Engine) -> FeatureEncoderModel:
+        fitted = fit_features(self.getFeatures(), engine, self._storage_dir())
         return self._copyValues(FeatureEncoderModel.from_fitted(fitted)._resetUid(self.uid))

@@ -7,11 +7,27 @@ from pyspark.ml.param import Param, Params
 from pyspark.ml.param.shared import HasInputCols, HasOutputCols
 
 from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.remote import RemotePath
 
 
 def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
     """Declares a Param in a class body. `converter` checks each value that is set."""
     return Param(Params._dummy(), name, doc, converter)
+
+
+def folder_param(name: str, doc: str) -> Param:
+    """A Param that takes any path, and holds it as text, because Spark saves a Param as JSON."""
+
+    def as_text(folder: PathLike) -> str:
+        location = locate(folder)
+        if isinstance(location, RemotePath) and location.has_own_filesystem:
+            raise SparkfeatError(
+                f"{name} cannot hold the filesystem of {location}. Give the URL, with keys in the environment."
+            )
+        return str(location)
+
+    return param(name, doc, as_text)
 
 
 def getter(name: str) -> Callable[[Params], Any]:

@@ -1,13 +1,15 @@
 """The base of the fitted stages, and their stored form.
 
 A model's folder has Spark's usual `metadata`, and `data`: the files of `FittedFeatures.save`, cut into rows of
-Parquet. Spark does all the reading and writing, so a model saves wherever a Pipeline can.
+Parquet. Spark does that reading and writing, so a model saves wherever a Pipeline can. Only mapped vocabularies stay
+files, in `vocabularies`, which Python must be able to reach.
 """
 
 import importlib
 import json
 import posixpath
 from typing import Any, Self
+from urllib.parse import unquote
 
 import pyspark
 from pyspark.ml import Model
@@ -19,15 +21,17 @@ from pyspark.ml.util import (
     MLWritable,
     MLWriter,
 )
+from pyspark.sql import DataFrame
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.io.documents import Format, damaged
-from sparkfeat.io.paths import PathLike, locate, spark_url, warn_if_only_on_driver
+from sparkfeat.io.files import write_whole
+from sparkfeat.io.paths import Location, PathLike, locate, spark_url, warn_if_only_on_driver
 from sparkfeat.spark.schema import is_connect
 from sparkfeat.spark.stages.params import Configurable
 
-FORMAT = Format("sparkfeat.spark-model", 1)
+FORMAT = Format("sparkfeat.spark-model", 2)
 
 _PART_BYTES = 1 << 19
 
@@ -129,7 +133,11 @@ class _ParamsReader(DefaultParamsReader):
 class _ModelWriter(_ParamsWriter):
     def __init__(self, model: FittedModel) -> None:
         super().__init__(model)
-        self._files = model.fitted.to_files()  # Before `overwrite` deletes anything.
+        # Both come before `overwrite` deletes anything.
+        self._files = {name: content for name, content in model.fitted.to_files().items() if isinstance(content, bytes)}
+        self._mapped_files = model.fitted.mapped_files
+        for file in self._mapped_files:
+            file.arrays()
 
     def saveImpl(self, path: str) -> None:
         self._save_metadata(path, {"sparkfeat": {"format": FORMAT.name, "version": FORMAT.version}})
@@ -139,6 +147,11 @@ class _ModelWriter(_ParamsWriter):
                 rows.append((name, start, content[start : start + _PART_BYTES]))
         parts = self.sparkSession.createDataFrame(rows, "name string, start long, content binary")
         parts.coalesce(1).write.mode(self._mode).parquet(posixpath.join(path, "data"))
+        if not self._mapped_files:
+            return
+        folder = _mapped_folder(self.sparkSession.read.parquet(posixpath.join(path, "data")))
+        for file in self._mapped_files:
+            write_whole(folder / file.path.name, file)
 
 
 class _ModelReader(MLReader):
@@ -163,10 +176,25 @@ class _ModelReader(MLReader):
         def read(name: str) -> bytes:
             return b"".join(row.content for row in rows if row.name == name)
 
-        model = self._class._holding(FittedFeatures.from_files(read, folder))
+        fitted = FittedFeatures.from_files(read, lambda _: _mapped_folder(parts), folder)
+        for file in fitted.mapped_files:
+            file.arrays()  # A Pipeline that is saved over itself deletes the files before it asks for them.
+        model = self._class._holding(fitted)
         model._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(model, metadata)
         return model
+
+
+def _mapped_folder(data: DataFrame) -> Location:
+    """The folder beside a model's `data`. Only Spark can say where a path with no scheme leads."""
+    url = data.inputFiles()[0]
+    part = locate(url if url.startswith("file:") else unquote(url))
+    if not part.exists():
+        raise SparkfeatError(
+            f"Spark has the model in {part.parent.parent}, but Python finds nothing there. A model with a storageDir "
+            "needs a place that both reach."
+        )
+    return part.parent.with_name("vocabularies")
 
 
 def _for_spark(path: PathLike) -> str:

@@ -35,10 +35,10 @@ def fit(config: Config) -> None:
     with _backend(config) as backend:
         if earlier is None:
             engine = backend.engine(table, config.features, fit_columns(config.features))
-            fitted = fit_features(config.features, engine)
+            fitted = fit_features(config.features, engine, config.storage_dir)
         else:
             engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
-            fitted = update_features(earlier, engine, config.update_only)
+            fitted = update_features(earlier, engine, config.update_only, config.storage_dir)
     fitted.lineage = replace(fitted.lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
     fitted.save(config.features_folder)
     if table.plain_format is None:

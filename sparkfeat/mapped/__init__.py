@@ -1,0 +1,1 @@
+"""Vocabularies that stay in a file, which the processes of a machine map into memory and share."""
