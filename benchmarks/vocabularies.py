@@ -96,8 +96,8 @@ def string_indexer(folder: Path, ids: int) -> str:
 
     from sparkfeat.workflow.jobs.session import spark_session
 
-    indexer = StringIndexer(inputCol="user", outputCol="id")
     with spark_session(SPARK | {"spark.driver.maxResultSize": "0"}) as spark:
+        indexer = StringIndexer(inputCol="user", outputCol="id")
         indexer.fit(spark.sql("SELECT 'a' AS user"))
         df = spark.read.parquet((folder / "raw").as_uri())
         model, fit = timed(lambda: indexer.fit(df))
@@ -123,7 +123,7 @@ def measure(folder: Path, ids: int, with_peer: bool) -> None:
         try:
             report = in_new_process(string_indexer, folder, ids)
         except Exception as error:  # Out of memory, the JVM fails in several ways.
-            report = f"failed: {error!s:.200}"
+            report = f"failed: {error!r:.200}"
         print(f"{ids:,} ids, StringIndexer: {report}", flush=True)
 
 

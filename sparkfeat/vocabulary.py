@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.hashing import FEW_KEYS, murmur3
 from sparkfeat.columns.keys import KEY_TYPE, key_value
 from sparkfeat.columns.spellings import plain_keys, typed_keys
@@ -112,7 +113,7 @@ class Vocabulary:
         """The keys that have a plainer spelling, in that spelling."""
         if is_typed not in self._respellings:
             respelled = respelled_keys(self.keys, is_typed)
-            places = np.flatnonzero(respelled.is_valid().to_numpy(zero_copy_only=False))
+            places = np.flatnonzero(as_mask(respelled.is_valid()))
             self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(places), len(places)), places)
         return self._respellings[is_typed]
 
@@ -135,8 +136,8 @@ class Vocabulary:
             ahead = links.take(places.take(walking))
             places[walking] = ahead
             walking = walking[(ahead != ABSENT) & (own_hashes.take(ahead) != hashes.take(walking))]
-        same = pc.equal(self.keys.take(np.maximum(places, 0)), keys).fill_null(False)
-        return np.flatnonzero((places != ABSENT) & ~same.to_numpy(zero_copy_only=False))
+        same = pc.equal(self.keys.take(np.maximum(places, 0)), keys)
+        return np.flatnonzero((places != ABSENT) & ~as_mask(same))
 
     @cached_property
     def _views(self) -> tuple[memoryview, ...]:

@@ -124,7 +124,15 @@ def null_mask(values: pa.Array) -> np.ndarray:
         mask = pa.array(inner).take(values.indices).fill_null(True) if inner.any() else values.indices.is_null()
     else:
         mask = pc.is_null(values, nan_is_null=True)
-    return mask.to_numpy(zero_copy_only=False)
+    return as_mask(mask)
+
+
+def as_mask(booleans: pa.BooleanArray) -> np.ndarray:
+    """False for a null. It is many times quicker than `to_numpy`."""
+    if booleans.null_count:
+        booleans = booleans.fill_null(False)
+    bits = np.frombuffer(booleans.buffers()[1] or b"", np.uint8)
+    return np.unpackbits(bits, count=booleans.offset + len(booleans), bitorder="little")[booleans.offset :].view(bool)
 
 
 def rechunk(batches: Iterable[pa.RecordBatch], size: int, row_bytes: int = 1) -> Iterator[pa.Table]:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.hashing import FEW_KEYS
 from sparkfeat.columns.keys import KEY_TYPE, decimal_text
 
@@ -62,9 +63,13 @@ def lose_spelling_as_numbers(keys: pa.Array) -> np.ndarray:
 def typed_keys(keys: pa.Array) -> pa.Array:
     """Like `plain_keys`, but also respells each number as the key of its value: `007` as `7`."""
     losing = lose_spelling_as_numbers(keys)
-    numbers = (Decimal(key.decode()) for key in keys.filter(pa.array(losing)).to_pylist())
-    values = [decimal_text(number) if number else "0" for number in numbers]
-    return pc.replace_with_mask(plain_keys(keys), pa.array(losing), pa.array(values, KEY_TYPE))
+    numbers = keys.filter(pa.array(losing))
+    values = pc.replace_substring_regex(numbers, r"^0+(\d+)$", r"\1")  # Ids that are padded with zeros may be many.
+    others = ~_matches(values, PLAIN_NUMBER)
+    decimals = (Decimal(key.decode()) for key in numbers.filter(pa.array(others)).to_pylist())
+    spelled = pa.array([decimal_text(number) if number else "0" for number in decimals], KEY_TYPE)
+    values = pc.replace_with_mask(values, pa.array(others), spelled)
+    return pc.replace_with_mask(plain_keys(keys), pa.array(losing), values)
 
 
 def _plain_key(key: bytes) -> bytes:
@@ -84,6 +89,6 @@ def _plain_key(key: bytes) -> bytes:
 def _matches(keys: pa.Array, pattern: str) -> np.ndarray:
     """Which keys match the pattern. A null does not."""
     if len(keys) > FEW_KEYS:
-        return pc.match_substring_regex(keys, pattern).fill_null(False).to_numpy(zero_copy_only=False, writable=True)
+        return as_mask(pc.match_substring_regex(keys, pattern))
     strict = pattern.replace("$", r"\Z").encode()  # Python's `$` also matches before a last line break.
     return np.array([key is not None and bool(re.search(strict, key)) for key in keys.to_pylist()], bool)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.mapped.file import MappedArray
 from sparkfeat.mapped.scratch import Scratch
@@ -66,7 +67,7 @@ class Numbering:
             writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
             for is_typed, column in RESPELLED.items():
                 respelled = kept[column].combine_chunks()
-                rows = np.flatnonzero(respelled.is_valid().to_numpy(zero_copy_only=False))
+                rows = np.flatnonzero(as_mask(respelled.is_valid()))
                 writer.add_respellings(is_typed, respelled.take(rows), first_place + rows)
             if len(kept) < len(sums):
                 return bytes(sums["key"][len(kept)].as_py()).hex()

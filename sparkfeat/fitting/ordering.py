@@ -18,8 +18,8 @@ from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.exchange import Packets, as_packet, errors_as_packets, unpack
 from sparkfeat.mapped.scratch import Scratch
 from sparkfeat.mapped.vocabulary import RESPELLED
+from sparkfeat.statistics.ranking import commonest_first
 from sparkfeat.statistics.spilled_keys import Spills
-from sparkfeat.statistics.top_keys import commonest_first
 from sparkfeat.vocabulary import respelled_keys
 
 RANGE_BYTES = 8 << 20
@@ -75,7 +75,7 @@ def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
     if not len(bounds):
         yield sums
         return
-    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks()).to_numpy()
+    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks())
     cuts = np.flatnonzero(order >= len(sums))
     for start, stop in zip([0, *cuts + 1], [*cuts, len(order)], strict=True):
         yield sums.take(order[start:stop])

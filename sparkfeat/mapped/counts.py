@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.spellings import NULL_TEXTS
 from sparkfeat.mapped.file import MappedArray, MappedFile
@@ -26,7 +27,7 @@ class CountSummary:
     def of(cls, keys: pa.Array, counts: np.ndarray) -> Self:
         places = _commonest(counts)
         commonest = [key[:_KEY_BYTES] for key in keys.take(places).to_pylist()]
-        is_null_text = pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)).to_numpy(zero_copy_only=False)
+        is_null_text = as_mask(pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)))
         null_texts = keys.take(np.flatnonzero(is_null_text & (counts > 0))).to_pylist()
         return cls(
             total=int(counts.sum()),

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.hashing import FEW_KEYS
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.io.paths import Location
@@ -63,8 +64,8 @@ class MappedKeys(Vocabulary):
             wanted, met = hashes.take(rows), own_hashes[entries.take(rows)]
             hits = rows[met == wanted]
             candidates = own_places[entries.take(hits)]
-            is_same = pc.equal(_take(offsets, text, candidates), keys.take(hits)).fill_null(False)
-            places[hits] = np.where(is_same.to_numpy(zero_copy_only=False), candidates, ABSENT)
+            is_same = pc.equal(_take(offsets, text, candidates), keys.take(hits))
+            places[hits] = np.where(as_mask(is_same), candidates, ABSENT)
             entries[rows] += 1
             rows = rows[(met <= wanted) & (places.take(rows) == ABSENT) & (entries.take(rows) < ends.take(rows))]
         return places

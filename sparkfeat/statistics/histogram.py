@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _ROUNDING = 1e-6  # Relative. It covers a cast to float32, and a logarithm on another machine.
+_SAMPLE_STEP = 16
 _RANK_STEPS = 1000
 _TAIL_STEPS = 200  # Extra ranks in each tail, spaced geometrically from the outermost value to the first thousandth.
 _TAIL_VALUES = 10  # A tail needs those only if a thousandth holds more values than this.
@@ -28,7 +29,14 @@ class Histogram:
     @classmethod
     def of(cls, ascending: np.ndarray, buckets: int) -> "Histogram":
         """Puts sorted values into at most `buckets` buckets. They must be finite, with no negative zero."""
-        return cls(0, ascending, ascending, np.ones(len(ascending), np.int64))._coarsened(buckets)
+        if len(ascending) <= _SAMPLE_STEP * buckets:
+            return cls(0, ascending, ascending, np.ones(len(ascending), np.int64))._coarsened(buckets)
+        # A sample needs no greater shift than all the values do, and merging at that shift leaves few to look at.
+        shift = cls.of(ascending[::_SAMPLE_STEP], buckets).shift
+        leading_bits = ascending.view(np.uint64) >> np.uint64(shift)
+        ends = np.flatnonzero(np.append(leading_bits[1:] != leading_bits[:-1], True)) + 1
+        starts = np.append(0, ends[:-1])
+        return cls(shift, ascending[starts], ascending[ends - 1], ends - starts)._coarsened(buckets)
 
     def merged(self, other: "Histogram", buckets: int) -> "Histogram":
         return self._joined(other)._coarsened(buckets)

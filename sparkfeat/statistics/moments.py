@@ -13,7 +13,8 @@ import numpy as np
 
 _LEAST_EXPONENT = -1073  # What np.frexp gives for the smallest float64.
 _UNIT = 1 << (53 - _LEAST_EXPONENT)  # `total` counts in 1 / _UNIT, and `squares` in 1 / _UNIT ** 2.
-_LIMB = 18  # A third of a mantissa: products of two limbs can be summed in int64.
+_LIMB = 27  # Half a mantissa.
+_RUN = 256  # So many mantissas, or products of two limbs, can be summed in int64.
 _BLOCK = 1 << 15
 
 
@@ -32,16 +33,15 @@ class Moments:
         for start in range(0, len(values), _BLOCK):
             fractions, exponents = np.frexp(values[start : start + _BLOCK])
             mantissas = (fractions * 2.0**53).astype(np.int64)
-            mask = (1 << _LIMB) - 1
-            low = mantissas & mask
-            middle = (mantissas >> _LIMB) & mask
-            high = mantissas >> (2 * _LIMB)
-            # The terms of (low + middle * B + high * B**2) ** 2, by rising power of B.
-            square = (low**2, 2 * low * middle, middle**2 + 2 * low * high, 2 * middle * high, high**2)
-            runs = np.flatnonzero(np.diff(exponents, prepend=_LEAST_EXPONENT - 1))
+            high, low = mantissas >> _LIMB, mantissas & ((1 << _LIMB) - 1)
+            starts_run = np.append(True, exponents[1:] != exponents[:-1])
+            starts_run[::_RUN] = True
+            runs = np.flatnonzero(starts_run)
             shifts = (exponents[runs] - _LEAST_EXPONENT).tolist()
-            total += _sum_limbs((low, middle, high), runs, shifts)
-            squares += _sum_limbs(square, runs, [2 * shift for shift in shifts])
+            sums = (np.add.reduceat(terms, runs).tolist() for terms in (mantissas, low * low, low * high, high * high))
+            for shift, plain, lows, mixed, highs in zip(shifts, *sums, strict=True):
+                total += plain << shift
+                squares += (lows + (2 * mixed << _LIMB) + (highs << 2 * _LIMB)) << 2 * shift
         return cls(len(values), total, squares)
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -62,13 +62,3 @@ class Moments:
         variance = (self.count * self.squares - self.total**2) // (self.count * (self.count - 1))
         deviation = Fraction(math.isqrt(variance), _UNIT)
         return float(min(deviation, Fraction(sys.float_info.max)))
-
-
-def _sum_limbs(limbs: tuple[np.ndarray, ...], runs: np.ndarray, shifts: list[int]) -> int:
-    """Sums numbers that are split into limbs. `runs` are the starts of equal exponents, with one shift each."""
-    total = 0
-    for power, limb in enumerate(limbs):
-        run_sums = np.add.reduceat(limb, runs).tolist()
-        for run_sum, shift in zip(run_sums, shifts, strict=True):
-            total += run_sum << (shift + power * _LIMB)
-    return total

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.statistics.accumulator import Selection
+from sparkfeat.statistics.ranking import commonest_first, highest_first, pooled_counts
 from sparkfeat.vocabulary import Vocabulary
 
 MAX_KEYS = 10_000_000
@@ -125,7 +126,7 @@ class TopKeys(Selection):
     def _choose_from(self, sums: pa.Table) -> None:
         self._totals[_DISTINCT] += len(sums)
         if self._min_count > 1:
-            sums = sums.filter(pa.array(_pooled_counts(sums) >= self._min_count))
+            sums = sums.filter(pa.array(pooled_counts(sums) >= self._min_count))
         self._keep(sums)
 
     def _keep(self, sums: pa.Table) -> None:
@@ -140,7 +141,7 @@ class TopKeys(Selection):
 
     def _top_k(self) -> pa.Table:
         sums = pa.concat_tables(self._tables).combine_chunks()
-        order = _ranking(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
+        order = highest_first(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
         return sums.take(order[: self.size])
 
     def _best_ranks(self, sums: pa.Table) -> np.ndarray:
@@ -155,20 +156,6 @@ class TopKeys(Selection):
         if not self._sort_by_value:
             return top
         return top.take(pa.array(order_by_value(top["key"].to_pylist()), pa.int64()))
-
-
-def commonest_first(sums: pa.Table) -> pa.Array:
-    """The order of ids, for a table that has `key` and the members' counts."""
-    return _ranking(sums["key"], _pooled_counts(sums))
-
-
-def _ranking(keys: pa.ChunkedArray, scores: np.ndarray) -> pa.Array:
-    """The highest score comes first. Ties go by the keys' bytes."""
-    return pc.sort_indices(pa.table({"score": scores, "key": keys}), [("score", "descending"), ("key", "ascending")])
-
-
-def _pooled_counts(sums: pa.Table) -> np.ndarray:
-    return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
 
 
 def order_by_value(keys: Sequence[bytes]) -> list[int]:
