@@ -1,5 +1,6 @@
 """The engines that run on Spark. A pass is three jobs, however many columns there are."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from sparkfeat.fitting.exchange import Packets
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
+from sparkfeat.spark.execution.plain_scan import scanned_files
 from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
@@ -63,6 +65,9 @@ class DataFrameEngine(SparkEngine):
         return types
 
     def gather(self, plan: Plan) -> Gathered:
+        with contextlib.suppress(SparkfeatError):  # If the files or their values are odd, Spark's reading decides.
+            if table := scanned_files(self._df, plan.columns):
+                return ParquetEngine(self._spark, table).gather(plan)
         tasks, read = packed(self._df, plan.columns)
         return _gather(plan, tasks, read)
 

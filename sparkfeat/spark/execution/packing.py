@@ -4,6 +4,7 @@ For every row, Spark's Arrow writer measures and visits each column again, which
 So numbers of one type travel as an array, and texts travel concatenated, beside an array of their lengths.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -58,8 +59,7 @@ class Packing:
                 cells = next(arrays).flatten()
             # The cells come row by row. Transpose them, so that each column is one slice.
             rows = len(cells) // len(names)
-            transposed = np.arange(len(cells)).reshape(rows, len(names)).T.ravel()
-            by_column = cells.take(transposed)
+            by_column = cells.take(_transposition(rows, len(names)))
             for number, name in enumerate(names):
                 columns[name] = by_column.slice(number * rows, rows)
         columns.update(zip(self._unpacked, arrays, strict=True))
@@ -75,6 +75,11 @@ def packed(df: DataFrame, names: Sequence[str]) -> tuple[DataFrame, Reader]:
 
     selected = [f"{expression} AS c{number}" for number, expression in enumerate(packing.expressions)]
     return numbered(df).selectExpr(*selected), read
+
+
+@functools.lru_cache(maxsize=4)  # Spark's batches are nearly all of one size.
+def _transposition(rows: int, columns: int) -> pa.Array:
+    return pa.array(np.arange(rows * columns).reshape(rows, columns).T.ravel())
 
 
 def _split_texts(joined: pa.Array, lengths: pa.Array) -> pa.Array:
