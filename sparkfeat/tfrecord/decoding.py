@@ -20,12 +20,14 @@ import pyarrow as pa
 from sparkfeat.io.paths import Location
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.frames import Chunk, Place, read_chunks
+from sparkfeat.tfrecord.short_entries import Payloads, short_entries
 from sparkfeat.tfrecord.wire import FIRST, SECOND, THIRD, Spans, Unreadable
 
 MAX_FEATURES = 10_000
 TOO_MANY_FEATURES = f"there are over {MAX_FEATURES:,} features, which is the limit. Store them as lists."
 KINDS = {FIRST: "bytes", SECOND: "float", THIRD: "int64"}
 
+_PART_TAGS = {FIRST: (FIRST,), SECOND: (FIRST, wire.LONE_FLOAT), THIRD: (FIRST, wire.LONE_VARINT)}
 _MAX_CELLS = 1 << 23  # Rows times features in one result. Rare features take room in every row.
 _THREADS = 2  # More would only wait for the interpreter's lock.
 _THREAD_RECORDS = 100
@@ -75,6 +77,11 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
     try:
         records = Spans(np.arange(len(chunk)), chunk.starts, chunk.ends)
         tags, maps = wire.split(chunk.data, records, FIRST, SECOND)
+        is_one_map_each = (tags == FIRST).all() and np.array_equal(maps.owners, records.owners)
+        if is_one_map_each and (payloads := _short_payloads(chunk.data, maps)):
+            features = {key: _filled(chunk, *payloads[key]) for key in filter(is_wanted, payloads)}
+            yield Decoded(chunk, features, [key for key in payloads if key not in features])
+            return
         entries = {}
         for tag, has_steps in ((FIRST, False), (SECOND, True)):
             for name, values in _entries(chunk.data, maps[tags == tag]):
@@ -87,6 +94,23 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
     except Unreadable as error:
         record = int(chunk.starts.searchsorted(error.position, "right")) - 1
         raise chunk.place.error(record, error.problem) from None
+
+
+def _short_payloads(data: np.ndarray, maps: Spans) -> dict[Key, Payloads] | None:
+    payloads = short_entries(data, maps) or {}
+    try:
+        return {Key(name.decode(), False): own for name, own in payloads.items()}
+    except UnicodeDecodeError:
+        return None
+
+
+def _filled(chunk: Chunk, kind: int, payloads: Spans) -> pa.ListArray:
+    """Decodes one feature of every record, from its one payload in each."""
+    values, sizes = _values(chunk.data, kind, payloads)
+    if len(payloads) < len(chunk):
+        return _lists(values, payloads.owners, sizes, payloads.owners, len(chunk))
+    offsets = np.arange(len(chunk) + 1) if sizes is None else np.append(0, np.cumsum(sizes))
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), values)
 
 
 def _entries(data: np.ndarray, maps: Spans) -> Iterator[tuple[str, Spans]]:
@@ -178,16 +202,16 @@ def _features(data: np.ndarray, key: Key, features: Spans, count: int) -> pa.Lis
     is_other_kind = tags != kind
     if is_other_kind.any():
         lists.refuse(is_other_kind, mixed_kinds(key.name, KINDS[int(tags[is_other_kind][0])], KINDS[kind]))
-    if kind == FIRST:
-        _, parts = wire.split(data, lists, FIRST)
-        values, sizes = wire.gather(data, parts), None
-    elif kind == SECOND:
-        _, parts = wire.split(data, lists, FIRST, wire.LONE_FLOAT)
-        values, sizes = wire.read_floats(data, parts)
-    else:
-        _, parts = wire.split(data, lists, FIRST, wire.LONE_VARINT)
-        values, sizes = wire.read_integers(data, parts)
+    _, parts = wire.split(data, lists, *_PART_TAGS[kind])
+    values, sizes = _values(data, kind, parts)
     return _lists(values, parts.owners, sizes, lists.owners, count)
+
+
+def _values(data: np.ndarray, kind: int, parts: Spans) -> tuple[pa.Array, np.ndarray | None]:
+    """The values of all the parts, and how many each has, or None if that is always one."""
+    if kind == FIRST:
+        return wire.gather(data, parts), None
+    return wire.read_floats(data, parts) if kind == SECOND else wire.read_integers(data, parts)
 
 
 def mixed_kinds(name: str, here: str, before: str) -> str:

@@ -137,6 +137,9 @@ def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
         if shift:
             data[start - shift : end - shift] = data[start:end]
         content = pa.py_buffer(data[start - shift : end - shift])
+    elif len(spans) and (sizes == 4).all():
+        floats: np.ndarray = np.ndarray((len(data) - 3,), "<f4", data, strides=(1,))  # Element i starts at byte i.
+        content = pa.py_buffer(floats[spans.starts])
     else:
         content = gather(data, spans).buffers()[2]
     return pa.Array.from_buffers(pa.float32(), int(sizes.sum()) >> 2, [None, content]), sizes >> 2

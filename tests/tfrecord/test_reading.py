@@ -216,3 +216,26 @@ def test_a_missing_shard_gives_a_warning(tmp_path):
         with pytest.warns(sf.SparkfeatWarning, match="lacks 't-00001-of-00003.rec'"):
             read_table(path)
     assert read_table(tmp_path / "t-0000[02]-*").num_rows == 2
+
+
+@given(data=st.data(), damage=st.none() | st.tuples(st.integers(0, 99), st.integers(0, 255)))
+def test_the_short_cut_for_small_entries_agrees_with_the_general_decoder(tmp_path_factory, data, damage):
+    kinds = {"a": "int64", "abcd": "float", "abcde": "int64", "a_long_name_1": "bytes", "a_long_name_2": "float"}
+    row = st.permutations(list(kinds)).flatmap(lambda names: st.sampled_from([names, names, names[:2], []]))
+    records = []
+    for names in data.draw(st.lists(row, min_size=1, max_size=3)):
+        sizes = {name: (1, 1) if kinds[name] == "bytes" else (0, 2) for name in names}
+        values = {n: data.draw(st.lists(VALUES[kinds[n]][1], min_size=a, max_size=b)) for n, (a, b) in sizes.items()}
+        records.append(bytearray(field(1, b"".join(entry(n, feature(own, kinds[n])) for n, own in values.items()))))
+    if damage:
+        records[0][damage[0] % len(records[0])] = damage[1]
+
+    def result(copies):
+        path = write_records(tmp_path_factory.mktemp("short") / "a", list(map(bytes, records)) * copies)
+        try:
+            table = read_table(path)[: len(records)]
+        except sf.SparkfeatError:
+            return None
+        return repr(sorted(table.to_pydict().items()))
+
+    assert result(copies=60) == result(copies=1)
