@@ -162,12 +162,18 @@ def rechunk(batches: Iterable[pa.RecordBatch], size: int, row_bytes: int = 1) ->
 
 def _row_size(batch: pa.RecordBatch) -> float:
     """Bytes a row once it is encoded: a value takes at least eight, and a sparse Vector becomes dense."""
+    if _is_flat(batch.schema):  # Looking at each column would take a small batch as long as decoding it did.
+        return max(8.0 * batch.num_columns, batch.nbytes / max(1, batch.num_rows))
     size = 0.0
     for values in batch.columns:
         size += max(8.0, values.nbytes / max(1, batch.num_rows))
         if is_vector(values.type):
             size += 8 * (pc.max(values.field("size")).as_py() or 0)
     return size
+
+
+def _is_flat(schema: pa.Schema) -> bool:
+    return not any(type_.num_fields for type_ in schema.types)
 
 
 def is_pandas(value: Any, class_name: str) -> bool:

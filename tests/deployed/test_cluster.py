@@ -76,8 +76,8 @@ def test_the_jobs_give_the_results_of_local_spark_though_an_executor_is_killed_i
     ]
     document = {"data": {"train": {"path": str(tmp_path / "raw"), "sql": "SELECT * FROM input"}}, "features": features}
     document["train"] = {"epochs": 3, "batch_size": 50, "hidden": [16], "learning_rate": 0.03}
-    for name in ("local", "cluster"):
-        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({**document, "output": str(tmp_path / name)}))
+    for name, more in {"local": {}, "cluster": {"storage_dir": str(tmp_path / "storage")}}.items():
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({**document, **more, "output": str(tmp_path / name)}))
 
     def both(job):
         assert main([job, str(tmp_path / "local.yaml")]) == 0
@@ -87,7 +87,8 @@ def test_the_jobs_give_the_results_of_local_spark_though_an_executor_is_killed_i
         return tmp_path / "local", tmp_path / "cluster"
 
     local, cluster = (sf.FittedFeatures.load(one / "features") for one in both("fit"))
-    assert cluster.to_files() == local.to_files()
+    assert (len(cluster.mapped_files), cluster.fingerprint) == (1, local.fingerprint)
+    assert cluster.counts("c").tolist() == local.counts("c").tolist()
 
     local, cluster = (joined(Loader(one / "prepared" / "train")) for one in both("prepare"))
     by_number = (

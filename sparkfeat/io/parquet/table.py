@@ -174,6 +174,9 @@ class ParquetTable:
         self, file: File, names: Mapping[str, str], types: Mapping[str, str], batch: pa.RecordBatch
     ) -> pa.RecordBatch:
         """Gives a batch the table's names, the partition columns, and the values that Spark would read."""
+        is_like_all = all(other.schema is file.schema for other in self.distinct_files)
+        if is_like_all and not (file.stored_names or file.partitions or file.int96 or file.legacy):
+            return batch
         table_names = [names.get(name, name) for name in batch.schema.names]
         columns = dict(zip(table_names, batch.columns, strict=True))
         for name, values in columns.items():
