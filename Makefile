@@ -56,7 +56,7 @@ test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
 test-oldest: $(OLDEST)
-	.venv-oldest/bin/pytest --ignore tests/workflow/demos/test_flights_ahead.py --ignore tests/workflow/demos/test_movielens.py
+	.venv-oldest/bin/pytest -k "not (slow and (test_flights or test_movielens or training or inference))"
 
 test-tf: $(TF)
 	.venv-tf/bin/pytest tests/tf/common tests/tf/current

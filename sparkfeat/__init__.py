@@ -1,4 +1,8 @@
-"""Fit features in Spark or on one machine, then encode them the same way in Spark, in training and in serving."""
+"""Fit features in Spark or on one machine, then encode them the same way in Spark, in training and in serving.
+
+Start with `infer_features`, `fit` and `sparkfeat.workflow.train`, which take a table to a saved model. Each framework
+has a package of its own, such as `sparkfeat.spark` and `sparkfeat.torch`, and importing this one loads none of them.
+"""
 
 import importlib
 import sys

@@ -22,7 +22,7 @@ from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import RowEncoder, only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
-from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.paths import PathLike, as_text, is_on_disk, locate
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.mapped.file import MappedFile
 from sparkfeat.mapped.vocabulary import MappedVocabulary
@@ -288,12 +288,13 @@ class FittedFeatures:
 
         Of a mapped vocabulary, it gets only the folder.
         """
-        if protocol != _TORCH_PROTOCOL or any(is_outside(type(feature)) for feature in self.features):
+        folders = {file.path.name: as_text(file.path.parent) for file in self.mapped_files}
+        has_outside_kind = any(is_outside(type(feature)) for feature in self.features)
+        if protocol != _TORCH_PROTOCOL or has_outside_kind or None in folders.values():
             return super().__reduce_ex__(protocol)  # It is quicker, and it imports the module of a custom kind.
         files = {name: content for name, content in self.to_files().items() if isinstance(content, bytes)}
         texts = {name: base64.b64encode(content).decode() for name, content in files.items()}
-        texts |= {file.path.name: str(file.path.parent) for file in self.mapped_files}
-        return from_checkpoint, (texts, self.layout.names_labels)
+        return from_checkpoint, (texts | folders, self.layout.names_labels)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_row_encoder"}
@@ -485,6 +486,9 @@ class FittedFeatures:
     def from_files(cls, read: storage.Reader, find: storage.Finder, where: str) -> "FittedFeatures":
         fitted = cls(*storage.parse(read, find, where))
         fitted.require_files()
+        for file in fitted.mapped_files:
+            if is_on_disk(file.path):
+                file.arrays()  # The mapping stays valid if other features are saved over these.
         return fitted
 
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from sparkfeat.fitting.exchange import Packets
+import pyarrow as pa
+
+from sparkfeat.fitting.exchange import PACKET_SCHEMA, Packets
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.delta.versions import Snapshot
 
@@ -27,11 +29,12 @@ class Engine(ABC):
     def gather(self, plan: Plan) -> Gathered:
         """Makes one pass over `plan.columns`, by scheduling the steps of `sparkfeat.fitting.exchange`."""
 
-    @abstractmethod
+    # The next two serve a fit into a storage folder. An engine that keeps them as they are runs that work serially.
+
     def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
         """The JSON value that `work` gives for each number below `count`, in any order. It reads `size` bytes."""
+        return list(map(work, range(count)))
 
-    @abstractmethod
     def run_shuffle(
         self,
         send: Callable[[Iterable[int]], Packets],
@@ -40,6 +43,8 @@ class Engine(ABC):
         size: int,
     ) -> list[Any]:
         """Like `run_tasks`, in two steps. `receive` gets all the packets of a share next to each other."""
+        packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
+        return list(receive(packets.sort_by("share").to_batches()))
 
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         """How these columns were read, if they came from text files."""

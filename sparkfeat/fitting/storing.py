@@ -18,7 +18,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.numbering import Earlier, Numbering
 from sparkfeat.fitting.ordering import sort_spills
-from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.io.paths import PathLike, as_text, locate
 from sparkfeat.mapped.scratch import Scratch, scratch_in
 from sparkfeat.mapped.vocabulary import MappedVocabulary
 from sparkfeat.statistics.counts import CountKeys
@@ -60,7 +60,7 @@ class Storage:
 
     @property
     def name(self) -> str | None:
-        return str(self.scratch.root) if self.scratch else None
+        return as_text(self.scratch.root) if self.scratch else None
 
     def statistic(self, statistic: CountKeys | CountNewKeys) -> CountKeys | CountNewKeys | SpillKeys:
         """What to gather in place of a count of keys."""

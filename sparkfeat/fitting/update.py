@@ -43,7 +43,13 @@ def update_features(
     if not growing:
         return fitted
     fitted.require_files()
-    with storage_in(fitted.lineage.storage_dir if storage_dir is None else storage_dir, engine) as storage:
+    if storage_dir is None:
+        storage_dir = fitted.lineage.storage_dir
+    if storage_dir is None and fitted.mapped_files:
+        raise SparkfeatError(
+            "The fit's storage_dir had its own filesystem, which features do not keep. Give the update a storage_dir."
+        )
+    with storage_in(storage_dir, engine) as storage:
         gathered = gather_new_data(
             growing, engine, fitted.reading, lambda statistic: storage.statistic(_one_past_the_room(statistic))
         )

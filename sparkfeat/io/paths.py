@@ -77,7 +77,7 @@ def warn_if_only_on_driver(path: Location) -> None:
 
     It is only a warning, because the cluster may have a single node, which cannot be told from here.
     """
-    if not on_databricks() or isinstance(path, RemotePath) or is_mounted_store(path):
+    if not on_databricks() or not is_on_disk(path):
         return
     top = Path(*path.parts[:2])  # So that Python need not repeat the warning for each of a table's files.
     warn(
@@ -86,9 +86,16 @@ def warn_if_only_on_driver(path: Location) -> None:
     )
 
 
-def is_mounted_store(path: Path) -> bool:
-    """Whether the path only looks local, as Databricks mounts a store there."""
-    return on_databricks() and any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE))
+def is_on_disk(path: Location) -> bool:
+    """False for a store, also where Databricks mounts one so that its path looks local."""
+    if isinstance(path, RemotePath):
+        return False
+    return not on_databricks() or not any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE))
+
+
+def as_text(path: Location) -> str | None:
+    """The text that `locate` turns back into this path. There is none for a path with its own filesystem."""
+    return None if isinstance(path, RemotePath) and path.has_own_filesystem else str(path)
 
 
 def spark_pattern(path: Location) -> str:

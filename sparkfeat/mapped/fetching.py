@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 
 from sparkfeat.io.files import Chunked, write_whole
-from sparkfeat.io.paths import Location, is_mounted_store
+from sparkfeat.io.paths import Location, is_on_disk
 
 _KEPT_SECONDS = 7 * 24 * 3600
 
 
 def local_copy(path: Location, content: Chunked) -> Path:
     """The file itself if it is on a disk, and else a copy under `TMPDIR`. Its name must come from its content."""
-    if isinstance(path, Path) and not is_mounted_store(path):
+    if isinstance(path, Path) and is_on_disk(path):
         return path
     from filelock import FileLock
 
@@ -23,11 +23,12 @@ def local_copy(path: Location, content: Chunked) -> Path:
     folder = Path(tempfile.gettempdir(), f"sparkfeat-vocabularies-{user}")
     folder.mkdir(0o700, exist_ok=True)
     copy = folder / path.name
-    with FileLock(folder / "lock"):
-        (folder / f"{path.name}.used").touch()
-        if not copy.exists():
-            _make_room(folder)
-            write_whole(copy, content)
+    (folder / f"{path.name}.used").touch()
+    if not copy.exists():
+        with FileLock(folder / "lock"):
+            if not copy.exists():  # Another process may have fetched it meanwhile.
+                _make_room(folder)
+                write_whole(copy, content)
     return copy
 
 

@@ -41,7 +41,7 @@ class Scratch:
         if content is None or not name.endswith(_suffix(content)):
             raise SparkfeatError(
                 f"{self.folder / name}, which this fit wrote, is missing or damaged. "
-                "Leave that folder alone while a fit runs, and fit again."
+                "Give a folder that every machine shares, leave it alone while a fit runs, and fit again."
             )
         return pa.ipc.open_stream(content).read_all()
 

@@ -1,4 +1,7 @@
-"""A `TransformSpec` from fitted features. Import this module before `petastorm`, which it makes work."""
+"""A `TransformSpec` from fitted features. Import this module before `petastorm`, which it makes work.
+
+It needs the `petastorm` extra.
+"""
 
 from sparkfeat.errors import require_extra
 

@@ -1,4 +1,4 @@
-"""Spark ML stages that fit features across the cluster and apply them."""
+"""Spark ML stages that fit features across the cluster and apply them. It needs the `spark` extra."""
 
 from sparkfeat.errors import require_extra
 

@@ -1,4 +1,7 @@
-"""tf.data datasets, a Keras layer and TensorFlow Federated clients, from the same fitted features."""
+"""tf.data datasets, a Keras layer and TensorFlow Federated clients, from the same fitted features.
+
+It needs the `tf` extra.
+"""
 
 from sparkfeat.errors import require_extra
 

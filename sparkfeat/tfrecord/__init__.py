@@ -1,4 +1,7 @@
-"""TFRecord files of `Example` and `SequenceExample`, to and from Arrow, without TensorFlow."""
+"""TFRecord files of `Example` and `SequenceExample`, to and from Arrow, without TensorFlow.
+
+It needs the `tfrecord` extra.
+"""
 
 from sparkfeat.tfrecord.reading import iter_batches, read_table
 from sparkfeat.tfrecord.writing import write_table

@@ -79,7 +79,8 @@ def _read(data: np.ndarray, maps: Spans) -> dict[bytes, Payloads] | None:
 def _walk(data: np.ndarray, maps: Spans) -> tuple[np.ndarray, np.ndarray] | None:
     """The row and the start of each entry. Each round takes the next entry of every row that has one."""
     rows, at, ends = maps.owners, maps.starts, maps.ends
-    all_rows, all_starts = [], []
+    all_rows: list[np.ndarray] = []
+    all_starts: list[np.ndarray] = []
     while len(at):
         has_more = at < ends
         if not has_more.all():

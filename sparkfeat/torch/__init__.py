@@ -1,4 +1,7 @@
-"""Embeddings that learn inside the model, networks to start from, a fast loader, and serving."""
+"""Embeddings that learn inside the model, networks to start from, a fast loader, and serving.
+
+It needs the `torch` extra.
+"""
 
 from sparkfeat.errors import require_extra
 

@@ -1,4 +1,4 @@
-"""Configuration, job steps and the command line: the only place where the adapters meet."""
+"""`train` for a notebook, the Spark stage `Scorer`, and the jobs behind the command line."""
 
 from typing import TYPE_CHECKING, Any
 

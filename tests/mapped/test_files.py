@@ -100,7 +100,7 @@ def test_a_file_that_is_changed_while_it_is_in_use_is_checked_again(saved, value
 
 def test_a_missing_or_short_file_is_refused_on_opening(saved):
     [file] = saved.glob("*.bin")
-    unopened = sf.FittedFeatures.load(saved)
+    unopened = pickle.loads(pickle.dumps(sf.FittedFeatures.load(saved)))
     os.truncate(file, 1000)
     with pytest.raises(sf.SparkfeatError, match=f"{file.name} is damaged: it has 1,000 bytes"):
         sf.FittedFeatures.load(saved)
@@ -111,8 +111,9 @@ def test_a_missing_or_short_file_is_refused_on_opening(saved):
 
 
 def test_an_update_saves_over_the_features_that_it_came_from(saved, tmp_path):
-    updated = sf.update(sf.FittedFeatures.load(saved), {"c": ["new"]}, storage_dir=tmp_path / "storage")
-    updated.save(saved)
+    serving = sf.FittedFeatures.load(saved)
+    sf.update(sf.FittedFeatures.load(saved), {"c": ["new"]}, storage_dir=tmp_path / "storage").save(saved)
+    assert ids(serving) == IDS
     sf.FittedFeatures.load(saved).save(saved)
     assert len(list(saved.iterdir())) == 2
     assert ids(sf.FittedFeatures.load(saved), [*KEYS, "new"]) == [*IDS, [3 + len(KEYS)]]
@@ -145,6 +146,8 @@ def test_a_file_in_a_store_is_fetched_once_and_a_damaged_copy_again(cache, tmp_p
     sf.fit([sf.Categorical("c")], {"c": KEYS}, storage_dir=root / "storage").save(root / "features")
     assert sf.FittedFeatures.load(root / "features").cardinalities == {"c": 3 + len(KEYS)}
     assert not cache.exists()
+    with pytest.raises(sf.SparkfeatError, match="had its own filesystem.*Give the update a storage_dir"):
+        sf.update(sf.FittedFeatures.load(root / "features"), {"c": ["new"]})
     assert ids(sf.FittedFeatures.load(root / "features")) == IDS
     [copy] = cache.glob("*.bin")
     fetched = copy.stat()

@@ -1,6 +1,5 @@
 """The engines that run on Spark. A pass is three jobs, however many columns there are."""
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -65,9 +64,13 @@ class DataFrameEngine(SparkEngine):
         return types
 
     def gather(self, plan: Plan) -> Gathered:
-        with contextlib.suppress(SparkfeatError):  # If the files or their values are odd, Spark's reading decides.
-            if table := scanned_files(self._df, plan.columns):
+        if table := scanned_files(self._df, plan.columns):
+            try:
                 return ParquetEngine(self._spark, table).gather(plan)
+            except SparkfeatError as error:
+                if not any(str(file.path) in str(error) for file in table.files):
+                    raise
+                # Spark may yet read a file that pyarrow cannot, or may have been told to skip it.
         tasks, read = packed(self._df, plan.columns)
         return _gather(plan, tasks, read)
 

@@ -1,13 +1,13 @@
 """Tells whether a DataFrame is surely nothing but some Parquet files, which the executors can read without the JVM."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.io.paths import local_path
 from sparkfeat.spark.schema import column_types, is_connect
@@ -29,13 +29,13 @@ def scanned_files(df: DataFrame, columns: Sequence[str]) -> ParquetTable | None:
     types = {field.name: field.dataType for field in df.schema}
     if is_connect(df) or any(types.get(name) not in _PLAIN_TYPES for name in columns):
         return None
-    try:
-        files = _local_files(df)
-        if not files or not _is_bare_read(df, files):
-            return None
-    except (PySparkException, OSError):
+    files = _local_files(df)
+    if not files or not any(_is_bare_read(df, spelling) for spelling in _spellings(files)):
         return None
-    table = ParquetTable(files[0].parent, columns, files)
+    try:
+        table = ParquetTable(files[0].parent, columns, files)
+    except SparkfeatError:
+        return None
     has_one_schema = len(table.distinct_files) == 1 and not any(file.stored_names for file in table.files)
     if not has_one_schema or not set(columns) <= set(table.columns):
         return None
@@ -43,20 +43,32 @@ def scanned_files(df: DataFrame, columns: Sequence[str]) -> ParquetTable | None:
 
 
 def _local_files(df: DataFrame) -> list[Path]:
-    """None, unless they lie side by side and are worth the trouble. A cached DataFrame may outlive its files."""
-    urls = df.inputFiles()
+    """Empty, unless they lie side by side and are worth the trouble. A cached DataFrame may outlive its files."""
+    try:
+        urls = df.inputFiles()
+    except Exception:  # The fit itself will say what is wrong with this DataFrame, if anything is.
+        return []
     if not all(url.startswith("file:///") for url in urls) or df.storageLevel.useMemory or df.storageLevel.useDisk:
         return []
     files = sorted(map(local_path, urls))
-    is_flat = len({file.parent for file in files}) == 1
-    return files if is_flat and sum(file.stat().st_size for file in files) >= MIN_BYTES else []
+    if len({file.parent for file in files}) != 1 or not all(map(os.path.isfile, files)):
+        return []
+    return files if sum(map(os.path.getsize, files)) >= MIN_BYTES else []
 
 
-def _is_bare_read(df: DataFrame, files: list[Path]) -> bool:
-    """Spark compares the plans, in which the spelling of the path counts."""
+def _spellings(files: list[Path]) -> Iterator[str]:
+    """The paths that the read may have been given. Spark would list all of a folder, so it must have no subfolder."""
     folder = files[0].parent
-    spellings = []
-    for path in [folder, *files] if len(files) == 1 else [folder]:
-        spellings += [str(path), f"file://{path}", os.path.relpath(path)]
-    reader = df.sparkSession.read.schema(df.schema)
-    return any(df.sameSemantics(reader.parquet(spelling)) for spelling in [*spellings, f"{folder}/"])
+    if len(files) == 1:
+        yield from (str(files[0]), f"file://{files[0]}", os.path.relpath(files[0]))
+    _, subfolders, _ = next(os.walk(folder), (None, None, None))
+    if subfolders == []:
+        yield from (str(folder), f"file://{folder}", os.path.relpath(folder), f"{folder}/")
+
+
+def _is_bare_read(df: DataFrame, path: str) -> bool:
+    """Spark compares the plans, in which the spelling of the path counts."""
+    try:
+        return df.sameSemantics(df.sparkSession.read.schema(df.schema).parquet(path))
+    except Exception:  # To Spark, this spelling leads elsewhere or nowhere. The class depends on its version.
+        return False

@@ -148,7 +148,7 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams, Stored):
         outputCol: The struct column that its model adds.
         storageDir: A folder that the driver and every executor can reach, for vocabularies that are too large for the
             driver. The executors write the vocabularies of ids there, and every process maps them into memory. The ids
-            are the same. The model needs the folder, but anything that is saved from it has its own copy.
+            are the same. The model needs the folder, but a saved model, run or dataset has its own copy.
 
     Example:
         >>> import sparkfeat as sf

@@ -7,8 +7,7 @@ from pyspark.ml.param import Param, Params
 from pyspark.ml.param.shared import HasInputCols, HasOutputCols
 
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.io.remote import RemotePath
+from sparkfeat.io.paths import PathLike, as_text, locate
 
 
 def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
@@ -19,15 +18,15 @@ def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
 def folder_param(name: str, doc: str) -> Param:
     """A Param that takes any path, and holds it as text, because Spark saves a Param as JSON."""
 
-    def as_text(folder: PathLike) -> str:
-        location = locate(folder)
-        if isinstance(location, RemotePath) and location.has_own_filesystem:
+    def convert(folder: PathLike) -> str:
+        text = as_text(locate(folder))
+        if text is None:
             raise SparkfeatError(
-                f"{name} cannot hold the filesystem of {location}. Give the URL, with keys in the environment."
+                f"{name} cannot hold the filesystem of {folder}. Give the URL, with keys in the environment."
             )
-        return str(location)
+        return text
 
-    return param(name, doc, as_text)
+    return param(name, doc, convert)
 
 
 def getter(name: str) -> Callable[[Params], Any]:

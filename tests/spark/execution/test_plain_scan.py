@@ -49,3 +49,14 @@ def test_nor_are_files_that_spark_may_read_in_its_own_way(spark, raw):
     odd = write_parquet(raw.with_name("odd.parquet"), {"day": [datetime.date.min], "u": [b"x"]})
     df = spark.read.schema("day date, u string").parquet(str(odd))
     assert [scanned_files(df, [name]) for name in ("day", "u")] == [None, None]
+
+
+def test_spark_reads_a_file_that_pyarrow_cannot(spark, raw):
+    df = spark.read.parquet(str(raw))
+    with (raw / "second.parquet").open("r+b") as file:
+        file.write(b"PAR1" + bytes(40))
+    spark.conf.set("spark.sql.files.ignoreCorruptFiles", "true")
+    try:
+        assert FeatureEncoder(FEATURES).fit(df).fitted.to_files() == sf.fit(FEATURES, ROWS).to_files()
+    finally:
+        spark.conf.unset("spark.sql.files.ignoreCorruptFiles")
