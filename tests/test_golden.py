@@ -11,7 +11,7 @@ import pytest
 from pyspark.ml import Pipeline, PipelineModel
 
 import sparkfeat as sf
-from sparkfeat.spark import read_input
+from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.tfrecord import read_table
 from sparkfeat.torch import FeatureEmbedding, Loader, Predictor, load_run
 from sparkfeat.workflow import Scorer, train
@@ -185,3 +185,13 @@ def test_an_ensemble_with_its_checkpoint_and_its_histograms_for_drift(tmp_path, 
     history = train(predictor.fitted, rows, rows, output=run, epochs=3, **expected["options"]).metrics["history"]
     assert "Resuming after 1 epochs" in capsys.readouterr().err
     assert [entry["validation_loss"] for entry in history] == pytest.approx(expected["validation_losses"], abs=1e-5)
+
+
+def test_mapped_vocabularies_alone_and_in_a_spark_model(spark):
+    folder = GOLDEN / "v5"
+    rows = {"a": ["007", "007", "b", None, "NA"], "b": ["b", "5.0", "é", "007", "b"]}
+    for fitted in (sf.FittedFeatures.load(folder / "features"), FeatureEncoderModel.load(str(folder / "model")).fitted):
+        assert fitted.fingerprint == fit(fitted.features, rows).fingerprint
+        assert fitted.encode(rows)["x_cat"].T.tolist() == [[3, 3, 4, 1, 6], [4, 5, 7, 3, 4]]
+        assert fitted.encode({"a": [7, 5, 8], "b": ["5", "7", "é"]})["x_cat"].T.tolist() == [[3, 5, 2], [5, 2, 7]]
+        assert fitted.counts("b").tolist() == [0, 0, 0, 1, 2, 1, 0, 1]
