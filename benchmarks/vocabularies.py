@@ -111,20 +111,22 @@ def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(work, *arguments).result()
 
 
-def measure(folder: Path, ids: int, with_peer: bool) -> None:
-    write_users(folder / "raw", ids)
+def measure(folder: Path, ids: int) -> None:
     fingerprints = set()
     for name in ["storageDir", "in memory"] if ids + NEW_IDS <= 10_000_000 else ["storageDir"]:
         fingerprint, report = in_new_process(on_spark, folder, ids, name == "storageDir")
         fingerprints.add(fingerprint)
         print(f"{ids:,} ids, {name}: {report}\n    serving: {in_new_process(serve, folder, ids)}", flush=True)
     assert len(fingerprints) == 1
-    if with_peer:
-        try:
-            report = in_new_process(string_indexer, folder, ids)
-        except Exception as error:  # Out of memory, the JVM fails in several ways.
-            report = f"failed: {error!r:.200}"
-        print(f"{ids:,} ids, StringIndexer: {report}", flush=True)
+
+
+def peer_finishes(folder: Path, ids: int) -> bool:
+    try:
+        print(f"{ids:,} ids, StringIndexer: {in_new_process(string_indexer, folder, ids)}", flush=True)
+    except Exception as error:  # Out of memory, the JVM fails in several ways.
+        print(f"{ids:,} ids, StringIndexer failed: {error!r:.200}", flush=True)
+        return False
+    return True
 
 
 def main() -> None:
@@ -133,9 +135,12 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for millions in options.millions:
+    with_peer = not options.no_peer
+    for ids in (int(millions * 1_000_000) for millions in options.millions):
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
-            measure(Path(folder), int(millions * 1_000_000), not options.no_peer)
+            write_users(Path(folder, "raw"), ids)
+            measure(Path(folder), ids)
+            with_peer = with_peer and peer_finishes(Path(folder), ids)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ def check_the_life_of_a_model(spark, folder, monkeypatch):
     np.testing.assert_allclose(scored, Predictor.load(folder / "run").predict(rows), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_life_of_a_model(spark, tmp_path, monkeypatch):
     check_the_life_of_a_model(spark, tmp_path, monkeypatch)
 
