@@ -10,6 +10,9 @@ from sparkfeat.fitting.exchange import PACKET_SCHEMA, Packets
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.delta.versions import Snapshot
 
+Send = Callable[[Iterable[int]], Packets]  # From the numbers of some tasks to packets.
+Receive = Callable[[Packets], Iterable[Any]]  # From packets to JSON values.
+
 
 class Engine(ABC):
     """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
@@ -35,13 +38,7 @@ class Engine(ABC):
         """The JSON value that `work` gives for each number below `count`, in any order. It reads `size` bytes."""
         return list(map(work, range(count)))
 
-    def run_shuffle(
-        self,
-        send: Callable[[Iterable[int]], Packets],
-        receive: Callable[[Packets], Iterable[Any]],
-        count: int,
-        size: int,
-    ) -> list[Any]:
+    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
         """Like `run_tasks`, in two steps. `receive` gets all the packets of a share next to each other."""
         packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
         return list(receive(packets.sort_by("share").to_batches()))

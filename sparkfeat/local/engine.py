@@ -11,8 +11,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from sparkfeat.fitting import exchange
-from sparkfeat.fitting.engine import Engine
-from sparkfeat.fitting.exchange import Packets
+from sparkfeat.fitting.engine import Engine, Receive, Send
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.local.tables import Batches, Table, thread_count
 from sparkfeat.local.threads import on_threads
@@ -52,13 +51,7 @@ class LocalEngine(Engine):
     def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
         return _joined_results(lambda numbers: map(work, numbers), self._dealt(range(count)))
 
-    def run_shuffle(
-        self,
-        send: Callable[[Iterable[int]], Packets],
-        receive: Callable[[Packets], Iterable[Any]],
-        count: int,
-        size: int,
-    ) -> list[Any]:
+    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
         with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as file:
             shuffle = _Shuffle(file)
             _joined_results(lambda numbers: map(shuffle.write, send(numbers)), self._dealt(range(count)))

@@ -9,8 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitting import exchange
-from sparkfeat.fitting.engine import Engine
-from sparkfeat.fitting.exchange import Packets
+from sparkfeat.fitting.engine import Engine, Receive, Send
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
@@ -33,13 +32,7 @@ class SparkEngine(Engine):
         tasks = numbered_tasks(self._spark, count, size)
         return collect_reports(tasks, lambda batches: map(payload.open(), numbers_in(batches)))
 
-    def run_shuffle(
-        self,
-        send: Callable[[Iterable[int]], Packets],
-        receive: Callable[[Packets], Iterable[Any]],
-        count: int,
-        size: int,
-    ) -> list[Any]:
+    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
         tasks = numbered_tasks(self._spark, count, size)
         sent = tasks.mapInArrow(lambda batches: iter(send(numbers_in(batches))), _PACKETS)
         return collect_reports(_by_share(sent), receive)
