@@ -25,6 +25,7 @@ FEATURES = [sf.Categorical("user")]
 FILE_ROWS = 500_000
 BATCH, BATCHES = 1024, 1000
 NEW_IDS = 100_000
+WIDTH = 16
 
 
 def users(numbers: np.ndarray) -> pa.Table:
@@ -91,6 +92,25 @@ def serve(folder: Path, ids: int) -> str:
     return f"first row after {opening:.2f} s, {each * 1000:.2f} ms a batch, {private_mib():,} MiB private"
 
 
+def save_model(folder: Path) -> None:
+    """An untrained network is as large as a trained one."""
+    from sparkfeat.torch import FeatureEmbedding, save_run
+
+    fitted = sf.FittedFeatures.load(folder / "features")
+    save_run(folder / "run", FeatureEmbedding(fitted, dim=WIDTH), fitted)
+
+
+def predict(folder: Path, ids: int) -> str:
+    from sparkfeat.torch import Predictor
+
+    random = np.random.default_rng(0)
+    predictor, loading = timed(lambda: Predictor.load(folder / "run"))
+    for _ in range(BATCHES):
+        vectors = predictor.predict(users(random.integers(0, ids, BATCH)))
+        assert vectors.any(axis=1).all()  # An unknown id has zeros.
+    return f"loaded in {loading}, {private_mib():,} MiB private"
+
+
 def string_indexer(folder: Path, ids: int) -> str:
     from pyspark.ml.feature import StringIndexer
 
@@ -117,6 +137,8 @@ def measure(folder: Path, ids: int) -> None:
         fingerprint, report = in_new_process(on_spark, folder, ids, name == "storageDir")
         fingerprints.add(fingerprint)
         print(f"{ids:,} ids, {name}: {report}\n    serving: {in_new_process(serve, folder, ids)}", flush=True)
+        in_new_process(save_model, folder)
+        print(f"    Predictor: {in_new_process(predict, folder, ids)}", flush=True)
     assert len(fingerprints) == 1
 
 

@@ -1,8 +1,10 @@
 """The envelope of every JSON file that sparkfeat stores: a format name, a version and a checksum."""
 
+import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +52,14 @@ class Format:
 
 def read_stored(path: Location, writers: str) -> bytes:
     """Reads a file of a saved folder. `writers` names the calls that write such a folder, for the error."""
-    try:
+    with reading_stored(path, writers):
         return read_whole(path)
+
+
+@contextlib.contextmanager
+def reading_stored(path: Location, writers: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SparkfeatError(
             f"Cannot read {path}: {reason(error)}. Give the whole folder that {writers} wrote."

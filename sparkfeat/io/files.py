@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import uuid
@@ -16,6 +17,7 @@ from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import may_pass, retried
 
+_CHUNK_BYTES = 8 << 20
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EPERM)
 
 
@@ -56,6 +58,17 @@ def read_start(path: Location, size: int) -> bytes:
             return bytes(file.read(size))
 
     return retried(read, path)
+
+
+def read_chunks(path: Location) -> Iterator[bytes]:
+    """The content of a file that may be too large to hold."""
+
+    def read(start: int) -> bytes:
+        with open_arrow(path) as file:
+            return bytes(file.read_at(_CHUNK_BYTES, start))
+
+    for start in range(0, retried(lambda: size_of(path), path), _CHUNK_BYTES):
+        yield retried(functools.partial(read, start), path)
 
 
 def read_if_there(path: Location) -> bytes | None:

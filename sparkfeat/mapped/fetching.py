@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.files import Chunked, write_whole
 from sparkfeat.io.paths import Location, is_on_disk
 
@@ -30,6 +31,12 @@ def local_copy(path: Location, content: Chunked) -> Path:
                 _make_room(folder)
                 write_whole(copy, content)
     return copy
+
+
+def damaged_copy(copy: Path, path: Location) -> SparkfeatError:
+    """Deletes a local copy, so that the next use fetches it again, and returns the error."""
+    copy.unlink(missing_ok=True)
+    return SparkfeatError(f"{copy}, the local copy of {path}, was damaged and is now deleted. Try again.")
 
 
 def _make_room(folder: Path) -> None:

@@ -16,7 +16,7 @@ from sparkfeat.io.files import open_arrow, reason
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 from sparkfeat.mapped.blocks import BLOCK_BYTES, Blocks, CheckedArray, block_checksums
-from sparkfeat.mapped.fetching import local_copy
+from sparkfeat.mapped.fetching import damaged_copy, local_copy
 
 CHUNK_BYTES = 256 * BLOCK_BYTES
 
@@ -93,9 +93,8 @@ class MappedFile:
         def fault() -> SparkfeatError:
             if path == self.path:
                 return _mismatch(path)
-            path.unlink(missing_ok=True)
             self._mapping = None
-            return SparkfeatError(f"{path}, the local copy of {self.path}, was damaged and is now deleted. Try again.")
+            return damaged_copy(path, self.path)
 
         try:
             checksums = self._checksums_in(whole)

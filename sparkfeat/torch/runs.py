@@ -1,6 +1,8 @@
 """A trained network with the features that it was trained on, in the `model` folder of a run."""
 
+import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,8 +14,10 @@ from sparkfeat.io.paths import PathLike, locate
 from sparkfeat.torch import blueprints
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.ensemble import TabularEnsemble
+from sparkfeat.torch.mapping import blank_tables
 from sparkfeat.torch.mlp import TabularMLP
-from sparkfeat.torch.state import read_state, write_state
+from sparkfeat.torch.state import read_document, with_tensors, write_state
+from sparkfeat.torch.tables import Tables
 
 Network = nn.Module | Callable[[FittedFeatures], nn.Module]
 
@@ -64,6 +68,10 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:
     """Loads a saved network with its fitted features.
 
+    If they were fitted with a storage folder, the embedding tables are mapped from the run's file, as the vocabularies
+    are, and the processes of a machine share them. Training does not change the file. An instance that you give as
+    `network` gets a copy.
+
     Args:
         folder: What `save_run` or `sparkfeat train` wrote.
         network: A run stores weights and no code. It can build a `TabularMLP` or a `TabularEnsemble` again, and a tower
@@ -88,23 +96,16 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         (2, 1)
     """
     path = locate(folder) / DOCUMENT
-    state = read_state(path, FORMAT)
-    fitted = FittedFeatures.load(path.with_name(state["features"]))
-    if network is None and state["mlp"] is not None:
-        network = TabularMLP(fitted, **state["mlp"])
-    elif network is None and state.get("ensemble") is not None:
-        network = TabularEnsemble(fitted, **state["ensemble"])
-    elif network is None and state.get("tower") is not None:
-        network = blueprints.build(state["tower"], fitted)
-    elif network is None:
-        raise SparkfeatError(
-            f"{folder} holds a network of your own class. Build one, and pass it as network=, "
-            "or to `sparkfeat predict` as --network."
-        )
-    elif not isinstance(network, nn.Module) and callable(network):
-        network = network(fitted)
-    if not isinstance(network, nn.Module):
-        raise SparkfeatError(f"network must be an nn.Module, or build one, but is a {type(network).__name__}.")
+    document = read_document(path, FORMAT)
+    fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
+    is_mapped = bool(fitted.mapped_files) and not isinstance(network, nn.Module)
+    state = with_tensors(path, document, is_mapped)
+    with blank_tables() if is_mapped else contextlib.nullcontext():
+        network = _built(network, state, fitted, folder)
+    if is_mapped:
+        for name, module in network.named_modules():
+            if isinstance(module, Tables):
+                module.adopt_state(state["weights"], f"{name}.")
     try:
         network.load_state_dict(state["weights"])
     except RuntimeError as error:
@@ -116,6 +117,26 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
             "Build it with the same pooling."
         )
     return network.eval(), fitted
+
+
+def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeatures, folder: PathLike) -> nn.Module:
+    """The module that is to get the saved weights."""
+    if network is None and state["mlp"] is not None:
+        return TabularMLP(fitted, **state["mlp"])
+    if network is None and state.get("ensemble") is not None:
+        return TabularEnsemble(fitted, **state["ensemble"])
+    if network is None and state.get("tower") is not None:
+        return blueprints.build(state["tower"], fitted)
+    if network is None:
+        raise SparkfeatError(
+            f"{folder} holds a network of your own class. Build one, and pass it as network=, "
+            "or to `sparkfeat predict` as --network."
+        )
+    if not isinstance(network, nn.Module) and callable(network):
+        network = network(fitted)
+    if not isinstance(network, nn.Module):
+        raise SparkfeatError(f"network must be an nn.Module, or build one, but is a {type(network).__name__}.")
+    return network
 
 
 def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:

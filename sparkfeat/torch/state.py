@@ -3,8 +3,7 @@
 The tensor file is named after its content and the document is replaced last, so a kill leaves the old state.
 """
 
-import hashlib
-import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -16,20 +15,19 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import WRITERS
 from sparkfeat.fitted.storage import files_within
-from sparkfeat.io.documents import Format, damaged, read_stored
+from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.io.files import Content
 from sparkfeat.io.paths import Location
 from sparkfeat.io.replacing import Replacement, replace_files
-
-_TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
+from sparkfeat.torch.tensor_file import file_name, map_tensors, read_tensors
 
 
 def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None) -> None:
     """Writes the document at `path`, and its tensors beside it. `fitted` goes into the folder `state["features"]`."""
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
-    content = safetensors.torch.save(tensors)
-    tensor_file = _file_name(content)
+    content = safetensors.torch.save(_unshared(tensors))
+    tensor_file = file_name(content)
     files: dict[str, Content] = {}
     if fitted:
         files = {f"{state['features']}/{name}": data for name, data in fitted.to_files().items()}
@@ -54,19 +52,33 @@ def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
 
 def read_state(path: Location, format_: Format) -> dict[str, Any]:
     """Reads what `write_state` wrote, and checks the tensor file against the checksum in its name."""
-    document = format_.parse(read_stored(path, WRITERS), path)
-    name = document["tensors"]
-    content = read_stored(path.with_name(name), WRITERS) if _TENSOR_FILE.fullmatch(name) else None
-    if content is None or _file_name(content) != name:
-        raise damaged(path.parent / name, "its content does not match its checksum")
-    return _restore(document["state"], safetensors.torch.load(content))
+    return with_tensors(path, read_document(path, format_), is_mapped=False)
+
+
+def read_document(path: Location, format_: Format) -> dict[str, Any]:
+    """Its `state` has references in place of the tensors."""
+    return format_.parse(read_stored(path, WRITERS), path)
+
+
+def with_tensors(path: Location, document: Mapping[str, Any], is_mapped: bool) -> dict[str, Any]:
+    """The state of the document at `path`."""
+    open_tensors = map_tensors if is_mapped else read_tensors
+    return _restore(document["state"], open_tensors(path.parent, document["tensors"]))
+
+
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as tied weights do. Only those are copied."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {
+        name: tensor.clone() if users[tensor.untyped_storage().data_ptr()] > 1 else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """Returns `value` as JSON values. Each tensor moves into `tensors`, and a reference takes its place."""
     if isinstance(value, Tensor):
-        # A copy, because safetensors refuses tensors that share memory, as tied weights do.
-        tensors[name] = value.detach().cpu().contiguous().clone()
+        tensors[name] = value.detach().cpu().contiguous()
         return {"$tensor": name}
     if isinstance(value, dict):
         items = [(key, _flatten(child, f"{name}/{key}".lstrip("/"), tensors)) for key, child in value.items()]
@@ -87,10 +99,6 @@ def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     if "$tensor" in value:
-        return tensors[value["$tensor"]].clone()
+        return tensors[value["$tensor"]]
     items = value.get("$items", value.items())
     return {key: _restore(child, tensors) for key, child in items}
-
-
-def _file_name(content: bytes) -> str:
-    return f"tensors-{hashlib.sha256(content).hexdigest()[:32]}.safetensors"

@@ -14,6 +14,7 @@ from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.torch.frozen import FrozenRows
 from sparkfeat.torch.inputs import as_index, in_graph
+from sparkfeat.torch.mapping import adopt, are_tables_blank, blank_embedding
 from sparkfeat.torch.sharing import Part
 from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
 
@@ -48,10 +49,16 @@ class Tables(nn.Module):
         self._arrange(_plan(fitted, dim, is_separate), sparse, dropout)
         if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
             require_memory(table_bytes(fitted, dim))
+        is_blank = are_tables_blank()
+        build = blank_embedding if is_blank else nn.Embedding
         for holder, tables in self._by_holder.items():
             rows = sum(table.rows for table in tables)
-            self.by_width[holder] = nn.Embedding(rows, tables[0].width, sparse=sparse)
+            self.by_width[holder] = build(rows, tables[0].width, sparse=sparse)
             self.frozen[holder] = FrozenRows()
+        if not is_blank:
+            self._initialise()
+
+    def _initialise(self) -> None:
         with torch.no_grad():
             for weight in self.parameters():
                 weight.normal_(std=INITIAL_DEVIATION)
@@ -86,6 +93,13 @@ class Tables(nn.Module):
             if starts != sorted(starts) or sum(table.rows for table in tables) < len(weight):
                 parts[f"by_width.{holder}.weight"] = Part(0, tuple((table.start, table.rows) for table in tables))
         return parts
+
+    def adopt_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Takes whole tables out of `state` with no copy. The weights go in their place, so loading leaves them be."""
+        parts = self.parts()
+        for key, weight in self.named_parameters():
+            if key not in parts and prefix + key in state and adopt(weight, state[prefix + key]):
+                state[prefix + key] = weight
 
     def find(self, name: str) -> Table:
         if name not in self.plan:
