@@ -16,6 +16,7 @@ from sparkfeat.io.files import open_arrow, read_start, reason
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import may_pass, resumed
 from sparkfeat.io.sniffing import compression_of
+from sparkfeat.tfrecord.wire import words_at
 
 MAX_RECORD_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
@@ -140,7 +141,7 @@ def _verify(place: Place, data: np.ndarray, starts: np.ndarray, ends: np.ndarray
 
     A CRC never forgets a difference, so one that is wrong shows at the end. Only then is each looked at alone.
     """
-    words: np.ndarray = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
+    words = words_at(data, "<u4")
     places = np.append(starts - 4, ends)
     stored = words[places]
     rotated = stored - np.uint32(_MASK)

@@ -20,6 +20,9 @@ MAX_PARTS = 1 << 25
 TOO_MANY = f"a feature has over {MAX_PARTS:,} steps, strings or integers, which is the limit. Split the record."
 _MALFORMED = "it is no well-formed Example or SequenceExample. Check what wrote the file."
 
+FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)  # Masks, by their count of bytes.
+
+_HIGH_BITS = np.uint64(0x80_80_80_80_80_80_80_80)
 _LOCKSTEP = 48  # With fewer messages than this, a Python loop is quicker than a round of NumPy calls.
 
 
@@ -53,6 +56,11 @@ class Spans:
         """Raises Unreadable at the first span that `bad` marks, if there is one."""
         if bad.any():
             raise Unreadable(self.starts[bad.argmax()], problem)
+
+
+def words_at(data: np.ndarray, dtype: str) -> np.ndarray:
+    """A view of the bytes in which element i is the number that starts at byte i."""
+    return np.ndarray((len(data) - np.dtype(dtype).itemsize + 1,), dtype, data, strides=(1,))
 
 
 def split(data: np.ndarray, messages: Spans, *allowed: int) -> tuple[np.ndarray, Spans]:
@@ -108,7 +116,7 @@ def last_fields(data: np.ndarray, messages: Spans, before: bytes, tag: int) -> S
         return None
     # `before` is compared in the widest words that fit in it. The last word may overlap the one before.
     size = min(8, 1 << (len(before).bit_length() - 1))
-    words: np.ndarray = np.ndarray((len(data) - size + 1,), f"<u{size}", data, strides=(1,))
+    words = words_at(data, f"<u{size}")
     for at in {*range(0, len(before) - size, size), len(before) - size}:
         if (words[messages.starts + at] != np.frombuffer(before, words.dtype, 1, at)).any():
             return None
@@ -138,8 +146,7 @@ def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
             data[start - shift : end - shift] = data[start:end]
         content = pa.py_buffer(data[start - shift : end - shift])
     elif len(spans) and (sizes == 4).all():
-        floats: np.ndarray = np.ndarray((len(data) - 3,), "<f4", data, strides=(1,))  # Element i starts at byte i.
-        content = pa.py_buffer(floats[spans.starts])
+        content = pa.py_buffer(words_at(data, "<f4")[spans.starts])
     else:
         content = gather(data, spans).buffers()[2]
     return pa.Array.from_buffers(pa.float32(), int(sizes.sum()) >> 2, [None, content]), sizes >> 2
@@ -148,6 +155,8 @@ def read_floats(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
 def read_integers(data: np.ndarray, spans: Spans) -> tuple[pa.Array, np.ndarray]:
     """Returns the varints of all the spans as int64, and how many each span has."""
     sizes = spans.ends - spans.starts
+    if (lone := _lone_varints(data, spans.starts, sizes)) is not None:
+        return pa.array(lone), np.ones_like(sizes)
     spans.refuse((sizes > 0) & (data[spans.ends - 1] >= 0x80))
     content = np.frombuffer(gather(data, spans).buffers()[2], np.uint8, int(sizes.sum()))
     is_last = content < 0x80
@@ -242,6 +251,22 @@ def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndar
         longer = longer[digits >= 0x80]
     after[longer] = len(data) + 1
     return values, after
+
+
+def _lone_varints(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """A short cut for spans that are each one varint of up to 8 bytes. None for any others."""
+    if not len(starts) or sizes.min() < 1 or sizes.max() > 8 or starts[-1] + 8 > len(data):
+        return None
+    masks = FIRST_BYTES.take(sizes)
+    words = words_at(data, "<u8")[starts] & masks
+    words ^= masks >> np.uint64(8) & _HIGH_BITS  # Every byte but the last has its high bit set.
+    if (words & _HIGH_BITS).any():
+        return None
+    # Close the gaps between the digits of 7 bits, then between those of 14, and of 28.
+    for gap, low in ((1, 0x007F_007F_007F_007F), (2, 0x0000_3FFF_0000_3FFF), (4, 0x0FFF_FFFF)):
+        lower = words & np.uint64(low)
+        words = lower | (words ^ lower) >> np.uint64(gap)
+    return words.view(np.int64)
 
 
 def _walk(data: np.ndarray, messages: Spans) -> Spans:

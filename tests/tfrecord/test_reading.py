@@ -239,3 +239,10 @@ def test_the_short_cut_for_small_entries_agrees_with_the_general_decoder(tmp_pat
         return repr(sorted(table.to_pydict().items()))
 
     assert result(copies=60) == result(copies=1)
+
+
+@pytest.mark.parametrize("bits", [7, 14, 35, 56, 57, 63])
+def test_single_integers_of_every_width_keep_their_value(read, bits):
+    numbers = [number for width in range(bits + 1) for number in ((1 << width) - 1, 0x55AA_55AA_55AA_55AA % 2**width)]
+    records = [example({"n": [number], "after": [b"padding"]}) for number in numbers * 4]
+    assert read(records)["n"].to_pylist() == numbers * 4
