@@ -142,12 +142,17 @@ def rechunk(batches: Iterable[pa.RecordBatch], size: int, row_bytes: int = 1) ->
     """
     waiting: list[pa.RecordBatch] = []
     filled = 0.0
+    schema, has_dictionary, is_flat = None, False, False
     for batch in batches:
-        has_dictionary = any(map(pa.types.is_dictionary, batch.schema.types))
-        if waiting and (has_dictionary or batch.schema != waiting[0].schema):
+        is_alike = schema is not None and batch.schema == schema
+        if not is_alike:  # To look at each column's type would take a small batch nearly as long as decoding it did.
+            schema = batch.schema
+            has_dictionary = any(map(pa.types.is_dictionary, schema.types))
+            is_flat = not any(type_.num_fields for type_ in schema.types)
+        if waiting and (has_dictionary or not is_alike):
             yield pa.Table.from_batches(waiting)
             waiting, filled = [], 0.0
-        row_size = max(_row_size(batch), row_bytes)
+        row_size = max(_flat_row_size(batch) if is_flat else _row_size(batch), row_bytes)
         while batch.num_rows:
             rows = min(batch.num_rows, max(1, int((size - filled) / row_size)))
             waiting.append(batch.slice(0, rows))
@@ -162,8 +167,6 @@ def rechunk(batches: Iterable[pa.RecordBatch], size: int, row_bytes: int = 1) ->
 
 def _row_size(batch: pa.RecordBatch) -> float:
     """Bytes a row once it is encoded: a value takes at least eight, and a sparse Vector becomes dense."""
-    if _is_flat(batch.schema):  # Looking at each column would take a small batch as long as decoding it did.
-        return max(8.0 * batch.num_columns, batch.nbytes / max(1, batch.num_rows))
     size = 0.0
     for values in batch.columns:
         size += max(8.0, values.nbytes / max(1, batch.num_rows))
@@ -172,8 +175,12 @@ def _row_size(batch: pa.RecordBatch) -> float:
     return size
 
 
-def _is_flat(schema: pa.Schema) -> bool:
-    return not any(type_.num_fields for type_ in schema.types)
+def _flat_row_size(batch: pa.RecordBatch) -> float:
+    """`_row_size` for plain columns. Their buffers give a bound much sooner than `nbytes` gives their size."""
+    least = 8.0 * batch.num_columns
+    rows = max(1, batch.num_rows)
+    bound = batch.get_total_buffer_size() / rows
+    return max(least, bound if bound <= 2 * least else batch.nbytes / rows)
 
 
 def is_pandas(value: Any, class_name: str) -> bool:

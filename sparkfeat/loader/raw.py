@@ -13,8 +13,7 @@ from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.delta.versions import at_version
-from sparkfeat.io.parquet.footers import File, Group
-from sparkfeat.io.parquet.table import FEW_ROWS
+from sparkfeat.io.parquet.footers import FEW_ROWS, File, Group
 from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept

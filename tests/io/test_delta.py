@@ -228,3 +228,19 @@ def test_a_forked_process_opens_a_table_and_the_extra_is_named(tmp_path):
     """
     assert run_python(code, tmp_path).split() == ["0", "0"]
     assert "pip install '.[delta]'" in run_python(code, tmp_path, without=["deltalake"])
+
+
+def test_files_that_differ_only_in_their_field_ids_keep_their_own_columns(tmp_path):
+    def stored(*ids):
+        keys = [{"PARQUET:field_id": str(id_)} for id_ in ids]
+        return pa.schema([pa.field(name, pa.int64(), metadata=key) for name, key in zip("xy", keys, strict=True)])
+
+    log = Log(tmp_path)
+    fields = [field("a", "long", "c1", 1), field("b", "long", "c2", 2)]
+    log.commit(
+        log.protocol("columnMapping"),
+        log.metadata(fields, columnMapping_mode="id", columnMapping_maxColumnId="2"),
+        log.add("first.parquet", pa.table([[1], [2]], schema=stored(1, 2))),
+        log.add("second.parquet", pa.table([[2], [1]], schema=stored(2, 1))),
+    )
+    assert rows_of(tmp_path) == [{"a": 1, "b": 2}] * 2

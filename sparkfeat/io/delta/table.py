@@ -18,7 +18,7 @@ from sparkfeat.io.delta.log import USE_SPARK, DataFile, read_contents
 from sparkfeat.io.delta.versions import Choice, Snapshot, delta_choice
 from sparkfeat.io.failures import READ_ERRORS, naming, unreadable
 from sparkfeat.io.parquet.calendars import rebased
-from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file
+from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file, read_group
 from sparkfeat.io.parquet.structs import wanted_fields
 from sparkfeat.io.parquet.table import ParquetTable, request_threads
 from sparkfeat.io.paths import Location
@@ -126,7 +126,7 @@ class DeltaTable(ParquetTable):
         try:
             with open_file(stored.file, dictionaries) as reader:
                 start = 0
-                for batch in reader.iter_batches(rows, [stored.index], list(names.values()), use_threads=False):
+                for batch in read_group(reader, stored, list(names.values()), rows):
                     mask = None if kept is None else kept[start : start + batch.num_rows]
                     start += batch.num_rows
                     if mask is None or mask.any():

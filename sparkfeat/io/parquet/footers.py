@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import inspect
+import re
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,6 +23,7 @@ from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 
 INSTANT = pa.timestamp("us", "UTC")
+FEW_ROWS = 16_384  # A row group of so many rows, or fewer, is small.
 
 _SMALL_DICTIONARY_BYTES = 64 << 10
 _LONG_TEXT_BYTES = 64
@@ -50,6 +52,7 @@ class File:
     stored_names: dict[str, str] = field(default_factory=dict)  # Where the file spells a name in another case.
     # The path of each struct field that is read by its dotted name, as the file spells it. `schema` lists them too.
     fields: dict[str, Path] = field(default_factory=dict)
+    row_groups: int = 0
 
     @property
     def columns(self) -> list[str]:
@@ -82,35 +85,57 @@ def inspect_file(
         footer, stamp = _read_footer(source)
     reader = pq.ParquetFile(pa.BufferReader(footer), **_OPTIONS)
     metadata = reader.metadata
-    stored_schema = reader.schema_arrow
-    fields = wanted_fields(stored_schema, wanted or ())
-    paths = {name: path for name, (path, _) in fields.items()}
-    schema = _shared(pa.schema([*stored_schema, *(pa.field(name, type_) for name, (_, type_) in fields.items())]))
     _FETCHED.keep(path, stamp, footer)
-    leaves = [(leaf, names[0]) for leaf, names in enumerate(reader.reader.column_paths)]
-    if wanted is not None:
-        leaves = [(leaf, name) for leaf, name in leaves if name.lower() in wanted]
-        leaves += leaves_of_fields(stored_schema, paths)
+    roots = tuple(names[0] for names in reader.reader.column_paths)
+    wanted = None if wanted is None else frozenset(wanted)
+    schema, paths, leaves, times = _columns(_serialized(reader.schema_arrow), roots, wanted)
     # `metadata.schema` is a cycle, which would keep every footer in memory.
     parquet_schema = pq.ParquetSchema(metadata)
-    int96 = {name for leaf, name in leaves if parquet_schema.column(leaf).physical_type == "INT96"}
+    int96 = {name for leaf, name in times if parquet_schema.column(leaf).physical_type == "INT96"}
     legacy = legacy_kinds(metadata.metadata)
-    file = File(path, stamp, time, schema, partitions, legacy, int96, varied=set(), repeated={}, fields=paths)
+    count = metadata.num_row_groups
+    file = File(path, stamp, time, schema, partitions, legacy, int96, set(), {}, fields=paths, row_groups=count)
     groups = []
-    for index in range(metadata.num_row_groups):
+    for index in range(count):
         row_group = metadata.row_group(index)
         sizes: dict[str, int] = {}
         for leaf, name in leaves:
             chunk = row_group.column(leaf)
-            sizes[name] = sizes.get(name, 0) + max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+            size, values = chunk.total_uncompressed_size, chunk.num_values
+            sizes[name] = sizes.get(name, 0) + max(size, 8 * values)
             dictionary_start = chunk.dictionary_page_offset
-            if not dictionary_start or chunk.data_page_offset - dictionary_start > _SMALL_DICTIONARY_BYTES:
+            dictionary_bytes = chunk.data_page_offset - dictionary_start if dictionary_start else 0
+            if not dictionary_start or dictionary_bytes > _SMALL_DICTIONARY_BYTES:
                 file.varied.add(name)
-            if dictionary_start and _may_repeat_long_text(chunk, chunk.data_page_offset - dictionary_start):
+            may_be_large = size * values > _LARGE_TEXT_BYTES
+            if dictionary_start and may_be_large and _may_repeat_long_text(chunk, dictionary_bytes):
                 file.repeated[name] = chunk.path_in_schema
         if row_group.num_rows:
             groups.append(Group(file, index, row_group.num_rows, sizes))
     return file, groups
+
+
+class _Columns(NamedTuple):
+    schema: pa.Schema  # With the wanted fields of structs.
+    paths: dict[str, Path]  # Of those fields.
+    leaves: list[tuple[int, str]]  # The index of each of Parquet's leaf columns that may be read, and whose it is.
+    times: list[tuple[int, str]]  # Those that may hold times.
+
+
+@functools.lru_cache(maxsize=8)
+def _columns(serialized_schema: bytes, roots: tuple[str, ...], wanted: frozenset[str] | None) -> _Columns:
+    """What follows from a file's schema alone. It is cached, because thousands of files may have one schema.
+
+    `roots` has the column that each leaf lies in.
+    """
+    stored = _deserialized(serialized_schema)
+    fields = wanted_fields(stored, wanted or ())
+    paths = {name: path for name, (path, _) in fields.items()}
+    schema = _shared(pa.schema([*stored, *(pa.field(name, type_) for name, (_, type_) in fields.items())]))
+    leaves = [(leaf, name) for leaf, name in enumerate(roots) if wanted is None or name.lower() in wanted]
+    leaves += leaves_of_fields(stored, paths)
+    with_times = {column.name for column in schema if re.search("timestamp|extension", str(column.type))}
+    return _Columns(schema, paths, leaves, [(leaf, name) for leaf, name in leaves if name in with_times])
 
 
 def has_values(file: File, column: str) -> bool:
@@ -155,10 +180,20 @@ def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
     if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
         options |= {"pre_buffer": True, "buffer_size": 0}
     with open_arrow(file.path) as source:
+        # With one row group, a cached footer would be used once, and to parse it apart from the file takes longer.
+        is_read_once = file.row_groups == 1 and not isinstance(file.path, RemotePath)
         is_untouched = source.size() == file.stamp[0] and changed_at(file.path) == file.changed_at
-        if not is_untouched and _read_footer(source)[1] != file.stamp:
+        if (is_read_once or not is_untouched) and _read_footer(source)[1] != file.stamp:
             raise _changed()
-        yield pq.ParquetFile(source, metadata=_metadata(file.path, file.stamp), **options)
+        metadata = None if is_read_once else _metadata(file.path, file.stamp)
+        yield pq.ParquetFile(source, metadata=metadata, **options)
+
+
+def read_group(reader: pq.ParquetFile, group: Group, columns: list[str], rows: int) -> Iterable[pa.RecordBatch]:
+    """Batches of at most `rows`. A small group is read in one call, which spares it the setting up of a stream."""
+    if group.rows <= min(rows, FEW_ROWS) and columns and sum(group.sizes.values()) <= _LARGE_TEXT_BYTES:
+        return reader.read_row_group(group.index, columns, use_threads=False).to_batches()
+    return reader.iter_batches(rows, [group.index], columns, use_threads=False)
 
 
 class _FooterCache:
@@ -224,7 +259,15 @@ def _changed() -> SparkfeatError:
     return SparkfeatError("The file has changed since it was listed. Restore it, or start again.")
 
 
-@functools.lru_cache(maxsize=8)
 def _shared(schema: pa.Schema) -> pa.Schema:
-    """One object for the equal schemas of thousands of files."""
-    return schema
+    """One object for the equal schemas of thousands of files. Unlike `==`, it tells the ids of fields apart."""
+    return _deserialized(_serialized(schema))
+
+
+def _serialized(schema: pa.Schema) -> bytes:
+    return bytes(schema.remove_metadata().serialize())
+
+
+@functools.lru_cache(maxsize=16)
+def _deserialized(schema: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(schema))

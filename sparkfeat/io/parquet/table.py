@@ -17,7 +17,7 @@ from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.io.listing import folders_between, match_files
 from sparkfeat.io.parquet.calendars import rebased
-from sparkfeat.io.parquet.footers import File, Group, has_values, inspect_file, open_file, renamed
+from sparkfeat.io.parquet.footers import FEW_ROWS, File, Group, has_values, inspect_file, open_file, read_group, renamed
 from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
 from sparkfeat.io.parquet.structs import name_to_read
 from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
@@ -25,7 +25,6 @@ from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import resumed, retried
 
-FEW_ROWS = 16_384
 _REQUESTS = 16
 
 
@@ -165,7 +164,7 @@ class ParquetTable:
         with open_file(file, dictionaries) as reader:
             paths = {name: path for name, path in file.fields.items() if name in stored}
             asked = [name_to_read(reader.schema_arrow, paths[name]) if name in paths else name for name in stored]
-            batches = reader.iter_batches(rows, [group.index], list(dict.fromkeys(asked)), use_threads=False)
+            batches = read_group(reader, group, list(dict.fromkeys(asked)), rows)
             if paths:
                 batches = map(functools.partial(_with_fields, list(stored), paths), batches)
             yield from map(functools.partial(self._completed, file, stored, types), batches)
