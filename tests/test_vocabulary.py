@@ -15,6 +15,13 @@ def test_the_hash_is_standard_murmur3_for_few_keys_and_for_many(keys, times):
     assert murmur3(pa.array(keys, KEY_TYPE)[1:]).tolist() == [murmurhash3_32(k, positive=True) for k in keys[1:]]
 
 
+@pytest.mark.parametrize("length", [4, 16, 20, 36, 39, 64])
+def test_the_hash_is_standard_for_keys_of_one_length(length):
+    random = np.random.default_rng(0)
+    keys = [*(random.bytes(length) for _ in range(30)), b""]
+    assert murmur3(pa.array(keys, KEY_TYPE)).tolist() == [murmurhash3_32(key, positive=True) for key in keys]
+
+
 def test_keys_with_equal_hashes_are_told_apart():
     keys = pa.array(np.random.default_rng(0).choice(10**15, 400_000, replace=False)).cast(pa.string()).cast(KEY_TYPE)
     hashes = murmur3(keys)

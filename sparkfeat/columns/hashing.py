@@ -10,6 +10,7 @@ FEW_KEYS = 12  # Up to so many, plain Python is quicker than setting up the work
 _U = np.uint32
 _MASK = 0xFFFFFFFF
 _TAIL_MASKS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], _U)
+_STEP_BYTES = 16  # To fetch so many bytes of each key takes no longer than to fetch four.
 _BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in the processor's cache.
 
 
@@ -56,14 +57,18 @@ def _hash_block(keys: pa.LargeBinaryArray) -> np.ndarray:
     words: np.ndarray = np.ndarray((len(padded) - 3,), "<u4", padded, strides=(1,))
 
     state = np.zeros(len(keys), _U)
-    for position in range(0, shortest, 4):
-        state = _mix(state, words[starts + position])
+    for position in range(0, shortest, _STEP_BYTES):
+        width = min(_STEP_BYTES, shortest - position)
+        pieces: np.ndarray = np.ndarray((len(padded) - width + 1,), f"V{width}", padded, strides=(1,))
+        for word in pieces[starts + position].view("<u4").reshape(len(keys), -1).T:
+            state = _mix(state, word)
     state[is_empty] = 0
     longer = np.arange(len(keys))
     for position in range(shortest, int(lengths.max()) & ~3, 4):
         longer = longer[lengths[longer] >= position + 4]
         state[longer] = _mix(state[longer], words[starts[longer] + position])
-    state ^= _scramble(words[starts + (lengths & ~3)] & _TAIL_MASKS[lengths & 3])
+    if (tail_lengths := lengths & 3).any():
+        state ^= _scramble(words[starts + (lengths & ~3)] & _TAIL_MASKS[tail_lengths])
 
     state ^= lengths.astype(_U)
     state = (state ^ (state >> _U(16))) * _U(0x85EBCA6B)

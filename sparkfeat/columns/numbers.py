@@ -15,6 +15,7 @@ MAX_WIDTH = 10_000
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _FLOAT64 = pa.float64()
+_NAN = pa.scalar(np.nan)
 _ROUNDING = {"float64": 2.0**-46, "float32": 2.0**-22}  # Relative: about 64 steps, and about 2.
 _SPARSE = 0  # The `type` of a sparse Spark Vector.
 
@@ -75,7 +76,7 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
     if values.null_count == len(values):
         return np.full(len(values), np.nan)
     if values.type == _FLOAT64:
-        return values.to_numpy(zero_copy_only=False)
+        return (values.fill_null(_NAN) if values.null_count else values).to_numpy()
     if pa.types.is_union(values.type):
         values = by_member(values, lambda member: pa.array(read_numbers(member, column)))
     if pa.types.is_dictionary(values.type):

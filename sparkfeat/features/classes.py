@@ -26,12 +26,13 @@ def class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
     classes = classes_of_label(fit)
     fitted_type = element(fit.statistics.types[0])
     keys, codes = read_keys(values, column, fitted_type)
-    refuse_missing(column, int(null_mask(keys)[codes].sum()))
+    if keys.null_count:
+        refuse_missing(column, int(null_mask(keys)[codes].sum()))
     found_type = type_name(values.type)
     places, _ = classes.look_up(keys, found_type, not fit.is_exact)
     if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
         places = np.where(places == ABSENT, _places_as_float32(keys, classes), places)
-    numbers = places[codes]
+    numbers = places.take(codes)
     unseen = codes[numbers == ABSENT]
     if len(unseen):
         value = key_value(keys[int(unseen[0])].as_py(), fitted_type)

@@ -37,11 +37,15 @@ class Moments:
             starts_run = np.append(True, exponents[1:] != exponents[:-1])
             starts_run[::_RUN] = True
             runs = np.flatnonzero(starts_run)
-            shifts = (exponents[runs] - _LEAST_EXPONENT).tolist()
+            least = int(exponents[runs].min())  # The block is summed in this unit, to keep its integers short.
+            shifts = (exponents[runs] - least).tolist()
             sums = (np.add.reduceat(terms, runs).tolist() for terms in (mantissas, low * low, low * high, high * high))
+            block_total = block_squares = 0
             for shift, plain, lows, mixed, highs in zip(shifts, *sums, strict=True):
-                total += plain << shift
-                squares += (lows + (2 * mixed << _LIMB) + (highs << 2 * _LIMB)) << 2 * shift
+                block_total += plain << shift
+                block_squares += (lows + (2 * mixed << _LIMB) + (highs << 2 * _LIMB)) << 2 * shift
+            total += block_total << least - _LEAST_EXPONENT
+            squares += block_squares << 2 * (least - _LEAST_EXPONENT)
         return cls(len(values), total, squares)
 
     def __add__(self, other: "Moments") -> "Moments":

@@ -72,7 +72,7 @@ class SparseAdam(torch.optim.SparseAdam):
         state["step"] += 1
         gradients = -gradients if group["maximize"] else gradients
         means = state["exp_avg"].index_select(0, rows).lerp_(gradients, 1 - mean_decay)
-        squares = state["exp_avg_sq"].index_select(0, rows).lerp_(gradients.square(), 1 - square_decay)
+        squares = state["exp_avg_sq"].index_select(0, rows).lerp_(gradients * gradients, 1 - square_decay)
         state["exp_avg"].index_copy_(0, rows, means)
         state["exp_avg_sq"].index_copy_(0, rows, squares)
         mean_correction = 1 - mean_decay ** state["step"]
@@ -89,10 +89,14 @@ def _summed_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
         gradient = gradient.coalesce()
         return gradient.indices()[0], gradient.values()
     # Pack each row and its position into one int64. Sorting those is several times faster than `coalesce`.
-    pairs = (gradient._indices()[0].numpy() << 32) | np.arange(gradient._nnz())
+    pairs = gradient._indices()[0].numpy() << 32
+    pairs |= np.arange(len(pairs))
     pairs.sort()
     rows = pairs >> 32
-    positions = torch.from_numpy(pairs & 0xFFFFFFFF)
-    starts = np.flatnonzero(np.diff(rows, prepend=-1))
+    pairs &= 0xFFFFFFFF
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = rows[1:] != rows[:-1]
+    starts = np.flatnonzero(is_first)
+    positions = torch.from_numpy(pairs)
     sums = functional.embedding_bag(positions, gradient._values(), torch.from_numpy(starts), mode="sum")
     return torch.from_numpy(rows[starts]), sums

@@ -15,7 +15,7 @@ from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
 from sparkfeat.spark.execution.plain_scan import scanned_files
 from sparkfeat.spark.execution.shipping import Payload
-from sparkfeat.spark.execution.tasks import collect, collect_reports, numbered_tasks, numbers_in
+from sparkfeat.spark.execution.tasks import collect, collect_reports, fewer_tasks, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
 from sparkfeat.spark.schema import column_types, readable_names, require_dataframe, warn_of_spark_only_text
 
@@ -101,7 +101,7 @@ class ParquetEngine(SparkEngine):
                 yield from table.scan(group, types, _READ_BYTES)
 
         size = sum(sum(group.sizes.values()) for group in table.groups)
-        return _gather(plan, numbered_tasks(self._spark, len(table.groups), size), read)
+        return _gather(plan, fewer_tasks(self._spark, len(table.groups), size), read)
 
 
 def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:

@@ -9,15 +9,30 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Row, SparkSession
 
 from sparkfeat.errors import SparkfeatError, StoreError
+from sparkfeat.spark.schema import is_connect
 
 _TASK_BYTES = 64 << 20
+_LARGE_TASK_BYTES = 256 << 20
 _MOST_TASKS = 10_000
 
 
-def numbered_tasks(spark: SparkSession, count: int, size: int) -> DataFrame:
+def numbered_tasks(spark: SparkSession, count: int, size: int, most: int = _MOST_TASKS) -> DataFrame:
     """The numbers of `count` pieces of work, which have `size` bytes in all."""
-    partitions = min(count, 1 + size // _TASK_BYTES, _MOST_TASKS)
+    partitions = min(count, 1 + size // _TASK_BYTES, most, _MOST_TASKS)
     return spark.range(count, numPartitions=max(1, partitions))
+
+
+def fewer_tasks(spark: SparkSession, count: int, size: int) -> DataFrame:
+    """`numbered_tasks` for work whose result is the same however it is split.
+
+    To start a task takes Spark's Python about a tenth of a second. So where the cores are known, each gets a few
+    large tasks. Spark Connect does not tell them.
+    """
+    if is_connect(spark):
+        return numbered_tasks(spark, count, size)
+    cores = spark.sparkContext.defaultParallelism
+    rounds = 1 + size // (cores * _LARGE_TASK_BYTES)
+    return numbered_tasks(spark, count, size, most=cores * rounds)
 
 
 def numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
