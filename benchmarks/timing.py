@@ -15,4 +15,5 @@ def median_seconds(readers: Mapping[str, Callable[[], Iterable[Any] | None]], re
             for _ in () if (items := read()) is None else items:
                 pass
             seconds[name].append(time.perf_counter() - started)
+            del items  # Between the turns, because to free an autotuned tf.data iterator can take half a second.
     return {name: statistics.median(times) for name, times in seconds.items()}
