@@ -74,6 +74,7 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.local_fit
 	$(BIN)/python -m benchmarks.delta
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.small_files
 	$(BIN)/python -m benchmarks.vocabularies
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.serving

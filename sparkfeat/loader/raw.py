@@ -21,6 +21,8 @@ from sparkfeat.loader.plan import Extent
 from sparkfeat.loader.source import RawSource
 from sparkfeat.vocabulary import ABSENT
 
+_JOINED_ROWS = 65_536  # At most. More would save no time, and take fresh memory.
+
 
 class RawParquet(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
@@ -65,8 +67,9 @@ class RawParquet(RawSource):
     def _read_joined(self, groups: list[int], chunk_bytes: int) -> Iterator[Rows]:
         """Encodes small groups together, because each call of the encoder has a cost for every column."""
         batches = (batch for group in groups for batch in self._table.scan(group, self._types, chunk_bytes))
+        row_bytes = max(self.layout.row_bytes, chunk_bytes // _JOINED_ROWS)
         try:
-            yield from map(self.encode, rechunk(batches, chunk_bytes, self.layout.row_bytes))
+            yield from map(self.encode, rechunk(batches, chunk_bytes, row_bytes))
         except SparkfeatError:
             for _ in super().read_groups(groups, chunk_bytes):  # It meets the same error, and names its file.
                 pass

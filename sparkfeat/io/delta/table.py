@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -18,9 +17,9 @@ from sparkfeat.io.delta.log import USE_SPARK, DataFile, read_contents
 from sparkfeat.io.delta.versions import Choice, Snapshot, delta_choice
 from sparkfeat.io.failures import READ_ERRORS, naming, unreadable
 from sparkfeat.io.parquet.calendars import rebased
-from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_file, read_group
+from sparkfeat.io.parquet.footers import File, Group, inspect_file, open_group, read_group
 from sparkfeat.io.parquet.structs import wanted_fields
-from sparkfeat.io.parquet.table import ParquetTable, request_threads
+from sparkfeat.io.parquet.table import ParquetTable, inspect_all
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 
@@ -55,8 +54,7 @@ class DeltaTable(ParquetTable):
         self.columns = schema.names
         self._wanted = [name for name in self.columns if columns is None or name in columns]
         self._template = File(self.root, (0, 0), 0, schema, {}, frozenset(), set(), set(), {})
-        with ThreadPoolExecutor(request_threads(self.root)) as pool:
-            by_file = [groups for groups in pool.map(self._inspect, contents.files) if groups]
+        by_file = [groups for groups in inspect_all(self.root, self._inspect, contents.files) if groups]
         self.groups = [group for groups in by_file for group in groups]
         self.files = [groups[0].file for groups in by_file] or [self._template]
         self.distinct_files = [self._template]
@@ -124,7 +122,7 @@ class DeltaTable(ParquetTable):
         if group.rows < stored.rows:
             kept = ~group.data.deleted(group.first_row + stored.rows)[group.first_row :]
         try:
-            with open_file(stored.file, dictionaries) as reader:
+            with open_group(stored, dictionaries) as reader:
                 start = 0
                 for batch in read_group(reader, stored, list(names.values()), rows):
                     mask = None if kept is None else kept[start : start + batch.num_rows]

@@ -72,6 +72,11 @@ class Group:
     rows: int
     sizes: dict[str, int]  # The decoded bytes of each column that may be read.
 
+    @property
+    def is_small(self) -> bool:
+        """Whether to set up a stream and its buffers would take a large part of the time to read it."""
+        return self.rows <= FEW_ROWS and sum(self.sizes.values()) <= _LARGE_TEXT_BYTES
+
 
 def inspect_file(
     path: Location, partitions: dict[str, str | None], wanted: Collection[str] | None
@@ -174,9 +179,12 @@ def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[
 
 
 @contextlib.contextmanager
-def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
-    """Opens a file, unless it has changed since it was inspected. `dictionaries` stay dictionary-encoded."""
+def open_group(group: Group, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
+    """Opens a group's file, unless it has changed since it was inspected. `dictionaries` stay dictionary-encoded."""
+    file = group.file
     options = {"read_dictionary": dictionaries, **_OPTIONS}
+    if group.is_small:
+        options["buffer_size"] = 0
     if isinstance(file.path, RemotePath):  # A few large requests, and not one for each page.
         options |= {"pre_buffer": True, "buffer_size": 0}
     with open_arrow(file.path) as source:
@@ -190,8 +198,8 @@ def open_file(file: File, dictionaries: list[str]) -> Iterator[pq.ParquetFile]:
 
 
 def read_group(reader: pq.ParquetFile, group: Group, columns: list[str], rows: int) -> Iterable[pa.RecordBatch]:
-    """Batches of at most `rows`. A small group is read in one call, which spares it the setting up of a stream."""
-    if group.rows <= min(rows, FEW_ROWS) and columns and sum(group.sizes.values()) <= _LARGE_TEXT_BYTES:
+    """Batches of at most `rows`."""
+    if group.is_small and group.rows <= rows and columns:
         return reader.read_row_group(group.index, columns, use_threads=False).to_batches()
     return reader.iter_batches(rows, [group.index], columns, use_threads=False)
 

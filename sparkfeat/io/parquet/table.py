@@ -4,8 +4,9 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,16 @@ from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.failures import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.io.listing import folders_between, match_files
 from sparkfeat.io.parquet.calendars import rebased
-from sparkfeat.io.parquet.footers import FEW_ROWS, File, Group, has_values, inspect_file, open_file, read_group, renamed
+from sparkfeat.io.parquet.footers import (
+    FEW_ROWS,
+    File,
+    Group,
+    has_values,
+    inspect_file,
+    open_group,
+    read_group,
+    renamed,
+)
 from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
 from sparkfeat.io.parquet.structs import name_to_read
 from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
@@ -26,6 +36,8 @@ from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import resumed, retried
 
 _REQUESTS = 16
+
+T = TypeVar("T")
 
 
 class ParquetTable:
@@ -48,8 +60,7 @@ class ParquetTable:
         names: Collection[str] = (),
     ) -> None:
         wanted = None if columns is None else {name.lower() for name in columns}
-        with ThreadPoolExecutor(request_threads(root)) as pool:
-            inspected = list(pool.map(functools.partial(_inspect, root, wanted), paths or match_files(root)))
+        inspected = inspect_all(root, functools.partial(_inspect, root, wanted), paths or match_files(root))
         with_rows = [(file, groups) for file, groups in inspected if groups]
         self.files_without_rows = [file for file, groups in inspected if not groups]
         inspected = _with_table_names(with_rows or inspected[:1], columns or names)
@@ -161,7 +172,7 @@ class ParquetTable:
         for stored_name, name in stored.items():
             if (name in text or name in file.repeated) and stored_name not in file.fields:
                 dictionaries.append(file.repeated.get(name, stored_name))
-        with open_file(file, dictionaries) as reader:
+        with open_group(group, dictionaries) as reader:
             paths = {name: path for name, path in file.fields.items() if name in stored}
             asked = [name_to_read(reader.schema_arrow, paths[name]) if name in paths else name for name in stored]
             batches = read_group(reader, group, list(dict.fromkeys(asked)), rows)
@@ -196,9 +207,12 @@ class ParquetTable:
         return any(element(type_name(type_)) == "float64" for type_ in self.stored_types(column))
 
 
-def request_threads(root: Location) -> int:
-    """How many footers to read at a time."""
-    return _REQUESTS if isinstance(root, RemotePath) else 1
+def inspect_all(root: Location, inspect: Callable[[Any], T], files: Iterable[Any]) -> list[T]:
+    """Reads the footers of a table's files. Those in a store are read several at a time. On a disk that is slower."""
+    if not isinstance(root, RemotePath):
+        return list(map(inspect, files))
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        return list(pool.map(inspect, files))
 
 
 def _inspect(root: Location, wanted: set[str] | None, path: Location) -> tuple[File, list[Group]]:
