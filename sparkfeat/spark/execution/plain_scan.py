@@ -26,7 +26,8 @@ def scanned_files(df: DataFrame, columns: Sequence[str]) -> ParquetTable | None:
 
     In a store, and on Spark Connect, one path need not mean the same files to Spark and to Python.
     """
-    types = {field.name: field.dataType for field in df.schema}
+    # Metadata can change what a field holds, as `parquet.field.id` makes Spark read the column with that id.
+    types = {field.name: field.dataType for field in df.schema if not field.metadata}
     if is_connect(df) or any(types.get(name) not in _PLAIN_TYPES for name in columns):
         return None
     files = _local_files(df)
@@ -50,10 +51,15 @@ def _local_files(df: DataFrame) -> list[Path]:
         return []
     if not all(url.startswith("file:///") for url in urls) or df.storageLevel.useMemory or df.storageLevel.useDisk:
         return []
-    files = sorted(map(local_path, urls))
+    files = sorted(file for file in map(local_path, urls) if not _is_summary(file.name))
     if len({file.parent for file in files}) != 1 or not all(map(os.path.isfile, files)):
         return []
     return files if sum(map(os.path.getsize, files)) >= MIN_BYTES else []
+
+
+def _is_summary(name: str) -> bool:
+    """Spark lists such a file among a DataFrame's, but reads no row from it."""
+    return name.startswith(("_metadata", "_common_metadata")) and "=" not in name
 
 
 def _spellings(files: list[Path]) -> Iterator[str]:

@@ -1,6 +1,9 @@
 import datetime
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyspark.sql import types as T
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder
@@ -60,3 +63,24 @@ def test_spark_reads_a_file_that_pyarrow_cannot(spark, raw):
         assert FeatureEncoder(FEATURES).fit(df).fitted.to_files() == sf.fit(FEATURES, ROWS).to_files()
     finally:
         spark.conf.unset("spark.sql.files.ignoreCorruptFiles")
+
+
+def test_columns_that_spark_finds_by_field_id_are_fitted_as_spark_reads_them(spark, raw):
+    fields = [pa.field(name, pa.string(), metadata={"PARQUET:field_id": id_}) for name, id_ in [("a", "1"), ("b", "2")]]
+    path = raw.with_name("ids.parquet")
+    pq.write_table(pa.table({"a": ["x"], "b": ["z"]}, pa.schema(fields)), path)
+    swapped = T.StructType().add("a", "string", metadata={"parquet.field.id": 2})
+    spark.conf.set("spark.sql.parquet.fieldId.read.enabled", "true")
+    try:
+        fitted = FeatureEncoder(FEATURES[:1]).fit(spark.read.schema(swapped).parquet(str(path))).fitted
+    finally:
+        spark.conf.unset("spark.sql.parquet.fieldId.read.enabled")
+    assert fitted.decode("a", [3]).tolist() == ["z"]
+
+
+def test_files_that_spark_lists_as_summaries_add_no_rows(spark, raw):
+    for name in ("_metadata", "_common_metadata", "_metadata_old.parquet"):
+        write_parquet(raw / name, ROWS)
+    df = spark.read.schema("a string").parquet(str(raw))
+    assert df.count() == 6
+    assert [file.path.name for file in scanned_files(df, ["a"]).files] == ["first.parquet", "second.parquet"]
