@@ -22,7 +22,7 @@ from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import RowEncoder, only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
-from sparkfeat.io.paths import PathLike, as_text, is_on_disk, locate
+from sparkfeat.io.paths import Location, PathLike, as_text, is_on_disk, locate
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.mapped.file import MappedFile
 from sparkfeat.mapped.vocabulary import MappedVocabulary
@@ -478,6 +478,11 @@ class FittedFeatures:
         """Refuses features whose mapped vocabularies are missing or cut short, before any work starts."""
         for file in self.mapped_files:
             file.require_whole()
+
+    def follow_copies(self, folder: Location) -> None:
+        """Call it once `to_files` are in `folder`, if they may have replaced the folder that these came from."""
+        for file in self.mapped_files:
+            file.follow_copy(folder)
 
     def to_files(self) -> dict[str, bytes | MappedFile]:
         return storage.dump(self.fits, self.lineage, self.reading, self.fingerprint)

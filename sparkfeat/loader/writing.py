@@ -59,8 +59,8 @@ def commit_dataset(
     origin: str | None,
     is_shuffled: bool = False,
     snapshot: Snapshot | None = None,
-) -> None:
-    """`encoded` is `fitted`, less each label or weight that the table lacks."""
+) -> Location:
+    """Returns the folder of the features. `encoded` is `fitted`, less each label or weight that the table lacks."""
     if not parts:
         raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
     features = f"_features-{write.id}"
@@ -76,6 +76,7 @@ def commit_dataset(
     body |= {"snapshot": asdict(snapshot) if snapshot else None}
     body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
     write.commit(FORMAT.dump(body))
+    return write.root / features
 
 
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:

@@ -68,6 +68,11 @@ class MappedFile:
         with self._explaining_errors():
             retried(self._stored_checksums, self.path)
 
+    def follow_copy(self, folder: Location) -> None:
+        """Goes over to its copy in `folder`, if the save that made the copy has deleted the file."""
+        if not self.path.exists():
+            self.path = folder / self.description.name
+
     def chunks(self) -> Iterator[bytes]:
         """The checked content and then the checksums, for a copy. Reading, unlike mapping, takes no memory."""
         with self._explaining_errors():
@@ -85,13 +90,14 @@ class MappedFile:
 
     def _map(self) -> _Mapping:
         with self._explaining_errors():
-            path = local_copy(self.path, self)
+            path = local_copy(self.path, self, self.description.size)
             status = path.stat()
             with pa.memory_map(str(path)) as file:
                 whole = file.read_buffer()
+        is_original = path == self.path
 
         def fault() -> SparkfeatError:
-            if path == self.path:
+            if is_original:
                 return _mismatch(path)
             self._mapping = None
             return damaged_copy(path, self.path)

@@ -100,7 +100,8 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
     is_mapped = bool(fitted.mapped_files) and not isinstance(network, nn.Module)
     state = with_tensors(path, document, is_mapped)
-    with blank_tables() if is_mapped else contextlib.nullcontext():
+    # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
+    with blank_tables() if is_mapped and network is None else contextlib.nullcontext():
         network = _built(network, state, fitted, folder)
     if is_mapped:
         for name, module in network.named_modules():

@@ -34,6 +34,8 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     files[tensor_file] = content
     files[path.name] = format_.dump({"tensors": tensor_file, "state": tree})
     replace_files(path, format_, partial(_files_of, path.parent), files)
+    if fitted:
+        fitted.follow_copies(path.parent / state["features"])
 
 
 def discard_state(path: Location, format_: Format) -> None:

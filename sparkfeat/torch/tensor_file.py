@@ -11,8 +11,9 @@ from torch import Tensor
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.runs import WRITERS
 from sparkfeat.io.documents import damaged, read_stored, reading_stored
-from sparkfeat.io.files import read_chunks
+from sparkfeat.io.files import open_arrow, read_chunks
 from sparkfeat.io.paths import Location
+from sparkfeat.io.retrying import retried
 from sparkfeat.mapped.fetching import damaged_copy, local_copy
 
 _NAME = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
@@ -37,7 +38,7 @@ def map_tensors(folder: Location, name: str) -> dict[str, Tensor]:
     """The processes of a machine share these tensors. A write to one copies its page, and never reaches the file."""
     path = _path(folder, name)
     with reading_stored(path, WRITERS):
-        local = local_copy(path, _Checked(path))
+        local = local_copy(path, _Checked(path), retried(lambda: _size(path), path))
         try:
             for _ in _Checked(local).chunks():
                 pass
@@ -55,11 +56,18 @@ class _Checked:
     def chunks(self) -> Iterator[bytes]:
         """Raises after the last chunk if the content does not match the file's name."""
         digest = hashlib.sha256()
-        for chunk in read_chunks(self.path):
-            digest.update(chunk)
-            yield chunk
+        with reading_stored(self.path, WRITERS):  # Or it would pass for a failure to write the copy.
+            for chunk in read_chunks(self.path):
+                digest.update(chunk)
+                yield chunk
         if _name(digest.hexdigest()) != self.path.name:
             raise _mismatch(self.path)
+
+
+def _size(path: Location) -> int:
+    """Unlike a store's listing, it raises for a missing file."""
+    with open_arrow(path) as file:
+        return int(file.size())
 
 
 def _path(folder: Location, name: str) -> Location:

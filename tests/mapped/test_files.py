@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import tempfile
+import time
 import zlib
 
 import fsspec
@@ -170,6 +171,20 @@ def test_a_volume_of_databricks_is_fetched_too_and_old_copies_go(saved, cache, m
     os.utime(cache / "old.bin.used", (0, 0))
     assert ids(sf.FittedFeatures.load(saved)) == IDS
     assert {path.name for path in cache.glob("*.bin")} == {"recent.bin", next(saved.glob("*.bin")).name}
+
+
+def test_on_a_filling_disk_the_least_recently_opened_copies_go(saved, cache, monkeypatch):
+    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "15.4")
+    monkeypatch.setattr(paths, "VOLUMES", saved)
+    cache.mkdir()
+    free = shutil.disk_usage(cache).free
+    for name, idle_hours in {"older.bin": 2, "newer.bin": 1}.items():
+        (cache / name).touch()
+        os.truncate(cache / name, free * 3 // 4)  # It is sparse, and so takes no room.
+        (cache / f"{name}.used").touch()
+        os.utime(cache / f"{name}.used", (0, time.time() - 3600 * idle_hours))
+    assert ids(sf.FittedFeatures.load(saved)) == IDS
+    assert {path.name for path in cache.glob("*.bin")} == {"newer.bin", next(saved.glob("*.bin")).name}
 
 
 def test_a_killed_fit_leaves_no_vocabulary_and_no_rows_for_the_next(tmp_path):

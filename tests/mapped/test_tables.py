@@ -1,6 +1,7 @@
 """The embedding tables of a run with mapped vocabularies stay in its file."""
 
 import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -61,6 +62,23 @@ class WithView(nn.Module):
         return self.embed(batch)[:, :2] @ self.films.T
 
 
+class WithFixedProjection(nn.Module):
+    def __init__(self, fitted):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = FeatureEmbedding(fitted, dim=2)
+        self.projection = torch.randn(self.embed.output_dim, 1)  # No part of the state.
+
+    def forward(self, batch):
+        return self.embed(batch) @ self.projection
+
+
+def test_a_seeded_builder_draws_the_numbers_that_it_drew_for_training(fitted, tmp_path):
+    network = WithFixedProjection(fitted)
+    save_run(tmp_path, network, fitted)
+    assert output(load_run(tmp_path, WithFixedProjection)[0], fitted) == output(network, fitted)
+
+
 @pytest.mark.parametrize(("build", "given"), [(TabularMLP, None), (TabularEnsemble, None), (own_network, own_network)])
 def test_the_tables_are_the_pages_of_the_file(fitted, tmp_path, build, given):
     network = build(fitted)
@@ -97,6 +115,15 @@ def test_training_and_saving_over_the_run_change_no_other_network(fitted, tmp_pa
     assert output(load_run(tmp_path)[0], fitted) == output(training, fitted)
 
 
+def test_features_stay_whole_when_they_are_saved_over_the_run_that_they_came_from(fitted, tmp_path):
+    save_run(tmp_path, FeatureEmbedding(fitted), fitted)
+    embed, loaded = load_run(tmp_path, FeatureEmbedding)
+    updated = sf.update(loaded, {"user": ["new"]}, only="user")
+    save_run(tmp_path, embed.grow(updated), updated)
+    copied = pickle.loads(pickle.dumps(updated))
+    assert sf.update(copied, {"film": ["w"]}, only="film").decode("film", [3, 6]).tolist() == ["y", "w"]
+
+
 def test_damaged_short_or_missing_weights_are_refused(fitted, tmp_path):
     save_run(tmp_path, TabularMLP(fitted), fitted)
     [file] = tmp_path.glob("model/*.safetensors")
@@ -128,3 +155,7 @@ def test_weights_in_a_store_are_fetched_once_and_a_damaged_copy_again(fitted, tm
     with pytest.raises(sf.SparkfeatError, match=f"s3://bucket/.*{copy.name} is damaged"):
         load_run(run)
     assert not copy.exists()
+
+    (run / "model" / copy.name).unlink()
+    with pytest.raises(sf.SparkfeatError, match=f"Cannot read s3://bucket/.*{copy.name}"):
+        load_run(run)

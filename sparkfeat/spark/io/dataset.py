@@ -112,7 +112,8 @@ def write_encoded(
         parts = [Part(**report) for report in reports]
         if shuffle and parts:
             parts = shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
-        commit_dataset(write, parts, fitted, chosen, kept=keys, origin=origin, is_shuffled=shuffle, snapshot=snapshot)
+        features = commit_dataset(write, parts, fitted, chosen, keys, origin, shuffle, snapshot)
+    fitted.follow_copies(features)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:

@@ -1,5 +1,6 @@
 """Vocabularies that the executors write."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -54,7 +55,10 @@ def check_the_life_of_a_model(spark, folder, monkeypatch):
     expected = held.encode(rows)
     loader = Loader(folder / "dataset", keep=["id"])
     assert_same_batch(in_order_of(joined(loader), "id"), expected)
-    assert_same_batch(loader.fitted.encode(rows), expected)
+    stored = loader.fitted
+    assert_same_batch(stored.encode(rows), expected)
+    write_dataset(stored, later, folder / "dataset", overwrite=True)  # It deletes the files that `stored` came from.
+    assert_same_batch(pickle.loads(pickle.dumps(stored)).encode(rows), expected)
     FeatureEncoderModel.load(str(folder / "a model")).write().overwrite().save(str(folder / "a model"))
     encoded = FeatureEncoderModel.load(str(folder / "a model")).transform(later).select("id", "encoded.x_cat")
     assert as_columns(encoded)["x_cat"] == expected["x_cat"].tolist()
