@@ -1,4 +1,4 @@
-"""Fitted features: the one encoder that Spark, training and serving all use."""
+"""Fitted features, which Spark, training and serving all encode with."""
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,20 +7,18 @@ from functools import cached_property
 from typing import Any, SupportsIndex
 
 import numpy as np
-import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
-from sparkfeat.batch.outputs import Ids, Output
+from sparkfeat.batch.outputs import Ids
 from sparkfeat.columns.arrays import is_pandas, read_columns, readable_names
-from sparkfeat.columns.types import type_name
-from sparkfeat.errors import SparkfeatError, listed, suggest, warn
-from sparkfeat.features.base import Encoded, Feature, Fit, input_columns
-from sparkfeat.features.checking import require_declared
+from sparkfeat.errors import SparkfeatError, listed, suggest
+from sparkfeat.features.base import Feature, Fit, input_columns
 from sparkfeat.features.registry import is_outside
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.counts import counts_by_id
+from sparkfeat.fitted.encoder import Encoder
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.fitted.one_row import RowEncoder, only_row
+from sparkfeat.fitted.one_row import only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import Location, PathLike, as_text, is_on_disk, locate
 from sparkfeat.io.text.stored import StoredReading
@@ -199,8 +197,8 @@ class FittedFeatures:
         has_every_column = isinstance(data, list | tuple) and not data
         chosen = self if has_every_column else self.for_table(data)
         columns = read_columns(data, chosen.input_columns)
-        self.warn_of_lost_zones(columns)
-        rows = chosen.encode_columns(columns, self.monitor, is_pandas(data, "DataFrame"))
+        self.encoder.warn_of_lost_zones(columns)
+        rows = chosen.encoder.encode_columns(columns, self.monitor, is_pandas(data, "DataFrame"))
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -297,7 +295,7 @@ class FittedFeatures:
         return from_checkpoint, (texts | folders, self.layout.names_labels)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_row_encoder"}
+        return {name: value for name, value in vars(self).items() if name != "encoder"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_parts" in state:
@@ -362,27 +360,12 @@ class FittedFeatures:
     def monitor(self) -> SkewMonitor:
         return SkewMonitor(self.fits)
 
-    def warn_of_lost_zones(self, columns: Mapping[str, pa.Array]) -> None:
-        for name, values in columns.items():
-            if self.source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
-                warn(
-                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
-                    "Spark's toPandas gives the session's zone, and collect the machine's. "
-                    "Say which it is, with tz_localize or astimezone."
-                )
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.fits, self.layout, self.source_types, self.stored_reading)
 
     def encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
-        return self.encode_columns(read_columns(data, self.input_columns), monitor)
-
-    def encode_columns(
-        self, columns: Mapping[str, pa.Array], monitor: SkewMonitor | None = None, from_pandas: bool = False
-    ) -> Rows:
-        if self.stored_reading:
-            columns = self.stored_reading.cleaned(columns)
-        encoded = []
-        for fit in self.fits:
-            encoded += self._encode_feature(fit, columns, monitor, from_pandas)
-        return self.layout.collect(encoded)
+        return self.encoder.encode_columns(read_columns(data, self.input_columns), monitor)
 
     def encode_only_row(self, data: Any, monitor: SkewMonitor) -> dict[str, np.ndarray] | None:
         """The batch, if the data is one row of Python values that has each column under its own name."""
@@ -392,11 +375,7 @@ class FittedFeatures:
         chosen = self.for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
             return None
-        return chosen._row_encoder.encode(row, monitor, chosen._encode_arrays)
-
-    @cached_property
-    def _row_encoder(self) -> RowEncoder:
-        return RowEncoder(self.fits, self.layout, self.stored_reading)
+        return chosen.encoder.encode_row(row, monitor)
 
     @cached_property
     def _column_set(self) -> set[str]:
@@ -407,27 +386,6 @@ class FittedFeatures:
         """The columns in which a label or a weight may lie as a field."""
         names = self._optional_columns.values()
         return {name[:place] for name in names for place, letter in enumerate(name) if letter == "."}
-
-    def _encode_arrays(self, fit: Fit, columns: dict[str, pa.Array], monitor: SkewMonitor) -> list[Encoded]:
-        self.warn_of_lost_zones(columns)
-        return self._encode_feature(
-            fit, self.stored_reading.cleaned(columns) if self.stored_reading else columns, monitor
-        )
-
-    def _encode_feature(
-        self, fit: Fit, columns: Mapping[str, pa.Array], monitor: SkewMonitor | None, from_pandas: bool = False
-    ) -> list[Encoded]:
-        inputs = [columns[name] for name in fit.feature.columns]
-        outputs = fit.feature.encode(fit, *inputs)
-        if declared := self._outputs_to_check.get(fit):
-            require_declared(fit.feature, declared, outputs, len(inputs[0]))
-        if monitor:
-            monitor.observe(fit, inputs, outputs, from_pandas)
-        return outputs
-
-    @cached_property
-    def _outputs_to_check(self) -> dict[Fit, list[Output]]:
-        return {fit: fit.feature.outputs(fit) for fit in self.fits if is_outside(type(fit.feature))}
 
     def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
         """These features, less each label or weight whose column is not present."""

@@ -25,7 +25,7 @@ class RawTable(RawSource):
         self.fitted = fitted.for_table(data)
         self.kept = fitted.layout.kept_keys(keep)
         arrays = read_columns(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
-        fitted.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})
+        fitted.encoder.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})
         columns = {name: of_one_type(values, name) for name, values in arrays.items()}
         self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
         self.kept_types = {name: kept.kept_type(name, [columns[name].type]) for name in self.kept}

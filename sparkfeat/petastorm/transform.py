@@ -97,7 +97,7 @@ class _Encode:
         columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
         for fit in self.fitted.fits:
             self._warn_if_narrowed(fit, columns)
-        rows = self.fitted.encode_columns(columns)
+        rows = self.fitted.encoder.encode_columns(columns)
         batch = self.fitted.layout.stack(rows) | self.fitted.layout.pad(rows)
         outputs = {key: _cells(values) for key, values in batch.items()}
         outputs |= {key: _pass_through(frame[column], column) for column, key in self.kept.items()}

@@ -1,18 +1,16 @@
 """From raw rows to predictions, with no Spark."""
 
 import copy
-import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
-from sparkfeat.batch.outputs import Target
-from sparkfeat.batch.padding import MAX_PADDING_BYTES, cuts_by_padding
+from sparkfeat.batch.padding import cuts_by_padding
 from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
@@ -23,6 +21,7 @@ from sparkfeat.local.opening import open_table
 from sparkfeat.local.sampling import sample_rows
 from sparkfeat.torch import exporting
 from sparkfeat.torch.ensemble import TabularEnsemble
+from sparkfeat.torch.results import NO_LABEL, Result, concatenate, require_finite, result_of
 from sparkfeat.torch.runs import Network, load_run, require_built_from
 from sparkfeat.torch.scores import Scores
 
@@ -33,16 +32,7 @@ _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
 _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class for each item.
 
-NO_LABEL = ""  # What stands for a label's name in the results of a network that has none.
-
 _Scores = Scores  # Users' pickles name it so.
-
-
-class Result(NamedTuple):
-    """What a network gave for one label."""
-
-    prediction: np.ndarray
-    probabilities: np.ndarray | None
 
 
 class Predictor:
@@ -302,8 +292,8 @@ class Predictor:
         rows_before = 0
         for batch in self._batches(data):
             for name, scores in zip(parts, self._score(batch), strict=True):
-                _require_finite(scores, rows_before)
-                parts[name].append(_result(scores, targets.get(name), with_probabilities))
+                require_finite(scores, rows_before)
+                parts[name].append(result_of(scores, targets.get(name), with_probabilities))
             rows_before += len(scores)
         return {name: self._joined(name, results) for name, results in parts.items()}
 
@@ -333,11 +323,11 @@ class Predictor:
         return by_name if self.fitted.layout.names_labels else next(iter(by_name.values()))
 
     def _joined(self, name: str, results: list[Result]) -> Result:
-        prediction = _concatenate([result.prediction for result in results])
+        prediction = concatenate([result.prediction for result in results])
         if name != NO_LABEL and self.fitted.layout.targets[name].task == "multiclass":
             prediction = self.fitted.decode_label(prediction, name)
         probabilities = [result.probabilities for result in results if result.probabilities is not None]
-        return Result(prediction, _concatenate(probabilities) if probabilities else None)
+        return Result(prediction, concatenate(probabilities) if probabilities else None)
 
     def _batches(self, data: Any) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
@@ -345,12 +335,12 @@ class Predictor:
             yield single
             return
         columns = read_columns(data, self._inputs.input_columns)
-        self._inputs.warn_of_lost_zones(columns)
+        self._inputs.encoder.warn_of_lost_zones(columns)
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs.encode_columns(chunk, self.monitor, is_pandas(data, "DataFrame"))
+            rows = self._inputs.encoder.encode_columns(chunk, self.monitor, is_pandas(data, "DataFrame"))
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}
@@ -363,45 +353,3 @@ class Predictor:
         with torch.inference_mode():
             scores = self._scores(tensors)
         return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]
-
-
-def _result(scores: np.ndarray, target: Target | None, with_probabilities: bool) -> Result:
-    """The prediction of a multiclass label is still the number of its class."""
-    if target is None or not target.classes:
-        return Result(scores, None)
-    prediction = target.likeliest(scores) if target.task == "multiclass" else scores
-    if not with_probabilities:
-        return Result(prediction, None)
-    return Result(prediction, np.stack([1 - scores, scores], axis=-1) if target.task == "binary" else scores)
-
-
-def _require_finite(scores: np.ndarray, rows_before: int) -> None:
-    is_finite = np.isfinite(scores)
-    if not is_finite.all():
-        index = tuple(np.argwhere(~is_finite)[0])
-        raise SparkfeatError(
-            f"The network gave {scores[index]} for row {rows_before + index[0]}. "
-            "Check that row for an extreme number, and the weights for NaN."
-        )
-
-
-def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
-    """Joins the outputs of the batches. Outputs with an axis of steps are padded with zeros to the longest."""
-    if len(parts) == 1:
-        return parts[0]
-    row_shape = np.max([part.shape[1:] for part in parts], axis=0)
-    shape = (sum(map(len, parts)), *row_shape)
-    padding = math.prod(shape) - sum(part.size for part in parts)
-    if padding * parts[0].itemsize > MAX_PADDING_BYTES:
-        raise SparkfeatError(
-            f"The outputs for each step would have the shape {list(map(int, shape))}, with over "
-            f"{MAX_PADDING_BYTES >> 20:,} MiB of padding. Predict the long rows by themselves, or set max_length."
-        )
-    joined = np.zeros(shape, parts[0].dtype)
-    start = 0
-    for part in parts:
-        rows = slice(start, start + len(part))
-        other_axes = [slice(size) for size in part.shape[1:]]
-        joined[(rows, *other_axes)] = part
-        start += len(part)
-    return joined

@@ -12,7 +12,8 @@ from sparkfeat.columns.arrays import nested
 from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.torch.predictor import NO_LABEL, Predictor
+from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.results import NO_LABEL
 
 _PROBABILITIES = pa.list_(pa.float64())
 _VECTOR = pa.list_(pa.float32())
