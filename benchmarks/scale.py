@@ -53,18 +53,12 @@ def skewed() -> Iterator[pa.Table]:
         yield table.drop(["c25"]).append_column("c25", pc.if_else(is_common, "common", table["c25"]))
 
 
-def small_files() -> Iterator[pa.Table]:
-    for table in map(pq.read_table, ads_files()):
-        yield from (table[start : start + 1000] for start in range(0, len(table), 1000))
-
-
 CASES: dict[str, Callable[[], Iterator[pa.Table | Path]]] = {
     "the ads table": lambda: copies(1),
     "ten times its rows": lambda: copies(10),
     "1,000 columns": wide,
     "5,000,000 distinct ids": distinct,
     "one value in 90% of rows": skewed,
-    "2,000 small files": small_files,
 }
 
 

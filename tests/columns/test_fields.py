@@ -72,6 +72,7 @@ def test_parquet_gives_a_field_without_reading_the_others_and_can_keep_one(tmp_p
     assert (batch["x_cat"].tolist(), batch["user_home_city"].tolist()) == (IDS, ["Oslo", None, None])
 
 
+@pytest.mark.slow
 def test_json_on_both_engines_also_where_a_later_file_has_only_nulls(spark, tmp_path):
     features = [*FEATURES, sf.Numeric("user.id", name="number")]
     (path := tmp_path / "a.json").write_text("\n".join(map(json.dumps, ROWS)))

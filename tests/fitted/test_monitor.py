@@ -64,6 +64,7 @@ def test_a_change_shows_after_a_long_quiet_run(fitted):
         fitted.encode(DATA | {"city": ["OSLO", "ROME"] * 500})
 
 
+@pytest.mark.slow
 def test_a_scorer_tells_the_driver_once(spark, fitted, tmp_path):
     save_run(tmp_path, TabularMLP(fitted), fitted)
     df = spark.range(0, 200, 1, 4).selectExpr("'OSLO' city", "'u1' user", "double(id) n")

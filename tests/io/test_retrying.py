@@ -121,6 +121,7 @@ def test_on_a_disk_only_a_mount_s_failures_are_tried_again(code, attempts, tmp_p
     assert len(calls) == attempts
 
 
+@pytest.mark.slow
 def test_spark_tries_a_task_again(spark, raw, tmp_path):
     class DownForFirstAttempts(fs.FSSpecHandler):
         def open_input_file(self, path):

@@ -53,6 +53,7 @@ def test_every_pool_gives_the_encoded_rows(url, pool):
 
 
 @pytest.mark.parametrize("loader", [DataLoader, BatchedDataLoader])
+@pytest.mark.slow
 def test_both_torch_loaders_run_several_epochs(url, loader):
     reader = make_batch_reader(url, transform_spec=make_transform_spec(FITTED, keep=["row"]), workers_count=2)
     with loader(reader, batch_size=7, shuffling_queue_capacity=10) as batches:

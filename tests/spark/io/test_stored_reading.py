@@ -134,6 +134,7 @@ def test_the_marks_of_a_wide_table_grow_with_its_width_and_no_faster(spark, monk
     assert marks.reading_of(df, ["n.7"])["options"] == {"trim": False}
 
 
+@pytest.mark.slow
 def test_the_jobs_read_new_data_as_the_training_data_was_read(spark, tmp_path, capsys):
     train = save(tmp_path, "".join(f"{n % 7},5;{n % 2}\n" for n in range(40)))
     document = {

@@ -73,6 +73,7 @@ def test_files_that_are_not_one_table_are_refused(spark, other, content, message
         FeatureEncoder([sf.Categorical("c")]).fit_parquet(spark, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_and_an_empty_table_are_refused(spark, tmp_path):
     encoder, path = FeatureEncoder([sf.Categorical("c")]), write_parquet(tmp_path / "a.parquet", {"c": list("abc")})
     path.write_bytes(b"PAR1" + bytes(30) + path.read_bytes()[34:])

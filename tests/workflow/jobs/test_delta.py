@@ -53,6 +53,7 @@ def metrics(table):
     return json.loads((table.parent / "run" / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_every_route_on_spark_has_the_tables_rows(spark, table, tmp_path):
     df = read_input(spark, table, FEATURES)
     assert (df.count(), read_input(spark, table, FEATURES, version=0).count()) == (60, 90)
