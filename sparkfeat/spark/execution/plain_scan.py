@@ -40,7 +40,8 @@ def scanned_files(df: DataFrame, columns: Sequence[str]) -> ParquetTable | None:
     has_one_schema = len(table.distinct_files) == 1 and not any(file.stored_names for file in table.files)
     if not has_one_schema or not set(columns) <= set(table.columns):
         return None
-    return table if table.spark_types(columns, ()) == column_types(df, columns) else None
+    has_same_types = table.spark_types(columns, ()) == column_types(df, columns)
+    return table if has_same_types and _has_all_rows(df, table) else None
 
 
 def _local_files(df: DataFrame) -> list[Path]:
@@ -70,6 +71,14 @@ def _spellings(files: list[Path]) -> Iterator[str]:
     _, subfolders, _ = next(os.walk(folder), (None, None, None))
     if subfolders == []:
         yield from (str(folder), f"file://{folder}", os.path.relpath(folder), f"{folder}/")
+
+
+def _has_all_rows(df: DataFrame, table: ParquetTable) -> bool:
+    """Of a file that has grown since the read, Spark takes only as much as it had then. A count reads only footers."""
+    try:
+        return df.count() == sum(group.rows for group in table.groups)
+    except Exception:  # The fit itself will say what Spark cannot read.
+        return False
 
 
 def _is_bare_read(df: DataFrame, path: str) -> bool:

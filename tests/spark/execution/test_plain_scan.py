@@ -84,3 +84,10 @@ def test_files_that_spark_lists_as_summaries_add_no_rows(spark, raw):
     df = spark.read.schema("a string").parquet(str(raw))
     assert df.count() == 6
     assert [file.path.name for file in scanned_files(df, ["a"]).files] == ["first.parquet", "second.parquet"]
+
+
+def test_a_file_that_has_grown_since_the_read_is_left_to_spark(spark, raw):
+    df = spark.read.parquet(str(raw))
+    pq.write_table(pa.concat_tables([pa.table(ROWS)] * 20), raw / "first.parquet", row_group_size=3)
+    assert scanned_files(df, ["a"]) is None
+    assert scanned_files(spark.read.parquet(str(raw)), ["a"])
