@@ -263,7 +263,9 @@ class FittedFeatures:
             >>> import sparkfeat as sf
             >>> sf.fit([sf.Categorical("shop")], {"shop": ["a"]}).save("features")
         """
-        storage.write_folder(locate(path), self.to_files())
+        folder = locate(path)
+        storage.write_folder(folder, self.to_files())
+        self.follow_copies(folder)
 
     @classmethod
     def load(cls, path: PathLike) -> "FittedFeatures":
@@ -438,7 +440,7 @@ class FittedFeatures:
             file.require_whole()
 
     def follow_copies(self, folder: Location) -> None:
-        """Call it once `to_files` are in `folder`, if they may have replaced the folder that these came from."""
+        """Call it once `to_files` are in `folder`. A mapped file that has been deleted is then read from there."""
         for file in self.mapped_files:
             file.follow_copy(folder)
 

@@ -78,7 +78,7 @@ class Cache:
         except OverLimitError:
             self._stop_writing(f"has reached cache_mb={self._folder.limit_mb}", "Raise cache_mb")
         except OSError as error:
-            self._stop_writing(f"cannot be written ({reason(error)})", "Free some room, or give another cache_dir")
+            self._stop_writing(f"cannot be written ({reason(error)})", "Give a writable cache_dir that has room")
 
     def _stop_writing(self, cause: str, way_out: str) -> None:
         self._is_writing = False

@@ -69,7 +69,7 @@ class MappedFile:
             retried(self._stored_checksums, self.path)
 
     def follow_copy(self, folder: Location) -> None:
-        """Goes over to its copy in `folder`, if the save that made the copy has deleted the file."""
+        """Goes over to its copy in `folder`, if the file itself has been deleted."""
         if not self.path.exists():
             self.path = folder / self.description.name
 
@@ -138,6 +138,11 @@ class MappedFile:
         try:
             yield
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._mapping:
+                raise SparkfeatError(
+                    f"Cannot read the vocabulary {self.path}: it was deleted while in use, as by a save over its "
+                    "folder. This process still has its content. Save these features to another folder, and go on."
+                ) from None
             cause = "there is no such file" if isinstance(error, FileNotFoundError) else reason(error)
             raise SparkfeatError(
                 f"Cannot read the vocabulary {self.path}: {cause}. Restore it, or load a saved copy of the features. "

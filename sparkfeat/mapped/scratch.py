@@ -51,7 +51,10 @@ def scratch_in(root: Location) -> Iterator[Scratch]:
     if root.is_file():
         raise SparkfeatError(f"{root} is a file. Give a folder for the vocabularies.")
     folder = root / f"_pending-{uuid.uuid4().hex[:16]}"
-    write_whole(folder / ANNOUNCEMENT, json.dumps({"document": "vocabularies"}).encode())
+    try:
+        write_whole(folder / ANNOUNCEMENT, json.dumps({"document": "vocabularies"}).encode())
+    except SparkfeatError as error:
+        raise type(error)(f"{error} For vocabularies, give it as storage_dir, or as a stage's storageDir.") from None
     try:
         yield Scratch(folder)
     finally:

@@ -53,7 +53,9 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         network = network.module
     network = getattr(network, "_orig_mod", network)  # Inside torch.compile's wrapper.
     require_built_from(network, fitted)
-    path = locate(folder) / DOCUMENT
+    root = locate(folder)
+    if root.is_file():
+        raise SparkfeatError(f"{root} is a file. Give a folder for the run.")
     state = {
         "features": f"features-{fitted.fingerprint[:16]}",
         "mlp": network.options if type(network) is TabularMLP else None,
@@ -62,7 +64,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "pooling": _poolings(network),
         "weights": network.state_dict(),
     }
-    write_state(path, FORMAT, state, fitted)
+    write_state(root / DOCUMENT, FORMAT, state, fitted)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:

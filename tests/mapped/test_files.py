@@ -15,7 +15,7 @@ import torch
 import sparkfeat as sf
 from sparkfeat.io import paths
 from sparkfeat.mapped.blocks import BLOCK_BYTES
-from sparkfeat.torch import Predictor, TabularMLP, save_run
+from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, save_run
 from tests.helpers import run_python, write_parquet
 
 KEYS = [f"{number:06}" for number in range(20_000)]
@@ -200,3 +200,15 @@ def test_a_killed_fit_leaves_no_vocabulary_and_no_rows_for_the_next(tmp_path):
     assert {path.name[0] for path in (tmp_path / "storage").iterdir()} == {"_", "."}
     for _ in range(2):
         assert ids(sf.fit([sf.Categorical("c")], tmp_path, storage_dir=tmp_path / "storage")) == IDS
+
+
+def test_a_file_in_the_way_of_a_folder_is_named_with_the_way_out(tmp_path):
+    fitted = sf.fit([sf.Categorical("c")], {"c": ["a"]}, storage_dir=tmp_path / "project" / "storage")
+    fitted.save(tmp_path / "features")
+    shutil.rmtree(tmp_path / "project")
+    (tmp_path / "project").touch()
+    loaded = sf.FittedFeatures.load(tmp_path / "features")
+    with pytest.raises(sf.SparkfeatError, match="Cannot write .*project/storage.*give it as storage_dir"):
+        sf.update(loaded, {"c": ["b"]})
+    with pytest.raises(sf.SparkfeatError, match="project is a file. Give a folder for the run"):
+        save_run(tmp_path / "project", FeatureEmbedding(loaded), loaded)

@@ -123,6 +123,11 @@ def test_features_stay_whole_when_they_are_saved_over_the_run_that_they_came_fro
     copied = pickle.loads(pickle.dumps(updated))
     assert sf.update(copied, {"film": ["w"]}, only="film").decode("film", [3, 6]).tolist() == ["y", "w"]
 
+    with pytest.raises(sf.SparkfeatError, match="deleted while in use.*Save these features to another folder"):
+        sf.update(loaded, {"user": ["other"]}, only="user")
+    loaded.save(tmp_path / "earlier")
+    assert sf.update(loaded, {"user": ["other"]}, only="user").decode("user", [6]).tolist() == ["other"]
+
 
 def test_damaged_short_or_missing_weights_are_refused(fitted, tmp_path):
     save_run(tmp_path, TabularMLP(fitted), fitted)
