@@ -29,7 +29,7 @@ from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
 from sparkfeat.workflow import Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
-from tests.helpers import assert_same_batch, free_port, in_order_of, joined
+from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
 from tests.spark.stages.test_storage_dir import check_the_life_of_a_model
 
 
@@ -152,6 +152,14 @@ def test_five_million_ids(spark, tmp_path):
 
 def test_vocabularies_in_a_storage_dir(spark, tmp_path, monkeypatch):
     check_the_life_of_a_model(spark, tmp_path, monkeypatch)
+
+
+def test_a_fit_from_parquet_into_a_storage_dir(spark, tmp_path):
+    write_parquet(tmp_path / "raw" / "part.parquet", {"shop": ["b", "a", "b"]})
+    encoder = FeatureEncoder([sf.Categorical("shop")], storageDir=tmp_path / "storage")
+    fitted = encoder.fit_parquet(spark, tmp_path / "raw").fitted
+    assert fitted.decode("shop", [3, 4]).tolist() == ["b", "a"]
+    assert [file.path for file in fitted.mapped_files] == list((tmp_path / "storage").iterdir())
 
 
 def test_a_vocabulary_too_large_for_a_message_is_refused_with_the_way_out(spark):
