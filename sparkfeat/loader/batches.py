@@ -4,12 +4,14 @@ import contextlib
 import os
 from collections.abc import Generator, Iterator
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, warn, whole_number
+from sparkfeat.io.digests import json_digest
 from sparkfeat.loader import kept
 from sparkfeat.loader.epochs import Epochs, Options
 from sparkfeat.loader.progress import Position
@@ -39,14 +41,25 @@ class Batches:
         if options.shuffle and not source.is_shuffled:
             self._warn_of_poor_mixing()
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """All that decides the rows of an epoch and their windows."""
+    def identity(self, state_version: int) -> dict[str, Any]:
+        """All that decides the rows of an epoch and their windows, as a state of this version holds it."""
         source = self._source
-        identity: dict[str, Any] = {"files": source.digest[:16], "fitted": source.fingerprint[:16]}
-        if source.snapshot:
-            identity = {"snapshot": asdict(source.snapshot), **identity}
-        return {**identity, **vars(self._options), "keep": sorted(source.kept)}
+        identity: dict[str, Any] = {"snapshot": asdict(source.snapshot)} if source.snapshot else {}
+        identity["files"] = source.earlier_digest[:16]
+        if state_version >= 3:
+            identity["data"] = source.digest[:16]
+        identity |= {"fitted": source.fingerprint[:16], **vars(self._options), "keep": sorted(source.kept)}
+        if state_version >= 3:
+            identity["row_sizes"] = self._row_sizes
+        return identity
+
+    @cached_property
+    def _row_sizes(self) -> str | None:
+        """A digest of the groups' sizes in memory, where those decide the windows of a shuffle and so its order."""
+        sizes = [(extent.rows, extent.row_bytes) for extent in self._source.extents]
+        if not self._options.shuffle or sum(rows * row_bytes for rows, row_bytes in sizes) <= self.epochs.window_bytes:
+            return None
+        return json_digest(sizes)[:16]
 
     def steps(self, world_size: int) -> int:
         """Of a whole epoch."""

@@ -1,7 +1,5 @@
 """The encoded dataset: small Parquet parts, the fitted features, and a manifest that lists the parts."""
 
-import hashlib
-import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ from sparkfeat.batch.outputs import output_from_json, output_to_json
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot
+from sparkfeat.io.digests import json_digest
 from sparkfeat.io.documents import Format, damaged
 from sparkfeat.io.files import read_whole, reason
 from sparkfeat.io.paths import Location
@@ -90,8 +89,6 @@ class Dataset(Source):
         self._parts = [Part(**part) for part in manifest["parts"]]
         self._sequences = {padder.key: stored.key_of(padder.steps) for padder in self.layout.sequences}
         self.extents = [Extent(part.rows, self._row_bytes(part)) for part in self._parts]
-        checksums = [(part.rows, part.crc32) for part in self._parts]
-        self.digest = hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
         self._names = _matrix_columns(self.layout, stored)
 
     @cached_property
@@ -103,6 +100,11 @@ class Dataset(Source):
         if "left_out" in self._manifest:
             return self.all_features.without(self._manifest["left_out"])
         return self.all_features if self._manifest["label"] else self.all_features.inputs  # Version 1.
+
+    @cached_property
+    def digest(self) -> str:
+        """The manifest has a checksum of each part's content, which every read checks."""
+        return json_digest([(part.rows, part.crc32) for part in self._parts])
 
     @property
     def layout(self) -> Layout:

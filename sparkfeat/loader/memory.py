@@ -11,7 +11,7 @@ from sparkfeat.columns.arrays import read_columns
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.fitted import FittedFeatures
-from sparkfeat.io.streams import as_stream
+from sparkfeat.io.digests import table_digest
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
 from sparkfeat.loader.source import RawSource
@@ -30,22 +30,23 @@ class RawTable(RawSource):
         self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
         self.kept_types = {name: kept.kept_type(name, [columns[name].type]) for name in self.kept}
 
-        table = pa.RecordBatch.from_pydict(columns)
+        self._table = table = pa.RecordBatch.from_pydict(columns)
         self._groups = [table.slice(start, _GROUP_ROWS) for start in range(0, table.num_rows, _GROUP_ROWS)]
         self.extents = [Extent(group.num_rows, self._row_bytes(group)) for group in self._groups]
 
     @cached_property
-    def digest(self) -> str:  # type: ignore[override]
-        """It reads every value, so it waits until a state is saved."""
+    def digest(self) -> str:
+        return table_digest(self._table)
+
+    @cached_property
+    def earlier_digest(self) -> str:
         digest = hashlib.sha256()
         for group in self._groups:
             digest.update(group.take(pa.array(range(group.num_rows))).serialize())  # A copy has no bytes of others.
         return digest.hexdigest()
 
     def content_marks(self) -> list[Any]:
-        """`digest` leaves out the columns' types and the values of dictionaries, which all groups share."""
-        shared = [as_stream(group.slice(0, 1)) for group in self._groups[:1]]
-        return [*super().content_marks(), [hashlib.sha256(stream).hexdigest() for stream in shared]]
+        return [*super().content_marks(), self.digest]
 
     def file(self, group: int) -> str:
         return "The table"

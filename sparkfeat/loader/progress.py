@@ -1,6 +1,6 @@
 """Where a loader stands in its epochs, and the stored form of that."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,8 +8,10 @@ from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.io.documents import Format
 from sparkfeat.loader.epochs import Epochs, Leg
 
-FORMAT = Format("sparkfeat.loader-state", 2)
+FORMAT = Format("sparkfeat.loader-state", 3)
 NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
+
+Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Progress:
         self.upcoming = self.reached = position
 
 
-def dump_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """`identity` is all that decides the batches. After an epoch's last step, the state is that of the next epoch."""
+def dump_state(position: Position, identity: Identity) -> dict[str, Any]:
+    """After an epoch's last step, the state is that of the next epoch."""
     shown = Position(position.epoch + 1) if position.is_last else position
     return {
         "format": FORMAT.name,
@@ -68,16 +70,16 @@ def dump_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any
         "world_size": position.world_size,
         "legs": [[leg.world_size, leg.steps] for leg in shown.legs],
         "after_last_step": position.is_last,
-        **identity,
+        **identity(FORMAT.version),
     }
 
 
-def parse_state(state: Any, identity: Mapping[str, Any], epochs: Epochs) -> Position:
+def parse_state(state: Any, identity: Identity, epochs: Epochs) -> Position:
     """Refuses the state of a loader with another `identity`, and a position that `epochs` do not have."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT.name:
         raise SparkfeatError(f"The state must come from a Loader's state_dict, but is {state!r:.80}.")
     FORMAT.require_known(state.get("version"), "The loader's state")
-    for name, value in identity.items():
+    for name, value in identity(state["version"]).items():
         if state.get(name) != value:
             raise SparkfeatError(
                 f"The state was saved with {name}={state.get(name)!r}, but this loader has {name}={value!r}, "

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.delta.versions import at_version
+from sparkfeat.io.digests import file_digests, json_digest
 from sparkfeat.io.parquet.footers import FEW_ROWS, File, Group
 from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
 from sparkfeat.io.paths import Location
@@ -42,7 +44,19 @@ class RawParquet(RawSource):
         self.kept_types = {column: _kept_type(column, table.files, fitted.source_types) for column in self.kept}
         self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
         self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]
-        self.digest = table.digest
+
+    @cached_property
+    def digest(self) -> str:
+        if self.snapshot:  # A Delta table never writes to a file twice, so its version decides its rows.
+            return self._table.digest
+        files = self._table.files
+        contents = file_digests([file.path for file in files])
+        # The stamps are from the opening, so a file that was replaced since then does not pass for the one read.
+        return json_digest([[file.partitions for file in files], [file.stamp for file in files], contents])
+
+    @property
+    def earlier_digest(self) -> str:
+        return self._table.digest
 
     @property
     def follows_latest(self) -> bool:

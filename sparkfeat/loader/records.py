@@ -1,14 +1,14 @@
 """TFRecord files, encoded as they are read."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import pyarrow as pa
 
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
+from sparkfeat.io.digests import file_digests, json_digest
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
@@ -35,8 +35,15 @@ class RawRecords(RawSource):
         copies = 2 if self.kept or self.fitted.sequence_columns else 0  # A window holds these in Arrow, and joins them.
         row_bytes = self.fitted.layout.row_bytes
         self.extents = [Extent(block.rows, row_bytes + copies * block.size // block.rows) for _, block in self._groups]
-        stamps = [(file.stamp, [block.rows for block in file.blocks]) for file in catalog.files]
-        self.digest = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+        self._files = catalog.files
+
+    @cached_property
+    def digest(self) -> str:
+        return json_digest([self.earlier_digest, file_digests([file.path for file in self._files])])
+
+    @property
+    def earlier_digest(self) -> str:
+        return json_digest([(file.stamp, [block.rows for block in file.blocks]) for file in self._files])
 
     def file(self, group: int) -> Location:
         return self._groups[group][0].path

@@ -23,9 +23,21 @@ class Source(ABC):
     fitted: FittedFeatures  # Without each label or weight that the rows lack.
     kept: dict[str, str]  # The batch key of each kept column.
     extents: list[Extent]  # One for each row group.
-    digest: str  # It changes when the files do, but not when their folder moves.
     is_shuffled = False  # Whether the rows are stored in a random order.
     snapshot: Snapshot | None = None  # The version of a Delta table that the rows are from.
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """It changes with any value in the rows, but not when their folder moves. The first call may read them all."""
+
+    @property
+    def earlier_digest(self) -> str:
+        """What loader states before version 3 hold in place of `digest`, as do checkpoints and datasets of their time.
+
+        It can miss a change: under the same footers, or in a dictionary. So it serves only to recognise those.
+        """
+        return self.digest
 
     @property
     def layout(self) -> Layout:
@@ -52,7 +64,7 @@ class Source(ABC):
 
     def content_marks(self) -> list[Any]:
         """JSON values that are the same only while the encoded rows are."""
-        return [self.digest, self.fingerprint, [field.key for field in self.layout.fields], self.kept]
+        return [self.earlier_digest, self.fingerprint, [field.key for field in self.layout.fields], self.kept]
 
     @abstractmethod
     def file(self, group: int) -> Location | str:

@@ -101,7 +101,7 @@ def write_encoded(
         if not isinstance(source, RawSource):
             raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
         chosen = source.fitted
-        origin, snapshot = origin or source.digest, source.snapshot
+        origin, snapshot = origin or source.earlier_digest, source.snapshot
         tasks, encoder = _from_files(source)
     else:
         chosen = fitted.for_columns(readable_names(data))

@@ -94,7 +94,7 @@ def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatur
         return content.startswith(options) and has_name and _taken_on_trust(table, manifest)
     if table.plain_format:
         is_older = all(changed_at(file) <= changed_at(manifest) for file in match_files(table.path))
-        return is_older and content == open_source(table.path, fitted, ()).digest
+        return is_older and content == open_source(table.path, fitted, ()).earlier_digest
     return content == options + _digest([(file.name, size_of(file), changed_at(file)) for file in _files(table)])
 
 
