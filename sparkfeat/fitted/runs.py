@@ -6,7 +6,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.io.paths import Location
 
-FORMAT = Format("sparkfeat.model", 2)
+FORMAT = Format("sparkfeat.model", 3)
 DOCUMENT = "model/model.json"
 WRITERS = "save_run or `sparkfeat train`"
 

@@ -11,7 +11,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, from_checkpoint, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT
 from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.torch import blueprints
+from sparkfeat.torch import blueprints, probe
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.mapping import blank_tables
@@ -30,7 +30,8 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     """Saves a network's weights with its fitted features, without pickle.
 
     `load_run`, `Predictor.load` and `Scorer` open the result. A model that is already in the folder stays readable
-    until the new one is whole.
+    until the new one is whole. The network is run on a made-up batch, and its outputs are saved too, so that loading
+    can tell whether the code has changed.
 
     Args:
         folder: The run's folder, as a path or a URL. The files go into its `model` folder.
@@ -62,6 +63,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "ensemble": network.options if type(network) is TabularEnsemble else None,
         "tower": None if fitted.layout.targets else blueprints.describe(network, fitted),
         "pooling": _poolings(network),
+        "probe": probe.record(network, fitted.layout),
         "weights": network.state_dict(),
     }
     write_state(root / DOCUMENT, FORMAT, state, fitted)
@@ -79,7 +81,7 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         network: A run stores weights and no code. It can build a `TabularMLP` or a `TabularEnsemble` again, and a tower
             with no label that is a `FeatureEmbedding`, alone or in an `nn.Sequential` of standard layers. For any
             other, give a class or function that builds it from the fitted features, or an instance of the saved shape
-            to load into.
+            to load into. One that computes something else than the saved network did is refused.
 
     Returns:
         The network, in evaluation mode, and its fitted features.
@@ -102,6 +104,7 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
     is_mapped = bool(fitted.mapped_files) and not isinstance(network, nn.Module)
     state = with_tensors(path, document, is_mapped)
+    is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
     with blank_tables() if is_mapped and network is None else contextlib.nullcontext():
         network = _built(network, state, fitted, folder)
@@ -119,6 +122,11 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
             f"The network in {folder} was trained with the pooling {state['pooling']}, but this one has {poolings}. "
             "Build it with the same pooling."
         )
+    if difference := probe.difference(network, state.get("probe")):
+        way_out = "Build it with the code that it was trained with, or train it again."
+        if is_rebuilt:
+            way_out = "The saved one was changed after it was built. Build it in that way, and pass it as network=."
+        raise SparkfeatError(f"This network computes something else than the one in {folder}. {difference} {way_out}")
     return network.eval(), fitted
 
 
