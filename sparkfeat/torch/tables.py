@@ -181,7 +181,11 @@ class Tables(nn.Module):
             drawn = torch.rand(ids.shape, device=ids.device) < self.dropout
             dropped = drawn & (ids >= reserved) & (oov_buckets > 0)
             ids = torch.where(dropped, FIRST_UNKNOWN_ID + ids % oov_buckets.clamp(min=1), ids)
-        return ids + starts if can_ask else (ids + starts).masked_fill(outside, 1 << 62)
+        if can_ask:
+            return ids + starts
+        # Just past the largest weight. CUDA cuts an index to 32 bits, so a far larger one could land on a real row.
+        no_row = max(cast(nn.Embedding, holder).num_embeddings for holder in self.by_width.values())
+        return (ids + starts).masked_fill(outside, no_row)
 
     @property
     def _distinct(self) -> list[Table]:

@@ -48,6 +48,17 @@ def test_a_training_step_does_not_wait_for_the_device(device):
     assert {weight.grad.device.type for weight in network.parameters()} == {device}
 
 
+@pytest.mark.parametrize("bad_id", [-1, 6, 1 << 32, (1 << 32) + 3, 1 << 62])
+def test_a_bad_id_that_cannot_be_asked_about_is_no_row_even_in_32_bits(bad_id, monkeypatch):
+    """CUDA's `index_select` cuts an index to 32 bits. A graph takes the same path as training on a GPU does."""
+    monkeypatch.setattr("sparkfeat.torch.tables.in_graph", lambda: True)
+    embed = FeatureEmbedding(FITTED.select(["user", "item"]), dim=2)
+    embed.tables.by_width["2"].register_forward_pre_hook(lambda _, rows: rows[0] % (1 << 32))
+    assert embed({"x_cat": torch.tensor([[5, 3]])}).shape == (1, 4)
+    with pytest.raises(IndexError):
+        embed({"x_cat": torch.tensor([[bad_id, 3]])})
+
+
 @pytest.mark.parametrize("assign", [True, False])
 def test_a_network_built_on_the_meta_device_loads_its_weights(assign):
     trained = TabularMLP(FITTED, **OPTIONS).eval().to(DEVICE)
