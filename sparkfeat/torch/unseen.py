@@ -1,0 +1,121 @@
+"""Keeps inputs that training never showed a network away from its untrained weights.
+
+A column that was constant in training has weights that nothing corrected, and so has an id that no row had. `train`
+and the job note those inputs in a *guard*, a dict of tensors that a run stores beside the weights. A hook applies it to
+each batch in evaluation mode, so it works for any network. In training mode the hook lets go of whatever it now sees,
+so that a network can go on learning in a user's own loop.
+
+    constants   For a batch key: which of its `columns` were constant, and their `values`. They get those values again.
+    ids         For a batch key: where each column's table `starts` in `seen`, its `sizes`, and its `stand_ins`.
+    seen        For each id of all those tables, whether it keeps its own row. Any other becomes its table's stand-in.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.torch.inputs import in_graph, read_tensor
+
+Guard = dict[str, Any]
+
+_ATTRIBUTE = "_sparkfeat_guard"
+
+
+def guard_of(network: nn.Module) -> Guard | None:
+    """None for a network that neither `train` nor a job has trained."""
+    return vars(_uncompiled(network)).get(_ATTRIBUTE)
+
+
+def set_guard(network: nn.Module, guard: Guard | None) -> None:
+    """Replaces the network's guard. It is no part of the `state_dict`, whose keys stay those of the user's class."""
+    network = _uncompiled(network)
+    hooks = network._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _guard_batch]:
+        del hooks[key]
+    vars(network)[_ATTRIBUTE] = guard
+    if guard and (guard["constants"] or guard["ids"]):
+        nn.Module.register_forward_pre_hook(network, _guard_batch, prepend=True)  # A scripted module hides its own.
+
+
+def all_guards(network: nn.Module) -> dict[str, Guard]:
+    """By the name of the module, since a trained network may have become a part of another."""
+    return {name: vars(module)[_ATTRIBUTE] for name, module in network.named_modules() if vars(module).get(_ATTRIBUTE)}
+
+
+def restore_guards(network: nn.Module, guards: Mapping[str, Guard]) -> None:
+    """Undoes `all_guards`, for a network that has been given the weights that were stored with them."""
+    for name, module in network.named_modules():
+        if name in guards or guard_of(module):
+            set_guard(module, guards.get(name))
+
+
+def _uncompiled(network: nn.Module) -> nn.Module:
+    return getattr(network, "_orig_mod", network)
+
+
+def _guard_batch(network: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """What is no batch of this network is passed on as it is, for the network to refuse."""
+    given = arguments[0] if arguments else None
+    batch = given._asdict() if hasattr(given, "_asdict") else given  # type: ignore[union-attr]
+    if not isinstance(batch, Mapping):
+        return None
+    guard = vars(network)[_ATTRIBUTE]
+    guarded = dict(batch)
+    for key, rule in guard["ids"].items():
+        if (ids := _read(guarded, key, rule["starts"])) is not None:
+            guarded[key] = _replace_unseen_ids(ids, _moved(rule, ids), _moved(guard, ids)["seen"], network.training)
+    for key, rule in guard["constants"].items():
+        if (values := _read(guarded, key, rule["values"])) is not None:
+            lengths = None if key in (X_CAT, X_NUM) else read_tensor(batch, f"{key}_length")
+            guarded[key] = _restore_constants(values, lengths, _moved(rule, values), network.training)
+    return (guarded, *arguments[1:])
+
+
+def _read(batch: Mapping[str, Any], key: str, row: Tensor) -> Tensor | None:
+    """None unless the batch has the key, and its last axes have the shape of `row`."""
+    if key not in batch:
+        return None
+    values = read_tensor(batch, key)
+    return values if values.shape[values.ndim - row.ndim :] == row.shape else None
+
+
+def _moved(tensors: dict[str, Any], batch_values: Tensor) -> dict[str, Any]:
+    """Moves the guard's tensors to the batch's device, where they stay for the next batch."""
+    device = batch_values.device
+    elsewhere = [name for name, value in tensors.items() if isinstance(value, Tensor) and value.device != device]
+    if in_graph():
+        return tensors | {name: tensors[name].to(device) for name in elsewhere}
+    for name in elsewhere:
+        with torch.inference_mode(False):  # Training may change it later.
+            tensors[name] = tensors[name].to(device)
+    return tensors
+
+
+def _replace_unseen_ids(ids: Tensor, rule: dict[str, Tensor], seen: Tensor, is_training: bool) -> Tensor:
+    """An id outside its table counts as padding, which is seen. So it stays, and the network refuses it."""
+    if ids.is_floating_point():
+        return ids
+    is_inside = (ids >= 0) & (ids < rule["sizes"])
+    places = rule["starts"] + ids * is_inside
+    if is_training:
+        seen.index_fill_(0, places.flatten(), True)
+        return ids
+    return torch.where(seen[places], ids, rule["stand_ins"].to(ids.dtype))
+
+
+def _restore_constants(values: Tensor, lengths: Tensor | None, rule: dict[str, Tensor], is_training: bool) -> Tensor:
+    """`lengths` are those of a sequence, whose padding stays as it is."""
+    constants = rule["values"].to(values.dtype)
+    is_constant = rule["columns"]
+    if lengths is not None:
+        is_real = torch.arange(values.shape[1], device=values.device) < lengths.to(values.device)[:, None]
+        is_constant = is_constant & (is_real[..., None] if values.ndim == 3 else is_real)
+    if not is_training:
+        return torch.where(is_constant, constants, values)
+    is_same = torch.isclose(values, constants, rtol=1e-5) if values.is_floating_point() else values == constants
+    has_changed = (is_constant & ~is_same).flatten(0, values.ndim - constants.ndim - 1).any(0)
+    rule["columns"].logical_and_(~has_changed)
+    return values
