@@ -6,11 +6,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.batch.marks import mark_columns
 from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target, Weights
 from sparkfeat.batch.padding import MAX_PADDING_BYTES, Padder
 from sparkfeat.columns.arrays import name_list
@@ -89,7 +91,7 @@ class Layout:
         is_label = isinstance(output, Target) or isinstance(output.element, Target)
         return self.label_keys[output.name] if is_label else batch_key(output.name)
 
-    @property
+    @cached_property
     def column_names(self) -> dict[str, list[str]]:
         """The names of the columns of `x_cat` and of `x_num`."""
         return {X_CAT: [ids.name for ids in self.ids], X_NUM: self.numeric_names}
@@ -120,7 +122,12 @@ class Layout:
             columns = rows[matrix.key]
             batch[matrix.key] = np.empty((len(columns[0]), *matrix.shape), matrix.dtype)
             fill_columns(batch[matrix.key], columns)
+        self.mark(batch)
         return batch
+
+    def mark(self, batch: Mapping[str, np.ndarray]) -> None:
+        """Notes that a new batch has this layout's columns, so that a module for other features can refuse it."""
+        mark_columns(batch, self.column_names)
 
     def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
         """Pads the sequences of the batch, and adds their lengths."""

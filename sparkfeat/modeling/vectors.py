@@ -8,13 +8,13 @@ from sparkfeat.columns.arrays import as_array, is_pandas
 from sparkfeat.columns.listed import distinct_keys, first_repeat, read_listed
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
 from sparkfeat.columns.types import type_name
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.modeling.records import FeatureRecord
 from sparkfeat.vocabulary import ABSENT
 
 
 def match_vectors(
-    name: str, record: FeatureRecord | None, values: Any, vectors: Any, width: int
+    name: str, record: FeatureRecord | None, values: Any, vectors: Any, width: int, must_match: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the places [n] in the vocabulary of the values that it has, and their vectors [n, width]."""
     if record is None or not record.vocabulary:
@@ -40,9 +40,9 @@ def match_vectors(
         raise SparkfeatError(
             f"{what} has {array[int(matched[repeat])].as_py()!r:.80} and another spelling of it. Give each value once."
         )
-    if len(keys) and not len(matched):
+    if must_match and len(keys) and not len(matched):
         known = record.vocabulary.values(np.zeros(1, np.int64), record.fitted_type)[0]
-        warn(
+        raise SparkfeatError(
             f"No vector was loaded for {name!r}: its vocabulary has values such as {known!r:.80}, and none of those "
             f"given, such as {array[0].as_py()!r:.80}. Check how they are spelled."
         )

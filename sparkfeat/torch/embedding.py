@@ -1,5 +1,6 @@
 """The module that turns a batch into a network's input."""
 
+import contextlib
 import copy
 import math
 from collections import Counter
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.batch.marks import address_of, require_columns_of
 from sparkfeat.batch.outputs import Numbers
 from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, warn, whole_number
 from sparkfeat.fitted.descent import require_descendant
@@ -21,7 +23,7 @@ from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
 from sparkfeat.modeling.records import FeatureRecord, layout_of, records_of
 from sparkfeat.modeling.selections import Selection, number_grids
 from sparkfeat.modeling.vectors import match_vectors
-from sparkfeat.torch.inputs import as_index, pool, read_tensor, require_shape
+from sparkfeat.torch.inputs import as_index, in_graph, pool, read_tensor, require_shape
 from sparkfeat.torch.numbers import ALL, NUMERIC_EMBEDDINGS, number_parts
 from sparkfeat.torch.sharing import Part, narrow_state, widen_state
 from sparkfeat.torch.tables import Tables
@@ -70,7 +72,9 @@ class FeatureEmbedding(nn.Module):
     """
 
     fingerprint: Tensor
-    # A module that a user pickled with an earlier release has neither of its own.
+    # A module that a user pickled with an earlier release has none of these of its own.
+    _column_names: dict[str, list[str]] | None = None
+    _with_vectors: frozenset[str] = frozenset()  # The features into whose tables vectors were loaded.
     _records: dict[str, FeatureRecord] | None = None
     _selection: Selection | None = None
 
@@ -119,6 +123,7 @@ class FeatureEmbedding(nn.Module):
         layout = layout_of(records)
         self._records = records
         self._names = layout.column_names[X_CAT]
+        self._column_names = layout.column_names
         self._numeric_columns = len(layout.numeric_names)
         self._sequences = layout.input_sequences
         self._pooling = {name: pooling[name] for name in self._sequences}
@@ -197,7 +202,8 @@ class FeatureEmbedding(nn.Module):
         """Fills rows of a table with vectors that were trained elsewhere, such as word vectors.
 
         Values match as they do in `encode`. One that is not in the vocabulary is passed over, and the rows that get no
-        vector stay as they are. A repeated value, or another width than the table's, is an error.
+        vector stay as they are. A repeated value, another width than the table's, or a first call in which no value
+        matches is an error.
 
         Args:
             name: A key of `fitted.cardinalities`, for a feature that has a vocabulary.
@@ -222,7 +228,9 @@ class FeatureEmbedding(nn.Module):
         table = self.tables.find(name)
         true_or_false("freeze", freeze)
         record = self._known_records().get(name)
-        places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width)
+        must_match = name not in self._with_vectors  # A later part of a large file may match nothing.
+        places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width, must_match)
+        self._with_vectors |= {name} if len(places) else set()
         self.tables.fill(name, torch.from_numpy(places).long() + table.reserved, torch.from_numpy(matched), freeze)
         return len(places)
 
@@ -454,13 +462,17 @@ class FeatureEmbedding(nn.Module):
     def _read_columns(self, batch: Any, key: str, count: int) -> Tensor:
         """Returns this module's `count` columns of `x_cat` or `x_num`, from a matrix that may have others too."""
         values = read_tensor(batch, key)
+        picks = None
         if self._selection and values.ndim == 2:
             for width, columns in self._selection.columns[key].items():
                 if values.shape[1] == width != count:
-                    values = values[:, as_index(columns, values.device)]
-                    break
-        require_shape(key, values, (count,))
-        return values.to(self.fingerprint.device)
+                    picks = columns
+        own = values if picks is None else values[:, as_index(picks, values.device)]
+        require_shape(key, own, (count,))
+        if self._column_names and not in_graph():
+            given = batch[key] if isinstance(batch, Mapping) else values
+            require_columns_of(key, _address(given), values.shape[1], picks, self._column_names[key])
+        return own.to(self.fingerprint.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
@@ -478,6 +490,16 @@ def hex_fingerprint(buffer: Tensor) -> str:
 
 def _as_buffer(fingerprint: str) -> Tensor:
     return torch.tensor(list(bytes.fromhex(fingerprint)), dtype=torch.uint8)
+
+
+def _address(values: Any) -> int:
+    """Where the memory of an array or a tensor starts, or 0 if it has none that an encoder could have filled."""
+    if isinstance(values, np.ndarray):
+        return address_of(values)
+    if type(values) is Tensor and values.is_cpu:
+        with contextlib.suppress(RuntimeError):  # Under `torch.vmap` or `torch.func.grad`, a tensor has no storage.
+            return values.untyped_storage().data_ptr()
+    return 0
 
 
 def _plain(values: Any) -> Any:

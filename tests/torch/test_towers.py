@@ -90,6 +90,28 @@ def test_a_selection_of_a_selection_takes_the_batches_of_all_three():
         inner({"x_cat": np.ones((1, 7), int), "x_num": np.ones((1, 1), np.float32)})
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, lambda values: values[1:]])
+def test_a_tower_refuses_the_batch_of_another_selection_of_the_same_widths(convert):
+    def batch(names):
+        return {key: convert(values) for key, values in FITTED.select(names).encode(ROWS).items()}
+
+    own = ["film", "year"]
+    for tower in (FeatureEmbedding(FITTED).select(own), FeatureEmbedding(FITTED.select(own))):
+        assert tower(batch(own)).shape[1] == tower.output_dim
+        with pytest.raises(sf.SparkfeatError, match="x_cat holds 'genre', but this module reads 'film'"):
+            tower(batch(["genre", "year"]))
+        with pytest.raises(sf.SparkfeatError, match="x_num holds 'age', but this module reads 'year'"):
+            tower(batch(["film", "age"]))
+
+
+def test_a_tower_takes_columns_that_were_cut_out_by_hand_but_no_wider_batch_of_others():
+    embed = FeatureEmbedding(FITTED)
+    genre = embed.select(["user", "genre"]).select(["genre"])
+    assert torch.equal(genre({"x_cat": BATCH["x_cat"][:, 1:2]}), genre(BATCH))
+    with pytest.raises(sf.SparkfeatError, match="x_cat holds 'genre', 'film', but this module reads 'genre'"):
+        genre(FITTED.select(["genre", "film"]).encode(ROWS))
+
+
 def test_a_model_of_two_towers_is_saved_copied_and_pickled_with_its_sharing(tmp_path):
     towers = both_towers(FITTED)
     save_run(tmp_path, towers, FITTED)

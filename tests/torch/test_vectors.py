@@ -85,9 +85,11 @@ def test_bad_vectors_are_refused_and_nothing_is_loaded(values, vectors, message)
     assert film_vectors(embed) == before
 
 
-def test_no_match_is_told_and_a_hashed_feature_is_refused():
-    with pytest.warns(sf.SparkfeatWarning, match="No vector was loaded for 'user'"):
-        assert FeatureEmbedding(FITTED, dim=2).load_vectors("user", ["U"], VECTORS[:1]) == 0
+def test_no_match_and_a_hashed_feature_are_refused():
+    embed = FeatureEmbedding(FITTED, dim=2)
+    with pytest.raises(sf.SparkfeatError, match="No vector was loaded for 'user'"):
+        embed.load_vectors("user", ["U"], VECTORS[:1])
+    assert [embed.load_vectors("user", [part], VECTORS[:1]) for part in ("u", "U")] == [1, 0]
     with pytest.raises(sf.SparkfeatError, match="'user' has no vocabulary"):
         FeatureEmbedding(fit([sf.Categorical("user", max_size=0)], ROWS), dim=2).load_vectors(
             "user", ["u"], VECTORS[:1]

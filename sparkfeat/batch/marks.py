@@ -1,0 +1,48 @@
+"""Remembers which columns a batch's `x_cat` and `x_num` hold, so that a module can refuse those of other features.
+
+A batch is a plain dict of plain arrays, which frameworks and users take apart and rebuild as they like. So the names
+cannot travel in it. They are kept here by the address of the array's memory, for as long as the array lives. A tensor
+from `torch.from_numpy` has that address too. A copy has another, so nothing is known of it but its shape.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sparkfeat.errors import SparkfeatError, listed
+
+_NAMES: dict[int, Sequence[str]] = {}
+
+
+def mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Sequence[str]]) -> None:
+    """Notes the names of the columns of each matrix. The matrices must own their memory."""
+    for key, names in names_by_key.items():
+        if key in batch and batch[key].size:
+            address = address_of(batch[key])
+            _NAMES[address] = names
+            weakref.finalize(batch[key], _NAMES.pop, address, None).atexit = False
+
+
+def address_of(values: np.ndarray) -> int:
+    """Where the memory starts that an array, or a view of it, lies in."""
+    owner = values.base if isinstance(values.base, np.ndarray) else values
+    return int(owner.__array_interface__["data"][0])
+
+
+def require_columns_of(key: str, address: int, width: int, picks: Sequence[int] | None, own: Sequence[str]) -> None:
+    """Refuses a matrix whose columns are known to be others than a module's `own`.
+
+    Args:
+        width: That of the matrix as it was given. A user who has cut columns out of it has chosen them.
+        picks: The columns that the module takes from it, or None for all.
+    """
+    names = _NAMES.get(address)
+    if names is None or len(names) != width:
+        return
+    found = list(names) if picks is None else [names[pick] for pick in picks]
+    if found != list(own):
+        raise SparkfeatError(
+            f"The batch's {key} holds {listed(names)}, but this module reads {listed(own)}. Encode with the fitted "
+            "features that built it. For a tower on embed.select(names), fitted.select(names) will do too."
+        )
