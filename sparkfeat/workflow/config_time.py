@@ -7,11 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from sparkfeat.columns.arrays import name_list
+from sparkfeat.columns.fields import holds
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.durations import microseconds
 from sparkfeat.features import TargetEncoded
 from sparkfeat.features.base import Feature
-from sparkfeat.workflow.config_schema import STAGES, ConfigFile, RollingStage, Split, Stage, convert
+from sparkfeat.workflow.config_schema import STAGES, ConfigFile, HistoryStage, RollingStage, Split, Stage, convert
 from sparkfeat.workflow.tables import Period, Table
 from sparkfeat.workflow.yaml_file import Place
 
@@ -22,6 +23,8 @@ def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict
     """The tables of rows by their keys under `data`, cut by `split` and with the stages that add their columns."""
     rows = {name: table for name, table in tables.items() if name != "events"}
     stages = tuple(_stage(entry, top / "stages" / index) for index, entry in enumerate(written.stages))
+    for index, stage in enumerate(stages):
+        _require_known_labels(stage, written.features, top / "stages" / index)
     if "events" in tables and not stages:
         raise (top / "data" / "events").error("data.events is what stages look up, but there are no stages. Add some.")
     if stages and "events" not in tables and rows.keys() & {"validation", "test"}:
@@ -44,7 +47,7 @@ def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict
 
 def require_stored_folds(feature: Feature, table: Table) -> None:
     """Each job runs the table's SQL anew. A row that changed its fold would be encoded from its own label."""
-    if not isinstance(feature, TargetEncoded):
+    if not isinstance(feature, TargetEncoded) or feature.fold_by is None:
         return
     drawn = rf"\b({_DRAWING})\s*\([^,]*?\)(\s+as)?\s+`?{re.escape(feature.fold_by)}\b"
     if found := re.search(drawn, str(table.options.get("sql", "")), re.IGNORECASE):
@@ -70,6 +73,22 @@ def _stage(entry: Any, place: Place) -> Stage:
         for window in name_list(stage.windows) if isinstance(stage, RollingStage) else ():
             microseconds(f"Each of {place / 'windows'}", window, least=1)
     return stage
+
+
+def _require_known_labels(stage: Stage, features: list[Any], place: Place) -> None:
+    """A label is seldom known at its row's own time, so a stage that reads one must say when it is."""
+    if stage.knownAtCol is not None or stage.delay is not None:
+        return
+    assert isinstance(stage, HistoryStage | RollingStage)
+    inputs = [stage.inputCol] if isinstance(stage, HistoryStage) else name_list(stage.inputCols)
+    specs = [spec for spec in features if isinstance(spec, dict)]  # Any other entry is refused later.
+    labels = [spec.get("column") if spec.get("kind") == "label" else spec.get("target") for spec in specs]
+    for label in labels:
+        if isinstance(label, str) and any(name == label or holds(name, label) for name in inputs):
+            raise place.error(
+                f"{place} reads the label {label!r} of earlier rows, but does not say when a label becomes known. "
+                "Give knownAtCol, or a delay such as 30d. If it is known at once, give delay: 0s."
+            )
 
 
 def _periods(split: Split, place: Place) -> dict[str, Period]:

@@ -10,9 +10,9 @@ from sparkfeat.columns.times import DAY, PER_SECOND
 from sparkfeat.columns.types import family, stem
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.durations import SECOND
-from sparkfeat.spark.schema import column_types, numbered_paths, quoted
-
-_LAST_SECOND = 253_402_300_800  # The end of the year 9999.
+from sparkfeat.events.units import DATE_SECONDS, Sizes
+from sparkfeat.spark.execution.tasks import collect
+from sparkfeat.spark.schema import column_types, numbered, numbered_paths, quoted
 
 
 class Columns:
@@ -67,16 +67,33 @@ class Columns:
             minutes = (F.hour(column) * 60 + F.minute(column)).cast("long")
             return midnight + minutes * (60 * SECOND) + (F.date_part(F.lit("SECOND"), column) * SECOND).cast("long")
         assert unit is not None, "`clock` refuses numbers with no unit."
-        return _epoch_microseconds(column, name, stem(type_) == "int", unit)
+        return _epoch_microseconds(column, stem(type_) == "int", unit)
+
+    def sizes(self, name: str, label: str) -> Sizes:
+        """Measures a column of times that are numbers, in one Spark job. An error calls the column `label`."""
+        number = self.value(name).cast("double")
+        first, last = map(float, DATE_SECONDS)
+        figures = [
+            F.count_if(number > 0).alias("positive"),
+            F.count_if(number <= 0).alias("zeros"),
+            F.max(F.abs(number)).alias("largest"),
+        ]
+        for unit, per_second in PER_SECOND.items():
+            date = F.when(number.between(first * per_second, last * per_second), number)
+            figures += [F.count(date).alias(f"count_{unit}"), F.min(date).alias(f"example_{unit}")]
+        [found] = collect(numbered(self.df).agg(*figures))
+        dates = {unit: found[f"count_{unit}"] for unit in PER_SECOND if found[f"count_{unit}"]}
+        examples = {unit: found[f"example_{unit}"] for unit in dates}
+        others = found.positive - sum(dates.values())
+        return Sizes(label, dates, examples, others, found.zeros > 0, found.largest or 0.0)
 
 
-def _epoch_microseconds(numbers: Column, name: str, is_whole: bool, unit: str) -> Column:
+def _epoch_microseconds(numbers: Column, is_whole: bool, unit: str) -> Column:
     per_second = PER_SECOND[unit]
     if is_whole and unit == "us":
         return numbers.cast("long")
     if is_whole and unit == "ns":
         return F.call_function("div", numbers - F.pmod(numbers, F.lit(1000)), F.lit(1000))
-    scaled = numbers.cast("long") * (SECOND // per_second) if is_whole else F.round(numbers * (SECOND / per_second))
-    message = f"Column {name!r} has a number that, with timeUnit={unit!r}, is past the year 9999. Check the unit."
-    is_too_large = F.abs(numbers.cast("double")) >= float(_LAST_SECOND * per_second)
-    return F.when(is_too_large, F.raise_error(message)).otherwise(scaled.cast("long"))
+    if is_whole:
+        return numbers.cast("long") * (SECOND // per_second)
+    return F.round(numbers * (SECOND / per_second)).cast("long")

@@ -9,9 +9,12 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.columns.keys import require_key_type
-from sparkfeat.columns.types import stem
+from sparkfeat.columns.times import DAY
+from sparkfeat.columns.types import family, stem
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.durations import SECOND
 from sparkfeat.events.stream import Stream, Summary, annotate
+from sparkfeat.events.units import require_unit
 from sparkfeat.spark.execution.adding import require_new_columns
 from sparkfeat.spark.execution.event_columns import Columns
 from sparkfeat.spark.schema import numbered
@@ -59,6 +62,19 @@ def with_summary(
     return ordered.mapInArrow(walk, schema).toDF(*rows.df.columns, *(output.name for output in outputs))
 
 
+def require_one_unit(rows: Columns, events: Columns, timing: Timing) -> None:
+    """Refuses times that are numbers in another unit than `timing` says. For such times it runs Spark jobs."""
+    names = list(dict.fromkeys([timing.time, timing.known_at or timing.time]))
+    if rows is events:
+        columns = [(events, name, repr(name)) for name in names]
+    else:
+        columns = [(events, name, f"{name!r} of the events") for name in names]
+        columns.append((rows, timing.time, f"{timing.time!r} of the rows"))
+    are_numbers = all(family(table.types[name]) == "number" for table, name, _ in columns)
+    if are_numbers and (timing.unit is not None or len(columns) > 1):
+        require_unit([table.sizes(name, label) for table, name, label in columns], timing.unit)
+
+
 def _rows_as_events(table: Columns, timing: Timing, values: Sequence[Column]) -> tuple[DataFrame, Stream]:
     """An event is known at its own time, so one sorted copy of the table serves as both."""
     width = len(table.df.columns)
@@ -81,6 +97,8 @@ def _rows_and_events(
     """A row stands at its time, and an event at the time from which it is visible."""
     happened = events.microseconds(timing.time, timing.unit)
     known = events.microseconds(timing.known_at or timing.time, timing.unit)
+    if events.types[timing.known_at or timing.time] == "date" and rows.types[timing.time] != "date":
+        known += DAY * SECOND - 1  # The day's last microsecond, so that a row at midnight sees the day before.
     # An event that was known early must still not be seen by its own row, or by another of that time.
     visible = F.greatest(known + timing.delay, happened)
 
@@ -104,13 +122,14 @@ def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
             raise SparkfeatError(
                 f"Key column {name!r} holds {types[0]} in the rows, but {types[1]} in the events. Cast one."
             )
-    if timing.known_at and events.types[timing.known_at] == "date" != rows.types[timing.time]:
-        raise SparkfeatError(
-            f"Column {timing.known_at!r} holds dates, so a morning's row would see what became known that evening. "
-            "Give it a time, such as the end of its day."
-        )
     clock = rows.clock(timing.time, timing.unit)
     for name in filter(None, [timing.time, timing.known_at]):
+        if events.types[name] == "date" and rows.types[timing.time] == "timestamp":
+            raise SparkfeatError(
+                f"Column {name!r} holds dates, but column {timing.time!r} of the rows holds times with a zone, so it "
+                f"is unknown when each day ends. Give {timing.time!r} on the clocks of the dates' own zone, as with "
+                f"convert_timezone('Europe/Paris', CAST({timing.time} AS TIMESTAMP_NTZ))."
+            )
         if events.clock(name, timing.unit) != clock:
             raise SparkfeatError(
                 f"Column {timing.time!r} of the rows holds {clock}, but column {name!r} of the events holds "

@@ -26,13 +26,14 @@ class History(PointInTime):
 
     Args:
         keyCols: A row sees only the events that have its values in these columns.
-        timeCol: It holds timestamps or dates, or with `timeUnit` numbers.
+        timeCol: It holds timestamps or dates, or with `timeUnit` numbers. Beside rows with finer times, an event's date
+            stands for the end of its day.
         inputCol: The values to list. Structs keep several columns together.
         outputCol: The name of the new column.
         maxLength: The most values in a list.
         delay: A row sees only what was known this long before its time, such as "2h". By default there is none.
         knownAtCol: When each event became known. By default that is its own time. An event with a null never counts.
-        timeUnit: For times that are numbers, what they count from 1970: "s", "ms", "us" or "ns".
+        timeUnit: For times that are numbers, what they count from 1970 or from zero: "s", "ms", "us" or "ns".
             Integers need none if there is no `delay`.
 
     Example:

@@ -11,7 +11,7 @@ from sparkfeat.columns.times import PER_SECOND
 from sparkfeat.errors import SparkfeatError, one_of, some_text
 from sparkfeat.events.durations import microseconds
 from sparkfeat.spark.execution.event_columns import Columns
-from sparkfeat.spark.execution.events import Timing
+from sparkfeat.spark.execution.events import Timing, require_one_unit
 from sparkfeat.spark.stages.params import getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 
@@ -77,11 +77,15 @@ class PointInTime(Transformer, Stored):
             >>> History(["user"], "day", "item", "bought", maxLength=5).lookup(today, events).first().bought
             ['tea']
         """
-        return self._add(Columns(rows, self.row_columns), Columns(events, self.event_columns))
+        found = self.lookup_unchecked(rows, events)  # It comes first, since it refuses wrong types with no job.
+        self.check_units(rows, events)
+        return found
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         table = Columns(dataset, self.event_columns)
-        return self._add(table, table)
+        found = self._add(table, table)
+        require_one_unit(table, table, self._timing())
+        return found
 
     # What follows serves the jobs too, and is not part of the public interface.
 
@@ -92,6 +96,12 @@ class PointInTime(Transformer, Stored):
     @property
     def event_columns(self) -> list[str]:
         return [*self.row_columns, *filter(None, [self.getKnownAtCol()]), *self._inputs()]
+
+    def lookup_unchecked(self, rows: DataFrame, events: DataFrame) -> DataFrame:
+        return self._add(Columns(rows, self.row_columns), Columns(events, self.event_columns))
+
+    def check_units(self, rows: DataFrame, events: DataFrame) -> None:
+        require_one_unit(Columns(rows, self.row_columns), Columns(events, self.event_columns), self._timing())
 
     def _timing(self) -> Timing:
         delay = microseconds("delay", self.getDelay() or "0s")

@@ -29,7 +29,8 @@ class RollingAggregator(PointInTime):
 
     Args:
         keyCols: A row sees only the events that have its values in these columns.
-        timeCol: It holds timestamps or dates, or with `timeUnit` numbers.
+        timeCol: It holds timestamps or dates, or with `timeUnit` numbers. Beside rows with finer times, an event's date
+            stands for the end of its day.
         knownAtCol: When each event became known. By default that is its own time. An event with a null never counts.
         delay: A row sees only what was known this long before its time, such as "2h". By default there is none.
         inputCols: The columns to aggregate. They hold numbers or booleans, or anything for "count" and
@@ -37,7 +38,7 @@ class RollingAggregator(PointInTime):
         functions: Any of "count", "sum", "mean", "min", "max" and "time_since_last", which is the seconds from the
             window's latest `knownAt` to the row's time. A count is a long, and the others are doubles.
         windows: Each is a whole number and a unit: "us", "ms", "s", "m", "h", "d" (24 hours) or "w".
-        timeUnit: For times that are numbers, what they count from 1970: "s", "ms", "us" or "ns".
+        timeUnit: For times that are numbers, what they count from 1970 or from zero: "s", "ms", "us" or "ns".
 
     Example:
         >>> from sparkfeat.spark import RollingAggregator

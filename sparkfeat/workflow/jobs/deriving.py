@@ -26,6 +26,8 @@ from sparkfeat.workflow.config_time import as_moment
 from sparkfeat.workflow.tables import Period, Table
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_MIDNIGHT, _END_OF_DAY = "T00:00:00Z", "T23:59:59.999999Z"
+_IN_UTC = r"(Z|[+-]00(:?00)?)$"
 
 
 def read_derived(spark: SparkSession, table: Table, features: Features) -> DataFrame:
@@ -51,17 +53,53 @@ def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: F
     types = _event_types(table.stages, features)
     # The fit stored how it read the rows. That need not suit the events, which are read as the fit read them.
     events = read_table(spark, table.events.name, declared(features), table.events.options, required, types)
+    derived = rows
+    checked = set()
     for stage in stages:
-        time, known_at = (f"time_{uuid.uuid4().hex}" for _ in range(2))
-        own_rows, own_events = rows, events
-        if "string" in {column_types(df, [stage.getTimeCol()])[stage.getTimeCol()] for df in (rows, events)}:
-            own_rows, own_events = (df.withColumn(time, _as_time(df, stage.getTimeCol())) for df in (rows, events))
-            stage.setTimeCol(time)
-        if stage.getKnownAtCol() and "string" in column_types(events, [stage.getKnownAtCol()]).values():
-            own_events = own_events.withColumn(known_at, _as_time(events, stage.getKnownAtCol()))
-            stage.setKnownAtCol(known_at)
-        rows = stage.lookup(own_rows, own_events).drop(time)
-    return rows
+        time, known_at = stage.getTimeCol(), stage.getKnownAtCol() or stage.getTimeCol()
+        if "string" in [_type(rows, time), _type(events, time), _type(events, known_at)]:
+            derived = _lookup_by_text(stage, derived, events, _has_only_dates(rows, time))
+            continue
+        derived = stage.lookup_unchecked(derived, events)
+        timing = (time, known_at, stage.getTimeUnit())
+        if timing not in checked:
+            stage.check_units(rows, events)  # On the derived rows, it would run the earlier stages again.
+            checked.add(timing)
+    return derived
+
+
+def _lookup_by_text(
+    stage: History | RollingAggregator, rows: DataFrame, events: DataFrame, rows_have_dates: bool
+) -> DataFrame:
+    """The stage's `lookup`, where some of the times are text. Those and any dates become timestamps."""
+    time, known_at = stage.getTimeCol(), stage.getKnownAtCol() or stage.getTimeCol()
+    known = _as_time(events, known_at, _MIDNIGHT if rows_have_dates else _END_OF_DAY)
+    if not rows_have_dates and _has_offsets(rows, time) and _has_some_date(events, known_at):
+        raise SparkfeatError(
+            f"Column {known_at!r} of the events holds dates, but column {time!r} of the rows has offsets from UTC, so "
+            "it is unknown when each day ends. Take the offsets off with sql, or give the events times."
+        )
+    new_time, new_known_at = (f"time_{uuid.uuid4().hex}" for _ in range(2))
+    rows = rows.withColumn(new_time, _as_time(rows, time, _MIDNIGHT))
+    events = events.withColumns({new_time: _as_time(events, time, _MIDNIGHT), new_known_at: known})
+    return stage.setTimeCol(new_time).setKnownAtCol(new_known_at).lookup(rows, events).drop(new_time)
+
+
+def _has_only_dates(df: DataFrame, name: str) -> bool:
+    if _type(df, name) == "string":
+        return df.where(~_is_date(_values(df, name))).isEmpty()
+    return _type(df, name) == "date"
+
+
+def _has_some_date(df: DataFrame, name: str) -> bool:
+    if _type(df, name) == "string":
+        return not df.where(_is_date(_values(df, name))).isEmpty()
+    return _type(df, name) == "date"
+
+
+def _has_offsets(df: DataFrame, name: str) -> bool:
+    values = _values(df, name)
+    return _type(df, name) == "string" and not df.where(values.rlike(HAS_OFFSET) & ~values.rlike(_IN_UTC)).isEmpty()
 
 
 def _built(stage: Stage) -> History | RollingAggregator:
@@ -91,7 +129,7 @@ def _event_types(stages: Sequence[Stage], features: Features) -> dict[str, str]:
 def _within(df: DataFrame, period: Period) -> DataFrame:
     """The rows of the period. A row with no time would be in none, so it fails the job."""
     alias = f"time_{uuid.uuid4().hex}"
-    timed = df.withColumn(alias, _as_time(df, period.column))
+    timed = df.withColumn(alias, _as_time(df, period.column, _MIDNIGHT))
     columns = Columns(timed, [alias])
     has_times = isinstance(period.start or period.stop, str)
     if family(columns.types[alias]) != ("time" if has_times else "number"):
@@ -114,13 +152,29 @@ def _bound(bound: str | float) -> float:
     return (as_moment(bound) - _EPOCH) // datetime.timedelta(microseconds=1) if isinstance(bound, str) else bound
 
 
-def _as_time(df: DataFrame, name: str) -> Column:
-    """The column, as timestamps if it is ISO 8601 text. Text with no zone is UTC, whatever the session's zone is."""
+def _type(df: DataFrame, name: str) -> str:
+    return column_types(df, [name])[name]
+
+
+def _values(df: DataFrame, name: str) -> Column:
     path, _ = fields_of(df).get(name, ((name,), None))
-    values = quoted(*path)
-    if column_types(df, [name])[name] != "string":
+    return quoted(*path)
+
+
+def _is_date(text: Column) -> Column:
+    return F.length(text) <= len("2024-07-01")
+
+
+def _as_time(df: DataFrame, name: str, time_of_day: str) -> Column:
+    """The column, as timestamps if it holds ISO 8601 text or dates. A date is given `time_of_day`.
+
+    A time with no zone is UTC, whatever the session's zone is.
+    """
+    values = _values(df, name)
+    if _type(df, name) not in ("string", "date"):
         return values
-    ending = F.when(values.rlike(HAS_OFFSET), "").when(F.length(values) <= 10, "T00:00:00Z").otherwise("Z")
+    values = values.cast("string")
+    ending = F.when(values.rlike(HAS_OFFSET), "").when(_is_date(values), time_of_day).otherwise("Z")
     with_seconds = F.regexp_replace(F.concat(values, ending), r"([T ]\d\d:\d\d)(?=[Z+-])", "$1:00")
     times = F.try_to_timestamp(with_seconds)
     message = F.concat(F.lit(f"Column {name!r} holds '"), values, F.lit("', which is no ISO 8601 time. Mend it."))

@@ -97,10 +97,38 @@ def test_an_event_that_was_known_early_is_not_seen_at_its_own_time(spark):
     assert [row.latest for row in rows.orderBy("number").collect()] == [[], [], [1, 2]]
 
 
-def test_a_date_cannot_say_when_in_the_day_an_event_was_known(spark):
-    df = spark.sql("SELECT 1 AS key, TIMESTAMP_NTZ '2024-07-10 09:00' AS at, DATE '2024-07-10' AS returned")
-    with pytest.raises(sf.SparkfeatError, match="'returned' holds dates"):
-        History(["key"], "at", "key", "latest", 5, knownAtCol="returned").transform(df)
+def test_a_date_beside_finer_times_is_known_at_the_end_of_its_day(spark, new_york):
+    days = "VALUES (DATE '2024-01-02', 5), (DATE '2024-01-03', 700) AS t(at, sold)"
+    events = spark.sql(f"SELECT 1 AS key, * FROM {days}")
+    times = ["2024-01-02 23:59:59.999999", "2024-01-03 00:00", "2024-01-03 09:00", "2024-01-04 00:00"]
+    rows = spark.createDataFrame([(1, at) for at in times], "key int, at string")
+    rows = rows.selectExpr("key", "CAST(at AS TIMESTAMP_NTZ) AS at")
+    rolling = RollingAggregator(["key"], "at", inputCols=["sold"], functions=["sum"], windows=["1d", "7d"])
+    history = History(["key"], "at", "sold", "latest", 5)
+    found = sorted(history.lookup(rolling.lookup(rows, events), events).collect())
+    assert [row[2:] for row in found] == [(None, None, []), (5, 5, [5]), (5, 5, [5]), (700, 705, [5, 700])]
+    assert [row[-2:] for row in sorted(rolling.transform(events).collect())] == [(None, None), (5, 5)]
+
+    returns = rows.selectExpr("*", "DATE '2024-01-03' AS returned", "hour(at) AS sold")
+    found = sorted(history.setKnownAtCol("returned").transform(returns).collect())
+    assert [row.latest for row in found] == [[], [], [], [0, 9, 23]]
+    with pytest.raises(sf.SparkfeatError, match="'at' holds dates.*with a zone.*convert_timezone"):
+        rolling.lookup(rows.selectExpr("key", "timestamp(at) AS at"), events)
+
+
+def test_times_in_another_unit_are_refused(spark):
+    def at(expression):
+        return spark.range(3).selectExpr("1 AS key", f"{expression} AS at")
+
+    seconds, milliseconds = at("1700000000 + id"), at("1700000000000 + id")
+    rolling = RollingAggregator(["key"], "at", delay="2h", inputCols=["key"], functions=["count"], windows=["1d"])
+    with pytest.raises(sf.SparkfeatError, match="'at' holds 17.*timeUnit='us' is past the year 9999.*like 'ns'"):
+        rolling.setTimeUnit("us").transform(at("1700000000000000000 + id"))
+    with pytest.raises(sf.SparkfeatError, match="timeUnit is 'ms', but column 'at' holds 1700000000,.*timeUnit='s'"):
+        rolling.setTimeUnit("ms").transform(seconds)
+    with pytest.raises(sf.SparkfeatError, match="different units.*'at' of the events.*'s'.*'at' of the rows.*'ms'"):
+        History(["key"], "at", "key", "latest", 5).lookup(milliseconds, seconds)
+    assert rolling.lookup(seconds, at("id * 845000000")).first().key_count_1d_by_key == 1
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import sparkfeat as sf
 from sparkfeat.torch import Loader, Predictor
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
+from sparkfeat.workflow.jobs.deriving import read_derived
 from tests.helpers import joined, write_parquet
 
 HOURS = np.arange(96)
@@ -93,6 +94,32 @@ def test_events_in_csv_give_the_same_rows(spark, tmp_path, times):
     assert prices_and_sums(tmp_path / "run" / "prepared" / "train") == expected(range(48))
 
 
+def daily_sums(spark, folder, times):
+    """What rows at these times see of 5 on 2 January and 700 on 3 January."""
+    (folder / "events.csv").write_text("user,at,price\nann,2024-01-02,5\nann,2024-01-03,700\n")
+    (folder / "rows.csv").write_text("user,at\n" + "".join(f"ann,{time}\n" for time in times))
+    data = {"train": str(folder / "rows.csv"), "events": str(folder / "events.csv")}
+    stage = ROLLING | {"windows": ["7d"], "functions": ["sum", "time_since_last"]}
+    features = [{"kind": "numeric", "column": "price_sum_7d_by_user"}]
+    config = load_config(write_job(folder, data=data, stages=[stage], split=None, features=features))
+    return [row[2:] for row in sorted(read_derived(spark, config.data["train"], config.features).collect())]
+
+
+@pytest.mark.slow
+def test_a_date_in_text_is_known_at_the_end_of_its_day(spark, tmp_path):
+    morning, midnight = daily_sums(spark, tmp_path, ["2024-01-03 09:00", "2024-01-04"])
+    assert [*morning, *midnight] == pytest.approx([5, 9 * 3600, 705, 0], abs=1e-5)
+    assert daily_sums(spark, tmp_path, ["2024-01-03"]) == [(5, 86_400)]
+    with pytest.raises(sf.SparkfeatError, match="'at' of the events holds dates.*offsets from UTC"):
+        daily_sums(spark, tmp_path, ["2024-01-03T20:00-08:00"])
+
+
+@pytest.mark.parametrize("stated", [{"delay": "0s"}, {"knownAtCol": "paid"}])
+def test_a_stage_may_read_the_label_once_it_says_when_that_is_known(tmp_path, stated):
+    config = load_config(write_job(tmp_path, stages=[ROLLING | {"inputCols": ["liked"]} | stated]))
+    assert config.data["train"].stages[0].inputCols == ["liked"]
+
+
 def test_a_change_of_the_events_the_stages_or_the_split_is_noticed(spark, tmp_path, capsys):
     write_parquet(tmp_path / "rows" / "a.parquet", EVENTS)
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
@@ -137,6 +164,8 @@ def test_rows_that_cannot_be_split_are_refused(spark, tmp_path, capsys, at, chan
         ({"stages": [ROLLING | {"functions": ["median"]}]}, r"stages\[0\].functions.*'median'"),
         ({"stages": [HISTORY | {"knownAt": "at"}]}, "Did you mean 'knownAtCol'"),
         ({"stages": [{"kind": "rolling"}]}, "'history'.*'rolling_aggregator'"),
+        ({"stages": [ROLLING | {"inputCols": ["price", "liked"]}]}, r"stages\[0\] reads the label 'liked'.*delay: 0s"),
+        ({"stages": [ROLLING, HISTORY | {"inputCol": "liked"}]}, r"stages\[1\] reads the label 'liked'"),
         ({"split": {"column": "at"}}, "needs validation_from, test_from or both"),
         ({"split": SPLIT | {"test_from": "2024-07-02"}}, "validation_from must be before"),
         ({"split": SPLIT | {"test_from": "July"}}, "test_from must be a number or a time.*'July'"),
