@@ -60,9 +60,17 @@ def change_stamp(file: Location) -> tuple[int, int, int] | None:
     status_changed = file.stat().st_ctime_ns if isinstance(file, Path) else 0
     latest = status_changed or modified
     margin = _CLOCK_TICK if latest % _SECOND else _CLOCK_SKEW
-    if not latest or time.time_ns() - latest < margin:
+    unsettled = latest + margin - time.time_ns()
+    if not latest or unsettled > _CLOCK_TICK:
         return None
+    if unsettled > 0:  # A write within the same tick gets the same time, so the caller must read after that.
+        time.sleep(unsettled / _SECOND)
     return size_of(file), modified, status_changed
+
+
+def file_mark(file: Location) -> list[Any]:
+    """JSON values that change whenever the file does. They are quick to get, but differ for a copy."""
+    return [str(file.resolve()), change_stamp(file) or file_digest(file)]
 
 
 @functools.lru_cache(maxsize=65_536)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.keys import PARSERS
 from sparkfeat.columns.types import family, stem
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.errors import SparkfeatError
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -60,16 +60,6 @@ def are_java_numbers(texts: Iterable[str | None]) -> bool:
     return bare != present and family(inferred_type(bare)) == "number"
 
 
-def warn_of_java_numbers(column: str, texts: Collection[str | None], fitted_type: str) -> None:
-    if fitted_type == "float64" and are_java_numbers(texts):
-        text = min(text for text in texts if text and text != _without_java_suffix(text))
-        warn(
-            f"Partition column {column!r} holds {text!r}, but was fitted as a number, since Spark's reader takes that "
-            f"for {float(_without_java_suffix(text))}. It is read so here too, but the text would be unknown in "
-            "serving. To keep it as text, fit through read_input or fit_parquet."
-        )
-
-
 def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:
     """The partition columns that Spark's guess at a type would change, as it makes 7 of `007`."""
     pairs = {pair for values in folders for pair in values.items()}
@@ -85,9 +75,15 @@ def typed_partition(column: str, text: str | None, fitted_type: str) -> Any:
         )
     if text is None:
         return None
+    if fitted_type == "float64" and are_java_numbers([text]):
+        raise SparkfeatError(
+            f"Partition column {column!r} is read as a number, but holds {text!r}. spark.read.parquet takes that for "
+            f"{float(_without_java_suffix(text))} and drops the letter, which no other reader does. "
+            "Fit it as a Categorical through read_input or fit_parquet, or rename the folders."
+        )
     parse = PARSERS.get(stem(fitted_type), str)
     try:
-        value = parse(_without_java_suffix(text) if fitted_type == "float64" else text)
+        value = parse(text)
         pa.scalar(value)  # It raises if Arrow cannot hold the value.
     except (ValueError, KeyError, ArithmeticError):
         return text

@@ -1,11 +1,11 @@
 """Keeps the encoded rows of each row group in a local file, which later epochs map.
 
-An entry is an Arrow stream for each chunk, and then a checksum. A matrix is stored row by row, as a window holds it.
+An entry is an Arrow stream for each chunk, and then a CRC-32 of its name and those streams. A matrix is stored row by
+row, as a window holds it.
 """
 
-import hashlib
-import json
 import math
+import zlib
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -13,14 +13,15 @@ import pyarrow as pa
 
 from sparkfeat.batch.layout import Rows, compact_dtype, fill_columns
 from sparkfeat.errors import warn
+from sparkfeat.io.digests import json_digest
 from sparkfeat.io.files import reason
 from sparkfeat.io.streams import as_stream
 from sparkfeat.loader.cache_folder import CacheFolder, OverLimitError
 from sparkfeat.loader.source import Source
 from sparkfeat.loader.windows import Chunk, GroupReader
 
-_VERSION = 1  # Of the entries, and of the encoders. Raise it when a release corrects what some value is encoded as.
-_CHECKSUM_BYTES = 8
+_VERSION = 2  # Of the entries.
+_CHECKSUM_BYTES = 4
 
 
 class Cache:
@@ -29,7 +30,7 @@ class Cache:
     def __init__(self, source: Source, folder: CacheFolder) -> None:
         self._source = source
         self._folder = folder
-        self._key = hashlib.sha256(json.dumps([_VERSION, source.content_marks()]).encode()).hexdigest()
+        self._key = json_digest([_VERSION, source.content_marks()])
         self._is_writing = True
         self._has_warned = False
 
@@ -39,7 +40,7 @@ class Cache:
         return self._read_group
 
     def _read_group(self, group: int, start: int, chunk_bytes: int) -> Iterator[tuple[int, Chunk]]:
-        name = hashlib.sha256(f"{self._key} {group}".encode()).hexdigest()[:32]
+        name = json_digest([self._key, group])[:32]
         content = self._checked(name)
         if content is None and self._is_writing:
             yield from self._write(name, group, chunk_bytes)
@@ -57,24 +58,24 @@ class Cache:
     def _checked(self, name: str) -> pa.Buffer | None:
         """The streams of an entry, or None if it is missing or not whole."""
         entry = self._folder.mapped(name)
-        if entry is None or entry.size <= _CHECKSUM_BYTES or entry.size % 8:
+        if entry is None or entry.size <= _CHECKSUM_BYTES:
             return None
         content = entry[:-_CHECKSUM_BYTES]
-        is_whole = entry[-_CHECKSUM_BYTES:].to_pybytes() == _checksum(name, _word_sum(content))
-        return content if is_whole else None
+        stored = int.from_bytes(entry[-_CHECKSUM_BYTES:].to_pybytes(), "little")
+        return content if stored == zlib.crc32(content, zlib.crc32(name.encode())) else None
 
     def _write(self, name: str, group: int, chunk_bytes: int) -> Generator[tuple[int, Chunk], None, None]:
         """Writes a whole group, whichever part of it this rank needs. It yields no rows, only chances to stop."""
-        total = 0
+        checksum = zlib.crc32(name.encode())
         try:
             with self._folder.writing(name) as write:
                 for count, rows in self._source.read_encoded(group, 0, chunk_bytes):
                     stream = as_stream(self._stored(count, rows))
                     write(stream)
-                    total += _word_sum(stream)
+                    checksum = zlib.crc32(stream, checksum)
                     del rows, stream
                     yield 0, {}
-                write(_checksum(name, total))
+                write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
         except OverLimitError:
             self._stop_writing(f"has reached cache_mb={self._folder.limit_mb}", "Raise cache_mb")
         except OSError as error:
@@ -99,12 +100,3 @@ class Cache:
         for matrix in self._source.layout.matrices:
             columns[matrix.key] = columns[matrix.key].values.to_numpy().reshape(-1, *matrix.shape)
         return {key: values[start:] for key, values in columns.items()}
-
-
-def _word_sum(content: pa.Buffer) -> int:
-    """It finds a lost page or a changed bit, and is fast enough to run in every epoch, which a CRC is not."""
-    return int(np.frombuffer(content, np.uint64).sum())
-
-
-def _checksum(name: str, word_sum: int) -> bytes:
-    return ((int(name, 16) + word_sum) % 2**64).to_bytes(_CHECKSUM_BYTES, "little")

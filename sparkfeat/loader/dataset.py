@@ -118,6 +118,9 @@ class Dataset(Source):
     def columns(self) -> list[str]:
         return list(self.kept)
 
+    def content_marks(self) -> list[Any]:
+        return [self.digest, self.fingerprint, [field.key for field in self.layout.fields], self.kept]
+
     def _choose(self, fitted: FittedFeatures) -> None:
         """Reads only some of the stored features."""
         _require_subset(fitted, self.all_features, self._root)

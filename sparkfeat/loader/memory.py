@@ -1,4 +1,4 @@
-"""A table in memory, encoded as it is read."""
+"""A table in memory, encoded as it is read. The loader has the rows that the table held when it was given."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import read_columns
 from sparkfeat.columns.mixed import of_one_type
-from sparkfeat.columns.types import type_name
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.digests import table_digest
 from sparkfeat.loader import kept
@@ -26,7 +26,7 @@ class RawTable(RawSource):
         self.kept = fitted.layout.kept_keys(keep)
         arrays = read_columns(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
         fitted.encoder.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})
-        columns = {name: of_one_type(values, name) for name, values in arrays.items()}
+        columns = {name: _own_copy(of_one_type(values, name)) for name, values in arrays.items()}
         self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
         self.kept_types = {name: kept.kept_type(name, [columns[name].type]) for name in self.kept}
 
@@ -45,8 +45,8 @@ class RawTable(RawSource):
             digest.update(group.take(pa.array(range(group.num_rows))).serialize())  # A copy has no bytes of others.
         return digest.hexdigest()
 
-    def content_marks(self) -> list[Any]:
-        return [*super().content_marks(), self.digest]
+    def _row_marks(self) -> list[Any]:
+        return [self.digest]
 
     def file(self, group: int) -> str:
         return "The table"
@@ -60,3 +60,11 @@ class RawTable(RawSource):
         """A window holds kept columns and sequences in Arrow, and joins them, which makes a second copy."""
         variable_bytes = sum(group[name].nbytes for name in [*self.kept, *self.fitted.sequence_columns])
         return self.fitted.layout.row_bytes + 2 * variable_bytes // group.num_rows
+
+
+def _own_copy(values: pa.Array) -> pa.Array:
+    """Arrow shares the memory of NumPy's numbers and of pandas' category codes, which their owner can edit in place."""
+    if pa.types.is_dictionary(values.type):
+        indices, dictionary = _own_copy(values.indices), _own_copy(values.dictionary)
+        return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=values.type.ordered, safe=False)
+    return values if family(type_name(values.type)) == "text" else pa.concat_arrays([values])

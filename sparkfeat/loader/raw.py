@@ -1,8 +1,9 @@
 """Parquet that anyone wrote, or a Delta table, encoded as it is read."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,13 +11,14 @@ from sparkfeat.batch.layout import Rows
 from sparkfeat.columns.arrays import rechunk
 from sparkfeat.columns.hashing import hash_one
 from sparkfeat.columns.types import type_name
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.needs import key_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.delta.versions import at_version
 from sparkfeat.io.digests import file_digests, json_digest
 from sparkfeat.io.parquet.footers import FEW_ROWS, File, Group
-from sparkfeat.io.partitions import are_plain_integers, typed_partition, warn_of_java_numbers
+from sparkfeat.io.partitions import are_plain_integers, typed_partition
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent
@@ -38,9 +40,8 @@ class RawParquet(RawSource):
         table.require(columns)
         for file in table.distinct_files:
             self._check(file)
-        _warn_of_lost_empty_text(self.fitted, table.files)
         for name in self.fitted.input_columns:
-            warn_of_java_numbers(name, table.partition_texts(name), self.fitted.source_types[name])
+            check_partition(self.fitted, name, table.partition_texts(name))
         self.kept_types = {column: _kept_type(column, table.files, fitted.source_types) for column in self.kept}
         self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
         self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]
@@ -104,15 +105,29 @@ class RawParquet(RawSource):
         return self.fitted.layout.row_bytes + 2 * (kept_bytes + 8 * len(self.kept)) + steps
 
 
-def _warn_of_lost_empty_text(fitted: FittedFeatures, files: list[File]) -> None:
-    nulls = {name for file in files for name, text in file.partitions.items() if text is None}
-    for fit in fitted.fits:
-        names = nulls.intersection(fit.feature.columns)
-        if names and fit.statistics.vocabulary and fit.vocabulary.find_one(b"", hash_one(b"")) != ABSENT:
-            warn(
-                f"Partition column {min(names)!r} was fitted with the empty string, which Spark stores as null, so "
-                "those rows now get the id of null. Fit on the stored table, or partition by another column."
-            )
+def check_partition(fitted: FittedFeatures, column: str, texts: Collection[str | None]) -> None:
+    """Refuses the folder names of a partition column, if they do not tell the values apart as the fit did."""
+    type_ = fitted.source_types[column]
+    values = {text: typed_partition(column, text, type_) for text in sorted(filter(None, texts))}
+    if column in key_columns(fitted.features):
+        first_spellings: dict[Any, str] = {}
+        for text, value in values.items():
+            if (other := first_spellings.setdefault(value, text)) != text:
+                raise SparkfeatError(
+                    f"Partition column {column!r} has the folders {other!r} and {text!r}, which would get one id, "
+                    f"because it was fitted as {type_}. Fit it as text, through read_input. "
+                    "If they are one value, give them one spelling."
+                )
+    if None in texts and "" not in texts and _knows_empty_text(fitted, column):
+        raise SparkfeatError(
+            f"Partition column {column!r} was fitted with the empty string, which Spark stores as null, so those rows "
+            "would get the id of null. Fit on the stored table, or partition by another column."
+        )
+
+
+def _knows_empty_text(fitted: FittedFeatures, column: str) -> bool:
+    fits = [fit for fit in fitted.fits if column in fit.feature.columns and fit.statistics.vocabulary]
+    return any(fit.vocabulary.find_one(b"", hash_one(b"")) != ABSENT for fit in fits)
 
 
 def _kept_type(column: str, files: list[File], fitted_types: dict[str, str]) -> pa.DataType:

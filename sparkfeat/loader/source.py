@@ -1,18 +1,21 @@
 """What the loader needs from stored rows, whatever their format."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+import sparkfeat
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array
+from sparkfeat.features.registry import is_outside
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot
+from sparkfeat.io.digests import file_mark
 from sparkfeat.io.failures import naming, require_all_rows
-from sparkfeat.io.files import changed_at
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.kept import hold
 from sparkfeat.loader.plan import Extent
@@ -62,9 +65,9 @@ class Source(ABC):
         """For a source that `follows_latest`, another version of its table."""
         raise NotImplementedError
 
+    @abstractmethod
     def content_marks(self) -> list[Any]:
-        """JSON values that are the same only while the encoded rows are."""
-        return [self.earlier_digest, self.fingerprint, [field.key for field in self.layout.fields], self.kept]
+        """JSON values that are the same only while the encoded rows are. A cache asks for them on every opening."""
 
     @abstractmethod
     def file(self, group: int) -> Location | str:
@@ -103,12 +106,13 @@ class RawSource(Source):
     kept_types: dict[str, pa.DataType]
 
     def content_marks(self) -> list[Any]:
-        """Rows can change under the same footers, so the files' times count. So does how the fit read its values."""
+        return [self._row_marks(), encoder_marks(self.fitted), self.kept]
+
+    def _row_marks(self) -> list[Any]:
+        """Unlike `digest`, these need no download where the files' times can tell of a change."""
         files = dict.fromkeys(map(self.file, range(len(self.extents))))
-        times = [_times(file) for file in files if not isinstance(file, str)]
-        fitted = self.fitted
-        reading = [fitted.reading, fitted.source_types, [fit.is_exact for fit in fitted.fits]]
-        return [*super().content_marks(), times, reading]
+        mark = str if self.snapshot else file_mark  # A Delta table never writes to a file twice.
+        return [self.earlier_digest, [mark(file) for file in files if not isinstance(file, str)]]
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
         rows = self.fitted.encode_rows(stored)
@@ -117,6 +121,15 @@ class RawSource(Source):
         return rows
 
 
-def _times(file: Location) -> list[Any]:
-    """A copy can keep the time of the last change, but not that of the inode."""
-    return [str(file), changed_at(file), file.stat().st_ctime_ns if isinstance(file, Path) else None]
+def encoder_marks(fitted: FittedFeatures) -> list[Any]:
+    """JSON values that are the same only while a raw row is encoded the same way.
+
+    A kind from outside sparkfeat may call any code, which may have changed since an earlier run. Nothing can tell, so
+    with such a kind each call gives other marks.
+    """
+    is_exact = [fit.is_exact for fit in fitted.fits]
+    keys = [field.key for field in fitted.layout.fields]
+    marks = [sparkfeat.__version__, fitted.fingerprint, fitted.reading, fitted.source_types, is_exact, keys]
+    if any(map(is_outside, classes_of(fitted.features))):
+        marks.append(uuid.uuid4().hex)
+    return marks

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.fields import take_field
-from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.digests import file_mark, json_digest
 from sparkfeat.io.listing import folders_between, match_files, refuse_table_format_above
 from sparkfeat.io.parquet.calendars import legacy_kinds, rebased
 from sparkfeat.io.parquet.structs import leaves_of_fields, wanted_fields
+from sparkfeat.io.partitions import are_plain_integers
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 
@@ -80,15 +83,44 @@ def in_gregorian_calendar(
     return pa.table(columns, schema=table.schema)
 
 
-def with_distinct_partitions(original: Callable[..., pa.Table], worker: Any, *args: Any) -> pa.Table:
-    """Wraps a worker's read of a row group. pyarrow's own legacy dataset reads the folders `c=7` and `c=007` as one."""
-    for level in (worker._dataset.partitions or ()) if _our_columns(worker) else ():
-        if len(level.dictionary.unique()) < len(level.keys):
-            raise SparkfeatError(
-                f"Partition column {level.name!r} has the values {listed(sorted(level.keys))}, but Petastorm reads "
-                "them as integers, of which some are equal. Use sparkfeat.torch.Loader."
-            )
-    return original(worker, *args)
+def with_partitions_as_written(original: Callable[..., pa.Table], worker: Any, piece: Any, *args: Any) -> pa.Table:
+    """Wraps a worker's read of a row group. pyarrow's own legacy dataset reads the folder `c=007` as the integer 7."""
+    table = original(worker, piece, *args)
+    if not _our_columns(worker):
+        return table
+    for level, (name, index) in zip(worker._dataset.partitions or (), piece.partition_keys, strict=True):
+        if name not in table.column_names:
+            continue
+        worker._transform_spec.func.check_partition(name, level.keys)
+        if pa.types.is_integer(level.dictionary.type) and not are_plain_integers(level.keys):
+            texts = pa.DictionaryArray.from_arrays(np.full(table.num_rows, index, np.int32), level.keys)
+            table = table.set_column(table.column_names.index(name), name, texts)
+    return table
+
+
+def with_cache_by_content(original: Callable[..., None], worker: Any, *args: Any, **options: Any) -> None:
+    """Wraps the start of a worker, so that a disk cache gives our transform's rows only while they still hold."""
+    original(worker, *args, **options)
+    if _our_columns(worker) and type(worker._local_cache).__name__ != "NullCache":
+        worker._local_cache = _ContentCache(worker, worker._local_cache)
+
+
+class _ContentCache:
+    """Petastorm knows an entry by its path and its number among the row groups. This adds all else that decides it."""
+
+    def __init__(self, worker: Any, cache: Any) -> None:
+        self._worker = worker
+        self._cache = cache
+
+    def get(self, key: str, fill: Callable[[], pa.Table]) -> pa.Table:
+        worker = self._worker
+        piece = worker._split_pieces[int(key.rpartition(":")[2])]
+        filesystem = getattr(worker._dataset.fs, "fs", worker._dataset.fs)
+        if not _can_list(filesystem):  # Nothing could tell of a change to the file.
+            return fill()
+        file = file_mark(_located(piece.path, filesystem))
+        marks = [worker._transform_spec.func.digest, file, piece.row_group, worker._shuffle_rows]
+        return self._cache.get(f"{key}:{json_digest(marks)}", fill)
 
 
 def _our_columns(worker: Any) -> list[str]:

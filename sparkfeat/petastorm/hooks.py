@@ -15,7 +15,8 @@ from sparkfeat.batch.layout import X_CAT, X_NUM
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.petastorm.files import (
     in_gregorian_calendar,
-    with_distinct_partitions,
+    with_cache_by_content,
+    with_partitions_as_written,
     with_struct_fields,
     with_table_files,
 )
@@ -43,8 +44,9 @@ def patch_readers() -> None:
     unischema = importlib.import_module("petastorm.unischema")
     _wrap(reader.Reader, "__init__", start_reader)
     _wrap(reader, "infer_or_load_unischema", with_table_files)
-    for wrapper in (in_gregorian_calendar, with_struct_fields, with_distinct_partitions):
+    for wrapper in (in_gregorian_calendar, with_struct_fields, with_partitions_as_written):
         _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", wrapper)
+    _wrap(worker.ArrowReaderWorker, "__init__", with_cache_by_content)
     _wrap(unischema, "_numpy_and_codec_from_arrow_type", _with_unsigned)
 
 

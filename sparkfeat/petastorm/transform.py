@@ -8,22 +8,24 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from petastorm import TransformSpec
 
 from sparkfeat.columns.arrays import as_array
-from sparkfeat.columns.types import element, family, is_list, type_name
-from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false, warn
+from sparkfeat.columns.types import element, is_list, type_name
+from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.io.digests import json_digest
 from sparkfeat.io.parquet.merging import respelled_names
-from sparkfeat.io.partitions import NULL_PARTITION, typed_partition, warn_of_java_numbers
+from sparkfeat.io.partitions import NULL_PARTITION, typed_partition
+from sparkfeat.loader.raw import check_partition
+from sparkfeat.loader.source import encoder_marks
 from sparkfeat.petastorm.hooks import patch_torch_loaders
 from sparkfeat.statistics.model import Distribution
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
-# pyarrow's own legacy dataset reads the folder `m=01` as 1, and leaves the escapes in `city=a%2Fb`.
+# pyarrow's own legacy dataset leaves the escapes in `city=a%2Fb`.
 _IS_LEGACY = "ParquetDatasetPiece" in vars(pq)
 
 
@@ -73,7 +75,8 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     # A kept column keeps its stored field, unless it must be renamed. Petastorm checks no declared type.
     fields += [(key, np.object_, (), False) for column, key in kept_keys.items() if key != column]
     selected = [*(field.key for field in layout.fields), *kept_keys.values()]
-    return TransformSpec(_Encode(fitted, kept_keys), edit_fields=fields, selected_fields=selected)
+    digest = json_digest([encoder_marks(fitted), kept_keys])
+    return TransformSpec(_Encode(fitted, kept_keys, digest), edit_fields=fields, selected_fields=selected)
 
 
 @dataclasses.dataclass
@@ -82,7 +85,8 @@ class _Encode:
 
     fitted: FittedFeatures
     kept: dict[str, str]  # The batch key of each column in `keep`.
-    warned: set[str] = dataclasses.field(default_factory=set)  # The columns that have had their one warning.
+    digest: str  # Of all that decides its output, besides the rows.
+    checked: set[str] = dataclasses.field(default_factory=set)  # The partition columns that have passed.
 
     @property
     def sparkfeat_columns(self) -> list[str]:
@@ -96,7 +100,7 @@ class _Encode:
         self._require_columns(frame)
         columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
         for fit in self.fitted.fits:
-            self._warn_if_narrowed(fit, columns)
+            _refuse_narrowed(fit, columns)
         rows = self.fitted.encoder.encode_columns(columns)
         batch = self.fitted.layout.stack(rows) | self.fitted.layout.pad(rows)
         outputs = {key: _cells(values) for key, values in batch.items()}
@@ -140,50 +144,35 @@ class _Encode:
 
     def _read_partition(self, values: pd.Series, name: str) -> pa.Array:
         """Reads a partition column, which Petastorm gives as text or as integers, whatever its type was in the fit."""
-        type_ = self.fitted.source_types[name]
         categories = values.cat.categories.tolist()
-        if _IS_LEGACY and family(type_) == "text" and any(isinstance(category, int) for category in categories):
-            self._refuse_lost_zeros(name)
-        if all(isinstance(category, str) for category in categories):
-            texts = list(map(_partition_text, categories))
-            if name not in self.warned:
-                self.warned.add(name)
-                warn_of_java_numbers(name, texts, type_)
-            categories = [typed_partition(name, text, type_) for text in texts]
+        if all(type(category) in (str, int) for category in categories):
+            texts = [_partition_text(str(category)) for category in categories]
+            categories = [typed_partition(name, text, self.fitted.source_types[name]) for text in texts]
         codes = values.cat.codes.to_numpy()
         indices = np.where(codes < 0, len(categories), codes)  # pandas gives a null the code -1.
         return as_array([*categories, None], name).take(indices)
 
-    def _refuse_lost_zeros(self, name: str) -> None:
-        """Refuses a partition column that was fitted on text such as "01", and arrives as integers."""
-        way_out = "but Petastorm reads it as integers. Use sparkfeat.torch.Loader, or fit it as a number."
-        for fit in self.fitted.fits:
-            if name not in fit.feature.columns:
-                continue
-            if fit.statistics.vocabulary:
-                padded = fit.vocabulary.keys.filter(pc.match_substring_regex(fit.vocabulary.keys, r"^0\d+$"))
-                if len(padded):
-                    example = padded[0].as_py().decode()
-                    raise SparkfeatError(f"Partition column {name!r} was fitted on text such as {example!r}, {way_out}")
-            elif name not in self.warned:  # A hashed feature keeps no keys to tell by.
-                self.warned.add(name)
-                warn(f"Partition column {name!r} is hashed as text, in which a leading zero counts, {way_out}")
+    def check_partition(self, name: str, keys: list[str]) -> None:
+        """Refuses the folders that `Loader` refuses. `keys` are Petastorm's texts for them."""
+        if name in self.fitted.input_columns and name not in self.checked:
+            check_partition(self.fitted, name, set(map(_partition_text, keys)))
+            self.checked.add(name)
 
-    def _warn_if_narrowed(self, fit: Fit, columns: dict[str, pa.Array]) -> None:
-        """Warns once if the converter's narrowing to float32 costs a column too much of its precision."""
-        name = fit.feature.columns[0]
-        fitted_type = element(fit.statistics.types[0])
-        type_ = columns[name].type
-        is_float32 = pa.types.is_float32(type_.value_type if is_list(type_) else type_)
-        if not is_float32 or fitted_type == "float32" or name in self.warned:
-            return
-        loss = max(map(_float32_loss, fit.statistics.distributions), default=0)
-        if loss > _TOLERATED_ROUNDING:
-            self.warned.add(name)
-            warn(
-                f"Column {name!r} was fitted as {fitted_type} but arrives as float32, whose steps are about "
-                f'{loss:.2g} of its spread. Pass dtype="float64" to make_spark_converter.'
-            )
+
+def _refuse_narrowed(fit: Fit, columns: dict[str, pa.Array]) -> None:
+    """Refuses a column to which the converter's narrowing to float32 has left too little of its precision."""
+    name = fit.feature.columns[0]
+    fitted_type = element(fit.statistics.types[0])
+    type_ = columns[name].type
+    is_float32 = pa.types.is_float32(type_.value_type if is_list(type_) else type_)
+    if not is_float32 or fitted_type == "float32":
+        return
+    loss = max(map(_float32_loss, fit.statistics.distributions), default=0)
+    if loss > _TOLERATED_ROUNDING:
+        raise SparkfeatError(
+            f"Column {name!r} was fitted as {fitted_type} but arrives as float32, whose steps are about {loss:.2g} of "
+            'its spread. Pass dtype="float64" to make_spark_converter, or store the column as doubles.'
+        )
 
 
 def _float32_loss(distribution: Distribution) -> float:

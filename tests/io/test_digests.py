@@ -39,7 +39,7 @@ def dictionary(inner, index_type="int32"):
 def runs(inner):
     def build(values, rng):
         ends = [end for end in range(1, len(values) + 1) if values[end : end + 1] != [values[end - 1]]]
-        return pa.RunEndEncodedArray.from_arrays(pa.array(ends, "int32"), inner([values[end - 1] for end in ends], rng))
+        return pa.RunEndEncodedArray.from_arrays(ends, inner([values[end - 1] for end in ends], rng))
 
     return build
 

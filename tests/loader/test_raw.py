@@ -136,11 +136,30 @@ def test_raw_parquet_needs_fitted_features(tmp_path):
         Loader(tmp_path / "gone", FITTED)
 
 
-def test_an_empty_string_that_became_the_null_partition_gives_a_warning(tmp_path):
-    write_parquet(tmp_path / "k=__HIVE_DEFAULT_PARTITION__" / "a.parquet", {"n": [1]})
-    assert len(Loader(tmp_path, fit([sf.Categorical("k")], {"k": ["x", None]}))) == 1
-    with pytest.warns(sf.SparkfeatWarning, match="'k' was fitted with the empty string"):
-        Loader(tmp_path, fit([sf.Categorical("k")], {"k": ["x", ""]}))
+@pytest.mark.parametrize(
+    ("folders", "fitted_on", "message"),
+    [
+        (["7d", "7f"], [7.0], "holds '7d'"),
+        (["30D"], [30.0], "holds '30D'"),
+        (["007", "7"], [7], "folders '007' and '7'"),
+        (["1.0", "1"], [1.0], "folders '1' and '1.0'"),
+        (["__HIVE_DEFAULT_PARTITION__"], ["x", ""], "was fitted with the empty string"),
+    ],
+)
+def test_folders_that_the_fit_cannot_tell_apart_are_refused(tmp_path, folders, fitted_on, message):
+    for folder in folders:
+        write_parquet(tmp_path / f"w={folder}" / "a.parquet", {"n": [1]})
+    with pytest.raises(sf.SparkfeatError, match=f"'w' .*{message}"):
+        Loader(tmp_path, fit([sf.Categorical("w")], {"w": fitted_on}))
+    (batch,) = Loader(tmp_path, fit([sf.Categorical("w")], {"w": folders}))
+    assert len(set(batch["x_cat"][:, 0].tolist()) - {2}) == len(folders)
+
+
+def test_folders_of_one_amount_and_an_empty_string_beside_null_are_read(tmp_path):
+    for folder in ("w=07/k=", "w=7/k=__HIVE_DEFAULT_PARTITION__"):
+        write_parquet(tmp_path / folder / "a.parquet", {"n": [1]})
+    (batch,) = Loader(tmp_path, fit([sf.Numeric("w", scale="none"), sf.Categorical("k")], {"w": [7], "k": [""]}))
+    assert (batch["x_num"].tolist(), batch["x_cat"].tolist()) == ([[7], [7]], [[3], [1]])
 
 
 def test_a_column_that_only_later_files_have_gets_a_way_out(tmp_path):

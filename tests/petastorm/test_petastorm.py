@@ -1,5 +1,6 @@
 import pickle
 
+import diskcache
 import numpy as np
 import pandas as pd
 import petastorm
@@ -80,16 +81,49 @@ def test_partition_columns_are_read_as_they_were_fitted(tmp_path, fitted_months)
     assert in_order_of(read(tmp_path.as_uri(), fitted, ["row"]), "row")["x_cat"].tolist() == [[3], [4], [1]]
 
 
-def test_leading_zeros_of_a_partition_are_kept_or_refused(tmp_path):
-    write_parquet(tmp_path / "month=01" / "a.parquet", {"row": [0]})
-    fitted = fit([sf.Categorical("month")], {"month": ["01"]})
-    if IS_LEGACY:
-        with pytest.raises(sf.SparkfeatError, match="'month'.*'01'"):
-            read(tmp_path.as_uri(), fitted)
-        with pytest.warns(sf.SparkfeatWarning, match="'month' is hashed"):
-            read(tmp_path.as_uri(), fit([sf.Categorical("month", max_size=0)], {"month": ["01"]}))
-    else:
-        assert read(tmp_path.as_uri(), fitted)["x_cat"].tolist() == [[3]]
+@pytest.mark.parametrize("options", [{}, {"max_size": 0}])
+def test_leading_zeros_of_a_partition_are_kept(tmp_path, options):
+    data = {"code": ["007", "7", "01"]}
+    for row, code in enumerate(data["code"]):
+        write_parquet(tmp_path / f"code={code}" / "a.parquet", {"row": [row]})
+    fitted = fit([sf.Categorical("code", **options)], data)
+    found = read(tmp_path.as_uri(), fitted, ["row", "code"])
+    order = np.argsort(found["row"])
+    assert found["x_cat"][order].tolist() == fitted.encode(data)["x_cat"].tolist()
+    assert found["code"][order].tolist() == data["code"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "fitted_on", "message"),
+    [
+        (["7d", "7f"], [7.0], "holds '7d'"),
+        (["007", "7"], [7], "folders '007' and '7'"),
+        (["x", "__HIVE_DEFAULT_PARTITION__"], ["x", ""], "empty string"),
+    ],
+)
+def test_folders_that_the_fit_cannot_tell_apart_are_refused(tmp_path, folders, fitted_on, message):
+    for folder in folders:
+        write_parquet(tmp_path / f"w={folder}" / "a.parquet", {"row": [0]})
+    with pytest.raises(sf.SparkfeatError, match=f"'w' .*{message}"):
+        read(tmp_path.as_uri(), fit([sf.Categorical("w")], {"w": fitted_on}))
+
+
+def test_the_disk_cache_follows_the_fit_the_kept_columns_and_the_file(tmp_path):
+    file, folder = tmp_path / "a.parquet", tmp_path / "cache"
+    cache = {"cache_type": "local-disk", "cache_location": str(folder), "cache_size_limit": 1 << 24}
+
+    def ids(fitted_on, keep=()):
+        fitted = fit([sf.Categorical("c")], {"c": fitted_on})
+        found = read(file.as_uri(), fitted, keep, cache_row_size_estimate=8, **cache)
+        assert set(found) == {"x_cat", *keep}
+        return found["x_cat"][:, 0].tolist()
+
+    write_parquet(file, {"c": ["a", "b"]})
+    assert ids(["a", "a", "b"]) == ids(["a", "a", "b"]) == [3, 4]
+    assert len(diskcache.FanoutCache(folder, shards=6)) == 1
+    assert ids(["a", "b", "b"]) == ids(["a", "b", "b"], keep=["c"]) == [4, 3]
+    write_parquet(file, {"c": ["b", "a"]})
+    assert ids(["a", "b", "b"]) == [3, 4]
 
 
 @pytest.mark.parametrize("choice", [{"filters": [("part", "=", 1)]}, {"predicate": in_set({1}, "part")}])
@@ -144,13 +178,13 @@ def test_a_kept_column_gets_an_identifier_for_its_key(tmp_path):
         make_transform_spec(FITTED, keep=["user id", "user_id"])
 
 
-def test_narrowing_to_float32_warns_only_where_it_costs():
+def test_narrowing_to_float32_is_refused_only_where_it_costs():
     def encode(values):
         spec = make_transform_spec(fit([sf.Numeric("n")], {"n": values}))
         return spec.func(pd.DataFrame({"n": np.float32(values)}))
 
     encode([0.1, 0.2, 0.3])
-    with pytest.warns(sf.SparkfeatWarning, match="'n'.*dtype=\"float64\""):
+    with pytest.raises(sf.SparkfeatError, match="'n'.*dtype=\"float64\""):
         encode([1.7e9, 1.7e9 + 1, 1.7e9 + 2])
 
 

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
+from sparkfeat.features.registry import KINDS
 from sparkfeat.loader import batches
 from sparkfeat.torch import Loader
 from tests.helpers import ROOT, fit, run_python, write_parquet
@@ -92,6 +94,73 @@ def test_tables_in_memory_that_differ_only_in_their_categories_are_told_apart(ca
     for values, ids in [(["a", "b"], [[3], [4]]), (["a", "c"], [[3], [5]])]:
         (batch,) = Loader(pd.DataFrame({"c": pd.Categorical(values)}), fitted, cache_dir=cache)
         assert batch["x_cat"].tolist() == ids
+
+
+def frame_and_edit():
+    frame = pd.DataFrame({"n": [1.0, 2.0], "c": pd.Categorical(["a", "b"])})
+
+    def edit():
+        frame.loc[0, "n"], frame.loc[0, "c"] = 9.0, "b"
+
+    return frame, edit
+
+
+def arrays_and_edit(as_table):
+    n, codes = np.array([1.0, 2.0]), np.int8([0, 1])
+
+    def edit():
+        n[0], codes[0] = 9.0, 1
+
+    return as_table({"n": n, "c": pa.DictionaryArray.from_arrays(codes, ["a", "b"])}), edit
+
+
+@pytest.mark.parametrize("build", [frame_and_edit, lambda: arrays_and_edit(dict), lambda: arrays_and_edit(pa.table)])
+def test_each_loader_has_the_rows_that_it_was_given_though_they_are_edited_in_place(cache, build):
+    fitted = fit([sf.Numeric("n", scale="none"), sf.Categorical("c")], {"n": [1.0, 2.0], "c": ["a", "b"]})
+
+    def values(loader):
+        (batch,) = loader
+        return batch["x_num"][:, 0].tolist(), batch["x_cat"][:, 0].tolist()
+
+    table, edit = build()
+    earlier = [Loader(table, fitted, cache_dir=cache), Loader(table, fitted)]
+    edit()
+    unedited = Loader(build()[0], fitted, cache_dir=cache)
+    assert [values(loader) for loader in [*earlier, unedited]] == [([1, 2], [3, 4])] * 3
+    assert values(Loader(table, fitted, cache_dir=cache)) == ([9, 2], [4, 4])
+
+
+def test_a_change_to_code_that_a_custom_kind_calls_is_not_hidden(raw, cache):
+    helpers = {"shift": lambda n: n}
+
+    class Shifted(sf.Numeric):
+        kind = "shifted"
+
+        def encode(self, fit, values):
+            return list(map(helpers["shift"], super().encode(fit, values)))
+
+    try:
+        fitted = fit([Shifted("n", scale="none")], {"n": [0]})
+        first = Loader(raw, fitted, cache_dir=cache)
+        assert flat(rows_of(first)) == list(range(81))
+        written = entries(cache)
+        assert (flat(rows_of(first)), entries(cache)) == (list(range(81)), written)
+        helpers["shift"] = lambda n: n + 1
+        assert flat(rows_of(Loader(raw, fitted, cache_dir=cache))) == list(range(1, 82))
+    finally:
+        del KINDS["shifted"]
+
+
+@pytest.mark.parametrize("page", [8, 4096])
+def test_two_pages_that_change_places_are_noticed(tmp_path, cache, page):
+    loader = Loader(write(tmp_path / "raw", [(5000, 5000)]), FITTED, cache_dir=cache)
+    rows_of(loader)
+    (entry,) = entries(cache)
+    content = bytearray(entry.read_bytes())
+    first, second = slice(4096, 4096 + page), slice(8192, 8192 + page)
+    content[first], content[second] = content[second], content[first]
+    entry.write_bytes(content)
+    assert flat(rows_of(loader)) == list(range(5000))
 
 
 def flip_a_bit(path, _):
