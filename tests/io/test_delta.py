@@ -107,8 +107,53 @@ def test_partition_values_have_the_tables_types(tmp_path):
         *({"n": n, **dict.fromkeys(values)} for n in (1, 2)),
     ]
     assert sf.fit([sf.Categorical("code")], tmp_path).decode("code", [3]).tolist() == ["007"]
-    with pytest.warns(sf.SparkfeatWarning, match="'at' .* is a timestamp partition.* read as UTC"):
-        sf.fit([sf.Timestamp("at", parts=["hour"])], tmp_path)
+
+
+@pytest.mark.parametrize("is_in_checkpoint", [False, True])
+def test_a_timestamp_partition_needs_a_known_zone(tmp_path, is_in_checkpoint):
+    def table(name, text, writer):
+        log = Log(tmp_path / name)
+        start = [log.protocol(), log.metadata([*N, field("at", "timestamp")], ["at"])]
+        log.commit({"commitInfo": {"engineInfo": writer}}, *start, log.add("a.parquet", {"n": [0]}, {"at": text}))
+        log.commit({"commitInfo": {"engineInfo": writer}})
+        if is_in_checkpoint:
+            DeltaTable(log.folder).create_checkpoint()
+            (log.folder / "_delta_log" / f"{0:020}.json").unlink()
+        return log.folder
+
+    assert rows_of(table("zoned", "2024-07-01T00:00:00.000000Z", "Apache-Spark"), ["at"]) == [{"at": JULY}]
+    assert rows_of(table("own", "2024-07-01 00:00:00", "delta-rs:py-1.0.0"), ["at"]) == [{"at": JULY}]
+    unknown = table("unknown", "2024-07-01 00:00:00", "Apache-Spark")
+    assert rows_of(unknown, ["n"]) == [{"n": 0}]
+    with pytest.raises(sf.SparkfeatError, match="partition 'at' holds '2024-07-01 00:00:00', in a zone.*DataFrame"):
+        sf.fit([sf.Timestamp("at", parts=["hour"])], unknown)
+
+
+def test_deletion_vectors_are_refused_under_an_older_deltalake(tmp_path, monkeypatch):
+    log = Log(tmp_path)
+    log.commit(log.protocol("deletionVectors"), log.metadata(N), log.add("a.parquet", {"n": [0, 1]}))
+    log.commit(log.remove("a.parquet"), log.add("a.parquet", deleted=[0]))
+    monkeypatch.setattr("deltalake.__version__", "1.6.6")
+    assert numbers(as_of(tmp_path, 0)) == [0, 1]
+    with pytest.raises(sf.SparkfeatError, match=r"deletion vectors.*deltalake 1\.6\.6.*deltalake>=1\.7"):
+        numbers(tmp_path)
+
+
+@pytest.mark.parametrize("staging", ["_commits", "_staged_commits"])
+def test_commits_that_are_not_yet_backfilled_are_refused(tmp_path, staging):
+    log = Log(tmp_path)
+    protocol = log.protocol(for_writers=["coordinatedCommits-preview"])
+    log.commit(protocol, log.metadata(N), log.add("0.parquet", {"n": [0]}), at=JULY.timestamp())
+    log.commit(log.add("1.parquet", {"n": [1]}), at=(JULY + HOUR).timestamp())
+    last = log.add("2.parquet", {"n": [2]})
+    (tmp_path / "_delta_log" / staging).mkdir()
+    (tmp_path / "_delta_log" / staging / f"{2:020}.{log.id}.json").write_text(json.dumps(last))
+    for path in (tmp_path, as_of(tmp_path, 2), as_of(tmp_path, timestamp=JULY + 2 * HOUR)):
+        with pytest.raises(sf.SparkfeatError, match="not yet backfilled version 2.*version=1"):
+            numbers(path)
+    assert (numbers(as_of(tmp_path, 1)), numbers(as_of(tmp_path, timestamp=JULY))) == ([0, 1], [0])
+    log.commit(last)
+    assert numbers(tmp_path) == [0, 1, 2]
 
 
 def test_lists_of_a_fixed_size_and_maps_keep_their_rows_beside_nulls(tmp_path):
@@ -142,14 +187,15 @@ def test_sparks_timestamps_are_instants_and_a_clone_has_its_files_elsewhere(tmp_
     assert rows_of(clone.folder) == [{"at": JULY + HOUR}]
 
 
-@pytest.mark.parametrize("in_commit", [False, True])
-def test_a_time_chooses_the_version(tmp_path, in_commit):
+@pytest.mark.parametrize("setting", ["false", "true", "True"])
+def test_a_time_chooses_the_version(tmp_path, setting):
+    in_commit = setting != "false"
     log = Log(tmp_path / "t")
     for n in range(3):
         time = (JULY + n * HOUR).timestamp()
         info = {"commitInfo": {"inCommitTimestamp": round(time * 1000)} if in_commit else {}}
         protocol = log.protocol(for_writers=["inCommitTimestamp"] if in_commit else [])
-        start = [] if n else [protocol, log.metadata(N, enableInCommitTimestamps=str(in_commit).lower())]
+        start = [] if n else [protocol, log.metadata(N, enableInCommitTimestamps=setting)]
         log.commit(info, *start, log.add(f"{n}.parquet", {"n": [n]}), at=None if in_commit else time)
     for time, expected in [(JULY, [0]), ("2024-07-01T03:59:59+02:00", [0, 1]), (datetime.date(2024, 7, 2), [0, 1, 2])]:
         assert numbers(as_of(log.folder, timestamp=time)) == expected

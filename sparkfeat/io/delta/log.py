@@ -5,21 +5,23 @@ import datetime
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from sparkfeat.errors import SparkfeatError, listed, require_extra
 from sparkfeat.io.delta.forks import outside_fork
 from sparkfeat.io.delta.versions import LOG, Choice, Snapshot
-from sparkfeat.io.files import changed_at
+from sparkfeat.io.files import changed_at, open_arrow, read_whole
 from sparkfeat.io.paths import Location, locate
 from sparkfeat.io.remote import RemotePath
 
@@ -27,6 +29,9 @@ USE_SPARK = "Read it with Spark, and give the DataFrame in place of the path."
 
 _READER_FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 _READER_FEATURES |= {"variantType", "variantType-preview"}  # Such a column is a struct of bytes, which no kind takes.
+_STAGING_FOLDERS = ("_commits", "_staged_commits")  # In the log. A coordinator copies commits from there into it.
+_COMMIT = re.compile(r"(?P<version>\d{20})(\.[\w-]+)?\.json")
+_ZONELESS_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
 
 
 class UnreadableTableError(SparkfeatError):
@@ -102,12 +107,29 @@ def _open(choice: Choice) -> Any:
     elif version and not (folder / LOG / _commit_name(version)).is_file():
         latest = open_version().version()
         if version > latest:
+            _refuse_staged_commits(folder, latest)
             raise SparkfeatError(f"{folder} has no version {version}. Its latest is {latest}.")
     table = open_version(version=version)
     unknown = sorted(set(table.protocol().reader_features or ()) - _READER_FEATURES)
     if unknown:
         raise _unreadable(folder, f"it has the table feature {listed(unknown)}")
+    # The next commit may be among the staged ones, and may have been made before the chosen time.
+    if choice.version is None and not (choice.time and (folder / LOG / _commit_name(table.version() + 1)).is_file()):
+        _refuse_staged_commits(folder, table.version())
     return table
+
+
+def _refuse_staged_commits(folder: Location, latest: int) -> None:
+    """Only the table's commit coordinator knows which of the commits after `latest` count."""
+    for staging in (folder / LOG / name for name in _STAGING_FOLDERS):
+        commits = (_COMMIT.fullmatch(file.name) for file in staging.iterdir()) if staging.is_dir() else ()
+        staged = max((int(commit["version"]) for commit in commits if commit), default=0)
+        if staged > latest:
+            raise _unreadable(
+                folder,
+                f"its commit coordinator has not yet backfilled version {staged} from {staging.name} into the log, so "
+                f"rows would be left out. Wait for that, or choose version={latest}",
+            )
 
 
 def _storage_options(folder: Location) -> dict[str, str]:
@@ -137,7 +159,7 @@ def _commit_times(table: Any, folder: Location) -> dict[int, int]:
     As in Spark, a file counts as later than the one before it.
     """
     inside = {}
-    if table.metadata().configuration.get("delta.enableInCommitTimestamps") == "true":
+    if table.metadata().configuration.get("delta.enableInCommitTimestamps", "").lower() == "true":
         inside = {commit["version"]: commit.get("inCommitTimestamp") for commit in table.history()}
     files = {file.name: file for file in (folder / LOG).iterdir()}
     times: dict[int, int] = {}
@@ -159,9 +181,7 @@ def _files(table: Any, folder: Location) -> list[DataFile]:
     partitions = {}
     for name in table.metadata().partition_columns:
         partitions[name] = actions["partition"].combine_chunks().field(name)
-    vectors = [None] * actions.num_rows
-    if "deletion_vector" in actions.column_names:
-        vectors = actions["deletion_vector"].to_pylist()
+    vectors = _deletion_vectors(table, actions, folder)
     deletions = _deletions(table) if any(vectors) else {}
 
     root = folder.resolve()  # As deltalake was given it.
@@ -174,6 +194,61 @@ def _files(table: Any, folder: Location) -> list[DataFile]:
             raise _unreadable(folder, f"the deletion vector of {name} has {count} of its {vector['cardinality']} rows")
         files.append(DataFile(path, {column: values[row] for column, values in partitions.items()}, deleted))
     return files
+
+
+def _deletion_vectors(table: Any, actions: pa.Table, folder: Location) -> list[dict[str, Any] | None]:
+    """Each file's entry for its deletion vector. Before 1.7, deltalake leaves these out of the actions."""
+    import deltalake
+
+    release = tuple(map(int, re.findall(r"\d+", deltalake.__version__)[:2]))
+    if release >= (1, 7) and "deletion_vector" in actions.column_names:
+        return list(actions["deletion_vector"].to_pylist())
+    may_have_some = "deletionVectors" in (table.protocol().reader_features or ())
+    if may_have_some and (not hasattr(table, "deletion_vectors") or _deletions(table)):
+        raise _unreadable(
+            folder,
+            f"it has deletion vectors, and with deltalake {deltalake.__version__} the deleted rows would come back. "
+            "Install deltalake>=1.7",
+        )
+    return [None] * actions.num_rows
+
+
+def refuse_zoneless_partitions(folder: Location, contents: Contents, columns: Mapping[str, str]) -> None:
+    """Refuses timestamp partitions that the log gives with no zone, as Spark once wrote them in its session's zone.
+
+    deltalake reads those as UTC, and does not tell which they are. That is right only for what it wrote itself.
+
+    Args:
+        columns: The name of each such column, by its name in the log.
+    """
+    names = {file.path.name for file in contents.files}
+    for path, values in _partitions_of_others(folder / LOG, contents.snapshot.version):
+        for stored, text in values.items():
+            if stored in columns and _ZONELESS_TIME.fullmatch(text or "") and unquote(path).split("/")[-1] in names:
+                cause = f"its timestamp partition {columns[stored]!r} holds {text!r}, in a zone that the log leaves out"
+                raise _unreadable(folder, cause)
+
+
+def _partitions_of_others(log: Location, version: int) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Yields the path and the partition values, as text, of each file that another writer than deltalake added."""
+    files = list(log.iterdir())
+    has_other_writer = False
+    for file in files:
+        commit = _COMMIT.fullmatch(file.name)
+        if not commit or int(commit["version"]) > version:
+            continue
+        actions = [json.loads(line) for line in read_whole(file).splitlines() if line.strip()]
+        if not any("delta-rs" in str(action.get("commitInfo")) for action in actions):
+            has_other_writer = True
+            adds = (action["add"] for action in actions if action.get("add"))
+            yield from ((add["path"], add["partitionValues"]) for add in adds)
+    if has_other_writer and log / _commit_name(0) not in files:  # Only checkpoints are left of the first commits.
+        sidecars = list((log / "_sidecars").iterdir()) if (log / "_sidecars").is_dir() else []
+        for checkpoint in (file for file in [*files, *sidecars] if file.suffix == ".parquet"):
+            with open_arrow(checkpoint) as content:
+                rows = pq.ParquetFile(content).read(["add.path", "add.partitionValues"]).to_pylist()
+            adds = (row["add"] for row in rows if row.get("add"))
+            yield from ((add["path"], dict(add["partitionValues"])) for add in adds)
 
 
 def _located(url: str) -> Location:

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from sparkfeat.columns.fields import Path, take_field
 from sparkfeat.columns.types import type_name
-from sparkfeat.errors import SparkfeatError, require_columns, warn
+from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.io.delta.columns import conformed, physical_name, stored_names
-from sparkfeat.io.delta.log import USE_SPARK, DataFile, read_contents
+from sparkfeat.io.delta.log import USE_SPARK, DataFile, read_contents, refuse_zoneless_partitions
 from sparkfeat.io.delta.versions import Choice, Snapshot, delta_choice
 from sparkfeat.io.failures import READ_ERRORS, naming, unreadable
 from sparkfeat.io.parquet.calendars import rebased
@@ -59,8 +59,8 @@ class DeltaTable(ParquetTable):
         self.files = [groups[0].file for groups in by_file] or [self._template]
         self.distinct_files = [self._template]
         self.files_without_rows = []
-        if contents.files:
-            self._warn_of_zoneless_partitions(contents.files[0], columns or names)
+        if contents.files and (times := self._timestamp_partitions(contents.files[0], columns or names)):
+            refuse_zoneless_partitions(self.root, contents, times)
 
     @property
     def digest(self) -> str:
@@ -71,14 +71,14 @@ class DeltaTable(ParquetTable):
     def require(self, columns: Collection[str]) -> None:
         require_columns(columns, self.columns, f"version {self.snapshot.version} of {self.root}")
 
-    def _warn_of_zoneless_partitions(self, file: DataFile, asked: Collection[str]) -> None:
+    def _timestamp_partitions(self, file: DataFile, asked: Collection[str]) -> dict[str, str]:
+        """The names of those that are asked for, by their names in the log."""
+        found = {}
         for name, (root, *_) in self._paths.items():
-            if name in asked and root in file.partitions and type_name(self._fields[root].type) == "timestamp":
-                warn(
-                    f"Column {name!r} of {self.root} is a timestamp partition, which a log may give with no zone. "
-                    "It is then read as UTC, where Spark takes its session's zone. If that is another, give the "
-                    "DataFrame in place of the path."
-                )
+            field = self._fields[root]
+            if name in asked and root in file.partitions and type_name(field.type) == "timestamp":
+                found[physical_name(field, self._mapping)] = name
+        return found
 
     def _inspect(self, data: DataFile) -> list[_Group]:
         roots = [self._fields[self._paths[name][0]] for name in self._wanted]
