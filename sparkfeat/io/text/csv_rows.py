@@ -67,7 +67,7 @@ class CsvRows:
     def _cut(self, piece: Piece, evidence: Evidence) -> Iterator[Records]:
         syntax = Syntax(self.dialect.sep, self.options.quote, self.dialect.escape, self.options.trim)
         rest = ""
-        for block in text_blocks(piece, self.dialect.encoding):
+        for block in text_blocks(piece, self.dialect.encoding, evidence.file):
             lost = block.find("\ufffd") if self.options.encoding is None else -1
             if lost >= 0:
                 evidence.note(("garbled",), block[max(block.rfind("\n", 0, lost), lost - 40, 0) : lost + 1])

@@ -17,8 +17,8 @@ def refuse_unreadable(evidence: Evidence, encoding: str) -> None:
     """After these faults, nobody knows which rows the file has. So they cannot be skipped."""
     if example := evidence.examples.get(("garbled",)):
         raise SparkfeatError(
-            f"{example[0]} is not in the encoding {encoding}, or it holds the mark for a lost character: "
-            f"{example[1]!r}. Set encoding={encoding!r} to accept that, or name another, such as 'cp1252'."
+            f"{example[0]} holds the mark for a character that was lost before it was saved: {example[1]!r}. "
+            f"Export it again. If the mark is meant, set encoding={encoding!r}."
         )
     if example := evidence.examples.get(("stray quote",)):
         raise SparkfeatError(

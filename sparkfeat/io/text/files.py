@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from sparkfeat.columns.fields import holds, schema_names
-from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
+from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.io.paths import Location
 from sparkfeat.io.text.csv_rows import CsvRows
 from sparkfeat.io.text.dialect import Dialect, find_dialect, match_names, require_names
@@ -95,14 +95,14 @@ def _require_header(dialect: Dialect, file: Location, needs: Needs) -> None:
             "Give columns=[...]. If that row is the header, give its names."
         )
     if needs.sql and dialect.above and not named_columns(dialect, needs.types, needs.sql):
-        warn(
-            f"The row {listed(dialect.above[-1])} is taken for the header of {file}, though no feature and "
-            "no query uses these names. If it is data, give columns=[...]."
+        raise SparkfeatError(
+            f"{file} starts with {listed(dialect.above[-1])}, which no feature and no query uses as names, so that row "
+            "may be data. Give columns=[...]. If it is the header, give its names."
         )
 
 
 def _options_for(dialect: Dialect, options: TextOptions, fit: StoredReading | None) -> TextOptions:
-    """To name an encoding is to accept its lost characters. That holds for the fit's encoding too."""
+    """With a named encoding, a U+FFFD in the file is a character like any other. So it is with the fit's."""
     fitted = fit.text_options.encoding if fit else None
     return replace(options, encoding=fitted) if fitted and codecs.lookup(fitted).name == dialect.encoding else options
 

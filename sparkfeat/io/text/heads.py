@@ -48,9 +48,15 @@ def read_head(path: Location, encoding: str | None) -> Head:
     try:
         text = codecs.getincrementaldecoder(name)().decode(head, is_whole)
     except UnicodeError as error:
-        start = getattr(error, "start", 0)
-        raise SparkfeatError(
-            f"{path} is not in the encoding {name}: it has {head[max(start - 15, 0) : start + 15]!r}. "
-            "Set encoding=, such as 'cp1252' for a file from Windows in a Western language."
-        ) from None
+        raise undecodable(path, name, error) from None
     return Head(text.removeprefix("\ufeff"), name, is_whole)
+
+
+def undecodable(file: object, encoding: str, error: UnicodeError) -> SparkfeatError:
+    found = (
+        error.object[max(error.start - 15, 0) : error.start + 15] if isinstance(error, UnicodeDecodeError) else error
+    )
+    return SparkfeatError(
+        f"{file} is not in the encoding {encoding}: it has {found!r}. Set encoding=, such as 'cp1252' for a file from "
+        "Windows in a Western language. If the file mixes encodings, save it in one."
+    )

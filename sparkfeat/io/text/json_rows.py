@@ -54,7 +54,7 @@ class JsonRows:
             yield pa.record_batch(columns, schema=self.schema)
 
     def _objects(self, piece: Piece, evidence: Evidence) -> Iterator[list[Object]]:
-        blocks = text_blocks(piece, self.encoding)
+        blocks = text_blocks(piece, self.encoding, evidence.file)
         for values in self._in_array("".join(blocks), evidence) if self.is_array else self._on_lines(blocks, evidence):
             objects = [value for value in values if type(value) is dict]
             if len(objects) < len(values):

@@ -11,7 +11,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.files import reason
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import resumed
-from sparkfeat.io.text.heads import open_stream
+from sparkfeat.io.text.heads import open_stream, undecodable
 
 BLOCK_BYTES = 4 << 20
 
@@ -52,13 +52,19 @@ class LocalFetcher:
         return Piece(file, 0, _read_chunks(self._files[file]))
 
 
-def text_blocks(piece: Piece, encoding: str) -> Iterator[str]:
-    """The piece as text, in blocks that each end with a line feed. CR and CRLF become line feeds too."""
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
+def text_blocks(piece: Piece, encoding: str, file: str) -> Iterator[str]:
+    """The piece as text, in blocks that each end with a line feed. CR and CRLF become line feeds too.
+
+    It refuses bytes that do not decode, since different values would become one. `file` names the file for that.
+    """
+    decoder = codecs.getincrementaldecoder(encoding)()
     waiting = ""
     is_start = piece.start == 0
     for chunk in piece.chunks:
-        waiting += decoder.decode(chunk)
+        try:
+            waiting += decoder.decode(chunk)
+        except UnicodeError as error:
+            raise undecodable(file, encoding, error) from None
         if is_start and waiting:
             waiting, is_start = waiting.removeprefix("\ufeff"), False
         if len(waiting) >= BLOCK_BYTES:
@@ -84,4 +90,4 @@ def _read_chunks(path: Location) -> Iterator[bytes]:
         yield from resumed(read, path)
     except (OSError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
-    yield b"\n"  # So that a character which the file's end cuts short shows as a lost one.
+    yield b"\n"  # So that a character which the file's end cuts short is refused.

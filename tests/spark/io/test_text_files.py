@@ -88,7 +88,7 @@ def test_a_first_row_is_never_lost_in_silence(spark, tmp_path):
     features, sql = [sf.Categorical("user")], "SELECT * FROM input AS named(user, movie)"
     with pytest.raises(sf.SparkfeatError, match="no header: it starts with '1', '1193'. Give columns="):
         read_input(spark, save(tmp_path, "1::1193\n2::661\n"), features, sql=sql)
-    with pytest.warns(sf.SparkfeatWarning, match="'ann', 'up' is taken for the header"):
+    with pytest.raises(sf.SparkfeatError, match="starts with 'ann', 'up'.*may be data. Give columns="):
         read_input(spark, save(tmp_path, "ann,up\nbob,jaws\n"), features, sql=sql)
 
 
