@@ -13,6 +13,7 @@ from sparkfeat.io.committed import uncommitted
 from sparkfeat.io.files import read_start, size_of
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
+from sparkfeat.io.strays import require_all_shards, without_backups
 
 TFRECORD_SCHEMA = "_tfrecord-schema.json"  # For a folder.
 SCHEMA_BESIDE = re.compile(r"_(.+)\.schema\.json")  # For the one file that it names.
@@ -51,7 +52,7 @@ def match_files(root: Location) -> list[Location]:
 def list_table(root: Location, with_empty: bool = False) -> Listing:
     """The files that hold the rows of a file, a folder or a glob pattern, in order. Every route reads these.
 
-    An empty file holds no rows, so it is left out unless there is no other.
+    An empty file holds no rows, so it is left out unless there is no other. So are backups of the other files.
     """
     if root.is_file():
         return Listing([root], True)
@@ -59,9 +60,13 @@ def list_table(root: Location, with_empty: bool = False) -> Listing:
     if not candidates:
         problem = "There are no data files in" if root.exists() or left_out else "There is nothing at"
         raise SparkfeatError(f"{problem} {root}. Check the path.")
-    files = candidates
-    if not with_empty:
-        files = set(filter(_may_have_rows, candidates)) or candidates
+    with_rows = set(filter(_may_have_rows, candidates))
+    empty = candidates - with_rows
+    files = without_backups(with_rows, root)
+    left_out |= files != with_rows
+    require_all_shards(files | empty, lambda shard: belongs(shard, root))
+    if with_empty or not files:
+        files |= empty
     is_nested = any("=" not in name for file in files for name in folders_between(root, file))
     return Listing(sorted(files), root.exists() and not (left_out or is_nested))
 

@@ -1,7 +1,7 @@
 """Arrow rows as records. `decoding` describes the messages."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_array, name_list, null_mask
 from sparkfeat.columns.numbers import read_matrix
 from sparkfeat.columns.types import is_list, is_vector
-from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.errors import SparkfeatError, require_columns, warn
 from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.decoding import KINDS, MAX_FEATURES, Key
 from sparkfeat.tfrecord.frames import MAX_RECORD_BYTES, too_large
@@ -18,6 +18,54 @@ from sparkfeat.tfrecord.shapes import STEPS_PREFIX, Shape, kind_of
 from sparkfeat.tfrecord.wire import FIRST, SECOND
 
 _TAGS = {kind: tag for tag, kind in KINDS.items()}
+
+
+@dataclass
+class Rounding:
+    """What float32 did to the columns of doubles. It holds JSON values, so that a task can report it.
+
+    float32 keeps 7 digits. That suits a measurement, but it merges ids and times above 2^24. pandas makes doubles of
+    those when one is null, and they show themselves in that the column has no fraction.
+    """
+
+    changed: dict[str, float] = field(default_factory=dict)  # A value of each column that changed.
+    large: dict[str, float] = field(default_factory=dict)  # Such a value that could be an int64.
+    has_fraction: dict[str, bool] = field(default_factory=dict)  # True for each column that has one.
+
+    @classmethod
+    def joined(cls, parts: Iterable["Rounding"]) -> "Rounding":
+        whole = cls()
+        for part in parts:
+            whole.changed |= part.changed
+            whole.large |= part.large
+            whole.has_fraction |= part.has_fraction
+        return whole
+
+    def see(self, column: str, numbers: np.ndarray, changed: np.ndarray) -> None:
+        """`changed` are those of the numbers that float32 rounds."""
+        if (np.floor(numbers) < numbers).any():
+            self.has_fraction[column] = True
+        if len(changed):
+            self.changed.setdefault(column, float(changed[0]))
+        integers = changed[np.abs(changed) <= 2.0**64]
+        if len(integers):
+            self.large.setdefault(column, float(integers[0]))
+
+    def refuse_lost_ids(self) -> None:
+        for column, value in self.large.items():
+            if column not in self.has_fraction:
+                raise SparkfeatError(
+                    f"Column {column!r} holds whole numbers as doubles, which TFRecord would round to float32: "
+                    f"{value:.0f} would become {float(np.float32(value)):.0f}. Cast ids and times to integers, in "
+                    "pandas with astype('Int64'). Cast amounts to float32."
+                )
+
+    def warn(self) -> None:
+        for column, value in self.changed.items():
+            warn(
+                f"Column {column!r} holds doubles, which TFRecord rounds to float32: {value!r} becomes "
+                f"{float(np.float32(value))!r}. Cast the column to float32 if that is what you want."
+            )
 
 
 class Encoder:
@@ -28,7 +76,7 @@ class Encoder:
         require_columns(stepped, types)
         if not 0 < len(types) <= MAX_FEATURES:
             raise SparkfeatError(f"The table must have 1 to {MAX_FEATURES:,} columns, but has {len(types):,}.")
-        self.rounded: dict[str, float] = {}  # A double of each column that float32 changed.
+        self.rounding = Rounding()
         self.shapes: dict[Key, Shape] = {}
         self._columns: dict[str, Key] = {}
         for column, type_ in types.items():
@@ -102,21 +150,20 @@ class Encoder:
         return wire.wrapped(_TAGS[kind], lists)
 
     def _floats(self, values: pa.Array, column: str) -> np.ndarray:
-        """Casts to float32. It notes the first value that this rounds, and refuses one that overflows."""
+        """Casts to float32. It notes what this rounds, and refuses a value that overflows."""
         numbers = values.to_numpy()
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = numbers.astype(np.float32, copy=False)
         if narrow is numbers:
             return narrow
         changed = np.flatnonzero((narrow != numbers) & ~np.isnan(numbers))
-        if len(changed):
-            huge = changed[np.isinf(narrow[changed])]
-            if len(huge):
-                raise SparkfeatError(
-                    f"Column {column!r} holds {numbers[huge[0]]}, which is too large for TFRecord's float32. "
-                    "Scale the column, or store it as text."
-                )
-            self.rounded.setdefault(column, float(numbers[changed[0]]))
+        huge = changed[np.isinf(narrow[changed])]
+        if len(huge):
+            raise SparkfeatError(
+                f"Column {column!r} holds {numbers[huge[0]]}, which is too large for TFRecord's float32. "
+                "Scale the column, or store it as text."
+            )
+        self.rounding.see(column, numbers, numbers[changed])
         return narrow
 
 

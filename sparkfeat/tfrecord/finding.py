@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sparkfeat.errors import SparkfeatError, listed, warn
+from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.io.files import read_whole
 from sparkfeat.io.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, list_table, unfinished
 from sparkfeat.io.paths import Location
@@ -24,11 +24,10 @@ def find_files(root: Location) -> dict[Location, Catalog | None]:
             if not written:
                 raise unfinished(folder)
             paths = [path for path in paths if path.parent != folder or path in written or not _PART.match(path.name)]
-        _warn_of_lone_schemas(folder, root)
+        _refuse_lone_schemas(folder, root)
         for path in written:
             if belongs(path, root):
                 stamp(path)  # It refuses a file that is gone.
-    _warn_of_missing_shards(paths, root)
     for path in paths:
         saved |= dict(_read_saved(schema_beside(path)))
     return {path: _current_catalog(*saved[path]) if path in saved else None for path in paths}
@@ -41,33 +40,16 @@ def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalo
     return combine(catalogs)
 
 
-def _warn_of_lone_schemas(folder: Location, root: Location) -> None:
-    """Warns of a schema whose file is gone. It is no error, because the file may have been removed on purpose."""
+def _refuse_lone_schemas(folder: Location, root: Location) -> None:
+    """Refuses a schema whose file is gone."""
     names = set() if root.is_file() else {path.name for path in folder.iterdir()}
     described = sorted(match[1] for match in map(SCHEMA_BESIDE.fullmatch, names) if match)
     lost = [name for name in described if name not in names and belongs(folder / name, root)]
     if lost:
-        warn(
-            f"{folder} has a schema for {listed(lost, 3)}, but not the file, so rows may be missing. "
-            f"Restore what is lost, or delete {schema_beside(folder / lost[0]).name}."
+        raise SparkfeatError(
+            f"{folder} has a schema for {listed(lost, 3)}, but not the file, so rows are missing. "
+            f"Restore it. If it was removed on purpose, delete {schema_beside(folder / lost[0]).name}."
         )
-
-
-def _warn_of_missing_shards(paths: list[Location], root: Location) -> None:
-    """Warns of gaps among names such as `train-00002-of-00003`, which say how many files there should be."""
-    shards: dict[tuple[Location, str, int, str], set[int]] = {}
-    for path in paths:
-        if match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5}).*)", path.name):
-            prefix, shard, suffix, total = match.groups()
-            shards.setdefault((path.parent, prefix, int(total), suffix), set()).add(int(shard))
-    for (folder, prefix, count, suffix), numbers in shards.items():
-        absent = [number for number in range(1, count) if number not in numbers]
-        if 0 not in numbers and count not in numbers:  # Some writers count from 1.
-            absent.insert(0, 0)
-        names = [f"{prefix}{number:05}{suffix}" for number in absent]
-        missing = [name for name in names if belongs(folder / name, root)]
-        if missing:
-            warn(f"{folder} lacks {listed(missing, 3)}, so rows are missing. Restore what is lost.")
 
 
 def _read_saved(document: Location) -> Iterator[tuple[Location, tuple[Location, Catalog]]]:

@@ -1,15 +1,14 @@
 """Arrow to TFRecord files."""
 
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import column_names, null_mask, read_columns, rechunk
 from sparkfeat.columns.types import element, is_list, stem, type_name
-from sparkfeat.errors import SparkfeatError, one_of, require_columns, warn
+from sparkfeat.errors import SparkfeatError, one_of, require_columns
 from sparkfeat.io.files import write_whole, writing_whole
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.tfrecord.catalog import FORMAT, Block, Catalog, File, schema_beside
@@ -36,7 +35,8 @@ def write_table(
         compression: "gzip" or "zlib". None means gzip if the name ends in `.gz`, and otherwise no compression.
 
     Raises:
-        SparkfeatError: For what TFRecord cannot hold, such as decimals, structs, maps or a null among a list's values.
+        SparkfeatError: For what TFRecord cannot hold, such as decimals, structs, maps, a null among a list's values,
+            or a column of whole doubles, such as ids, that float32 would change.
 
     Example:
         >>> from sparkfeat.tfrecord import read_table, write_table
@@ -57,13 +57,19 @@ def write_table(
     if not compression:
         compression = "gzip" if file.suffix == ".gz" else None
     check_compression(compression)
-    catalog = write_file(file, encoder, table.to_batches(), compression)
+    catalog = write_file(file, encoder, table.to_batches(), compression, is_whole_table=True)
     write_whole(schema_beside(file), FORMAT.dump(catalog.to_json()))
-    warn_of_rounding(encoder.rounded)
+    encoder.rounding.warn()
 
 
-def write_file(path: Location, encoder: Encoder, batches: Iterable[pa.RecordBatch], compression: str | None) -> Catalog:
-    """Writes the batches as one file, and returns its catalog."""
+def write_file(
+    path: Location,
+    encoder: Encoder,
+    batches: Iterable[pa.RecordBatch],
+    compression: str | None,
+    is_whole_table: bool = False,
+) -> Catalog:
+    """Writes the batches as one file, and returns its catalog. Only a whole table shows that a column holds ids."""
     blocks = []
     record = offset = 0
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
@@ -74,6 +80,8 @@ def write_file(path: Location, encoder: Encoder, batches: Iterable[pa.RecordBatc
             blocks.append(Block(record, offset, rows.num_rows, rows.nbytes))
             record += rows.num_rows
             offset += len(content)
+        if is_whole_table:
+            encoder.rounding.refuse_lost_ids()
         if deflater:
             file.write(deflater.flush())
         schema_beside(path).unlink(missing_ok=True)  # After a kill, no schema is better than the old file's.
@@ -100,11 +108,3 @@ def _with_nan(table: Any, name: str, values: pa.Array) -> pa.Array:
 
 def check_compression(compression: str | None) -> str | None:
     return None if compression is None else one_of("compression", compression, _WINDOW_BITS)
-
-
-def warn_of_rounding(rounded: Mapping[str, float]) -> None:
-    for column, value in rounded.items():
-        warn(
-            f"Column {column!r} holds doubles, which TFRecord rounds to float32: {value!r} becomes "
-            f"{float(np.float32(value))!r}. Cast the column to float32 if that is what you want."
-        )

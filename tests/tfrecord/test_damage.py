@@ -93,5 +93,9 @@ def test_a_lost_file_is_noticed_by_the_schema_beside_it(tmp_path):
         write_table({"day": [day]}, tmp_path / f"day={day}.tfrecord")
     assert read_table(tmp_path)["day"].to_pylist() == [1, 2]
     (tmp_path / "day=2.tfrecord").unlink()
-    with pytest.warns(sf.SparkfeatWarning, match="'day=2.tfrecord', but not the file"):
-        assert read_table(tmp_path)["day"].to_pylist() == [1]
+    with pytest.raises(
+        sf.SparkfeatError, match="'day=2.tfrecord', but not the file.*delete _day=2.tfrecord.schema.json"
+    ):
+        read_table(tmp_path)
+    (tmp_path / "_day=2.tfrecord.schema.json").unlink()
+    assert read_table(tmp_path)["day"].to_pylist() == [1]

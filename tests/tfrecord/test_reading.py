@@ -209,11 +209,11 @@ def test_two_stars_match_any_depth_once(tmp_path, pattern):
     assert read_table(tmp_path / pattern)["n"].to_pylist() == [0, 1, 2]
 
 
-def test_a_missing_shard_gives_a_warning(tmp_path):
+def test_a_missing_shard_is_refused(tmp_path):
     for number in (0, 2):
         write_records(tmp_path / f"t-0000{number}-of-00003.rec", [example({"n": [number]})])
     for path in (tmp_path, tmp_path / "t-*"):
-        with pytest.warns(sf.SparkfeatWarning, match="lacks 't-00001-of-00003.rec'"):
+        with pytest.raises(sf.SparkfeatError, match="lacks 't-00001-of-00003.rec'"):
             read_table(path)
     assert read_table(tmp_path / "t-0000[02]-*").num_rows == 2
 

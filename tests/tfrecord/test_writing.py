@@ -127,3 +127,14 @@ def test_days_are_never_taken_for_microseconds(tmp_path):
     with pytest.raises(sf.SparkfeatError, match="'t' holds timestamp_ntz values here, but date"):
         read_table(tmp_path)
     assert read_table(tmp_path, columns=["id"])["id"].to_pylist() == [1, 2]
+
+
+def test_ids_that_pandas_made_doubles_are_refused_and_the_earlier_file_stays(tmp_path):
+    frame = pd.DataFrame({"id": [100_000_001, 100_000_002, None], "small": [1, 2, None]})
+    write_table(frame.astype({"id": "Int64"}), tmp_path / "a")
+    for table in (frame, {"id": [[100_000_001.0]]}):
+        with pytest.raises(sf.SparkfeatError, match="'id' holds whole.*100000001 would become 100000000.*Int64"):
+            write_table(table, tmp_path / "a")
+    assert read_table(tmp_path / "a")["id"].to_pylist() == [100_000_001, 100_000_002, None]
+    with pytest.warns(sf.SparkfeatWarning, match="'amount' holds doubles"):
+        write_table({"amount": [100_000_001.0, 0.5]}, tmp_path / "a")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,11 @@ from sparkfeat.spark.execution.packing import packed
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.schema import column_types, require_dataframe, spark_type_name
 from sparkfeat.tfrecord.catalog import FORMAT, Catalog, combine, scan
-from sparkfeat.tfrecord.encoding import Encoder
+from sparkfeat.tfrecord.encoding import Encoder, Rounding
 from sparkfeat.tfrecord.finding import find_files
 from sparkfeat.tfrecord.reading import among, read_block, select, warn_of_left_out
 from sparkfeat.tfrecord.shapes import Shape, check_schema
-from sparkfeat.tfrecord.writing import check_compression, warn_of_rounding, write_file
+from sparkfeat.tfrecord.writing import check_compression, write_file
 
 _SUFFIXES = {None: "tfrecord", "gzip": "tfrecord.gz", "zlib": "tfrecord.zz"}
 
@@ -114,19 +114,21 @@ def write_tfrecord(
 
     def write(batches: Iterable[pa.RecordBatch]) -> dict[str, Any]:
         catalog = write_file(new_part(pending, suffix), encoder, read(batches), compression)
-        return {**catalog.to_json(), "rounded": encoder.rounded}
+        return {**catalog.to_json(), "rounding": asdict(encoder.rounding)}
 
     with folder:
         reports = collect_reports(tasks, lambda batches: [write(batches)])
         if not reports:  # A DataFrame with no partitions still gets one file.
             reports = [write([])]
+        rounding = Rounding.joined(Rounding(**report["rounding"]) for report in reports)
+        rounding.refuse_lost_ids()
         parts = [Catalog.from_json(report, folder.pending) for report in reports]
         with_rows = [part for part in parts if part.rows]
         catalog = combine(with_rows or parts[:1])
         placed = folder.place([file.path for file in catalog.files])
         catalog.files = [replace(file, path=Path(name)) for file, name in zip(catalog.files, placed, strict=True)]
         folder.commit(FORMAT.dump(catalog.to_json()))
-    warn_of_rounding({column: value for report in reports for column, value in report["rounded"].items()})
+    rounding.warn()
 
 
 def _files_of(schema: Mapping[str, Any]) -> list[str]:

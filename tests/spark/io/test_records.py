@@ -106,3 +106,12 @@ def test_a_killed_overwrite_hides_its_own_parts_and_no_other_file(spark, tmp_pat
     (tmp_path / f"_pending-{'0' * 16}").mkdir()
     write_table({"id": [7]}, tmp_path / "extra.tfrecord")
     assert read_table(tmp_path)["id"].to_pylist() == [7, 0, 1]
+
+
+def test_whole_doubles_that_float32_would_merge_are_refused(spark, tmp_path):
+    df = spark.range(2, numPartitions=2).selectExpr("double(100000001 + id) AS id", "IF(id = 0, 1.5D, 100000001) AS x")
+    with pytest.warns(sf.SparkfeatWarning, match="'x' holds doubles"):
+        write_tfrecord(df.select("x"), tmp_path)
+    with pytest.raises(sf.SparkfeatError, match="'id' holds whole numbers as doubles"):
+        write_tfrecord(df, tmp_path, overwrite=True)
+    assert read_table(tmp_path).to_pydict() == {"x": [1.5, 100_000_000]}
