@@ -170,16 +170,21 @@ class Graph:
         return result
 
     def refuse(self, is_bad: Value, message: str) -> None:
-        """Fails the run if any of the mask is true. A graph can raise only by a look-up, whose name the error shows."""
+        """Fails the run if any of the mask is true.
+
+        A graph cannot raise, but an error shows the name of the node that failed. This node reshapes one zero to
+        `1 + count` values. Shapes are checked on the host, so that fails on a GPU too. A look-up out of range would
+        not: on CUDA it gives 0.
+        """
         count = is_bad.cast(INT64).apply("ReduceSum", keepdims=0)
-        self._guards.append(self.node("Gather", [[0], count], name=f"{message} (check {len(self._guards) + 1})"))
+        shape = (count + 1).apply("Unsqueeze", [0])
+        self._guards.append(self.node("Reshape", [[0], shape], name=f"{message} (check {len(self._guards) + 1})"))
 
     def finish(self, outputs: dict[str, Value], shapes: dict[str, Sequence[str | int | None]]) -> GraphProto:
         while self._shared:
             self._call_shared(*self._shared.pop(next(iter(self._shared))))
         # A node that no output depends on may be dropped, so each output has the checks' zeros added.
-        zeros = [guard.reshape(1) for guard in self._guards]
-        zero = self.concat(zeros).apply("ReduceSum", keepdims=0) if zeros else None
+        zero = self.concat(self._guards).apply("ReduceSum", keepdims=0) if self._guards else None
         for name, value in outputs.items():
             checked = value if zero is None else value + zero.cast(value.type)
             self._nodes.append(helper.make_node("Identity", [checked.name], [name]))

@@ -7,14 +7,15 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, helper
 
-from sparkfeat.batch.layout import X_CAT, X_NUM
+from sparkfeat.batch.layout import X_CAT, X_NUM, Layout
+from sparkfeat.batch.outputs import Ids
 from sparkfeat.batch.padding import Padder
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.features.recipes import Bin, EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe, Scale
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.graph import clocks, keys, numbers
-from sparkfeat.graph.builder import INT64, OPSETS, PREFIX, STRING, Graph, Value
+from sparkfeat.graph.builder import DOUBLE, INT64, OPSETS, PREFIX, STRING, Graph, Value
 from sparkfeat.graph.inputs import ROWS, Column, Inputs
 
 BATCH = f"{PREFIX}batch/"  # Before each batch key, since a column may have the same name.
@@ -66,6 +67,29 @@ def with_encoding(network: ModelProto, encoding: ModelProto) -> ModelProto:
     joined.functions.extend(model.functions)
     joined.opset_import.extend(opset for opset in model.opset_import if opset.domain not in OPSETS)
     return joined
+
+
+def add_id_checks(network: ModelProto, layout: Layout) -> None:
+    """Makes a model that takes a batch fail on an id outside its table. On a GPU, its look-up would give zeros."""
+    limits: dict[str, int | list[int]] = {X_CAT: [ids.cardinality for ids in layout.ids]}
+    for padder in layout.sequences:
+        if isinstance(padder.steps.element, Ids):
+            limits[padder.key] = padder.steps.element.cardinality
+    graph = Graph()
+    for key in [value.name for value in network.graph.input if value.name in limits]:
+        ids = Value(graph, key, INT64)
+        message = f"An id in {key} is out of data bounds. Encode with the fitted features that built this model"
+        graph.refuse((ids < 0) | (ids >= limits[key]), message)
+
+    # The checks go between the network's results and the model's outputs, which keep their names.
+    results = {output.name: f"{PREFIX}unchecked/{output.name}" for output in network.graph.output}
+    for node in network.graph.node:
+        node.input[:] = [results.get(name, name) for name in node.input]
+        node.output[:] = [results.get(name, name) for name in node.output]
+    outputs = {name: Value(graph, result, DOUBLE) for name, result in results.items()}
+    checks = graph.finish(outputs, dict.fromkeys(outputs, ()))
+    network.graph.node.extend(checks.node)
+    network.graph.initializer.extend(checks.initializer)
 
 
 def _model(graph: GraphProto) -> ModelProto:

@@ -33,7 +33,8 @@ class Column:
         """float64, with NaN for null."""
         if self.nulls is None:
             return self.values
-        return self.nulls.where(np.nan, self.present("0").cast(DOUBLE))
+        numbers = texts.decimal_numbers(self._texts("0"), self.name) if self.is_text else self.values.cast(DOUBLE)
+        return self.nulls.where(np.nan, numbers)
 
     @property
     def is_text(self) -> bool:
@@ -45,11 +46,16 @@ class Column:
         """Those of the nulls mean nothing."""
         if self.fitted_type == "bool":
             return self.values.equals(0).where("false", "true")
-        return self.present("") if self.is_text else self.values.cast(STRING)
+        return self._texts("") if self.is_text else self.values.cast(STRING)
 
     def present(self, filler: str) -> Value:
         """The values, with a harmless text in place of whatever stands at a null."""
         return self.is_null.where(filler, self.values) if self.is_text else self.values
+
+    def _texts(self, filler: str) -> Value:
+        """A decimal or a uint64 comes as text, in any spelling."""
+        given = self.present(filler)
+        return texts.decimal_keys(given, self.name) if family(self.fitted_type) == "number" else given
 
 
 class Inputs:
@@ -83,7 +89,12 @@ class Inputs:
             return self.column(name, width)
         graph, lists, lengths = self._graph, self.lists(name), self.lengths(name)
         graph.refuse((lengths > 0) & ~lengths.equals(width), f"{name}_length must be {width}, or 0 for a null")
-        padded = graph.concat([lists.numbers, graph.filled([lengths.size(), width], np.nan)], axis=1)
+        # What stands past a row's length is not read, so it need not be a number.
+        room = lists.values.size(1)
+        is_padding = graph.node("Range", [0, room.apply("Squeeze"), 1]) >= lengths.column()
+        nulls = lists.nulls and (lists.nulls | is_padding).reshape(-1)
+        numbers = Column(name, lists.fitted_type, lists.values.reshape(-1), nulls).numbers.reshape(lengths.size(), room)
+        padded = graph.concat([numbers, graph.filled([lengths.size(), width], np.nan)], axis=1)
         values = (lengths > 0).column().where(padded.apply("Slice", [0], [width], [1]), np.nan)
         return Column(name, lists.fitted_type, values, None)
 

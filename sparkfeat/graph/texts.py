@@ -1,12 +1,15 @@
 """Work on text, from the few operators that ONNX has for it: split, join and match."""
 
 from sparkfeat.columns.spellings import BOOLEAN, NUMBER, PLAIN_NUMBER, TIME, WHOLE
-from sparkfeat.graph.builder import BOOL, INT64, STRING, UINT32, Value
+from sparkfeat.graph.builder import BOOL, DOUBLE, INT64, STRING, UINT32, Value
 
 MAX_CROSSED_BYTES = 1023
 
 _RESPELLED = rf"{WHOLE}|{BOOLEAN}|{TIME}"
-_FRACTION_DIGITS = 18  # They fit in int64.
+_MAX_DIGITS = 127  # On one side of the point.
+_RUNS_OF_ZEROS = ["0" * 2**power for power in reversed(range(_MAX_DIGITS.bit_length()))]
+_DECIMAL = rf" *[+-]?(\d{{1,{_MAX_DIGITS}}}(\.\d{{0,{_MAX_DIGITS}}})?|\.\d{{1,{_MAX_DIGITS}}}) *"
+_SCIENTIFIC = r" *[+-]?(\d{1,18}\.?|\d\.\d{0,17}|\d{0,9}\.\d{1,9})[eE][+-]?\d{1,2} *"  # Its digits fit in int64.
 _SMALL_INTEGER = r" *[+-]?\d{1,18} *"
 # UTF-8 that was read as Latin-1. Only work on bytes could mend it.
 _GARBLED_LETTER = r"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
@@ -64,6 +67,59 @@ def typed(texts: Value, column: str) -> Value:
     return is_integer.where(is_integer.where(texts, "0").cast(INT64).cast(STRING), texts)
 
 
+def decimal_keys(texts: Value, column: str) -> Value:
+    """The key of each text that is a decimal: `1.5` for `1.50`, `+01.5` or `15E-1`. A text that is no number stays."""
+    is_too_long = matches(texts, NUMBER) & ~matches(texts, f"{_DECIMAL}|{_SCIENTIFIC}")
+    texts.graph.refuse(is_too_long, f"Column {column!r} holds a number of too many digits. Give it with no exponent")
+    return texts.graph.shared("decimal", _decimal_keys, texts, STRING)
+
+
+def decimal_numbers(keys: Value, column: str) -> Value:
+    """float64 from what `decimal_keys` gives.
+
+    A cast alone would follow the server's locale, and stop at the first character that it does not know: `1.75` would
+    be 1 in German. So the cast gets `175e-2`, which has no point and is the same number.
+    """
+    is_number = matches(keys, _DECIMAL)
+    keys.graph.refuse(~is_number, f"Column {column!r} must hold a number such as 1.75, with no unit and no comma")
+    keys = is_number.where(keys, "0")
+    fraction = piece(keys, ".", 1)
+    return (piece(keys, ".", 0) + fraction + "e-" + byte_length(fraction).cast(STRING)).cast(DOUBLE)
+
+
+def _decimal_keys(texts: Value) -> Value:
+    """Only the texts that are not yet keys are respelled."""
+    is_odd = matches(texts, f"{_DECIMAL}|{_SCIENTIFIC}") & ~matches(texts, PLAIN_NUMBER)
+    places = is_odd.apply("NonZero", gives=INT64).reshape(-1)
+    signed = trimmed(texts.apply("Gather", places))
+    unsigned = piece("|" + signed, "|+", 1) + piece("|" + signed, "|-", 1)
+    unsigned = _without_exponent(unsigned.equals("").where(signed, unsigned))
+    whole = _without_first_zeros(piece(unsigned, ".", 0))
+    fraction = _without_last_zeros(piece(unsigned, ".", 1))
+    digits = whole.equals("").where("0", whole) + fraction.equals("").where("", "." + fraction)
+    is_negative = matches(signed, "-.*") & ~digits.equals("0")
+    return texts.apply("ScatterElements", places, is_negative.where("-" + digits, digits))
+
+
+def _without_exponent(numbers: Value) -> Value:
+    """`1.25e-3` is 125 with 5 places, and becomes `0.00125`. Text cannot be sliced, so the digits are an integer."""
+    has_exponent = matches(numbers, _SCIENTIFIC)
+    scientific = has_exponent.where(numbers, "0e0")
+    mantissa = piece(piece(scientific, "e", 0), "E", 0)
+    exponent = (piece(scientific, "e", 1) + piece(scientific, "E", 1)).cast(INT64)
+    fraction = piece(mantissa, ".", 1)
+    digits = whole_number(piece(mantissa, ".", 0) + fraction)
+    places = byte_length(fraction) - exponent
+
+    def zeros(counts: Value) -> Value:
+        return counts.clip(0, None).look_up(["0" * count for count in range(_MAX_DIGITS)])
+
+    power = places.clip(0, 18).look_up([10**count for count in range(19)])
+    whole = (digits // power).cast(STRING) + zeros(0 - places)
+    rest = (digits % power).cast(STRING)
+    return has_exponent.where(whole + "." + zeros(places - byte_length(rest)) + rest, numbers)
+
+
 def _plain(texts: Value) -> Value:
     """Few texts need respelling, so only those go through it."""
     places = matches(texts, _RESPELLED).apply("NonZero", gives=INT64).reshape(-1)
@@ -85,10 +141,15 @@ def _time_key(times: Value) -> Value:
 
 
 def _without_last_zeros(digits: Value) -> Value:
-    is_long = ~matches(digits, rf"\d{{0,{_FRACTION_DIGITS}}}")
-    digits.graph.refuse(is_long, f"A time has over {_FRACTION_DIGITS} digits after the point. Round it")
-    number = ("1" + is_long.where("", digits)).cast(INT64)  # The 1 keeps the leading zeros.
-    for power in (10**16, 10**8, 10**4, 100, 10):
-        number = (number % power).equals(0).where(number // power, number)
-    pieces = (number.cast(STRING) + "x").apply("StringSplit", delimiter="1", maxsplit=1)
-    return piece(pieces.apply("Slice", [1], [2], [1]).reshape(-1), "x", 0)
+    """It splits at a run of zeros before an end mark: `1500|` at `00|` leaves `15`. The runs halve in length."""
+    is_long = ~matches(digits, rf"\d{{0,{_MAX_DIGITS}}}")
+    digits.graph.refuse(is_long, f"A value has over {_MAX_DIGITS} digits after the point. Round it")
+    for zeros in _RUNS_OF_ZEROS:
+        digits = piece(piece(digits + "|", f"{zeros}|", 0), "|", 0)
+    return digits
+
+
+def _without_first_zeros(digits: Value) -> Value:
+    for zeros in _RUNS_OF_ZEROS:
+        digits = matches(digits, f"{zeros}.*").where(piece("|" + digits, f"|{zeros}", 1), digits)
+    return digits

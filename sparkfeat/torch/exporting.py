@@ -38,7 +38,7 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: 
     import onnx
 
     from sparkfeat.graph.builder import OPSETS
-    from sparkfeat.graph.encoding import encoding_model, with_encoding
+    from sparkfeat.graph.encoding import add_id_checks, encoding_model, with_encoding
 
     file = locate(path)
     encoding = encoding_model(fitted) if raw else None
@@ -51,6 +51,8 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: 
     model = _network_model(module, fitted, OPSETS[""] if raw else None)
     if encoding:
         model = with_encoding(model, encoding)
+    else:
+        add_id_checks(model, fitted.inputs.layout)
     onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
     write_whole(file, model.SerializeToString())
 

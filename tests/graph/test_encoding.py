@@ -1,18 +1,23 @@
 """The graph gives the batch that `encode` does."""
 
 import datetime
+import locale
+import subprocess
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparkfeat as sf
 from sparkfeat.features.registry import KINDS
+from sparkfeat.graph.encoding import encoding_model
 from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP
 from tests.cases import PARTS
 from tests.graph.feeding import assert_close_batch, feed, graph_encoder, session_of
@@ -167,6 +172,107 @@ def test_a_text_that_is_no_time_fails_the_run(text):
     encode = graph_encoder(sf.fit([sf.Timestamp("at", parts=["day"])], {"at": ["2024-01-01"]}))
     with pytest.raises(Exception, match="'at' must hold ISO 8601 text"):
         encode({"at": [text]})
+
+
+@pytest.fixture(scope="module")
+def prices():
+    """Features that read a decimal as a key and as a number, and a function from texts to the graph's batch."""
+    features = [sf.Categorical("p", oov_buckets=99991), sf.Numeric("p", name="n", scale="none")]
+    fitted = sf.fit(features, {"p": [Decimal("1.75"), Decimal("1.50"), Decimal("100.00")]})
+    model = encoding_model(fitted)
+    session = session_of(model.SerializeToString())
+
+    def encode(*texts):
+        found = session.run(None, {"p": np.array(texts, object), "p_is_null": np.zeros(len(texts), bool)})
+        return dict(zip(["x_cat", "x_num"], found, strict=True))
+
+    return fitted, model, encode
+
+
+DECIMAL_TEXTS = st.sampled_from(["1.75", "1.50", "1E+2", "0E-18", "-0.00", "0." + "0" * 30 + "10"]) | st.from_regex(
+    r" ?[+-]?([0-27]{1,9}\.?|[0-27]{0,9}\.[0-27]{1,9})([eE][+-]?[01]?[0-9])? ?", fullmatch=True
+)
+
+
+@settings(max_examples=30, derandomize=True)
+@given(st.lists(DECIMAL_TEXTS, min_size=1, max_size=4))
+def test_a_decimal_in_any_spelling(prices, texts):
+    fitted, _, encode = prices
+    batches = [fitted.encode(pa.table({"p": pa.array([Decimal(text)], pa.decimal256(76, 36))})) for text in texts]
+    assert_close_batch(encode(*texts), {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]})
+
+
+@pytest.mark.parametrize("text", ["1.75 EUR", "1,75", "1,234.5", "$2", "0x10", "1.2.3", "", "nan", "1e", "٣"])
+def test_text_that_is_no_number_fails_the_run(prices, text):
+    with pytest.raises(Exception, match="'p' must hold a number such as 1.75"):
+        prices[-1]("1.75", text)
+
+
+def test_a_decimal_is_read_alike_where_the_point_is_a_comma(prices, tmp_path, monkeypatch):
+    (tmp_path / "source").write_text('LC_NUMERIC\ndecimal_point ","\nthousands_sep "."\ngrouping 3\nEND LC_NUMERIC\n')
+    letters = "".join(f"<U{code:04X}> \\x{code:02x}\n" for code in range(128))
+    (tmp_path / "letters").write_text(f"<code_set_name> ASCII\nCHARMAP\n{letters}END CHARMAP\n")
+    # It reports the categories that the source leaves out, and writes the locale all the same.
+    command = ["localedef", "-c", "-i", tmp_path / "source", "-f", tmp_path / "letters", tmp_path / "comma"]
+    subprocess.run(command, capture_output=True, check=False)
+    monkeypatch.setenv("LOCPATH", str(tmp_path))
+    before = locale.setlocale(locale.LC_NUMERIC)
+    try:
+        locale.setlocale(locale.LC_NUMERIC, "comma")
+        assert locale.localeconv()["decimal_point"] == ","
+        assert prices[-1]("1.75", "-1234.5")["x_num"].tolist() == [[1.75], [-1234.5]]
+    finally:
+        locale.setlocale(locale.LC_NUMERIC, before)
+
+
+def test_what_stands_past_a_list_of_decimals_is_not_read():
+    rows = {"p": [[Decimal("1.5"), Decimal("2.5")], None]}
+    fitted = sf.fit([sf.Sequence(sf.Categorical("p")), sf.Numeric("p", name="n", scale="none")], rows)
+    session = session_of(encoding_model(fitted).SerializeToString())
+    texts = np.array([["1.50", "2.5", "junk"], ["", "", ""]], object)
+    found = session.run(None, {"p": texts, "p_is_null": np.zeros((2, 3), bool), "p_length": np.array([2, 0])})
+    np.testing.assert_array_equal(found[0], fitted.encode(rows)["x_num"])
+
+
+def with_lenient_look_ups(model):
+    """A session in which no Gather can fail, as on CUDA: each index is taken modulo the size of its axis."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    nodes = []
+    for number, node in enumerate(model.graph.node):
+        if node.op_type == "Gather":
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            sizes, size, whole, index = (f"lenient/{number}/{name}" for name in ("sizes", "size", "whole", "index"))
+            nodes.append(onnx.helper.make_node("Shape", [node.input[0]], [sizes], start=axis, end=axis + 1))
+            nodes.append(onnx.helper.make_node("Squeeze", [sizes], [size]))
+            nodes.append(onnx.helper.make_node("Cast", [node.input[1]], [whole], to=onnx.TensorProto.INT64))
+            nodes.append(onnx.helper.make_node("Mod", [whole, size], [index]))
+            node.input[1] = index
+        nodes.append(node)
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(nodes, "lenient", model.graph.input, model.graph.output, model.graph.initializer)
+    )
+    return session_of(model.SerializeToString())
+
+
+def test_the_checks_need_no_look_up_to_fail(prices):
+    with pytest.raises(Exception, match="'p' must hold a number"):
+        with_lenient_look_ups(prices[1]).run(None, {"p": np.array(["oops"], object), "p_is_null": np.array([False])})
+
+
+@pytest.mark.slow
+def test_an_id_outside_its_table_needs_no_look_up_to_fail(tmp_path):
+    rows = {"a": ["x", "y", "z"], "b": ["p", "p", "p"], "seen": [[1], [2, 3], []]}
+    fitted = sf.fit([sf.Categorical("a"), sf.Categorical("b"), sf.Sequence(sf.Categorical("seen"))], rows)
+    predictor = Predictor(FeatureEmbedding(fitted), fitted)
+    predictor.export_onnx(tmp_path / "model.onnx")
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    session = with_lenient_look_ups(onnx.load(tmp_path / "model.onnx"))
+    np.testing.assert_allclose(session.run(["prediction"], fitted.encode(rows))[0], predictor.predict(rows), atol=1e-6)
+    for key, id_ in [("x_cat", 4), ("x_cat", -1), ("x_cat", 1 << 62), ("seen", 6)]:
+        batch = fitted.encode(rows)
+        batch[key][1, 1] = id_
+        with pytest.raises(Exception, match=f"An id in {key} is out of data bounds"):
+            session.run(None, batch)
 
 
 @dataclass(frozen=True)
