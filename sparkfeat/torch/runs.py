@@ -18,6 +18,7 @@ from sparkfeat.torch.mapping import blank_tables
 from sparkfeat.torch.mlp import TabularMLP
 from sparkfeat.torch.state import read_document, with_tensors, write_state
 from sparkfeat.torch.tables import Tables
+from sparkfeat.torch.unseen import all_guards, restore_guards
 
 Network = nn.Module | Callable[[FittedFeatures], nn.Module]
 
@@ -63,6 +64,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "ensemble": network.options if type(network) is TabularEnsemble else None,
         "tower": None if fitted.layout.targets else blueprints.describe(network, fitted),
         "pooling": _poolings(network),
+        "guards": all_guards(network),
         "probe": probe.record(network, fitted.layout),
         "weights": network.state_dict(),
     }
@@ -116,6 +118,7 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         network.load_state_dict(state["weights"])
     except RuntimeError as error:
         raise SparkfeatError(f"The weights in {folder} need a network of the saved shape. {error}") from None
+    restore_guards(network, state.get("guards", {}))
     poolings = _poolings(network)
     if state.get("pooling", poolings) != poolings:
         raise SparkfeatError(
