@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -81,14 +81,14 @@ class Batches:
         return self.read(Position(epoch), 0, range(self.steps(world_size=1)))
 
     def read(
-        self, start: Position, rank: int, steps: range, read_group: GroupReader | None = None
+        self, start: Position, rank: int, steps: Sequence[int], read_group: GroupReader | None = None
     ) -> Generator[Batch, None, None]:
         """The batches of some or all of `steps_after(start)`. `read_group` stands in for the source's own reading."""
         if not steps:
             return
         shard = self.epochs.shard(start.legs, rank, start.world_size)
-        stretches = self.epochs.stretches(start.epoch, start.legs, shard, steps.start)
-        first_row = shard.rows_before(steps.start)
+        stretches = self.epochs.stretches(start.epoch, start.legs, shard, steps[0])
+        first_row = shard.rows_before(steps[0])
         places = ((shard.rows_before(step) - first_row, shard.rows_in(step)) for step in steps)
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = self.epochs.window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads

@@ -45,6 +45,10 @@ class RawTable(RawSource):
             digest.update(group.take(pa.array(range(group.num_rows))).serialize())  # A copy has no bytes of others.
         return digest.hexdigest()
 
+    @property
+    def address(self) -> list[Any]:
+        return [self.digest]
+
     def _row_marks(self) -> list[Any]:
         return [self.digest]
 

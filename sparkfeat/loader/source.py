@@ -43,6 +43,11 @@ class Source(ABC):
         return self.digest
 
     @property
+    def address(self) -> list[Any]:
+        """JSON values that tell this source from others, even from a copy of its files. It reads no file."""
+        return [str(self.file(group)) for group in range(len(self.extents))]
+
+    @property
     def layout(self) -> Layout:
         return self.fitted.layout
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot, Time
+from sparkfeat.io.digests import json_digest
 from sparkfeat.io.paths import PathLike
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
 from sparkfeat.loader.cache import Cache
@@ -23,7 +24,7 @@ from sparkfeat.loader.source import Source
 from sparkfeat.torch.callers import refuse_second_batching, refuse_second_sharing
 from sparkfeat.torch.delivery import Tensors, deliver
 from sparkfeat.torch.ranks import RankFinder, first_proposal
-from sparkfeat.torch.workers import SharedProgress, unknown_position
+from sparkfeat.torch.workers import SharedProgress, claim_rows, unknown_position
 
 logger = logging.getLogger("sparkfeat")
 
@@ -108,13 +109,8 @@ class Loader(IterableDataset[dict[str, Any]]):
         self._saved_world_size: int | None = None  # That of a state that was loaded.
         self._resumed_epoch: int | None = None  # The epoch at whose start that state stood, if it did.
         self._is_set_in_worker = False
-        worker = get_worker_info()
-        self._is_workers_own = worker is not None
-        if worker and worker.num_workers > 1 and rank is None and world_size is None:
-            warn(
-                "A Loader that is built in a DataLoader's worker gives that worker all its rows, so they may come "
-                "several times. Build it outside, or give rank and world_size to say which rows are this worker's."
-            )
+        self._is_workers_own = get_worker_info() is not None
+        self._given_share = rank, world_size
 
     @property
     def fitted(self) -> FittedFeatures:
@@ -170,10 +166,11 @@ class Loader(IterableDataset[dict[str, Any]]):
         version = self._progress.data_version() if self._source.follows_latest else None
         if version is not None and version != self.data_version:
             self._use(self._source.at_version(version))
-        if not self._is_set_in_worker:
-            return self._workers_part(self._progress.join_pass(self.world_size))
-        with self._progress.own() as progress:
-            return self._workers_part(progress.start_pass(self.world_size))
+        start = None
+        if self._is_set_in_worker:
+            with self._progress.own() as progress:
+                start = progress.start_pass(self.world_size)
+        return self._workers_part(*self._progress.join_pass(self.world_size, start))
 
     def __getitem__(self, index: object) -> NoReturn:
         raise SparkfeatError("A Loader has no rows by index. Iterate over it, in place of a DataLoader.")
@@ -282,46 +279,74 @@ class Loader(IterableDataset[dict[str, Any]]):
             self._use(self._source.at_version(saved.version))
 
     def _set_trainers_epoch(self, epoch: int) -> None:
-        saved, self._saved_world_size = self._saved_world_size, None
-        if saved not in (None, self.world_size):
-            warn(
-                f"The checkpoint was saved within an epoch on {saved} ranks, and there are now {self.world_size}. "
-                "Lightning goes on counting the old steps, so it may end this epoch before its last rows. "
-                "To keep every row, resume from a checkpoint that was saved at the end of an epoch."
-            )
-        self._warn_if_cut_short(epoch)
-        self.set_epoch(epoch)
-
-    def _warn_if_cut_short(self, next_epoch: int) -> None:
-        """With max_steps, Lightning resumes from an epoch's end as if one step of that epoch remained."""
         with self._progress.own() as progress:
-            reached = progress.reached
-        is_after_one_step = reached is not None and reached.step == 1 and not reached.is_last
-        if reached and is_after_one_step and reached.epoch == self._resumed_epoch == next_epoch - 1:
-            warn(
-                f"Lightning left epoch {reached.epoch} after one step, so its other rows were not trained on. It does "
-                "so when max_steps is set and the checkpoint is from an epoch's end. Resume from a checkpoint of "
+            upcoming, reached = progress.upcoming, progress.reached
+        saved, self._saved_world_size = self._saved_world_size, None
+        if saved not in (None, self.world_size) and self._would_be_cut_short(upcoming.on(self.world_size)):
+            raise SparkfeatError(
+                f"The checkpoint was saved within an epoch on {saved} ranks, and there are now {self.world_size}. "
+                "Lightning goes on counting the old steps, so it would end an epoch before its last rows. "
+                "Resume on the old number of ranks, or from a checkpoint that was saved at the end of an epoch."
+            )
+        if reached and reached.epoch == self._resumed_epoch == epoch - 1 and reached.step == 1 and not reached.is_last:
+            # With max_steps, Lightning resumes from an epoch's end as if one step of that epoch remained.
+            raise SparkfeatError(
+                f"Lightning left epoch {reached.epoch} after one step, so its other rows would not be trained on. It "
+                "does so when max_steps is set and the checkpoint is from an epoch's end. Resume from a checkpoint of "
                 "every_n_train_steps, or use max_epochs."
             )
+        self.set_epoch(epoch)
 
-    def _workers_part(self, start: Position) -> Iterator[Tensors]:
+    def _would_be_cut_short(self, start: Position) -> bool:
+        """Whether Lightning would end an epoch early, when it resumes at `start` on another number of ranks.
+
+        It ends an epoch after `len(self)` steps, among which it counts those that the old ranks took. From an epoch's
+        last step, it carries that count into the next epoch.
+        """
+        taken = sum(leg.steps for leg in start.legs)
+        return start.is_last or taken + self._batches.steps_after(start).stop > len(self)
+
+    def _workers_part(self, start: Position, has_batches: bool) -> Iterator[Tensors]:
         """A DataLoader asks its workers in turn, so the batches come in their own order."""
         worker = get_worker_info()
         assert worker is not None
-        steps = self._batches.steps_after(start)[worker.id :: worker.num_workers]
-        yield from deliver(self._read(start, steps), None, pin=False)
-        self._progress.leave_pass(start)
+        if not has_batches:
+            return
+        steps = self._batches.steps_after(start)
+        yield from deliver(self._read(start, steps[worker.id :: worker.num_workers]), None, pin=False)
+        if worker.dataset is not self:  # Otherwise every worker is sure to come.
+            left = [step for absent in self._progress.take_over() for step in steps[absent :: worker.num_workers]]
+            yield from deliver(self._read(start, sorted(left)), None, pin=False)
+
+    def _claim_rows(self) -> bool:
+        """For a loader that was built in a worker: whether this worker gives the rows, which others may have too."""
+        worker = get_worker_info()
+        assert worker is not None
+        # For a dataset with an index, the DataLoader gives each item to one worker.
+        if worker.num_workers == 1 or not isinstance(worker.dataset, IterableDataset) or self._given_share == (None, 1):
+            return True
+        if claim_rows(json_digest([self._source.address, self.rank, self.world_size])):
+            return True
+        if self._given_share == (None, None):
+            return False
+        raise SparkfeatError(
+            f"Two of a DataLoader's workers built a Loader of the same data with rank={self.rank} and world_size="
+            f"{self.world_size}, so its rows would come twice. Leave both out, build the Loader outside the workers, "
+            "or give rank * worker.num_workers + worker.id and world_size * worker.num_workers."
+        )
 
     def _own_pass(self) -> Iterator[Tensors]:
         """It starts at the first batch and not at `iter`, which Lightning calls before it sets the epoch."""
         with self._progress.own() as progress:
             start = progress.start_pass(self.world_size)
         steps = self._batches.steps_after(start)
+        if self._is_workers_own and not self._claim_rows():
+            steps = range(0)
         with contextlib.closing(self._read(start, steps)) as batches:
             for step, batch in enumerate(deliver(batches, self._device, self._pin), steps.start + 1):
                 progress.reached = Position(start.epoch, step, start.world_size, start.legs, step == steps.stop)
                 yield batch
         progress.reached = Position(start.epoch + 1)
 
-    def _read(self, start: Position, steps: range) -> Generator[Batch, None, None]:
+    def _read(self, start: Position, steps: Sequence[int]) -> Generator[Batch, None, None]:
         return self._batches.read(start, self.rank, steps, self._cache.start_pass() if self._cache else None)

@@ -2,39 +2,50 @@
 
 A worker has a copy of the loader, which its process throws away or never updates. So once there are workers, the
 progress is in a small file, where the first worker of a pass starts it and the others find it.
+
+Loaders that are built in the workers know nothing of each other. There the first worker to ask for some rows gives them
+all, and the others give none. So workers that have the same data give each row once, as do those with their own.
 """
 
 import contextlib
+import functools
 import multiprocessing
+import multiprocessing.util
 import os
 import shutil
+import string
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from filelock import FileLock
 from torch.utils.data import get_worker_info
 
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.io.digests import json_digest
 from sparkfeat.io.files import write_whole
 from sparkfeat.loader.progress import Position, Progress
+from sparkfeat.torch.callers import calling_fetchers
+
+if TYPE_CHECKING:
+    from torch.utils.data._utils.worker import WorkerInfo
 
 _KEPT_PASSES = 16
 
 
 @dataclass
 class _Pass:
-    seed: int  # The DataLoader's, which its workers have in common.
-    size: int  # How many workers it has.
+    team: str  # The DataLoader's workers.
+    outer_pass: int  # Which of their passes it is part of.
     start: Position
     workers: list[int] = field(default_factory=list)  # Those that have joined it.
-    is_read: bool = False  # Whether one of them has come to its end.
+    is_closed: bool = False  # Whether a worker has taken on the batches of those that had not joined.
 
 
 @dataclass
@@ -71,31 +82,41 @@ class SharedProgress:
             record.progress = self._progress
             yield self._progress
 
-    def join_pass(self, world_size: int) -> Position:
-        """In a worker: where the pass starts that it takes part in."""
-        worker = get_worker_info()
-        assert worker is not None
-        seed = worker.seed - worker.id
+    def join_pass(self, world_size: int, start: Position | None) -> tuple[Position, bool]:
+        """In a worker: where its pass starts, and whether its own batches are still to be given.
+
+        `start` is given if the epoch was set in the worker.
+        """
+        number = _worker().id
+        this = _this_worker()
         with self._editing(self._file_of_parent()) as record:
-            begun = [other for other in record.passes if other.seed == seed]
-            if not begun or worker.id in begun[-1].workers:  # Persistent workers keep their seed.
-                _warn_of_absent_workers(record.passes)
-                begun.append(_Pass(seed, worker.num_workers, record.progress.start_pass(world_size)))
-                record.passes = [*record.passes[-_KEPT_PASSES:], begun[-1]]
-                record.progress.reached = None
-            begun[-1].workers.append(worker.id)
-            return begun[-1].start
+            this.notice_pass(other.outer_pass for other in record.passes if other.team == this.team)
+            joined = next((other for other in record.passes if this.is_in(other) and number not in other.workers), None)
+            if joined is None:
+                joined = _Pass(this.team, this.outer_pass, start or record.progress.start_pass(world_size))
+                record.passes = [*record.passes[-_KEPT_PASSES:], joined]
+                if start is None:
+                    record.progress.reached = None
+            joined.workers.append(number)
+            return start or joined.start, not joined.is_closed
+
+    def take_over(self) -> list[int]:
+        """In a worker that has given its own batches: the workers that have not come for theirs, which it now gives.
+
+        A dataset may read a loader in only some of its workers. One that is merely late finds its batches taken.
+        """
+        worker = _worker()
+        with self._editing(self._file_of_parent()) as record:
+            joined = [other for other in record.passes if _this_worker().is_in(other) and worker.id in other.workers]
+            if not joined or joined[-1].is_closed:
+                return []
+            joined[-1].is_closed = True
+            return [number for number in range(worker.num_workers) if number not in joined[-1].workers]
 
     def data_version(self) -> int | None:
         """In a worker: the version that its parent has gone back to. A persistent worker may have another."""
         with self._editing(self._file_of_parent()) as record:
             return record.progress.data_version
-
-    def leave_pass(self, start: Position) -> None:
-        """In a worker that has given its last batch."""
-        with self._editing(self._file_of_parent()) as record:
-            for begun in record.passes:
-                begun.is_read |= begun.start == start
 
     def _file_of_parent(self) -> Path:
         parent = multiprocessing.parent_process()
@@ -118,12 +139,66 @@ def unknown_position() -> SparkfeatError:
     )
 
 
-def _warn_of_absent_workers(passes: list[_Pass]) -> None:
-    if passes and len(passes[-1].workers) < passes[-1].size and passes[-1].is_read:
-        warn(
-            "A Loader shares its batches among all of a DataLoader's workers, but only some of them read it, so rows "
-            "were left out. To give each worker loaders of its own, build them in the worker, with rank and world_size."
-        )
+def claim_rows(rows: str) -> bool:
+    """In a worker: whether it is the first to ask for the rows of this name, in the DataLoader's present pass."""
+    return _this_worker().claim(rows)
+
+
+class _Worker:
+    """This process, as one of a DataLoader's workers. Each has its own copy of the dataset, so they agree by files."""
+
+    def __init__(self) -> None:
+        worker = _worker()
+        process = multiprocessing.current_process()
+        # A DataLoader starts its workers one after another, so their processes are numbered in a row: "Process-7".
+        first_process = int("0" + process.name[len(process.name.rstrip(string.digits)) :]) - worker.id
+        parent = [os.getppid(), process.authkey.hex()]
+        self.team = json_digest([parent, first_process, worker.seed - worker.id])[:32]
+        self._folder = Path(tempfile.gettempdir(), f"sparkfeat-workers-{self.team}")
+        self._fetcher: weakref.ref[Any] | None = None
+        self.outer_pass = 0  # Persistent workers serve many.
+        self._claims: set[str] = set()
+        self._has_asked = False
+
+    def notice_pass(self, begun: Iterable[int]) -> None:
+        """Counts a new pass of the DataLoader. A worker that missed some catches up with those that others began."""
+        fetcher = next(calling_fetchers(), None)
+        if fetcher is not None and (self._fetcher is None or self._fetcher() is not fetcher):
+            self._fetcher = weakref.ref(fetcher)
+            self.outer_pass = max([self.outer_pass + 1, *begun])
+
+    def is_in(self, begun: _Pass) -> bool:
+        return (begun.team, begun.outer_pass) == (self.team, self.outer_pass)
+
+    def claim(self, rows: str) -> bool:
+        if not self._has_asked:
+            self._has_asked = True
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            multiprocessing.util.Finalize(None, self._leave, (_worker().id, _worker().num_workers), exitpriority=0)
+        self.notice_pass(int(file.suffix[1:]) for file in self._folder.glob("*.*"))
+        name = f"{rows}.{self.outer_pass}"
+        with contextlib.suppress(FileExistsError):
+            (self._folder / name).touch(exist_ok=False)
+            self._claims.add(name)
+        return name in self._claims
+
+    def _leave(self, number: int, workers: int) -> None:
+        """The last worker to end removes the folder. A slow one may need it after all others have ended."""
+        with contextlib.suppress(OSError):
+            (self._folder / f"left-{number}").touch()
+            if len(list(self._folder.glob("left-*"))) == workers:
+                shutil.rmtree(self._folder)
+
+
+@functools.cache
+def _this_worker() -> _Worker:
+    return _Worker()
+
+
+def _worker() -> "WorkerInfo":
+    worker = get_worker_info()
+    assert worker is not None
+    return worker
 
 
 def _remove(folder: Path, owner: int) -> None:

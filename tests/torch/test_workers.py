@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import tempfile
 
 import pytest
@@ -80,31 +81,95 @@ def test_a_copy_has_its_own_progress_and_nothing_stays_on_disk(new_loader, tmp_p
 
 
 class Building(IterableDataset):
-    """It shares the rows among the workers itself."""
+    """Each worker builds a loader in each pass."""
 
-    def __init__(self, new_loader):
-        self.new_loader = new_loader
+    def __init__(self, build):
+        self.build = build
+        self.passes = 0
 
     def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        return iter(self.new_loader(rank=worker.id, world_size=worker.num_workers))
+        self.passes += 1
+        yield from self.build(torch.utils.data.get_worker_info().id, self.passes)
 
 
-def test_a_loader_that_is_built_in_a_worker_is_not_shared_again(new_loader):
-    outer = DataLoader(Building(new_loader), batch_size=None, num_workers=2)
-    assert sorted(flat(rows_of(outer))) == list(range(103))
+def from_workers(build, **options):
+    return DataLoader(Building(build), batch_size=None, num_workers=2, **options)
+
+
+def whole_table(*_):
+    return Loader({"n": list(range(9))}, FITTED, batch_size=4)
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_loaders_that_are_built_in_the_workers_give_each_row_once(new_loader, is_persistent, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    outer = from_workers(lambda *_: new_loader(), persistent_workers=is_persistent)
+    for _ in range(2):
+        torch.manual_seed(0)  # The workers' seeds repeat.
+        assert rows_of(outer) == rows_of(new_loader())
+    del outer
+    gc.collect()
+    assert list(tmp_path.glob("sparkfeat*")) == []
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_table_in_memory_in_each_worker_comes_once(context):
+    assert flat(rows_of(from_workers(whole_table, multiprocessing_context=context))) == list(range(9))
+
+
+@pytest.mark.parametrize("way", ["ranks", "seeds", "files", "one worker"])
+def test_workers_that_build_different_loaders_give_each_row_once(new_loader, tmp_path, way):
+    builders = {
+        "ranks": lambda worker, _: new_loader(rank=worker, world_size=2),
+        "seeds": lambda worker, _: new_loader(seed=worker),
+        "files": lambda worker, passes: Loader(tmp_path / "rows" / f"0{(worker + passes) % 2}.parquet", FITTED),
+        "one worker": lambda worker, _: new_loader() if worker else (),
+    }
+    outer = from_workers(builders[way], persistent_workers=True)
+    assert [sorted(flat(rows_of(outer))) for _ in range(2)] == [list(range(103))] * 2
+
+
+def test_workers_that_take_the_rank_from_the_environment_give_its_share_once(new_loader, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert rows_of(from_workers(lambda *_: new_loader())) == rows_of(new_loader(rank=1, world_size=2))
+
+
+def test_workers_that_name_the_same_share_are_refused_unless_each_asks_for_every_row(new_loader):
+    with pytest.raises(sf.SparkfeatError, match="rank=1 and world_size=2, so its rows would come twice"):
+        list(from_workers(lambda *_: new_loader(rank=1, world_size=2)))
+    assert sorted(flat(rows_of(from_workers(lambda *_: new_loader(world_size=1))))) == sorted([*range(103)] * 2)
 
 
 class InOneWorker(Wrapper):
     def __iter__(self):
-        return iter(self.loader if torch.utils.data.get_worker_info().id == 0 else ())
+        return iter(self.loader if torch.utils.data.get_worker_info().id == 1 else ())
 
 
-def test_a_loader_that_only_some_workers_read_warns_in_its_next_pass(new_loader):
-    outer = DataLoader(InOneWorker(new_loader()), batch_size=None, num_workers=2)
-    list(outer)
-    with pytest.raises(sf.SparkfeatWarning, match="only some of them read it"):  # The worker has this test's filter.
-        list(outer)
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_loader_that_only_some_workers_read_gives_every_row(new_loader, is_persistent):
+    alone = new_loader()
+    outer = DataLoader(InOneWorker(new_loader()), batch_size=None, num_workers=3, persistent_workers=is_persistent)
+    for _ in range(2):
+        assert sorted(rows_of(outer)) == sorted(rows_of(alone))
+
+
+class OneLate(Wrapper):
+    """The second worker comes only when the first has ended its pass."""
+
+    def __init__(self, loader):
+        self.loader, self.has_ended = loader, multiprocessing.Event()
+
+    def __iter__(self):
+        if torch.utils.data.get_worker_info().id:
+            self.has_ended.wait(60)
+        batches = list(self.loader)
+        self.has_ended.set()
+        return iter(batches)
+
+
+def test_a_worker_that_comes_late_repeats_no_row(new_loader):
+    assert sorted(flat(rows_of(DataLoader(OneLate(new_loader()), batch_size=None, num_workers=2)))) == list(range(103))
 
 
 class Setting(Wrapper):

@@ -67,8 +67,18 @@ def assert_resumes_on_one_rank(data):
         return sorted(row for _, rows in steps(notes, "train") for row in rows)
 
     assert train("epoch=0") == sorted([*range(ROWS)] * 2)
-    with pytest.warns(sf.SparkfeatWarning, match="within an epoch on 2 ranks, and there are now 1"):
+    with pytest.raises(sf.SparkfeatError, match="within an epoch on 2 ranks, and there are now 1"):
         train("step=5")
+    before = [row for rank in range(2) for _, rows in steps(data / "unbroken", "train", rank)[:7] for row in rows]
+    assert sorted(before + train("step=7")) == sorted([*range(ROWS)] * 3)
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:You're resuming")
+def test_resuming_on_more_ranks_is_refused_where_lightning_would_cut_the_epoch_short(data):
+    model = Model(sf.FittedFeatures.load(data / "features"), data)
+    new_trainer(data, max_epochs=1).fit(model, new_loader(data))
+    with pytest.raises(sf.SparkfeatError, match="within an epoch on 1 ranks, and there are now 2"):
+        new_trainer(data).fit(model, new_loader(data, rank=0, world_size=2), ckpt_path=data / "step=3.ckpt")
 
 
 class Reloading(lightning.LightningDataModule):
@@ -105,7 +115,7 @@ def test_lightning_resumes_from_any_step_as_if_there_was_no_break(data, options,
             rows = [row for _, batch in train(name, checkpoint) for row in batch]
             assert sorted(rows) == sorted(row for _, batch in unbroken[done:] for row in batch)
         else:
-            with pytest.warns(sf.SparkfeatWarning, match="Lightning left epoch . after one step"):
+            with pytest.raises(sf.SparkfeatError, match="Lightning left epoch . after one step"):
                 train(name, checkpoint)
 
 
