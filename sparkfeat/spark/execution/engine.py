@@ -17,7 +17,8 @@ from sparkfeat.spark.execution.plain_scan import scanned_files
 from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, collect_reports, fewer_tasks, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
-from sparkfeat.spark.schema import column_types, readable_names, require_dataframe, warn_of_spark_only_text
+from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.schema import column_types, readable_names, require_dataframe
 
 _PACKETS = "share int, content binary, error string"
 _READ_BYTES = 96 << 20
@@ -52,11 +53,10 @@ class DataFrameEngine(SparkEngine):
         return readable_names(self._df)
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
-        types = column_types(self._df, columns)
-        warn_of_spark_only_text(self._df, columns)
-        return types
+        return column_types(self._df, columns)
 
     def gather(self, plan: Plan) -> Gathered:
+        refuse_misreadings(self._df, plan.features)
         if table := scanned_files(self._df, plan.columns):
             try:
                 return ParquetEngine(self._spark, table).gather(plan)

@@ -23,7 +23,7 @@ from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.text.options import TextOptions
 from sparkfeat.io.text.spellings import ANY_WHOLE_NUMBER
 from sparkfeat.io.text.stored import StoredReading
-from sparkfeat.spark.io.sql_step import query, warn_of_sums_on_text
+from sparkfeat.spark.io.sql_step import query, refuse_numbers_as_text
 from sparkfeat.spark.io.text import SparkFetcher
 from sparkfeat.spark.io.typed import read_typed, spark_files
 from sparkfeat.spark.marks import with_reading
@@ -124,8 +124,9 @@ def _read_text(
     fetcher = SparkFetcher(spark, files)
     table, reading = open_text(root, files, format_, features, options, fetcher, sql, required)
     df = fetcher.dataframe(table.conversion)
-    typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
-    warn_of_sums_on_text(df, sql, {*typed, *reading.text_options.types})
+    if sql:
+        typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
+        refuse_numbers_as_text(spark, df, sql, {*typed, *reading.text_options.types})
     return df, reading
 
 

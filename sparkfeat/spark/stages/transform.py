@@ -16,7 +16,8 @@ from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.execution.adding import with_column
 from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.task_warnings import task_monitor
-from sparkfeat.spark.schema import batch_type, column_types, warn_of_spark_only_text
+from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.schema import batch_type, column_types
 
 _CHUNK_BYTES = 64 << 20
 
@@ -25,7 +26,7 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted.input_columns`."""
     types = column_types(df, inputs)
     fitted.check({name: types[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
-    warn_of_spark_only_text(df, inputs)
+    refuse_misreadings(df, fitted, dict(zip(fitted.input_columns, inputs, strict=True)))
     payload = ship_fitted(fitted, df)
     monitor = task_monitor(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))

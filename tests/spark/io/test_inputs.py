@@ -182,7 +182,7 @@ def test_the_sql_step_sees_typed_columns_and_can_make_the_features(spark, tmp_pa
     features = [sf.Categorical("code"), sf.Label("late", task="binary")]
     df = read_input(spark, path, features, sql=sql, types={"late by": "number"})
     assert rows(df) == [("007", True), ("8", False)]
-    with pytest.warns(sf.SparkfeatWarning, match="'late by', which is read as text"):
+    with pytest.raises(sf.SparkfeatError, match="'late by', which is read as text.*would lose '15,5'"):
         read_input(spark, path, features, sql=sql)
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
-from pyspark.sql import functions as F
 
 import sparkfeat as sf
 from sparkfeat.petastorm import make_batch_reader, make_transform_spec
@@ -77,15 +76,13 @@ def test_partitions_that_pandas_escaped_have_one_value_on_every_route(spark, tmp
         assert by_petastorm(tmp_path, model.fitted)["x_cat"].tolist() == [[3]]
 
 
-def test_partitions_that_spark_takes_for_doubles_keep_their_ids_and_are_told(spark, tmp_path):
+def test_partitions_that_spark_takes_for_doubles_stay_text(spark, tmp_path):
     for window in ("7d", "30d"):
         write_parquet(tmp_path / f"w={window}" / "a.parquet", {"n": [1]})
-    fitted = FeatureEncoder([sf.Categorical("w")]).fit(spark.read.parquet(str(tmp_path))).fitted
-    for route in (lambda: joined(Loader(tmp_path, fitted)), lambda: by_petastorm(tmp_path, fitted)):
-        with pytest.warns(sf.SparkfeatWarning, match="'w' holds '.*d', but was fitted as a number.*read_input"):
-            assert sorted(fitted.decode("w", route()["x_cat"][:, 0])) == [7, 30]
-    assert {row.w for row in read_input(spark, tmp_path, fitted).collect()} == {7, 30}
-    assert {row.w for row in read_input(spark, tmp_path, fitted.features).collect()} == {"7d", "30d"}
+    features = [sf.Categorical("w")]
+    fitted = FeatureEncoder(features).fit(read_input(spark, tmp_path, features)).fitted
+    for batch in (joined(Loader(tmp_path, fitted)), by_petastorm(tmp_path, fitted)):
+        assert sorted(fitted.decode("w", batch["x_cat"][:, 0])) == ["30d", "7d"]
 
 
 def test_dates_in_the_legacy_calendar_are_those_that_were_written(spark, legacy_calendar, tmp_path):
@@ -100,16 +97,6 @@ def test_an_early_time_in_the_legacy_calendar_is_refused(spark, legacy_calendar,
     spark.sql("SELECT timestamp'1800-01-01 12:00:00' at").write.parquet(str(tmp_path / "t"))
     with pytest.raises(sf.SparkfeatError, match="'at' holds 1.*legacy calendar.*Give the DataFrame"):
         FeatureEncoder([sf.Timestamp("at", parts=["hour"])]).fit_parquet(spark, tmp_path / "t")
-
-
-def test_padded_text_is_told(spark):
-    spark.sql("CREATE TABLE padded (c CHAR(5)) USING parquet")
-    spark.sql("INSERT INTO padded VALUES ('a')")
-    with pytest.warns(sf.SparkfeatWarning, match=r"'c' is CHAR\(5\).*rtrim"):
-        FeatureEncoder([sf.Categorical("c")]).fit(spark.table("padded"))
-    if hasattr(F, "collate"):  # From Spark 4 on.
-        with pytest.warns(sf.SparkfeatWarning, match="'c' has the collation UTF8_LCASE.*lower"):
-            FeatureEncoder([sf.Categorical("c")]).fit(spark.sql("SELECT 'a' COLLATE UTF8_LCASE c"))
 
 
 @pytest.mark.parametrize(
