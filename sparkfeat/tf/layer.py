@@ -250,7 +250,10 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
         return values
 
     def _look_up(self, ids: tf.Tensor, part: _Part) -> tf.Tensor:
-        """Gathers the vectors of some ids. An id outside the table fails, in eager mode and in a graph."""
+        """Gathers the vectors of some ids. An id outside the table fails, in eager mode and in a graph.
+
+        XLA drops the check, and would take the nearest row. It has no way to fail, so there the vector is NaN.
+        """
         table = self._tables[cast(int, part.table)]
         rows = table.shape[0]
         outside = (ids < 0) | (ids >= rows)  # On a GPU, such an id would quietly give zeros.
@@ -259,7 +262,8 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
         message = str(id_out_of_range(part.name, "outside it", rows))
         check = tf.debugging.Assert(~tf.reduce_any(outside), [message, tf.reduce_max(ids)])
         with tf.control_dependencies([check]):
-            return tf.gather(table, tf.identity(ids))
+            vectors = tf.gather(table, tf.identity(ids))
+        return vectors + tf.where(outside, tf.constant(math.nan, vectors.dtype), 0)[..., None]
 
 
 @functools.lru_cache(maxsize=16)

@@ -61,6 +61,7 @@ def test_an_id_outside_its_table_is_refused(id_):
         layer(x)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"'b\\?' got id"):
         tf.function(layer)(x)
+    assert np.isnan(tf.function(layer, jit_compile=True)(x)).any(axis=1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(("x", "message"), [({"n": X["n"]}, "key 'a'"), (X | {"a": X["n"]}, "a must be int64")])
