@@ -38,7 +38,7 @@ def without_backups(files: Collection[Location], root: Location) -> set[Location
 
     Where it cannot be told whether such a file's rows belong to the table, it is refused.
     """
-    kept = set(files) - set(backups_among(files))
+    kept = set(files) - set(_backups_among(files))
     kept = {file for file in kept if not _EDITORS_FILE.fullmatch(file.name)} or kept
     _refuse_lone_backups(kept, root)
     _refuse_copies(kept)
@@ -46,7 +46,16 @@ def without_backups(files: Collection[Location], root: Location) -> set[Location
     return kept
 
 
-def backups_among(files: Collection[Location]) -> dict[Location, Location]:
+def refuse_backups(files: Collection[Location]) -> None:
+    """For the files that another reader has chosen, such as those of a DataFrame."""
+    for backup, original in sorted(_backups_among(files).items()):
+        raise NoTableError(
+            f"The data reads {backup} beside {original.name!r}, so rows are there twice. "
+            "Move that file away, or give the table's path to sf.fit or read_input."
+        )
+
+
+def _backups_among(files: Collection[Location]) -> dict[Location, Location]:
     """Maps each backup or unfinished copy to its original, if that is among the files too."""
     present = set(files)
     by_stem = {(file.parent, file.name.partition(".")[0]): file for file in files if _DATA_FILE.fullmatch(file.name)}

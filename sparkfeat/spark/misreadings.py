@@ -20,7 +20,7 @@ from sparkfeat.features.needs import key_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.inputs import Features, declared
 from sparkfeat.io.partitions import are_java_numbers, inferred_type, partition_values
-from sparkfeat.io.strays import backups_among
+from sparkfeat.io.strays import refuse_backups
 from sparkfeat.spark.execution.tasks import collect
 from sparkfeat.spark.schema import numbered, numbered_paths, quoted, spark_type_name
 from sparkfeat.vocabulary import ABSENT
@@ -47,11 +47,7 @@ def refuse_misreadings(df: DataFrame, features: Features, renamed: Mapping[str, 
             _refuse_padding(df, names[column], features, column)
 
     files = _input_files(df)
-    for backup, original in backups_among(files).items():
-        raise SparkfeatError(
-            f"The DataFrame reads {backup} beside {original.name!r}, so rows are there twice. "
-            "Move that file away, or read the table with read_input."
-        )
+    refuse_backups(files)
     numbers = [name for name in names.values() if family(spark_type_name(paths[name][1])) == "number"]
     _refuse_partitions_as_numbers(files, numbers)
 
