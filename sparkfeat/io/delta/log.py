@@ -231,7 +231,7 @@ def refuse_zoneless_partitions(folder: Location, contents: Contents, columns: Ma
 
 def _partitions_of_others(log: Location, version: int) -> Iterator[tuple[str, dict[str, str | None]]]:
     """Yields the path and the partition values, as text, of each file that another writer than deltalake added."""
-    files = list(log.iterdir())
+    files: list[Location] = list(log.iterdir())
     has_other_writer = False
     for file in files:
         commit = _COMMIT.fullmatch(file.name)
@@ -243,7 +243,7 @@ def _partitions_of_others(log: Location, version: int) -> Iterator[tuple[str, di
             adds = (action["add"] for action in actions if action.get("add"))
             yield from ((add["path"], add["partitionValues"]) for add in adds)
     if has_other_writer and log / _commit_name(0) not in files:  # Only checkpoints are left of the first commits.
-        sidecars = list((log / "_sidecars").iterdir()) if (log / "_sidecars").is_dir() else []
+        sidecars: list[Location] = list((log / "_sidecars").iterdir()) if (log / "_sidecars").is_dir() else []
         for checkpoint in (file for file in [*files, *sidecars] if file.suffix == ".parquet"):
             with open_arrow(checkpoint) as content:
                 rows = pq.ParquetFile(content).read(["add.path", "add.partitionValues"]).to_pylist()
