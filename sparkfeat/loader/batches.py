@@ -112,6 +112,7 @@ class Batches:
         layout = self._source.layout
         is_view = len(pieces) == 1  # It would keep its whole block in memory.
         batch = {matrix.key: columns[matrix.key].astype(matrix.dtype, copy=is_view) for matrix in layout.matrices}
+        layout.mark(batch)
         batch |= layout.pad(columns, self._options.memory_mb * _MEGABYTE)
         return batch | {key: columns[key] for key in kept_keys}
 

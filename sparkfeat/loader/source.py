@@ -3,6 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
@@ -132,9 +133,10 @@ def encoder_marks(fitted: FittedFeatures) -> list[Any]:
     A kind from outside sparkfeat may call any code, which may have changed since an earlier run. Nothing can tell, so
     with such a kind each call gives other marks.
     """
-    is_exact = [fit.is_exact for fit in fitted.fits]
+    # A fit's flags say by which format's rules it reads text. The fingerprint need not have them.
+    flags = [[getattr(fit, field.name) for field in fields(fit) if field.type is bool] for fit in fitted.fits]
     keys = [field.key for field in fitted.layout.fields]
-    marks = [sparkfeat.__version__, fitted.fingerprint, fitted.reading, fitted.source_types, is_exact, keys]
+    marks = [sparkfeat.__version__, fitted.fingerprint, fitted.reading, fitted.source_types, flags, keys]
     if any(map(is_outside, classes_of(fitted.features))):
         marks.append(uuid.uuid4().hex)
     return marks
