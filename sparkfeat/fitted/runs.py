@@ -5,6 +5,7 @@ import hashlib
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.io.paths import Location
+from sparkfeat.io.replacing import read_standing
 
 FORMAT = Format("sparkfeat.model", 3)
 DOCUMENT = "model/model.json"
@@ -13,10 +14,19 @@ WRITERS = "save_run or `sparkfeat train`"
 
 def model_digest(folder: Location) -> str:
     """The document names the weights and the features by their content."""
-    return hashlib.sha256(read_stored(folder / DOCUMENT, WRITERS)).hexdigest()
+    return digest_of(read_stored(folder / DOCUMENT, WRITERS))
+
+
+def digest_of(document: bytes) -> str:
+    return hashlib.sha256(document).hexdigest()
 
 
 def model_features(folder: Location) -> FittedFeatures:
     """The features that the run's model was trained with."""
     path = folder / DOCUMENT
-    return FittedFeatures.load(path.with_name(FORMAT.parse(read_stored(path, WRITERS), path)["state"]["features"]))
+
+    def read() -> FittedFeatures:
+        state = FORMAT.parse(read_stored(path, WRITERS), path)["state"]
+        return FittedFeatures.load(path.with_name(state["features"]))
+
+    return read_standing(path, read)

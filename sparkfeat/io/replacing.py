@@ -11,11 +11,11 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.documents import Format
-from sparkfeat.io.files import Content, move, read_if_there, reason, remove, remove_if_empty, write_whole
+from sparkfeat.io.files import Content, changed_at, move, read_if_there, reason, remove, remove_if_empty, write_whole
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 
@@ -26,6 +26,9 @@ _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{32}\.tmp")  # What a killed `write_whole` leaves.
 _PAUSE = (0.5, 1.5)  # In seconds: long enough for another write to finish moving its document, where that is a copy.
 _ATTEMPTS = 20
+_READ_ATTEMPTS = 100
+
+T = TypeVar("T")
 
 FilesOf = Callable[[Mapping[str, Any]], Iterable[str]]  # From a document to the files that it lists.
 
@@ -167,6 +170,34 @@ def replace_files(document: Location, format_: Format, files_of: FilesOf, files:
         current = read_if_there(document)
         if current != content or current == replacement.before:
             raise
+
+
+def read_standing(document: Location, read: Callable[[], T]) -> T:
+    """Calls `read`, which reads a document and its files, and calls it again if a write replaced them meanwhile.
+
+    A write deletes the old files once its document stands, so a reader of the old document may miss one. It cannot
+    mix the two, because the files are named after their content. So it gets the old result or the new.
+    """
+    edition = _edition(document)
+    for _ in range(_READ_ATTEMPTS):
+        try:
+            return read()
+        except (SparkfeatError, OSError):
+            before, edition = edition, _edition(document)
+            if edition == before:
+                raise
+    raise SparkfeatError(
+        f"{document.parent} was replaced during each of {_READ_ATTEMPTS} attempts to read it. "
+        "Write it less often, or give each write its own folder."
+    )
+
+
+def _edition(document: Location) -> tuple[int, bytes | None] | None:
+    """The time tells if the same content came back after another. The content tells where the clock is coarse."""
+    try:
+        return changed_at(document), read_if_there(document)
+    except OSError:  # The read itself will say what is wrong.
+        return None
 
 
 def _announcement(pending: Location) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From raw rows to predictions, with no Spark."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -21,6 +22,7 @@ from sparkfeat.local.opening import open_table
 from sparkfeat.local.sampling import sample_rows
 from sparkfeat.torch import exporting
 from sparkfeat.torch.ensemble import TabularEnsemble
+from sparkfeat.torch.probe import evaluation_mode
 from sparkfeat.torch.results import NO_LABEL, Result, concatenate, require_finite, result_of
 from sparkfeat.torch.runs import Network, load_run, require_built_from
 from sparkfeat.torch.scores import Scores
@@ -86,7 +88,8 @@ class Predictor:
         Args:
             folder: What `save_run` or `sparkfeat train` wrote.
             network: For a network that the run cannot build again, as in `load_run`: a class or function that builds
-                it from the fitted features, or an instance of the saved shape, which is copied.
+                it from the fitted features, or an instance of the saved shape, which is copied. One that computes
+                something else than the saved network did is refused.
 
         Returns:
             A predictor with the run's weights and fitted features.
@@ -223,7 +226,8 @@ class Predictor:
         batch = {key: torch.from_numpy(values) for key, values in self.fitted.encode(rows).items()}
         row_values = sum(values[0].numel() for values in batch.values())
         batch_rows = max(1, min(self._batch_rows, _BATCH_VALUES // row_values))
-        return permutation_importance(self._scores.network, self.fitted, batch, repeats, seed, batch_rows)
+        with self._evaluating():
+            return permutation_importance(self._scores.network, self.fitted, batch, repeats, seed, batch_rows)
 
     def export(self) -> torch.export.ExportedProgram:
         """Exports the network with `torch.export`, as a graph that takes encoded batches and not raw rows.
@@ -246,7 +250,8 @@ class Predictor:
             >>> tuple(program.module()(tensors).shape)
             (2,)
         """
-        return exporting.export(self._scores, self._inputs.layout, self._device)
+        with self._evaluating():
+            return exporting.export(self._scores, self._inputs.layout, self._device)
 
     def export_onnx(self, path: PathLike, raw: bool = False) -> None:
         """Writes the graph of `export` as an ONNX file. It needs the `onnx` extra.
@@ -275,7 +280,8 @@ class Predictor:
             >>> [value.name for value in onnx.load("raw.onnx").graph.input]
             ['shop', 'shop_is_null']
         """
-        exporting.export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
+        with self._evaluating():
+            exporting.export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_batch_rows" in state:
@@ -347,9 +353,14 @@ class Predictor:
                 sequences = {padder.key: rows[padder.key][part] for padder in layout.sequences}
                 yield batch | layout.pad(sequences)
 
+    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """The network is the caller's, who may have gone on training it. Dropout would then make predictions random."""
+        network = self._scores.network
+        return evaluation_mode(network) if network.training else contextlib.nullcontext()
+
     def _score(self, batch: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """The scores of each label."""
         tensors = {key: torch.from_numpy(values).to(self._device) for key, values in batch.items()}
-        with torch.inference_mode():
+        with self._evaluating(), torch.inference_mode():
             scores = self._scores(tensors)
         return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]

@@ -342,8 +342,7 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
     device = _device(network)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_random_states_restored(network, device))
-        stack.callback(_set_modes, {module: module.training for module in network.modules()})
-        network.eval()
+        stack.enter_context(evaluation_mode(network))
         stack.enter_context(torch.no_grad())
         for device_type in {"cpu", device.type} & {"cpu", "cuda", "xpu"}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
@@ -354,11 +353,17 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
         yield
 
 
-def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Parents come first, so a layer that was frozen in a training network ends up frozen again."""
-    for module, is_training in modes.items():
-        if module.training != is_training:
-            module.train(is_training)
+@contextlib.contextmanager
+def evaluation_mode(network: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, such as a frozen layer in a network that trains."""
+    modes = {module: module.training for module in network.modules()}  # Parents come first.
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, is_training in modes.items():
+            if module.training != is_training:
+                module.train(is_training)
 
 
 @contextlib.contextmanager

@@ -9,14 +9,16 @@ from torch import nn
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, from_checkpoint, require_fitted
-from sparkfeat.fitted.runs import DOCUMENT, FORMAT
-from sparkfeat.io.paths import PathLike, locate
+from sparkfeat.fitted.runs import DOCUMENT, FORMAT, WRITERS, digest_of
+from sparkfeat.io.documents import read_stored
+from sparkfeat.io.paths import Location, PathLike, locate
+from sparkfeat.io.replacing import read_standing
 from sparkfeat.torch import blueprints, probe
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.mapping import blank_tables
 from sparkfeat.torch.mlp import TabularMLP
-from sparkfeat.torch.state import read_document, with_tensors, write_state
+from sparkfeat.torch.state import is_same_state, with_tensors, write_state
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import all_guards, restore_guards
 
@@ -68,15 +70,32 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "probe": probe.record(network, fitted.layout),
         "weights": network.state_dict(),
     }
-    write_state(root / DOCUMENT, FORMAT, state, fitted)
+    try:
+        write_state(root / DOCUMENT, FORMAT, state, fitted)
+    except SparkfeatError:
+        if not _stands(root / DOCUMENT, network, state):
+            raise
+
+
+def _stands(path: Location, network: nn.Module, state: dict[str, Any]) -> bool:
+    """Whether another rank has saved this very model. Its probe may differ in the last digits, and so its files."""
+    try:
+        stored, _, _ = read_standing(path, lambda: _read(path, may_map=True))
+    except SparkfeatError:
+        return False
+    stored_probe = stored.pop("probe", None)
+    without_probe = {key: value for key, value in state.items() if key != "probe"}
+    return bool(stored_probe) and is_same_state(stored, without_probe) and not probe.difference(network, stored_probe)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:
     """Loads a saved network with its fitted features.
 
-    If they were fitted with a storage folder, the embedding tables are mapped from the run's file, as the vocabularies
-    are, and the processes of a machine share them. Training does not change the file. An instance that you give as
-    `network` gets a copy.
+    While `save_run` replaces the run, it gives the old model or the new one.
+
+    If the features were fitted with a storage folder, the embedding tables are mapped from the run's file, as the
+    vocabularies are, and the processes of a machine share them. Training does not change the file. An instance that you
+    give as `network` gets a copy.
 
     Args:
         folder: What `save_run` or `sparkfeat train` wrote.
@@ -101,11 +120,16 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         >>> tuple(network(fitted.encode({"shop": ["a", "b"]})).shape)
         (2, 1)
     """
+    network, fitted, _ = load_with_digest(folder, network)
+    return network, fitted
+
+
+def load_with_digest(folder: PathLike, network: Network | None) -> tuple[nn.Module, FittedFeatures, str]:
+    """As `load_run`, with the `model_digest` of the very model that it read."""
     path = locate(folder) / DOCUMENT
-    document = read_document(path, FORMAT)
-    fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
-    is_mapped = bool(fitted.mapped_files) and not isinstance(network, nn.Module)
-    state = with_tensors(path, document, is_mapped)
+    may_map = not isinstance(network, nn.Module)
+    state, fitted, digest = read_standing(path, lambda: _read(path, may_map))
+    is_mapped = may_map and bool(fitted.mapped_files)
     is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
     with blank_tables() if is_mapped and network is None else contextlib.nullcontext():
@@ -130,7 +154,16 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         if is_rebuilt:
             way_out = "The saved one was changed after it was built. Build it in that way, and pass it as network=."
         raise SparkfeatError(f"This network computes something else than the one in {folder}. {difference} {way_out}")
-    return network.eval(), fitted
+    return network.eval(), fitted, digest
+
+
+def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures, str]:
+    """All the work on files, which a write may replace meanwhile."""
+    content = read_stored(path, WRITERS)
+    document = FORMAT.parse(content, path)
+    fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
+    state = with_tensors(path, document, is_mapped=may_map and bool(fitted.mapped_files))
+    return state, fitted, digest_of(content)
 
 
 def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeatures, folder: PathLike) -> nn.Module:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError
@@ -18,7 +19,7 @@ from sparkfeat.fitted.storage import files_within
 from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.io.files import Content
 from sparkfeat.io.paths import Location
-from sparkfeat.io.replacing import Replacement, replace_files
+from sparkfeat.io.replacing import Replacement, read_standing, replace_files
 from sparkfeat.torch.tensor_file import file_name, map_tensors, read_tensors
 
 
@@ -54,7 +55,7 @@ def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
 
 def read_state(path: Location, format_: Format) -> dict[str, Any]:
     """Reads what `write_state` wrote, and checks the tensor file against the checksum in its name."""
-    return with_tensors(path, read_document(path, format_), is_mapped=False)
+    return read_standing(path, lambda: with_tensors(path, read_document(path, format_), is_mapped=False))
 
 
 def read_document(path: Location, format_: Format) -> dict[str, Any]:
@@ -66,6 +67,14 @@ def with_tensors(path: Location, document: Mapping[str, Any], is_mapped: bool) -
     """The state of the document at `path`."""
     open_tensors = map_tensors if is_mapped else read_tensors
     return _restore(document["state"], open_tensors(path.parent, document["tensors"]))
+
+
+def is_same_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    ours: dict[str, Tensor] = {}
+    theirs: dict[str, Tensor] = {}
+    if _flatten(first, "", ours) != _flatten(second, "", theirs):
+        return False
+    return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

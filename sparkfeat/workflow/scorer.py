@@ -3,7 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -19,7 +19,6 @@ from sparkfeat.errors import SparkfeatError, some_text
 from sparkfeat.features.registry import register
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.fitted.runs import model_digest
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.spark.execution.adding import require_new_columns, with_column
 from sparkfeat.spark.execution.shipping import cached_in_worker, with_code
@@ -28,7 +27,7 @@ from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
 from sparkfeat.spark.stages.params import folder_param, getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
-from sparkfeat.torch.runs import Network
+from sparkfeat.torch.runs import Network, load_with_digest
 from sparkfeat.torch.scoring import result_types, score_columns
 
 # The fields of the temporary struct column that holds a task's results.
@@ -120,10 +119,10 @@ class Scorer(Transformer, Stored):
         outputs = {_PREDICTION: self.getOutputCol()}
         if with_probabilities:
             outputs[_PROBABILITIES] = self.getProbabilityCol()
-        model = _Model(folder, model_digest(folder), cloudpickle.dumps(self._network), with_probabilities)
-        predictor = model.load()  # On the driver too, so that a damaged folder is refused before any job.
+        network = cloudpickle.dumps(self._network)
+        predictor, digest = _load(folder, network)  # On the driver too, so that a bad run is refused before any job.
         kinds = classes_of(predictor.fitted.features)
-        model = replace(model, kinds=with_code(sorted(kinds, key=str), kinds))
+        model = _Model(folder, digest, network, with_probabilities, with_code(sorted(kinds, key=str), kinds))
         inputs = predictor.fitted.inputs
         inputs.check(column_types(dataset, inputs.input_columns))
         warn_of_spark_only_text(dataset, inputs.input_columns)
@@ -138,6 +137,12 @@ class Scorer(Transformer, Stored):
         return scored.select("*", *columns).drop(struct)
 
 
+def _load(folder: Location, pickled_network: bytes) -> tuple[Predictor, str]:
+    """The predictor, and the digest of its model."""
+    network, fitted, digest = load_with_digest(folder, cloudpickle.loads(pickled_network))
+    return Predictor(network, fitted), digest
+
+
 @dataclass(frozen=True)
 class _Model:
     """What a task needs to find its predictor. A Python worker loads it once, and keeps it from task to task."""
@@ -146,13 +151,13 @@ class _Model:
     digest: str
     network: bytes  # A pickle that is never stored. It travels with the task, as all of a task's code does.
     with_probabilities: bool
-    kinds: bytes = cloudpickle.dumps([])  # The features' classes. A new worker knows only the built-in ones.
+    kinds: bytes  # The features' classes. A new worker knows only the built-in ones.
 
     def load(self) -> Predictor:
         for kind in cloudpickle.loads(self.kinds):
             register(kind)
-        predictor = Predictor.load(self.folder, cloudpickle.loads(self.network))
-        if model_digest(self.folder) != self.digest:
+        predictor, digest = _load(self.folder, self.network)
+        if digest != self.digest:
             raise SparkfeatError(f"The model in {self.folder} has changed since transform was called. Call it again.")
         return predictor
 
