@@ -10,13 +10,15 @@ from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array
 
 from sparkfeat.columns.types import family, stem
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Fit
 from sparkfeat.features.needs import key_columns
 from sparkfeat.features.recipes import LookUp, ReadClock
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.scoring import result_types
 
-_EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00Z"}
+_EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00"}
 
 
 def signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
@@ -33,24 +35,33 @@ def example_of(fitted: FittedFeatures) -> pd.DataFrame:
     """One row, with the commonest value of each vocabulary."""
     fitted = fitted.inputs
     row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted.source_types.items()}
+    row |= {name: f"{row[name]}Z" for name, type_ in fitted.source_types.items() if type_ == "timestamp"}
     for fit in fitted.fits:
         recipe, type_ = fit.recipe, fit.statistics.types[0]
         if isinstance(recipe, LookUp) and len(recipe.vocabulary):
             [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
             row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
-        elif isinstance(recipe, ReadClock) and recipe.unit is None:
-            row[recipe.column] = _EXAMPLES["time"]
+        elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
+            row[recipe.column] = _time_for(fit)
     floats = [name for name, type_ in fitted.source_types.items() if stem(type_) == "float" and row[name] == 0]
     return pd.DataFrame([row | dict.fromkeys(floats, 0.0)])
 
 
+def _time_for(fit: Fit) -> str:
+    """A time with a zone, unless the fitted texts had none."""
+    zoneless = str(_EXAMPLES["time"])
+    try:
+        fit.feature.encode(fit, pa.array([f"{zoneless}Z"]))
+    except SparkfeatError:
+        return zoneless
+    return f"{zoneless}Z"
+
+
 def _input_type(fitted_type: str, is_key: bool) -> DataType | AnyType:
-    """MLflow's `long` refuses the floats that a null makes of ids, and its `string` refuses integers.
+    """MLflow's `long` refuses the floats that a null makes of ids, and its `string` makes text of an Arrow null.
 
     So the features check such a column themselves, as they do times and lists.
     """
-    if fitted_type == "string":
-        return DataType.string
     return DataType.double if stem(fitted_type) == "float" and not is_key else AnyType()
 
 

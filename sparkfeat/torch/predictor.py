@@ -40,8 +40,8 @@ _Scores = Scores  # Users' pickles name it so.
 class Predictor:
     """Predicts from raw rows with a trained network and its fitted features. It needs neither Spark nor Java.
 
-    Open a saved run with `Predictor.load`. Threads may share a predictor. It warns once if a column has far more
-    unknown values or nulls than it had in the fit.
+    Open a saved run with `Predictor.load`. Threads may share a predictor. It warns when the rows begin to differ
+    much from those of the fit, as when a column has far more unknown values or nulls.
 
     Args:
         network: A module that takes a batch. It must give logits [rows] or [rows, 1] for a binary label, logits

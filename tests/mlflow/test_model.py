@@ -14,6 +14,7 @@ from pathlib import Path
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import requests
 import torch
@@ -87,13 +88,111 @@ def test_ids_come_as_integers_floats_or_text():
     for users in ([BIG, 7, 8], [7, None, 8]):
         rows = ROWS | {"user": users}
         np.testing.assert_array_equal(model.predict(pd.DataFrame(rows)), predictor.predict(rows))
-    with pytest.warns(sf.SparkfeatWarning, match="'at' .* has text with none, which is taken as UTC"):
+    with pytest.raises(MlflowException, match="'at' was fitted on times with a zone, but has text with none"):
         model.predict(frame(ROWS | {"at": ["2024-07-01T12:00:00"] * 3}))
 
     with pytest.raises(MlflowException, match="'user' holds .* as float64.*Store the ids as text"):
         model.predict(pd.DataFrame(ROWS))
     with pytest.raises(MlflowException, match=r"missing inputs \['price'\]"):
         model.predict(frame(ROWS).drop(columns="price"))
+
+
+def test_nulls_in_every_kind_of_column():
+    data = TRAIN | {"shop": ["a", "007", None]}
+
+    def build(fitted):
+        network = TabularMLP(fitted)
+        torch.nn.init.normal_(network.embedding.table("shop"))  # So that null and unknown differ.
+        return network
+
+    predictor = saved([*INPUTS, SOLD], build, data)
+    model = mlflow.pyfunc.load_model("model")
+    rows = ROWS | {"shop": [None, "new", "007"]}
+    expected = predictor.predict(rows)
+    np.testing.assert_array_equal(model.predict(pa.table(rows).to_pandas(types_mapper=pd.ArrowDtype)), expected)
+    for dtype in (object, "string", "string[pyarrow]", pd.ArrowDtype(pa.large_string()), "category"):
+        np.testing.assert_array_equal(model.predict(frame(rows).astype({"shop": dtype})), expected)
+
+
+def test_a_float32_on_the_edge_of_a_bin_stays_there():
+    predictor = saved([sf.Bucketized("price", bins=[0.7, 1.1])], FeatureEmbedding, {"price": [0.1, 0.7, 1.3]})
+    rows = pd.DataFrame({"price": [0.7, 0.69999, 1.1, None]}, index=[5, 5, 1, 0])
+    expected = predictor.predict(rows).astype(np.float32)
+    for dtype in ("float64", "float32", "Float32"):
+        np.testing.assert_array_equal(mlflow.pyfunc.load_model("model").predict(rows.astype(dtype)), expected)
+
+
+TOWERS = {
+    "towers.py": """
+from dataclasses import dataclass
+from torch import nn
+import sparkfeat as sf
+import parts.sizes
+
+@dataclass(frozen=True)
+class Shifted(sf.Numeric):
+    kind = "shifted"
+
+    def encode(self, fit, *values):
+        from late import SHIFT
+        return [super().encode(fit, *values)[0] + SHIFT]
+
+class Tower(nn.Module):
+    def __init__(self, fitted):
+        super().__init__()
+
+    def forward(self, batch):
+        return batch["x_num"] * parts.sizes.SCALE + NUMBER
+""",
+    "parts/__init__.py": "",
+    "parts/sizes.py": "from .base import BASE\nSCALE = 10 * BASE",
+    "parts/base.py": "BASE = NUMBER",
+    "late.py": "SHIFT = 100 * NUMBER",
+}
+
+
+def test_each_model_in_a_process_runs_its_own_code(tmp_path):
+    def forget():
+        KINDS.pop("shifted", None)
+        for name in ("towers", "late", "parts", "parts.sizes", "parts.base"):
+            sys.modules.pop(name, None)
+
+    try:
+        for number in (1, 2, 3):
+            forget()
+            source = tmp_path / f"source{number}"
+            (source / "parts").mkdir(parents=True)
+            for name, text in TOWERS.items():
+                (source / name).write_text(text.replace("NUMBER", str(number)))
+            sys.path.insert(0, str(source))
+            towers = importlib.import_module("towers")
+            fitted = sf.fit([towers.Shifted("x", scale="none")], {"x": [0.0, 1.0]})
+            save_run("run", towers.Tower(fitted), fitted)
+            save_model("run", f"model{number}", network=towers.Tower, code_paths=[source / "parts", source / "late.py"])
+
+        models = [mlflow.pyfunc.load_model(f"model{number}") for number in (1, 2)]
+        # (5 + 100 n) * 10 n + n
+        assert [model.predict([{"x": 5.0}]).item() for model in models] == [1051, 4102]
+        assert (sys.modules["towers"], KINDS["shifted"]) == (towers, towers.Shifted)
+        forget()
+        assert mlflow.pyfunc.load_model("model3").predict([{"x": 5.0}]).item() == 9153
+        assert "shifted" not in KINDS
+
+        code = Path("model1/code/parts/base.py")
+        code.write_text("BASE = 1.5")
+        with pytest.raises(sf.SparkfeatError, match="computes something else"):
+            mlflow.pyfunc.load_model("model1")
+    finally:
+        forget()
+
+
+@pytest.mark.parametrize(
+    "time", [NOON, NOON.replace(tzinfo=None), NOON.date(), "2024-07-01 12:00", "2024-07-01T12:00Z"]
+)
+def test_the_example_has_a_zone_if_the_fit_had_one(time):
+    saved([INPUTS[3]], FeatureEmbedding, {"at": [time]})
+    model = mlflow.pyfunc.load_model("model")
+    assert len(model.predict(model.input_example)) == 1
 
 
 def test_what_the_folder_holds():
@@ -159,6 +258,27 @@ def test_spark_udf_refuses_times_that_lost_another_zone_than_utc(spark):
         spark.conf.set("spark.sql.session.timeZone", "UTC")
 
 
+def test_spark_udf_goes_by_the_zone_of_the_jvm_where_the_session_sets_none(spark):
+    features = [INPUTS[3], sf.Sequence(sf.Timestamp("times", parts="time_of_day"))]
+    rows = {"at": [NOON], "times": [[NOON]]}
+    expected = saved(features, FeatureEmbedding, rows).predict(rows)
+    predict = mlflow.pyfunc.spark_udf(spark, os.path.abspath("model"))
+    noon = f"timestamp_seconds({NOON.timestamp():.0f})"
+    query = f"SELECT {noon} AS at, array({noon}) AS times"
+    zones = spark._jvm.java.util.TimeZone
+    default = zones.getDefault()
+    spark.conf.unset("spark.sql.session.timeZone")
+    try:
+        zones.setDefault(zones.getTimeZone("Etc/UTC"))
+        assert spark.sql(query).select(predict()).first()[0] == pytest.approx(expected[0], abs=1e-6)
+        zones.setDefault(zones.getTimeZone("America/New_York"))
+        with pytest.raises(Exception, match="'at' comes from Spark without its zone, which is America/New_York"):
+            spark.sql(query).select(predict()).collect()
+    finally:
+        zones.setDefault(default)
+        spark.conf.set("spark.sql.session.timeZone", "UTC")
+
+
 def test_what_cannot_be_served_is_refused():
     with pytest.raises(sf.SparkfeatError, match="gives a sequence"):
         saved([INPUTS[0], sf.Sequence(sf.Label("seen", task="multiclass"))], FeatureEmbedding, network=FeatureEmbedding)
@@ -171,6 +291,18 @@ def test_a_stored_model_opens():
     expected = json.loads((GOLDEN / "v4" / "mlflow.json").read_text())
     found = mlflow.pyfunc.load_model(str(GOLDEN / "v4" / "mlflow")).predict(expected["rows"])
     assert found == pytest.approx(expected["predictions"], abs=1e-6)
+
+
+def test_a_model_with_the_earlier_signature_refuses_the_text_that_it_makes_of_a_null():
+    rows = {"shop": ["a", None], "note": ["<NA>", "b"]}  # In `note`, that text is a value.
+    predictor = saved([INPUTS[1], sf.Categorical("note")], FeatureEmbedding, rows)
+    description = mlflow.models.Model.load("model")
+    description.signature.inputs = mlflow.types.Schema([mlflow.types.ColSpec("string", name) for name in rows])
+    description.save("model/MLmodel")
+    model = mlflow.pyfunc.load_model("model")
+    np.testing.assert_array_equal(model.predict(pd.DataFrame(rows)), predictor.predict(rows))
+    with pytest.raises(MlflowException, match="'shop' holds the text '<NA>'.*save the model again"):
+        model.predict(pd.DataFrame(rows, dtype=pd.ArrowDtype(pa.string())))
 
 
 def test_a_scoring_server_in_a_fresh_environment(tmp_path):
