@@ -27,7 +27,7 @@ from sparkfeat.inference.local import infer_features
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Objects that users saved with torch.save or pickle name these modules by their former paths.
 _FORMER_PATHS = {"layout": "batch", "outputs": "batch", "padding": "batch", "storage": "fitted"}

@@ -195,3 +195,19 @@ def test_mapped_vocabularies_alone_and_in_a_spark_model(spark):
         assert fitted.encode(rows)["x_cat"].T.tolist() == [[3, 3, 4, 1, 6], [4, 5, 7, 3, 4]]
         assert fitted.encode({"a": [7, 5, 8], "b": ["5", "7", "é"]})["x_cat"].T.tolist() == [[3, 5, 2], [5, 2, 7]]
         assert fitted.counts("b").tolist() == [0, 0, 0, 1, 2, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("version", "distinct_ids"), [("v5", 3), ("v6", 2)])
+def test_text_is_composed_from_version_6_on(version, distinct_ids, tmp_path):
+    expected = json.loads((GOLDEN / version / "accents" / "expected.json").read_text())
+    stored, rows = sf.FittedFeatures.load(GOLDEN / version / "accents" / "features"), expected["rows"]
+    sf.update(stored, rows).save(tmp_path)
+    for fitted in (stored, sf.FittedFeatures.load(tmp_path)):
+        batch = fitted.encode(rows)
+        assert fitted.fingerprint == expected["fingerprint"]
+        assert {key: values.tolist() for key, values in batch.items()} == expected["batch"]
+        assert [len(set(ids)) for ids in batch["x_cat"].T[:2]] == [distinct_ids] * 2
+        with pytest.raises(sf.SparkfeatError, match="'ms' holds 1700000000"):
+            fitted.encode(rows | {"ms": [1_700_000_000] * 12})
+    hashed_anew = sf.fit(stored.select(["hashed"]).features, rows)
+    assert (hashed_anew.fingerprint == stored.select(["hashed"]).fingerprint) == (version == "v6")

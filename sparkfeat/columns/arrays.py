@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -16,6 +17,7 @@ from sparkfeat.columns.types import is_vector, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 
 _PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
+_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 def is_table(data: Any) -> bool:
@@ -186,6 +188,26 @@ def _flat_row_size(batch: pa.RecordBatch) -> float:
 def is_pandas(value: Any, class_name: str) -> bool:
     # Importing pandas takes longer than a small job's work, and nobody holds a frame without it.
     return isinstance(value, getattr(sys.modules.get("pandas"), class_name, ()))
+
+
+def is_from_pandas(data: Any, column: str) -> bool:
+    """Whether a column of text is that of pandas, or has the NaN with which pandas marks a missing text."""
+    if isinstance(data, list | tuple):
+        values = [row.get(column) for row in data]
+    elif isinstance(data, Mapping):
+        values = data.get(column, ())
+    else:
+        return is_pandas(data, "DataFrame")
+    return is_pandas(values, "Series") or any(map(_is_missing, values))
+
+
+def instants_without_zone(data: Any) -> list[str]:
+    """The columns of an Arrow table that Spark wrote as `timestamp`. They are UTC, but pyarrow gives no zone."""
+    if not isinstance(data, pa.Table | pa.RecordBatch) or _SPARK_SCHEMA not in (data.schema.metadata or {}):
+        return []
+    written = {field["name"]: field["type"] for field in json.loads(data.schema.metadata[_SPARK_SCHEMA])["fields"]}
+    zoneless = [field.name for field in data.schema if type_name(field.type) == "timestamp_ntz"]
+    return [name for name in zoneless if written.get(name) == "timestamp"]
 
 
 def is_polars(value: Any, class_name: str) -> bool:

@@ -67,6 +67,7 @@ CELLS_OF_CYCLES = {
     "time_of_year": "week",
 }
 ALL_TIMES = "all"  # The name of the histogram whose one cell counts every time, null or not.
+SIGNS = "signs"  # That of the histogram of what the times tell about their zone or their unit.
 
 _FIRST_YEAR, _LAST_YEAR = 1800, 2300  # A year beyond these is counted with the nearer.
 

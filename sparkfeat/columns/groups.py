@@ -1,4 +1,4 @@
-"""The group and the fold of each row. Both are part of the stored format.
+"""The group of each row. It is part of the stored format.
 
 A group's key joins the keys of its columns with `|`, in which `\\` and `|` are escaped and a null is `\\N`.
 """
@@ -12,10 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import KEY_TYPE, read_keys
-from sparkfeat.columns.spellings import plain_keys, typed_keys
+from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.columns.types import family, type_name
 
 Result = TypeVar("Result")
@@ -43,7 +41,7 @@ def read_groups(
     parts = []
     for array, column, fitted_type in zip(arrays, columns, fitted_types or ["null"] * len(columns), strict=True):
         keys, codes = read_keys(array, column, fitted_type)
-        if len(columns) > 1 and _may_be_text(array):  # A vocabulary can match other spellings only of a whole key.
+        if len(columns) > 1 and may_be_text(array):  # A vocabulary can match other spellings only of a whole key.
             keys = plain_keys(keys)
         for special in "\\|" if len(columns) > 1 else "\\":
             keys = pc.replace_substring(keys, special, f"\\{special}")
@@ -51,15 +49,7 @@ def read_groups(
     return functools.reduce(_joined, parts)
 
 
-@once_per_array
-def read_folds(values: pa.Array, column: str, folds: int) -> np.ndarray:
-    """The fold of each row, or `folds` for a null. Every spelling of a value has the same fold, also `007` and 7."""
-    keys, codes = read_keys(values, column)
-    hashes = murmur3(typed_keys(keys) if _may_be_text(values) else keys)
-    return np.where(null_mask(keys), folds, hashes % folds).astype(np.int32)[codes]
-
-
-def _may_be_text(values: pa.Array) -> bool:
+def may_be_text(values: pa.Array) -> bool:
     return family(type_name(values.type)) in ("text", None)
 
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import by_member
 from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.times import other_zone
 from sparkfeat.columns.types import family, stem, type_name
 from sparkfeat.errors import SparkfeatError
 
@@ -44,11 +45,17 @@ def require_key_type(column: str, name: str) -> None:
 
 def require_matching_type(column: str, name: str, fitted_type: str) -> None:
     """Refuses a type whose keys cannot match those of the fitted type. Text and null match every type."""
+    require_matching_zone(column, name, fitted_type)
     if len({family(name), family(fitted_type)} - {"text", "null"}) > 1:
         raise SparkfeatError(
             f"Column {column!r} was fitted as {fitted_type}, but now holds {name}, so no value would match. "
             "Cast it to the fitted type."
         )
+
+
+def require_matching_zone(column: str, name: str, fitted_type: str) -> None:
+    if {name, fitted_type} == {"timestamp", "timestamp_ntz"}:
+        raise other_zone(column, fitted_type == "timestamp")
 
 
 def refuse_fractions(values: pa.Array, column: str) -> None:

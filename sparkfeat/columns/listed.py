@@ -33,6 +33,16 @@ def distinct_keys(what: str, values: pa.Array, column: str, fitted_type: str = "
     return keys
 
 
+def plain_values(what: str, values: pa.Array, keys: pa.Array) -> tuple[Any, ...]:
+    """Whole numbers and booleans stay as they are. Any other value becomes the text of its key, which JSON can hold."""
+    if pa.types.is_integer(values.type) or pa.types.is_boolean(values.type):
+        return tuple(values.to_pylist())
+    try:
+        return tuple(keys.cast(pa.large_string()).to_pylist())
+    except pa.ArrowInvalid:
+        raise SparkfeatError(f"{what} has bytes that are no text. Give the column and the values as hex.") from None
+
+
 def first_repeat(numbers: np.ndarray) -> int | None:
     """The first position whose number came before."""
     is_repeat = np.ones(len(numbers), bool)

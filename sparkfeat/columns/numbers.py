@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import by_member, null_mask
 from sparkfeat.columns.types import element, family, is_list, is_vector, type_name
-from sparkfeat.errors import SparkfeatError, listed, warn
+from sparkfeat.errors import SparkfeatError, listed
 
 MAX_WIDTH = 10_000
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -109,13 +109,12 @@ def read_matrix(values: pa.Array, column: str) -> np.ndarray:
 
 
 def to_float32(values: np.ndarray, column: str) -> np.ndarray:
-    """Casts to float32. Values that are too large are clipped with a warning, so that no output is infinite."""
-    if values.size and max(values.max(), -values.min()) > FLOAT32_MAX:
-        warn(
-            f"Column {column!r} has values too large for float32 once scaled; they are held at its limit. "
-            "Clip the column, or take its log."
+    """Casts to float32. It refuses values that are too large, so that no output is infinite."""
+    if values.size and (greatest := max(values.max(), -values.min())) > FLOAT32_MAX:
+        raise SparkfeatError(
+            f"Column {column!r} has a value that is {greatest:.3g} in size once scaled, which is too large for "
+            "float32. Give the feature a clip, or log=True. If the value stands for a missing one, make it null."
         )
-        values = np.clip(values, -FLOAT32_MAX, FLOAT32_MAX)
     return values.astype(np.float32)
 
 

@@ -39,6 +39,19 @@ def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: st
     return flat, counts // (width or 1)
 
 
+def count_empty(values: pa.Array) -> int:
+    """How many rows have a list or a text with nothing in it. Nulls are not counted."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if is_list(values.type):
+        lengths = pc.list_value_length(values)
+    elif type_name(values.type) == "string":
+        lengths = pc.binary_length(values)
+    else:
+        return 0
+    return int(np.count_nonzero(lengths.drop_null().to_numpy() == 0))
+
+
 def truncate(flat: pa.Array, lengths: np.ndarray, width: int, most: int, end: str) -> tuple[pa.Array, np.ndarray]:
     """Cuts each row to `most` steps, dropping those at its "start" or at its "end"."""
     new_lengths = np.minimum(lengths, most)

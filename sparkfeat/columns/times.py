@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import by_member
+from sparkfeat.columns.arrays import as_mask, by_member
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
@@ -21,6 +21,13 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799  # The years 1 to 9999.
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
+
+# What a value of a time column tells about how the column is to be read.
+NO_SIGN, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
+
+RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
+_POSSIBLY_RECENT_SECONDS = (2e8, 4.2e9)  # From 1976 to 2103.
+_DATE_LENGTH = len("2024-07-01")
 
 
 def require_time_type(column: str, name: str) -> None:
@@ -71,22 +78,84 @@ def _require_epoch_range(numbers: np.ndarray, column: str, unit: str, type_: str
         )
 
 
-def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo, zoneless_is_utc: bool) -> pa.Array:
-    """Seconds from 1970-01-01 00:00 on the clocks of `zone`, as int64 with nulls. A date is never shifted."""
+def unit_signs(numbers: np.ndarray, unit: str) -> np.ndarray:
+    """For each epoch number, what it tells about the unit.
+
+    Today's seconds, read as milliseconds, fall in January 1970: those are COARSER_UNIT. But so do times that count from
+    zero, and a few dates of birth. Such columns have other times before 1985 too, which are EARLY. The numbers -1, 0
+    and 1 tell nothing, since they often stand for a missing time.
+    """
+    is_early = (np.abs(numbers) > 1) & (np.abs(numbers) < RECENT_SECONDS[0] * PER_SECOND[unit])
+    signs = np.where(is_early, EARLY, NO_SIGN)
+    for per_second in coarser_units(unit).values():
+        signs[_are_within(numbers / per_second, _POSSIBLY_RECENT_SECONDS)] = NO_SIGN
+        signs[_are_within(numbers / per_second, RECENT_SECONDS)] = COARSER_UNIT
+    return signs
+
+
+def coarser_units(unit: str) -> dict[str, int]:
+    return {other: per_second for other, per_second in PER_SECOND.items() if per_second < PER_SECOND[unit]}
+
+
+def other_unit(column: str, unit: str, number: float) -> SparkfeatError:
+    """The error for a number whose sign is COARSER_UNIT."""
+    likely = min(coarser_units(unit), key=lambda other: abs(np.log(number / PER_SECOND[other] / RECENT_SECONDS[0])))
+    return SparkfeatError(
+        f"Column {column!r} holds {number:.0f}, which with unit={unit!r} is in January 1970. It looks like a time in "
+        f"unit={likely!r}. Give every row in one unit, and fit with that. For times that do count from zero, fit on "
+        "rows that include the first day."
+    )
+
+
+def _are_within(numbers: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
+    return (numbers >= bounds[0]) & (numbers <= bounds[1])
+
+
+def zone_signs(values: pa.Array) -> np.ndarray:
+    """For each time, ZONE or NO_ZONE. A date and a null have NO_SIGN."""
+    if pa.types.is_union(values.type):
+        return by_member(values, lambda member: pa.array(zone_signs(member))).to_numpy()
+    name = type_name(values.type)
+    if name == "string":
+        encoded = values.dictionary_encode()
+        has_clock = as_mask(pc.greater(pc.binary_length(encoded.dictionary), _DATE_LENGTH))
+        has_zone = as_mask(pc.match_substring_regex(encoded.dictionary, HAS_OFFSET))
+        signs = np.select([has_zone, has_clock], [ZONE, NO_ZONE], NO_SIGN)
+        return pa.array(signs).take(encoded.indices).fill_null(NO_SIGN).to_numpy()
+    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE}.get(name, NO_SIGN)
+    return np.where(as_mask(values.is_valid()), sign, NO_SIGN)
+
+
+def other_zone(column: str, was_fitted_with_zone: bool, example: str = "") -> SparkfeatError:
+    """The error for times that have a zone where the fitted ones had none, or the reverse."""
+    such_as = f", such as {example!r:.80}" if example else ""
+    if was_fitted_with_zone:
+        return SparkfeatError(
+            f"Column {column!r} was fitted on times with a zone, but now holds times with none{such_as}. "
+            "Say which zone they are in, as with tz_localize. Spark's toPandas gives times in the session's zone, "
+            "collect in the machine's, and pandas reads Spark's Parquet files in UTC."
+        )
+    return SparkfeatError(
+        f"Column {column!r} was fitted on times with no zone, but now holds times with one{such_as}. "
+        "Give them as they stand on the clocks of the fitted rows, as with tz_convert(ZONE).dt.tz_localize(None), or "
+        "in Spark with a cast to timestamp_ntz. Or else fit on times with a zone."
+    )
+
+
+def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo) -> pa.Array:
+    """Seconds from 1970-01-01 00:00 on the clocks of `zone`, as int64 with nulls. Only zoned times are shifted."""
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.int64())
     if pa.types.is_union(values.type):
-        return by_member(values, lambda member: read_wall_clock(member, column, zone, zoneless_is_utc))
+        return by_member(values, lambda member: read_wall_clock(member, column, zone))
     require_time_type(column, type_name(values.type))
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if family(type_name(values.type)) == "text":
         encoded = values.dictionary_encode()
         seconds, zoned = _parse(encoded.dictionary, column)
-        dates = pc.less_equal(pc.binary_length(encoded.dictionary), 10).to_numpy(zero_copy_only=False)
-        instants = zoned | (zoneless_is_utc & ~dates)
-        return pa.array(_shifted(seconds, instants, zone, column)).take(encoded.indices)
-    is_instant = pa.types.is_timestamp(values.type) and (values.type.tz is not None or zoneless_is_utc)
+        return pa.array(_shifted(seconds, zoned, zone, column)).take(encoded.indices)
+    is_instant = pa.types.is_timestamp(values.type) and values.type.tz is not None
     seconds = _shifted(_seconds(values), np.full(len(values), is_instant), zone, column)
     return pa.array(seconds, mask=values.is_null().to_numpy(zero_copy_only=False))
 

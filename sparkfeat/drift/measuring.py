@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout
-from sparkfeat.columns.calendar import ALL_TIMES
+from sparkfeat.columns.calendar import ALL_TIMES, SIGNS
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.numbers import other_width, require_one_width
 from sparkfeat.columns.types import element
@@ -127,7 +127,7 @@ class _Comparison:
         return [(sample.cells or {}).get(name, EMPTY) for sample in (self.before, self.after)]
 
     def _of_times(self) -> Iterator[Drift]:
-        parts = {*(self.before.cells or ()), *(self.after.cells or ())} - {ALL_TIMES}
+        parts = {*(self.before.cells or ()), *(self.after.cells or ())} - {ALL_TIMES, SIGNS}
         for part in sorted(parts):
             yield self._drift(f"{self.fit.feature.name}_{part}", time_bins(part, *self._histograms(part)))
         if not parts:

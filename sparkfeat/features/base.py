@@ -132,6 +132,16 @@ class Feature(ABC):
         return len(self.columns) == 1
 
     @property
+    def has_steps(self) -> bool:
+        """Whether a row gives a list, which may be empty."""
+        return False
+
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        """How each of its columns can go into the hash that gives a row its fold: see `columns.folds`."""
+        return {}
+
+    @property
     def learns_from(self) -> tuple[str, ...]:
         """Further columns that only the fit reads. `screen` and `measure` get them after the inputs."""
         return ()
@@ -173,6 +183,10 @@ class Feature(ABC):
 
     def check_beside(self, features: Sequence["Feature"]) -> None:  # noqa: B027
         """Refuses other features that this one must not be fitted with."""
+
+    def beside(self, features: Sequence["Feature"]) -> "Feature":
+        """The feature that the fit stores: this one, with any further columns that it takes from the others."""
+        return self
 
     def for_fit(self, features: Sequence["Feature"], types: Mapping[str, str]) -> "Feature":
         """The feature that does the fitting: this one, with what it takes from the others and from the types."""
@@ -255,6 +269,8 @@ class Fit:
     is_exact: bool = False
     # For a kind that looks numbers up: float32 [keys + 1, folds, outputs]. The last row is for any other key.
     table: np.ndarray | None = None
+    # Whether its text is put in composed Unicode form first. That of features stored before format 6 is not.
+    composes: bool = False
 
     @property
     def rounds_to_float32(self) -> bool:
@@ -301,6 +317,7 @@ def reads(feature: Feature, column: str, type_: str) -> bool:
     return True
 
 
-def spelling_parameters(hashes_other_spellings: bool) -> dict[str, Any]:
-    """They change the fingerprint only if an exact fit would give some fitted value another id."""
-    return {"hashes_plain_spellings": True} if hashes_other_spellings else {}
+def spelling_parameters(statistics: Statistics, hashes_other_spellings: bool) -> dict[str, Any]:
+    """They change a hashing feature's fingerprint only if an earlier format would give a fitted value another id."""
+    marks = {"hashes_plain_spellings": hashes_other_spellings, "hashes_composed_text": statistics.has_uncomposed_text}
+    return {name: True for name, is_so in marks.items() if is_so}

@@ -50,6 +50,10 @@ class Bucketized(ColumnFeature):
         super().__post_init__()
         self.validate("bins", _bins_option)
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return {self.column: "number"}
+
     def check(self, *types: str) -> None:
         require_number_type(self.column, *types)
 

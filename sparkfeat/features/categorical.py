@@ -9,7 +9,7 @@ from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import by_member, null_mask
 from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
-from sparkfeat.columns.listed import distinct_keys, read_listed
+from sparkfeat.columns.listed import distinct_keys, plain_values, read_listed
 from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
@@ -80,6 +80,10 @@ class Categorical(ColumnFeature):
     def given_values(self) -> Sequence[Any] | None:
         return self.values
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return {self.column: "key"}
+
     def check(self, *types: str) -> None:
         require_key_type(self.column, *types)
 
@@ -109,14 +113,14 @@ class Categorical(ColumnFeature):
         is_given = statistics.counting and statistics.counting.is_given
         if is_given and vocabulary and statistics.counted and not statistics.count_summary.total:
             example = vocabulary.keys[0].as_py().decode()
-            warn(
-                f"No value of column {self.column!r} is among the given values, such as {example!r:.80}, so all are "
-                "unknown. Check how they are spelled."
+            raise SparkfeatError(
+                f"No value of column {self.column!r} is among the given values, such as {example!r:.80}, so all would "
+                "be unknown. Spell them as the column does, or leave values out."
             )
         # The keys that were cut are gone, but those that stayed show how the column is spelled.
         if vocabulary and self.oov_buckets > 1 and vocabulary.distinct > len(vocabulary):
-            return spelling_parameters(len(vocabulary.respellings(is_typed=False).keys) > 0)
-        return spelling_parameters(statistics.hashes_other_spellings)
+            return spelling_parameters(statistics, len(vocabulary.respellings(is_typed=False).keys) > 0)
+        return spelling_parameters(statistics, statistics.hashes_other_spellings) if self.max_size == 0 else {}
 
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = self._first_known_id + len(fit.vocabulary)
@@ -126,7 +130,7 @@ class Categorical(ColumnFeature):
         return [encode_ids(fit, values[0], self.column, self.oov_buckets)]
 
     def recipe(self, fit: Fit) -> LookUp:
-        return LookUp(self.column, fit.vocabulary, self.oov_buckets, fit.is_exact)
+        return LookUp(self.column, fit.vocabulary, self.oov_buckets, fit.is_exact, fit.composes)
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
@@ -158,15 +162,8 @@ def hashed_keys(keys: pa.Array, codes: np.ndarray) -> dict[str, Cells]:
 
 
 def _values_option(what: str, value: Any, column: str) -> tuple[Any, ...]:
-    """Whole numbers and booleans stay as they are. Any other value becomes the text of its key, which JSON can hold."""
     values = read_listed(what, value, column)
     if not 0 < len(values) <= MAX_KEYS:
         raise SparkfeatError(f"{what} must have from 1 to {MAX_KEYS:,} values, but has {len(values):,}.")
     refuse_fractions(values, column)
-    keys = distinct_keys(what, values, column)
-    if pa.types.is_integer(values.type) or pa.types.is_boolean(values.type):
-        return tuple(values.to_pylist())
-    try:
-        return tuple(keys.cast(pa.large_string()).to_pylist())
-    except pa.ArrowInvalid:
-        raise SparkfeatError(f"{what} has bytes that are no text. Give the column and the values as hex.") from None
+    return plain_values(what, values, distinct_keys(what, values, column))

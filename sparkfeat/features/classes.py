@@ -1,5 +1,8 @@
 """The classes of a label: which one a value is, and how they are shown."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -16,7 +19,14 @@ SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when t
 
 
 def classes_of_label(fit: Fit) -> Vocabulary:
-    return Vocabulary(pa.array(fit.parameters["classes"]), 2) if "classes" in fit.parameters else fit.vocabulary
+    """The parameters list the classes only where they are not those of the vocabulary, in its order."""
+    return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit.vocabulary
+
+
+def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
+    """The keys in the column's own order, if it has one that covers them all."""
+    ordered = [text.encode() for text in order if text.encode() in keys]
+    return ordered if len(ordered) == len(keys) else list(keys)
 
 
 def class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
@@ -55,6 +65,11 @@ def refuse_missing(column: str, count: int) -> None:
 def show_classes(classes: Vocabulary, fitted_type: str) -> str:
     shown = listed(classes.values(np.arange(min(len(classes), SHOWN)), element(fitted_type)))
     return shown + (", ..." if len(classes) > SHOWN else "")
+
+
+@functools.lru_cache(maxsize=32)
+def _as_vocabulary(*classes: str) -> Vocabulary:
+    return Vocabulary(pa.array(classes), len(classes))
 
 
 def _places_as_float32(keys: pa.Array, classes: Vocabulary) -> np.ndarray:

@@ -28,6 +28,18 @@ def check_features(features: Sequence[Feature]) -> None:
     settle_vocabularies(features)
 
 
+def refuse_labels_as_inputs(features: Sequence[Feature]) -> None:
+    """Only a new fit calls it, so that stored declarations still open."""
+    labels = {feature.columns[0] for feature in features if feature.is_label}
+    for feature in features:
+        read = labels.intersection(feature.columns)
+        if feature.is_input and read:
+            raise SparkfeatError(
+                f"Feature {feature.name!r} reads the label {min(read)!r}, so each row's inputs would hold its own "
+                "label. Leave it out. For the label's mean among other rows, give it as the target of a TargetEncoded."
+            )
+
+
 def settle_vocabularies(features: Sequence[Feature]) -> dict[str, CountKeys]:
     """The options of each vocabulary, by its name. It refuses features that disagree about them."""
     given = given_vocabularies(features)

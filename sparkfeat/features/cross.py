@@ -60,6 +60,10 @@ class Cross(Feature):
         super().__post_init__()
         self.validate("buckets", whole_number, 1, MAX_BUCKETS)
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return dict.fromkeys(self.columns, "key")
+
     def check(self, *types: str) -> None:
         for column, type_ in zip(self.columns, types, strict=True):
             require_key_type(column, type_)
@@ -80,7 +84,7 @@ class Cross(Feature):
         return [spellings, hash_histograms(*counted(hashes))]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        return spelling_parameters(statistics.hashes_other_spellings)
+        return spelling_parameters(statistics, statistics.hashes_other_spellings)
 
     def outputs(self, fit: Fit) -> list[Output]:
         cardinality = FIRST_UNKNOWN_ID + self.buckets

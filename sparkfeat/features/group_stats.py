@@ -99,9 +99,9 @@ class GroupStats(GroupedFeature):
         has_extremes = any(STATS[name] in ("min", "max") for name in self.stats)
         return SumByGroup(self.name, 1, self.min_count, self.max_size, has_extremes)
 
-    def grouped_rows(self, groups: GroupedRows, *others: pa.Array) -> GroupedRows:
+    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
         return (
-            groups._replace(numbers=summable_numbers(others[0], self.column or "")) if self._needs_numbers else groups
+            groups._replace(numbers=summable_numbers(values[-1], self.column or "")) if self._needs_numbers else groups
         )
 
     def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:

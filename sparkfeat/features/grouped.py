@@ -57,8 +57,8 @@ class GroupedFeature(Feature):
     def summed(self) -> SumByGroup: ...
 
     @abstractmethod
-    def grouped_rows(self, groups: GroupedRows, *others: pa.Array) -> GroupedRows:
-        """Adds what is to be summed. `others` are the columns after the keys."""
+    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
+        """Adds what is to be summed. `values` are the feature's columns, and then those that it learns from."""
 
     @abstractmethod
     def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
@@ -72,11 +72,15 @@ class GroupedFeature(Feature):
     def watched_columns(self) -> tuple[str, ...]:
         return self.key_columns
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return dict.fromkeys(self.key_columns, "key")
+
     def compared(self, fit: Fit) -> Feature:
         return _Groups(self.key_columns, self.request(), name=self.name)
 
     def check(self, *types: str) -> None:
-        for column, type_ in zip(self.columns, types, strict=True):
+        for column, type_ in zip(self.key_columns, types, strict=False):
             require_key_type(column, type_)
 
     def request(self) -> CountKeys:
@@ -86,12 +90,12 @@ class GroupedFeature(Feature):
         return [self.summed(), NoteSpellings()] if len(self.key_columns) > 1 else [self.summed()]
 
     def screen(self, *values: pa.Array) -> None:
-        for column, array in zip(self.columns, values, strict=False):
+        for column, array in zip(self.key_columns, values, strict=False):
             refuse_fractions(array, column)
 
     def measure(self, *values: pa.Array) -> list[Any]:
-        arrays, others = values[: len(self.key_columns)], values[len(self.key_columns) :]
-        rows = self.grouped_rows(GroupedRows(*read_groups(arrays, self.key_columns)), *others)
+        arrays = values[: len(self.key_columns)]
+        rows = self.grouped_rows(GroupedRows(*read_groups(arrays, self.key_columns)), *values)
         if len(arrays) == 1:
             return [rows]
         return [rows, {name: read_keys(array, name)[0] for name, array in zip(self.key_columns, arrays, strict=True)}]

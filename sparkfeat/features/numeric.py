@@ -77,6 +77,10 @@ class Numeric(ColumnFeature):
     def measured_after(self) -> str:
         return " and ".join(option for option in ("clip", "log") if getattr(self, option))
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return {self.column: "number"}
+
     def check(self, *types: str) -> None:
         (name,) = types
         inner = "float64" if name == "vector" else name.removeprefix("list<").removesuffix(">")

@@ -23,6 +23,7 @@ class LookUp:
     vocabulary: Vocabulary
     buckets: int
     is_exact: bool  # Whether a key matches no other spelling.
+    composes: bool  # Whether text is put in composed Unicode form first.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class ReadClock:
     parts: tuple[str, ...]
     timezone: str
     unit: str | None
-    zoneless_is_utc: bool
+    refused_sign: int | None  # As in `columns.times`: that of a value which is not to be read as the fitted ones were.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class LookUpGroup:
     groups: Vocabulary
     table: np.ndarray
     fold_by: str | None
+    fold_inputs: tuple[tuple[str, str], ...] = ()  # With no `fold_by`, each column that is hashed, with its reading.
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,10 @@ class Sequence(Feature):
         return self.element.is_label
 
     @property
+    def has_steps(self) -> bool:
+        return True
+
+    @property
     def given_values(self) -> abc.Sequence[Any] | None:
         return self.element.given_values
 
@@ -184,7 +188,7 @@ class Sequence(Feature):
         return replace(statistics, types=(f"list<{type_}>" if self._by_position else type_,))
 
     def _element_fit(self, fit: Fit) -> Fit:
-        return Fit(self.element, self._of_element(fit.statistics), fit.parameters, fit.is_exact)
+        return Fit(self.element, self._of_element(fit.statistics), fit.parameters, fit.is_exact, composes=fit.composes)
 
     def _step_of_numbers(self, outputs: list[Numbers]) -> Numbers:
         """The numbers of one step, end to end."""

@@ -1,22 +1,29 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.groups import once_per_array, read_folds
-from sparkfeat.columns.keys import read_keys, require_key_type
+from sparkfeat.columns.folds import READINGS, folds_of_inputs, read_folds
+from sparkfeat.columns.groups import once_per_array, read_groups
+from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import require_number_type, to_float32
-from sparkfeat.columns.types import stem
-from sparkfeat.errors import SparkfeatError, finite_number, one_of, some_text, whole_number
+from sparkfeat.columns.times import require_time_type
+from sparkfeat.columns.types import element, family, stem, type_name
+from sparkfeat.errors import SparkfeatError, finite_number, listed, one_of, some_text, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
+from sparkfeat.features.classes import in_order
+from sparkfeat.features.fold_check import SAMPLE, SAMPLE_NAMES, FoldCheck, entries_of
 from sparkfeat.features.grouped import GroupedFeature, column_names, summable_numbers
 from sparkfeat.features.label import Label
 from sparkfeat.features.recipes import LookUpGroup
+from sparkfeat.statistics.accumulator import Statistic
+from sparkfeat.statistics.cells import counted
+from sparkfeat.statistics.class_order import NoteOrder
 from sparkfeat.statistics.group_sums import CLASS, GroupMoments, GroupSums
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
 from sparkfeat.statistics.model import Statistics
@@ -25,6 +32,7 @@ MAX_FOLDS = 20
 MAX_CLASSES = 100
 MAX_TABLE_VALUES = 200_000_000
 
+_MANY_REPEATS = 20  # So many rows do not all share a fold with the rest of their groups by chance.
 _TASKS = ("binary", "multiclass", "regression")
 _NUMBER = re.compile(rb"[-+]?[\d.,]+")
 _FRACTION = re.compile(rb"[.,]\d*[1-9]")
@@ -34,15 +42,15 @@ _FRACTION = re.compile(rb"[.,]\d*[1-9]")
 class TargetEncoded(GroupedFeature):
     """The smoothed mean of a target among the other rows that have the same value, in `x_num`.
 
-    A row's fold is a hash of its `fold_by` value, and the row is encoded from the other folds alone, so it never sees
-    its own target. That holds on every route: there is no training mode. A null `fold_by` means all the folds, as in
-    scikit-learn's `TargetEncoder.transform`. An unseen value gets the prior, the mean of those folds' rows.
+    A row's fold is a hash of its inputs, and the row is encoded from the other folds alone, so it never sees its own
+    target. That holds on every route: there is no training mode. An unseen value gets the prior, the mean of those
+    folds' rows. Fitted rows that come back with their targets, but in other folds, are refused.
 
     Args:
         column: A column of categories, or a list of columns whose combination counts. A null is a value of its own.
         target: The column to take the mean of. Only the fit reads it, and refuses a null.
-        fold_by: A stored column such as a row id, which is the same each time the table is read. Rows with one value
-            are in one fold. The fit refuses a null.
+        fold_by: A stored column to hash in place of the inputs, such as the order whose rows share a target. The fit
+            refuses a null. In serving, a null means all the folds, as in scikit-learn's `TargetEncoder.transform`.
         folds: From 2 to 20.
         smoothing: How many rows the prior counts for, or "auto" for scikit-learn's empirical Bayes estimate.
         scale: "standard" subtracts the prior and divides by the spread of the encodings, both from the other folds.
@@ -52,26 +60,29 @@ class TargetEncoded(GroupedFeature):
             decimals are a regression, and other values are classes.
         min_count: A group with fewer rows than this counts as unseen.
         max_size: The most groups to keep, those with the most rows. None keeps all.
+        fold_inputs: The fit sets it: with no `fold_by`, the columns of all the inputs that are no `Sequence`.
         name: What the feature is called. By default it is TARGET_by_COLUMNS.
 
     Example:
         >>> import sparkfeat as sf
-        >>> rows = {"id": [1, 2, 3, 4], "shop": ["a", "a", "a", "b"], "bought": [1, 1, 0, 0]}
-        >>> encoded = sf.TargetEncoded("shop", target="bought", fold_by="id", smoothing=1, scale="none")
-        >>> sf.fit([encoded], rows).encode({"id": [None, None], "shop": ["a", "new"]})["x_num"].tolist()
-        [[0.625], [0.5]]
+        >>> rows = {"shop": ["a", "b"] * 50, "price": list(range(100)), "bought": [1, 0] * 50}
+        >>> encoded = sf.TargetEncoded("shop", target="bought", scale="none")
+        >>> fitted = sf.fit([encoded, sf.Numeric("price")], rows)
+        >>> fitted.encode({"shop": ["a", "b"], "price": [3, 70]})["x_num"][:, 0].tolist()
+        [1.0, 0.0]
     """
 
     column: str | Sequence[str]
     _: KW_ONLY
     target: str
-    fold_by: str
+    fold_by: str | None = None
     folds: int = 5
     smoothing: float | str = "auto"
     scale: str = "standard"
     task: str | None = None
     min_count: int = 1
     max_size: int | None = None
+    fold_inputs: Sequence[tuple[str, str]] = field(default=(), repr=False, compare=False)
 
     kind = "target_encoded"
 
@@ -80,7 +91,9 @@ class TargetEncoded(GroupedFeature):
         object.__setattr__(self, "column", names if len(names) > 1 else names[0])
         object.__setattr__(self, "name", self.name or f"{self.target}_by_{'_'.join(names)}")
         self.validate("target", some_text)
-        self.validate("fold_by", some_text)
+        if self.fold_by is not None:
+            self.validate("fold_by", some_text)
+        self.validate("fold_inputs", _fold_inputs_option)
         super().__post_init__()
         self.validate("folds", whole_number, 2, MAX_FOLDS)
         self.validate("smoothing", _smoothing_option)
@@ -98,11 +111,45 @@ class TargetEncoded(GroupedFeature):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*self.key_columns, self.fold_by)
+        if self.fold_by is not None:
+            return (*self.key_columns, self.fold_by)
+        return tuple(dict.fromkeys([*self.key_columns, *dict(self.fold_inputs)]))
 
     @property
     def learns_from(self) -> tuple[str, ...]:
         return (self.target,)
+
+    def check(self, *types: str) -> None:
+        readings = dict(self.fold_inputs)
+        for column, type_ in zip(self.columns, types, strict=True):
+            reading = readings.get(column, "key")
+            if reading == "number":
+                require_number_type(column, element(type_))
+            else:
+                require_type = require_time_type if reading == "time" else require_key_type
+                require_type(column, type_)
+
+    def screen(self, *values: pa.Array) -> None:
+        super().screen(*values)
+        if self.fold_by is not None:
+            refuse_fractions(values[len(self.key_columns)], self.fold_by)
+
+    def beside(self, features: Sequence[Feature]) -> Feature:
+        if self.fold_by in self.key_columns:
+            raise SparkfeatError(
+                f"Feature {self.name!r} has fold_by={self.fold_by!r}, which it encodes. Each value would be in one "
+                "fold, and its rows would get only the prior. Leave fold_by out, or give a row id."
+            )
+        if self.fold_by is not None:
+            return replace(self, fold_inputs=())
+        targets = {feature.target for feature in features if isinstance(feature, TargetEncoded)}
+        targets -= set(self.key_columns)
+        readings = self.fold_readings
+        for feature in features:
+            others = feature.fold_readings if feature.is_input else {}
+            readings = others | readings
+        inputs = sorted((column, reading) for column, reading in readings.items() if column not in targets)
+        return replace(self, fold_inputs=inputs)
 
     def check_learnt(self, *types: str) -> None:
         require_type = require_number_type if self.task == "regression" else require_key_type
@@ -122,13 +169,22 @@ class TargetEncoded(GroupedFeature):
     def summed(self) -> SumByGroup:
         return SumByGroup(self.name, self.folds, self.min_count, self.max_size)
 
-    def grouped_rows(self, groups: GroupedRows, *others: pa.Array) -> GroupedRows:
-        fold_values, target = others
-        folds = read_folds(fold_values, self.fold_by, self.folds)
+    def needs(self) -> list[Statistic]:
+        return [*super().needs(), SAMPLE, NoteOrder(self.target)]
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        rows, *others = super().measure(*values)
+        reading = "number" if self.task == "regression" else "key"
+        entries = entries_of((rows.keys, rows.codes), values[-1], self.target, reading, rows.folds)
+        return [rows, *others, {SAMPLE_NAMES[reading]: counted(entries)}, values[-1]]
+
+    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
+        *inputs, target = values
+        folds = self.folds_of(inputs)
         if (folds == self.folds).any():
             raise SparkfeatError(
                 f"Column {self.fold_by!r} has a null, but {self.name!r} needs it to put each row of the fit in a fold. "
-                "Fill it, or fold by a column that every row has."
+                "Fill it, or leave fold_by out."
             )
         if self.task == "regression":
             numbers = summable_numbers(target, self.target)
@@ -142,12 +198,8 @@ class TargetEncoded(GroupedFeature):
     def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
         sums = statistics.group_sums
         assert sums is not None
-        if np.count_nonzero(sums.rows_by_fold([CLASS + key for key in sums.classes])[-1]) < 2:
-            raise SparkfeatError(
-                f"Every row is in one fold of {self.name!r}, so there are no other rows to encode it from. "
-                f"Fold by a column with more distinct values than {self.fold_by!r} has."
-            )
-        classes = self._encoded_classes(sums)
+        self._require_mixed_folds(sums.rows_by_fold([CLASS + key for key in sums.classes]))
+        classes = self._encoded_classes(sums, statistics.class_order)
         names = [f"{self.name}_{key.decode(errors='replace')}" for key in classes] if len(classes) > 1 else [self.name]
         shape = (sums.group_count, self.folds + 1, len(names))
         if math.prod(shape) > MAX_TABLE_VALUES:
@@ -162,17 +214,42 @@ class TargetEncoded(GroupedFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
-        return [fit.table[self.places(fit, *values), read_folds(values[-1], self.fold_by, self.folds)]]
+        return [fit.table[self.places(fit, *values), self.folds_of(values)]]
 
     def recipe(self, fit: Fit) -> LookUpGroup:
         assert fit.table is not None
-        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by)
+        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by, tuple(self.fold_inputs))
 
-    def _encoded_classes(self, sums: GroupSums) -> list[bytes]:
+    def folds_of(self, inputs: Sequence[pa.Array]) -> np.ndarray:
+        """Each row's fold, from the arrays of `columns`. A null `fold_by` gives `folds`, which stands for all."""
+        if self.fold_by is not None:
+            return read_folds(inputs[-1], self.fold_by, self.folds)
+        by_name = dict(zip(self.columns, inputs, strict=True))
+        return folds_of_inputs([by_name[column] for column, _ in self.fold_inputs], self.fold_inputs, self.folds)
+
+    def _require_mixed_folds(self, rows: np.ndarray) -> None:
+        """A group needs rows in other folds to tell anything. `rows` is [groups + 1, folds], with all rows last."""
+        used_folds = np.count_nonzero(rows, axis=1)
+        of_groups, everything = used_folds[:-1], used_folds[-1]
+        repeats = rows[:-1].sum() - len(of_groups)
+        if everything > 1 and ((of_groups > 1).any() or repeats < _MANY_REPEATS):
+            return
+        subject = "Every row is" if everything < 2 else f"All the rows of each value of {listed(self.key_columns)} are"
+        if self.fold_by is None:
+            way_out = "Folds come from the inputs: declare one that differs among those rows, or fold_by a row id."
+        else:
+            way_out = (
+                f"Leave fold_by out, or give a column that differs among those rows, as {self.fold_by!r} does not."
+            )
+        raise SparkfeatError(
+            f"{subject} in one fold of {self.name!r}, so there are no other rows to encode from. {way_out}"
+        )
+
+    def _encoded_classes(self, sums: GroupSums, order: Sequence[str]) -> list[bytes]:
         """The classes that get an output: none for a regression, and the greater one for a binary target."""
         if self.task == "regression":
             return []
-        classes = sums.classes
+        classes = in_order(sums.classes, order)
         self._require_few_classes(len(classes))
         if self.task is None and all(map(_NUMBER.fullmatch, classes)) and any(map(_FRACTION.search, classes)):
             raise SparkfeatError(
@@ -220,6 +297,61 @@ class TargetEncoded(GroupedFeature):
             )
 
 
+class LeakGuard:
+    """Refuses the rows of a fit when they come back with their targets, in other folds than they had."""
+
+    def __init__(self, fit: Fit, feature: TargetEncoded, reading: str, is_label: bool) -> None:
+        self.target = feature.target
+        self._feature = feature
+        self._fitted_types = fit.statistics.types[: len(feature.key_columns)]
+        self._reading = reading
+        self._is_label = is_label
+        self._check = FoldCheck(*(fit.statistics.cells or {})[SAMPLE_NAMES[reading]])
+
+    @classmethod
+    def of(cls, fits: Sequence[Fit]) -> list["LeakGuard"]:
+        """Features that were stored before format 6 have no sample to check by."""
+        labels = {fit.feature.columns[0] for fit in fits if fit.feature.is_label}
+        guards = []
+        for fit in fits:
+            for reading, name in SAMPLE_NAMES.items():
+                if isinstance(fit.feature, TargetEncoded) and name in (fit.statistics.cells or {}):
+                    guards.append(cls(fit, fit.feature, reading, fit.feature.target in labels))
+        return guards
+
+    def require_no_leak(self, columns: Mapping[str, pa.Array]) -> None:
+        feature, target = self._feature, columns.get(self.target)
+        readable = ("number", "bool") if self._reading == "number" else ("number", "bool", "text", "time")
+        if target is None or family(type_name(target.type)) not in readable:
+            return
+        inputs = [columns[name] for name in feature.columns]
+        folds = feature.folds_of(inputs)
+        has_null_folds = (folds == feature.folds).any()
+        if has_null_folds and not self._is_label:  # The batch has no target to train on, so the rows are being served.
+            return
+        groups = read_groups(inputs[: len(feature.key_columns)], feature.key_columns, self._fitted_types)
+        if self._check.finds_a_leak(entries_of(groups, target, self.target, self._reading, folds)):
+            raise self._refusal(has_null_folds)
+
+    def _refusal(self, has_null_folds: bool) -> SparkfeatError:
+        feature = self._feature
+        if feature.fold_by is None:
+            cause = f"some of {listed(feature.columns)} have changed since, which give a row its fold"
+            way_out = "Fit on the rows as they are now."
+        elif has_null_folds:
+            cause = f"{feature.fold_by!r} is null, which is for serving"
+            way_out = "Give them the values that they had in the fit, or leave fold_by out and fit again."
+        else:
+            cause = (
+                f"{feature.fold_by!r} has other values, as after reset_index, uuid() or monotonically_increasing_id()"
+            )
+            way_out = "Give them the values that they had in the fit, or leave fold_by out and fit again."
+        return SparkfeatError(
+            f"These are rows that {feature.name!r} was fitted on, but {cause}. So each would see its own "
+            f"{self.target!r}. {way_out}"
+        )
+
+
 @once_per_array
 def _read_classes(values: pa.Array, column: str) -> tuple[pa.Array, np.ndarray]:
     """As `read_keys`, with only the keys that the rows have."""
@@ -234,3 +366,11 @@ def _smoothing_option(what: str, value: Any) -> float | str:
     if finite_number(what, value) < 0:
         raise SparkfeatError(f"{what} must be at least 0, but is {value!r}.")
     return float(value)
+
+
+def _fold_inputs_option(what: str, value: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in value
+    ):
+        raise SparkfeatError(f"{what} is set by the fit, but is {value!r}. Leave it out.")
+    return tuple((some_text(what, column), one_of(what, reading, READINGS)) for column, reading in value)

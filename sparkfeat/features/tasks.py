@@ -1,6 +1,7 @@
 """What a `Label` does for each task. The methods are those of `Feature`, for one column and one output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,22 +9,23 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.outputs import Target
-from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.arrays import as_array, null_mask
+from sparkfeat.columns.keys import key_value, read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import MAX_WIDTH, differ_by_rounding, read_numbers, require_number_type, to_float32
 from sparkfeat.columns.spellings import plain_keys
 from sparkfeat.columns.steps import read_steps
 from sparkfeat.columns.tokens import read_tokens
 from sparkfeat.columns.types import element, family, type_name
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.columns.unicode import composed
+from sparkfeat.errors import SparkfeatError, listed, warn
 from sparkfeat.features.base import Fit
 from sparkfeat.features.categorical import encode_ids
-from sparkfeat.features.classes import SHOWN, class_numbers, classes_of_label, refuse_missing, show_classes
+from sparkfeat.features.classes import SHOWN, class_numbers, classes_of_label, in_order, refuse_missing, show_classes
 from sparkfeat.statistics.accumulator import Statistic
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.model import Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, NULL_ID
+from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, Vocabulary
 
 _PAIRS = {key.encode(): pair for pair in (["0", "1"], ["false", "true"]) for key in pair}
 
@@ -104,6 +106,7 @@ class Classes(Task):
     """One class a row, out of two or out of many."""
 
     is_binary: bool
+    given: Sequence[Any] | None  # The classes in their order, if the declaration lists them.
 
     def request(self) -> Statistic:
         return CountKeys(self.name, max_size=SHOWN if self.is_binary else None, sort_by_value=True)
@@ -111,7 +114,11 @@ class Classes(Task):
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         assert statistics.vocabulary is not None
         refuse_missing(self.column, statistics.observed - statistics.counted)
+        if self.given is not None:
+            return self._parameters(self._given_keys(self.given, statistics), statistics.vocabulary)
         found = statistics.vocabulary.distinct
+        if self.is_binary and found == 1 and len(statistics.class_order) == 2:
+            return {"classes": list(statistics.class_order)}
         pair = _PAIRS.get(plain_keys(statistics.vocabulary.keys)[0].as_py()) if found == 1 else None
         if self.is_binary and pair:
             warn(f"Label {self.column!r} has one value only. Its classes are taken to be {pair[0]} and {pair[1]}.")
@@ -124,7 +131,29 @@ class Classes(Task):
                 f"{', among them' if found > SHOWN else ':'} "
                 f"{show_classes(statistics.vocabulary, statistics.types[0])}. {way_out}"
             )
-        return {}
+        keys = in_order(statistics.vocabulary.keys.to_pylist(), statistics.class_order)
+        return self._parameters(keys, statistics.vocabulary)
+
+    def _given_keys(self, given: Sequence[Any], statistics: Statistics) -> list[bytes]:
+        """The keys of the given classes. One that the data has is spelled as it is there."""
+        assert statistics.vocabulary is not None
+        found = statistics.vocabulary.keys
+        values = composed(as_array(list(given), self.column))
+        keys, codes = read_keys(values, self.column)
+        classes = Vocabulary(keys.take(codes), len(codes))
+        places, _ = classes.look_up(found, element(statistics.types[0]), any_spelling=True)
+        spelled = classes.keys.to_pylist()
+        for number, (key, place) in enumerate(zip(found.to_pylist(), places.tolist(), strict=True)):
+            if place == ABSENT or place in places[:number]:
+                raise SparkfeatError(
+                    f"Label {self.column!r} holds {key_value(key, element(statistics.types[0]))!r}, which is not among "
+                    f"its classes {listed(given)}. List it, or filter such rows out."
+                )
+            spelled[place] = key
+        return list(spelled)
+
+    def _parameters(self, keys: list[bytes], ascending: Vocabulary) -> dict[str, Any]:
+        return {} if keys == ascending.keys.to_pylist() else {"classes": [key.decode() for key in keys]}
 
     def target(self, fit: Fit) -> Target:
         return Target("binary" if self.is_binary else "multiclass", len(classes_of_label(fit)), name=self.name)

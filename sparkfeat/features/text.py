@@ -9,7 +9,7 @@ from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.keys import read_keys, require_key_type
 from sparkfeat.columns.tokens import read_tokens
 from sparkfeat.errors import some_text, warn
-from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
 from sparkfeat.features.categorical import Categorical, hashed_keys
 from sparkfeat.features.sequence import Sequence
 from sparkfeat.statistics.accumulator import Statistic
@@ -73,6 +73,14 @@ class Text(ColumnFeature):
     def is_step(self) -> bool:
         return False
 
+    @property
+    def has_steps(self) -> bool:
+        return True
+
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return {self.column: "key"}
+
     def check(self, *types: str) -> None:
         require_key_type(self.column, types[0])
 
@@ -93,7 +101,8 @@ class Text(ColumnFeature):
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
             warn(f"Column {self.column!r} has no tokens, so it adds none to its vocabulary.")
-        return {}
+        hashes_tokens = self.separator is not None and self.oov_buckets > 1  # Words are normalised in any format.
+        return spelling_parameters(statistics, hashes_other_spellings=False) if hashes_tokens else {}
 
     def outputs(self, fit: Fit) -> list[Output]:
         return self._sequence.outputs(self._of_tokens(fit))

@@ -7,16 +7,24 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.outputs import Ids, Numbers, Output
-from sparkfeat.columns.calendar import ALL_TIMES, CALENDAR, CYCLES, Calendar, part_cells
+from sparkfeat.columns.calendar import ALL_TIMES, CALENDAR, CYCLES, SIGNS, Calendar, part_cells
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import (
+    COARSER_UNIT,
+    EARLY,
+    NO_ZONE,
     PER_SECOND,
+    ZONE,
+    other_unit,
+    other_zone,
     read_epoch_clock,
     read_wall_clock,
     require_epoch_type,
     require_time_type,
+    unit_signs,
+    zone_signs,
 )
-from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, warn
+from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
 from sparkfeat.features.base import ColumnFeature, Encoded, Feature, Fit
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.statistics.accumulator import Statistic
@@ -27,15 +35,15 @@ from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary import NULL_ID
 
 _WAVE_GRID = tuple(-np.cos(np.pi * GRID))
-_RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
+_SUSPECTS_PER_EARLY_TIME = 100  # One stray small number does not show that a column counts from zero.
 
 
 @dataclass(frozen=True)
 class Timestamp(ColumnFeature):
     """A date, a timestamp, ISO text or an epoch number, as ids NAME_PART and numbers NAME_PART_sin and NAME_PART_cos.
 
-    A time with no zone is read as it stands. But if the fit saw a Spark `timestamp`, such a time is UTC, because
-    that is how pyarrow reads the INT96 that Spark writes.
+    A time with no zone is read as it stands. If the fitted times had a zone, later ones must have one too, and the
+    reverse. Numbers that look like today's times in a coarser unit are refused, unless the column counts from zero.
 
     Args:
         column: It holds dates, timestamps with or without a zone, or ISO 8601 text. With `unit`, it holds numbers.
@@ -61,7 +69,6 @@ class Timestamp(ColumnFeature):
     unit: str | None = None
 
     kind = "timestamp"
-    _zoneless_is_utc = False  # For `measure`. In a first fit, the column has a zone if its type says so.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,65 +77,109 @@ class Timestamp(ColumnFeature):
         if self.unit is not None:
             self.validate("unit", one_of, PER_SECOND)
 
+    @property
+    def fold_readings(self) -> dict[str, str]:
+        return {self.column: "time" if self.unit is None else "number"}
+
     def check(self, *types: str) -> None:
         require_type = require_time_type if self.unit is None else require_epoch_type
         require_type(self.column, *types)
 
     def compared(self, fit: Fit) -> Feature:
-        return _ZonelessIsUtc(**vars(self)) if fit.parameters["zoneless_is_utc"] else self
+        return _ComparedTimestamp(**vars(self), refused_sign=self._refused_sign(fit.statistics))
 
     def needs(self) -> list[Statistic]:
         return [CountCells()] if self.unit is None else [CountCells(), FindExtremes()]
 
     def measure(self, *values: pa.Array) -> list[Any]:
-        clock = self._wall_clock(values[0], ZoneInfo(self.timezone), self._zoneless_is_utc)
+        clock = self._wall_clock(values[0])
         seconds = clock.drop_null().to_numpy()
+        signs = self._signs(values[0])
         cells = {part: counted(part_cells(part, seconds)) for part in self.parts}
         cells[ALL_TIMES] = (np.zeros(1, int), np.array([len(clock)]))
-        return [cells] if self.unit is None else [cells, read_numbers(values[0], self.column)]
+        cells[SIGNS] = counted(signs)
+        if self.unit is None:
+            return [cells]
+        return [cells, read_numbers(values[0], self.column)[signs == COARSER_UNIT]]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        if self.unit is not None and statistics.extremes is not None:
-            _warn_of_too_fine_a_unit(self.column, self.unit, max(map(abs, statistics.extremes)))
-        return {"zoneless_is_utc": statistics.types[0] == "timestamp"}
+        if self.unit and statistics.extremes and not _has_early_times(_sign_counts(statistics)):
+            raise other_unit(self.column, self.unit, statistics.extremes[0])
+        return {"zoneless_is_utc": statistics.types[0] == "timestamp"}  # Only the fingerprint reads it.
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [_output(f"{self.name}_{part}", part) for part in self.parts]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        clock = self._wall_clock(values[0], ZoneInfo(self.timezone), fit.parameters["zoneless_is_utc"])
-        if self.unit is not None and clock.null_count < len(clock):
-            _warn_of_too_fine_a_unit(self.column, self.unit, np.nanmax(np.abs(read_numbers(values[0], self.column))))
+        clock = self._wall_clock(values[0])
+        is_stored_without_signs = SIGNS not in (fit.statistics.cells or {})
+        self._refuse(self._refused_sign(fit.statistics), values[0], may_show_early_times=is_stored_without_signs)
         seconds = clock.fill_null(0).to_numpy()
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
 
     def recipe(self, fit: Fit) -> ReadClock:
-        return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, fit.parameters["zoneless_is_utc"])
+        return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, self._refused_sign(fit.statistics))
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         least = CALENDAR[output.removeprefix(f"{self.name}_")][0]
         return np.where(encoded < FIRST_ID, np.array(None), encoded - FIRST_ID + least)
 
-    def _wall_clock(self, values: pa.Array, zone: ZoneInfo, zoneless_is_utc: bool) -> pa.Array:
+    def _wall_clock(self, values: pa.Array) -> pa.Array:
         if self.unit is None:
-            return read_wall_clock(values, self.column, zone, zoneless_is_utc)
-        return read_epoch_clock(values, self.column, zone, self.unit)
+            return read_wall_clock(values, self.column, ZoneInfo(self.timezone))
+        return read_epoch_clock(values, self.column, ZoneInfo(self.timezone), self.unit)
+
+    def _signs(self, values: pa.Array) -> np.ndarray:
+        if self.unit is None:
+            return zone_signs(values)
+        return unit_signs(read_numbers(values, self.column), self.unit)
+
+    def _refused_sign(self, statistics: Statistics) -> int | None:
+        """The sign of a value that cannot be read as the fitted ones were."""
+        counts = _sign_counts(statistics)
+        if self.unit is not None:
+            return None if _has_early_times(counts) else COARSER_UNIT
+        if statistics.types[0] != "string":
+            return {"timestamp": NO_ZONE, "timestamp_ntz": ZONE, "date": ZONE}.get(statistics.types[0])
+        if not counts or (ZONE in counts and NO_ZONE in counts):
+            return None
+        return NO_ZONE if ZONE in counts else ZONE
+
+    def _refuse(self, sign: int | None, values: pa.Array, may_show_early_times: bool) -> None:
+        """With `may_show_early_times`, the values themselves may show that they count from zero."""
+        if sign is None:
+            return
+        signs = self._signs(values)
+        rows = np.flatnonzero(signs == sign)
+        if not len(rows):
+            return
+        if self.unit is None:
+            raise other_zone(self.column, sign == NO_ZONE, str(values[int(rows[0])]))
+        if not (may_show_early_times and _has_early_times(dict(zip(*counted(signs), strict=True)))):
+            raise other_unit(self.column, self.unit, read_numbers(values, self.column)[rows[0]])
 
 
-class _ZonelessIsUtc(Timestamp):
-    _zoneless_is_utc = True
+@dataclass(frozen=True)
+class _ComparedTimestamp(Timestamp):
+    """Measures new data, and refuses what `encode` would."""
+
+    refused_sign: int | None = None
+
+    def measure(self, *values: pa.Array) -> list[Any]:
+        measured = super().measure(*values)
+        self._refuse(self.refused_sign, values[0], may_show_early_times=True)
+        return measured
 
 
-def _warn_of_too_fine_a_unit(column: str, unit: str, greatest: float) -> None:
-    """Seconds that are read as milliseconds all fall in January 1970."""
-    earliest, latest = _RECENT_SECONDS
-    for other, per_second in PER_SECOND.items():
-        if per_second < PER_SECOND[unit] and earliest <= greatest / per_second <= latest:
-            warn(
-                f"Column {column!r} has unit={unit!r}, with which all its times are in January 1970. "
-                f"Its numbers look like those of unit={other!r}."
-            )
+def _sign_counts(statistics: Statistics) -> dict[int, int]:
+    """How many of the fitted values had each sign. Features that were stored before format 6 do not say."""
+    signs, counts = (statistics.cells or {}).get(SIGNS, ([], []))
+    return dict(zip(signs, counts, strict=True))
+
+
+def _has_early_times(counts: dict[int, int]) -> bool:
+    return counts.get(EARLY, 0) * _SUSPECTS_PER_EARLY_TIME > counts.get(COARSER_UNIT, 0)
 
 
 def _output(name: str, part: str) -> Output:

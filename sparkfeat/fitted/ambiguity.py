@@ -1,65 +1,186 @@
-"""Text that a reader which guesses types, such as `pd.read_csv`, turns into something that cannot be turned back."""
+"""Refuses text that a reader which guesses types, such as `pd.read_csv`, has turned into another value.
 
-from collections.abc import Sequence
+Such a reader makes null of the region `NA`, and 7 of the code `007`. Neither can be turned back.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask, null_mask
 from sparkfeat.columns.hashing import murmur3
+from sparkfeat.columns.keys import KEY_TYPE, read_keys
 from sparkfeat.columns.spellings import NULL_TEXTS
-from sparkfeat.columns.types import element, family
-from sparkfeat.errors import listed
+from sparkfeat.columns.types import element, family, is_list, type_name
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import ABSENT, Vocabulary, places_in_steps
 
-
-def null_text(fit: Fit, column: str) -> str | None:
-    """A value of one of the feature's columns that pandas would read as missing."""
-    if column in fit.statistics.null_texts:
-        return fit.statistics.null_texts[column]
-    if fit.statistics.counts is None or fit.statistics.types[0] != "string":
-        return None
-    if NoteSpellings() in fit.feature.needs():  # The fit looked at the whole texts. The keys may be their tokens.
-        return None
-    return next((text for text in NULL_TEXTS if text in fit.statistics.count_summary.null_texts), None)
+_ALL_BUT_SURE = 0.95
+_MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
 
 
-def null_text_message(columns: Sequence[str], text: str) -> str:
-    subject = f"Column {columns[0]!r} was" if len(columns) == 1 else f"Columns {listed(columns)} were"
-    return (
-        f"{subject} fitted with the text {text!r} as a value. pandas reads that text as null, which has "
-        f"another id. If it means that a value is missing, fit with null_values=[{text!r}]. Otherwise read the rows "
-        f"to serve with keep_default_na=False and na_values=[''], and list {text!r} only for columns of numbers."
-    )
+@dataclass(frozen=True)
+class NullTexts:
+    """How often a fitted column of text was null, and how often it was a text that pandas reads as null."""
 
+    column: str
+    rows: int
+    nulls: int
+    text: str | None  # One of those texts.
+    text_rows: int
 
-def lost_spelling(fit: Fit, column: str, found_type: str) -> str | None:
-    """A message if the column was text in the fit, and its type now cannot say which text a value was."""
-    fitted_type = fit.statistics.types[fit.feature.columns.index(column)]
-    if element(fitted_type) != "string" or family(element(found_type)) not in ("number", "bool"):
-        return None
-    now = f"but now holds {found_type}"
-    way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
-    if spelled := fit.statistics.spelled_numbers.get(column):
-        return f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
-    if fit.statistics.vocabulary and not fit.is_exact and (pair := _twin_keys(fit.vocabulary)):
-        return (
-            f"Column {column!r} was fitted with {pair[0]!r} and {pair[1]!r} as two values, {now}, "
-            f"which cannot tell them apart. {way_out}"
+    @classmethod
+    def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
+        """For the columns that had nulls or such texts."""
+        found = {}
+        for fit in fits:
+            for own in _null_texts(fit) if fit.feature.is_input else ():
+                if own.text or (own.nulls and own.column not in found):
+                    found[own.column] = own
+        return list(found.values())
+
+    def require_in_frame(self, values: pa.Array) -> None:
+        """For a whole column of pandas, whose reader is suspect. Its nulls are real if it has the text as well."""
+        nulls = int(null_mask(values).sum())
+        if self.text is None or not nulls or _null_text_mask(values).any():
+            return
+        chance_of_real_null = self.nulls / (self.nulls + self.text_rows)
+        if chance_of_real_null**nulls < _ALL_BUT_SURE:
+            raise self._text_became_null()
+
+    def require_in_batch(self, values: pa.Array) -> None:
+        """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
+        if self.text and not self.nulls and self._is_as_common(values.null_count, self.text_rows, len(values)):
+            if not _null_text_mask(values).any():
+                raise self._text_became_null()
+        elif not self.text and not values.null_count and self.nulls * len(values) >= _MANY_ROWS * self.rows:
+            is_text = _null_text_mask(values)
+            if self._is_as_common(int(is_text.sum()), self.nulls, len(values)):
+                raise self._null_became_text(values[int(is_text.argmax())].as_py())
+
+    def _is_as_common(self, count: int, fitted_count: int, rows: int) -> bool:
+        expected = rows * fitted_count / self.rows
+        return expected >= _MANY_ROWS and expected / 2 <= count <= expected * 2 and count < rows
+
+    def _text_became_null(self) -> SparkfeatError:
+        return SparkfeatError(
+            f"Column {self.column!r} was fitted with the text {self.text!r} as a value, but these rows have nulls and "
+            "no such text. pandas reads that text as null, which has another id. If it means that a value is missing, "
+            f"fit with null_values=[{self.text!r}]. Otherwise read the rows with keep_default_na=False and "
+            "na_values=['']. If the nulls are real, give the rows as an Arrow table."
         )
-    return None
+
+    def _null_became_text(self, text: str) -> SparkfeatError:
+        return SparkfeatError(
+            f"Column {self.column!r} was fitted with nulls, but these rows have the text {text!r} in their place. "
+            f"pandas reads that text as null. Read the rows as they were read for the fit, as with "
+            f"null_values=[{text!r}], or fit on rows that keep the text."
+        )
 
 
-def _twin_keys(vocabulary: Vocabulary) -> list[str]:
-    """Two keys that are one value once they are typed, or none."""
+class NumberSpellings:
+    """Refuses numbers in a column that was fitted as text, where the text's spelling decides the id."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._twins: dict[bytes, tuple[str, str]] | None = None
+
+    def require(self, inputs: Sequence[pa.Array]) -> None:
+        fit = self._fit
+        for column, fitted_type, values in zip(fit.feature.watched_columns, fit.statistics.types, inputs, strict=False):
+            if element(fitted_type) == "string" and element(type_name(values.type)) != "string":
+                for typed in _typed_parts(values):
+                    self._require_one_meaning(column, typed)
+
+    def _require_one_meaning(self, column: str, typed: pa.Array) -> None:
+        fit = self._fit
+        now = f"but now holds {type_name(typed.type)}"
+        way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
+        spelled = fit.statistics.spelled_numbers.get(column)
+        is_looked_up = fit.statistics.vocabulary is not None and len(fit.feature.watched_columns) == 1
+        if is_looked_up and len(fit.vocabulary) and not fit.is_exact:
+            keys, _ = read_keys(typed, column)
+            for key in self._twin_keys().keys() & set(keys.to_pylist()) if self._twin_keys() else ():
+                first, second = self._twin_keys()[key]
+                raise SparkfeatError(
+                    f"Column {column!r} was fitted with {first!r} and {second!r} as two values, {now}, "
+                    f"whose {key.decode()} could be either. {way_out}"
+                )
+            spelled = self._spelling_of_hashed(keys)
+        if spelled:
+            raise SparkfeatError(
+                f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
+            )
+
+    def _spelling_of_hashed(self, keys: pa.Array) -> str | None:
+        """If some of the keys go into hash buckets, a fitted text which shows that their spelling would matter."""
+        fit = self._fit
+        if not fit.counting or fit.counting.oov_buckets < 2:
+            return None
+        typed, plain = (fit.vocabulary.respellings(is_typed) for is_typed in (True, False))
+        places, _ = fit.look_up(keys.drop_null(), "int64")
+        if len(typed.places) == len(plain.places) or not (places == ABSENT).any():
+            return None
+        return _text_at(fit.vocabulary, int(typed.places[0]))
+
+    def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
+        """By the key of a typed value, two keys of the vocabulary that both spell it."""
+        if self._twins is None:
+            self._twins = dict(_twins_in(self._fit.vocabulary))
+        return self._twins
+
+
+def _null_texts(fit: Fit) -> Iterator[NullTexts]:
+    statistics = fit.statistics
+    is_one_key = len(fit.feature.watched_columns) == 1 and NoteSpellings() not in fit.feature.needs()
+    for column, type_ in zip(fit.feature.watched_columns, statistics.types, strict=False):
+        if type_ != "string":
+            continue
+        if column in statistics.null_texts:  # It is hashed or cut into tokens, so the text was not counted.
+            yield NullTexts(
+                column, statistics.rows, statistics.nulls, statistics.null_texts[column], 1 + statistics.nulls
+            )
+        elif is_one_key and statistics.counts is not None:
+            texts = sorted(statistics.count_summary.null_texts)
+            keys = pa.array(texts, KEY_TYPE)
+            text_rows = statistics.counts[fit.vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
+            yield NullTexts(column, statistics.rows, statistics.nulls, texts[0] if texts else None, int(text_rows))
+
+
+def _null_text_mask(values: pa.Array) -> np.ndarray:
+    if type_name(values.type) != "string":
+        return np.zeros(len(values), bool)
+    plain = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    return as_mask(pc.is_in(plain, pa.array(NULL_TEXTS, plain.type)))
+
+
+def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:
+    """The numbers and booleans of a column, whether they are in lists or among texts."""
+    if is_list(values.type):
+        yield from _typed_parts(values.flatten())
+    elif pa.types.is_union(values.type):
+        for index in range(values.type.num_fields):
+            yield from _typed_parts(values.field(index))
+    elif family(type_name(values.type)) in ("number", "bool") and not null_mask(values).all():
+        yield values
+
+
+def _twins_in(vocabulary: Vocabulary) -> Iterator[tuple[bytes, tuple[str, str]]]:
     respelled, places = vocabulary.respellings(is_typed=True)
     for own in places_in_steps(len(respelled)):
         keys = respelled.take(own)
         hashes = murmur3(keys)
         others = vocabulary.find(keys, hashes)
         others = np.where(others == ABSENT, places[respelled.find(keys, hashes)], others)
-        twins = np.flatnonzero(others != places[own])
-        if len(twins):
-            pair = vocabulary.take(np.array([others[twins[0]], places[own[twins[0]]]]))
-            return [key.decode(errors="replace") for key in pair.to_pylist()]
-    return []
+        own_places = places[own]
+        for twin in np.flatnonzero(others != own_places).tolist():
+            yield keys[twin].as_py(), (_text_at(vocabulary, others[twin]), _text_at(vocabulary, own_places[twin]))
+
+
+def _text_at(vocabulary: Vocabulary, place: int) -> str:
+    return str(vocabulary.take(np.array([place]))[0].as_py().decode(errors="replace"))

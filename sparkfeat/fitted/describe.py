@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.types import element
@@ -82,6 +84,10 @@ def _details(fit: Fit) -> Iterator[str]:
     for ids in Layout(feature.outputs(fit)).embedded:
         output = "" if ids.name == feature.name else f" for {ids.name}"
         yield f"{ids.cardinality:,} ids{output}"
+    target = next(iter(Layout(feature.outputs(fit)).targets.values()), None)
+    if target and target.task == "binary":
+        positive = feature.decode(fit, np.ones(1), feature.name)[0]
+        yield f"the positive class is {_quoted(positive)}"
     if fit.statistics.counts is not None:
         yield from _describe_counts(fit)
 

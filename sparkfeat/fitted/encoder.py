@@ -7,11 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
-from sparkfeat.columns.types import type_name
-from sparkfeat.errors import warn
+from sparkfeat.columns.keys import require_matching_zone
+from sparkfeat.columns.types import element, type_name
+from sparkfeat.columns.unicode import composed
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.checking import require_declared
 from sparkfeat.features.registry import is_outside
+from sparkfeat.features.target_encoded import LeakGuard
+from sparkfeat.fitted.ambiguity import NullTexts, NumberSpellings
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import Row, RowEncoder
 from sparkfeat.io.text.stored import StoredReading
@@ -20,55 +23,63 @@ Columns = Mapping[str, pa.Array]
 
 
 class Encoder:
-    """It needs every column of its features. `source_types` has the type that each had in the fit."""
+    """It needs every column of its features. It refuses values that cannot be read as the fitted ones were."""
 
     def __init__(
-        self, fits: Sequence[Fit], layout: Layout, source_types: Mapping[str, str], reading: StoredReading | None
+        self, fits: Sequence[Fit], layout: Layout, reading: StoredReading | None, null_texts: Sequence[NullTexts]
     ) -> None:
         self._fits = fits
         self._layout = layout
-        self._source_types = source_types
         self._reading = reading
+        self._null_texts = null_texts
+        self._composes = any(fit.composes for fit in fits)
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
+        self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
+        self._leak_guards = LeakGuard.of(fits)
 
-    def encode_columns(self, columns: Columns, monitor: SkewMonitor | None = None, from_pandas: bool = False) -> Rows:
+    @property
+    def targets(self) -> list[str]:
+        """The targets of target encodings. Give them too where the rows have them, so that a leak can be noticed."""
+        return list(dict.fromkeys(guard.target for guard in self._leak_guards))
+
+    def encode_columns(self, columns: Columns, monitor: SkewMonitor | None = None) -> Rows:
         columns = self._cleaned(columns)
+        for null_texts in self._null_texts:
+            null_texts.require_in_batch(columns[null_texts.column])
         encoded = []
         for fit in self._fits:
-            encoded += self._encode_feature(fit, columns, monitor, from_pandas)
+            encoded += self._encode_feature(fit, columns, monitor)
+        for guard in self._leak_guards:
+            guard.require_no_leak(columns)
         return self._layout.collect(encoded)
 
     def encode_row(self, row: Row, monitor: SkewMonitor) -> dict[str, np.ndarray]:
         """The batch of one row of Python values, which has each column under its own name."""
         return self._row_encoder.encode(row, monitor, self._encode_arrays)
 
-    def warn_of_lost_zones(self, columns: Columns) -> None:
-        for name, values in columns.items():
-            if self._source_types[name] == "timestamp" and type_name(values.type) == "timestamp_ntz":
-                warn(
-                    f"Column {name!r} was fitted on times with a zone, but these have none, so they are taken as UTC. "
-                    "Spark's toPandas gives the session's zone, and collect the machine's. "
-                    "Say which it is, with tz_localize or astimezone."
-                )
-
     @cached_property
     def _row_encoder(self) -> RowEncoder:
         return RowEncoder(self._fits, self._layout, self._reading)
 
     def _cleaned(self, columns: Columns) -> Columns:
-        return self._reading.cleaned(columns) if self._reading else columns
+        if self._reading:
+            columns = self._reading.cleaned(columns)
+        if self._composes:
+            columns = {name: composed(values) for name, values in columns.items()}
+        return columns
 
     def _encode_arrays(self, fit: Fit, columns: Columns, monitor: SkewMonitor) -> list[Encoded]:
-        self.warn_of_lost_zones(columns)
         return self._encode_feature(fit, self._cleaned(columns), monitor)
 
-    def _encode_feature(
-        self, fit: Fit, columns: Columns, monitor: SkewMonitor | None, from_pandas: bool = False
-    ) -> list[Encoded]:
+    def _encode_feature(self, fit: Fit, columns: Columns, monitor: SkewMonitor | None) -> list[Encoded]:
         inputs = [columns[name] for name in fit.feature.columns]
+        if spellings := self._spellings.get(fit):
+            spellings.require(inputs)
         outputs = fit.feature.encode(fit, *inputs)
         if declared := self._outputs_to_check.get(fit):
+            for column, values, fitted_type in zip(fit.feature.columns, inputs, fit.statistics.types, strict=True):
+                require_matching_zone(column, element(type_name(values.type)), element(fitted_type))
             require_declared(fit.feature, declared, outputs, len(inputs[0]))
         if monitor:
-            monitor.observe(fit, inputs, outputs, from_pandas)
+            monitor.observe(fit, inputs, outputs)
         return outputs

@@ -7,14 +7,16 @@ from functools import cached_property
 from typing import Any, SupportsIndex
 
 import numpy as np
+import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.batch.outputs import Ids
-from sparkfeat.columns.arrays import is_pandas, read_columns, readable_names
+from sparkfeat.columns.arrays import instants_without_zone, is_from_pandas, read_columns, readable_names
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns
 from sparkfeat.features.registry import is_outside
 from sparkfeat.fitted import describe, storage
+from sparkfeat.fitted.ambiguity import NullTexts
 from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.encoder import Encoder
 from sparkfeat.fitted.monitor import SkewMonitor
@@ -174,7 +176,8 @@ class FittedFeatures:
     def encode(self, data: Any) -> dict[str, np.ndarray]:
         """Turns raw rows into a batch.
 
-        It warns once if a column has far more unknown values or nulls than it had in the fit.
+        It warns when a column begins to have far more unknown values, nulls or empty lists than it had in the fit, or
+        numbers far outside the fitted ones.
 
         Args:
             data: A table of pandas, polars or Arrow, a dict of lists, or a list of dicts.
@@ -196,9 +199,8 @@ class FittedFeatures:
             return batch
         has_every_column = isinstance(data, list | tuple) and not data
         chosen = self if has_every_column else self.for_table(data)
-        columns = read_columns(data, chosen.input_columns)
-        self.encoder.warn_of_lost_zones(columns)
-        rows = chosen.encoder.encode_columns(columns, self.monitor, is_pandas(data, "DataFrame"))
+        columns = chosen.read_table(data, chosen.columns_to_read(data))
+        rows = chosen.encoder.encode_columns(columns, self.monitor)
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -364,10 +366,31 @@ class FittedFeatures:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.fits, self.layout, self.source_types, self.stored_reading)
+        return Encoder(self.fits, self.layout, self.stored_reading, self.null_texts)
+
+    @cached_property
+    def null_texts(self) -> list[NullTexts]:
+        return NullTexts.of(self.fits)
+
+    def columns_to_read(self, data: Any) -> list[str]:
+        """The input columns, and those targets of target encodings that the table has."""
+        targets = [name for name in self.encoder.targets if name not in self._column_set]
+        present = readable_names(data, targets) if targets else []
+        return [*self.input_columns, *(name for name in targets if name in present)]
+
+    def read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
+        """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""
+        columns = read_columns(data, names)
+        for name in instants_without_zone(data):
+            if name in columns and self.source_types.get(name) == "timestamp":
+                columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
+        for null_texts in self.null_texts:
+            if null_texts.text and is_from_pandas(data, null_texts.column):
+                null_texts.require_in_frame(columns[null_texts.column])
+        return columns
 
     def encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
-        return self.encoder.encode_columns(read_columns(data, self.input_columns), monitor)
+        return self.encoder.encode_columns(read_columns(data, self.columns_to_read(data)), monitor)
 
     def encode_only_row(self, data: Any, monitor: SkewMonitor) -> dict[str, np.ndarray] | None:
         """The batch, if the data is one row of Python values that has each column under its own name."""
@@ -376,6 +399,8 @@ class FittedFeatures:
             return None
         chosen = self.for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
+            return None
+        if any(own.text and is_from_pandas(data, own.column) for own in chosen.null_texts):
             return None
         return chosen.encoder.encode_row(row, monitor)
 

@@ -1,4 +1,4 @@
-"""Detects training-serving skew while rows are encoded, and warns once about each column."""
+"""Detects training-serving skew while rows are encoded, and warns each time that it begins in a column."""
 
 import math
 import threading
@@ -11,19 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.numbers import differ_by_rounding, read_matrix
+from sparkfeat.columns.steps import count_empty, read_steps
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.grouped import GroupedFeature
-from sparkfeat.fitted import ambiguity
+from sparkfeat.features.recipes import Bin, EachStep, Scale
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID
 
-_MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share.
+_MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share. Nor do fewer usual ones.
 _MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.
 _WINDOW = 2000  # Counts start again after so many values, so that a long quiet run does not hide a change.
 _SAMPLE = 4096  # Of a larger batch, about so many ids are looked at.
 _MANY_KEYS = 100  # A vocabulary of this size is taken for ids, of which new ones are to be expected.
 _MAX_NOVELTY = 0.5
+_FAR_DEVIATIONS = 1000  # Beyond the fitted range.
 
 _REPORT_LOCK = threading.Lock()
 
@@ -32,30 +35,59 @@ Reporter = Callable[[str, str], None]  # It takes a topic, which is the same for
 
 @dataclass
 class _Share:
-    """The share of recent values that are null, or of those that are unknown."""
+    """The share of recent values that are odd in one way, such as null.
+
+    An alarm begins when the share is far above the fit's. It ends with a run of values whose share is usual again.
+    Threads may lose a count, which only delays either.
+    """
 
     fitted: float
     expected: float
     odd: int = 0
     seen: int = 0
+    is_alarmed: bool = False
+    alarms: int = 0
 
     def count(self, odd: int, seen: int) -> None:
-        """Threads may lose a count, which only delays the warning."""
         if self.seen >= _WINDOW:
             self.odd = self.seen = 0
         self.odd += odd
         self.seen += seen
+        if self.is_alarmed and self.odd > self.seen * self._usual:
+            self.odd = self.seen = 0
+        elif self.is_alarmed and self.seen >= _MIN_COUNT:
+            self.is_alarmed = False
 
-    def is_far_above(self, more: int = 0) -> bool:
-        """`more` are further odd values that have not been counted."""
+    def is_due(self, more: int = 0) -> bool:
+        """Whether an alarm begins. `more` are further odd values that have not been counted."""
         odd, seen = self.odd + more, self.seen + more
-        if odd < _MIN_COUNT or odd > seen:
+        if self.is_alarmed or odd < _MIN_COUNT or odd > seen:
             return False
         chance = 3 * math.sqrt(self.expected * (1 - self.expected) / seen)
         return odd / seen > self.expected + _MARGIN + chance
 
+    @property
+    def _usual(self) -> float:
+        return self.expected + _MARGIN / 2
+
     def __str__(self) -> str:
         return f"{self.odd / max(self.seen, 1):.0%} of recent values, against {self.fitted:.0%} in the fit"
+
+
+@dataclass
+class _FarNumbers(_Share):
+    """One number outside the limits begins an alarm, and a run without any ends it."""
+
+    limits: tuple[np.ndarray, np.ndarray] = (np.zeros(0), np.zeros(0))  # By position, in the column's own units.
+
+    def __post_init__(self) -> None:
+        self.lowest, self.highest = float(self.limits[0].min()), float(self.limits[1].max())
+
+    def count(self, odd: int, seen: int) -> None:
+        self.odd = odd
+        self.seen = 0 if odd else self.seen + seen
+        if self.seen >= _MIN_COUNT:
+            self.is_alarmed = False
 
 
 class SkewMonitor:
@@ -64,18 +96,22 @@ class SkewMonitor:
     def __init__(self, fits: Sequence[Fit]) -> None:
         self.report: Reporter = _warn
         self._reported: set[str] = set()
-        inputs = [fit for fit in fits if fit.feature.is_input]
-        self._nulls = {fit.feature.name: _null_share(fit) for fit in inputs}
-        self._unknown = {fit.feature.name: _unknown_share(fit) for fit in inputs if _has_known_keys(fit)}
-        self._first_known_ids = {fit.feature.name: _first_known_id(fit) for fit in inputs if _has_known_keys(fit)}
-        self._null_texts: dict[str, str] = {}  # By column.
-        for fit in inputs:
-            for column in fit.feature.watched_columns:
-                if text := ambiguity.null_text(fit, column):
-                    self._null_texts[column] = text
-        self._last_types: dict[str, list[pa.DataType]] = {}  # By feature.
+        inputs = {fit.feature.name: fit for fit in fits if fit.feature.is_input}
+        keyed = {name: fit for name, fit in inputs.items() if _has_known_keys(fit)}
+        self._nulls = {name: _share_of_rows(fit, fit.statistics.nulls) for name, fit in inputs.items()}
+        self._unknown = {name: _unknown_share(fit) for name, fit in keyed.items()}
+        self._first_known_ids = {name: _first_known_id(fit) for name, fit in keyed.items()}
+        self._empty: dict[str, _Share] = {}
+        self._far: dict[str, _FarNumbers] = {}
+        for name, fit in inputs.items():
+            if fit.feature.has_steps and fit.statistics.empty is not None:
+                self._empty[name] = _share_of_rows(fit, fit.statistics.empty)
+            if limits := _far_limits(fit):
+                self._far[name] = _FarNumbers(0, 0, limits=limits)
+        # By topic, the share that last gave its warning. Several features may read one column.
+        self._speakers: dict[str, _Share] = {}
 
-    def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded], from_pandas: bool) -> None:
+    def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded]) -> None:
         """Takes one feature's input columns, and what it made of them."""
         name = fit.feature.name
         if name not in self._nulls or not len(inputs[0]):
@@ -83,32 +119,36 @@ class SkewMonitor:
         if isinstance(fit.feature, GroupedFeature):  # Its numbers do not show which groups were unknown.
             inputs = [values[:_SAMPLE] for values in inputs[: len(fit.feature.watched_columns)]]
             outputs = [FIRST_UNKNOWN_ID + (fit.feature.places(fit, *inputs) != ABSENT)]
-        types = [values.type for values in inputs]
-        if types != self._last_types.get(name):
-            self._last_types[name] = types
-            self._observe_types(fit, types)
-        if self._is_one_ordinary_value(name, inputs, outputs[0]):
-            self._nulls[name].count(0, 1)
-            if name in self._unknown:
-                self._unknown[name].count(0, 1)
+        if self._counts_as_one_value(fit, inputs, outputs[0]):
             return
-        self._observe_nulls(fit, inputs, from_pandas)
+        self._observe_nulls(fit, inputs)
         if name in self._unknown:
             self._observe_unknown(fit, inputs[0], outputs[0])
+        if name in self._empty:
+            self._observe_empty(fit, inputs[0])
+        if name in self._far:
+            self._observe_numbers(fit, inputs[0])
 
-    def count_value(self, fit: Fit, column: str, is_null: bool, id_: int = 0) -> bool:
-        """The quick form of `observe`, for one value of the fitted type.
+    def count_value(self, fit: Fit, value: Any, id_: int = 0) -> bool:
+        """The quick form of `observe`, for one Python value of the fitted type.
 
         If a warning may be due, it counts nothing and returns False. `observe` must then see the value.
         """
         name = fit.feature.name
-        nulls, unknown = self._nulls[name], self._unknown.get(name)
+        nulls, unknown, far = self._nulls[name], self._unknown.get(name), self._far.get(name)
+        is_null = value is None or (isinstance(value, float) and not math.isfinite(value))
         is_unknown = unknown is not None and not is_null and id_ < self._first_known_ids[name]
-        if is_null and f"null {column}" not in self._reported:
-            if nulls.is_far_above(more=1) or (column in self._null_texts and not nulls.fitted):
+        if is_null:
+            if nulls.is_due(more=1):
                 return False
-        elif is_unknown and f"unknown {column}" not in self._reported and self._unknown[name].is_far_above(more=1):
-            return False
+        elif is_unknown:
+            if self._unknown[name].is_due(more=1):
+                return False
+        elif far:
+            if not far.lowest <= value <= far.highest:
+                return False
+            if far.is_alarmed:
+                far.count(0, 1)
         nulls.count(is_null, 1)
         if unknown:
             unknown.count(is_unknown, 1)
@@ -121,42 +161,73 @@ class SkewMonitor:
         if is_new:
             self.report(topic, message)
 
-    def _is_one_ordinary_value(self, name: str, inputs: Sequence[pa.Array], encoded: Encoded) -> bool:
-        """A known key or a finite number. Most requests are one such row, for which work on arrays costs too much."""
+    def _alarm(self, share: _Share, topic: str, message: str) -> None:
+        """Python shows a warning only once for each text, so a later alarm has its number in it."""
+        with _REPORT_LOCK:
+            speaker = self._speakers.get(topic, share)
+            is_told = speaker.is_alarmed
+            share.is_alarmed = True
+            share.odd = share.seen = 0
+            if is_told:
+                return
+            share.alarms = speaker.alarms + 1
+            self._speakers[topic] = share
+        again = f" This has now begun {share.alarms} times." if share.alarms > 1 else ""
+        self.report(f"{topic} {share.alarms}", message + again)
+
+    def _counts_as_one_value(self, fit: Fit, inputs: Sequence[pa.Array], encoded: Encoded) -> bool:
+        """Counts a known key or a number. Most requests are one such row, for which array work costs too much."""
         if len(inputs) > 1 or len(inputs[0]) > 1 or not isinstance(encoded, np.ndarray):
             return False
-        if name in self._first_known_ids:
-            return bool(encoded.item(0) >= self._first_known_ids[name])
+        if fit.feature.name in self._first_known_ids:
+            id_ = encoded.item(0)
+            return id_ >= self._first_known_ids[fit.feature.name] and self.count_value(fit, "a known key", id_)
         value = inputs[0][0]
-        return isinstance(value, pa.DoubleScalar | pa.Int64Scalar) and value.is_valid and math.isfinite(value.as_py())
+        return isinstance(value, pa.DoubleScalar | pa.Int64Scalar) and self.count_value(fit, value.as_py())
 
-    def _observe_types(self, fit: Fit, types: Sequence[pa.DataType]) -> None:
-        for column, type_ in zip(fit.feature.watched_columns, types, strict=True):
-            if message := ambiguity.lost_spelling(fit, column, type_name(type_)):
-                self.report_once(f"spelling {column}", message)
-
-    def _observe_nulls(self, fit: Fit, inputs: Sequence[pa.Array], from_pandas: bool) -> None:
+    def _observe_nulls(self, fit: Fit, inputs: Sequence[pa.Array]) -> None:
         counts = [_null_count(values) for values in inputs]
         share = self._nulls[fit.feature.name]
         share.count(max(counts), len(inputs[0]))
-        for column, values, nulls in zip(fit.feature.watched_columns, inputs, counts, strict=True):
-            if not nulls or f"null {column}" in self._reported:
-                continue
-            text = self._null_texts.get(column)
-            if text is not None and (from_pandas or not share.fitted) and not _holds(values, text):
-                self.report_once(f"null {column}", ambiguity.null_text_message([column], text))
-            elif share.is_far_above() and nulls == max(counts):
-                self.report_once(
-                    f"null {column}",
-                    f"Column {column!r} is null (None, NaN or infinite) in {share}. "
-                    "Check how it is filled, and that it is read as it was for the fit.",
-                )
+        if max(counts) and share.is_due():
+            column = fit.feature.watched_columns[counts.index(max(counts))]
+            self._alarm(
+                share,
+                f"null {column}",
+                f"Column {column!r} is null (None, NaN or infinite) in {share}. "
+                "Check how it is filled, and that it is read as it was for the fit.",
+            )
+
+    def _observe_empty(self, fit: Fit, values: pa.Array) -> None:
+        column, share = fit.feature.columns[0], self._empty[fit.feature.name]
+        empty = count_empty(values)
+        share.count(empty, len(values))
+        if empty and share.is_due():
+            self._alarm(share, f"empty {column}", f"Column {column!r} is empty in {share}. Check how it is filled.")
+
+    def _observe_numbers(self, fit: Fit, values: pa.Array) -> None:
+        column, share = fit.feature.columns[0], self._far[fit.feature.name]
+        low, high = share.limits
+        if fit.feature.has_steps:
+            values, _ = read_steps(values, column, None)
+            low, high = low.min(), high.max()
+        numbers = read_matrix(values, column)
+        if not numbers.size:
+            return
+        far = numbers[(numbers < low) | (numbers > high)]
+        far = far[np.isfinite(far)]
+        share.count(len(far), len(numbers))
+        if len(far) and not share.is_alarmed:
+            self._alarm(
+                share,
+                f"far {column}",
+                f"Column {column!r} holds {far[0]:.6g}, which is over {_FAR_DEVIATIONS:,} standard deviations outside "
+                "the fitted values. Check its unit, and make null what stands for a missing value.",
+            )
 
     def _observe_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
         column = " with ".join(fit.feature.watched_columns)
         share = self._unknown[fit.feature.name]
-        if f"unknown {column}" in self._reported:
-            return
         all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
         step = len(all_ids) // _SAMPLE | 1
         ids = all_ids[::step]
@@ -177,9 +248,11 @@ class SkewMonitor:
         fitted_type = element(fit.statistics.types[0])
         found_type = element(type_name(values.type))
         is_other_type = family(found_type) not in (family(fitted_type), None)
-        if share.is_far_above() or (is_other_type and not is_one_value and ids.max() < first_known_id):
+        is_misread = is_other_type and not is_one_value and ids.max() < first_known_id
+        if share.is_due() or (is_misread and not share.is_alarmed):
             types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
-            self.report_once(
+            self._alarm(
+                share,
                 f"unknown {column}",
                 f"Column {column!r} is unknown in {share}: for example {values[int(rows[0])].as_py()!r:.80}, where "
                 f"the fit has values such as {_commonest(fit)!r:.80}.{types} "
@@ -199,10 +272,10 @@ def _first_known_id(fit: Fit) -> int:
     return max(fit.counting.first_id if fit.counting else 0, FIRST_UNKNOWN_ID + 1)
 
 
-def _null_share(fit: Fit) -> _Share:
-    """A fit on a few rows cannot show that nulls are rare."""
-    nulls, rows = fit.statistics.nulls, fit.statistics.rows
-    return _Share(nulls / rows, (nulls + 1) / (rows + 1))
+def _share_of_rows(fit: Fit, odd: int) -> _Share:
+    """A fit on a few rows cannot show that odd ones are rare."""
+    rows = fit.statistics.rows
+    return _Share(odd / rows, (odd + 1) / (rows + 1))
 
 
 def _unknown_share(fit: Fit) -> _Share:
@@ -213,17 +286,37 @@ def _unknown_share(fit: Fit) -> _Share:
     return _Share(cut, min(cut + min(novelty, _MAX_NOVELTY), 1.0))
 
 
+def _far_limits(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each position, the least and the greatest number that is not far from the fitted ones.
+
+    A clipped side has no limit. Nor has a position with too few values, or with only one, to have a deviation.
+    """
+    recipe = fit.recipe.element if isinstance(fit.recipe, EachStep) else fit.recipe
+    distributions = fit.statistics.distributions
+    if not isinstance(recipe, Scale | Bin) or not distributions:
+        return None
+    deviations = []
+    for own in distributions:
+        is_constant = differ_by_rounding(own.grid[0], own.grid[-1], fit.statistics.types[0])
+        deviations.append(np.inf if is_constant or own.count < _MIN_COUNT else own.deviation)
+    with np.errstate(over="ignore"):
+        margins = _FAR_DEVIATIONS * np.array(deviations)
+        low = np.array([own.grid[0] for own in distributions]) - margins
+        high = np.array([own.grid[-1] for own in distributions]) + margins
+        if isinstance(recipe, Scale) and recipe.log:
+            low, high = (np.copysign(np.expm1(np.abs(limit)), limit) for limit in (low, high))
+    if isinstance(recipe, Scale) and recipe.clip:
+        low[:] = low if recipe.clip[0] is None else -np.inf
+        high[:] = high if recipe.clip[1] is None else np.inf
+    return (low, high) if np.isfinite([low, high]).any() else None
+
+
 def _null_count(values: pa.Array) -> int:
     if pa.types.is_floating(values.type):
         return len(values) - int(np.count_nonzero(np.isfinite(values.to_numpy(zero_copy_only=False))))
     if pa.types.is_union(values.type):
         return int(np.count_nonzero(null_mask(values)))
     return int(values.null_count)
-
-
-def _holds(values: pa.Array, text: str) -> bool:
-    plain = values.dictionary if pa.types.is_dictionary(values.type) else values
-    return type_name(plain.type) == "string" and bool(pc.any(pc.equal(plain, text)).as_py())
 
 
 def _are_one_value(values: pa.Array, rows: np.ndarray) -> bool:

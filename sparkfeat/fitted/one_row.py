@@ -1,6 +1,5 @@
 """Encodes a request of one row, in the way that is quickest for each of its values."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +41,7 @@ class RowEncoder:
     """It gives the batch that the work on arrays gives, and the same warnings. Threads may share it."""
 
     def __init__(self, fits: Sequence[Fit], layout: Layout, reading: StoredReading | None) -> None:
+        self._layout = layout
         self._steps: list[_Step] = []
         self._others: list[Fit] = []  # Sequences, labels and the weight, which have batch keys of their own.
         for fit in fits:
@@ -62,11 +62,11 @@ class RowEncoder:
         for fit, column, encode_id, encode_number in self._steps:
             value = row[column]
             id_ = encode_id(value) if encode_id else None
-            if id_ is not None and monitor.count_value(fit, column, _is_null(value), id_):
+            if id_ is not None and monitor.count_value(fit, value, id_):
                 ids.append(id_)
                 continue
             scaled = encode_number(value) if encode_number else None
-            if scaled is not None and monitor.count_value(fit, column, _is_null(value)):
+            if scaled is not None and monitor.count_value(fit, value):
                 numbers += scaled
                 continue
             for output in encode_arrays(fit, _arrays(fit, row), monitor):
@@ -77,6 +77,7 @@ class RowEncoder:
             batch[X_CAT] = np.array([ids], np.int64)
         if numbers:
             batch[X_NUM] = np.array([numbers], np.float32)
+        self._layout.mark(batch)
         return batch | self._other_keys(row, monitor, encode_arrays) if self._others else batch
 
     def _other_keys(self, row: Row, monitor: SkewMonitor, encode_arrays: ArrayEncoder) -> dict[str, np.ndarray]:
@@ -106,10 +107,6 @@ def _step_of(fit: Fit, reading: StoredReading | None) -> _Step:
     if isinstance(recipe, Scale) and not recipe.is_array:
         return _Step(fit, column, encode_number=scalars.number_encoder(recipe))
     return _Step(fit, column)
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and not math.isfinite(value))
 
 
 def _arrays(fit: Fit, row: Row) -> dict[str, Any]:

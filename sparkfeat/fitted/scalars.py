@@ -14,6 +14,7 @@ from sparkfeat.columns.hashing import hash_one
 from sparkfeat.columns.numbers import FLOAT32_MAX
 from sparkfeat.columns.spellings import may_have_plainer_spelling
 from sparkfeat.columns.types import family
+from sparkfeat.columns.unicode import compose
 from sparkfeat.features.recipes import NORMAL_SCORES, NORMAL_SHARES, Bin, LookUp, Scale
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID
 
@@ -35,7 +36,7 @@ def key_encoder(recipe: LookUp, fitted_type: str) -> IdEncoder:
             return NULL_ID if value is None else None
         id_ = remembered.get(value)
         if id_ is None:
-            key = _key_of(value)
+            key = _key_of(compose(value) if recipe.composes and own_type is str else value)
             if key is None:
                 return None
             id_ = _id_of(key, recipe, is_typed=own_type is not str)

@@ -30,7 +30,7 @@ from sparkfeat.statistics.histogram import just_above
 from sparkfeat.statistics.model import Distribution, Statistics
 from sparkfeat.vocabulary import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 5)
+FORMAT = Format("sparkfeat.features", 6)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
@@ -83,8 +83,10 @@ def dump(
             "feature": to_spec(fit.feature),
             "parameters": fit.parameters,
             "exact": fit.is_exact,
+            "composes": fit.composes,
             "types": fit.statistics.types,
             **{name: getattr(fit.statistics, name) for name in _COUNTS},
+            "empty": fit.statistics.empty,
             "spelled_numbers": fit.statistics.spelled_numbers,
             "null_texts": fit.statistics.null_texts,
             "cells": fit.statistics.cells,
@@ -116,14 +118,15 @@ def parse(read: Reader, find: Finder, where: str) -> tuple[list[Fit], Lineage, d
             spelled_numbers=entry.get("spelled_numbers", {}),
             null_texts=entry.get("null_texts", {}),
             cells=entry.get("cells"),
+            empty=entry.get("empty"),
             counting=CountKeys(**entry["counting"]) if entry.get("counting") else None,
         )
         numbers = None
         if stored := entry.get("table"):
             numbers = _read_parquet(read, stored["file"], where)["value"].to_numpy().reshape(stored["shape"])
-        fits.append(
-            Fit(from_spec(entry["feature"]), statistics, entry["parameters"], entry.get("exact", True), numbers)
-        )
+        feature = from_spec(entry["feature"])
+        is_exact, composes = entry.get("exact", True), entry.get("composes", False)
+        fits.append(Fit(feature, statistics, entry["parameters"], is_exact, numbers, composes))
     lineage = document["lineage"]
     snapshot = Snapshot.of(lineage.get("snapshot"))
     origin = Lineage(**(lineage | {"ancestors": tuple(lineage["ancestors"]), "snapshot": snapshot}))

@@ -43,6 +43,9 @@ class Engine(ABC):
         packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
         return list(receive(packets.sort_by("share").to_batches()))
 
+    def require_repeatable(self, column: str, why: str) -> None:  # noqa: B027
+        """Refuses a column that the engine knows to be drawn anew at each read. `why` says who needs it to stay."""
+
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         """How these columns were read, if they came from text files."""
         return {}

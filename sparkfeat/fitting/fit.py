@@ -5,11 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from sparkfeat.columns.arrays import as_array
-from sparkfeat.columns.keys import read_keys
+from sparkfeat.columns.listed import distinct_keys
 from sparkfeat.columns.numbers import require_one_width
+from sparkfeat.columns.unicode import composed
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature, fit_columns
-from sparkfeat.features.combining import check_features, given_vocabularies, settle_vocabularies
+from sparkfeat.features.combining import (
+    check_features,
+    given_vocabularies,
+    refuse_labels_as_inputs,
+    settle_vocabularies,
+)
+from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import lookup_types
@@ -27,12 +34,16 @@ from sparkfeat.statistics.spilled_keys import Spills
 def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathLike | None = None) -> FittedFeatures:
     """With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
     check_features(declared)
+    refuse_labels_as_inputs(declared)
+    declared = [feature.beside(declared) for feature in declared]
     columns = fit_columns(declared)
     types = engine.column_types(columns)
     features = [feature.for_fit(declared, types) for feature in declared]
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
         feature.check_learnt(*(types[name] for name in feature.learns_from))
+        if isinstance(feature, TargetEncoded) and feature.fold_by is not None:
+            engine.require_repeatable(feature.fold_by, f"Feature {feature.name!r} folds by it")
 
     reading = engine.reading(columns)
     vocabularies = settle_vocabularies(features)
@@ -49,7 +60,7 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
         counting = vocabularies[request.vocabulary] if isinstance(request, CountKeys) else None
         source_types = tuple(types[name] for name in feature.columns)
         statistics = Statistics(source_types, counting=counting, **gathered.fields(index), **mapped.get(index, {}))
-        fits.append(replace(feature.fitted(statistics), feature=declared[index]))
+        fits.append(replace(feature.fitted(statistics), feature=declared[index], composes=True))
     fitted = FittedFeatures(fits, reading=reading)
     fitted.lineage = replace(fitted.lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
@@ -88,8 +99,8 @@ def _counting(
     statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
     type_of = lookup_types(features, types)
     for name, values in given_vocabularies(features).items():
-        keys, codes = read_keys(as_array(values, name), name)
-        statistics[name] = CountGivenKeys.of(vocabularies[name], keys.take(codes), type_of[name])
+        keys = distinct_keys(f"The vocabulary {name!r}", composed(as_array(values, name)), name)
+        statistics[name] = CountGivenKeys.of(vocabularies[name], keys, type_of[name])
 
     def substitute(index: int, statistic: Statistic) -> Statistic:
         return statistics[statistic.vocabulary] if isinstance(statistic, CountKeys) else statistic

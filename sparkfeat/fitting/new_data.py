@@ -36,7 +36,7 @@ def gather_new_data(
             return new_keys[statistic.vocabulary]
         return others(fits[index], statistic) if others else None
 
-    gathered = engine.gather(Plan(features, reading, substitute, screens))
+    gathered = engine.gather(Plan(features, reading, substitute, screens, fits[0].composes))
     if not gathered.rows:
         raise SparkfeatError("The new data has no rows. Check its path and its filters.")
     return gathered

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask, read_columns, rechunk
+from sparkfeat.columns.steps import count_empty
+from sparkfeat.columns.unicode import composed
 from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.statistics.accumulator import Accumulator, KeyedStatistic, Mergeable, Selection, Statistic
-from sparkfeat.statistics.rows import CountRows
+from sparkfeat.statistics.rows import CountRows, Tally
 from sparkfeat.statistics.top_keys import TopKeys, require_within_limits
 
 _CHUNK_BYTES = 96 << 20
@@ -35,6 +37,7 @@ class Plan:
         reading: As in `FittedFeatures.reading`. Keys are cleaned by it here, as they will be for encoding.
         substitute: For a pass that is no first fit. A substitute takes the same values as the declared statistic.
         screens: Whether to refuse values that a fit must not learn from.
+        composes: As in `Fit`.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Plan:
         reading: Mapping[str, Any],
         substitute: Substitute | None = None,
         screens: bool = True,
+        composes: bool = True,
     ) -> None:
         self.features = list(features)
         self.columns = fit_columns(features)
@@ -51,6 +55,7 @@ class Plan:
         self.memberships: list[list[Membership | None]] = []  # For each feature: its rows, and then each of its needs.
         self._reading = StoredReading.of(reading)
         self._screens = screens
+        self._composes = composes
 
         numbers: dict[Statistic, int] = {}
         for index, feature in enumerate(features):
@@ -74,8 +79,9 @@ class Plan:
             columns = read_columns(chunk, self.columns)
             if self._reading:
                 columns = self._reading.cleaned(columns)
+            uncomposed = self._compose(columns)
             for feature, memberships in zip(self.features, self.memberships, strict=True):
-                measured = self._measure(feature, [columns[name] for name in (*feature.columns, *feature.learns_from)])
+                measured = self._measure(feature, columns, uncomposed)
                 for membership, values in zip(memberships, measured, strict=True):
                     if membership is None:
                         continue
@@ -96,11 +102,27 @@ class Plan:
         self.member_counts[number] += 1
         return Membership(number, self.member_counts[number] - 1)
 
-    def _measure(self, feature: Feature, inputs: list[pa.Array]) -> list[Any]:
+    def _compose(self, columns: dict[str, pa.Array]) -> set[str]:
+        """Composes the text of the columns in place, and returns the names of those that changed."""
+        changed = set()
+        for name, values in columns.items() if self._composes else ():
+            columns[name] = composed(values)
+            if columns[name] is not values:
+                changed.add(name)
+        return changed
+
+    def _measure(self, feature: Feature, columns: Mapping[str, pa.Array], uncomposed: set[str]) -> list[Any]:
+        inputs = [columns[name] for name in (*feature.columns, *feature.learns_from)]
         if self._screens:
             feature.screen(*inputs)
-        is_null = functools.reduce(np.logical_or, map(null_mask, inputs[: len(feature.columns)]))
-        return [is_null, *feature.measure(*inputs)]
+        is_null = functools.reduce(np.logical_or, map(null_mask, inputs[: len(feature.watched_columns)]))
+        tally = Tally(
+            rows=len(is_null),
+            nulls=int(np.count_nonzero(is_null)),
+            empty=count_empty(inputs[0]) if feature.has_steps else 0,
+            uncomposed=len(uncomposed.intersection(feature.columns)),
+        )
+        return [tally, *feature.measure(*inputs)]
 
 
 class Gathered:

@@ -95,6 +95,8 @@ def _with_counts(fit: Fit, vocabulary: Vocabulary, counts: np.ndarray | MappedCo
 
 def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:
     totals = {name: getattr(fit.statistics, name) + added[name] for name in ("rows", "nulls", "observed", "counted")}
+    if fit.statistics.empty is not None:
+        totals["empty"] = fit.statistics.empty + added["empty"]
     return replace(fit, statistics=replace(fit.statistics, **totals))
 
 

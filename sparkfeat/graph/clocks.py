@@ -7,7 +7,16 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from sparkfeat.columns.calendar import CALENDAR, CYCLES, Calendar
-from sparkfeat.columns.times import DAY, FIRST_SECOND, LAST_SECOND, PER_SECOND, utc_offsets
+from sparkfeat.columns.times import (
+    DAY,
+    FIRST_SECOND,
+    LAST_SECOND,
+    NO_ZONE,
+    PER_SECOND,
+    RECENT_SECONDS,
+    coarser_units,
+    utc_offsets,
+)
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.graph import texts
 from sparkfeat.graph.builder import DOUBLE, FLOAT, INT64, Value
@@ -44,10 +53,12 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
     """For each part, int64 [n] or float32 [n, 2]."""
     calendar, is_null = _GraphCalendar(), column.is_null
     if recipe.unit is None:
-        seconds, is_instant = _parsed(column, calendar, recipe.zoneless_is_utc)
+        seconds, is_instant = _parsed(column, calendar, recipe.refused_sign)
         seconds += is_instant.where(_offsets(seconds, recipe.timezone), 0)
     else:
         seconds = _counted(column, recipe.unit)
+        if recipe.refused_sign is not None:
+            _refuse_coarser_units(column, recipe.unit)
         seconds += _offsets(seconds, recipe.timezone)
     seconds = seconds.clip(FIRST_SECOND, LAST_SECOND)
     outputs = []
@@ -61,6 +72,18 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
     return outputs
 
 
+def utc_seconds(column: Column) -> Value:
+    """Whole seconds from ISO 8601 text, as `read_wall_clock` gives them for UTC."""
+    return _parsed(column, _GraphCalendar(), refused_sign=None)[0]
+
+
+def _refuse_coarser_units(column: Column, unit: str) -> None:
+    for other, per_second in coarser_units(unit).items():
+        seconds = column.numbers / per_second
+        is_recent = (seconds >= RECENT_SECONDS[0]) & (seconds <= RECENT_SECONDS[1])
+        seconds.graph.refuse(is_recent, f"Column {column.name!r} looks like a time in {other}. Give it in {unit}")
+
+
 def _counted(column: Column, unit: str) -> Value:
     """Whole seconds from epoch numbers."""
     numbers = column.is_null.where(0, column.values if column.values.type == INT64 else column.numbers)
@@ -71,7 +94,7 @@ def _counted(column: Column, unit: str) -> Value:
     return is_outside.where(0, whole).cast(INT64) // PER_SECOND[unit]
 
 
-def _parsed(column: Column, calendar: Calendar, zoneless_is_utc: bool) -> tuple[Value, Value]:
+def _parsed(column: Column, calendar: Calendar, refused_sign: int | None) -> tuple[Value, Value]:
     """Whole seconds from ISO 8601 text, and which of them are instants in UTC."""
     given = column.present("1970-01-01")
     is_valid = texts.matches(given, _ISO)
@@ -88,7 +111,12 @@ def _parsed(column: Column, calendar: Calendar, zoneless_is_utc: bool) -> tuple[
     clock = texts.piece(texts.piece(texts.piece(without_z, "+", 0), "-", 0), ".", 0)
     hour, minute, second = (texts.whole_number(texts.piece(clock, ":", number)) for number in range(3))
     offset = _offset_seconds(texts.piece(without_z, "+", 1)) - _offset_seconds(texts.piece(without_z, "-", 1))
-    is_instant = texts.matches(time, ".+" if zoneless_is_utc else ".*[Z+-].*")
+    is_instant = texts.matches(time, ".*[Z+-].*")
+    if refused_sign == NO_ZONE:
+        is_zoneless = ~is_instant & ~time.equals("")
+        given.graph.refuse(is_zoneless, f"Column {column.name!r} was fitted with a zone. Give one, as in 08:15:00Z")
+    elif refused_sign is not None:
+        given.graph.refuse(is_instant, f"Column {column.name!r} was fitted with no zone. Give its times with none")
     return midnight + hour * 3600 + minute * 60 + second - offset, is_instant
 
 

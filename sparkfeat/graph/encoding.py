@@ -37,6 +37,10 @@ def encoding_model(fitted: FittedFeatures) -> ModelProto:
         if isinstance(recipe, EachStep):
             batch |= _sequence(recipe, fit.feature.columns[0], inputs, padders[fit.feature.name])
             continue
+        if isinstance(recipe, LookUpGroup):
+            columns = list(map(inputs.column, recipe.columns))
+            scaled.append(keys.look_up_group(recipe, columns, keys.folds_of(recipe, inputs)))
+            continue
         column: Callable[[str], Column] = inputs.column
         if isinstance(recipe, Scale) and recipe.is_array:
             column = functools.partial(inputs.arrays, width=len(recipe.centre))
@@ -114,16 +118,13 @@ def _encoded(recipe: Recipe, column: Callable[[str], Column]) -> list[Value]:
             return [keys.look_up(recipe, column(recipe.column))]
         case HashTogether():
             return [keys.hash_together(recipe, list(map(column, recipe.columns)))]
-        case LookUpGroup():
-            columns = list(map(column, recipe.columns))
-            return [keys.look_up_group(recipe, columns, column(recipe.fold_by) if recipe.fold_by else None)]
         case Bin():
             return [numbers.bin_ids(recipe, column(recipe.column).numbers)]
         case Scale():
             return numbers.scaled(recipe, column(recipe.column).numbers.reshape(-1, len(recipe.centre)))
         case ReadClock():
             return clocks.read_clock(recipe, column(recipe.column))
-    raise AssertionError("A sequence is no element of another.")
+    raise AssertionError("Sequences and groups are encoded by the caller.")
 
 
 def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> dict[str, Value]:

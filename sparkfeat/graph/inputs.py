@@ -1,16 +1,20 @@
 """The graph's inputs: for each column its values and their nulls, and for a list its lengths."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from sparkfeat.columns.types import element, family, stem
+from sparkfeat.columns.unicode import decompose, uncomposed_pattern
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.recipes import EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe
+from sparkfeat.features.base import Fit
+from sparkfeat.features.recipes import EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe, Scale
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.graph import texts
 from sparkfeat.graph.builder import BOOL, DOUBLE, INT64, PREFIX, STRING, Graph, Value
+from sparkfeat.statistics.top_keys import MAX_KEYS
 
 ROWS = "rows"
 
@@ -66,6 +70,10 @@ class Inputs:
         self._fitted = fitted
         self._keys = {name for recipe in recipes for name in _key_columns(recipe)}
         self._times = {recipe.column for recipe in map(_innermost, recipes) if isinstance(recipe, ReadClock)}
+        self._times |= {name for recipe in recipes for name in _fold_inputs(recipe, "time")}
+        self._widths = {
+            recipe.column: len(recipe.centre) for recipe in recipes if isinstance(recipe, Scale) and recipe.is_array
+        }
         self._columns: dict[str, Column] = {}
         self._lengths: dict[str, Value] = {}
 
@@ -76,7 +84,7 @@ class Inputs:
             type_ = self._type_of(name, fitted_type)
             values = self._declare(name, type_, row_shape)
             nulls = None if type_ == DOUBLE else self._declare(f"{name}_is_null", BOOL, row_shape)
-            self._columns[name] = self._cleaned(Column(name, fitted_type, values, nulls))
+            self._columns[name] = self._composed(self._cleaned(Column(name, fitted_type, values, nulls)))
         return self._columns[name]
 
     def lists(self, name: str) -> Column:
@@ -97,6 +105,14 @@ class Inputs:
         padded = graph.concat([numbers, graph.filled([lengths.size(), width], np.nan)], axis=1)
         values = (lengths > 0).column().where(padded.apply("Slice", [0], [width], [1]), np.nan)
         return Column(name, lists.fitted_type, values, None)
+
+    def matrix(self, name: str) -> Value:
+        """A column of numbers or of arrays, as float64 [rows, width]."""
+        if name in self._widths:
+            return self.arrays(name, self._widths[name]).numbers
+        if element(self._fitted.source_types[name]) != self._fitted.source_types[name]:
+            raise SparkfeatError(f"The graph needs the width of the arrays in {name!r}. Select its Numeric too.")
+        return self.column(name).numbers.column()
 
     def lengths(self, name: str) -> Value:
         if name not in self._lengths:
@@ -135,6 +151,45 @@ class Inputs:
             is_null |= values.equals(text)
         return Column(column.name, column.fitted_type, values, is_null)
 
+    def _composed(self, column: Column) -> Column:
+        """ONNX cannot normalise text. So known values are looked up in their decomposed form, and others refused."""
+        fits = [fit for fit in self._fitted.fits if fit.composes and column.name in fit.feature.columns]
+        if not fits or column.fitted_type != "string" or column.name not in self._keys:
+            return column
+        given = column.present("")
+        is_suspect = self._graph.shared("uncomposed", _may_be_uncomposed, given.reshape(-1), BOOL)
+        is_suspect = is_suspect.apply("Reshape", given.apply("Shape", gives=INT64), allowzero=1)
+        if spellings := _composed_spellings(fits):
+            table = {"keys_strings": list(spellings), "values_strings": list(spellings.values()), "default_string": ""}
+            known = given.apply("LabelEncoder", gives=STRING, domain="ai.onnx.ml", **table)
+            is_suspect &= known.equals("")
+            given = known.equals("").where(given, known)
+        self._graph.refuse(
+            is_suspect, f"Column {column.name!r} has an accent apart from its letter. Normalise it to NFC"
+        )
+        return Column(column.name, column.fitted_type, given, column.nulls)
+
+
+def _may_be_uncomposed(values: Value) -> Value:
+    return texts.matches(values, f"(?s).*(?:{uncomposed_pattern()}).*")
+
+
+def _composed_spellings(fits: Sequence[Fit]) -> dict[str, str]:
+    """For each known text with accents, the text by its own and by its decomposed form."""
+    spellings: dict[str, str] = {}
+    for fit in fits:
+        if fit.statistics.vocabulary is not None and len(fit.vocabulary) <= MAX_KEYS:
+            accented = [key for key in fit.vocabulary.keys.to_pylist() if not key.isascii()]
+            for text in (key.decode(errors="backslashreplace") for key in accented):
+                if decompose(text) != text or re.search(uncomposed_pattern(), text):
+                    spellings |= {decompose(text): text, text: text}
+    return spellings
+
+
+def _fold_inputs(recipe: Recipe, reading: str) -> list[str]:
+    inputs = recipe.fold_inputs if isinstance(recipe, LookUpGroup) else ()
+    return [name for name, own_reading in inputs if own_reading == reading]
+
 
 def _innermost(recipe: Recipe) -> Recipe:
     return recipe.element if isinstance(recipe, EachStep) else recipe
@@ -144,8 +199,10 @@ def _key_columns(recipe: Recipe) -> Sequence[str]:
     match _innermost(recipe):
         case LookUp(column):
             return [column]
-        case HashTogether(columns) | LookUpGroup(columns, fold_by=None):
+        case HashTogether(columns):
             return columns
+        case LookUpGroup(columns, fold_by=None):
+            return [*columns, *_fold_inputs(recipe, "key")]
         case LookUpGroup(columns, fold_by=str(fold_by)):
             return [*columns, fold_by]
     return []

@@ -4,15 +4,17 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.folds import NULL_HASH, NUMBER_SCALE, PRIME, mix
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.recipes import HashTogether, LookUp, LookUpGroup
-from sparkfeat.graph import texts
-from sparkfeat.graph.builder import INT64, STRING, Value
-from sparkfeat.graph.inputs import Column
+from sparkfeat.graph import clocks, texts
+from sparkfeat.graph.builder import DOUBLE, FLOAT, INT64, STRING, Value
+from sparkfeat.graph.inputs import Column, Inputs
 from sparkfeat.statistics.top_keys import MAX_KEYS
 from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, Vocabulary
 
@@ -45,19 +47,46 @@ def hash_together(recipe: HashTogether, columns: Sequence[Column]) -> Value:
     return texts.hashed(sum(parts[1:], parts[0])) % recipe.buckets + FIRST_UNKNOWN_ID
 
 
-def look_up_group(recipe: LookUpGroup, columns: Sequence[Column], fold_by: Column | None) -> Value:
+def look_up_group(recipe: LookUpGroup, columns: Sequence[Column], folds: Value | int) -> Value:
     """float32 [n, outputs]."""
     group_count, fold_count, outputs = recipe.table.shape
     places = _group_of_one(recipe.groups, columns[0]) if len(columns) == 1 else _group_of_many(recipe.groups, columns)
-    rows = places % group_count * fold_count
-    if fold_by:
-        keys = fold_by.keys
-        if fold_by.is_text:
-            _refuse_garbled(keys, fold_by)
-            keys = texts.typed(keys, fold_by.name)
-        all_folds = fold_count - 1
-        rows += fold_by.is_null.where(all_folds, texts.hashed(keys) % all_folds)
-    return rows.look_up(recipe.table.reshape(-1, outputs))
+    return (places % group_count * fold_count + folds).look_up(recipe.table.reshape(-1, outputs))
+
+
+def folds_of(recipe: LookUpGroup, inputs: Inputs) -> Value | int:
+    """Each row's column of the table, as in `columns.folds`. Group statistics have only one."""
+    all_folds = recipe.table.shape[1] - 1
+    if recipe.fold_by:
+        column = inputs.column(recipe.fold_by)
+        return column.is_null.where(all_folds, _key_hashes(column) % all_folds)
+    if not recipe.fold_inputs:
+        return 0
+    state: Value | int = 0
+    for name, reading in recipe.fold_inputs:
+        state = mix(state, _input_hashes(inputs, name, reading))
+    return state % all_folds
+
+
+def _input_hashes(inputs: Inputs, name: str, reading: str) -> Value:
+    if reading != "number":
+        column = inputs.column(name)
+        hashes = _key_hashes(column) if reading == "key" else clocks.utc_seconds(column)
+        return column.is_null.where(NULL_HASH, hashes % PRIME)
+    numbers = inputs.matrix(name).cast(FLOAT).cast(DOUBLE)
+    is_finite = numbers.apply("Abs") < np.inf
+    scaled = is_finite.where(numbers, 0) * NUMBER_SCALE
+    whole = scaled.apply("Mod", float(PRIME), fmod=1).apply("Floor")  # Their sum is exact in float64.
+    has_number = is_finite.cast(DOUBLE).apply("ReduceSum", [1], keepdims=0) > 0
+    return has_number.where(whole.apply("ReduceSum", [1], keepdims=0).cast(INT64) % PRIME, NULL_HASH)
+
+
+def _key_hashes(column: Column) -> Value:
+    keys = column.keys
+    if column.is_text:
+        _refuse_garbled(keys, column)
+        keys = texts.typed(keys, column.name)
+    return texts.hashed(keys)
 
 
 def _places(vocabulary: Vocabulary, column: Column, keys: Value, spelled: Value, is_exact: bool) -> Value:

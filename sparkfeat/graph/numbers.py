@@ -27,7 +27,9 @@ def scaled(recipe: Scale, numbers: Value) -> list[Value]:
         shares = [_interpolated(column, *np.array(knots)) for column, knots in zip(columns, recipe.knots, strict=True)]
         scores = [numbers.graph.shared("normal", _normal_scores, share, DOUBLE) for share in shares]
         numbers = numbers.graph.concat([score.column() for score in scores], axis=1)
-    encoded = numbers.apply("Clip", -FLOAT32_MAX, FLOAT32_MAX).cast(FLOAT)
+    is_too_large = numbers.apply("Abs") > FLOAT32_MAX
+    numbers.graph.refuse(is_too_large, f"Column {recipe.column!r} is too large for float32 once scaled. Clip it")
+    encoded = numbers.cast(FLOAT)
     return [encoded, (~is_finite).cast(FLOAT)] if recipe.missing_flag else [encoded]
 
 

@@ -167,7 +167,7 @@ def _as_times(column: str, present: pa.Array) -> np.ndarray | None:
     if family(type_) != "time" and not is_iso_text:
         return None
     try:
-        return read_wall_clock(present, column, ZoneInfo("UTC"), False).to_numpy()
+        return read_wall_clock(present, column, ZoneInfo("UTC")).to_numpy()
     except SparkfeatError:
         return None  # Such values can still be categories.
 

@@ -7,14 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.arrays import as_array, null_mask
+from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.columns.unicode import composed
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Label
 from sparkfeat.inference import names
-from sparkfeat.inference.texts import unparsed
+from sparkfeat.inference.texts import not_a_number, unparsed
 from sparkfeat.inference.values import ENOUGH_ROWS, FEW_VALUES, is_whole, value_codes, without_nulls
+from sparkfeat.statistics.class_order import declared_order
+from sparkfeat.statistics.top_keys import order_by_value
 
 MAX_CLASSES = 1_000
 
@@ -27,9 +31,15 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
     has_nulls = False
     is_number = False
     are_whole = True
+    order: list[Any] = []
     for values in parts:
         require_single_values(column, type_name(values.type))
+        values = composed(values)
+        if len(declared_order(values, column)) > len(order):
+            order = values.dictionary.to_pylist()
         present = without_nulls(values)
+        if pa.types.is_dictionary(present.type):
+            present = present.dictionary_decode()
         classes.update(pc.unique(present).to_pylist())
         has_nulls |= len(present) < len(values)
         is_number |= family(type_name(values.type)) == "number"
@@ -38,6 +48,7 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
         if len(classes) > MAX_CLASSES:
             break
 
+    _refuse_unread_amounts(column, classes)
     is_too_many = len(classes) > MAX_CLASSES
     count = f"over {MAX_CLASSES:,}" if is_too_many else f"{len(classes):,}"
     if len(classes) < 2 or (is_too_many and not is_number):
@@ -53,10 +64,38 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
     else:
         task = "regression"
     advice = "; it has nulls, so filter those rows out before the fit" if has_nulls else ""
-    are_many_texts = len(classes) > FEW_VALUES and all(isinstance(value, str) for value in classes)
-    if are_many_texts and (fault := unparsed(pa.array(sorted(classes)))):
-        warn(f"Label {column!r} is taken as {count} classes: {fault}.")
-    return Label(column, task=task), f"{count} distinct{advice}"
+    if task == "regression":
+        return Label(column, task=task), f"{count} distinct{advice}"
+    ascending = _ascending(column, classes)
+    ordered = [value for value in order if value in classes] if classes <= set(order) else ascending
+    label = Label(column, task=task, classes=None if ordered == ascending else ordered)
+    positive = f", the positive class is {ordered[1]!r:.80}" if task == "binary" else ""
+    return label, f"{count} distinct{positive}{advice}"
+
+
+def _ascending(column: str, classes: set[Any]) -> list[Any]:
+    """As a `Label` numbers them."""
+    values = list(classes)
+    keys, codes = read_keys(as_array(values, column), column)
+    return [values[place] for place in order_by_value(keys.take(codes).to_pylist())]
+
+
+def _refuse_unread_amounts(column: str, classes: set[Any]) -> None:
+    """Prices or dates that came as text would make a class each."""
+    if len(classes) <= _A_HANDFUL or not all(isinstance(value, str) for value in classes):
+        return
+    texts = pa.array(sorted(classes))
+    is_code = names.names_classes(column) or names.names_a_key(column)
+    fault = unparsed(texts) if len(classes) > FEW_VALUES else None
+    if cell := not_a_number(texts, may_be_codes=is_code or len(classes) <= FEW_VALUES):
+        fault = (
+            f"it holds numbers, but also {cell!r:.80}; write every cell as a plain number, and drop rows that have none"
+        )
+    if fault:
+        raise SparkfeatError(
+            f"Label {column!r} would be taken as classes, but {fault}. "
+            f"If its values are classes, leave label out, and add Label({column!r}, task='multiclass') yourself."
+        )
 
 
 def _are_classes(column: str, numbers: set[Any]) -> bool:
@@ -87,6 +126,7 @@ class SampledLabel:
         else:
             numbers = read_numbers(known, label.column)
             self._y = np.searchsorted(np.sort(numbers), numbers)
+        self.class_count = len(np.unique(self._y))
 
     def explained(self, groups: np.ndarray) -> float:
         """The share of the label's variance that lies between the groups, less what chance would put there.

@@ -23,7 +23,7 @@ _THE_DATA = "the data"
 def infer_features(data: Any, *, label: str | None = None, **options: Any) -> InferredFeatures:
     """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.
 
-    It warns of a row id, which it leaves out, and of a column that all but gives the label away, which it keeps.
+    It leaves out a row id, and a column that gives the label away, and warns of each.
 
     Args:
         data: A table or a path, as in `fit`. For a Spark DataFrame, use `sparkfeat.spark.infer_features`.
@@ -41,7 +41,7 @@ def infer_features(data: Any, *, label: str | None = None, **options: Any) -> In
         [
             sf.Categorical('store'),  # int64, 2 distinct, named as a code
             sf.Numeric('clicks', scale='quantile'),  # int64, named as an amount
-            sf.Label('bought', task='binary'),  # 2 distinct
+            sf.Label('bought', task='binary'),  # 2 distinct, the positive class is 1
             # Left out:
             #   'country': it has one value
         ]

@@ -9,7 +9,7 @@ from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options, options_of
 from sparkfeat.inference.choice import Choice, choose
 from sparkfeat.inference.labels import SampledLabel, choose_label
-from sparkfeat.inference.leaks import leaked_share
+from sparkfeat.inference.leaks import Suspicion, is_copy, suspect
 from sparkfeat.inference.sample import Sample
 from sparkfeat.markup import printable
 
@@ -72,14 +72,24 @@ def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> 
         warn(f"Column {column!r} is {'taken as categories' if choice.feature else 'left out'}: {choice.reason}.")
     if not (choice.feature and label):
         return choice
-    share = leaked_share(choice.feature, sample.columns[column], label)
-    if share is None:
+    values = sample.columns[column]
+    is_equal = is_copy(values, sample.columns[label.column])
+    suspicion = Suspicion(1.0, is_leak=True) if is_equal else suspect(choice.feature, values, label)
+    if suspicion is None:
         return choice
+    explains = f"by itself it explains {suspicion.share:.0%} of it"
+    if suspicion.is_leak:
+        reason = (
+            f"it gives away the label {label.column!r}: {explains}. "
+            f"If it is known at the time of a prediction, put it back with {_as_python(choice.feature)}"
+        )
+        warn(f"Column {column!r} is left out: {reason}.")
+        return Choice(None, reason)
     warn(
-        f"Column {column!r} all but gives away the label {label.column!r}: by itself it explains {share:.0%} of it. "
-        "Unless it is known at the time of a prediction, it is a leak: take it out."
+        f"Column {column!r} tells much of the label {label.column!r}: {explains}. "
+        "It is kept. Check that it is known at the time of a prediction."
     )
-    return Choice(choice.feature, f"{choice.reason}; it all but gives away the label, and may be a leak")
+    return Choice(choice.feature, f"{choice.reason}; it explains {suspicion.share:.0%} of the label")
 
 
 def _clashing_names(columns: Iterable[str]) -> set[str]:

@@ -16,6 +16,8 @@ _MAX_TOKENS = 128
 _MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
 _DIGITS = r"^[-+]?[\d., ]*\d$"
 _FRACTION = r"^[-+]?\d+[.,]\d+$"
+_MARK = r"(\p{Sc}|%|US\$|USD|EUR|GBP)"
+_AMOUNT = rf"^\s*\(?-?(?:{_MARK}\s*-?[\d., ]*\d|[\d., ]*\d\s*{_MARK})\)?\s*$"  # With a currency or a percent sign.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATES = [
     r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
@@ -49,6 +51,18 @@ def unparsed(present: pa.Array) -> str | None:
     if _share(is_number) == 1 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
         return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
     return None
+
+
+def not_a_number(distinct: pa.Array, may_be_codes: bool) -> str | None:
+    """If the texts are amounts, one that is no plain number, such as `unknown` or `$123.45`.
+
+    With `may_be_codes`, whole numbers beside a word such as `other` do not count as amounts.
+    """
+    is_plain = pc.match_substring_regex(distinct, _DIGITS)
+    is_marked = pc.and_not(pc.match_substring_regex(distinct, _AMOUNT), is_plain)
+    is_amount = pc.match_substring_regex(distinct, _FRACTION) if may_be_codes else is_plain
+    others = distinct.filter(pc.invert(is_plain))
+    return others[0].as_py() if len(others) and _share(pc.or_(is_amount, is_marked)) > 0.5 else None
 
 
 def stray_word_note(present: pa.Array) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import read_columns
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.fitted import FittedFeatures
@@ -24,8 +23,7 @@ class RawTable(RawSource):
         self.all_features = fitted
         self.fitted = fitted.for_table(data)
         self.kept = fitted.layout.kept_keys(keep)
-        arrays = read_columns(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
-        fitted.encoder.warn_of_lost_zones({name: arrays[name] for name in self.fitted.input_columns})
+        arrays = self.fitted.read_table(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
         columns = {name: _own_copy(of_one_type(values, name)) for name, values in arrays.items()}
         self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
         self.kept_types = {name: kept.kept_type(name, [columns[name].type]) for name in self.kept}

@@ -42,7 +42,7 @@ def infer_features(data: DataFrame, *, label: str | None = None) -> InferredFeat
         [
             sf.Categorical('store'),  # int32, 2 distinct, named as a code
             sf.Numeric('clicks', scale='quantile'),  # int32, named as an amount
-            sf.Label('bought', task='binary'),  # 2 distinct
+            sf.Label('bought', task='binary'),  # 2 distinct, the positive class is True
         ]
     """
     check_label(label)

@@ -21,14 +21,17 @@ _SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64
 
 @dataclass(frozen=True)
 class CountCells(Statistic):
-    """Takes `Cells` by a histogram's name. A cell may come twice. Each histogram keeps its MAX_CELLS least cells."""
+    """Takes `Cells` by a histogram's name. A cell may come twice. Each histogram keeps its `most` least cells."""
+
+    most: int = MAX_CELLS
 
     def accumulator(self, members: int) -> "CellCounts":
-        return CellCounts()
+        return CellCounts(self.most)
 
 
 class CellCounts(Accumulator):
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self._histograms: dict[tuple[int, str], Cells] = {}
 
     def update(self, member: int, values: Mapping[str, Cells]) -> None:
@@ -38,7 +41,7 @@ class CellCounts(Accumulator):
                 cells, counts = np.append(earlier_cells, cells), np.append(earlier_counts, counts)
             distinct, places = np.unique(cells, return_inverse=True)
             sums = np.bincount(places, counts).astype(np.int64)
-            self._histograms[member, name] = (distinct[:MAX_CELLS].astype(np.int64), sums[:MAX_CELLS])
+            self._histograms[member, name] = (distinct[: self._most].astype(np.int64), sums[: self._most])
 
     def to_arrow(self) -> pa.Table:
         tables = [_SCHEMA.empty_table()]

@@ -62,7 +62,10 @@ class Statistics:
     counting: CountKeys | None = None  # The vocabulary's options, as the features that share it settled them.
     # From `CountCells`: by a histogram's name, its cells and their counts. A fit of an earlier release has none.
     cells: dict[str, list[list[int]]] | None = None
+    empty: int | None = None  # Rows whose list or text has nothing in it. A fit before format 6 does not say.
     # The rest is not stored.
+    class_order: tuple[str, ...] = ()  # From `NoteOrder`.
+    has_uncomposed_text: bool = False  # Whether composing changed a text that the feature read.
     hashes_other_spellings: bool = False  # Whether it hashes a key such as `5.0`.
     extremes: tuple[float, float] | None = None  # From `FindExtremes`.
     group_sums: GroupSums | None = None  # From `SumByGroup`. They are dropped once the feature has made its table.

@@ -1,7 +1,7 @@
-"""Counts of rows and of nulls, which every feature gets."""
+"""Counts of rows, and of those that are null or empty, which every feature gets."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +9,18 @@ import pyarrow as pa
 from sparkfeat.statistics.accumulator import Accumulator, Statistic
 
 
+class Tally(NamedTuple):
+    """Of one feature's columns, in one batch."""
+
+    rows: int
+    nulls: int
+    empty: int
+    uncomposed: int  # How many of the columns had text that composing changed.
+
+
 @dataclass(frozen=True)
 class CountRows(Statistic):
-    """Takes a boolean array [rows] that marks the null rows."""
+    """Takes a `Tally`."""
 
     def accumulator(self, members: int) -> "RowCounts":
         return RowCounts(members)
@@ -19,20 +28,18 @@ class CountRows(Statistic):
 
 class RowCounts(Accumulator):
     def __init__(self, members: int) -> None:
-        self.rows = np.zeros(members, np.int64)
-        self.nulls = np.zeros(members, np.int64)
+        self._sums = np.zeros((members, len(Tally._fields)), np.int64)
 
-    def update(self, member: int, values: np.ndarray) -> None:
-        self.rows[member] += len(values)
-        self.nulls[member] += np.count_nonzero(values)
+    def update(self, member: int, values: Tally) -> None:
+        self._sums[member] += values
 
     def to_arrow(self) -> pa.Table:
-        return pa.table({"rows": [self.rows], "nulls": [self.nulls]})
+        return pa.table({"sums": [self._sums.ravel()]})
 
     def merge(self, other: pa.Table) -> None:
-        for rows, nulls in zip(other["rows"], other["nulls"], strict=True):
-            self.rows += rows.values.to_numpy()
-            self.nulls += nulls.values.to_numpy()
+        for sums in other["sums"]:
+            self._sums += sums.values.to_numpy().reshape(self._sums.shape)
 
     def fields(self, member: int) -> dict[str, Any]:
-        return {"rows": int(self.rows[member]), "nulls": int(self.nulls[member])}
+        rows, nulls, empty, uncomposed = self._sums[member].tolist()
+        return {"rows": rows, "nulls": nulls, "empty": empty, "has_uncomposed_text": uncomposed > 0}

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from sparkfeat.batch.padding import cuts_by_padding
-from sparkfeat.columns.arrays import is_pandas, read_columns
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
@@ -340,13 +339,12 @@ class Predictor:
         if (single := self._inputs.encode_only_row(data, self.monitor)) is not None:
             yield single
             return
-        columns = read_columns(data, self._inputs.input_columns)
-        self._inputs.encoder.warn_of_lost_zones(columns)
+        columns = self._inputs.read_table(data, self._inputs.input_columns)
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs.encoder.encode_columns(chunk, self.monitor, is_pandas(data, "DataFrame"))
+            rows = self._inputs.encoder.encode_columns(chunk, self.monitor)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}

@@ -1,9 +1,7 @@
 """A value keeps its id when pandas, a spreadsheet or Spark spells it in another way."""
 
 import datetime
-import io
 
-import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -52,16 +50,11 @@ def test_a_number_meets_the_one_text_that_spells_it():
 
 
 def test_two_spellings_in_a_fit_stay_two_values():
-    fitted = fit([sf.Categorical("c")], {"c": ["1", "1", "1.0"]})
+    fitted = fit([sf.Categorical("c")], {"c": ["1", "1", "1.0", "2"]})
     assert fitted.encode({"c": ["1", "1.0"]})["x_cat"].tolist() == [[3], [4]]
-    with pytest.warns(sf.SparkfeatWarning, match="'c' was fitted with '1' and '1.0' as two values.*dtype"):
+    assert fitted.encode({"c": [2, None]})["x_cat"].tolist() == [[5], [1]]
+    with pytest.raises(sf.SparkfeatError, match="'c' was fitted with '1' and '1.0' as two values.*dtype"):
         fitted.encode({"c": [1]})
-
-
-def test_hashed_text_that_a_number_cannot_spell_is_told():
-    fitted = fit([FEATURES["hashed"]], {"c": ["007", "12"]})
-    with pytest.warns(sf.SparkfeatWarning, match="'c' was hashed as text such as '007'"):
-        fitted.encode({"c": [7]})
 
 
 def test_labels_meet_their_other_spelling():
@@ -72,12 +65,6 @@ def test_labels_meet_their_other_spelling():
 def test_an_update_adds_no_second_spelling():
     fitted = update(fit([sf.Categorical("c")], {"c": ["5.0", "6.0"]}), {"c": [5, 9]})
     assert fitted.decode("c", [3, 4, 5]).tolist() == ["5.0", "6.0", "9"]
-
-
-def test_text_that_pandas_reads_as_null_is_told():
-    fitted = fit([sf.Categorical("c")], {"c": ["NA", "EU", None]})
-    with pytest.warns(sf.SparkfeatWarning, match="'c' was fitted with the text 'NA'.*keep_default_na=False"):
-        fitted.encode(pd.read_csv(io.StringIO("c\nNA\nEU\n")))
 
 
 @given(st.lists(st.text("0123456789.-TrueÃ¼ :\n", max_size=6) | st.none(), max_size=40))

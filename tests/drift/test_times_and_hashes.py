@@ -1,6 +1,5 @@
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,18 +39,6 @@ def test_the_index_of_a_time_is_that_of_its_shares():
     [drift] = sf.compare(sf.fit([sf.Timestamp("at", parts=["hour"])], hours), later).features
     assert drift.psi == pytest.approx(0.3 * np.log(0.5 / 0.2) + 0.3 * np.log(0.8 / 0.5))
     assert [(bin_.label, bin_.new) for bin_ in drift.bins] == [("9", 0.2), ("10", 0.8)]
-
-
-@pytest.mark.parametrize("in_lists", [False, True])
-def test_times_that_lost_their_zone_are_compared_as_they_are_encoded(in_lists):
-    feature = sf.Timestamp("at", parts=["hour"], timezone="Asia/Tokyo")
-    zoneless = pa.array(times(0, [3])["at"])
-    columns = [zoneless.cast(pa.timestamp("ns", "UTC")), zoneless]
-    if in_lists:
-        feature = sf.Sequence(feature)
-        columns = [pa.ListArray.from_arrays([0, 500, 2_000], values) for values in columns]
-    [drift] = sf.compare(sf.fit([feature], {"at": columns[0]}), {"at": columns[1]}).features
-    assert (drift.psi, [bin_.label for bin_ in drift.bins]) == (0, ["12"])
 
 
 @pytest.mark.parametrize(("fitted_rows", "new_rows"), [(20_000, 20_000), (20_000, 1_000), (1_000, 20_000)])

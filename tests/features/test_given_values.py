@@ -50,8 +50,8 @@ def test_it_grows_only_when_the_update_names_it():
     assert update(fitted, ROWS, only=["size"]).decode("size", [3, 6]).tolist() == ["S", "XL"]
 
 
-def test_values_that_the_column_never_has_are_told():
-    with pytest.warns(sf.SparkfeatWarning, match="No value of column 'size' is among the given values, such as 's'"):
+def test_values_that_the_column_never_has_are_refused():
+    with pytest.raises(sf.SparkfeatError, match="No value of column 'size' is among the given values, such as 's'"):
         fit([sf.Categorical("size", values=["s", "m"])], ROWS)
 
 

@@ -94,7 +94,19 @@ def test_text_is_refused():
 @pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
 @given(st.lists(st.none() | st.floats(), min_size=1), st.sampled_from(sf.features.numeric.SCALES), st.booleans())
 def test_every_output_is_finite(values, scale, log):
-    assert np.isfinite(scaled(pa.array(values, pa.float64()), scale=scale, log=log)).all()
+    try:
+        encoded = scaled(pa.array(values, pa.float64()), scale=scale, log=log)
+    except sf.SparkfeatError:
+        assert not log
+        assert scale != "quantile"
+    else:
+        assert np.isfinite(encoded).all()
+
+
+def test_a_number_that_float32_cannot_hold_is_refused():
+    fitted = fit([sf.Numeric("n")], {"n": [1.0, 2.0, 3.0]})
+    with pytest.raises(sf.SparkfeatError, match="'n' has a value that is 1e.300 in size .* clip"):
+        fitted.encode({"n": [1e300]})
 
 
 @pytest.mark.parametrize("option", [{"scale": "z"}, {"clip": (2, 1)}, {"clip": 3}, {"fill": NAN}, {"log": "yes"}])
@@ -107,7 +119,7 @@ def test_the_quantile_scale_agrees_with_scikit_learn_under_any_partitioning():
     values = np.random.default_rng(0).lognormal(size=5000)
     fitted = fit([sf.Numeric("n", scale="quantile")], {"n": values})
     reference = QuantileTransformer(n_quantiles=1001, output_distribution="normal").fit(values[:, None])
-    probes = np.append(values, [-1, 1e9])
+    probes = np.append(values, [-1, 1e3])
     np.testing.assert_allclose(fitted.encode({"n": probes})["x_num"], reference.transform(probes[:, None]), atol=1e-4)
     again = fit([sf.Numeric("n", scale="quantile")], {"n": values}, partitions=7)
     np.testing.assert_array_equal(again.encode({"n": probes})["x_num"], fitted.encode({"n": probes})["x_num"])

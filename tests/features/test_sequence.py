@@ -96,6 +96,7 @@ def test_bad_data_is_refused_by_name(features, data, message):
         fit(features, data)
 
 
+@pytest.mark.filterwarnings("ignore:.*is empty in")
 def test_padding_past_the_memory_limit_is_refused():
     fitted = fit([sf.Sequence(sf.Numeric("s"))], {"s": [[1.0, 2.0]]})
     lists = pa.ListArray.from_arrays([0] + [1_000_000] * 1000, np.zeros(1_000_000))

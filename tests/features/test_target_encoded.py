@@ -74,8 +74,8 @@ def test_changing_a_rows_target_never_changes_its_own_encoding(row, task, scale,
 
 @pytest.mark.parametrize("scale", ["standard", "none"])
 def test_unique_ids_carry_no_signal(scale):
-    rows = {"id": np.arange(20_000), "y": np.random.default_rng(1).integers(0, 2, 20_000)}
-    numbers = fit([encoded("id", scale=scale)], rows).encode(rows)["x_num"][:, 0]
+    rows = {"id": np.arange(20_000), "shop": np.arange(20_000), "y": np.random.default_rng(1).integers(0, 2, 20_000)}
+    numbers = fit([encoded(scale=scale)], rows).encode(rows)["x_num"][:, 0]
     assert roc_auc_score(rows["y"], numbers) == pytest.approx(0.5, abs=0.015)
 
 
@@ -143,6 +143,10 @@ def test_new_data_is_compared_by_its_values_and_an_update_changes_no_encoding():
         ({"task": "regression"}, {}, "'y' must hold numbers"),
         ({"target": "why"}, {}, "'why' is not in the data"),
         ({"fold_by": "y"}, {}, "would give the target away"),
+        ({"fold_by": "shop"}, {}, "fold_by='shop', which it encodes"),
+        ({"column": ["day", "shop"], "fold_by": "shop"}, {}, "fold_by='shop', which it encodes"),
+        ({}, {"id": ROWS["shop"] // 2}, "All the rows of each value of 'shop' are in one fold"),
+        ({"fold_by": None}, {}, "in one fold.* declare one that differs among those rows"),
         ({"folds": 1}, {}, "folds must be a whole number from 2 to 20"),
         ({"smoothing": -1}, {}, "smoothing must be at least 0"),
     ],

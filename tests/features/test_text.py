@@ -81,9 +81,9 @@ def test_a_title_that_pandas_took_for_a_number_has_its_words():
     assert fitted.encode(pd.DataFrame({"t": [1984.0, None]}))["t"].tolist() == [[3], [0]]
 
 
-def test_a_whole_text_that_pandas_takes_for_null_is_told():
+def test_a_whole_text_that_pandas_takes_for_null_is_refused():
     fitted = fit([sf.Text("t", max_length=1)], {"t": ["None", "Up"]})
-    with pytest.warns(sf.SparkfeatWarning, match="fitted with the text 'None'"):
+    with pytest.raises(sf.SparkfeatError, match="fitted with the text 'None'"):
         fitted.encode(pd.DataFrame({"t": [None, "Up"]}))
 
 

@@ -3,6 +3,7 @@ import math
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,7 +102,7 @@ def test_the_session_zone_and_the_stored_type_change_nothing(spark, tmp_path, se
 
 
 def test_the_zone_of_the_machine_changes_nothing(tmp_path, monkeypatch):
-    fit([sf.Timestamp("t", parts=["hour"], timezone=NEW_YORK)], {"t": list(HOURS)}).save(tmp_path)
+    fit([sf.Timestamp("t", parts=["hour"], timezone=NEW_YORK)], {"t": [*HOURS, "2013-03-10 07:00"]}).save(tmp_path)
     monkeypatch.setenv("TZ", "Asia/Tokyo")
     code = """
         import datetime, sys, sparkfeat
@@ -139,8 +140,43 @@ def test_an_unknown_part_or_zone_is_named(options, message):
         sf.Timestamp("t", **{"parts": ["hour"], **options})
 
 
-def test_times_that_lost_their_zone_give_a_warning():
-    noon = datetime.datetime(2024, 7, 1, 12, tzinfo=datetime.UTC)
-    fitted = fit([sf.Timestamp("t", parts=["hour"])], {"t": [noon]})
-    with pytest.warns(sf.SparkfeatWarning, match="'t' was fitted on times with a zone.*toPandas"):
-        assert fitted.encode({"t": [noon.replace(tzinfo=None)]})["x_cat"].tolist() == [[14]]
+NINE = datetime.datetime(2024, 7, 1, 9)
+WITH_ZONE = [NINE.replace(tzinfo=ZoneInfo(NEW_YORK)), "2024-07-01T09:00:00-04:00"]
+WITHOUT_ZONE = [NINE, "2024-07-01 09:00"]
+
+
+@pytest.mark.parametrize("zoned", WITH_ZONE)
+@pytest.mark.parametrize("zoneless", WITHOUT_ZONE)
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_times_must_have_a_zone_just_if_the_fitted_ones_had(zoned, zoneless, in_lists):
+    feature = sf.Timestamp("t", parts=["hour"], timezone=NEW_YORK)
+    feature = sf.Sequence(feature) if in_lists else feature
+
+    def table(*values):
+        return {"t": [[value] if in_lists else value for value in values]}
+
+    for own, other, alike, message in [
+        (zoned, zoneless, WITH_ZONE, "'t' was fitted on times with a zone, but now holds times with none"),
+        (zoneless, zoned, WITHOUT_ZONE, "'t' was fitted on times with no zone, but now holds times with one"),
+    ]:
+        fitted = sf.fit([feature], table(own))
+        assert fitted.encode(table(*alike, None))["t" if in_lists else "x_cat"].tolist() == [[11], [11], [1]]
+        for rows in (table(other), table(own, other)):
+            with pytest.raises(sf.SparkfeatError, match=message):
+                fitted.encode(rows)
+        with pytest.raises(sf.SparkfeatError, match=message):
+            sf.compare(fitted, table(other))
+        with pytest.raises(sf.SparkfeatError, match=message):
+            list(Loader(table(other), fitted))
+
+
+def test_a_time_as_a_key_keeps_its_zone_too():
+    fitted = sf.fit([sf.Categorical("t")], {"t": WITH_ZONE[:1]})
+    with pytest.raises(sf.SparkfeatError, match="'t' was fitted on times with a zone"):
+        fitted.encode({"t": [NINE]})
+
+
+def test_sparks_own_files_are_in_utc_though_pyarrow_gives_them_no_zone(spark, tmp_path):
+    spark.sql("SELECT TIMESTAMP '2024-07-01 13:00:00Z' AS t").write.parquet(str(tmp_path / "raw"))
+    fitted = sf.fit([sf.Timestamp("t", parts=["hour"], timezone=NEW_YORK)], tmp_path / "raw")
+    assert fitted.encode(pq.read_table(tmp_path / "raw"))["x_cat"].tolist() == [[11]]

@@ -1,7 +1,8 @@
-"""Serving warns once when it is fed other rows than those of the fit. In these tests, a warning is an error."""
+"""Serving warns when it begins to be fed other rows than those of the fit. In these tests, a warning is an error."""
+
+import warnings
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -84,8 +85,54 @@ def test_numbers_that_are_filled_count_as_null_in_batches_of_any_size(fitted, va
         [fitted.encode(pa.Table.from_pylist([ROW | {"n": value}] * 2)) for _ in range(50)]
 
 
-@pytest.mark.parametrize("feature", [sf.Cross(["n", "c"], buckets=9), sf.Categorical("c", max_size=0, oov_buckets=9)])
-def test_hashed_text_that_pandas_takes_for_null_is_told(feature, tmp_path):
-    fit([feature], {"c": ["NA", "EU", None], "n": [1, 2, 3]}).save(tmp_path)
-    with pytest.warns(sf.SparkfeatWarning, match="'c' was fitted with the text 'NA'"):
-        sf.FittedFeatures.load(tmp_path).encode(pd.DataFrame({"c": [np.nan, "EU"], "n": [1, 2]}))
+@pytest.mark.parametrize("rows_at_once", [1, 50])
+@pytest.mark.parametrize("change", [{"city": "OSLO"}, {"n": None}, {"n": 3e8}], ids=str)
+def test_each_new_outage_is_told(serve, change, rows_at_once):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")  # It shows a text only once.
+        for row in [ROW | change, ROW] * 3:
+            for _ in range(100 // rows_at_once):
+                serve([row] * rows_at_once)
+    assert [f"{next(iter(change))!r}" in str(one.message) for one in caught] == [True] * 3
+    assert str(caught[2].message).endswith("This has now begun 3 times.")
+
+
+def test_two_features_of_one_column_give_one_warning():
+    fitted = fit([sf.Numeric("n"), sf.Bucketized("n", bins=3, name="band")], DATA)
+    with pytest.warns(sf.SparkfeatWarning, match="'n' is null") as caught:
+        fitted.encode({"n": [None] * 50})
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("feature", "nest"),
+    [
+        (sf.Numeric("n"), lambda number: number),
+        (sf.Numeric("n", scale="quantile"), lambda number: number),
+        (sf.Bucketized("n", bins=4), lambda number: number),
+        (sf.Numeric("n"), lambda number: [1.0, number]),
+        (sf.Sequence(sf.Numeric("n")), lambda number: [1.0, number]),
+    ],
+)
+def test_a_number_at_a_million_deviations_is_told(feature, nest):
+    fitted = fit([feature], {"n": [nest(number) for number in DATA["n"]]})
+    fitted.encode({"n": [nest(-5000.0), nest(5000.0)]})
+    with pytest.warns(sf.SparkfeatWarning, match="'n' holds -3e.08, which is over 1,000 standard deviations"):
+        fitted.encode({"n": [nest(-3e8)]})
+
+
+@pytest.mark.parametrize("options", [{"clip": (0, 2000)}, {"log": True}])
+def test_a_far_number_that_the_feature_tames_is_not_told(options):
+    assert abs(fit([sf.Numeric("n", **options)], DATA).encode({"n": [3e8]})["x_num"].item()) < 20
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 50])
+@pytest.mark.parametrize(
+    ("feature", "full", "empty"), [(sf.Sequence(sf.Categorical("s")), ["a"], []), (sf.Text("s", max_length=2), "a", "")]
+)
+def test_lists_that_are_all_empty_are_told(feature, full, empty, rows_at_once):
+    fitted = fit([feature], {"s": [full] * 90 + [empty] * 10})
+    fitted.encode({"s": [full] * 17 + [empty] * 3})
+    with pytest.warns(sf.SparkfeatWarning, match="'s' is empty in .* against 10% in the fit") as caught:
+        [fitted.encode({"s": [empty] * rows_at_once}) for _ in range(100 // rows_at_once)]
+    assert len(caught) == 1

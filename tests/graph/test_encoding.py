@@ -120,7 +120,7 @@ def check_numbers(request):
     return checker(features, {"x": values, "tiny": values * 1e-20})
 
 
-@given(st.lists(NUMBERS | st.just(0.7), min_size=1))
+@given(st.lists(NUMBERS.filter(lambda number: not 1e37 < abs(number or 0) < np.inf) | st.just(0.7), min_size=1))
 def test_numbers_beyond_the_fitted_range(check_numbers, values):
     check_numbers({"x": pa.array(values, pa.float64()), "tiny": [3e-20] * len(values)})
 
@@ -131,7 +131,8 @@ def check_times(request):
     features = [sf.Timestamp("text", **options), sf.Timestamp("zoned", **options)]
     features += [sf.Timestamp(name, unit="ms", **options) for name in ("count", "fraction")]
     zoned = datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC)
-    return checker(features, {"text": ["2024-01-01"], "zoned": [zoned], "count": [2 * 10**12], "fraction": [2e12]})
+    texts = ["2024-01-01 09:00", "2024-01-01 09:00Z"]
+    return checker(features, {"text": texts, "zoned": [zoned] * 2, "count": [2 * 10**12, 9], "fraction": [2e12, 9.0]})
 
 
 @given(
@@ -143,7 +144,8 @@ def check_times(request):
 def test_times(check_times, times, zone, length, separator):
     texts = [time.isoformat(separator)[:length] + (zone if length > 10 else "") for time in times]
     counts = [(time - datetime.datetime(1970, 1, 1)) // datetime.timedelta(milliseconds=1) for time in times]
-    columns = {"text": texts, "zoned": texts, "count": counts, "fraction": [count + 0.5 for count in counts]}
+    zoned = [text if zone or length == 10 else f"{text}Z" for text in texts]
+    columns = {"text": texts, "zoned": zoned, "count": counts, "fraction": [count + 0.5 for count in counts]}
     check_times({name: [*values, None] for name, values in columns.items()})
 
 
@@ -326,3 +328,39 @@ def test_a_whole_model_gives_the_predictors_numbers(tmp_path):
         np.testing.assert_allclose(found, list(predictor.predict(rows | {"seen": seen}).values()), atol=1e-5)
     with pytest.raises(Exception, match="seen_length must count the values in its row"):
         session.run(None, inputs | {"seen_length": np.array([0, 1, 0])})
+
+
+@pytest.fixture(scope="module")
+def check_hashed_folds():
+    random = np.random.default_rng(0)
+    data = {"a": random.choice(["x", "y"], 200), "n": random.random(200), "y": random.random(200)}
+    data["at"] = ["1969-12-31T23:00:00Z"] * 200
+    features = [sf.Numeric("n", log=True), sf.Timestamp("at", parts=["hour"]), sf.TargetEncoded("a", target="y")]
+    return checker(features, data)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["x", "007", None]), NUMBERS, st.datetimes() | st.none()), min_size=1))
+def test_folds_from_a_rows_inputs(check_hashed_folds, rows):
+    check_hashed_folds([{"a": a, "n": n, "at": at and f"{at.isoformat()}Z"} for a, n, at in rows])
+
+
+def test_a_decomposed_text_has_the_right_id_or_is_refused():
+    fitted = sf.fit([sf.Categorical("c", oov_buckets=9)], {"c": ["caf\u00e9"]})
+    encode = graph_encoder(fitted)
+    assert encode({"c": ["cafe\u0301", "caf\u00e9", None]})["x_cat"].tolist() == [[11], [11], [1]]
+    with pytest.raises(Exception, match="'c' has an accent apart from its letter"):
+        encode({"c": ["the\u0301"]})
+
+
+@pytest.mark.parametrize(
+    ("feature", "fitted_value", "value", "message"),
+    [
+        (sf.Timestamp("c", parts=["hour"]), "2024-07-01T09:00Z", "2024-07-01T09:00", "was fitted with a zone"),
+        (sf.Timestamp("c", parts=["hour"]), "2024-07-01T09:00", "2024-07-01T09:00Z", "was fitted with no zone"),
+        (sf.Timestamp("c", parts=["hour"], unit="ms"), 1_700_000_000_000, 1_700_000_000, "looks like a time in s"),
+        (sf.Numeric("c"), 1.0, 1e300, "is too large for float32"),
+    ],
+)
+def test_what_encode_refuses_fails_the_run(feature, fitted_value, value, message):
+    with pytest.raises(Exception, match=f"'c' {message}"):
+        graph_encoder(sf.fit([feature], {"c": [fitted_value]}))({"c": [value]})

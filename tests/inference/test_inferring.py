@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_iris
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, infer_features
@@ -121,15 +122,30 @@ def leaks():
     yield "a rare class", np.where(is_rare, amount, 0), is_rare
     yield "missing", np.where(is_rare, amount, np.nan), is_rare
     yield "a noisy copy", np.where(random.random(N) < 0.02, "?", (amount > 1).astype(str)), amount > 1
+    yield "a copy", amount > 1, amount > 1
+    yield "a flipped copy with errors", (amount < 1) ^ (random.random(N) < 0.03), amount > 1
     yield "another unit", 1.2 * amount, amount
 
 
 @pytest.mark.parametrize(("column", "label"), [pytest.param(*rest, id=name) for name, *rest in leaks()])
-def test_a_column_that_gives_the_label_away_is_kept_with_a_warning(column, label):
-    with pytest.warns(sf.SparkfeatWarning, match="'after' all but gives away the label 'y'") as caught:
+def test_a_column_that_gives_the_label_away_is_left_out(column, label):
+    with pytest.warns(sf.SparkfeatWarning, match="'after' is left out: it gives away the label 'y'") as caught:
         features = sf.infer_features(EVENTS.assign(after=column, y=label), label="y")
     assert len(caught) == 1
-    assert "may be a leak" in features.reasons["after"]
+    assert "after" not in [feature.columns[0] for feature in features]
+    assert eval(features.left_out["after"].partition("put it back with ")[2]).columns == ("after",)
+
+
+def test_a_copy_of_the_label_shows_in_a_few_rows():
+    rows = {"size": [0.5, 1.5, 2.5, 3.5] * 4, "copy": [0, 1, 1, 0] * 4, "y": [0, 1, 1, 0] * 4}
+    with pytest.warns(sf.SparkfeatWarning, match="'copy' is left out"):
+        assert list(sf.infer_features(rows, label="y").reasons) == ["size", "y"]
+
+
+def test_a_measurement_that_tells_most_of_the_label_is_kept():
+    rows = load_iris(as_frame=True).frame
+    with pytest.warns(sf.SparkfeatWarning, match="'petal .*' tells much of the label 'target'.* It is kept"):
+        assert not sf.infer_features(rows, label="target").left_out
 
 
 def test_a_strong_but_honest_column_gets_no_warning():
@@ -211,9 +227,43 @@ def test_a_label_of_whole_numbers_is_classes_or_an_amount(name, values, task):
     assert sf.infer_features(rows, label=name)[-1].task == task
 
 
-def test_a_label_of_numbers_as_text_gets_a_warning():
-    with pytest.warns(sf.SparkfeatWarning, match="'y' is taken as 40 classes: it holds numbers as text"):
-        sf.infer_features({"x": [0.5, 1.5] * 20, "y": [f"{n}.5" for n in range(40)]}, label="y")
+PRICES = [f"{number * 1.37:.2f}" for number in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (PRICES, "it holds numbers as text"),
+        ([*PRICES, "unknown"], "but also 'unknown'"),
+        ([*PRICES, "$123.45"], r"but also '\$123.45'"),
+        ([f"${price}" for price in PRICES], r"but also '\$0.00'"),
+        ([*PRICES[:20], "unknown"], "but also 'unknown'"),
+        ([*map(str, range(2000)), "n.a."], "but also 'n.a.'"),
+    ],
+)
+def test_a_label_of_amounts_that_came_as_text_is_refused(cells, message):
+    with pytest.raises(sf.SparkfeatError, match=f"Label 'y' would be taken as classes, .*{message}"):
+        sf.infer_features({"x": np.arange(len(cells)) % 2 + 0.5, "y": cells}, label="y")
+
+
+def test_a_csv_label_with_one_word_among_its_prices_is_refused(tmp_path):
+    pd.DataFrame({"x": np.arange(301) % 2 + 0.5, "y": [*PRICES, "unknown"]}).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(sf.SparkfeatError, match="Label 'y' .* 'unknown'"):
+        sf.infer_features(tmp_path / "a.csv", label="y")
+
+
+def test_numbered_classes_beside_a_word_are_classes():
+    rows = {"x": np.arange(130) % 2 + 0.5, "y": [*map(str, range(12)), "other"] * 10}
+    assert sf.infer_features(rows, label="y")[-1] == sf.Label("y", task="multiclass")
+
+
+def test_the_printed_label_names_its_positive_class():
+    rows = pd.DataFrame({"x": [0.5, 1.5, 2.5], "risk": ["low", "high", "low"]})
+    assert "the positive class is 'low'" in repr(sf.infer_features(rows, label="risk"))
+    ordered = rows.assign(risk=pd.Categorical(rows["risk"], ["low", "mid", "high"], ordered=True))
+    features = sf.infer_features(ordered, label="risk")
+    assert "classes=['low', 'high']),  # 2 distinct, the positive class is 'high'" in repr(features)
+    assert sf.fit(eval(repr(features)), rows).encode(rows)["y"].tolist() == [0, 1, 0]
 
 
 def test_what_pandas_knows_of_a_column_counts():

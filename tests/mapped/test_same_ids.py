@@ -17,7 +17,7 @@ from sparkfeat.mapped import writing
 from sparkfeat.statistics import top_keys
 from sparkfeat.torch import FeatureEmbedding
 from tests.graph.feeding import graph_encoder
-from tests.helpers import assert_same_batch, compare, fit, update
+from tests.helpers import compare, fit, update
 
 pytestmark = pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
 
@@ -46,7 +46,14 @@ def assert_same_fit(mapped, held):
         assert mapped.counts(name).tolist() == held.counts(name).tolist()
     for values in ([*SPELLINGS, None, "a", "ab", "new"], list(range(20)), [7], ["7.000"], [True]):
         rows = {"a": values, "b": values}
-        assert_same_batch(mapped.encode(rows), held.encode(rows))
+        assert ids_or_refusal(mapped, rows) == ids_or_refusal(held, rows)
+
+
+def ids_or_refusal(fitted, rows):
+    try:
+        return fitted.encode(rows)["x_cat"].tolist()
+    except sf.SparkfeatError as error:
+        return str(error)
 
 
 @settings(max_examples=25)
@@ -107,10 +114,10 @@ def test_the_limit_names_the_option_and_an_update_can_move_past_it(tmp_path, mon
         sf.update(mapped, {"c": ["e"]})
 
 
-def test_numbers_warn_of_texts_that_they_cannot_tell_apart(tmp_path):
+def test_a_number_that_could_be_either_of_two_texts_is_refused(tmp_path):
     fitted = sf.fit([sf.Categorical("c")], {"c": ["07", "007", "007"]}, storage_dir=tmp_path)
-    with pytest.warns(sf.SparkfeatWarning, match="'007' and '07' as two values"):
-        assert fitted.encode({"c": [7]})["x_cat"].tolist() == [[3]]
+    with pytest.raises(sf.SparkfeatError, match="'007' and '07' as two values"):
+        fitted.encode({"c": [7]})
 
 
 def test_a_graph_of_raw_values_holds_the_vocabulary_up_to_a_limit(tmp_path, monkeypatch):

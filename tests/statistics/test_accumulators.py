@@ -1,6 +1,7 @@
 """Every accumulator gives one result, however its rows are split and its Arrow forms are cut and ordered."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -8,16 +9,18 @@ from hypothesis import strategies as st
 
 from sparkfeat.columns.keys import read_keys
 from sparkfeat.statistics.accumulator import KeyedStatistic, sum_by
+from sparkfeat.statistics.class_order import NoteOrder
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.statistics.numbers import SummariseNumbers
-from sparkfeat.statistics.rows import CountRows
+from sparkfeat.statistics.rows import CountRows, Tally
 from sparkfeat.statistics.spellings import NoteSpellings
 
 TEXTS = st.sampled_from([None, "a", "b", "007", "01", "5.0", "NA", "null"])
 CASES = {
-    CountRows(): (st.booleans(), lambda values: np.array(values, bool)),
+    CountRows(): (st.booleans(), lambda values: Tally(len(values), sum(values), values.count(False), any(values))),
     SummariseNumbers([0.5]): (st.floats(-1e9, 1e9) | st.just(np.nan), lambda values: np.array(values)[:, None]),
     CountKeys("v", max_size=3): (TEXTS, lambda values: read_keys(pa.array(values, pa.string()), "c")),
+    NoteOrder("c"): (st.sampled_from("cab"), lambda _: pa.array(pd.Categorical([], list("cab"), ordered=True))),
     NoteSpellings(): (TEXTS, lambda values: {"c": read_keys(pa.array(values, pa.string()), "c")[0]}),
 }
 

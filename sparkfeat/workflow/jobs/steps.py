@@ -8,10 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from sparkfeat.drift.measuring import compare_features
-from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
+from sparkfeat.errors import SparkfeatError, listed, require_extra
 from sparkfeat.features.base import fit_columns
-from sparkfeat.fitted import FittedFeatures
-from sparkfeat.fitted.ambiguity import null_text, null_text_message
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitting.fit import fit_features
@@ -41,8 +39,6 @@ def fit(config: Config) -> None:
             fitted = update_features(earlier, engine, config.update_only, config.storage_dir)
     fitted.lineage = replace(fitted.lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
     fitted.save(config.features_folder)
-    if table.plain_format is None:
-        _warn_of_null_texts(fitted)
     logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
 
 
@@ -126,14 +122,3 @@ def _require_stages_of_training(model: Model, table: Table) -> None:
             f"The model in {model.run} was trained with other stages than the configuration now has: {trained}. "
             "Restore those, or fit and train again."
         )
-
-
-def _warn_of_null_texts(fitted: FittedFeatures) -> None:
-    """One warning for each text, however many columns have it."""
-    columns: dict[str, list[str]] = {}
-    for fit in fitted.inputs.fits:
-        for column in fit.feature.watched_columns:
-            if text := null_text(fit, column):
-                columns.setdefault(text, []).append(column)
-    for text, names in columns.items():
-        warn(null_text_message(list(dict.fromkeys(names)), text))
