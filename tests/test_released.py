@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS
 from tests.helpers import GOLDEN
 from tests.interface import flags, member, parameters, training_defaults
 
@@ -48,5 +49,6 @@ def test_the_command_keeps_its_flags():
         assert released.items() <= flags()[command].items(), command
 
 
-def test_a_configuration_keeps_its_keys_and_defaults():
-    assert RELEASED["train"].items() <= training_defaults().items()
+def test_a_configuration_keeps_its_keys_and_an_old_checkpoint_its_defaults():
+    assert RELEASED["train"].keys() <= training_defaults().keys() == EARLIER_DEFAULTS.keys()
+    assert RELEASED["train"].items() <= EARLIER_DEFAULTS.items()

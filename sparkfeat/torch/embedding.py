@@ -50,7 +50,8 @@ class FeatureEmbedding(nn.Module):
             and 8 otherwise. None leaves numbers as they are.
         pooling: How to reduce a sequence's real steps: "mean", "sum" or "max", or a mapping from a sequence's name
             to one of those. An empty sequence gives zeros.
-        id_dropout: In training, the chance that a known value is taken as unknown, so that the unknown rows learn.
+        id_dropout: In training, the chance that a known value is taken as unknown, so that the unknown rows learn
+            in your own loop. `train` and the jobs teach them without it.
         separate_tables: Whether each table is a parameter of its own, so that towers can be frozen or optimised one
             by one. Otherwise the tables of one width are one parameter, which is faster.
 
@@ -74,7 +75,6 @@ class FeatureEmbedding(nn.Module):
     fingerprint: Tensor
     # A module that a user pickled with an earlier release has none of these of its own.
     _column_names: dict[str, list[str]] | None = None
-    _with_vectors: frozenset[str] = frozenset()  # The features into whose tables vectors were loaded.
     _records: dict[str, FeatureRecord] | None = None
     _selection: Selection | None = None
 
@@ -228,9 +228,8 @@ class FeatureEmbedding(nn.Module):
         table = self.tables.find(name)
         true_or_false("freeze", freeze)
         record = self._known_records().get(name)
-        must_match = name not in self._with_vectors  # A later part of a large file may match nothing.
+        must_match = not self.tables.has_vectors(name)  # A later part of a large file may match nothing.
         places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width, must_match)
-        self._with_vectors |= {name} if len(places) else set()
         self.tables.fill(name, torch.from_numpy(places).long() + table.reserved, torch.from_numpy(matched), freeze)
         return len(places)
 

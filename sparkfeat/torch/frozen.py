@@ -14,6 +14,8 @@ class FrozenRows(nn.Module):
     optimiser reaches, and stand in for the weight's rows. They are no buffers, which DDP would send at every step.
     """
 
+    filled_starts: frozenset[int] = frozenset()  # The first row of each table that was given vectors, frozen or not.
+
     def __init__(self) -> None:
         super().__init__()
         self.slots: Tensor | None = None  # For each row of the weight, its place in `vectors`, or -1.

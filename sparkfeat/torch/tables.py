@@ -16,7 +16,7 @@ from sparkfeat.torch.frozen import FrozenRows
 from sparkfeat.torch.inputs import as_index, in_graph
 from sparkfeat.torch.mapping import adopt, are_tables_blank, blank_embedding
 from sparkfeat.torch.sharing import Part
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID
+from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, PADDING_ID
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,30 @@ class Tables(nn.Module):
         frozen.restore(weight)
         return weight[table.span]
 
+    def has_vectors(self, name: str) -> bool:
+        """Whether `fill` has set any row of this table, also through a selection or a feature that shares it."""
+        table = self.find(name)
+        return table.start in self._weight(table.holder)[1].filled_starts
+
+    def place(self, name: str) -> tuple[Tensor, slice]:
+        """The parameter that holds a feature's table, and the table's rows in it."""
+        table = self.find(name)
+        return self._weight(table.holder)[0], table.span
+
+    @torch.no_grad()
+    def blank_rows(self, name: str, may_be_trained: bool) -> Tensor:
+        """Which rows of a table hold nothing of their own, as bool [cardinality].
+
+        Those are copies of the padding row, as the reserved rows are at the start. Unless the table may have been
+        trained or filled, they are also the rows that are as small as the random ones that it started with.
+        """
+        weights = self.weights(name)
+        is_blank = (weights == weights[PADDING_ID]).all(dim=1)
+        if not (may_be_trained or self.has_vectors(name) or weights[PADDING_ID].any()):
+            limit = 6 * INITIAL_DEVIATION
+            is_blank |= (weights.amax(dim=1) < limit) & (weights.amin(dim=1) > -limit)
+        return is_blank & ~self._frozen_mask(self.find(name))
+
     @torch.no_grad()
     def fill(self, name: str, ids: Tensor, vectors: Tensor, freeze: bool) -> None:
         """Sets the rows of some ids, and whether those rows are frozen."""
@@ -123,6 +147,8 @@ class Tables(nn.Module):
         rows = table.start + ids.to(weight.device)
         frozen.restore(weight)
         weight[rows] = vectors.to(weight)
+        if len(rows):
+            frozen.filled_starts |= {table.start}
         frozen.freeze(frozen.mask(weight).index_fill(0, rows, freeze), weight)
 
     def grown(self, fitted: FittedFeatures) -> "Tables":

@@ -69,7 +69,8 @@ def _guard_batch(network: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, .
             guarded[key] = _replace_unseen_ids(ids, _moved(rule, ids), _moved(guard, ids)["seen"], network.training)
     for key, rule in guard["constants"].items():
         if (values := _read(guarded, key, rule["values"])) is not None:
-            lengths = None if key in (X_CAT, X_NUM) else read_tensor(batch, f"{key}_length")
+            is_sequence = key not in (X_CAT, X_NUM) and values.ndim > 1
+            lengths = read_tensor(batch, f"{key}_length") if is_sequence else None
             guarded[key] = _restore_constants(values, lengths, _moved(rule, values), network.training)
     return (guarded, *arguments[1:])
 

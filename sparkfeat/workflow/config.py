@@ -19,7 +19,7 @@ from sparkfeat.io.paths import Location, PathLike, local_path, locate
 from sparkfeat.modeling.embeddings import default_width
 from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
-from sparkfeat.workflow.config_schema import ConfigFile, Text, Tracking, Training, Vectors, convert
+from sparkfeat.workflow.config_schema import ConfigFile, Text, Tracking, Training, Vectors, convert, given_options
 from sparkfeat.workflow.config_time import require_stored_folds, with_time
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
@@ -37,7 +37,7 @@ class Config:
     data: dict[str, Table]  # By split.
     features: list[Feature]
     output: Location
-    train: Training
+    train: Training  # Until a run has settled them, with stand-ins for the defaults that depend on the data.
     spark: dict[str, str]
     new_data: Table | None  # Rows to score and to compare.
     input: dict[str, Any]  # The options that all tables share.
@@ -48,6 +48,11 @@ class Config:
     shuffle: bool = False  # Whether the training rows are prepared in a random order.
     mlflow: Tracking | None = None
     storage_dir: Location | None = None  # Where the fit writes mapped vocabularies.
+    train_keys: tuple[str, ...] = ()  # The options under `train` that the file sets.
+
+    @property
+    def train_given(self) -> dict[str, Any]:
+        return {name: getattr(self.train, name) for name in self.train_keys}
 
     @property
     def features_folder(self) -> Location:
@@ -109,12 +114,14 @@ def load_config(path: PathLike) -> Config:
         if source is not None:
             tables[name] = _table(source, written.input, top / "data" / name)
     sources, tables = tables, with_time(tables, written, top)
+    options = given_options(document.get("train") or {}, top / "train")
     config = Config(
         path=file,
         data={split: tables[split] for split in SPLITS if split in tables},
         features=_features(written.features, top / "features"),
         output=_locate(written.output, top / "output"),
-        train=written.train,
+        train=Training(**options),
+        train_keys=tuple(options),
         spark=_spark_settings(written.spark, top / "spark"),
         new_data=tables.get("new"),
         input=_without_source(written.input),

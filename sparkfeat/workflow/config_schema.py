@@ -14,7 +14,7 @@ from sparkfeat.columns.times import PER_SECOND
 from sparkfeat.errors import listed, suggest
 from sparkfeat.events.rolling import FUNCTIONS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
-from sparkfeat.modeling.embeddings import DROPOUT, HIDDEN, POOLINGS
+from sparkfeat.modeling.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.workflow.yaml_file import Place
 
 LOADERS = ("sparkfeat", "petastorm")
@@ -42,25 +42,31 @@ SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark s
 
 @dataclass(frozen=True)
 class Training:
-    """The options under `train`."""
+    """The options under `train`.
+
+    A run takes the defaults of `epochs`, `patience`, `holdout`, `batch_size`, `table_decay`, `members` and `sparse`
+    from `defaults.py`, once it knows its data.
+    """
 
     loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
     epochs: Count = 20
     patience: Count = 3
+    holdout: Fraction = 0.0
     batch_size: Count = 1024
-    learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.002
+    learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.008
     learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
     weight_decay: Decay = 0.0
     table_decay: Decay = 0.0
-    averaging: Fraction = 0.0
-    members: Count = 1
-    hidden: Widths = field(default_factory=lambda: list(HIDDEN))
+    averaging: Fraction = 0.99
+    members: Count = MEMBERS
+    hidden: Widths = field(default_factory=lambda: list(ENSEMBLE_HIDDEN))
     dropout: Fraction = DROPOUT
     dim: Count | WidthByName | None = None
     sparse: Annotated[bool, Meta(description="true or false")] = False
-    numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = None
+    numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = "fine"
     pooling: Pooling | PoolingByName = "mean"
     id_dropout: Fraction = 0.0
+    id_masking: Fraction = 0.05
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0
     checkpoint_steps: Count = 2000
     device: Annotated[str, _one_of("auto", "cpu", "cuda")] = "auto"
@@ -159,6 +165,13 @@ class ConfigFile:
     vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
     shuffle: Annotated[bool, Meta(description="true or false")] = False
     mlflow: Annotated[dict[Any, Any], Meta(description="a mapping such as {experiment: clicks}")] | None = None
+
+
+def given_options(written: Any, place: Place) -> dict[str, Any]:
+    """The training options that a user has set, checked. Only for `numeric` is None a choice: that of plain numbers."""
+    checked = convert(written, Training, place)
+    given = {name: getattr(checked, name) for name, value in written.items() if value is not None}
+    return {"numeric": None} | given if "numeric" in written else given
 
 
 def convert(value: Any, declared: Any, place: Place) -> Any:

@@ -13,8 +13,7 @@ from sparkfeat.features.specs import given_options
 from sparkfeat.inference.local import sample_table
 from sparkfeat.inference.proposal import propose
 from sparkfeat.io.paths import locate
-from sparkfeat.statistics.counts import CountKeys
-from sparkfeat.workflow.defaults import recommended
+from sparkfeat.workflow.defaults import defaults_by_rows
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
 
@@ -23,7 +22,7 @@ _TEMPLATE = """\
 # time of a prediction, and then run `sparkfeat fit`, `prepare` and `train` on this file.
 data:
   train: {data}
-  # validation: PATH  # Held-out rows. Without them, training runs all its epochs, and may overfit.
+  # validation: PATH  # Rows to choose the best epoch by. Without it, some training rows are held out.
   # test: PATH
 {input}
 output: {output}
@@ -32,7 +31,7 @@ engine: {engine}  # spark, or local, which needs no Java.
 features:
 {features}
 {left_out}
-train:
+train:  # The defaults for so many rows.
 {train}
 """
 
@@ -42,7 +41,7 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
     root = locate(data)
     sample = sample_table(root, label, {"columns": columns})
     features = propose(sample, label)
-    options = recommended(sample.rows, _guess_ids(features, sample.rows))
+    options = defaults_by_rows(sample.rows)
     left_out = features.left_out_comments()
     return _TEMPLATE.format(
         sampled=len(sample.columns[label]),
@@ -55,12 +54,6 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
         engine=engine,
         train="\n".join(f"  {name}: {_flow(value)}" for name, value in options.items()),
     )
-
-
-def _guess_ids(features: list[Feature], rows: int) -> int:
-    """A vocabulary that was given a limit is a large one. It is taken to keep a value for every 20 rows."""
-    requests = [feature.request() for feature in features]
-    return sum(min(request.max_size or 0, rows // 20) for request in requests if isinstance(request, CountKeys))
 
 
 def write_new(path: Path, text: str) -> None:

@@ -45,3 +45,8 @@ def make_job(tmp_path):
 @pytest.fixture
 def job(make_job):
     return make_job()
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

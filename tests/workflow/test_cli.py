@@ -153,7 +153,7 @@ def test_the_jobs_take_a_catalog_table(spark, job):
     }
     assert load_config(job.write()).new_data.plain_format == "parquet"
     assert [main([step, job.write()]) for step in ("fit", "prepare", "train", "report")] == [0, 0, 0, 0]
-    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == 203
+    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == 203 - 41  # A fifth is held out.
 
 
 def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):

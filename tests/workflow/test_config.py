@@ -100,4 +100,4 @@ def test_the_shipped_configuration_loads():
 
 def test_instances_share_no_default():
     Training().hidden.append(1)
-    assert Training().hidden == [256, 128]
+    assert Training().hidden == [128, 128]

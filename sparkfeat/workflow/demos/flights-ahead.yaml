@@ -98,3 +98,11 @@ train:
   weight_decay: 0.5
   learning_rate: 0.004
   learning_rate_decay: 0.55
+  patience: 3
+  batch_size: 1024
+  members: 1
+  numeric: null
+  sparse: false
+  table_decay: 0
+  averaging: 0
+  id_masking: 0

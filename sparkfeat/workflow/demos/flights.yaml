@@ -38,4 +38,13 @@ train:
   dropout: 0.7
   id_dropout: 0.3
   weight_decay: 3
+  learning_rate: 0.002
   learning_rate_decay: 0.6
+  patience: 3
+  batch_size: 1024
+  members: 1
+  numeric: null
+  sparse: false
+  table_decay: 0
+  averaging: 0
+  id_masking: 0

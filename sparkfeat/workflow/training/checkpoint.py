@@ -1,25 +1,65 @@
-"""Everything that a training run needs to resume after it was killed."""
+"""Everything that a training run needs to resume after it was killed, and the checks that it is the same run."""
 
+import contextlib
 import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted.runs import WRITERS
-from sparkfeat.io.delta.versions import Snapshot
-from sparkfeat.io.documents import Format, read_stored
+from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.fitted import runs
+from sparkfeat.io.delta.log import read_contents
+from sparkfeat.io.delta.versions import Choice, Snapshot
+from sparkfeat.io.digests import file_digests
+from sparkfeat.io.documents import Format
+from sparkfeat.io.files import read_if_there
+from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location
-from sparkfeat.torch.state import discard_state, read_state, write_state
-from sparkfeat.workflow.config import Training
+from sparkfeat.loader.source import RawSource
+from sparkfeat.torch.state import discard_state, read_document, read_state, write_state
+from sparkfeat.workflow.config_schema import Training
+from sparkfeat.workflow.training.splits import Split, is_path
 
-FORMAT = Format("sparkfeat.checkpoint", 2)
+FORMAT = Format("sparkfeat.checkpoint", 3)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
+
+# What a configuration's keys were by default up to version 2. A checkpoint of then that lacks an option had it so too.
+EARLIER_DEFAULTS: dict[str, Any] = {
+    "loader": "sparkfeat",
+    "epochs": 20,
+    "patience": 3,
+    "holdout": 0.0,
+    "batch_size": 1024,
+    "learning_rate": 0.002,
+    "learning_rate_decay": 1.0,
+    "weight_decay": 0.0,
+    "table_decay": 0.0,
+    "averaging": 0.0,
+    "members": 1,
+    "hidden": [256, 128],
+    "dropout": 0.1,
+    "dim": None,
+    "sparse": False,
+    "numeric": None,
+    "pooling": "mean",
+    "id_dropout": 0.0,
+    "id_masking": 0.0,
+    "seed": 0,
+    "checkpoint_steps": 2000,
+    "device": "auto",
+    "memory_mb": 512,
+    "cache_dir": None,
+    "cache_mb": 32_768,
+}
 
 _DOCUMENT = "checkpoint/checkpoint.json"
 _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")
 _PLAIN_START: dict[str, Any] = {"warm_start": None, "vectors": [], "network": None}
+_CHECKED_SPLITS = ("train", "validation")  # The test data is scored anew each time.
 
 
 @dataclass
@@ -36,61 +76,99 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class DataDigests:
-    """Identifies the splits that the stored losses were computed on."""
+class Plan:
+    """What sparkfeat decided when the run began, and keeps to when it resumes. The field names are stored."""
 
-    of_files: dict[str, str | None]
-    checksums: dict[str, list[Any]]  # Of each file of the splits that are read raw.
-
-    def by_name(self, processes: int) -> dict[str, str | None]:
-        """A checkpoint's digest of the checksums has them in the order in which its processes read them."""
-        digests = dict(self.of_files)
-        for name, checksums in self.checksums.items():
-            by_rank = [checksums[rank::processes] for rank in range(processes)]
-            digests[name] = hashlib.sha256(repr(by_rank).encode()).hexdigest()[:16]
-        return digests
+    defaults: dict[str, Any]  # Of every option.
+    copies_rows: bool  # Whether it trains on a shuffled copy of the rows.
+    calls_own_loss: bool  # Whether a network's own `loss` counts. Up to version 2 it did not.
 
 
 class Checkpoint:
-    """Writes and reads a run's state, and refuses a state that was written under other settings.
+    """Writes and reads a run's state, and refuses a state that another run wrote.
 
     Args:
-        start: What the network started from, by the names in `_PLAIN_START`.
+        restart: Whether the checkpoint that is in `output` counts for nothing.
         restart_hint: How this caller's user trains from the start.
     """
 
-    def __init__(
-        self,
-        output: Location,
-        options: Training,
-        fingerprint: str,
-        start: dict[str, Any],
-        world_size: int,
-        data: DataDigests,
-        restart_hint: str,
-    ) -> None:
-        self._data = data
-        self._world_size = world_size
+    def __init__(self, output: Location, restart: bool, restart_hint: str) -> None:
+        self.restart = restart
+        self._output = output
         self._path = output / _DOCUMENT
-        self._settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **_fixed_options(options)}
         self._restart_hint = restart_hint
+        self._header: dict[str, Any] = {}  # What `begin` has settled, for each checkpoint that is written.
+        # Its state has references in place of the tensors.
+        document = None if restart or not self._path.exists() else read_document(self._path, FORMAT)
+        self._version = document["version"] if document else FORMAT.version
+        self._stored: dict[str, Any] | None = document["state"] if document else None
+
+    @property
+    def resumes(self) -> bool:
+        return self._stored is not None
+
+    def stored_plan(self, earlier_defaults: dict[str, Any]) -> Plan | None:
+        """`earlier_defaults` are those that this caller had up to version 2."""
+        if self._stored is None:
+            return None
+        if self._version < 3:
+            return Plan(earlier_defaults, copies_rows=False, calls_own_loss=False)
+        return Plan(**self._stored["plan"])
+
+    def version_to_read(self, split: str, folder: Location, present: Snapshot) -> Snapshot:
+        """Which version of a Delta table a split is, if the user has chosen none.
+
+        A run that was cut short ends on the version that it began with, since a table may get a commit every minute.
+        Once it has ended, the table's path means the present rows, and `begin` refuses them if they are others.
+        """
+        earlier = self._snapshot(split)
+        if earlier is None or earlier == present or earlier.table != present.table:
+            return present
+        if not self._has_ended():
+            warn(
+                f"The checkpoint was trained on version {earlier.version} of {folder}, so this run is too. "
+                f"To train on version {present.version}, {self._restart_hint}."
+            )
+            return earlier
+        with contextlib.suppress(SparkfeatError):  # The log may no longer reach back so far.
+            before, now = (read_contents(Choice(folder, snapshot.version)) for snapshot in (earlier, present))
+            if before.digest == now.digest:  # A commit such as that of VACUUM changes no rows.
+                return earlier
+        return present
+
+    def begin(
+        self, options: Training, plan: Plan, fingerprint: str, start: dict[str, Any], splits: Mapping[str, Split]
+    ) -> None:
+        """Refuses to go on from another run's checkpoint, or to replace another run's model. Only the leader calls it.
+
+        Args:
+            start: What the network started from, by the names in `_PLAIN_START`.
+        """
+        settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **_fixed_options(asdict(options))}
+        digests = {f"data.{name}": _digest(splits.get(name)) for name in _CHECKED_SPLITS}
+        if self._stored is not None:
+            stored = _PLAIN_START | _fixed_options(EARLIER_DEFAULTS) | self._stored["settings"]
+            self._require_same(stored, settings)
+            self._require_same_data(stored, digests, splits)
+        model = runs.model_digest(self._output) if (self._output / runs.DOCUMENT).exists() else None
+        if model and not self.restart and not self._may_replace(model):
+            raise SparkfeatError(
+                f"{self._output} holds a model that this training did not make, and it would be lost. "
+                f"To replace it, {self._restart_hint}."
+            )
+        snapshots = {name: split.source.snapshot for name, split in splits.items()}
+        self._header = {
+            "settings": settings | digests,
+            "plan": asdict(plan),
+            "snapshots": {name: asdict(snapshot) for name, snapshot in snapshots.items() if snapshot},
+            "replaces": model,
+        }
 
     def write(self, state: dict[str, Any]) -> None:
-        settings = {**self._settings, "processes": self._world_size, **self._data.by_name(self._world_size)}
-        write_state(self._path, FORMAT, {"settings": settings, **state})
+        write_state(self._path, FORMAT, self._header | state)
 
-    def read(self) -> dict[str, Any] | None:
-        if not self._path.exists():
-            return None
-        state = read_state(self._path, FORMAT)
-        digests = self._data.by_name(state["settings"]["processes"])
-        # An older checkpoint lacks some settings. A missing option had its default, and a missing digest passes.
-        assumed = {**_fixed_options(Training()), **_PLAIN_START, **digests}
-        stored = assumed | state["settings"]
-        for name, value in (self._settings | digests).items():
-            if stored[name] != value:
-                raise self.refusal(f"It has {name}={stored[name]!r}, but this run has {name}={value!r}.")
-        return state
+    def read(self) -> dict[str, Any]:
+        return read_state(self._path, FORMAT)
 
     def discard(self) -> None:
         discard_state(self._path, FORMAT)
@@ -100,16 +178,79 @@ class Checkpoint:
             f"Cannot resume from {self._path.parent}. {reason} To train from the start, {self._restart_hint}."
         )
 
+    def _require_same(self, stored: Mapping[str, Any], present: Mapping[str, Any], why: str = "") -> None:
+        for name, value in present.items():
+            if stored.get(name, value) != value:
+                raise self.refusal(f"{why}It has {name}={stored[name]!r}, but this run has {name}={value!r}.")
 
-def resumed_snapshots(output: Location) -> dict[str, Snapshot]:
-    """The version of each split that is a Delta table, as the checkpoint has it. It reads no tensors."""
-    path = output / _DOCUMENT
-    if not path.exists():
-        return {}
-    state = FORMAT.parse(read_stored(path, WRITERS), path)["state"]
-    return {split: Snapshot(**stored) for split, stored in state.get("snapshots", {}).items()}
+    def _require_same_data(self, stored: dict[str, Any], digests: dict[str, Any], splits: Mapping[str, Split]) -> None:
+        if self._version < 3 and self._loader_state:
+            stored = stored | {"data.train": self._loader_state["files"]}
+        for name in _CHECKED_SPLITS:
+            split = splits.get(name)
+            why = f"The content of the {name} data has changed. "
+            earlier, present = self._snapshot(name), split.source.snapshot if split else None
+            if earlier and present and earlier.table == present.table:
+                why = f"The {name} data was version {earlier.version} of its table, and is now {present.version}. "
+            key = f"data.{name}"
+            own = _earlier_digests(key, split, stored) if self._version < 3 else {key: digests[key]}
+            self._require_same(stored, own, why)
+
+    def _may_replace(self, model: str) -> bool:
+        """Whether the model in the folder is this run's best epoch, or the one that it was started to replace."""
+        if self._stored is None:
+            return False
+        if self._stored.get("replaces") == model or (self._version < 3 and not self._has_ended()):
+            return True
+        saved = read_state(self._output / runs.DOCUMENT, runs.FORMAT)["weights"]
+        best = self.read()["progress"]["best_weights"]
+        return saved.keys() == best.keys() and all(_are_equal(saved[name], best[name]) for name in best)
+
+    def _has_ended(self) -> bool:
+        """Whether the run wrote its results, and has not gone on since."""
+        progress = (self._stored or {})["progress"]
+        with contextlib.suppress(ValueError):  # A user may have written something else there.
+            metrics = json.loads(read_if_there(self._output / "metrics.json") or "{}")
+            if isinstance(metrics, dict) and metrics.get("history") == progress["history"]:
+                return not progress["step"]
+        return False
+
+    @property
+    def _loader_state(self) -> dict[str, Any]:
+        return (self._stored or {}).get("loader") or {}
+
+    def _snapshot(self, split: str) -> Snapshot | None:
+        """Up to version 2, `train` had it only in the state of the training loader."""
+        in_loader = self._loader_state.get("snapshot") if split == "train" else None
+        return Snapshot.of((self._stored or {}).get("snapshots", {}).get(split, in_loader))
 
 
-def _fixed_options(options: Training) -> dict[str, Any]:
+def _fixed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that must stay the same when a run resumes."""
-    return {f"train.{name}": value for name, value in asdict(options).items() if name not in _FREE_TO_CHANGE}
+    return {f"train.{name}": value for name, value in options.items() if name not in _FREE_TO_CHANGE}
+
+
+def _digest(split: Split | None) -> str | None:
+    return split.source.digest[:16] if split else None
+
+
+def _earlier_digests(key: str, split: Split | None, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """How a checkpoint up to version 2 knew a split: by its footers, and by its files in the order of the ranks."""
+    if split is None:
+        return {key: None}
+    digests = {key: split.source.earlier_digest[:16]}
+    if f"{key}.content" in stored and isinstance(split.source, RawSource) and is_path(split.data):
+        of_files = file_digests(match_files(split.data))
+        by_rank = [of_files[rank :: stored["processes"]] for rank in range(stored["processes"])]
+        digests[f"{key}.content"] = hashlib.sha256(repr(by_rank).encode()).hexdigest()[:16]
+    return digests
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """A `state_dict` may hold plain values too."""
+    try:
+        if isinstance(first, Tensor):
+            torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True

@@ -13,6 +13,7 @@ from sparkfeat.features import Weight
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.torch.losses import batch_losses
 from sparkfeat.torch.scores import outputs_by_label
+from sparkfeat.workflow.training.objective import Objective
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.scores import label_score
 
@@ -28,20 +29,25 @@ class _Outcomes:
 
 @torch.no_grad()
 def evaluate(
-    network: torch.nn.Module, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks, split: str
+    objective: Objective, fitted: FittedFeatures, batches: Iterable[dict[str, Any]], ranks: Ranks, split: str
 ) -> dict[str, float | None]:
     """Returns `rows`, `loss`, and one of `auc`, `accuracy` and `rmse`. Every rank gets the same figures.
 
     With several labels, `loss` is their sum, and each has `loss_NAME` and a score such as `auc_NAME`.
+    For a network with a loss of its own, `loss` is that.
     """
-    network.eval()
+    network = objective.network.eval()
+    own_loss_sum = 0.0
     layout = fitted.layout
     outcomes = {name: _Outcomes() for name in layout.targets}
     row_weights = []
     for batch in batches:
         rows = len(next(iter(batch.values())))
-        outputs = outputs_by_label(network(batch), layout.targets, rows)
+        given = network(batch)
+        outputs = outputs_by_label(given, layout.targets, rows)
         row_weights.append(batch[WEIGHT].cpu().numpy().astype(np.float64) if WEIGHT in batch else np.ones(rows))
+        if objective.is_own and row_weights[-1].any():
+            own_loss_sum += objective.of(given, batch).item() * float(row_weights[-1].sum())
         for name, batch_loss in batch_losses(layout, outputs, batch).items():
             target = layout.targets[name]
             prediction = target.likeliest(outputs[name]) if target.task == "multiclass" else outputs[name]
@@ -64,4 +70,6 @@ def evaluate(
         score_name, score = label_score(target, predicted, y, weights)
         scores |= {f"loss_{name}": loss, f"{score_name}_{name}": score} if layout.names_labels else {score_name: score}
         total_loss += loss
+    if objective.is_own:
+        total_loss = sum(ranks.gather(own_loss_sum)) / float(weights.sum())
     return {"rows": len(weights), "loss": total_loss, **scores}

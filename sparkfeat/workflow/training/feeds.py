@@ -1,49 +1,37 @@
 """Where the train job's batches come from."""
 
-import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sparkfeat.batch.layout import Layout
-from sparkfeat.errors import SparkfeatError, require_extra, warn
+from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.log import read_contents
 from sparkfeat.io.delta.versions import Snapshot, delta_choice
 from sparkfeat.io.formats import find_format
-from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location, local_path
 from sparkfeat.loader.dataset import MANIFEST, Dataset
-from sparkfeat.loader.opening import open_source
-from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import Config, Training
-from sparkfeat.workflow.jobs.origins import checksum, is_origin
+from sparkfeat.workflow.jobs.origins import is_origin
+from sparkfeat.workflow.training.checkpoint import Checkpoint
 from sparkfeat.workflow.training.ranks import Ranks
+from sparkfeat.workflow.training.splits import Split, require_labels
 
-logger = logging.getLogger("sparkfeat")
-
-_PETASTORM_SHUFFLE_ROWS = 100_000
+PETASTORM_SHUFFLE_ROWS = 100_000
 _LOADER_OPTIONS = ("batch_size", "memory_mb", "cache_dir", "cache_mb")
 
 
 class PetastormFeed:
     """Petastorm behind the methods of `Loader` that the job calls. It can resume only between epochs."""
 
-    def __init__(self, path: Path, fitted: FittedFeatures, batch_size: int, seed: int, ranks: Ranks) -> None:
-        require_extra("petastorm", "petastorm")
-        if ranks.world_size > 1:
-            raise SparkfeatError(
-                "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
-                "Set train.loader to sparkfeat, or train in one process."
-            )
-        if (format_ := find_format(path)) != "parquet":
-            name = "TFRecord" if format_ == "tfrecord" else "a Delta table"
-            raise SparkfeatError(f"Petastorm reads only Parquet, and {path} is {name}. Set train.loader to sparkfeat.")
-        self._path, self._fitted, self._batch_size, self._seed = path, fitted, batch_size, seed
-        source = open_source(path, fitted, ())
-        self._rows, self.digest = sum(extent.rows for extent in source.extents), source.digest[:16]
+    def __init__(self, path: Path, fitted: FittedFeatures, rows: int, batch_size: int, seed: int) -> None:
+        self._path = path
+        self._fitted = fitted
+        self._rows = rows
+        self._batch_size = batch_size
+        self._seed = seed
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -64,20 +52,22 @@ class PetastormFeed:
             workers_count=2,
             results_queue_size=2,
         )
-        with BatchedDataLoader(reader, self._batch_size, shuffling_queue_capacity=_PETASTORM_SHUFFLE_ROWS) as batches:
+        with BatchedDataLoader(reader, self._batch_size, shuffling_queue_capacity=PETASTORM_SHUFFLE_ROWS) as batches:
             yield from batches
 
 
-def training_feed(config: Config, fitted: FittedFeatures, ranks: Ranks) -> Loader | PetastormFeed:
-    options = config.train
-    if options.loader == "petastorm":
-        _require_rows_and_labels(path := _raw_path(config, "train"), fitted, "train")
-        return PetastormFeed(local_path(path), fitted, options.batch_size, options.seed, ranks)
-    return _loader(config, "train", fitted, ranks, shuffle=True, seed=options.seed)
-
-
-def evaluation_feed(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks) -> Loader | None:
-    return _loader(config, split, fitted, ranks) if split in config.data else None
+def open_splits(config: Config, fitted: FittedFeatures, ranks: Ranks) -> dict[str, Split]:
+    splits = {}
+    for name in config.data:
+        if name == "train" and config.train.loader == "petastorm":
+            _require_petastorm(path := _raw_path(config, name), ranks)
+        else:
+            path = _best_path(config, name, fitted)
+        splits[name] = split = Split.of(path, fitted)
+        if not split.rows:
+            raise SparkfeatError(f"{path} has no rows. Check the path.")
+        require_labels(split.source.layout, fitted, name, str(path))
+    return splits
 
 
 def loader_options(training: Training, ranks: Ranks) -> dict[str, Any]:
@@ -98,44 +88,15 @@ def unprepared_splits(config: Config) -> list[str]:
     return [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
 
 
-def pinned_for_training(config: Config, resumed: Mapping[str, Snapshot], ranks: Ranks) -> Config:
-    """Gives every rank the same version of each Delta table. An unprepared split keeps its version in `resumed`."""
+def pinned_for_training(config: Config, checkpoint: Checkpoint, ranks: Ranks) -> Config:
+    """Gives every rank the same version of each Delta table. An unprepared split may keep that of the checkpoint."""
     latest: dict[Location, Snapshot] = {}
     for split in unprepared_splits(config) if ranks.leads else ():
         choice = config.data[split].delta_choice
         present = config.data[split].pinned({}).snapshot if choice and choice.is_latest else None
-        if choice is None or present is None:
-            continue
-        earlier = resumed.get(split, present)
-        if earlier != present and earlier.table == present.table:
-            warn(
-                f"The checkpoint was trained on version {earlier.version} of {choice.folder}, so this run is too. "
-                f"To train on version {present.version}, add --restart."
-            )
-            present = earlier
-        latest.setdefault(choice.folder.resolve(), present)
+        if choice and present and choice.folder.resolve() not in latest:
+            latest[choice.folder.resolve()] = checkpoint.version_to_read(split, choice.folder, present)
     return config.pinned(ranks.gather(latest)[0])
-
-
-def raw_checksums(config: Config, split: str, ranks: Ranks) -> list[Any] | None:
-    """A checksum of each file of a split that is read raw, since rows can change under the same footers.
-
-    The ranks share the reading. A prepared dataset has checksums of its own, and a Delta table has its version.
-    """
-    is_petastorm = split == "train" and config.train.loader == "petastorm"
-    if split not in config.data or ((config.prepared(split) / MANIFEST).is_file() and not is_petastorm):
-        return None
-    if config.data[split].snapshot:
-        return None
-    files = match_files(config.data[split].path)
-    by_rank = ranks.gather(list(map(checksum, files[ranks.rank :: ranks.world_size])))
-    return [by_rank[number % ranks.world_size][number // ranks.world_size] for number in range(len(files))]
-
-
-def _loader(config: Config, split: str, fitted: FittedFeatures, ranks: Ranks, **options: Any) -> Loader:
-    path = _best_path(config, split, fitted)
-    _require_rows_and_labels(path, fitted, split)
-    return Loader(path, fitted, **options, **loader_options(config.train, ranks))
 
 
 def _best_path(config: Config, split: str, fitted: FittedFeatures) -> Location:
@@ -170,21 +131,13 @@ def _raw_path(config: Config, split: str) -> Location:
     return table.path
 
 
-def _require_rows_and_labels(path: Location, fitted: FittedFeatures, split: str) -> None:
-    source = open_source(path, fitted, ())
-    if not source.extents:
-        raise SparkfeatError(f"{path} has no rows. Check the path.")
-    require_labels(source.layout, fitted, split, str(path))
-
-
-def require_labels(layout: Layout, fitted: FittedFeatures, split: str, where: str) -> None:
-    """`layout` is that of the split's data, which may lack a label or the weight."""
-    for feature in fitted.features:
-        if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
-            continue
-        column = feature.columns[0]
-        if feature.is_label:
-            raise SparkfeatError(f"Label column {column!r} is not in {where}. Training and its scores need it.")
-        if split == "train":
-            raise SparkfeatError(f"Weight column {column!r} is not in {where}. Training needs it.")
-        logger.info("The %s data has no column %r, so its rows all have the same weight", split, column)
+def _require_petastorm(path: Location, ranks: Ranks) -> None:
+    require_extra("petastorm", "petastorm")
+    if ranks.world_size > 1:
+        raise SparkfeatError(
+            "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
+            "Set train.loader to sparkfeat, or train in one process."
+        )
+    if (format_ := find_format(local_path(path))) != "parquet":
+        name = "TFRecord" if format_ == "tfrecord" else "a Delta table"
+        raise SparkfeatError(f"Petastorm reads only Parquet, and {path} is {name}. Set train.loader to sparkfeat.")

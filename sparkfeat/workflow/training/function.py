@@ -13,21 +13,25 @@ from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.io.delta.log import read_contents
+from sparkfeat.io.delta.versions import at_version, delta_choice
 from sparkfeat.io.paths import PathLike, locate
-from sparkfeat.torch import Loader, Predictor
+from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network, require_built_from
-from sparkfeat.workflow.config_schema import Training, convert
-from sparkfeat.workflow.defaults import recommended
-from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests
-from sparkfeat.workflow.training.feeds import loader_options
+from sparkfeat.workflow.config_schema import Training, given_options
+from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS, Checkpoint
 from sparkfeat.workflow.training.loop import Run, Setup
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, build_network, require_room_to_train
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
-from sparkfeat.workflow.training.splits import Split, checked_split
+from sparkfeat.workflow.training.splits import checked_split, is_path
+from sparkfeat.workflow.training.starting import Start
 from sparkfeat.workflow.training.trained import TrainedPredictor
 from sparkfeat.workflow.yaml_file import Place
 
 _RESTART_HINT = "pass restart=True, or choose another output"
+# Where this function's defaults differed from a configuration's, up to version 2 of the checkpoints.
+_EARLIER_DEFAULTS = {"learning_rate": 0.008, "averaging": 0.99, "hidden": [128, 128], "numeric": "fine"}
+_BY_DATA = ("epochs", "patience", "batch_size", "table_decay", "members", "sparse")
 
 
 def train(
@@ -45,21 +49,24 @@ def train(
     """Trains a network until its validation loss stops falling, and saves the best epoch as a run.
 
     It writes checkpoints as `sparkfeat train` does. Called again with the same arguments, it goes on from the last one.
+    If the rows, the features, the options or the network's code have changed, it refuses.
 
     Args:
         fitted: Features with a `Label`, fitted on the training rows, or the `FeatureEncoderModel` that holds them.
         train: The training rows: a table or a path as in `sparkfeat.fit`, a Spark DataFrame, or a folder that
             `write_dataset` wrote. A Spark DataFrame, CSV or JSON is first encoded into `output`.
-        validation: Held-out rows, likewise. It may be None if `epochs` is given.
+        validation: Held-out rows, likewise. It may be None if `holdout` or `epochs` is given.
         output: The run's folder, which `Predictor.load`, `Scorer` and `sparkfeat.mlflow` open. For a Spark DataFrame,
             the executors must reach it.
         test: Rows to score once, with the best epoch's weights.
         network: Your own module, which is trained in place, or a class or function that builds it from `fitted`. It
-            takes a batch, and gives what `Predictor` expects. By default it is a `TabularEnsemble`.
-        restart: Discard the checkpoint in `output`, and train from the start. A module keeps the weights it has.
+            takes a batch, and gives what `Predictor` expects. If it has a method `loss(outputs, batch)`, that is
+            minimised. By default it is a `TabularEnsemble`.
+        restart: Train from the start, and replace the checkpoint and any model in `output`. A module keeps the weights
+            it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
-            those that `sparkfeat init` writes, except that your own network gets no `table_decay`.
+            the same, except that your own network gets no `table_decay`.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
@@ -82,37 +89,36 @@ def train(
     if root.is_file():
         raise SparkfeatError(f"output must be a folder, but {root} is a file. Choose another.")
 
-    held_out = {name: data for name, data in {"validation": validation, "test": test}.items() if data is not None}
-    splits = {name: checked_split(name, data, fitted, root) for name, data in (held_out | {"train": train}).items()}
-    ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
-    outputs = sum(target.width for target in fitted.layout.targets.values())
-    defaults = recommended(splits["train"].rows, ids, outputs, options.get("sparse"))
-    if network is not None:
-        del defaults["table_decay"]  # It would wear away any vectors that the user has loaded.
-    training = Training(**(defaults | options))
-
+    given = {"validation": validation, "test": test}
+    tables = {name: data for name, data in given.items() if data is not None} | {"train": train}
+    say = partial(tqdm.write, file=sys.stderr) if progress else lambda _: None
     # The steps seed torch's generator, which is the caller's too.
-    with join_ranks(training.device) as ranks, torch.random.fork_rng(devices=[]):
+    with join_ranks(options.get("device", Training.device)) as ranks, torch.random.fork_rng(devices=[]):
+        checkpoint = Checkpoint(root, restart, _RESTART_HINT)
+        tables |= ranks.on_leader(lambda: _pinned_delta_tables(tables, checkpoint))
+        splits = {name: checked_split(name, data, fitted, root) for name, data in tables.items()}
+        start = Start(fitted, splits, root, checkpoint, ranks)
+        defaults = start.defaults(options, holds_out=False)
+        if network is not None:
+            defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
+        earlier_defaults = EARLIER_DEFAULTS | _EARLIER_DEFAULTS | {name: defaults[name] for name in _BY_DATA}
+        training = start.settle(options, defaults, earlier_defaults)
+
         torch.manual_seed(training.seed)
         module = _initial_network(network, fitted, training, ranks)
-        _require_rows_to_normalise(module, splits["train"].rows, training.batch_size)
-        loaders = {name: _loader(name, split, fitted, training, ranks) for name, split in splits.items()}
-        start = {"network": None if network is None else _identity(module)}
-        digests = _data_digests(splits, loaders)
-        checkpoint = Checkpoint(root, training, fitted.fingerprint, start, ranks.world_size, digests, _RESTART_HINT)
+        feeds = start.open_feeds({"network": None if network is None else _identity(module)}, say)
+        _require_rows_to_normalise(module, feeds.training_rows.rows, training.batch_size)
+        has_all_rows = splits["train"].rows >= max(fit.statistics.rows for fit in fitted.fits)
         setup = Setup(
-            fitted,
+            start,
             module,
-            training,
-            root,
-            loaders["train"],
-            loaders.get("validation"),
-            loaders.get("test"),
-            checkpoint,
-            say=partial(tqdm.write, file=sys.stderr) if progress else lambda _: None,
+            feeds,
+            say,
             hides_bar=not (progress and ("ipykernel" in sys.modules or sys.stderr.isatty())),
+            knows_other_rows=module is network and not has_all_rows,
+            is_users_module=module is network,
         )
-        metrics = Run(setup, ranks).run(restart, {})
+        metrics = Run(setup, ranks).run({})
     return TrainedPredictor(module, fitted, metrics)
 
 
@@ -129,14 +135,26 @@ def _require_trainable(fitted: FittedFeatures) -> None:
 
 def _checked_options(given: dict[str, Any], has_network: bool, has_validation: bool) -> dict[str, Any]:
     plain = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items()}
-    checked = convert(plain, Training, Place(None, None))
-    if checked.loader != "sparkfeat":
+    checked = given_options(plain, Place(None, None))
+    if checked.get("loader", "sparkfeat") != "sparkfeat":
         raise SparkfeatError("train reads with sparkfeat's own loader. For Petastorm, use `sparkfeat train`.")
-    if has_network and (unused := [name for name in given if name in NETWORK_OPTIONS]):
+    if has_network and (unused := [name for name in checked if name in NETWORK_OPTIONS]):
         raise SparkfeatError(f"{unused[0]} is an option of the default network, but network is given. Leave it out.")
-    if not has_validation and "epochs" not in given:
-        raise SparkfeatError("There is no validation data to stop by. Give some held-out rows, or else epochs=.")
-    return {name: getattr(checked, name) for name in given}
+    if not (has_validation or checked.get("holdout") or "epochs" in checked):
+        raise SparkfeatError(
+            "There is no validation data to stop by. Give some held-out rows, a share such as holdout=0.2, or epochs=."
+        )
+    return checked
+
+
+def _pinned_delta_tables(tables: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """For each split that is the latest version of a Delta table, a path that names the version to read."""
+    pinned = {}
+    for name, data in tables.items():
+        if is_path(data) and (choice := delta_choice(locate(data))) and choice.is_latest:
+            snapshot = checkpoint.version_to_read(name, choice.folder, read_contents(choice).snapshot)
+            pinned[name] = at_version(choice.folder, snapshot.version)
+    return pinned
 
 
 def _initial_network(network: Network | None, fitted: FittedFeatures, training: Training, ranks: Ranks) -> nn.Module:
@@ -162,19 +180,8 @@ def _require_rows_to_normalise(network: nn.Module, rows: int, batch_size: int) -
         )
 
 
-def _loader(name: str, split: Split, fitted: FittedFeatures, training: Training, ranks: Ranks) -> Loader:
-    return Loader(split.data, fitted, shuffle=name == "train", seed=training.seed, **loader_options(training, ranks))
-
-
 def _identity(network: nn.Module) -> str:
     """Tells networks apart by their layers and shapes, so that a changed one does not pass for trained."""
     layers = [(name, type(layer).__name__, getattr(layer, "p", None)) for name, layer in network.named_modules()]
     shapes = [(name, list(weight.shape)) for name, weight in network.named_parameters()]
     return f"{type(network).__name__}-{hashlib.sha256(repr([layers, shapes]).encode()).hexdigest()[:8]}"
-
-
-def _data_digests(splits: dict[str, Split], loaders: dict[str, Loader]) -> DataDigests:
-    """The training loader checks its own rows, when it loads its state."""
-    validation = loaders["validation"].state_dict()["files"] if "validation" in loaders else None
-    checksums = {f"data.{name}.content": split.checksums for name, split in splits.items() if name != "test"}
-    return DataDigests({"data.validation": validation}, {name: sums for name, sums in checksums.items() if sums})

@@ -1,6 +1,7 @@
 """The train job: a run whose data, network and options a configuration gives."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,19 +10,15 @@ import torch
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.torch import Loader, TabularMLP, load_run
+from sparkfeat.torch import TabularMLP, load_run
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.training.checkpoint import Checkpoint, DataDigests, resumed_snapshots
-from sparkfeat.workflow.training.feeds import (
-    PetastormFeed,
-    evaluation_feed,
-    pinned_for_training,
-    raw_checksums,
-    training_feed,
-)
+from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS, Checkpoint
+from sparkfeat.workflow.training.feeds import open_splits, pinned_for_training
 from sparkfeat.workflow.training.loop import Run, Setup
 from sparkfeat.workflow.training.networks import build_network, require_room_to_train
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
+from sparkfeat.workflow.training.splits import Split
+from sparkfeat.workflow.training.starting import Start
 from sparkfeat.workflow.training.vectors import load_given_vectors
 
 if TYPE_CHECKING:
@@ -36,45 +33,49 @@ def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None
         require_extra("mlflow", "mlflow")
     with join_ranks(config.train.device) as ranks:
         # The run is not kept in a variable, because no reference to it may outlive the process group.
-        Run(_set_up(config, ranks, restart), ranks).run(restart, facts or {})
+        Run(_set_up(config, ranks, restart), ranks).run(facts or {})
 
 
 def _set_up(config: Config, ranks: Ranks, restart: bool) -> Setup:
-    config = pinned_for_training(config, {} if restart else resumed_snapshots(config.output), ranks)
+    checkpoint = Checkpoint(config.output, restart, "add --restart")
+    config = pinned_for_training(config, checkpoint, ranks)
     fitted = config.load_fitted()
+    start = Start(fitted, open_splits(config, fitted, ranks), config.output, checkpoint, ranks)
+    defaults = start.defaults(config.train_given, holds_out=True) | _shape_of_warm_start(config)
+    config = replace(config, train=start.settle(config.train_given, defaults, EARLIER_DEFAULTS))
+
     require_room_to_train(fitted, config.train, ranks.device)
     torch.manual_seed(config.train.seed)
     network = _initial_network(config, fitted).to(ranks.device)
     for message in load_given_vectors(network.embedding, config):
         if ranks.leads:
             logger.info("%s", message)
-
-    feed = training_feed(config, fitted, ranks)
-    validation = evaluation_feed(config, "validation", fitted, ranks)
-    test = evaluation_feed(config, "test", fitted, ranks)
-    start = {
+    started_from = {
         "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
         "vectors": [[source.feature, source.freeze] for source in config.vectors],
     }
-    digests = _data_digests(config, feed, validation, ranks)
-    checkpoint = Checkpoint(
-        config.output, config.train, fitted.fingerprint, start, ranks.world_size, digests, "add --restart"
-    )
-    feeds = {"train": feed, "validation": validation, "test": test}
+    say = partial(logger.info, "%s")
     return Setup(
-        fitted,
+        start,
         network,
-        config.train,
-        config.output,
-        feed,
-        validation,
-        test,
-        checkpoint,
-        say=partial(logger.info, "%s"),
+        start.open_feeds(started_from, say),
+        say,
         starts_trained=bool(config.warm_start or config.vectors),
-        tracker=_tracker(config, fitted, feeds) if ranks.leads else None,
-        snapshots={split: table.snapshot for split, table in config.data.items() if table.snapshot},
+        knows_other_rows=bool(config.warm_start),
+        tracker=_tracker(config, fitted, start.splits) if ranks.leads else None,
     )
+
+
+def _shape_of_warm_start(config: Config) -> dict[str, Any]:
+    """The defaults that let the earlier run's weights fit, whatever the defaults of its time and its data were."""
+    if config.warm_start is None:
+        return {}
+    try:
+        network, _ = load_run(config.warm_start)
+    except SparkfeatError:  # `_initial_network` says what is wrong.
+        return {}
+    options = {"members": 1} | network.options if isinstance(network, TabularMLP) else {}
+    return {name: options[name] for name in ("members", "hidden", "numeric") if name in options}
 
 
 def _initial_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
@@ -91,22 +92,10 @@ def _initial_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
         ) from None
 
 
-def _data_digests(config: Config, feed: Loader | PetastormFeed, validation: Loader | None, ranks: Ranks) -> DataDigests:
-    of_files = {"data.validation": None if validation is None else validation.state_dict()["files"]}
-    if not isinstance(feed, Loader):  # A Loader checks its files itself, when it loads its state.
-        of_files["data.train"] = feed.digest
-    checksums = {}
-    for split in ("train", "validation"):
-        if (of_split := raw_checksums(config, split, ranks)) is not None:
-            checksums[f"data.{split}.content"] = of_split
-    return DataDigests(of_files, checksums)
-
-
-def _tracker(config: Config, fitted: FittedFeatures, feeds: dict[str, Any]) -> "Tracker | None":
+def _tracker(config: Config, fitted: FittedFeatures, splits: dict[str, Split]) -> "Tracker | None":
     if not config.mlflow:
         return None
     from sparkfeat.workflow.training.tracking import Tracker
 
-    versions = {split: feed.data_version for split, feed in feeds.items() if isinstance(feed, Loader)}
-    known = {split: version for split, version in versions.items() if version is not None}
-    return Tracker(config, config.mlflow, fitted, known)
+    versions = {name: split.source.snapshot.version for name, split in splits.items() if split.source.snapshot}
+    return Tracker(config, config.mlflow, fitted, versions)

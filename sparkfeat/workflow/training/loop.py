@@ -1,8 +1,10 @@
 """The epochs of a training run, with early stopping, checkpoints and resume."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,56 +14,57 @@ from tqdm import tqdm
 
 from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.io.delta.versions import Snapshot
-from sparkfeat.io.paths import Location
 from sparkfeat.loader.progress import NEW_EPOCH_HINT
-from sparkfeat.torch import Loader, save_run
-from sparkfeat.workflow.config_schema import Training
+from sparkfeat.torch import Loader, probe, save_run
+from sparkfeat.torch.unseen import Guard, all_guards, guard_of, restore_guards, set_guard
 from sparkfeat.workflow.training.averaging import WeightAverage
-from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
+from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Progress
 from sparkfeat.workflow.training.decay import TableDecay
 from sparkfeat.workflow.training.evaluation import evaluate
-from sparkfeat.workflow.training.feeds import PetastormFeed
-from sparkfeat.workflow.training.networks import build_optimisers, dense_weights, sparse_weights, training_loss
+from sparkfeat.workflow.training.networks import build_optimisers, dense_weights, sparse_weights
+from sparkfeat.workflow.training.objective import Objective
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.results import show_scores, write_results
+from sparkfeat.workflow.training.starting import Feeds, Start
+from sparkfeat.workflow.training.unseen import BlankRows, IdMasking, find_guard
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
+
+_RESCORING_TOLERANCE = 0.02  # Another device may round to TF32.
 
 
 @dataclass(frozen=True)
 class Setup:
     """What a run is given, by the job or by `train`."""
 
-    fitted: FittedFeatures
+    start: Start
     network: nn.Module
-    options: Training
-    output: Location
-    feed: Loader | PetastormFeed
-    validation: Loader | None
-    test: Loader | None
-    checkpoint: Checkpoint
+    feeds: Feeds
     say: Callable[[str], None]  # Shows a line of progress.
     hides_bar: bool | None = None  # None shows the bar on a terminal only.
     starts_trained: bool = False  # Whether the tables hold an earlier run's vectors, or given ones.
+    knows_other_rows: bool = False  # As in `find_guard`.
+    is_users_module: bool = False  # Whether the network lives on after a refusal.
     tracker: "Tracker | None" = None
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # Of the splits that are Delta tables.
 
 
 class Run:
     """One rank's part of a training run."""
 
+    masking: IdMasking  # Once the run has begun.
+
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         self.setup = setup
         self.ranks = ranks
-        self.options = setup.options
-        self.fitted = setup.fitted
+        self.options = setup.start.options
+        self.fitted = setup.start.fitted
+        self.output = setup.start.output
+        self.checkpoint = setup.start.checkpoint
         self.network = setup.network
-        self.feed = setup.feed
-        self.checkpoint = setup.checkpoint
+        self.objective = Objective(self.network, self.fitted.layout, setup.start.plan.calls_own_loss)
+        self.feed = setup.feeds.train
         self.tracker = setup.tracker
         self.optimisers = build_optimisers(self.network, self.options)
         self.forward: nn.Module = self.network
@@ -71,18 +74,22 @@ class Run:
             )
         self.average = WeightAverage(dense_weights(self.network), self.options.averaging)
         self.table_decay = TableDecay(self.network, self.options.table_decay, setup.starts_trained)
+        self.blank_rows = BlankRows(self.network, setup.knows_other_rows) if self.options.id_masking else None
         self.progress = Progress()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
         self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
 
-    def run(self, restart: bool, facts: dict[str, Any]) -> dict[str, Any]:
+    def run(self, facts: dict[str, Any]) -> dict[str, Any]:
         """Leaves the best epoch's weights in the network, and returns what it wrote as `metrics.json`."""
-        if not restart:
-            self.resume()
-        elif self.ranks.leads:
+        stored_guard = self.resume() if self.checkpoint.resumes else None
+        guard = stored_guard or self._find_guard()
+        set_guard(self.network, guard)
+        rate = self.options.id_masking
+        self.masking = IdMasking(self.fitted.layout, guard, rate, self.ranks.device)
+        if self.checkpoint.restart and self.ranks.leads:
             self.checkpoint.discard()
         if self.ranks.leads and not (self.progress.epoch or self.progress.step):
-            (self.setup.output / MLFLOW_RUN_ID).unlink(missing_ok=True)
+            (self.output / MLFLOW_RUN_ID).unlink(missing_ok=True)
         self._track()
         try:
             while not self.is_done:
@@ -100,26 +107,30 @@ class Run:
         epochs_since_best = progress.epoch - progress.best_epoch
         return progress.epoch >= self.options.epochs or epochs_since_best >= self.options.patience
 
-    def resume(self) -> None:
+    def resume(self) -> Guard | None:
+        """Returns the checkpoint's guard. One from before version 3 has none."""
         state = self.checkpoint.read()
-        seen_by_rank = self.ranks.gather(state is not None)
-        if any(seen_by_rank) and not all(seen_by_rank):
-            raise self.checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
-        if state is None:
-            return
         if isinstance(self.feed, Loader):
             try:
                 self.feed.load_state_dict(state["loader"])
             except SparkfeatError as error:
                 raise self.checkpoint.refusal(str(error).replace(NEW_EPOCH_HINT, "")) from None
-        self.network.load_state_dict(state["network"])
+        with self._network_restored_on_refusal():
+            if "probe" not in state:
+                self._require_same_loss(Progress(**state["progress"]))
+            self.network.load_state_dict(state["network"])
+            restore_guards(self.network, state.get("guards", {}))
+            self._require_same_code(state)
         for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)
         self.average.load_state_dict(state.get("average"))
+        if self.blank_rows:
+            self.blank_rows.at_start = state["blank_rows"]
         self.progress = Progress(**state["progress"])
         if not self.ranks.leads:  # The stored sums cover all ranks, so only the leader takes them over.
             self._set_losses(0.0, 0)
         self._say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
+        return guard_of(self.network)
 
     def train_epoch(self) -> None:
         progress = self.progress
@@ -144,8 +155,10 @@ class Run:
         loss_sum, rows = self._pool_losses()
         entry = {"epoch": progress.epoch + 1, "train_rows": rows, "train_loss": loss_sum / rows}
         with self.average.applied():
-            if self.setup.validation is not None:
-                entry |= self._scores("validation", self.setup.validation)
+            if self.blank_rows:
+                self.blank_rows.fill(self.optimisers)
+            if self.setup.feeds.validation is not None:
+                entry |= self._scores("validation", self.setup.feeds.validation)
             if self._is_best(entry):
                 weights = self.network.state_dict()
                 progress.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
@@ -164,16 +177,58 @@ class Run:
         self.network.load_state_dict(progress.best_weights)
         best = dict(progress.history[progress.best_epoch - 1])
         metrics = {"best_epoch": best.pop("epoch"), **best}
-        if self.setup.test is not None:
-            metrics |= self._scores("test", self.setup.test)
+        if self.setup.feeds.test is not None:
+            metrics |= self._scores("test", self.setup.feeds.test)
         results = {**metrics, **facts, "history": progress.history}
         if self.ranks.leads:
-            save_run(self.setup.output, self.network, self.fitted)
-            write_results(self.setup.output, results)
-        self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.setup.output}")
+            save_run(self.output, self.network, self.fitted)
+            write_results(self.output, results)
+        self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
         if self.tracker:
-            self.tracker.finish(progress.history, metrics, model_digest(self.setup.output))
+            self.tracker.finish(progress.history, metrics, model_digest(self.output))
         return results
+
+    def _find_guard(self) -> Guard:
+        source = self.setup.feeds.training_rows.source
+        return find_guard(self.network, source, self.ranks, bool(self.options.id_masking), self.setup.knows_other_rows)
+
+    @contextlib.contextmanager
+    def _network_restored_on_refusal(self) -> Iterator[None]:
+        """The checks load the stored weights. A restart must not find those in the user's module."""
+        weights = copy.deepcopy(self.network.state_dict()) if self.setup.is_users_module else None
+        guards = all_guards(self.network)
+        try:
+            yield
+        except SparkfeatError:
+            if weights is not None:
+                self.network.load_state_dict(weights)
+                restore_guards(self.network, guards)
+            raise
+
+    def _require_same_code(self, state: dict[str, Any]) -> None:
+        """The network must hold the checkpoint's weights."""
+        if difference := probe.difference(self.network, state.get("probe")):
+            raise self.checkpoint.refusal(f"The network's code has changed. {difference}")
+        loss_probe = state.get("loss_probe")
+        if self.objective.is_own != (loss_probe is not None):
+            raise self.checkpoint.refusal(f"The network has {'gained' if self.objective.is_own else 'lost'} a loss.")
+        if difference := probe.difference(self.objective, loss_probe):
+            raise self.checkpoint.refusal(f"The network's loss has changed. {difference}")
+
+    def _require_same_loss(self, progress: Progress) -> None:
+        """Before version 3 there was no probe, and a digest could miss a change. The best epoch's score shows both."""
+        validation = self.setup.feeds.validation
+        stored = progress.history[progress.best_epoch - 1].get("validation_loss") if progress.best_epoch else None
+        if validation is None or stored is None:
+            return
+        self.network.load_state_dict(progress.best_weights)
+        restore_guards(self.network, {})
+        found = self._scores("validation", validation)["validation_loss"]
+        if not math.isclose(found, stored, rel_tol=_RESCORING_TOLERANCE, abs_tol=1e-4):
+            raise self.checkpoint.refusal(
+                f"Its best epoch had a validation loss of {stored:.4g}, and now has {found:.4g}. "
+                "So the network's code or the data has changed."
+            )
 
     def _track(self) -> None:
         if self.tracker:
@@ -190,7 +245,7 @@ class Run:
         progress = self.progress
         self._seed_dropout()
         rows = len(next(iter(batch.values())))
-        loss = training_loss(self.network, self.fitted.layout, self.forward(batch), batch)
+        loss = self.objective.of(self.forward(self.masking.masked(batch)), batch)
         if weights := self.fitted.layout.weights:
             # The loss is a mean within the batch. A batch of heavy rows must count for more than one of light rows.
             loss = loss * (batch[WEIGHT].to(loss.device).mean() / weights.mean)
@@ -221,7 +276,7 @@ class Run:
         return loss
 
     def _scores(self, split: str, loader: Loader) -> dict[str, Any]:
-        scores = evaluate(self.network, self.fitted, loader, self.ranks, split)
+        scores = evaluate(self.objective, self.fitted, loader, self.ranks, split)
         self._require_finite(scores["loss"] or 0.0)
         return {f"{split}_{name}": value for name, value in scores.items()}
 
@@ -250,7 +305,10 @@ class Run:
                 "loader": self.feed.state_dict() if isinstance(self.feed, Loader) else None,
                 "progress": vars(self.progress),
                 "average": self.average.state_dict(),
-                "snapshots": {split: vars(snapshot) for split, snapshot in self.setup.snapshots.items()},
+                "blank_rows": self.blank_rows.at_start if self.blank_rows else None,
+                "guards": all_guards(self.network),
+                "probe": probe.record(self.network, self.fitted.layout),
+                "loss_probe": probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None,
             }
             self.checkpoint.write(state)
 

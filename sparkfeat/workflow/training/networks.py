@@ -1,16 +1,11 @@
-"""The network that the training options describe, and the loss and the optimisers of any network."""
-
-from typing import Any
+"""The network that the training options describe, and the optimisers of any network."""
 
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.batch.layout import Layout
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
 from sparkfeat.torch import SparseAdam, TabularEnsemble, TabularMLP
-from sparkfeat.torch.losses import batch_losses
-from sparkfeat.torch.scores import outputs_by_label
 from sparkfeat.workflow.config_schema import Training
 
 NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
@@ -27,13 +22,6 @@ def build_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
 def require_room_to_train(fitted: FittedFeatures, options: Training, device: torch.device) -> None:
     if device.type == "cpu":
         require_memory(table_bytes(fitted, options.dim), _TRAINING_COPIES)
-
-
-def training_loss(network: nn.Module, layout: Layout, outputs: Any, batch: dict[str, Any]) -> Tensor:
-    if isinstance(network, TabularMLP):
-        return network.loss(outputs, batch)
-    by_label = outputs_by_label(outputs, layout.targets, len(next(iter(batch.values()))))
-    return torch.stack(list(batch_losses(layout, by_label, batch).values())).sum()
 
 
 def sparse_weights(network: nn.Module) -> list[Tensor]:

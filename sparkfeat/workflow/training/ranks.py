@@ -4,9 +4,9 @@ import contextlib
 import gc
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ import torch.distributed.nn  # DDP would import it once a group exists, and it w
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.databricks import INTERFACE_VARIABLES, on_databricks
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,20 @@ class Ranks:
         values = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader does the work. Every rank gets its result, or its refusal."""
+        if self.world_size == 1:
+            return work()
+        result, refusal = None, None
+        try:
+            result = work() if self.leads else None
+        except SparkfeatError as error:
+            refusal = str(error)
+        result, refusal = self.gather((result, refusal))[0]
+        if refusal is not None:
+            raise SparkfeatError(refusal)
+        return cast(T, result)
 
     def gradient_group(self, is_sparse: bool) -> Any:
         """The process group that sums the gradients, or None for the default. NCCL cannot sum sparse ones."""

@@ -1,36 +1,51 @@
-"""The tables that `train` is given, as data that a `Loader` reads, and the checks that come before any training."""
+"""A run's splits, as data that a `Loader` reads, and the checks that come before any training."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.arrays import column_names, is_polars, is_table
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.formats import find_format
-from sparkfeat.io.listing import match_files
 from sparkfeat.io.paths import Location, locate
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.loader.dataset import MANIFEST
 from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.source import Source
 from sparkfeat.local.opening import open_table
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.jobs.locally import encode_table
-from sparkfeat.workflow.jobs.origins import checksum
-from sparkfeat.workflow.training.feeds import require_labels
+
+logger = logging.getLogger("sparkfeat")
+
+CHUNK_BYTES = 16 << 20  # For a pass over a split's source.
 
 
 @dataclass(frozen=True)
 class Split:
     data: Any  # A table in memory, or a path.
-    rows: int
-    checksums: list[str] | None  # Of raw files, whose rows can change under the same footers.
+    source: Source
+
+    @classmethod
+    def of(cls, data: Any, fitted: FittedFeatures) -> "Split":
+        return cls(data, open_source(data, fitted, ()))
+
+    @property
+    def rows(self) -> int:
+        return sum(extent.rows for extent in self.source.extents)
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike | RemotePath)
 
 
 def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
-    """Any error says which split it is about."""
+    """Opens what `train` was given. Any error says which split it is about."""
     try:
         split = _open_split(name, data, fitted, output)
         _require_varied_labels(name, split, fitted)
@@ -41,32 +56,43 @@ def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location
     return split
 
 
+def require_labels(layout: Layout, fitted: FittedFeatures, split: str, where: str) -> None:
+    """`layout` is that of the split's data, which may lack a label or the weight."""
+    for feature in fitted.features:
+        if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
+            continue
+        column = feature.columns[0]
+        if feature.is_label:
+            raise SparkfeatError(f"Label column {column!r} is not in {where}. Training and its scores need it.")
+        if split == "train":
+            raise SparkfeatError(f"Weight column {column!r} is not in {where}. Training needs it.")
+        logger.info("The %s data has no column %r, so its rows all have the same weight", split, column)
+
+
 def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
     """What a `Loader` cannot read as it is, such as a Spark DataFrame or CSV, is encoded into `output` first."""
-    where = f"the {name} data"
     prepared = output / "prepared" / name
-    checksums = None
-    if is_path := isinstance(data, str | os.PathLike | RemotePath):
+    if is_path(data):
         data = locate(data)
-    format_ = find_format(data) if is_path and not (data / MANIFEST).is_file() else None
+        is_readable = (data / MANIFEST).is_file() or find_format(data) in (None, "parquet", "tfrecord", "delta")
+    else:
+        is_readable = is_table(data) and not is_polars(data, "LazyFrame")
 
-    if format_ in ("parquet", "tfrecord"):
-        checksums = list(map(checksum, match_files(data)))
-    elif hasattr(data, "mapInArrow"):
+    if hasattr(data, "mapInArrow"):
         from sparkfeat.spark.io.dataset import write_encoded
 
         write_encoded(fitted, data, prepared, keep=(), overwrite=True)
         data = prepared
-    elif format_ not in (None, "delta") or is_polars(data, "LazyFrame") or not (is_path or is_table(data)):
+    elif not is_readable:
         encode_table(open_table(data, fitted, fitted.input_columns, {}), fitted, prepared, shuffle=False, origin=None)
         data = prepared
 
     has_columns = not is_table(data) or column_names(data)
-    source = open_source(data, fitted, ()) if has_columns else None
-    if source is None or not source.extents:
+    split = Split.of(data, fitted) if has_columns else None
+    if split is None or not split.rows:
         raise SparkfeatError(f"The {name} data has no rows. Check how it was cut or filtered.")
-    require_labels(source.layout, fitted, name, where)
-    return Split(data, sum(extent.rows for extent in source.extents), checksums)
+    require_labels(split.source.layout, fitted, name, f"the {name} data")
+    return split
 
 
 def _require_varied_labels(name: str, split: Split, fitted: FittedFeatures) -> None:

@@ -18,6 +18,8 @@ from sparkfeat.workflow.training import loop
 from sparkfeat.workflow.training.averaging import WeightAverage
 from tests.helpers import run_python
 
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
 QUICK = {"epochs": 2, "batch_size": 100, "progress": False}
 
 
@@ -29,11 +31,6 @@ def sales(seed, rows=600):
 
 TRAIN, VALIDATION = sales(0), sales(1, 200)
 FITTED = sf.fit(sf.infer_features(TRAIN, label="bought"), TRAIN)
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def own_network(fitted, width=16):
@@ -137,11 +134,51 @@ def test_a_network_of_ones_own_learns_in_place_and_loads_again():
         train(FITTED, TRAIN, VALIDATION, output="run", network=own_network(FITTED, 8), **QUICK)
 
 
+class Constant(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value = nn.Parameter(torch.zeros(1))
+
+    def forward(self, batch):
+        return self.value.expand(len(batch["x_num"]), 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda self, outputs, batch: (outputs[:, 0] - batch["y"]).abs().mean(),
+        lambda self, outputs, y: nn.functional.l1_loss(outputs[:, 0], y),
+        lambda self, batch: (self(batch)[:, 0] - batch["y"]).abs().mean(),
+        nn.L1Loss(),
+    ],
+    ids=["outputs and batch", "outputs and y", "batch", "module"],
+)
+def test_a_networks_own_loss_is_minimised_and_chooses_the_epoch(loss):
+    """The absolute error is least at the median, 1, and the squared error at the mean, 3.5."""
+    rows = {"n": np.arange(100.0), "price": [1.0, 1.0, 1.0, 11.0] * 25}
+    fitted = sf.fit([sf.Numeric("n"), sf.Label("price", task="regression")], rows)
+    network = type("WithLoss", (Constant,), {"loss": loss})()
+    predictor = train(fitted, rows, rows, output="run", network=network, epochs=12, batch_size=10, progress=False)
+    predicted = predictor.predict(rows)
+    assert predicted[0] == pytest.approx(1, abs=0.2)
+    absolute_error = np.abs(predicted - rows["price"]).mean() / np.std(rows["price"], ddof=1)
+    assert predictor.metrics["validation_loss"] == pytest.approx(absolute_error, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [(lambda self, a, b, c: a, r"must take \(outputs, batch\)"), (lambda self, a, b: a, "a tensor of one number")],
+)
+def test_a_loss_that_cannot_be_used_is_refused(loss, message):
+    with pytest.raises(sf.SparkfeatError, match=message):
+        train(FITTED, TRAIN, VALIDATION, output="run", network=type("WithLoss", (Constant,), {"loss": loss})())
+
+
 def test_table_decay_shrinks_a_row_that_no_batch_uses():
     fitted = sf.update(FITTED, {"shop": ["unused"]})
     network = TabularMLP(fitted)
     before = network.embedding.table("shop")[-1].detach().clone()
-    train(fitted, TRAIN, None, output="run", network=network, table_decay=0.5, averaging=0, **QUICK)
+    train(fitted, TRAIN, None, output="run", network=network, table_decay=0.5, averaging=0, id_masking=0, **QUICK)
     torch.testing.assert_close(network.embedding.table("shop")[-1], before * np.exp(-1))
 
 
@@ -151,7 +188,7 @@ def test_tables_that_are_made_sparse_by_hand_decay_less():
     many = pd.concat([TRAIN] * 50)  # At the default batch size, they would fill over 80 steps.
     unused_rows = []
     for decay in ({}, {"table_decay": 0}):
-        train(fitted, many, None, output="run", restart=True, sparse=True, **options | decay)
+        train(fitted, many, None, output="run", restart=True, sparse=True, id_masking=0, **options | decay)
         unused_rows.append(load_run("run")[0].embedding.table("shop")[-1])
     torch.testing.assert_close(unused_rows[0], unused_rows[1] * np.exp(-1))
 
@@ -180,6 +217,7 @@ def test_the_average_follows_the_weights_and_gives_them_back():
         ({"validation": []}, "The validation data has no rows"),
         ({"validation": None}, "no validation data to stop by"),
         ({"validation": np.eye(2)}, "The data must be an Arrow table"),
+        ({"holdout": 0.1}, "holdout is for a run with no validation data"),
         ({"epoch": 3}, "There is no key epoch. Did you mean 'epochs'"),
         ({"hidden": [0]}, "must be a whole number of at least 1, but is 0"),
         ({"network": own_network, "hidden": [8]}, "hidden is an option of the default network"),
