@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.inputs import Features
+from sparkfeat.io.digests import file_digests
 from sparkfeat.io.paths import Location
 from sparkfeat.workflow.jobs.predictions import Model
 from sparkfeat.workflow.tables import Table
 
 
 class Backend(ABC):
+    def file_digests(self, files: Sequence[Location]) -> list[str]:
+        return file_digests(files)
+
+    @abstractmethod
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        """Of the rows of a table whose files Python cannot see, in any order, without its stages and its period."""
+
     @abstractmethod
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         """For passes over these columns of the table."""

@@ -23,7 +23,7 @@ from sparkfeat.local.engine import LocalEngine
 from sparkfeat.local.opening import local_format, open_table
 from sparkfeat.local.threads import on_threads
 from sparkfeat.workflow.jobs.backend import Backend
-from sparkfeat.workflow.jobs.origins import checksum, origin_of
+from sparkfeat.workflow.jobs.origins import origin_of
 from sparkfeat.workflow.jobs.predictions import Model, probability_column
 from sparkfeat.workflow.tables import Table
 
@@ -34,8 +34,12 @@ class LocalBackend(Backend):
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         return LocalEngine(_open(table, features, columns))
 
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        _open(table, fitted, None)  # It says what is wrong with the path.
+        raise SparkfeatError(f"There are no files at {table}. Check the path, or use `engine: spark`.")
+
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
-        origin = origin_of(table, fitted, lambda files: list(map(checksum, files)))
+        origin = origin_of(table, fitted, self)
         encode_table(_open(table, fitted, fitted.input_columns), fitted, target, shuffle, origin)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:

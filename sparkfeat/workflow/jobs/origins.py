@@ -1,51 +1,52 @@
 """Whether prepared data comes from a table as it is now. A dataset's manifest holds the `origin` that tells."""
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from sparkfeat.errors import warn
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.delta.log import can_read_logs
 from sparkfeat.io.delta.versions import Snapshot, delta_choice
+from sparkfeat.io.digests import change_stamp, file_digests, json_digest
 from sparkfeat.io.files import changed_at, size_of
 from sparkfeat.io.listing import TableFormatError, folders_between, log_files, match_files
 from sparkfeat.io.paths import Location
-from sparkfeat.io.retrying import retried
 from sparkfeat.loader.opening import open_source
 from sparkfeat.workflow.tables import Pin, Table
 
-Checksums = Callable[[Sequence[Location]], list[str]]
+
+class Digests(Protocol):
+    """The digests that take a pass over the data, which an engine may share out."""
+
+    def file_digests(self, files: Sequence[Location]) -> list[str]: ...
+
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        """For a table whose files Python cannot see, such as one in a catalog."""
 
 
-def checksum(file: Location) -> str:
-    def read() -> str:
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-
-    return retried(read, file)
-
-
-def origin_of(table: Table, fitted: FittedFeatures, checksums: Checksums) -> str:
+def origin_of(table: Table, fitted: FittedFeatures, digests: Digests) -> str:
     """Take it before the rows are read, so that a change in between shows."""
     written = table.as_written
     names = [written.name, *([str(written.path)] if written.is_path else [])]
-    origin: dict[str, Any] = {"reading": _reading(written, fitted), "names": list(map(_digest, names))}
+    origin: dict[str, Any] = {"reading": _reading(written, fitted), "names": list(map(json_digest, names))}
     if table.pin:
         origin |= {"snapshot": asdict(table.pin.snapshot), "files": table.pin.digest}
     elif table.has_files:
         files = _files(table)
-        origin |= {"stamps": _stamps(table, files), "content": _content(table, files, checksums(files))}
+        origin |= {"stamps": _stamps(table, files), "content": _content(table, files, digests.file_digests(files))}
+    else:
+        origin["rows"] = digests.rows_digest(table, fitted)
     if table.events:
-        origin["events"] = origin_of(table.events, fitted, checksums)
+        origin["events"] = origin_of(table.events, fitted, digests)
     return json.dumps(origin)
 
 
 def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest: Location) -> bool:
-    """The files are read only if their sizes or times have changed. They need not be on the machine that trains."""
+    """The files are read only if their sizes or times have changed. They need not be on the machine that trains.
+
+    A Delta table's later commits and the rows of a catalog table are left to `has_moved_on`.
+    """
     pinned, table = table, table.as_written
     if not (origin or "").startswith("{"):
         if pinned.plain_format == "delta" and origin == open_source(pinned.path, fitted, ()).digest:
@@ -57,28 +58,49 @@ def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest
     if pinned.events and not is_origin(pinned.events, stored["events"], fitted, manifest):
         return False
     if "snapshot" in stored and table.has_files and can_read_logs():
-        return pinned.pin is not None and _is_same_table(pinned.pin, stored, manifest)
+        return pinned.pin is not None and _is_same_table(pinned.pin, stored)
     if not table.has_files or "content" not in stored:
-        return _digest(table.name) in stored["names"] and _taken_on_trust(table, manifest)
+        return json_digest(table.name) in stored["names"]
     files = _files(table)
-    if stored["stamps"] == _stamps(table, files) and all(map(changed_at, files)):  # Some stores keep no times.
+    if stored["stamps"] and stored["stamps"] == _stamps(table, files):
         return True
-    return stored["content"] == _content(table, files, list(map(checksum, files)))
+    return stored["content"] == _content(table, files, file_digests(files))
 
 
-def _is_same_table(pin: Pin, origin: dict[str, Any], manifest: Location) -> bool:
-    """A Delta table may get a commit every minute, so its prepared rows stand. A version that was chosen must match."""
+def has_moved_on(table: Table, origin: str | None, rows_digest: Callable[[Table], str | None]) -> bool | None:
+    """Whether a table that passes `is_origin`, or that of its events, has other rows by now. None if out of reach.
+
+    Args:
+        table: A pinned table.
+        rows_digest: `Digests.rows_digest`, or None for a table that cannot be read from here.
+    """
+    stored = json.loads(origin) if origin and origin.startswith("{") else {}
+    answers = [_own_rows_differ(table, stored, rows_digest)]
+    if table.events:
+        answers.append(has_moved_on(table.events, stored.get("events"), rows_digest))
+    if any(answers):
+        return True
+    return None if None in answers else False
+
+
+def _own_rows_differ(table: Table, stored: dict[str, Any], rows_digest: Callable[[Table], str | None]) -> bool | None:
+    if "snapshot" in stored:
+        return table.pin.digest != stored["files"] if table.pin else None
+    if table.as_written.has_files and ("content" in stored or not stored):
+        return False  # `is_origin` has compared them.
+    if "content" in stored:
+        return None
+    present = rows_digest(table)
+    return None if present is None else present != stored.get("rows")  # An earlier release stored none.
+
+
+def _is_same_table(pin: Pin, origin: dict[str, Any]) -> bool:
+    """A version that was chosen must match."""
     table, present, prepared = pin.written, pin.snapshot, Snapshot(**origin["snapshot"])
     if present == prepared:
         return pin.digest == origin["files"]
-    has_name = _digest(table.name) in origin["names"] or _digest(str(table.path)) in origin["names"]
-    if present.table != prepared.table or not has_name or not (table.delta_choice and table.delta_choice.is_latest):
-        return False
-    warn(
-        f"{manifest.parent} has the rows of version {prepared.version} of {table}, which is now at version "
-        f"{present.version}. To train on that, run `sparkfeat prepare` again."
-    )
-    return True
+    has_name = json_digest(table.name) in origin["names"] or json_digest(str(table.path)) in origin["names"]
+    return present.table == prepared.table and has_name and bool(table.delta_choice and table.delta_choice.is_latest)
 
 
 def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatures, manifest: Location) -> bool:
@@ -88,22 +110,14 @@ def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatur
     footer, so no file may be newer than the manifest.
     """
     content, *names = (origin or "").split(" ")
-    options = _digest([table.options, None if table.is_path else table.name]) if table.options else ""
+    options = json_digest([table.options, None if table.is_path else table.name]) if table.options else ""
     if not table.has_files:
-        has_name = not names or _digest(table.name) in names
-        return content.startswith(options) and has_name and _taken_on_trust(table, manifest)
+        has_name = not names or json_digest(table.name) in names
+        return content.startswith(options) and has_name
     if table.plain_format:
         is_older = all(changed_at(file) <= changed_at(manifest) for file in match_files(table.path))
         return is_older and content == open_source(table.path, fitted, ()).earlier_digest
-    return content == options + _digest([(file.name, size_of(file), changed_at(file)) for file in _files(table)])
-
-
-def _taken_on_trust(table: Table, manifest: Location) -> bool:
-    warn(
-        f"The files of {table} cannot be seen from here, so {manifest.parent} is taken to be up to date. "
-        "If the table's rows have changed, run `sparkfeat prepare` again."
-    )
-    return True
+    return content == options + json_digest([(file.name, size_of(file), changed_at(file)) for file in _files(table)])
 
 
 def _files(table: Table) -> list[Location]:
@@ -117,23 +131,19 @@ def _files(table: Table) -> list[Location]:
 
 def _reading(table: Table, fitted: FittedFeatures) -> str:
     derivation = [asdict(step) for step in [*table.stages, table.period] if step]
-    return _digest([table.options, fitted.reading, *derivation])
+    return json_digest([table.options, fitted.reading, *derivation])
 
 
-def _stamps(table: Table, files: Sequence[Location]) -> str:
-    """A program can set a local file's time of change back, but not the time of that."""
-    status_times = [file.stat().st_ctime_ns if isinstance(file, Path) else 0 for file in files]
-    return _digest([_names(table, files), list(map(size_of, files)), list(map(changed_at, files)), status_times])
+def _stamps(table: Table, files: Sequence[Location]) -> str | None:
+    """None if the files' times cannot tell of a change."""
+    stamps = list(filter(None, map(change_stamp, files)))
+    return json_digest([_names(table, files), *zip(*stamps, strict=True)]) if len(stamps) == len(files) else None
 
 
 def _content(table: Table, files: Sequence[Location], checksums: list[str]) -> str:
-    return _digest([_names(table, files), checksums])
+    return json_digest([_names(table, files), checksums])
 
 
 def _names(table: Table, files: Sequence[Location]) -> list[tuple[str, ...]]:
     """With their folders, which hold the values of partition columns."""
     return [(*folders_between(table.path, file), file.name) for file in files]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

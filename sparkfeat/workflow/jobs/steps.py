@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from sparkfeat.drift.measuring import compare_features
-from sparkfeat.errors import SparkfeatError, listed, require_extra
+from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
 from sparkfeat.features.base import fit_columns
+from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitting.fit import fit_features
@@ -17,9 +19,11 @@ from sparkfeat.fitting.update import columns_to_update, update_features
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.listing import would_read
 from sparkfeat.io.paths import Location, overlap
+from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.jobs.locally import LocalBackend
+from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin
 from sparkfeat.workflow.jobs.predictions import Model, replace_predictions
 from sparkfeat.workflow.tables import Table
 
@@ -50,6 +54,67 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
             logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
             shuffle = config.shuffle and split == "train"
             backend.write_dataset(config.data[split], fitted, config.prepared(split), shuffle)
+
+
+def refresh_prepared(config: Config, is_cut_short: bool) -> None:
+    """Before training: prepares the splits again whose Delta or catalog table has other rows by now.
+
+    Such a table may get a commit every minute, so a refusal could leave no moment in which to train.
+
+    Args:
+        is_cut_short: Whether the training resumes before its end. It then keeps the rows that it began with.
+    """
+    if os.environ.get("RANK", "0") != "0":
+        return
+    splits = [split for split in config.data if (config.prepared(split) / MANIFEST).is_file()]
+    if is_cut_short:
+        splits = [split for split in splits if split == "test"]
+    moved = _moved_splits(config, splits) if splits else []
+    if moved and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The other ranks may be reading them already.
+        raise SparkfeatError(
+            f"{config.prepared(moved[0])} is out of date: {config.data[moved[0]]} or its events have other rows by "
+            f"now. Run `sparkfeat prepare {config.path}` again. If a table keeps changing, name one version of it."
+        )
+    if moved:
+        logger.info("The rows of %s have changed since they were prepared", listed(moved))
+        prepare(config, moved)
+
+
+def _moved_splits(config: Config, splits: list[str]) -> list[str]:
+    """It leaves out those that training refuses anyway, such as a split whose name or features have changed."""
+    fitted = config.load_fitted()
+    moved = []
+    digests: dict[str, str | None] = {}  # The splits of a split by time are of one table.
+
+    def rows_digest(table: Table) -> str | None:
+        key = repr([table.name, table.options])
+        if key not in digests:
+            digests[key] = _rows_digest(config, table, fitted)
+        return digests[key]
+
+    tables = config.pinned().data
+    for split in splits:
+        table, folder = tables[split], config.prepared(split)
+        dataset = Dataset(folder, None, ())
+        has_same_fit = dataset.encoding.fitted_fingerprint == fitted.fingerprint
+        if not (has_same_fit and is_origin(table, dataset.origin, fitted, folder / MANIFEST)):
+            continue
+        answer = has_moved_on(table, dataset.origin, rows_digest)
+        if answer is None:
+            warn(f"{table.as_written} cannot be read from here, so training takes the rows that are in {folder}.")
+        elif answer:
+            moved.append(split)
+    return moved
+
+
+def _rows_digest(config: Config, table: Table, fitted: FittedFeatures) -> str | None:
+    """None if this machine has no Spark, or no way to the table."""
+    try:
+        with _backend(config) as backend:
+            return backend.rows_digest(table, fitted)
+    except (SparkfeatError, ModuleNotFoundError) as error:
+        logger.info("Cannot read %s: %s", table, error)
+        return None
 
 
 def predict(

@@ -94,7 +94,6 @@ def test_the_jobs_and_prepared_rows_of_an_earlier_version(spark, table, engine, 
     assert sf.FittedFeatures.load(table.parent / "run" / "features").data_version == 1
     append(table, 100, 110)
     assert [main([step, config]) for step in ("train", "report")] == [0, 0]
-    assert "has the rows of version 1 of" in capsys.readouterr().err
     assert (metrics(table)["train_rows"], metrics(table)["validation_rows"]) == (60, 90)
     assert main(["predict", config, "--data", str(table)]) == 0
     assert pq.read_table(table.parent / "run" / "predictions").num_rows == 70
