@@ -45,13 +45,10 @@ class Batches:
         """All that decides the rows of an epoch and their windows, as a state of this version holds it."""
         source = self._source
         identity: dict[str, Any] = {"snapshot": asdict(source.snapshot)} if source.snapshot else {}
-        identity["files"] = source.earlier_digest[:16]
-        if state_version >= 3:
-            identity["data"] = source.digest[:16]
-        identity |= {"fitted": source.fingerprint[:16], **vars(self._options), "keep": sorted(source.kept)}
-        if state_version >= 3:
-            identity["row_sizes"] = self._row_sizes
-        return identity
+        options = {"fitted": source.fingerprint[:16], **vars(self._options), "keep": sorted(source.kept)}
+        if state_version < 3:
+            return identity | {"files": source.earlier_digest[:16], **options}
+        return identity | {"data": source.digest[:16], **options, "row_sizes": self._row_sizes}
 
     @cached_property
     def _row_sizes(self) -> str | None:

@@ -65,3 +65,18 @@ def test_a_state_follows_the_content_of_a_file_and_not_its_footer_or_its_place(t
     numbers[[9_999, 10_000]] = 10_000, 9_999
     with pytest.raises(sf.SparkfeatError, match="saved with data="):
         loader("swapped", numbers).load_state_dict(first.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*too large to mix")
+def test_a_state_holds_in_another_layout_unless_that_changes_the_windows():
+    def loader(texts, memory_mb):
+        table = {"n": np.arange(len(texts)), "text": texts}
+        return Loader(table, FITTED, shuffle=True, keep=["text"], memory_mb=memory_mb)
+
+    plain = pa.array(["a long text that every row has"] * 10_000)
+    first, other = loader(plain, 512), loader(plain.dictionary_encode(), 512)
+    next(rest := iter(first))
+    other.load_state_dict(first.state_dict())
+    assert rows_of(other) == rows_of(rest)
+    with pytest.raises(sf.SparkfeatError, match="saved with row_sizes="):
+        loader(plain.dictionary_encode(), 1).load_state_dict(loader(plain, 1).state_dict())
