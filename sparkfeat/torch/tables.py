@@ -126,17 +126,17 @@ class Tables(nn.Module):
         return self._weight(table.holder)[0], table.span
 
     @torch.no_grad()
-    def blank_rows(self, name: str, may_be_trained: bool) -> Tensor:
+    def blank_rows(self, name: str, is_trained: bool) -> Tensor:
         """Which rows of a table hold nothing of their own, as bool [cardinality].
 
-        Those are copies of the padding row, as the reserved rows are at the start. Unless the table may have been
-        trained or filled, they are also the rows that are as small as the random ones that it started with.
+        Those are copies of the padding row, as the reserved rows are at the start. They are all the rows of a table
+        that is as it was built: one whose padding is zero, and whose numbers are as small as the random ones were.
         """
         weights = self.weights(name)
         is_blank = (weights == weights[PADDING_ID]).all(dim=1)
-        if not (may_be_trained or self.has_vectors(name) or weights[PADDING_ID].any()):
-            limit = 6 * INITIAL_DEVIATION
-            is_blank |= (weights.amax(dim=1) < limit) & (weights.amin(dim=1) > -limit)
+        is_touched = is_trained or self.has_vectors(name) or weights[PADDING_ID].any()
+        if not is_touched and max(weights.max(), -weights.min()) < 7 * INITIAL_DEVIATION:
+            is_blank[:] = True
         return is_blank & ~self._frozen_mask(self.find(name))
 
     @torch.no_grad()

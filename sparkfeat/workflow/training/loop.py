@@ -74,7 +74,8 @@ class Run:
             )
         self.average = WeightAverage(dense_weights(self.network), self.options.averaging)
         self.table_decay = TableDecay(self.network, self.options.table_decay, setup.starts_trained)
-        self.blank_rows = BlankRows(self.network, setup.knows_other_rows) if self.options.id_masking else None
+        is_warm = setup.starts_trained and setup.knows_other_rows
+        self.blank_rows = BlankRows(self.network, is_warm) if self.options.id_masking else None
         self.progress = Progress()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
         self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
@@ -130,6 +131,8 @@ class Run:
         if not self.ranks.leads:  # The stored sums cover all ranks, so only the leader takes them over.
             self._set_losses(0.0, 0)
         self._say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
+        if self.objective.leaves_out_own:
+            self._say("The run began without the network's own loss, and so goes on. A restart would use that loss")
         return guard_of(self.network)
 
     def train_epoch(self) -> None:

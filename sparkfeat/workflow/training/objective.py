@@ -21,6 +21,7 @@ class Objective(nn.Module):
 
     Attributes:
         is_own: Whether the loss is the user's code.
+        leaves_out_own: Whether the network has such a loss, but the run began without it.
     """
 
     def __init__(self, network: nn.Module, layout: Layout, calls_own_loss: bool) -> None:
@@ -30,8 +31,10 @@ class Objective(nn.Module):
         self._layout = layout
         method = getattr(network, "loss", None)
         is_stock = getattr(method, "__func__", None) is TabularMLP.loss
-        self.is_own = calls_own_loss and callable(method) and not is_stock
+        has_own = callable(method) and not is_stock
         self._is_tabular = is_stock or isinstance(network, TabularMLP)
+        self.is_own = has_own and calls_own_loss
+        self.leaves_out_own = has_own and not calls_own_loss and not self._is_tabular
         self._form: _Form | None = None
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
@@ -73,8 +76,8 @@ class Objective(nn.Module):
 
     def _forms(self) -> list[_Form]:
         method = self._method
-        if type(method).__module__ == nn.MSELoss.__module__:  # It would broadcast outputs [rows, 1] against y [rows].
-            return [lambda outputs, batch: method(*self._by_label(outputs, batch).values(), batch[Y])]
+        if isinstance(method, nn.Module):  # Such as nn.MSELoss, which would broadcast [rows, 1] against y [rows].
+            return [lambda outputs, batch: method(*self._by_label(outputs, batch).values(), batch[Y]), method]
         if len(inspect.signature(method).parameters) == 1 and inspect.ismethod(method):
             return [lambda _, batch: method(batch), method]
         return [method, lambda outputs, batch: method(outputs, batch[Y])]

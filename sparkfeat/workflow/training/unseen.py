@@ -57,15 +57,15 @@ class BlankRows:
         at_start: For each table, which of its rows were blank when the run began. A checkpoint holds them.
     """
 
-    def __init__(self, network: nn.Module, knows_other_rows: bool) -> None:
+    def __init__(self, network: nn.Module, is_trained: bool) -> None:
         self._tables: list[tuple[Tensor, slice]] = []  # The parameter that holds each, and its place in that.
         self.at_start: list[Tensor] = []
-        for tables in network.modules():
-            for name in tables.plan if isinstance(tables, Tables) else ():
+        for tables in _feature_tables(network):
+            for name in tables.plan:
                 weight, span = tables.place(name)
                 if not any(weight is other and span == other_span for other, other_span in self._tables):
                     self._tables.append((weight, span))
-                    self.at_start.append(tables.blank_rows(name, may_be_trained=knows_other_rows))
+                    self.at_start.append(tables.blank_rows(name, is_trained))
 
     @torch.no_grad()
     def fill(self, optimisers: list[torch.optim.Optimizer]) -> None:
@@ -88,7 +88,7 @@ def find_guard(network: nn.Module, source: Source, ranks: Ranks, guards_ids: boo
     """
     fitted, earlier = source.all_features, guard_of(network)
     own_tables = _own_tables(network)
-    reads_ids_itself = bool(own_tables) or not any(isinstance(module, Tables) for module in network.modules())
+    reads_ids_itself = bool(own_tables) or not _feature_tables(network)
     survey = _Survey(fitted.layout, notes_ids=guards_ids and reads_ids_itself)
     for rows in source.read_groups(range(ranks.rank, len(source.extents), ranks.world_size), CHUNK_BYTES):
         survey.add(rows)
@@ -142,7 +142,7 @@ class _Survey:
     def __init__(self, layout: Layout, notes_ids: bool) -> None:
         self._layout = layout
         self._sequences = {padder.key: padder for padder in layout.input_sequences.values()}
-        shapes = {key: (len(names),) for key, names in layout.column_names.items() if names}
+        shapes: dict[str, tuple[int, ...]] = {key: (len(names),) for key, names in layout.column_names.items() if names}
         shapes |= {key: padder.steps.step_shape for key, padder in self._sequences.items()}
         self._ranges = {key: _Range(np.full(shape, np.inf), np.full(shape, -np.inf)) for key, shape in shapes.items()}
         self._id_keys = set(_id_outputs(layout))
@@ -219,9 +219,13 @@ def _id_outputs(layout: Layout) -> dict[str, list[Ids]]:
     return outputs
 
 
+def _feature_tables(network: nn.Module) -> list[Tables]:
+    return [module for module in network.modules() if isinstance(module, Tables)]
+
+
 def _own_tables(network: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     """The embedding tables that are no part of a `FeatureEmbedding`."""
-    ours = {table for tables in network.modules() if isinstance(tables, Tables) for table in tables.modules()}
+    ours = {table for tables in _feature_tables(network) for table in tables.modules()}
     return [
         table for table in network.modules() if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table not in ours
     ]

@@ -46,6 +46,14 @@ def test_training_runs_under_torchrun(job):
     assert_scores_cover_every_row(job)
 
 
+@pytest.mark.slow
+def test_ranks_share_the_held_out_rows(job):
+    del job.document["data"]["validation"]
+    torchrun(ROOT / "jobs" / "train.py", job.fitted().write(epochs=1))
+    assert (metrics(job)["train_rows"], metrics(job)["validation_rows"]) == (162, 41)
+    assert main(["train", job.write(epochs=2)]) == 0
+
+
 @pytest.mark.parametrize(
     ("task", "score", "low", "high"), [("multiclass", "accuracy", 0.99, 1), ("regression", "rmse", 1, 30)]
 )

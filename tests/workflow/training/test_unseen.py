@@ -103,6 +103,7 @@ def test_an_exported_graph_keeps_the_guard(network):
     np.testing.assert_allclose(exported, predictor.predict(STILL), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
 def test_a_sequence_that_was_always_empty_has_no_effect():
     rows = {"price": PRICES, "sold": PRICES > 0, "pulse": [[]] * 120}
     fitted = sf.fit([sf.Numeric("price"), sf.Sequence(sf.Numeric("pulse")), LABEL], rows | {"pulse": [[1.0]] * 120})
@@ -166,6 +167,29 @@ def test_a_job_with_no_options_predicts_the_base_rate_for_an_unknown_id(job):
     job.document |= {"data": {"train": "shops.parquet"}, "features": features, "engine": "local", "train": {}}
     assert [main([step, job.write()]) for step in ("fit", "train")] == [0, 0]
     assert Predictor.load(job.output).predict({"shop": [77, None]}) == pytest.approx([0.19, 0.19], abs=0.08)
+
+
+def test_ids_of_the_fit_that_training_leaves_out_are_unknown_to_a_new_module():
+    rows = shops(300, seed=0)
+    fitted = sf.fit([sf.Categorical("shop"), LABEL], rows)
+    network = linear(fitted)
+    chances = train(fitted, rows[rows["shop"] < 8], rows, network=network, epochs=2, **QUICK).predict(rows)
+    assert np.ptp(chances[rows["shop"] >= 8]) == 0
+
+
+def test_a_warm_start_has_the_shape_and_the_guard_of_the_earlier_run(job, tmp_path):
+    def write_rows(shops):
+        pd.DataFrame(job.data).assign(c=shops, n=3.0).to_parquet("rows.parquet")
+
+    write_rows(job.data["c"])
+    job.document |= {"data": {"train": "rows.parquet"}, "engine": "local"}
+    assert [main([step, job.write(epochs=1, members=1, numeric=None)]) for step in ("fit", "train")] == [0, 0]
+    write_rows("k0")
+    job.document |= {"warm_start": str(job.output), "output": str(tmp_path / "later"), "train": {}}
+    assert [main([step, job.write(epochs=1)]) for step in ("fit", "train")] == [0, 0]
+    first, other_number, other_shop = Predictor.load("later").predict({"c": ["k1", "k1", "k2"], "n": [3, 4, 3]})
+    assert first == pytest.approx(other_number, abs=1e-7)
+    assert first != pytest.approx(other_shop, abs=1e-4)
 
 
 @pytest.mark.parametrize("how", ["load_vectors", "by hand"])
