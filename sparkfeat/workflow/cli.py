@@ -128,8 +128,9 @@ def _train(options: argparse.Namespace) -> None:
     require_extra("torch", "torch", "safetensors")
     if options.processes is None:
         from sparkfeat.workflow.training.feeds import splits_to_prepare
-        from sparkfeat.workflow.training.job import train
+        from sparkfeat.workflow.training.job import refresh_data, train
 
+        refresh_data(config, options.restart)
         if config.engine == "local" and (splits := splits_to_prepare(config)):
             steps.prepare(config, splits)
         train(config, restart=options.restart)

@@ -154,6 +154,11 @@ def test_the_jobs_take_a_catalog_table(spark, job):
     assert load_config(job.write()).new_data.plain_format == "parquet"
     assert [main([step, job.write()]) for step in ("fit", "prepare", "train", "report")] == [0, 0, 0, 0]
     assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == 203 - 41  # A fifth is held out.
+    before = json.loads((job.output / "metrics.json").read_text())["train_rows"]
+    spark.table("cli_sales").write.insertInto("cli_sales")
+    assert main(["train", job.write()]) == 1
+    assert main(["train", job.write(), "--restart"]) == 0
+    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] > 1.5 * before
 
 
 def test_the_jobs_take_tfrecord(spark, job, tmp_path, capsys):

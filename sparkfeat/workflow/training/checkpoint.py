@@ -107,6 +107,11 @@ class Checkpoint:
     def resumes(self) -> bool:
         return self._stored is not None
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it resumes a run that has not ended."""
+        return self.resumes and not self._has_ended()
+
     def stored_plan(self, earlier_defaults: dict[str, Any]) -> Plan | None:
         """`earlier_defaults` are those that this caller had up to version 2."""
         if self._stored is None:

@@ -16,6 +16,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.io.databricks import INTERFACE_VARIABLES, RUNTIME_VARIABLE, on_databricks
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.session import spark_session
+from sparkfeat.workflow.training.job import refresh_data
 
 logger = logging.getLogger("sparkfeat")
 
@@ -44,6 +45,7 @@ def train_on_spark(config: Config, processes: int, restart: bool) -> None:
         train(pickle.loads(pickled_config), restart=restart)
 
     with spark_session(config.spark) as spark:
+        refresh_data(config, restart)
         try:
             TorchDistributor(processes, local_mode=False, use_gpu=uses_gpus(config.train.device, spark.conf)).run(run)
         except Exception as error:  # Its class depends on the Spark version, and on where the process failed.

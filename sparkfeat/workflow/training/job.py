@@ -12,6 +12,7 @@ from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.torch import TabularMLP, load_run
 from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.jobs.steps import refresh_prepared
 from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS, Checkpoint
 from sparkfeat.workflow.training.feeds import open_splits, pinned_for_training
 from sparkfeat.workflow.training.loop import Run, Setup
@@ -34,6 +35,11 @@ def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None
     with join_ranks(config.train.device) as ranks:
         # The run is not kept in a variable, because no reference to it may outlive the process group.
         Run(_set_up(config, ranks, restart), ranks).run(facts or {})
+
+
+def refresh_data(config: Config, restart: bool) -> None:
+    """Call it before `train`, where Spark may be started: see `refresh_prepared`."""
+    refresh_prepared(config, Checkpoint(config.output, restart, "add --restart").is_cut_short)
 
 
 def _set_up(config: Config, ranks: Ranks, restart: bool) -> Setup:

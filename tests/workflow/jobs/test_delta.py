@@ -94,10 +94,13 @@ def test_the_jobs_and_prepared_rows_of_an_earlier_version(spark, table, engine, 
     assert sf.FittedFeatures.load(table.parent / "run" / "features").data_version == 1
     append(table, 100, 110)
     assert [main([step, config]) for step in ("train", "report")] == [0, 0]
-    assert (metrics(table)["train_rows"], metrics(table)["validation_rows"]) == (60, 90)
+    assert (metrics(table)["train_rows"], metrics(table)["validation_rows"]) == (70, 90)
     assert main(["predict", config, "--data", str(table)]) == 0
     assert pq.read_table(table.parent / "run" / "predictions").num_rows == 70
 
+    append(table, 200, 205)
+    assert main(["train", config]) == 1
+    assert "was version 2 of its table, and is now 3" in capsys.readouterr().err
     assert main(["train", configure(table, data=data | {"train": f"{table}@v2"}), "--restart"]) == 1
     assert "is out of date" in capsys.readouterr().err
 
