@@ -23,6 +23,7 @@ from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import only_row
 from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
 from sparkfeat.io.paths import Location, PathLike, as_text, is_on_disk, locate
+from sparkfeat.io.replacing import read_standing
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.mapped.file import MappedFile
 from sparkfeat.mapped.vocabulary import MappedVocabulary
@@ -283,7 +284,11 @@ class FittedFeatures:
             {'shop': 4}
         """
         folder = locate(path)
-        return cls.from_files(lambda name: storage.read_file(folder, name), lambda _: folder, str(folder))
+
+        def read() -> "FittedFeatures":
+            return cls.from_files(lambda name: storage.read_file(folder, name), lambda _: folder, str(folder))
+
+        return read_standing(folder / storage.MANIFEST, read)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """`torch.save` gets the stored files as plain text, which a weights-only load can read.

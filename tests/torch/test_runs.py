@@ -103,6 +103,13 @@ def test_the_features_of_a_run_that_a_save_overtakes_are_the_new_ones(tmp_path, 
     assert model_features(tmp_path).fingerprint == new[1].fingerprint
 
 
+def test_features_that_a_save_overtakes_are_the_new_ones(tmp_path, monkeypatch):
+    (_, old), (_, new) = two_models()
+    old.save(tmp_path)
+    before_reading(monkeypatch, "vocabulary-", lambda: new.save(tmp_path))
+    assert sf.FittedFeatures.load(tmp_path).fingerprint == new.fingerprint
+
+
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_loads_beside_a_stream_of_saves_give_one_model_or_the_other(is_mapped, tmp_path):
     models = two_models(storage_dir=tmp_path / "storage" if is_mapped else None)
