@@ -4,6 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import require_columns
 from sparkfeat.io.delta.versions import Snapshot
+from sparkfeat.io.strays import refuse_backups
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -112,6 +114,7 @@ class ArrowTable(Table):
 
 class ArrowDataset(StreamedTable):
     def __init__(self, dataset: Any) -> None:
+        refuse_backups([Path(file) for file in getattr(dataset, "files", ())])
         self.columns = schema_names(dataset.schema)
         self._dataset = dataset
 

@@ -1,6 +1,5 @@
 """Translates between Spark's columns and types and those of the core."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from pyspark.sql import types as T
 from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.fields import Path, nested_fields
 from sparkfeat.columns.types import VECTOR_FIELDS
-from sparkfeat.errors import SparkfeatError, require_columns, warn
+from sparkfeat.errors import SparkfeatError, require_columns
 
 _NAMES = {
     "byte": "int8",
@@ -69,27 +68,6 @@ def _children(type_: T.DataType) -> list[tuple[str, T.DataType]]:
     if isinstance(type_, T.ArrayType) and isinstance(type_.elementType, T.StructType):
         return [(name, T.ArrayType(child)) for name, child in _children(type_.elementType)]
     return [(field.name, field.dataType) for field in type_] if isinstance(type_, T.StructType) else []
-
-
-def warn_of_spark_only_text(df: DataFrame, names: Sequence[str]) -> None:
-    """Warns of CHAR and collated columns. Spark pads or compares their text by rules that no other route applies."""
-    for field in _with_fields(df):
-        if field.name not in names:
-            continue
-        declared = field.metadata.get("__CHAR_VARCHAR_TYPE_STRING", field.dataType.simpleString())
-        padded = re.search(r"\bchar\(\d+\)", declared)
-        collation = re.search(r"collate (\w*(?:LCASE|_CI|_AI|RTRIM)\w*)", declared, re.IGNORECASE)
-        if padded:
-            warn(
-                f"Column {field.name!r} is {padded[0].upper()}, which Spark pads with spaces, so 'a' from a file or a "
-                "request has another id than it has here. Select it with rtrim, and fit on that."
-            )
-        elif collation:
-            warn(
-                f"Column {field.name!r} has the collation {collation[1]}, but ids follow the exact text, so values "
-                "that Spark takes for one, such as 'a' and 'A', have different ids. Give them one spelling on every "
-                "route, as with lower, and collate the column as UTF8_BINARY."
-            )
 
 
 def quoted(*path: str) -> Column:

@@ -21,7 +21,7 @@ from sparkfeat.statistics.counts import CountKeys
 from sparkfeat.workflow.config_schema import LOADERS as LOADERS
 from sparkfeat.workflow.config_schema import ConfigFile, Text, Tracking, Training, Vectors, convert, given_options
 from sparkfeat.workflow.config_time import require_stored_folds, with_time
-from sparkfeat.workflow.tables import Table
+from sparkfeat.workflow.tables import Table, comparable
 from sparkfeat.workflow.yaml_file import Place, read_yaml_with_place
 
 SPLITS = ("train", "validation", "test")
@@ -96,7 +96,7 @@ class Config:
                 f"{self.features_folder} was fitted with other features than the configuration now lists. "
                 f"Run `sparkfeat fit {self.path}` again."
             )
-        if fitted.lineage.derivation != self.data["train"].derivation:
+        if comparable(fitted.lineage.derivation) != comparable(self.data["train"].derivation):
             raise SparkfeatError(
                 f"{self.features_folder} was fitted with other stages or another split than the configuration now "
                 f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.path}` again."

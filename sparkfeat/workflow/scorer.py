@@ -23,7 +23,8 @@ from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.spark.execution.adding import require_new_columns, with_column
 from sparkfeat.spark.execution.shipping import cached_in_worker, with_code
 from sparkfeat.spark.execution.task_warnings import task_monitor
-from sparkfeat.spark.schema import column_types, warn_of_spark_only_text
+from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.stages.params import folder_param, getter, param, setter
 from sparkfeat.spark.stages.persistence import Stored
 from sparkfeat.torch.predictor import Predictor
@@ -125,7 +126,7 @@ class Scorer(Transformer, Stored):
         model = _Model(folder, digest, network, with_probabilities, with_code(sorted(kinds, key=str), kinds))
         inputs = predictor.fitted.inputs
         inputs.check(column_types(dataset, inputs.input_columns))
-        warn_of_spark_only_text(dataset, inputs.input_columns)
+        refuse_misreadings(dataset, inputs)
         require_new_columns(dataset, list(outputs.values()))
 
         fields = zip(outputs, result_types(predictor, with_probabilities), strict=True)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sparkfeat.events.durations import microseconds
 from sparkfeat.io.delta.log import UnreadableTableError, can_read_logs, read_contents
 from sparkfeat.io.delta.versions import Choice, Snapshot, at_version, delta_choice, require_delta, with_chosen_version
 from sparkfeat.io.formats import WITHOUT_FILES, find_format, format_name
@@ -126,3 +127,14 @@ class Table:
         except TableFormatError:
             return None
         return found if found in ("parquet", "tfrecord") else None
+
+
+def comparable(derivation: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`Table.derivation` without delays of zero. They give the same rows as no delay, so a run may gain or lose one."""
+    if derivation is None:
+        return None
+    stages = [dict(stage) for stage in derivation["stages"]]
+    for stage in stages:
+        if "delay" in stage and microseconds("delay", stage["delay"]) == 0:
+            del stage["delay"]
+    return derivation | {"stages": stages}

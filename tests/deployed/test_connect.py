@@ -178,3 +178,15 @@ def test_a_delta_table(spark, tmp_path):
     assert (
         FeatureEncoder(features).fit_delta(spark, tmp_path).fitted.to_files() == sf.fit(features, tmp_path).to_files()
     )
+
+
+def test_wrong_units_and_numbers_as_text_are_refused(spark, tmp_path):
+    events = spark.range(3).selectExpr("1 AS key", "1700000000 + id AS at")
+    with pytest.raises(sf.SparkfeatError, match="Give timeUnit='s'"):
+        History(["key"], "at", "key", "latest", 5, timeUnit="ms").transform(events)
+    (tmp_path / "a.csv").write_text("amount\n9\n100\n")
+    with pytest.raises(sf.SparkfeatError, match="9 is greater than 10"):
+        read_input(spark, tmp_path / "a.csv", [sf.Numeric("x")], sql="SELECT max(amount) x FROM input")
+    write_parquet(tmp_path / "t" / "w=7d" / "a.parquet", {"n": [1]})
+    with pytest.raises(sf.SparkfeatError, match="'w' has the folders '7d'"):
+        FeatureEncoder([sf.Categorical("w")]).fit(spark.read.parquet(str(tmp_path / "t")))

@@ -3,6 +3,7 @@
 import gzip
 import shutil
 
+import pyarrow.dataset
 import pytest
 
 import sparkfeat as sf
@@ -109,3 +110,9 @@ def test_a_file_or_a_pattern_may_choose_backups_and_some_shards(tmp_path):
     touch(tmp_path, ["a.csv", "a.csv.bak", "t-00000-of-00003"])
     for name, pattern in {"a.csv.bak": "*.bak", "t-00000-of-00003": "t-00000-*"}.items():
         assert match_files(tmp_path / name) == match_files(tmp_path / pattern) == [tmp_path / name]
+
+
+def test_an_arrow_dataset_with_a_backup_is_refused(tmp_path):
+    shutil.copy(write_parquet(tmp_path / "a.parquet", {"n": [1]}), tmp_path / "a.parquet.bak")
+    with pytest.raises(sf.SparkfeatError, match="a.parquet.bak beside 'a.parquet'"):
+        sf.fit(FEATURES, pyarrow.dataset.dataset(tmp_path))

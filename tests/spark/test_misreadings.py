@@ -6,7 +6,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import sparkfeat as sf
-from sparkfeat.spark import FeatureEncoder, read_input
+from sparkfeat.spark import FeatureEncoder, read_input, write_dataset
 from sparkfeat.spark.stages.transform import with_encoded
 from tests.helpers import fit, write_parquet
 
@@ -52,3 +52,9 @@ def test_numbered_folders_pass_but_not_with_a_backup(spark, tmp_path):
     assert ids(spark.read.parquet(str(tmp_path)), fit(FEATURES, {"c": [1, 10]})) == [3, 4]
     shutil.copy(files[0], f"{files[0]}.bak")
     assert_refused(spark.read.parquet(str(tmp_path)), [1], "a.parquet.bak beside 'a.parquet'")
+
+
+def test_a_dataset_is_not_written_from_merged_folders(spark, tmp_path):
+    write_parquet(tmp_path / "raw" / "c=7d" / "a.parquet", {"n": [1]})
+    with pytest.raises(sf.SparkfeatError, match="'c' has the folders '7d'"):
+        write_dataset(fit(FEATURES, {"c": [7]}), spark.read.parquet(str(tmp_path / "raw")), tmp_path / "encoded")

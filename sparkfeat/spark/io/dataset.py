@@ -28,7 +28,8 @@ from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.execution.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.spark.io.shuffling import shuffled_parts
-from sparkfeat.spark.schema import column_types, readable_names, warn_of_spark_only_text
+from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.schema import column_types, readable_names
 from sparkfeat.spark.stages.persistence import FittedModel
 
 _CHUNK_BYTES = 96 << 20
@@ -124,7 +125,7 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
         kept.require_keepable(column, types[column])
     payload = ship_fitted(fitted, df)
     tasks, read = packed(df, columns)
-    warn_of_spark_only_text(df, fitted.input_columns)
+    refuse_misreadings(df, fitted)
     monitor = task_monitor(fitted, df)
     row_bytes = fitted.layout.row_bytes
 

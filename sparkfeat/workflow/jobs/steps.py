@@ -25,7 +25,7 @@ from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.jobs.locally import LocalBackend
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin
 from sparkfeat.workflow.jobs.predictions import Model, replace_predictions
-from sparkfeat.workflow.tables import Table
+from sparkfeat.workflow.tables import Table, comparable
 
 logger = logging.getLogger("sparkfeat")
 
@@ -179,9 +179,8 @@ def _newest(config: Config, data: str | None) -> Table:
 
 def _require_stages_of_training(model: Model, table: Table) -> None:
     """Another delay gives columns of the same names. With no stages, the rows bring the columns themselves."""
-    trained, now = (
-        (derivation or {}).get("stages") for derivation in (model.fitted.lineage.derivation, table.derivation)
-    )
+    derivations = [model.fitted.lineage.derivation, table.derivation]
+    trained, now = ((comparable(derivation) or {}).get("stages") for derivation in derivations)
     if trained and now and trained != now:
         raise SparkfeatError(
             f"The model in {model.run} was trained with other stages than the configuration now has: {trained}. "

@@ -129,6 +129,9 @@ def test_a_change_of_the_events_the_stages_or_the_split_is_noticed(spark, tmp_pa
     assert [main([step, job]) for step in ("fit", "train")] == [0, 1]
     assert "prepare" in capsys.readouterr().err
     assert [main([step, job]) for step in ("prepare", "train")] == [0, 0]
+    assert (
+        main(["predict", write_job(tmp_path, stages=[ROLLING | {"delay": "0s"}], **same), "--data", data["train"]]) == 0
+    )
 
     assert main(["train", write_job(tmp_path, stages=[ROLLING | {"delay": "1h"}], **same), "--restart"]) == 1
     assert "fitted with other stages or another split" in capsys.readouterr().err
