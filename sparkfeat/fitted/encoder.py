@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.batch.layout import Layout, Rows
-from sparkfeat.columns.keys import require_matching_zone
-from sparkfeat.columns.types import element, type_name
+from sparkfeat.columns.keys import read_keys, require_matching_zone
+from sparkfeat.columns.spellings import typed_keys
+from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.columns.unicode import composed
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.checking import require_declared
@@ -33,6 +34,12 @@ class Encoder:
         self._reading = reading
         self._null_texts = null_texts
         self._composes = any(fit.composes for fit in fits)
+        self._number_columns = {
+            column
+            for fit in fits
+            for column, type_ in zip(fit.feature.columns, fit.statistics.types, strict=True)
+            if family(type_) == "number" and fit.feature.fold_readings.get(column) == "key"
+        }
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
         self._leak_guards = LeakGuard.of(fits)
@@ -65,8 +72,15 @@ class Encoder:
         if self._reading:
             columns = self._reading.cleaned(columns)
         if self._composes:
-            columns = {name: composed(values) for name, values in columns.items()}
+            columns = {name: self._in_one_spelling(name, values) for name, values in columns.items()}
         return columns
+
+    def _in_one_spelling(self, name: str, values: pa.Array) -> pa.Array:
+        """Text is composed. Where the fit had numbers, a text such as `1.50` or `007` is spelled as its number."""
+        if name in self._number_columns and type_name(values.type) == "string":
+            keys, codes = read_keys(values, name)
+            return typed_keys(keys).view(pa.large_string()).take(codes)
+        return composed(values)
 
     def _encode_arrays(self, fit: Fit, columns: Columns, monitor: SkewMonitor) -> list[Encoded]:
         return self._encode_feature(fit, self._cleaned(columns), monitor)

@@ -378,10 +378,14 @@ class FittedFeatures:
         return NullTexts.of(self.fits)
 
     def columns_to_read(self, data: Any) -> list[str]:
-        """The input columns, and those targets of target encodings that the table has."""
-        targets = [name for name in self.encoder.targets if name not in self._column_set]
-        present = readable_names(data, targets) if targets else []
-        return [*self.input_columns, *(name for name in targets if name in present)]
+        """The input columns, and the `targets_among` the table's."""
+        if self._column_set.issuperset(self.encoder.targets):
+            return self.input_columns
+        return [*self.input_columns, *self.targets_among(readable_names(data, self.encoder.targets))]
+
+    def targets_among(self, present: Sequence[Any]) -> list[str]:
+        """The targets of target encodings that are no label. They are not encoded, but they let a leak be noticed."""
+        return [name for name in self.encoder.targets if name in present and name not in self._column_set]
 
     def read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
         """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""

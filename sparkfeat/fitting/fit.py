@@ -43,7 +43,8 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
         feature.check(*(types[name] for name in feature.columns))
         feature.check_learnt(*(types[name] for name in feature.learns_from))
         if isinstance(feature, TargetEncoded) and feature.fold_by is not None:
-            engine.require_repeatable(feature.fold_by, f"Feature {feature.name!r} folds by it")
+            why = f"Rows would then change their folds of {feature.name!r}, which needs no fold_by."
+            engine.require_repeatable(feature.fold_by, why)
 
     reading = engine.reading(columns)
     vocabularies = settle_vocabularies(features)

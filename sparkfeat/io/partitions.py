@@ -1,7 +1,9 @@
 """Hive partitions: columns whose values are in folder names, such as `month=01/`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
@@ -58,6 +60,17 @@ def are_java_numbers(texts: Iterable[str | None]) -> bool:
     present = [text for text in texts if text is not None]
     bare = [_without_java_suffix(text) for text in present]
     return bare != present and family(inferred_type(bare)) == "number"
+
+
+def lost_as_numbers(texts: Collection[str | None]) -> list[str]:
+    """Some folder names that Spark would merge or cut by taking them for numbers: `7d`, or `007` beside `7`."""
+    present = sorted(text for text in set(texts) if text is not None)
+    if are_java_numbers(present):
+        return [text for text in present if text[-1].isalpha()]
+    by_value = defaultdict(list)
+    for text in present if family(inferred_type(present)) == "number" else ():
+        by_value[Decimal(text)].append(text)
+    return next((spellings for spellings in by_value.values() if len(spellings) > 1), [])
 
 
 def altered_by_spark(folders: Iterable[Mapping[str, str | None]]) -> set[str]:

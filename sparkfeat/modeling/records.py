@@ -16,7 +16,8 @@ class FeatureRecord:
     outputs: tuple[Output, ...]
     vocabulary: Vocabulary | None
     fitted_type: str  # Of one value.
-    is_exact: bool  # As in `Fit`.
+    is_exact: bool  # These two are as in `Fit`.
+    composes: bool = False
 
 
 def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
@@ -26,7 +27,7 @@ def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
         outputs = tuple(fit.feature.outputs(fit))
         fitted_type = element(fit.statistics.types[0])
         records[fit.feature.name] = FeatureRecord(
-            identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact
+            identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact, fit.composes
         )
     return records
 

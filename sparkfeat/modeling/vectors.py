@@ -8,6 +8,7 @@ from sparkfeat.columns.arrays import as_array, is_pandas
 from sparkfeat.columns.listed import distinct_keys, first_repeat, read_listed
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
 from sparkfeat.columns.types import type_name
+from sparkfeat.columns.unicode import composed
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.modeling.records import FeatureRecord
 from sparkfeat.vocabulary import ABSENT
@@ -24,6 +25,8 @@ def match_vectors(
         )
     what = f"The list of values for {name!r}"
     array = read_listed(what, values, name)
+    if record.composes:
+        array = composed(array)
     keys = distinct_keys(what, array, name, record.fitted_type)
     matrix = _read_vectors(name, vectors, len(keys), width)
     is_odd = ~(np.abs(matrix) <= np.float32(FLOAT32_MAX)).all(axis=1)

@@ -1,9 +1,10 @@
 """Refuses a DataFrame in which Spark has changed or doubled what is stored, so that no other route would agree."""
 
+import contextlib
+import io
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,7 +20,7 @@ from sparkfeat.features.base import fit_columns
 from sparkfeat.features.needs import key_columns
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitting.inputs import Features, declared
-from sparkfeat.io.partitions import are_java_numbers, inferred_type, partition_values
+from sparkfeat.io.partitions import lost_as_numbers, partition_values
 from sparkfeat.io.strays import refuse_backups
 from sparkfeat.spark.execution.tasks import collect
 from sparkfeat.spark.schema import numbered, numbered_paths, quoted, spark_type_name
@@ -27,6 +28,7 @@ from sparkfeat.vocabulary import ABSENT
 
 _LOOSE_COLLATIONS = ("LCASE", "_CI", "_AI", "RTRIM")  # These ignore case, accents or trailing spaces.
 _PADDED_EXAMPLES = 1000
+_REDRAWING = re.compile(r"\bProject \[.*\b(uuid|monotonically_increasing_id)\(")
 
 
 def refuse_misreadings(df: DataFrame, features: Features, renamed: Mapping[str, str] | None = None) -> None:
@@ -50,6 +52,19 @@ def refuse_misreadings(df: DataFrame, features: Features, renamed: Mapping[str, 
     refuse_backups(files)
     numbers = [name for name in names.values() if family(spark_type_name(paths[name][1])) == "number"]
     _refuse_partitions_as_numbers(files, numbers)
+
+
+def redrawing_function(df: DataFrame, name: str) -> str | None:
+    """The function, such as `uuid`, that draws a column anew each time. It starts no job.
+
+    With only that column selected, the optimised plan computes nothing else. A cached table's own plan does not count.
+    """
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed):  # Only `explain` shows a plan on Connect too.
+        numbered(df).select(quoted(*numbered_paths(df)[name][0])).explain(extended=True)
+    optimised = printed.getvalue().partition("== Optimized Logical Plan ==")[2].partition("== Physical Plan ==")[0]
+    found = _REDRAWING.search(optimised.partition("InMemoryRelation")[0])
+    return found[1] if found else None
 
 
 def _refuse_collation(name: str, type_: T.DataType) -> None:
@@ -106,18 +121,9 @@ def _refuse_partitions_as_numbers(files: Sequence[Path], numbers: Sequence[str])
             if text is not None:
                 texts[column.lower()].add(text)
     for name in numbers:
-        if lost := _lost_as_numbers(texts[name.lower()]):
+        if lost := lost_as_numbers(texts[name.lower()]):
             raise SparkfeatError(
                 f"Partition column {name!r} has the folders {listed(lost, 3)}, which Spark took for numbers, so they "
                 "would be merged or be unknown in serving. Read the table with read_input and the declared features, "
                 "or with a schema in which the column is a string."
             )
-
-
-def _lost_as_numbers(texts: set[str]) -> list[str]:
-    if are_java_numbers(texts):
-        return sorted(text for text in texts if text[-1].isalpha())
-    by_value = defaultdict(list)
-    for text in sorted(texts) if family(inferred_type(texts)) == "number" else ():
-        by_value[Decimal(text)].append(text)
-    return next((spellings for spellings in by_value.values() if len(spellings) > 1), [])

@@ -1,6 +1,7 @@
 """A value keeps its id when pandas, a spreadsheet or Spark spells it in another way."""
 
 import datetime
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -47,6 +48,13 @@ def test_a_number_meets_the_one_text_that_spells_it():
     fitted = fit([sf.Categorical("c")], {"c": ["007", "007", "1.50"]})
     assert fitted.encode({"c": [7, 1.5, 8]})["x_cat"].tolist() == [[3], [4], [2]]
     assert fitted.encode({"c": ["7", "1.5", "007"]})["x_cat"].tolist() == [[2], [2], [3]]
+
+
+@pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
+def test_any_text_that_spells_a_fitted_number_meets_it(feature):
+    numbers = table([Decimal("1.50"), Decimal("7.00"), None])
+    fitted = fit([feature], numbers)
+    assert_same_batch(fitted.encode(table(["1.50", "007", None])), fitted.encode(numbers))
 
 
 def test_two_spellings_in_a_fit_stay_two_values():

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import sparkfeat as sf
+from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.misreadings import redrawing_function
 from sparkfeat.torch import Loader
 from tests.helpers import assert_same_batch, fit, joined
 
@@ -126,3 +128,20 @@ def test_the_folds_are_even_and_no_partitioning_changes_them():
     assert fit(features, rows, 1).to_files() == fit(features, rows, 7).to_files()
     _, rows_by_fold = np.unique(fit(features, rows).encode(rows)["x_num"][:, 0], return_counts=True)
     assert rows_by_fold == pytest.approx([1000] * 5, rel=0.1)
+
+
+@pytest.mark.parametrize("function", ["uuid", "monotonically_increasing_id"])
+def test_an_id_that_spark_draws_anew_is_refused(spark, function):
+    df = spark.range(60).selectExpr("id % 3 AS shop", "id % 2 AS y", f"concat('r', {function}()) AS drawn", "id")
+    with pytest.raises(sf.SparkfeatError, match=rf"'drawn' comes from {function}\(\).* needs no fold_by"):
+        FeatureEncoder([sf.TargetEncoded("shop", target="y", fold_by="drawn")]).fit(df.where("id > 0"))
+    assert redrawing_function(df, "id") is None
+
+
+def test_spark_refuses_renumbered_rows(spark):
+    table = noise(2000, 1000)
+    model = FeatureEncoderModel.from_fitted(by_id(table))
+    df = spark.createDataFrame(table.to_numpy(object).tolist(), "shop long, price double, y long, id long")
+    assert len(model.transform(df).collect()) == 2000
+    with pytest.raises(Exception, match="would see its own 'y'"):
+        model.transform(df.withColumn("id", df.id + 1)).collect()

@@ -175,3 +175,9 @@ def test_a_loader_resumes_on_an_equal_table_and_on_no_other(fitted):
     assert_same_batch(joined(resumed), joined(batches))
     with pytest.raises(sf.SparkfeatError, match="would repeat or skip rows"):
         Loader(TABLE.to_pandas()[::-1], fitted, **options).load_state_dict(state)
+
+
+def test_folders_that_spell_one_number_stay_two_values(tmp_path):
+    for code in ("007", "7"):
+        write_parquet(tmp_path / f"code={code}" / "a.parquet", {"n": [1]})
+    assert sf.fit([sf.Categorical("code")], tmp_path).decode("code", [3, 4]).tolist() == ["007", "7"]

@@ -30,7 +30,7 @@ from sparkfeat.io.parquet.footers import (
 )
 from sparkfeat.io.parquet.merging import converted, merged_type, respelled_names
 from sparkfeat.io.parquet.structs import name_to_read
-from sparkfeat.io.partitions import inferred_type, partition_values, typed_partition
+from sparkfeat.io.partitions import inferred_type, lost_as_numbers, partition_values, typed_partition
 from sparkfeat.io.paths import Location
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.io.retrying import resumed, retried
@@ -115,11 +115,13 @@ class ParquetTable:
         return {file.partitions[column] for file in self.files if column in file.partitions}
 
     def spark_types(self, columns: Sequence[str], text_partitions: Collection[str]) -> dict[str, str]:
-        """The types that Spark gives the columns, except that those in `text_partitions` are text."""
+        """The types that Spark gives the columns, but text for `text_partitions` and where Spark would lose values."""
         types = {}
         for column in columns:
             if column in self.files[0].partitions:
-                types[column] = "string" if column in text_partitions else inferred_type(self.partition_texts(column))
+                texts = self.partition_texts(column)
+                is_text = column in text_partitions or lost_as_numbers(texts)
+                types[column] = "string" if is_text else inferred_type(texts)
             else:
                 types[column] = type_name(self.merged_type(column))
         return types

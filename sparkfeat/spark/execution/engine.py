@@ -17,7 +17,7 @@ from sparkfeat.spark.execution.plain_scan import scanned_files
 from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, collect_reports, fewer_tasks, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
-from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.misreadings import redrawing_function, refuse_misreadings
 from sparkfeat.spark.schema import column_types, readable_names, require_dataframe
 
 _PACKETS = "share int, content binary, error string"
@@ -54,6 +54,13 @@ class DataFrameEngine(SparkEngine):
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         return column_types(self._df, columns)
+
+    def require_repeatable(self, column: str, why: str) -> None:
+        if function := redrawing_function(self._df, column):
+            raise SparkfeatError(
+                f"Column {column!r} comes from {function}(), which may give a row another value each time that the "
+                f"DataFrame is computed. {why} Write the DataFrame to storage, and read it back for the fit."
+            )
 
     def gather(self, plan: Plan) -> Gathered:
         refuse_misreadings(self._df, plan.features)

@@ -17,7 +17,7 @@ from sparkfeat.spark.execution.adding import with_column
 from sparkfeat.spark.execution.shipping import ship_fitted
 from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.misreadings import refuse_misreadings
-from sparkfeat.spark.schema import batch_type, column_types
+from sparkfeat.spark.schema import batch_type, column_types, readable_names
 
 _CHUNK_BYTES = 64 << 20
 
@@ -30,11 +30,16 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
     payload = ship_fitted(fitted, df)
     monitor = task_monitor(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
-    return with_column(df, inputs, field, lambda columns: _encode(payload.open(), columns, monitor))
+    targets = [name for name in fitted.targets_among(readable_names(df)) if name not in inputs]
+    names = [*fitted.input_columns, *targets]
+
+    def encode(columns: Sequence[pa.Array]) -> pa.StructArray:
+        return _encode(payload.open(), pa.record_batch(list(columns), names=names), monitor)
+
+    return with_column(df, [*inputs, *targets], field, encode)
 
 
-def _encode(fitted: FittedFeatures, columns: Sequence[pa.Array], monitor: SkewMonitor) -> pa.StructArray:
-    rows = pa.record_batch(list(columns), names=fitted.input_columns)
+def _encode(fitted: FittedFeatures, rows: pa.RecordBatch, monitor: SkewMonitor) -> pa.StructArray:
     chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
     structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, monitor)) for chunk in chunks]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
