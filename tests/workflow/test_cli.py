@@ -136,7 +136,8 @@ def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, 
     job.document["input"] = {"path": str(table), "decimal": ","}
     assert [main([step, job.write()]) for step in ("fit", "train", "prepare", "train", "predict")] == [0, 1, 0, 0, 0]
     assert "run `sparkfeat prepare" in capsys.readouterr().err
-    assert json.loads((job.output / "metrics.json").read_text())["train_rows"] == (job.data["n"] < 1).sum()
+    metrics = json.loads((job.output / "metrics.json").read_text())
+    assert metrics["train_rows"] + metrics["validation_rows"] == (job.data["n"] < 1).sum()
     assert set(pq.read_table(job.output / "predictions")["c"].to_pylist()) == {f"00{n}" for n in range(6)}
     assert main(["predict", job.write(), "--data", str(table)]) == 0
     assert len(pq.read_table(job.output / "predictions")) == 203

@@ -169,8 +169,9 @@ class Checkpoint:
             "replaces": model,
         }
 
-    def write(self, state: dict[str, Any]) -> None:
-        write_state(self._path, FORMAT, self._header | state)
+    def write(self, state: dict[str, Any], processes: int) -> None:
+        settings = self._header["settings"] | {"processes": processes}  # They may change, and are not checked.
+        write_state(self._path, FORMAT, self._header | {"settings": settings} | state)
 
     def read(self) -> dict[str, Any]:
         return read_state(self._path, FORMAT)
@@ -209,7 +210,8 @@ class Checkpoint:
             return True
         saved = read_state(self._output / runs.DOCUMENT, runs.FORMAT)["weights"]
         best = self.read()["progress"]["best_weights"]
-        return saved.keys() == best.keys() and all(_are_equal(saved[name], best[name]) for name in best)
+        # The names may differ, because a model is saved without the wrapper of `torch.compile`.
+        return len(saved) == len(best) and all(map(_are_equal, saved.values(), best.values()))
 
     def _has_ended(self) -> bool:
         """Whether the run wrote its results, and has not gone on since."""

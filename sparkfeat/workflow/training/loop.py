@@ -313,7 +313,7 @@ class Run:
                 "probe": probe.record(self.network, self.fitted.layout),
                 "loss_probe": probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None,
             }
-            self.checkpoint.write(state)
+            self.checkpoint.write(state, self.ranks.world_size)
 
     def _say(self, message: str) -> None:
         if self.ranks.leads:

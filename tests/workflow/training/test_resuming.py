@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from deltalake import DeltaTable, write_deltalake
@@ -101,6 +102,13 @@ def test_a_model_that_was_saved_there_is_replaced_only_by_a_restart(has_checkpoi
     np.testing.assert_array_equal(Predictor.load("run").predict(ROWS), resumed.predict(ROWS))
 
 
+@pytest.mark.slow
+def test_a_compiled_network_knows_its_own_model():
+    network = torch.compile(Network(FITTED), backend="eager")
+    for epochs in (1, 2):
+        assert len(train(FITTED, ROWS, ROWS, network=network, epochs=epochs, **QUICK).metrics["history"]) == epochs
+
+
 def test_a_job_keeps_a_model_that_it_did_not_make(job, capsys):
     fitted = sf.FittedFeatures.load(job.fitted().output / "features")
     save_run(job.output, TabularMLP(fitted, hidden=[2]), fitted)
@@ -111,13 +119,13 @@ def test_a_job_keeps_a_model_that_it_did_not_make(job, capsys):
 
 @pytest.mark.parametrize("split", ["train", "validation"])
 def test_a_delta_table_keeps_its_version_only_until_the_run_has_ended(split, monkeypatch):
-    write_deltalake("table", ROWS)
+    write_deltalake("table", pa.table(ROWS))
     arguments = {"train": ROWS, "validation": ROWS, split: "table", "checkpoint_steps": 1, **QUICK}
     with monkeypatch.context() as patch:
         interrupt_after_step(patch, 2)
         with pytest.raises(KeyboardInterrupt):
             train(FITTED, epochs=1, **arguments)
-    write_deltalake("table", ROWS[:100], mode="overwrite")
+    write_deltalake("table", pa.table(ROWS)[:100], mode="overwrite")
     with pytest.warns(sf.SparkfeatWarning, match="trained on version 0"):
         assert train(FITTED, epochs=1, **arguments).metrics[f"{split}_rows"] == 200
     with pytest.raises(sf.SparkfeatError, match=f"The {split} data was version 0 of its table, and is now 1"):
@@ -129,10 +137,10 @@ def test_a_delta_table_keeps_its_version_only_until_the_run_has_ended(split, mon
 
 
 def test_a_job_that_has_ended_refuses_an_overwritten_delta_table(job, capsys):
-    write_deltalake("table", pd.DataFrame(job.data))
+    write_deltalake("table", pa.table(job.data))
     job.document["data"] = {"train": "table"}
     assert main(["train", job.fitted().write(epochs=1)]) == 0
-    write_deltalake("table", pd.DataFrame(job.data)[:150], mode="overwrite")
+    write_deltalake("table", pa.table(job.data)[:150], mode="overwrite")
     assert main(["train", job.write(epochs=2)]) == 1
     assert "The train data was version 0 of its table, and is now 1" in capsys.readouterr().err
 
