@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-import sparkfeat
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.features.registry import is_outside
@@ -20,6 +19,8 @@ from sparkfeat.io.failures import naming, require_all_rows
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.kept import hold
 from sparkfeat.loader.plan import Extent
+
+_ENCODING_VERSION = 1  # Raise it when an encoding is corrected, so that no cache gives the rows of before.
 
 
 class Source(ABC):
@@ -136,7 +137,7 @@ def encoder_marks(fitted: FittedFeatures) -> list[Any]:
     # A fit's flags say by which format's rules it reads text. The fingerprint need not have them.
     flags = [[getattr(fit, field.name) for field in fields(fit) if field.type is bool] for fit in fitted.fits]
     keys = [field.key for field in fitted.layout.fields]
-    marks = [sparkfeat.__version__, fitted.fingerprint, fitted.reading, fitted.source_types, flags, keys]
+    marks = [_ENCODING_VERSION, fitted.fingerprint, fitted.reading, fitted.source_types, flags, keys]
     if any(map(is_outside, classes_of(fitted.features))):
         marks.append(uuid.uuid4().hex)
     return marks

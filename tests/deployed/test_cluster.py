@@ -75,7 +75,7 @@ def test_the_jobs_give_the_results_of_local_spark_though_an_executor_is_killed_i
         {"kind": "label", "column": "l", "task": "binary"},
     ]
     document = {"data": {"train": {"path": str(tmp_path / "raw"), "sql": "SELECT * FROM input"}}, "features": features}
-    document["train"] = {"epochs": 3, "batch_size": 50, "hidden": [16], "learning_rate": 0.03}
+    document["train"] = {"epochs": 3, "batch_size": 50, "hidden": [16], "learning_rate": 0.03, "holdout": 0}
     for name, more in {"local": {}, "cluster": {"storage_dir": str(tmp_path / "storage")}}.items():
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump({**document, **more, "output": str(tmp_path / name)}))
 
