@@ -113,7 +113,7 @@ def make_table(seed, format_):
     data = {name: [row[name] for row in rows] for name in rows[0]}
     features.append(sf.Label("label", task="binary"))
     if choose.random() < 0.5:
-        features += [sf.Label("row", task="regression", name="number"), sf.Weight("row")]
+        features += [sf.Label("label", task="multiclass", name="class"), sf.Weight("row")]
     return Table(features, data, files)
 
 

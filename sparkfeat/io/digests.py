@@ -90,13 +90,6 @@ def table_digest(table: pa.Table | pa.RecordBatch) -> str:
 
     Slices, chunks, dictionaries, run-end encoding, views and the width of offsets make no difference. Nor do the bytes
     behind a null.
-
-    Example:
-        >>> import pyarrow as pa
-        >>> from sparkfeat.io.digests import table_digest
-        >>> shops = pa.array(["a", "b", "a"])
-        >>> table_digest(pa.table({"shop": shops})) == table_digest(pa.table({"shop": shops.dictionary_encode()}))
-        True
     """
     columns = []
     for name, column in zip(table.schema.names, table.columns, strict=True):

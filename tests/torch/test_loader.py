@@ -167,11 +167,11 @@ def test_resuming_reads_only_the_windows_that_remain(tmp_path):
     assert rows_of(loader) == [list(range(50_000, 60_000))]
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"shuffle": True}, {"files": 8}])
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"shuffle": True}, {"data": 8}])
 def test_a_state_of_another_loader_is_refused_by_name(tmp_path, change):
     state = Loader(write(tmp_path, [(9, 9)]), FITTED).state_dict()
     options = {"rank": 0, "world_size": 1, **change}
-    write(tmp_path, [(options.pop("files", 9), 9)])
+    write(tmp_path, [(options.pop("data", 9), 9)])
     with pytest.raises(sf.SparkfeatError, match=f"saved with {next(iter(change))}="):
         Loader(tmp_path, FITTED, **options).load_state_dict(state)
 

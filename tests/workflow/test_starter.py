@@ -15,7 +15,7 @@ from sparkfeat.workflow.config import load_config
 from sparkfeat.workflow.starter import starter
 from tests.helpers import write_parquet
 
-pytestmark = pytest.mark.filterwarnings("ignore:Column .* (is left out|all but gives away)")
+pytestmark = pytest.mark.filterwarnings("ignore:Column .* is left out")
 
 ROWS = np.arange(120)
 RANDOM = np.random.default_rng(0)
@@ -32,7 +32,7 @@ USED = {
     "at_hour": ROWS % 2 == 0,
     "point": RANDOM.normal(size=(len(ROWS), 3)).tolist(),
     "tags": [["a", "b", "c"][: n % 4] for n in ROWS],
-    "bought": ROWS % 5 > 2,
+    "bought": ROWS % 11 > 6,
 }
 LEFT_OUT = {
     "row": (ROWS, "each row has its own value"),

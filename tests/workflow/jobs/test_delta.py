@@ -24,7 +24,7 @@ def append(table, start, stop):
     rows = {
         "n": [n / 2 for n in numbers],
         "shop": [f"0{n % 3}" for n in numbers],
-        "sold": [n % 3 == 0 for n in numbers],
+        "sold": [n % 4 == 0 for n in numbers],
     }
     write_deltalake(table, pa.table(rows), mode="append", partition_by=["shop"])
 
