@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.types import is_list, type_name
 
 _LEAST_LEAD_BYTE = 0xCC  # Of U+0300, the first combining mark. Text with only smaller bytes is composed already.
+_FEW_TEXTS = 1000  # Python composes so many sooner than Arrow compiles the pattern that would find the odd ones.
 # Outside these ranges no character has a canonical decomposition or a combining class.
 _RANGES = (range(0xD800), range(0xF900, 0x10000), range(0x1D100, 0x1D200), range(0x2F800, 0x2FA20))
 _HANGUL = "[\u1100-\u1112][\u1161-\u1175]|[\uac00-\ud7a3][\u11a8-\u11c2]"  # Letters that join into a syllable.
@@ -102,7 +103,10 @@ def _greatest_byte(texts: pa.Array) -> int:
 def _composed_texts(texts: pa.Array) -> pa.Array:
     """Python sees only the distinct texts that may change. Bytes that are no UTF-8 stay as they are."""
     encoded = texts.dictionary_encode()
-    may_change = pc.match_substring_regex(encoded.dictionary, uncomposed_pattern())
+    if len(encoded.dictionary) <= _FEW_TEXTS:
+        may_change = encoded.dictionary.is_valid()
+    else:
+        may_change = pc.match_substring_regex(encoded.dictionary, uncomposed_pattern())
     before = encoded.dictionary.filter(may_change).cast(pa.large_binary()).to_pylist()
     after = [compose(text.decode(errors="surrogateescape")).encode(errors="surrogateescape") for text in before]
     if after == before:

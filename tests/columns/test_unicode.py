@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -19,13 +20,19 @@ LETTERS += "\u0915\u093c\u0b95\u0bc6\u0bbe\u064e\u0651\u1112\u1161\u11ab\ud558"
 TEXTS = st.text(LETTERS, max_size=5)
 
 
-@settings(max_examples=500)
 @given(st.lists(TEXTS | st.none(), min_size=1, max_size=8))
 def test_a_column_is_composed_as_python_composes_each_text(texts):
     expected = [text and unicodedata.normalize("NFC", text) for text in texts]
     values = pa.array(["\u0301", *texts], pa.string())[1:]
     assert composed(values).to_pylist() == composed(values.dictionary_encode()).to_pylist() == expected
     assert composed(pa.array([texts, None, []], pa.list_(pa.large_string()))).to_pylist() == [expected, None, []]
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000))
+def test_so_is_a_column_of_many_texts(seed):
+    texts = ["".join(letters) for letters in np.random.default_rng(seed).choice(list(LETTERS), (5000, 4))]
+    assert composed(pa.array(texts)).to_pylist() == [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def test_ordinary_text_with_marks_is_not_suspected():

@@ -89,7 +89,7 @@ def test_the_drivers_interfaces_reach_the_tasks(monkeypatch):
     monkeypatch.setattr(distributing, "spark_session", contextlib.nullcontext)
     monkeypatch.setattr(distributing, "logging", Mock())
     monkeypatch.setattr(training, "train", Mock())
-    monkeypatch.setattr(training, "refresh_data", Mock())
+    monkeypatch.setattr(distributing, "refresh_data", Mock())
     os.environ["GLOO_SOCKET_IFNAME"] = "ens5"
     distributing.train_on_spark(Mock(with_absolute_paths=dict), processes=2, restart=False)
     assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["DATABRICKS_RUNTIME_VERSION"]) == ("ens5", "15.4")
