@@ -74,11 +74,10 @@ def measure(raw: Path, repeats: int) -> str:
         def fit(route: Callable[[], FeatureEncoderModel]) -> None:
             fits[:] = [*fits[:1], route().fitted]
 
-        # With the filter, the rows of `fit` come through the JVM.
         steps = {
             "fit_parquet": lambda: fit(lambda: encoder.fit_parquet(spark, raw)),
             "write_dataset": lambda: write_dataset(fits[0], raw, raw.with_name("encoded"), overwrite=True),
-            "fit": lambda: fit(lambda: encoder.fit(spark.read.parquet(raw.as_uri()).where("true"))),
+            "fit": lambda: fit(lambda: encoder.fit(spark.read.parquet(raw.as_uri()))),
         }
         seconds = median_seconds(steps, repeats)
     assert fits[0].fingerprint == fits[1].fingerprint

@@ -42,10 +42,6 @@ class Work:
     def fit(self) -> None:
         self.model = ENCODER.fit(self.df)
 
-    def fit_in_jvm(self) -> None:
-        """Spark drops this filter, but with it the DataFrame is no bare read, so its rows come through the JVM."""
-        self.model = ENCODER.fit(self.df.where("true"))
-
     def fit_parquet(self) -> None:
         self.model = ENCODER.fit_parquet(self.spark, self.raw)
 
@@ -84,10 +80,9 @@ class Work:
 
 def check(work: Work) -> None:
     """On rows without nulls, which Spark ML takes for a category and fills before it scales. It warms both up too."""
-    work.fit_in_jvm()
+    work.fit()
     by_dataframe = work.model.fitted.to_files()
     for step in (
-        work.fit,
         work.fit_parquet,
         work.peer_fit,
         work.transform,
@@ -146,7 +141,6 @@ def main() -> None:
         work = Work(spark, raw, scratch)
         peers = {
             "fit": "peer_fit",
-            "fit_in_jvm": "peer_fit",
             "fit_parquet": "peer_fit",
             **{n: f"peer_{n}" for n in ("transform", "write", "epoch")},
         }

@@ -44,9 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, spark_session(SPARK) as spark:
         write_with_ids(raw := Path(folder, "raw"), options.rows)
         fits = {
-            "fit(df), through the JVM": lambda features: (
-                FeatureEncoder(features).fit(spark.read.parquet(str(raw)).where("true")).fitted
-            ),
+            "fit(df)": lambda features: FeatureEncoder(features).fit(spark.read.parquet(str(raw))).fitted,
             "fit_parquet": lambda features: FeatureEncoder(features).fit_parquet(spark, raw).fitted,
             "sf.fit": lambda features: sf.fit(features, raw),
         }

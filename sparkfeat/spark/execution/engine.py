@@ -13,7 +13,6 @@ from sparkfeat.fitting.engine import Engine, Receive, Send
 from sparkfeat.fitting.plan import Gathered, Plan
 from sparkfeat.io.parquet.table import ParquetTable
 from sparkfeat.spark.execution.packing import Reader, packed
-from sparkfeat.spark.execution.plain_scan import scanned_files
 from sparkfeat.spark.execution.shipping import Payload
 from sparkfeat.spark.execution.tasks import collect, collect_reports, fewer_tasks, numbered_tasks, numbers_in
 from sparkfeat.spark.marks import reading_of
@@ -64,13 +63,6 @@ class DataFrameEngine(SparkEngine):
 
     def gather(self, plan: Plan) -> Gathered:
         refuse_misreadings(self._df, plan.features)
-        if table := scanned_files(self._df, plan.columns):
-            try:
-                return ParquetEngine(self._spark, table).gather(plan)
-            except SparkfeatError as error:
-                if not any(str(file.path) in str(error) for file in table.files):
-                    raise
-                # Spark may yet read a file that pyarrow cannot, or may have been told to skip it.
         tasks, read = packed(self._df, plan.columns)
         return _gather(plan, tasks, read)
 
