@@ -5,7 +5,6 @@ has a package of its own, such as `sparkfeat.spark` and `sparkfeat.torch`, and i
 """
 
 import importlib
-import sys
 from types import ModuleType
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
@@ -28,11 +27,6 @@ from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update
 
 __version__ = "0.2.0"
-
-# Objects that users saved with torch.save or pickle name these modules by their former paths.
-_FORMER_PATHS = {"layout": "batch", "outputs": "batch", "padding": "batch", "storage": "fitted"}
-for _name, _package in _FORMER_PATHS.items():
-    sys.modules[f"sparkfeat.{_name}"] = sys.modules[f"sparkfeat.{_package}.{_name}"]
 
 __all__ = [
     "Bucketized",

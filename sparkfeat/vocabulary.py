@@ -207,7 +207,7 @@ def packed_keys(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:
-    """Rebuilds a pickled vocabulary. Users' pickles name this function."""
+    """Rebuilds a pickled vocabulary."""
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     return Vocabulary(pa.Array.from_buffers(KEY_TYPE, len(lengths), buffers), distinct)

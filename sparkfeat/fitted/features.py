@@ -27,7 +27,6 @@ from sparkfeat.io.replacing import read_standing
 from sparkfeat.io.text.stored import StoredReading
 from sparkfeat.mapped.file import MappedFile
 from sparkfeat.mapped.vocabulary import MappedVocabulary
-from sparkfeat.statistics.model import Statistics
 
 _TORCH_PROTOCOL = 2
 
@@ -305,17 +304,6 @@ class FittedFeatures:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_parts" in state:
-            vars(self).update(state)
-            return
-        # A user pickled it with an earlier release.
-        fits = []
-        for fit in state["fits"]:
-            is_exact = vars(fit).get("is_exact", True)
-            fits.append(Fit(fit.feature, Statistics(**vars(fit.statistics)), fit.parameters, is_exact))
-        FittedFeatures.__init__(self, fits, state["lineage"], state.get("reading"))
 
     def __repr__(self) -> str:
         return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"

@@ -4,7 +4,6 @@ Tasks write parts into the pending folder, and report them. Only the parts of ta
 only those move into place. The manifest is replaced last.
 """
 
-import re
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,6 @@ from sparkfeat.io.replacing import ANNOUNCEMENT, PENDING, FilesOf, Replacement
 from sparkfeat.io.retrying import retried
 
 _MOVERS = 16  # In an object store a move is a copy, which takes a while.
-_NAMED_BY_WRITE = re.compile(r"(?:part-\d+|_features)-([0-9a-f]{16})(\..+)?")
 
 
 class FolderWrite(Replacement):
@@ -44,21 +42,6 @@ class FolderWrite(Replacement):
         self.announce(names)
         with ThreadPoolExecutor(_MOVERS) as pool:
             list(pool.map(_move, parts, (self.root / name for name in names)))
-        return names
-
-    def files_of_write(self, pending: Location) -> set[str]:
-        """Also finds the files of a killed write of an earlier release, which have its id in their names."""
-        if announced := super().files_of_write(pending):
-            return announced
-        names: set[str] = set()
-        for path in self.root.iterdir():
-            match = _NAMED_BY_WRITE.fullmatch(path.name)
-            if not match or not pending.name.endswith(match[1]):
-                continue
-            if path.is_dir():
-                names.update(f"{path.name}/{file.name}" for file in path.iterdir())
-            else:
-                names.add(path.name)
         return names
 
 

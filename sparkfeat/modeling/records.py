@@ -17,7 +17,7 @@ class FeatureRecord:
     vocabulary: Vocabulary | None
     fitted_type: str  # Of one value.
     is_exact: bool  # These two are as in `Fit`.
-    composes: bool = False
+    composes: bool
 
 
 def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:

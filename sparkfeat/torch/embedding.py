@@ -73,10 +73,7 @@ class FeatureEmbedding(nn.Module):
     """
 
     fingerprint: Tensor
-    # A module that a user pickled with an earlier release has none of these of its own.
-    _column_names: dict[str, list[str]] | None = None
-    _records: dict[str, FeatureRecord] | None = None
-    _selection: Selection | None = None
+    _selection: Selection | None = None  # Set by `select`.
 
     def __init__(
         self,
@@ -180,7 +177,7 @@ class FeatureEmbedding(nn.Module):
             >>> tuple(embed_film(catalogue).shape)
             (1, 5)
         """
-        whole = self._known_records()
+        whole = self._records
         records = {name: whole[name] for name in chosen_names(names, list(whole))}
         layout = layout_of(records)
         fingerprint = fingerprint_of(record.identity for record in records.values())
@@ -227,7 +224,7 @@ class FeatureEmbedding(nn.Module):
         """
         table = self.tables.find(name)
         true_or_false("freeze", freeze)
-        record = self._known_records().get(name)
+        record = self._records.get(name)
         must_match = not self.tables.has_vectors(name)  # A later part of a large file may match nothing.
         places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width, must_match)
         self.tables.fill(name, torch.from_numpy(places).long() + table.reserved, torch.from_numpy(matched), freeze)
@@ -275,7 +272,7 @@ class FeatureEmbedding(nn.Module):
             >>> len(embed.table("shop")), len(grown.table("shop"))
             (5, 6)
         """
-        records = self._records or {}
+        records = self._records
         own = require_fitted(fitted).select(records) if self._selection else fitted
         sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
         require_descendant(own, self.own_fingerprint, sizes)
@@ -346,7 +343,6 @@ class FeatureEmbedding(nn.Module):
             >>> {name: tuple(values.shape) for name, values in parts.items()}
             {'shop': (3, 4), 'price': (3, 1)}
         """
-        self._known_records()
         names, widths = zip(*self._named_widths, strict=True)
         if len(set(names)) < len(names):
             [(repeated, _)] = Counter(names).most_common(1)
@@ -428,22 +424,12 @@ class FeatureEmbedding(nn.Module):
     @property
     def own_fingerprint(self) -> str:
         # That of the fitted features. The buffer has no content on the meta device, or after `to_empty`.
-        if self._records is None:
-            return hex_fingerprint(self.fingerprint)
         return fingerprint_of(record.identity for record in self._records.values())
 
     def is_built_from(self, fitted: FittedFeatures) -> bool:
         # Whether this module takes the batches of `fitted`.
         wholes = self._selection.fingerprints if self._selection else ()
         return fitted.fingerprint in (self.own_fingerprint, *wholes)
-
-    def _known_records(self) -> dict[str, FeatureRecord]:
-        if self._records is None:
-            raise SparkfeatError(
-                "This module was pickled by an earlier release, and does not know its features. "
-                "Call grow with its fitted features, and use the result."
-            )
-        return self._records
 
     def _shared_parts(self) -> dict[str, Part]:
         parts = {f"tables.{key}": part for key, part in self.tables.parts().items()}
@@ -468,7 +454,7 @@ class FeatureEmbedding(nn.Module):
                     picks = columns
         own = values if picks is None else values[:, as_index(picks, values.device)]
         require_shape(key, own, (count,))
-        if self._column_names and not in_graph():
+        if not in_graph():
             given = batch[key] if isinstance(batch, Mapping) else values
             require_columns_of(key, _address(given), values.shape[1], picks, self._column_names[key])
         return own.to(self.fingerprint.device)

@@ -209,10 +209,3 @@ class TabularMLP(nn.Module):
     def by_label(self, outputs: Outputs) -> dict[str, Tensor]:
         # The network's outputs as a dict, also for one label.
         return {next(iter(self._targets)): outputs} if isinstance(outputs, Tensor) else outputs
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_targets" not in state:  # A user pickled it with an earlier release.
-            self._targets = {Y: Target(state["task"], cast(nn.Linear, self.layers[-1]).out_features)}
-            self._label_keys = {Y: Y}
-            self._is_weighted = False

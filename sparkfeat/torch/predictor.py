@@ -33,8 +33,6 @@ _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
 _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class for each item.
 
-_Scores = Scores  # Users' pickles name it so.
-
 
 class Predictor:
     """Predicts from raw rows with a trained network and its fitted features. It needs neither Spark nor Java.
@@ -281,12 +279,6 @@ class Predictor:
         """
         with self._evaluating():
             exporting.export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_batch_rows" in state:
-            vars(self).update(state)
-        else:  # A user pickled it with an earlier release.
-            Predictor.__init__(self, state["_scores"].network, state["fitted"])
 
     # What follows serves `Scorer` and the jobs, and is not part of the public interface.
 

@@ -269,11 +269,6 @@ class Tables(nn.Module):
             frozen.freeze(mask, stored.to(weight))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "frozen" not in self._modules:  # A user pickled it with an earlier release.
-            self.frozen = nn.ModuleDict({width: FrozenRows() for width in self.by_width})
-
 
 def _bounds(plan: dict[str, Table], device: torch.device | None = None) -> Tensor:
     bounds = [

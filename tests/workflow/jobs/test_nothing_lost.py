@@ -55,15 +55,8 @@ def test_predictions_replace_only_predictions(spark, earlier, tmp_path):
     assert (notes.read_text(), len(pq.read_table(folder / "_mine"))) == ("mine", 1)
 
 
-def test_predictions_that_no_manifest_lists_are_set_aside(spark, tmp_path):
-    spark.range(5).toDF("prediction").write.parquet(str(folder := tmp_path / "predictions"))
-    with pytest.warns(sf.SparkfeatWarning, match="They are now in .*_earlier-"):
-        write_predictions(spark.range(2).toDF("prediction"), folder)
-    assert [len(pq.read_table(one)) for one in (folder, *folder.glob("_earlier-*"))] == [2, 5]
-
-
 def test_another_table_in_the_place_of_predictions_is_refused(spark, tmp_path):
     spark.range(5).write.parquet(str(folder := tmp_path / "predictions"))
-    with pytest.raises(sf.SparkfeatError, match="which is no prediction"):
+    with pytest.raises(sf.SparkfeatError, match="which _predictions.json does not list"):
         write_predictions(spark.range(2).toDF("prediction"), folder)
     assert len(pq.read_table(folder)) == 5
