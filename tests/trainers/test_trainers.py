@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import lightning
+import pyarrow.parquet as pq
 import pytest
 
 import sparkfeat as sf
-from tests.helpers import ROOT, fit, free_port, torchrun, write_parquet
+from sparkfeat.torch import Loader
+from tests.helpers import GOLDEN, ROOT, fit, free_port, torchrun, write_parquet
 from tests.pages import TRAINERS_PAGE, run_page
 from tests.trainers.under_lightning import Model, new_loader, new_trainer
 
@@ -125,6 +127,22 @@ def test_a_checkpoint_with_fitted_among_its_hyperparameters_loads_with_weights_o
     trainer.fit(Model(fitted, data), new_loader(data), new_loader(data))
     loaded = Model.load_from_checkpoint(data / "step=10.ckpt", weights_only=True, notes=data)
     assert loaded.hparams.fitted.fingerprint == fitted.fingerprint
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:You're resuming")
+def test_a_stored_checkpoint_resumes_with_weights_only(tmp_path):
+    """It is from the second of three epochs. `expected` has its network's outputs, and the steps that followed."""
+    folder = GOLDEN / "v6" / "lightning"
+    checkpoint, expected = folder / "step-7.ckpt", json.loads((folder / "expected.json").read_text())
+    model = Model.load_from_checkpoint(checkpoint, weights_only=True, notes=tmp_path)
+    fitted = model.hparams.fitted
+    assert fitted.fingerprint == expected["fingerprint"]
+    logits = model.network.eval()(fitted.encode(pq.read_table(folder / "rows.parquet")))
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
+
+    loader = Loader(folder / "rows.parquet", fitted, batch_size=4, shuffle=True, seed=3, keep=["row"])
+    new_trainer(tmp_path).fit(Model(fitted, tmp_path), loader, ckpt_path=checkpoint, weights_only=True)
+    assert steps(tmp_path, "train") == expected["remaining_steps"]
 
 
 def test_lightning_predicts_every_row_in_order(data):
