@@ -4,11 +4,13 @@ A new route adds a method to `Routes`. To try more tables, set SPARKFEAT_TEST_SE
 """
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -20,10 +22,11 @@ from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, read_input, wri
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
 from sparkfeat.workflow import Scorer
 from tests.awkward import make_table, write_table
-from tests.helpers import assert_same_batch, fit, in_order_of, joined
+from tests.helpers import assert_same_batch, fit, in_order_of, joined, write_parquet
 
 WAYS = [(writer, format_) for format_ in ("parquet", "csv") for writer in ("spark", "pyarrow", "pandas")]
 SEEDS = range(int(os.environ.get("SPARKFEAT_TEST_SEEDS", len(WAYS))))
+HAS_LEGACY_DATASET = int(pa.__version__.split(".")[0]) < 15
 
 
 @dataclass
@@ -83,7 +86,6 @@ ROUTES = {
     "parquet": ["transform", "dataset_of_the_path", "loader", "petastorm", "read_parquet", "arrow"],
     "csv": ["transform", "dataset_of_the_dataframe", "read_csv"],
 }
-MAY_REFUSE = {"petastorm"}  # It cannot read every table. The other routes must.
 
 
 @pytest.mark.filterwarnings("ignore:.*(unsupported|not part of the schema)")
@@ -105,9 +107,11 @@ def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
     for name in ROUTES[format_]:
         try:
             batch = joined(getattr(routes, name)())
-        except sf.SparkfeatError:
-            assert name in MAY_REFUSE
-            continue
+        except sf.SparkfeatError as refusal:
+            if name != "petastorm" or not is_for_the_legacy_dataset(refusal, table):
+                raise
+            write_table(spark, plainly(table), tmp_path / "plain", writer, format_)
+            batch = joined(replace(routes, root=tmp_path / "plain").petastorm())
         batch["row"] = batch["row"].astype(np.int64)
         assert sorted(batch["row"]) == table.data["row"], name
         assert_same_batch(in_order_of(batch, "row"), expected, name)
@@ -121,6 +125,43 @@ def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
     scored = Scorer(tmp_path / "run").transform(routes.df)
     rows = scored.select("row", "prediction.label" if has_several else "prediction").collect()
     assert [chance for _, chance in sorted(rows, key=lambda row: int(row.row))] == pytest.approx(chances, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*(unsupported|not part of the schema)")
+@pytest.mark.parametrize(
+    ("feature", "values", "reason"),
+    [
+        (sf.Sequence(sf.Categorical("c")), [[1], [2, 3]], "'c' needs a max_length"),
+        (sf.Sequence(sf.Numeric("c"), max_length=2), [[[1.0, 2.0]], [[3.0, 4.0]]], "'c'.*nested lists"),
+        (sf.Categorical("c"), [2**53 + 1, None], "'c'.*as text"),
+    ],
+    ids=["no max_length", "nested list", "large id beside a null"],
+)
+def test_petastorm_refuses_what_its_guide_says_and_the_loader_reads_it(feature, values, reason, tmp_path):
+    table = pa.table({"row": [0, 1], "c": values})
+    write_parquet(tmp_path / "a.parquet", table)
+    routes = Routes(None, tmp_path, fit([feature], table), None)
+    with pytest.raises(sf.SparkfeatError, match=reason):
+        routes.petastorm()
+    assert_same_batch(in_order_of(joined(routes.loader()), "row"), routes.fitted.encode(table))
+
+
+def is_for_the_legacy_dataset(refusal, table):
+    """With pyarrow 14, Petastorm loses a large string, and a column that a file spells in another case."""
+    fields = [field for _, rows in table.files for field in rows.schema]
+    lost = {field.name.lower() for field in fields if field.type == pa.large_string() or not field.name.islower()}
+    named = re.match(r"Column '(\w+)[\w.]*' is not in the data", str(refusal))
+    return HAS_LEGACY_DATASET and named and named[1] in lost
+
+
+def plainly(table):
+    """The table with neither of those."""
+    files = []
+    for part, rows in table.files:
+        rows = rows.rename_columns([name.lower() for name in rows.column_names])
+        fields = [field.with_type(pa.string()) if field.type == pa.large_string() else field for field in rows.schema]
+        files.append((part, rows.cast(pa.schema(fields))))
+    return replace(table, files=files)
 
 
 def require_ids_of_the_values(fitted, table, batch):
