@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -16,6 +17,10 @@ settings.load_profile("seeded")
 os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # So that no later collection of garbage goes through all the imported modules.
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,13 @@ from sparkfeat.local.tables import ArrowTable
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
+JAVA_OPTIONS = [  # Quicker for many small jobs.
+    "-XX:TieredStopAtLevel=1",
+    "-XX:ReservedCodeCacheSize=256m",  # The option above would cut it to 48 MB.
+    "-XX:+UseSerialGC",
+    "-Xms1g",
+    "-XX:MetaspaceSize=512m",
+]
 
 
 def start_spark(folder):
@@ -25,7 +32,9 @@ def start_spark(folder):
     settings = {
         "spark.master": "local[2,2]",  # A task may fail once, as on a cluster.
         "spark.driver.bindAddress": "127.0.0.1",
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # Quicker for many small jobs.
+        "spark.driver.extraJavaOptions": " ".join(JAVA_OPTIONS),
+        "spark.executorEnv.PYTHONPATH": str(ROOT / "tests" / "daemon"),
+        "spark.python.daemon.module": "warm_daemon",
         "spark.python.unix.domain.socket.enabled": "true",  # As in the jobs.
         "spark.sql.shuffle.partitions": "2",
         "spark.sql.session.timeZone": "UTC",
