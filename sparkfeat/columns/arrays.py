@@ -198,6 +198,8 @@ def is_from_pandas(data: Any, column: str) -> bool:
         values = data.get(column, ())
     else:
         return is_pandas(data, "DataFrame")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return False
     return is_pandas(values, "Series") or any(map(_is_missing, values))
 
 

@@ -11,7 +11,8 @@ An input is hashed in a form that every route agrees on, so that a row is in one
 The arithmetic is modulo a prime below 2^31. So every product fits int64, and an ONNX graph can repeat it.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -41,12 +42,9 @@ def read_folds(values: pa.Array, column: str, folds: int) -> np.ndarray:
     return np.where(is_null, folds, hashes % folds).astype(np.int32)
 
 
-def folds_of_inputs(arrays: Sequence[pa.Array], inputs: Sequence[tuple[str, str]], folds: int) -> np.ndarray:
-    """The fold of each row. `inputs` has the name and the reading of each array."""
-    state = np.zeros(len(arrays[0]), np.int64)
-    for values, (column, reading) in zip(arrays, inputs, strict=True):
-        state = mix(state, hash_input(values, column, reading))
-    return (state % folds).astype(np.int32)
+def hash_rows(hashes: Iterable[np.ndarray | int]) -> Any:
+    """int64 [rows], below PRIME. It takes `hash_input` of each column, or one number for a column that never varies."""
+    return functools.reduce(mix, hashes, 0)
 
 
 def mix(state: Any, number: Any) -> Any:

@@ -98,13 +98,15 @@ class Categorical(ColumnFeature):
         return read_keys(values[0], self.column)
 
     def needs(self) -> list[Statistic]:
-        return [self.request(), NoteSpellings(), CountCells()] if self.max_size == 0 else [self.request()]
+        if self.max_size == 0:
+            return [self.request(), NoteSpellings(), CountCells()]
+        return [self.request(), NoteSpellings()] if self._hashes_cut_values else [self.request()]
 
     def measure(self, *values: pa.Array) -> list[Any]:
         keys, codes = self.observe(*values)
-        if self.max_size != 0:
-            return [(keys, codes)]
-        return [(keys, codes), {self.column: keys}, hashed_keys(keys, codes)]
+        if self.max_size == 0:
+            return [(keys, codes), {self.column: keys}, hashed_keys(keys, codes)]
+        return [(keys, codes), {self.column: keys}] if self._hashes_cut_values else [(keys, codes)]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         if not statistics.counted:
@@ -134,6 +136,10 @@ class Categorical(ColumnFeature):
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
+
+    @property
+    def _hashes_cut_values(self) -> bool:
+        return self.oov_buckets > 1 and (self.min_count > 1 or self.max_size is not None)
 
     @property
     def _first_known_id(self) -> int:

@@ -3,49 +3,50 @@
 That happens when row ids are numbered anew, drawn anew or left null. An id cannot tell by itself: validation rows may
 start from 0 again, and that is harmless. So the check asks what the rows *are*.
 
-A *cell* is a pair of a group and a target, such as (shop "a", bought). For a random sample of the cells, the fit keeps
-how many rows each had in each fold. The sample is the cells with the least hashes, so it is the same in any data.
+A *cell* is what is known of a row besides its id: its target, its group and, where they do not decide its fold, its
+other inputs. For a random sample of the cells, the fit keeps how many rows each had in each fold. The sample is the
+cells with the least hashes, so it is the same in any data.
 
     The fit         (a, yes): 1 row in fold 0       (b, no): 1 row in fold 3
-    Fitted rows     (a, yes) in fold 0              They never overfill a cell, nor a fold of a cell
-    Renumbered      (a, yes) in fold 2              They never overfill a cell, but they overfill its folds
+    Fitted rows     (a, yes) in fold 0              They overfill neither a cell nor a fold of a cell
+    Renumbered      (a, yes) in fold 2              They overfill no cell, but they overfill its folds
     New rows        (a, no), or (b, no) twice       They soon overfill a cell, such as one that was empty
 
-Rows are refused once they overfill folds and no cell, though new rows would have overfilled many cells by then.
+Where nearly every fitted row has a cell to itself, a row in such a cell is that row, and must be in its fold. Otherwise
+rows are refused if they overfill folds but hardly a cell, though new rows would have overfilled many cells.
 """
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from sparkfeat.columns.folds import PRIME, hash_input, mix
-from sparkfeat.columns.hashing import murmur3
+from sparkfeat.columns.folds import PRIME
 from sparkfeat.statistics.cells import CountCells
 
 SAMPLE = CountCells(most=4096)
-# By how the target is hashed, the name under which the fit keeps the sample.
-SAMPLE_NAMES = {"key": "folds_by_class", "number": "folds_by_number"}
 
 _FOLD_ROOM = 32  # An entry of the sample is its cell's hash times this, plus the fold.
-_ENOUGH = 16  # So many overfilled cells are expected of new rows, which then have none once in ten million times.
+_ENOUGH = 16  # Chance makes so many of something into none about once in ten million times.
+_NEARLY_ALL = 0.9
+_MANY_KNOWN_ROWS = 0.3  # New rows fall into fitted cells a third as often at most, if nearly all of those have one row.
+_MANY_MOVED_ROWS = 0.05
+_FEW_OVERFILLED_CELLS = 0.025  # Of those that new rows would overfill. It allows for some rows added since the fit.
 
 
-def entries_of(
-    groups: tuple[pa.Array, np.ndarray], target: pa.Array, column: str, reading: str, folds: np.ndarray
-) -> np.ndarray:
-    """int64 [rows]: each row's cell and fold as one number. `groups` is what `read_groups` gives."""
-    keys, codes = groups
-    group_hashes = mix(0, murmur3(keys).astype(np.int64) % PRIME)
-    cells = mix(group_hashes[codes], hash_input(target, column, reading))
+def entries_of(cells: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
+    """Each row's cell, a hash below PRIME, and its fold as one number."""
     return cells * _FOLD_ROOM + folds
 
 
 class FoldCheck:
-    """It adds up successive batches, since one may be too small a part of the fitted rows to tell."""
+    """It adds up successive batches, since one may be too small a part of the fitted rows to tell.
 
-    def __init__(self, entries: Sequence[int], counts: Sequence[int]) -> None:
+    Args:
+        has_whole_rows: Whether a cell has all of a row's inputs. If not, new rows may have the cells of fitted ones.
+    """
+
+    def __init__(self, entries: Sequence[int], counts: Sequence[int], has_whole_rows: bool) -> None:
         stored, stored_counts = np.array(entries, np.int64), np.array(counts, np.int64)
         # A full sample may lack some folds of its last cell.
         self._end = stored[-1] // _FOLD_ROOM * _FOLD_ROOM if len(stored) == SAMPLE.most else PRIME * _FOLD_ROOM
@@ -53,43 +54,59 @@ class FoldCheck:
         self._entry_rows = stored_counts[stored < self._end]
         self._cells, cell_of_entry = np.unique(self._entries // _FOLD_ROOM, return_inverse=True)
         self._cell_rows = np.bincount(cell_of_entry, self._entry_rows)
-        self._seen = np.zeros(len(self._cells))  # The rows of each cell, in the latest run of suspect batches.
+        self._single_rows = int(np.count_nonzero(self._cell_rows == 1))
+        self._knows_rows = has_whole_rows and self._single_rows >= _NEARLY_ALL * self._cell_rows.sum()
+        self._suspects = np.zeros(0, np.int64)  # The sampled entries of the latest run of suspect batches.
 
     def finds_a_leak(self, entries: np.ndarray) -> bool:
-        """Takes `entries_of` a batch. Threads may lose a batch's counts, which only delays the finding."""
+        """Takes `entries_of` a batch. Threads may lose a batch, which only delays the finding."""
         sampled = entries[entries < self._end]
         if not len(sampled):
             return False
-        earlier, self._seen = self._seen, np.zeros(len(self._cells))
-        rows = _counts_among(self._cells, sampled // _FOLD_ROOM)
-        if not _fit_into(self._cell_rows, rows):  # Some rows are new.
+        earlier, self._suspects = self._suspects, sampled[:0]
+        weigh = self._evidence_of_rows if self._knows_rows else self._evidence_of_counts
+        run, evidence = sampled, weigh(sampled)
+        if evidence is None:
             return False
-        if _fit_into(self._entry_rows, _counts_among(self._entries, sampled)):  # All are in their folds.
-            return False
-        assert rows is not None
-        seen = earlier + rows if _fit_into(self._cell_rows, earlier + rows) else rows
-        full_cells = int(np.count_nonzero(seen == self._cell_rows))
-        if min(full_cells, self._overfilled_by_new_rows(seen.sum())) >= _ENOUGH:
+        if len(earlier) and (joint_evidence := weigh(np.append(earlier, sampled))) is not None:
+            run, evidence = np.append(earlier, sampled), max(evidence, joint_evidence)
+        if evidence >= _ENOUGH:
             return True
-        self._seen = seen
+        self._suspects = run[-SAMPLE.most * _ENOUGH :]
         return False
 
-    def _overfilled_by_new_rows(self, rows: float) -> float:
+    def _evidence_of_rows(self, entries: np.ndarray) -> float | None:
+        """How many fitted rows are in other folds. None if they are too few to be suspect."""
+        cells = entries // _FOLD_ROOM
+        is_moved = np.isin(cells, self._cells) & ~np.isin(entries, self._entries)
+        moved = len(np.unique(cells[is_moved]))
+        return moved if moved >= _MANY_KNOWN_ROWS * len(np.unique(cells)) else None
+
+    def _evidence_of_counts(self, entries: np.ndarray) -> float | None:
+        """How many cells speak for fitted rows in other folds. None if the rows look new, or are in their folds."""
+        rows, room = _rows_and_room(entries // _FOLD_ROOM, self._cells, self._cell_rows)
+        expected = self._overfilled_by_new_rows(len(entries))
+        if np.count_nonzero(rows > room) > _FEW_OVERFILLED_CELLS * expected:
+            return None
+        fold_rows, fold_room = _rows_and_room(entries, self._entries, self._entry_rows)
+        moved = np.maximum(fold_rows - fold_room, 0).sum() - np.maximum(rows - room, 0).sum()
+        if moved < _MANY_MOVED_ROWS * len(entries):
+            return None
+        return float(min(moved, expected, np.count_nonzero(rows == room)))
+
+    def _overfilled_by_new_rows(self, rows: int) -> float:
         """How many cells so many new rows would overfill."""
         share = rows / self._cell_rows.sum()
         # As Good and Turing showed, new rows fall into empty cells as often as fitted rows were alone in theirs.
-        expected = share * np.count_nonzero(self._cell_rows == 1)
+        expected = share * self._single_rows
         for size, cells in zip(*np.unique(self._cell_rows, return_counts=True), strict=True):
             mean = share * size  # The cell's new rows are about normal, with this as their variance too.
             expected += cells * math.erfc((size + 0.5 - mean) / math.sqrt(2 * mean)) / 2
         return float(expected)
 
 
-def _counts_among(known: np.ndarray, numbers: np.ndarray) -> np.ndarray | None:
-    """How often each of `known`, which ascend, is among the numbers. None if some number is not known."""
-    places = np.searchsorted(known, numbers).clip(max=len(known) - 1)
-    return np.bincount(places, minlength=len(known)) if (known[places] == numbers).all() else None
-
-
-def _fit_into(room: np.ndarray, counts: np.ndarray | None) -> bool:
-    return counts is not None and bool((counts <= room).all())
+def _rows_and_room(numbers: np.ndarray, fitted: np.ndarray, fitted_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each distinct number, how often it comes now and how often it did in the fit. `fitted` ascends."""
+    distinct, rows = np.unique(numbers, return_counts=True)
+    places = np.searchsorted(fitted, distinct).clip(max=len(fitted) - 1)
+    return rows, np.where(fitted[places] == distinct, fitted_rows[places], 0)

@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,7 @@ _GRID = np.arange(21) / 20
 class GroupedFeature(Feature):
     """A group is the rows that have the same values in `key_columns`. A null is a value like any other."""
 
-    fit_only = ("min_count", "max_size")
+    fit_only: ClassVar[tuple[str, ...]] = ("min_count", "max_size")
 
     if TYPE_CHECKING:  # A kind declares them as fields.
 

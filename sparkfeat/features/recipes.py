@@ -4,7 +4,8 @@ They know no kinds, and the contract suite requires both to give what `encode` d
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -80,6 +81,7 @@ class LookUpGroup:
     table: np.ndarray
     fold_by: str | None
     fold_inputs: tuple[tuple[str, str], ...] = ()  # With no `fold_by`, each column that is hashed, with its reading.
+    constants: Mapping[str, int] = field(default_factory=dict)  # The hash of each of those that never varied.
 
 
 @dataclass(frozen=True)

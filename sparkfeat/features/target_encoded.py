@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.folds import READINGS, folds_of_inputs, read_folds
+from sparkfeat.columns.folds import PRIME, READINGS, hash_input, hash_rows, read_folds
 from sparkfeat.columns.groups import once_per_array, read_groups
+from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import require_number_type, to_float32
 from sparkfeat.columns.times import require_time_type
@@ -17,7 +18,7 @@ from sparkfeat.columns.types import element, family, stem, type_name
 from sparkfeat.errors import SparkfeatError, finite_number, listed, one_of, some_text, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.classes import in_order
-from sparkfeat.features.fold_check import SAMPLE, SAMPLE_NAMES, FoldCheck, entries_of
+from sparkfeat.features.fold_check import SAMPLE, FoldCheck, entries_of
 from sparkfeat.features.grouped import GroupedFeature, column_names, summable_numbers
 from sparkfeat.features.label import Label
 from sparkfeat.features.recipes import LookUpGroup
@@ -32,6 +33,9 @@ MAX_FOLDS = 20
 MAX_CLASSES = 100
 MAX_TABLE_VALUES = 200_000_000
 
+# The names under which the fit keeps its sample of folds, by how the target is hashed.
+_SAMPLES = {"key": "folds_by_class", "number": "folds_by_number"}
+_HASHES_OF = "hashes of "  # Before an input's name: the histogram that shows whether it varies.
 _MANY_REPEATS = 20  # So many rows do not all share a fold with the rest of their groups by chance.
 _TASKS = ("binary", "multiclass", "regression")
 _NUMBER = re.compile(rb"[-+]?[\d.,]+")
@@ -60,7 +64,7 @@ class TargetEncoded(GroupedFeature):
             decimals are a regression, and other values are classes.
         min_count: A group with fewer rows than this counts as unseen.
         max_size: The most groups to keep, those with the most rows. None keeps all.
-        fold_inputs: The fit sets it: with no `fold_by`, the columns of all the inputs that are no `Sequence`.
+        fold_inputs: The fit sets it: the columns of all the inputs that are no `Sequence`, with how each is hashed.
         name: What the feature is called. By default it is TARGET_by_COLUMNS.
 
     Example:
@@ -85,6 +89,7 @@ class TargetEncoded(GroupedFeature):
     fold_inputs: Sequence[tuple[str, str]] = field(default=(), repr=False, compare=False)
 
     kind = "target_encoded"
+    fit_only = ("min_count", "max_size", "fold_inputs")
 
     def __post_init__(self) -> None:
         names = column_names("The column of a TargetEncoded", self.column)
@@ -117,10 +122,11 @@ class TargetEncoded(GroupedFeature):
 
     @property
     def learns_from(self) -> tuple[str, ...]:
-        return (self.target,)
+        """With a `fold_by`, the other inputs serve only to know a row again."""
+        return (*dict(self.other_inputs), self.target)
 
     def check(self, *types: str) -> None:
-        readings = dict(self.fold_inputs)
+        readings = dict(self.fold_inputs) if self.fold_by is None else {}
         for column, type_ in zip(self.columns, types, strict=True):
             reading = readings.get(column, "key")
             if reading == "number":
@@ -140,20 +146,20 @@ class TargetEncoded(GroupedFeature):
                 f"Feature {self.name!r} has fold_by={self.fold_by!r}, which it encodes. Each value would be in one "
                 "fold, and its rows would get only the prior. Leave fold_by out, or give a row id."
             )
-        if self.fold_by is not None:
-            return replace(self, fold_inputs=())
-        targets = {feature.target for feature in features if isinstance(feature, TargetEncoded)}
-        targets -= set(self.key_columns)
+        left_out = {feature.target for feature in features if isinstance(feature, TargetEncoded)}
+        left_out -= set(self.key_columns)
         readings = self.fold_readings
         for feature in features:
             others = feature.fold_readings if feature.is_input else {}
             readings = others | readings
-        inputs = sorted((column, reading) for column, reading in readings.items() if column not in targets)
+        inputs = sorted(
+            (column, reading) for column, reading in readings.items() if column not in {*left_out, self.fold_by}
+        )
         return replace(self, fold_inputs=inputs)
 
     def check_learnt(self, *types: str) -> None:
         require_type = require_number_type if self.task == "regression" else require_key_type
-        require_type(self.target, types[0])
+        require_type(self.target, types[-1])
 
     def for_fit(self, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
         """The task stays None for classes whose number the data must tell."""
@@ -174,13 +180,18 @@ class TargetEncoded(GroupedFeature):
 
     def measure(self, *values: pa.Array) -> list[Any]:
         rows, *others = super().measure(*values)
+        columns = self._by_name(values)
         reading = "number" if self.task == "regression" else "key"
-        entries = entries_of((rows.keys, rows.codes), values[-1], self.target, reading, rows.folds)
-        return [rows, *others, {SAMPLE_NAMES[reading]: counted(entries)}, values[-1]]
+        cells = self.cells_of((rows.keys, rows.codes), columns, reading)
+        histograms = {_SAMPLES[reading]: counted(entries_of(cells, rows.folds))}
+        for column, own_reading in self.fold_inputs if self.fold_by is None else ():
+            hashes = hash_input(columns[column], column, own_reading)
+            histograms[_HASHES_OF + column] = counted(np.array([hashes.min(), hashes.max()]))
+        return [rows, *others, histograms, values[-1]]
 
     def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
-        *inputs, target = values
-        folds = self.folds_of(inputs)
+        target = values[-1]
+        folds = self.folds_of(self._by_name(values), constants={})
         if (folds == self.folds).any():
             raise SparkfeatError(
                 f"Column {self.fold_by!r} has a null, but {self.name!r} needs it to put each row of the fit in a fold. "
@@ -212,20 +223,56 @@ class TargetEncoded(GroupedFeature):
             table[..., output] = to_float32(self._encodings(moments), self.target)
         return names, table
 
+    def fitted(self, statistics: Statistics) -> Fit:
+        """An input that never varied keeps its fitted hash, so that its later values change no row's fold."""
+        cells = statistics.cells or {}
+        fit = super().fitted(
+            replace(statistics, cells={name: cells[name] for name in _SAMPLES.values() if name in cells})
+        )
+        if self.fold_by is None:
+            hashes = {column: cells[_HASHES_OF + column][0] for column, _ in self.fold_inputs}
+            fit.parameters["fold_inputs"] = [list(pair) for pair in self.fold_inputs]
+            fit.parameters["constants"] = {column: found[0] for column, found in hashes.items() if len(found) == 1}
+        return fit
+
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
-        return [fit.table[self.places(fit, *values), self.folds_of(values)]]
+        folds = self.folds_of(self._by_name(values), fit.parameters.get("constants", {}))
+        return [fit.table[self.places(fit, *values), folds]]
 
     def recipe(self, fit: Fit) -> LookUpGroup:
         assert fit.table is not None
-        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by, tuple(self.fold_inputs))
-
-    def folds_of(self, inputs: Sequence[pa.Array]) -> np.ndarray:
-        """Each row's fold, from the arrays of `columns`. A null `fold_by` gives `folds`, which stands for all."""
         if self.fold_by is not None:
-            return read_folds(inputs[-1], self.fold_by, self.folds)
-        by_name = dict(zip(self.columns, inputs, strict=True))
-        return folds_of_inputs([by_name[column] for column, _ in self.fold_inputs], self.fold_inputs, self.folds)
+            return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by)
+        constants = fit.parameters["constants"]
+        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, None, tuple(self.fold_inputs), constants)
+
+    def folds_of(self, columns: Mapping[str, pa.Array], constants: Mapping[str, int]) -> np.ndarray:
+        """Each row's fold. A null `fold_by` gives `folds`, which stands for all. `constants` are hashes, by column."""
+        if self.fold_by is not None:
+            return read_folds(columns[self.fold_by], self.fold_by, self.folds)
+        hashes = hash_rows(
+            constants[column] if column in constants else hash_input(columns[column], column, reading)
+            for column, reading in self.fold_inputs
+        )
+        return np.broadcast_to(hashes % self.folds, len(columns[self.key_columns[0]])).astype(np.int32)
+
+    def cells_of(
+        self, groups: tuple[pa.Array, np.ndarray], columns: Mapping[str, pa.Array], reading: str
+    ) -> np.ndarray:
+        """Each row's cell, as `fold_check` has it. `groups` is what `read_groups` gives, and `reading` the target's."""
+        keys, codes = groups
+        hashes = [murmur3(keys).astype(np.int64)[codes] % PRIME, hash_input(columns[self.target], self.target, reading)]
+        hashes += [hash_input(columns[column], column, own_reading) for column, own_reading in self.other_inputs]
+        return hash_rows(hashes)
+
+    @property
+    def other_inputs(self) -> list[tuple[str, str]]:
+        """Those of `fold_inputs` that neither are the key nor decide the fold."""
+        return [(column, reading) for column, reading in self.fold_inputs if column not in self.columns]
+
+    def _by_name(self, values: Sequence[pa.Array]) -> dict[str, pa.Array]:
+        return dict(zip((*self.columns, *self.learns_from), values, strict=False))
 
     def _require_mixed_folds(self, rows: np.ndarray) -> None:
         """A group needs rows in other folds to tell anything. `rows` is [groups + 1, folds], with all rows last."""
@@ -306,15 +353,19 @@ class LeakGuard:
         self._fitted_types = fit.statistics.types[: len(feature.key_columns)]
         self._reading = reading
         self._is_label = is_label
-        self._check = FoldCheck(*(fit.statistics.cells or {})[SAMPLE_NAMES[reading]])
+        self._constants = fit.parameters.get("constants", {})
+        entries, counts = (fit.statistics.cells or {})[_SAMPLES[reading]]
+        self._check = FoldCheck(entries, counts, has_whole_rows=bool(feature.other_inputs))
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["LeakGuard"]:
-        """Features that were stored before format 6 have no sample to check by."""
+        """Features stored before format 6 have no sample to check by. Groups that all have one mean hide nothing."""
         labels = {fit.feature.columns[0] for fit in fits if fit.feature.is_label}
         guards = []
         for fit in fits:
-            for reading, name in SAMPLE_NAMES.items():
+            if fit.table is None or (fit.table[:, -1] == fit.table[-1, -1]).all():
+                continue
+            for reading, name in _SAMPLES.items():
                 if isinstance(fit.feature, TargetEncoded) and name in (fit.statistics.cells or {}):
                     guards.append(cls(fit, fit.feature, reading, fit.feature.target in labels))
         return guards
@@ -324,13 +375,14 @@ class LeakGuard:
         readable = ("number", "bool") if self._reading == "number" else ("number", "bool", "text", "time")
         if target is None or family(type_name(target.type)) not in readable:
             return
-        inputs = [columns[name] for name in feature.columns]
-        folds = feature.folds_of(inputs)
+        if not columns.keys() >= dict(feature.other_inputs).keys():  # It was selected without them.
+            return
+        folds = feature.folds_of(columns, self._constants)
         has_null_folds = (folds == feature.folds).any()
         if has_null_folds and not self._is_label:  # The batch has no target to train on, so the rows are being served.
             return
-        groups = read_groups(inputs[: len(feature.key_columns)], feature.key_columns, self._fitted_types)
-        if self._check.finds_a_leak(entries_of(groups, target, self.target, self._reading, folds)):
+        groups = read_groups([columns[name] for name in feature.key_columns], feature.key_columns, self._fitted_types)
+        if self._check.finds_a_leak(entries_of(feature.cells_of(groups, columns, self._reading), folds)):
             raise self._refusal(has_null_folds)
 
     def _refusal(self, has_null_folds: bool) -> SparkfeatError:

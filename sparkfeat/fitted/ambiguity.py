@@ -3,6 +3,7 @@
 Such a reader makes null of the region `NA`, and 7 of the code `007`. Neither can be turned back.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,10 +18,10 @@ from sparkfeat.columns.spellings import NULL_TEXTS
 from sparkfeat.columns.types import element, family, is_list, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
-from sparkfeat.statistics.spellings import NoteSpellings
 from sparkfeat.vocabulary import ABSENT, Vocabulary, places_in_steps
 
-_ALL_BUT_SURE = 0.95
+_NOTABLE_SHARE = 0.1
+_STRONG_ODDS = 100
 _MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
 
 
@@ -44,35 +45,39 @@ class NullTexts:
                     found[own.column] = own
         return list(found.values())
 
-    def require_in_frame(self, values: pa.Array) -> None:
-        """For a whole column of pandas, whose reader is suspect. Its nulls are real if it has the text as well."""
+    def require_in_frame(self, values: pa.Array, was_read_from_text: bool) -> None:
+        """For a whole column of pandas. Its nulls are real if it has the text as well.
+
+        After a fit on text files, a frame is likely to be `pd.read_csv` of such a file, so even one null is suspect.
+        After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
+        """
         nulls = int(null_mask(values).sum())
         if self.text is None or not nulls or _null_text_mask(values).any():
             return
-        chance_of_real_null = self.nulls / (self.nulls + self.text_rows)
-        if chance_of_real_null**nulls < _ALL_BUT_SURE:
+        is_often_text = self.text_rows > _NOTABLE_SHARE * (self.text_rows + self.nulls)
+        log_odds = nulls * math.log1p(self.text_rows / (self.nulls + 1))
+        if (was_read_from_text and is_often_text) or log_odds > math.log(_STRONG_ODDS):
             raise self._text_became_null()
 
     def require_in_batch(self, values: pa.Array) -> None:
         """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
-        if self.text and not self.nulls and self._is_as_common(values.null_count, self.text_rows, len(values)):
-            if not _null_text_mask(values).any():
+        texts, nulls = (len(values) * count / self.rows for count in (self.text_rows, self.nulls))  # As expected.
+        if texts >= _MANY_ROWS and nulls + texts / 2 <= values.null_count <= nulls + texts * 2:
+            # Rows that are sorted by the column have their nulls together, and their texts elsewhere.
+            runs_of_nulls = np.count_nonzero(np.diff(null_mask(values))) // 2
+            if runs_of_nulls >= _MANY_ROWS / 4 and not _null_text_mask(values).any():
                 raise self._text_became_null()
-        elif not self.text and not values.null_count and self.nulls * len(values) >= _MANY_ROWS * self.rows:
+        elif not self.text and not values.null_count and nulls >= _MANY_ROWS:
             is_text = _null_text_mask(values)
-            if self._is_as_common(int(is_text.sum()), self.nulls, len(values)):
+            if nulls / 2 <= is_text.sum() <= nulls * 2 and not is_text.all():
                 raise self._null_became_text(values[int(is_text.argmax())].as_py())
-
-    def _is_as_common(self, count: int, fitted_count: int, rows: int) -> bool:
-        expected = rows * fitted_count / self.rows
-        return expected >= _MANY_ROWS and expected / 2 <= count <= expected * 2 and count < rows
 
     def _text_became_null(self) -> SparkfeatError:
         return SparkfeatError(
             f"Column {self.column!r} was fitted with the text {self.text!r} as a value, but these rows have nulls and "
             "no such text. pandas reads that text as null, which has another id. If it means that a value is missing, "
             f"fit with null_values=[{self.text!r}]. Otherwise read the rows with keep_default_na=False and "
-            "na_values=['']. If the nulls are real, give the rows as an Arrow table."
+            "na_values=['']. For a null that is real, give None in a list of dicts."
         )
 
     def _null_became_text(self, text: str) -> SparkfeatError:
@@ -111,21 +116,23 @@ class NumberSpellings:
                     f"Column {column!r} was fitted with {first!r} and {second!r} as two values, {now}, "
                     f"whose {key.decode()} could be either. {way_out}"
                 )
-            spelled = self._spelling_of_hashed(keys)
+            spelled = self._spelling_of_hashed(keys, spelled)
         if spelled:
             raise SparkfeatError(
                 f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
             )
 
-    def _spelling_of_hashed(self, keys: pa.Array) -> str | None:
+    def _spelling_of_hashed(self, keys: pa.Array, noted: str | None) -> str | None:
         """If some of the keys go into hash buckets, a fitted text which shows that their spelling would matter."""
         fit = self._fit
         if not fit.counting or fit.counting.oov_buckets < 2:
             return None
         typed, plain = (fit.vocabulary.respellings(is_typed) for is_typed in (True, False))
         places, _ = fit.look_up(keys.drop_null(), "int64")
-        if len(typed.places) == len(plain.places) or not (places == ABSENT).any():
+        if not (places == ABSENT).any():
             return None
+        if noted or len(typed.places) == len(plain.places):  # A fit before format 6 noted none.
+            return noted
         return _text_at(fit.vocabulary, int(typed.places[0]))
 
     def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
@@ -137,15 +144,18 @@ class NumberSpellings:
 
 def _null_texts(fit: Fit) -> Iterator[NullTexts]:
     statistics = fit.statistics
-    is_one_key = len(fit.feature.watched_columns) == 1 and NoteSpellings() not in fit.feature.needs()
+    is_one_key = len(fit.feature.watched_columns) == 1 and not fit.feature.has_steps
     for column, type_ in zip(fit.feature.watched_columns, statistics.types, strict=False):
         if type_ != "string":
             continue
-        if column in statistics.null_texts:  # It is hashed or cut into tokens, so the text was not counted.
+        is_counted = is_one_key and statistics.counts is not None and len(fit.vocabulary) > 0
+        if column in statistics.null_texts and not (
+            is_counted and statistics.count_summary.null_texts
+        ):  # It is hashed or cut into tokens, so the text was not counted.
             yield NullTexts(
                 column, statistics.rows, statistics.nulls, statistics.null_texts[column], 1 + statistics.nulls
             )
-        elif is_one_key and statistics.counts is not None:
+        elif is_counted and statistics.counts is not None:
             texts = sorted(statistics.count_summary.null_texts)
             keys = pa.array(texts, KEY_TYPE)
             text_rows = statistics.counts[fit.vocabulary.find(keys, murmur3(keys))].sum() if texts else 0

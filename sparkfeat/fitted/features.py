@@ -383,7 +383,7 @@ class FittedFeatures:
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
         for null_texts in self.null_texts:
             if null_texts.text and is_from_pandas(data, null_texts.column):
-                null_texts.require_in_frame(columns[null_texts.column])
+                null_texts.require_in_frame(columns[null_texts.column], was_read_from_text=bool(self.reading))
         return columns
 
     def encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:

@@ -64,7 +64,8 @@ def folds_of(recipe: LookUpGroup, inputs: Inputs) -> Value | int:
         return 0
     state: Value | int = 0
     for name, reading in recipe.fold_inputs:
-        state = mix(state, _input_hashes(inputs, name, reading))
+        hashes = _input_hashes(inputs, name, reading)  # It declares the column, even if it is a constant.
+        state = mix(state, recipe.constants.get(name, hashes))
     return state % all_folds
 
 

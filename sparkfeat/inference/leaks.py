@@ -19,7 +19,7 @@ from sparkfeat.inference.values import value_codes
 
 # Shares of the label's variance. A copy with one class in twenty wrong has 0.81.
 _MOST_OF_CLASSES, _ALL_OF_CLASSES = 0.8, 0.97
-_MOST_OF_RANKS, _ALL_OF_RANKS = 0.96, 0.99
+_MOST_OF_RANKS, _ALL_OF_RANKS = 0.96, 0.997
 _ROWS_OF_A_COPY = 16
 _MOST_RANGES = 1_000
 _ROWS_IN_A_RANGE = 8

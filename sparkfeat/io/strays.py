@@ -25,12 +25,16 @@ _COPY_MARK = re.compile(
     rf"\.({_BACKUP_WORDS}|tmp|temp)(?=\.)",
     re.IGNORECASE,
 )
-# Such a name may be that of a copy or of other rows: `a (1).csv`, `a_old.csv`, `a.csv.1` or `a.csv.gz`.
-_DOUBTFUL_MARKS = (re.compile(r" ?\(\d+\)|[ _-](old|orig|original|prev|tmp|temp)(?=\.)"), re.compile(r"\.[^.]+$"))
+# Such a name may be that of a copy or of other rows: `a (1).csv`, `a 2.csv`, `a_old.csv`, `a.csv.1` or `a.csv.gz`.
+_DOUBTFUL_MARKS = (
+    re.compile(r" ?\(\d+\)| \d(?=\.)|[ _-](old|orig|original|prev|tmp|temp)(?=\.)"),
+    re.compile(r"\.[^.]+$"),
+)
+_BACKUP_FOLDER = re.compile(rf"({_BACKUP_WORDS}|archive)s?", re.IGNORECASE)
 _COMPARED_BYTES = 64 << 10
 
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d{1,9})(?P<of>[-_]of[-_])(?P<total>\d{1,9})(?P<suffix>\D.*)?")
-_SHARD_PREFIX = re.compile(r"(part|shard|chunk)[-_.]?$", re.IGNORECASE)
+_SHARD_PREFIX = re.compile(r"(part|shard|chunk|train|test|valid|validation|data)[-_.]?$", re.IGNORECASE)
 
 
 def without_backups(files: Collection[Location], root: Location) -> set[Location]:
@@ -133,6 +137,9 @@ def _refuse_copies(files: Collection[Location]) -> None:
             original = file.parent / name
             if name != file.name and original in files and (mark is _COPY_MARK or _start_alike(file, original)):
                 raise _twice(file, original)
+        above = file.parent.parent / file.name
+        if _BACKUP_FOLDER.fullmatch(file.parent.name) and above in files and _start_alike(file, above):
+            raise _twice(file, above)
 
 
 def _refuse_folder_copies(files: Collection[Location], root: Location) -> None:

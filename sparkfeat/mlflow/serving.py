@@ -64,6 +64,7 @@ class ServedModel:
         self._gives_probabilities = gives_probabilities
         inputs = predictor.fitted.inputs
         self._zoned_columns = [name for name, type_ in inputs.source_types.items() if element(type_) == "timestamp"]
+        self._columns_with_null_texts = [own.column for own in inputs.null_texts if own.text]
         self._edges = _edges_that_float32_misses(inputs)
         with_such_text = {name for fit in inputs.fits if _saw_lost_null(fit) for name in fit.feature.columns}
         self._cast_to_text = [name for name in cast_to_text if name not in with_such_text]
@@ -94,6 +95,9 @@ class ServedModel:
             restored[name] = _with_zone(as_array(data[name], name), name)
         for name, edges in self._edges.items():
             restored[name] = _back_on_edges(data[name], edges)
+        # MLflow makes a frame of every request, so its nulls are no sign that pandas has read a file.
+        for name in self._columns_with_null_texts:
+            restored.setdefault(name, as_array(data[name], name))
         return dict(data.items()) | restored if restored else data
 
 

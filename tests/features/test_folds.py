@@ -11,6 +11,8 @@ import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel
 from sparkfeat.spark.misreadings import redrawing_function
 from sparkfeat.torch import Loader
+from sparkfeat.workflow import train
+from tests.graph.feeding import graph_encoder
 from tests.helpers import assert_same_batch, fit, joined
 
 LABEL = sf.Label("y", task="binary")
@@ -145,3 +147,51 @@ def test_spark_refuses_renumbered_rows(spark):
     assert len(model.transform(df).collect()) == 2000
     with pytest.raises(Exception, match="would see its own 'y'"):
         model.transform(df.withColumn("id", df.id + 1)).collect()
+
+
+@pytest.mark.filterwarnings("ignore:.*is unknown in")
+@pytest.mark.parametrize("change", ["a few new rows", "as many new rows", "oversampling"])
+def test_other_rows_among_the_renumbered_ones_hide_nothing(change):
+    table = noise(3000, 1000)
+    added = {"a few new rows": noise(30, 1000, 1), "as many new rows": noise(3000, 1000, 1)}.get(change, table[:1000])
+    fitted = by_id(table, sf.Numeric("price"), LABEL)
+    fitted.encode(pd.concat([table, added]))
+    with pytest.raises(sf.SparkfeatError, match="would see its own 'y'"):
+        fitted.encode(pd.concat([added, table]).assign(id=range(3000 + len(added))))
+
+
+def test_a_few_new_rows_hide_nothing_where_the_key_is_the_only_input():
+    table = noise(3000, 1000)
+    fitted, both = by_id(table, LABEL), pd.concat([noise(20, 1000, 1), table])
+    fitted.encode(both)
+    with pytest.raises(sf.SparkfeatError, match="would see its own 'y'"):
+        fitted.encode(both.assign(id=range(3020)))
+
+
+@pytest.mark.parametrize("fold_by", ["id", None])
+@pytest.mark.parametrize("rounds", [1, 4])
+def test_new_rows_of_the_same_design_are_not_refused(fold_by, rounds):
+    def sampled(rounds, seed):
+        """Each shop has one positive and four negatives in each round."""
+        rows = noise(2000 * rounds, 1, seed)
+        return rows.assign(shop=rows["id"] // 5 % 400, y=rows["id"] % 5 == 0, id=rows["id"] + 10_000 * seed)
+
+    features = [sf.TargetEncoded("shop", target="y", fold_by=fold_by), sf.Numeric("price"), LABEL]
+    fitted = sf.fit(features, sampled(rounds, seed=0))
+    assert [len(fitted.encode(sampled(1, seed=1))["y"]) for _ in range(5)] == [2000] * 5
+
+
+@pytest.mark.filterwarnings("ignore:.*has no finite value")
+@pytest.mark.parametrize("constant", [0.0, np.nan])
+def test_an_input_that_never_varied_changes_no_fold(constant):
+    table = noise(300, 20).assign(extra=constant)
+    fitted = hashed(table, sf.Numeric("price"), sf.Numeric("extra"))
+    later = table.assign(extra=range(300))
+    for encode in (fitted.encode, graph_encoder(fitted)):
+        assert encode(later)["x_num"][:, 0].tolist() == fitted.encode(table)["x_num"][:, 0].tolist()
+
+
+def test_no_fitted_row_is_held_out(tmp_path):
+    table = noise(300, 20)
+    with pytest.raises(sf.SparkfeatError, match="'y_by_shop' was fitted on the labels of all the training rows"):
+        train(hashed(table, sf.Numeric("price")), table, None, output=tmp_path, holdout=0.2)

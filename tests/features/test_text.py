@@ -84,7 +84,7 @@ def test_a_title_that_pandas_took_for_a_number_has_its_words():
 def test_a_whole_text_that_pandas_takes_for_null_is_refused():
     fitted = fit([sf.Text("t", max_length=1)], {"t": ["None", "Up"]})
     with pytest.raises(sf.SparkfeatError, match="fitted with the text 'None'"):
-        fitted.encode(pd.DataFrame({"t": [None, "Up"]}))
+        fitted.encode(pd.DataFrame({"t": [None, "Up"] * 10}))
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,10 @@ def test_a_text_that_pandas_made_null_is_refused(fitted):
                 use(rows)
 
 
-def test_it_is_refused_after_it_has_left_pandas(tmp_path):
-    fitted = sf.fit([FEATURES["vocabulary"]], read(keep_default_na=False))
-    read().to_parquet(tmp_path / "a.parquet")
+@pytest.mark.parametrize("text", [CSV, CSV + ",4,0\n"])
+def test_it_is_refused_after_it_has_left_pandas(text, tmp_path):
+    fitted = sf.fit([FEATURES["vocabulary"]], read(text, keep_default_na=False, na_values=[""]))
+    read(text).to_parquet(tmp_path / "a.parquet")
     with pytest.raises(sf.SparkfeatError, match=REFUSED):
         list(Loader(tmp_path / "a.parquet", fitted))
 
@@ -57,6 +58,21 @@ def test_real_nulls_are_null():
     assert fitted.encode([{"region": None}])["x_cat"].tolist() == [[1]]
     assert fitted.encode(pa.table({"region": [None, "EU"]}))["x_cat"].tolist() == [[1], [4]]
     assert fitted.encode(pd.DataFrame({"region": [np.nan, "NA"]}))["x_cat"].tolist() == [[1], [5]]
+
+
+def test_a_frame_has_its_usual_nulls_whether_or_not_it_has_the_text():
+    rows = pd.DataFrame({"region": ["NA", *["EU"] * 2000, *[None] * 100]})
+    fitted = sf.fit([FEATURES["vocabulary"]], rows)
+    assert (fitted.encode(rows[1::3])["x_cat"] == 1).sum() == 33
+    in_order = pa.table({"region": [None] * 100 + ["EU"] * 300 + ["NA"] * 100})
+    assert (sf.fit([FEATURES["vocabulary"]], in_order).encode(in_order[:250])["x_cat"] == 1).sum() == 100
+
+
+def test_a_spelling_counts_though_it_was_cut_from_the_vocabulary():
+    fitted = sf.fit([sf.Categorical("c", min_count=2, oov_buckets=50)], {"c": ["007", "100", "100"]})
+    assert fitted.encode({"c": [100]})["x_cat"].tolist() == [[52]]
+    with pytest.raises(sf.SparkfeatError, match="'c' was hashed as text such as '007'"):
+        fitted.encode({"c": [7]})
 
 
 @pytest.mark.parametrize(

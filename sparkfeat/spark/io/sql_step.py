@@ -44,8 +44,9 @@ _ORDERINGS = [
 _SORTS_LISTS = re.compile(r"sort_array|array_sort|array_max|array_min")
 _LIST = rf"collect_(?:list|set)\(({_TEXT})"
 _CAST = r"(?<!try_)cast\(«(\d+)» as (tinyint|smallint|int|bigint|float|double|decimal|date|timestamp)"
+_CLEANING = "[lr]?trim|replace|regexp_replace|translate|lower|upper"
 _PASSING_ON = [  # Expressions whose value is that of the column. A struct is ordered by its first field.
-    rf"\b(?:[lr]?trim|coalesce|first|last)\(({_TEXT})(?:, {_FLAT})?\)(?:#\d+)?",
+    rf"\b(?:{_CLEANING}|coalesce|first|last)\(({_TEXT})(?:, {_FLAT})?\)(?:#\d+)?",
     rf"\bstruct\([^(),]+, ({_TEXT})(?:, {_FLAT})?\)",
     rf"CASE WHEN (?:(?!CASE| END).)*? (?:THEN|ELSE) ({_TEXT})(?:(?!CASE).)*? END",
     rf"\bif \((?:(?!\bif ).)*?\) (?:\w+ else )?({_TEXT})(?: else \w+)?",

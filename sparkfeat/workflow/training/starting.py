@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.features import TargetEncoded
 from sparkfeat.fitted import FittedFeatures
 from sparkfeat.io.paths import Location, local_path
 from sparkfeat.torch import Loader
@@ -45,7 +46,8 @@ class Start:
         ids = sum({ids.table: ids.cardinality for ids in layout.embedded}.values())
         outputs = sum(target.width for target in layout.targets.values())
         defaults = asdict(Training()) | defaults_by_data(rows, ids, outputs, given.get("sparse"))
-        if holds_out and "validation" not in self.splits:
+        has_fixed_length = "epochs" in given and self._target_encodings  # See `_refuse_leaky_holdout`.
+        if holds_out and "validation" not in self.splits and not has_fixed_length:
             defaults["holdout"] = default_holdout(rows)
         return defaults
 
@@ -57,6 +59,8 @@ class Start:
             raise SparkfeatError("holdout is for a run with no validation data, but there is some. Leave one out.")
         stored = self.checkpoint.stored_plan(earlier_defaults)
         self.options = options = Training(**(stored.defaults if stored else defaults) | given)
+        if options.holdout:
+            self._refuse_leaky_holdout()
         if stored:
             self.plan = stored
         else:
@@ -83,6 +87,18 @@ class Start:
         else:
             feed = loaders["train"]
         return Feeds(feed, loaders.get("validation"), loaders.get("test"), rows)
+
+    @property
+    def _target_encodings(self) -> list[str]:
+        return [feature.name for feature in self.fitted.features if isinstance(feature, TargetEncoded)]
+
+    def _refuse_leaky_holdout(self) -> None:
+        """The fit has put the held-out rows' labels into the others' inputs, from which a network can work them out."""
+        for name in self._target_encodings:
+            raise SparkfeatError(
+                f"Feature {name!r} was fitted on the labels of all the training rows, so none can be held out: they "
+                "would score too well. Give validation rows that the fit did not see, or give epochs and no holdout."
+            )
 
     @property
     def _uses_petastorm(self) -> bool:
