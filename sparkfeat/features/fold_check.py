@@ -26,36 +26,43 @@ from sparkfeat.statistics.cells import CountCells
 
 SAMPLE = CountCells(most=4096)
 
-_FOLD_ROOM = 32  # An entry of the sample is its cell's hash times this, plus the fold.
+# An entry of the sample has three digits: the hash of a row's inputs, that of its target, and its fold.
+_TARGET_ROOM, _FOLD_ROOM = 65_521, 32
+_INPUTS_STEP = _TARGET_ROOM * _FOLD_ROOM
 _ENOUGH = 16  # Chance makes so many of something into none about once in ten million times.
 _NEARLY_ALL = 0.9
 _MANY_KNOWN_ROWS = 0.3  # New rows fall into fitted cells a third as often at most, if nearly all of those have one row.
 _MANY_MOVED_ROWS = 0.05
-_FEW_OVERFILLED_CELLS = 0.025  # Of those that new rows would overfill. It allows for some rows added since the fit.
+_FEW_OTHER_TARGETS = 0.02
 
 
-def entries_of(cells: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
-    """Each row's cell, a hash below PRIME, and its fold as one number."""
-    return cells * _FOLD_ROOM + folds
+def entries_of(inputs: np.ndarray, targets: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
+    """Each row's cell and fold as one number. The first two arguments are hashes below PRIME."""
+    return inputs * _INPUTS_STEP + targets % _TARGET_ROOM * _FOLD_ROOM + folds
 
 
 class FoldCheck:
     """It adds up successive batches, since one may be too small a part of the fitted rows to tell.
 
     Args:
-        has_whole_rows: Whether a cell has all of a row's inputs. If not, new rows may have the cells of fitted ones.
+        has_other_inputs: Whether a cell has more of a row than its group and its target.
+        leeway: The share of the cells that new rows would overfill, which rows added since the fit may.
     """
 
-    def __init__(self, entries: Sequence[int], counts: Sequence[int], has_whole_rows: bool) -> None:
+    def __init__(self, entries: Sequence[int], counts: Sequence[int], has_other_inputs: bool, leeway: float) -> None:
         stored, stored_counts = np.array(entries, np.int64), np.array(counts, np.int64)
-        # A full sample may lack some folds of its last cell.
-        self._end = stored[-1] // _FOLD_ROOM * _FOLD_ROOM if len(stored) == SAMPLE.most else PRIME * _FOLD_ROOM
+        # A full sample may lack some entries of its last inputs.
+        self._end = (stored[-1] // _INPUTS_STEP if len(stored) == SAMPLE.most else PRIME) * _INPUTS_STEP
+        self._leeway = leeway
         self._entries = stored[stored < self._end]
         self._entry_rows = stored_counts[stored < self._end]
         self._cells, cell_of_entry = np.unique(self._entries // _FOLD_ROOM, return_inverse=True)
         self._cell_rows = np.bincount(cell_of_entry, self._entry_rows)
         self._single_rows = int(np.count_nonzero(self._cell_rows == 1))
-        self._knows_rows = has_whole_rows and self._single_rows >= _NEARLY_ALL * self._cell_rows.sum()
+        self._knows_rows = has_other_inputs and self._single_rows >= _NEARLY_ALL * self._cell_rows.sum()
+        # Where cells have one size by design, new rows of that design fill them exactly too.
+        _, cells = np.unique(self._cell_rows[self._cell_rows > 1], return_counts=True)
+        self._telling_cells = len(self._cells) - int(cells.max(initial=0))
         self._suspects = np.zeros(0, np.int64)  # The sampled entries of the latest run of suspect batches.
 
     def finds_a_leak(self, entries: np.ndarray) -> bool:
@@ -78,21 +85,25 @@ class FoldCheck:
     def _evidence_of_rows(self, entries: np.ndarray) -> float | None:
         """How many fitted rows are in other folds. None if they are too few to be suspect."""
         cells = entries // _FOLD_ROOM
-        is_moved = np.isin(cells, self._cells) & ~np.isin(entries, self._entries)
-        moved = len(np.unique(cells[is_moved]))
+        is_known = np.isin(cells, self._cells)
+        moved = len(np.unique(cells[is_known & ~np.isin(entries, self._entries)]))
+        # Later rows of the same subjects may have the same inputs, but then often have other targets.
+        has_other_target = ~is_known & np.isin(entries // _INPUTS_STEP, self._entries // _INPUTS_STEP)
+        if np.count_nonzero(has_other_target) > _FEW_OTHER_TARGETS * moved:
+            return None
         return moved if moved >= _MANY_KNOWN_ROWS * len(np.unique(cells)) else None
 
     def _evidence_of_counts(self, entries: np.ndarray) -> float | None:
         """How many cells speak for fitted rows in other folds. None if the rows look new, or are in their folds."""
         rows, room = _rows_and_room(entries // _FOLD_ROOM, self._cells, self._cell_rows)
         expected = self._overfilled_by_new_rows(len(entries))
-        if np.count_nonzero(rows > room) > _FEW_OVERFILLED_CELLS * expected:
+        if np.count_nonzero(rows > room) > self._leeway * expected:
             return None
         fold_rows, fold_room = _rows_and_room(entries, self._entries, self._entry_rows)
         moved = np.maximum(fold_rows - fold_room, 0).sum() - np.maximum(rows - room, 0).sum()
         if moved < _MANY_MOVED_ROWS * len(entries):
             return None
-        return float(min(moved, expected, np.count_nonzero(rows == room)))
+        return float(min(moved, expected, self._telling_cells, np.count_nonzero(rows == room)))
 
     def _overfilled_by_new_rows(self, rows: int) -> float:
         """How many cells so many new rows would overfill."""

@@ -182,8 +182,8 @@ class TargetEncoded(GroupedFeature):
         rows, *others = super().measure(*values)
         columns = self._by_name(values)
         reading = "number" if self.task == "regression" else "key"
-        cells = self.cells_of((rows.keys, rows.codes), columns, reading)
-        histograms = {_SAMPLES[reading]: counted(entries_of(cells, rows.folds))}
+        entries = self.sample_entries((rows.keys, rows.codes), columns, reading, rows.folds)
+        histograms = {_SAMPLES[reading]: counted(entries)}
         for column, own_reading in self.fold_inputs if self.fold_by is None else ():
             hashes = hash_input(columns[column], column, own_reading)
             histograms[_HASHES_OF + column] = counted(np.array([hashes.min(), hashes.max()]))
@@ -211,6 +211,7 @@ class TargetEncoded(GroupedFeature):
         assert sums is not None
         self._require_mixed_folds(sums.rows_by_fold([CLASS + key for key in sums.classes]))
         classes = self._encoded_classes(sums, statistics.class_order)
+        self._require_classes_in_several_folds(sums)
         names = [f"{self.name}_{key.decode(errors='replace')}" for key in classes] if len(classes) > 1 else [self.name]
         shape = (sums.group_count, self.folds + 1, len(names))
         if math.prod(shape) > MAX_TABLE_VALUES:
@@ -257,14 +258,18 @@ class TargetEncoded(GroupedFeature):
         )
         return np.broadcast_to(hashes % self.folds, len(columns[self.key_columns[0]])).astype(np.int32)
 
-    def cells_of(
-        self, groups: tuple[pa.Array, np.ndarray], columns: Mapping[str, pa.Array], reading: str
+    def sample_entries(
+        self,
+        groups: tuple[pa.Array, np.ndarray],
+        columns: Mapping[str, pa.Array],
+        reading: str,
+        folds: np.ndarray | int,
     ) -> np.ndarray:
-        """Each row's cell, as `fold_check` has it. `groups` is what `read_groups` gives, and `reading` the target's."""
+        """The rows as `fold_check` has them. `groups` is what `read_groups` gives, and `reading` the target's."""
         keys, codes = groups
-        hashes = [murmur3(keys).astype(np.int64)[codes] % PRIME, hash_input(columns[self.target], self.target, reading)]
+        hashes = [murmur3(keys).astype(np.int64)[codes] % PRIME]
         hashes += [hash_input(columns[column], column, own_reading) for column, own_reading in self.other_inputs]
-        return hash_rows(hashes)
+        return entries_of(hash_rows(hashes), hash_input(columns[self.target], self.target, reading), folds)
 
     @property
     def other_inputs(self) -> list[tuple[str, str]]:
@@ -291,6 +296,16 @@ class TargetEncoded(GroupedFeature):
         raise SparkfeatError(
             f"{subject} in one fold of {self.name!r}, so there are no other rows to encode from. {way_out}"
         )
+
+    def _require_classes_in_several_folds(self, sums: GroupSums) -> None:
+        """A fold that has a whole class is encoded without it, which would mark its rows."""
+        for key in sums.classes if self.task != "regression" else ():
+            rows = sums.rows_by_fold([CLASS + key])[-1]
+            if rows.max() == rows.sum() > _MANY_REPEATS:
+                raise SparkfeatError(
+                    f"Every row whose {self.target!r} is {key.decode(errors='replace')!r} is in one fold of "
+                    f"{self.name!r}, which gives it away. Give fold_by a column that does not follow the target."
+                )
 
     def _encoded_classes(self, sums: GroupSums, order: Sequence[str]) -> list[bytes]:
         """The classes that get an output: none for a regression, and the greater one for a binary target."""
@@ -355,7 +370,9 @@ class LeakGuard:
         self._is_label = is_label
         self._constants = fit.parameters.get("constants", {})
         entries, counts = (fit.statistics.cells or {})[_SAMPLES[reading]]
-        self._check = FoldCheck(entries, counts, has_whole_rows=bool(feature.other_inputs))
+        # With no fold_by, a later period's rows differ from changed ones only in some of their targets.
+        leeway = 0.025 if feature.fold_by is None else 0.1
+        self._check = FoldCheck(entries, counts, bool(feature.other_inputs), leeway)
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["LeakGuard"]:
@@ -382,7 +399,7 @@ class LeakGuard:
         if has_null_folds and not self._is_label:  # The batch has no target to train on, so the rows are being served.
             return
         groups = read_groups([columns[name] for name in feature.key_columns], feature.key_columns, self._fitted_types)
-        if self._check.finds_a_leak(entries_of(feature.cells_of(groups, columns, self._reading), folds)):
+        if self._check.finds_a_leak(feature.sample_entries(groups, columns, self._reading, folds)):
             raise self._refusal(has_null_folds)
 
     def _refusal(self, has_null_folds: bool) -> SparkfeatError:

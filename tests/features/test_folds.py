@@ -162,10 +162,10 @@ def test_other_rows_among_the_renumbered_ones_hide_nothing(change):
 
 def test_a_few_new_rows_hide_nothing_where_the_key_is_the_only_input():
     table = noise(3000, 1000)
-    fitted, both = by_id(table, LABEL), pd.concat([noise(20, 1000, 1), table])
+    fitted, both = by_id(table, LABEL), pd.concat([noise(60, 1000, 1), table])
     fitted.encode(both)
     with pytest.raises(sf.SparkfeatError, match="would see its own 'y'"):
-        fitted.encode(both.assign(id=range(3020)))
+        fitted.encode(both.assign(id=range(3060)))
 
 
 @pytest.mark.parametrize("fold_by", ["id", None])
@@ -195,3 +195,17 @@ def test_no_fitted_row_is_held_out(tmp_path):
     table = noise(300, 20)
     with pytest.raises(sf.SparkfeatError, match="'y_by_shop' was fitted on the labels of all the training rows"):
         train(hashed(table, sf.Numeric("price")), table, None, output=tmp_path, holdout=0.2)
+
+
+def test_a_later_period_of_the_same_subjects_is_not_refused():
+    first = noise(2000, 50)
+    later = first.assign(id=first["id"] + 2000, y=noise(2000, 50, seed=1)["y"])
+    assert len(by_id(first, sf.Numeric("price"), LABEL).encode(later)["y"]) == 2000
+    balanced = [noise(2000, 1, seed).assign(shop=np.arange(2000) % 200, y=np.arange(2000) % 2) for seed in (0, 1)]
+    assert len(hashed(balanced[0], sf.Numeric("price")).encode(balanced[1])["y"]) == 2000
+
+
+def test_a_fold_by_that_follows_the_target_is_refused():
+    table = noise(300, 20)
+    with pytest.raises(sf.SparkfeatError, match="Every row whose 'y' is '0' is in one fold"):
+        by_id(table.assign(id=table["y"]))
