@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The processes of `make test`. Each has a Spark session. With 0, pytest runs the tests itself.
+WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRAINERS := .venv/.trainers
@@ -11,6 +13,8 @@ TFF := .venv-tff/.installed
 
 export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
+# Without bytecode, each of the many processes that the tests start would compile sparkfeat again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-federated demo-series dist docs lint bench
 .PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-torchrec test-trainers
@@ -35,7 +39,7 @@ docs:
 	$(PYTHON) docs/make_reference.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses=$(WORKERS) --dist=loadfile
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
