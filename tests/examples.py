@@ -27,11 +27,15 @@ OTHER_MODULES = [module for module in MODULES if module not in WITH_OWN_TARGETS]
 OTHER_EXAMPLES = examples_of(OTHER_MODULES)
 
 
+def uses_spark(docstring):
+    examples = doctest.DocTestParser().get_examples(docstring)
+    return any("spark" in compile(example.source, "example", "exec").co_names for example in examples)
+
+
 def run_example(name, docstring, request):
     """Runs in an empty working directory. Spark starts only for an example that uses `spark`."""
     test = doctest.DocTestParser().get_doctest(docstring, {"__name__": "__main__"}, name, None, 0)
-    used_names = {used for example in test.examples for used in compile(example.source, name, "exec").co_names}
-    if "spark" in used_names:
+    if uses_spark(docstring):
         test.globs["spark"] = request.getfixturevalue("spark")
         request.getfixturevalue("folder")
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from sparkfeat.columns.fields import roots_of
 from sparkfeat.drift.measuring import compare_features
@@ -44,6 +45,15 @@ def start_spark(folder):
         "petastorm.spark.converter.parentCacheDirUrl": f"file://{folder}/petastorm",
     }
     return SparkSession.builder.config(map=settings).getOrCreate()
+
+
+def slow_but_first(cases):
+    """Cases for `parametrize`, of which `make test` runs only the first."""
+    first, *others = cases
+    return [
+        first,
+        *(pytest.param(*(one if isinstance(one, tuple) else [one]), marks=pytest.mark.slow) for one in others),
+    ]
 
 
 def fit(features, data, partitions=1, storage_dir=None):

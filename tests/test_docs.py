@@ -13,6 +13,7 @@ from tests.helpers import ROOT, run_python
 from tests.pages import DOCS, OTHER_PAGES, PAGES, blocks, run_block, run_page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in OTHER_PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_the_code_runs(page, spark, folder):
     assert run_page(page, spark, folder)

@@ -5,13 +5,18 @@ import ast
 import pytest
 
 from docs.make_reference import MODULES, entries
-from tests.examples import MLFLOW_EXAMPLES, OTHER_EXAMPLES, TF_EXAMPLES, TORCHREC_EXAMPLES, run_example
+from tests.examples import MLFLOW_EXAMPLES, OTHER_EXAMPLES, TF_EXAMPLES, TORCHREC_EXAMPLES, run_example, uses_spark
 from tests.helpers import ROOT
 
 PETASTORMS_OWN = ["sparkfeat.petastorm.make_batch_reader", "sparkfeat.petastorm.make_spark_converter"]
 
 
-@pytest.mark.parametrize("name", OTHER_EXAMPLES)
+def marks_of(name):
+    is_slow = uses_spark(OTHER_EXAMPLES[name]) or "export" in name  # torch takes seconds to export a network.
+    return [pytest.mark.slow] if is_slow else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in OTHER_EXAMPLES])
 def test_the_example_runs(name, request):
     run_example(name, OTHER_EXAMPLES[name], request)
 

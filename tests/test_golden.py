@@ -62,6 +62,7 @@ def test_updated_features_still_descend_from_their_first_fit():
 
 
 @pytest.mark.parametrize("is_fitted", [True, False])
+@pytest.mark.slow
 def test_pipelines(spark, is_fitted):
     df = spark.read.parquet(str(V1 / "raw.parquet"))
     model = PipelineModel.load(str(V1 / "pipeline-model")) if is_fitted else Pipeline.load(str(V1 / "pipeline")).fit(df)

@@ -22,7 +22,7 @@ from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, read_input, wri
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
 from sparkfeat.workflow import Scorer
 from tests.awkward import make_table, write_table
-from tests.helpers import assert_same_batch, fit, in_order_of, joined, write_parquet
+from tests.helpers import assert_same_batch, fit, in_order_of, joined, slow_but_first, write_parquet
 
 WAYS = [(writer, format_) for format_ in ("parquet", "csv") for writer in ("spark", "pyarrow", "pandas")]
 SEEDS = range(int(os.environ.get("SPARKFEAT_TEST_SEEDS", len(WAYS))))
@@ -89,7 +89,7 @@ ROUTES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*(unsupported|not part of the schema)")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_but_first(SEEDS))
 def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
     writer, format_ = WAYS[seed % len(WAYS)]
     table, root = make_table(seed, format_), tmp_path / "table"

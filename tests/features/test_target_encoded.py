@@ -62,6 +62,7 @@ def test_no_two_combinations_are_taken_for_one():
 @given(
     st.integers(0, 599), st.sampled_from(list(TARGETS)), st.sampled_from(["standard", "none"]), st.floats(-1e30, 1e30)
 )
+@pytest.mark.slow
 def test_changing_a_rows_target_never_changes_its_own_encoding(row, task, scale, number):
     before = ROWS.assign(y=TARGETS[task])
     after = before.copy()

@@ -141,6 +141,7 @@ def check_times(request):
     st.sampled_from([10, 16, 19, 26]),
     st.sampled_from("T "),
 )
+@pytest.mark.slow
 def test_times(check_times, times, zone, length, separator):
     texts = [time.isoformat(separator)[:length] + (zone if length > 10 else "") for time in times]
     counts = [(time - datetime.datetime(1970, 1, 1)) // datetime.timedelta(milliseconds=1) for time in times]

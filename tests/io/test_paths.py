@@ -111,6 +111,7 @@ def test_partitioned_parquet_in_each_store(root):
         Loader(root / "t" / "c=a", FITTED)
 
 
+@pytest.mark.slow
 def test_executors_read_and_write_s3(spark, s3, bucket):
     root, df = sf.RemotePath(f"s3://{bucket}", s3), spark.createDataFrame(pa.table(DATA).to_pylist()).coalesce(1)
     put(root / "raw" / "a.parquet", DATA)

@@ -50,6 +50,7 @@ def test_the_first_to_commit_wins_and_the_other_is_told(root):
 
 
 @pytest.mark.parametrize("attempt", range(3))
+@pytest.mark.slow
 def test_of_writers_that_commit_at_once_one_wins(root, attempt):
     barrier = threading.Barrier(3)
     with ThreadPoolExecutor(3) as pool:

@@ -32,6 +32,7 @@ def batches_of(epochs, legs, rank, world_size, first_step=0):
     world_sizes=st.lists(st.integers(1, 7), min_size=1, max_size=4),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_every_row_comes_once_however_the_ranks_change(
     sizes, batch_size, window_bytes, shuffle, drop_last, world_sizes, data
 ):

@@ -77,6 +77,7 @@ def test_ids_go_by_count_and_then_by_bytes(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == [file.path.name for file in fitted.mapped_files]
 
 
+@pytest.mark.slow
 def test_keys_with_one_hash_and_keys_longer_than_a_block(tmp_path, monkeypatch):
     monkeypatch.setattr(ordering, "RANGE_BYTES", 1 << 20)
     monkeypatch.setattr(writing, "_RANGE_KEYS", 1 << 16)

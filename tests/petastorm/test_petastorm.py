@@ -49,6 +49,7 @@ def test_the_spec_is_petastorms_own_and_declares_the_batch():
 
 
 @pytest.mark.parametrize("pool", ["dummy", "thread", "process"])
+@pytest.mark.slow
 def test_every_pool_gives_the_encoded_rows(url, pool):
     assert_same_batch(in_order_of(read(url, keep=["row"], reader_pool_type=pool), "row"), FITTED.encode(DATA))
 

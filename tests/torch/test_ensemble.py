@@ -48,6 +48,7 @@ def test_it_grows_and_predicts_as_before(network):
     torch.testing.assert_close(after["tags"], before["tags"])
 
 
+@pytest.mark.slow
 def test_a_saved_run_and_its_onnx_graph_predict_the_same(network, tmp_path):
     save_run(tmp_path, network, FITTED)
     rows = {"item": ["a", "new", "c", "b", "a"], "price": [1.5, np.nan, -4.0, 1e6, 8.0]}

@@ -55,6 +55,7 @@ def test_the_loss_is_the_sum_of_the_weighted_losses_of_scikit_learn(network):
         network.loss(outputs, torch.zeros(4))
 
 
+@pytest.mark.slow
 def test_the_predictor_gives_a_dict_by_name_that_the_exported_graph_agrees_with(network, tmp_path):
     save_run(tmp_path, network, FITTED)
     predictor, outputs = Predictor.load(tmp_path), {name: values.detach() for name, values in network(BATCH).items()}

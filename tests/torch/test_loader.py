@@ -54,6 +54,7 @@ def test_the_last_batches_are_sized_to_fit(tmp_path, files, sizes):
     megabyte=st.sampled_from([1 << 20, 4000, 1000]),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_once_each_in_equal_steps_and_resumable(files, batch_size, world_size, shuffle, drop_last, megabyte, data):
     total = sum(rows for rows, _ in files)
     assume(total >= world_size * (batch_size if drop_last else 1))

@@ -111,6 +111,7 @@ def test_features_that_a_save_overtakes_are_the_new_ones(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.slow
 def test_loads_beside_a_stream_of_saves_give_one_model_or_the_other(is_mapped, tmp_path):
     models = two_models(storage_dir=tmp_path / "storage" if is_mapped else None)
     expected = [Predictor(*model).predict(ROWS).tolist() for model in models]

@@ -161,6 +161,7 @@ def test_a_tower_with_a_hook_is_not_built_again_without_it(tmp_path):
         load_run(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_tower_with_frozen_rows_exports(tmp_path):
     tower = both_towers(FITTED)["film"]
     tower.embed.load_vectors("film", ["b"], [[1.0, 2.0, 3.0, 4.0]], freeze=True)

@@ -32,6 +32,7 @@ def new_loader(tmp_path):
 
 @pytest.mark.parametrize("is_persistent", [False, True])
 @pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapper])
+@pytest.mark.slow
 def test_workers_give_the_batches_of_the_loader_alone(new_loader, wrap, is_persistent):
     alone, inner = new_loader(rank=1, world_size=2), new_loader(rank=1, world_size=2)
     outer = DataLoader(wrap(inner), batch_size=None, num_workers=3, persistent_workers=is_persistent)
@@ -101,6 +102,7 @@ def whole_table(*_):
 
 
 @pytest.mark.parametrize("is_persistent", [False, True])
+@pytest.mark.slow
 def test_loaders_that_are_built_in_the_workers_give_each_row_once(new_loader, is_persistent, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     outer = from_workers(lambda *_: new_loader(), persistent_workers=is_persistent)

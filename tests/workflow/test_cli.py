@@ -146,6 +146,7 @@ def test_the_jobs_take_csv_with_a_sql_step_for_each_split(spark, job, tmp_path, 
     assert "out of date" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_jobs_take_a_catalog_table(spark, job):
     spark.read.parquet(spark_pattern(Path(job.document["data"]["train"]))).write.saveAsTable("cli_sales")
     job.document |= {

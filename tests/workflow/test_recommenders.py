@@ -42,6 +42,7 @@ def metrics_of(job):
 
 
 @pytest.mark.parametrize(("loader", "engine"), [("sparkfeat", "local"), ("petastorm", "spark")])
+@pytest.mark.slow
 def test_each_label_gets_a_weighted_score_and_a_field_of_the_predictions(spark, job, loader, engine):
     keys = np.array([int(key[1]) for key in job.data["c"]])
     features = [

@@ -38,6 +38,7 @@ def df(spark):
         ("multiclass", [Decimal("1.50"), Decimal(2), Decimal(3)]),
     ],
 )
+@pytest.mark.slow
 def test_every_row_and_column_is_kept_beside_the_predictor_s_result(df, task, labels, tmp_path):
     save(tmp_path, task, labels)
     predictor, rows = Predictor.load(tmp_path), [row.asDict() for row in df.collect()]

@@ -2,11 +2,14 @@ import datetime
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
+from sparkfeat.io.paths import locate
+from sparkfeat.local.files import TextFiles
 from sparkfeat.spark import FeatureEncoder, read_input, write_tfrecord
-from tests.helpers import fit, write_parquet
+from tests.helpers import fit, slow_but_first, write_parquet
 
 FEATURES = [
     sf.Categorical("code"),
@@ -74,6 +77,15 @@ def rows(df, *columns):
 
 
 @pytest.mark.parametrize("way", SAVED)
+def test_a_table_reads_the_same_without_spark_however_it_was_saved(way, tmp_path):
+    content, options = SAVED[way] if isinstance(SAVED[way], tuple) else (SAVED[way], {})
+    files = TextFiles(locate(save(tmp_path, content)), "csv", FEATURES, None, options)
+    (batches,) = files.parts(files.columns, 1)
+    found = sorted(tuple(row.values()) for row in pa.Table.from_batches(batches).to_pylist())
+    assert (files.columns, found) == (HEADER.strip().split(","), ROWS)
+
+
+@pytest.mark.parametrize("way", slow_but_first(SAVED))
 def test_a_table_reads_the_same_however_it_was_saved(spark, way, tmp_path):
     content, options = SAVED[way] if isinstance(SAVED[way], tuple) else (SAVED[way], {})
     df = read_input(spark, save(tmp_path, content), FEATURES, **options)
@@ -82,6 +94,7 @@ def test_a_table_reads_the_same_however_it_was_saved(spark, way, tmp_path):
 
 @pytest.mark.parametrize("way", ["clean", "title", "BOM and CRLF", "blank rows"])
 @pytest.mark.parametrize("has_line_break", [True, False])
+@pytest.mark.slow
 def test_a_file_that_is_large_enough_to_split(spark, way, has_line_break, tmp_path):
     change = (lambda one: one) if has_line_break else (lambda one: one and one.replace('"\nc', '" c'))
     spark.conf.set("spark.sql.files.maxPartitionBytes", "40")

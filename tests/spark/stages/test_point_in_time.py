@@ -9,6 +9,7 @@ from pyspark.ml.linalg import Vectors
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, History, RollingAggregator
 from tests.events import brute_force
+from tests.helpers import slow_but_first
 
 FUNCTIONS = ["count", "sum", "mean", "min", "max", "time_since_last"]
 WINDOWS = {"30m": 1800, "1d": 86_400}
@@ -51,14 +52,16 @@ def new_york(spark):
 
 @pytest.mark.parametrize(
     ("kind", "known_at", "delay", "looks_up"),
-    [
-        ("timestamp", None, 0, False),
-        ("timestamp", "known", 1200, False),
-        ("ntz", "known", 0, True),
-        ("ms", None, 1200, False),
-        ("ns", None, 1200, True),
-        ("s", "known", 600, False),
-    ],
+    slow_but_first(
+        [
+            ("timestamp", None, 0, False),
+            ("timestamp", "known", 1200, False),
+            ("ntz", "known", 0, True),
+            ("ms", None, 1200, False),
+            ("ns", None, 1200, True),
+            ("s", "known", 600, False),
+        ]
+    ),
 )
 def test_the_stages_equal_brute_force_when_the_clocks_change(spark, new_york, kind, known_at, delay, looks_up):
     events = random_events(f"{kind} {delay}")

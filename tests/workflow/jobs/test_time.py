@@ -120,6 +120,7 @@ def test_a_stage_may_read_the_label_once_it_says_when_that_is_known(tmp_path, st
     assert config.data["train"].stages[0].inputCols == ["liked"]
 
 
+@pytest.mark.slow
 def test_a_change_of_the_events_the_stages_or_the_split_is_noticed(spark, tmp_path, capsys):
     write_parquet(tmp_path / "rows" / "a.parquet", EVENTS)
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS)
