@@ -5,6 +5,7 @@ cannot travel in it. They are kept here by the address of the array's memory, fo
 from `torch.from_numpy` has that address too. A copy has another, so nothing is known of it but its shape.
 """
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from sparkfeat.errors import SparkfeatError, listed
 
-_NAMES: dict[int, Sequence[str]] = {}
+_NAMES: dict[int, tuple[Sequence[str], weakref.ref[np.ndarray]]] = {}  # The reference removes its entry.
 
 
 def mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Sequence[str]]) -> None:
@@ -20,8 +21,7 @@ def mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Seq
     for key, names in names_by_key.items():
         if key in batch and batch[key].size:
             address = address_of(batch[key])
-            _NAMES[address] = names
-            weakref.finalize(batch[key], _NAMES.pop, address, None).atexit = False
+            _NAMES[address] = names, weakref.ref(batch[key], functools.partial(_NAMES.pop, address))
 
 
 def address_of(values: np.ndarray) -> int:
@@ -37,7 +37,7 @@ def require_columns_of(key: str, address: int, width: int, picks: Sequence[int] 
         width: That of the matrix as it was given. A user who has cut columns out of it has chosen them.
         picks: The columns that the module takes from it, or None for all.
     """
-    names = _NAMES.get(address)
+    names, _ = _NAMES.get(address, (None, None))
     if names is None or len(names) != width:
         return
     found = list(names) if picks is None else [names[pick] for pick in picks]

@@ -11,8 +11,9 @@ An input is hashed in a form that every route agrees on, so that a row is in one
 The arithmetic is modulo a prime below 2^31. So every product fits int64, and an ONNX graph can repeat it.
 """
 
-import functools
-from collections.abc import Iterable
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -34,6 +35,8 @@ NUMBER_SCALE = 2.0**40  # It makes whole numbers of the fractions that matter, a
 
 _MULTIPLIER = 950_706_376
 
+_latest = threading.local()
+
 
 @once_per_array
 def read_folds(values: pa.Array, column: str, folds: int) -> np.ndarray:
@@ -42,9 +45,20 @@ def read_folds(values: pa.Array, column: str, folds: int) -> np.ndarray:
     return np.where(is_null, folds, hashes % folds).astype(np.int32)
 
 
-def hash_rows(hashes: Iterable[np.ndarray | int]) -> Any:
-    """int64 [rows], below PRIME. It takes `hash_input` of each column, or one number for a column that never varies."""
-    return functools.reduce(mix, hashes, 0)
+def hash_rows(columns: Mapping[str, pa.Array], inputs: Sequence[tuple[str, str]], constants: Mapping[str, int]) -> Any:
+    """int64 [rows], below PRIME. `inputs` has each column with its reading, and `constants` some columns' fixed hashes.
+
+    The target encodings of a batch all ask for the same hash, so each thread remembers its latest.
+    """
+    arrays = [columns[column] for column, _ in inputs]
+    question = (tuple(inputs), dict(constants))
+    references, asked, answer = getattr(_latest, "hash", ([], None, None))
+    if asked != question or any(reference() is not array for reference, array in zip(references, arrays, strict=True)):
+        answer = 0
+        for values, (column, reading) in zip(arrays, inputs, strict=True):
+            answer = mix(answer, constants[column] if column in constants else hash_input(values, column, reading))
+        _latest.hash = (list(map(weakref.ref, arrays)), question, answer)
+    return answer
 
 
 def mix(state: Any, number: Any) -> Any:
@@ -65,7 +79,10 @@ def hash_input(values: pa.Array, column: str, reading: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         numbers = read_matrix(values, column).astype(np.float32).astype(np.float64)
     is_finite = np.isfinite(numbers)
-    whole = np.floor(np.fmod(np.where(is_finite, numbers, 0) * NUMBER_SCALE, PRIME)).astype(np.int64)
+    scaled = np.where(is_finite, numbers, 0) * NUMBER_SCALE
+    is_large = np.abs(scaled) >= 2.0**62
+    scaled[is_large] = np.fmod(scaled[is_large], PRIME)  # It is exact, but far slower than the integers' remainder.
+    whole = np.floor(scaled).astype(np.int64) % PRIME
     return np.where(is_finite.any(axis=1), whole.sum(axis=1) % PRIME, NULL_HASH)  # An array counts as its sum.
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.folds import PRIME, READINGS, hash_input, hash_rows, read_folds
+from sparkfeat.columns.folds import PRIME, READINGS, hash_input, hash_rows, mix, read_folds
 from sparkfeat.columns.groups import once_per_array, read_groups
 from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
@@ -36,6 +36,7 @@ MAX_TABLE_VALUES = 200_000_000
 # The names under which the fit keeps its sample of folds, by how the target is hashed.
 _SAMPLES = {"key": "folds_by_class", "number": "folds_by_number"}
 _HASHES_OF = "hashes of "  # Before an input's name: the histogram that shows whether it varies.
+_KNOWING_INPUTS = 8
 _MANY_REPEATS = 20  # So many rows do not all share a fold with the rest of their groups by chance.
 _TASKS = ("binary", "multiclass", "regression")
 _NUMBER = re.compile(rb"[-+]?[\d.,]+")
@@ -123,7 +124,7 @@ class TargetEncoded(GroupedFeature):
     @property
     def learns_from(self) -> tuple[str, ...]:
         """With a `fold_by`, the other inputs serve only to know a row again."""
-        return (*dict(self.other_inputs), self.target)
+        return (*(column for column, _ in self.other_inputs if column not in self.columns), self.target)
 
     def check(self, *types: str) -> None:
         readings = dict(self.fold_inputs) if self.fold_by is None else {}
@@ -252,10 +253,7 @@ class TargetEncoded(GroupedFeature):
         """Each row's fold. A null `fold_by` gives `folds`, which stands for all. `constants` are hashes, by column."""
         if self.fold_by is not None:
             return read_folds(columns[self.fold_by], self.fold_by, self.folds)
-        hashes = hash_rows(
-            constants[column] if column in constants else hash_input(columns[column], column, reading)
-            for column, reading in self.fold_inputs
-        )
+        hashes = hash_rows(columns, self.fold_inputs, constants)
         return np.broadcast_to(hashes % self.folds, len(columns[self.key_columns[0]])).astype(np.int32)
 
     def sample_entries(
@@ -267,14 +265,19 @@ class TargetEncoded(GroupedFeature):
     ) -> np.ndarray:
         """The rows as `fold_check` has them. `groups` is what `read_groups` gives, and `reading` the target's."""
         keys, codes = groups
-        hashes = [murmur3(keys).astype(np.int64)[codes] % PRIME]
-        hashes += [hash_input(columns[column], column, own_reading) for column, own_reading in self.other_inputs]
-        return entries_of(hash_rows(hashes), hash_input(columns[self.target], self.target, reading), folds)
+        group_hashes = murmur3(keys).astype(np.int64) % PRIME
+        inputs = mix(
+            hash_rows(columns, self.other_inputs, constants={}) if self.other_inputs else 0, group_hashes[codes]
+        )
+        return entries_of(inputs, hash_input(columns[self.target], self.target, reading), folds)
 
     @property
     def other_inputs(self) -> list[tuple[str, str]]:
-        """Those of `fold_inputs` that neither are the key nor decide the fold."""
-        return [(column, reading) for column, reading in self.fold_inputs if column not in self.columns]
+        """With a `fold_by`, the few inputs by which a fitted row is known again. Numbers and times tell the most."""
+        if self.fold_by is None:
+            return []
+        inputs = sorted(self.fold_inputs, key=lambda pair: pair[1] == "key")[:_KNOWING_INPUTS]
+        return [] if {column for column, _ in inputs} <= set(self.key_columns) else inputs
 
     def _by_name(self, values: Sequence[pa.Array]) -> dict[str, pa.Array]:
         return dict(zip((*self.columns, *self.learns_from), values, strict=False))

@@ -365,6 +365,11 @@ class FittedFeatures:
     def null_texts(self) -> list[NullTexts]:
         return NullTexts.of(self.fits)
 
+    @cached_property
+    def fitted_null_texts(self) -> list[NullTexts]:
+        """For the columns that had a text such as `NA`."""
+        return [own for own in self.null_texts if own.text]
+
     def columns_to_read(self, data: Any) -> list[str]:
         """The input columns, and the `targets_among` the table's."""
         if self._column_set.issuperset(self.encoder.targets):
@@ -381,8 +386,8 @@ class FittedFeatures:
         for name in instants_without_zone(data):
             if name in columns and self.source_types.get(name) == "timestamp":
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
-        for null_texts in self.null_texts:
-            if null_texts.text and is_from_pandas(data, null_texts.column):
+        for null_texts in self.fitted_null_texts:
+            if is_from_pandas(data, null_texts.column):
                 null_texts.require_in_frame(columns[null_texts.column], was_read_from_text=bool(self.reading))
         return columns
 
@@ -397,7 +402,7 @@ class FittedFeatures:
         chosen = self.for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
             return None
-        if any(own.text and is_from_pandas(data, own.column) for own in chosen.null_texts):
+        if any(is_from_pandas(data, own.column) for own in chosen.fitted_null_texts):
             return None
         return chosen.encoder.encode_row(row, monitor)
 

@@ -53,9 +53,11 @@ class _Share:
             self.odd = self.seen = 0
         self.odd += odd
         self.seen += seen
-        if self.is_alarmed and self.odd > self.seen * self._usual:
+        if not self.is_alarmed:
+            return
+        if self.odd > self.seen * self._usual:
             self.odd = self.seen = 0
-        elif self.is_alarmed and self.seen >= _MIN_COUNT:
+        elif self.seen >= _MIN_COUNT:
             self.is_alarmed = False
 
     def is_due(self, more: int = 0) -> bool:
@@ -108,6 +110,7 @@ class SkewMonitor:
                 self._empty[name] = _share_of_rows(fit, fit.statistics.empty)
             if limits := _far_limits(fit):
                 self._far[name] = _FarNumbers(0, 0, limits=limits)
+        self._by_name = {name: (self._nulls[name], self._unknown.get(name), self._far.get(name)) for name in inputs}
         # By topic, the share that last gave its warning. Several features may read one column.
         self._speakers: dict[str, _Share] = {}
 
@@ -135,7 +138,7 @@ class SkewMonitor:
         If a warning may be due, it counts nothing and returns False. `observe` must then see the value.
         """
         name = fit.feature.name
-        nulls, unknown, far = self._nulls[name], self._unknown.get(name), self._far.get(name)
+        nulls, unknown, far = self._by_name[name]
         is_null = value is None or (isinstance(value, float) and not math.isfinite(value))
         is_unknown = unknown is not None and not is_null and id_ < self._first_known_ids[name]
         if is_null:

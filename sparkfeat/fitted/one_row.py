@@ -59,6 +59,7 @@ class RowEncoder:
         """The row must have every column under its own name."""
         ids: list[int] = []
         numbers: list[float] = []
+        arrays: dict[str, Any] = {}
         for fit, column, encode_id, encode_number in self._steps:
             value = row[column]
             id_ = encode_id(value) if encode_id else None
@@ -69,7 +70,7 @@ class RowEncoder:
             if scaled is not None and monitor.count_value(fit, value):
                 numbers += scaled
                 continue
-            for output in encode_arrays(fit, _arrays(fit, row), monitor):
+            for output in encode_arrays(fit, _arrays(fit, row, arrays), monitor):
                 (ids if output.ndim == 1 else numbers).extend(output.ravel().tolist())
 
         batch = {}
@@ -87,7 +88,7 @@ class RowEncoder:
         key = (*values, *map(type, values)) if is_remembered else ()
         batch = self._labels.get(key)
         if batch is None:
-            encoded = [output for fit in self._others for output in encode_arrays(fit, _arrays(fit, row), monitor)]
+            encoded = [output for fit in self._others for output in encode_arrays(fit, _arrays(fit, row, {}), monitor)]
             rows = self._others_layout.collect(encoded)
             batch = self._others_layout.stack(rows) | self._others_layout.pad(rows)
             if is_remembered and len(self._labels) < _REMEMBERED_LABELS:
@@ -109,5 +110,9 @@ def _step_of(fit: Fit, reading: StoredReading | None) -> _Step:
     return _Step(fit, column)
 
 
-def _arrays(fit: Fit, row: Row) -> dict[str, Any]:
-    return {column: as_array([row[column]], column) for column in fit.feature.columns}
+def _arrays(fit: Fit, row: Row, made: dict[str, Any]) -> dict[str, Any]:
+    """`made` has the arrays that earlier features asked for, and gains this one's."""
+    for column in fit.feature.columns:
+        if column not in made:
+            made[column] = as_array([row[column]], column)
+    return {column: made[column] for column in fit.feature.columns}

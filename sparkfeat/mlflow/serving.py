@@ -64,7 +64,7 @@ class ServedModel:
         self._gives_probabilities = gives_probabilities
         inputs = predictor.fitted.inputs
         self._zoned_columns = [name for name, type_ in inputs.source_types.items() if element(type_) == "timestamp"]
-        self._columns_with_null_texts = [own.column for own in inputs.null_texts if own.text]
+        self._columns_with_null_texts = [own.column for own in inputs.fitted_null_texts]
         self._edges = _edges_that_float32_misses(inputs)
         with_such_text = {name for fit in inputs.fits if _saw_lost_null(fit) for name in fit.feature.columns}
         self._cast_to_text = [name for name in cast_to_text if name not in with_such_text]

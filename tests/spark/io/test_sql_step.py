@@ -31,6 +31,7 @@ def read(spark, folder, sql, **options):
                 ("SELECT rank() OVER (ORDER BY c1) x FROM (SELECT `the amount` c1 FROM input)", "'the amount'"),
                 ("SELECT min(coalesce(trim(`the amount`), '0')) x FROM input", "'the amount'"),
                 ("SELECT max(CASE WHEN shop = 'a' THEN `the amount` END) x FROM input", "'the amount'"),
+                ("SELECT max(replace(`the amount`, '$', '')) x FROM input", "'the amount'"),
                 ("SELECT max(IF(shop = 'a', `the amount`, NULL)) OVER () x FROM input", "'the amount'"),
                 ("SELECT max_by(shop, `the amount`) x FROM input", "'the amount'"),
                 ("SELECT sort_array(collect_list(struct(`the amount`, shop)))[0].shop x FROM input", "'the amount'"),
