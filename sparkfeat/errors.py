@@ -38,7 +38,7 @@ class StoreError(SparkfeatError):
 
 
 class SparkfeatWarning(UserWarning):
-    """The warning that sparkfeat gives when the work went on, but its result may not be what you meant.
+    """The warning that sparkfeat gives when a result is right, but you should know how it came about.
 
     It is a `UserWarning`. Use Python's `warnings` filters to silence it, or to turn it into an error.
 

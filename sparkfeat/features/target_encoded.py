@@ -9,16 +9,16 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.folds import PRIME, READINGS, hash_input, hash_rows, mix, read_folds
-from sparkfeat.columns.groups import once_per_array, read_groups
+from sparkfeat.columns.groups import once_per_array
 from sparkfeat.columns.hashing import murmur3
 from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import require_number_type, to_float32
 from sparkfeat.columns.times import require_time_type
-from sparkfeat.columns.types import element, family, stem, type_name
+from sparkfeat.columns.types import element, stem
 from sparkfeat.errors import SparkfeatError, finite_number, listed, one_of, some_text, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.classes import in_order
-from sparkfeat.features.fold_check import SAMPLE, FoldCheck, entries_of
+from sparkfeat.features.fold_check import SAMPLE, entries_of
 from sparkfeat.features.grouped import GroupedFeature, column_names, summable_numbers
 from sparkfeat.features.label import Label
 from sparkfeat.features.recipes import LookUpGroup
@@ -34,7 +34,7 @@ MAX_CLASSES = 100
 MAX_TABLE_VALUES = 200_000_000
 
 # The names under which the fit keeps its sample of folds, by how the target is hashed.
-_SAMPLES = {"key": "folds_by_class", "number": "folds_by_number"}
+SAMPLE_NAMES = {"key": "folds_by_class", "number": "folds_by_number"}
 _HASHES_OF = "hashes of "  # Before an input's name: the histogram that shows whether it varies.
 _KNOWING_INPUTS = 8
 _MANY_REPEATS = 20  # So many rows do not all share a fold with the rest of their groups by chance.
@@ -184,7 +184,7 @@ class TargetEncoded(GroupedFeature):
         columns = self._by_name(values)
         reading = "number" if self.task == "regression" else "key"
         entries = self.sample_entries((rows.keys, rows.codes), columns, reading, rows.folds)
-        histograms = {_SAMPLES[reading]: counted(entries)}
+        histograms = {SAMPLE_NAMES[reading]: counted(entries)}
         for column, own_reading in self.fold_inputs if self.fold_by is None else ():
             hashes = hash_input(columns[column], column, own_reading)
             histograms[_HASHES_OF + column] = counted(np.array([hashes.min(), hashes.max()]))
@@ -228,9 +228,8 @@ class TargetEncoded(GroupedFeature):
     def fitted(self, statistics: Statistics) -> Fit:
         """An input that never varied keeps its fitted hash, so that its later values change no row's fold."""
         cells = statistics.cells or {}
-        fit = super().fitted(
-            replace(statistics, cells={name: cells[name] for name in _SAMPLES.values() if name in cells})
-        )
+        sample = {name: cells[name] for name in SAMPLE_NAMES.values() if name in cells}
+        fit = super().fitted(replace(statistics, cells=sample))
         if self.fold_by is None:
             hashes = {column: cells[_HASHES_OF + column][0] for column, _ in self.fold_inputs}
             fit.parameters["fold_inputs"] = [list(pair) for pair in self.fold_inputs]
@@ -266,9 +265,8 @@ class TargetEncoded(GroupedFeature):
         """The rows as `fold_check` has them. `groups` is what `read_groups` gives, and `reading` the target's."""
         keys, codes = groups
         group_hashes = murmur3(keys).astype(np.int64) % PRIME
-        inputs = mix(
-            hash_rows(columns, self.other_inputs, constants={}) if self.other_inputs else 0, group_hashes[codes]
-        )
+        others = hash_rows(columns, self.other_inputs, constants={}) if self.other_inputs else 0
+        inputs = mix(others, group_hashes[codes])
         return entries_of(inputs, hash_input(columns[self.target], self.target, reading), folds)
 
     @property
@@ -360,68 +358,6 @@ class TargetEncoded(GroupedFeature):
                 f"The target {self.target!r} of {self.name!r} has over {MAX_CLASSES} classes, and each would be an "
                 "output. If it is a number to take the mean of, give task='regression'."
             )
-
-
-class LeakGuard:
-    """Refuses the rows of a fit when they come back with their targets, in other folds than they had."""
-
-    def __init__(self, fit: Fit, feature: TargetEncoded, reading: str, is_label: bool) -> None:
-        self.target = feature.target
-        self._feature = feature
-        self._fitted_types = fit.statistics.types[: len(feature.key_columns)]
-        self._reading = reading
-        self._is_label = is_label
-        self._constants = fit.parameters.get("constants", {})
-        entries, counts = (fit.statistics.cells or {})[_SAMPLES[reading]]
-        # With no fold_by, a later period's rows differ from changed ones only in some of their targets.
-        leeway = 0.025 if feature.fold_by is None else 0.1
-        self._check = FoldCheck(entries, counts, bool(feature.other_inputs), leeway)
-
-    @classmethod
-    def of(cls, fits: Sequence[Fit]) -> list["LeakGuard"]:
-        """Features stored before format 6 have no sample to check by. Groups that all have one mean hide nothing."""
-        labels = {fit.feature.columns[0] for fit in fits if fit.feature.is_label}
-        guards = []
-        for fit in fits:
-            if fit.table is None or (fit.table[:, -1] == fit.table[-1, -1]).all():
-                continue
-            for reading, name in _SAMPLES.items():
-                if isinstance(fit.feature, TargetEncoded) and name in (fit.statistics.cells or {}):
-                    guards.append(cls(fit, fit.feature, reading, fit.feature.target in labels))
-        return guards
-
-    def require_no_leak(self, columns: Mapping[str, pa.Array]) -> None:
-        feature, target = self._feature, columns.get(self.target)
-        readable = ("number", "bool") if self._reading == "number" else ("number", "bool", "text", "time")
-        if target is None or family(type_name(target.type)) not in readable:
-            return
-        if not columns.keys() >= dict(feature.other_inputs).keys():  # It was selected without them.
-            return
-        folds = feature.folds_of(columns, self._constants)
-        has_null_folds = (folds == feature.folds).any()
-        if has_null_folds and not self._is_label:  # The batch has no target to train on, so the rows are being served.
-            return
-        groups = read_groups([columns[name] for name in feature.key_columns], feature.key_columns, self._fitted_types)
-        if self._check.finds_a_leak(feature.sample_entries(groups, columns, self._reading, folds)):
-            raise self._refusal(has_null_folds)
-
-    def _refusal(self, has_null_folds: bool) -> SparkfeatError:
-        feature = self._feature
-        if feature.fold_by is None:
-            cause = f"some of {listed(feature.columns)} have changed since, which give a row its fold"
-            way_out = "Fit on the rows as they are now."
-        elif has_null_folds:
-            cause = f"{feature.fold_by!r} is null, which is for serving"
-            way_out = "Give them the values that they had in the fit, or leave fold_by out and fit again."
-        else:
-            cause = (
-                f"{feature.fold_by!r} has other values, as after reset_index, uuid() or monotonically_increasing_id()"
-            )
-            way_out = "Give them the values that they had in the fit, or leave fold_by out and fit again."
-        return SparkfeatError(
-            f"These are rows that {feature.name!r} was fitted on, but {cause}. So each would see its own "
-            f"{self.target!r}. {way_out}"
-        )
 
 
 @once_per_array

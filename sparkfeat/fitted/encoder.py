@@ -14,8 +14,8 @@ from sparkfeat.columns.unicode import composed
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.checking import require_declared
 from sparkfeat.features.registry import is_outside
-from sparkfeat.features.target_encoded import LeakGuard
 from sparkfeat.fitted.ambiguity import NullTexts, NumberSpellings
+from sparkfeat.fitted.leak_guard import LeakGuard
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import Row, RowEncoder
 from sparkfeat.io.text.stored import StoredReading
