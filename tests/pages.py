@@ -17,9 +17,9 @@ TF_PAGES = {  # By the folder in tests/tf that runs them.
 TRAINERS_PAGE = DOCS / "guides" / "training" / "trainers.md"
 MLFLOW_PAGE = DOCS / "guides" / "serving" / "delta-to-mlflow.md"
 TORCHREC_PAGE = DOCS / "guides" / "training" / "torchrec.md"
-# The examples in api.md are the docstrings', which tests/examples.py runs.
+API_PAGES = sorted((DOCS / "api").glob("*.md"))  # Their examples are the docstrings', which tests/examples.py runs.
 RUN_ELSEWHERE = [
-    DOCS / "api.md",
+    *API_PAGES,
     TRAINERS_PAGE,
     MLFLOW_PAGE,
     TORCHREC_PAGE,

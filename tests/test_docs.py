@@ -10,7 +10,7 @@ import sparkfeat as sf
 from docs import make_reference
 from tests.examples import OTHER_MODULES
 from tests.helpers import ROOT, run_python
-from tests.pages import DOCS, OTHER_PAGES, PAGES, blocks, run_block, run_page
+from tests.pages import API_PAGES, DOCS, OTHER_PAGES, PAGES, blocks, run_block, run_page
 
 
 @pytest.mark.slow
@@ -46,7 +46,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_index_lists_every_page():
     index = DOCS / "README.md"
-    assert {file for file, _ in links(index)} == {page.resolve() for page in DOCS.rglob("*.md") if page != index}
+    listed = {file for page in (index, DOCS / "api" / "README.md") for file, _ in links(page)}
+    assert listed == {page.resolve() for page in DOCS.rglob("*.md") if page != index}
 
 
 def test_the_pages_that_the_package_names_exist():
@@ -56,12 +57,12 @@ def test_the_pages_that_the_package_names_exist():
 
 
 def test_the_reference_is_up_to_date():
-    is_current = make_reference.PAGE.read_text() == make_reference.render()
-    assert is_current, "docs/api.md is stale. Run `make docs`."
+    is_current = {page.name: page.read_text() for page in API_PAGES} == make_reference.render()
+    assert is_current, "docs/api is stale. Run `make docs`."
 
 
 def test_the_reference_has_every_exported_name():
-    headings = re.findall(r"^### (.+)", make_reference.PAGE.read_text(), re.MULTILINE)
+    headings = re.findall(r"^## (.+)", "".join(page.read_text() for page in API_PAGES), re.MULTILINE)
     for path in (ROOT / "sparkfeat").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         public_module = "sparkfeat" if module == "sparkfeat.features" else module
