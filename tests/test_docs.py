@@ -56,6 +56,15 @@ def test_the_pages_that_the_package_names_exist():
             assert (ROOT / name).is_file(), (path, name)
 
 
+def test_the_table_of_formats_has_the_version_that_each_is_written_in():
+    source = "".join(path.read_text() for path in (ROOT / "sparkfeat").rglob("*.py"))
+    written = re.findall(r'Format\("(sparkfeat\.[\w-]+)", (\d+)\)', source)
+    page = (DOCS / "reference" / "formats.md").read_text()
+    documented = re.findall(r"^\| `(sparkfeat\.[\w-]+)` \| (\d+) \|", page, re.MULTILINE)
+    assert documented
+    assert sorted(documented) == sorted(written)
+
+
 def test_the_reference_is_up_to_date():
     is_current = {page.name: page.read_text() for page in API_PAGES} == make_reference.render()
     assert is_current, "docs/api is stale. Run `make docs`."
