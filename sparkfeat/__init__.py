@@ -21,7 +21,7 @@ from sparkfeat.features import (
     Timestamp,
     Weight,
 )
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.inference.local import infer_features
 from sparkfeat.io.remote import RemotePath
 from sparkfeat.local.fitting import compare, fit, update

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+IGNORED_CLASS = -100  # The class that torch's cross-entropy ignores.
+
 
 @dataclass(frozen=True)
 class Ids:

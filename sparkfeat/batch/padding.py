@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.batch.outputs import Steps, Target
+from sparkfeat.batch.outputs import IGNORED_CLASS, Steps, Target
 from sparkfeat.errors import SparkfeatError
 
-IGNORED_CLASS = -100  # The class that torch's cross-entropy ignores.
 MAX_PADDING_BYTES = 1 << 30
 
 

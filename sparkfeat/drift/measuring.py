@@ -19,8 +19,8 @@ from sparkfeat.drift.figures import Drift, NewValue, Pair, Share
 from sparkfeat.drift.report import DriftReport
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
-from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.describe import show_value
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import gather_new_data
 from sparkfeat.fitting.plan import Gathered

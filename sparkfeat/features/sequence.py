@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Ids, Numbers, Output, Steps, Target
-from sparkfeat.batch.padding import IGNORED_CLASS
+from sparkfeat.batch.outputs import IGNORED_CLASS, Ids, Numbers, Output, Steps, Target
 from sparkfeat.columns.numbers import MAX_WIDTH
 from sparkfeat.columns.steps import as_lists, not_a_list, read_steps, truncate
 from sparkfeat.columns.types import element

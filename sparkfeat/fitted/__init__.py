@@ -1,3 +1,1 @@
-"""Fitted features: the encoder, its stored form and its description."""
-
-from sparkfeat.fitted.features import FittedFeatures as FittedFeatures
+"""Fitted features: the layout of a batch, the encoder and the stored form."""

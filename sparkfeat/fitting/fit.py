@@ -17,7 +17,7 @@ from sparkfeat.features.combining import (
     settle_vocabularies,
 )
 from sparkfeat.features.target_encoded import TargetEncoded
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.new_data import lookup_types
 from sparkfeat.fitting.plan import Gathered, Plan, Substitute

@@ -7,7 +7,7 @@ from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.features.base import Feature, input_columns
 from sparkfeat.features.needs import key_columns, list_columns, text_types
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.listing import folders_between
 from sparkfeat.io.partitions import altered_by_spark, partition_values
 from sparkfeat.io.paths import Location

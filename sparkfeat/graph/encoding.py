@@ -13,7 +13,7 @@ from sparkfeat.batch.padding import Padder
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.features.recipes import Bin, EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe, Scale
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.graph import clocks, keys, numbers
 from sparkfeat.graph.builder import DOUBLE, INT64, OPSETS, PREFIX, STRING, Graph, Value
 from sparkfeat.graph.inputs import ROWS, Column, Inputs

@@ -11,7 +11,7 @@ from sparkfeat.columns.unicode import decompose, uncomposed_pattern
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.features.recipes import EachStep, HashTogether, LookUp, LookUpGroup, ReadClock, Recipe, Scale
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.graph import texts
 from sparkfeat.graph.builder import BOOL, DOUBLE, INT64, PREFIX, STRING, Graph, Value
 from sparkfeat.statistics.top_keys import MAX_KEYS

@@ -161,3 +161,14 @@ def _drafting(path: Path) -> Iterator[BinaryIO]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
+
+
+def open_stream(path: Location) -> pa.NativeFile:
+    """Spark tells a compression by the file's name, so this does too."""
+    compression = COMPRESSIONS.get(path.suffix)
+    return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
+
+

@@ -2,11 +2,10 @@
 
 from sparkfeat.errors import some_text
 from sparkfeat.io.delta.versions import delta_choice
-from sparkfeat.io.files import read_start
+from sparkfeat.io.files import COMPRESSIONS, read_start
 from sparkfeat.io.listing import is_unfinished, match_files
 from sparkfeat.io.paths import Location
 from sparkfeat.io.sniffing import is_tfrecord
-from sparkfeat.io.text.heads import COMPRESSIONS
 
 WITHOUT_FILES = ("table", "jdbc")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 import pyarrow as pa
 
 from sparkfeat.errors import NoTableError
+from sparkfeat.io.files import open_stream
 from sparkfeat.io.paths import Location
-from sparkfeat.io.text.heads import open_stream
 
 # What editors, sync tools and browsers put after a file's name.
 _BACKUP_WORDS = r"bak\d*|bk|bkp|bck|backup|orig|original|old|prev|save|sav|swp|swo|copy|rej|~\d+~"

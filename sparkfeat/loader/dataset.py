@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from sparkfeat.batch.layout import Layout, Matrix, Rows
 from sparkfeat.batch.outputs import output_from_json, output_to_json
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.digests import json_digest
 from sparkfeat.io.documents import Format, damaged

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.mixed import of_one_type
 from sparkfeat.columns.types import family, type_name
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.digests import table_digest
 from sparkfeat.loader import kept
 from sparkfeat.loader.plan import Extent

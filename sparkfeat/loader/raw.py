@@ -13,7 +13,7 @@ from sparkfeat.columns.hashing import hash_one
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.needs import key_columns
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.table import open_parquet_or_delta
 from sparkfeat.io.delta.versions import at_version
 from sparkfeat.io.digests import file_digests, json_digest

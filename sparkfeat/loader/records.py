@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.digests import file_digests, json_digest
 from sparkfeat.io.paths import Location
 from sparkfeat.loader import kept

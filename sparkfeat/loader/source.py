@@ -12,7 +12,7 @@ from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.features.registry import is_outside
 from sparkfeat.features.specs import classes_of
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.digests import file_mark
 from sparkfeat.io.failures import naming, require_all_rows

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from sparkfeat.batch.layout import Layout, Rows, compact_dtype
 from sparkfeat.columns.arrays import rechunk
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.storage import files_within
 from sparkfeat.io.delta.versions import Snapshot
 from sparkfeat.io.files import write_whole

@@ -21,7 +21,7 @@ from sparkfeat.columns.types import element, is_list, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.features.recipes import Bin
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.documents import Format, read_stored
 from sparkfeat.mlflow.importing import ModelCode
 from sparkfeat.torch.predictor import Predictor

@@ -14,7 +14,7 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.features.needs import key_columns
 from sparkfeat.features.recipes import LookUp, ReadClock
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.scoring import result_types
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from sparkfeat.errors import SparkfeatError, one_of, suggest, whole_number
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 
 Dim = int | Mapping[str, int] | Callable[[int], int] | None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sparkfeat.batch.layout import Layout
 from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.types import element
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.vocabulary import Vocabulary
 
 

@@ -18,7 +18,7 @@ from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import fit_columns
 from sparkfeat.features.needs import key_columns
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.inputs import Features, declared
 from sparkfeat.io.partitions import lost_as_numbers, partition_values
 from sparkfeat.io.strays import refuse_backups

@@ -16,7 +16,7 @@ HASH_GROUPS, LEAST_HASHES = "hash_groups", "least_hashes"
 
 Cells = tuple[np.ndarray, np.ndarray]  # Whole numbers, and a count for each.
 
-_SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64(), "count": pa.int64()})
+_CELLS_SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64(), "count": pa.int64()})
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class CellCounts(Accumulator):
             self._histograms[member, name] = (distinct[: self._most].astype(np.int64), sums[: self._most])
 
     def to_arrow(self) -> pa.Table:
-        tables = [_SCHEMA.empty_table()]
+        tables = [_CELLS_SCHEMA.empty_table()]
         for (member, name), (cells, counts) in self._histograms.items():
-            tables.append(pa.table([[member] * len(cells), [name] * len(cells), cells, counts], schema=_SCHEMA))
+            tables.append(pa.table([[member] * len(cells), [name] * len(cells), cells, counts], schema=_CELLS_SCHEMA))
         return pa.concat_tables(tables)
 
     def merge(self, other: pa.Table) -> None:

@@ -9,7 +9,7 @@ from sparkfeat.columns.keys import read_keys
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.statistics.accumulator import Accumulator, Statistic
 
-_SCHEMA = pa.schema({"order": pa.list_(pa.string())})
+_ORDER_SCHEMA = pa.schema({"order": pa.list_(pa.string())})
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Orders(Accumulator):
             self._orders.add(order)
 
     def to_arrow(self) -> pa.Table:
-        return pa.Table.from_pylist([{"order": order} for order in sorted(self._orders)], _SCHEMA)
+        return pa.Table.from_pylist([{"order": order} for order in sorted(self._orders)], _ORDER_SCHEMA)
 
     def merge(self, other: pa.Table) -> None:
         self._orders.update(map(tuple, other["order"].to_pylist()))

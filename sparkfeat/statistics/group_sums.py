@@ -18,7 +18,7 @@ from sparkfeat.statistics.top_keys import order_by_value
 CLASS, SUM, SQUARES = b"c", b"s", b"q"
 MISSING, FINITE = CLASS + b"0", CLASS + b"1"
 
-_BLOCK = 1 << 16  # Groups whose sums are Python integers at one time.
+_BLOCK_GROUPS = 1 << 16  # Groups whose sums are Python integers at one time.
 
 
 class GroupMoments(NamedTuple):
@@ -68,8 +68,8 @@ class GroupSums:
         count = _outside_each_fold(self.rows_by_fold([FINITE]))
         mean, scatter = np.zeros(count.shape), np.zeros(count.shape)
         lowest = min((int(name[1:]) for name in self.part_names if name.startswith(SUM)), default=0)
-        for start in range(0, len(count), _BLOCK):
-            block = slice(start, min(start + _BLOCK, len(count)))
+        for start in range(0, len(count), _BLOCK_GROUPS):
+            block = slice(start, min(start + _BLOCK_GROUPS, len(count)))
             divisors = np.maximum(count[block], 1).astype(object)
             sums = _outside_each_fold(self._integers(SUM, lowest, block))
             squares = _outside_each_fold(self._integers(SQUARES, 2 * lowest, block))

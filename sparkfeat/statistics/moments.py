@@ -15,7 +15,7 @@ _LEAST_EXPONENT = -1073  # What np.frexp gives for the smallest float64.
 _UNIT = 1 << (53 - _LEAST_EXPONENT)  # `total` counts in 1 / _UNIT, and `squares` in 1 / _UNIT ** 2.
 _LIMB = 27  # Half a mantissa.
 _RUN = 256  # So many mantissas, or products of two limbs, can be summed in int64.
-_BLOCK = 1 << 15
+_BLOCK_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Moments:
     def of(cls, values: np.ndarray) -> "Moments":
         """Sums `values`, which must be finite. It is quickest when they are sorted, which groups equal exponents."""
         total = squares = 0
-        for start in range(0, len(values), _BLOCK):
-            fractions, exponents = np.frexp(values[start : start + _BLOCK])
+        for start in range(0, len(values), _BLOCK_ROWS):
+            fractions, exponents = np.frexp(values[start : start + _BLOCK_ROWS])
             mantissas = (fractions * 2.0**53).astype(np.int64)
             high, low = mantissas >> _LIMB, mantissas & ((1 << _LIMB) - 1)
             starts_run = np.append(True, exponents[1:] != exponents[:-1])

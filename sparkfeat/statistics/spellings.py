@@ -11,7 +11,7 @@ from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.spellings import NULL_TEXTS, lose_spelling_as_numbers, plain_keys
 from sparkfeat.statistics.accumulator import Accumulator, Statistic
 
-_SCHEMA = pa.schema({"member": pa.int32(), "topic": pa.string(), "column": pa.string(), "example": pa.string()})
+_SPELLINGS_SCHEMA = pa.schema({"member": pa.int32(), "topic": pa.string(), "column": pa.string(), "example": pa.string()})
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Spellings(Accumulator):
                     self._note(member, topic, column, least.decode(errors="replace"))
 
     def to_arrow(self) -> pa.Table:
-        rows = [dict(zip(_SCHEMA.names, (*place, text), strict=True)) for place, text in self._examples.items()]
-        return pa.Table.from_pylist(rows, _SCHEMA)
+        rows = [dict(zip(_SPELLINGS_SCHEMA.names, (*place, text), strict=True)) for place, text in self._examples.items()]
+        return pa.Table.from_pylist(rows, _SPELLINGS_SCHEMA)
 
     def merge(self, other: pa.Table) -> None:
         for row in other.to_pylist():

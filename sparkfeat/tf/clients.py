@@ -22,7 +22,7 @@ from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.steps import as_lists
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, require_tff, true_or_false, whole_number
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.paths import Location, PathLike
 from sparkfeat.loader.opening import open_source
 from sparkfeat.loader.source import Source

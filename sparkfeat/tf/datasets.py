@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from sparkfeat.errors import SparkfeatError, require_columns
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.paths import PathLike
 from sparkfeat.loader.batches import MEMORY_MB, Batch, Batches
 from sparkfeat.loader.epochs import Options

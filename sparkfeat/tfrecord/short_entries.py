@@ -19,7 +19,7 @@ MIN_RECORDS = 48
 _U = np.uint64
 _HEADS = 10  # The bytes of an entry's five tags and five lengths.
 _MAX_NAMES = 1000
-_MAX_CELLS = 1 << 22
+_MAX_SHORT_CELLS = 1 << 22
 _MAX_BYTES = 1 << 25  # A place and a size of 7 bits share 32.
 
 
@@ -57,7 +57,7 @@ def _read(data: np.ndarray, maps: Spans) -> dict[bytes, Payloads] | None:
         return None
 
     codes, count = _codes(words, starts, heads, name_sizes, kinds)
-    if count > _MAX_NAMES or count * len(maps) > _MAX_CELLS:
+    if count > _MAX_NAMES or count * len(maps) > _MAX_SHORT_CELLS:
         return None
     grid = np.zeros((count, len(maps)), np.uint32)  # Where each entry starts, and the size of its payload.
     grid.ravel()[codes * np.intp(len(maps)) + rows] = starts.astype(np.uint32) << 7 | payload_sizes
@@ -90,7 +90,7 @@ def _walk(data: np.ndarray, maps: Spans) -> tuple[np.ndarray, np.ndarray] | None
             rows, at, ends = rows[has_more], at[has_more], ends[has_more]
             continue
         sizes = data[1:].take(at)
-        if sizes.max() >= 128 or sizes.min() < _HEADS - 2 or len(all_rows) * len(maps) > _MAX_CELLS:
+        if sizes.max() >= 128 or sizes.min() < _HEADS - 2 or len(all_rows) * len(maps) > _MAX_SHORT_CELLS:
             return None
         all_rows.append(rows)
         all_starts.append(at)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.torch.embedding import FeatureEmbedding
 
 # For each layer, the arguments that it keeps as attributes of the same names.

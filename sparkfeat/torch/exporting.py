@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sparkfeat.batch.layout import Layout
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.paths import PathLike, locate
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot, Time
 from sparkfeat.io.digests import json_digest
 from sparkfeat.io.paths import PathLike

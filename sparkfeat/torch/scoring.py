@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparkfeat.columns.arrays import nested
 from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.results import NO_LABEL
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import WRITERS
 from sparkfeat.fitted.storage import files_within
 from sparkfeat.io.documents import Format, read_stored

@@ -10,7 +10,7 @@ from sparkfeat.features import Cross
 from sparkfeat.features.base import Feature
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitted.subsets import chosen_names
 from sparkfeat.io.delta.versions import Snapshot

@@ -6,20 +6,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.files import open_arrow, reason
+from sparkfeat.io.files import open_stream, reason
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import retried
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
-
 HEAD_BYTES = 256 << 10
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def open_stream(path: Location) -> pa.NativeFile:
-    """Spark tells a compression by the file's name, so this does too."""
-    compression = COMPRESSIONS.get(path.suffix)
-    return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
 
 
 class Head(NamedTuple):

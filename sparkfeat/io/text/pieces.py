@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.files import reason
+from sparkfeat.io.files import open_stream, reason
 from sparkfeat.io.paths import Location
 from sparkfeat.io.retrying import resumed
-from sparkfeat.io.text.heads import open_stream, undecodable
+from sparkfeat.io.text.heads import undecodable
 
 BLOCK_BYTES = 4 << 20
 

@@ -17,26 +17,26 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
 from sparkfeat.features.registry import is_outside
 from sparkfeat.features.specs import classes_of
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.spark.schema import is_connect
 
 MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
 
-T = TypeVar("T")
+Value = TypeVar("Value")
 
 _CACHE_SIZE = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
 _PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
 _worker_cache: dict[tuple[str, ...], Any] = {}
 
 
-class Payload(Generic[T]):
+class Payload(Generic[Value]):
     """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
 
     `route` is the session or the DataFrame whose tasks will carry it, and `kinds` are the classes of the features in
     it. Without a `key`, each task unpacks it.
     """
 
-    def __init__(self, value: T, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None) -> None:
+    def __init__(self, value: Value, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None) -> None:
         content = with_code(value, kinds)
         self._key = (*key, code_digest(kinds)) if key else None
         self._size = len(content)
@@ -47,10 +47,10 @@ class Payload(Generic[T]):
                 f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with a storageDir, or with min_count or max_size."
             )
 
-    def open(self) -> T:
+    def open(self) -> Value:
         return cached_in_worker(self._key, self._unpack) if self._key else self._unpack()
 
-    def _unpack(self) -> T:
+    def _unpack(self) -> Value:
         return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
 
 
@@ -91,7 +91,7 @@ def _is_editable(module: ModuleType) -> bool:
     return not re.search("(site|dist)-packages", getattr(module, "__file__", None) or "")
 
 
-def cached_in_worker(key: tuple[str, ...], load: Callable[[], T]) -> T:
+def cached_in_worker(key: tuple[str, ...], load: Callable[[], Value]) -> Value:
     """What `load` gave for this key, if the process has used it lately."""
     if key in _worker_cache:
         value = _worker_cache.pop(key)

@@ -8,7 +8,7 @@ from pyspark.accumulators import AccumulatorParam
 from pyspark.sql import DataFrame
 
 from sparkfeat.errors import SparkfeatWarning, warn
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.monitor import Reporter, SkewMonitor
 from sparkfeat.spark.schema import is_connect
 

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import as_array, rechunk
 from sparkfeat.errors import SparkfeatError, true_or_false
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.versions import Snapshot, Time
 from sparkfeat.io.paths import Location, PathLike, locate
 from sparkfeat.io.remote import RemotePath

@@ -15,7 +15,7 @@ from sparkfeat.errors import require_columns, some_text
 from sparkfeat.features.base import Feature, fit_columns, input_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.needs import text_types
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.inputs import Features, declared, open_text
 from sparkfeat.io.formats import find_format, format_name
 from sparkfeat.io.listing import TableFormatError

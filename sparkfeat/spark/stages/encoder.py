@@ -13,7 +13,7 @@ from sparkfeat.drift.report import DriftReport
 from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.combining import check_features
 from sparkfeat.features.specs import from_spec, to_spec
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import update_features

@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.batch.padding import MAX_PADDING_BYTES
 from sparkfeat.columns.arrays import nested, rechunk
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.execution.adding import with_column
 from sparkfeat.spark.execution.shipping import ship_fitted

@@ -5,10 +5,11 @@ from pathlib import Path
 from sparkfeat.workflow.demos.flights import flights_config, write_flights
 from sparkfeat.workflow.jobs.session import spark_session
 from sparkfeat.workflow.jobs.steps import fit, prepare
-from sparkfeat.workflow.training.job import train
 
 
 def demo(output: Path, loader: str, is_ahead: bool = False) -> None:
+    from sparkfeat.workflow.training.job import train  # The federated demo uses this module without torch.
+
     config = flights_config(output, is_ahead, loader=loader)
     with spark_session(config.spark) as spark:
         counts = write_flights(spark, config, output)

@@ -11,7 +11,7 @@ import psutil
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.paths import Location
 from sparkfeat.tf import feature_layer, make_client_data, make_dataset
 from sparkfeat.workflow.demos.flights import flights_config, write_flights

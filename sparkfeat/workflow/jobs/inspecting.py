@@ -1,6 +1,7 @@
 """Finds the features that `sparkfeat inspect` prints."""
 
-from sparkfeat.fitted import FittedFeatures, runs, storage
+from sparkfeat.fitted import runs, storage
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.paths import Location
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 

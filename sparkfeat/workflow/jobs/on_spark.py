@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import NullType
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.engine import Engine
 from sparkfeat.fitting.inputs import Features, text_partitions
 from sparkfeat.io.delta.table import open_parquet_or_delta

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.log import can_read_logs
 from sparkfeat.io.delta.versions import Snapshot, delta_choice
 from sparkfeat.io.digests import change_stamp, file_digests, json_digest

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.documents import Format
 from sparkfeat.io.files import write_whole
 from sparkfeat.io.folders import FolderWrite

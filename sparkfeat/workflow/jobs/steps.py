@@ -11,8 +11,8 @@ from typing import Any
 from sparkfeat.drift.measuring import compare_features
 from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
 from sparkfeat.features.base import fit_columns
-from sparkfeat.fitted import FittedFeatures
 from sparkfeat.fitted.describe import headline
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.fitting.update import columns_to_update, update_features

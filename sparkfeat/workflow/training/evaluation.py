@@ -10,7 +10,7 @@ import torch
 from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Weight
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.torch.losses import batch_losses
 from sparkfeat.torch.scores import outputs_by_label
 from sparkfeat.workflow.training.objective import Objective

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.delta.log import read_contents
 from sparkfeat.io.delta.versions import Snapshot, delta_choice
 from sparkfeat.io.formats import find_format

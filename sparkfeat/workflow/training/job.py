@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from sparkfeat.errors import SparkfeatError, require_extra
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.torch import TabularMLP, load_run
 from sparkfeat.workflow.config import Config

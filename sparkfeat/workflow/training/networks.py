@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.modeling.embeddings import require_memory, table_bytes
 from sparkfeat.torch import SparseAdam, TabularEnsemble, TabularMLP
 from sparkfeat.workflow.config_schema import Training

@@ -10,7 +10,7 @@ import torch
 from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.arrays import column_names, is_polars, is_table
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.formats import find_format
 from sparkfeat.io.paths import Location, locate
 from sparkfeat.io.remote import RemotePath

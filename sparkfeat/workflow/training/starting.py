@@ -6,7 +6,7 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import TargetEncoded
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.paths import Location, local_path
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config_schema import Training

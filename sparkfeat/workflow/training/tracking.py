@@ -12,7 +12,7 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
 from sparkfeat.errors import warn
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.io.files import read_if_there, write_whole
 from sparkfeat.mlflow import log_model
 from sparkfeat.workflow.config import Config

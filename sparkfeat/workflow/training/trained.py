@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 from torch import nn
 
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.markup import render
 from sparkfeat.torch import Predictor
 from sparkfeat.workflow.training.curves import learning_curves

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sparkfeat.batch.layout import X_CAT, X_NUM, Layout, Rows
 from sparkfeat.batch.outputs import Ids, Numbers
-from sparkfeat.fitted import FittedFeatures
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.source import Source
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import Guard, guard_of
