@@ -10,8 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from sparkfeat import FittedFeatures
 from sparkfeat.torch import Loader
-from sparkfeat.workflow.demos.demo import demo
-from sparkfeat.workflow.demos.flights import flights_config
+from sparkfeat.workflow.demos.flights import demo, flights_config
 from sparkfeat.workflow.training.job import train
 
 FOLDER = Path("runs/benchmarks/flights-ahead").absolute()

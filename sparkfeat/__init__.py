@@ -22,9 +22,9 @@ from sparkfeat.features import (
     Weight,
 )
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.inference.local import infer_features
-from sparkfeat.io.remote import RemotePath
-from sparkfeat.local.fitting import compare, fit, update
+from sparkfeat.inference.proposal import infer_features
+from sparkfeat.local import compare, fit, update
+from sparkfeat.storage.remote import RemotePath
 
 __version__ = "0.2.0"
 

@@ -1,9 +1,9 @@
 """What a feature kind from another package builds on."""
 
-from sparkfeat.batch.outputs import Ids, Numbers
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.features.base import ColumnFeature, Feature, Fit
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.features.outputs import Ids, Numbers
+from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
 
 __all__ = ["ColumnFeature", "Feature", "Fit", "Ids", "Numbers", "Statistics", "SummariseNumbers", "read_numbers"]

@@ -48,4 +48,4 @@ def folder(spark, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_pauses_before_retries(monkeypatch):
-    monkeypatch.setattr("sparkfeat.io.retrying.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("sparkfeat.storage.stores.PAUSES", (0, 0, 0))

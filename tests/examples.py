@@ -3,7 +3,7 @@
 import doctest
 
 from docs.make_reference import MODULES, entries
-from sparkfeat.features.registry import KINDS
+from sparkfeat.features.base import KINDS
 
 FEDERATED = "sparkfeat.tf.make_client_data"
 

@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sparkfeat.columns.fields import roots_of
-from sparkfeat.drift.measuring import compare_features
-from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.update import update_features
-from sparkfeat.local.engine import LocalEngine
-from sparkfeat.local.tables import ArrowTable
+from sparkfeat.columns.arrays import roots_of
+from sparkfeat.drift.measure import compare_features
+from sparkfeat.fitting.fit import fit_features, update_features
+from sparkfeat.fitting.local import LocalEngine
+from sparkfeat.sources.memory import ArrowTable
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"

@@ -16,9 +16,9 @@ from sparkfeat.petastorm import make_spark_converter, make_transform_spec
 from sparkfeat.spark import FeatureEncoder, write_dataset
 from sparkfeat.torch import FeatureEmbedding, Loader
 from tests.cases import CASES, DATA, ROWS, dataframe
-from tests.graph.feeding import assert_close_batch, graph_encoder
 from tests.helpers import assert_same_batch, in_order_of, joined
-from tests.io.delta_log import Log
+from tests.onnx.feeding import assert_close_batch, graph_encoder
+from tests.sources.delta_log import Log
 
 
 @pytest.fixture(scope="module")

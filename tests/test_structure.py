@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import itertools
 import sys
 
 import pytest
@@ -12,37 +13,29 @@ SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "sparkfeat").rglob("*.py")
 }
-# A package may import only from the lines above its own.
+# A package may import only from the lines above its own, and from its own line only to the left.
 LAYERS = [
-    ["errors"],
-    ["markup", "columns"],
-    ["vocabulary", "io", "events"],
-    ["batch", "mapped"],
-    ["statistics"],
-    ["features"],
-    ["extend", "fitted"],
-    ["fitting"],
-    ["drift", "tfrecord", "modeling", "graph"],
-    ["loader", "local"],
-    ["inference"],
-    ["spark", "torch", "tf", "petastorm"],
-    ["mlflow", "torchrec"],
-    ["__init__"],
-    ["workflow"],
-    ["__main__"],
+    ["errors", "markup", "columns", "storage"],
+    ["vocabulary", "statistics", "features", "extend"],
+    ["fitted"],
+    ["tfrecord", "sources"],
+    ["events", "fitting", "drift", "inference", "loader", "local"],
+    ["onnx", "spark", "torch", "tf", "petastorm", "mlflow", "torchrec"],
+    ["__init__", "workflow", "__main__"],
 ]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+LEVELS = {name: level for level, name in enumerate(itertools.chain(*LAYERS))}
 EVERYWHERE = {"numpy", "pyarrow"}
 LIBRARIES = {
     "markup": {"jinja2"},
-    "io": {"fsspec", "deltalake"},
+    "storage": {"fsspec"},
+    "sources": {"deltalake"},
     "spark": {"pyspark"},
     "petastorm": {"petastorm", "fsspec", "pyspark", "pandas", "packaging"},
-    "graph": {"onnx"},
+    "onnx": {"onnx"},
     "mlflow": {"mlflow", "pandas"},
     "torchrec": {"torchrec", "torch"},
     "loader": {"filelock"},
-    "mapped": {"filelock"},
+    "vocabulary": {"filelock"},
     "torch": {"torch", "filelock", "msgspec", "safetensors", "onnx", "pandas"},
     "tf": {"tensorflow", "tensorflow_federated"},
 }

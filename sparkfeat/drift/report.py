@@ -1,12 +1,157 @@
 """The result of `compare`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
-from sparkfeat.drift.figures import Drift
-from sparkfeat.drift.page import page
 from sparkfeat.errors import listed
-from sparkfeat.markup import document
+from sparkfeat.fitted.describe import show_numbers
+from sparkfeat.markup import document, render
+
+# What a comparison finds for one feature.
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A figure of the fitted data and of the new. A side is None if it had no values."""
+
+    fitted: float | None
+    new: float | None
+
+
+@dataclass(frozen=True)
+class NewValue:
+    """A value that is not in the fitted vocabulary, and how often the new data has it."""
+
+    value: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """The share of the fitted values, and of the new ones, that fall into one bin."""
+
+    label: str
+    is_value: bool  # Whether the label is a value from the data, and not a description such as "unknown".
+    fitted: float
+    new: float
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The figures of one feature, or of one position of its arrays. A figure that does not apply is None."""
+
+    name: str  # The feature's name, with the position in an array or the part of a time.
+    feature: str
+    kind: str
+    psi: float  # The population stability index.
+    null_share: Pair
+    unknown_share: Pair | None = None
+    new_values: list[NewValue] = field(default_factory=list)
+    mean: Pair | None = None
+    deviation: Pair | None = None
+    mean_shift: float | None = None  # The change of the mean, in fitted standard deviations.
+    deviation_ratio: float | None = None  # The new standard deviation divided by the fitted one.
+    length: Pair | None = None  # The mean length of a sequence.
+    measured_after: str | None = None  # Options, such as `log`, that were applied before measuring.
+    nulls_only: bool = False  # The fit has no distribution: it is of an earlier release, or the kind asks for none.
+    bins: list[Share] = field(default_factory=list)
+
+
+# The words and numbers of a drift report's page. Its markup is in `templates/drift.html`.
+
+_MAX_PLOTS = 60
+_FEW_ROWS = 500
+_LABEL_LENGTH = 60
+_LONGEST_BAR = 78  # In percent of its cell, which leaves room for the number beside it.
+_ARROW = " \N{RIGHTWARDS ARROW} "
+
+
+def page(drifts: list[Drift], drifted: list[str], fitted_rows: int, new_rows: int, threshold: float) -> str:
+    summary = (
+        f"{new_rows:,} new rows against {fitted_rows:,} fitted rows. A feature has drifted if its "
+        f"population stability index (PSI) is above {threshold:g}."
+    )
+    if min(new_rows, fitted_rows) < _FEW_ROWS:
+        summary += " With so few rows, chance alone can give a high index."
+    if len(drifts) > _MAX_PLOTS:
+        summary += f" The worst {_MAX_PLOTS} are plotted."
+    return render(
+        "drift.html",
+        summary=summary,
+        drifts=drifts,
+        plotted=drifts[:_MAX_PLOTS],
+        drifted_count=len(drifted),
+        feature_count=len({drift.feature for drift in drifts}),
+        threshold=threshold,
+        # The functions that the template calls.
+        bars=_bars,
+        caption=_caption,
+        kind=_kind,
+        number_change=_number_change,
+        percent=_percent,
+        share_change=_share_change,
+        shorten=_shorten,
+    )
+
+
+def _bars(drift: Drift) -> list[tuple[Share, str, str]]:
+    """Each bin with the widths of its fitted bar and its new bar."""
+    largest = max((max(share.fitted, share.new) for share in drift.bins), default=1)
+
+    def width(size: float) -> str:
+        return f"{_LONGEST_BAR * size / largest:.1f}%"
+
+    return [(share, width(share.fitted), width(share.new)) for share in drift.bins]
+
+
+def _caption(drift: Drift) -> str:
+    facts = [f"PSI {drift.psi:.3f}"]
+    if drift.mean_shift is not None and drift.deviation_ratio is not None:
+        facts.append(f"mean {drift.mean_shift:+.2g} sd")
+        facts.append(f"spread \N{MULTIPLICATION SIGN}{drift.deviation_ratio:.2g}")
+    if drift.measured_after:
+        facts.append(f"after {drift.measured_after}")
+    if drift.length:
+        facts.append(f"mean length {_number_change(drift.length)}")
+        facts.append(f"null lists {_share_change(drift.null_share)}")
+    if drift.nulls_only:
+        facts.append("of the null share alone")
+    return ", ".join(facts)
+
+
+def _kind(drift: Drift) -> str:
+    words = [drift.kind]
+    if drift.measured_after:
+        words.append(f"after {drift.measured_after}")
+    if drift.nulls_only:
+        words.append("nulls only")
+    return ", ".join(words)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LABEL_LENGTH else text[:_LABEL_LENGTH] + "..."
+
+
+def _percent(share: float | None) -> str:
+    if share and share < 0.0005:
+        return "<0.1%"
+    return f"{share or 0:.1%}"
+
+
+def _share_change(pair: Pair | None) -> str:
+    if pair is None:
+        return ""
+    return _percent(pair.fitted) + _ARROW + _percent(pair.new)
+
+
+def _number_change(pair: Pair | None) -> str:
+    if pair is None:
+        return ""
+    numbers = [number for number in (pair.fitted, pair.new) if number is not None]
+    texts = show_numbers(numbers)
+    fitted = "none" if pair.fitted is None else texts[0]
+    new = "none" if pair.new is None else texts[-1]
+    return fitted + _ARROW + new
 
 
 @dataclass(frozen=True, repr=False)

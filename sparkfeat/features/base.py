@@ -1,5 +1,6 @@
 """What every kind of feature provides."""
 
+import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +9,46 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, some_text
+from sparkfeat.errors import SparkfeatError, some_text, suggest
+from sparkfeat.features.outputs import Output
 from sparkfeat.features.recipes import Recipe
-from sparkfeat.features.registry import is_outside, register
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.counts import CountKeys
-from sparkfeat.statistics.model import Statistics
-from sparkfeat.vocabulary import Vocabulary
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.keys import CountKeys
+from sparkfeat.statistics.measured import Statistics
+from sparkfeat.vocabulary.memory import Vocabulary
+
+# The registry through which stored features find their kind.
+
+PLUGIN_GROUP = "sparkfeat.kinds"
+
+KINDS: dict[str, Any] = {}  # The class of each kind.
+
+
+def register(cls: Any) -> None:
+    other = KINDS.get(cls.kind, cls)
+    # The same class may come again: from a notebook cell run twice, or with a task to a Spark worker.
+    if other.__name__ != cls.__name__:
+        raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
+    KINDS[cls.kind] = cls
+
+
+def class_of(kind: str) -> Any:
+    if kind not in KINDS:
+        for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP, name=kind):
+            plugin.load()
+    if kind not in KINDS:
+        raise SparkfeatError(
+            f"There is no feature kind {kind!r}. {suggest(kind, KINDS)} "
+            "For a kind from another package, import its module first."
+        )
+    return KINDS[kind]
+
+
+def is_outside(cls: type) -> bool:
+    """Whether a kind comes from another package, a script or a notebook."""
+    return not cls.__module__.startswith("sparkfeat.")
+
 
 Encoded: TypeAlias = np.ndarray | pa.Array
 

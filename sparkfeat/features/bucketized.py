@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.outputs import Ids, Output
 from sparkfeat.features.recipes import Bin
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
-from sparkfeat.vocabulary import NULL_ID
+from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID as FIRST_ID
+from sparkfeat.vocabulary.memory import NULL_ID
 
 MAX_QUANTILE_BINS = 1_000
 

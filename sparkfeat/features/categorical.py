@@ -5,23 +5,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Ids, Output
 from sparkfeat.columns.arrays import by_member, null_mask
-from sparkfeat.columns.hashing import murmur3
-from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
-from sparkfeat.columns.listed import distinct_keys, plain_values, read_listed
-from sparkfeat.columns.spellings import plain_keys
+from sparkfeat.columns.keys import (
+    distinct_keys,
+    murmur3,
+    plain_keys,
+    plain_values,
+    read_keys,
+    read_listed,
+    refuse_fractions,
+    require_key_type,
+)
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
+from sparkfeat.features.outputs import Ids, Output
 from sparkfeat.features.recipes import LookUp
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.cells import Cells, CountCells, hash_histograms
-from sparkfeat.statistics.counts import CountKeys
-from sparkfeat.statistics.model import Statistics
-from sparkfeat.statistics.spellings import NoteSpellings
-from sparkfeat.statistics.top_keys import MAX_KEYS
-from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.keys import MAX_KEYS, CountKeys
+from sparkfeat.statistics.measured import Statistics
+from sparkfeat.statistics.simple import Cells, CountCells, NoteSpellings, hash_histograms
+from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, unknown_ids
 
 MAX_BUCKETS = 1_000_000_000  # With the largest vocabulary, ids still fit in int32.
 

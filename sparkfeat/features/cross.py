@@ -5,20 +5,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.batch.outputs import Ids, Output
-from sparkfeat.columns.hashing import murmur3
-from sparkfeat.columns.keys import KEY_TYPE, read_keys, refuse_fractions, require_key_type
-from sparkfeat.columns.spellings import plain_keys
+from sparkfeat.columns.keys import KEY_TYPE, murmur3, plain_keys, read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
+from sparkfeat.features.outputs import Ids, Output
 from sparkfeat.features.recipes import HashTogether
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.cells import CountCells, counted, hash_histograms
-from sparkfeat.statistics.model import Statistics
-from sparkfeat.statistics.spellings import NoteSpellings
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, unknown_ids
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.measured import Statistics
+from sparkfeat.statistics.simple import CountCells, NoteSpellings, counted, hash_histograms
+from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, unknown_ids
 
 _JOINED_BYTES = 8 << 20
 _LONG_BYTES = 256

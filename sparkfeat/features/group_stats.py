@@ -13,7 +13,7 @@ from sparkfeat.features.grouped import GroupedFeature, column_names, row_counts,
 from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.measured import Statistics
 
 # The statistic that each name stands for.
 STATS = {name: name for name in ("count", "frequency", "mean", "std", "min", "max")}

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Numbers, Output
 from sparkfeat.columns.numbers import (
     FLOAT32_MAX,
     as_float32,
@@ -18,8 +17,9 @@ from sparkfeat.columns.numbers import (
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError, finite_number, one_of, true_or_false, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
+from sparkfeat.features.outputs import Numbers, Output
 from sparkfeat.features.recipes import NORMAL_SCORES, NORMAL_SHARES, Scale
-from sparkfeat.statistics.model import Distribution, Statistics
+from sparkfeat.statistics.measured import Distribution, Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
 
 SCALES = ("standard", "minmax", "robust", "quantile", "none")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sparkfeat.vocabulary import Vocabulary
+from sparkfeat.vocabulary.memory import Vocabulary
 
 # The normal distribution out to a tail of 1e-7, as a table from which interpolation is off by under 1e-5.
 NORMAL_SCORES = np.linspace(-5.19934, 5.19934, 4097)

@@ -5,18 +5,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import IGNORED_CLASS, Ids, Numbers, Output, Steps, Target
 from sparkfeat.columns.numbers import MAX_WIDTH
-from sparkfeat.columns.steps import as_lists, not_a_list, read_steps, truncate
+from sparkfeat.columns.sequences import as_lists, not_a_list, read_steps, truncate
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, one_of, whole_number
-from sparkfeat.features.base import Encoded, Feature, Fit
-from sparkfeat.features.checking import require_declared
+from sparkfeat.features.base import Encoded, Feature, Fit, is_outside
+from sparkfeat.features.outputs import IGNORED_CLASS, Ids, Numbers, Output, Steps, Target
 from sparkfeat.features.recipes import EachStep
-from sparkfeat.features.registry import is_outside
-from sparkfeat.features.specs import options_of
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.features.specs import options_of, require_declared
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.measured import Statistics
 
 
 @dataclass(frozen=True)

@@ -8,26 +8,21 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.folds import PRIME, READINGS, hash_input, hash_rows, mix, read_folds
-from sparkfeat.columns.groups import once_per_array
-from sparkfeat.columns.hashing import murmur3
-from sparkfeat.columns.keys import read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.keys import murmur3, read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import require_number_type, to_float32
 from sparkfeat.columns.times import require_time_type
 from sparkfeat.columns.types import element, stem
 from sparkfeat.errors import SparkfeatError, finite_number, listed, one_of, some_text, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
-from sparkfeat.features.classes import in_order
-from sparkfeat.features.fold_check import SAMPLE, entries_of
-from sparkfeat.features.grouped import GroupedFeature, column_names, summable_numbers
-from sparkfeat.features.label import Label
+from sparkfeat.features.folds import PRIME, READINGS, SAMPLE, entries_of, hash_input, hash_rows, mix, read_folds
+from sparkfeat.features.grouped import GroupedFeature, column_names, once_per_array, summable_numbers
+from sparkfeat.features.label import Label, in_order
 from sparkfeat.features.recipes import LookUpGroup
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.cells import counted
-from sparkfeat.statistics.class_order import NoteOrder
-from sparkfeat.statistics.group_sums import CLASS, GroupMoments, GroupSums
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.exact_sums import CLASS, GroupMoments, GroupSums
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.statistics.measured import Statistics
+from sparkfeat.statistics.simple import NoteOrder, counted
 
 MAX_FOLDS = 20
 MAX_CLASSES = 100

@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Output
 from sparkfeat.columns.keys import read_keys, require_key_type
-from sparkfeat.columns.tokens import read_tokens
+from sparkfeat.columns.text import read_tokens
 from sparkfeat.errors import some_text, warn
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit, spelling_parameters
 from sparkfeat.features.categorical import Categorical, hashed_keys
+from sparkfeat.features.outputs import Output
 from sparkfeat.features.sequence import Sequence
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.cells import CountCells
-from sparkfeat.statistics.counts import CountKeys
-from sparkfeat.statistics.model import Statistics
-from sparkfeat.statistics.spellings import NoteSpellings
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.keys import CountKeys
+from sparkfeat.statistics.measured import Statistics
+from sparkfeat.statistics.simple import CountCells, NoteSpellings
 
 
 @dataclass(frozen=True)

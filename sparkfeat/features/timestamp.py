@@ -6,17 +6,21 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Ids, Numbers, Output
-from sparkfeat.columns.calendar import ALL_TIMES, CALENDAR, CYCLES, SIGNS, Calendar, part_cells
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import (
+    ALL_TIMES,
+    CALENDAR,
     COARSER_UNIT,
+    CYCLES,
     EARLY,
     NO_ZONE,
     PER_SECOND,
+    SIGNS,
     ZONE,
+    Calendar,
     other_unit,
     other_zone,
+    part_cells,
     read_epoch_clock,
     read_wall_clock,
     require_epoch_type,
@@ -26,13 +30,13 @@ from sparkfeat.columns.times import (
 )
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
 from sparkfeat.features.base import ColumnFeature, Encoded, Feature, Fit
+from sparkfeat.features.outputs import Ids, Numbers, Output
 from sparkfeat.features.recipes import ReadClock
-from sparkfeat.statistics.accumulator import Statistic
-from sparkfeat.statistics.cells import CountCells, counted
-from sparkfeat.statistics.extremes import FindExtremes
-from sparkfeat.statistics.model import GRID, Statistics
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID as FIRST_ID
-from sparkfeat.vocabulary import NULL_ID
+from sparkfeat.statistics.base import Statistic
+from sparkfeat.statistics.measured import GRID, Statistics
+from sparkfeat.statistics.simple import CountCells, FindExtremes, counted
+from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID as FIRST_ID
+from sparkfeat.vocabulary.memory import NULL_ID
 
 _WAVE_GRID = tuple(-np.cos(np.pi * GRID))
 _SUSPECTS_PER_EARLY_TIME = 100  # One stray small number does not show that a column counts from zero.

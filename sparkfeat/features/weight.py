@@ -4,11 +4,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.outputs import Output, Weights
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_numbers, require_number_type
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
-from sparkfeat.statistics.model import Statistics
+from sparkfeat.features.outputs import Output, Weights
+from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.numbers import SummariseNumbers
 
 

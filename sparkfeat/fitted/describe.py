@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.types import element
 from sparkfeat.features.base import Fit
+from sparkfeat.fitted.layout import Layout
 from sparkfeat.markup import render
-from sparkfeat.statistics.model import Distribution
+from sparkfeat.statistics.measured import Distribution
 
 _POSITIONS_SHOWN = 20
 _CHARACTERS_SHOWN = 40

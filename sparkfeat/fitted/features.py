@@ -9,24 +9,51 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.batch.layout import Layout, Rows
-from sparkfeat.batch.outputs import Ids
 from sparkfeat.columns.arrays import instants_without_zone, is_from_pandas, read_columns, readable_names
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.features.base import Feature, Fit, input_columns
-from sparkfeat.features.registry import is_outside
+from sparkfeat.features.base import Feature, Fit, input_columns, is_outside
+from sparkfeat.features.outputs import Ids
 from sparkfeat.fitted import describe, storage
-from sparkfeat.fitted.ambiguity import NullTexts
-from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.encoder import Encoder
+from sparkfeat.fitted.layout import Layout, Rows
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import only_row
-from sparkfeat.fitted.subsets import chosen_names, fingerprint_of, identity
-from sparkfeat.io.paths import Location, PathLike, as_text, is_on_disk, locate
-from sparkfeat.io.replacing import read_standing
-from sparkfeat.io.text.stored import StoredReading
-from sparkfeat.mapped.file import MappedFile
-from sparkfeat.mapped.vocabulary import MappedVocabulary
+from sparkfeat.fitted.reading import NullTexts, StoredReading
+from sparkfeat.fitted.storage import chosen_names, fingerprint_of, identity
+from sparkfeat.storage.commit import read_standing
+from sparkfeat.storage.paths import Location, PathLike, as_text, is_on_disk, locate
+from sparkfeat.vocabulary.mapped import MappedVocabulary
+from sparkfeat.vocabulary.mapped_file import MappedFile
+from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
+
+# How often the fit saw each id.
+
+
+def counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
+    """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
+    groups: dict[str, list[Fit]] = {}
+    for fit in fits:
+        if fit.counting and fit.counting.oov_buckets and fit.counting.max_size != 0:
+            groups.setdefault(fit.counting.vocabulary, []).append(fit)
+    groups |= {fit.feature.name: [fit] for sharers in groups.values() for fit in sharers}
+    if name not in groups:
+        raise SparkfeatError(
+            f"{name!r} is no feature with a vocabulary of ids, so the fit has no counts for it. {suggest(name, groups)}"
+        )
+    return np.sum([_counts_of_one(fit) for fit in groups[name]], axis=0)
+
+
+def _counts_of_one(fit: Fit) -> np.ndarray:
+    statistics, counting = fit.statistics, fit.counting
+    assert counting is not None
+    counts = np.append(np.zeros(counting.first_id, np.int64), np.asarray(statistics.counts))
+    # The fit keeps only the total of the unknown values, so their ids get equal parts of it.
+    each, rest = divmod(statistics.counted - counts.sum(), counting.oov_buckets)
+    counts[FIRST_UNKNOWN_ID : counting.first_id] = each
+    counts[FIRST_UNKNOWN_ID : FIRST_UNKNOWN_ID + rest] += 1
+    counts[NULL_ID] = statistics.observed - statistics.counted
+    return counts
+
 
 _TORCH_PROTOCOL = 2
 

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import differ_by_rounding, read_matrix
-from sparkfeat.columns.steps import count_empty, read_steps
+from sparkfeat.columns.sequences import count_empty, read_steps
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.grouped import GroupedFeature
 from sparkfeat.features.recipes import Bin, EachStep, Scale
-from sparkfeat.vocabulary import ABSENT, FIRST_UNKNOWN_ID
+from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID
 
 _MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share. Nor do fewer usual ones.
 _MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.

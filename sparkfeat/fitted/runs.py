@@ -3,9 +3,9 @@
 import hashlib
 
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.documents import Format, read_stored
-from sparkfeat.io.paths import Location
-from sparkfeat.io.replacing import read_standing
+from sparkfeat.storage.commit import read_standing
+from sparkfeat.storage.files import Format, read_stored
+from sparkfeat.storage.paths import Location
 
 FORMAT = Format("sparkfeat.model", 3)
 DOCUMENT = "model/model.json"

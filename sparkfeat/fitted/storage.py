@@ -6,7 +6,7 @@ a file that the save before it needs.
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,21 +14,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.features.base import Fit
 from sparkfeat.features.specs import from_spec, to_spec
-from sparkfeat.io.delta.versions import Snapshot
-from sparkfeat.io.documents import Format, damaged, read_stored
-from sparkfeat.io.files import Content, read_if_there
-from sparkfeat.io.listing import VOCABULARY_FILE
-from sparkfeat.io.paths import Location
-from sparkfeat.io.replacing import replace_files
-from sparkfeat.mapped.counts import MappedCounts
-from sparkfeat.mapped.file import MappedFile
-from sparkfeat.mapped.vocabulary import MappedVocabulary
-from sparkfeat.statistics.counts import CountKeys
-from sparkfeat.statistics.histogram import just_above
-from sparkfeat.statistics.model import Distribution, Statistics
-from sparkfeat.vocabulary import Vocabulary
+from sparkfeat.statistics.keys import CountKeys
+from sparkfeat.statistics.measured import Distribution, Statistics
+from sparkfeat.statistics.numbers import just_above
+from sparkfeat.storage.commit import replace_files
+from sparkfeat.storage.delta_versions import Snapshot
+from sparkfeat.storage.files import Content, Format, damaged, read_if_there, read_stored
+from sparkfeat.storage.listing import VOCABULARY_FILE
+from sparkfeat.storage.paths import Location
+from sparkfeat.vocabulary.mapped import MappedCounts, MappedVocabulary
+from sparkfeat.vocabulary.mapped_file import MappedFile
+from sparkfeat.vocabulary.memory import Vocabulary
 
 FORMAT = Format("sparkfeat.features", 6)
 MANIFEST = "features.json"
@@ -212,3 +211,28 @@ def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str,
     deciles = np.array(list(counts))
     room = grid[np.searchsorted(grid, deciles, "right")] / 100 - deciles / 100
     return {"edges": np.minimum(just_above(deciles), deciles + room).tolist(), "at_or_below": list(counts.values())}
+
+
+# Choosing some of the features by name, and the fingerprint of any choice.
+
+
+def chosen_names(names: str | Iterable[str], declared: Sequence[str]) -> list[str]:
+    """The names in the order of `declared`. A text is one name."""
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not wanted:
+        raise SparkfeatError(f"No feature is named. {suggest('', declared)}")
+    for name in wanted:
+        if not isinstance(name, str) or name not in declared:
+            raise SparkfeatError(f"No feature is called {name!r}. {suggest(name, declared)}")
+    return [name for name in declared if name in wanted]
+
+
+def identity(fit: Fit) -> str:
+    """All that decides how one feature encodes, as JSON."""
+    digest = None if fit.statistics.vocabulary is None else fit.vocabulary.digest
+    return json.dumps([to_spec(fit.feature, encoding_only=True), fit.parameters, digest], sort_keys=True)
+
+
+def fingerprint_of(identities: Iterable[str]) -> str:
+    """The SHA-256 of the JSON list of these."""
+    return hashlib.sha256(f"[{', '.join(identities)}]".encode()).hexdigest()

@@ -1,7 +1,7 @@
 """Chooses a label's task, and measures how much of the label one column explains."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +10,25 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_array, null_mask
 from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import family, type_name
-from sparkfeat.columns.unicode import composed
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features import Label
-from sparkfeat.inference import names
-from sparkfeat.inference.texts import not_a_number, unparsed
-from sparkfeat.inference.values import ENOUGH_ROWS, FEW_VALUES, is_whole, value_codes, without_nulls
-from sparkfeat.statistics.class_order import declared_order
-from sparkfeat.statistics.top_keys import order_by_value
+from sparkfeat.features import Label, Numeric, Timestamp
+from sparkfeat.features.base import Feature
+from sparkfeat.inference.values import (
+    ENOUGH_ROWS,
+    FEW_VALUES,
+    is_whole,
+    names_a_key,
+    names_an_amount,
+    names_classes,
+    not_a_number,
+    unparsed,
+    value_codes,
+    without_nulls,
+)
+from sparkfeat.statistics.keys import order_by_value
+from sparkfeat.statistics.simple import declared_order
 
 MAX_CLASSES = 1_000
 
@@ -85,7 +95,7 @@ def _refuse_unread_amounts(column: str, classes: set[Any]) -> None:
     if len(classes) <= _A_HANDFUL or not all(isinstance(value, str) for value in classes):
         return
     texts = pa.array(sorted(classes))
-    is_code = names.names_classes(column) or names.names_a_key(column)
+    is_code = names_classes(column) or names_a_key(column)
     fault = unparsed(texts) if len(classes) > FEW_VALUES else None
     if cell := not_a_number(texts, may_be_codes=is_code or len(classes) <= FEW_VALUES):
         fault = (
@@ -100,9 +110,9 @@ def _refuse_unread_amounts(column: str, classes: set[Any]) -> None:
 
 def _are_classes(column: str, numbers: set[Any]) -> bool:
     """Classes are named as such, or are a handful, or are numbered in turn from 0 or 1."""
-    if names.names_classes(column):
+    if names_classes(column):
         return len(numbers) <= MAX_CLASSES
-    if names.names_an_amount(column) or len(numbers) > FEW_VALUES:
+    if names_an_amount(column) or len(numbers) > FEW_VALUES:
         return False
     are_in_turn = min(numbers) in (0, 1) and max(numbers) - min(numbers) + 1 == len(numbers)
     return are_in_turn or len(numbers) <= _A_HANDFUL
@@ -150,3 +160,53 @@ class SampledLabel:
         class_count = self._y.max() + 1
         pairs, counts = np.unique(groups * class_count + self._y, return_counts=True)
         return float(len(groups) - (counts**2 / sizes[pairs // class_count]).sum())
+
+
+# Finds a column that gives the label away, or nearly so.
+#
+# A strong input and a leak can explain equally much. So a column counts as a leak where it explains all but everything,
+# or where it explains most and has the form of a copy: one value for each class, or a value in only some classes' rows.
+
+# Shares of the label's variance. A copy with one class in twenty wrong has 0.81.
+_MOST_OF_CLASSES, _ALL_OF_CLASSES = 0.8, 0.97
+_MOST_OF_RANKS, _ALL_OF_RANKS = 0.96, 0.997
+_ROWS_OF_A_COPY = 16
+_MOST_RANGES = 1_000
+_ROWS_IN_A_RANGE = 8
+
+
+class Suspicion(NamedTuple):
+    share: float  # Of the label's variance, which the column explains by itself.
+    is_leak: bool
+
+
+def suspect(feature: Feature, values: pa.Array, label: SampledLabel) -> Suspicion | None:
+    """None if the column does not explain suspiciously much."""
+    groupings = copies = [null_mask(values)]
+    type_family = family(type_name(values.type))
+    if type_family is not None:
+        codes = value_codes(values)
+        is_commonest = codes == np.bincount(codes + 1).argmax() - 1
+        has_a_value_for_each_class = codes.max() < label.class_count
+        copies = [*copies, is_commonest, *([codes] if has_a_value_for_each_class else [])]
+        is_amount = type_family == "number" and isinstance(feature, Numeric | Timestamp)
+        groupings = [*copies, _ranges(read_numbers(values, feature.columns[0])) if is_amount else codes]
+
+    most, everything = (_MOST_OF_CLASSES, _ALL_OF_CLASSES) if label.has_classes else (_MOST_OF_RANKS, _ALL_OF_RANKS)
+    share = max(map(label.explained, groupings))
+    if share < most:
+        return None
+    return Suspicion(share, is_leak=share >= everything or max(map(label.explained, copies)) >= most)
+
+
+def is_copy(values: pa.Array, labels: pa.Array) -> bool:
+    """Whether the two are equal, in enough rows to rule out chance. That takes fewer than `suspect` needs."""
+    return len(values) >= _ROWS_OF_A_COPY and values.equals(labels)
+
+
+def _ranges(numbers: np.ndarray) -> np.ndarray:
+    """Cuts the numbers into ranges of equally many. Nulls are a range, and so is a value that fills one by itself."""
+    ascending = np.sort(numbers)
+    size = max(_ROWS_IN_A_RANGE, len(numbers) // _MOST_RANGES)
+    first, last = np.searchsorted(ascending, numbers), np.searchsorted(ascending, numbers, "right") - 1
+    return first // size + last // size

@@ -1,11 +1,17 @@
 """Plain facts about the sampled values of a column."""
 
+import math
+import re
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.text import read_tokens
 from sparkfeat.columns.types import family, type_name
+from sparkfeat.features import Text
 
 FEW_VALUES = 32
 ENOUGH_ROWS = 50  # In fewer rows, chance can make a column look like anything.
@@ -25,3 +31,171 @@ def is_whole(column: str, present: pa.Array) -> bool:
 def value_codes(values: pa.Array) -> np.ndarray:
     """A whole number for each row, the same for equal values. A null has -1."""
     return values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
+
+
+# What a column's name says about its numbers. Only English names say anything.
+
+_KEYS = {"id", "ids", "key", "keys", "code", "codes", "zip", "sku", "skus", "uuid", "guid", "uid", "idx", "hash"}
+_THINGS = frozenset(
+    """
+    account ad advertiser agent airport app article author branch brand campaign carrier category channel city class
+    client cluster company country county customer department dept device district driver film flight genre group
+    household item language location market member merchant model movie office postcode product province publisher
+    region route school sector segment seller session shop site state station status store supplier team tenant
+    track type user vendor warehouse zone
+    """.split()  # noqa: SIM905
+)
+_SERIALS = {"number", "num", "no", "nr", "nbr"}
+_AMOUNTS = frozenset(
+    """
+    age amount amt area avg balance children cnt cost count depth distance duration height income length max mean min
+    n num number people per population price qty quantity rank revenue salary score size sum total volume weight width
+    year
+    """.split()  # noqa: SIM905
+)
+_CLASSES = {"label", "labels", "classes", "species", "categories", "stars"}
+_TIMES = {"time", "timestamp", "ts", "date", "datetime", "epoch", "unix", "at", "created", "updated", "when"}
+_PROSE = {"title", "review", "text", "description", "comment", "query", "body", "message", "summary", "headline"}
+
+_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
+
+
+def names_a_key(column: str) -> bool:
+    """Such as `user_id`, `movieId` and `zipcode`."""
+    last = _words(column)[-1]
+    stem = re.sub("(id|key|code)$", "", last)
+    return last in _KEYS or (stem != last and stem in _THINGS | _KEYS)
+
+
+def names_a_code(column: str) -> bool:
+    """A key, or such as `zone` and `store_number`, but not `price_per_item`."""
+    words = _words(column)
+    if len(words) > 1 and words[-1] in _SERIALS:
+        words.pop()
+    return names_a_key(column) or (words[-1] in _THINGS and _AMOUNTS.isdisjoint(words[:-1]))
+
+
+def names_an_amount(column: str) -> bool:
+    """Such as `age` and `num_orders`, or a plural such as `clicks`."""
+    words = _words(column)
+    is_plural = re.fullmatch("[a-z]{2,}[^sui]s", words[-1])
+    return bool(is_plural) or words[0] in _AMOUNTS or words[-1] in _AMOUNTS - _SERIALS
+
+
+def names_classes(column: str) -> bool:
+    return _words(column)[-1] in _CLASSES or names_a_code(column)
+
+
+def names_a_time(column: str) -> bool:
+    return not _TIMES.isdisjoint(_words(column))
+
+
+def names_prose(column: str) -> bool:
+    return _words(column)[-1].removesuffix("s") in _PROSE
+
+
+def _words(column: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(column)] or [""]
+
+
+# Tells prose, lists such as `Action|Comedy`, and unparsed dates and amounts from text that is a category.
+
+_SEPARATORS = "|;,"
+_MAX_TOKENS = 128
+_MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
+_DIGITS = r"^[-+]?[\d., ]*\d$"
+_FRACTION = r"^[-+]?\d+[.,]\d+$"
+_MARK = r"(\p{Sc}|%|US\$|USD|EUR|GBP)"
+_AMOUNT = rf"^\s*\(?-?(?:{_MARK}\s*-?[\d., ]*\d|[\d., ]*\d\s*{_MARK})\)?\s*$"  # With a currency or a percent sign.
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATES = [
+    r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
+    r"\d\d?/\d\d?/\d\d",
+    r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?",
+    rf"\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?",
+    rf"{_MONTH} \d\d?,? \d{{4}}",
+]
+
+
+def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
+    """The feature and the reason, if the texts are lists or prose."""
+    distinct = pc.unique(present)
+    if names_a_key(column):
+        return None
+    for separator in _SEPARATORS:
+        if _are_lists(column, distinct, separator):
+            return _text(column, present, separator), f"lists, parted by {separator!r}"
+    if _are_prose(column, distinct, len(present)):
+        return _text(column, present, None), "free text, as its words"
+    return None
+
+
+def unparsed(present: pa.Array) -> str | None:
+    """What is wrong with texts that were meant as dates or amounts. As categories they would lose their order."""
+    example = present[0].as_py()[:40]
+    if _share(pc.match_substring_regex(present, rf"(?i)^({'|'.join(_DATES)})($|[ ,T])")) > 0.9:
+        return f"it holds dates as text, such as {example!r}; parse them, as with pandas.to_datetime"
+    is_number = pc.match_substring_regex(present, _DIGITS)
+    has_fractions = _share(pc.match_substring_regex(present, _FRACTION)) > 0.5
+    if _share(is_number) == 1 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
+        return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
+    return None
+
+
+def not_a_number(distinct: pa.Array, may_be_codes: bool) -> str | None:
+    """If the texts are amounts, one that is no plain number, such as `unknown` or `$123.45`.
+
+    With `may_be_codes`, whole numbers beside a word such as `other` do not count as amounts.
+    """
+    is_plain = pc.match_substring_regex(distinct, _DIGITS)
+    is_marked = pc.and_not(pc.match_substring_regex(distinct, _AMOUNT), is_plain)
+    is_amount = pc.match_substring_regex(distinct, _FRACTION) if may_be_codes else is_plain
+    others = distinct.filter(pc.invert(is_plain))
+    return others[0].as_py() if len(others) and _share(pc.or_(is_amount, is_marked)) > 0.5 else None
+
+
+def stray_word_note(present: pa.Array) -> str:
+    """A note for text that is mostly numbers. One cell such as `#DIV/0!` turns a column of amounts into text."""
+    words = present.filter(pc.invert(pc.match_substring_regex(present, _DIGITS)))
+    if not 0 < len(words) < len(present) / 2:
+        return ""
+    return f"; mostly numbers, but it holds {words[0].as_py()[:40]!r}: for amounts, mend that and make it numeric"
+
+
+def _are_lists(column: str, distinct: pa.Array, separator: str) -> bool:
+    """In lists, the same items come in many combinations and in any place. In `Salem, OR` they do not."""
+    if _share(pc.match_substring(distinct, separator)) < 0.1:
+        return False
+    lists = read_tokens(distinct, column, separator)
+    items = lists.flatten().indices.to_numpy()
+    if separator == "|":
+        return len(np.unique(items)) < len(items) or len(distinct) <= FEW_VALUES
+    is_first = np.diff(pc.list_parent_indices(lists).to_numpy(), prepend=-1) > 0
+    also_first = np.isin(items[~is_first], items[is_first])
+    are_numbers = _share(pc.match_substring_regex(distinct, r"^[-+]?[\d.]+,\d+$")) > 0.5
+    return not are_numbers and 2 * len(np.unique(items)) <= len(items) and also_first.sum() > len(also_first) / 2
+
+
+def _are_prose(column: str, distinct: pa.Array, rows: int) -> bool:
+    """Words are counted between spaces, so that a UUID or an address on the web is one word."""
+    spaced = pc.count_substring_regex(distinct, r"\S+|\p{Han}").to_numpy()
+    ideographs = pc.count_substring_regex(distinct, r"\p{Han}").to_numpy()
+    words = np.maximum(spaced, ideographs / 2).mean()
+    if names_prose(column):
+        return bool(words >= 1.8 and (len(distinct) > FEW_VALUES or words >= 2.5 or 2 * len(distinct) > rows))
+    seldom_repeat = 2 * len(distinct) > rows >= ENOUGH_ROWS
+    return bool(words >= 6 or (words >= 3 and len(distinct) > FEW_VALUES) or (words >= 2 and seldom_repeat))
+
+
+def _text(column: str, present: pa.Array, separator: str | None) -> Text:
+    lists = read_tokens(present, column, separator)
+    lengths = pc.list_value_length(lists).to_numpy()
+    longest = lengths.max() if separator else math.ceil(np.quantile(lengths, 0.99))
+    max_length = int(np.clip(longest, 1, _MAX_TOKENS))
+    if len(lists.flatten().dictionary) > _MANY_TOKENS:
+        return Text(column, max_length=max_length, separator=separator, min_count=5, max_size=100_000)
+    return Text(column, max_length=max_length, separator=separator)
+
+
+def _share(mask: pa.Array) -> float:
+    return float(pc.mean(mask).as_py() or 0)  # In pyarrow 14, `true_count` can crash the process.

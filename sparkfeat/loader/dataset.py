@@ -1,26 +1,33 @@
 """The encoded dataset: small Parquet parts, the fitted features, and a manifest that lists the parts."""
 
+import itertools
+import math
+import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sparkfeat.batch.layout import Layout, Matrix, Rows
-from sparkfeat.batch.outputs import output_from_json, output_to_json
+from sparkfeat.columns.arrays import rechunk
 from sparkfeat.errors import SparkfeatError, listed, suggest
+from sparkfeat.features.outputs import output_from_json, output_to_json
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.delta.versions import Snapshot
-from sparkfeat.io.digests import json_digest
-from sparkfeat.io.documents import Format, damaged
-from sparkfeat.io.files import read_whole, reason
-from sparkfeat.io.paths import Location
-from sparkfeat.loader import kept
+from sparkfeat.fitted.layout import Layout, Matrix, Rows, compact_dtype
+from sparkfeat.fitted.storage import files_within
 from sparkfeat.loader.plan import Extent
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.source import Source, hold, kept_type
+from sparkfeat.storage.commit import FolderWrite, new_part, open_folder
+from sparkfeat.storage.delta_versions import Snapshot
+from sparkfeat.storage.digests import json_digest
+from sparkfeat.storage.files import Format, as_stream, damaged, read_whole, reason, write_whole
+from sparkfeat.storage.paths import Location
 
 FORMAT = Format("sparkfeat.dataset", 2)
 MANIFEST = "_manifest.json"
@@ -155,7 +162,7 @@ class Dataset(Source):
         rows |= {key: stored.column(name) for key, name in self._sequences.items()}
         for column, key in self.kept.items():
             values = stored.column(key)
-            rows[key] = kept.hold(values, column, kept.kept_type(column, [values.type]))
+            rows[key] = hold(values, column, kept_type(column, [values.type]))
         return rows
 
     def _row_bytes(self, part: Part) -> int:
@@ -182,3 +189,181 @@ def _matrix_columns(layout: Layout, stored: Layout) -> dict[str, list[str]]:
             by_name = dict(zip(stored.column_names[matrix.key], columns[matrix.key], strict=True))
             columns[matrix.key] = [by_name[name] for name in layout.column_names[matrix.key]]
     return columns
+
+
+# Writes a dataset: what a task does, and what the driver does.
+
+_PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
+
+
+def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
+    return write_stored(pending, (batch for rows in encoded for batch in _decoded(_stored(layout, rows))))
+
+
+def write_stored(pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Part]:
+    """Writes rows that have the columns of a part already."""
+    for table in rechunk(batches, _PART_BYTES):
+        variable_columns = [field.name for field in table.schema if field.nullable]
+        repeating = [field.name for field in table.schema if field.nullable or pa.types.is_integer(field.type)]
+        sink = pa.BufferOutputStream()
+        # With zstd a part is a seventh smaller, and takes nearly three times as long to decode.
+        pq.write_table(table, sink, table.num_rows, compression="snappy", use_dictionary=repeating)
+        content = sink.getvalue().to_pybytes()
+        path = new_part(pending, "parquet")
+        write_whole(path, content)
+        sizes = {name: table[name].nbytes for name in variable_columns}
+        yield Part(path.name, table.num_rows, len(content), zlib.crc32(content), sizes)
+
+
+def open_dataset(root: Location, overwrite: bool) -> FolderWrite:
+    def files_of(manifest: Mapping[str, Any]) -> list[str]:
+        return [*(part["file"] for part in manifest["parts"]), *files_within(root, manifest["features"])]
+
+    return open_folder(root / MANIFEST, FORMAT, files_of, "dataset", overwrite)
+
+
+def commit_dataset(
+    write: FolderWrite,
+    parts: Sequence[Part],
+    fitted: FittedFeatures,
+    encoded: FittedFeatures,
+    kept: Iterable[str],
+    origin: str | None,
+    is_shuffled: bool = False,
+    snapshot: Snapshot | None = None,
+) -> Location:
+    """Returns the folder of the features. `encoded` is `fitted`, less each label or weight that the table lacks."""
+    if not parts:
+        raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
+    features = f"_features-{write.id}"
+    files = {f"{features}/{name}": content for name, content in fitted.to_files().items()}
+    write.announce(files)
+    for name, content in files.items():
+        write_whole(write.root / name, content)
+    names = write.place([write.pending / part.file for part in parts])
+    placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
+    left_out = [fit.feature.name for fit in fitted.fits if fit not in encoded.fits]
+    body: dict[str, Any] = {"features": features, "left_out": left_out, "kept": list(kept), "origin": origin}
+    body |= {"encoding": Encoding.of(fitted, encoded).to_json(), "shuffled": is_shuffled}
+    body |= {"snapshot": asdict(snapshot) if snapshot else None}
+    body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
+    write.commit(FORMAT.dump(body))
+    return write.root / features
+
+
+def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
+    """Spark takes names that differ by case alone for one column."""
+    taken: set[str] = set()
+    matrices = [(matrix.key, column) for matrix in layout.matrices for column in stored_names(matrix)]
+    sequences = [(padder.steps.name, padder.key) for padder in layout.sequences]
+    for name, key in [*matrices, *sequences, *kept.items()]:
+        if key.lower() in taken:
+            raise SparkfeatError(f"{name!r} would be stored as the column {key!r}, which is taken. Rename it.")
+        taken.add(key.lower())
+
+
+def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
+    fields: list[pa.Field] = []
+    columns: list[pa.Array] = []
+    for field in layout.matrices:
+        columns += [pa.array(np.ascontiguousarray(column, compact_dtype(field.dtype))) for column in rows[field.key]]
+        fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
+    for key, values in rows.items():
+        if isinstance(values, pa.Array):
+            columns.append(values)
+            fields.append(pa.field(key, columns[-1].type))
+    return pa.record_batch(columns, schema=pa.schema(fields))
+
+
+def _decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Without dictionaries, a few rows at a time: a long text that many rows share grows when each has its own."""
+    types = [type_.value_type if pa.types.is_dictionary(type_) else type_ for type_ in batch.schema.types]
+    schema = pa.schema(field.with_type(type_) for field, type_ in zip(batch.schema, types, strict=True))
+    shared = [values for values in batch.columns if pa.types.is_dictionary(values.type)]
+    longest = sum(pc.max(pc.binary_length(values.dictionary)).as_py() or 0 for values in shared)
+    step = max(1, _PART_BYTES // max(longest, 1))
+    for start in range(0, batch.num_rows, step):
+        columns = batch.slice(start, step).columns
+        decoded = [values.cast(type_) for values, type_ in zip(columns, types, strict=True)]
+        yield pa.record_batch(decoded, schema=schema)
+
+
+# Shuffles the parts of a dataset as a whole, a bucket of rows at a time.
+#
+# Each row gets a key from its number in the table, and the rows are sorted by their keys. So the order depends on that
+# of the table alone, and neither on its partitions nor on a retried task.
+
+_BUCKET_BYTES = 64 << 20
+_KEY = "_shuffle_key"  # No batch key starts with an underscore.
+
+Packet = tuple[int, bytes]  # A bucket, and some of its rows.
+
+
+@dataclass(frozen=True)
+class Pile:
+    """Consecutive parts that fit into memory together."""
+
+    first_row: int
+    files: list[str]
+
+
+def plan_piles(parts: Sequence[Part], row_bytes: int) -> list[Pile]:
+    piles: list[Pile] = []
+    rows = 0
+    free = 0
+    for part in parts:
+        if free <= 0:
+            piles.append(Pile(rows, []))
+            free = _BUCKET_BYTES
+        piles[-1].files.append(part.file)
+        rows += part.rows
+        free -= _bytes(part, row_bytes)
+    return piles
+
+
+def count_buckets(parts: Sequence[Part], row_bytes: int) -> int:
+    return math.ceil(sum(_bytes(part, row_bytes) for part in parts) / _BUCKET_BYTES)
+
+
+def shuffled_here(pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
+    """The whole shuffle on one machine, with a temporary file for each packet."""
+    buckets = count_buckets(parts, row_bytes)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, pile in enumerate(plan_piles(parts, row_bytes)):
+            for bucket, content in scatter_rows(pending, pile, buckets):
+                Path(folder, str(bucket)).mkdir(exist_ok=True)
+                Path(folder, str(bucket), str(number)).write_bytes(content)
+        files = ((bucket, file) for bucket in range(buckets) for file in Path(folder, str(bucket)).glob("*"))
+        return [part for _, part in gather_rows(pending, ((bucket, file.read_bytes()) for bucket, file in files))]
+
+
+def scatter_rows(pending: Location, pile: Pile, buckets: int) -> Iterator[Packet]:
+    """Sends each row of a pile to the bucket that has its range of keys."""
+    files = (pq.ParquetFile(pa.BufferReader(read_whole(pending / name))) for name in pile.files)
+    table = pa.concat_tables(file.read(use_threads=False) for file in files).combine_chunks()
+    keys = _keys(pile.first_row, table.num_rows)
+    table = table.append_column(_KEY, pa.array(keys))
+    places = np.argsort(keys)
+    bucket_of_row = (keys[places] >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)
+    edges = np.searchsorted(bucket_of_row, np.arange(buckets + 1, dtype=np.uint64))
+    for bucket, (start, stop) in enumerate(itertools.pairwise(edges)):
+        if start < stop:
+            yield bucket, as_stream(table.take(places[start:stop])).to_pybytes()
+
+
+def gather_rows(pending: Location, packets: Iterable[Packet]) -> Iterator[tuple[int, Part]]:
+    """Writes the parts of each bucket. The packets of a bucket must come together."""
+    for bucket, of_bucket in itertools.groupby(packets, lambda packet: packet[0]):
+        table = pa.concat_tables(pa.ipc.open_stream(content).read_all() for _, content in of_bucket)
+        table = table.drop_columns(_KEY).take(np.argsort(table[_KEY].to_numpy()))
+        for part in write_stored(pending, table.combine_chunks().to_batches()):
+            yield bucket, part
+
+
+def _bytes(part: Part, row_bytes: int) -> int:
+    return part.rows * row_bytes + sum(part.loose_bytes.values())
+
+
+def _keys(first_row: int, rows: int) -> np.ndarray:
+    """Random 64-bit numbers. The generator jumps to the first row, so every row has its own whatever its pile."""
+    return np.random.PCG64(0).advance(first_row).random_raw(rows)

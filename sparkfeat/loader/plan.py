@@ -1,13 +1,15 @@
 """How rows are shared among ranks, and cut into windows and batches. This is arithmetic: it reads no file."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
+from sparkfeat.storage.files import Format
 
 _LANES = 4  # A shuffle window draws on at least this many row groups, however large they are.
 
@@ -125,3 +127,203 @@ def _pieces(extents: Sequence[Extent], spans: Iterator[Span], piece_bytes: int, 
         yield Span(span.group, span.start, stop)
         if stop < span.stop:
             open_.append(Span(span.group, stop, span.stop))
+
+
+# What one rank reads in an epoch, also after the number of ranks has changed in it. This reads no file.
+#
+# An epoch starts with each rank's windows. If it goes on with another number of ranks, the rows that the old ranks had
+# not reached are put end to end, and are shared out again.
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that decide the batches. The field names are stored in states."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    memory_mb: int
+
+    def __post_init__(self) -> None:
+        for name, least in {"batch_size": 1, "seed": 0, "memory_mb": 1}.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        true_or_false("shuffle", self.shuffle)
+        true_or_false("drop_last", self.drop_last)
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A part of an epoch in which so many ranks each took so many steps."""
+
+    world_size: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The rows from `start` up to `stop` of a window, in its shuffled order."""
+
+    spans: Sequence[Span]
+    seed: np.random.SeedSequence | None  # Of the order. None leaves the rows as they are stored.
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """The plan of every epoch of some row groups."""
+
+    extents: Sequence[Extent]
+    options: Options
+    window_bytes: int
+
+    def shard(self, legs: Sequence[Leg], rank: int, world_size: int) -> Shard:
+        """A rank's share of the rows that remain after `legs`."""
+        options = self.options
+        remaining = sum(extent.rows for extent in self.extents)
+        for leg in legs:
+            first = Shard(remaining, options.batch_size, 0, leg.world_size, options.drop_last)
+            remaining -= sum(shard.rows_before(leg.steps) for shard in first.of_all_ranks)
+        if legs and 0 < remaining < world_size and not options.drop_last:
+            raise SparkfeatError(
+                f"Only {remaining} rows remain in this epoch, which cannot give each of {world_size} ranks a batch. "
+                f"Finish the epoch on {legs[-1].world_size} ranks."
+            )
+        return Shard(remaining, options.batch_size, rank, world_size, options.drop_last)
+
+    def stretches(self, epoch: int, legs: Sequence[Leg], shard: Shard, first_step: int) -> list[Stretch]:
+        """What the rank of `shard` reads from `first_step` on. The shard is one that follows `legs`."""
+        (unread,) = self._unread(epoch, legs, [shard], first_step)
+        return unread
+
+    def _unread(self, epoch: int, legs: Sequence[Leg], shards: Sequence[Shard], steps: int) -> Iterator[list[Stretch]]:
+        """For each of the shards that follow `legs`, what it has left after so many steps."""
+        if not legs:
+            for shard in shards:
+                yield _between(self._windows(epoch, shard), shard.rows_before(steps), len(shard.rows))
+            return
+        *earlier, last = legs
+        old_shards = self.shard(earlier, 0, last.world_size).of_all_ranks
+        remaining = [stretch for unread in self._unread(epoch, earlier, old_shards, last.steps) for stretch in unread]
+        for shard in shards:
+            yield _between(remaining, shard.rows.start + shard.rows_before(steps), shard.rows.stop)
+
+    def _windows(self, epoch: int, shard: Shard) -> list[Stretch]:
+        """The whole windows of a rank that starts the epoch."""
+        stretches = []
+        for index, spans in enumerate(plan_windows(self.extents, shard.rows, self.window_bytes, self._seed(epoch))):
+            rows = sum(span.rows for span in spans)
+            stretches.append(Stretch(spans, self._seed(epoch, shard.rank, index), 0, rows))
+        return stretches
+
+    def _seed(self, *key: int) -> np.random.SeedSequence | None:
+        return np.random.SeedSequence(self.options.seed, spawn_key=key) if self.options.shuffle else None
+
+
+def _between(stretches: Sequence[Stretch], start: int, stop: int) -> list[Stretch]:
+    """The rows from `start` up to `stop`, with the stretches put end to end."""
+    chosen = []
+    before = 0
+    for stretch in stretches:
+        first = max(start - before, 0)
+        last = min(stop - before, stretch.rows)
+        if first < last:
+            chosen.append(replace(stretch, start=stretch.start + first, stop=stretch.start + last))
+        before += stretch.rows
+    return chosen
+
+
+# Where a loader stands in its epochs, and the stored form of that.
+
+FORMAT = Format("sparkfeat.loader-state", 3)
+NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
+
+Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place between two steps. It is the same on every rank."""
+
+    epoch: int = 0
+    step: int = 0  # The steps that `world_size` ranks have taken since the last of the `legs`.
+    world_size: int = 1
+    legs: tuple[Leg, ...] = ()  # The earlier parts of this epoch, on other numbers of ranks.
+    is_last: bool = False  # Whether the epoch's last batch has been given.
+
+    def on(self, world_size: int) -> "Position":
+        """The same place, for so many ranks."""
+        legs = (*self.legs, Leg(self.world_size, self.step)) if self.step else self.legs
+        if legs and legs[-1].world_size == world_size:
+            return replace(self, step=legs[-1].steps, world_size=world_size, legs=legs[:-1])
+        return replace(self, step=0, world_size=world_size, legs=legs)
+
+
+@dataclass
+class Progress:
+    """Passes count up from epoch 0, until an epoch is set."""
+
+    upcoming: Position = field(default_factory=Position)  # Where the next pass starts.
+    reached: Position | None = field(default_factory=Position)  # None after a pass in other processes.
+    set_to: int | None = None
+    data_version: int | None = None  # That of a Delta table, once a state has been loaded.
+
+    def start_pass(self, world_size: int) -> Position:
+        start = self.upcoming
+        if start.is_last and self.set_to != start.epoch:
+            start = Position(start.epoch + 1)
+        self.reached = start = start.on(world_size)
+        self.upcoming = Position(start.epoch + 1 if self.set_to is None else start.epoch)
+        return start
+
+    def set_epoch(self, epoch: int) -> None:
+        self.set_to = whole_number("epoch", epoch, 0)
+        if self.set_to != self.upcoming.epoch:  # Else a restored step stands.
+            self.upcoming = Position(self.set_to)
+        self.reached = self.upcoming
+
+    def restore(self, position: Position) -> None:
+        self.upcoming = self.reached = position
+
+
+def dump_state(position: Position, identity: Identity) -> dict[str, Any]:
+    """After an epoch's last step, the state is that of the next epoch."""
+    shown = Position(position.epoch + 1) if position.is_last else position
+    return {
+        "format": FORMAT.name,
+        "version": FORMAT.version,
+        "epoch": shown.epoch,
+        "step": shown.step,
+        "world_size": position.world_size,
+        "legs": [[leg.world_size, leg.steps] for leg in shown.legs],
+        "after_last_step": position.is_last,
+        **identity(FORMAT.version),
+    }
+
+
+def parse_state(state: Any, identity: Identity, epochs: Epochs) -> Position:
+    """Refuses the state of a loader with another `identity`, and a position that `epochs` do not have."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT.name:
+        raise SparkfeatError(f"The state must come from a Loader's state_dict, but is {state!r:.80}.")
+    FORMAT.require_known(state.get("version"), "The loader's state")
+    for name, value in identity(state["version"]).items():
+        if state.get(name) != value:
+            raise SparkfeatError(
+                f"The state was saved with {name}={state.get(name)!r}, but this loader has {name}={value!r}, "
+                f"so it would repeat or skip rows. Use the same {name}{NEW_EPOCH_HINT}."
+            )
+    epoch = whole_number("The state's epoch", state.get("epoch"), 0)
+    if state.get("after_last_step") and epoch and state.get("step") == 0:
+        return Position(epoch - 1, is_last=True)
+    legs: list[Leg] = []
+    for ranks, steps in [*state.get("legs", ()), (state.get("world_size"), state.get("step"))]:
+        world_size = whole_number("The state's world_size", ranks, 1)
+        most_steps = epochs.shard(legs, 0, world_size).steps
+        legs.append(Leg(world_size, whole_number("The state's step", steps, 0, most_steps)))
+    *earlier, current = legs
+    return Position(epoch, current.steps, current.world_size, tuple(earlier))

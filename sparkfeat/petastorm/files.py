@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.fields import take_field
+from sparkfeat.columns.arrays import take_field
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.digests import file_mark, json_digest
-from sparkfeat.io.listing import folders_between, match_files, refuse_table_format_above
-from sparkfeat.io.parquet.calendars import legacy_kinds, rebased
-from sparkfeat.io.parquet.structs import leaves_of_fields, wanted_fields
-from sparkfeat.io.partitions import are_plain_integers
-from sparkfeat.io.paths import Location
-from sparkfeat.io.remote import RemotePath
+from sparkfeat.sources.parquet_footers import leaves_of_fields, legacy_kinds, rebased, wanted_fields
+from sparkfeat.storage.digests import file_mark, json_digest
+from sparkfeat.storage.listing import are_plain_integers, folders_between, match_files, refuse_table_format_above
+from sparkfeat.storage.paths import Location
+from sparkfeat.storage.remote import RemotePath
 
 
 def table_files(path_or_paths: str | list[str], filesystem: Any) -> dict[str, tuple[str, ...]]:

@@ -14,9 +14,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from sparkfeat.columns.types import is_list
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.parquet.merging import respelled_names
-from sparkfeat.io.partitions import NULL_PARTITION, are_plain_integers, partition_values
 from sparkfeat.petastorm.files import table_files
+from sparkfeat.sources.parquet import respelled_names
+from sparkfeat.storage.listing import NULL_PARTITION, are_plain_integers, partition_values
 
 _PLAIN_TYPES = {
     "large_string": pa.string(),

@@ -16,13 +16,13 @@ from sparkfeat.columns.types import element, is_list, type_name
 from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.io.digests import json_digest
-from sparkfeat.io.parquet.merging import respelled_names
-from sparkfeat.io.partitions import NULL_PARTITION, typed_partition
 from sparkfeat.loader.raw import check_partition
 from sparkfeat.loader.source import encoder_marks
 from sparkfeat.petastorm.hooks import patch_torch_loaders
-from sparkfeat.statistics.model import Distribution
+from sparkfeat.sources.parquet import respelled_names
+from sparkfeat.statistics.measured import Distribution
+from sparkfeat.storage.digests import json_digest
+from sparkfeat.storage.listing import NULL_PARTITION, typed_partition
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
 # pyarrow's own legacy dataset leaves the escapes in `city=a%2Fb`.

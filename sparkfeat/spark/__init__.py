@@ -4,15 +4,13 @@ from sparkfeat.errors import require_extra
 
 require_extra("spark", "pyspark")
 
-from sparkfeat.spark.inferring import infer_features
-from sparkfeat.spark.io.dataset import write_dataset
-from sparkfeat.spark.io.inputs import read_input
-from sparkfeat.spark.io.records import read_tfrecord, write_tfrecord
-from sparkfeat.spark.stages.encoder import FeatureEncoder, FeatureEncoderModel
-from sparkfeat.spark.stages.history import History
-from sparkfeat.spark.stages.indexer import VocabularyIndexer, VocabularyIndexerModel
-from sparkfeat.spark.stages.rolling import RollingAggregator
-from sparkfeat.spark.stages.scaler import FeatureScaler, FeatureScalerModel
+from sparkfeat.spark.columnwise import FeatureScaler, FeatureScalerModel, VocabularyIndexer, VocabularyIndexerModel
+from sparkfeat.spark.dataset import write_dataset
+from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.events import History, RollingAggregator
+from sparkfeat.spark.inference import infer_features
+from sparkfeat.spark.read import read_input
+from sparkfeat.spark.tfrecord import read_tfrecord, write_tfrecord
 
 __all__ = [
     "FeatureEncoder",

@@ -17,14 +17,14 @@ from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import fit_columns
-from sparkfeat.features.needs import key_columns
+from sparkfeat.features.specs import key_columns
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitting.inputs import Features, declared
-from sparkfeat.io.partitions import lost_as_numbers, partition_values
-from sparkfeat.io.strays import refuse_backups
-from sparkfeat.spark.execution.tasks import collect
+from sparkfeat.sources.needs import Features, declared
 from sparkfeat.spark.schema import numbered, numbered_paths, quoted, spark_type_name
-from sparkfeat.vocabulary import ABSENT
+from sparkfeat.spark.tasks import collect
+from sparkfeat.storage.listing import lost_as_numbers, partition_values
+from sparkfeat.storage.strays import refuse_backups
+from sparkfeat.vocabulary.memory import ABSENT
 
 _LOOSE_COLLATIONS = ("LCASE", "_CI", "_AI", "RTRIM")  # These ignore case, accents or trailing spaces.
 _PADDED_EXAMPLES = 1000

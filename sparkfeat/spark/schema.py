@@ -1,6 +1,7 @@
 """Translates between Spark's columns and types and those of the core."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkfeat.batch.layout import Layout
-from sparkfeat.columns.fields import Path, nested_fields
+from sparkfeat.columns.arrays import Path, nested_fields, roots_of
 from sparkfeat.columns.types import VECTOR_FIELDS
 from sparkfeat.errors import SparkfeatError, require_columns
+from sparkfeat.fitted.layout import Layout
+from sparkfeat.fitted.reading import StoredReading
 
 _NAMES = {
     "byte": "int8",
@@ -114,3 +116,45 @@ def spark_type_name(type_: T.DataType) -> str:
     if isinstance(type_, T.StructType) and type_.names == VECTOR_FIELDS:
         return "vector"
     return _NAMES.get(type_.typeName(), type_.simpleString())
+
+
+# Carries how text was read from `read_input` to a fit, in the metadata of the features' columns.
+
+_KEY = "sparkfeat.reading"
+_BY_COLUMN = ("columns", "types")  # The options that grow with the table.
+_SHARED_BYTES = 256 << 10
+
+
+def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading) -> DataFrame:
+    """Each of `columns` gets its own part of the reading, and the part that belongs to none of them.
+
+    In a wide table that second part can be large, so only the first columns get all of it.
+    """
+    marked = set(roots_of(columns, df.columns))
+    of_others = {name: settled for name, settled in reading.columns.items() if name not in marked}
+    small_options = {name: value for name, value in reading.options.items() if name not in _BY_COLUMN}
+    copies_left = max(1, _SHARED_BYTES // len(json.dumps([reading.options, of_others])))
+    selected = []
+    for position, field in enumerate(df.schema):
+        metadata = dict(field.metadata)
+        if field.name in marked:
+            own = {field.name: reading.columns[field.name]} if field.name in reading.columns else {}
+            options, settled = (reading.options, of_others | own) if copies_left > 0 else (small_options, own)
+            metadata[_KEY] = json.dumps({"format": reading.format, "options": options, "columns": settled})
+            copies_left -= 1
+        selected.append(F.col(f"p{position}").alias(field.name, metadata=metadata))
+    return numbered(df).select(*selected)
+
+
+def reading_of(df: DataFrame, columns: Collection[str]) -> dict[str, Any]:
+    """For `FittedFeatures.reading`. It is empty if none of the columns came from text."""
+    wanted = set(roots_of(columns, df.columns))
+    marks = [json.loads(field.metadata[_KEY]) for field in df.schema if field.name in wanted and _KEY in field.metadata]
+    if not marks:
+        return {}
+    options: dict[str, Any] = {}
+    settled: dict[str, Any] = {}
+    for mark in marks:
+        options |= mark["options"]
+        settled |= mark["columns"]
+    return {"format": marks[0]["format"], "options": options, "columns": settled}

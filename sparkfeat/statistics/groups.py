@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.digits import digits, square_parts
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.statistics.accumulator import Accumulator, KeyedStatistic
-from sparkfeat.statistics.group_sums import CLASS, FINITE, MISSING, SQUARES, SUM, GroupSums
-from sparkfeat.statistics.top_keys import TopKeys
+from sparkfeat.statistics.base import Accumulator, KeyedStatistic
+from sparkfeat.statistics.exact_sums import CLASS, FINITE, MISSING, SQUARES, SUM, GroupSums, digits, square_parts
+from sparkfeat.statistics.keys import TopKeys
 
 MAX_SUM_BYTES = 2 << 30
 

@@ -8,8 +8,7 @@ from sparkfeat.errors import require_extra
 require_extra("tf", "tensorflow")
 
 from sparkfeat.tf.clients import make_client_data
-from sparkfeat.tf.datasets import make_dataset, nest
+from sparkfeat.tf.datasets import make_dataset, nest, read_tfrecord
 from sparkfeat.tf.layer import feature_layer
-from sparkfeat.tf.records import read_tfrecord
 
 __all__ = ["feature_layer", "make_client_data", "make_dataset", "nest", "read_tfrecord"]

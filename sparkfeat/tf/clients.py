@@ -16,20 +16,19 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from sparkfeat.batch.layout import Layout, Rows
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.keys import read_keys
-from sparkfeat.columns.steps import as_lists
+from sparkfeat.columns.sequences import as_lists
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, require_tff, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.paths import Location, PathLike
-from sparkfeat.loader.opening import open_source
+from sparkfeat.fitted.layout import Layout, Rows
+from sparkfeat.loader.raw import open_source
 from sparkfeat.loader.source import Source
-from sparkfeat.tf.datasets import without_autograph
-from sparkfeat.tf.structure import Structure
-from sparkfeat.tfrecord.encoding import Encoder
+from sparkfeat.storage.paths import Location, PathLike
+from sparkfeat.tf.datasets import Structure, without_autograph
 from sparkfeat.tfrecord.frames import framed
+from sparkfeat.tfrecord.write import Encoder
 
 _CHUNK_BYTES = 16 << 20
 _SHUFFLE_BYTES = 128 << 20

@@ -11,12 +11,9 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from sparkfeat.batch.layout import X_CAT, X_NUM
-from sparkfeat.batch.outputs import Ids
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.fitted.features import FittedFeatures, id_out_of_range, require_fitted
-from sparkfeat.io.documents import Format
-from sparkfeat.modeling.embeddings import (
+from sparkfeat.features.outputs import Ids
+from sparkfeat.fitted.embeddings import (
     INITIAL_DEVIATION,
     Dim,
     other_weights,
@@ -25,7 +22,10 @@ from sparkfeat.modeling.embeddings import (
     table_bytes,
     table_widths,
 )
-from sparkfeat.tf.structure import Structure
+from sparkfeat.fitted.features import FittedFeatures, id_out_of_range, require_fitted
+from sparkfeat.fitted.layout import X_CAT, X_NUM
+from sparkfeat.storage.files import Format
+from sparkfeat.tf.datasets import Structure
 
 keras = tf.keras
 

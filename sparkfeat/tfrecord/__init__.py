@@ -3,7 +3,7 @@
 It needs the `tfrecord` extra.
 """
 
-from sparkfeat.tfrecord.reading import iter_batches, read_table
-from sparkfeat.tfrecord.writing import write_table
+from sparkfeat.tfrecord.read import iter_batches, read_table
+from sparkfeat.tfrecord.write import write_table
 
 __all__ = ["iter_batches", "read_table", "write_table"]

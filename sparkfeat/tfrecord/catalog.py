@@ -1,24 +1,144 @@
 """What some files hold: their features, and where their records are. It is found by a scan, or saved beside them."""
 
 import os
+import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from sparkfeat.columns.types import element, family, type_name
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.columns.types import TIMES, arrow_type, element, family, stem, type_name
+from sparkfeat.columns.types import element as element_name
+from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.features.base import Feature, fit_columns, reads
-from sparkfeat.io.documents import Format
-from sparkfeat.io.files import reason
-from sparkfeat.io.paths import Location
-from sparkfeat.io.retrying import retried
-from sparkfeat.tfrecord.decoding import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
+from sparkfeat.storage.files import Format, read_whole, reason
+from sparkfeat.storage.listing import SCHEMA_BESIDE, TFRECORD_SCHEMA, belongs, is_unfinished, list_table, unfinished
+from sparkfeat.storage.paths import Location
+from sparkfeat.storage.stores import retried
+from sparkfeat.tfrecord.decode import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
-from sparkfeat.tfrecord.shapes import CONTEXT_ONLY, STEPS_PREFIX, Shape, columns_of
+
+# What type of column a feature makes.
+
+# If records have a context feature and a feature list of one name, the feature list's column has this before it.
+STEPS_PREFIX = "feature_lists."
+CONTEXT_ONLY = {b"tfrecord": b"context"}  # On the other column's field, for when it is selected alone.
+
+_KIND_OF_STEM = {
+    **dict.fromkeys(["int", "uint", "bool", "date", "timestamp", "timestamp_ntz"], "int64"),
+    **dict.fromkeys(["string", "binary"], "bytes"),
+    "float": "float",
+    "null": "null",
+}
+_WIDEST = {"int64": "int64", "float": "float32", "bytes": "binary", "null": "null"}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What some records hold under one key."""
+
+    element: str  # The name of a value's type.
+    depth: int  # The lists around a value: 0 for a scalar.
+    has_gaps: bool  # Whether a record lacks it.
+    has_several: bool  # Whether a record has more than one value, or step.
+
+    @classmethod
+    def of(cls, key: Key, lists: pa.ListArray) -> "Shape":
+        """The shape of a feature's decoded lists."""
+        extremes = pc.min_max(pc.list_value_length(lists)).as_py()
+        shortest, longest = extremes["min"], extremes["max"]  # None if every list is null.
+        if key.has_steps:
+            values = lists.flatten().flatten()
+            depth = 2
+        else:
+            values = lists.flatten()
+            is_scalar = shortest is None or shortest == longest == 1
+            depth = 0 if is_scalar else 1
+        is_text = values.type == pa.binary() and _is_utf8(values)
+        element = "string" if is_text else type_name(values.type)
+        return cls(element, depth, has_gaps=bool(lists.null_count), has_several=(longest or 0) > 1)
+
+    @classmethod
+    def named(cls, column: str, type_: str) -> "Shape":
+        """The shape of a column of this type, before any row is seen. It refuses a type that TFRecord cannot hold."""
+        depth = type_.count("list<")
+        if "vector" in type_:
+            depth += 1
+        if stem(element_name(type_)) not in _KIND_OF_STEM or depth > 2:
+            raise SparkfeatError(
+                f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
+                "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
+            )
+        return cls(element_name(type_), depth, has_gaps=False, has_several=False)
+
+    @property
+    def kind(self) -> str:
+        """The kind of Feature that stores it: "int64", "float", "bytes" or "null"."""
+        return _KIND_OF_STEM[stem(self.element)]
+
+    @property
+    def label(self) -> str:
+        """What an error message calls its values."""
+        return self.element if self.element in TIMES else self.kind
+
+    def type(self, depth: int | None = None) -> pa.DataType:
+        return _nested(arrow_type(self.element), self.depth if depth is None else depth)
+
+    def merged(self, other: "Shape") -> "Shape | None":
+        """The shape that covers both, or None if their kinds or their units of time differ."""
+        elements = {self.element, other.element} - {"null"}
+        kinds = {self.kind, other.kind} - {"null"}
+        if len(kinds) > 1 or len(elements & TIMES.keys()) > 1:
+            return None
+        element = _WIDEST[kinds.pop()] if len(elements) > 1 else min(elements, default="null")
+        has_gaps = self.has_gaps or other.has_gaps
+        has_several = self.has_several or other.has_several
+        return Shape(element, max(self.depth, other.depth), has_gaps, has_several)
+
+
+def kind_of(type_: pa.DataType) -> str | None:
+    """The kind of Feature that holds values of this type."""
+    return _KIND_OF_STEM.get(stem(type_name(type_)))
+
+
+def _nested(element: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(_nested(element, depth - 1)) if depth else element
+
+
+def columns_of(schema: pa.Schema) -> Callable[[Key], str | None]:
+    """Returns a function that gives the schema's column for a feature, or None if it has none."""
+    names = set(schema.names)
+    apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == CONTEXT_ONLY}
+
+    def column(key: Key) -> str | None:
+        prefixed = STEPS_PREFIX + key.name
+        name = prefixed if key.has_steps and prefixed in apart else key.name
+        return name if name in names else None
+
+    return column
+
+
+def check_schema(schema: pa.Schema) -> pa.Schema:
+    """Returns `schema`, if it is an Arrow schema with distinct names and types that TFRecord can hold."""
+    if not isinstance(schema, pa.Schema):
+        raise SparkfeatError(f"schema must be a pyarrow.Schema, but is {schema!r}. Make one with pyarrow.schema.")
+    require_columns(schema.names, schema.names, "the schema")
+    for column in schema:
+        Shape.named(column.name, type_name(column.type))
+    return schema
+
+
+def _is_utf8(values: pa.BinaryArray) -> bool:
+    try:
+        values.cast(pa.string())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
 
 FORMAT = Format("sparkfeat.tfrecord-schema", 1)
 
@@ -233,3 +353,72 @@ def combine(catalogs: Iterable[Catalog]) -> Catalog:
     for catalog in catalogs:
         whole.include(catalog)
     return whole
+
+
+# Finds the files at a path, matches them with their saved schemas, and notices what is lost.
+
+_PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
+
+
+def find_files(root: Location) -> dict[Location, Catalog | None]:
+    """Maps each file, in order, to its catalog if a schema was saved for it, and otherwise to None."""
+    paths = list_table(root, with_empty=True).files  # An emptied file may have lost its records.
+    saved: dict[Location, tuple[Location, Catalog]] = {}
+    for folder in dict.fromkeys(path.parent for path in paths):
+        written = dict(_read_saved(folder / TFRECORD_SCHEMA))
+        saved |= written
+        if is_unfinished(folder):  # Parts that the schema does not list may be only some of their write.
+            if not written:
+                raise unfinished(folder)
+            paths = [path for path in paths if path.parent != folder or path in written or not _PART.match(path.name)]
+        _refuse_lone_schemas(folder, root)
+        for path in written:
+            if belongs(path, root):
+                stamp(path)  # It refuses a file that is gone.
+    for path in paths:
+        saved |= dict(_read_saved(schema_beside(path)))
+    return {path: _current_catalog(*saved[path]) if path in saved else None for path in paths}
+
+
+def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
+    """The catalog of all the files at `root`. Files with no saved schema are scanned."""
+    files = find_files(root)
+    catalogs = (saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
+    return combine(catalogs)
+
+
+def _refuse_lone_schemas(folder: Location, root: Location) -> None:
+    """Refuses a schema whose file is gone."""
+    names = set() if root.is_file() else {path.name for path in folder.iterdir()}
+    described = sorted(match[1] for match in map(SCHEMA_BESIDE.fullmatch, names) if match)
+    lost = [name for name in described if name not in names and belongs(folder / name, root)]
+    if lost:
+        raise SparkfeatError(
+            f"{folder} has a schema for {listed(lost, 3)}, but not the file, so rows are missing. "
+            f"Restore it. If it was removed on purpose, delete {schema_beside(folder / lost[0]).name}."
+        )
+
+
+def _read_saved(document: Location) -> Iterator[tuple[Location, tuple[Location, Catalog]]]:
+    """Yields each file that a saved schema lists, with the schema's path and a catalog of that file alone."""
+    if document.is_file():
+        whole = Catalog.from_json(FORMAT.parse(read_whole(document), document), document.parent)
+        for file in whole.files:
+            yield file.path, (document, Catalog(whole.shapes, [file], file.rows, is_ordered=True))
+
+
+def _current_catalog(document: Location, saved: Catalog) -> Catalog:
+    """Returns the saved catalog, or a new scan if other software has replaced the file.
+
+    It refuses a file with fewer records than were saved: a cut between two records shows in no other way.
+    """
+    (file,) = saved.files
+    if stamp(file.path) == file.stamp:
+        return saved
+    scanned = scan(file.path)
+    if scanned.rows < saved.rows:
+        raise SparkfeatError(
+            f"{file.path} was written with {saved.rows:,} records, but has {scanned.rows:,}. "
+            f"Restore it. If it was replaced on purpose, delete {document}."
+        )
+    return scanned

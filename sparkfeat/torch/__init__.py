@@ -8,9 +8,8 @@ from sparkfeat.errors import require_extra
 require_extra("torch", "torch", "safetensors")
 
 from sparkfeat.torch.embedding import FeatureEmbedding
-from sparkfeat.torch.ensemble import TabularEnsemble
 from sparkfeat.torch.loader import Loader
-from sparkfeat.torch.mlp import TabularMLP
+from sparkfeat.torch.networks import TabularEnsemble, TabularMLP
 from sparkfeat.torch.optimiser import SparseAdam
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.runs import load_run, save_run

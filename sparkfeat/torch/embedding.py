@@ -12,20 +12,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.batch.layout import X_CAT, X_NUM
-from sparkfeat.batch.marks import address_of, require_columns_of
-from sparkfeat.batch.outputs import Numbers
 from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, warn, whole_number
-from sparkfeat.fitted.descent import require_descendant
+from sparkfeat.features.outputs import Numbers
+from sparkfeat.fitted.embeddings import (
+    Dim,
+    FeatureRecord,
+    Selection,
+    layout_of,
+    match_vectors,
+    number_grids,
+    other_weights,
+    pooling_by_name,
+    records_of,
+    require_descendant,
+)
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.subsets import chosen_names, fingerprint_of
-from sparkfeat.modeling.embeddings import Dim, other_weights, pooling_by_name
-from sparkfeat.modeling.records import FeatureRecord, layout_of, records_of
-from sparkfeat.modeling.selections import Selection, number_grids
-from sparkfeat.modeling.vectors import match_vectors
-from sparkfeat.torch.inputs import as_index, in_graph, pool, read_tensor, require_shape
-from sparkfeat.torch.numbers import ALL, NUMERIC_EMBEDDINGS, number_parts
-from sparkfeat.torch.sharing import Part, narrow_state, widen_state
+from sparkfeat.fitted.layout import X_CAT, X_NUM, address_of, require_columns_of
+from sparkfeat.fitted.storage import chosen_names, fingerprint_of
+from sparkfeat.torch.layers import (
+    ALL,
+    NUMERIC_EMBEDDINGS,
+    Part,
+    as_index,
+    in_graph,
+    narrow_state,
+    number_parts,
+    pool,
+    read_tensor,
+    require_shape,
+    widen_state,
+)
 from sparkfeat.torch.tables import Tables
 
 _NUMERIC_DIM = 8

@@ -8,13 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.batch.layout import WEIGHT, Layout
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.layout import WEIGHT, Layout
 from sparkfeat.markup import render
-from sparkfeat.torch.losses import batch_losses
-from sparkfeat.torch.scores import outputs_by_label
+from sparkfeat.torch.outputs import batch_losses, outputs_by_label
 
 Batch = Mapping[str, Tensor]
 

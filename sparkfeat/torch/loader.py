@@ -6,25 +6,78 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.delta.versions import Snapshot, Time
-from sparkfeat.io.digests import json_digest
-from sparkfeat.io.paths import PathLike
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
-from sparkfeat.loader.cache import Cache
-from sparkfeat.loader.cache_folder import CacheFolder
-from sparkfeat.loader.epochs import Options
-from sparkfeat.loader.opening import data_as_of, open_source
-from sparkfeat.loader.progress import Position, dump_state, parse_state
+from sparkfeat.loader.cache import Cache, CacheFolder
+from sparkfeat.loader.plan import Options, Position, dump_state, parse_state
+from sparkfeat.loader.raw import data_as_of, open_source
 from sparkfeat.loader.source import Source
-from sparkfeat.torch.callers import refuse_second_batching, refuse_second_sharing
-from sparkfeat.torch.delivery import Tensors, deliver
-from sparkfeat.torch.ranks import RankFinder, first_proposal
-from sparkfeat.torch.workers import SharedProgress, claim_rows, unknown_position
+from sparkfeat.storage.delta_versions import Snapshot, Time
+from sparkfeat.storage.digests import json_digest
+from sparkfeat.storage.paths import PathLike
+from sparkfeat.torch.distributed import (
+    RankFinder,
+    SharedProgress,
+    claim_rows,
+    first_proposal,
+    refuse_second_batching,
+    refuse_second_sharing,
+    unknown_position,
+)
+
+# Turns NumPy batches into tensors on a device.
+
+Tensors = dict[str, Any]
+
+
+def deliver(batches: Iterable[Batch], device: torch.device | None, pin: bool) -> Iterator[Tensors]:
+    """With pinned memory and a GPU, the next batch is copied while the model works on this one."""
+    if pin and device is not None and device.type == "cuda":
+        return _copied_ahead(batches, device)
+    return (_tensors(batch, device, pin) for batch in batches)
+
+
+def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Tensors]:
+    stream = torch.cuda.Stream(device)
+    waiting = None
+    for batch in batches:
+        with torch.cuda.stream(stream):
+            copying = _tensors(batch, device, pin=True), stream.record_event()
+        if waiting:
+            yield _arrived(*waiting, device)
+        waiting = copying
+    if waiting:
+        yield _arrived(*waiting, device)
+
+
+def _arrived(batch: Tensors, copied: torch.cuda.Event, device: torch.device) -> Tensors:
+    """Makes the model's stream wait for the copy. The host does not wait."""
+    stream = torch.cuda.current_stream(device)
+    stream.wait_event(copied)
+    for values in batch.values():
+        if isinstance(values, Tensor):
+            values.record_stream(stream)  # Or the next copy could get its memory while the model still reads it.
+    return batch
+
+
+def _tensors(batch: Batch, device: torch.device | None, pin: bool) -> Tensors:
+    return {key: _tensor(values, device, pin) for key, values in batch.items()}
+
+
+def _tensor(values: np.ndarray, device: torch.device | None, pin: bool) -> Tensor | np.ndarray:
+    if values.dtype.kind not in "biuf":
+        return values
+    tensor = torch.from_numpy(values)
+    if pin:
+        tensor = tensor.pin_memory()
+    return tensor if device is None else tensor.to(device, non_blocking=pin)
+
 
 logger = logging.getLogger("sparkfeat")
 

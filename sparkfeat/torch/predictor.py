@@ -11,20 +11,19 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from sparkfeat.batch.padding import cuts_by_padding
-from sparkfeat.columns.types import element
+from sparkfeat.columns.arrays import nested
+from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.layout import cuts_by_padding
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.io.paths import PathLike
-from sparkfeat.local.opening import open_table
-from sparkfeat.local.sampling import sample_rows
-from sparkfeat.torch import exporting
-from sparkfeat.torch.ensemble import TabularEnsemble
+from sparkfeat.sources.open import open_table, sample_rows
+from sparkfeat.storage.paths import PathLike
+from sparkfeat.torch.export import example_batch, export, export_onnx
+from sparkfeat.torch.networks import TabularEnsemble
+from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
-from sparkfeat.torch.results import NO_LABEL, Result, concatenate, require_finite, result_of
 from sparkfeat.torch.runs import Network, load_run, require_built_from
-from sparkfeat.torch.scores import Scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -248,7 +247,7 @@ class Predictor:
             (2,)
         """
         with self._evaluating():
-            return exporting.export(self._scores, self._inputs.layout, self._device)
+            return export(self._scores, self._inputs.layout, self._device)
 
     def export_onnx(self, path: PathLike, raw: bool = False) -> None:
         """Writes the graph of `export` as an ONNX file. It needs the `onnx` extra.
@@ -278,7 +277,7 @@ class Predictor:
             ['shop', 'shop_is_null']
         """
         with self._evaluating():
-            exporting.export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
+            export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
     # What follows serves `Scorer` and the jobs, and is not part of the public interface.
 
@@ -297,7 +296,7 @@ class Predictor:
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
         # Of one row of a network with no label.
-        example = exporting.example_batch(self._inputs.layout, torch.device("cpu"))
+        example = example_batch(self._inputs.layout, torch.device("cpu"))
         [scores] = self._score({key: values.numpy() for key, values in example.items()})
         return scores.shape[1:]
 
@@ -354,3 +353,72 @@ class Predictor:
         with self._evaluating(), torch.inference_mode():
             scores = self._scores(tensors)
         return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]
+
+
+# A predictor's results as Arrow columns, for `Scorer`, the predict job and MLflow.
+#
+# With several labels, a column is a struct with a field for each.
+
+_PROBABILITIES = pa.list_(pa.float64())
+_VECTOR = pa.list_(pa.float32())
+
+
+def score_columns(predictor: Predictor, rows: Any, with_probabilities: bool) -> list[pa.Array]:
+    """The predictions, and then each class's probability if that is asked for. The network runs once."""
+    types = _prediction_types(predictor)
+    results = predictor.results(rows, with_probabilities)
+    columns = [{name: _as_column(result.prediction, types[name]) for name, result in results.items()}]
+    if with_probabilities:
+        probabilities = {name: result.probabilities for name, result in results.items()}
+        columns.append({name: nested(values) for name, values in probabilities.items() if values is not None})
+    if predictor.fitted.layout.names_labels:
+        return [pa.StructArray.from_arrays(list(column.values()), list(column)) for column in columns]
+    return [column.popitem()[1] for column in columns]
+
+
+def result_types(predictor: Predictor, with_probabilities: bool) -> list[pa.DataType]:
+    """The types of `score_columns`. It refuses a model whose results fit no column."""
+    layout = predictor.fitted.layout
+    columns = [_prediction_types(predictor)]
+    if with_probabilities:
+        columns.append({name: _PROBABILITIES for name, target in layout.targets.items() if target.classes})
+        if not columns[-1]:
+            raise SparkfeatError("The model's label has no classes, so it has no probabilityCol. Leave that out.")
+    return [pa.struct(types) if layout.names_labels else types.popitem()[1] for types in columns]
+
+
+def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
+    targets = predictor.fitted.layout.targets
+    axes = 0 if targets else len(predictor.output_shape)
+    if axes > 1 or any(target.per_step for target in targets.values()):
+        raise SparkfeatError(
+            "Scorer needs one label a row, or one vector, and so does MLflow. This model gives a sequence of them. "
+            "Call Predictor.predict yourself: on Spark, inside mapInArrow."
+        )
+    if not targets:
+        return {NO_LABEL: _VECTOR if axes else pa.float64()}
+    types = {}
+    for name, target in targets.items():
+        if target.task == "multiclass":
+            types[name] = _class_type(predictor.fitted, name)
+        else:
+            types[name] = _PROBABILITIES if target.task == "multilabel" else pa.float64()
+    return types
+
+
+def _class_type(fitted: FittedFeatures, name: str) -> pa.DataType:
+    """The label's own type, or one that holds the values of every column that shares its vocabulary."""
+    counting = fitted.label_fit(name).counting
+    names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit.counting == counting} - {"null"}
+    stems = set(map(stem, names))
+    if len(names) == 1 and stems != {"uint"}:  # Spark has no unsigned integers.
+        return arrow_type(names.pop())
+    return pa.int64() if stems <= {"int", "uint"} else pa.string()
+
+
+def _as_column(prediction: np.ndarray, type_: pa.DataType) -> pa.Array:
+    if prediction.ndim > 1:
+        return nested(prediction.astype(type_.value_type.to_pandas_dtype()))
+    if type_ == pa.string():
+        return pa.array([value if value is None else str(value) for value in prediction], type_)
+    return pa.array(prediction, type_)

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparkfeat.batch.layout import WEIGHT, X_CAT, X_NUM, Layout
-from sparkfeat.batch.outputs import Ids, Numbers, Target
+from sparkfeat.features.outputs import Ids, Numbers, Target
+from sparkfeat.fitted.layout import WEIGHT, X_CAT, X_NUM, Layout
 
 Probe = dict[str, Any]  # Tensors and JSON values, as `write_state` takes them.
 _Batch = dict[str, Tensor]

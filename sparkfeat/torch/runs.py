@@ -10,17 +10,68 @@ from torch import nn
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures, from_checkpoint, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT, WRITERS, digest_of
-from sparkfeat.io.documents import read_stored
-from sparkfeat.io.paths import Location, PathLike, locate
-from sparkfeat.io.replacing import read_standing
-from sparkfeat.torch import blueprints, probe
+from sparkfeat.storage.commit import read_standing
+from sparkfeat.storage.files import read_stored
+from sparkfeat.storage.paths import Location, PathLike, locate
+from sparkfeat.torch import probe
 from sparkfeat.torch.embedding import FeatureEmbedding
-from sparkfeat.torch.ensemble import TabularEnsemble
-from sparkfeat.torch.mapping import blank_tables
-from sparkfeat.torch.mlp import TabularMLP
+from sparkfeat.torch.networks import TabularEnsemble, TabularMLP
 from sparkfeat.torch.state import is_same_state, with_tensors, write_state
-from sparkfeat.torch.tables import Tables
+from sparkfeat.torch.tables import Tables, blank_tables
 from sparkfeat.torch.unseen import all_guards, restore_guards
+
+# A tower of standard layers as JSON values, so that a run can build it again with no code.
+#
+# Such a tower is a `FeatureEmbedding`, alone or in an `nn.Sequential` with the layers below.
+
+# For each layer, the arguments that it keeps as attributes of the same names.
+_ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
+    nn.Linear: ("in_features", "out_features"),
+    nn.LayerNorm: ("normalized_shape", "eps", "elementwise_affine"),
+    nn.BatchNorm1d: ("num_features", "eps", "momentum", "affine", "track_running_stats"),
+    nn.Dropout: ("p",),
+    nn.GELU: ("approximate",),
+    nn.LeakyReLU: ("negative_slope",),
+    nn.ReLU: (),
+    nn.SiLU: (),
+    nn.Sigmoid: (),
+    nn.Tanh: (),
+    nn.Identity: (),
+}
+_CLASSES = {layer.__name__: layer for layer in _ARGUMENTS}
+
+Blueprint = dict[str, Any]
+
+
+def describe_tower(module: nn.Module, fitted: FittedFeatures) -> Blueprint | None:
+    """None if the module has code of its own: another class, a subclass, a hook or a replaced `forward`."""
+    layer = type(module)
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return None
+    if layer is nn.Sequential:
+        children = {name: child and describe_tower(child, fitted) for name, child in module._modules.items()}
+        return {"layer": "Sequential", "children": list(children.items())} if all(children.values()) else None
+    if isinstance(module, FeatureEmbedding) and layer is FeatureEmbedding:
+        is_own = module.own_fingerprint == fitted.fingerprint
+        return {"layer": "FeatureEmbedding", "arguments": module.options} if is_own else None
+    if layer not in _ARGUMENTS:
+        return None
+    arguments = {name: getattr(module, name) for name in _ARGUMENTS[layer]}
+    if layer in (nn.Linear, nn.LayerNorm):
+        arguments["bias"] = module.bias is not None
+    return {"layer": layer.__name__, "arguments": arguments}
+
+
+def build_tower(blueprint: Blueprint, fitted: FittedFeatures) -> nn.Module:
+    if blueprint["layer"] == "Sequential":
+        sequential = nn.Sequential()
+        for name, child in blueprint["children"]:
+            sequential.add_module(name, build_tower(child, fitted))
+        return sequential
+    if blueprint["layer"] == "FeatureEmbedding":
+        return FeatureEmbedding(fitted, **blueprint["arguments"])
+    return _CLASSES[blueprint["layer"]](**blueprint["arguments"])
+
 
 Network = nn.Module | Callable[[FittedFeatures], nn.Module]
 
@@ -64,7 +115,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "features": f"features-{fitted.fingerprint[:16]}",
         "mlp": network.options if type(network) is TabularMLP else None,
         "ensemble": network.options if type(network) is TabularEnsemble else None,
-        "tower": None if fitted.layout.targets else blueprints.describe(network, fitted),
+        "tower": None if fitted.layout.targets else describe_tower(network, fitted),
         "pooling": _poolings(network),
         "guards": all_guards(network),
         "probe": probe.record(network, fitted.layout),
@@ -173,7 +224,7 @@ def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeature
     if network is None and state.get("ensemble") is not None:
         return TabularEnsemble(fitted, **state["ensemble"])
     if network is None and state.get("tower") is not None:
-        return blueprints.build(state["tower"], fitted)
+        return build_tower(state["tower"], fitted)
     if network is None:
         raise SparkfeatError(
             f"{folder} holds a network of your own class. Build one, and pass it as network=, "

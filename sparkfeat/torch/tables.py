@@ -1,22 +1,108 @@
 """The embedding tables: how wide each is, and one look-up for all those of a width."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self, cast
 from urllib.parse import quote
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.fitted.descent import former_ids
+from sparkfeat.fitted.embeddings import INITIAL_DEVIATION, Dim, former_ids, require_memory, table_bytes, table_widths
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
-from sparkfeat.modeling.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
-from sparkfeat.torch.frozen import FrozenRows
-from sparkfeat.torch.inputs import as_index, in_graph
-from sparkfeat.torch.mapping import adopt, are_tables_blank, blank_embedding
-from sparkfeat.torch.sharing import Part
-from sparkfeat.vocabulary import FIRST_UNKNOWN_ID, PADDING_ID
+from sparkfeat.torch.layers import Part, as_index, in_graph
+from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, PADDING_ID
+
+# Rows of an embedding table that training must not change.
+
+
+class FrozenRows(nn.Module):
+    """The frozen rows of one `nn.Embedding`.
+
+    A zero gradient would not protect them from weight decay or momentum. So their vectors are kept here, where no
+    optimiser reaches, and stand in for the weight's rows. They are no buffers, which DDP would send at every step.
+    """
+
+    filled_starts: frozenset[int] = frozenset()  # The first row of each table that was given vectors, frozen or not.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slots: Tensor | None = None  # For each row of the weight, its place in `vectors`, or -1.
+        self.vectors: Tensor | None = None
+
+    def mask(self, weight: Tensor) -> Tensor:
+        """Which rows are frozen, as bool [rows]."""
+        if self.slots is None:
+            return torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        return self.slots >= 0
+
+    def freeze(self, mask: Tensor, weight: Tensor) -> None:
+        """Holds the masked rows at what `weight` has now, and lets all others learn."""
+        if not mask.any():
+            self.slots = self.vectors = None
+            return
+        self.slots = torch.where(mask, mask.cumsum(0) - 1, -1)
+        self.vectors = weight.detach()[mask]
+
+    def restore(self, weight: Tensor) -> None:
+        """Undoes what an optimiser did to the frozen rows. It goes through `data`, so a pending backward pass holds."""
+        if self.vectors is not None:
+            weight.data[self.mask(weight)] = self.vectors
+
+    def overlay(self, rows: Tensor | slice, learnt: Tensor) -> Tensor:
+        """Returns `learnt`, the weight's vectors at `rows`, with the frozen ones in their places."""
+        if self.slots is None or self.vectors is None:
+            return learnt
+        slots = self.slots[rows]
+        return torch.where((slots >= 0)[..., None], self.vectors[slots.clamp(min=0)], learnt)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows the module to another device or dtype."""
+        if self.slots is not None and self.vectors is not None:
+            self.slots, self.vectors = fn(self.slots), fn(self.vectors)
+        return self
+
+
+# Embedding tables that stay in the file of a saved run, so that the processes of a machine share them.
+
+_IS_LOADING = ContextVar("is_loading", default=False)
+
+
+@contextlib.contextmanager
+def blank_tables() -> Iterator[None]:
+    """Tables that are built within the block are zeros, which take no memory until they are written to."""
+    token = _IS_LOADING.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOADING.reset(token)
+
+
+def are_tables_blank() -> bool:
+    return _IS_LOADING.get() and torch.empty(0).is_cpu
+
+
+def blank_embedding(rows: int, width: int, sparse: bool) -> nn.Embedding:
+    dtype = torch.get_default_dtype()
+    zeros = np.zeros((rows, width * dtype.itemsize), np.uint8)  # Unlike torch's zeros, these touch no page.
+    return nn.Embedding.from_pretrained(torch.from_numpy(zeros).view(dtype), freeze=False, sparse=sparse)
+
+
+def adopt(weight: nn.Parameter, stored: Tensor) -> bool:
+    """Gives a weight the memory of `stored`, if that changes nothing else about it. Returns whether it did."""
+    if (weight.shape, weight.dtype, weight.device) != (stored.shape, stored.dtype, stored.device):
+        return False
+    own = weakref.ref(weight.untyped_storage())
+    place = (int(weight.storage_offset()), weight.shape, weight.stride())
+    weight.data = stored
+    if (kept := own()) is not None:  # The network holds a view of the table, which must see the loaded values too.
+        weight.data = stored.new_empty(0).set_(kept, *place)
+    return kept is None
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.batch.layout import X_CAT, X_NUM
-from sparkfeat.torch.inputs import in_graph, read_tensor
+from sparkfeat.fitted.layout import X_CAT, X_NUM
+from sparkfeat.torch.layers import in_graph, read_tensor
 
 Guard = dict[str, Any]
 

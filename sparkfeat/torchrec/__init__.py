@@ -4,7 +4,6 @@ from sparkfeat.errors import require_extra
 
 require_extra("torchrec", "torchrec", "torch", "safetensors")
 
-from sparkfeat.torchrec.inputs import keyed_jagged_tensor
-from sparkfeat.torchrec.tables import embedding_bag_configs, embedding_configs
+from sparkfeat.torchrec.tables import embedding_bag_configs, embedding_configs, keyed_jagged_tensor
 
 __all__ = ["embedding_bag_configs", "embedding_configs", "keyed_jagged_tensor"]

@@ -1,14 +1,41 @@
 """The configurations of the tables, sized from the fit."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from torchrec import EmbeddingBagConfig, EmbeddingConfig, PoolingType
+import torch
+from torch import Tensor
+from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
-from sparkfeat.errors import one_of
-from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.modeling.embeddings import Dim, table_widths
-from sparkfeat.torchrec.choosing import Names, chosen_ids
+from sparkfeat.errors import SparkfeatError, one_of
+from sparkfeat.features.outputs import Ids
+from sparkfeat.fitted.embeddings import Dim, table_widths
+from sparkfeat.fitted.features import FittedFeatures, id_out_of_range, require_fitted
+from sparkfeat.fitted.layout import X_CAT, Layout
+from sparkfeat.fitted.storage import chosen_names
+from sparkfeat.torch.layers import read_tensor, require_shape
+
+# Which of a fit's ids go to TorchRec.
+
+Names = str | Iterable[str] | None
+
+
+def chosen_ids(fitted: FittedFeatures, names: Names) -> list[Ids]:
+    """In the order of the batch: the columns of `x_cat`, and then the sequences."""
+    layout = require_fitted(fitted).layout
+    if not layout.embedded:
+        raise SparkfeatError("These features have no ids to embed. Declare a Categorical, a Text or a Cross.")
+    by_name = {ids.name: ids for ids in layout.embedded}
+    chosen = list(by_name) if names is None else chosen_names(names, list(by_name))
+    for name in chosen:
+        if name in layout.input_sequences and layout.input_sequences[name].steps.step_shape:
+            raise SparkfeatError(
+                f"Sequence {name!r} has several ids in each step, but TorchRec takes one flat list a row. "
+                "Flatten the column, or leave it out of names."
+            )
+    return [by_name[name] for name in chosen]
+
 
 _POOLINGS = {"mean": PoolingType.MEAN, "sum": PoolingType.SUM}
 
@@ -80,3 +107,74 @@ def _tables(fitted: FittedFeatures, names: Names, dim: Dim) -> list[dict[str, An
 def _module_name(table: str) -> str:
     """A key of an `nn.ModuleDict` can have no dot, and cannot be one of its attributes, such as `items`."""
     return "t_" + quote(table, safe="").replace(".", "%2E")
+
+
+# A batch's ids in TorchRec's form.
+
+
+def keyed_jagged_tensor(batch: Mapping[str, Any], fitted: FittedFeatures, *, names: Names = None) -> KeyedJaggedTensor:
+    """Gathers the ids of a batch, as the input of an `EmbeddingBagCollection` or an `EmbeddingCollection`.
+
+    An id outside its table is an error, where a sharded table would read another row. The check reads the ids, so call
+    this before the batch goes to a GPU.
+
+    Args:
+        batch: An encoded batch, as tensors or NumPy arrays.
+        fitted: The fitted features that encoded it.
+        names: Keys of `fitted.cardinalities`. By default it takes all.
+
+    Returns:
+        A key for each feature. A column of `x_cat` has one id a row, also for a null. A sequence has its steps without
+        the padding.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torchrec import keyed_jagged_tensor
+        >>> rows = {"shop": ["a", None], "seen": [["jam", "tea"], []]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Sequence(sf.Categorical("seen"))], rows)
+        >>> ids = keyed_jagged_tensor(fitted.encode(rows), fitted)
+        >>> ids.keys(), ids.values().tolist(), ids.lengths().tolist()
+        (['shop', 'seen'], [3, 1, 3, 4], [1, 1, 2, 0])
+    """
+    chosen = chosen_ids(fitted, names)
+    jagged = _columns(batch, fitted.layout, chosen) | _sequences(batch, fitted.layout, chosen)
+    for ids in chosen:
+        _require_in_table(ids, jagged[ids.name][0])
+    values, lengths = zip(*jagged.values(), strict=True)
+    return KeyedJaggedTensor(
+        keys=list(jagged),
+        values=torch.cat(values).long(),
+        lengths=torch.cat(lengths).int(),
+        length_per_key=[len(part) for part in values],
+    )
+
+
+def _columns(batch: Mapping[str, Any], layout: Layout, chosen: list[Ids]) -> dict[str, tuple[Tensor, Tensor]]:
+    """The ids and the lengths of each chosen column of `x_cat`."""
+    wanted = {ids.name for ids in chosen}
+    places = {ids.name: place for place, ids in enumerate(layout.ids) if ids.name in wanted}
+    if not places:
+        return {}
+    x_cat = read_tensor(batch, X_CAT)
+    require_shape(X_CAT, x_cat, (len(layout.ids),))
+    ones = torch.ones(len(x_cat), dtype=torch.int64, device=x_cat.device)
+    return {name: (x_cat[:, place], ones) for name, place in places.items()}
+
+
+def _sequences(batch: Mapping[str, Any], layout: Layout, chosen: list[Ids]) -> dict[str, tuple[Tensor, Tensor]]:
+    jagged = {}
+    for ids in chosen:
+        if padder := layout.input_sequences.get(ids.name):
+            padded, lengths = read_tensor(batch, padder.key), read_tensor(batch, padder.length_key)
+            require_shape(padder.key, padded, (None,))
+            is_step = torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
+            jagged[ids.name] = padded[is_step], is_step.sum(1)
+    return jagged
+
+
+def _require_in_table(ids: Ids, values: Tensor) -> None:
+    if values.is_floating_point():
+        raise SparkfeatError(f"Feature {ids.name!r} needs integer ids, but got {values.dtype}. Do not cast them.")
+    outside = (values < 0) | (values >= ids.cardinality)
+    if outside.any():
+        raise id_out_of_range(ids.name, int(values[outside][0]), ids.cardinality)

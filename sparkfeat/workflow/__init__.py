@@ -6,7 +6,7 @@ from sparkfeat.errors import require_extra
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.scorer import Scorer
-    from sparkfeat.workflow.training.function import train
+    from sparkfeat.workflow.training.train import train
 
 __all__ = ["Scorer", "train"]
 
@@ -15,7 +15,7 @@ def __getattr__(name: str) -> Any:
     """These need torch, and `Scorer` Spark too. The command line must start without them."""
     if name == "train":
         require_extra("torch", "torch", "safetensors")
-        from sparkfeat.workflow.training.function import train
+        from sparkfeat.workflow.training.train import train
 
         return train
     if name == "Scorer":

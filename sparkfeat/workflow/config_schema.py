@@ -4,18 +4,140 @@ msgspec checks the values. The description of each type completes the sentence "
 """
 
 import contextlib
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
+import yaml
 from msgspec import Meta
 
 from sparkfeat.columns.times import PER_SECOND
-from sparkfeat.errors import listed, suggest
-from sparkfeat.events.rolling import FUNCTIONS
+from sparkfeat.errors import SparkfeatError, listed, suggest
+from sparkfeat.events.kernels import FUNCTIONS
+from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
-from sparkfeat.modeling.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
-from sparkfeat.workflow.yaml_file import Place
+
+# Reads YAML as people mean it: `1e-3` is a number, `no` is a word, and a repeated key is a mistake.
+
+_MAX_BYTES = 4 << 20
+
+# The unquoted values that are not text. PyYAML's own rules would also read `no` as false and `010` as 8.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?|[-+]?\.inf",
+    "merge": "<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: Any = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML lets Python's own error through when a value does not suit its tag, as in `!!int abc`."""
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError):
+            problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuses a repeated key, of which PyYAML would silently keep the last."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} comes twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value stands in a YAML file. `place / key` and `place / index` lead to the values inside it."""
+
+    file: Path | None  # None for a function's arguments, which are checked as a file's keys are.
+    node: yaml.Node | None  # None for a key that the file lacks.
+    line: int = 1
+    name: str = ""  # Such as `train.hidden[1]`.
+
+    def __str__(self) -> str:
+        return self.name or "The file"
+
+    def __truediv__(self, key: Any) -> "Place":
+        if isinstance(self.node, yaml.SequenceNode):
+            item = self.node.value[key]
+            return Place(self.file, item, item.start_mark.line + 1, f"{self.name}[{key}]")
+
+        name = f"{self.name}.{key}" if self.name else str(key)
+        entries = self.node.value if isinstance(self.node, yaml.MappingNode) else []
+        for key_node, value_node in reversed(entries):  # Keys merged in with `<<` come first, and the last one wins.
+            if key_node.value == str(key):
+                return Place(self.file, value_node, key_node.start_mark.line + 1, name)
+        return Place(self.file, None, self.line, name)
+
+    def error(self, message: str) -> SparkfeatError:
+        return SparkfeatError(f"{self.file}, line {self.line}: {message}" if self.file else message)
+
+    @contextlib.contextmanager
+    def blamed(self, prefix: str = "") -> Iterator[None]:
+        """Adds this file and line to an error that the block raises."""
+        try:
+            yield
+        except SparkfeatError as error:
+            raise self.error(f"{prefix}{error}") from None
+
+
+def read_yaml(path: Path) -> Any:
+    document, _ = read_yaml_with_place(path)
+    return document
+
+
+def read_yaml_with_place(path: Path) -> tuple[Any, Place]:
+    """Returns the document and its place, from which the line of every value in it can be found."""
+    content = _read_bytes(path)
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        document = None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, error) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        if isinstance(error.__context__, UnicodeError):
+            raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        reason = str(error).splitlines()[0]
+        raise SparkfeatError(f"{path} is not YAML ({reason}). Save it as UTF-8 text.") from None
+    return document, Place(path, root)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(content) > _MAX_BYTES:
+        raise SparkfeatError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
+    return content
+
+
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SparkfeatError:
+    mark = error.problem_mark
+    line = f", line {mark.line + 1}" if mark else ""
+    advice = "Mend the YAML."
+    if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # The buffer is the whole file, decoded.
+        advice = "The file has no-break spaces: replace them with plain ones."
+    return SparkfeatError(f"{path}{line}: {error.problem}. {advice}")
+
 
 LOADERS = ("sparkfeat", "petastorm")
 ENGINES = ("spark", "local")
@@ -225,3 +347,62 @@ def _alternatives(declared: Any) -> list[Any]:
     if get_origin(declared) is not Union:
         return [declared]
     return [alternative for alternative in get_args(declared) if alternative is not type(None)]
+
+
+# The training options whose defaults depend on the data. They were chosen on the tables of `benchmarks.accuracy`.
+#
+# `train` and the job both take them from here, and all others from `Training`.
+
+_MANY_IDS = 100_000  # With more rows in the embedding tables, a dense update would take most of a step.
+_MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
+_FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
+_MOST_HELD_OUT = 100_000
+
+
+def defaults_by_rows(rows: int) -> dict[str, Any]:
+    """Those that the number of training rows decides."""
+    steps = _steps(rows)
+    return {
+        "epochs": _between(10, 10_000 / steps, 100),
+        "patience": _between(2 if rows > 100_000 else 3, 150 / steps, 10),
+        "batch_size": _batch_size(rows),
+    }
+
+
+def defaults_by_data(rows: int, ids: int, outputs: int, sparse: bool | None) -> dict[str, Any]:
+    """For so many training rows, rows in all the embedding tables, and outputs of the network.
+
+    `sparse` is the user's own choice, if there is one.
+    """
+    if sparse is None:
+        sparse = ids > _MANY_IDS
+    most_decay = 1.0 if sparse else 3.0  # With sparse updates a rare id learns more slowly.
+    return defaults_by_rows(rows) | {
+        "table_decay": round(min(most_decay, _steps(rows) / 80), 2),
+        "members": MEMBERS if outputs <= _MANY_OUTPUTS else 1,
+        "sparse": sparse,
+    }
+
+
+def default_holdout(rows: int) -> float:
+    """The share of the training rows to hold out, where there is no validation data."""
+    if rows < _FEW_ROWS:
+        return 0.0
+    held_out = min(max(1_000, rows / 10), rows / 5, _MOST_HELD_OUT)
+    return held_out / rows
+
+
+def _steps(rows: int) -> int:
+    """In an epoch."""
+    return math.ceil(rows / _batch_size(rows))
+
+
+def _batch_size(rows: int) -> int:
+    for most_rows, batch_size in [(500, 32), (2_000, 128), (100_000, 256)]:
+        if rows <= most_rows:
+            return batch_size
+    return 1_024
+
+
+def _between(least: int, value: float, most: int) -> int:
+    return min(max(least, math.ceil(value)), most)

@@ -16,20 +16,17 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparkfeat.errors import SparkfeatError, some_text
-from sparkfeat.features.registry import register
+from sparkfeat.features.base import register
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.io.paths import Location, PathLike, locate
-from sparkfeat.spark.execution.adding import require_new_columns, with_column
-from sparkfeat.spark.execution.shipping import cached_in_worker, with_code
-from sparkfeat.spark.execution.task_warnings import task_monitor
 from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.persistence import Stored, folder_param, getter, param, setter
 from sparkfeat.spark.schema import column_types
-from sparkfeat.spark.stages.params import folder_param, getter, param, setter
-from sparkfeat.spark.stages.persistence import Stored
-from sparkfeat.torch.predictor import Predictor
+from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
+from sparkfeat.spark.transform import require_new_columns, with_column
+from sparkfeat.storage.paths import Location, PathLike, locate
+from sparkfeat.torch.predictor import Predictor, result_types, score_columns
 from sparkfeat.torch.runs import Network, load_with_digest
-from sparkfeat.torch.scoring import result_types, score_columns
 
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"

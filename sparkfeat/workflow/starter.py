@@ -10,10 +10,9 @@ import yaml
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options
-from sparkfeat.inference.local import sample_table
-from sparkfeat.inference.proposal import propose
-from sparkfeat.io.paths import locate
-from sparkfeat.workflow.defaults import defaults_by_rows
+from sparkfeat.inference.proposal import propose, sample_table
+from sparkfeat.storage.paths import locate
+from sparkfeat.workflow.config_schema import defaults_by_rows
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
 

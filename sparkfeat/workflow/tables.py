@@ -5,11 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from sparkfeat.events.durations import microseconds
-from sparkfeat.io.delta.log import UnreadableTableError, can_read_logs, read_contents
-from sparkfeat.io.delta.versions import Choice, Snapshot, at_version, delta_choice, require_delta, with_chosen_version
-from sparkfeat.io.formats import WITHOUT_FILES, find_format, format_name
-from sparkfeat.io.listing import TableFormatError, expand
-from sparkfeat.io.paths import Location, locate
+from sparkfeat.sources.delta_log import UnreadableTableError, can_read_logs, read_contents
+from sparkfeat.sources.formats import WITHOUT_FILES, find_format, format_name
+from sparkfeat.storage.delta_versions import (
+    Choice,
+    Snapshot,
+    at_version,
+    delta_choice,
+    require_delta,
+    with_chosen_version,
+)
+from sparkfeat.storage.listing import TableFormatError, expand
+from sparkfeat.storage.paths import Location, locate
 from sparkfeat.workflow.config_schema import Stage
 
 

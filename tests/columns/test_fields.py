@@ -10,7 +10,7 @@ import pytest
 from pyspark.sql import Row
 
 import sparkfeat as sf
-from sparkfeat.io.parquet.table import ParquetTable
+from sparkfeat.sources.parquet import ParquetTable
 from sparkfeat.spark import FeatureEncoder, read_input
 from sparkfeat.torch import Loader
 from tests.helpers import fit, joined, write_parquet

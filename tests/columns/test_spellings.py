@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.columns.keys import KEY_TYPE
-from sparkfeat.columns.spellings import plain_keys
+from sparkfeat.columns.keys import KEY_TYPE, plain_keys
 from tests.helpers import assert_same_batch, fit, update
 
 PAIRS = [

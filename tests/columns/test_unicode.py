@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.columns.unicode import composed, uncomposed_pattern
+from sparkfeat.columns.text import composed, uncomposed_pattern
 from tests.helpers import assert_same_batch
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"

@@ -30,7 +30,7 @@ from sparkfeat.workflow import Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
-from tests.spark.stages.test_storage_dir import check_the_life_of_a_model
+from tests.spark.test_storage_dir import check_the_life_of_a_model
 
 
 @pytest.fixture(scope="module")

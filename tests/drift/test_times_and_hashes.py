@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder
-from sparkfeat.statistics.cells import MAX_CELLS, CountCells
+from sparkfeat.statistics.simple import MAX_CELLS, CountCells
 
 HASHED = [sf.Categorical("id", max_size=0, oov_buckets=4), sf.Cross(["id", "site"], buckets=4)]
 HASHED.append(sf.Text("id", max_length=1, max_size=0, name="words"))

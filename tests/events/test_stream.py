@@ -8,8 +8,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkfeat.events.history import Latest
-from sparkfeat.events.rolling import Rolling
+from sparkfeat.events.kernels import Latest, Rolling
 from sparkfeat.events.stream import Stream, annotate
 from tests.events import brute_force
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.events.units import Sizes, require_unit
+from sparkfeat.events.durations import Sizes, require_unit
 
 UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 DATES = st.lists(st.integers(7 * 10**8, 25 * 10**8), min_size=1, max_size=20)

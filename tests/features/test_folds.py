@@ -12,8 +12,8 @@ from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel
 from sparkfeat.spark.misreadings import redrawing_function
 from sparkfeat.torch import Loader
 from sparkfeat.workflow import train
-from tests.graph.feeding import graph_encoder
 from tests.helpers import assert_same_batch, fit, joined
+from tests.onnx.feeding import graph_encoder
 
 LABEL = sf.Label("y", task="binary")
 

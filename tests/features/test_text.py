@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer
 
 import sparkfeat as sf
-from sparkfeat.columns.tokens import read_tokens
+from sparkfeat.columns.text import read_tokens
 from tests.helpers import fit
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.batch.layout import batch_key
+from sparkfeat.fitted.layout import batch_key
 from tests.helpers import assert_same_batch, fit, run_python
 
 DATA = {"tailnum": ["a", "b", "a"], "distance": [1.0, 2.0, 3.0], "late": [0, 1, 0]}

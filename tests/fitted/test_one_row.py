@@ -101,7 +101,7 @@ def test_keys_are_trimmed_as_the_fit_read_them(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
 def test_threads_share_the_features(monkeypatch):
-    monkeypatch.setattr("sparkfeat.fitted.scalars._REMEMBERED_IDS", 5)
+    monkeypatch.setattr("sparkfeat.fitted.one_row._REMEMBERED_IDS", 5)
     fitted = sf.fit(FEATURES, DATA)
     rows = [dict.fromkeys(DATA, number % 11) | {"text": str(number % 13), "flag": True} for number in range(2000)]
     rows = [row | {"sold": number % 2} for number, row in enumerate(rows)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.statistics import top_keys
+from sparkfeat.statistics import keys
 from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run, save_run
 from tests.helpers import fit, update
 
@@ -70,7 +70,7 @@ def test_data_that_cannot_extend_the_fit_is_refused(values, message):
 
 
 def test_the_limit_covers_old_and_new_values_together(monkeypatch):
-    monkeypatch.setattr(top_keys, "MAX_KEYS", 5)
+    monkeypatch.setattr(keys, "MAX_KEYS", 5)
     with pytest.raises(sf.SparkfeatError, match="may hold 5 values"):
         update(fit([sf.Categorical("c")], {"c": [1, 2, 3]}), {"c": [4, 5, 6]})
 

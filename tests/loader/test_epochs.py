@@ -6,8 +6,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.loader.epochs import Epochs, Leg, Options
-from sparkfeat.loader.plan import Extent, permutation
+from sparkfeat.loader.plan import Epochs, Extent, Leg, Options, permutation
 
 
 def batches_of(epochs, legs, rank, world_size, first_step=0):

@@ -23,7 +23,7 @@ from pyspark.sql import functions as F
 
 import sparkfeat as sf
 from sparkfeat.columns.arrays import read_columns
-from sparkfeat.features.registry import KINDS
+from sparkfeat.features.base import KINDS
 from sparkfeat.mlflow import save_model
 from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, TabularMLP, save_run
 from tests.cases import CASES, DATA

@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, read_input, write_dataset
-from sparkfeat.spark.stages.transform import with_encoded
+from sparkfeat.spark.transform import with_encoded
 from tests.helpers import fit, write_parquet
 
 FEATURES = [sf.Categorical("c")]

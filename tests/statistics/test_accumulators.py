@@ -8,12 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkfeat.columns.keys import read_keys
-from sparkfeat.statistics.accumulator import KeyedStatistic, sum_by
-from sparkfeat.statistics.class_order import NoteOrder
-from sparkfeat.statistics.counts import CountKeys
+from sparkfeat.statistics.base import KeyedStatistic, sum_by
+from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.statistics.numbers import SummariseNumbers
-from sparkfeat.statistics.rows import CountRows, Tally
-from sparkfeat.statistics.spellings import NoteSpellings
+from sparkfeat.statistics.simple import CountRows, NoteOrder, NoteSpellings, Tally
 
 TEXTS = st.sampled_from([None, "a", "b", "007", "01", "5.0", "NA", "null"])
 CASES = {

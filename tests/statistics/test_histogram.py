@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkfeat.statistics.histogram import Histogram
+from sparkfeat.statistics.numbers import Histogram
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False) | st.integers(-9, 9), min_size=40), st.integers(2, 4))

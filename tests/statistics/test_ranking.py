@@ -3,17 +3,15 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkfeat.statistics import ranking
-
 ENDS = st.lists(st.sampled_from([b"\0", b"a", b"\xff", b"sixsix"]), max_size=4).map(b"".join)
 
 
 @given(st.sampled_from([b"", b"user_"]), st.dictionaries(ENDS, st.integers(1, 3), min_size=1))
 def test_keys_go_by_score_and_then_by_bytes_though_only_their_starts_are_sorted(start, scores):
     keys, values = [start + end for end in scores], list(scores.values())
-    few, ranking._FEW_KEYS = ranking._FEW_KEYS, 0
+    few, keys._FEW_KEYS = keys._FEW_KEYS, 0
     try:
-        order = ranking.highest_first(pa.chunked_array([keys], pa.binary()), np.array(values))
+        order = keys.highest_first(pa.chunked_array([keys], pa.binary()), np.array(values))
     finally:
-        ranking._FEW_KEYS = few
+        keys._FEW_KEYS = few
     assert order.tolist() == sorted(range(len(keys)), key=lambda row: (-values[row], keys[row]))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.statistics import top_keys
+from sparkfeat.statistics import keys
 from tests.helpers import fit
 
 RANDOM = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def test_a_fit_stores_its_counts():
 
 @pytest.mark.parametrize("limit", ["MAX_KEYS", "MAX_KEY_BYTES"])
 def test_vocabularies_past_a_limit_are_refused(monkeypatch, limit):
-    monkeypatch.setattr(top_keys, limit, 50)
+    monkeypatch.setattr(keys, limit, 50)
     data = {"small": [1] * 100, "large": list(range(100))}
     with pytest.raises(sf.SparkfeatError, match="largest is 'large'.*max_size"):
         fit([sf.Categorical("small"), sf.Categorical("large")], data, partitions=3)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.features.registry import KINDS
+from sparkfeat.features.base import KINDS
 from sparkfeat.loader import batches
 from sparkfeat.torch import Loader
 from tests.helpers import ROOT, fit, run_python, write_parquet

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparkfeat as sf
-from sparkfeat.modeling.embeddings import default_width
+from sparkfeat.fitted.embeddings import default_width
 from sparkfeat.torch import FeatureEmbedding, TabularMLP
 from tests.helpers import fit
 

@@ -6,8 +6,8 @@ import torch
 
 import sparkfeat as sf
 from sparkfeat.fitted.runs import model_features
-from sparkfeat.io import documents
-from sparkfeat.io.replacing import Replacement
+from sparkfeat.storage import files
+from sparkfeat.storage.commit import Replacement
 from sparkfeat.torch import FeatureEmbedding, Predictor, TabularMLP, load_run, save_run
 from tests.helpers import fit
 
@@ -78,14 +78,14 @@ def two_models(**options):
 
 def before_reading(monkeypatch, prefix, action):
     """Runs `action` once, just before the next read of a stored file whose name starts so."""
-    read_whole, waiting = documents.read_whole, [action]
+    read_whole, waiting = files.read_whole, [action]
 
     def read(path):
         if path.name.startswith(prefix) and waiting:
             waiting.pop()()
         return read_whole(path)
 
-    monkeypatch.setattr(documents, "read_whole", read)
+    monkeypatch.setattr(files, "read_whole", read)
 
 
 @pytest.mark.parametrize("prefix", ["features.json", "vocabulary-", "tensors-"])

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import sparkfeat as sf
-from sparkfeat.io.paths import spark_pattern
+from sparkfeat.storage.paths import spark_pattern
 from sparkfeat.torch import Predictor
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config

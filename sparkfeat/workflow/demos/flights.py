@@ -11,10 +11,12 @@ import yaml
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkfeat.io.files import write_whole
-from sparkfeat.io.paths import spark_pattern, spark_url
+from sparkfeat.storage.files import write_whole
+from sparkfeat.storage.paths import spark_pattern, spark_url
 from sparkfeat.workflow.config import Config, load_config
-from sparkfeat.workflow.yaml_file import read_yaml
+from sparkfeat.workflow.config_schema import read_yaml
+from sparkfeat.workflow.jobs.session import spark_session
+from sparkfeat.workflow.jobs.steps import fit, prepare
 
 logger = logging.getLogger("sparkfeat")
 
@@ -94,3 +96,17 @@ def departures(flights: DataFrame) -> DataFrame:
         "dep_delay AS delay",
         f"int(dep_delay >= {_LATE_MINUTES}) AS late",
     )
+
+
+# Fits, prepares and trains on the New York flights.
+
+
+def demo(output: Path, loader: str, is_ahead: bool = False) -> None:
+    from sparkfeat.workflow.training.job import train  # The federated demo uses this module without torch.
+
+    config = flights_config(output, is_ahead, loader=loader)
+    with spark_session(config.spark) as spark:
+        counts = write_flights(spark, config, output)
+        fit(config)
+        prepare(config)
+    train(config, restart=True, facts=counts)

@@ -14,7 +14,7 @@ from sparkfeat.spark import FeatureEncoder, read_tfrecord
 from sparkfeat.tfrecord import write_table
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.jobs.session import spark_session
-from sparkfeat.workflow.training.results import write_json
+from sparkfeat.workflow.training.report import write_json
 
 logger = logging.getLogger("sparkfeat")
 

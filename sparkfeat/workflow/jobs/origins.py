@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any, Protocol
 
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.delta.log import can_read_logs
-from sparkfeat.io.delta.versions import Snapshot, delta_choice
-from sparkfeat.io.digests import change_stamp, file_digests, json_digest
-from sparkfeat.io.files import changed_at, size_of
-from sparkfeat.io.listing import TableFormatError, folders_between, log_files, match_files
-from sparkfeat.io.paths import Location
-from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.raw import open_source
+from sparkfeat.sources.delta_log import can_read_logs
+from sparkfeat.storage.delta_versions import Snapshot, delta_choice
+from sparkfeat.storage.digests import change_stamp, file_digests, json_digest
+from sparkfeat.storage.files import changed_at, size_of
+from sparkfeat.storage.listing import TableFormatError, folders_between, log_files, match_files
+from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.tables import Pin, Table
 
 

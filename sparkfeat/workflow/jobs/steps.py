@@ -8,23 +8,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sparkfeat.drift.measuring import compare_features
+from sparkfeat.drift.measure import compare_features
 from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
 from sparkfeat.features.base import fit_columns
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
-from sparkfeat.fitting.fit import fit_features
-from sparkfeat.fitting.update import columns_to_update, update_features
-from sparkfeat.io.files import write_whole
-from sparkfeat.io.listing import would_read
-from sparkfeat.io.paths import Location, overlap
+from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
 from sparkfeat.loader.dataset import MANIFEST, Dataset
+from sparkfeat.storage.files import write_whole
+from sparkfeat.storage.listing import would_read
+from sparkfeat.storage.paths import Location, overlap
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.jobs.backend import Backend
-from sparkfeat.workflow.jobs.locally import LocalBackend
+from sparkfeat.workflow.jobs.backend import Backend, Model, replace_predictions
+from sparkfeat.workflow.jobs.local import LocalBackend
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin
-from sparkfeat.workflow.jobs.predictions import Model, replace_predictions
 from sparkfeat.workflow.tables import Table, comparable
 
 logger = logging.getLogger("sparkfeat")
@@ -163,8 +161,8 @@ def _backend(config: Config) -> Iterator[Backend]:
         require_extra("spark", "pyspark")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{error}\nTo work without Spark, add --engine local.", name=error.name) from None
-    from sparkfeat.workflow.jobs.on_spark import SparkBackend
     from sparkfeat.workflow.jobs.session import spark_session
+    from sparkfeat.workflow.jobs.spark import SparkBackend
 
     with spark_session(config.spark) as spark:
         yield SparkBackend(spark)

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import runs
-from sparkfeat.io.delta.log import read_contents
-from sparkfeat.io.delta.versions import Choice, Snapshot
-from sparkfeat.io.digests import file_digests
-from sparkfeat.io.documents import Format
-from sparkfeat.io.files import read_if_there
-from sparkfeat.io.listing import match_files
-from sparkfeat.io.paths import Location
 from sparkfeat.loader.source import RawSource
+from sparkfeat.sources.delta_log import read_contents
+from sparkfeat.storage.delta_versions import Choice, Snapshot
+from sparkfeat.storage.digests import file_digests
+from sparkfeat.storage.files import Format, read_if_there
+from sparkfeat.storage.listing import match_files
+from sparkfeat.storage.paths import Location
 from sparkfeat.torch.state import discard_state, read_document, read_state, write_state
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.splits import Split, is_path

@@ -13,7 +13,7 @@ from pyspark.ml.torch.distributor import TorchDistributor
 from pyspark.sql.conf import RuntimeConfig
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.databricks import INTERFACE_VARIABLES, RUNTIME_VARIABLE, on_databricks
+from sparkfeat.storage.stores import INTERFACE_VARIABLES, RUNTIME_VARIABLE, on_databricks
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.session import spark_session
 from sparkfeat.workflow.training.job import refresh_data

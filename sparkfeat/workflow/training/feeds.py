@@ -8,11 +8,11 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.delta.log import read_contents
-from sparkfeat.io.delta.versions import Snapshot, delta_choice
-from sparkfeat.io.formats import find_format
-from sparkfeat.io.paths import Location, local_path
 from sparkfeat.loader.dataset import MANIFEST, Dataset
+from sparkfeat.sources.delta_log import read_contents
+from sparkfeat.sources.formats import find_format
+from sparkfeat.storage.delta_versions import Snapshot, delta_choice
+from sparkfeat.storage.paths import Location, local_path
 from sparkfeat.workflow.config import Config, Training
 from sparkfeat.workflow.jobs.origins import is_origin
 from sparkfeat.workflow.training.checkpoint import Checkpoint

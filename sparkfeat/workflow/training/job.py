@@ -1,26 +1,61 @@
 """The train job: a run whose data, network and options a configuration gives."""
 
+import itertools
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+import pyarrow as pa
 import torch
 
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.torch import TabularMLP, load_run
+from sparkfeat.sources.delta import open_parquet_or_delta
+from sparkfeat.sources.parquet import UniformTable
+from sparkfeat.storage.paths import locate
+from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run
 from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.config_schema import Vectors
 from sparkfeat.workflow.jobs.steps import refresh_prepared
 from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS, Checkpoint
 from sparkfeat.workflow.training.feeds import open_splits, pinned_for_training
 from sparkfeat.workflow.training.loop import Run, Setup
-from sparkfeat.workflow.training.networks import build_network, require_room_to_train
+from sparkfeat.workflow.training.optimisers import build_network, require_room_to_train
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
+from sparkfeat.workflow.training.setup import Start
 from sparkfeat.workflow.training.splits import Split
-from sparkfeat.workflow.training.starting import Start
-from sparkfeat.workflow.training.vectors import load_given_vectors
+
+# Fills embedding tables from the files that a configuration lists under `vectors`.
+
+
+def load_given_vectors(embed: FeatureEmbedding, config: Config) -> Iterator[str]:
+    """Yields a line for the log about each. After a warm start, rows that were trained keep what they learnt."""
+    earlier = config.earlier_fitted() if config.vectors else None
+    for source in config.vectors:
+        try:
+            table = _read(source)
+            trained_rows = earlier.cardinalities.get(source.feature, 0) if earlier and not source.freeze else 0
+            trained = embed.table(source.feature)[:trained_rows].detach().clone()
+            matched = embed.load_vectors(source.feature, table[0], table[1], freeze=source.freeze)
+        except SparkfeatError as error:
+            raise SparkfeatError(f"Cannot load the vectors in {source.path}. {error}") from None
+        with torch.no_grad():
+            embed.table(source.feature)[:trained_rows] = trained
+        yield f"{matched:,} of the {table.num_rows:,} values in {source.path} are in the vocabulary of {source.feature}"
+
+
+def _read(source: Vectors) -> pa.Table:
+    """The column of values, and that of vectors."""
+    columns = [source.value_column, source.vector_column]
+    stored = open_parquet_or_delta(locate(source.path), columns)
+    stored.require(columns)
+    uniform = UniformTable(stored, (), columns, columns)
+    batches = itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
+    return pa.Table.from_batches(batches, pa.schema(uniform.types)).select(columns)
+
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker

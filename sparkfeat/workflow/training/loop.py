@@ -12,21 +12,24 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from sparkfeat.batch.layout import WEIGHT
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted.layout import WEIGHT
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.loader.progress import NEW_EPOCH_HINT
+from sparkfeat.loader.plan import NEW_EPOCH_HINT
 from sparkfeat.torch import Loader, probe, save_run
 from sparkfeat.torch.unseen import Guard, all_guards, guard_of, restore_guards, set_guard
-from sparkfeat.workflow.training.averaging import WeightAverage
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Progress
-from sparkfeat.workflow.training.decay import TableDecay
-from sparkfeat.workflow.training.evaluation import evaluate
-from sparkfeat.workflow.training.networks import build_optimisers, dense_weights, sparse_weights
-from sparkfeat.workflow.training.objective import Objective
+from sparkfeat.workflow.training.evaluation import Objective, evaluate
+from sparkfeat.workflow.training.optimisers import (
+    TableDecay,
+    WeightAverage,
+    build_optimisers,
+    dense_weights,
+    sparse_weights,
+)
 from sparkfeat.workflow.training.ranks import Ranks
-from sparkfeat.workflow.training.results import show_scores, write_results
-from sparkfeat.workflow.training.starting import Feeds, Start
+from sparkfeat.workflow.training.report import show_scores, write_results
+from sparkfeat.workflow.training.setup import Feeds, Start
 from sparkfeat.workflow.training.unseen import BlankRows, IdMasking, find_guard
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # DDP would import it once a group exists, and it would then hold that group forever.
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.io.databricks import INTERFACE_VARIABLES, on_databricks
+from sparkfeat.storage.stores import INTERFACE_VARIABLES, on_databricks
 
 T = TypeVar("T")
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from sparkfeat.batch.layout import Layout
 from sparkfeat.columns.arrays import column_names, is_polars, is_table
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.formats import find_format
-from sparkfeat.io.paths import Location, locate
-from sparkfeat.io.remote import RemotePath
+from sparkfeat.fitted.layout import Layout
 from sparkfeat.loader.dataset import MANIFEST
-from sparkfeat.loader.opening import open_source
+from sparkfeat.loader.raw import open_source
 from sparkfeat.loader.source import Source
-from sparkfeat.local.opening import open_table
+from sparkfeat.sources.formats import find_format
+from sparkfeat.sources.open import open_table
+from sparkfeat.storage.paths import Location, locate
+from sparkfeat.storage.remote import RemotePath
 from sparkfeat.torch import Loader
-from sparkfeat.workflow.jobs.locally import encode_table
+from sparkfeat.workflow.jobs.local import encode_table
 
 logger = logging.getLogger("sparkfeat")
 
@@ -79,7 +79,7 @@ def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) 
         is_readable = is_table(data) and not is_polars(data, "LazyFrame")
 
     if hasattr(data, "mapInArrow"):
-        from sparkfeat.spark.io.dataset import write_encoded
+        from sparkfeat.spark.dataset import write_encoded
 
         write_encoded(fitted, data, prepared, keep=(), overwrite=True)
         data = prepared

@@ -13,8 +13,8 @@ from mlflow.entities import Metric, Param, RunTag
 
 from sparkfeat.errors import warn
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.io.files import read_if_there, write_whole
 from sparkfeat.mlflow import log_model
+from sparkfeat.storage.files import read_if_there, write_whole
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.config_schema import Tracking
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.batch.layout import X_CAT, X_NUM, Layout, Rows
-from sparkfeat.batch.outputs import Ids, Numbers
+from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout, Rows
 from sparkfeat.loader.source import Source
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import Guard, guard_of
-from sparkfeat.vocabulary import NULL_ID, PADDING_ID
+from sparkfeat.vocabulary.memory import NULL_ID, PADDING_ID
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.splits import CHUNK_BYTES
 

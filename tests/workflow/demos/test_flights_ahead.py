@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.deriving import read_derived
+from sparkfeat.workflow.jobs.spark import read_derived
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import pytest
 import sparkfeat as sf
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.predictions import replace_predictions
+from sparkfeat.workflow.jobs.backend import replace_predictions
 from tests.helpers import GOLDEN, write_parquet
 
 

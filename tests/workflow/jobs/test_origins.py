@@ -8,7 +8,7 @@ import sparkfeat as sf
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config import load_config
 from sparkfeat.workflow.jobs import steps
-from sparkfeat.workflow.jobs.on_spark import SparkBackend
+from sparkfeat.workflow.jobs.spark import SparkBackend
 from sparkfeat.workflow.tables import Table
 
 

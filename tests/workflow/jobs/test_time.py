@@ -15,7 +15,7 @@ import sparkfeat as sf
 from sparkfeat.torch import Loader, Predictor
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.deriving import read_derived
+from sparkfeat.workflow.jobs.spark import read_derived
 from tests.helpers import joined, write_parquet
 
 HOURS = np.arange(96)

@@ -15,7 +15,7 @@ from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, Tabula
 from sparkfeat.workflow import Scorer, train
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training import loop
-from sparkfeat.workflow.training.averaging import WeightAverage
+from sparkfeat.workflow.training.optimisers import WeightAverage
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

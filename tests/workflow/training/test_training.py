@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sparkfeat.torch import Loader, load_run
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training.distributing import uses_gpus
-from sparkfeat.workflow.training.scores import area_under_curve
+from sparkfeat.workflow.training.report import area_under_curve
 from tests.helpers import ROOT, joined, torchrun, write_parquet
 
 
@@ -106,7 +106,7 @@ def test_a_killed_run_resumes_on_other_numbers_of_processes(make_job, capsys):
 def test_shuffle_prepares_the_training_rows_in_a_random_order(job, engine, request, capsys, monkeypatch):
     if engine == "spark":
         request.getfixturevalue("spark")
-    monkeypatch.setattr("sparkfeat.loader.mixing._BUCKET_BYTES", 1500)
+    monkeypatch.setattr("sparkfeat.loader.dataset._BUCKET_BYTES", 1500)
     job.document["engine"] = engine
     job.document["features"][1]["scale"] = "none"
     assert main(["prepare", job.fitted().write(epochs=1)]) == 0

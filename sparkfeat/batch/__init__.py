@@ -1,1 +1,0 @@
-"""What a batch holds: the features' outputs, their layout and their padding."""

@@ -1,0 +1,305 @@
+"""What embedding tables have in common in every framework: their widths, their pooling and their errors."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sparkfeat.columns.arrays import as_array, is_pandas
+from sparkfeat.columns.keys import distinct_keys, first_repeat, murmur3, plain_keys, read_listed
+from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
+from sparkfeat.columns.text import composed
+from sparkfeat.columns.types import element, type_name
+from sparkfeat.errors import SparkfeatError, one_of, suggest, whole_number
+from sparkfeat.features.base import Fit
+from sparkfeat.features.outputs import Numbers, Output
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.layout import Layout
+from sparkfeat.fitted.storage import fingerprint_of, identity
+from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, unknown_ids
+
+Dim = int | Mapping[str, int] | Callable[[int], int] | None
+
+INITIAL_DEVIATION = 0.02
+POOLINGS = ("mean", "sum", "max")
+# The defaults of the networks. They are here so that a configuration can be read without torch.
+HIDDEN = (256, 128)
+DROPOUT = 0.1
+ENSEMBLE_HIDDEN = (128, 128)
+MEMBERS = 8
+
+
+def default_width(cardinality: int) -> int:
+    """Returns twice the fourth root of the cardinality, rounded up to a power of two, and at most 64.
+
+    Tables of one width share a look-up, so rounding to few widths makes a model faster.
+    """
+    return min(64, 2 ** math.ceil(math.log2(2 * cardinality**0.25)))
+
+
+def table_widths(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
+    """Returns the width of each table, by the table's name."""
+    given = _given_widths(fitted, dim) if isinstance(dim, Mapping) else {}
+    rule = default_width if dim is None or isinstance(dim, Mapping) else dim
+    widths: dict[str, int] = {}
+    for ids in fitted.layout.embedded:
+        if ids.table in widths:
+            continue
+        if ids.table in given:
+            width = given[ids.table]
+        elif callable(rule):  # It gets the cardinality of the first fit, so that an update changes no width.
+            width = rule(fitted.lineage.first_cardinalities[ids.table])
+        else:
+            width = rule
+        widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
+    return widths
+
+
+def table_bytes(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
+    """Returns the bytes of each table as float32, keyed by a description for the error of `require_memory`."""
+    widths = table_widths(fitted, dim)
+    rows = {ids.table: ids.cardinality for ids in fitted.layout.embedded}
+    return {
+        f"the table {name!r}, of {rows[name]:,} rows of width {width:,}": 4 * rows[name] * width
+        for name, width in widths.items()
+    }
+
+
+def require_memory(sizes: Mapping[str, int], copies: int = 1) -> None:
+    """Refuses weights that cannot fit, before the system kills the process for them. Training needs several copies."""
+    if not hasattr(os, "sysconf"):
+        return
+    needed = copies * sum(sizes.values())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        purpose = " to train" if copies > 1 else ""
+        largest = max(sizes, key=sizes.__getitem__)
+        raise SparkfeatError(
+            f"The weights need {needed >> 30:,} GiB{purpose}, but this machine has {memory >> 30:,} GiB. "
+            f"The largest is {largest}. Lower its oov_buckets, buckets or max_size, or the widths in dim and hidden."
+        )
+
+
+def pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:
+    """Checks the `pooling` option, and returns the pooling of each sequence."""
+    if not isinstance(pooling, Mapping):
+        return dict.fromkeys(sequences, one_of("pooling", pooling, POOLINGS))
+    unknown = [name for name in pooling if name not in sequences]
+    if unknown:
+        name = unknown[0]
+        raise SparkfeatError(f"pooling names {name!r}, which is no input sequence. {suggest(name, sequences)}")
+    return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), POOLINGS) for name in sequences}
+
+
+def other_weights(stored: str, fingerprint: str) -> SparkfeatError:
+    """Returns the error for a checkpoint whose fingerprint, `stored`, is not the model's."""
+    return SparkfeatError(
+        f"The checkpoint was trained with other fitted features (fingerprint {stored[:12]}, not {fingerprint[:12]}), "
+        "so its rows stand for other values. Build the model from the features that were saved with it."
+    )
+
+
+def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
+    """Turns widths by a feature's or a vocabulary's name into widths by the table's name."""
+    table_of = {ids.table: ids.table for ids in fitted.layout.embedded}
+    table_of |= {ids.name: ids.table for ids in fitted.layout.embedded}
+    widths: dict[str, int] = {}
+    for name, width in dim.items():
+        if name not in table_of:
+            raise SparkfeatError(f"dim names {name!r}, which has no embedding. {suggest(name, table_of)}")
+        table = table_of[name]
+        widths.setdefault(table, width)
+        if widths[table] != width:
+            raise SparkfeatError(
+                f"Features that share the vocabulary {table!r} share a table, but dim gives them "
+                f"the widths {widths[table]} and {width}. Give one width."
+            )
+    return widths
+
+
+# What a module keeps of its fitted features. It holds no kind, so a user's pickle of the module needs none.
+
+
+@dataclass(frozen=True)
+class FeatureRecord:
+    identity: str  # Its part of a fingerprint.
+    outputs: tuple[Output, ...]
+    vocabulary: Vocabulary | None
+    fitted_type: str  # Of one value.
+    is_exact: bool  # These two are as in `Fit`.
+    composes: bool
+
+
+def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
+    """By the feature's name."""
+    records = {}
+    for fit, fit_identity in zip(fitted.fits, fitted.identities, strict=True):
+        outputs = tuple(fit.feature.outputs(fit))
+        fitted_type = element(fit.statistics.types[0])
+        records[fit.feature.name] = FeatureRecord(
+            fit_identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact, fit.composes
+        )
+    return records
+
+
+def layout_of(records: Mapping[str, FeatureRecord]) -> Layout:
+    return Layout([output for record in records.values() for output in record.outputs])
+
+
+# Where a module for some of the features finds them, in the batches and the weights of all the features.
+
+Columns = dict[str, dict[int, list[int]]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    # For `x_cat` and `x_num`: by the width of a wider batch that it takes, its own columns there. Each wider batch has
+    # the columns of the narrower ones, so two of one width are alike.
+    columns: Columns
+    number_places: list[int]  # Its columns of the module that embeds the numbers.
+    fingerprints: tuple[str, ...]  # Of the features that make the wider batches.
+    shared_tables: tuple[str, ...]  # Those that other features use too.
+
+    @classmethod
+    def of(cls, own: Layout, whole: Layout, fingerprint: str, earlier: "Selection | None") -> "Selection":
+        """`whole` and `fingerprint` are those of the module that is selected from. That may be `earlier` itself."""
+        columns = _columns_in(own, whole)
+        numbers = {number for number, _ in number_grids(own)}
+        places = [place for place, (number, _) in enumerate(number_grids(whole)) if number in numbers]
+        names = {ids.name for ids in own.embedded}
+        others = {ids.table for ids in whole.embedded if ids.name not in names}
+        fingerprints: tuple[str, ...] = (fingerprint,)
+        if earlier:
+            for key, by_width in earlier.columns.items():
+                [picks] = columns[key].values()
+                columns[key] |= {width: [wider[pick] for pick in picks] for width, wider in by_width.items()}
+            places = [earlier.number_places[place] for place in places]
+            others.update(earlier.shared_tables)
+            fingerprints += earlier.fingerprints
+        shared_tables = sorted(others.intersection(ids.table for ids in own.embedded))
+        return cls(columns, places, fingerprints, tuple(shared_tables))
+
+    def grown(self, own: Layout, whole: Layout, fingerprint: str) -> "Selection":
+        """For a copy that has tables of its own, and was grown to the features of `whole`."""
+        added = _columns_in(own, whole)
+        columns = {key: by_width | added[key] for key, by_width in self.columns.items()}
+        return replace(self, columns=columns, fingerprints=(fingerprint,), shared_tables=())
+
+
+def number_grids(layout: Layout) -> list[tuple[tuple[str, str, int], tuple[float, ...]]]:
+    """What tells each number apart, and its quantiles, which may be none: those of `x_num`, then the sequences'."""
+    outputs = [("", output) for output in layout.outputs]
+    outputs += [(name, padder.steps.element) for name, padder in layout.input_sequences.items()]
+    numbers = []
+    for sequence, output in outputs:
+        if isinstance(output, Numbers):
+            grids = output.grids or [()] * len(output.names)
+            numbers += [((sequence, name, position), grids[position]) for position, name in enumerate(output.names)]
+    return numbers
+
+
+def _columns_in(own: Layout, whole: Layout) -> Columns:
+    columns = {}
+    for key, names in whole.column_names.items():
+        place_of = {name: place for place, name in enumerate(names)}
+        columns[key] = {len(names): [place_of[name] for name in own.column_names[key]]}
+    return columns
+
+
+# Matches vectors that were trained elsewhere to the rows of an embedding table.
+
+
+def match_vectors(
+    name: str, record: FeatureRecord | None, values: Any, vectors: Any, width: int, must_match: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the places [n] in the vocabulary of the values that it has, and their vectors [n, width]."""
+    if record is None or not record.vocabulary:
+        raise SparkfeatError(
+            f"Feature {name!r} has no vocabulary, so no value has a row of its own. "
+            "Load vectors into a Categorical, a Text or a Sequence that is not only hashed."
+        )
+    what = f"The list of values for {name!r}"
+    array = read_listed(what, values, name)
+    if record.composes:
+        array = composed(array)
+    keys = distinct_keys(what, array, name, record.fitted_type)
+    matrix = _read_vectors(name, vectors, len(keys), width)
+    is_odd = ~(np.abs(matrix) <= np.float32(FLOAT32_MAX)).all(axis=1)
+    if is_odd.any():
+        raise SparkfeatError(
+            f"The vector of {array[int(is_odd.argmax())].as_py()!r:.80} for {name!r} has a null, a NaN or an infinity. "
+            "Leave that value out."
+        )
+
+    places, _ = record.vocabulary.look_up(keys, type_name(array.type), not record.is_exact)
+    matched = np.flatnonzero(places != ABSENT)
+    repeat = first_repeat(places[matched])
+    if repeat is not None:
+        raise SparkfeatError(
+            f"{what} has {array[int(matched[repeat])].as_py()!r:.80} and another spelling of it. Give each value once."
+        )
+    if must_match and len(keys) and not len(matched):
+        known = record.vocabulary.values(np.zeros(1, np.int64), record.fitted_type)[0]
+        raise SparkfeatError(
+            f"No vector was loaded for {name!r}: its vocabulary has values such as {known!r:.80}, and none of those "
+            f"given, such as {array[0].as_py()!r:.80}. Check how they are spelled."
+        )
+    return places[matched], matrix[matched]
+
+
+def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
+    if is_pandas(vectors, "DataFrame"):
+        vectors = vectors.to_numpy()
+    is_matrix = isinstance(vectors, np.ndarray) and vectors.ndim == 2 and vectors.dtype.kind in "iuf"
+    matrix = vectors if is_matrix else read_matrix(as_array(vectors, "vectors"), "vectors")
+    if len(matrix) != rows:
+        raise SparkfeatError(f"{name!r} got {rows:,} values and {len(matrix):,} vectors. Give one vector for each.")
+    if rows and matrix.shape[1] != width:
+        raise SparkfeatError(
+            f"The table of {name!r} has the width {width}, but the vectors have the width {matrix.shape[1]}. "
+            f"Build the module with dim={{{name!r}: {matrix.shape[1]}}}."
+        )
+    return matrix.reshape(rows, width)
+
+
+# How updated features relate to those that they came from, for a model that is to grow with them.
+
+
+def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
+    """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
+    if fingerprint in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
+        return
+    if fitted.is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
+        return
+    raise SparkfeatError(
+        f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
+        f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update, not with fit."
+    )
+
+
+def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarray:
+    """For each id of a table from `cardinality` on, the id that its value had while it was unknown."""
+    for fit in fitted.fits:
+        counting = fit.counting
+        if counting and counting.vocabulary == table:
+            keys = fit.vocabulary.take(np.arange(cardinality - counting.first_id, len(fit.vocabulary)))
+            hashed = keys if fit.is_exact else plain_keys(keys)
+            return unknown_ids(murmur3(hashed), counting.oov_buckets)
+    return np.zeros(0, np.int32)
+
+
+def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> str:
+    """That of these features when their vocabularies had these sizes."""
+    fits = []
+    for fit in fitted.fits:
+        size = sizes.get(fit.feature.name)
+        fits.append(_shortened(fit, size) if size is not None and fit.counting else fit)
+    return fingerprint_of(map(identity, fits))
+
+
+def _shortened(fit: Fit, size: int) -> Fit:
+    vocabulary = Vocabulary(fit.vocabulary.keys[:size], 0)
+    return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=None))

@@ -1,0 +1,237 @@
+"""Fits vocabularies into a folder. The caller only schedules the work, and receives their descriptions.
+
+1. The pass over the data sums the keys, and spills them: `sparkfeat.statistics.spilled_keys`.
+2. A shuffle sorts them: `sparkfeat.fitting.ordering`.
+3. One task for each vocabulary streams them into its file: `sparkfeat.fitting.numbering`.
+"""
+
+import contextlib
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.columns.keys import KEY_TYPE
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitting.plan import Engine, Packets, as_packet, errors_as_packets, unpack
+from sparkfeat.statistics.keys import CountKeys, CountNewKeys, commonest_first, count_columns
+from sparkfeat.statistics.spill import Scratch, SpillKeys, Spills, scratch_in
+from sparkfeat.storage.paths import PathLike, as_text, locate
+from sparkfeat.vocabulary.mapped import RESPELLED, MappedVocabulary
+from sparkfeat.vocabulary.mapped_file import MappedArray
+from sparkfeat.vocabulary.memory import Vocabulary, places_in_steps, respelled_keys
+from sparkfeat.vocabulary.writer import VocabularyWriter
+
+# Sorts spilled keys into the order of their ids, in ranges that are each small enough for one task.
+#
+# A sample of the keys gives the bounds of the ranges. Each spill is cut at those bounds, the parts of a range meet in a
+# shuffle, and the sorted range goes back to storage. Where the bounds fall changes no id.
+
+RANGE_BYTES = 8 << 20
+
+
+def sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
+    """For each vocabulary, its tables in their order. They have `key`, the counts, and each key's respellings."""
+    bounds = list(map(_range_bounds, vocabularies))
+    first_shares = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
+    spills = [(number, spill) for number, own in enumerate(vocabularies) for spill in own.spills if spill.rows]
+    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_shares)
+    size = sum(spill.size for _, spill in spills)
+    tables = dict(engine.run_shuffle(sorter.cut, sorter.sort, len(spills), size))
+    shares = itertools.starmap(range, itertools.pairwise(first_shares))
+    return [[tables[share] for share in own if share in tables] for own in shares]
+
+
+def _range_bounds(spills: Spills) -> pa.Table:
+    sample = spills.sample
+    ranges = min(math.ceil(sum(spill.size for spill in spills.spills) / RANGE_BYTES), len(sample))
+    positions = np.arange(1, ranges) * len(sample) // max(ranges, 1)
+    return sample.take(commonest_first(sample).take(positions))
+
+
+@dataclass(frozen=True)
+class _Sorter:
+    """What the tasks do. Each range of each vocabulary is one share of the shuffle."""
+
+    scratch: Scratch
+    spills: list[tuple[int, str]]  # The number of the vocabulary, and the name of the table.
+    bounds: list[pa.Table]  # By vocabulary, like the next.
+    first_shares: list[int]
+
+    @errors_as_packets
+    def cut(self, numbers: Iterable[int]) -> Packets:
+        for vocabulary, name in map(self.spills.__getitem__, numbers):
+            for number, part in enumerate(_cut_at(self.scratch.read(name), self.bounds[vocabulary])):
+                if len(part):
+                    yield as_packet(self.first_shares[vocabulary] + number, part)
+
+    def sort(self, packets: Packets) -> Iterator[list[Any]]:
+        for share, parts in itertools.groupby(unpack(packets), lambda packet: packet[0]):
+            sums = pa.concat_tables(table for _, table in parts).combine_chunks()
+            sums = sums.take(commonest_first(sums))
+            keys = sums["key"].cast(KEY_TYPE).combine_chunks()
+            for is_typed, column in RESPELLED.items():
+                sums = sums.append_column(column, respelled_keys(keys, is_typed))
+            yield [share, self.scratch.write(sums)]
+
+
+def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
+    """The rows before the first bound, those before the second, and so on."""
+    if not len(bounds):
+        yield sums
+        return
+    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks())
+    cuts = np.flatnonzero(order >= len(sums))
+    for start, stop in zip([0, *cuts + 1], [*cuts, len(order)], strict=True):
+        yield sums.take(order[start:stop])
+
+
+# The task that joins the sorted ranges of one vocabulary into its file, which gives each key its id.
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The vocabulary that an update extends."""
+
+    vocabulary: Vocabulary
+    counts: Sequence[np.ndarray | MappedArray]  # For each feature that shares it.
+    members: Sequence[int | None]  # For each of those, its number in the pass, or None if it was not read.
+
+
+@dataclass(frozen=True)
+class Numbering:
+    scratch: Scratch
+    earlier: Earlier
+    known_tables: list[str]  # The new counts of its keys.
+    ranges: list[str]  # The new keys.
+    max_size: int
+    distinct: int
+
+    def run(self) -> tuple[dict[str, Any], str | None]:
+        """Returns the description of the vocabulary, and in hex the first key for which it had no room."""
+        with VocabularyWriter(len(self.earlier.counts)) as writer:
+            self._copy_earlier(writer)
+            left_out = self._add_new(writer)
+            return writer.write(self.scratch.root, self.distinct).to_json(), left_out
+
+    def _copy_earlier(self, writer: VocabularyWriter) -> None:
+        vocabulary = self.earlier.vocabulary
+        if not len(vocabulary):
+            return
+        with tempfile.TemporaryFile() as file:
+            added = np.memmap(file, np.int64, "w+", shape=(len(self.earlier.counts), len(vocabulary)))
+            for sums in map(self.scratch.read, self.known_tables):
+                for row, counts in zip(added, self._counts(sums), strict=True):
+                    np.add.at(row, sums["place"].to_numpy(), counts)
+            for places in places_in_steps(len(vocabulary)):
+                counts_now = [own[places] + more[places] for own, more in zip(self.earlier.counts, added, strict=True)]
+                writer.add(vocabulary.take(places), counts_now)
+        for is_typed in RESPELLED:
+            respelled, originals = vocabulary.respellings(is_typed)
+            for places in places_in_steps(len(respelled)):
+                writer.add_respellings(is_typed, respelled.take(places), originals[places])
+
+    def _add_new(self, writer: VocabularyWriter) -> str | None:
+        for sums in map(self.scratch.read, self.ranges):
+            first_place = writer.size
+            kept = sums[: self.max_size - first_place]
+            writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
+            for is_typed, column in RESPELLED.items():
+                respelled = kept[column].combine_chunks()
+                rows = np.flatnonzero(as_mask(respelled.is_valid()))
+                writer.add_respellings(is_typed, respelled.take(rows), first_place + rows)
+            if len(kept) < len(sums):
+                return bytes(sums["key"][len(kept)].as_py()).hex()
+        return None
+
+    def _counts(self, sums: pa.Table) -> list[np.ndarray]:
+        """For each feature that shares the vocabulary."""
+        columns = count_columns(len(self.earlier.members))
+        nothing = np.zeros(len(sums), np.int64)
+        return [nothing if member is None else sums[columns[member]].to_numpy() for member in self.earlier.members]
+
+
+MAX_MAPPED_KEYS = 1_000_000_000  # With the most buckets, ids still fit in int32.
+
+_BYTES_PER_KEY = 32  # Roughly. It only decides how many tasks there are.
+
+
+class Draft(NamedTuple):
+    """A vocabulary whose keys have been counted."""
+
+    spills: Spills
+    earlier: Earlier
+
+    @classmethod
+    def first(cls, spills: Spills) -> "Draft":
+        nothing = Vocabulary(pa.array([], KEY_TYPE), 0)
+        return cls(spills, Earlier(nothing, [np.zeros(0, np.int64)] * spills.members, range(spills.members)))
+
+    @property
+    def size(self) -> int:
+        """How many keys it has before `max_size` cuts them."""
+        return len(self.earlier.vocabulary) + sum(spill.rows for spill in self.spills.spills)
+
+
+class Stored(NamedTuple):
+    vocabulary: MappedVocabulary
+    left_out: bytes | None  # The first key for which `max_size` had no room.
+
+
+@dataclass(frozen=True)
+class Storage:
+    engine: Engine
+    scratch: Scratch | None  # With None, every vocabulary stays in memory.
+
+    @property
+    def name(self) -> str | None:
+        return as_text(self.scratch.root) if self.scratch else None
+
+    def statistic(self, statistic: CountKeys | CountNewKeys) -> CountKeys | CountNewKeys | SpillKeys:
+        """What to gather in place of a count of keys."""
+        counting = statistic.fitted if isinstance(statistic, CountNewKeys) else statistic
+        return SpillKeys(statistic, self.scratch) if self.scratch and counting.can_be_mapped else statistic
+
+    def write(self, drafts: Mapping[CountKeys, Draft]) -> dict[str, Stored]:
+        """Returns the vocabularies by name."""
+        if not drafts:
+            return {}
+        assert self.scratch is not None, "Only then are keys spilled."
+        for counting, draft in drafts.items():
+            if min(draft.size, counting.max_size or draft.size) > MAX_MAPPED_KEYS:
+                raise SparkfeatError(
+                    f"A vocabulary may hold {MAX_MAPPED_KEYS:,} values, but {counting.vocabulary!r} would have "
+                    f"{draft.size:,}. Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets."
+                )
+        ranges = sort_spills(self.engine, self.scratch, [draft.spills for draft in drafts.values()])
+        tasks = [_numbering(self.scratch, *pair, own) for pair, own in zip(drafts.items(), ranges, strict=True)]
+        size = _BYTES_PER_KEY * sum(draft.size for draft in drafts.values())
+        reports = dict(self.engine.run_tasks(lambda number: [number, tasks[number].run()], len(tasks), size))
+
+        stored = {}
+        for number, counting in enumerate(drafts):
+            description, left_out = reports[number]
+            vocabulary = MappedVocabulary.from_json(description, self.scratch.root)
+            vocabulary.file.require_whole()
+            stored[counting.vocabulary] = Stored(vocabulary, None if left_out is None else bytes.fromhex(left_out))
+        return stored
+
+
+@contextlib.contextmanager
+def storage_in(folder: PathLike | None, engine: Engine) -> Iterator[Storage]:
+    with contextlib.nullcontext() if folder is None else scratch_in(locate(folder)) as scratch:
+        yield Storage(engine, scratch)
+
+
+def _numbering(scratch: Scratch, counting: CountKeys, draft: Draft, ranges: list[str]) -> Numbering:
+    spills, known = draft.spills.spills, draft.earlier.vocabulary
+    known_tables = [name for spill in spills for name in spill.known_tables]
+    # In an update, keys that were cut may have come again.
+    distinct = max(known.distinct, len(known) + sum(spill.distinct for spill in spills))
+    return Numbering(scratch, draft.earlier, known_tables, ranges, counting.max_size or draft.size, distinct)

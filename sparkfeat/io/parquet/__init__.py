@@ -1,1 +1,0 @@
-"""Parquet files that anyone wrote, as one table."""

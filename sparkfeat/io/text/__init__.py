@@ -1,1 +1,0 @@
-"""CSV and JSON as people save them: their layout, and their numbers and times."""

@@ -1,1 +1,0 @@
-"""Vocabularies that stay in a file, which the processes of a machine map into memory and share."""

@@ -1,0 +1,281 @@
+"""Saves a run as an MLflow model, in a folder or on a tracking server."""
+
+import contextlib
+import importlib.metadata
+import importlib.resources
+import pkgutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.models.model import ModelInfo
+from mlflow.types import ColSpec, DataType, Schema
+from mlflow.types.schema import AnyType, Array
+
+from sparkfeat.columns.types import family, stem
+from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.features.base import Fit, is_outside
+from sparkfeat.features.recipes import LookUp, ReadClock
+from sparkfeat.features.specs import classes_of, key_columns
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.mlflow.serving import DOCUMENT, FORMAT
+from sparkfeat.storage.files import write_whole
+from sparkfeat.storage.paths import PathLike, local_path
+from sparkfeat.torch.predictor import Predictor, result_types
+from sparkfeat.torch.runs import load_run, save_run
+
+# The code and the requirements that a saved model takes along. sparkfeat is not on PyPI, so it goes as code.
+
+_REQUIRED = ("filelock", "jinja2", "msgspec", "numpy", "pandas", "pyarrow", "safetensors", "torch", "tzdata")
+
+
+def name_of(network: Any) -> str:
+    """The name under which another process imports a class or a function."""
+    name = network
+    if not isinstance(network, str):
+        name = f"{getattr(network, '__module__', '')}:{getattr(network, '__qualname__', '<instance>')}"
+    if "<" in name or name.startswith("__main__"):
+        raise SparkfeatError(
+            f"A saved model holds no pickle, so it must import its code, and it cannot import {name}. "
+            "Give a class or a function from the top of a .py file."
+        )
+    return name
+
+
+def resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SparkfeatError(f"{name} cannot be imported ({error}). Give it as in towers:FilmTower.") from None
+
+
+def gather_code(objects: Iterable[Any], folder: Path) -> tuple[list[str], list[str]]:
+    """Copies sparkfeat into the folder, and the packages that define these objects unless pip has installed them.
+
+    Returns the paths of the copies, and the requirements.
+    """
+    requirements = [_pinned(name) for name in ("mlflow-skinny", *_REQUIRED)]
+    copies = {"sparkfeat": _copy(importlib.resources.files("sparkfeat"), folder / "sparkfeat")}
+    for package in {defined.__module__.partition(".")[0] for defined in objects} - {"sparkfeat"}:
+        module = sys.modules[package]
+        if "site-packages" in str(getattr(module, "__file__", "")):
+            requirements += map(_pinned, importlib.metadata.packages_distributions().get(package, ()))
+        elif hasattr(module, "__path__"):
+            copies[package] = _copy(importlib.resources.files(package), folder / package)
+        else:
+            copies[package] = str(module.__file__)
+    return list(copies.values()), list(dict.fromkeys(requirements))
+
+
+def _pinned(distribution: str) -> str:
+    """Without a local version such as `+cpu`, which PyPI does not have."""
+    try:
+        return f"{distribution}=={importlib.metadata.version(distribution).partition('+')[0]}"
+    except importlib.metadata.PackageNotFoundError:
+        return distribution
+
+
+def _copy(source: Traversable, target: Path) -> str:
+    """The package may be in a zip file, as after --py-files. Only its source and its templates are taken."""
+    for child in source.iterdir():
+        if child.is_dir():
+            _copy(child, target / child.name)
+        elif child.name.endswith(".py") or source.name == "templates":
+            target.mkdir(parents=True, exist_ok=True)
+            (target / child.name).write_bytes(child.read_bytes())
+    return str(target)
+
+
+# The signature of a model, and an example of its input.
+
+_EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00"}
+
+
+def signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
+    fitted = predictor.fitted.inputs
+    keys = key_columns(fitted.features)
+    inputs = [ColSpec(_input_type(fitted.source_types[name], name in keys), name) for name in fitted.input_columns]
+    result = result_types(predictor, probabilities)[-1]
+    fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
+    outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
+    return ModelSignature(Schema(list(inputs)), Schema(list(outputs)))
+
+
+def example_of(fitted: FittedFeatures) -> pd.DataFrame:
+    """One row, with the commonest value of each vocabulary."""
+    fitted = fitted.inputs
+    row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted.source_types.items()}
+    row |= {name: f"{row[name]}Z" for name, type_ in fitted.source_types.items() if type_ == "timestamp"}
+    for fit in fitted.fits:
+        recipe, type_ = fit.recipe, fit.statistics.types[0]
+        if isinstance(recipe, LookUp) and len(recipe.vocabulary):
+            [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
+            row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
+        elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
+            row[recipe.column] = _time_for(fit)
+    floats = [name for name, type_ in fitted.source_types.items() if stem(type_) == "float" and row[name] == 0]
+    return pd.DataFrame([row | dict.fromkeys(floats, 0.0)])
+
+
+def _time_for(fit: Fit) -> str:
+    """A time with a zone, unless the fitted texts had none."""
+    zoneless = str(_EXAMPLES["time"])
+    try:
+        fit.feature.encode(fit, pa.array([f"{zoneless}Z"]))
+    except SparkfeatError:
+        return zoneless
+    return f"{zoneless}Z"
+
+
+def _input_type(fitted_type: str, is_key: bool) -> DataType | AnyType:
+    """MLflow's `long` refuses the floats that a null makes of ids, and its `string` makes text of an Arrow null.
+
+    So the features check such a column themselves, as they do times and lists.
+    """
+    return DataType.double if stem(fitted_type) == "float" and not is_key else AnyType()
+
+
+def _output_type(type_: pa.DataType) -> Any:
+    if pa.types.is_list(type_):
+        return Array(_output_type(type_.value_type))
+    if pa.types.is_floating(type_):
+        return DataType.float if pa.types.is_float32(type_) else DataType.double
+    if pa.types.is_integer(type_):
+        return DataType.long
+    return DataType.boolean if pa.types.is_boolean(type_) else DataType.string
+
+
+Builder = str | Callable[..., Any]
+
+
+def save_model(
+    run: PathLike,
+    path: PathLike,
+    *,
+    probabilities: bool = False,
+    network: Builder | None = None,
+    input_example: Any = None,
+    code_paths: Sequence[str] = (),
+    extra_pip_requirements: Sequence[str] = (),
+) -> None:
+    """Writes a run as an MLflow model that takes raw columns and gives what `Predictor.predict` does.
+
+    The model has a signature, an example, its requirements and sparkfeat's code, and no pickle. With several labels it
+    gives a DataFrame.
+
+    Args:
+        run: What `save_run` or `sparkfeat train` wrote.
+        path: A local folder that is new or empty.
+        probabilities: The model is to give what `Predictor.probabilities` does.
+        network: For a network of your own, the class or function that builds it from the fitted features, or its name
+            as in "towers:FilmTower". Its module or package goes into the model, as does that of a kind of your own.
+        input_example: Raw rows, as a pandas DataFrame. By default it is one row of common values.
+        code_paths: Further files or folders that your code imports.
+        extra_pip_requirements: Further packages that it needs.
+
+    Example:
+        >>> import mlflow.pyfunc
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.mlflow import save_model
+        >>> from sparkfeat.torch import TabularMLP, save_run
+        >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+        >>> save_run("run", TabularMLP(fitted), fitted)
+        >>> save_model("run", "served")
+        >>> mlflow.pyfunc.load_model("served").predict([{"shop": "a"}, {"shop": None}]).shape
+        (2,)
+    """
+    folder = local_path(path)
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise SparkfeatError(f"There is something at {folder} already. Give a new folder.")
+    with _arguments(run, probabilities, network, input_example, code_paths, extra_pip_requirements) as arguments:
+        mlflow.pyfunc.save_model(str(folder), **arguments)
+
+
+def log_model(
+    run: PathLike,
+    name: str = "model",
+    *,
+    registered_model_name: str | None = None,
+    probabilities: bool = False,
+    network: Builder | None = None,
+    input_example: Any = None,
+    code_paths: Sequence[str] = (),
+    extra_pip_requirements: Sequence[str] = (),
+) -> ModelInfo:
+    """Logs the model of `save_model` to MLflow's tracking store, under the active run if there is one.
+
+    Args:
+        run: What `save_run` or `sparkfeat train` wrote.
+        name: What the logged model is called.
+        registered_model_name: Also register it, as a new version of the model with this name.
+        probabilities: As in `save_model`, like the arguments after it.
+
+    Returns:
+        MLflow's description of the model. Its `model_uri` loads it.
+
+    Example:
+        >>> import os
+        >>> import mlflow
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.mlflow import log_model
+        >>> from sparkfeat.torch import TabularMLP, save_run
+        >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+        >>> save_run("run", TabularMLP(fitted), fitted)
+        >>> mlflow.set_tracking_uri(f"sqlite:///{os.getcwd()}/mlflow.db")
+        >>> int(log_model("run", registered_model_name="sales").registered_model_version)
+        1
+    """
+    with _arguments(run, probabilities, network, input_example, code_paths, extra_pip_requirements) as arguments:
+        return mlflow.pyfunc.log_model(name=name, registered_model_name=registered_model_name, **arguments)
+
+
+@contextlib.contextmanager
+def _arguments(
+    run: PathLike,
+    probabilities: bool,
+    network: Builder | None,
+    example: Any,
+    code_paths: Sequence[str],
+    requirements: Sequence[str],
+) -> Iterator[dict[str, Any]]:
+    """Those of MLflow's own functions. The files that they name last as long as the block."""
+    network_name = None if network is None else name_of(network)
+    builders = [resolve(network_name)] if network_name else []
+    module, fitted = load_run(run, *builders)
+    predictor = Predictor(module, fitted)
+    has_classes = any(target.classes for target in fitted.layout.targets.values())
+    if true_or_false("probabilities", probabilities) and not has_classes:
+        raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Leave that out.")
+    signature = signature_of(predictor, probabilities)
+    kinds = list(filter(is_outside, classes_of(fitted.features)))
+    modules = sorted({name_of(kind).partition(":")[0] for kind in kinds})
+    if example is not None:
+        predictor.predict(example)  # MLflow would only warn of a bad one.
+    metadata = {"sparkfeat.fingerprint": fitted.fingerprint, "sparkfeat.data_version": fitted.data_version}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        data = Path(scratch, "run")
+        save_run(data, module, fitted)
+        write_whole(
+            data / DOCUMENT, FORMAT.dump({"network": network_name, "modules": modules, "probabilities": probabilities})
+        )
+        own_code, own_requirements = gather_code([*builders, *kinds], Path(scratch))
+        yield {
+            "loader_module": "sparkfeat.mlflow",
+            "data_path": str(data),
+            "code_paths": [*own_code, *map(str, code_paths)],
+            "pip_requirements": [*own_requirements, *requirements],
+            "signature": signature,
+            "input_example": example_of(fitted) if example is None else example,
+            "metadata": metadata,
+        }

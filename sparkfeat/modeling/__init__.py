@@ -1,1 +1,0 @@
-"""What models have in common in every framework."""

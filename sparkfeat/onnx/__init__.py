@@ -1,0 +1,1 @@
+"""The encoding as an ONNX graph."""

@@ -1,0 +1,1 @@
+"""The one way to open a table: Parquet, Delta, CSV, JSON, TFRecord and tables in memory."""

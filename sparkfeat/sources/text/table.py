@@ -1,0 +1,430 @@
+"""CSV or JSON files as one typed table. Spark and the local engine both read them through this."""
+
+import base64
+import codecs
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import holds, schema_names
+from sparkfeat.columns.parsing import Format, TextOptions
+from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
+from sparkfeat.fitted.reading import StoredReading
+from sparkfeat.sources.text.chunks import Evidence, Fetcher, Piece, read_head
+from sparkfeat.sources.text.csv import (
+    TAIL_ROWS,
+    CsvRows,
+    Dialect,
+    Row,
+    Total,
+    find_dialect,
+    find_later_dialect,
+    header_is_data,
+    match_names,
+    named_columns,
+    require_names,
+)
+from sparkfeat.sources.text.json import JsonRows, common_fields, without_nulls
+from sparkfeat.sources.text.values import (
+    Cells,
+    Columns,
+    bad_row_messages,
+    common_spelling,
+    count_bad_rows,
+    count_spellings,
+    has_other_spelling,
+    is_padded,
+    refuse_bad_rows,
+    refuse_unreadable,
+    respelled,
+)
+from sparkfeat.storage.listing import folders_between, partition_values
+from sparkfeat.storage.paths import Location
+
+# Works out how each of a table's text files is laid out, and refuses files that lack a needed column.
+
+_REQUESTS = 8
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the reader of a table wants from it."""
+
+    types: Mapping[str, str]  # "text", "number" or "time", for every column that is known to be of use.
+    required: Sequence[str] = ()
+    keys: Sequence[str] = ()  # The columns to read in one spelling.
+    sequences: Sequence[str] = ()  # The columns that must hold lists.
+    number_lists: Sequence[str] = ()  # Those whose lists must hold numbers.
+    arrays: Sequence[str] = ()  # Those that may hold arrays of one length.
+    fitted_as: Mapping[str, str] = field(default_factory=dict)  # "number" or "bool", for keys that were fitted so.
+    sql: str = ""  # The query that will run on the result.
+
+
+def csv_files(
+    files: Sequence[Location], partitions: list[str], needs: Needs, options: TextOptions, fit: StoredReading | None
+) -> list[CsvRows | None]:
+    """None stands for a file with nothing in it."""
+
+    def dialect_of(file: Location) -> Dialect | None:
+        if fit is None:
+            return find_dialect(file, needs.types, options)
+        return find_later_dialect(file, needs.types, options, fit.text_options, needs.sql)
+
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        dialects = list(pool.map(dialect_of, files))
+    examples = {dialect: file for dialect, file in zip(dialects, files, strict=True) if dialect}
+    needed = {*needs.required, *(name for dialect in examples for name in dialect.names)} - set(partitions)
+    for dialect, file in examples.items():
+        require_names([name for name in needs.types if name in needed], dialect.names, file)
+        _require_header(dialect, file, needs)
+    return [CsvRows(dialect, _options_for(dialect, options, fit)) if dialect else None for dialect in dialects]
+
+
+def json_files(
+    root: Location,
+    files: Sequence[Location],
+    partitions: list[str],
+    needs: Needs,
+    options: TextOptions,
+    fetcher: Fetcher,
+) -> list[JsonRows | None]:
+    """It reads all the files once, to find their types."""
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        layouts = list(pool.map(lambda file: _json_layout(file, needs, options), files))
+    if any(layout.is_array for layout in layouts):
+        fetcher.keep_whole(any(layout.encoding.startswith("utf-16") for layout in layouts))
+    names = list(map(str, files))
+
+    def infer(piece: Piece) -> str:
+        schema = layouts[piece.file].infer(piece, names[piece.file])
+        return base64.b64encode(schema.serialize()).decode()
+
+    schemas = [pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text))) for text in set(fetcher.map(infer))]
+    types = common_fields(column for schema in schemas for column in schema if column.name not in partitions)
+    if not types:
+        start = read_head(files[0], options.encoding).text[:80]
+        raise SparkfeatError(f"{root} holds no JSON object. It starts with {start!r}. Check the format.")
+    keys = dict(zip(match_names(list(types), needs.types, root), types, strict=True))
+    schema = pa.schema({name: _json_type(name, types[key], needs) for name, key in keys.items()})
+    require_columns(needs.required, [*schema_names(schema), *partitions], str(root))
+    return [replace(layout, schema=schema, keys=keys) for layout in layouts]
+
+
+def _require_header(dialect: Dialect, file: Location, needs: Needs) -> None:
+    if header_is_data(dialect, needs.types, needs.sql):
+        raise SparkfeatError(
+            f"{file} seems to have no header: it starts with {listed(dialect.above[-1])}. "
+            "Give columns=[...]. If that row is the header, give its names."
+        )
+    if needs.sql and dialect.above and not named_columns(dialect, needs.types, needs.sql):
+        raise SparkfeatError(
+            f"{file} starts with {listed(dialect.above[-1])}, which no feature and no query uses as names, so that row "
+            "may be data. Give columns=[...]. If it is the header, give its names."
+        )
+
+
+def _options_for(dialect: Dialect, options: TextOptions, fit: StoredReading | None) -> TextOptions:
+    """With a named encoding, a U+FFFD in the file is a character like any other. So it is with the fit's."""
+    fitted = fit.text_options.encoding if fit else None
+    return replace(options, encoding=fitted) if fitted and codecs.lookup(fitted).name == dialect.encoding else options
+
+
+def _json_layout(file: Location, needs: Needs, options: TextOptions) -> JsonRows:
+    head = read_head(file, options.encoding)
+    is_array = head.text.lstrip().startswith("[")
+    if head.encoding != "utf-8" and not is_array:
+        raise SparkfeatError(f"{file} is in {head.encoding}, but JSON Lines must be in UTF-8. Save it as that.")
+    return JsonRows(head.encoding, is_array, {name.casefold() for name in needs.number_lists}, needs.arrays)
+
+
+def _json_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
+    """The features decide where no value shows a type."""
+    if pa.types.is_struct(inferred) and inferred.num_fields:
+        return pa.struct({child.name: _field_type(f"{name}.{child.name}", child.type, needs) for child in inferred})
+    if inferred in (pa.null(), pa.struct([])) and name not in needs.types:
+        # A struct that is null in every row has the fields that the features read.
+        rests = [other.removeprefix(f"{name}.") for other in needs.required if holds(name, other)]
+        if rests:
+            return pa.struct({rest: _field_type(f"{name}.{rest}", pa.null(), needs) for rest in rests})
+    if name in needs.sequences and pa.types.is_null(inferred):
+        inferred = pa.list_(pa.null())
+    holds_numbers = name in needs.number_lists and pa.types.is_list(inferred)
+    return without_nulls(inferred, pa.float64() if holds_numbers else pa.string())
+
+
+def _field_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
+    """Text in a struct is never parsed as a number, as that of a column is."""
+    if pa.types.is_null(inferred) and needs.types.get(name) == "number":
+        return pa.float64()
+    return _json_type(name, inferred, needs)
+
+
+# What runs on each piece of a table's text files. It travels to Spark's executors.
+
+
+@dataclass
+class Group:
+    """Files that are laid out alike. Their values decide the formats together."""
+
+    cells: Cells
+    encoding: str
+    sep: str | None  # None for JSON.
+    width: int | None
+    formats: dict[str, Format] = field(default_factory=dict)
+
+    def bad_row_messages(self, evidence: Evidence) -> list[str]:
+        return bad_row_messages(evidence, self.width, self.cells.types, self.formats)
+
+
+@dataclass
+class TextFile:
+    name: str
+    rows: CsvRows | JsonRows
+    partitions: Mapping[str, str | None]  # The value of each column that the folders give.
+    group: Group
+
+    def read(self, piece: Piece, evidence: Evidence, tail: list[Row] | None = None) -> Iterator[Columns]:
+        for batch in self.rows.read(piece, evidence, tail):
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            for name, text in self.partitions.items():
+                columns[name] = pa.repeat(pa.scalar(text, pa.string()), batch.num_rows)
+            yield columns
+
+
+@dataclass
+class Conversion:
+    """`TextTable` fills it in as it learns about the files."""
+
+    files: dict[int, TextFile]  # By index. Those with nothing in them are left out.
+    schema: pa.Schema
+    spellings: dict[str, str] = field(default_factory=dict)  # For the columns of keys that must be respelled.
+
+    def examine(self, piece: Piece) -> dict[str, Any]:
+        """Tries every format on the piece."""
+        tail: list[Row] = []
+        evidence = Evidence()
+        if file := self.files.get(piece.file):
+            evidence.file = file.name
+            for columns in file.read(piece, evidence, tail):
+                file.group.cells.examine(columns, evidence)
+        return {"file": piece.file, "start": piece.start, "evidence": evidence.to_json(), "tail": tail}
+
+    def find_bad_rows(self, piece: Piece) -> list[Any]:
+        evidence = Evidence()
+        for _ in self.convert(piece, evidence):
+            pass
+        return evidence.to_json()
+
+    def convert(self, piece: Piece, evidence: Evidence | None = None) -> Iterator[pa.RecordBatch]:
+        """The good rows of the piece, in the table's schema."""
+        if piece.file not in self.files:
+            return
+        file = self.files[piece.file]
+        group = file.group
+        evidence = Evidence() if evidence is None else evidence
+        evidence.file = file.name
+        for texts in file.read(piece, evidence):
+            columns = group.cells.convert(texts, group.formats, evidence)
+            # The files may have changed since they were examined.
+            refuse_bad_rows(group.bad_row_messages(evidence), group.cells.options.bad_rows)
+            yield self._in_schema(columns)
+        refuse_unreadable(evidence, group.encoding)
+
+    def _in_schema(self, columns: Columns) -> pa.RecordBatch:
+        """A column that the file lacks is null."""
+        rows = len(next(iter(columns.values())))
+        for name in self.spellings.keys() & columns.keys():
+            columns[name] = respelled(columns[name], self.spellings[name])
+        arrays = [columns[name] if name in columns else pa.nulls(rows, type_) for name, type_ in self._types]
+        return pa.record_batch(arrays, schema=self.schema)
+
+    @property
+    def _types(self) -> Iterator[tuple[str, pa.DataType]]:
+        return zip(self.schema.names, self.schema.types, strict=True)
+
+
+logger = logging.getLogger("sparkfeat")
+
+# After any of these, a cut between two lines may have fallen inside a cell.
+_DOUBTS_ABOUT_CUTS = [("line break",), ("open quote",), ("stray quote",)]
+
+Report = dict[str, Any]  # From `Conversion.examine`.
+
+
+class TextTable:
+    """Opening it reads every row, so that a bad one is refused before any other work.
+
+    Attributes:
+        conversion: Its `convert` gives the typed rows of a piece of a file.
+        settled: What the files showed about their columns, as in `StoredReading.columns`.
+    """
+
+    def __init__(
+        self,
+        root: Location,
+        files: Sequence[Location],
+        format_: str,
+        needs: Needs,
+        options: TextOptions,
+        fit: StoredReading | None,
+        fetcher: Fetcher,
+    ) -> None:
+        self._root, self._needs, self._options, self._fit, self._fetcher = root, needs, options, fit, fetcher
+        self.settled: dict[str, dict[str, Any]] = defaultdict(dict)
+        self.conversion = self._lay_out(files, format_)
+
+        reports = self._examine()
+        messages = self._set_totals_aside(reports)
+        refuse_bad_rows(messages, options.bad_rows)
+        if messages:
+            reports = self._examine()
+        messages += self._choose_formats(reports)
+        evidence = Evidence.joined(report["evidence"] for report in reports)
+        self._choose_spellings(evidence, is_csv=format_ == "csv")
+
+        if messages:
+            count = count_bad_rows(Evidence.joined(fetcher.map(self.conversion.find_bad_rows)))
+            rows = "row" if count == 1 else "rows"
+            warn(f"Skipped {count:,} bad {rows} of {root}. For example, {messages[0]}")
+        if empty := evidence.counts["empty",]:
+            logger.warning("Left out %s rows of %s that have only empty cells", f"{empty:,}", root)
+
+    def _lay_out(self, files: Sequence[Location], format_: str) -> Conversion:
+        root, needs, options = self._root, self._needs, self._options
+        folders = [partition_values(folders_between(root, file)) for file in files]
+        keys = list(dict.fromkeys(key for values in folders for key in values))
+        partitions = dict(zip(match_names(keys, needs.types, root), keys, strict=True))
+        layouts: Sequence[CsvRows | JsonRows | None]
+        if format_ == "csv":
+            layouts = _with_shared_names(csv_files(files, list(partitions), needs, options, self._fit))
+        else:
+            layouts = json_files(root, files, list(partitions), needs, options, self._fetcher)
+
+        types: dict[str, pa.DataType] = {}
+        groups: dict[object, Group] = {}
+        text_files = {}
+        for index, rows in enumerate(layouts):
+            if rows is None:
+                continue
+            own = dict(zip(rows.schema.names, rows.schema.types, strict=True))
+            from_folders = {name: folders[index].get(key) for name, key in partitions.items() if name not in own}
+            columns = own | dict.fromkeys(from_folders, pa.string())
+            types |= columns
+            layout = replace(rows.dialect, above=rows.dialect.above[-1:]) if isinstance(rows, CsvRows) else None
+            if layout not in groups:
+                groups[layout] = self._group(rows, columns)
+            text_files[index] = TextFile(str(files[index]), rows, from_folders, groups[layout])
+        if not text_files:
+            raise SparkfeatError(f"{root} is empty. Check the path.")
+        if any(group.encoding.startswith("utf-16") for group in groups.values()):
+            self._fetcher.keep_whole(has_wide_characters=True)
+        for group in groups.values():
+            types |= {name: pa.float64() for name, type_ in group.cells.types.items() if type_ == "number"}
+        return Conversion(text_files, pa.schema(types))
+
+    def _group(self, rows: CsvRows | JsonRows, columns: dict[str, pa.DataType]) -> Group:
+        texts = {name for name, type_ in columns.items() if type_ == pa.string()}
+        types = {name: type_ for name, type_ in self._needs.types.items() if type_ != "text" and name in texts}
+        if isinstance(rows, JsonRows):
+            return Group(Cells(types, (), self._options, self._fit), rows.encoding, None, None)
+        dialect = rows.dialect
+        keys = tuple(name for name in self._needs.keys if name in dialect.names)
+        return Group(Cells(types, keys, self._options, self._fit), dialect.encoding, dialect.sep, len(dialect.names))
+
+    def _examine(self) -> list[Report]:
+        """A report for each piece, in the order of the files."""
+        reports = self._fetcher.map(self.conversion.examine)
+        if any(report["start"] for report in reports):
+            evidence = Evidence.joined(report["evidence"] for report in reports)
+            if any(doubt in evidence for doubt in _DOUBTS_ABOUT_CUTS):
+                self._fetcher.keep_whole()
+                reports = self._fetcher.map(self.conversion.examine)
+        files = self.conversion.files
+        reports = [report for report in reports if report["file"] in files]
+        reports.sort(key=lambda report: (report["file"], report["start"]))
+        for report in reports:
+            refuse_unreadable(Evidence.joined([report["evidence"]]), files[report["file"]].group.encoding)
+        return reports
+
+    def _set_totals_aside(self, reports: list[Report]) -> list[str]:
+        """Makes each file that ends in a row of totals leave it out. Returns a message for each."""
+        files = self.conversion.files
+        tails: dict[int, list[Row]] = defaultdict(list)
+        for report in reports:
+            tails[report["file"]] += report["tail"]
+        candidates = {}
+        for index, tail in tails.items():
+            rows, total = files[index].rows, Total.among(tail[-TAIL_ROWS:])
+            if total and isinstance(rows, CsvRows):
+                candidates[index] = (rows, total)
+        if not candidates:
+            return []
+
+        def measure(piece: Piece) -> tuple[int, list[float]] | None:
+            if piece.file not in candidates:
+                return None
+            rows, total = candidates[piece.file]
+            return piece.file, total.measure(rows.records(piece, Evidence()))
+
+        measured = list(filter(None, self._fetcher.map(measure)))
+        messages = []
+        for index, (rows, total) in candidates.items():
+            if total.is_confirmed(np.sum([figures for file, figures in measured if file == index], axis=0)):
+                files[index].rows = replace(rows, summary_rows=(total.row, *total.footnotes))
+                text = rows.dialect.sep.join(total.row)[:200]
+                way_out = "Delete it, or move it up if it is data."
+                messages.append(f"{files[index].name} ends in a row of totals: {text!r}. {way_out}")
+        return messages
+
+    def _choose_formats(self, reports: list[Report]) -> list[str]:
+        """Returns a message for each kind of bad row that is to be skipped."""
+        by_group: dict[int, tuple[Group, list[Any]]] = {}
+        for report in reports:
+            group = self.conversion.files[report["file"]].group
+            by_group.setdefault(id(group), (group, []))[1].append(report["evidence"])
+        messages = []
+        formats: dict[str, set[Format]] = defaultdict(set)
+        for group, reported in by_group.values():
+            evidence = Evidence.joined(reported)
+            chooser = group.cells.chooser(evidence, group.sep)
+            group.formats = {name: chooser.choose(name) for name in group.cells.types}
+            messages += group.bad_row_messages(evidence)
+            refuse_bad_rows(messages, self._options.bad_rows)
+            for name in filter(chooser.is_settled, group.formats):
+                formats[name].add(group.formats[name])
+        for name, found in formats.items():
+            if len(found) == 1:  # Files that differ in a column's format say nothing about the next file.
+                self.settled[name] |= found.pop().to_json()
+        return messages
+
+    def _choose_spellings(self, evidence: Evidence, is_csv: bool) -> None:
+        schema = self.conversion.schema
+        texts = {column.name for column in schema if column.type == pa.string()}
+        for name in [name for name in self._needs.keys if name in texts and is_csv]:
+            counts = count_spellings(name, evidence)
+            spelling = self._fit.spelling_of(name) if self._fit else common_spelling(counts)
+            if spelling and counts:
+                self.settled[name]["spelling"] = spelling
+                if has_other_spelling(counts, spelling):
+                    self.conversion.spellings[name] = spelling
+            if self._options.trim and not self._needs.sql and not is_padded(name, evidence):
+                self.settled[name]["trim"] = True
+        self.conversion.spellings |= {name: type_ for name, type_ in self._needs.fitted_as.items() if name in texts}
+
+
+def _with_shared_names(layouts: list[CsvRows | None]) -> list[CsvRows | None]:
+    """Names that differ between files by their case alone are one column, spelled as the first file has it."""
+    spellings: dict[str, str] = {}
+    renamed: list[CsvRows | None] = []
+    for rows in layouts:
+        if rows is not None and len({name.lower() for name in rows.dialect.names}) == len(rows.dialect.names):
+            names = tuple(spellings.setdefault(name.lower(), name) for name in rows.dialect.names)
+            rows = replace(rows, dialect=replace(rows.dialect, names=names))
+        renamed.append(rows)
+    return renamed

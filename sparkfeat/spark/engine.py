@@ -1,0 +1,135 @@
+"""The engines that run on Spark. A pass is three jobs, however many columns there are."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.specs import classes_of
+from sparkfeat.fitting.plan import (
+    PACKET_SCHEMA,
+    Engine,
+    Gathered,
+    Plan,
+    Receive,
+    Send,
+    collect_packets,
+    combine_packets,
+    reduce_packets,
+    scan_rows,
+)
+from sparkfeat.sources.parquet import ParquetTable
+from sparkfeat.spark.misreadings import redrawing_function, refuse_misreadings
+from sparkfeat.spark.schema import column_types, readable_names, reading_of, require_dataframe
+from sparkfeat.spark.tasks import (
+    Payload,
+    Reader,
+    collect,
+    collect_reports,
+    fewer_tasks,
+    numbered_tasks,
+    numbers_in,
+    packed,
+)
+
+_PACKETS = "share int, content binary, error string"
+_READ_BYTES = 96 << 20
+
+
+class SparkEngine(Engine):
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+
+    def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
+        payload = Payload(work, self._spark, kinds=())
+        tasks = numbered_tasks(self._spark, count, size)
+        return collect_reports(tasks, lambda batches: map(payload.open(), numbers_in(batches)))
+
+    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
+        tasks = numbered_tasks(self._spark, count, size)
+        sent = tasks.mapInArrow(lambda batches: iter(send(numbers_in(batches))), _PACKETS)
+        return collect_reports(_by_share(sent), receive)
+
+
+class DataFrameEngine(SparkEngine):
+    def __init__(self, df: DataFrame) -> None:
+        self._df = require_dataframe(df)
+        super().__init__(df.sparkSession)
+        if df.isStreaming:
+            raise SparkfeatError(
+                "A streaming DataFrame has no end to measure up to. Give a table, or one of its batches."
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        return readable_names(self._df)
+
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        return column_types(self._df, columns)
+
+    def require_repeatable(self, column: str, why: str) -> None:
+        if function := redrawing_function(self._df, column):
+            raise SparkfeatError(
+                f"Column {column!r} comes from {function}(), which may give a row another value each time that the "
+                f"DataFrame is computed. {why} Write the DataFrame to storage, and read it back for the fit."
+            )
+
+    def gather(self, plan: Plan) -> Gathered:
+        refuse_misreadings(self._df, plan.features)
+        tasks, read = packed(self._df, plan.columns)
+        return _gather(plan, tasks, read)
+
+    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
+        return reading_of(self._df, columns)
+
+
+class ParquetEngine(SparkEngine):
+    """Spark only hands out the row groups, and pyarrow reads them on the executors.
+
+    Args:
+        text_partitions: The partition columns to keep as text, whatever Spark would take them for.
+    """
+
+    def __init__(self, spark: SparkSession, table: ParquetTable, text_partitions: Collection[str] = ()) -> None:
+        super().__init__(spark)
+        self._table = table
+        self.snapshot = table.snapshot
+        self._text_partitions = text_partitions
+
+    @property
+    def columns(self) -> list[str]:
+        return self._table.columns
+
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        self._table.require(columns)
+        return self._table.spark_types(columns, self._text_partitions)
+
+    def gather(self, plan: Plan) -> Gathered:
+        table = self._table
+        types = self.column_types(plan.columns)
+
+        def read(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for group in numbers_in(numbers):
+                yield from table.scan(group, types, _READ_BYTES)
+
+        size = sum(sum(group.sizes.values()) for group in table.groups)
+        return _gather(plan, fewer_tasks(self._spark, len(table.groups), size), read)
+
+
+def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
+    """`read` turns the batches of `tasks` into batches of the plan's columns."""
+    kinds = classes_of(plan.features)
+    whole = Payload(plan, tasks, kinds)
+    light = Payload(plan.without_lookups(), tasks, kinds)
+    scanned = tasks.mapInArrow(lambda batches: scan_rows(light.open(), read(batches)), _PACKETS)
+    reduced = _by_share(scanned).mapInArrow(lambda packets: reduce_packets(whole.open(), packets), _PACKETS)
+    # The last step is a task too, so that the cut and the size limit both come before the driver.
+    combined = reduced.repartition(1).mapInArrow(lambda packets: combine_packets(light.open(), packets), _PACKETS)
+    packets = (pa.RecordBatch.from_pylist([row.asDict()], PACKET_SCHEMA) for row in collect(combined))
+    return collect_packets(plan, packets)
+
+
+def _by_share(packets: DataFrame) -> DataFrame:
+    return packets.repartition("share").sortWithinPartitions("share")

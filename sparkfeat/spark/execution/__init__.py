@@ -1,1 +1,0 @@
-"""Running code on Spark's executors."""

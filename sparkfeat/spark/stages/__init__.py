@@ -1,1 +1,0 @@
-"""The Spark ML Estimators and Models."""

@@ -1,0 +1,370 @@
+"""Work that Spark hands out and that the executors do on files by themselves."""
+
+import functools
+import hashlib
+import json
+import logging
+import pickle
+import re
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pyspark import cloudpickle
+from pyspark.accumulators import AccumulatorParam
+from pyspark.sql import DataFrame, Row, SparkSession
+from pyspark.sql import types as T
+
+from sparkfeat.errors import SparkfeatError, SparkfeatWarning, StoreError, warn
+from sparkfeat.features.base import Feature, is_outside
+from sparkfeat.features.specs import classes_of
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.monitor import Reporter, SkewMonitor
+from sparkfeat.spark.schema import is_connect, numbered, numbered_paths, sql_name
+
+_TASK_BYTES = 64 << 20
+_LARGE_TASK_BYTES = 256 << 20
+_MOST_TASKS = 10_000
+
+
+def numbered_tasks(spark: SparkSession, count: int, size: int, most: int = _MOST_TASKS) -> DataFrame:
+    """The numbers of `count` pieces of work, which have `size` bytes in all."""
+    partitions = min(count, 1 + size // _TASK_BYTES, most, _MOST_TASKS)
+    return spark.range(count, numPartitions=max(1, partitions))
+
+
+def fewer_tasks(spark: SparkSession, count: int, size: int) -> DataFrame:
+    """`numbered_tasks` for work whose result is the same however it is split.
+
+    To start a task takes Spark's Python about a tenth of a second. So where the cores are known, each gets a few
+    large tasks. Spark Connect does not tell them.
+    """
+    if is_connect(spark):
+        return numbered_tasks(spark, count, size)
+    cores = spark.sparkContext.defaultParallelism
+    rounds = 1 + size // (cores * _LARGE_TASK_BYTES)
+    return numbered_tasks(spark, count, size, most=cores * rounds)
+
+
+def numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
+    return (number for batch in batches for number in batch.column(0).to_pylist())
+
+
+def collect(df: DataFrame) -> list[Row]:
+    """If a store still fails in the last attempt of a task, that is the error, without Spark's trace around it."""
+    try:
+        return df.collect()
+    except Exception as error:  # Its class depends on the Spark version, and on whether this is Connect.
+        if found := re.search(rf"{StoreError.__name__}: (.+)", str(error)):
+            raise StoreError(found[1]) from error
+        raise
+
+
+def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], Iterable[Any]]) -> list[Any]:
+    """The JSON values that `work` gives for each partition, in order, and from one attempt of each task."""
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        try:
+            reports = [{"report": report} for report in work(batches)]
+        except StoreError:
+            raise
+        except SparkfeatError as error:  # Raised, it would be retried and wrapped in a Java trace.
+            reports = [{"error": str(error)}]
+        yield pa.record_batch([pa.array(map(json.dumps, reports), pa.string())], names=["report"])
+
+    results = [json.loads(row.report) for row in collect(df.mapInArrow(run, "report string"))]
+    for result in results:
+        if "error" in result:
+            raise SparkfeatError(result["error"])
+    return [result["report"] for result in results]
+
+
+# Brings the warnings of tasks to the driver, where people see them.
+
+logger = logging.getLogger("sparkfeat")
+
+Messages = dict[str, str]  # By topic.
+
+_DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's value starts from `zero`.
+
+_warned_in_worker: set[tuple[str, str]] = set()
+
+
+def task_monitor(fitted: FittedFeatures, df: DataFrame) -> SkewMonitor:
+    """Returns a `SkewMonitor` for the tasks of `df`, which sends its warnings through `task_reporter`."""
+    monitor = SkewMonitor(fitted.fits)
+    monitor.report = task_reporter(df)
+    return monitor
+
+
+def task_reporter(df: DataFrame) -> Reporter:
+    """Returns the function that a task of `df` calls to warn. Each topic gives one warning.
+
+    Spark Connect has no accumulators, so there the warning stays in the log of each executor.
+    """
+    if is_connect(df):
+        return _InWorker(uuid.uuid4().hex)
+    accumulator = df.sparkSession.sparkContext.accumulator({_DRIVER_MARK: ""}, _WarnOnArrival())
+    return _OnDriver(accumulator)
+
+
+class _InWorker:
+    """Warns in the Python worker, once for each topic."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __call__(self, topic: str, message: str) -> None:
+        if (self._key, topic) not in _warned_in_worker:
+            _warned_in_worker.add((self._key, topic))
+            warn(message)
+
+
+class _OnDriver:
+    """Sends a warning to the driver through an accumulator."""
+
+    def __init__(self, accumulator: Any) -> None:
+        self._accumulator = accumulator
+
+    def __call__(self, topic: str, message: str) -> None:
+        self._accumulator.add({topic: message})
+
+
+class _WarnOnArrival(AccumulatorParam[Messages]):
+    """Merges messages by topic. On the driver, it also warns of each topic that is new."""
+
+    def zero(self, value: Messages) -> Messages:
+        return {}
+
+    def addInPlace(self, value1: Messages, value2: Messages) -> Messages:
+        if _DRIVER_MARK in value1:
+            for topic, message in value2.items():
+                if topic not in value1:
+                    _warn_or_log(message)
+        return value2 | value1
+
+
+def _warn_or_log(message: str) -> None:
+    try:
+        warn(message)
+    except SparkfeatWarning:  # The user made warnings errors, but one on this thread would stop all accumulators.
+        logger.warning("%s", message)
+
+
+# Packs many columns into a few for the trip from the JVM to Python.
+#
+# For every row, Spark's Arrow writer measures and visits each column again, which costs more than the values do.
+# So numbers of one type travel as an array, and texts travel concatenated, beside an array of their lengths.
+
+_TEXT = T.StringType()  # Collated text is not equal to it.
+_PACKED = (_TEXT, T.DoubleType(), T.FloatType(), T.LongType(), T.IntegerType(), T.BooleanType())
+_MIN_PACK_COLUMNS = 4
+_MAX_PACK_COLUMNS = 32  # With more, Spark's generated code grows too long to compile well.
+
+Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+
+
+class Packing:
+    """Plans how some columns travel. `expressions` are SQL over `numbered(df)`, and `unpack` undoes them."""
+
+    def __init__(self, df: DataFrame, names: Sequence[str]) -> None:
+        paths = numbered_paths(df)
+        aliases = {name: sql_name(*paths[name][0]) for name in names}
+        types = {name: paths[name][1] for name in names}
+        self._names = list(names)
+        self._packs: list[tuple[list[str], bool]] = []  # The columns, and whether they are text.
+        self.expressions: list[str] = []
+        for type_ in _PACKED:
+            is_text = type_ == _TEXT
+            same_type = [name for name in names if types[name] == type_]
+            for start in range(0, len(same_type) - _MIN_PACK_COLUMNS + 1, _MAX_PACK_COLUMNS):
+                pack = same_type[start : start + _MAX_PACK_COLUMNS]
+                self._packs.append((pack, is_text))
+                columns = [aliases[name] for name in pack]
+                if is_text:
+                    self.expressions.append(f"concat_ws('', {', '.join(columns)})")
+                    columns = [f"octet_length({column})" for column in columns]
+                self.expressions.append(f"array({', '.join(columns)})")
+        packed_names = {name for pack, _ in self._packs for name in pack}
+        self._unpacked = [name for name in names if name not in packed_names]
+        self.expressions += [aliases[name] for name in self._unpacked]
+
+    def unpack(self, arrays: Iterable[pa.Array]) -> list[pa.Array]:
+        """Turns the results of `expressions` back into the named columns, in their order."""
+        arrays = iter(arrays)
+        columns: dict[str, pa.Array] = {}
+        for names, is_text in self._packs:
+            if is_text:
+                texts, lengths = next(arrays), next(arrays)
+                cells = _split_texts(texts, lengths.flatten())
+            else:
+                cells = next(arrays).flatten()
+            # The cells come row by row. Transpose them, so that each column is one slice.
+            rows = len(cells) // len(names)
+            by_column = cells.take(_transposition(rows, len(names)))
+            for number, name in enumerate(names):
+                columns[name] = by_column.slice(number * rows, rows)
+        columns.update(zip(self._unpacked, arrays, strict=True))
+        return [columns[name] for name in self._names]
+
+
+def packed(df: DataFrame, names: Sequence[str]) -> tuple[DataFrame, Reader]:
+    """Returns the DataFrame to call `mapInArrow` on, and a function that unpacks its batches into the named columns."""
+    packing = Packing(df, names)
+
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return (pa.record_batch(packing.unpack(batch.columns), names=list(names)) for batch in batches)
+
+    selected = [f"{expression} AS c{number}" for number, expression in enumerate(packing.expressions)]
+    return numbered(df).selectExpr(*selected), read
+
+
+@functools.lru_cache(maxsize=4)  # Spark's batches are nearly all of one size.
+def _transposition(rows: int, columns: int) -> pa.Array:
+    return pa.array(np.arange(rows * columns).reshape(rows, columns).T.ravel())
+
+
+def _split_texts(joined: pa.Array, lengths: pa.Array) -> pa.Array:
+    """Splits concatenated texts by their lengths in bytes, without a copy. A null length gives a null text."""
+    dtype = np.dtype(np.int64 if pa.types.is_large_string(joined.type) else np.int32)
+    _, bounds, content = joined.buffers()
+    start, end = np.frombuffer(bounds, dtype)[[joined.offset, joined.offset + len(joined)]]
+    offsets = np.concatenate([[start], lengths.fill_null(0).to_numpy()]).cumsum(dtype=dtype)
+    assert offsets[-1] == end, "Spark gave texts that differ from their lengths."
+    validity = lengths.is_valid().buffers()[1]
+    return pa.Array.from_buffers(joined.type, len(lengths), [validity, pa.py_buffer(offsets), content])
+
+
+# Brings a few rows of a DataFrame to the driver as Arrow, for which Spark 3.5 has no public way.
+
+
+def sampled(df: DataFrame, rows: int, wanted: float, seed: int) -> DataFrame:
+    """About `wanted` of its `rows`, at random."""
+    return df if wanted >= rows else df.sample(fraction=wanted / rows, seed=seed)
+
+
+def collect_batches(df: DataFrame, names: list[str]) -> list[pa.RecordBatch]:
+    """The columns and fields with these names, as the tasks of a fit would see them."""
+    tasks, read = packed(df, names)
+
+    def serialise(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in read(batches):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as stream:
+                stream.write_batch(batch)
+            yield pa.record_batch([pa.array([sink.getvalue().to_pybytes()])], names=["content"])
+
+    messages = collect(tasks.mapInArrow(serialise, "content binary"))
+    return [pa.ipc.open_stream(bytes(message.content)).read_next_batch() for message in messages]
+
+
+# Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables.
+
+MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
+
+Value = TypeVar("Value")
+
+_CACHE_SIZE = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
+_PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
+_worker_cache: dict[tuple[str, ...], Any] = {}
+
+
+class Payload(Generic[Value]):
+    """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
+
+    `route` is the session or the DataFrame whose tasks will carry it, and `kinds` are the classes of the features in
+    it. Without a `key`, each task unpacks it.
+    """
+
+    def __init__(
+        self, value: Value, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None
+    ) -> None:
+        content = with_code(value, kinds)
+        self._key = (*key, code_digest(kinds)) if key else None
+        self._size = len(content)
+        self._packed = pa.compress(content, "zstd", asbytes=True)
+        if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
+            raise SparkfeatError(
+                f"The vocabularies take {len(self._packed) >> 20} MiB once compressed, and Spark Connect can send "
+                f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with a storageDir, or with min_count or max_size."
+            )
+
+    def open(self) -> Value:
+        return cached_in_worker(self._key, self._unpack) if self._key else self._unpack()
+
+    def _unpack(self) -> Value:
+        return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
+
+
+def with_code(value: object, kinds: Collection[type]) -> bytes:
+    """Pickles the value for a task, with the code of the kinds whose modules may have been edited.
+
+    A Python worker imports a module once, so by name alone it would go on running the old code.
+    """
+    modules = _editable_modules(kinds)
+    with _PICKLING:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        editable = [module for module in modules if module.__name__ not in registered]
+        try:
+            for module in editable:
+                cloudpickle.register_pickle_by_value(module)
+            return cloudpickle.dumps(value)
+        except (TypeError, pickle.PicklingError):  # The code needs something that only an import can give, as a lock.
+            pass
+        finally:
+            for module in editable:
+                cloudpickle.unregister_pickle_by_value(module)
+        return cloudpickle.dumps(value)
+
+
+def code_digest(kinds: Collection[type]) -> str:
+    """It changes when the code of a kind does, which a fingerprint does not."""
+    return hashlib.sha256(with_code(sorted(kinds, key=str), kinds)).hexdigest()
+
+
+def _editable_modules(kinds: Collection[type]) -> set[ModuleType]:
+    """The modules that define outside kinds or their bases, and that are not installed."""
+    bases = {base for kind in kinds for base in kind.__mro__ if issubclass(base, Feature)}
+    modules = {sys.modules.get(base.__module__) for base in bases if is_outside(base)}
+    return {module for module in modules if module and _is_editable(module)}
+
+
+def _is_editable(module: ModuleType) -> bool:
+    return not re.search("(site|dist)-packages", getattr(module, "__file__", None) or "")
+
+
+def cached_in_worker(key: tuple[str, ...], load: Callable[[], Value]) -> Value:
+    """What `load` gave for this key, if the process has used it lately."""
+    if key in _worker_cache:
+        value = _worker_cache.pop(key)
+    else:
+        for oldest in list(_worker_cache)[: 1 - _CACHE_SIZE]:
+            del _worker_cache[oldest]
+        value = load()
+    _worker_cache[key] = value  # The last entry is the most recently used.
+    return value
+
+
+def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
+    """Without the counts, which encoding does not need. Of a mapped vocabulary, only the description travels."""
+    fitted.require_files()
+    light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
+    # These decide which values match and which are refused, but are no part of the fingerprint.
+    checks = [(fit.is_exact, fit.composes, fit.statistics.spelled_numbers, fit.statistics.cells) for fit in light]
+    key = (
+        fitted.fingerprint,
+        *fitted.source_types.values(),
+        hashlib.sha256(repr([checks, fitted.null_texts]).encode()).hexdigest(),
+        repr(fitted.reading),
+        *fitted.layout.label_keys.values(),
+        *(str(file.path) for file in fitted.mapped_files),
+    )
+    shipped = FittedFeatures(light, fitted.lineage, fitted.reading, fitted.layout.names_labels)
+    shipped.null_texts = fitted.null_texts  # They are worked out from the counts.
+    return Payload(shipped, route, classes_of(fitted.features), key)

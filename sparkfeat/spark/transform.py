@@ -1,0 +1,155 @@
+"""Adds the encoded struct to a DataFrame."""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparkfeat.columns.arrays import nested, rechunk
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.layout import MAX_PADDING_BYTES, Layout, Rows
+from sparkfeat.fitted.monitor import SkewMonitor
+from sparkfeat.spark.misreadings import refuse_misreadings
+from sparkfeat.spark.schema import batch_type, column_types, fields_of, numbered, quoted, readable_names
+from sparkfeat.spark.tasks import ship_fitted, task_monitor
+
+# Adds a column to a DataFrame, worked out in Arrow from some of the others. Every row and column is kept.
+
+_MAX_UDF_INPUT_SHARE = 0.75  # Of a DataFrame's columns.
+_GROUP_BYTES = 48 << 20  # The inputs and results of the batches that are computed together.
+
+Columns = Sequence[pa.Array]
+Compute = Callable[[Columns], pa.Array]
+
+
+def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+    """Returns `df` with the column `output`, which `compute` makes on the executors from the columns `inputs`."""
+    require_new_columns(df, [output.name])
+    paths = {name: path for name, (path, _) in fields_of(df).items() if name in inputs}
+    if paths:  # Each struct field becomes a column for the time being.
+        aliases = {name: f"field_{uuid.uuid4().hex}" for name in paths}
+        wider = df.select("*", *(quoted(*path).alias(aliases[name]) for name, path in paths.items()))
+        return with_column(wider, [aliases.get(name, name) for name in inputs], output, compute).drop(*aliases.values())
+    names_are_distinct = len({name.lower() for name in df.columns}) == len(df.columns)
+    # On a Parquet scan, Spark 4.3 fails an Arrow UDF if any column holds a Vector or collated text.
+    types_are_plain = not any(mark in df.schema.json() for mark in ('"udt"', "__COLLATIONS"))
+    # A UDF spares the other columns the trip through Python, but takes the JVM longer for each input.
+    spares_enough = len(inputs) < _MAX_UDF_INPUT_SHARE * len(df.columns)
+    if hasattr(F, "arrow_udf") and names_are_distinct and types_are_plain and spares_enough:
+        return _by_udf(df, inputs, output, compute)
+    return _by_mapping(df, inputs, output, compute)
+
+
+def require_new_columns(df: DataFrame, outputs: Sequence[str]) -> None:
+    taken = {name.lower() for name in df.columns}
+    for name in outputs:
+        if name.lower() in taken:
+            raise SparkfeatError(f"Output column {name!r} is there already. Drop it, or choose another name.")
+        taken.add(name.lower())
+
+
+def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+    """Adds the column with an Arrow UDF, which needs Spark 4.1. Only the input columns leave the JVM."""
+
+    def sparkfeat(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+        tuples = batches if len(inputs) > 1 else zip(batches, strict=True)  # Spark gives a single column bare.
+        return (added for _, added in _computed(tuples, range(len(inputs)), compute))
+
+    udf = F.arrow_udf(sparkfeat, output.dataType)  # type: ignore[call-overload]
+    return df.withColumn(output.name, udf(*map(quoted, inputs)))
+
+
+def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+    """Adds the column with `mapInArrow`, which sends every column through Python.
+
+    A pandas UDF would not do: it turns int64 ids with a null into floats.
+    """
+    positions = [df.columns.index(name) for name in inputs]
+    plain = numbered(df)
+    schema = T.StructType([*plain.schema, T.StructField("added", output.dataType)])
+
+    def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for columns, added in _computed((batch.columns for batch in batches), positions, compute):
+            yield pa.record_batch([*columns, added], names=schema.names)
+
+    return plain.mapInArrow(append, schema).toDF(*df.columns, output.name)
+
+
+def _computed(
+    batches: Iterable[Columns], positions: Sequence[int], compute: Compute
+) -> Iterator[tuple[Columns, pa.Array]]:
+    """Yields each batch with its result. Batches are computed in groups, so a value they share is looked up once."""
+    batches = iter(batches)
+    # This first guess makes the first batch a group by itself. Its result then gives the real figure.
+    added_bytes_per_row = float(_GROUP_BYTES)
+    while True:
+        group = []
+        group_bytes = 0.0
+        for columns in batches:
+            group.append(columns)
+            group_bytes += sum(column.nbytes for column in columns) + len(columns[0]) * added_bytes_per_row
+            if group_bytes >= _GROUP_BYTES:
+                break
+        if not group:
+            return
+        added = compute([_concatenate(group, position) for position in positions])
+        if len(added):
+            added_bytes_per_row = added.nbytes / len(added)
+        for columns in group:
+            rows = len(columns[0])
+            yield columns, added[:rows]
+            added = added[rows:]
+
+
+def _concatenate(batches: Sequence[Columns], position: int) -> pa.Array:
+    return pa.concat_arrays([columns[position] for columns in batches])
+
+
+_CHUNK_BYTES = 64 << 20
+
+
+def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], output: str) -> DataFrame:
+    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted.input_columns`."""
+    types = column_types(df, inputs)
+    fitted.check({name: types[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
+    refuse_misreadings(df, fitted, dict(zip(fitted.input_columns, inputs, strict=True)))
+    payload = ship_fitted(fitted, df)
+    monitor = task_monitor(fitted, df)
+    field = T.StructField(output, batch_type(fitted.layout))
+    targets = [name for name in fitted.targets_among(readable_names(df)) if name not in inputs]
+    names = [*fitted.input_columns, *targets]
+
+    def encode(columns: Sequence[pa.Array]) -> pa.StructArray:
+        return _encode(payload.open(), pa.record_batch(list(columns), names=names), monitor)
+
+    return with_column(df, [*inputs, *targets], field, encode)
+
+
+def _encode(fitted: FittedFeatures, rows: pa.RecordBatch, monitor: SkewMonitor) -> pa.StructArray:
+    chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
+    structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, monitor)) for chunk in chunks]
+    return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
+
+
+def _as_struct(layout: Layout, rows: Rows) -> pa.StructArray:
+    """Turns encoded rows into a struct array with a field for each batch key."""
+    columns = {key: nested(values) for key, values in layout.stack(rows).items()}
+    for padder in layout.sequences:
+        lists = rows[padder.key]
+        if padder.steps.max_length:
+            padded = padder.pad(lists, MAX_PADDING_BYTES)
+            columns |= {key: nested(values) for key, values in padded.items()}
+        else:  # A DataFrame has no batches, so there is no longest row to pad to.
+            lengths = padder.lengths(lists)
+            flat = cast(pa.Array, lists).flatten().to_numpy()
+            steps = flat.astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
+            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+            columns[padder.key] = pa.ListArray.from_arrays(offsets, nested(steps))
+            columns[padder.length_key] = pa.array(lengths)
+    return pa.StructArray.from_arrays(list(columns.values()), list(columns))

@@ -1,0 +1,256 @@
+"""Counts of rows, and of those that are null or empty, which every feature gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, lose_spelling_as_numbers, plain_keys, read_keys
+from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.statistics.base import Accumulator, Statistic
+
+
+class Tally(NamedTuple):
+    """Of one feature's columns, in one batch."""
+
+    rows: int
+    nulls: int
+    empty: int
+    uncomposed: int  # How many of the columns had text that composing changed.
+
+
+@dataclass(frozen=True)
+class CountRows(Statistic):
+    """Takes a `Tally`."""
+
+    def accumulator(self, members: int) -> "RowCounts":
+        return RowCounts(members)
+
+
+class RowCounts(Accumulator):
+    def __init__(self, members: int) -> None:
+        self._sums = np.zeros((members, len(Tally._fields)), np.int64)
+
+    def update(self, member: int, values: Tally) -> None:
+        self._sums[member] += values
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table({"sums": [self._sums.ravel()]})
+
+    def merge(self, other: pa.Table) -> None:
+        for sums in other["sums"]:
+            self._sums += sums.values.to_numpy().reshape(self._sums.shape)
+
+    def fields(self, member: int) -> dict[str, Any]:
+        rows, nulls, empty, uncomposed = self._sums[member].tolist()
+        return {"rows": rows, "nulls": nulls, "empty": empty, "has_uncomposed_text": uncomposed > 0}
+
+
+# The least and the greatest of some numbers.
+
+
+@dataclass(frozen=True)
+class FindExtremes(Statistic):
+    """Takes float64 [rows], with NaN for a missing value."""
+
+    def accumulator(self, members: int) -> "Extremes":
+        return Extremes(members)
+
+
+class Extremes(Accumulator):
+    def __init__(self, members: int) -> None:
+        self._least = np.full(members, np.inf)
+        self._greatest = np.full(members, -np.inf)
+
+    def update(self, member: int, values: np.ndarray) -> None:
+        self._least[member] = np.fmin.reduce(values, initial=self._least[member])
+        self._greatest[member] = np.fmax.reduce(values, initial=self._greatest[member])
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table({"least": [self._least], "greatest": [self._greatest]})
+
+    def merge(self, other: pa.Table) -> None:
+        for least, greatest in zip(other["least"], other["greatest"], strict=True):
+            self._least = np.minimum(self._least, least.values.to_numpy())
+            self._greatest = np.maximum(self._greatest, greatest.values.to_numpy())
+
+    def fields(self, member: int) -> dict[str, Any]:
+        least, greatest = float(self._least[member]), float(self._greatest[member])
+        return {"extremes": (least, greatest) if least <= greatest else None}
+
+
+# Small histograms, which let a comparison see features that have neither a vocabulary nor quantiles.
+
+MAX_CELLS = 512
+# The two histograms of hashed values. The first has every row. The second is a bottom-k sketch: a random sample of the
+# distinct values, and the same sample in any data.
+HASH_GROUPS, LEAST_HASHES = "hash_groups", "least_hashes"
+
+Cells = tuple[np.ndarray, np.ndarray]  # Whole numbers, and a count for each.
+
+_CELLS_SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64(), "count": pa.int64()})
+
+
+@dataclass(frozen=True)
+class CountCells(Statistic):
+    """Takes `Cells` by a histogram's name. A cell may come twice. Each histogram keeps its `most` least cells."""
+
+    most: int = MAX_CELLS
+
+    def accumulator(self, members: int) -> "CellCounts":
+        return CellCounts(self.most)
+
+
+class CellCounts(Accumulator):
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._histograms: dict[tuple[int, str], Cells] = {}
+
+    def update(self, member: int, values: Mapping[str, Cells]) -> None:
+        for name, (cells, counts) in values.items():
+            if (member, name) in self._histograms:
+                earlier_cells, earlier_counts = self._histograms[member, name]
+                cells, counts = np.append(earlier_cells, cells), np.append(earlier_counts, counts)
+            distinct, places = np.unique(cells, return_inverse=True)
+            sums = np.bincount(places, counts).astype(np.int64)
+            self._histograms[member, name] = (distinct[: self._most].astype(np.int64), sums[: self._most])
+
+    def to_arrow(self) -> pa.Table:
+        tables = [_CELLS_SCHEMA.empty_table()]
+        for (member, name), (cells, counts) in self._histograms.items():
+            tables.append(pa.table([[member] * len(cells), [name] * len(cells), cells, counts], schema=_CELLS_SCHEMA))
+        return pa.concat_tables(tables)
+
+    def merge(self, other: pa.Table) -> None:
+        grouped = other.group_by(["member", "name"], use_threads=False).aggregate([("cell", "list"), ("count", "list")])
+        for row in grouped.to_pylist():
+            self.update(row["member"], {row["name"]: (np.array(row["cell_list"]), np.array(row["count_list"]))})
+
+    def fields(self, member: int) -> dict[str, Any]:
+        own = {name: cells for (owner, name), cells in self._histograms.items() if owner == member and len(cells[0])}
+        return {"cells": {name: [part.tolist() for part in own[name]] for name in sorted(own)}}
+
+
+def counted(cells: np.ndarray) -> Cells:
+    """From the cell of each row."""
+    return np.unique(cells, return_counts=True)
+
+
+def hash_histograms(hashes: np.ndarray, counts: np.ndarray) -> dict[str, Cells]:
+    """From the uint32 hashes of some values, and how many rows each has."""
+    hashes, counts = hashes[counts > 0], counts[counts > 0]
+    groups = np.bincount(hashes % MAX_CELLS, counts)
+    return {HASH_GROUPS: (np.flatnonzero(groups), groups[groups > 0]), LEAST_HASHES: (hashes, counts)}
+
+
+# How the keys of a hashed feature are spelled. It has no vocabulary that would show it.
+
+_SPELLINGS_SCHEMA = pa.schema(
+    {"member": pa.int32(), "topic": pa.string(), "column": pa.string(), "example": pa.string()}
+)
+
+
+@dataclass(frozen=True)
+class NoteSpellings(Statistic):
+    """Takes a mapping from each column's name to its distinct keys."""
+
+    def accumulator(self, members: int) -> "Spellings":
+        return Spellings()
+
+
+class Spellings(Accumulator):
+    """An example of each kind of spelling. The least is kept, so that any partitioning finds the same."""
+
+    def __init__(self) -> None:
+        self._examples: dict[tuple[int, str, str], str] = {}  # By member, topic and column.
+
+    def update(self, member: int, values: Mapping[str, pa.Array]) -> None:
+        for column, keys in values.items():
+            masks = {
+                "number": pa.array(lose_spelling_as_numbers(keys)),  # Such as `007`.
+                "null": pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)),  # Such as `NA`.
+                "other": pc.not_equal(plain_keys(keys), keys),  # Such as `5.0`.
+            }
+            for topic, mask in masks.items():
+                if least := pc.min(keys.filter(mask)).as_py():
+                    self._note(member, topic, column, least.decode(errors="replace"))
+
+    def to_arrow(self) -> pa.Table:
+        rows = [
+            dict(zip(_SPELLINGS_SCHEMA.names, (*place, text), strict=True)) for place, text in self._examples.items()
+        ]
+        return pa.Table.from_pylist(rows, _SPELLINGS_SCHEMA)
+
+    def merge(self, other: pa.Table) -> None:
+        for row in other.to_pylist():
+            self._note(**row)
+
+    def fields(self, member: int) -> dict[str, Any]:
+        by_topic: dict[str, dict[str, str]] = {"number": {}, "null": {}, "other": {}}
+        for (owner, topic, column), example in sorted(self._examples.items()):
+            if owner == member:
+                by_topic[topic][column] = example
+        return {
+            "spelled_numbers": by_topic["number"],
+            "null_texts": by_topic["null"],
+            "hashes_other_spellings": bool(by_topic["other"]),
+        }
+
+    def _note(self, member: int, topic: str, column: str, example: str) -> None:
+        place = (member, topic, column)
+        self._examples[place] = min(example, self._examples.get(place, example))
+
+
+# The order that a column gives its own classes, as an ordered pandas category and a polars Enum do.
+
+_ORDER_SCHEMA = pa.schema({"order": pa.list_(pa.string())})
+
+
+@dataclass(frozen=True)
+class NoteOrder(Statistic):
+    """Takes an Arrow array of this column. Its members all read that column."""
+
+    column: str
+
+    def accumulator(self, members: int) -> "Orders":
+        return Orders(self.column)
+
+
+class Orders(Accumulator):
+    """Each file of a table may list other classes, such as only those that it has."""
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self._orders: set[tuple[str, ...]] = set()
+
+    def update(self, member: int, values: pa.Array) -> None:
+        if order := declared_order(values, self._column):
+            self._orders.add(order)
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_pylist([{"order": order} for order in sorted(self._orders)], _ORDER_SCHEMA)
+
+    def merge(self, other: pa.Table) -> None:
+        self._orders.update(map(tuple, other["order"].to_pylist()))
+
+    def fields(self, member: int) -> dict[str, Any]:
+        longest = max(sorted(self._orders), key=len, default=())
+        for order in sorted(self._orders):
+            if order != tuple(key for key in longest if key in order):
+                raise SparkfeatError(
+                    f"Column {self._column!r} orders its classes as {listed(longest)} in one part of the data, and as "
+                    f"{listed(order)} in another. Give every part the same categories."
+                )
+        return {"class_order": longest}
+
+
+def declared_order(values: pa.Array, column: str) -> tuple[str, ...]:
+    """The keys of an ordered dictionary, as text. Any other array gives none."""
+    if not pa.types.is_dictionary(values.type) or not values.type.ordered:
+        return ()
+    keys, codes = read_keys(values.dictionary, column)
+    texts = [key.decode(errors="replace") for key in keys.take(codes).drop_null().to_pylist()]
+    return tuple(dict.fromkeys(texts))

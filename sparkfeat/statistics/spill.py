@@ -1,0 +1,149 @@
+"""Counts of keys that go to storage as soon as they are summed, so that no process holds them all."""
+
+import contextlib
+import json
+import uuid
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Selection
+from sparkfeat.statistics.keys import CountKeys, CountNewKeys, NewKeys, count_columns
+from sparkfeat.storage.commit import ANNOUNCEMENT, new_part
+from sparkfeat.storage.files import read_if_there, remove, write_whole
+from sparkfeat.storage.paths import Location
+
+# A folder in which the steps of a fit leave tables for one another.
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A table is found only by the name that its task reports, so what a failed task wrote is never read."""
+
+    folder: Location
+
+    @property
+    def root(self) -> Location:
+        """Where the finished files go."""
+        return self.folder.parent
+
+    def write(self, table: pa.Table) -> str:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
+            writer.write_table(table.combine_chunks())
+        content = sink.getvalue().to_pybytes()
+        path = new_part(self.folder, _suffix(content))
+        write_whole(path, content)
+        return path.name
+
+    def read(self, name: str) -> pa.Table:
+        content = read_if_there(self.folder / name)
+        if content is None or not name.endswith(_suffix(content)):
+            raise SparkfeatError(
+                f"{self.folder / name}, which this fit wrote, is missing or damaged. "
+                "Give a folder that every machine shares, leave it alone while a fit runs, and fit again."
+            )
+        return pa.ipc.open_stream(content).read_all()
+
+
+@contextlib.contextmanager
+def scratch_in(root: Location) -> Iterator[Scratch]:
+    if root.is_file():
+        raise SparkfeatError(f"{root} is a file. Give a folder for the vocabularies.")
+    folder = root / f"_pending-{uuid.uuid4().hex[:16]}"
+    try:
+        write_whole(folder / ANNOUNCEMENT, json.dumps({"document": "vocabularies"}).encode())
+    except SparkfeatError as error:
+        raise type(error)(f"{error} For vocabularies, give it as storage_dir, or as a stage's storageDir.") from None
+    try:
+        yield Scratch(folder)
+    finally:
+        with contextlib.suppress(OSError):  # A task that Spark gave up on may still be writing here.
+            remove(folder)
+
+
+def _suffix(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}.arrows"
+
+
+_BYTES_PER_SAMPLE = 32 << 10
+_LEAST_SAMPLES = 16
+_SAMPLED_KEY_BYTES = 256  # The start of a key is enough to cut the order into ranges.
+
+
+@dataclass(frozen=True, eq=False)
+class SpillKeys(KeyedStatistic):
+    """Stands in for another count of keys, and takes the same values."""
+
+    counting: CountKeys | CountNewKeys
+    scratch: Scratch
+
+    def accumulator(self, members: int) -> Accumulator:
+        return self.counting.accumulator(members)
+
+    def selection(self, members: int) -> "Spills":
+        return Spills(self, members)
+
+    def without_lookups(self) -> "SpillKeys":
+        return replace(self, counting=self.counting.without_lookups())
+
+
+@dataclass(frozen=True)
+class Spill:
+    """What became of some summed keys."""
+
+    table: str  # In the scratch folder, with `key` and the counts of the keys that may stay.
+    rows: int
+    size: int  # In bytes.
+    known_tables: list[str]  # In an update, with `place` and the counts of the keys that have ids already.
+    distinct: int
+    totals: list[dict[str, int]]  # For each member.
+
+
+class Spills(Selection):
+    """In its Arrow form, a row is a `spill` as JSON, or else one of a sample of the spilled rows."""
+
+    def __init__(self, statistic: SpillKeys, members: int) -> None:
+        self.members = members
+        self.spills: list[Spill] = []
+        self._statistic = statistic
+        self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
+        self._samples = [self._schema.empty_table()]
+
+    @property
+    def sample(self) -> pa.Table:
+        return pa.concat_tables(self._samples).combine_chunks()
+
+    def update(self, sums: pa.Table) -> None:
+        scratch = self._statistic.scratch
+        chosen = self._statistic.counting.selection(self.members)
+        chosen.update(sums)
+        kept = chosen.kept()
+        known = chosen.known_sums() if isinstance(chosen, NewKeys) else []
+        known_tables = [scratch.write(table) for table in known if len(table)]
+        totals = list(map(chosen.totals, range(self.members)))
+        self.spills.append(Spill(scratch.write(kept), len(kept), kept.nbytes, known_tables, chosen.distinct, totals))
+        self._samples.append(_sample_of(kept))
+
+    def to_arrow(self) -> pa.Table:
+        spills = pa.table({"spill": pa.array([json.dumps(asdict(spill)) for spill in self.spills], pa.string())})
+        return pa.concat_tables([self.sample, spills], promote_options="default")
+
+    def merge(self, other: pa.Table) -> None:
+        self.spills += [Spill(**json.loads(text)) for text in other["spill"].drop_null().to_pylist()]
+        self._samples.append(other.select(self._schema.names).drop_null())
+
+    def fields(self, member: int) -> dict[str, Any]:
+        return {name: sum(spill.totals[member][name] for spill in self.spills) for name in ("observed", "counted")}
+
+
+def _sample_of(sums: pa.Table) -> pa.Table:
+    count = min(len(sums), max(sums.nbytes // _BYTES_PER_SAMPLE, _LEAST_SAMPLES))
+    sample = sums.take(np.linspace(0, len(sums) - 1, count).astype(np.int64))
+    return sample.set_column(0, "key", pc.binary_slice(sample["key"], 0, _SAMPLED_KEY_BYTES))

@@ -1,0 +1,1 @@
+"""Paths, stores, listings and safe writes."""

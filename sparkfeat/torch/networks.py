@@ -1,0 +1,322 @@
+"""The network that the jobs train."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparkfeat.errors import SparkfeatError, listed, number_below, whole_number
+from sparkfeat.features.outputs import Target
+from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, HIDDEN, MEMBERS, require_memory
+from sparkfeat.fitted.features import FittedFeatures, require_fitted
+from sparkfeat.fitted.layout import WEIGHT, Y
+from sparkfeat.torch.embedding import FeatureEmbedding
+from sparkfeat.torch.layers import read_tensor, require_shape
+from sparkfeat.torch.outputs import label_loss
+from sparkfeat.vocabulary.memory import NULL_ID
+
+Outputs = Tensor | dict[str, Tensor]
+
+
+class TabularMLP(nn.Module):
+    """A ready network for a table: a `FeatureEmbedding`, ReLU layers, and a head for each label.
+
+    `load_run` builds it again without being given its class.
+
+    Args:
+        fitted: Fitted features with one or more `Label`s, none of them in a `Sequence`.
+        hidden: The width of each hidden layer. With an empty list, the model is linear in the embeddings.
+        dropout: The dropout rate after each hidden layer.
+        **embedding: The options of `FeatureEmbedding`, such as `dim` and `sparse`.
+
+    Attributes:
+        embedding: The `FeatureEmbedding`.
+        layers: The hidden layers and then the heads, side by side in one linear layer, as an `nn.Sequential`.
+        task: The label's task, such as "binary". It is None if there are several labels.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import TabularMLP
+        >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+        >>> network = TabularMLP(fitted, hidden=[64, 32], dim=8)
+        >>> tuple(network(fitted.encode(data)).shape)  # One logit for each row
+        (3,)
+    """
+
+    def __init__(
+        self, fitted: FittedFeatures, *, hidden: Sequence[int] = HIDDEN, dropout: float = DROPOUT, **embedding: Any
+    ) -> None:
+        super().__init__()
+        layout = require_fitted(fitted).layout
+        if not layout.targets:
+            raise SparkfeatError("TabularMLP needs a label to predict. Fit the features with a Label.")
+        for name, target in layout.targets.items():
+            if target.per_step:
+                raise SparkfeatError(
+                    f"TabularMLP predicts one label a row, but {name!r} is a Sequence. "
+                    "Build a network on FeatureEmbedding.steps."
+                )
+        if not isinstance(hidden, list | tuple):
+            raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
+        dropout = number_below("dropout", dropout)
+        self._targets = layout.targets
+        self._label_keys = layout.label_keys
+        self._is_weighted = layout.weights is not None
+        self.task = None if layout.names_labels else next(iter(layout.targets.values())).task
+        self.embedding = FeatureEmbedding(fitted, **embedding)
+        hidden = [whole_number("A hidden width", width, 1) for width in hidden]
+        widths = [self.embedding.output_dim, *hidden]
+        head_width = sum(target.width for target in self._targets.values())
+        if self.embedding.fingerprint.device.type == "cpu":
+            sizes = {
+                f"the hidden layer of width {outputs:,}": 4 * inputs * outputs for inputs, outputs in pairwise(widths)
+            }
+            require_memory(sizes | {f"the head of {head_width:,} outputs": 4 * widths[-1] * head_width})
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise(widths):
+            layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
+        self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], head_width))
+        self._options = {"hidden": hidden, "dropout": dropout, **self.embedding.options}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        # For `save_run`: the arguments that build this module again, as JSON values.
+        return self._options
+
+    def forward(self, batch: Mapping[str, Any]) -> Any:
+        """Runs the network on a batch. Call it as `network(batch)`.
+
+        Args:
+            batch: An encoded batch, as tensors or NumPy arrays. It need not have `y`.
+
+        Returns:
+            Logits [rows] for a binary label, logits [rows, classes] for a multiclass or multilabel one, or
+            standardised values [rows] for regression. With several labels, a dict of those by the label's name.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import TabularMLP
+            >>> data = {"price": [1.0, 2.0, 3.0, 4.0], "size": ["S", "M", "L", "L"]}
+            >>> fitted = sf.fit([sf.Numeric("price"), sf.Label("size", task="multiclass")], data)
+            >>> tuple(TabularMLP(fitted)(fitted.encode(data)).shape)
+            (4, 3)
+        """
+        return self._as_outputs(self.layers(self.embedding(batch)))
+
+    def _as_outputs(self, joined: Tensor) -> Outputs:
+        """Cuts the last axis into the labels' heads."""
+        heads = joined.split([target.width for target in self._targets.values()], dim=-1)
+        outputs = {}
+        for (name, target), head in zip(self._targets.items(), heads, strict=True):
+            outputs[name] = head.squeeze(joined.ndim - 1) if target.task in ("binary", "regression") else head
+        return outputs if self.task is None else outputs.popitem()[1]
+
+    def grow(self, fitted: FittedFeatures) -> Self:
+        """Returns a copy whose tables have rows for the values that an update added. See `FeatureEmbedding.grow`.
+
+        A label that shares a vocabulary gets a class for each new value, and so its probabilities change
+        a little: together the new classes start as likely as the null id, which is never a label.
+
+        Args:
+            fitted: Features that come from this network's own through any number of updates.
+
+        Returns:
+            A new network that otherwise predicts the same until it trains. Build the optimiser again for it.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import TabularMLP
+            >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+            >>> network = TabularMLP(fitted)
+            >>> updated = sf.update(fitted, {"shop": ["c"]})
+            >>> grown = network.grow(updated)
+            >>> len(network.embedding.table("shop")), len(grown.embedding.table("shop"))
+            (5, 6)
+        """
+        grown = copy.deepcopy(self, {id(self.embedding): self.embedding.grow(fitted)})
+        grown._targets = fitted.layout.targets
+        grown._label_keys = fitted.layout.label_keys
+        rows: list[int] = []  # For each row of the new head, the row that it copies.
+        shifts: list[float] = []  # And what is added to its bias.
+        start = 0
+        for before, after in zip(self._targets.values(), grown._targets.values(), strict=True):
+            added = after.width - before.width
+            rows += [*range(start, start + before.width), *[start + NULL_ID] * added]
+            shifts += [0.0] * before.width + [-math.log(max(added, 1))] * added
+            start += before.width
+        head = cast(nn.Linear, grown.layers[-1])
+        if len(rows) > head.out_features:
+            head.out_features = len(rows)
+            head.weight = nn.Parameter(head.weight.detach()[rows], head.weight.requires_grad)
+            added_bias = head.bias.new_tensor(shifts).view(-1, *[1] * (head.bias.ndim - 1))
+            head.bias = nn.Parameter(head.bias.detach()[rows] + added_bias, head.bias.requires_grad)
+        return grown
+
+    def loss(self, outputs: Outputs, y: Tensor | Mapping[str, Any], weight: Tensor | None = None) -> Tensor:
+        """Computes the loss: the cross-entropy, or the squared error for regression. Several labels' are added up.
+
+        Args:
+            outputs: What the network gave for a batch.
+            y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor, in which
+                case only the argument `weight` counts.
+            weight: [rows], in place of the batch's.
+
+        Returns:
+            The weighted mean over the rows, as a scalar tensor. A multilabel loss is also the mean over the classes.
+
+        Example:
+            >>> import torch
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import TabularMLP
+            >>> data = {"shop": ["a", "a", "b"], "bought": [0, 0, 1]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+            >>> network = TabularMLP(fitted)
+            >>> batch = fitted.encode(data)
+            >>> network.loss(network(batch), batch).backward()
+            >>> round(network.loss(torch.zeros(3), torch.from_numpy(batch["y"])).item(), 3)  # A logit of 0 costs log(2)
+            0.693
+        """
+        first, *others = self.losses(outputs, y, weight).values()
+        return sum(others, first)
+
+    def losses(self, outputs: Outputs, y: Any, weight: Tensor | None = None) -> dict[str, Tensor]:
+        # The loss of each label, by its name.
+        if isinstance(y, Tensor) and self.task is None:
+            raise SparkfeatError(f"The network has the labels {listed(self._targets)}, so give loss the whole batch.")
+        batch = {Y: y} if isinstance(y, Tensor) else y
+        has_weight = self._is_weighted and WEIGHT in getattr(batch, "_fields", batch)
+        if weight is None and has_weight:
+            weight = read_tensor(batch, WEIGHT)
+        if weight is not None:
+            weight = torch.as_tensor(weight)
+            require_shape(WEIGHT, weight, ())
+        losses = {}
+        for name, head in self.by_label(outputs).items():
+            losses[name] = self._label_loss(
+                self._targets[name], head, read_tensor(batch, self._label_keys[name]), weight
+            )
+        return losses
+
+    def _label_loss(self, target: Target, head: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        return label_loss(target.task, head, y, weight)
+
+    def by_label(self, outputs: Outputs) -> dict[str, Tensor]:
+        # The network's outputs as a dict, also for one label.
+        return {next(iter(self._targets)): outputs} if isinstance(outputs, Tensor) else outputs
+
+
+# Several networks that share nearly all their weights.
+#
+# After Gorishniy, Kotelnikov and Babenko, "TabM: Advancing Tabular Deep Learning with Parameter-Efficient Ensembling"
+# (2025), in the form that they call TabM-mini.
+
+_MAX_MEMBERS = 1_024
+
+
+class TabularEnsemble(TabularMLP):
+    """An ensemble of `TabularMLP`s that share their embeddings and hidden layers. It overfits less than one does.
+
+    Each member scales the features in its own way, and has its own heads. It is the network that
+    `sparkfeat.workflow.train` trains, and has the attributes and the methods of `TabularMLP`.
+
+    Args:
+        fitted: Fitted features with one or more `Label`s, none of them in a `Sequence`.
+        members: How many there are. A step of training takes up to that many times as long.
+        hidden: The width of each hidden layer.
+        dropout: The dropout rate after each hidden layer.
+        numeric: As in `FeatureEmbedding`.
+        **embedding: The other options of `FeatureEmbedding`.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.torch import TabularEnsemble
+        >>> data = {"price": [1.0, 2.0, 3.0], "bought": [0, 0, 1]}
+        >>> fitted = sf.fit([sf.Numeric("price"), sf.Label("bought", task="binary")], data)
+        >>> network, batch = TabularEnsemble(fitted), fitted.encode(data)
+        >>> network.loss(network(batch), batch).backward()
+    """
+
+    def __init__(
+        self,
+        fitted: FittedFeatures,
+        *,
+        members: int = MEMBERS,
+        hidden: Sequence[int] = ENSEMBLE_HIDDEN,
+        dropout: float = DROPOUT,
+        numeric: str | None = "fine",
+        **embedding: Any,
+    ) -> None:
+        members = whole_number("members", members, 1, _MAX_MEMBERS)
+        super().__init__(fitted, hidden=hidden, dropout=dropout, numeric=numeric, **embedding)
+        self._options["members"] = members
+        widths = self.embedding.token_widths
+        token_of_column = [token for token, width in enumerate(widths) for _ in range(width)]
+        self.scales = nn.Parameter(torch.randn(members, len(widths))[:, token_of_column])
+        for place, layer in enumerate(self.layers):
+            if isinstance(layer, nn.Dropout):
+                self.layers[place] = _SharedDropout(layer.p)
+        head = cast(nn.Linear, self.layers[-1])
+        if head.weight.is_cpu:
+            require_memory(
+                {f"the {members:,} heads of {head.out_features:,} outputs": 4 * members * head.weight.numel()}
+            )
+        self.layers[-1] = _Heads(members, head.in_features, head.out_features)
+
+    def forward(self, batch: Mapping[str, Any]) -> Any:
+        """Runs the members on a batch. Call it as `network(batch)`.
+
+        Args:
+            batch: An encoded batch, as tensors or NumPy arrays. It need not have `y`.
+
+        Returns:
+            In evaluation mode, the mean of the members' outputs, in the shapes of `TabularMLP`. In training mode, every
+            member's own, on a first axis. `loss` takes either, and trains each member to be right by itself.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import TabularEnsemble
+            >>> data = {"price": [1.0, 2.0, 3.0], "bought": [0, 0, 1]}
+            >>> fitted = sf.fit([sf.Numeric("price"), sf.Label("bought", task="binary")], data)
+            >>> network, batch = TabularEnsemble(fitted, members=4), fitted.encode(data)
+            >>> tuple(network.train()(batch).shape), tuple(network.eval()(batch).shape)
+            ((4, 3), (3,))
+        """
+        joined = self.layers(self.embedding(batch) * self.scales[:, None])  # [members, rows, outputs]
+        return self._as_outputs(joined if self.training else joined.mean(0))
+
+    def _label_loss(self, target: Target, head: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        """The members' outputs count as so many more rows."""
+        axes_of_one = 2 if target.task in ("multiclass", "multilabel") else 1
+        if head.ndim == axes_of_one:
+            return label_loss(target.task, head, y, weight)
+        members = len(head)
+        repeated_weight = None if weight is None else weight.repeat(members)
+        return label_loss(target.task, head.flatten(0, 1), torch.cat([y] * members), repeated_weight)
+
+
+class _SharedDropout(nn.Dropout):
+    """Drops the same units of a row in every member. On a CPU, a mask for each would cost as much as the layers."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values * functional.dropout(torch.ones_like(values[0]), self.p) if self.training else values
+
+
+class _Heads(nn.Module):
+    """A linear layer for each member. As in `nn.Linear`, the first axis of the weights is that of the outputs."""
+
+    def __init__(self, members: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.out_features = out_features
+        bound = in_features**-0.5
+        self.weight = nn.Parameter(torch.empty(out_features, members, in_features).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(out_features, members))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values @ self.weight.permute(1, 2, 0) + self.bias.transpose(0, 1)[:, None]

@@ -1,0 +1,1 @@
+"""Vocabularies, in memory and in files that are mapped into it."""

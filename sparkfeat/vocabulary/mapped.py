@@ -1,0 +1,192 @@
+"""A vocabulary whose keys, index and counts are arrays in a `MappedFile`.
+
+The file has three tables of keys: the vocabulary's own, and its two kinds of respellings. A table has five arrays:
+
+- `offsets` and `text` hold the keys in the order of their places, as Arrow does.
+- `hashes` and `places` list the keys by hash, and then by place.
+- `buckets` says where in that list the hashes start that have the same leading bits.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.columns.keys import FEW_KEYS, KEY_TYPE, NULL_TEXTS
+from sparkfeat.storage.paths import Location
+from sparkfeat.vocabulary.mapped_file import CheckedArray, Description, MappedArray, MappedFile
+from sparkfeat.vocabulary.memory import ABSENT, Respellings, Vocabulary
+
+# How often a feature had each key, in the few figures that are needed without reading all the counts.
+
+_COMMONEST = 5
+_KEY_BYTES = 1024  # Only the start of a long key is ever shown.
+
+
+@dataclass(frozen=True)
+class CountSummary:
+    total: int = 0
+    singles: int = 0  # The keys that were seen once.
+    commonest: tuple[tuple[bytes, int], ...] = ()  # A few keys, each with its count.
+    null_texts: frozenset[str] = frozenset()  # The keys that were seen, and that pandas would read as missing.
+
+    @classmethod
+    def of(cls, keys: pa.Array, counts: np.ndarray) -> Self:
+        places = _commonest(counts)
+        commonest = [key[:_KEY_BYTES] for key in keys.take(places).to_pylist()]
+        is_null_text = as_mask(pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)))
+        null_texts = keys.take(np.flatnonzero(is_null_text & (counts > 0))).to_pylist()
+        return cls(
+            total=int(counts.sum()),
+            singles=int(np.count_nonzero(counts == 1)),
+            commonest=tuple(zip(commonest, counts[places].tolist(), strict=True)),
+            null_texts=frozenset(key.decode() for key in null_texts),
+        )
+
+    def __add__(self, later: "CountSummary") -> "CountSummary":
+        """The summary of these keys, followed by some more."""
+        commonest = sorted([*self.commonest, *later.commonest], key=lambda pair: -pair[1])
+        return CountSummary(
+            self.total + later.total,
+            self.singles + later.singles,
+            tuple(commonest[:_COMMONEST]),
+            self.null_texts | later.null_texts,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        commonest = [[key.hex(), count] for key, count in self.commonest]
+        return vars(self) | {"commonest": commonest, "null_texts": sorted(self.null_texts)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        commonest = tuple((bytes.fromhex(key), count) for key, count in stored["commonest"])
+        return cls(stored["total"], stored["singles"], commonest, frozenset(stored["null_texts"]))
+
+
+class MappedCounts(MappedArray):
+    def __init__(self, file: MappedFile, name: str, summary: CountSummary) -> None:
+        super().__init__(file, name)
+        self.summary = summary
+
+
+def _commonest(counts: np.ndarray) -> np.ndarray:
+    """The places of the greatest counts above 0. Of equal counts, the earlier is first."""
+    least = np.partition(counts, -_COMMONEST)[-_COMMONEST] if len(counts) > _COMMONEST else 0
+    places = np.append(np.flatnonzero(counts > least), np.flatnonzero(counts == least)[:_COMMONEST])
+    places = places[np.argsort(-counts[places], kind="stable")[:_COMMONEST]]
+    return places[counts[places] > 0]
+
+
+OWN = "keys"
+RESPELLED = {False: "plain", True: "typed"}  # By `is_typed`.
+
+
+class MappedKeys(Vocabulary):
+    """One table of keys."""
+
+    def __init__(self, file: MappedFile, table: str) -> None:
+        self.file = file
+        self._table = table
+        self._names = [f"{table}.{name}" for name in ("offsets", "text", "buckets", "hashes", "places")]
+        self._length = self.distinct = file.length(f"{table}.places")
+        self._shift = 32 - bucket_bits(self._length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedKeys, (self.file, self._table)
+
+    @property
+    def keys(self) -> pa.Array:
+        offsets, text, *_ = self._arrays()
+        return _as_keys(offsets[:], text[:])
+
+    def take(self, places: np.ndarray) -> pa.Array:
+        offsets, text, *_ = self._arrays()
+        return _take(offsets, text, places)
+
+    def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        if len(keys) <= FEW_KEYS:
+            return super().find(keys, hashes)
+        offsets, text, buckets, own_hashes, own_places = self._arrays()
+        places = np.full(len(keys), ABSENT, np.int32)
+        numbers = hashes >> np.uint32(self._shift)
+        entries, ends = buckets[numbers], buckets[numbers + np.uint32(1)]
+        rows = np.flatnonzero(entries < ends)
+        while len(rows):  # Each turn moves the rows that are still searching to the next entry of their buckets.
+            wanted, met = hashes.take(rows), own_hashes[entries.take(rows)]
+            hits = rows[met == wanted]
+            candidates = own_places[entries.take(hits)]
+            is_same = pc.equal(_take(offsets, text, candidates), keys.take(hits))
+            places[hits] = np.where(as_mask(is_same), candidates, ABSENT)
+            entries[rows] += 1
+            rows = rows[(met <= wanted) & (places.take(rows) == ABSENT) & (entries.take(rows) < ends.take(rows))]
+        return places
+
+    def find_one(self, key: bytes | None, hash_: int) -> int:
+        offsets, text, buckets, own_hashes, own_places = self._arrays()
+        number = hash_ >> self._shift
+        for entry in range(buckets.item(number), buckets.item(number + 1)):
+            if own_hashes.item(entry) == hash_:
+                place = own_places.item(entry)
+                if text[offsets.item(place) : offsets.item(place + 1)].tobytes() == key:
+                    return place
+        return ABSENT
+
+    def _arrays(self) -> list[CheckedArray]:
+        arrays = self.file.arrays()
+        return [arrays[name] for name in self._names]
+
+
+class MappedVocabulary(MappedKeys):
+    """It has the ids and the digest of a `Vocabulary` of the same keys. `counts` has an entry for each feature."""
+
+    def __init__(self, file: MappedFile, digest: str, distinct: int, summaries: list[CountSummary]) -> None:
+        super().__init__(file, OWN)
+        self.digest = digest
+        self.distinct = distinct
+        self.counts = [MappedCounts(file, f"count_{number}", summary) for number, summary in enumerate(summaries)]
+        self._respellings = {
+            is_typed: Respellings(MappedKeys(file, table), MappedArray(file, f"{table}.originals"))
+            for is_typed, table in RESPELLED.items()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedVocabulary, (self.file, self.digest, self.distinct, [counts.summary for counts in self.counts])
+
+    def to_json(self) -> dict[str, Any]:
+        description = asdict(self.file.description)
+        name = description.pop("name")
+        summaries = [counts.summary.to_json() for counts in self.counts]
+        return {
+            "file": name,
+            "distinct": self.distinct,
+            "digest": self.digest,
+            "mapped": description,
+            "counts": summaries,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], folder: Location) -> Self:
+        file = MappedFile(folder, Description(stored["file"], **stored["mapped"]))
+        return cls(file, stored["digest"], stored["distinct"], list(map(CountSummary.from_json, stored["counts"])))
+
+
+def bucket_bits(keys: int) -> int:
+    """So many leading bits of a hash give a bucket one to two keys on average."""
+    return max(keys.bit_length() - 1, 1)
+
+
+def _take(offsets: CheckedArray, text: CheckedArray, places: np.ndarray) -> pa.Array:
+    text.check_spans(offsets[places], offsets[places + 1])
+    # Arrow reads the first and the last offset too, to guess the size of its result.
+    keys = _as_keys(offsets.unchecked, text.unchecked[offsets.item(0) : offsets.item(len(offsets) - 1)])
+    return keys.take(places)
+
+
+def _as_keys(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(KEY_TYPE, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])

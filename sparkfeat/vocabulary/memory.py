@@ -1,0 +1,211 @@
+"""An ordered set of keys, and the search for a key's place in it."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.columns.keys import FEW_KEYS, KEY_TYPE, key_value, murmur3, plain_keys, typed_keys
+from sparkfeat.columns.types import element, family
+
+PADDING_ID = 0
+NULL_ID = 1
+FIRST_UNKNOWN_ID = 2
+ABSENT = -1
+
+_STEP_KEYS = 1 << 17
+
+
+def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
+    """Spreads unknown keys over `buckets` ids by their hashes."""
+    return FIRST_UNKNOWN_ID + (hashes % np.uint32(buckets)).astype(np.int32)
+
+
+class Vocabulary:
+    """Distinct keys, commonest first. A key's place is its position among them."""
+
+    def __init__(self, keys: pa.Array, distinct: int) -> None:
+        self._keys = keys.cast(KEY_TYPE)
+        self.distinct = distinct  # How many keys the data had, before any were cut.
+        self._respellings: dict[bool, Respellings] = {}
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the index, which is cheaper to build than to send. Lengths compress better than offsets."""
+        return _unpacked, (*packed_keys(self.keys), self.distinct)
+
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        """It never changes, so the copies of a network share it."""
+        return self
+
+    @property
+    def keys(self) -> pa.Array:
+        """All of them. Where a few will do, `take` spares a mapped vocabulary the reading of the rest."""
+        return self._keys
+
+    def take(self, places: np.ndarray) -> pa.Array:
+        return self._keys.take(places)
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""
+        lengths, content = packed_keys(self.keys)
+        digest = hashlib.sha256(lengths.astype("<i8").tobytes())
+        digest.update(content.data)
+        return digest.hexdigest()
+
+    def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
+        if len(keys) <= FEW_KEYS:
+            return np.array(list(map(self.find_one, keys.to_pylist(), hashes.tolist())), np.int32)
+        _, heads, links = self._index
+        places = heads.take(hashes & np.uint32(len(heads) - 1))
+        colliding = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
+        while len(colliding):
+            next_places = links.take(places.take(colliding))
+            still_colliding = self._advance(next_places, keys.take(colliding), hashes.take(colliding))
+            places[colliding] = next_places
+            colliding = colliding[still_colliding]
+        return places
+
+    def find_one(self, key: bytes | None, hash_: int) -> int:
+        own_hashes, heads, links, starts, data = self._views
+        place = heads[hash_ & (len(heads) - 1)]
+        while place != ABSENT and (own_hashes[place] != hash_ or data[starts[place] : starts[place + 1]] != key):
+            place = links[place]
+        return place
+
+    def look_up(self, keys: pa.Array, type_: str, any_spelling: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the place of each key or ABSENT, and the hash that puts an absent key in a bucket.
+
+        Args:
+            type_: The type of the column that gave the keys. A number has no spelling, so 7 matches `007`.
+            any_spelling: Whether an absent key may match another spelling of its value.
+        """
+        hashes = murmur3(keys)
+        places = self.find(keys, hashes)
+        absent = (places == ABSENT).nonzero()[0]
+        if not any_spelling or len(absent) <= keys.null_count:
+            return places, hashes
+        is_typed = family(element(type_)) in ("number", "bool", "time")
+        unknown = keys if len(absent) == len(keys) else keys.take(absent)
+        plain = unknown if is_typed else plain_keys(unknown)
+        if plain is not unknown:
+            hashes[absent] = murmur3(plain)
+            places[absent] = self.find(plain, hashes[absent])
+        respellings = self.respellings(is_typed)
+        if len(respellings.keys):
+            respelled_places = respellings.keys.find(plain, hashes[absent])
+            matched = (respelled_places != ABSENT) & (places[absent] == ABSENT)
+            places[absent[matched]] = respellings.places[respelled_places[matched]]
+        return places, hashes
+
+    def respellings(self, is_typed: bool) -> "Respellings":
+        """The keys that have a plainer spelling, in that spelling."""
+        if is_typed not in self._respellings:
+            respelled = respelled_keys(self.keys, is_typed)
+            places = np.flatnonzero(as_mask(respelled.is_valid()))
+            self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(places), len(places)), places)
+        return self._respellings[is_typed]
+
+    def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
+        """The values at `places`, as objects in the same shape. A negative place gives None."""
+        distinct_places, codes = np.unique(places, return_inverse=True)
+        known = distinct_places[distinct_places >= 0].astype(np.int64)
+        keys = [None] * (len(distinct_places) - len(known)) + self.take(known).to_pylist()
+        values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
+        return values[codes.ravel()].reshape(places.shape)
+
+    def _advance(self, places: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        """Moves each of `places` along its chain, in place, until the hash is equal or the chain ends.
+
+        Returns the positions of the collisions: keys that stopped at an equal hash but a different key.
+        """
+        own_hashes, _, links = self._index
+        walking = np.flatnonzero((places != ABSENT) & (own_hashes.take(places) != hashes))
+        while len(walking):
+            ahead = links.take(places.take(walking))
+            places[walking] = ahead
+            walking = walking[(ahead != ABSENT) & (own_hashes.take(ahead) != hashes.take(walking))]
+        same = pc.equal(self.keys.take(np.maximum(places, 0)), keys)
+        return np.flatnonzero((places != ABSENT) & ~as_mask(same))
+
+    @cached_property
+    def _views(self) -> tuple[memoryview, ...]:
+        """The index, and the keys' offsets and bytes, in the form from which Python takes one item soonest."""
+        _, offsets, data = self.keys.buffers()
+        starts = np.frombuffer(offsets or b"", np.int64)[self.keys.offset :]
+        return *(array.data for array in (*self._index, starts)), memoryview(data or b"").cast("B")
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A chained hash table: each key's hash, each bucket's first place, and each key's next place.
+
+        It takes 16 to 24 bytes a key, where a dict would take over 100.
+        """
+        hashes = murmur3(self.keys)
+        heads = np.full(2 << len(self).bit_length(), ABSENT, np.int32)
+        links = np.full(len(self), ABSENT, np.int32)
+        # Sorting bucket and place as one number puts each chain in order, commonest key first.
+        pairs = (hashes & np.uint32(len(heads) - 1)).astype(np.int64)
+        pairs <<= 32
+        pairs |= np.arange(len(self), dtype=np.int32)
+        pairs.sort()
+        places = pairs.astype(np.int32)
+        pairs >>= 32
+        buckets = pairs.astype(np.int32)
+        del pairs
+        starts_chain = np.diff(buckets, prepend=np.int32(-1)) != 0
+        heads[buckets[starts_chain]] = places[starts_chain]
+        links[places[:-1][~starts_chain[1:]]] = places[~starts_chain]
+        return hashes, heads, links
+
+
+class Places(Protocol):
+    """A NumPy array, or one in a mapped file."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class Respellings(NamedTuple):
+    """The plain spellings of a vocabulary's keys, and where the original keys are."""
+
+    keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
+    places: Places  # The place of each original key in its vocabulary.
+
+
+def places_in_steps(size: int) -> Iterator[np.ndarray]:
+    """The places below `size`, a few at a time, for work on a vocabulary that may not fit in memory."""
+    return (np.arange(start, min(start + _STEP_KEYS, size)) for start in range(0, size, _STEP_KEYS))
+
+
+def respelled_keys(keys: pa.Array, is_typed: bool) -> pa.Array:
+    """Each key's plainer spelling, or null if it has none."""
+    respelled = typed_keys(keys) if is_typed else plain_keys(keys)
+    return pc.if_else(pc.not_equal(respelled, keys), respelled, None)
+
+
+def packed_keys(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The keys' lengths, and their bytes end to end."""
+    lengths = pc.binary_length(keys).to_numpy().astype(np.int32)
+    if not lengths.any():
+        return lengths, np.zeros(0, np.uint8)
+    _, offsets, data = keys.buffers()
+    start = np.frombuffer(offsets, np.int64, 1, 8 * keys.offset)[0]
+    return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
+
+
+def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:
+    """Rebuilds a pickled vocabulary."""
+    offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
+    return Vocabulary(pa.Array.from_buffers(KEY_TYPE, len(lengths), buffers), distinct)

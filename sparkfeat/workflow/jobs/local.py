@@ -1,0 +1,100 @@
+"""The job steps' work, in this process. It needs neither Spark nor Java."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.columns.arrays import rechunk
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitting.local import LocalEngine, on_threads
+from sparkfeat.fitting.plan import Engine
+from sparkfeat.loader.dataset import Part, commit_dataset, open_dataset, require_free_names, shuffled_here, write_parts
+from sparkfeat.sources import memory
+from sparkfeat.sources.delta import open_parquet_or_delta
+from sparkfeat.sources.memory import Batches, thread_count
+from sparkfeat.sources.needs import Features, text_partitions
+from sparkfeat.sources.open import local_format, open_table
+from sparkfeat.sources.parquet import UniformTable
+from sparkfeat.storage.files import write_whole
+from sparkfeat.storage.paths import Location
+from sparkfeat.workflow.jobs.backend import Backend, Model, probability_column
+from sparkfeat.workflow.jobs.origins import origin_of
+from sparkfeat.workflow.tables import Table
+
+_PART_BYTES = 64 << 20
+
+
+class LocalBackend(Backend):
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        return LocalEngine(_open(table, features, columns))
+
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        _open(table, fitted, None)  # It says what is wrong with the path.
+        raise SparkfeatError(f"There are no files at {table}. Check the path, or use `engine: spark`.")
+
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
+        origin = origin_of(table, fitted, self)
+        encode_table(_open(table, fitted, fitted.input_columns), fitted, target, shuffle, origin)
+
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
+        from sparkfeat.torch import Predictor
+        from sparkfeat.torch.predictor import score_columns
+
+        predictor, fitted = Predictor.load(model.run, model.network), model.fitted
+        added = list(filter(None, ["prediction", probability_column(fitted)]))
+        rows = 0
+        for number, part in enumerate(rechunk(_every_column(table, fitted), _PART_BYTES)):
+            taken = [name for name in part.column_names if name.lower() in added]
+            if taken:
+                raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
+            for name, values in zip(added, score_columns(predictor, part, len(added) > 1), strict=True):
+                part = part.append_column(name, values)
+            pq.write_table(part, sink := pa.BufferOutputStream())
+            write_whole(folder / f"part-{number:05d}.snappy.parquet", sink.getvalue().to_pybytes())
+            rows += part.num_rows
+        if not rows:
+            raise SparkfeatError(f"{table} has no rows to score. Check the path.")
+        return rows
+
+
+def encode_table(
+    source: memory.Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None
+) -> None:
+    """Replaces the dataset at `target`."""
+    write = open_dataset(target, overwrite=True)
+    require_free_names(fitted.layout, {})
+    chosen = fitted.for_columns(source.columns)
+    chosen.check(source.column_types(chosen.input_columns))
+
+    def encode(batches: Batches) -> list[Part]:
+        chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
+        encoded = (chosen.encode_rows(chunk, fitted.monitor) for chunk in chunks)
+        return list(write_parts(write.pending, chosen.layout, encoded))
+
+    with write:
+        by_thread = on_threads(encode, source.parts(chosen.input_columns, thread_count()))
+        parts = list(itertools.chain.from_iterable(by_thread))
+        if shuffle:
+            parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
+        commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
+
+
+def _open(table: Table, features: Features, columns: Sequence[str] | None) -> memory.Table:
+    if not table.is_path:
+        raise SparkfeatError(f"The table {table} is in a catalog or a database, which needs `engine: spark`.")
+    return open_table(table.path, features, columns, table.options)
+
+
+def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
+    """As `read_input` gives them."""
+    format_ = local_format(table.path, table.options) if table.is_path else None
+    if format_ == "parquet" or table.plain_format == "delta":
+        stored = open_parquet_or_delta(table.path, None, fitted.input_columns)
+        texts = text_partitions(table.path, stored.partitioned_files, fitted)
+        uniform = UniformTable(stored, texts, fitted.input_columns)
+        return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
+    source = _open(table, fitted, None)
+    return itertools.chain.from_iterable(source.parts(source.columns, 1))
