@@ -21,10 +21,10 @@ from sparkfeat.errors import SparkfeatError, require_columns
 
 Type = TypeVar("Type")
 Path = tuple[str, ...]  # The name of a column, and then that of a field at each level.
-Children = Callable[[Type], Iterable[tuple[str, Type]]]
+_Children = Callable[[Type], Iterable[tuple[str, Type]]]
 
 
-def nested_fields(columns: Iterable[tuple[str, Type]], children: Children[Type]) -> dict[str, tuple[Path, Type]]:
+def nested_fields(columns: Iterable[tuple[str, Type]], children: _Children[Type]) -> dict[str, tuple[Path, Type]]:
     """The path and type of every field inside the columns, by its dotted name. `children` gives a type's fields."""
     level: list[tuple[Path, Type]] = [((name,), type_) for name, type_ in columns]
     taken = {path[0] for path, _ in level}
@@ -72,7 +72,7 @@ def take_field(values: pa.Array, path: Sequence[str]) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, take_field(values.flatten(), path))
 
 
-def object_fields(column: str, values: Sequence[Any], name: str) -> dict[str, list[Any]]:
+def _object_fields(column: str, values: Sequence[Any], name: str) -> dict[str, list[Any]]:
     """Opens Python dicts, and lists of them, on the way to `name`. Returns the values of each field that it met.
 
     A key that only some of the dicts have is null in the others, as in JSON.
@@ -82,11 +82,11 @@ def object_fields(column: str, values: Sequence[Any], name: str) -> dict[str, li
     found = {field: [_field_of(value, key) for value in values] for field, key in fields.items()}
     for field in fields:
         if name not in found and holds(field, name):
-            found = object_fields(field, found[field], name) | found
+            found = _object_fields(field, found[field], name) | found
     return found
 
 
-def blank_field(values: Sequence[Any]) -> list[Any] | None:
+def _blank_field(values: Sequence[Any]) -> list[Any] | None:
     """What any field of these structs holds, if all are null or empty and so show no fields. Otherwise None."""
     if not all(map(_is_blank, values)):
         return None
@@ -344,7 +344,7 @@ def _struct_fields(data: Any, names: Sequence[str], present: Sequence[Any]) -> d
         above = [fields[field] for field in fields if holds(field, name)]
         above += [_column(data, root) for root in roots_of([name], present)]
         for values in above:
-            if blank := blank_field(values.to_pylist() if hasattr(values, "to_pylist") else list(values)):
+            if blank := _blank_field(values.to_pylist() if hasattr(values, "to_pylist") else list(values)):
                 fields[name] = blank
     return fields
 
@@ -356,7 +356,7 @@ def _fields_around(data: Any, name: str, present: Sequence[Any]) -> dict[str, An
         require_columns([root], present)
         values = _column(data, root)
         if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-            fields |= object_fields(root, list(values), name)
+            fields |= _object_fields(root, list(values), name)
         else:
             structs = as_array(values, root)
             inside = schema_fields(pa.schema({root: structs.type}))

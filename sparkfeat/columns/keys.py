@@ -132,7 +132,7 @@ def _key_text(values: pa.Array, column: str, fitted_type: str) -> pa.Array:
         text = _float_text(values, column)
     elif stem(name) == "decimal" and values.type.scale != 0:
         decimals = values.to_pylist()
-        text = pa.array([None if value is None else decimal_text(value) for value in decimals], pa.string())
+        text = pa.array([None if value is None else _decimal_text(value) for value in decimals], pa.string())
     else:
         text = values.cast(pa.string())
     return _TO_KEYS([text])
@@ -155,11 +155,11 @@ def _float_text(values: pa.Array, column: str) -> pa.Array:
     is_decimal = ~is_whole & ~np.isnan(numbers)
     if not is_decimal.any():
         return text
-    spelled = [decimal_text(Decimal(repr(number))) for number in numbers[is_decimal].tolist()]
+    spelled = [_decimal_text(Decimal(repr(number))) for number in numbers[is_decimal].tolist()]
     return pc.replace_with_mask(text, pa.array(is_decimal), pa.array(spelled))
 
 
-def decimal_text(value: Decimal) -> str:
+def _decimal_text(value: Decimal) -> str:
     """Spells a decimal with no exponent, and no trailing zeros after the point."""
     text = f"{value:f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
@@ -316,7 +316,7 @@ def typed_keys(keys: pa.Array) -> pa.Array:
     values = pc.replace_substring_regex(numbers, r"^0+(\d+)$", r"\1")  # Ids that are padded with zeros may be many.
     others = ~_matches(values, PLAIN_NUMBER)
     decimals = (Decimal(key.decode()) for key in numbers.filter(pa.array(others)).to_pylist())
-    spelled = pa.array([decimal_text(number) if number else "0" for number in decimals], KEY_TYPE)
+    spelled = pa.array([_decimal_text(number) if number else "0" for number in decimals], KEY_TYPE)
     values = pc.replace_with_mask(values, pa.array(others), spelled)
     return pc.replace_with_mask(plain_keys(keys), pa.array(losing), values)
 

@@ -25,7 +25,7 @@ PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 
 # What a value of a time column tells about how the column is to be read.
-NO_SIGN, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
+_NO_SIGN, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
 
 RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
 _POSSIBLY_RECENT_SECONDS = (2e8, 4.2e9)  # From 1976 to 2103.
@@ -88,9 +88,9 @@ def unit_signs(numbers: np.ndarray, unit: str) -> np.ndarray:
     and 1 tell nothing, since they often stand for a missing time.
     """
     is_early = (np.abs(numbers) > 1) & (np.abs(numbers) < RECENT_SECONDS[0] * PER_SECOND[unit])
-    signs = np.where(is_early, EARLY, NO_SIGN)
+    signs = np.where(is_early, EARLY, _NO_SIGN)
     for per_second in coarser_units(unit).values():
-        signs[_are_within(numbers / per_second, _POSSIBLY_RECENT_SECONDS)] = NO_SIGN
+        signs[_are_within(numbers / per_second, _POSSIBLY_RECENT_SECONDS)] = _NO_SIGN
         signs[_are_within(numbers / per_second, RECENT_SECONDS)] = COARSER_UNIT
     return signs
 
@@ -122,10 +122,10 @@ def zone_signs(values: pa.Array) -> np.ndarray:
         encoded = values.dictionary_encode()
         has_clock = as_mask(pc.greater(pc.binary_length(encoded.dictionary), _DATE_LENGTH))
         has_zone = as_mask(pc.match_substring_regex(encoded.dictionary, HAS_OFFSET))
-        signs = np.select([has_zone, has_clock], [ZONE, NO_ZONE], NO_SIGN)
-        return pa.array(signs).take(encoded.indices).fill_null(NO_SIGN).to_numpy()
-    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE}.get(name, NO_SIGN)
-    return np.where(as_mask(values.is_valid()), sign, NO_SIGN)
+        signs = np.select([has_zone, has_clock], [ZONE, NO_ZONE], _NO_SIGN)
+        return pa.array(signs).take(encoded.indices).fill_null(_NO_SIGN).to_numpy()
+    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE}.get(name, _NO_SIGN)
+    return np.where(as_mask(values.is_valid()), sign, _NO_SIGN)
 
 
 def other_zone(column: str, was_fitted_with_zone: bool, example: str = "") -> SparkfeatError:
@@ -271,10 +271,10 @@ class Calendar:
         return (seconds - start) / (self.start(seconds, unit, 1) - start)
 
 
-Formula = Callable[[Calendar, Any], Any]
+_Formula = Callable[[Calendar, Any], Any]
 
 # For each part: its least value, how many values it has, and its place among them.
-CALENDAR: dict[str, tuple[int, int, Formula]] = {
+CALENDAR: dict[str, tuple[int, int, _Formula]] = {
     "year": (1, 9999, lambda calendar, seconds: calendar.count(seconds, "Y") + 1969),
     "quarter": (1, 4, lambda calendar, seconds: calendar.count(seconds, "M") % 12 // 3),
     "month": (1, 12, lambda calendar, seconds: calendar.count(seconds, "M") % 12),
@@ -286,7 +286,7 @@ CALENDAR: dict[str, tuple[int, int, Formula]] = {
     "minute": (0, 60, lambda _, seconds: seconds % 3600 // 60),
 }
 # For each part: the share of its cycle that has passed.
-CYCLES: dict[str, Formula] = {
+CYCLES: dict[str, _Formula] = {
     "time_of_day": lambda _, seconds: seconds % DAY / DAY,
     "time_of_week": lambda calendar, seconds: (calendar.weekday(seconds) + seconds % DAY / DAY) / 7,
     "time_of_month": lambda calendar, seconds: calendar.share(seconds, "M"),

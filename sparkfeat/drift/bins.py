@@ -15,12 +15,12 @@ from sparkfeat.statistics.measured import Distribution
 from sparkfeat.statistics.numbers import just_above, just_below
 from sparkfeat.statistics.simple import MAX_CELLS
 
-OWN_BINS = 20  # This many of the commonest values get a bin each.
+_OWN_BINS = 20  # This many of the commonest values get a bin each.
 
-ROWS_IN_A_GROUP = 100  # Counted in the smaller sample. Chance then adds at most 0.02 to the index.
+_ROWS_IN_A_GROUP = 100  # Counted in the smaller sample. Chance then adds at most 0.02 to the index.
 _MAX_GROUPS = 10_000
 _MIN_MEAN_LENGTH = 1e-3  # Replaces a mean length of zero, which has no logarithm.
-FEW = 30  # A value that was seen fewer times may be among the commonest by chance.
+_FEW = 30  # A value that was seen fewer times may be among the commonest by chance.
 
 
 @dataclass(frozen=True)
@@ -109,9 +109,9 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     request = fit.counting
     assert request is not None
 
-    commonest = np.argsort(-counts, kind="stable")[:OWN_BINS]
-    if fit.vocabulary.distinct > OWN_BINS:
-        commonest = commonest[counts[commonest] >= FEW + request.min_count]
+    commonest = np.argsort(-counts, kind="stable")[:_OWN_BINS]
+    if fit.vocabulary.distinct > _OWN_BINS:
+        commonest = commonest[counts[commonest] >= _FEW + request.min_count]
     values = fit.vocabulary.values(commonest, element(fit.statistics.types[0]))
     bins = [
         Bin.of(show_value(value), counts[index], new.known[index], is_value=True)
@@ -138,7 +138,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
 
     # The tail is grouped by hash. Groups by rank would differ in any fresh sample, because rank is partly chance.
     tail_rows = expected_tail.sum() * min(size_ratio, 1)
-    group_count = int(np.clip(tail_rows // ROWS_IN_A_GROUP, 1, _MAX_GROUPS))
+    group_count = int(np.clip(tail_rows // _ROWS_IN_A_GROUP, 1, _MAX_GROUPS))
     groups = murmur3(fit.vocabulary.keys)[in_tail] % group_count
     known = "other known" if len(commonest) else "known"
     tail_bin = Bin(
@@ -156,7 +156,7 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
 
     A frequent value is too common in the new data for the fit to have missed it by chance.
     """
-    chance_limit = FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
+    chance_limit = _FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
     frequent = new.unknown[new.unknown > chance_limit] if len(fit.vocabulary) else np.zeros(0)
 
     fitted_total = fit.statistics.counted - fit.statistics.count_summary.total
@@ -184,7 +184,7 @@ _MOST_OF_ONE_VALUE = 0.005  # The share of the rows that one sampled value may s
 def time_bins(part: str, fitted: Histogram, new: Histogram) -> list[Bin]:
     """A bin for each value of the part, or for neighbouring values where there are many values or few rows."""
     cells, before, after = _aligned(fitted, new)
-    count = np.clip(min(before.sum(), after.sum()) // ROWS_IN_A_GROUP, _FEWEST_RANGES, _MOST_RANGES)
+    count = np.clip(min(before.sum(), after.sum()) // _ROWS_IN_A_GROUP, _FEWEST_RANGES, _MOST_RANGES)
     bins = []
     for places in np.array_split(np.arange(len(cells)), min(count, len(cells))) if len(cells) else ():
         first, last = (_cell_name(part, cell) for cell in cells[places[[0, -1]]])
@@ -198,15 +198,15 @@ def hash_bins(fitted: Histogram, new: Histogram) -> list[Bin]:
     cells, before, after = _aligned(fitted, new)
     smaller = min(before.sum(), after.sum())
     pooled_shares = (before + after) / max(before.sum() + after.sum(), 1)
-    fullest = np.argsort(-pooled_shares, kind="stable")[:OWN_BINS]
-    if len(cells) > OWN_BINS:
+    fullest = np.argsort(-pooled_shares, kind="stable")[:_OWN_BINS]
+    if len(cells) > _OWN_BINS:
         shares = np.maximum(before / max(before.sum(), 1), after / max(after.sum(), 1))
-        fullest = np.union1d(fullest[shares[fullest] * smaller >= FEW], _most_changed(before, after))
+        fullest = np.union1d(fullest[shares[fullest] * smaller >= _FEW], _most_changed(before, after))
     bins = [Bin.of(f"hash group {cells[place]}", before[place], after[place]) for place in fullest]
 
     in_tail = np.ones(len(cells), bool)
     in_tail[fullest] = False
-    groups = cells[in_tail] % max(1, int(pooled_shares[in_tail].sum() * smaller) // ROWS_IN_A_GROUP)
+    groups = cells[in_tail] % max(1, int(pooled_shares[in_tail].sum() * smaller) // _ROWS_IN_A_GROUP)
     tail_before, tail_after = (np.bincount(groups, counts[in_tail], minlength=1) for counts in (before, after))
     return [*bins, Bin(f"{in_tail.sum()} other hash groups", tail_before, tail_after, tail_before)]
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 # Finds the events that a row may see: those of its key that became visible before its time.
 
-NO_GROUP = -1  # Of a row with a null key or time. It comes before every event, and so sees none.
+_NO_GROUP = -1  # Of a row with a null key or time. It comes before every event, and so sees none.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, summary: Summary
         is_placed = np.logical_and.reduce([_is_valid(column) for column in [*keys, columns[stream.time]]])
         placed = np.flatnonzero(is_placed)
         keys = [_take(key, placed) for key in keys]
-        groups = np.full(len(is_placed), NO_GROUP)
+        groups = np.full(len(is_placed), _NO_GROUP)
         groups[placed] = _number_groups(keys, last_key)
         times = columns[stream.time].fill_null(0).to_numpy()
 

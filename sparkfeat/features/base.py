@@ -20,7 +20,7 @@ from sparkfeat.vocabulary.memory import Vocabulary
 
 # The registry through which stored features find their kind.
 
-PLUGIN_GROUP = "sparkfeat.kinds"
+_PLUGIN_GROUP = "sparkfeat.kinds"
 
 KINDS: dict[str, Any] = {}  # The class of each kind.
 
@@ -35,7 +35,7 @@ def register(cls: Any) -> None:
 
 def class_of(kind: str) -> Any:
     if kind not in KINDS:
-        for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP, name=kind):
+        for plugin in importlib.metadata.entry_points(group=_PLUGIN_GROUP, name=kind):
             plugin.load()
     if kind not in KINDS:
         raise SparkfeatError(

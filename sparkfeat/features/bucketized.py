@@ -16,7 +16,7 @@ from sparkfeat.statistics.numbers import SummariseNumbers
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID as FIRST_ID
 from sparkfeat.vocabulary.memory import NULL_ID
 
-MAX_QUANTILE_BINS = 1_000
+_MAX_QUANTILE_BINS = 1_000
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Bucketized(ColumnFeature):
 
 def _bins_option(what: str, value: Any) -> int | tuple[float, ...]:
     if not isinstance(value, list | tuple | range | np.ndarray):
-        return whole_number(f"{what}, unless it is a list of edges,", value, 2, MAX_QUANTILE_BINS)
+        return whole_number(f"{what}, unless it is a list of edges,", value, 2, _MAX_QUANTILE_BINS)
     edges = list(value)
     if edges[:1] == [-np.inf]:  # Spark's splits have both infinities.
         del edges[0]

@@ -16,8 +16,8 @@ from sparkfeat.statistics.groups import GroupedRows, SumByGroup
 from sparkfeat.statistics.measured import Statistics
 
 # The statistic that each name stands for.
-STATS = {name: name for name in ("count", "frequency", "mean", "std", "min", "max")}
-STATS |= {"deviation": "std", "minimum": "min", "maximum": "max"}
+_STATS = {name: name for name in ("count", "frequency", "mean", "std", "min", "max")}
+_STATS |= {"deviation": "std", "minimum": "min", "maximum": "max"}
 
 _OF_ROWS = ("count", "frequency")
 
@@ -96,7 +96,7 @@ class GroupStats(GroupedFeature):
             )
 
     def summed(self) -> SumByGroup:
-        has_extremes = any(STATS[name] in ("min", "max") for name in self.stats)
+        has_extremes = any(_STATS[name] in ("min", "max") for name in self.stats)
         return SumByGroup(self.name, 1, self.min_count, self.max_size, has_extremes)
 
     def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
@@ -109,7 +109,7 @@ class GroupStats(GroupedFeature):
         found = {"count": counts, "frequency": counts / statistics.counted}
         if self._needs_numbers:
             found |= self._of_numbers(statistics)
-        columns = [found[STATS[name]] for name in self.stats]
+        columns = [found[_STATS[name]] for name in self.stats]
         if self.scale == "standard":
             columns = [_standardised(values, row_counts(statistics)) for values in columns]
         table = to_float32(np.column_stack(columns), self.name)
@@ -153,4 +153,4 @@ def _stats_option(what: str, value: Any) -> tuple[str, ...]:
     names = [value] if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not names:
         raise SparkfeatError(f"{what} must be a list such as ['count', 'mean'], but is {value!r}.")
-    return tuple(dict.fromkeys(one_of(what, name, STATS) for name in names))
+    return tuple(dict.fromkeys(one_of(what, name, _STATS) for name in names))

@@ -43,10 +43,10 @@ from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, Vocab
 
 # The classes of a label: which one a value is, and how they are shown.
 
-SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when there are more than two.
+_SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when there are more than two.
 
 
-def classes_of_label(fit: Fit) -> Vocabulary:
+def _classes_of_label(fit: Fit) -> Vocabulary:
     """The parameters list the classes only where they are not those of the vocabulary, in its order."""
     return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit.vocabulary
 
@@ -57,15 +57,15 @@ def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
     return ordered if len(ordered) == len(keys) else list(keys)
 
 
-def class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
+def _class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
     """The number of each value's class. It refuses a null, and a value that is no class."""
     if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
-        return by_member(values, lambda member: pa.array(class_numbers(fit, member, column))).to_numpy()
-    classes = classes_of_label(fit)
+        return by_member(values, lambda member: pa.array(_class_numbers(fit, member, column))).to_numpy()
+    classes = _classes_of_label(fit)
     fitted_type = element(fit.statistics.types[0])
     keys, codes = read_keys(values, column, fitted_type)
     if keys.null_count:
-        refuse_missing(column, int(null_mask(keys)[codes].sum()))
+        _refuse_missing(column, int(null_mask(keys)[codes].sum()))
     found_type = type_name(values.type)
     places, _ = classes.look_up(keys, found_type, not fit.is_exact)
     if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
@@ -76,13 +76,13 @@ def class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
         value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
         raise SparkfeatError(
             f"Label {column!r} holds {value!r}, which is not among the fitted classes "
-            f"({show_classes(classes, fitted_type)}). Filter such rows out, or fit on data that has it."
+            f"({_show_classes(classes, fitted_type)}). Filter such rows out, or fit on data that has it."
             + (" If it is an amount, use task='regression'." if family(element(fitted_type)) == "number" else "")
         )
     return numbers
 
 
-def refuse_missing(column: str, count: int) -> None:
+def _refuse_missing(column: str, count: int) -> None:
     if count:
         raise SparkfeatError(
             f"Label {column!r} has {count:,} null or non-finite value{'s' if count > 1 else ''}. "
@@ -90,9 +90,9 @@ def refuse_missing(column: str, count: int) -> None:
         )
 
 
-def show_classes(classes: Vocabulary, fitted_type: str) -> str:
-    shown = listed(classes.values(np.arange(min(len(classes), SHOWN)), element(fitted_type)))
-    return shown + (", ..." if len(classes) > SHOWN else "")
+def _show_classes(classes: Vocabulary, fitted_type: str) -> str:
+    shown = listed(classes.values(np.arange(min(len(classes), _SHOWN)), element(fitted_type)))
+    return shown + (", ..." if len(classes) > _SHOWN else "")
 
 
 @functools.lru_cache(maxsize=32)
@@ -120,7 +120,7 @@ _PAIRS = {key.encode(): pair for pair in (["0", "1"], ["false", "true"]) for key
 
 
 @dataclass(frozen=True)
-class Task(ABC):
+class _Task(ABC):
     column: str
     name: str
 
@@ -162,7 +162,7 @@ class Task(ABC):
             )
 
 
-class Regression(Task):
+class _Regression(_Task):
     def check(self, type_: str) -> None:
         require_number_type(self.column, type_)
 
@@ -174,7 +174,7 @@ class Regression(Task):
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         (distribution,) = statistics.distributions
-        refuse_missing(self.column, statistics.observed - distribution.count)
+        _refuse_missing(self.column, statistics.observed - distribution.count)
         is_constant = differ_by_rounding(distribution.grid[0], distribution.grid[-1], statistics.types[0])
         return {"centre": distribution.mean, "spread": 1.0 if is_constant else distribution.deviation or 1.0}
 
@@ -183,7 +183,7 @@ class Regression(Task):
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         numbers = read_numbers(values, self.column)
-        refuse_missing(self.column, int((~np.isfinite(numbers)).sum()))
+        _refuse_missing(self.column, int((~np.isfinite(numbers)).sum()))
         return to_float32((numbers - fit.parameters["centre"]) / fit.parameters["spread"], self.column)
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
@@ -191,18 +191,18 @@ class Regression(Task):
 
 
 @dataclass(frozen=True)
-class Classes(Task):
+class _Classes(_Task):
     """One class a row, out of two or out of many."""
 
     is_binary: bool
     given: Sequence[Any] | None  # The classes in their order, if the declaration lists them.
 
     def request(self) -> Statistic:
-        return CountKeys(self.name, max_size=SHOWN if self.is_binary else None, sort_by_value=True)
+        return CountKeys(self.name, max_size=_SHOWN if self.is_binary else None, sort_by_value=True)
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         assert statistics.vocabulary is not None
-        refuse_missing(self.column, statistics.observed - statistics.counted)
+        _refuse_missing(self.column, statistics.observed - statistics.counted)
         if self.given is not None:
             return self._parameters(self._given_keys(self.given, statistics), statistics.vocabulary)
         found = statistics.vocabulary.distinct
@@ -217,8 +217,8 @@ class Classes(Task):
             way_out = "Fit on data that has every class." if found < 2 else "Use task='multiclass'."
             raise SparkfeatError(
                 f"Label {self.column!r} needs {need}, but has {found:,}"
-                f"{', among them' if found > SHOWN else ':'} "
-                f"{show_classes(statistics.vocabulary, statistics.types[0])}. {way_out}"
+                f"{', among them' if found > _SHOWN else ':'} "
+                f"{_show_classes(statistics.vocabulary, statistics.types[0])}. {way_out}"
             )
         keys = in_order(statistics.vocabulary.keys.to_pylist(), statistics.class_order)
         return self._parameters(keys, statistics.vocabulary)
@@ -245,13 +245,13 @@ class Classes(Task):
         return {} if keys == ascending.keys.to_pylist() else {"classes": [key.decode() for key in keys]}
 
     def target(self, fit: Fit) -> Target:
-        return Target("binary" if self.is_binary else "multiclass", len(classes_of_label(fit)), name=self.name)
+        return Target("binary" if self.is_binary else "multiclass", len(_classes_of_label(fit)), name=self.name)
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
-        return class_numbers(fit, values, self.column)
+        return _class_numbers(fit, values, self.column)
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
-        classes = classes_of_label(fit)
+        classes = _classes_of_label(fit)
         if self.is_binary:
             self._require_probabilities(y)
         else:
@@ -260,7 +260,7 @@ class Classes(Task):
 
 
 @dataclass(frozen=True)
-class SharedIds(Task):
+class _SharedIds(_Task):
     """One class a row, where the classes are the ids of other features' vocabulary."""
 
     vocabulary: str
@@ -273,7 +273,7 @@ class SharedIds(Task):
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         assert statistics.counting is not None
-        refuse_missing(self.column, statistics.observed - statistics.counted)
+        _refuse_missing(self.column, statistics.observed - statistics.counted)
         return {"oov_buckets": statistics.counting.oov_buckets}
 
     def target(self, fit: Fit) -> Target:
@@ -282,7 +282,7 @@ class SharedIds(Task):
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         ids = encode_ids(fit, values, self.column, fit.parameters["oov_buckets"])
-        refuse_missing(self.column, int((ids == NULL_ID).sum()))
+        _refuse_missing(self.column, int((ids == NULL_ID).sum()))
         return ids
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
@@ -292,7 +292,7 @@ class SharedIds(Task):
 
 
 @dataclass(frozen=True)
-class SetsOfClasses(Task):
+class _SetsOfClasses(_Task):
     """Any number of classes a row."""
 
     separator: str | None
@@ -317,7 +317,7 @@ class SetsOfClasses(Task):
         classes = statistics.vocabulary
         assert classes is not None
         null_lists = statistics.nulls if self.separator is None else 0
-        refuse_missing(self.column, null_lists + statistics.observed - statistics.counted)
+        _refuse_missing(self.column, null_lists + statistics.observed - statistics.counted)
         if not 0 < classes.distinct <= MAX_WIDTH:
             raise SparkfeatError(
                 f"Label {self.column!r} needs from 1 to {MAX_WIDTH:,} classes, but has {classes.distinct:,}. "
@@ -336,10 +336,10 @@ class SetsOfClasses(Task):
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         if self.separator is None:
-            refuse_missing(self.column, int(null_mask(values).sum()))
+            _refuse_missing(self.column, int(null_mask(values).sum()))
         members, counts = self._read(values)
         y = np.zeros((len(values), len(fit.vocabulary)), np.float32, order="F")  # A batch is kept as columns.
-        y[np.repeat(np.arange(len(values)), counts), class_numbers(fit, members, self.column)] = 1
+        y[np.repeat(np.arange(len(values)), counts), _class_numbers(fit, members, self.column)] = 1
         return y
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
@@ -364,7 +364,7 @@ class SetsOfClasses(Task):
         return read_steps(values, self.column, None)
 
 
-TASKS = ("binary", "multiclass", "multilabel", "regression")
+_TASKS = ("binary", "multiclass", "multilabel", "regression")
 
 
 @dataclass(frozen=True)
@@ -407,7 +407,7 @@ class Label(ColumnFeature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("task", one_of, TASKS)
+        self.validate("task", one_of, _TASKS)
         for option, task in {"vocabulary": "multiclass", "separator": "multilabel"}.items():
             if getattr(self, option) is None:
                 continue
@@ -461,7 +461,7 @@ class Label(ColumnFeature):
         return self._task.decode(fit, encoded)
 
     def _require_room_for_classes(self, count: int) -> None:
-        if not isinstance(self._task, Classes):
+        if not isinstance(self._task, _Classes):
             raise SparkfeatError(
                 f"Label {self.name!r} lists its classes, which only a binary or multiclass label with no vocabulary "
                 "can. Leave them out."
@@ -472,17 +472,17 @@ class Label(ColumnFeature):
 
     @property
     def _takes_own_order(self) -> bool:
-        return isinstance(self._task, Classes) and self.classes is None
+        return isinstance(self._task, _Classes) and self.classes is None
 
     @property
-    def _task(self) -> Task:
+    def _task(self) -> _Task:
         if self.task == "regression":
-            return Regression(self.column, self.name)
+            return _Regression(self.column, self.name)
         if self.task == "multilabel":
-            return SetsOfClasses(self.column, self.name, self.separator)
+            return _SetsOfClasses(self.column, self.name, self.separator)
         if self.vocabulary is not None:
-            return SharedIds(self.column, self.name, self.vocabulary)
-        return Classes(self.column, self.name, is_binary=self.task == "binary", given=self.classes)
+            return _SharedIds(self.column, self.name, self.vocabulary)
+        return _Classes(self.column, self.name, is_binary=self.task == "binary", given=self.classes)
 
 
 def _classes_option(what: str, value: Any, column: str) -> tuple[Any, ...]:

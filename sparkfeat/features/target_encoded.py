@@ -24,9 +24,9 @@ from sparkfeat.statistics.groups import GroupedRows, SumByGroup
 from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.simple import NoteOrder, counted
 
-MAX_FOLDS = 20
+_MAX_FOLDS = 20
 MAX_CLASSES = 100
-MAX_TABLE_VALUES = 200_000_000
+_MAX_TABLE_VALUES = 200_000_000
 
 # The names under which the fit keeps its sample of folds, by how the target is hashed.
 SAMPLE_NAMES = {"key": "folds_by_class", "number": "folds_by_number"}
@@ -96,7 +96,7 @@ class TargetEncoded(GroupedFeature):
             self.validate("fold_by", some_text)
         self.validate("fold_inputs", _fold_inputs_option)
         super().__post_init__()
-        self.validate("folds", whole_number, 2, MAX_FOLDS)
+        self.validate("folds", whole_number, 2, _MAX_FOLDS)
         self.validate("smoothing", _smoothing_option)
         if self.task is not None:
             self.validate("task", one_of, _TASKS)
@@ -210,10 +210,10 @@ class TargetEncoded(GroupedFeature):
         self._require_classes_in_several_folds(sums)
         names = [f"{self.name}_{key.decode(errors='replace')}" for key in classes] if len(classes) > 1 else [self.name]
         shape = (sums.group_count, self.folds + 1, len(names))
-        if math.prod(shape) > MAX_TABLE_VALUES:
+        if math.prod(shape) > _MAX_TABLE_VALUES:
             raise SparkfeatError(
                 f"Feature {self.name!r} would keep {math.prod(shape):,} numbers, for each group, fold and class. "
-                f"The limit is {MAX_TABLE_VALUES:,}. Set its max_size or min_count."
+                f"The limit is {_MAX_TABLE_VALUES:,}. Set its max_size or min_count."
             )
         table = np.empty(shape, np.float32)
         for output, moments in enumerate(map(sums.class_moments, classes) if classes else [sums.number_moments()]):

@@ -23,7 +23,7 @@ from sparkfeat.fitted.reading import NullTexts, NumberSpellings, StoredReading
 # Runs the check of `features.fold_check` on each labelled batch, and says what is wrong.
 
 
-class LeakGuard:
+class _LeakGuard:
     """Refuses the rows of a fit when they come back with their targets, in other folds than they had."""
 
     def __init__(self, fit: Fit, feature: TargetEncoded, reading: str, is_label: bool) -> None:
@@ -39,7 +39,7 @@ class LeakGuard:
         self._check = FoldCheck(entries, counts, bool(feature.other_inputs), leeway)
 
     @classmethod
-    def of(cls, fits: Sequence[Fit]) -> list["LeakGuard"]:
+    def of(cls, fits: Sequence[Fit]) -> list["_LeakGuard"]:
         """Features stored before format 6 have no sample to check by. Groups that all have one mean hide nothing."""
         labels = {fit.feature.columns[0] for fit in fits if fit.feature.is_label}
         guards = []
@@ -104,7 +104,7 @@ class Encoder:
         }
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
-        self._leak_guards = LeakGuard.of(fits)
+        self._leak_guards = _LeakGuard.of(fits)
 
     @property
     def targets(self) -> list[str]:

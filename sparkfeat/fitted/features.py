@@ -29,7 +29,7 @@ from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 # How often the fit saw each id.
 
 
-def counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
+def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
     """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
     groups: dict[str, list[Fit]] = {}
     for fit in fits:
@@ -198,7 +198,7 @@ class FittedFeatures:
             >>> fitted.counts("film").tolist()  # Padding, null, unknown and "Up"
             [0, 1, 1, 2]
         """
-        return counts_by_id(self.fits, name)
+        return _counts_by_id(self.fits, name)
 
     def encode(self, data: Any) -> dict[str, np.ndarray]:
         """Turns raw rows into a batch.

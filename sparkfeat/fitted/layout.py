@@ -94,7 +94,7 @@ def cuts_by_padding(padders: Sequence[Padder], rows: Mapping[str, Any], most_val
 _NAMES: dict[int, tuple[Sequence[str], weakref.ref[np.ndarray]]] = {}  # The reference removes its entry.
 
 
-def mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Sequence[str]]) -> None:
+def _mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Sequence[str]]) -> None:
     """Notes the names of the columns of each matrix. The matrices must own their memory."""
     for key, names in names_by_key.items():
         if key in batch and batch[key].size:
@@ -133,7 +133,7 @@ Rows = dict[str, list[np.ndarray] | pa.Array]
 
 
 @dataclass(frozen=True)
-class Field:
+class _Field:
     """One key of a batch, with its dtype and shape."""
 
     key: str
@@ -142,7 +142,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Matrix(Field):
+class Matrix(_Field):
     """A field that is made of plain columns: `x_cat`, `x_num`, `weight`, or a label that is no sequence."""
 
     shape: tuple[int, ...]
@@ -183,10 +183,10 @@ class Layout:
                 self.matrices.append(Matrix(self.label_keys[name], _dtype(target), row_shape))
         if self.weights:
             self.matrices.append(Matrix(WEIGHT, np.float32, ()))
-        self.fields: list[Field] = list(self.matrices)
+        self.fields: list[_Field] = list(self.matrices)
         for padder in self.sequences:
             shape = (padder.steps.max_length, *padder.steps.step_shape)
-            self.fields += [Field(padder.key, padder.dtype, shape), Field(padder.length_key, np.int64, ())]
+            self.fields += [_Field(padder.key, padder.dtype, shape), _Field(padder.length_key, np.int64, ())]
         self._refuse_collisions()
 
     def key_of(self, output: Output) -> str:
@@ -235,7 +235,7 @@ class Layout:
 
     def mark(self, batch: Mapping[str, np.ndarray]) -> None:
         """Notes that a new batch has this layout's columns, so that a module for other features can refuse it."""
-        mark_columns(batch, self.column_names)
+        _mark_columns(batch, self.column_names)
 
     def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
         """Pads the sequences of the batch, and adds their lengths."""

@@ -24,15 +24,15 @@ from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, NULL_ID
 #
 # Each encoder takes only the ordinary values. For any other it gives None, and the kind's own `encode` is asked.
 
-IdEncoder = Callable[[Any], int | None]
-NumberEncoder = Callable[[Any], tuple[float, ...] | None]
+_IdEncoder = Callable[[Any], int | None]
+_NumberEncoder = Callable[[Any], tuple[float, ...] | None]
 
 _REMEMBERED_IDS = 4096  # For each feature. A dict of a whole vocabulary would take six times its memory.
 _REMEMBERED_LENGTH = 128
 _EXACT_INTEGERS = 2**53
 
 
-def key_encoder(recipe: LookUp, fitted_type: str) -> IdEncoder:
+def _key_encoder(recipe: LookUp, fitted_type: str) -> _IdEncoder:
     """It takes None, and values of the Python type that the fitted column would give."""
     own_type: Any = {"text": str, "number": int, "bool": bool}.get(family(fitted_type) or "")
     remembered: dict[Any, int] = {}
@@ -55,7 +55,7 @@ def key_encoder(recipe: LookUp, fitted_type: str) -> IdEncoder:
     return encode
 
 
-def bin_encoder(recipe: Bin) -> IdEncoder:
+def _bin_encoder(recipe: Bin) -> _IdEncoder:
     edges = recipe.edges.tolist()
 
     def encode(value: Any) -> int | None:
@@ -67,7 +67,7 @@ def bin_encoder(recipe: Bin) -> IdEncoder:
     return encode
 
 
-def number_encoder(recipe: Scale) -> NumberEncoder:
+def _number_encoder(recipe: Scale) -> _NumberEncoder:
     """For a column of single numbers. It gives the scaled number, and the flag if there is one."""
     (fill,), (centre,), (spread,) = recipe.fill, recipe.centre, recipe.spread
     low, high = recipe.clip or (None, None)
@@ -136,7 +136,7 @@ def _number_of(value: Any, rounds_to_float32: bool) -> float | None:
 
 Row = Mapping[str, Any]
 # Encodes one feature from Arrow columns, as a batch of any size is.
-ArrayEncoder = Callable[[Fit, dict[str, Any], SkewMonitor], list[Encoded]]
+_ArrayEncoder = Callable[[Fit, dict[str, Any], SkewMonitor], list[Encoded]]
 
 _REMEMBERED_LABELS = 64
 
@@ -153,8 +153,8 @@ def only_row(data: Any) -> Row | None:
 class _Step(NamedTuple):
     fit: Fit
     column: str
-    encode_id: IdEncoder | None = None
-    encode_number: NumberEncoder | None = None
+    encode_id: _IdEncoder | None = None
+    encode_number: _NumberEncoder | None = None
 
 
 class RowEncoder:
@@ -175,7 +175,7 @@ class RowEncoder:
         self._label_columns = [fit.feature.columns[0] for fit in self._others] if is_plain else None
         self._labels: dict[tuple[Any, ...], dict[str, np.ndarray]] = {}
 
-    def encode(self, row: Row, monitor: SkewMonitor, encode_arrays: ArrayEncoder) -> dict[str, np.ndarray]:
+    def encode(self, row: Row, monitor: SkewMonitor, encode_arrays: _ArrayEncoder) -> dict[str, np.ndarray]:
         """The row must have every column under its own name."""
         ids: list[int] = []
         numbers: list[float] = []
@@ -201,7 +201,7 @@ class RowEncoder:
         self._layout.mark(batch)
         return batch | self._other_keys(row, monitor, encode_arrays) if self._others else batch
 
-    def _other_keys(self, row: Row, monitor: SkewMonitor, encode_arrays: ArrayEncoder) -> dict[str, np.ndarray]:
+    def _other_keys(self, row: Row, monitor: SkewMonitor, encode_arrays: _ArrayEncoder) -> dict[str, np.ndarray]:
         """Labels have few values as a rule, so their arrays are remembered."""
         values = [row[column] for column in self._label_columns or ()]
         is_remembered = bool(values) and all(type(value) in (int, str, bool) for value in values)
@@ -219,14 +219,14 @@ class RowEncoder:
 def _step_of(fit: Fit, reading: StoredReading | None) -> _Step:
     recipe, column = fit.recipe, fit.feature.columns[0]
     if isinstance(recipe, LookUp):
-        encode = key_encoder(recipe, fit.statistics.types[0])
+        encode = _key_encoder(recipe, fit.statistics.types[0])
         if reading and column in reading.trimmed_columns:
             return _Step(fit, column, lambda value: None if reading.may_change(value) else encode(value))
         return _Step(fit, column, encode)
     if isinstance(recipe, Bin):
-        return _Step(fit, column, bin_encoder(recipe))
+        return _Step(fit, column, _bin_encoder(recipe))
     if isinstance(recipe, Scale) and not recipe.is_array:
-        return _Step(fit, column, encode_number=number_encoder(recipe))
+        return _Step(fit, column, encode_number=_number_encoder(recipe))
     return _Step(fit, column)
 
 

@@ -36,7 +36,7 @@ from sparkfeat.vocabulary.writer import VocabularyWriter
 RANGE_BYTES = 8 << 20
 
 
-def sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
+def _sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
     """For each vocabulary, its tables in their order. They have `key`, the counts, and each key's respellings."""
     bounds = list(map(_range_bounds, vocabularies))
     first_shares = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
@@ -105,7 +105,7 @@ class Earlier:
 
 
 @dataclass(frozen=True)
-class Numbering:
+class _Numbering:
     scratch: Scratch
     earlier: Earlier
     known_tables: list[str]  # The new counts of its keys.
@@ -209,7 +209,7 @@ class Storage:
                     f"A vocabulary may hold {MAX_MAPPED_KEYS:,} values, but {counting.vocabulary!r} would have "
                     f"{draft.size:,}. Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets."
                 )
-        ranges = sort_spills(self.engine, self.scratch, [draft.spills for draft in drafts.values()])
+        ranges = _sort_spills(self.engine, self.scratch, [draft.spills for draft in drafts.values()])
         tasks = [_numbering(self.scratch, *pair, own) for pair, own in zip(drafts.items(), ranges, strict=True)]
         size = _BYTES_PER_KEY * sum(draft.size for draft in drafts.values())
         reports = dict(self.engine.run_tasks(lambda number: [number, tasks[number].run()], len(tasks), size))
@@ -229,9 +229,9 @@ def storage_in(folder: PathLike | None, engine: Engine) -> Iterator[Storage]:
         yield Storage(engine, scratch)
 
 
-def _numbering(scratch: Scratch, counting: CountKeys, draft: Draft, ranges: list[str]) -> Numbering:
+def _numbering(scratch: Scratch, counting: CountKeys, draft: Draft, ranges: list[str]) -> _Numbering:
     spills, known = draft.spills.spills, draft.earlier.vocabulary
     known_tables = [name for spill in spills for name in spill.known_tables]
     # In an update, keys that were cut may have come again.
     distinct = max(known.distinct, len(known) + sum(spill.distinct for spill in spills))
-    return Numbering(scratch, draft.earlier, known_tables, ranges, counting.max_size or draft.size, distinct)
+    return _Numbering(scratch, draft.earlier, known_tables, ranges, counting.max_size or draft.size, distinct)

@@ -36,14 +36,14 @@ from sparkfeat.vocabulary.memory import Vocabulary
 
 # A pass over new data with features that have been fitted, as an update and a comparison both make.
 
-ChooseKeys = Callable[[CountNewKeys], Statistic]  # It changes which of the new keys are kept.
+_ChooseKeys = Callable[[CountNewKeys], Statistic]  # It changes which of the new keys are kept.
 
 
 def gather_new_data(
     fits: Sequence[Fit],
     engine: Engine,
     reading: Mapping[str, Any],
-    choose_keys: ChooseKeys,
+    choose_keys: _ChooseKeys,
     others: Callable[[Fit, Statistic], Statistic | None] | None = None,
     screens: bool = True,
 ) -> Gathered:
@@ -65,7 +65,7 @@ def gather_new_data(
     return gathered
 
 
-def lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[str, str]:
+def _lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[str, str]:
     """For each vocabulary, the type in which its keys are looked up. Numbers meet more spellings than text does."""
     found: dict[str, str] = {}
     for feature in features:
@@ -80,7 +80,7 @@ def lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[
 
 def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, CountNewKeys]:
     """One statistic for each vocabulary, by its name."""
-    type_of = lookup_types([fit.feature for fit in fits], types)
+    type_of = _lookup_types([fit.feature for fit in fits], types)
     statistics = {}
     for fit in fits:
         if counting := fit.counting:
@@ -159,7 +159,7 @@ def _counting(
 ) -> Substitute:
     """Gives the features that share a vocabulary one statistic."""
     statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
-    type_of = lookup_types(features, types)
+    type_of = _lookup_types(features, types)
     for name, values in given_vocabularies(features).items():
         keys = distinct_keys(f"The vocabulary {name!r}", composed(as_array(values, name)), name)
         statistics[name] = CountGivenKeys.of(vocabularies[name], keys, type_of[name])

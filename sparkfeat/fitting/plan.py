@@ -31,7 +31,7 @@ Result = TypeVar("Result", bound=Mergeable)
 Substitute = Callable[[int, Statistic], Statistic | None]
 
 
-class Membership(NamedTuple):
+class _Membership(NamedTuple):
     statistic: int  # The index in `Plan.statistics`.
     member: int
 
@@ -58,7 +58,7 @@ class Plan:
         self.columns = fit_columns(features)
         self.statistics: list[Statistic] = []
         self.member_counts: list[int] = []
-        self.memberships: list[list[Membership | None]] = []  # For each feature: its rows, and then each of its needs.
+        self.memberships: list[list[_Membership | None]] = []  # For each feature: its rows, and then each of its needs.
         self._reading = StoredReading.of(reading)
         self._screens = screens
         self._composes = composes
@@ -100,13 +100,13 @@ class Plan:
         for statistic, accumulator in accumulators.items():
             yield statistic, accumulator.to_arrow()
 
-    def _join(self, statistic: Statistic, numbers: dict[Statistic, int]) -> Membership:
+    def _join(self, statistic: Statistic, numbers: dict[Statistic, int]) -> _Membership:
         number = numbers.setdefault(statistic, len(numbers))
         if number == len(self.statistics):
             self.statistics.append(statistic)
             self.member_counts.append(0)
         self.member_counts[number] += 1
-        return Membership(number, self.member_counts[number] - 1)
+        return _Membership(number, self.member_counts[number] - 1)
 
     def _compose(self, columns: dict[str, pa.Array]) -> set[str]:
         """Composes the text of the columns in place, and returns the names of those that changed."""
@@ -187,7 +187,7 @@ class Gathered:
 #
 # A packet holds the Arrow forms of some statistics that have one schema, and a column that says whose each row is.
 
-SHARES = 256  # `reduce_packets` holds the distinct keys of one share at a time.
+_SHARES = 256  # `reduce_packets` holds the distinct keys of one share at a time.
 PACKET_SCHEMA = pa.schema({"share": pa.int32(), "content": pa.binary(), "error": pa.string()})
 
 _BUFFER_BYTES = 24 << 20
@@ -214,7 +214,7 @@ def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments,
 
 
 @errors_as_packets
-def scan_rows(plan: Plan, batches: Iterable[pa.RecordBatch], shares: int = SHARES) -> Packets:
+def scan_rows(plan: Plan, batches: Iterable[pa.RecordBatch], shares: int = _SHARES) -> Packets:
     forms = itertools.starmap(_labelled, plan.accumulate(batches))
     for table in _buffered(forms):
         row_shares = (_routes(plan, table) % shares).astype(np.uint8)

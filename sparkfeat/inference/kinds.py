@@ -41,12 +41,12 @@ _MIN_DENSITY = 0.2  # Codes that were given out in turn fill more of their range
 _RANGES = 16
 
 
-class Verdict(NamedTuple):
+class _Verdict(NamedTuple):
     is_code: bool
     evidence: str
 
 
-def epoch_unit(column: str, numbers: np.ndarray) -> str | None:
+def _epoch_unit(column: str, numbers: np.ndarray) -> str | None:
     """The unit, if these finite numbers look like times that count from 1970."""
     is_named = names_a_time(column)
     if names_a_key(column) or (not is_named and (names_a_code(column) or names_an_amount(column))):
@@ -58,7 +58,7 @@ def epoch_unit(column: str, numbers: np.ndarray) -> str | None:
     return None
 
 
-def numbers_the_rows(column: str, numbers: np.ndarray, table_rows: int) -> bool:
+def _numbers_the_rows(column: str, numbers: np.ndarray, table_rows: int) -> bool:
     """For integers that never repeat: whether they lie too close together for that to be chance, or rise row by row."""
     span = numbers.max() - numbers.min() + 1
     expected_repeats = len(numbers) ** 2 / (2 * span)
@@ -67,42 +67,42 @@ def numbers_the_rows(column: str, numbers: np.ndarray, table_rows: int) -> bool:
     return not names_an_amount(column) and bool((np.diff(numbers) > 0).mean() > 0.9 or span <= 2 * table_rows)
 
 
-def spell_dates(numbers: np.ndarray) -> bool:
+def _spell_dates(numbers: np.ndarray) -> bool:
     """Such as 20240315."""
     years, months, days = numbers // 10_000, numbers // 100 % 100, numbers % 100
     return bool(((years >= 1900) & (years < 2100) & (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all())
 
 
-def judge_by_name(column: str) -> Verdict | None:
+def _judge_by_name(column: str) -> _Verdict | None:
     if names_a_code(column):
-        return Verdict(True, "named as a code")
-    return Verdict(False, "named as an amount") if names_an_amount(column) else None
+        return _Verdict(True, "named as a code")
+    return _Verdict(False, "named as an amount") if names_an_amount(column) else None
 
 
-def judge_by_values(numbers: np.ndarray, label: SampledLabel | None) -> Verdict:
+def _judge_by_values(numbers: np.ndarray, label: SampledLabel | None) -> _Verdict:
     """`numbers` has each sampled row's integer, or NaN. An amount's neighbours behave alike, and a code's do not."""
     present = numbers[~np.isnan(numbers)]
     values, counts = np.unique(present, return_counts=True)
     if 2 * len(values) > len(present):
-        return Verdict(False, "they seldom repeat")
+        return _Verdict(False, "they seldom repeat")
     if values[0] < -1:
-        return Verdict(False, "some are negative")
+        return _Verdict(False, "some are negative")
     if len(values) > 2 and np.mean(present[present != 0] % 5 == 0) > 0.6:
-        return Verdict(False, "most are round")
+        return _Verdict(False, "most are round")
     if values[0] >= _LONG_CODE and len(values) < _MIN_DENSITY * (values[-1] - values[0]):
-        return Verdict(5 * len(values) <= len(present), "long and far apart")
+        return _Verdict(5 * len(values) <= len(present), "long and far apart")
     if len(values) <= FEW_VALUES:
-        return Verdict(False, "spread as counts are") if _has_one_peak(counts) else Verdict(True, "few")
+        return _Verdict(False, "spread as counts are") if _has_one_peak(counts) else _Verdict(True, "few")
     if len(values) < _MIN_DENSITY * (values[-1] - values[0]):
-        return Verdict(False, "far apart")
+        return _Verdict(False, "far apart")
     if label and (verdict := _judge_by_label(numbers, values, label)):
         return verdict
     if _is_ragged(counts):
-        return Verdict(True, "neighbours differ widely in frequency, as ids do")
-    return Verdict(False, "make it a category if they are ids")
+        return _Verdict(True, "neighbours differ widely in frequency, as ids do")
+    return _Verdict(False, "make it a category if they are ids")
 
 
-def _judge_by_label(numbers: np.ndarray, values: np.ndarray, label: SampledLabel) -> Verdict | None:
+def _judge_by_label(numbers: np.ndarray, values: np.ndarray, label: SampledLabel) -> _Verdict | None:
     """None if the label does not depend on the numbers."""
     ranks = np.searchsorted(values, numbers)
     by_value = label.explained(ranks)
@@ -111,8 +111,8 @@ def _judge_by_label(numbers: np.ndarray, values: np.ndarray, label: SampledLabel
         return None
     by_range = label.explained(ranks * _RANGES // len(values))
     if by_range > by_value / 2:
-        return Verdict(False, "the label follows their order")
-    return Verdict(True, "the label depends on them, but not on their order")
+        return _Verdict(False, "the label follows their order")
+    return _Verdict(True, "the label depends on them, but not on their order")
 
 
 def _has_one_peak(counts: np.ndarray) -> bool:
@@ -202,22 +202,22 @@ def _for_numbers(column: str, sample: Sample, label: SampledLabel | None) -> Cho
     present = without_nulls(values)
     numbers = read_numbers(values, column)
     finite = numbers[np.isfinite(numbers)]
-    if len(finite) == len(present) and (unit := epoch_unit(column, finite)):
+    if len(finite) == len(present) and (unit := _epoch_unit(column, finite)):
         return _for_times(column, sample, finite / PER_SECOND[unit], unit)
     if not is_whole(column, present):
         return _for_amounts(column, sample, numbers, "")
 
-    verdict = judge_by_name(column)
+    verdict = _judge_by_name(column)
     is_integer = pa.types.is_integer(values.type)
-    if is_integer and _never_repeats(present) and numbers_the_rows(column, finite, sample.rows):
+    if is_integer and _never_repeats(present) and _numbers_the_rows(column, finite, sample.rows):
         return _ROW_ID
-    if verdict is None and spell_dates(finite):
+    if verdict is None and _spell_dates(finite):
         note = f", dates such as {finite[0]:.0f}; parse them to learn from months and weekdays"
         return _for_amounts(column, sample, numbers, note)
     # pandas makes floats of integers that have nulls. Other floats, and those of unread rows, may hold fractions.
     was_integer = len(present) < len(values) == sample.rows
     if verdict is None and (is_integer or was_integer):
-        verdict = judge_by_values(numbers, label)
+        verdict = _judge_by_values(numbers, label)
     note = f", {verdict.evidence}" if verdict else ""
     if verdict and verdict.is_code:
         return _for_categories(column, present, note)

@@ -90,7 +90,7 @@ def names_a_time(column: str) -> bool:
     return not _TIMES.isdisjoint(_words(column))
 
 
-def names_prose(column: str) -> bool:
+def _names_prose(column: str) -> bool:
     return _words(column)[-1].removesuffix("s") in _PROSE
 
 
@@ -181,7 +181,7 @@ def _are_prose(column: str, distinct: pa.Array, rows: int) -> bool:
     spaced = pc.count_substring_regex(distinct, r"\S+|\p{Han}").to_numpy()
     ideographs = pc.count_substring_regex(distinct, r"\p{Han}").to_numpy()
     words = np.maximum(spaced, ideographs / 2).mean()
-    if names_prose(column):
+    if _names_prose(column):
         return bool(words >= 1.8 and (len(distinct) > FEW_VALUES or words >= 2.5 or 2 * len(distinct) > rows))
     seldom_repeat = 2 * len(distinct) > rows >= ENOUGH_ROWS
     return bool(words >= 6 or (words >= 3 and len(distinct) > FEW_VALUES) or (words >= 2 and seldom_repeat))

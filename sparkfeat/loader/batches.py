@@ -30,7 +30,7 @@ from sparkfeat.storage.digests import json_digest
 Result = TypeVar("Result")
 
 
-class Task(Generic[Result]):
+class _Task(Generic[Result]):
     def __init__(self, future: Future[Result]) -> None:
         self._future = future
         self._running = running = threading.Lock()  # To wait for a bare lock is safe.
@@ -47,15 +47,15 @@ class Task(Generic[Result]):
             return self._future.cancel()
 
 
-class Pool:
+class _Pool:
     """It starts its tasks in order."""
 
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, "sparkfeat-loader")
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> _Task[Result]:
         with _interrupts_put_off():
-            return Task(self._executor.submit(function, *arguments))
+            return _Task(self._executor.submit(function, *arguments))
 
     def close(self, wait: bool) -> None:
         """Drops the tasks that have not started."""
@@ -96,7 +96,7 @@ Chunk = Mapping[str, list[np.ndarray] | np.ndarray | pa.Array]
 GroupReader = Callable[[int, int, int], Iterator[tuple[int, Chunk]]]
 
 
-class BufferPool:
+class _BufferPool:
     """The matrices of windows that are done with. Fresh memory can cost more in page faults than decoding does."""
 
     def __init__(self, matrices: Sequence[Matrix]) -> None:
@@ -104,7 +104,7 @@ class BufferPool:
         self._free: list[dict[str, np.ndarray]] = []
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[Matrix]]]:
-        return BufferPool, (self._matrices,)
+        return _BufferPool, (self._matrices,)
 
     def acquire(self, rows: int) -> dict[str, np.ndarray]:
         if self._free and all(len(matrix) >= rows for matrix in self._free[-1].values()):
@@ -117,7 +117,7 @@ class BufferPool:
         self._free.append(matrices)
 
 
-class Window:
+class _Window:
     """Each span is written to its own place, so the result does not depend on which thread ends first."""
 
     def __init__(self, matrices: dict[str, np.ndarray], stretch: Stretch) -> None:
@@ -148,7 +148,7 @@ class Window:
         for key in list(parts[0]) if parts else ():
             self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
 
-    def blocks(self, pool: Pool) -> Iterator[Block]:
+    def blocks(self, pool: _Pool) -> Iterator[Block]:
         """Idle threads copy the next few blocks. One that no thread has started is copied here."""
         window_bytes = sum(values.nbytes for values in self._columns.values())
         block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
@@ -172,12 +172,12 @@ class _Cursor:
 
     def __init__(self, chunks: Iterator[tuple[int, Chunk]]) -> None:
         self.spans = 0  # How many it has yet to read.
-        self.last_task: Task[None] | None = None
+        self.last_task: _Task[None] | None = None
         self._chunks = chunks
         self._chunk: Chunk = {}
         self._used = self._size = 0
 
-    def fill(self, window: Window, at: int, rows: int, earlier: Task[None] | None, stopped: threading.Event) -> None:
+    def fill(self, window: _Window, at: int, rows: int, earlier: _Task[None] | None, stopped: threading.Event) -> None:
         if earlier:  # It has started, since the pool takes tasks in order.
             earlier.result()
         end = at + rows
@@ -198,18 +198,18 @@ class _Cursor:
         self._chunks, self._chunk = iter(()), {}
 
 
-def read_blocks(
-    read_group: GroupReader, stretches: Sequence[Stretch], threads: int, chunk_bytes: int, buffers: BufferPool
+def _read_blocks(
+    read_group: GroupReader, stretches: Sequence[Stretch], threads: int, chunk_bytes: int, buffers: _BufferPool
 ) -> Generator[Block, None, None]:
     """The rows of the stretches, end to end. Two windows at most are in memory."""
     cursors = _cursors(stretches, lambda span: read_group(span.group, span.start, chunk_bytes))
     stopped = threading.Event()
     in_use: deque[dict[str, np.ndarray]] = deque()
 
-    def start(index: int) -> Callable[[], Window]:
+    def start(index: int) -> Callable[[], _Window]:
         stretch = stretches[index]
         in_use.append(buffers.acquire(_size(stretch)))
-        window = Window(in_use[-1], stretch)
+        window = _Window(in_use[-1], stretch)
         tasks = [pool.submit(window.draw_order)]
         at = 0
         for span, cursor in zip(stretch.spans, cursors[index], strict=True):
@@ -217,7 +217,7 @@ def read_blocks(
             tasks.append(cursor.last_task)
             at += span.rows
 
-        def finish() -> Window:
+        def finish() -> _Window:
             for task in tasks:
                 task.result()
             window.seal()
@@ -225,7 +225,7 @@ def read_blocks(
 
         return finish
 
-    pool = Pool(threads)
+    pool = _Pool(threads)
     process = os.getpid()
     user = threading.get_ident()
     is_interrupted = False
@@ -269,7 +269,7 @@ def _cursors(stretches: Sequence[Stretch], read: Callable[[Span], Iterator[tuple
     return cursors
 
 
-def _release(cursors: list[list[_Cursor]], in_use: deque[dict[str, np.ndarray]], buffers: BufferPool) -> None:
+def _release(cursors: list[list[_Cursor]], in_use: deque[dict[str, np.ndarray]], buffers: _BufferPool) -> None:
     for of_window in cursors:
         for cursor in of_window:
             cursor.release()
@@ -300,7 +300,7 @@ class Batches:
         self._options = options
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if threads is None else threads
         self._threads = whole_number("threads", threads, 1)
-        self._buffers = BufferPool(source.layout.matrices)
+        self._buffers = _BufferPool(source.layout.matrices)
         self.epochs = Epochs(source.extents, options, options.memory_mb * _MEGABYTE // _WINDOWS_IN_BUDGET)
         if options.shuffle and not source.is_shuffled:
             self._warn_of_poor_mixing()
@@ -354,7 +354,7 @@ class Batches:
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = self.epochs.window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
         read_group = read_group or self._source.read_encoded
-        blocks = read_blocks(read_group, stretches, self._threads, chunk_bytes, self._buffers)
+        blocks = _read_blocks(read_group, stretches, self._threads, chunk_bytes, self._buffers)
         process = os.getpid()
         with contextlib.closing(blocks):
             for pieces in _cut(blocks, places):

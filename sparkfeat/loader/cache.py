@@ -31,7 +31,7 @@ _MEGABYTE = 1 << 20
 _POLL_SECONDS = 0.002
 
 
-class OverLimitError(Exception):
+class _OverLimitError(Exception):
     """There is no room for more, and all that the folder holds is in use."""
 
 
@@ -98,7 +98,7 @@ class CacheFolder:
         if used > room:
             used = self._delete_unused(room)
         if used > room:
-            raise OverLimitError
+            raise _OverLimitError
         self._ledger.write_text(str(used + size))
 
     def _delete_unused(self, most_bytes: int) -> int:
@@ -180,7 +180,7 @@ class Cache:
                     del rows, stream
                     yield 0, {}
                 write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
-        except OverLimitError:
+        except _OverLimitError:
             self._stop_writing(f"has reached cache_mb={self._folder.limit_mb}", "Raise cache_mb")
         except OSError as error:
             self._stop_writing(f"cannot be written ({reason(error)})", "Give a writable cache_dir that has room")

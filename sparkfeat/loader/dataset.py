@@ -44,13 +44,13 @@ class Part:
     loose_bytes: dict[str, int]  # In memory, for each column whose rows vary in size.
 
 
-def stored_names(field: Matrix) -> list[str]:
+def _stored_names(field: Matrix) -> list[str]:
     """A matrix is stored as plain columns, which Parquet decodes several times faster than lists."""
     return [f"{field.key}_{n}" for n in range(field.shape[0])] if field.shape else [field.key]
 
 
 @dataclass(frozen=True)
-class Encoding:
+class _Encoding:
     """What a reader needs to know of the features. The manifest has it, so that opening loads no vocabulary."""
 
     fitted_fingerprint: str
@@ -58,7 +58,7 @@ class Encoding:
     layout: Layout
 
     @classmethod
-    def of(cls, fitted: FittedFeatures, stored: FittedFeatures) -> "Encoding":
+    def of(cls, fitted: FittedFeatures, stored: FittedFeatures) -> "_Encoding":
         return cls(fitted.fingerprint, stored.fingerprint, stored.layout)
 
     def to_json(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Encoding:
         return {"fingerprints": fingerprints, "outputs": outputs, "names_labels": self.layout.names_labels}
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Encoding":
+    def from_json(cls, stored: Mapping[str, Any]) -> "_Encoding":
         layout = Layout(list(map(output_from_json, stored["outputs"])), stored["names_labels"])
         fitted_fingerprint, stored_fingerprint = stored["fingerprints"]
         return cls(fitted_fingerprint, stored_fingerprint, layout)
@@ -78,9 +78,9 @@ class Dataset(Source):
         self._root = root
         self._manifest = manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)
         if "encoding" in manifest:
-            self.encoding = Encoding.from_json(manifest["encoding"])
+            self.encoding = _Encoding.from_json(manifest["encoding"])
         else:
-            self.encoding = Encoding.of(self.all_features, self.fitted)
+            self.encoding = _Encoding.of(self.all_features, self.fitted)
         stored = self.encoding.layout
         if fitted is not None and fitted.fingerprint != self.encoding.fitted_fingerprint:
             self._choose(fitted)
@@ -135,7 +135,7 @@ class Dataset(Source):
         if len(absent) == len(fitted.fits):
             raise SparkfeatError(f"{self._root} was written without {listed(sorted(absent))}. Write it again.")
         self.all_features, self.fitted = fitted, fitted.without(absent)
-        self.encoding = Encoding.of(fitted, self.fitted)
+        self.encoding = _Encoding.of(fitted, self.fitted)
 
     def file(self, group: int) -> Location:
         return self._root / self._parts[group].file
@@ -180,7 +180,7 @@ def _require_subset(fitted: FittedFeatures, own: FittedFeatures, root: Location)
 
 def _matrix_columns(layout: Layout, stored: Layout) -> dict[str, list[str]]:
     """The stored columns of each matrix of `layout`, which has some or all of the outputs of `stored`."""
-    stored_columns = {matrix.key: stored_names(matrix) for matrix in stored.matrices}
+    stored_columns = {matrix.key: _stored_names(matrix) for matrix in stored.matrices}
     stored_keys = {key: stored.label_keys[name] for name, key in layout.label_keys.items()}
     columns = {}
     for matrix in layout.matrices:
@@ -197,10 +197,10 @@ _PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle
 
 
 def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
-    return write_stored(pending, (batch for rows in encoded for batch in _decoded(_stored(layout, rows))))
+    return _write_stored(pending, (batch for rows in encoded for batch in _decoded(_stored(layout, rows))))
 
 
-def write_stored(pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Part]:
+def _write_stored(pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Part]:
     """Writes rows that have the columns of a part already."""
     for table in rechunk(batches, _PART_BYTES):
         variable_columns = [field.name for field in table.schema if field.nullable]
@@ -244,7 +244,7 @@ def commit_dataset(
     placed = [replace(part, file=name) for part, name in zip(parts, names, strict=True)]
     left_out = [fit.feature.name for fit in fitted.fits if fit not in encoded.fits]
     body: dict[str, Any] = {"features": features, "left_out": left_out, "kept": list(kept), "origin": origin}
-    body |= {"encoding": Encoding.of(fitted, encoded).to_json(), "shuffled": is_shuffled}
+    body |= {"encoding": _Encoding.of(fitted, encoded).to_json(), "shuffled": is_shuffled}
     body |= {"snapshot": asdict(snapshot) if snapshot else None}
     body |= {"rows": sum(part.rows for part in parts), "parts": list(map(asdict, placed))}
     write.commit(FORMAT.dump(body))
@@ -254,7 +254,7 @@ def commit_dataset(
 def require_free_names(layout: Layout, kept: dict[str, str]) -> None:
     """Spark takes names that differ by case alone for one column."""
     taken: set[str] = set()
-    matrices = [(matrix.key, column) for matrix in layout.matrices for column in stored_names(matrix)]
+    matrices = [(matrix.key, column) for matrix in layout.matrices for column in _stored_names(matrix)]
     sequences = [(padder.steps.name, padder.key) for padder in layout.sequences]
     for name, key in [*matrices, *sequences, *kept.items()]:
         if key.lower() in taken:
@@ -267,7 +267,7 @@ def _stored(layout: Layout, rows: Rows) -> pa.RecordBatch:
     columns: list[pa.Array] = []
     for field in layout.matrices:
         columns += [pa.array(np.ascontiguousarray(column, compact_dtype(field.dtype))) for column in rows[field.key]]
-        fields += [pa.field(name, columns[-1].type, nullable=False) for name in stored_names(field)]
+        fields += [pa.field(name, columns[-1].type, nullable=False) for name in _stored_names(field)]
     for key, values in rows.items():
         if isinstance(values, pa.Array):
             columns.append(values)
@@ -296,24 +296,24 @@ def _decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 _BUCKET_BYTES = 64 << 20
 _KEY = "_shuffle_key"  # No batch key starts with an underscore.
 
-Packet = tuple[int, bytes]  # A bucket, and some of its rows.
+_Packet = tuple[int, bytes]  # A bucket, and some of its rows.
 
 
 @dataclass(frozen=True)
-class Pile:
+class _Pile:
     """Consecutive parts that fit into memory together."""
 
     first_row: int
     files: list[str]
 
 
-def plan_piles(parts: Sequence[Part], row_bytes: int) -> list[Pile]:
-    piles: list[Pile] = []
+def plan_piles(parts: Sequence[Part], row_bytes: int) -> list[_Pile]:
+    piles: list[_Pile] = []
     rows = 0
     free = 0
     for part in parts:
         if free <= 0:
-            piles.append(Pile(rows, []))
+            piles.append(_Pile(rows, []))
             free = _BUCKET_BYTES
         piles[-1].files.append(part.file)
         rows += part.rows
@@ -337,7 +337,7 @@ def shuffled_here(pending: Location, parts: Sequence[Part], row_bytes: int) -> l
         return [part for _, part in gather_rows(pending, ((bucket, file.read_bytes()) for bucket, file in files))]
 
 
-def scatter_rows(pending: Location, pile: Pile, buckets: int) -> Iterator[Packet]:
+def scatter_rows(pending: Location, pile: _Pile, buckets: int) -> Iterator[_Packet]:
     """Sends each row of a pile to the bucket that has its range of keys."""
     files = (pq.ParquetFile(pa.BufferReader(read_whole(pending / name))) for name in pile.files)
     table = pa.concat_tables(file.read(use_threads=False) for file in files).combine_chunks()
@@ -351,12 +351,12 @@ def scatter_rows(pending: Location, pile: Pile, buckets: int) -> Iterator[Packet
             yield bucket, as_stream(table.take(places[start:stop])).to_pybytes()
 
 
-def gather_rows(pending: Location, packets: Iterable[Packet]) -> Iterator[tuple[int, Part]]:
+def gather_rows(pending: Location, packets: Iterable[_Packet]) -> Iterator[tuple[int, Part]]:
     """Writes the parts of each bucket. The packets of a bucket must come together."""
     for bucket, of_bucket in itertools.groupby(packets, lambda packet: packet[0]):
         table = pa.concat_tables(pa.ipc.open_stream(content).read_all() for _, content in of_bucket)
         table = table.drop_columns(_KEY).take(np.argsort(table[_KEY].to_numpy()))
-        for part in write_stored(pending, table.combine_chunks().to_batches()):
+        for part in _write_stored(pending, table.combine_chunks().to_batches()):
             yield bucket, part
 
 

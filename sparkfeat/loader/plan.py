@@ -243,7 +243,7 @@ def _between(stretches: Sequence[Stretch], start: int, stop: int) -> list[Stretc
 FORMAT = Format("sparkfeat.loader-state", 3)
 NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
 
-Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
+_Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
 
 
 @dataclass(frozen=True)
@@ -291,7 +291,7 @@ class Progress:
         self.upcoming = self.reached = position
 
 
-def dump_state(position: Position, identity: Identity) -> dict[str, Any]:
+def dump_state(position: Position, identity: _Identity) -> dict[str, Any]:
     """After an epoch's last step, the state is that of the next epoch."""
     shown = Position(position.epoch + 1) if position.is_last else position
     return {
@@ -306,7 +306,7 @@ def dump_state(position: Position, identity: Identity) -> dict[str, Any]:
     }
 
 
-def parse_state(state: Any, identity: Identity, epochs: Epochs) -> Position:
+def parse_state(state: Any, identity: _Identity, epochs: Epochs) -> Position:
     """Refuses the state of a loader with another `identity`, and a position that `epochs` do not have."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT.name:
         raise SparkfeatError(f"The state must come from a Loader's state_dict, but is {state!r:.80}.")

@@ -34,7 +34,7 @@ from sparkfeat.vocabulary.memory import ABSENT
 _JOINED_ROWS = 65_536  # At most. More would save no time, and take fresh memory.
 
 
-class RawParquet(RawSource):
+class _RawParquet(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
@@ -69,8 +69,8 @@ class RawParquet(RawSource):
     def follows_latest(self) -> bool:
         return self._follows_latest
 
-    def at_version(self, version: int) -> "RawParquet":
-        other = RawParquet(at_version(self._table.root, version), self.all_features, self.kept)
+    def at_version(self, version: int) -> "_RawParquet":
+        other = _RawParquet(at_version(self._table.root, version), self.all_features, self.kept)
         other._follows_latest = True
         return other
 
@@ -150,7 +150,7 @@ def _kept_type(column: str, files: list[File], fitted_types: dict[str, str]) -> 
 _GROUP_ROWS = 32_768  # A shuffle draws whole groups from all over the table, so they are small.
 
 
-class RawTable(RawSource):
+class _RawTable(RawSource):
     def __init__(self, data: Any, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.fitted = fitted.for_table(data)
@@ -207,7 +207,7 @@ def _own_copy(values: pa.Array) -> pa.Array:
 # TFRecord files, encoded as they are read.
 
 
-class RawRecords(RawSource):
+class _RawRecords(RawSource):
     """The records must be counted first, so files with no saved schema are read once here."""
 
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
@@ -252,7 +252,7 @@ def open_source(data: Any, fitted: FittedFeatures | None, keep: Iterable[str]) -
         return _open_files(locate(data), fitted, keep)
     if fitted is None:
         raise SparkfeatError("A table in memory holds raw rows, so the loader needs fitted features. Pass fitted.")
-    return RawTable(data, fitted, keep)
+    return _RawTable(data, fitted, keep)
 
 
 def data_as_of(data: Any, version: int | None, timestamp: Time | None) -> Any:
@@ -273,4 +273,4 @@ def _open_files(root: Location, fitted: FittedFeatures | None, keep: Iterable[st
             f"{root} has no {MANIFEST}, so it is not a whole dataset from write_dataset. "
             "To read raw Parquet, Delta or TFRecord, pass fitted."
         )
-    return (RawRecords if is_records else RawParquet)(root, fitted, keep)
+    return (_RawRecords if is_records else _RawParquet)(root, fitted, keep)

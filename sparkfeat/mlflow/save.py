@@ -37,7 +37,7 @@ from sparkfeat.torch.runs import load_run, save_run
 _REQUIRED = ("filelock", "jinja2", "msgspec", "numpy", "pandas", "pyarrow", "safetensors", "torch", "tzdata")
 
 
-def name_of(network: Any) -> str:
+def _name_of(network: Any) -> str:
     """The name under which another process imports a class or a function."""
     name = network
     if not isinstance(network, str):
@@ -50,14 +50,14 @@ def name_of(network: Any) -> str:
     return name
 
 
-def resolve(name: str) -> Any:
+def _resolve(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise SparkfeatError(f"{name} cannot be imported ({error}). Give it as in towers:FilmTower.") from None
 
 
-def gather_code(objects: Iterable[Any], folder: Path) -> tuple[list[str], list[str]]:
+def _gather_code(objects: Iterable[Any], folder: Path) -> tuple[list[str], list[str]]:
     """Copies sparkfeat into the folder, and the packages that define these objects unless pip has installed them.
 
     Returns the paths of the copies, and the requirements.
@@ -99,7 +99,7 @@ def _copy(source: Traversable, target: Path) -> str:
 _EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00"}
 
 
-def signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
+def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
     fitted = predictor.fitted.inputs
     keys = key_columns(fitted.features)
     inputs = [ColSpec(_input_type(fitted.source_types[name], name in keys), name) for name in fitted.input_columns]
@@ -109,7 +109,7 @@ def signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
     return ModelSignature(Schema(list(inputs)), Schema(list(outputs)))
 
 
-def example_of(fitted: FittedFeatures) -> pd.DataFrame:
+def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
     """One row, with the commonest value of each vocabulary."""
     fitted = fitted.inputs
     row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted.source_types.items()}
@@ -153,7 +153,7 @@ def _output_type(type_: pa.DataType) -> Any:
     return DataType.boolean if pa.types.is_boolean(type_) else DataType.string
 
 
-Builder = str | Callable[..., Any]
+_Builder = str | Callable[..., Any]
 
 
 def save_model(
@@ -161,7 +161,7 @@ def save_model(
     path: PathLike,
     *,
     probabilities: bool = False,
-    network: Builder | None = None,
+    network: _Builder | None = None,
     input_example: Any = None,
     code_paths: Sequence[str] = (),
     extra_pip_requirements: Sequence[str] = (),
@@ -206,7 +206,7 @@ def log_model(
     *,
     registered_model_name: str | None = None,
     probabilities: bool = False,
-    network: Builder | None = None,
+    network: _Builder | None = None,
     input_example: Any = None,
     code_paths: Sequence[str] = (),
     extra_pip_requirements: Sequence[str] = (),
@@ -243,22 +243,22 @@ def log_model(
 def _arguments(
     run: PathLike,
     probabilities: bool,
-    network: Builder | None,
+    network: _Builder | None,
     example: Any,
     code_paths: Sequence[str],
     requirements: Sequence[str],
 ) -> Iterator[dict[str, Any]]:
     """Those of MLflow's own functions. The files that they name last as long as the block."""
-    network_name = None if network is None else name_of(network)
-    builders = [resolve(network_name)] if network_name else []
+    network_name = None if network is None else _name_of(network)
+    builders = [_resolve(network_name)] if network_name else []
     module, fitted = load_run(run, *builders)
     predictor = Predictor(module, fitted)
     has_classes = any(target.classes for target in fitted.layout.targets.values())
     if true_or_false("probabilities", probabilities) and not has_classes:
         raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Leave that out.")
-    signature = signature_of(predictor, probabilities)
+    signature = _signature_of(predictor, probabilities)
     kinds = list(filter(is_outside, classes_of(fitted.features)))
-    modules = sorted({name_of(kind).partition(":")[0] for kind in kinds})
+    modules = sorted({_name_of(kind).partition(":")[0] for kind in kinds})
     if example is not None:
         predictor.predict(example)  # MLflow would only warn of a bad one.
     metadata = {"sparkfeat.fingerprint": fitted.fingerprint, "sparkfeat.data_version": fitted.data_version}
@@ -269,13 +269,13 @@ def _arguments(
         write_whole(
             data / DOCUMENT, FORMAT.dump({"network": network_name, "modules": modules, "probabilities": probabilities})
         )
-        own_code, own_requirements = gather_code([*builders, *kinds], Path(scratch))
+        own_code, own_requirements = _gather_code([*builders, *kinds], Path(scratch))
         yield {
             "loader_module": "sparkfeat.mlflow",
             "data_path": str(data),
             "code_paths": [*own_code, *map(str, code_paths)],
             "pip_requirements": [*own_requirements, *requirements],
             "signature": signature,
-            "input_example": example_of(fitted) if example is None else example,
+            "input_example": _example_of(fitted) if example is None else example,
             "metadata": metadata,
         }

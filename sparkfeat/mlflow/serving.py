@@ -45,7 +45,7 @@ _NUMBERS = itertools.count(1)
 _LOADING = threading.RLock()
 
 
-class ModelCode:
+class _ModelCode:
     """The modules and packages in a model's `code` folder, but for sparkfeat itself."""
 
     def __init__(self, folder: Path) -> None:
@@ -127,12 +127,12 @@ _ZONE_SETTING = "spark.sql.session.timeZone"
 _LOST_NULL = "<NA>"
 
 
-def load_pyfunc(folder: str) -> "ServedModel":
+def load_pyfunc(folder: str) -> "_ServedModel":
     """`folder` is `data/run` in the model's folder."""
     path = Path(folder, DOCUMENT)
     document = FORMAT.parse(read_stored(path, "sparkfeat.mlflow.save_model"), path)
     root = Path(folder).absolute().parents[1]
-    code = ModelCode(root / "code")
+    code = _ModelCode(root / "code")
     with code.own_kinds():
         for module in document["modules"]:  # They declare kinds.
             code.resolve(module)
@@ -140,10 +140,10 @@ def load_pyfunc(folder: str) -> "ServedModel":
         predictor = Predictor.load(folder, network)
     columns = Model.load(root).get_input_schema() or []
     cast_to_text = [column.name for column in columns if column.type == DataType.string]
-    return ServedModel(predictor, document["probabilities"], cast_to_text)
+    return _ServedModel(predictor, document["probabilities"], cast_to_text)
 
 
-class ServedModel:
+class _ServedModel:
     """Gives the predictor the rows as they were before MLflow and Spark converted them, or refuses them.
 
     Args:

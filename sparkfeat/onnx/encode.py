@@ -34,7 +34,7 @@ from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 # The recipes that bin and scale numbers. Like `encode`, they work in float64.
 
 
-def bin_ids(recipe: Bin, numbers: Value) -> Value:
+def _bin_ids(recipe: Bin, numbers: Value) -> Value:
     numbers = _as_float32(numbers) if recipe.rounds_to_float32 else numbers
     return numbers.apply("IsNaN", gives=BOOL).where(NULL_ID, numbers.count_up_to(recipe.edges) + FIRST_UNKNOWN_ID)
 
@@ -183,7 +183,7 @@ def _encoded(recipe: Recipe, column: Callable[[str], Column]) -> list[Value]:
         case HashTogether():
             return [keys.hash_together(recipe, list(map(column, recipe.columns)))]
         case Bin():
-            return [bin_ids(recipe, column(recipe.column).numbers)]
+            return [_bin_ids(recipe, column(recipe.column).numbers)]
         case Scale():
             return scaled(recipe, column(recipe.column).numbers.reshape(-1, len(recipe.centre)))
         case ReadClock():

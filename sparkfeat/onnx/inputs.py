@@ -89,7 +89,7 @@ def decimal_keys(texts: Value, column: str) -> Value:
     return texts.graph.shared("decimal", _decimal_keys, texts, STRING)
 
 
-def decimal_numbers(keys: Value, column: str) -> Value:
+def _decimal_numbers(keys: Value, column: str) -> Value:
     """float64 from what `decimal_keys` gives.
 
     A cast alone would follow the server's locale, and stop at the first character that it does not know: `1.75` would
@@ -191,7 +191,7 @@ class Column:
         """float64, with NaN for null."""
         if self.nulls is None:
             return self.values
-        numbers = decimal_numbers(self._texts("0"), self.name) if self.is_text else self.values.cast(DOUBLE)
+        numbers = _decimal_numbers(self._texts("0"), self.name) if self.is_text else self.values.cast(DOUBLE)
         return self.nulls.where(np.nan, numbers)
 
     @property

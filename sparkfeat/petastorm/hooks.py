@@ -34,7 +34,7 @@ from sparkfeat.petastorm.files import (
 _POLL_SECONDS = 0.01
 
 
-class OrderedPool:
+class _OrderedPool:
     """Replaces Petastorm's thread pool. The workers take the row groups in turn, and results keep that order."""
 
     def __init__(self, workers_count: int) -> None:
@@ -91,19 +91,19 @@ class OrderedPool:
         return results
 
 
-def start_reader(original: Callable[..., None], reader: Any, *args: Any, **options: Any) -> None:
+def _start_reader(original: Callable[..., None], reader: Any, *args: Any, **options: Any) -> None:
     """Wraps `Reader.__init__`. With a seed, threads are put in order. Processes cannot be, so only one is used."""
     seed = options.get("seed")
     pool: Any = options.get("reader_pool")
     if seed is not None and type(pool) is ThreadPool:
-        options["reader_pool"] = OrderedPool(pool.workers_count)
+        options["reader_pool"] = _OrderedPool(pool.workers_count)
     elif seed is not None and type(pool) is ProcessPool:
         pool.workers_count = 1
     reader.shuffle_seeds = None if seed is None else np.random.RandomState(seed)
     original(reader, *args, **options)
 
 
-def shuffle_by_seed(original: Callable[..., Iterator[Any]], loader: Any) -> Iterator[Any]:
+def _shuffle_by_seed(original: Callable[..., Iterator[Any]], loader: Any) -> Iterator[Any]:
     """Wraps a pass of a torch loader. The global generators are seeded for each batch, and then restored."""
     torch = importlib.import_module("torch")  # The loaders are patched only where it is installed.
     batches = original(loader)
@@ -127,7 +127,7 @@ def shuffle_by_seed(original: Callable[..., Iterator[Any]], loader: Any) -> Iter
         yield batch
 
 
-class KeptColumnError(SparkfeatError, TypeError):
+class _KeptColumnError(SparkfeatError, TypeError):
     """Also a TypeError, which is what Petastorm raises by itself."""
 
 
@@ -146,7 +146,7 @@ def patch_readers() -> None:
     reader = importlib.import_module("petastorm.reader")
     worker = importlib.import_module("petastorm.arrow_reader_worker")
     unischema = importlib.import_module("petastorm.unischema")
-    _wrap(reader.Reader, "__init__", start_reader)
+    _wrap(reader.Reader, "__init__", _start_reader)
     _wrap(reader, "infer_or_load_unischema", with_table_files)
     for wrapper in (in_gregorian_calendar, with_struct_fields, with_partitions_as_written):
         _wrap(worker.ArrowReaderWorker, "_read_with_shuffle_row_drop", wrapper)
@@ -162,7 +162,7 @@ def patch_torch_loaders() -> None:
         _wrap(loaders, "_sanitize_pytorch_types", _explaining_text)
         _wrap(loaders.DataLoader, "_iter_impl", _starting_empty)
         for loader in (loaders.DataLoader, loaders.BatchedDataLoader):
-            _wrap(loader, "_iter_impl", shuffle_by_seed)
+            _wrap(loader, "_iter_impl", _shuffle_by_seed)
 
 
 def _with_plain_names(original: Callable[..., Any], df: Any, *args: Any) -> Any:
@@ -198,7 +198,7 @@ def _explaining_text(original: Callable[..., None], row: dict[str, Any]) -> None
     if X_CAT in row or X_NUM in row:  # Other batches are not ours to judge.
         for name, value in row.items():
             if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
-                raise KeptColumnError(
+                raise _KeptColumnError(
                     f"Kept column {name!r} holds values such as {value[:1].tolist()}, and Petastorm's torch loaders "
                     "carry only numbers. Iterate over make_batch_reader itself, or use sparkfeat.torch.Loader, "
                     "which gives them as NumPy arrays."

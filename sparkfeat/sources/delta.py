@@ -28,7 +28,7 @@ _ID = b"delta.columnMapping.id"
 _STORED_ID = b"PARQUET:field_id"
 
 
-def physical_name(field: pa.Field, mapping: str) -> str:
+def _physical_name(field: pa.Field, mapping: str) -> str:
     return field.name if mapping == "none" else field.metadata[_PHYSICAL_NAME].decode()
 
 
@@ -41,11 +41,11 @@ def stored_names(stored: Iterable[pa.Field], fields: Iterable[pa.Field], mapping
         found = {field.name: by_id.get(field.metadata[_ID]) for field in fields}
     else:
         by_name = {field.name.lower(): field.name for field in stored}
-        found = {field.name: by_name.get(physical_name(field, mapping).lower()) for field in fields}
+        found = {field.name: by_name.get(_physical_name(field, mapping).lower()) for field in fields}
     return {name: stored_name for name, stored_name in found.items() if stored_name is not None}
 
 
-def conformed(values: pa.Array, type_: pa.DataType, mapping: str) -> pa.Array:
+def _conformed(values: pa.Array, type_: pa.DataType, mapping: str) -> pa.Array:
     """Stored values in the table's type, and with its names for the fields of structs. Dictionaries stay."""
     if pa.types.is_null(values.type):
         return pa.nulls(len(values), type_)
@@ -54,10 +54,10 @@ def conformed(values: pa.Array, type_: pa.DataType, mapping: str) -> pa.Array:
     if pa.types.is_map(type_):
         values = values.view(pa.list_(values.type.field(0)))  # Few of pyarrow's functions take a map.
         pairs = values.flatten()
-        keys = conformed(pairs.field(0), type_.key_type, mapping)
-        return pa.MapArray.from_arrays(_offsets(values), keys, conformed(pairs.field(1), type_.item_type, mapping))
+        keys = _conformed(pairs.field(0), type_.key_type, mapping)
+        return pa.MapArray.from_arrays(_offsets(values), keys, _conformed(pairs.field(1), type_.item_type, mapping))
     if is_list(type_):
-        return pa.ListArray.from_arrays(_offsets(values), conformed(values.flatten(), type_.value_type, mapping))
+        return pa.ListArray.from_arrays(_offsets(values), _conformed(values.flatten(), type_.value_type, mapping))
     if type_name(values.type) == type_name(type_):
         return values
     return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
@@ -68,7 +68,7 @@ def _conformed_structs(values: pa.StructArray, type_: pa.StructType, mapping: st
     children = []
     for field in type_:
         stored = values.field(names[field.name]) if field.name in names else pa.nulls(len(values))
-        children.append(conformed(stored, field.type, mapping))
+        children.append(_conformed(stored, field.type, mapping))
     return pa.StructArray.from_arrays(children, [field.name for field in type_], mask=values.is_null())
 
 
@@ -132,12 +132,12 @@ class DeltaTable(ParquetTable):
         for name, (root, *_) in self._paths.items():
             field = self._fields[root]
             if name in asked and root in file.partitions and type_name(field.type) == "timestamp":
-                found[physical_name(field, self._mapping)] = name
+                found[_physical_name(field, self._mapping)] = name
         return found
 
     def _inspect(self, data: DataFile) -> list[_Group]:
         roots = [self._fields[self._paths[name][0]] for name in self._wanted]
-        wanted = None if self._mapping == "id" else {physical_name(root, self._mapping).lower() for root in roots}
+        wanted = None if self._mapping == "id" else {_physical_name(root, self._mapping).lower() for root in roots}
         try:
             stored, stored_groups = retried(lambda: inspect_file(data.path, {}, wanted), data.path)
         except FileNotFoundError:
@@ -201,7 +201,7 @@ class DeltaTable(ParquetTable):
             if root not in group.stored_names:
                 return pa.nulls(rows, type_)
             values = batch.column(group.stored_names[root])
-            return conformed(values if kept is None else values.filter(pa.array(kept)), type_, self._mapping)
+            return _conformed(values if kept is None else values.filter(pa.array(kept)), type_, self._mapping)
 
         columns = []
         for name in names:

@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 _was_forked = False
 
 
-def outside_fork(function: Callable[[Argument], Result], argument: Argument) -> Result:
+def _outside_fork(function: Callable[[Argument], Result], argument: Argument) -> Result:
     """Calls a module's function here, or in a new Python if deltalake would fail here."""
     if not _was_forked:
         return function(argument)
@@ -49,7 +49,7 @@ def outside_fork(function: Callable[[Argument], Result], argument: Argument) -> 
     return result
 
 
-def answer() -> None:
+def _answer() -> None:
     """What the new Python runs."""
     function, argument = pickle.load(sys.stdin.buffer)
     try:
@@ -98,7 +98,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Contents:
+class _Contents:
     snapshot: Snapshot
     schema: pa.Schema
     mapping: str  # How a column is found in the files: by its own name ("none"), by a physical "name", or by "id".
@@ -115,16 +115,16 @@ def can_read_logs() -> bool:
     return importlib.util.find_spec("deltalake") is not None
 
 
-def read_contents(choice: Choice) -> Contents:
-    return outside_fork(_read_contents, choice)
+def read_contents(choice: Choice) -> _Contents:
+    return _outside_fork(_read_contents, choice)
 
 
-def _read_contents(choice: Choice) -> Contents:
+def _read_contents(choice: Choice) -> _Contents:
     with _explaining(choice):
         table = _open(choice)
         schema = pa.schema(table.schema().to_arrow())
         snapshot = Snapshot(table.metadata().id, table.version())
-        return Contents(snapshot, schema, _mapping_of(table), _files(table, choice.folder))
+        return _Contents(snapshot, schema, _mapping_of(table), _files(table, choice.folder))
 
 
 def _mapping_of(table: Any) -> str:
@@ -256,7 +256,7 @@ def _deletion_vectors(table: Any, actions: pa.Table, folder: Location) -> list[d
     return [None] * actions.num_rows
 
 
-def refuse_zoneless_partitions(folder: Location, contents: Contents, columns: Mapping[str, str]) -> None:
+def refuse_zoneless_partitions(folder: Location, contents: _Contents, columns: Mapping[str, str]) -> None:
     """Refuses timestamp partitions that the log gives with no zone, as Spark once wrote them in its session's zone.
 
     deltalake reads those as UTC, and does not tell which they are. That is right only for what it wrote itself.

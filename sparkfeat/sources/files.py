@@ -40,7 +40,7 @@ class ParquetFiles(Table):
     def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
         types = self.column_types(columns)
         sizes = [group.rows for group in self._table.groups]
-        return in_parts(sizes, count, lambda group: self._table.scan(group, types, _READ_BYTES))
+        return _in_parts(sizes, count, lambda group: self._table.scan(group, types, _READ_BYTES))
 
 
 class RecordFiles(Table):
@@ -55,7 +55,7 @@ class RecordFiles(Table):
 
     def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
         schema, blocks = select(self._schema, columns, self._root), self._catalog.blocks
-        return in_parts([block.size for _, block in blocks], count, lambda number: read_block(*blocks[number], schema))
+        return _in_parts([block.size for _, block in blocks], count, lambda number: read_block(*blocks[number], schema))
 
 
 class TextFiles(Table):
@@ -89,13 +89,13 @@ class TextFiles(Table):
         def read(file: int) -> Iterator[pa.RecordBatch]:
             return (batch.select(roots) for batch in self._conversion.convert(self._fetcher.piece(file)))
 
-        return in_parts([1] * len(self._files), count, read)
+        return _in_parts([1] * len(self._files), count, read)
 
     def reading(self) -> dict[str, Any]:
         return asdict(self._reading)
 
 
-def in_parts(sizes: Sequence[int], count: int, read: Callable[[int], Batches]) -> list[Batches]:
+def _in_parts(sizes: Sequence[int], count: int, read: Callable[[int], Batches]) -> list[Batches]:
     """Cuts pieces of these sizes into at most `count` runs of about one size. `read` gives the piece with a number."""
     middles = np.cumsum(sizes) - np.array(sizes) / 2
     part_of = middles * count // max(sum(sizes), 1)

@@ -67,7 +67,7 @@ class MemoryTable(Table):
         return {name: self._arrays[name] for name in columns}
 
 
-class StreamedTable(Table):
+class _StreamedTable(Table):
     """A table that another library reads, with threads of its own. The parts take turns at its one stream."""
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
@@ -111,7 +111,7 @@ class ArrowTable(Table):
         return [table.slice(start, rows).to_batches() for start in range(0, table.num_rows, rows)]
 
 
-class ArrowDataset(StreamedTable):
+class ArrowDataset(_StreamedTable):
     def __init__(self, dataset: Any) -> None:
         refuse_backups([Path(file) for file in getattr(dataset, "files", ())])
         self.columns = schema_names(dataset.schema)
@@ -127,7 +127,7 @@ class ArrowDataset(StreamedTable):
         return iter(self._dataset.to_batches(columns=fields, batch_readahead=2, fragment_readahead=1))
 
 
-class LazyFrame(StreamedTable):
+class LazyFrame(_StreamedTable):
     """A polars query. It runs once for each pass."""
 
     def __init__(self, frame: Any, wanted: Iterable[str] = ()) -> None:

@@ -112,7 +112,7 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
     return _PLAIN.get(type_name(type_), type_)
 
 
-def converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
+def _converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
     """Casts, losing nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
     if values.null_count == len(values):
         return pa.nulls(len(values), type_)
@@ -290,7 +290,7 @@ class ParquetTable:
             if file.legacy:
                 values = rebased(values, name, file.legacy, name in file.int96)
             if element(type_name(values.type)) == "float32" and self._has_doubles(name):
-                values = converted(values, self.merged_type(name))
+                values = _converted(values, self.merged_type(name))
             columns[name] = values
         for name, type_ in types.items():
             if name in file.partitions:
@@ -414,7 +414,7 @@ def _column(batch: pa.RecordBatch, name: str, type_: pa.DataType, file: object) 
     if name not in batch.schema.names:
         return pa.nulls(batch.num_rows, type_)
     try:
-        return converted(batch.column(name), type_)
+        return _converted(batch.column(name), type_)
     except pa.ArrowException as error:
         raise SparkfeatError(
             f"{file}: column {name!r} cannot become {type_}, which the other files need ({error}). Give it one type."

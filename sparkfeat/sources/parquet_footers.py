@@ -119,7 +119,7 @@ def _leaves(path: Path, type_: pa.DataType) -> Iterator[Path]:
         yield from _leaves((*path, child.name) if pa.types.is_struct(type_) else path, child.type)
 
 
-INSTANT = pa.timestamp("us", "UTC")
+_INSTANT = pa.timestamp("us", "UTC")
 FEW_ROWS = 16_384  # A row group of so many rows, or fewer, is small.
 
 _SMALL_DICTIONARY_BYTES = 64 << 10
@@ -130,7 +130,7 @@ _OPTIONS: dict[str, Any] = {"coerce_int96_timestamp_unit": "us", "buffer_size": 
 if "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters:
     _OPTIONS["page_checksum_verification"] = True
 
-Stamp = tuple[int, int]  # A file's size, and the CRC-32 of its footer.
+_Stamp = tuple[int, int]  # A file's size, and the CRC-32 of its footer.
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class File:
     """What a footer says about one Parquet file. Its columns are spelled as the table spells them."""
 
     path: Location
-    stamp: Stamp
+    stamp: _Stamp
     changed_at: int
     schema: pa.Schema
     partitions: dict[str, str | None]
@@ -157,7 +157,7 @@ class File:
 
     def type(self, column: str) -> pa.DataType:
         stored = self.schema.field(column).type
-        return INSTANT if column in self.int96 and pa.types.is_timestamp(stored) else stored
+        return _INSTANT if column in self.int96 and pa.types.is_timestamp(stored) else stored
 
 
 @dataclass(frozen=True)
@@ -305,14 +305,14 @@ class _FooterCache:
     """A cache of unparsed footers from stores. Without it, each shuffled row group would fetch its footer again."""
 
     def __init__(self) -> None:
-        self._footers: OrderedDict[tuple[Location, Stamp], bytes] = OrderedDict()
+        self._footers: OrderedDict[tuple[Location, _Stamp], bytes] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, path: Location, stamp: Stamp) -> bytes | None:
+    def get(self, path: Location, stamp: _Stamp) -> bytes | None:
         return self._footers.get((path, stamp))
 
-    def keep(self, path: Location, stamp: Stamp, footer: bytes) -> None:
+    def keep(self, path: Location, stamp: _Stamp, footer: bytes) -> None:
         with self._lock:
             if isinstance(path, RemotePath) and (path, stamp) not in self._footers:
                 self._footers[path, stamp] = footer
@@ -325,7 +325,7 @@ _FETCHED = _FooterCache()
 
 
 @functools.lru_cache(maxsize=32)
-def _metadata(path: Location, stamp: Stamp) -> pq.FileMetaData:
+def _metadata(path: Location, stamp: _Stamp) -> pq.FileMetaData:
     """The parsed footer. It is cached, because parsing it for each row group would take quadratic time."""
     footer = _FETCHED.get(path, stamp)
     if footer is None:
@@ -337,7 +337,7 @@ def _metadata(path: Location, stamp: Stamp) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
 
 
-def _read_footer(source: pa.NativeFile) -> tuple[bytes, Stamp]:
+def _read_footer(source: pa.NativeFile) -> tuple[bytes, _Stamp]:
     """Returns the footer, including the file's last eight bytes (its length and "PAR1"), and the stamp."""
     size = source.size()
     end = source.read_at(min(size, 8), max(size - 8, 0))

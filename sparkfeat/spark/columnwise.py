@@ -24,7 +24,7 @@ from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.transform import require_new_columns, with_encoded
 
 
-class ColumnwiseModel(FittedModel, ColumnPairs):
+class _ColumnwiseModel(FittedModel, ColumnPairs):
     """Encodes into a temporary struct column, and takes a plain column out of it for each input."""
 
     @abstractmethod
@@ -44,10 +44,10 @@ class ColumnwiseModel(FittedModel, ColumnPairs):
         return encoded.select("*", *named).drop(struct)
 
 
-class ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
+class _ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
     """Fits one feature for each input column."""
 
-    _model: ClassVar[type[ColumnwiseModel]]
+    _model: ClassVar[type[_ColumnwiseModel]]
 
     @abstractmethod
     def _feature(self, column: str) -> Feature: ...
@@ -81,7 +81,7 @@ class _IndexerParams(Params):
         self._setDefault(minCount=Categorical.min_count, maxSize=None, oovBuckets=Categorical.oov_buckets)
 
 
-class VocabularyIndexerModel(ColumnwiseModel, _IndexerParams):
+class VocabularyIndexerModel(_ColumnwiseModel, _IndexerParams):
     """Adds a column of long ids for each input column. Every row and every input column is kept.
 
     Get one from `VocabularyIndexer.fit`, or from `load`.
@@ -103,7 +103,7 @@ class VocabularyIndexerModel(ColumnwiseModel, _IndexerParams):
         return [encoded["x_cat"][position] for position in range(len(types))]
 
 
-class VocabularyIndexer(ColumnwiseEstimator, _IndexerParams):
+class VocabularyIndexer(_ColumnwiseEstimator, _IndexerParams):
     """Fits a vocabulary for each input column, as an Estimator whose options a grid can search.
 
     The ids are those of `Categorical`: 0 for padding, 1 for null, the next `oovBuckets` for unknown values, and then
@@ -166,7 +166,7 @@ class _ScalerParams(Params):
         self._setDefault(scale=Numeric.scale)
 
 
-class FeatureScalerModel(ColumnwiseModel, _ScalerParams):
+class FeatureScalerModel(_ColumnwiseModel, _ScalerParams):
     """Adds a scaled column for each input column. Every row and every input column is kept.
 
     A number gives a float, an array gives an array, and a Vector gives a dense Vector. Get a model from
@@ -202,7 +202,7 @@ class FeatureScalerModel(ColumnwiseModel, _ScalerParams):
         return columns
 
 
-class FeatureScaler(ColumnwiseEstimator, _ScalerParams):
+class FeatureScaler(_ColumnwiseEstimator, _ScalerParams):
     """Fits a scale for each input column, as an Estimator whose options a grid can search.
 
     The numbers are those of `Numeric`, so null, NaN and infinity become the mean. `fit` returns a

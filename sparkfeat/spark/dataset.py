@@ -39,7 +39,7 @@ from sparkfeat.storage.remote import RemotePath
 # Runs the shuffle of a dataset's parts on the cluster.
 
 
-def shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
+def _shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
     """Writes the rows of pending parts again, as further pending parts in a random order."""
     piles = plan_piles(parts, row_bytes)
     buckets = count_buckets(parts, row_bytes)
@@ -139,7 +139,7 @@ def write_encoded(
         reports = collect_reports(tasks, partial(_write, encoder, chosen.layout, write.pending))
         parts = [Part(**report) for report in reports]
         if shuffle and parts:
-            parts = shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
+            parts = _shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
         features = commit_dataset(write, parts, fitted, chosen, keys, origin, shuffle, snapshot)
     fitted.follow_copies(features)
 

@@ -38,7 +38,7 @@ _PACKETS = "share int, content binary, error string"
 _READ_BYTES = 96 << 20
 
 
-class SparkEngine(Engine):
+class _SparkEngine(Engine):
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
 
@@ -53,7 +53,7 @@ class SparkEngine(Engine):
         return collect_reports(_by_share(sent), receive)
 
 
-class DataFrameEngine(SparkEngine):
+class DataFrameEngine(_SparkEngine):
     def __init__(self, df: DataFrame) -> None:
         self._df = require_dataframe(df)
         super().__init__(df.sparkSession)
@@ -85,7 +85,7 @@ class DataFrameEngine(SparkEngine):
         return reading_of(self._df, columns)
 
 
-class ParquetEngine(SparkEngine):
+class ParquetEngine(_SparkEngine):
     """Spark only hands out the row groups, and pyarrow reads them on the executors.
 
     Args:

@@ -21,7 +21,7 @@ from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with
 from sparkfeat.spark.persistence import Stored, getter, param, setter
 
 
-def list_of(what: str, check: Callable[[str, Any], Any] = some_text) -> Callable[[Any], list[str]]:
+def _list_of(what: str, check: Callable[[str, Any], Any] = some_text) -> Callable[[Any], list[str]]:
     """Returns the converter for a Param that holds distinct texts, each of which passes `check`."""
 
     def convert(value: Any) -> list[str]:
@@ -44,8 +44,8 @@ def _optional(what: str, check: Callable[..., Any], *arguments: Any) -> Callable
     return convert
 
 
-class PointInTime(Transformer, Stored):
-    keyCols = param("keyCols", "the columns whose values a row and its events share", list_of("keyCols"))
+class _PointInTime(Transformer, Stored):
+    keyCols = param("keyCols", "the columns whose values a row and its events share", _list_of("keyCols"))
     timeCol = param("timeCol", "the time of each row and event", lambda name: some_text("timeCol", name))
     knownAtCol = param("knownAtCol", "when each event became known", _optional("knownAtCol", some_text))
     delay = param("delay", "how long before its time a row stops looking", _optional("delay", microseconds))
@@ -124,7 +124,7 @@ class PointInTime(Transformer, Stored):
 _MAX_LENGTH = 1_000_000
 
 
-class History(PointInTime):
+class History(_PointInTime):
     """A Spark Transformer that adds each row's latest earlier values for its key, as a list for a `Sequence`.
 
     A row sees an event if `knownAt < time - delay`, and never one of its own time. The list goes by `knownAt`, oldest
@@ -201,7 +201,7 @@ class History(PointInTime):
 _window_length = partial(microseconds, least=1)
 
 
-class RollingAggregator(PointInTime):
+class RollingAggregator(_PointInTime):
     """A Spark Transformer that adds aggregates of each row's earlier events, as `INPUT_FUNCTION_WINDOW_by_KEYS`.
 
     An event counts if `time - delay - window <= knownAt < time - delay`, and never for a row of its own time. Null,
@@ -231,9 +231,9 @@ class RollingAggregator(PointInTime):
 
     __module__ = "sparkfeat.spark"
 
-    inputCols = param("inputCols", "the columns to aggregate", list_of("inputCols"))
-    functions = param("functions", "such as 'mean'", list_of("functions", partial(one_of, choices=FUNCTIONS)))
-    windows = param("windows", "such as '10m'", list_of("windows", _window_length))
+    inputCols = param("inputCols", "the columns to aggregate", _list_of("inputCols"))
+    functions = param("functions", "such as 'mean'", _list_of("functions", partial(one_of, choices=FUNCTIONS)))
+    windows = param("windows", "such as '10m'", _list_of("windows", _window_length))
     getInputCols = getter("inputCols")
     setInputCols = setter("inputCols")
     getFunctions = getter("functions")

@@ -50,7 +50,7 @@ _FILE_FORMATS = ("parquet", "orc", "avro")
 _PARQUET_OPTIONS = {"mergeSchema": "true", "datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
 
 
-def read_typed(
+def _read_typed(
     spark: SparkSession, root: Location, name: str, features: Features, options: Mapping[str, Any]
 ) -> DataFrame:
     if name == "tfrecord":
@@ -71,7 +71,7 @@ def read_typed(
     return _read_by_spark(spark, reader, root, name, listing, features)
 
 
-def spark_files(spark: SparkSession, root: Location) -> list[Location]:
+def _spark_files(spark: SparkSession, root: Location) -> list[Location]:
     """As Python lists them. A Spark that runs elsewhere, or has its own endpoint, must see the same."""
     listing = list_table(root)
     _require_one_partitioning(root, listing.files)
@@ -237,7 +237,7 @@ def read_table(
                 options["types"] = {**further_types, **TextOptions.of(options).types}
             df, reading = _read_text(spark, root, format_, features, sql or "", options, required)
         else:
-            df = read_typed(spark, root, format_, features, options)
+            df = _read_typed(spark, root, format_, features, options)
     if sql is not None:
         df = query(spark, df, sql)
 
@@ -258,7 +258,7 @@ def _read_text(
     required: Sequence[str],
 ) -> tuple[DataFrame, StoredReading]:
     TextOptions.of(options)  # A wrong option is refused before any Spark job.
-    files = spark_files(spark, root)
+    files = _spark_files(spark, root)
     fetcher = SparkFetcher(spark, files)
     table, reading = open_text(root, files, format_, features, options, fetcher, sql, required)
     df = fetcher.dataframe(table.conversion)

@@ -89,7 +89,7 @@ def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], It
 
 logger = logging.getLogger("sparkfeat")
 
-Messages = dict[str, str]  # By topic.
+_Messages = dict[str, str]  # By topic.
 
 _DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's value starts from `zero`.
 
@@ -97,13 +97,13 @@ _warned_in_worker: set[tuple[str, str]] = set()
 
 
 def task_monitor(fitted: FittedFeatures, df: DataFrame) -> SkewMonitor:
-    """Returns a `SkewMonitor` for the tasks of `df`, which sends its warnings through `task_reporter`."""
+    """Returns a `SkewMonitor` for the tasks of `df`, which sends its warnings through `_task_reporter`."""
     monitor = SkewMonitor(fitted.fits)
-    monitor.report = task_reporter(df)
+    monitor.report = _task_reporter(df)
     return monitor
 
 
-def task_reporter(df: DataFrame) -> Reporter:
+def _task_reporter(df: DataFrame) -> Reporter:
     """Returns the function that a task of `df` calls to warn. Each topic gives one warning.
 
     Spark Connect has no accumulators, so there the warning stays in the log of each executor.
@@ -136,13 +136,13 @@ class _OnDriver:
         self._accumulator.add({topic: message})
 
 
-class _WarnOnArrival(AccumulatorParam[Messages]):
+class _WarnOnArrival(AccumulatorParam[_Messages]):
     """Merges messages by topic. On the driver, it also warns of each topic that is new."""
 
-    def zero(self, value: Messages) -> Messages:
+    def zero(self, value: _Messages) -> _Messages:
         return {}
 
-    def addInPlace(self, value1: Messages, value2: Messages) -> Messages:
+    def addInPlace(self, value1: _Messages, value2: _Messages) -> _Messages:
         if _DRIVER_MARK in value1:
             for topic, message in value2.items():
                 if topic not in value1:
@@ -170,7 +170,7 @@ _MAX_PACK_COLUMNS = 32  # With more, Spark's generated code grows too long to co
 Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
-class Packing:
+class _Packing:
     """Plans how some columns travel. `expressions` are SQL over `numbered(df)`, and `unpack` undoes them."""
 
     def __init__(self, df: DataFrame, names: Sequence[str]) -> None:
@@ -216,7 +216,7 @@ class Packing:
 
 def packed(df: DataFrame, names: Sequence[str]) -> tuple[DataFrame, Reader]:
     """Returns the DataFrame to call `mapInArrow` on, and a function that unpacks its batches into the named columns."""
-    packing = Packing(df, names)
+    packing = _Packing(df, names)
 
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return (pa.record_batch(packing.unpack(batch.columns), names=list(names)) for batch in batches)
@@ -266,7 +266,7 @@ def collect_batches(df: DataFrame, names: list[str]) -> list[pa.RecordBatch]:
 
 # Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables.
 
-MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
+_MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
 
 Value = TypeVar("Value")
 
@@ -286,13 +286,13 @@ class Payload(Generic[Value]):
         self, value: Value, route: object, kinds: Collection[type], key: tuple[str, ...] | None = None
     ) -> None:
         content = with_code(value, kinds)
-        self._key = (*key, code_digest(kinds)) if key else None
+        self._key = (*key, _code_digest(kinds)) if key else None
         self._size = len(content)
         self._packed = pa.compress(content, "zstd", asbytes=True)
-        if is_connect(route) and len(self._packed) > MAX_CONNECT_BYTES:
+        if is_connect(route) and len(self._packed) > _MAX_CONNECT_BYTES:
             raise SparkfeatError(
                 f"The vocabularies take {len(self._packed) >> 20} MiB once compressed, and Spark Connect can send "
-                f"{MAX_CONNECT_BYTES >> 20} MiB. Fit with a storageDir, or with min_count or max_size."
+                f"{_MAX_CONNECT_BYTES >> 20} MiB. Fit with a storageDir, or with min_count or max_size."
             )
 
     def open(self) -> Value:
@@ -323,7 +323,7 @@ def with_code(value: object, kinds: Collection[type]) -> bytes:
         return cloudpickle.dumps(value)
 
 
-def code_digest(kinds: Collection[type]) -> str:
+def _code_digest(kinds: Collection[type]) -> str:
     """It changes when the code of a kind does, which a fingerprint does not."""
     return hashlib.sha256(with_code(sorted(kinds, key=str), kinds)).hexdigest()
 

@@ -25,10 +25,10 @@ _MAX_UDF_INPUT_SHARE = 0.75  # Of a DataFrame's columns.
 _GROUP_BYTES = 48 << 20  # The inputs and results of the batches that are computed together.
 
 Columns = Sequence[pa.Array]
-Compute = Callable[[Columns], pa.Array]
+_Compute = Callable[[Columns], pa.Array]
 
 
-def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: _Compute) -> DataFrame:
     """Returns `df` with the column `output`, which `compute` makes on the executors from the columns `inputs`."""
     require_new_columns(df, [output.name])
     paths = {name: path for name, (path, _) in fields_of(df).items() if name in inputs}
@@ -54,7 +54,7 @@ def require_new_columns(df: DataFrame, outputs: Sequence[str]) -> None:
         taken.add(name.lower())
 
 
-def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: _Compute) -> DataFrame:
     """Adds the column with an Arrow UDF, which needs Spark 4.1. Only the input columns leave the JVM."""
 
     def sparkfeat(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
@@ -65,7 +65,7 @@ def _by_udf(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute
     return df.withColumn(output.name, udf(*map(quoted, inputs)))
 
 
-def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: Compute) -> DataFrame:
+def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: _Compute) -> DataFrame:
     """Adds the column with `mapInArrow`, which sends every column through Python.
 
     A pandas UDF would not do: it turns int64 ids with a null into floats.
@@ -82,7 +82,7 @@ def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, com
 
 
 def _computed(
-    batches: Iterable[Columns], positions: Sequence[int], compute: Compute
+    batches: Iterable[Columns], positions: Sequence[int], compute: _Compute
 ) -> Iterator[tuple[Columns, pa.Array]]:
     """Yields each batch with its result. Batches are computed in groups, so a value they share is looked up once."""
     batches = iter(batches)

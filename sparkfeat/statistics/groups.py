@@ -13,7 +13,7 @@ from sparkfeat.statistics.base import Accumulator, KeyedStatistic
 from sparkfeat.statistics.exact_sums import CLASS, FINITE, MISSING, SQUARES, SUM, GroupSums, digits, square_parts
 from sparkfeat.statistics.keys import TopKeys
 
-MAX_SUM_BYTES = 2 << 30
+_MAX_SUM_BYTES = 2 << 30
 
 _NEGLIGIBLE = 2.0**-200  # Far below float32. Taking less for 0 keeps the exact sums short.
 _EXACT_ROWS = 1 << 23  # So many digits add up exactly in the doubles of `bincount`.
@@ -50,14 +50,14 @@ class SumByGroup(KeyedStatistic):
         sums = dict.fromkeys(self.fold_columns, pa.int64())
         return pa.schema({"key": pa.binary(), "part": pa.binary()} | sums | extremes)
 
-    def accumulator(self, members: int) -> "PartialSums":
-        return PartialSums(self)
+    def accumulator(self, members: int) -> "_PartialSums":
+        return _PartialSums(self)
 
-    def selection(self, members: int) -> "TopGroups":
-        return TopGroups(self)
+    def selection(self, members: int) -> "_TopGroups":
+        return _TopGroups(self)
 
 
-class PartialSums(Accumulator):
+class _PartialSums(Accumulator):
     def __init__(self, statistic: SumByGroup) -> None:
         self._statistic = statistic
         self._tables = [statistic.schema.empty_table()]
@@ -85,7 +85,7 @@ class PartialSums(Accumulator):
         self._tables.append(other)
 
 
-class TopGroups(TopKeys):
+class _TopGroups(TopKeys):
     """Each key's rows of sums are its payload. Those of all the rows travel in a row that has no key and no total."""
 
     def __init__(self, statistic: SumByGroup) -> None:
@@ -134,11 +134,11 @@ class TopGroups(TopKeys):
         return super().fields(member) | {"group_sums": group_sums}
 
     def _require_room(self) -> None:
-        if self._bytes() > MAX_SUM_BYTES:
+        if self._bytes() > _MAX_SUM_BYTES:
             self.trim()
-        if self._bytes() > MAX_SUM_BYTES:
+        if self._bytes() > _MAX_SUM_BYTES:
             raise SparkfeatError(
-                f"The sums for the groups of {self.name!r} take over {MAX_SUM_BYTES >> 30} GiB. "
+                f"The sums for the groups of {self.name!r} take over {_MAX_SUM_BYTES >> 30} GiB. "
                 "Set its max_size or min_count."
             )
 

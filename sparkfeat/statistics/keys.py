@@ -26,14 +26,14 @@ _FIRST_BYTES = np.array([(1 << 64) - (1 << 64 - 8 * count) for count in range(9)
 
 def commonest_first(sums: pa.Table) -> np.ndarray:
     """The order of the rows of a table that has `key` and the members' counts."""
-    return highest_first(sums["key"], pooled_counts(sums))
+    return _highest_first(sums["key"], _pooled_counts(sums))
 
 
-def pooled_counts(sums: pa.Table) -> np.ndarray:
+def _pooled_counts(sums: pa.Table) -> np.ndarray:
     return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
 
 
-def highest_first(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
+def _highest_first(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
     """The order of the keys by their scores. Ties go by the keys' bytes."""
     if len(keys) <= _FEW_KEYS:
         return _by_comparing(keys, scores)
@@ -177,7 +177,7 @@ class TopKeys(Selection):
     def _choose_from(self, sums: pa.Table) -> None:
         self._totals[_DISTINCT] += len(sums)
         if self._min_count > 1:
-            sums = sums.filter(pa.array(pooled_counts(sums) >= self._min_count))
+            sums = sums.filter(pa.array(_pooled_counts(sums) >= self._min_count))
         self._keep(sums)
 
     def _keep(self, sums: pa.Table) -> None:
@@ -192,7 +192,7 @@ class TopKeys(Selection):
 
     def _top_k(self) -> pa.Table:
         sums = pa.concat_tables(self._tables).combine_chunks()
-        order = highest_first(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
+        order = _highest_first(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
         return sums.take(order[: self.size])
 
     def _best_ranks(self, sums: pa.Table) -> np.ndarray:
@@ -277,14 +277,14 @@ class CountKeys(KeyedStatistic):
         """Whether it is a vocabulary of ids that the data decides. Classes, groups and given values stay in memory."""
         return self.oov_buckets > 0 and self.max_size != 0 and not self.is_given
 
-    def accumulator(self, members: int) -> "ValueCounts":
-        return ValueCounts(members, tells_keys_apart=self.max_size != 0)
+    def accumulator(self, members: int) -> "_ValueCounts":
+        return _ValueCounts(members, tells_keys_apart=self.max_size != 0)
 
     def selection(self, members: int) -> TopKeys:
         return TopKeys(self.vocabulary, members, self.min_count, self.max_size, sort_by_value=self.sort_by_value)
 
 
-class ValueCounts(Accumulator):
+class _ValueCounts(Accumulator):
     """Its Arrow form has `key` and a count for each member. A key may have several rows, and null is a key too."""
 
     def __init__(self, members: int, tells_keys_apart: bool = True) -> None:
@@ -390,11 +390,11 @@ class CountGivenKeys(CountNewKeys):
     def of(cls, counting: CountKeys, keys: pa.Array, type_: str) -> "CountGivenKeys":
         return cls(counting, Vocabulary(keys, len(keys)), type_, any_spelling=True, min_count=1, max_size=1)
 
-    def selection(self, members: int) -> "GivenKeys":
-        return GivenKeys(self, members)
+    def selection(self, members: int) -> "_GivenKeys":
+        return _GivenKeys(self, members)
 
 
-class GivenKeys(NewKeys):
+class _GivenKeys(NewKeys):
     def fields(self, member: int) -> dict[str, Any]:
         counts = self.known_counts(member, len(self._given))
         return self.totals(member) | {"vocabulary": self._given, "counts": counts}

@@ -175,7 +175,7 @@ def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray
 
 # The summary of one column of numbers, and its row in Arrow.
 
-SUMMARY_TYPES = {
+_SUMMARY_TYPES = {
     "observed": pa.int64(),
     "count": pa.int64(),
     "total": pa.string(),  # The exact sums have thousands of bits, so they travel in hexadecimal.
@@ -249,13 +249,13 @@ def _plain(values: np.ndarray) -> tuple[Any, ...]:
     return tuple(values.tolist())
 
 
-RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
+_RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
 
-Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
+_Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
 
 _COARSE_BUCKETS = 1_024
 _FINE_BUCKETS = 16_384
-_SCHEMA = pa.schema({"member": pa.int32(), "width": pa.int32(), "position": pa.int32()} | SUMMARY_TYPES)
+_SCHEMA = pa.schema({"member": pa.int32(), "width": pa.int32(), "position": pa.int32()} | _SUMMARY_TYPES)
 
 
 @dataclass(frozen=True)
@@ -303,7 +303,7 @@ class _OfOneFeature(SummariseNumbers):
 class SummariseWithin(_OfOneFeature):
     """A closer look at the values in some ranges of each position."""
 
-    ranges: Mapping[int, Ranges] = field(default_factory=dict)
+    ranges: Mapping[int, _Ranges] = field(default_factory=dict)
 
     def summarise(self, position: int, values: np.ndarray) -> Summary:
         if position not in self.ranges:
@@ -378,7 +378,7 @@ class NumberSummaries(Accumulator):
             return None
         ranges = {}
         for position, summary in enumerate(self.of(member)):
-            crowded = summary.histogram.crowded(RANK_ERROR)
+            crowded = summary.histogram.crowded(_RANK_ERROR)
             if crowded.any():
                 ranges[position] = (summary.histogram.lows[crowded], summary.histogram.highs[crowded])
         return SummariseWithin(self._statistic.quantiles, ranges=ranges) if ranges else None
@@ -389,7 +389,7 @@ class NumberSummaries(Accumulator):
         if len(closer) != len(summaries):
             return False
         for position, (summary, finer) in enumerate(zip(summaries, closer, strict=True)):
-            crowded = summary.histogram.crowded(RANK_ERROR)
+            crowded = summary.histogram.crowded(_RANK_ERROR)
             if finer.moments.count != summary.histogram.counts[crowded].sum():
                 return False
             histogram = summary.histogram.refined(crowded, finer.histogram)

@@ -56,11 +56,11 @@ class RowCounts(Accumulator):
 class FindExtremes(Statistic):
     """Takes float64 [rows], with NaN for a missing value."""
 
-    def accumulator(self, members: int) -> "Extremes":
-        return Extremes(members)
+    def accumulator(self, members: int) -> "_Extremes":
+        return _Extremes(members)
 
 
-class Extremes(Accumulator):
+class _Extremes(Accumulator):
     def __init__(self, members: int) -> None:
         self._least = np.full(members, np.inf)
         self._greatest = np.full(members, -np.inf)
@@ -157,11 +157,11 @@ _SPELLINGS_SCHEMA = pa.schema(
 class NoteSpellings(Statistic):
     """Takes a mapping from each column's name to its distinct keys."""
 
-    def accumulator(self, members: int) -> "Spellings":
-        return Spellings()
+    def accumulator(self, members: int) -> "_Spellings":
+        return _Spellings()
 
 
-class Spellings(Accumulator):
+class _Spellings(Accumulator):
     """An example of each kind of spelling. The least is kept, so that any partitioning finds the same."""
 
     def __init__(self) -> None:
@@ -215,11 +215,11 @@ class NoteOrder(Statistic):
 
     column: str
 
-    def accumulator(self, members: int) -> "Orders":
-        return Orders(self.column)
+    def accumulator(self, members: int) -> "_Orders":
+        return _Orders(self.column)
 
 
-class Orders(Accumulator):
+class _Orders(Accumulator):
     """Each file of a table may list other classes, such as only those that it has."""
 
     def __init__(self, column: str) -> None:

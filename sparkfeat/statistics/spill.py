@@ -95,7 +95,7 @@ class SpillKeys(KeyedStatistic):
 
 
 @dataclass(frozen=True)
-class Spill:
+class _Spill:
     """What became of some summed keys."""
 
     table: str  # In the scratch folder, with `key` and the counts of the keys that may stay.
@@ -111,7 +111,7 @@ class Spills(Selection):
 
     def __init__(self, statistic: SpillKeys, members: int) -> None:
         self.members = members
-        self.spills: list[Spill] = []
+        self.spills: list[_Spill] = []
         self._statistic = statistic
         self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
         self._samples = [self._schema.empty_table()]
@@ -128,7 +128,7 @@ class Spills(Selection):
         known = chosen.known_sums() if isinstance(chosen, NewKeys) else []
         known_tables = [scratch.write(table) for table in known if len(table)]
         totals = list(map(chosen.totals, range(self.members)))
-        self.spills.append(Spill(scratch.write(kept), len(kept), kept.nbytes, known_tables, chosen.distinct, totals))
+        self.spills.append(_Spill(scratch.write(kept), len(kept), kept.nbytes, known_tables, chosen.distinct, totals))
         self._samples.append(_sample_of(kept))
 
     def to_arrow(self) -> pa.Table:
@@ -136,7 +136,7 @@ class Spills(Selection):
         return pa.concat_tables([self.sample, spills], promote_options="default")
 
     def merge(self, other: pa.Table) -> None:
-        self.spills += [Spill(**json.loads(text)) for text in other["spill"].drop_null().to_pylist()]
+        self.spills += [_Spill(**json.loads(text)) for text in other["spill"].drop_null().to_pylist()]
         self._samples.append(other.select(self._schema.names).drop_null())
 
     def fields(self, member: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from sparkfeat.storage.files import (
 from sparkfeat.storage.paths import Location
 from sparkfeat.storage.stores import retried
 
-PENDING = re.compile(r"_pending-([0-9a-f]{16})")
+_PENDING = re.compile(r"_pending-([0-9a-f]{16})")
 ANNOUNCEMENT = "_open"
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -40,7 +40,7 @@ _READ_ATTEMPTS = 100
 
 T = TypeVar("T")
 
-FilesOf = Callable[[Mapping[str, Any]], Iterable[str]]  # From a document to the files that it lists.
+_FilesOf = Callable[[Mapping[str, Any]], Iterable[str]]  # From a document to the files that it lists.
 
 
 class Replacement:
@@ -49,7 +49,7 @@ class Replacement:
     Of two writes that overlap, the first to commit wins, and the other raises.
     """
 
-    def __init__(self, document: Location, format_: Format, files_of: FilesOf) -> None:
+    def __init__(self, document: Location, format_: Format, files_of: _FilesOf) -> None:
         self.root = document.parent
         self.id = uuid.uuid4().hex[:16]
         self.pending = self.root / f"_pending-{self.id}"
@@ -110,7 +110,7 @@ class Replacement:
     def other_writes(self) -> list[Location]:
         """The pending folders of the other writes of this document, running or killed."""
         children = self.root.iterdir() if self.root.exists() else []
-        pending_folders = [path for path in children if PENDING.fullmatch(path.name) and path != self.pending]
+        pending_folders = [path for path in children if _PENDING.fullmatch(path.name) and path != self.pending]
         return [path for path in pending_folders if _announcement(path).get("document") in (None, self._document.name)]
 
     def files_of_write(self, pending: Location) -> set[str]:
@@ -163,7 +163,7 @@ class Replacement:
         )
 
 
-def replace_files(document: Location, format_: Format, files_of: FilesOf, files: Mapping[str, Content]) -> None:
+def replace_files(document: Location, format_: Format, files_of: _FilesOf, files: Mapping[str, Content]) -> None:
     """Replaces a document and the files that it lists. `files` has the content of each, by name in the folder."""
     content = files[document.name]
     assert isinstance(content, bytes)
@@ -255,7 +255,7 @@ class FolderWrite(Replacement):
         present = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
         listed = self.listed_before.union(*map(self.files_of_write, self.other_writes()))
         ours = {self._document.name, *(name.partition("/")[0] for name in listed)}
-        foreign = [name for name in present - ours if not name.startswith(".") and not PENDING.fullmatch(name)]
+        foreign = [name for name in present - ours if not name.startswith(".") and not _PENDING.fullmatch(name)]
         if foreign:
             raise SparkfeatError(
                 f"{self.root} holds {min(foreign)}, which is no part of a sparkfeat {holds} and is never replaced. "
@@ -274,7 +274,7 @@ class FolderWrite(Replacement):
         return names
 
 
-def open_folder(manifest: Location, format_: Format, files_of: FilesOf, holds: str, overwrite: bool) -> FolderWrite:
+def open_folder(manifest: Location, format_: Format, files_of: _FilesOf, holds: str, overwrite: bool) -> FolderWrite:
     """Prepares a write to the manifest's folder, once it is known to be free."""
     write = FolderWrite(manifest, format_, files_of)
     write.require_free(holds, overwrite)

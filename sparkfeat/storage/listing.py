@@ -32,7 +32,7 @@ _STARTED, _COMMITTED = "_started_", "_committed_"
 _NAME_WITH_WRITE_ID = re.compile(r"[^_].*-tid-([a-z0-9]+)-.*")
 
 
-def uncommitted(files: Sequence[Location]) -> set[str]:
+def _uncommitted(files: Sequence[Location]) -> set[str]:
     """Among all the files of one folder, the names of those that were replaced or never committed."""
     writes: dict[str, str] = {}  # The id of the write that made each file.
     for file in files:
@@ -240,7 +240,7 @@ def _excluded_names(folder: Location, folders: Collection[str], files: list[Loca
             f"{folder} holds _temporary, so a Spark write to it is running or was killed, and rows may be "
             "missing. Wait for it, write the data again, or delete _temporary."
         )
-    return uncommitted(files) | {file.name for file in files if _is_our_output(file, folders, is_top)}
+    return _uncommitted(files) | {file.name for file in files if _is_our_output(file, folders, is_top)}
 
 
 def _is_our_output(file: Location, folders: Collection[str], is_top: bool) -> bool:

@@ -12,7 +12,7 @@ from sparkfeat.storage.stores import URL, on_databricks
 PathLike = str | os.PathLike[str] | RemotePath
 Location = Path | RemotePath
 
-DBFS, VOLUMES, WORKSPACE = Path("/dbfs"), Path("/Volumes"), Path("/Workspace")
+DBFS, VOLUMES, _WORKSPACE = Path("/dbfs"), Path("/Volumes"), Path("/Workspace")
 
 _DBFS_FOLDERS = ("mnt", "FileStore", "databricks-datasets")  # Notebooks name these with no dbfs: before them.
 _A_VOLUME = "a path in a Volume, as in /Volumes/catalog/schema/volume/folder"
@@ -89,7 +89,7 @@ def is_on_disk(path: Location) -> bool:
     """False for a store, also where Databricks mounts one so that its path looks local."""
     if isinstance(path, RemotePath):
         return False
-    return not on_databricks() or not any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, WORKSPACE))
+    return not on_databricks() or not any(path.is_relative_to(mount) for mount in (VOLUMES, DBFS, _WORKSPACE))
 
 
 def as_text(path: Location) -> str | None:

@@ -33,14 +33,14 @@ _KINDS = {
 }
 
 
-def store_kind(scheme: str) -> str | None:
+def _store_kind(scheme: str) -> str | None:
     """`s3`, `gcs`, `azure` or `hdfs`, for a URL's scheme or the type name of one of pyarrow's filesystems."""
     return _KINDS.get(scheme)
 
 
 def filesystem_path(scheme: str, host: str, key: PurePosixPath, has_own_filesystem: bool) -> str:
     """The path as the filesystem spells it: absolute on HDFS, and from the bucket down in an object store."""
-    kind = store_kind(scheme)
+    kind = _store_kind(scheme)
     if kind == "hdfs" or not host:
         return str(key)
     if kind == "azure":
@@ -112,7 +112,7 @@ class Store:
     def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
         type_name = filesystem.type_name
         self._filesystem = filesystem
-        self._kind = store_kind(type_name) or store_kind(scheme)
+        self._kind = _store_kind(type_name) or _store_kind(scheme)
         self._is_fsspec = type_name.startswith("py::fsspec")
         is_disk = "local" in type_name or type_name == "subtree"
         # S3 and GCS need no folders, and show an object only once its stream is closed.

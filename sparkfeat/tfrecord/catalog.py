@@ -26,7 +26,7 @@ from sparkfeat.tfrecord.frames import Place, find_compression
 
 # If records have a context feature and a feature list of one name, the feature list's column has this before it.
 STEPS_PREFIX = "feature_lists."
-CONTEXT_ONLY = {b"tfrecord": b"context"}  # On the other column's field, for when it is selected alone.
+_CONTEXT_ONLY = {b"tfrecord": b"context"}  # On the other column's field, for when it is selected alone.
 
 _KIND_OF_STEM = {
     **dict.fromkeys(["int", "uint", "bool", "date", "timestamp", "timestamp_ntz"], "int64"),
@@ -112,7 +112,7 @@ def _nested(element: pa.DataType, depth: int) -> pa.DataType:
 def columns_of(schema: pa.Schema) -> Callable[[Key], str | None]:
     """Returns a function that gives the schema's column for a feature, or None if it has none."""
     names = set(schema.names)
-    apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == CONTEXT_ONLY}
+    apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == _CONTEXT_ONLY}
 
     def column(key: Key) -> str | None:
         prefixed = STEPS_PREFIX + key.name
@@ -268,7 +268,7 @@ class Catalog:
                 depth = 1
             elif name in readers and not key.has_steps and not shape.has_several:
                 depth = _depth_for(readers[name], name, shape)
-            metadata = CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
+            metadata = _CONTEXT_ONLY if STEPS_PREFIX + name in columns else None
             fields.append(pa.field(name, shape.type(depth), metadata=metadata))
         return pa.schema(fields)
 

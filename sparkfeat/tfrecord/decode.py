@@ -31,7 +31,7 @@ from sparkfeat.tfrecord.wire import FIRST, FIRST_BYTES, SECOND, THIRD, Spans, Un
 # So a few wide reads check all of it. Records with anything else are left to the general decoder, which finds the
 # faults.
 
-MIN_RECORDS = 48
+_MIN_RECORDS = 48
 
 _U = np.uint64
 _HEADS = 10  # The bytes of an entry's five tags and five lengths.
@@ -40,20 +40,20 @@ _MAX_SHORT_CELLS = 1 << 22
 _MAX_BYTES = 1 << 25  # A place and a size of 7 bits share 32.
 
 
-class Payloads(NamedTuple):
+class _Payloads(NamedTuple):
     kind: int
     spans: Spans
 
 
-def short_entries(data: np.ndarray, maps: Spans) -> dict[bytes, Payloads] | None:
+def _short_entries(data: np.ndarray, maps: Spans) -> dict[bytes, _Payloads] | None:
     """By each feature's name, its payload in each row that has it. `maps` has one span for each row."""
-    if len(maps) < MIN_RECORDS or len(data) > _MAX_BYTES:
+    if len(maps) < _MIN_RECORDS or len(data) > _MAX_BYTES:
         return None
     # A few records show soon whether the whole chunk is worth trying.
     return _read(data, maps[:: len(maps) // 8].numbered()) and _read(data, maps)
 
 
-def _read(data: np.ndarray, maps: Spans) -> dict[bytes, Payloads] | None:
+def _read(data: np.ndarray, maps: Spans) -> dict[bytes, _Payloads] | None:
     walked = _walk(data, maps)
     if walked is None:
         return None
@@ -90,7 +90,7 @@ def _read(data: np.ndarray, maps: Spans) -> dict[bytes, Payloads] | None:
         if name in features or kind not in (FIRST, SECOND, THIRD):
             return None
         payload_starts = (cells >> 7).astype(np.int64) + (_HEADS + len(name))
-        features[name] = Payloads(kind, Spans(owners, payload_starts, payload_starts + (cells & 127)))
+        features[name] = _Payloads(kind, Spans(owners, payload_starts, payload_starts + (cells & 127)))
     return dict(sorted(features.items(), key=lambda item: item[1].spans.starts[0]))
 
 
@@ -209,8 +209,8 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
         raise chunk.place.error(record, error.problem) from None
 
 
-def _short_payloads(data: np.ndarray, maps: Spans) -> dict[Key, Payloads] | None:
-    payloads = short_entries(data, maps) or {}
+def _short_payloads(data: np.ndarray, maps: Spans) -> dict[Key, _Payloads] | None:
+    payloads = _short_entries(data, maps) or {}
     try:
         return {Key(name.decode(), False): own for name, own in payloads.items()}
     except UnicodeDecodeError:

@@ -53,10 +53,10 @@ def _holds_records(path: Location) -> bool | None:
         return False
     if stream.eof and not decompressed:
         return None
-    return bool(compression_of(head)) and decompressed[4:] == bytes(4)
+    return bool(_compression_of(head)) and decompressed[4:] == bytes(4)
 
 
-def compression_of(head: bytes) -> str | None:
+def _compression_of(head: bytes) -> str | None:
     """The compression that a file's first bytes suggest."""
     if head.startswith(b"\x1f\x8b\x08"):
         return "gzip"
@@ -112,7 +112,7 @@ def find_compression(path: Location) -> str | None:
     """Returns "gzip", "zlib" or None. A plain file can begin like a compressed one, so its checksum decides."""
     with _reading(Place(path)):
         head = read_start(path, _HEADER.size)
-    return None if _length(head) is not None else compression_of(head)
+    return None if _length(head) is not None else _compression_of(head)
 
 
 def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | None = None) -> Iterator[Chunk]:

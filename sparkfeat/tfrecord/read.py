@@ -32,7 +32,7 @@ from sparkfeat.tfrecord.frames import CHUNK_BYTES, Place, read_chunks
 _CONVERSION_ERRORS = (ValueError, TypeError, pa.ArrowException)
 
 
-def to_batch(place: Place, rows: int, features: dict[Key, pa.ListArray], schema: pa.Schema) -> pa.RecordBatch:
+def _to_batch(place: Place, rows: int, features: dict[Key, pa.ListArray], schema: pa.Schema) -> pa.RecordBatch:
     """Converts the decoded features of `rows` records, the first at `place`, into a batch of the schema."""
     column_of = columns_of(schema)
     by_column: dict[str | None, dict[bool, pa.ListArray]] = {}
@@ -201,7 +201,7 @@ def read_table(path: PathLike, *, schema: pa.Schema | None = None, columns: Sequ
                 catalog.see(decoded)
             parts.append((decoded.chunk.place, len(decoded.chunk), decoded.features))
     schema = select(catalog.schema(), columns, root)
-    return pa.Table.from_batches([to_batch(*part, schema) for part in parts], schema)
+    return pa.Table.from_batches([_to_batch(*part, schema) for part in parts], schema)
 
 
 def iter_batches(
@@ -247,7 +247,7 @@ def read_block(file: File, block: Block, schema: pa.Schema, chunk_bytes: int = C
     place = Place(file.path, block.record, block.offset)
     for chunk in read_chunks(place, min(chunk_bytes, CHUNK_BYTES), block.rows):
         for decoded in decode(chunk, _in_schema(schema)):
-            yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
+            yield _to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
 
 
 def select(schema: pa.Schema, columns: Sequence[str] | None, root: Location) -> pa.Schema:
@@ -284,7 +284,7 @@ def _stream(paths: Sequence[Location], schema: pa.Schema, warns: bool) -> Iterat
             if warns and not warned_of.issuperset(decoded.skipped):
                 warn_of_left_out(set(decoded.skipped) - warned_of, schema, path)
                 warned_of.update(decoded.skipped)
-            yield to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
+            yield _to_batch(decoded.chunk.place, len(decoded.chunk), decoded.features, schema)
 
 
 def _in_schema(schema: pa.Schema) -> Wanted:

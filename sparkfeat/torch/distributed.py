@@ -40,7 +40,7 @@ from sparkfeat.storage.files import write_whole
 # What a loader must know of a DataLoader around it. That tells its dataset nothing, so this reads the stack.
 
 
-def calling_fetchers() -> Iterator[Any]:
+def _calling_fetchers() -> Iterator[Any]:
     """The objects through which DataLoaders are now reading their datasets. A DataLoader makes one for each pass."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch" and "self" in frame.f_locals:
@@ -48,7 +48,7 @@ def calling_fetchers() -> Iterator[Any]:
 
 
 def refuse_second_batching(loader: object) -> None:
-    for fetcher in calling_fetchers():
+    for fetcher in _calling_fetchers():
         if getattr(fetcher, "dataset", None) is loader and getattr(fetcher, "collate_fn", None) is default_collate:
             raise SparkfeatError(
                 "A Loader gives whole batches. Use it in place of a DataLoader, or give that batch_size=None."
@@ -193,7 +193,7 @@ class _Worker:
 
     def notice_pass(self, begun: Iterable[int]) -> None:
         """Counts a new pass of the DataLoader. A worker that missed some catches up with those that others began."""
-        fetcher = next(calling_fetchers(), None)
+        fetcher = next(_calling_fetchers(), None)
         if fetcher is not None and (self._fetcher is None or self._fetcher() is not fetcher):
             self._fetcher = weakref.ref(fetcher)
             self.outer_pass = max([self.outer_pass + 1, *begun])

@@ -477,14 +477,14 @@ class FeatureEmbedding(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
-        if stored is not None and hex_fingerprint(stored.byte()) != self.own_fingerprint:
-            raise other_weights(hex_fingerprint(stored.byte()), self.own_fingerprint)
+        if stored is not None and _hex_fingerprint(stored.byte()) != self.own_fingerprint:
+            raise other_weights(_hex_fingerprint(stored.byte()), self.own_fingerprint)
         if parts := self._shared_parts():
             widen_state(state_dict, prefix, parts, super().state_dict(), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def hex_fingerprint(buffer: Tensor) -> str:
+def _hex_fingerprint(buffer: Tensor) -> str:
     """Turns a module's `fingerprint` buffer back into the text of `FittedFeatures.fingerprint`."""
     return bytes(buffer.tolist()).hex()
 

@@ -18,7 +18,7 @@ from sparkfeat.torch.outputs import batch_losses, outputs_by_label
 Batch = Mapping[str, Tensor]
 
 
-class Importance(pd.DataFrame):
+class _Importance(pd.DataFrame):
     """A DataFrame that a notebook shows with bars. What is derived from it is a plain DataFrame."""
 
     def _repr_html_(self) -> str:
@@ -36,7 +36,7 @@ class Importance(pd.DataFrame):
 
 def permutation_importance(
     network: nn.Module, fitted: FittedFeatures, batch: Batch, repeats: int, seed: int, batch_rows: int
-) -> Importance:
+) -> _Importance:
     """`batch` has all the rows, with their labels."""
     layout = fitted.layout
     rows = len(next(iter(batch.values())))
@@ -50,7 +50,7 @@ def permutation_importance(
             rises = np.array(losses) - base
             figures[fit.feature.name] = {"importance": rises.mean(), "std": rises.std(ddof=min(1, repeats - 1))}
     table = pd.DataFrame.from_dict(figures, orient="index").rename_axis("feature")
-    return Importance(table.sort_values("importance", ascending=False, kind="stable"))
+    return _Importance(table.sort_values("importance", ascending=False, kind="stable"))
 
 
 def _shuffled(batch: Batch, layout: Layout, fit: Fit, order: Tensor) -> Batch:

@@ -60,8 +60,8 @@ def widen_state(
         state[prefix + key] = whole
 
 
-Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
-Places = list[int] | slice
+_Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
+_Places = list[int] | slice
 
 ALL = slice(None)
 
@@ -81,47 +81,47 @@ class _EachLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(columns, inputs, dim).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(columns, dim).uniform_(-bound, bound))
 
-    def forward(self, values: Tensor, places: Places = ALL) -> Tensor:
+    def forward(self, values: Tensor, places: _Places = ALL) -> Tensor:
         return torch.einsum("rni,nid->rnd", values, self.weight[places]) + self.bias[places]
 
 
 class Linear(nn.Module):
     """Multiplies each number by a learnt vector, and adds another."""
 
-    def __init__(self, grids: Grids, dim: int) -> None:
+    def __init__(self, grids: _Grids, dim: int) -> None:
         super().__init__()
         self.linear = _EachLinear(len(grids), 1, dim)
 
-    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
         return self.linear(numbers[..., None], places)
 
 
-class Piecewise(nn.Module):
+class _Piecewise(nn.Module):
     """Measures how far a number is through each range between its quantiles, and applies a linear layer."""
 
     pieces: Tensor  # [4, N, _PIECES]: each range's start and length, and the lower and upper limit of its value.
 
-    def __init__(self, grids: Grids, dim: int) -> None:
+    def __init__(self, grids: _Grids, dim: int) -> None:
         super().__init__()
         pieces = np.stack([_pieces(grid) for grid in grids], axis=1)
         self.register_buffer("pieces", torch.from_numpy(pieces))
         self.linear = _EachLinear(len(grids), _PIECES, dim)
 
-    def encode(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+    def encode(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
         """Returns [rows, N, _PIECES]: 1 for a range below the number, 0 for one above, and a fraction for its own."""
         starts, lengths, lower, upper = self.pieces[:, places]
         return ((numbers[..., None] - starts) / lengths).clamp(lower, upper)
 
-    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
         return self.linear(self.encode(numbers, places), places)
 
 
-class Fine(nn.Module):
+class _Fine(nn.Module):
     """A linear embedding, plus a learnt correction that is linear in each of many small ranges, and starts at zero."""
 
     pieces: Tensor  # [2, N, _FINE_PIECES]: each range's start and length.
 
-    def __init__(self, grids: Grids, dim: int) -> None:
+    def __init__(self, grids: _Grids, dim: int) -> None:
         super().__init__()
         pieces = np.stack([_fine_pieces(grid) for grid in grids], axis=1)
         self.register_buffer("pieces", torch.from_numpy(pieces))
@@ -129,27 +129,27 @@ class Fine(nn.Module):
         self.bias = nn.Parameter(torch.empty(len(grids), dim).uniform_(-1, 1))
         self.rises = nn.Parameter(torch.zeros(len(grids), _FINE_PIECES, dim))
 
-    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
         starts, lengths = self.pieces[:, places]
         passed = ((numbers[..., None] - starts) / lengths).clamp(0, 1)
         linear = numbers[..., None] * self.slope[places] + self.bias[places]
         return linear + torch.einsum("rnp,npd->rnd", passed, self.rises[places])
 
 
-class Periodic(nn.Module):
+class _Periodic(nn.Module):
     """Takes sines and cosines at learnt frequencies, and applies a linear layer and a ReLU."""
 
-    def __init__(self, grids: Grids, dim: int) -> None:
+    def __init__(self, grids: _Grids, dim: int) -> None:
         super().__init__()
         self.frequencies = nn.Parameter(torch.randn(len(grids), _FREQUENCIES) * _FREQUENCY_DEVIATION)
         self.linear = _EachLinear(len(grids), 2 * _FREQUENCIES, dim)
 
-    def forward(self, numbers: Tensor, places: Places = ALL) -> Tensor:
+    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
         angles = 2 * math.pi * self.frequencies[places] * numbers[..., None]
         return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1), places).relu()
 
 
-NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": Piecewise, "fine": Fine, "periodic": Periodic}
+NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": _Piecewise, "fine": _Fine, "periodic": _Periodic}
 
 
 def number_parts(module: nn.Module, places: list[int]) -> dict[str, Part]:

@@ -33,17 +33,17 @@ from sparkfeat.torch.distributed import (
 
 # Turns NumPy batches into tensors on a device.
 
-Tensors = dict[str, Any]
+_Tensors = dict[str, Any]
 
 
-def deliver(batches: Iterable[Batch], device: torch.device | None, pin: bool) -> Iterator[Tensors]:
+def deliver(batches: Iterable[Batch], device: torch.device | None, pin: bool) -> Iterator[_Tensors]:
     """With pinned memory and a GPU, the next batch is copied while the model works on this one."""
     if pin and device is not None and device.type == "cuda":
         return _copied_ahead(batches, device)
     return (_tensors(batch, device, pin) for batch in batches)
 
 
-def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Tensors]:
+def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[_Tensors]:
     stream = torch.cuda.Stream(device)
     waiting = None
     for batch in batches:
@@ -56,7 +56,7 @@ def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Te
         yield _arrived(*waiting, device)
 
 
-def _arrived(batch: Tensors, copied: torch.cuda.Event, device: torch.device) -> Tensors:
+def _arrived(batch: _Tensors, copied: torch.cuda.Event, device: torch.device) -> _Tensors:
     """Makes the model's stream wait for the copy. The host does not wait."""
     stream = torch.cuda.current_stream(device)
     stream.wait_event(copied)
@@ -66,7 +66,7 @@ def _arrived(batch: Tensors, copied: torch.cuda.Event, device: torch.device) -> 
     return batch
 
 
-def _tensors(batch: Batch, device: torch.device | None, pin: bool) -> Tensors:
+def _tensors(batch: Batch, device: torch.device | None, pin: bool) -> _Tensors:
     return {key: _tensor(values, device, pin) for key, values in batch.items()}
 
 
@@ -359,7 +359,7 @@ class Loader(IterableDataset[dict[str, Any]]):
         taken = sum(leg.steps for leg in start.legs)
         return start.is_last or taken + self._batches.steps_after(start).stop > len(self)
 
-    def _workers_part(self, start: Position, has_batches: bool) -> Iterator[Tensors]:
+    def _workers_part(self, start: Position, has_batches: bool) -> Iterator[_Tensors]:
         """A DataLoader asks its workers in turn, so the batches come in their own order."""
         worker = get_worker_info()
         assert worker is not None
@@ -388,7 +388,7 @@ class Loader(IterableDataset[dict[str, Any]]):
             "or give rank * worker.num_workers + worker.id and world_size * worker.num_workers."
         )
 
-    def _own_pass(self) -> Iterator[Tensors]:
+    def _own_pass(self) -> Iterator[_Tensors]:
         """It starts at the first batch and not at `iter`, which Lightning calls before it sets the epoch."""
         with self._progress.own() as progress:
             start = progress.start_pass(self.world_size)

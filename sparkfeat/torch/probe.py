@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sparkfeat.features.outputs import Ids, Numbers, Target
 from sparkfeat.fitted.layout import WEIGHT, X_CAT, X_NUM, Layout
 
-Probe = dict[str, Any]  # Tensors and JSON values, as `write_state` takes them.
+_Probe = dict[str, Any]  # Tensors and JSON values, as `write_state` takes them.
 _Batch = dict[str, Tensor]
 _Outputs = dict[str, np.ndarray]  # By name, float64 [rows, at most _COLUMNS].
 
@@ -40,7 +40,7 @@ _FLOAT32_EPSILON = 2.0**-23
 _TF32_EPSILON = 2.0**-10
 
 
-def record(network: nn.Module, layout: Layout) -> Probe:
+def record(network: nn.Module, layout: Layout) -> _Probe:
     """Returns a probe of the network with its present weights. The network and all random states stay as they are.
 
     Some networks cannot be run here: one that is sharded or talks to other ranks, and one whose `forward` takes
@@ -57,7 +57,7 @@ def record(network: nn.Module, layout: Layout) -> Probe:
     return {"activations": _activations(network)}
 
 
-def difference(network: nn.Module, probe: Probe | None) -> str | None:
+def difference(network: nn.Module, probe: _Probe | None) -> str | None:
     """Says in a sentence how the network differs from the one that was probed, or returns None if it does not.
 
     The network must hold the weights that were stored with the probe. Weights from before probes have None.
@@ -77,7 +77,7 @@ def difference(network: nn.Module, probe: Probe | None) -> str | None:
         return f"It fails on a test batch that the saved network took ({type(error).__name__}: {error})."
 
 
-def _record(network: nn.Module, batch: _Batch, layout: Layout) -> Probe:
+def _record(network: nn.Module, batch: _Batch, layout: Layout) -> _Probe:
     max_lengths = {
         padder.key: [padder.steps.max_length, padder.filler]
         for padder in layout.sequences
@@ -105,7 +105,7 @@ def _record(network: nn.Module, batch: _Batch, layout: Layout) -> Probe:
 
 def _record_with_kept(
     network: nn.Module, batch: _Batch, layout: Layout, dtype: torch.dtype, generator: np.random.Generator
-) -> Probe:
+) -> _Probe:
     """The layout does not know the columns of `keep=`. Each key that the network misses gets zeros and ones."""
     rows = len(next(iter(batch.values())))
     while True:
@@ -125,7 +125,7 @@ def _as_tensors(outputs: _Outputs) -> dict[str, Tensor]:
 # Comparing outputs
 
 
-def _compare(run: "_Runner", probe: Probe) -> str | None:
+def _compare(run: "_Runner", probe: _Probe) -> str | None:
     batch = probe["batch"]
     outputs = run(batch, seed=0)
     for name, stored in probe["outputs"].items():

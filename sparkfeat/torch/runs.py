@@ -40,16 +40,16 @@ _ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
 }
 _CLASSES = {layer.__name__: layer for layer in _ARGUMENTS}
 
-Blueprint = dict[str, Any]
+_Blueprint = dict[str, Any]
 
 
-def describe_tower(module: nn.Module, fitted: FittedFeatures) -> Blueprint | None:
+def _describe_tower(module: nn.Module, fitted: FittedFeatures) -> _Blueprint | None:
     """None if the module has code of its own: another class, a subclass, a hook or a replaced `forward`."""
     layer = type(module)
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return None
     if layer is nn.Sequential:
-        children = {name: child and describe_tower(child, fitted) for name, child in module._modules.items()}
+        children = {name: child and _describe_tower(child, fitted) for name, child in module._modules.items()}
         return {"layer": "Sequential", "children": list(children.items())} if all(children.values()) else None
     if isinstance(module, FeatureEmbedding) and layer is FeatureEmbedding:
         is_own = module.own_fingerprint == fitted.fingerprint
@@ -62,11 +62,11 @@ def describe_tower(module: nn.Module, fitted: FittedFeatures) -> Blueprint | Non
     return {"layer": layer.__name__, "arguments": arguments}
 
 
-def build_tower(blueprint: Blueprint, fitted: FittedFeatures) -> nn.Module:
+def _build_tower(blueprint: _Blueprint, fitted: FittedFeatures) -> nn.Module:
     if blueprint["layer"] == "Sequential":
         sequential = nn.Sequential()
         for name, child in blueprint["children"]:
-            sequential.add_module(name, build_tower(child, fitted))
+            sequential.add_module(name, _build_tower(child, fitted))
         return sequential
     if blueprint["layer"] == "FeatureEmbedding":
         return FeatureEmbedding(fitted, **blueprint["arguments"])
@@ -115,7 +115,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "features": f"features-{fitted.fingerprint[:16]}",
         "mlp": network.options if type(network) is TabularMLP else None,
         "ensemble": network.options if type(network) is TabularEnsemble else None,
-        "tower": None if fitted.layout.targets else describe_tower(network, fitted),
+        "tower": None if fitted.layout.targets else _describe_tower(network, fitted),
         "pooling": _poolings(network),
         "guards": all_guards(network),
         "probe": probe.record(network, fitted.layout),
@@ -224,7 +224,7 @@ def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeature
     if network is None and state.get("ensemble") is not None:
         return TabularEnsemble(fitted, **state["ensemble"])
     if network is None and state.get("tower") is not None:
-        return build_tower(state["tower"], fitted)
+        return _build_tower(state["tower"], fitted)
     if network is None:
         raise SparkfeatError(
             f"{folder} holds a network of your own class. Build one, and pass it as network=, "

@@ -30,22 +30,22 @@ from sparkfeat.vocabulary.mapped_file import damaged_copy, local_copy
 _NAME = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
-def file_name(content: bytes) -> str:
+def _file_name(content: bytes) -> str:
     return _name(hashlib.sha256(content).hexdigest())
 
 
-def read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
+def _read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
     """Each tensor has memory of its own."""
     path = _path(folder, name)
     content = read_stored(path, WRITERS)
-    if file_name(content) != name:
+    if _file_name(content) != name:
         raise _mismatch(path)
     tensors = safetensors.torch.load(content)
     del content
     return {key: tensors.pop(key).clone() for key in list(tensors)}
 
 
-def map_tensors(folder: Location, name: str) -> dict[str, Tensor]:
+def _map_tensors(folder: Location, name: str) -> dict[str, Tensor]:
     """The processes of a machine share these tensors. A write to one copies its page, and never reaches the file."""
     path = _path(folder, name)
     with reading_stored(path, WRITERS):
@@ -100,7 +100,7 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(_unshared(tensors))
-    tensor_file = file_name(content)
+    tensor_file = _file_name(content)
     files: dict[str, Content] = {}
     if fitted:
         files = {f"{state['features']}/{name}": data for name, data in fitted.to_files().items()}
@@ -137,7 +137,7 @@ def read_document(path: Location, format_: Format) -> dict[str, Any]:
 
 def with_tensors(path: Location, document: Mapping[str, Any], is_mapped: bool) -> dict[str, Any]:
     """The state of the document at `path`."""
-    open_tensors = map_tensors if is_mapped else read_tensors
+    open_tensors = _map_tensors if is_mapped else _read_tensors
     return _restore(document["state"], open_tensors(path.parent, document["tensors"]))
 
 

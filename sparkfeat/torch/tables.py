@@ -21,7 +21,7 @@ from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, PADDING_ID
 # Rows of an embedding table that training must not change.
 
 
-class FrozenRows(nn.Module):
+class _FrozenRows(nn.Module):
     """The frozen rows of one `nn.Embedding`.
 
     A zero gradient would not protect them from weight decay or momentum. So their vectors are kept here, where no
@@ -83,17 +83,17 @@ def blank_tables() -> Iterator[None]:
         _IS_LOADING.reset(token)
 
 
-def are_tables_blank() -> bool:
+def _are_tables_blank() -> bool:
     return _IS_LOADING.get() and torch.empty(0).is_cpu
 
 
-def blank_embedding(rows: int, width: int, sparse: bool) -> nn.Embedding:
+def _blank_embedding(rows: int, width: int, sparse: bool) -> nn.Embedding:
     dtype = torch.get_default_dtype()
     zeros = np.zeros((rows, width * dtype.itemsize), np.uint8)  # Unlike torch's zeros, these touch no page.
     return nn.Embedding.from_pretrained(torch.from_numpy(zeros).view(dtype), freeze=False, sparse=sparse)
 
 
-def adopt(weight: nn.Parameter, stored: Tensor) -> bool:
+def _adopt(weight: nn.Parameter, stored: Tensor) -> bool:
     """Gives a weight the memory of `stored`, if that changes nothing else about it. Returns whether it did."""
     if (weight.shape, weight.dtype, weight.device) != (stored.shape, stored.dtype, stored.device):
         return False
@@ -135,12 +135,12 @@ class Tables(nn.Module):
         self._arrange(_plan(fitted, dim, is_separate), sparse, dropout)
         if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
             require_memory(table_bytes(fitted, dim))
-        is_blank = are_tables_blank()
-        build = blank_embedding if is_blank else nn.Embedding
+        is_blank = _are_tables_blank()
+        build = _blank_embedding if is_blank else nn.Embedding
         for holder, tables in self._by_holder.items():
             rows = sum(table.rows for table in tables)
             self.by_width[holder] = build(rows, tables[0].width, sparse=sparse)
-            self.frozen[holder] = FrozenRows()
+            self.frozen[holder] = _FrozenRows()
         if not is_blank:
             self._initialise()
 
@@ -184,7 +184,7 @@ class Tables(nn.Module):
         """Takes whole tables out of `state` with no copy. The weights go in their place, so loading leaves them be."""
         parts = self.parts()
         for key, weight in self.named_parameters():
-            if key not in parts and prefix + key in state and adopt(weight, state[prefix + key]):
+            if key not in parts and prefix + key in state and _adopt(weight, state[prefix + key]):
                 state[prefix + key] = weight
 
     def find(self, name: str) -> Table:
@@ -275,7 +275,7 @@ class Tables(nn.Module):
         return [by_column[column] for column in range(len(names))]
 
     def _look_up(self, holder: str, rows: Tensor) -> Tensor:
-        return cast(FrozenRows, self.frozen[holder]).overlay(rows, self.by_width[holder](rows))
+        return cast(_FrozenRows, self.frozen[holder]).overlay(rows, self.by_width[holder](rows))
 
     def _rows(self, ids: Tensor, names: Sequence[str], limits: Tensor, starts: Tensor, reserved: Tensor) -> Tensor:
         """Checks the ids, applies id dropout, and turns them into rows of the shared `nn.Embedding`."""
@@ -311,9 +311,9 @@ class Tables(nn.Module):
             tables.setdefault(table.holder, []).append(table)
         return tables
 
-    def _weight(self, holder: str) -> tuple[Tensor, FrozenRows]:
+    def _weight(self, holder: str) -> tuple[Tensor, _FrozenRows]:
         """The weight of one `nn.Embedding`, and its frozen rows."""
-        return cast(Tensor, self.by_width[holder].weight), cast(FrozenRows, self.frozen[holder])
+        return cast(Tensor, self.by_width[holder].weight), cast(_FrozenRows, self.frozen[holder])
 
     def _frozen_mask(self, table: Table) -> Tensor:
         weight, frozen = self._weight(table.holder)

@@ -21,7 +21,7 @@ from sparkfeat.torch.layers import read_tensor, require_shape
 Names = str | Iterable[str] | None
 
 
-def chosen_ids(fitted: FittedFeatures, names: Names) -> list[Ids]:
+def _chosen_ids(fitted: FittedFeatures, names: Names) -> list[Ids]:
     """In the order of the batch: the columns of `x_cat`, and then the sequences."""
     layout = require_fitted(fitted).layout
     if not layout.embedded:
@@ -90,7 +90,7 @@ def embedding_configs(fitted: FittedFeatures, *, names: Names = None, dim: Dim =
 
 def _tables(fitted: FittedFeatures, names: Names, dim: Dim) -> list[dict[str, Any]]:
     """The arguments that both kinds of configuration take."""
-    chosen = chosen_ids(fitted, names)
+    chosen = _chosen_ids(fitted, names)
     widths = table_widths(fitted, dim)
     cardinalities = {ids.table: ids.cardinality for ids in chosen}
     return [
@@ -136,7 +136,7 @@ def keyed_jagged_tensor(batch: Mapping[str, Any], fitted: FittedFeatures, *, nam
         >>> ids.keys(), ids.values().tolist(), ids.lengths().tolist()
         (['shop', 'seen'], [3, 1, 3, 4], [1, 1, 2, 0])
     """
-    chosen = chosen_ids(fitted, names)
+    chosen = _chosen_ids(fitted, names)
     jagged = _columns(batch, fitted.layout, chosen) | _sequences(batch, fitted.layout, chosen)
     for ids in chosen:
         _require_in_table(ids, jagged[ids.name][0])

@@ -84,7 +84,7 @@ OWN = "keys"
 RESPELLED = {False: "plain", True: "typed"}  # By `is_typed`.
 
 
-class MappedKeys(Vocabulary):
+class _MappedKeys(Vocabulary):
     """One table of keys."""
 
     def __init__(self, file: MappedFile, table: str) -> None:
@@ -98,7 +98,7 @@ class MappedKeys(Vocabulary):
         return self._length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedKeys, (self.file, self._table)
+        return _MappedKeys, (self.file, self._table)
 
     @property
     def keys(self) -> pa.Array:
@@ -142,7 +142,7 @@ class MappedKeys(Vocabulary):
         return [arrays[name] for name in self._names]
 
 
-class MappedVocabulary(MappedKeys):
+class MappedVocabulary(_MappedKeys):
     """It has the ids and the digest of a `Vocabulary` of the same keys. `counts` has an entry for each feature."""
 
     def __init__(self, file: MappedFile, digest: str, distinct: int, summaries: list[CountSummary]) -> None:
@@ -151,7 +151,7 @@ class MappedVocabulary(MappedKeys):
         self.distinct = distinct
         self.counts = [MappedCounts(file, f"count_{number}", summary) for number, summary in enumerate(summaries)]
         self._respellings = {
-            is_typed: Respellings(MappedKeys(file, table), MappedArray(file, f"{table}.originals"))
+            is_typed: Respellings(_MappedKeys(file, table), MappedArray(file, f"{table}.originals"))
             for is_typed, table in RESPELLED.items()
         }
 

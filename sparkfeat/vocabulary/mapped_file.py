@@ -34,7 +34,7 @@ def block_checksums(content: bytes | memoryview) -> np.ndarray:
     )
 
 
-class Blocks:
+class _Blocks:
     """`fault` gives the error to raise for a block that does not match."""
 
     def __init__(self, content: pa.Buffer, checksums: np.ndarray, fault: Callable[[], Exception]) -> None:
@@ -66,9 +66,9 @@ class Blocks:
 
 
 class CheckedArray:
-    """A read-only array within `Blocks`. It takes a position, a slice or an array of positions, none negative."""
+    """A read-only array within `_Blocks`. It takes a position, a slice or an array of positions, none negative."""
 
-    def __init__(self, blocks: Blocks, start: int, length: int, dtype: str) -> None:
+    def __init__(self, blocks: _Blocks, start: int, length: int, dtype: str) -> None:
         self.unchecked = np.frombuffer(blocks.content, dtype, length, start)
         self._blocks = blocks
         self._start = start
@@ -170,7 +170,7 @@ def _size_if_there(copy: Path) -> int:
 
 CHUNK_BYTES = 256 * BLOCK_BYTES
 
-Arrays = dict[str, CheckedArray]
+_Arrays = dict[str, CheckedArray]
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class _Mapping(NamedTuple):
     path: str
     status: os.stat_result
     whole: pa.Buffer
-    arrays: Arrays
+    arrays: _Arrays
 
 
 class MappedFile:
@@ -207,7 +207,7 @@ class MappedFile:
     def length(self, array: str) -> int:
         return self.description.arrays[array][1]
 
-    def arrays(self) -> Arrays:
+    def arrays(self) -> _Arrays:
         """Maps the file, and does so again if it was written to, since its blocks must then be checked again."""
         if self._mapping is None or _was_written_to(self._mapping):
             self._mapping = self._map()
@@ -256,7 +256,7 @@ class MappedFile:
             checksums = self._checksums_in(whole)
         except SparkfeatError:
             raise fault() from None
-        blocks = Blocks(whole.slice(0, self.description.content_bytes), checksums, fault)
+        blocks = _Blocks(whole.slice(0, self.description.content_bytes), checksums, fault)
         arrays = {name: CheckedArray(blocks, *place) for name, place in self.description.arrays.items()}
         return _Mapping(str(path), status, whole, arrays)
 

@@ -168,7 +168,7 @@ class Vocabulary:
         return hashes, heads, links
 
 
-class Places(Protocol):
+class _Places(Protocol):
     """A NumPy array, or one in a mapped file."""
 
     def __len__(self) -> int: ...
@@ -180,7 +180,7 @@ class Respellings(NamedTuple):
     """The plain spellings of a vocabulary's keys, and where the original keys are."""
 
     keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
-    places: Places  # The place of each original key in its vocabulary.
+    places: _Places  # The place of each original key in its vocabulary.
 
 
 def places_in_steps(size: int) -> Iterator[np.ndarray]:

@@ -24,7 +24,7 @@ _MEMORY_BYTES = 1 << 20
 _ALIGNMENT = 8  # An item then never lies in two blocks.
 
 
-class Spool:
+class _Spool:
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(dtype)
         self.length = 0
@@ -51,7 +51,7 @@ class Spool:
         self._file.close()
 
 
-def write_mapped(folder: Location, spools: Mapping[str, Spool]) -> MappedFile:
+def _write_mapped(folder: Location, spools: Mapping[str, _Spool]) -> MappedFile:
     """The file appears only once it is whole. It is named after its content, so a task may write it twice."""
     arrays, size = {}, 0
     for name, spool in spools.items():
@@ -68,7 +68,7 @@ def write_mapped(folder: Location, spools: Mapping[str, Spool]) -> MappedFile:
 
 @dataclass(frozen=True)
 class _Content:
-    spools: Mapping[str, Spool]
+    spools: Mapping[str, _Spool]
     checksums: bytes
 
     def chunks(self) -> Iterator[bytes]:
@@ -76,7 +76,7 @@ class _Content:
         yield self.checksums
 
 
-def _joined(spools: Mapping[str, Spool]) -> Iterator[bytes]:
+def _joined(spools: Mapping[str, _Spool]) -> Iterator[bytes]:
     """The arrays end to end. Each chunk but the last is of whole blocks."""
     waiting = b""
     for spool in spools.values():
@@ -89,7 +89,7 @@ def _joined(spools: Mapping[str, Spool]) -> Iterator[bytes]:
     yield waiting
 
 
-def _padding(spool: Spool) -> bytes:
+def _padding(spool: _Spool) -> bytes:
     return bytes(-spool.size % _ALIGNMENT)
 
 
@@ -103,7 +103,7 @@ class VocabularyWriter(contextlib.ExitStack):
 
     def __init__(self, members: int) -> None:
         super().__init__()
-        self._spools: dict[str, Spool] = {}
+        self._spools: dict[str, _Spool] = {}
         self._tables = {name: _Table(self, name) for name in (OWN, *RESPELLED.values())}
         self._originals = {is_typed: self.spool(f"{name}.originals", "<i4") for is_typed, name in RESPELLED.items()}
         self._counts = [self.spool(f"count_{member}", "<i8") for member in range(members)]
@@ -131,12 +131,12 @@ class VocabularyWriter(contextlib.ExitStack):
     def write(self, folder: Location, distinct: int) -> MappedVocabulary:
         for table in self._tables.values():
             table.write_index()
-        file = write_mapped(folder, self._spools)
+        file = _write_mapped(folder, self._spools)
         return MappedVocabulary(file, self._tables[OWN].digest(), distinct, self._summaries)
 
-    def spool(self, name: str | None, dtype: str) -> Spool:
+    def spool(self, name: str | None, dtype: str) -> _Spool:
         """One that has a name becomes an array of the file."""
-        spool = self.enter_context(contextlib.closing(Spool(dtype)))
+        spool = self.enter_context(contextlib.closing(_Spool(dtype)))
         if name is not None:
             self._spools[name] = spool
         return spool

@@ -26,7 +26,7 @@ from sparkfeat.workflow.jobs import steps
 # Finds the features that `sparkfeat inspect` prints.
 
 
-def find_fitted(folder: Location) -> FittedFeatures:
+def _find_fitted(folder: Location) -> FittedFeatures:
     """The features in their own folder, in a run's folder or in a dataset's."""
     if (folder / MANIFEST).is_file():
         return Dataset(folder, None, ()).all_features
@@ -182,7 +182,7 @@ def _report(options: argparse.Namespace) -> int:
 
 def _inspect(options: argparse.Namespace) -> None:
 
-    fitted = find_fitted(locate(options.folder))
+    fitted = _find_fitted(locate(options.folder))
     print(as_text(fitted.fits, fitted.fingerprint))
 
 

@@ -46,7 +46,7 @@ from sparkfeat.workflow.tables import Period, Table, comparable
 _DRAWING = "uuid|rand|randn|random|monotonically_increasing_id"  # Spark's functions that differ from run to run.
 
 
-def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
+def _with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
     """The tables of rows by their keys under `data`, cut by `split` and with the stages that add their columns."""
     rows = {name: table for name, table in tables.items() if name != "events"}
     stages = tuple(_stage(entry, top / "stages" / index) for index, entry in enumerate(written.stages))
@@ -72,7 +72,7 @@ def with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict
     return rows | {name: replace(rows["train"], period=period) for name, period in periods.items()}
 
 
-def require_stored_folds(feature: Feature, table: Table) -> None:
+def _require_stored_folds(feature: Feature, table: Table) -> None:
     """Each job runs the table's SQL anew. A row that changed its fold would be encoded from its own label."""
     if not isinstance(feature, TargetEncoded) or feature.fold_by is None:
         return
@@ -138,7 +138,7 @@ def _periods(split: Split, place: Place) -> dict[str, Period]:
     return {name: Period(split.column, *span) for name, span in zip(["train", *starts], spans, strict=True)}
 
 
-SPLITS = ("train", "validation", "test")
+_SPLITS = ("train", "validation", "test")
 
 _MAX_TABLE_BYTES = 128 << 30
 
@@ -227,11 +227,11 @@ def load_config(path: PathLike) -> Config:
     for name, source in vars(written.data).items():
         if source is not None:
             tables[name] = _table(source, written.input, top / "data" / name)
-    sources, tables = tables, with_time(tables, written, top)
+    sources, tables = tables, _with_time(tables, written, top)
     options = given_options(document.get("train") or {}, top / "train")
     config = Config(
         path=file,
-        data={split: tables[split] for split in SPLITS if split in tables},
+        data={split: tables[split] for split in _SPLITS if split in tables},
         features=_features(written.features, top / "features"),
         output=_locate(written.output, top / "output"),
         train=Training(**options),
@@ -264,7 +264,7 @@ def load_config(path: PathLike) -> Config:
     for index, feature in enumerate(config.features):
         with (top / "features" / index).blamed():
             _require_room_for_hashing(feature, config.train.dim)
-            require_stored_folds(feature, config.data["train"])
+            _require_stored_folds(feature, config.data["train"])
     return config
 
 

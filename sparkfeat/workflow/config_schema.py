@@ -148,18 +148,18 @@ def _one_of(*choices: str) -> Meta:
 
 
 Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
-Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
-Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
-Decay = Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")]
-Pooling = Annotated[str, _one_of(*POOLINGS)]
-Number = Annotated[int | float, Meta(description="a number")]
+_Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
+_Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+_Decay = Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")]
+_Pooling = Annotated[str, _one_of(*POOLINGS)]
+_Number = Annotated[int | float, Meta(description="a number")]
 Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
-Function = Annotated[str, _one_of(*FUNCTIONS)]
-Widths = Annotated[list[Count], Meta(description="a list of widths, such as [256, 128]")]
-WidthByName = Annotated[dict[Any, Count], Meta(description="a mapping of names to widths")]
-PoolingByName = Annotated[dict[Any, Pooling], Meta(description="a mapping of names to poolings")]
-TableOptions = Annotated[dict[Any, Any], Meta(description="a mapping of options, such as `sep: ';'`")]
-SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark settings")]
+_Function = Annotated[str, _one_of(*FUNCTIONS)]
+_Widths = Annotated[list[_Count], Meta(description="a list of widths, such as [256, 128]")]
+_WidthByName = Annotated[dict[Any, _Count], Meta(description="a mapping of names to widths")]
+_PoolingByName = Annotated[dict[Any, _Pooling], Meta(description="a mapping of names to poolings")]
+_TableOptions = Annotated[dict[Any, Any], Meta(description="a mapping of options, such as `sep: ';'`")]
+_SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark settings")]
 
 
 @dataclass(frozen=True)
@@ -171,41 +171,41 @@ class Training:
     """
 
     loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
-    epochs: Count = 20
-    patience: Count = 3
-    holdout: Fraction = 0.0
-    batch_size: Count = 1024
+    epochs: _Count = 20
+    patience: _Count = 3
+    holdout: _Fraction = 0.0
+    batch_size: _Count = 1024
     learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.008
     learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
-    weight_decay: Decay = 0.0
-    table_decay: Decay = 0.0
-    averaging: Fraction = 0.99
-    members: Count = MEMBERS
-    hidden: Widths = field(default_factory=lambda: list(ENSEMBLE_HIDDEN))
-    dropout: Fraction = DROPOUT
-    dim: Count | WidthByName | None = None
+    weight_decay: _Decay = 0.0
+    table_decay: _Decay = 0.0
+    averaging: _Fraction = 0.99
+    members: _Count = MEMBERS
+    hidden: _Widths = field(default_factory=lambda: list(ENSEMBLE_HIDDEN))
+    dropout: _Fraction = DROPOUT
+    dim: _Count | _WidthByName | None = None
     sparse: Annotated[bool, Meta(description="true or false")] = False
     numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = "fine"
-    pooling: Pooling | PoolingByName = "mean"
-    id_dropout: Fraction = 0.0
-    id_masking: Fraction = 0.05
+    pooling: _Pooling | _PoolingByName = "mean"
+    id_dropout: _Fraction = 0.0
+    id_masking: _Fraction = 0.05
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0
-    checkpoint_steps: Count = 2000
+    checkpoint_steps: _Count = 2000
     device: Annotated[str, _one_of("auto", "cpu", "cuda")] = "auto"
-    memory_mb: Count = MEMORY_MB
+    memory_mb: _Count = MEMORY_MB
     cache_dir: Text | None = None
-    cache_mb: Count = CACHE_MB
+    cache_mb: _Count = CACHE_MB
 
 
 @dataclass(frozen=True)
-class Data:
+class _Data:
     """The tables under `data`. Each is a path, or a mapping of options for reading it."""
 
-    train: Text | TableOptions
-    validation: Text | TableOptions | None = None
-    test: Text | TableOptions | None = None
-    new: Text | TableOptions | None = None
-    events: Text | TableOptions | None = None
+    train: Text | _TableOptions
+    validation: Text | _TableOptions | None = None
+    test: Text | _TableOptions | None = None
+    new: Text | _TableOptions | None = None
+    events: Text | _TableOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -213,8 +213,8 @@ class Split:
     """The options under `split`, which cuts `data.train` by time."""
 
     column: Text
-    validation_from: Text | Number | None = None
-    test_from: Text | Number | None = None
+    validation_from: Text | _Number | None = None
+    test_from: Text | _Number | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,13 +233,13 @@ class Stage:
 class HistoryStage(Stage):
     inputCol: Text
     outputCol: Text
-    maxLength: Count
+    maxLength: _Count
 
 
 @dataclass(frozen=True, kw_only=True)
 class RollingStage(Stage):
     inputCols: Text | Names
-    functions: Function | Annotated[list[Function], Meta(min_length=1, description="a list of those")]
+    functions: _Function | Annotated[list[_Function], Meta(min_length=1, description="a list of those")]
     windows: Text | Annotated[list[Text], Meta(min_length=1, description="a list such as [10m, 1h]")]
 
 
@@ -272,14 +272,14 @@ class Tracking:
 class ConfigFile:
     """The whole file, as it was written."""
 
-    data: Data
+    data: _Data
     features: Annotated[list[Any], Meta(description="a list")]
     output: Text
     train: Training = field(default_factory=Training)
-    spark: SparkSettings = field(default_factory=dict)
+    spark: _SparkSettings = field(default_factory=dict)
     warm_start: Text | None = None
     storage_dir: Text | None = None
-    input: TableOptions = field(default_factory=dict)
+    input: _TableOptions = field(default_factory=dict)
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
     update_only: Names | None = None
     stages: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)

@@ -21,13 +21,13 @@ HEAD_BYTES = 256 << 10
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-class Head(NamedTuple):
+class _Head(NamedTuple):
     text: str
     encoding: str
     is_whole: bool  # Whether it is the whole file.
 
 
-def read_head(path: Location, encoding: str | None) -> Head:
+def read_head(path: Location, encoding: str | None) -> _Head:
     def read() -> bytes:
         with open_stream(path) as stream:
             return bytes(stream.read(HEAD_BYTES))
@@ -47,11 +47,11 @@ def read_head(path: Location, encoding: str | None) -> Head:
     try:
         text = codecs.getincrementaldecoder(name)().decode(head, is_whole)
     except UnicodeError as error:
-        raise undecodable(path, name, error) from None
-    return Head(text.removeprefix("\ufeff"), name, is_whole)
+        raise _undecodable(path, name, error) from None
+    return _Head(text.removeprefix("\ufeff"), name, is_whole)
 
 
-def undecodable(file: object, encoding: str, error: UnicodeError) -> SparkfeatError:
+def _undecodable(file: object, encoding: str, error: UnicodeError) -> SparkfeatError:
     found = (
         error.object[max(error.start - 15, 0) : error.start + 15] if isinstance(error, UnicodeDecodeError) else error
     )
@@ -112,7 +112,7 @@ def text_blocks(piece: Piece, encoding: str, file: str) -> Iterator[str]:
         try:
             waiting += decoder.decode(chunk)
         except UnicodeError as error:
-            raise undecodable(file, encoding, error) from None
+            raise _undecodable(file, encoding, error) from None
         if is_start and waiting:
             waiting, is_start = waiting.removeprefix("\ufeff"), False
         if len(waiting) >= BLOCK_BYTES:

@@ -26,7 +26,7 @@ from sparkfeat.storage.paths import Location
 _QUOTED, _QUOTED_BYTE = "\udcff", b"\xff"
 
 
-class Records:
+class _Records:
     """Rows of any lengths. A cell that is empty and has no quotes is null."""
 
     def __init__(self, rows: pa.ListArray) -> None:
@@ -50,8 +50,8 @@ class Records:
         cells = self._cells.take(pa.array(self._starts + position, mask=self.lengths <= position))
         return pc.if_else(pc.equal(cells, ""), None, cells)
 
-    def where(self, mask: np.ndarray) -> "Records":
-        return self if mask.all() else Records(self.rows.filter(pa.array(mask)))
+    def where(self, mask: np.ndarray) -> "_Records":
+        return self if mask.all() else _Records(self.rows.filter(pa.array(mask)))
 
     def equal_to(self, row: tuple[str, ...]) -> np.ndarray:
         """Marks the rows that have these cells, and after them only blank ones."""
@@ -66,8 +66,8 @@ class Records:
         return [tuple((cell or "").strip() for cell in row) for row in self.rows.to_pylist()]
 
 
-class Cut(NamedTuple):
-    records: Records
+class _Cut(NamedTuple):
+    records: _Records
     rest: str  # The last record, if a quote is still open where the text ends.
     strays: list[str]  # For each quote that neither ends a cell nor is escaped, the text before it.
     has_line_break: bool  # Whether some cell has one.
@@ -80,10 +80,10 @@ class Syntax:
     escape: str
     trim: bool = True
 
-    def cut(self, text: str) -> Cut:
+    def cut(self, text: str) -> _Cut:
         """`text` is empty, or ends with a line feed. A quote counts only at the start of a cell."""
         if not self.quote or self.quote not in text:
-            return Cut(self._records(text, []), "", [], False)
+            return _Cut(self._records(text, []), "", [], False)
         # Four parts for each quoted cell: the text before, the separator, the content, and how the cell failed to end.
         parts = self._quoted_cell.split("\n" + text)
         contents, failures = parts[2::4], parts[3::4]
@@ -95,7 +95,7 @@ class Syntax:
         parts[2::4] = [_QUOTED] * len(contents)
         parts[3::4] = [""] * len(contents)
         outside = "".join(parts)[1:]
-        return Cut(self._records(outside, contents), "", strays, outside.count("\n") < text.count("\n"))
+        return _Cut(self._records(outside, contents), "", strays, outside.count("\n") < text.count("\n"))
 
     @cached_property
     def _quoted_cell(self) -> re.Pattern[str]:
@@ -106,7 +106,7 @@ class Syntax:
         opening = f"({sep}|\n){blanks if self.trim else ''}{quote}"
         return re.compile(rf"{opening}({content})(?:{quote}{blanks}(?={sep}|\n)|({quote}|\Z))", re.DOTALL)
 
-    def _records(self, outside: str, contents: list[str]) -> Records:
+    def _records(self, outside: str, contents: list[str]) -> _Records:
         """`outside` has a mark in place of each quoted cell, and `contents` what was between its quotes."""
         whole = pa.array([outside.encode(errors="surrogateescape")], pa.binary())
         lines = pc.split_pattern(whole, "\n").flatten()[:-1]
@@ -118,7 +118,7 @@ class Syntax:
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
         if contents:
             cells = pc.replace_with_mask(cells, pc.starts_with(raw, _QUOTED_BYTE), self._unescaped(contents))
-        return Records(pa.ListArray.from_arrays(rows.offsets, cells))
+        return _Records(pa.ListArray.from_arrays(rows.offsets, cells))
 
     def _unescaped(self, contents: list[str]) -> pa.Array:
         texts = pa.array(contents, pa.string())
@@ -169,7 +169,7 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
         raise SparkfeatError(
             f"{path} has no whole line in its first {HEAD_BYTES >> 10} KiB. Check that it is CSV, or set format=."
         )
-    above = tuple(map(stripped, best.rows[:lines_above]))
+    above = tuple(map(_stripped, best.rows[:lines_above]))
     body = [row for row in best.rows[lines_above:] if any(row)]
     columns, width = _widths(names, body)
     for row in above[:-1]:
@@ -187,7 +187,7 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
 
 def _given_names(names: Row, rows: list[Row]) -> tuple[Row, int]:
     """The names of the file's columns, and 1 if its first row is a header after all."""
-    first_row = list(map(fold, stripped(rows[0]))) if rows else []
+    first_row = list(map(fold, _stripped(rows[0]))) if rows else []
     by_folded = {fold(name): name for name in names}
     if first_row == list(map(fold, names)):
         return names, 1
@@ -200,10 +200,10 @@ def _given_names(names: Row, rows: list[Row]) -> tuple[Row, int]:
 def _widths(names: Row, body: list[Row]) -> tuple[int, int]:
     """The number of columns, and that of the cells in a row."""
     # Empty names at the end of the header are columns only if most rows fill them.
-    lengths = sorted(min(len(stripped(row)), len(names)) for row in body) or [0]
-    columns = max(len(stripped(names)), lengths[(len(lengths) - 1) // 2])
+    lengths = sorted(min(len(_stripped(row)), len(names)) for row in body) or [0]
+    columns = max(len(_stripped(names)), lengths[(len(lengths) - 1) // 2])
     # One long row that ends in an empty cell may be a shifted row. So a trailing separator must be the rule.
-    widths = Counter(len(row) for row in body if len(stripped(row)) <= columns <= len(row))
+    widths = Counter(len(row) for row in body if len(_stripped(row)) <= columns <= len(row))
     return columns, widths.most_common(1)[0][0] if widths else columns
 
 
@@ -211,7 +211,7 @@ def fold(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def stripped(row: Sequence[str]) -> Row:
+def _stripped(row: Sequence[str]) -> Row:
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
@@ -266,7 +266,7 @@ class _Attempt:
             self.header = is_full.index(True) if any(is_full) else 0
 
         if options.columns is not None:
-            fitting = sum(len(stripped(row)) <= len(options.columns) <= len(row) for row in self.rows)
+            fitting = sum(len(_stripped(row)) <= len(options.columns) <= len(row) for row in self.rows)
             # Where two separators fit, as in `0,5;1`, the likelier one cuts out more numbers, or else comes first.
             numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in top for cell in row)
             self.score: tuple[int, ...] = (fitting, numbers, -len(top[0][0]) if top else 0)
@@ -303,7 +303,7 @@ class Total:
     @classmethod
     def among(cls, tail: Sequence[Row]) -> "Total | None":
         """From a file's last rows."""
-        rows = [stripped(row) for row in tail]
+        rows = [_stripped(row) for row in tail]
         footnotes: list[Row] = []
         while rows and _is_footnote(rows[-1]):
             footnotes.insert(0, rows.pop())
@@ -314,7 +314,7 @@ class Total:
             return None
         return cls(rows[-1], tuple(footnotes), labels[0])
 
-    def measure(self, batches: Iterable[Records]) -> list[float]:
+    def measure(self, batches: Iterable[_Records]) -> list[float]:
         """Figures that add up over the pieces of a file: its other rows, the rows with the label, and some sums."""
         other_rows = labelled = 0
         sums = np.zeros((len(self.row), 2))
@@ -370,7 +370,7 @@ class CsvRows:
         names = self.dialect.names
         for records in self.records(piece, evidence):
             if tail is not None:
-                tail[:] = [*tail, *Records(records.rows[-TAIL_ROWS:]).to_texts()][-TAIL_ROWS:]
+                tail[:] = [*tail, *_Records(records.rows[-TAIL_ROWS:]).to_texts()][-TAIL_ROWS:]
             for row in dict.fromkeys(self.summary_rows):
                 is_summary = records.equal_to(row)
                 evidence.note(("total",), count=int(is_summary.sum()))
@@ -380,7 +380,7 @@ class CsvRows:
             records = records.where(~is_malformed)
             yield pa.record_batch([records.column(position) for position in range(len(names))], names=list(names))
 
-    def records(self, piece: Piece, evidence: Evidence) -> Iterator[Records]:
+    def records(self, piece: Piece, evidence: Evidence) -> Iterator[_Records]:
         """Without the title, the header and the rows that have nothing in them."""
         dialect = self.dialect
         lines_above = len(dialect.above) if piece.start == 0 else 0
@@ -402,7 +402,7 @@ class CsvRows:
                 is_row &= ~is_repeated
             yield records.where(is_row)
 
-    def _cut(self, piece: Piece, evidence: Evidence) -> Iterator[Records]:
+    def _cut(self, piece: Piece, evidence: Evidence) -> Iterator[_Records]:
         syntax = Syntax(self.dialect.sep, self.options.quote, self.dialect.escape, self.options.trim)
         rest = ""
         for block in text_blocks(piece, self.dialect.encoding, evidence.file):
@@ -420,7 +420,7 @@ class CsvRows:
         if rest:
             evidence.note(("open quote",), rest)
 
-    def _note(self, evidence: Evidence, fault: str, mask: np.ndarray, records: Records) -> None:
+    def _note(self, evidence: Evidence, fault: str, mask: np.ndarray, records: _Records) -> None:
         def text_of(row: int) -> str:
             return self.dialect.sep.join(cell or "" for cell in records.rows[row].as_py())
 

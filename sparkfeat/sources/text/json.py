@@ -21,7 +21,7 @@ _LONG_INTEGER = pa.decimal128(38, 0)
 _NUMBERS = [pa.int64(), _LONG_INTEGER, pa.float64()]  # Each holds the ones before it.
 
 
-def type_of(values: Sequence[Any]) -> pa.DataType:
+def _type_of(values: Sequence[Any]) -> pa.DataType:
     present = [value for value in values if value is not None and value == value]
     classes = set(map(type, present))
     if not classes:
@@ -34,7 +34,7 @@ def type_of(values: Sequence[Any]) -> pa.DataType:
     if classes <= {int, float}:
         return pa.float64()
     if classes == {list}:
-        return pa.list_(type_of(list(itertools.chain.from_iterable(present))))
+        return pa.list_(_type_of(list(itertools.chain.from_iterable(present))))
     if classes == {dict}:
         return pa.struct(fields_of(present))
     return pa.string()
@@ -42,10 +42,10 @@ def type_of(values: Sequence[Any]) -> pa.DataType:
 
 def fields_of(objects: Sequence[dict[str, Any]]) -> dict[str, pa.DataType]:
     names = sorted(set(itertools.chain.from_iterable(objects)))
-    return {name: type_of([fields.get(name) for fields in objects]) for name in names}
+    return {name: _type_of([fields.get(name) for fields in objects]) for name in names}
 
 
-def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     """Text holds whatever nothing else can."""
     if first == second or pa.types.is_null(second):
         return first
@@ -54,7 +54,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if first in _NUMBERS and second in _NUMBERS:
         return max(first, second, key=_NUMBERS.index)
     if pa.types.is_list(first) and pa.types.is_list(second):
-        return pa.list_(common_type(first.value_type, second.value_type))
+        return pa.list_(_common_type(first.value_type, second.value_type))
     if pa.types.is_struct(first) and pa.types.is_struct(second):
         return pa.struct(common_fields([*first, *second]))
     return pa.string()
@@ -63,7 +63,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 def common_fields(fields: Iterable[pa.Field]) -> dict[str, pa.DataType]:
     types: dict[str, pa.DataType] = {}
     for member in fields:
-        types[member.name] = common_type(types.get(member.name, pa.null()), member.type)
+        types[member.name] = _common_type(types.get(member.name, pa.null()), member.type)
     return dict(sorted(types.items()))
 
 
@@ -78,7 +78,7 @@ def without_nulls(type_: pa.DataType, stand_in: pa.DataType) -> pa.DataType:
     return stand_in if pa.types.is_null(type_) else type_
 
 
-def to_array(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
+def _to_array(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     if pa.types.is_float64(type_):
         return pa.array([value if value is None else _as_float(value) for value in values], type_)
     values = [value if value == value else None for value in values]
@@ -89,11 +89,11 @@ def to_array(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     is_null = pa.array([value is None for value in values], pa.bool_())
     if pa.types.is_struct(type_):
         objects = [value or {} for value in values]
-        children = [to_array([fields.get(field.name) for fields in objects], field.type) for field in type_]
+        children = [_to_array([fields.get(field.name) for fields in objects], field.type) for field in type_]
         return pa.StructArray.from_arrays(children, fields=list(type_), mask=is_null)
     lists = [value or [] for value in values]
     offsets = pa.array(np.cumsum([0, *map(len, lists)]), pa.int32())
-    elements = to_array(list(itertools.chain.from_iterable(lists)), type_.value_type)
+    elements = _to_array(list(itertools.chain.from_iterable(lists)), type_.value_type)
     return pa.ListArray.from_arrays(offsets, elements, mask=is_null)
 
 
@@ -112,7 +112,7 @@ _BATCH_ROWS = 50_000
 _QUOTED_NUMBERS = ("NaN", "Infinity", "+Infinity", "-Infinity")  # Spark writes them so.
 _STRING = re.compile(r"""["](?:[^"\\]|\\.)*"|'((?:[^'\\]|\\.)*)[']""")
 
-Object = dict[str, Any]
+_Object = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class JsonRows:
                 if column.name in self.arrays:
                     values = [None if value == [] else value for value in values]
                 try:
-                    columns.append(to_array(values, column.type))
+                    columns.append(_to_array(values, column.type))
                 except (ValueError, TypeError, AttributeError, OverflowError) as error:
                     raise SparkfeatError(
                         f"{evidence.file}: column {column.name!r} cannot be read as {column.type} ({error}). "
@@ -147,7 +147,7 @@ class JsonRows:
                     ) from None
             yield pa.record_batch(columns, schema=self.schema)
 
-    def _objects(self, piece: Piece, evidence: Evidence) -> Iterator[list[Object]]:
+    def _objects(self, piece: Piece, evidence: Evidence) -> Iterator[list[_Object]]:
         blocks = text_blocks(piece, self.encoding, evidence.file)
         for values in self._in_array("".join(blocks), evidence) if self.is_array else self._on_lines(blocks, evidence):
             objects = [value for value in values if type(value) is dict]
@@ -184,7 +184,7 @@ class JsonRows:
         for start in range(0, len(values), _BATCH_ROWS):
             yield values[start : start + _BATCH_ROWS]
 
-    def _unquote_numbers(self, fields: Object) -> None:
+    def _unquote_numbers(self, fields: _Object) -> None:
         for key, value in fields.items():
             if type(value) is list and key.casefold() in self.number_lists:
                 fields[key] = _with_numbers(value)

@@ -66,7 +66,7 @@ class Needs:
     sql: str = ""  # The query that will run on the result.
 
 
-def csv_files(
+def _csv_files(
     files: Sequence[Location], partitions: list[str], needs: Needs, options: TextOptions, fit: StoredReading | None
 ) -> list[CsvRows | None]:
     """None stands for a file with nothing in it."""
@@ -86,7 +86,7 @@ def csv_files(
     return [CsvRows(dialect, _options_for(dialect, options, fit)) if dialect else None for dialect in dialects]
 
 
-def json_files(
+def _json_files(
     root: Location,
     files: Sequence[Location],
     partitions: list[str],
@@ -183,7 +183,7 @@ class Group:
 
 
 @dataclass
-class TextFile:
+class _TextFile:
     name: str
     rows: CsvRows | JsonRows
     partitions: Mapping[str, str | None]  # The value of each column that the folders give.
@@ -201,7 +201,7 @@ class TextFile:
 class Conversion:
     """`TextTable` fills it in as it learns about the files."""
 
-    files: dict[int, TextFile]  # By index. Those with nothing in them are left out.
+    files: dict[int, _TextFile]  # By index. Those with nothing in them are left out.
     schema: pa.Schema
     spellings: dict[str, str] = field(default_factory=dict)  # For the columns of keys that must be respelled.
 
@@ -254,7 +254,7 @@ logger = logging.getLogger("sparkfeat")
 # After any of these, a cut between two lines may have fallen inside a cell.
 _DOUBTS_ABOUT_CUTS = [("line break",), ("open quote",), ("stray quote",)]
 
-Report = dict[str, Any]  # From `Conversion.examine`.
+_Report = dict[str, Any]  # From `Conversion.examine`.
 
 
 class TextTable:
@@ -302,9 +302,9 @@ class TextTable:
         partitions = dict(zip(match_names(keys, needs.types, root), keys, strict=True))
         layouts: Sequence[CsvRows | JsonRows | None]
         if format_ == "csv":
-            layouts = _with_shared_names(csv_files(files, list(partitions), needs, options, self._fit))
+            layouts = _with_shared_names(_csv_files(files, list(partitions), needs, options, self._fit))
         else:
-            layouts = json_files(root, files, list(partitions), needs, options, self._fetcher)
+            layouts = _json_files(root, files, list(partitions), needs, options, self._fetcher)
 
         types: dict[str, pa.DataType] = {}
         groups: dict[object, Group] = {}
@@ -319,7 +319,7 @@ class TextTable:
             layout = replace(rows.dialect, above=rows.dialect.above[-1:]) if isinstance(rows, CsvRows) else None
             if layout not in groups:
                 groups[layout] = self._group(rows, columns)
-            text_files[index] = TextFile(str(files[index]), rows, from_folders, groups[layout])
+            text_files[index] = _TextFile(str(files[index]), rows, from_folders, groups[layout])
         if not text_files:
             raise SparkfeatError(f"{root} is empty. Check the path.")
         if any(group.encoding.startswith("utf-16") for group in groups.values()):
@@ -337,7 +337,7 @@ class TextTable:
         keys = tuple(name for name in self._needs.keys if name in dialect.names)
         return Group(Cells(types, keys, self._options, self._fit), dialect.encoding, dialect.sep, len(dialect.names))
 
-    def _examine(self) -> list[Report]:
+    def _examine(self) -> list[_Report]:
         """A report for each piece, in the order of the files."""
         reports = self._fetcher.map(self.conversion.examine)
         if any(report["start"] for report in reports):
@@ -352,7 +352,7 @@ class TextTable:
             refuse_unreadable(Evidence.joined([report["evidence"]]), files[report["file"]].group.encoding)
         return reports
 
-    def _set_totals_aside(self, reports: list[Report]) -> list[str]:
+    def _set_totals_aside(self, reports: list[_Report]) -> list[str]:
         """Makes each file that ends in a row of totals leave it out. Returns a message for each."""
         files = self.conversion.files
         tails: dict[int, list[Row]] = defaultdict(list)
@@ -382,7 +382,7 @@ class TextTable:
                 messages.append(f"{files[index].name} ends in a row of totals: {text!r}. {way_out}")
         return messages
 
-    def _choose_formats(self, reports: list[Report]) -> list[str]:
+    def _choose_formats(self, reports: list[_Report]) -> list[str]:
         """Returns a message for each kind of bad row that is to be skipped."""
         by_group: dict[int, tuple[Group, list[Any]]] = {}
         for report in reports:

@@ -19,12 +19,12 @@ from sparkfeat.sources.text.chunks import Evidence, Key, is_true
 _POINT = Format("decimal", ".")
 
 
-def differs_key(column: str, first: Format, second: Format) -> Key:
+def _differs_key(column: str, first: Format, second: Format) -> Key:
     """Under it are counted the values that both formats read, and with different results."""
     return ("differs", column, *sorted([str(first), str(second)]))
 
 
-class FormatChooser:
+class _FormatChooser:
     """`candidates` are the formats that the options leave open for each column. `sep` is None for JSON."""
 
     def __init__(
@@ -76,13 +76,13 @@ class FormatChooser:
 
     def _ambiguous_value(self, column: str) -> tuple[str, str] | None:
         """A file and a text on which the best formats disagree."""
-        keys = (differs_key(column, *pair) for pair in itertools.combinations(self._best[column], 2))
+        keys = (_differs_key(column, *pair) for pair in itertools.combinations(self._best[column], 2))
         return next(filter(None, map(self._evidence.examples.get, keys)), None)
 
     def _refuse_change_since_fit(self, column: str, fitted: Format) -> None:
         best = self._best[column]
         for other in best:
-            example = self._evidence.examples.get(differs_key(column, fitted, other))
+            example = self._evidence.examples.get(_differs_key(column, fitted, other))
             if example is None:
                 continue
             file, text = example
@@ -116,7 +116,7 @@ _PATTERNS = _NUMBERS | _BOOLEANS
 _OTHER = "other"
 
 
-def note_spellings(column: str, texts: pa.Array, evidence: Evidence) -> None:
+def _note_spellings(column: str, texts: pa.Array, evidence: Evidence) -> None:
     evidence.note_values(("padded", column), is_true(pc.not_equal(pc.ascii_trim_whitespace(texts), texts)), texts)
     if ("spelled", column, _OTHER) in evidence:
         return
@@ -185,11 +185,11 @@ class Cells:
         for name in self.types:
             self._try_formats(name, present(self._with_nulls(columns[name])), evidence)
         for name in self.keys:
-            note_spellings(name, self._with_nulls(columns[name]), evidence)
+            _note_spellings(name, self._with_nulls(columns[name]), evidence)
 
-    def chooser(self, evidence: Evidence, sep: str | None) -> FormatChooser:
+    def chooser(self, evidence: Evidence, sep: str | None) -> _FormatChooser:
         candidates = {name: list(self._readings(name)) for name in self.types}
-        return FormatChooser(candidates, evidence, sep, self.fit)
+        return _FormatChooser(candidates, evidence, sep, self.fit)
 
     def convert(self, columns: Columns, formats: Mapping[str, Format], evidence: Evidence) -> Columns:
         """The good rows, typed. `evidence` learns of the others, each once."""
@@ -214,7 +214,7 @@ class Cells:
             evidence.note_values(("unread", name, str(format_)), _is_unread(texts, values), texts)
         for first, second in itertools.combinations(results, 2):
             differs = is_true(pc.not_equal(results[first], results[second]))
-            evidence.note_values(differs_key(name, first, second), differs, texts)
+            evidence.note_values(_differs_key(name, first, second), differs, texts)
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
         if not self.options.null_values or values.type != pa.string():

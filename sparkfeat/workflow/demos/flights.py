@@ -54,8 +54,8 @@ def write_flights(spark: SparkSession, config: Config, scratch: Path) -> dict[st
         flown_flights = flights.where("dep_delay IS NOT NULL")
         events = config.data["train"].events
         if events:
-            departures(flown_flights).write.mode("overwrite").parquet(spark_url(events.path))
-        joined = scheduled_rows(flown_flights, weather, _HOURS_OF_WEATHER if events else 0)
+            _departures(flown_flights).write.mode("overwrite").parquet(spark_url(events.path))
+        joined = _scheduled_rows(flown_flights, weather, _HOURS_OF_WEATHER if events else 0)
         for split, table in config.data.items():
             rows = joined.where(_SPLIT_CONDITIONS[split])
             rows.write.mode("overwrite").parquet(spark_url(table.path))
@@ -66,7 +66,7 @@ def _read_csv(spark: SparkSession, path: str) -> DataFrame:
     return spark.read.csv(spark_pattern(Path(path)), header=True, nullValue="NA", inferSchema=True, mode="FAILFAST")
 
 
-def scheduled_rows(flights: DataFrame, weather: DataFrame, weather_age: int) -> DataFrame:
+def _scheduled_rows(flights: DataFrame, weather: DataFrame, weather_age: int) -> DataFrame:
     """The label, the schedule, and the weather so many hours before the scheduled hour."""
     scheduled = flights.selectExpr(
         *_SCHEDULE,
@@ -82,7 +82,7 @@ def scheduled_rows(flights: DataFrame, weather: DataFrame, weather_age: int) -> 
     )
 
 
-def departures(flights: DataFrame) -> DataFrame:
+def _departures(flights: DataFrame) -> DataFrame:
     """The events. A flight's delay is known once it has `departed`."""
     return flights.selectExpr(
         "tailnum",

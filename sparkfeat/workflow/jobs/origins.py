@@ -16,7 +16,7 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.tables import Pin, Table
 
 
-class Digests(Protocol):
+class _Digests(Protocol):
     """The digests that take a pass over the data, which an engine may share out."""
 
     def file_digests(self, files: Sequence[Location]) -> list[str]: ...
@@ -25,7 +25,7 @@ class Digests(Protocol):
         """For a table whose files Python cannot see, such as one in a catalog."""
 
 
-def origin_of(table: Table, fitted: FittedFeatures, digests: Digests) -> str:
+def origin_of(table: Table, fitted: FittedFeatures, digests: _Digests) -> str:
     """Take it before the rows are read, so that a change in between shows."""
     written = table.as_written
     names = [written.name, *([str(written.path)] if written.is_path else [])]

@@ -80,18 +80,18 @@ def splits_to_prepare(config: Config) -> list[str]:
     """Those that training cannot read as they are. Under torchrun there are none, since every rank would write them."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return []
-    tables = {split: config.data[split].pinned({}) for split in unprepared_splits(config)}
+    tables = {split: config.data[split].pinned({}) for split in _unprepared_splits(config)}
     return [split for split, table in tables.items() if not table.plain_format or (config.shuffle and split == "train")]
 
 
-def unprepared_splits(config: Config) -> list[str]:
+def _unprepared_splits(config: Config) -> list[str]:
     return [split for split in config.data if not (config.prepared(split) / MANIFEST).is_file()]
 
 
 def pinned_for_training(config: Config, checkpoint: Checkpoint, ranks: Ranks) -> Config:
     """Gives every rank the same version of each Delta table. An unprepared split may keep that of the checkpoint."""
     latest: dict[Location, Snapshot] = {}
-    for split in unprepared_splits(config) if ranks.leads else ():
+    for split in _unprepared_splits(config) if ranks.leads else ():
         choice = config.data[split].delta_choice
         present = config.data[split].pinned({}).snapshot if choice and choice.is_latest else None
         if choice and present and choice.folder.resolve() not in latest:

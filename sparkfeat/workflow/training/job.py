@@ -31,7 +31,7 @@ from sparkfeat.workflow.training.splits import Split
 # Fills embedding tables from the files that a configuration lists under `vectors`.
 
 
-def load_given_vectors(embed: FeatureEmbedding, config: Config) -> Iterator[str]:
+def _load_given_vectors(embed: FeatureEmbedding, config: Config) -> Iterator[str]:
     """Yields a line for the log about each. After a warm start, rows that were trained keep what they learnt."""
     earlier = config.earlier_fitted() if config.vectors else None
     for source in config.vectors:
@@ -88,7 +88,7 @@ def _set_up(config: Config, ranks: Ranks, restart: bool) -> Setup:
     require_room_to_train(fitted, config.train, ranks.device)
     torch.manual_seed(config.train.seed)
     network = _initial_network(config, fitted).to(ranks.device)
-    for message in load_given_vectors(network.embedding, config):
+    for message in _load_given_vectors(network.embedding, config):
         if ranks.leads:
             logger.info("%s", message)
     started_from = {

@@ -21,7 +21,7 @@ _TICKS = 4
 
 
 @dataclass(frozen=True)
-class Plot:
+class _Plot:
     title: str
     curves: dict[str, list[tuple[float, float]]]  # The points of each split.
     x_ticks: list[tuple[float, int]]
@@ -29,7 +29,7 @@ class Plot:
     best_x: float
 
 
-def curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int, float]]]:
+def _curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int, float]]]:
     """By score and by split, the value after each epoch."""
     values: dict[str, dict[str, dict[int, float]]] = {}
     for entry in history:
@@ -40,11 +40,11 @@ def curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int,
     return values
 
 
-def learning_curves(history: list[dict[str, Any]], best_epoch: int) -> list[Plot]:
-    return [_plot(score, by_split, len(history), best_epoch) for score, by_split in curve_values(history).items()]
+def learning_curves(history: list[dict[str, Any]], best_epoch: int) -> list[_Plot]:
+    return [_plot(score, by_split, len(history), best_epoch) for score, by_split in _curve_values(history).items()]
 
 
-def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_epoch: int) -> Plot:
+def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_epoch: int) -> _Plot:
     values = [value for curve in by_split.values() for value in curve.values()]
     margin = (max(values) - min(values)) / 20 or 0.01
     low, high = min(values) - margin, max(values) + margin
@@ -56,7 +56,7 @@ def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_e
         return round(float(np.interp(value, [low, high], [_BOTTOM, _TOP])), 1)
 
     levels = np.unique(np.linspace(min(values), max(values), _TICKS)).tolist()
-    return Plot(
+    return _Plot(
         title=score.replace("_", " "),
         curves={split: [(x(epoch), y(value)) for epoch, value in curve.items()] for split, curve in by_split.items()},
         x_ticks=[(x(epoch), epoch) for epoch in np.unique(np.linspace(1, epochs, 5).round().astype(int))],
@@ -92,7 +92,7 @@ def _draw_curve(history: list[dict[str, Any]], best_epoch: int) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    curves = curve_values(history)
+    curves = _curve_values(history)
     figure = Figure(figsize=(5 * len(curves), 3.6), layout="constrained")
     for position, (score, by_split) in enumerate(curves.items(), 1):
         axes = figure.add_subplot(1, len(curves), position, xlabel="epoch", ylabel=score.replace("$", r"\$"))

@@ -30,7 +30,7 @@ _BLOCK_ROWS = 4_096
 _SORTED_SHARE = 0.1  # A label is sorted if a row's place in the table explains more of its variance than this.
 
 
-def needs_mixing(split: Split, options: Training) -> bool:
+def _needs_mixing(split: Split, options: Training) -> bool:
     """Whether a loader's shuffle, which sees one window of rows at a time, would leave the batches unlike the table."""
     source = split.source
     if source.is_shuffled:
@@ -153,7 +153,7 @@ class Start:
         if stored:
             self.plan = stored
         else:
-            copies = bool(options.holdout) or self.ranks.on_leader(lambda: needs_mixing(self.splits["train"], options))
+            copies = bool(options.holdout) or self.ranks.on_leader(lambda: _needs_mixing(self.splits["train"], options))
             self.plan = Plan(defaults, copies_rows=copies, calls_own_loss=True)
         return options
 

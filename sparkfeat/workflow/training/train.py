@@ -32,7 +32,7 @@ from sparkfeat.workflow.training.splits import checked_split, is_path
 # The predictor that `train` returns. It knows how its training went, and shows that in a notebook.
 
 
-class TrainedPredictor(Predictor):
+class _TrainedPredictor(Predictor):
     def __init__(self, network: nn.Module, fitted: FittedFeatures, metrics: dict[str, Any]) -> None:
         super().__init__(network, fitted)
         self.metrics = metrics
@@ -157,7 +157,7 @@ def train(
             is_users_module=module is network,
         )
         metrics = Run(setup, ranks).run({})
-    return TrainedPredictor(module, fitted, metrics)
+    return _TrainedPredictor(module, fitted, metrics)
 
 
 def _require_trainable(fitted: FittedFeatures) -> None:
