@@ -49,7 +49,7 @@ def _outside_fork(function: Callable[[Argument], Result], argument: Argument) ->
     return result
 
 
-def _answer() -> None:
+def answer() -> None:
     """What the new Python runs."""
     function, argument = pickle.load(sys.stdin.buffer)
     try:

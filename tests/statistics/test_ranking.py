@@ -8,10 +8,10 @@ ENDS = st.lists(st.sampled_from([b"\0", b"a", b"\xff", b"sixsix"]), max_size=4).
 
 @given(st.sampled_from([b"", b"user_"]), st.dictionaries(ENDS, st.integers(1, 3), min_size=1))
 def test_keys_go_by_score_and_then_by_bytes_though_only_their_starts_are_sorted(start, scores):
-    keys, values = [start + end for end in scores], list(scores.values())
+    names, values = [start + end for end in scores], list(scores.values())
     few, keys._FEW_KEYS = keys._FEW_KEYS, 0
     try:
-        order = keys.highest_first(pa.chunked_array([keys], pa.binary()), np.array(values))
+        order = keys.highest_first(pa.chunked_array([names], pa.binary()), np.array(values))
     finally:
         keys._FEW_KEYS = few
-    assert order.tolist() == sorted(range(len(keys)), key=lambda row: (-values[row], keys[row]))
+    assert order.tolist() == sorted(range(len(names)), key=lambda row: (-values[row], names[row]))
