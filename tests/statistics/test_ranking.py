@@ -3,6 +3,8 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparkfeat.statistics import keys
+
 ENDS = st.lists(st.sampled_from([b"\0", b"a", b"\xff", b"sixsix"]), max_size=4).map(b"".join)
 
 
