@@ -81,7 +81,7 @@ class Work:
 def check(work: Work) -> None:
     """On rows without nulls, which Spark ML takes for a category and fills before it scales. It warms both up too."""
     work.fit()
-    by_dataframe = work.model.fitted.to_files()
+    by_dataframe = work.model.fitted._to_files()
     for step in (
         work.fit_parquet,
         work.peer_fit,
@@ -91,7 +91,7 @@ def check(work: Work) -> None:
         work.peer_write,
     ):
         step()
-    assert work.model.fitted.to_files() == by_dataframe
+    assert work.model.fitted._to_files() == by_dataframe
     transformed = work.model.transform(work.df).select("encoded.*").toArrow()
     found = [np.hstack([np.stack(transformed[key].to_numpy()) for key in ("x_cat", "x_num")])]
     for name in ("ours", "peer"):

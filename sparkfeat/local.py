@@ -101,5 +101,5 @@ def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, 
         >>> sf.compare(fitted, {"price": list(range(500, 600))}).drifted
         ['price']
     """
-    table = open_table(data, fitted, require_fitted(fitted).input_columns, options)
+    table = open_table(data, fitted, require_fitted(fitted)._input_columns, options)
     return compare_features(fitted, LocalEngine(table), threshold)

@@ -71,7 +71,7 @@ def test_a_reloaded_copy(model, expected, tmp_path):
 
 
 def test_the_onnx_graph(model):
-    fitted = model.fitted.inputs
+    fitted = model.fitted._inputs
     fitted = fitted.select([feature.name for feature in fitted.features if not isinstance(feature, sf.Text)])
     if (
         "flat" in fitted.layout.input_sequences
@@ -128,7 +128,7 @@ def test_each_feature_alone_gives_its_part_of_the_batch_and_of_the_embedding(mod
     embed = FeatureEmbedding(model.fitted, numeric="piecewise")
     parts, covered = embed.by_name(expected), []
     assert torch.equal(torch.cat(list(parts.values()), dim=1), embed(expected))
-    for feature in model.fitted.inputs.features:
+    for feature in model.fitted._inputs.features:
         alone, tower = model.fitted.select([feature.name]), embed.select([feature.name])
         roots = {column if column in DATA else column.partition(".")[0] for column in feature.columns}
         own_batch = alone.encode({column: DATA[column] for column in roots})
@@ -146,7 +146,7 @@ def test_comparing_and_updating_with_the_fitted_data_changes_nothing(model, df):
 
 
 def test_fit_parquet(spark, model, raw):
-    assert FeatureEncoder(model.fitted.features).fit_parquet(spark, raw).fitted.to_files() == model.fitted.to_files()
+    assert FeatureEncoder(model.fitted.features).fit_parquet(spark, raw).fitted._to_files() == model.fitted._to_files()
 
 
 def test_a_delta_table(model, expected, raw, df, tmp_path):
@@ -161,7 +161,7 @@ def test_a_delta_table(model, expected, raw, df, tmp_path):
 
 
 def test_a_local_fit_of_the_files_stores_what_spark_does(model, raw):
-    assert sf.fit(model.fitted.features, raw).to_files() == model.fitted.to_files()
+    assert sf.fit(model.fitted.features, raw)._to_files() == model.fitted._to_files()
 
 
 @pytest.mark.parametrize("form", ["columns", "rows", "arrow", "pandas", "polars"])

@@ -50,7 +50,7 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
     """A label or a weight is left out if the new data has no column for it."""
     if finite_number("threshold", threshold) < 0:
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
-    fitted = fitted.for_columns(engine.columns)
+    fitted = fitted._for_columns(engine.columns)
     gathered = gather_new_data(
         fitted.fits, engine, fitted.reading, _commonest_of_each_feature, _comparable, screens=False
     )
@@ -162,7 +162,7 @@ class _Comparison:
         counting = self.fit.counting
         sharers = [fit for fit in self.fitted.fits if fit.counting == counting]
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
-        bins = key_bins(self.fit, pooled, counts, self.fitted.is_updated)
+        bins = key_bins(self.fit, pooled, counts, self.fitted._is_updated)
         if counting and counting.max_size == 0:
             return self._drift(self.fit.feature.name, bins, nulls_only=True)
 

@@ -51,7 +51,7 @@ def table_widths(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
         if ids.table in given:
             width = given[ids.table]
         elif callable(rule):  # It gets the cardinality of the first fit, so that an update changes no width.
-            width = rule(fitted.lineage.first_cardinalities[ids.table])
+            width = rule(fitted._lineage.first_cardinalities[ids.table])
         else:
             width = rule
         widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
@@ -136,7 +136,7 @@ class FeatureRecord:
 def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
     """By the feature's name."""
     records = {}
-    for fit, fit_identity in zip(fitted.fits, fitted.identities, strict=True):
+    for fit, fit_identity in zip(fitted.fits, fitted._identities, strict=True):
         outputs = tuple(fit.feature.outputs(fit))
         fitted_type = element(fit.statistics.types[0])
         records[fit.feature.name] = FeatureRecord(
@@ -270,9 +270,9 @@ def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
 
 def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
     """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
-    if fingerprint in (require_fitted(fitted).fingerprint, *fitted.lineage.ancestors):
+    if fingerprint in (require_fitted(fitted).fingerprint, *fitted._lineage.ancestors):
         return
-    if fitted.is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
+    if fitted._is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
         return
     raise SparkfeatError(
         f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "

@@ -80,7 +80,7 @@ class FittedFeatures:
         self.fits = tuple(fits)
         self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)], names_labels)
         self._parts: dict[frozenset[str], FittedFeatures] = {}  # By the names that they leave out.
-        self.lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
+        self._lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
         self.reading = reading or {}  # How the text files of the fit were read, as JSON values.
 
     @property
@@ -139,7 +139,7 @@ class FittedFeatures:
             >>> first.fingerprint == second.fingerprint
             True
         """
-        return fingerprint_of(self.identities)
+        return fingerprint_of(self._identities)
 
     @property
     def data_version(self) -> int | None:
@@ -153,7 +153,7 @@ class FittedFeatures:
             >>> sf.fit([sf.Categorical("shop")], "sales").data_version
             0
         """
-        return self.lineage.snapshot.version if self.lineage.snapshot else None
+        return self._lineage.snapshot.version if self._lineage.snapshot else None
 
     def select(self, names: Iterable[str]) -> "FittedFeatures":
         """Returns some of the features, such as those of one tower. They read only their own columns.
@@ -177,7 +177,7 @@ class FittedFeatures:
         if len(chosen) == len(self.fits):
             return self
         fits = [fit for fit in self.fits if fit.feature.name in chosen]
-        return FittedFeatures(fits, replace(self.lineage, ancestors=()), self.reading)
+        return FittedFeatures(fits, replace(self._lineage, ancestors=()), self.reading)
 
     def counts(self, name: str) -> np.ndarray:
         """Returns how often the fit saw each id, as for sampling negatives and correcting for it.
@@ -222,12 +222,12 @@ class FittedFeatures:
             >>> {key: values.tolist() for key, values in batch.items()}
             {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
-        if (batch := self.encode_only_row(data, self.monitor)) is not None:
+        if (batch := self._encode_only_row(data, self._monitor)) is not None:
             return batch
         has_every_column = isinstance(data, list | tuple) and not data
-        chosen = self if has_every_column else self.for_table(data)
-        columns = chosen.read_table(data, chosen.columns_to_read(data))
-        rows = chosen.encoder.encode_columns(columns, self.monitor)
+        chosen = self if has_every_column else self._for_table(data)
+        columns = chosen._read_table(data, chosen._columns_to_read(data))
+        rows = chosen._encoder.encode_columns(columns, self._monitor)
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
 
     def decode(self, name: str, ids: Any) -> np.ndarray:
@@ -277,7 +277,7 @@ class FittedFeatures:
             >>> fitted.decode_label([0.9, 0.2]).tolist()
             ['yes', 'no']
         """
-        fit = self.label_fit(name)
+        fit = self._label_fit(name)
         return fit.feature.decode(fit, _as_numbers(y, "y"), fit.feature.name)
 
     def save(self, path: PathLike) -> None:
@@ -293,8 +293,8 @@ class FittedFeatures:
             >>> sf.fit([sf.Categorical("shop")], {"shop": ["a"]}).save("features")
         """
         folder = locate(path)
-        storage.write_folder(folder, self.to_files())
-        self.follow_copies(folder)
+        storage.write_folder(folder, self._to_files())
+        self._follow_copies(folder)
 
     @classmethod
     def load(cls, path: PathLike) -> "FittedFeatures":
@@ -312,7 +312,7 @@ class FittedFeatures:
         folder = locate(path)
 
         def read() -> "FittedFeatures":
-            return cls.from_files(lambda name: storage.read_file(folder, name), lambda _: folder, str(folder))
+            return cls._from_files(lambda name: storage.read_file(folder, name), lambda _: folder, str(folder))
 
         return read_standing(folder / storage.MANIFEST, read)
 
@@ -321,16 +321,16 @@ class FittedFeatures:
 
         Of a mapped vocabulary, it gets only the folder.
         """
-        folders = {file.path.name: as_text(file.path.parent) for file in self.mapped_files}
+        folders = {file.path.name: as_text(file.path.parent) for file in self._mapped_files}
         has_outside_kind = any(is_outside(type(feature)) for feature in self.features)
         if protocol != _TORCH_PROTOCOL or has_outside_kind or None in folders.values():
             return super().__reduce_ex__(protocol)  # It is quicker, and it imports the module of a custom kind.
-        files = {name: content for name, content in self.to_files().items() if isinstance(content, bytes)}
+        files = {name: content for name, content in self._to_files().items() if isinstance(content, bytes)}
         texts = {name: base64.b64encode(content).decode() for name, content in files.items()}
         return from_checkpoint, (texts | folders, self.layout.names_labels)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "encoder"}
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
     def __repr__(self) -> str:
         return f"<FittedFeatures {self.fingerprint[:12]}: {', '.join(f.name for f in self.features)}>"
@@ -338,14 +338,12 @@ class FittedFeatures:
     def _repr_html_(self) -> str:
         return describe.as_html(self.fits, self.fingerprint)
 
-    # What follows serves the adapters, and is not part of the public interface.
-
     @cached_property
-    def input_columns(self) -> list[str]:
+    def _input_columns(self) -> list[str]:
         return input_columns(self.features)
 
     @cached_property
-    def source_types(self) -> dict[str, str]:
+    def _source_types(self) -> dict[str, str]:
         """The type that each input column had in the fit."""
         types: dict[str, str] = {}
         for fit in self.fits:
@@ -353,18 +351,18 @@ class FittedFeatures:
         return types
 
     @cached_property
-    def identities(self) -> list[str]:
+    def _identities(self) -> list[str]:
         return list(map(identity, self.fits))
 
     @property
-    def inputs(self) -> "FittedFeatures":
+    def _inputs(self) -> "FittedFeatures":
         """These features, less the labels and the weight."""
-        return self.without(self._optional_columns)
+        return self._without(self._optional_columns)
 
     @property
-    def is_updated(self) -> bool:
+    def _is_updated(self) -> bool:
         """Whether a vocabulary has grown since the first fit."""
-        first = self.lineage.first_cardinalities
+        first = self._lineage.first_cardinalities
         for fit in self.fits:
             if fit.counting and fit.counting.first_id + len(fit.vocabulary) > first.get(
                 fit.counting.vocabulary, np.inf
@@ -373,69 +371,69 @@ class FittedFeatures:
         return False
 
     @cached_property
-    def sequence_columns(self) -> list[str]:
+    def _sequence_columns(self) -> list[str]:
         return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
 
     @cached_property
-    def stored_reading(self) -> StoredReading | None:
+    def _stored_reading(self) -> StoredReading | None:
         return StoredReading.of(self.reading)
 
     @cached_property
-    def monitor(self) -> SkewMonitor:
+    def _monitor(self) -> SkewMonitor:
         return SkewMonitor(self.fits)
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.fits, self.layout, self.stored_reading, self.null_texts)
+    def _encoder(self) -> Encoder:
+        return Encoder(self.fits, self.layout, self._stored_reading, self._null_texts)
 
     @cached_property
-    def null_texts(self) -> list[NullTexts]:
+    def _null_texts(self) -> list[NullTexts]:
         return NullTexts.of(self.fits)
 
     @cached_property
-    def fitted_null_texts(self) -> list[NullTexts]:
+    def _fitted_null_texts(self) -> list[NullTexts]:
         """For the columns that had a text such as `NA`."""
-        return [own for own in self.null_texts if own.text]
+        return [own for own in self._null_texts if own.text]
 
-    def columns_to_read(self, data: Any) -> list[str]:
+    def _columns_to_read(self, data: Any) -> list[str]:
         """The input columns, and the `targets_among` the table's."""
-        if self._column_set.issuperset(self.encoder.targets):
-            return self.input_columns
-        return [*self.input_columns, *self.targets_among(readable_names(data, self.encoder.targets))]
+        if self._column_set.issuperset(self._encoder.targets):
+            return self._input_columns
+        return [*self._input_columns, *self._targets_among(readable_names(data, self._encoder.targets))]
 
-    def targets_among(self, present: Sequence[Any]) -> list[str]:
+    def _targets_among(self, present: Sequence[Any]) -> list[str]:
         """The targets of target encodings that are no label. They are not encoded, but they let a leak be noticed."""
-        return [name for name in self.encoder.targets if name in present and name not in self._column_set]
+        return [name for name in self._encoder.targets if name in present and name not in self._column_set]
 
-    def read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
+    def _read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
         """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""
         columns = read_columns(data, names)
         for name in instants_without_zone(data):
-            if name in columns and self.source_types.get(name) == "timestamp":
+            if name in columns and self._source_types.get(name) == "timestamp":
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
-        for null_texts in self.fitted_null_texts:
+        for null_texts in self._fitted_null_texts:
             if is_from_pandas(data, null_texts.column):
                 null_texts.require_in_frame(columns[null_texts.column], was_read_from_text=bool(self.reading))
         return columns
 
-    def encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
-        return self.encoder.encode_columns(read_columns(data, self.columns_to_read(data)), monitor)
+    def _encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
+        return self._encoder.encode_columns(read_columns(data, self._columns_to_read(data)), monitor)
 
-    def encode_only_row(self, data: Any, monitor: SkewMonitor) -> dict[str, np.ndarray] | None:
+    def _encode_only_row(self, data: Any, monitor: SkewMonitor) -> dict[str, np.ndarray] | None:
         """The batch, if the data is one row of Python values that has each column under its own name."""
         row = only_row(data)
         if row is None:
             return None
-        chosen = self.for_columns(row)
+        chosen = self._for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
             return None
-        if any(is_from_pandas(data, own.column) for own in chosen.fitted_null_texts):
+        if any(is_from_pandas(data, own.column) for own in chosen._fitted_null_texts):
             return None
-        return chosen.encoder.encode_row(row, monitor)
+        return chosen._encoder.encode_row(row, monitor)
 
     @cached_property
     def _column_set(self) -> set[str]:
-        return set(self.input_columns)
+        return set(self._input_columns)
 
     @cached_property
     def _possible_structs(self) -> set[str]:
@@ -443,23 +441,23 @@ class FittedFeatures:
         names = self._optional_columns.values()
         return {name[:place] for name in names for place, letter in enumerate(name) if letter == "."}
 
-    def for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
+    def _for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
         """These features, less each label or weight whose column is not present."""
         names = set(present)
-        return self.without(name for name, column in self._optional_columns.items() if column not in names)
+        return self._without(name for name, column in self._optional_columns.items() if column not in names)
 
-    def for_table(self, data: Any) -> "FittedFeatures":
+    def _for_table(self, data: Any) -> "FittedFeatures":
         """`for_columns`, for a table in memory."""
-        return self.for_columns(readable_names(data, self._optional_columns.values()))
+        return self._for_columns(readable_names(data, self._optional_columns.values()))
 
-    def without(self, names: Iterable[str]) -> "FittedFeatures":
+    def _without(self, names: Iterable[str]) -> "FittedFeatures":
         """These features less the named ones, unless none would be left. The rest keep their batch keys."""
         left_out = frozenset(names)
         if not 0 < len(left_out) < len(self.fits):
             return self
         if left_out not in self._parts:
             fits = [fit for fit in self.fits if fit.feature.name not in left_out]
-            self._parts[left_out] = FittedFeatures(fits, self.lineage, self.reading, self.layout.names_labels)
+            self._parts[left_out] = FittedFeatures(fits, self._lineage, self.reading, self.layout.names_labels)
         return self._parts[left_out]
 
     @cached_property
@@ -467,7 +465,7 @@ class FittedFeatures:
         """The column of each label and weight, by the feature's name."""
         return {feature.name: feature.columns[0] for feature in self.features if not feature.is_input}
 
-    def label_fit(self, name: str | None) -> Fit:
+    def _label_fit(self, name: str | None) -> Fit:
         """The label with this name. None stands for the only one."""
         labels = {fit.feature.name: fit for fit in self.fits if fit.feature.is_label}
         if not labels:
@@ -478,34 +476,34 @@ class FittedFeatures:
             raise SparkfeatError(f"No label is called {name!r}. {suggest(name, labels)}")
         return labels[name or next(iter(labels))]
 
-    def check(self, types: Mapping[str, str]) -> None:
+    def _check(self, types: Mapping[str, str]) -> None:
         """Refuses input columns of types that the features cannot read."""
         for feature in self.features:
             feature.check(*(types[name] for name in feature.columns))
 
     @property
-    def mapped_files(self) -> list[MappedFile]:
+    def _mapped_files(self) -> list[MappedFile]:
         vocabularies = (fit.statistics.vocabulary for fit in self.fits)
         return list(dict.fromkeys(own.file for own in vocabularies if isinstance(own, MappedVocabulary)))
 
-    def require_files(self) -> None:
+    def _require_files(self) -> None:
         """Refuses features whose mapped vocabularies are missing or cut short, before any work starts."""
-        for file in self.mapped_files:
+        for file in self._mapped_files:
             file.require_whole()
 
-    def follow_copies(self, folder: Location) -> None:
+    def _follow_copies(self, folder: Location) -> None:
         """Call it once `to_files` are in `folder`. A mapped file that has been deleted is then read from there."""
-        for file in self.mapped_files:
+        for file in self._mapped_files:
             file.follow_copy(folder)
 
-    def to_files(self) -> dict[str, bytes | MappedFile]:
-        return storage.dump(self.fits, self.lineage, self.reading, self.fingerprint)
+    def _to_files(self) -> dict[str, bytes | MappedFile]:
+        return storage.dump(self.fits, self._lineage, self.reading, self.fingerprint)
 
     @classmethod
-    def from_files(cls, read: storage.Reader, find: storage.Finder, where: str) -> "FittedFeatures":
+    def _from_files(cls, read: storage.Reader, find: storage.Finder, where: str) -> "FittedFeatures":
         fitted = cls(*storage.parse(read, find, where))
-        fitted.require_files()
-        for file in fitted.mapped_files:
+        fitted._require_files()
+        for file in fitted._mapped_files:
             if is_on_disk(file.path):
                 file.arrays()  # The mapping stays valid if other features are saved over these.
         return fitted

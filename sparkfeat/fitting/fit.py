@@ -124,7 +124,7 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
         statistics = Statistics(source_types, counting=counting, **gathered.fields(index), **mapped.get(index, {}))
         fits.append(replace(feature.fitted(statistics), feature=declared[index], composes=True))
     fitted = FittedFeatures(fits, reading=reading)
-    fitted.lineage = replace(fitted.lineage, snapshot=engine.snapshot, storage_dir=storage.name)
+    fitted._lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
 
 
@@ -220,14 +220,14 @@ def update_features(
     """Vocabularies of ids are written to `storage_dir`, or else to that of the fit, if it had one."""
     growing = _fits_to_update(fitted, only)
     if only is None:
-        present = fitted.for_columns(engine.columns).fits
+        present = fitted._for_columns(engine.columns).fits
         growing = [fit for fit in growing if fit in present]
     if not growing:
         return fitted
-    fitted.require_files()
+    fitted._require_files()
     if storage_dir is None:
-        storage_dir = fitted.lineage.storage_dir
-    if storage_dir is None and fitted.mapped_files:
+        storage_dir = fitted._lineage.storage_dir
+    if storage_dir is None and fitted._mapped_files:
         raise SparkfeatError(
             "The fit's storage_dir had its own filesystem, which features do not keep. Give the update a storage_dir."
         )
@@ -239,7 +239,7 @@ def update_features(
     for index, fit in enumerate(growing):
         grown[fit] = _with_added_totals(grown[fit], gathered.fields(index))
 
-    lineage = replace(fitted.lineage, snapshot=engine.snapshot, storage_dir=storage.name)
+    lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
         lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)

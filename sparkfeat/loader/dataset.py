@@ -105,8 +105,8 @@ class Dataset(Source):
     @cached_property
     def fitted(self) -> FittedFeatures:  # type: ignore[override]
         if "left_out" in self._manifest:
-            return self.all_features.without(self._manifest["left_out"])
-        return self.all_features if self._manifest["label"] else self.all_features.inputs  # Version 1.
+            return self.all_features._without(self._manifest["left_out"])
+        return self.all_features if self._manifest["label"] else self.all_features._inputs  # Version 1.
 
     @cached_property
     def digest(self) -> str:
@@ -134,7 +134,7 @@ class Dataset(Source):
         absent = {feature.name for feature in fitted.features} - {feature.name for feature in self.fitted.features}
         if len(absent) == len(fitted.fits):
             raise SparkfeatError(f"{self._root} was written without {listed(sorted(absent))}. Write it again.")
-        self.all_features, self.fitted = fitted, fitted.without(absent)
+        self.all_features, self.fitted = fitted, fitted._without(absent)
         self.encoding = _Encoding.of(fitted, self.fitted)
 
     def file(self, group: int) -> Location:
@@ -171,7 +171,7 @@ class Dataset(Source):
 
 
 def _require_subset(fitted: FittedFeatures, own: FittedFeatures, root: Location) -> None:
-    if not set(fitted.identities) <= set(own.identities):
+    if not set(fitted._identities) <= set(own._identities):
         raise SparkfeatError(
             f"{root} was encoded with other fitted features (fingerprint {own.fingerprint[:12]}, "
             f"not {fitted.fingerprint[:12]}). Write the dataset again, or leave fitted out to use its own."
@@ -236,7 +236,7 @@ def commit_dataset(
     if not parts:
         raise SparkfeatError("The data has no rows to write. Check its path and its filters.")
     features = f"_features-{write.id}"
-    files = {f"{features}/{name}": content for name, content in fitted.to_files().items()}
+    files = {f"{features}/{name}": content for name, content in fitted._to_files().items()}
     write.announce(files)
     for name, content in files.items():
         write_whole(write.root / name, content)

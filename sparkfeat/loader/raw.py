@@ -38,18 +38,18 @@ class _RawParquet(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
-        self._table = table = open_parquet_or_delta(root, [*fitted.input_columns, *self.kept])
+        self._table = table = open_parquet_or_delta(root, [*fitted._input_columns, *self.kept])
         self.snapshot = table.snapshot
         self._follows_latest = table.snapshot is not None and table.root == root
-        self.fitted = fitted.for_columns(table.columns)
-        columns = list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
+        self.fitted = fitted._for_columns(table.columns)
+        columns = list(dict.fromkeys([*self.fitted._input_columns, *self.kept]))
         table.require(columns)
         for file in table.distinct_files:
             self._check(file)
-        for name in self.fitted.input_columns:
+        for name in self.fitted._input_columns:
             check_partition(self.fitted, name, table.partition_texts(name))
-        self.kept_types = {column: _kept_type(column, table.files, fitted.source_types) for column in self.kept}
-        self._types = {name: self.fitted.source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
+        self.kept_types = {column: _kept_type(column, table.files, fitted._source_types) for column in self.kept}
+        self._types = {name: fitted._source_types.get(name) or type_name(self.kept_types[name]) for name in columns}
         self.extents = [Extent(group.rows, self._row_bytes(group)) for group in table.groups]
 
     @cached_property
@@ -98,22 +98,22 @@ class _RawParquet(RawSource):
 
     def _check(self, file: File) -> None:
         types = {field.name: type_name(field.type) for field in file.schema}
-        types |= {name: self.fitted.source_types.get(name, "string") for name in file.partitions}
+        types |= {name: self.fitted._source_types.get(name, "string") for name in file.partitions}
         try:
-            self.fitted.check(types)
+            self.fitted._check(types)
         except SparkfeatError as error:
             raise SparkfeatError(f"{file.path}: {error}") from None
 
     def _row_bytes(self, group: Group) -> int:
         kept_bytes = sum(group.sizes.get(column, 0) for column in self.kept) // group.rows
         # `sizes` counts eight bytes for each value of a list, which is four once it is encoded.
-        steps = sum(group.sizes.get(column, 0) for column in self.fitted.sequence_columns) // group.rows
+        steps = sum(group.sizes.get(column, 0) for column in self.fitted._sequence_columns) // group.rows
         return self.fitted.layout.row_bytes + 2 * (kept_bytes + 8 * len(self.kept)) + steps
 
 
 def check_partition(fitted: FittedFeatures, column: str, texts: Collection[str | None]) -> None:
     """Refuses the folder names of a partition column, if they do not tell the values apart as the fit did."""
-    type_ = fitted.source_types[column]
+    type_ = fitted._source_types[column]
     values = {text: typed_partition(column, text, type_) for text in sorted(filter(None, texts))}
     if column in key_columns(fitted.features):
         first_spellings: dict[Any, str] = {}
@@ -153,11 +153,11 @@ _GROUP_ROWS = 32_768  # A shuffle draws whole groups from all over the table, so
 class _RawTable(RawSource):
     def __init__(self, data: Any, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
-        self.fitted = fitted.for_table(data)
+        self.fitted = fitted._for_table(data)
         self.kept = fitted.layout.kept_keys(keep)
-        arrays = self.fitted.read_table(data, list(dict.fromkeys([*self.fitted.input_columns, *self.kept])))
+        arrays = self.fitted._read_table(data, list(dict.fromkeys([*self.fitted._input_columns, *self.kept])))
         columns = {name: _own_copy(of_one_type(values, name)) for name, values in arrays.items()}
-        self.fitted.check({name: type_name(values.type) for name, values in columns.items()})
+        self.fitted._check({name: type_name(values.type) for name, values in columns.items()})
         self.kept_types = {name: kept_type(name, [columns[name].type]) for name in self.kept}
 
         self._table = table = pa.RecordBatch.from_pydict(columns)
@@ -192,7 +192,7 @@ class _RawTable(RawSource):
 
     def _row_bytes(self, group: pa.RecordBatch) -> int:
         """A window holds kept columns and sequences in Arrow, and joins them, which makes a second copy."""
-        variable_bytes = sum(group[name].nbytes for name in [*self.kept, *self.fitted.sequence_columns])
+        variable_bytes = sum(group[name].nbytes for name in [*self.kept, *self.fitted._sequence_columns])
         return self.fitted.layout.row_bytes + 2 * variable_bytes // group.num_rows
 
 
@@ -213,16 +213,16 @@ class _RawRecords(RawSource):
     def __init__(self, root: Location, fitted: FittedFeatures, keep: Iterable[str]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
-        catalog = open_catalog(root, among([*fitted.input_columns, *self.kept]))
-        self.fitted = fitted.for_columns(catalog.columns)
-        self._schema = select(catalog.schema(fitted.features), [*self.fitted.input_columns, *self.kept], root)
+        catalog = open_catalog(root, among([*fitted._input_columns, *self.kept]))
+        self.fitted = fitted._for_columns(catalog.columns)
+        self._schema = select(catalog.schema(fitted.features), [*self.fitted._input_columns, *self.kept], root)
         try:
-            self.fitted.check({field.name: type_name(field.type) for field in self._schema})
+            self.fitted._check({field.name: type_name(field.type) for field in self._schema})
         except SparkfeatError as error:
             raise SparkfeatError(f"{root}: {error}") from None
         self.kept_types = {name: kept_type(name, [self._schema.field(name).type]) for name in self.kept}
         self._groups = catalog.blocks
-        copies = 2 if self.kept or self.fitted.sequence_columns else 0  # A window holds these in Arrow, and joins them.
+        copies = 2 if self.kept or self.fitted._sequence_columns else 0  # A window holds and joins these.
         row_bytes = self.fitted.layout.row_bytes
         self.extents = [Extent(block.rows, row_bytes + copies * block.size // block.rows) for _, block in self._groups]
         self._files = catalog.files

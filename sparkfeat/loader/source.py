@@ -115,7 +115,7 @@ class Source(ABC):
     @property
     def columns(self) -> list[str]:
         """The columns that an error in reading may name."""
-        return [*self.fitted.input_columns, *self.kept]
+        return [*self.fitted._input_columns, *self.kept]
 
     @property
     def follows_latest(self) -> bool:
@@ -176,7 +176,7 @@ class RawSource(Source):
         return [self.earlier_digest, [mark(file) for file in files if not isinstance(file, str)]]
 
     def encode(self, stored: pa.RecordBatch) -> Rows:
-        rows = self.fitted.encode_rows(stored)
+        rows = self.fitted._encode_rows(stored)
         for column, key in self.kept.items():
             rows[key] = hold(as_array(stored.column(column), column), column, self.kept_types[column])
         return rows
@@ -191,7 +191,7 @@ def encoder_marks(fitted: FittedFeatures) -> list[Any]:
     # A fit's flags say by which format's rules it reads text. The fingerprint need not have them.
     flags = [[getattr(fit, field.name) for field in fields(fit) if field.type is bool] for fit in fitted.fits]
     keys = [field.key for field in fitted.layout.fields]
-    marks = [_ENCODING_VERSION, fitted.fingerprint, fitted.reading, fitted.source_types, flags, keys]
+    marks = [_ENCODING_VERSION, fitted.fingerprint, fitted.reading, fitted._source_types, flags, keys]
     if any(map(is_outside, classes_of(fitted.features))):
         marks.append(uuid.uuid4().hex)
     return marks

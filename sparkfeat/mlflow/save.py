@@ -100,9 +100,9 @@ _EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:
 
 
 def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
-    fitted = predictor.fitted.inputs
+    fitted = predictor.fitted._inputs
     keys = key_columns(fitted.features)
-    inputs = [ColSpec(_input_type(fitted.source_types[name], name in keys), name) for name in fitted.input_columns]
+    inputs = [ColSpec(_input_type(fitted._source_types[name], name in keys), name) for name in fitted._input_columns]
     result = result_types(predictor, probabilities)[-1]
     fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
     outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
@@ -111,9 +111,9 @@ def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
 
 def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
     """One row, with the commonest value of each vocabulary."""
-    fitted = fitted.inputs
-    row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted.source_types.items()}
-    row |= {name: f"{row[name]}Z" for name, type_ in fitted.source_types.items() if type_ == "timestamp"}
+    fitted = fitted._inputs
+    row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted._source_types.items()}
+    row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
     for fit in fitted.fits:
         recipe, type_ = fit.recipe, fit.statistics.types[0]
         if isinstance(recipe, LookUp) and len(recipe.vocabulary):
@@ -121,7 +121,7 @@ def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
             row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
         elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
             row[recipe.column] = _time_for(fit)
-    floats = [name for name, type_ in fitted.source_types.items() if stem(type_) == "float" and row[name] == 0]
+    floats = [name for name, type_ in fitted._source_types.items() if stem(type_) == "float" and row[name] == 0]
     return pd.DataFrame([row | dict.fromkeys(floats, 0.0)])
 
 

@@ -153,9 +153,9 @@ class _ServedModel:
     def __init__(self, predictor: Predictor, gives_probabilities: bool, cast_to_text: Sequence[str]) -> None:
         self._predictor = predictor
         self._gives_probabilities = gives_probabilities
-        inputs = predictor.fitted.inputs
-        self._zoned_columns = [name for name, type_ in inputs.source_types.items() if element(type_) == "timestamp"]
-        self._columns_with_null_texts = [own.column for own in inputs.fitted_null_texts]
+        inputs = predictor.fitted._inputs
+        self._zoned_columns = [name for name, type_ in inputs._source_types.items() if element(type_) == "timestamp"]
+        self._columns_with_null_texts = [own.column for own in inputs._fitted_null_texts]
         self._edges = _edges_that_float32_misses(inputs)
         with_such_text = {name for fit in inputs.fits if _saw_lost_null(fit) for name in fit.feature.columns}
         self._cast_to_text = [name for name in cast_to_text if name not in with_such_text]

@@ -89,7 +89,7 @@ _IR_VERSION = 10
 
 def encoding_model(fitted: FittedFeatures) -> ModelProto:
     """A model from the raw columns to the batch, less its labels and weight. Its outputs are called BATCH + key."""
-    fitted = fitted.inputs
+    fitted = fitted._inputs
     graph, layout = Graph(), fitted.layout
     recipes = list(map(_recipe_of, fitted.fits))
     inputs = Inputs(graph, fitted, recipes)

@@ -234,7 +234,7 @@ class Inputs:
     def column(self, name: str, *row_shape: str | int) -> Column:
         """Its values are [rows, *row_shape]."""
         if name not in self._columns:
-            fitted_type = element(self._fitted.source_types[name])
+            fitted_type = element(self._fitted._source_types[name])
             type_ = self._type_of(name, fitted_type)
             values = self._declare(name, type_, row_shape)
             nulls = None if type_ == DOUBLE else self._declare(f"{name}_is_null", BOOL, row_shape)
@@ -247,7 +247,7 @@ class Inputs:
 
     def arrays(self, name: str, width: int) -> Column:
         """Its values are [rows, width]. If a sequence reads the column too, they are cut from that one's input."""
-        if name not in self._fitted.sequence_columns:
+        if name not in self._fitted._sequence_columns:
             return self.column(name, width)
         graph, lists, lengths = self._graph, self.lists(name), self.lengths(name)
         graph.refuse((lengths > 0) & ~lengths.equals(width), f"{name}_length must be {width}, or 0 for a null")
@@ -264,7 +264,7 @@ class Inputs:
         """A column of numbers or of arrays, as float64 [rows, width]."""
         if name in self._widths:
             return self.arrays(name, self._widths[name]).numbers
-        if element(self._fitted.source_types[name]) != self._fitted.source_types[name]:
+        if element(self._fitted._source_types[name]) != self._fitted._source_types[name]:
             raise SparkfeatError(f"The graph needs the width of the arrays in {name!r}. Select its Numeric too.")
         return self.column(name).numbers.column()
 
@@ -292,8 +292,8 @@ class Inputs:
 
     def _cleaned(self, column: Column) -> Column:
         """As `StoredReading.cleaned`, for a column that the fit's CSV reader trimmed."""
-        reading = self._fitted.stored_reading
-        is_plain_text = self._fitted.source_types[column.name] == "string"
+        reading = self._fitted._stored_reading
+        is_plain_text = self._fitted._source_types[column.name] == "string"
         if not reading or column.name not in reading.trimmed_columns or not is_plain_text:
             return column
         given = column.present("")

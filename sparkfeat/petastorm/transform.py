@@ -61,7 +61,7 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     """
     require_fitted(fitted)
     if not true_or_false("label", label):
-        fitted = fitted.inputs
+        fitted = fitted._inputs
     layout = fitted.layout
     for padder in layout.sequences:
         if not padder.steps.max_length:
@@ -91,17 +91,17 @@ class _Encode:
     @property
     def sparkfeat_columns(self) -> list[str]:
         """What it reads. By this attribute, the wrappers around Petastorm's workers know our transform."""
-        return list(dict.fromkeys([*self.fitted.input_columns, *self.kept]))
+        return list(dict.fromkeys([*self.fitted._input_columns, *self.kept]))
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
         missing = {name.lower(): name for name in self.sparkfeat_columns if name not in frame.columns}
         if missing:  # The file may spell them in another case.
             frame = frame.rename(columns=respelled_names(list(frame.columns), missing))
         self._require_columns(frame)
-        columns = {name: self._read(frame[name], name) for name in self.fitted.input_columns}
+        columns = {name: self._read(frame[name], name) for name in self.fitted._input_columns}
         for fit in self.fitted.fits:
             _refuse_narrowed(fit, columns)
-        rows = self.fitted.encoder.encode_columns(columns)
+        rows = self.fitted._encoder.encode_columns(columns)
         batch = self.fitted.layout.stack(rows) | self.fitted.layout.pad(rows)
         outputs = {key: _cells(values) for key, values in batch.items()}
         outputs |= {key: _pass_through(frame[column], column) for column, key in self.kept.items()}
@@ -110,7 +110,7 @@ class _Encode:
     def _require_columns(self, frame: pd.DataFrame) -> None:
         """Refuses a frame that lacks a column, with the likely reason why Petastorm did not give it."""
         optional = {feature.columns[0]: feature for feature in self.fitted.features if not feature.is_input}
-        for name, type_ in self.fitted.source_types.items():
+        for name, type_ in self.fitted._source_types.items():
             if name in frame.columns:
                 continue
             if type_ == "vector":
@@ -138,7 +138,7 @@ class _Encode:
             return self._read_partition(values, name)
         array = as_array(values, name)
         # Spark's INT96 timestamps are in UTC, but arrive without a zone.
-        if self.fitted.source_types[name] == "timestamp" and type_name(array.type) == "timestamp_ntz":
+        if self.fitted._source_types[name] == "timestamp" and type_name(array.type) == "timestamp_ntz":
             return array.cast(pa.timestamp(array.type.unit, "UTC"))
         return array
 
@@ -147,14 +147,14 @@ class _Encode:
         categories = values.cat.categories.tolist()
         if all(type(category) in (str, int) for category in categories):
             texts = [_partition_text(str(category)) for category in categories]
-            categories = [typed_partition(name, text, self.fitted.source_types[name]) for text in texts]
+            categories = [typed_partition(name, text, self.fitted._source_types[name]) for text in texts]
         codes = values.cat.codes.to_numpy()
         indices = np.where(codes < 0, len(categories), codes)  # pandas gives a null the code -1.
         return as_array([*categories, None], name).take(indices)
 
     def check_partition(self, name: str, keys: list[str]) -> None:
         """Refuses the folders that `Loader` refuses. `keys` are Petastorm's texts for them."""
-        if name in self.fitted.input_columns and name not in self.checked:
+        if name in self.fitted._input_columns and name not in self.checked:
             check_partition(self.fitted, name, set(map(_partition_text, keys)))
             self.checked.add(name)
 

@@ -36,7 +36,7 @@ def open_text(
 
     With `columns`, the files may lack the features' other columns.
     """
-    fit = features.stored_reading if isinstance(features, FittedFeatures) else None
+    fit = features._stored_reading if isinstance(features, FittedFeatures) else None
     given_types = TextOptions.of(options).types
     options = {name: value for name, value in options.items() if value is not None}
     types = (_types_of_fit(fit, declared(features), sql) if fit else {}) | dict(given_types)
@@ -63,7 +63,7 @@ def text_partitions(root: Location, files: Sequence[Location], features: Feature
     """The partition columns to keep as text: those that would lose something, and that no feature needs as numbers."""
     numbers = {name for name, type_ in text_types(declared(features)).items() if type_ == "number"}
     if isinstance(features, FittedFeatures):
-        numbers |= {name for name, type_ in features.source_types.items() if family(type_) == "number"}
+        numbers |= {name for name, type_ in features._source_types.items() if family(type_) == "number"}
     altered = altered_by_spark(partition_values(folders_between(root, file)) for file in files)
     return sorted(altered - numbers)
 
@@ -81,7 +81,7 @@ def _needs(
     fitted_as = {}
     if isinstance(features, FittedFeatures):
         keys = [name for name in keys if fit and fit.spelling_of(name)]
-        families = {name: family(type_) for name, type_ in features.source_types.items()}
+        families = {name: family(type_) for name, type_ in features._source_types.items()}
         fitted_as = {name: str(found) for name, found in families.items() if found in ("number", "bool") and not sql}
     required = [] if sql else input_columns(feature for feature in declarations if feature.is_input)
     if columns is not None:

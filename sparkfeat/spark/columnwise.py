@@ -33,8 +33,8 @@ class _ColumnwiseModel(FittedModel, ColumnPairs):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         inputs, outputs = self._pairs()
-        if len(inputs) != len(self.fitted.input_columns):
-            raise SparkfeatError(f"inputCols must stand for {self.fitted.input_columns}, but is {inputs}.")
+        if len(inputs) != len(self.fitted._input_columns):
+            raise SparkfeatError(f"inputCols must stand for {self.fitted._input_columns}, but is {inputs}.")
         types = column_types(dataset, inputs)
         require_new_columns(dataset, outputs)
         struct = f"encoded_{uuid.uuid4().hex}"

@@ -132,7 +132,7 @@ def write_encoded(
         origin, snapshot = origin or source.earlier_digest, source.snapshot
         tasks, encoder = _from_files(source)
     else:
-        chosen = fitted.for_columns(readable_names(data))
+        chosen = fitted._for_columns(readable_names(data))
         tasks, encoder = _from_dataframe(data, chosen, keys)
 
     with write:
@@ -141,13 +141,13 @@ def write_encoded(
         if shuffle and parts:
             parts = _shuffled_parts(tasks.sparkSession, write.pending, parts, chosen.layout.row_bytes)
         features = commit_dataset(write, parts, fitted, chosen, keys, origin, shuffle, snapshot)
-    fitted.follow_copies(features)
+    fitted._follow_copies(features)
 
 
 def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
-    columns = list(dict.fromkeys([*fitted.input_columns, *keys]))
+    columns = list(dict.fromkeys([*fitted._input_columns, *keys]))
     types = column_types(df, columns)
-    fitted.check(types)
+    fitted._check(types)
     for column in keys:
         require_keepable(column, types[column])
     payload = ship_fitted(fitted, df)
@@ -158,7 +158,7 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
 
     def encode(batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for chunk in rechunk(read(batches), _CHUNK_BYTES, row_bytes):
-            rows = payload.open().encode_rows(chunk, monitor)
+            rows = payload.open()._encode_rows(chunk, monitor)
             for column, key in keys.items():
                 values = as_array(chunk[column], column)
                 rows[key] = hold(values, column, kept_type(column, [values.type]))

@@ -133,8 +133,8 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
         return compare_features(self.fitted, DataFrameEngine(df), threshold)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        fitted = self.fitted.for_columns(readable_names(dataset))
-        return with_encoded(dataset, fitted, fitted.input_columns, self.getOutputCol())
+        fitted = self.fitted._for_columns(readable_names(dataset))
+        return with_encoded(dataset, fitted, fitted._input_columns, self.getOutputCol())
 
 
 class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams, Stored):

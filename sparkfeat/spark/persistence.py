@@ -221,8 +221,9 @@ class _ModelWriter(_ParamsWriter):
     def __init__(self, model: FittedModel) -> None:
         super().__init__(model)
         # Both come before `overwrite` deletes anything.
-        self._files = {name: content for name, content in model.fitted.to_files().items() if isinstance(content, bytes)}
-        self._mapped_files = model.fitted.mapped_files
+        files = model.fitted._to_files()
+        self._files = {name: content for name, content in files.items() if isinstance(content, bytes)}
+        self._mapped_files = model.fitted._mapped_files
         for file in self._mapped_files:
             file.arrays()
 
@@ -263,8 +264,8 @@ class _ModelReader(MLReader):
         def read(name: str) -> bytes:
             return b"".join(row.content for row in rows if row.name == name)
 
-        fitted = FittedFeatures.from_files(read, lambda _: _mapped_folder(parts), folder)
-        for file in fitted.mapped_files:
+        fitted = FittedFeatures._from_files(read, lambda _: _mapped_folder(parts), folder)
+        for file in fitted._mapped_files:
             file.arrays()  # A Pipeline that is saved over itself deletes the files before it asks for them.
         model = self._class._holding(fitted)
         model._resetUid(metadata["uid"])

@@ -272,8 +272,8 @@ def _spelled_as_fitted(df: DataFrame, fitted: FittedFeatures) -> DataFrame:
     """pandas writes 5 as `5.0` beside a null, and a folder may be `month=05`. As text, neither would have 5's id."""
     texts = {field.name for field in df.schema if field.dataType == StringType()}
     changes = {}
-    for name in texts & fitted.source_types.keys():
-        fitted_as = family(fitted.source_types[name])
+    for name in texts & fitted._source_types.keys():
+        fitted_as = family(fitted._source_types[name])
         if fitted_as == "number":
             changes[name] = F.regexp_replace(quoted(name), ANY_WHOLE_NUMBER, "$1$2")
         elif fitted_as == "bool":

@@ -353,18 +353,18 @@ def cached_in_worker(key: tuple[str, ...], load: Callable[[], Value]) -> Value:
 
 def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
     """Without the counts, which encoding does not need. Of a mapped vocabulary, only the description travels."""
-    fitted.require_files()
+    fitted._require_files()
     light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
     # These decide which values match and which are refused, but are no part of the fingerprint.
     checks = [(fit.is_exact, fit.composes, fit.statistics.spelled_numbers, fit.statistics.cells) for fit in light]
     key = (
         fitted.fingerprint,
-        *fitted.source_types.values(),
-        hashlib.sha256(repr([checks, fitted.null_texts]).encode()).hexdigest(),
+        *fitted._source_types.values(),
+        hashlib.sha256(repr([checks, fitted._null_texts]).encode()).hexdigest(),
         repr(fitted.reading),
         *fitted.layout.label_keys.values(),
-        *(str(file.path) for file in fitted.mapped_files),
+        *(str(file.path) for file in fitted._mapped_files),
     )
-    shipped = FittedFeatures(light, fitted.lineage, fitted.reading, fitted.layout.names_labels)
-    shipped.null_texts = fitted.null_texts  # They are worked out from the counts.
+    shipped = FittedFeatures(light, fitted._lineage, fitted.reading, fitted.layout.names_labels)
+    shipped._null_texts = fitted._null_texts  # They are worked out from the counts.
     return Payload(shipped, route, classes_of(fitted.features), key)

@@ -115,15 +115,15 @@ _CHUNK_BYTES = 64 << 20
 
 
 def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], output: str) -> DataFrame:
-    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted.input_columns`."""
+    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted._input_columns`."""
     types = column_types(df, inputs)
-    fitted.check({name: types[column] for name, column in zip(fitted.input_columns, inputs, strict=True)})
-    refuse_misreadings(df, fitted, dict(zip(fitted.input_columns, inputs, strict=True)))
+    fitted._check({name: types[column] for name, column in zip(fitted._input_columns, inputs, strict=True)})
+    refuse_misreadings(df, fitted, dict(zip(fitted._input_columns, inputs, strict=True)))
     payload = ship_fitted(fitted, df)
     monitor = task_monitor(fitted, df)
     field = T.StructField(output, batch_type(fitted.layout))
-    targets = [name for name in fitted.targets_among(readable_names(df)) if name not in inputs]
-    names = [*fitted.input_columns, *targets]
+    targets = [name for name in fitted._targets_among(readable_names(df)) if name not in inputs]
+    names = [*fitted._input_columns, *targets]
 
     def encode(columns: Sequence[pa.Array]) -> pa.StructArray:
         return _encode(payload.open(), pa.record_batch(list(columns), names=names), monitor)
@@ -133,7 +133,7 @@ def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], o
 
 def _encode(fitted: FittedFeatures, rows: pa.RecordBatch, monitor: SkewMonitor) -> pa.StructArray:
     chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
-    structs = [_as_struct(fitted.layout, fitted.encode_rows(chunk, monitor)) for chunk in chunks]
+    structs = [_as_struct(fitted.layout, fitted._encode_rows(chunk, monitor)) for chunk in chunks]
     return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
 
 

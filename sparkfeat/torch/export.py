@@ -52,7 +52,7 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: 
     if encoding:
         model = with_encoding(model, encoding)
     else:
-        add_id_checks(model, fitted.inputs.layout)
+        add_id_checks(model, fitted._inputs.layout)
     onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
     write_whole(file, model.SerializeToString())
 
@@ -61,7 +61,7 @@ def _network_model(module: nn.Module, fitted: FittedFeatures, opset: int | None)
     """The ONNX model that takes a batch."""
     import onnx
 
-    layout = fitted.inputs.layout
+    layout = fitted._inputs.layout
     outputs = [f"{_OUTPUT}_{name}" for name in fitted.layout.targets] if fitted.layout.names_labels else [_OUTPUT]
     keys = [field.key for field in layout.fields]
     for name in set(outputs) & set(keys):

@@ -62,7 +62,7 @@ class Predictor:
     def __init__(self, network: nn.Module, fitted: FittedFeatures) -> None:
         require_built_from(network, require_fitted(fitted))
         self.fitted = fitted
-        self._inputs = fitted.inputs
+        self._inputs = fitted._inputs
         self._scores = Scores(network, fitted.layout).eval()
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
         if isinstance(network, TabularEnsemble):  # Each member has its own copy of the inputs and the outputs.
@@ -72,7 +72,7 @@ class Predictor:
         self._scores.place_scales(self._device)
         self.monitor = SkewMonitor(self._inputs.fits)
         # Build the look-up tables now, by encoding a row of nulls, so that the first request does not wait for them.
-        self._inputs.encode_rows(dict.fromkeys(self._inputs.input_columns, (None,)))
+        self._inputs._encode_rows(dict.fromkeys(self._inputs._input_columns, (None,)))
         for fit in self._inputs.fits:
             if fit.statistics.vocabulary:
                 fit.vocabulary.respellings(is_typed=False)
@@ -121,7 +121,7 @@ class Predictor:
         """
         classes = {}
         for name, target in self.fitted.layout.targets.items():
-            fit = self.fitted.label_fit(name)
+            fit = self.fitted._label_fit(name)
             if target.task == "multilabel":
                 classes[name] = fit.vocabulary.values(np.arange(target.classes), element(fit.statistics.types[0]))
             else:
@@ -304,16 +304,16 @@ class Predictor:
         """Random rows, with their labels."""
         if hasattr(data, "mapInArrow"):
             raise SparkfeatError("The data is a Spark DataFrame. Give a sample of it from toPandas, or its path.")
-        table = open_table(data, self.fitted, self.fitted.input_columns, {})
+        table = open_table(data, self.fitted, self.fitted._input_columns, {})
         columns = self._labelled_columns(table.columns)
-        self.fitted.check(table.column_types(columns))
+        self.fitted._check(table.column_types(columns))
         return sample_rows(table, columns, most, seed)
 
     def _labelled_columns(self, present: list[str]) -> list[str]:
         for feature in self.fitted.features:
             if feature.is_label and feature.columns[0] not in present:
                 raise SparkfeatError(f"Label column {feature.columns[0]!r} is not in the data. Importance needs it.")
-        return self.fitted.for_columns(present).input_columns
+        return self.fitted._for_columns(present)._input_columns
 
     def _as_given(self, by_name: dict[str, Any]) -> Any:
         return by_name if self.fitted.layout.names_labels else next(iter(by_name.values()))
@@ -327,15 +327,15 @@ class Predictor:
 
     def _batches(self, data: Any) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
-        if (single := self._inputs.encode_only_row(data, self.monitor)) is not None:
+        if (single := self._inputs._encode_only_row(data, self.monitor)) is not None:
             yield single
             return
-        columns = self._inputs.read_table(data, self._inputs.input_columns)
+        columns = self._inputs._read_table(data, self._inputs._input_columns)
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs.encoder.encode_columns(chunk, self.monitor)
+            rows = self._inputs._encoder.encode_columns(chunk, self.monitor)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}
@@ -408,7 +408,7 @@ def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
 
 def _class_type(fitted: FittedFeatures, name: str) -> pa.DataType:
     """The label's own type, or one that holds the values of every column that shares its vocabulary."""
-    counting = fitted.label_fit(name).counting
+    counting = fitted._label_fit(name).counting
     names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit.counting == counting} - {"null"}
     stems = set(map(stem, names))
     if len(names) == 1 and stems != {"uint"}:  # Spark has no unsigned integers.

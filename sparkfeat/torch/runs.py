@@ -180,7 +180,7 @@ def load_with_digest(folder: PathLike, network: Network | None) -> tuple[nn.Modu
     path = locate(folder) / DOCUMENT
     may_map = not isinstance(network, nn.Module)
     state, fitted, digest = read_standing(path, lambda: _read(path, may_map))
-    is_mapped = may_map and bool(fitted.mapped_files)
+    is_mapped = may_map and bool(fitted._mapped_files)
     is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
     with blank_tables() if is_mapped and network is None else contextlib.nullcontext():
@@ -213,7 +213,7 @@ def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures
     content = read_stored(path, WRITERS)
     document = FORMAT.parse(content, path)
     fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
-    state = with_tensors(path, document, is_mapped=may_map and bool(fitted.mapped_files))
+    state = with_tensors(path, document, is_mapped=may_map and bool(fitted._mapped_files))
     return state, fitted, digest_of(content)
 
 

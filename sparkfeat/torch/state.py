@@ -103,12 +103,12 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     tensor_file = _file_name(content)
     files: dict[str, Content] = {}
     if fitted:
-        files = {f"{state['features']}/{name}": data for name, data in fitted.to_files().items()}
+        files = {f"{state['features']}/{name}": data for name, data in fitted._to_files().items()}
     files[tensor_file] = content
     files[path.name] = format_.dump({"tensors": tensor_file, "state": tree})
     replace_files(path, format_, partial(_files_of, path.parent), files)
     if fitted:
-        fitted.follow_copies(path.parent / state["features"])
+        fitted._follow_copies(path.parent / state["features"])
 
 
 def discard_state(path: Location, format_: Format) -> None:

@@ -210,7 +210,7 @@ class Config:
                 f"{self.features_folder} was fitted with other features than the configuration now lists. "
                 f"Run `sparkfeat fit {self.path}` again."
             )
-        if comparable(fitted.lineage.derivation) != comparable(self.data["train"].derivation):
+        if comparable(fitted._lineage.derivation) != comparable(self.data["train"].derivation):
             raise SparkfeatError(
                 f"{self.features_folder} was fitted with other stages or another split than the configuration now "
                 f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.path}` again."

@@ -121,8 +121,8 @@ class Scorer(Transformer, Stored):
         predictor, digest = _load(folder, network)  # On the driver too, so that a bad run is refused before any job.
         kinds = classes_of(predictor.fitted.features)
         model = _Model(folder, digest, network, with_probabilities, with_code(sorted(kinds, key=str), kinds))
-        inputs = predictor.fitted.inputs
-        inputs.check(column_types(dataset, inputs.input_columns))
+        inputs = predictor.fitted._inputs
+        inputs._check(column_types(dataset, inputs._input_columns))
         refuse_misreadings(dataset, inputs)
         require_new_columns(dataset, list(outputs.values()))
 
@@ -130,7 +130,7 @@ class Scorer(Transformer, Stored):
         type_ = from_arrow_type(pa.struct(list(fields)), prefer_timestamp_ntz=True)
         struct = f"scored_{uuid.uuid4().hex}"
         score = partial(model.score, task_monitor(inputs, dataset))
-        scored = with_column(dataset, inputs.input_columns, T.StructField(struct, type_), score)
+        scored = with_column(dataset, inputs._input_columns, T.StructField(struct, type_), score)
         columns = [F.col(struct)[field].alias(name) for field, name in outputs.items()]
         return scored.select("*", *columns).drop(struct)
 
@@ -164,6 +164,6 @@ class _Model:
         code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
         predictor = cached_in_worker((str(self.folder), self.digest, code_digest), self.load)
         predictor.monitor = monitor
-        rows = dict(zip(predictor.fitted.inputs.input_columns, columns, strict=True))
+        rows = dict(zip(predictor.fitted._inputs._input_columns, columns, strict=True))
         fields = score_columns(predictor, rows, self.with_probabilities)
         return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES][: len(fields)])

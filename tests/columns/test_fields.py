@@ -77,7 +77,7 @@ def test_json_on_both_engines_also_where_a_later_file_has_only_nulls(spark, tmp_
     features = [*FEATURES, sf.Numeric("user.id", name="number")]
     (path := tmp_path / "a.json").write_text("\n".join(map(json.dumps, ROWS)))
     fitted = sf.fit(features, path)
-    assert FeatureEncoder(features).fit(read_input(spark, path, features)).fitted.to_files() == fitted.to_files()
+    assert FeatureEncoder(features).fit(read_input(spark, path, features)).fitted._to_files() == fitted._to_files()
     assert fitted.encode(ROWS)["x_cat"].tolist() == IDS
     for blank in (None, {"id": None, "home": None}):
         path.write_text(json.dumps({"user": blank}))

@@ -87,7 +87,7 @@ def test_the_jobs_give_the_results_of_local_spark_though_an_executor_is_killed_i
         return tmp_path / "local", tmp_path / "cluster"
 
     local, cluster = (sf.FittedFeatures.load(one / "features") for one in both("fit"))
-    assert (len(cluster.mapped_files), cluster.fingerprint) == (1, local.fingerprint)
+    assert (len(cluster._mapped_files), cluster.fingerprint) == (1, local.fingerprint)
     assert cluster.counts("c").tolist() == local.counts("c").tolist()
 
     local, cluster = (joined(Loader(one / "prepared" / "train")) for one in both("prepare"))

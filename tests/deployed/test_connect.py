@@ -159,7 +159,7 @@ def test_a_fit_from_parquet_into_a_storage_dir(spark, tmp_path):
     encoder = FeatureEncoder([sf.Categorical("shop")], storageDir=tmp_path / "storage")
     fitted = encoder.fit_parquet(spark, tmp_path / "raw").fitted
     assert fitted.decode("shop", [3, 4]).tolist() == ["b", "a"]
-    assert [file.path for file in fitted.mapped_files] == list((tmp_path / "storage").iterdir())
+    assert [file.path for file in fitted._mapped_files] == list((tmp_path / "storage").iterdir())
 
 
 def test_a_vocabulary_too_large_for_a_message_is_refused_with_the_way_out(spark):
@@ -176,7 +176,7 @@ def test_a_delta_table(spark, tmp_path):
     features = [sf.Categorical("shop")]
     assert read_input(spark, tmp_path, features).count() == 3
     assert (
-        FeatureEncoder(features).fit_delta(spark, tmp_path).fitted.to_files() == sf.fit(features, tmp_path).to_files()
+        FeatureEncoder(features).fit_delta(spark, tmp_path).fitted._to_files() == sf.fit(features, tmp_path)._to_files()
     )
 
 

@@ -127,7 +127,7 @@ def test_fitted_rows_whose_inputs_have_changed_are_refused():
 def test_the_folds_are_even_and_no_partitioning_changes_them():
     rows = {"shop": [0] * 5000, "price": np.arange(5000.0), "y": [0, 1] * 2500}
     features = [sf.TargetEncoded("shop", target="y", scale="none"), sf.Numeric("price")]
-    assert fit(features, rows, 1).to_files() == fit(features, rows, 7).to_files()
+    assert fit(features, rows, 1)._to_files() == fit(features, rows, 7)._to_files()
     _, rows_by_fold = np.unique(fit(features, rows).encode(rows)["x_num"][:, 0], return_counts=True)
     assert rows_by_fold == pytest.approx([1000] * 5, rel=0.1)
 

@@ -84,7 +84,7 @@ def test_unique_ids_carry_no_signal(scale):
 def test_the_partitioning_changes_no_bit(task):
     rows = ROWS.assign(y=TARGETS[task]).to_dict("list")
     fits = [fit([encoded(min_count=2, max_size=9)], rows, partitions) for partitions in (1, 7)]
-    assert fits[0].to_files() == fits[1].to_files()
+    assert fits[0]._to_files() == fits[1]._to_files()
 
 
 def test_a_value_that_was_cut_gets_the_prior_of_all_the_rows():

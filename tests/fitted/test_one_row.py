@@ -76,7 +76,7 @@ def outcome(fitted, rows):
 def test_any_value_gives_what_it_does_in_a_batch(name, values):
     quick, general = FITTED.select([name]), FITTED.select([name])
     for value in values * 2:
-        row = {quick.input_columns[0]: value}
+        row = {quick._input_columns[0]: value}
         assert outcome(quick, [row]) == outcome(general, (row,))
 
 

@@ -86,7 +86,7 @@ def test_files_and_streams_fit_alike(fitted, form, tmp_path):
 
 def test_counts_that_outgrow_memory_go_through_a_file(fitted, monkeypatch):
     monkeypatch.setattr(local, "_MEMORY_BYTES", 100)
-    assert sf.fit(FEATURES, TABLE).to_files() == fitted.to_files()
+    assert sf.fit(FEATURES, TABLE)._to_files() == fitted._to_files()
 
 
 def test_no_framework_is_needed(fitted, tmp_path):
@@ -105,7 +105,7 @@ def test_an_update_reads_text_as_the_fit_did_and_keeps_every_id(tmp_path):
     before = sf.fit(FEATURES, tmp_path / "old.csv", null_values=["?"])
     after = sf.update(before, tmp_path / "new.csv")
     assert after.decode("shop", [3, 4]).tolist() == ["b", "a"]
-    assert (after.cardinalities, after.lineage.ancestors) == ({"shop": 5}, (before.fingerprint,))
+    assert (after.cardinalities, after._lineage.ancestors) == ({"shop": 5}, (before.fingerprint,))
 
 
 def test_a_comparison_finds_the_column_that_moved(fitted):

@@ -214,7 +214,7 @@ def test_every_kind(case):
     features = [f for f in CASES[case] if not (f.is_label and isinstance(f, sf.Sequence))]
     predictor = saved(features, TabularMLP if any(f.is_label for f in features) else FeatureEmbedding, DATA)
     model = mlflow.pyfunc.load_model("model")
-    columns = read_columns(DATA, predictor.fitted.inputs.input_columns)
+    columns = read_columns(DATA, predictor.fitted._inputs._input_columns)
     data = pd.DataFrame({name: DATA.get(name) or values.to_pylist() for name, values in columns.items()})
     found, expected = model.predict(data), predictor.predict(DATA)
     assert len(model.predict(model.input_example)) == 1

@@ -34,11 +34,11 @@ def _plain(value, type_):
 def feed(session, fitted, data):
     types = {value.name: value for value in session.get_inputs()}
     found = {}
-    for name, column in read_columns(data, fitted.inputs.input_columns).items():
+    for name, column in read_columns(data, fitted._inputs._input_columns).items():
         type_, shape = types[name].type, types[name].shape
         if f"{name}_length" in types:
             [width] = {getattr(f, "width", None) or 1 for f in fitted.features if name in f.columns} - {1} or {1}
-            flat, steps = read_steps(column, name, width if width > 1 else None, fitted.source_types[name])
+            flat, steps = read_steps(column, name, width if width > 1 else None, fitted._source_types[name])
             values, lengths = iter(flat.to_pylist()), steps * width
             rows = [
                 [next(values) if n < length else None for n in range(max(lengths, default=0))] for length in lengths

@@ -33,7 +33,7 @@ NUMBERS = st.floats() | st.floats(-20, 20) | st.none()
 
 
 def checker(features, data):
-    fitted = sf.fit(features, data).inputs
+    fitted = sf.fit(features, data)._inputs
     encode = graph_encoder(fitted)
     return lambda rows: assert_close_batch(encode(rows), fitted.encode(rows))
 
@@ -105,7 +105,7 @@ def test_keys_are_trimmed_as_the_fit_read_them(tmp_path):
 @pytest.mark.slow
 def test_features_of_the_first_release():
     fitted, raw = (
-        sf.FittedFeatures.load(GOLDEN / "v1" / "features").inputs,
+        sf.FittedFeatures.load(GOLDEN / "v1" / "features")._inputs,
         pq.read_table(GOLDEN / "v1" / "raw.parquet"),
     )
     assert_close_batch(graph_encoder(fitted)(raw), fitted.encode(raw))

@@ -35,7 +35,7 @@ def test_the_fit_does_not_depend_on_partitioning(spark):
     features = [sf.Categorical("c", max_size=3, oov_buckets=2), sf.Numeric("n", scale="robust")]
     df = spark.range(10).selectExpr("id % 5 c", "id / 7 n")
     one, seven = (FeatureEncoder(features).fit(df.repartition(n)).fitted for n in (1, 7))
-    assert one.to_files() == seven.to_files()
+    assert one._to_files() == seven._to_files()
     assert one.decode("c", [4, 5, 6]).tolist() == [0, 1, 2]
 
 

@@ -13,8 +13,8 @@ from tests.helpers import fit, write_parquet
 def assert_both_routes_agree(spark, features, path):
     encoder = FeatureEncoder(features)
     assert (
-        encoder.fit_parquet(spark, path).fitted.to_files()
-        == encoder.fit(spark.read.parquet(str(path))).fitted.to_files()
+        encoder.fit_parquet(spark, path).fitted._to_files()
+        == encoder.fit(spark.read.parquet(str(path))).fitted._to_files()
     )
 
 

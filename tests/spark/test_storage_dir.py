@@ -40,7 +40,7 @@ def check_the_life_of_a_model(spark, folder, monkeypatch):
     rows = as_columns(later)
     model = FeatureEncoder(FEATURES, storageDir=folder / "storage").fit(first)
     held = sf.fit(FEATURES, as_columns(first))
-    assert (model.fitted.fingerprint, len(model.fitted.mapped_files)) == (held.fingerprint, 2)
+    assert (model.fitted.fingerprint, len(model.fitted._mapped_files)) == (held.fingerprint, 2)
     model, held = model.update(later), sf.update(held, rows)
     assert model.fitted.fingerprint == held.fingerprint
     assert model.fitted.counts("items").tolist() == held.counts("items").tolist()

@@ -80,7 +80,7 @@ def test_a_network_on_the_device_is_exported_and_stays_there(tmp_path):
     network = TabularMLP(FITTED, **OPTIONS).to(DEVICE)
     predictor = Predictor(network, FITTED)
     predictor.export_onnx(tmp_path / "model.onnx")
-    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, FITTED.inputs.encode(DATA))
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, FITTED._inputs.encode(DATA))
     np.testing.assert_allclose(exported, predictor.predict(DATA), atol=1e-4)
     assert next(network.parameters()).device.type == DEVICE
 

@@ -67,11 +67,11 @@ def test_opening_reads_no_block_and_one_value_reads_a_few(saved, monkeypatch):
     monkeypatch.setattr(zlib, "crc32", lambda block: checked.append(len(block)) or crc32(block))
     fitted = sf.FittedFeatures.load(saved)
     assert "20,000 of 20,000 values kept" in fitted._repr_html_()
-    assert fitted.monitor
+    assert fitted._monitor
     assert len(pickle.dumps(fitted)) < 5000
     assert checked == []
     assert ids(fitted, [KEYS[12_345]]) == [IDS[12_345]]
-    assert 0 < sum(checked) <= 6 * BLOCK_BYTES < fitted.mapped_files[0].description.size / 3
+    assert 0 < sum(checked) <= 6 * BLOCK_BYTES < fitted._mapped_files[0].description.size / 3
 
 
 def test_damage_to_any_block_is_an_error_for_look_ups_and_for_a_copy(saved, tmp_path):
@@ -91,7 +91,7 @@ def test_a_file_that_is_changed_while_it_is_in_use_is_checked_again(saved, value
     fitted, [file] = sf.FittedFeatures.load(saved), saved.glob("*.bin")
     os.utime(file, (0, 0))
     use_wholly(fitted)
-    flip(file, fitted.mapped_files[0].description.arrays["keys.text"][0])
+    flip(file, fitted._mapped_files[0].description.arrays["keys.text"][0])
     with pytest.raises(sf.SparkfeatError, match="does not match its checksum"):
         ids(fitted, values)
     os.truncate(file, 10)

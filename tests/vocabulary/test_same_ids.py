@@ -37,9 +37,9 @@ def _many_ranges(monkeypatch):
 
 
 def assert_same_fit(mapped, held):
-    assert mapped.mapped_files
+    assert mapped._mapped_files
     assert as_text(mapped.fits, mapped.fingerprint) == as_text(held.fits, held.fingerprint)
-    assert (mapped.fingerprint, mapped.lineage.ancestors) == (held.fingerprint, held.lineage.ancestors)
+    assert (mapped.fingerprint, mapped._lineage.ancestors) == (held.fingerprint, held._lineage.ancestors)
     for name, cardinality in held.cardinalities.items():
         assert mapped.decode(name, range(cardinality)).tolist() == held.decode(name, range(cardinality)).tolist()
         assert mapped.counts(name).tolist() == held.counts(name).tolist()
@@ -73,7 +73,7 @@ def test_a_fit_and_its_updates(tmp_path_factory, days, options, partitions, only
 def test_ids_go_by_count_and_then_by_bytes(tmp_path):
     fitted = sf.fit([sf.Categorical("c")], {"c": ["é", "b", "z", "z", "B", None]}, storage_dir=tmp_path)
     assert fitted.decode("c", [3, 4, 5, 6]).tolist() == ["z", "B", "b", "é"]
-    assert [path.name for path in tmp_path.iterdir()] == [file.path.name for file in fitted.mapped_files]
+    assert [path.name for path in tmp_path.iterdir()] == [file.path.name for file in fitted._mapped_files]
 
 
 @pytest.mark.slow

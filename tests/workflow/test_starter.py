@@ -182,4 +182,4 @@ def test_a_file_with_no_header_is_read_with_the_names_given(spark, sep, tmp_path
     assert [main([*init, "--columns", "user, title, liked"]), main(["fit", "job.yaml"])] == [0, 0]
     assert "the table's 20 rows" in (tmp_path / "job.yaml").read_text()
     fitted = load_config("job.yaml").load_fitted()
-    assert (fitted.input_columns, fitted.fits[0].statistics.rows) == (["user", "title", "liked"], 20)
+    assert (fitted._input_columns, fitted.fits[0].statistics.rows) == (["user", "title", "liked"], 20)

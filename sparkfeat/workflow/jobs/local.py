@@ -37,7 +37,7 @@ class LocalBackend(Backend):
 
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
         origin = origin_of(table, fitted, self)
-        encode_table(_open(table, fitted, fitted.input_columns), fitted, target, shuffle, origin)
+        encode_table(_open(table, fitted, fitted._input_columns), fitted, target, shuffle, origin)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
@@ -66,16 +66,16 @@ def encode_table(
     """Replaces the dataset at `target`."""
     write = open_dataset(target, overwrite=True)
     require_free_names(fitted.layout, {})
-    chosen = fitted.for_columns(source.columns)
-    chosen.check(source.column_types(chosen.input_columns))
+    chosen = fitted._for_columns(source.columns)
+    chosen._check(source.column_types(chosen._input_columns))
 
     def encode(batches: Batches) -> list[Part]:
         chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
-        encoded = (chosen.encode_rows(chunk, fitted.monitor) for chunk in chunks)
+        encoded = (chosen._encode_rows(chunk, fitted._monitor) for chunk in chunks)
         return list(write_parts(write.pending, chosen.layout, encoded))
 
     with write:
-        by_thread = on_threads(encode, source.parts(chosen.input_columns, thread_count()))
+        by_thread = on_threads(encode, source.parts(chosen._input_columns, thread_count()))
         parts = list(itertools.chain.from_iterable(by_thread))
         if shuffle:
             parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
@@ -92,9 +92,9 @@ def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBat
     """As `read_input` gives them."""
     format_ = local_format(table.path, table.options) if table.is_path else None
     if format_ == "parquet" or table.plain_format == "delta":
-        stored = open_parquet_or_delta(table.path, None, fitted.input_columns)
+        stored = open_parquet_or_delta(table.path, None, fitted._input_columns)
         texts = text_partitions(table.path, stored.partitioned_files, fitted)
-        uniform = UniformTable(stored, texts, fitted.input_columns)
+        uniform = UniformTable(stored, texts, fitted._input_columns)
         return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
     source = _open(table, fitted, None)
     return itertools.chain.from_iterable(source.parts(source.columns, 1))

@@ -39,7 +39,7 @@ def fit(config: Config) -> None:
         else:
             engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
             fitted = update_features(earlier, engine, config.update_only, config.storage_dir)
-    fitted.lineage = replace(fitted.lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
+    fitted._lineage = replace(fitted._lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
     fitted.save(config.features_folder)
     logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
 
@@ -143,7 +143,7 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
     table, fitted = _newest(config, data).pinned({}), config.load_fitted()
     logger.info("Comparing %s with the fitted data", table)
     with _backend(config) as backend:
-        drift = compare_features(fitted, backend.engine(table, fitted, fitted.input_columns), threshold)
+        drift = compare_features(fitted, backend.engine(table, fitted, fitted._input_columns), threshold)
     write_whole(config.output / "report.json", drift.to_json().encode() + b"\n")
     write_whole(config.output / "report.html", drift.to_html().encode())
     logger.info("Drifted: %s. Wrote %s", listed(drift.drifted) or "none", config.output / "report.html")
@@ -177,7 +177,7 @@ def _newest(config: Config, data: str | None) -> Table:
 
 def _require_stages_of_training(model: Model, table: Table) -> None:
     """Another delay gives columns of the same names. With no stages, the rows bring the columns themselves."""
-    derivations = [model.fitted.lineage.derivation, table.derivation]
+    derivations = [model.fitted._lineage.derivation, table.derivation]
     trained, now = ((comparable(derivation) or {}).get("stages") for derivation in derivations)
     if trained and now and trained != now:
         raise SparkfeatError(

@@ -46,7 +46,7 @@ class PetastormFeed:
 
         reader = make_batch_reader(
             f"file://{self._path}",
-            schema_fields=[f"(?i){re.escape(column)}" for column in self._fitted.input_columns],
+            schema_fields=[f"(?i){re.escape(column)}" for column in self._fitted._input_columns],
             transform_spec=make_transform_spec(self._fitted),
             seed=(self._seed + self._epoch) % 2**32,
             workers_count=2,

@@ -84,7 +84,7 @@ def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) 
         write_encoded(fitted, data, prepared, keep=(), overwrite=True)
         data = prepared
     elif not is_readable:
-        encode_table(open_table(data, fitted, fitted.input_columns, {}), fitted, prepared, shuffle=False, origin=None)
+        encode_table(open_table(data, fitted, fitted._input_columns, {}), fitted, prepared, shuffle=False, origin=None)
         data = prepared
 
     has_columns = not is_table(data) or column_names(data)

@@ -62,7 +62,7 @@ class _TrainedPredictor(Predictor):
         from sparkfeat.spark.tasks import collect_batches, sampled
 
         columns = self._labelled_columns(readable_names(data))
-        self.fitted.check(column_types(data, columns))
+        self.fitted._check(column_types(data, columns))
         return collect_batches(sampled(data, data.count(), most, seed), columns)
 
 

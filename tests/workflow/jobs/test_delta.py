@@ -59,7 +59,7 @@ def test_every_route_on_spark_has_the_tables_rows(spark, table, tmp_path):
     assert (df.count(), read_input(spark, table, FEATURES, version=0).count()) == (60, 90)
     model = FeatureEncoder(FEATURES).fit_delta(spark, table)
     assert model.fitted.fingerprint == FeatureEncoder(FEATURES).fit(df).fitted.fingerprint
-    assert model.fitted.to_files() == sf.fit(FEATURES, table).to_files()
+    assert model.fitted._to_files() == sf.fit(FEATURES, table)._to_files()
     assert model.fitted.data_version == 1
 
     write_dataset(model, table, tmp_path / "dataset", keep=["n"], version=0)

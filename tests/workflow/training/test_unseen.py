@@ -98,7 +98,7 @@ def test_an_exported_graph_keeps_the_guard(network):
     predictor = train(fit_still(), STILL, STILL, network=network, epochs=1, **QUICK)
     predictor.export_onnx("model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")
-    batch = predictor.fitted.inputs.encode(STILL | CHANGES)
+    batch = predictor.fitted._inputs.encode(STILL | CHANGES)
     (exported,) = session.run(None, {one.name: batch[one.name] for one in session.get_inputs()})
     np.testing.assert_allclose(exported, predictor.predict(STILL), atol=1e-5)
 
