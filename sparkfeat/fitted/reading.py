@@ -16,7 +16,7 @@ from sparkfeat.columns.parsing import Format, TextOptions
 from sparkfeat.columns.types import element, family, is_list, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
-from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, places_in_steps
+from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, index_chunks
 
 _CHANGE_VALUES = ("null_values", "trim", "quote")
 _FORMAT_OPTIONS = ("decimal", "day_first", "date_format")
@@ -202,9 +202,9 @@ class NumberSpellings:
         places, _ = fit.look_up(keys.drop_null(), "int64")
         if not (places == ABSENT).any():
             return None
-        if noted or len(typed.places) == len(plain.places):  # A fit before format 6 noted none.
+        if noted or len(typed.indices) == len(plain.indices):  # A fit before format 6 noted none.
             return noted
-        return _text_at(fit.vocabulary, int(typed.places[0]))
+        return _text_at(fit.vocabulary, int(typed.indices[0]))
 
     def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
         """By the key of a typed value, two keys of the vocabulary that both spell it."""
@@ -253,7 +253,7 @@ def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:
 
 def _twins_in(vocabulary: Vocabulary) -> Iterator[tuple[bytes, tuple[str, str]]]:
     respelled, places = vocabulary.respellings(is_typed=True)
-    for own in places_in_steps(len(respelled)):
+    for own in index_chunks(len(respelled)):
         keys = respelled.take(own)
         hashes = murmur3(keys)
         others = vocabulary.find(keys, hashes)

@@ -25,7 +25,7 @@ from sparkfeat.statistics.spill import Scratch, SpillKeys, Spills, scratch_in
 from sparkfeat.storage.paths import PathLike, as_text, locate
 from sparkfeat.vocabulary.mapped import RESPELLED, MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedArray
-from sparkfeat.vocabulary.memory import Vocabulary, places_in_steps, respelled_keys
+from sparkfeat.vocabulary.memory import Vocabulary, index_chunks, respelled_keys
 from sparkfeat.vocabulary.writer import VocabularyWriter
 
 # Sorts spilled keys into the order of their ids, in ranges that are each small enough for one task.
@@ -39,13 +39,13 @@ RANGE_BYTES = 8 << 20
 def _sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
     """For each vocabulary, its tables in their order. They have `key`, the counts, and each key's respellings."""
     bounds = list(map(_range_bounds, vocabularies))
-    first_shares = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
+    first_partitions = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
     spills = [(number, spill) for number, own in enumerate(vocabularies) for spill in own.spills if spill.rows]
-    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_shares)
+    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_partitions)
     size = sum(spill.size for _, spill in spills)
     tables = dict(engine.run_shuffle(sorter.cut, sorter.sort, len(spills), size))
-    shares = itertools.starmap(range, itertools.pairwise(first_shares))
-    return [[tables[share] for share in own if share in tables] for own in shares]
+    partitions = itertools.starmap(range, itertools.pairwise(first_partitions))
+    return [[tables[partition] for partition in own if partition in tables] for own in partitions]
 
 
 def _range_bounds(spills: Spills) -> pa.Table:
@@ -57,28 +57,28 @@ def _range_bounds(spills: Spills) -> pa.Table:
 
 @dataclass(frozen=True)
 class _Sorter:
-    """What the tasks do. Each range of each vocabulary is one share of the shuffle."""
+    """What the tasks do. Each range of each vocabulary is one partition of the shuffle."""
 
     scratch: Scratch
     spills: list[tuple[int, str]]  # The number of the vocabulary, and the name of the table.
     bounds: list[pa.Table]  # By vocabulary, like the next.
-    first_shares: list[int]
+    first_partitions: list[int]
 
     @errors_as_packets
     def cut(self, numbers: Iterable[int]) -> Packets:
         for vocabulary, name in map(self.spills.__getitem__, numbers):
             for number, part in enumerate(_cut_at(self.scratch.read(name), self.bounds[vocabulary])):
                 if len(part):
-                    yield as_packet(self.first_shares[vocabulary] + number, part)
+                    yield as_packet(self.first_partitions[vocabulary] + number, part)
 
     def sort(self, packets: Packets) -> Iterator[list[Any]]:
-        for share, parts in itertools.groupby(unpack(packets), lambda packet: packet[0]):
+        for partition, parts in itertools.groupby(unpack(packets), lambda packet: packet[0]):
             sums = pa.concat_tables(table for _, table in parts).combine_chunks()
             sums = sums.take(commonest_first(sums))
             keys = sums["key"].cast(KEY_TYPE).combine_chunks()
             for is_typed, column in RESPELLED.items():
                 sums = sums.append_column(column, respelled_keys(keys, is_typed))
-            yield [share, self.scratch.write(sums)]
+            yield [partition, self.scratch.write(sums)]
 
 
 def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
@@ -128,24 +128,24 @@ class _Numbering:
             added = np.memmap(file, np.int64, "w+", shape=(len(self.earlier.counts), len(vocabulary)))
             for sums in map(self.scratch.read, self.known_tables):
                 for row, counts in zip(added, self._counts(sums), strict=True):
-                    np.add.at(row, sums["place"].to_numpy(), counts)
-            for places in places_in_steps(len(vocabulary)):
-                counts_now = [own[places] + more[places] for own, more in zip(self.earlier.counts, added, strict=True)]
-                writer.add(vocabulary.take(places), counts_now)
+                    np.add.at(row, sums["index"].to_numpy(), counts)
+            for indices in index_chunks(len(vocabulary)):
+                totals = [own[indices] + more[indices] for own, more in zip(self.earlier.counts, added, strict=True)]
+                writer.add(vocabulary.take(indices), totals)
         for is_typed in RESPELLED:
             respelled, originals = vocabulary.respellings(is_typed)
-            for places in places_in_steps(len(respelled)):
-                writer.add_respellings(is_typed, respelled.take(places), originals[places])
+            for indices in index_chunks(len(respelled)):
+                writer.add_respellings(is_typed, respelled.take(indices), originals[indices])
 
     def _add_new(self, writer: VocabularyWriter) -> str | None:
         for sums in map(self.scratch.read, self.ranges):
-            first_place = writer.size
-            kept = sums[: self.max_size - first_place]
+            first_index = writer.size
+            kept = sums[: self.max_size - first_index]
             writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
             for is_typed, column in RESPELLED.items():
                 respelled = kept[column].combine_chunks()
                 rows = np.flatnonzero(as_mask(respelled.is_valid()))
-                writer.add_respellings(is_typed, respelled.take(rows), first_place + rows)
+                writer.add_respellings(is_typed, respelled.take(rows), first_index + rows)
             if len(kept) < len(sums):
                 return bytes(sums["key"][len(kept)].as_py()).hex()
         return None

@@ -45,7 +45,7 @@ def on_threads(work: Callable[[Iterable[Item]], Result], parts: Sequence[Iterabl
         return [task.result() for task in tasks]
 
 
-_SHARES = 64
+_PARTITIONS = 64
 _MEMORY_BYTES = 256 << 20  # Packets beyond this go to a temporary file.
 
 
@@ -67,13 +67,13 @@ class LocalEngine(Engine):
             shuffle = _Shuffle(file)
 
             def scan(batches: Batches) -> None:
-                for packets in scan_rows(plan, batches, _SHARES):
+                for packets in scan_rows(plan, batches, _PARTITIONS):
                     shuffle.write(packets)
 
             parts = self._table.parts(plan.columns, self._threads)
             on_threads(scan, parts)
             reducers = len(parts)  # A small table has one part, and needs no thread.
-            groups = [shuffle.read(range(first, _SHARES, reducers)) for first in range(reducers)]
+            groups = [shuffle.read(range(first, _PARTITIONS, reducers)) for first in range(reducers)]
             reduced = _joined_results(lambda packets: reduce_packets(plan, packets), groups)
         return collect_packets(plan, reduced)
 
@@ -84,7 +84,7 @@ class LocalEngine(Engine):
         with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as file:
             shuffle = _Shuffle(file)
             _joined_results(lambda numbers: map(shuffle.write, send(numbers)), self._dealt(range(count)))
-            return _joined_results(receive, list(map(shuffle.read, self._dealt(shuffle.shares))))
+            return _joined_results(receive, list(map(shuffle.read, self._dealt(shuffle.partitions))))
 
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         return self._table.reading()
@@ -99,7 +99,7 @@ def _joined_results(work: Callable[[Any], Iterable[Any]], parts: Sequence[Iterab
 
 
 class _Shuffle:
-    """Keeps packets in one file, and gives them back by share."""
+    """Keeps packets in one file, and gives them back by partition."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -107,20 +107,20 @@ class _Shuffle:
         self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)  # The offset and size of each packet.
 
     @property
-    def shares(self) -> list[int]:
+    def partitions(self) -> list[int]:
         return sorted(self._places)
 
     def write(self, packets: pa.RecordBatch) -> None:
         require_no_error(packets)
         with self._lock:
-            for share, content in zip(packets["share"].to_pylist(), packets["content"], strict=True):
+            for partition, content in zip(packets["partition"].to_pylist(), packets["content"], strict=True):
                 offset = self._file.seek(0, os.SEEK_END)
-                self._places[share].append((offset, self._file.write(content.as_buffer())))
+                self._places[partition].append((offset, self._file.write(content.as_buffer())))
 
-    def read(self, shares: Iterable[int]) -> Iterator[pa.RecordBatch]:
-        for share in shares:
-            for offset, size in self._places.get(share, ()):
+    def read(self, partitions: Iterable[int]) -> Iterator[pa.RecordBatch]:
+        for partition in partitions:
+            for offset, size in self._places.get(partition, ()):
                 with self._lock:
                     self._file.seek(offset)
                     content = self._file.read(size)
-                yield pa.record_batch([[share], [content], [None]], schema=PACKET_SCHEMA)
+                yield pa.record_batch([[partition], [content], [None]], schema=PACKET_SCHEMA)

@@ -180,15 +180,15 @@ class Gathered:
 
 # The steps of a pass, which an engine schedules. They exchange packets, so the engine never sees a statistic.
 #
-# 1. `scan_rows` runs on each part of the data, and gives packets that are marked with a share.
-# 2. `reduce_packets` runs on each group of shares. It must get all the packets of a share next to each other.
+# 1. `scan_rows` runs on each part of the data, and gives packets that are marked with a partition.
+# 2. `reduce_packets` runs on each group of partitions. It must get all the packets of a partition next to each other.
 # 3. `combine_packets` may run on all of that, so that a driver receives only what is kept.
 # 4. `collect_packets` gives the result.
 #
 # A packet holds the Arrow forms of some statistics that have one schema, and a column that says whose each row is.
 
-_SHARES = 256  # `reduce_packets` holds the distinct keys of one share at a time.
-PACKET_SCHEMA = pa.schema({"share": pa.int32(), "content": pa.binary(), "error": pa.string()})
+_PARTITIONS = 256  # `reduce_packets` holds the distinct keys of one partition at a time.
+PACKET_SCHEMA = pa.schema({"partition": pa.int32(), "content": pa.binary(), "error": pa.string()})
 
 _BUFFER_BYTES = 24 << 20
 _PACKET_BYTES = 16 << 20
@@ -208,28 +208,28 @@ def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments,
         except StoreError:
             raise
         except SparkfeatError as error:
-            yield pa.RecordBatch.from_pylist([{"share": 0, "error": str(error)}], PACKET_SCHEMA)
+            yield pa.RecordBatch.from_pylist([{"partition": 0, "error": str(error)}], PACKET_SCHEMA)
 
     return guarded
 
 
 @errors_as_packets
-def scan_rows(plan: Plan, batches: Iterable[pa.RecordBatch], shares: int = _SHARES) -> Packets:
+def scan_rows(plan: Plan, batches: Iterable[pa.RecordBatch], partitions: int = _PARTITIONS) -> Packets:
     forms = itertools.starmap(_labelled, plan.accumulate(batches))
     for table in _buffered(forms):
-        row_shares = (_routes(plan, table) % shares).astype(np.uint8)
-        table = table.take(np.argsort(row_shares, kind="stable")).combine_chunks()
-        sizes = np.bincount(row_shares)
+        row_partitions = (_routes(plan, table) % partitions).astype(np.uint8)
+        table = table.take(np.argsort(row_partitions, kind="stable")).combine_chunks()
+        sizes = np.bincount(row_partitions)
         starts = np.cumsum(sizes) - sizes
         used = np.flatnonzero(sizes)
-        yield _packets(used, [_pack(table.slice(starts[share], sizes[share])) for share in used])
+        yield _packets(used, [_pack(table.slice(starts[partition], sizes[partition])) for partition in used])
 
 
 @errors_as_packets
 def reduce_packets(plan: Plan, packets: Packets) -> Packets:
     gathered = Gathered(plan)
-    by_share = itertools.groupby(unpack(packets), lambda packet: packet[0])
-    summed = (_summed(plan, (table for _, table in share)) for _, share in by_share)
+    by_partition = itertools.groupby(unpack(packets), lambda packet: packet[0])
+    summed = (_summed(plan, (table for _, table in partition)) for _, partition in by_partition)
     for table in _buffered(itertools.chain.from_iterable(summed)):
         for statistic, form in _by_statistic(table):
             add = gathered.select if plan.is_keyed(statistic) else gathered.merge
@@ -253,15 +253,15 @@ def collect_packets(plan: Plan, packets: Packets) -> Gathered:
 
 
 def unpack(packets: Packets) -> Iterator[tuple[int, pa.Table]]:
-    """The share and the content of each packet."""
+    """The partition and the content of each packet."""
     for batch in packets:
         require_no_error(batch)
-        for share, content in zip(batch["share"].to_pylist(), batch["content"], strict=True):
-            yield share, pa.ipc.open_stream(content.as_py()).read_all()
+        for partition, content in zip(batch["partition"].to_pylist(), batch["content"], strict=True):
+            yield partition, pa.ipc.open_stream(content.as_py()).read_all()
 
 
-def as_packet(share: int, table: pa.Table) -> pa.RecordBatch:
-    return _packets(np.array([share]), [_pack(table)])
+def as_packet(partition: int, table: pa.Table) -> pa.RecordBatch:
+    return _packets(np.array([partition]), [_pack(table)])
 
 
 def require_no_error(packets: pa.RecordBatch) -> None:
@@ -302,14 +302,14 @@ def _is_keyed(plan: Plan, table: pa.Table) -> bool:
 
 
 def _routes(plan: Plan, table: pa.Table) -> np.ndarray:
-    """A number for each row, from which its share follows. Equal keys must meet. Other rows only spread the work."""
+    """A number for each row that decides its partition. Equal keys must meet. Other rows only spread the work."""
     if not _is_keyed(plan, table):
         return np.arange(len(table))
     return np.concatenate([murmur3(keys.cast(KEY_TYPE)) for keys in table["key"].chunks])
 
 
 def _summed(plan: Plan, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The tables of one share, with each key once. Those of other statistics pass as they come."""
+    """The tables of one partition, with each key once. Those of other statistics pass as they come."""
     sums: dict[pa.Schema, _KeySums] = {}
     for table in tables:
         if _is_keyed(plan, table):
@@ -354,8 +354,8 @@ def _pack(table: pa.Table, compression: str | None = None) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _packets(shares: np.ndarray, contents: list[bytes]) -> pa.RecordBatch:
-    return pa.record_batch([shares.astype(np.int32), contents, [None] * len(contents)], schema=PACKET_SCHEMA)
+def _packets(partitions: np.ndarray, contents: list[bytes]) -> pa.RecordBatch:
+    return pa.record_batch([partitions.astype(np.int32), contents, [None] * len(contents)], schema=PACKET_SCHEMA)
 
 
 # What fitting needs from whatever holds the data.
@@ -389,9 +389,9 @@ class Engine(ABC):
         return list(map(work, range(count)))
 
     def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
-        """Like `run_tasks`, in two steps. `receive` gets all the packets of a share next to each other."""
+        """Like `run_tasks`, in two steps. `receive` gets all the packets of a partition next to each other."""
         packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
-        return list(receive(packets.sort_by("share").to_batches()))
+        return list(receive(packets.sort_by("partition").to_batches()))
 
     def require_repeatable(self, column: str, why: str) -> None:  # noqa: B027
         """Refuses a column that the engine knows to be drawn anew at each read. `why` says who needs it to stay."""

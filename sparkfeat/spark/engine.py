@@ -34,7 +34,7 @@ from sparkfeat.spark.tasks import (
     packed,
 )
 
-_PACKETS = "share int, content binary, error string"
+_PACKETS = "partition int, content binary, error string"
 _READ_BYTES = 96 << 20
 
 
@@ -50,7 +50,7 @@ class _SparkEngine(Engine):
     def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
         tasks = numbered_tasks(self._spark, count, size)
         sent = tasks.mapInArrow(lambda batches: iter(send(numbers_in(batches))), _PACKETS)
-        return collect_reports(_by_share(sent), receive)
+        return collect_reports(_by_partition(sent), receive)
 
 
 class DataFrameEngine(_SparkEngine):
@@ -124,12 +124,12 @@ def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
     whole = Payload(plan, tasks, kinds)
     light = Payload(plan.without_lookups(), tasks, kinds)
     scanned = tasks.mapInArrow(lambda batches: scan_rows(light.open(), read(batches)), _PACKETS)
-    reduced = _by_share(scanned).mapInArrow(lambda packets: reduce_packets(whole.open(), packets), _PACKETS)
+    reduced = _by_partition(scanned).mapInArrow(lambda packets: reduce_packets(whole.open(), packets), _PACKETS)
     # The last step is a task too, so that the cut and the size limit both come before the driver.
     combined = reduced.repartition(1).mapInArrow(lambda packets: combine_packets(light.open(), packets), _PACKETS)
     packets = (pa.RecordBatch.from_pylist([row.asDict()], PACKET_SCHEMA) for row in collect(combined))
     return collect_packets(plan, packets)
 
 
-def _by_share(packets: DataFrame) -> DataFrame:
-    return packets.repartition("share").sortWithinPartitions("share")
+def _by_partition(packets: DataFrame) -> DataFrame:
+    return packets.repartition("partition").sortWithinPartitions("partition")

@@ -82,31 +82,29 @@ class _PointInTime(Transformer, Stored):
             >>> History(["user"], "day", "item", "bought", maxLength=5).lookup(today, events).first().bought
             ['tea']
         """
-        found = self.lookup_unchecked(rows, events)  # It comes first, since it refuses wrong types with no job.
-        self.check_units(rows, events)
+        found = self._lookup_unchecked(rows, events)  # It comes first, since it refuses wrong types with no job.
+        self._check_units(rows, events)
         return found
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        table = Columns(dataset, self.event_columns)
+        table = Columns(dataset, self._event_columns)
         found = self._add(table, table)
         require_one_unit(table, table, self._timing())
         return found
 
-    # What follows serves the jobs too, and is not part of the public interface.
-
     @property
-    def row_columns(self) -> list[str]:
+    def _row_columns(self) -> list[str]:
         return [*self._require("keyCols"), self._require("timeCol")]
 
     @property
-    def event_columns(self) -> list[str]:
-        return [*self.row_columns, *filter(None, [self.getKnownAtCol()]), *self._inputs()]
+    def _event_columns(self) -> list[str]:
+        return [*self._row_columns, *filter(None, [self.getKnownAtCol()]), *self._inputs()]
 
-    def lookup_unchecked(self, rows: DataFrame, events: DataFrame) -> DataFrame:
-        return self._add(Columns(rows, self.row_columns), Columns(events, self.event_columns))
+    def _lookup_unchecked(self, rows: DataFrame, events: DataFrame) -> DataFrame:
+        return self._add(Columns(rows, self._row_columns), Columns(events, self._event_columns))
 
-    def check_units(self, rows: DataFrame, events: DataFrame) -> None:
-        require_one_unit(Columns(rows, self.row_columns), Columns(events, self.event_columns), self._timing())
+    def _check_units(self, rows: DataFrame, events: DataFrame) -> None:
+        require_one_unit(Columns(rows, self._row_columns), Columns(events, self._event_columns), self._timing())
 
     def _timing(self) -> Timing:
         delay = microseconds("delay", self.getDelay() or "0s")
@@ -178,8 +176,8 @@ class History(_PointInTime):
         self._start(keyCols=keyCols, timeCol=timeCol, delay=delay, knownAtCol=knownAtCol, timeUnit=timeUnit)
         self._start(inputCol=inputCol, outputCol=outputCol, maxLength=maxLength)
 
-    def getOutputCols(self) -> list[str]:
-        # As `RollingAggregator` has it, for the jobs.
+    @property
+    def _output_columns(self) -> list[str]:
         return [self._require("outputCol")]
 
     def _inputs(self) -> list[str]:
@@ -265,6 +263,10 @@ class RollingAggregator(_PointInTime):
             >>> rolling.getOutputCols()
             ['price_sum_1h_by_shop_till']
         """
+        return self._output_columns
+
+    @property
+    def _output_columns(self) -> list[str]:
         return [output.name for output in self._outputs()]
 
     def _inputs(self) -> list[str]:

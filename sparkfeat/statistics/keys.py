@@ -210,7 +210,7 @@ class TopKeys(Selection):
 
 
 def order_by_value(keys: Sequence[bytes]) -> list[int]:
-    """The places of the keys in ascending order, which is numerical if all are numbers."""
+    """The indices of the keys in ascending order, which is numerical if all are numbers."""
     sortable: Sequence[Any] = keys
     if all(map(_NUMBER.fullmatch, keys)):
         sortable = [(Decimal(key.decode()), key) for key in keys]
@@ -340,42 +340,42 @@ class CountNewKeys(KeyedStatistic):
 
 
 class NewKeys(TopKeys):
-    """Its vocabulary has only the new keys. In its Arrow form, a known key has a `place` and no `key`."""
+    """Its vocabulary has only the new keys. In its Arrow form, a known key has an `index` and no `key`."""
 
     def __init__(self, statistic: CountNewKeys, members: int) -> None:
         name = statistic.fitted.vocabulary
         super().__init__(name, members, statistic.min_count, statistic.max_size, takes_turns=statistic.takes_turns)
         self._statistic = statistic
-        self._known_sums: list[pa.Table] = []  # With `place` and the counts.
+        self._known_sums: list[pa.Table] = []  # With `index` and the counts.
 
     def to_arrow(self) -> pa.Table:
         new = super().to_arrow()
-        new = new.append_column("place", pa.nulls(len(new), pa.int32()))
+        new = new.append_column("index", pa.nulls(len(new), pa.int32()))
         return pa.concat_tables([new, *self._known_sums], promote_options="default")
 
     def merge(self, other: pa.Table) -> None:
         super().merge(other)
-        self._known_sums.append(other.select([*self.count_columns, "place"]).drop_null())
+        self._known_sums.append(other.select([*self.count_columns, "index"]).drop_null())
 
     def known_sums(self) -> list[pa.Table]:
-        """Tables of `place` and the counts. A place may have several rows."""
+        """Tables of `index` and the counts. An index may have several rows."""
         return self._known_sums
 
     def known_counts(self, member: int, size: int) -> np.ndarray:
         """How often one member had each of the `size` keys of the fitted vocabulary."""
         counts = np.zeros(size, np.int64)
-        for sums in self._known_sums:  # Several spellings may have one place.
-            np.add.at(counts, sums["place"].to_numpy(), sums[self.count_columns[member]].to_numpy())
+        for sums in self._known_sums:  # Several spellings may have one index.
+            np.add.at(counts, sums["index"].to_numpy(), sums[self.count_columns[member]].to_numpy())
         return counts
 
     def _choose_from(self, sums: pa.Table) -> None:
         statistic = self._statistic
         assert statistic.known is not None, "The step that selects gets the whole plan."
         keys = sums["key"].cast(KEY_TYPE).combine_chunks()
-        places, _ = statistic.known.look_up(keys, statistic.type_, statistic.any_spelling)
-        is_known = places != ABSENT
+        indices, _ = statistic.known.look_up(keys, statistic.type_, statistic.any_spelling)
+        is_known = indices != ABSENT
         known = sums.select(self.count_columns).filter(pa.array(is_known))
-        self._known_sums.append(known.append_column("place", pa.array(places[is_known], pa.int32())))
+        self._known_sums.append(known.append_column("index", pa.array(indices[is_known], pa.int32())))
         super()._choose_from(sums.filter(pa.array(~is_known)))
 
 

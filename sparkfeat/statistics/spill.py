@@ -101,7 +101,7 @@ class _Spill:
     table: str  # In the scratch folder, with `key` and the counts of the keys that may stay.
     rows: int
     size: int  # In bytes.
-    known_tables: list[str]  # In an update, with `place` and the counts of the keys that have ids already.
+    known_tables: list[str]  # In an update, with `index` and the counts of the keys that have ids already.
     distinct: int
     totals: list[dict[str, int]]  # For each member.
 

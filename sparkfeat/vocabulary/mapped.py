@@ -2,8 +2,8 @@
 
 The file has three tables of keys: the vocabulary's own, and its two kinds of respellings. A table has five arrays:
 
-- `offsets` and `text` hold the keys in the order of their places, as Arrow does.
-- `hashes` and `places` list the keys by hash, and then by place.
+- `offsets` and `text` hold the keys in the order of their indices, as Arrow does.
+- `hashes` and `places` list the keys by hash, and then by index.
 - `buckets` says where in that list the hashes start that have the same leading bits.
 """
 
@@ -35,14 +35,14 @@ class CountSummary:
 
     @classmethod
     def of(cls, keys: pa.Array, counts: np.ndarray) -> Self:
-        places = _commonest(counts)
-        commonest = [key[:_KEY_BYTES] for key in keys.take(places).to_pylist()]
+        indices = _commonest(counts)
+        commonest = [key[:_KEY_BYTES] for key in keys.take(indices).to_pylist()]
         is_null_text = as_mask(pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)))
         null_texts = keys.take(np.flatnonzero(is_null_text & (counts > 0))).to_pylist()
         return cls(
             total=int(counts.sum()),
             singles=int(np.count_nonzero(counts == 1)),
-            commonest=tuple(zip(commonest, counts[places].tolist(), strict=True)),
+            commonest=tuple(zip(commonest, counts[indices].tolist(), strict=True)),
             null_texts=frozenset(key.decode() for key in null_texts),
         )
 
@@ -73,11 +73,11 @@ class MappedCounts(MappedArray):
 
 
 def _commonest(counts: np.ndarray) -> np.ndarray:
-    """The places of the greatest counts above 0. Of equal counts, the earlier is first."""
+    """The indices of the greatest counts above 0. Of equal counts, the earlier is first."""
     least = np.partition(counts, -_COMMONEST)[-_COMMONEST] if len(counts) > _COMMONEST else 0
-    places = np.append(np.flatnonzero(counts > least), np.flatnonzero(counts == least)[:_COMMONEST])
-    places = places[np.argsort(-counts[places], kind="stable")[:_COMMONEST]]
-    return places[counts[places] > 0]
+    indices = np.append(np.flatnonzero(counts > least), np.flatnonzero(counts == least)[:_COMMONEST])
+    indices = indices[np.argsort(-counts[indices], kind="stable")[:_COMMONEST]]
+    return indices[counts[indices] > 0]
 
 
 OWN = "keys"
@@ -105,36 +105,36 @@ class _MappedKeys(Vocabulary):
         offsets, text, *_ = self._arrays()
         return _as_keys(offsets[:], text[:])
 
-    def take(self, places: np.ndarray) -> pa.Array:
+    def take(self, indices: np.ndarray) -> pa.Array:
         offsets, text, *_ = self._arrays()
-        return _take(offsets, text, places)
+        return _take(offsets, text, indices)
 
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         if len(keys) <= FEW_KEYS:
             return super().find(keys, hashes)
-        offsets, text, buckets, own_hashes, own_places = self._arrays()
-        places = np.full(len(keys), ABSENT, np.int32)
+        offsets, text, buckets, own_hashes, own_indices = self._arrays()
+        indices = np.full(len(keys), ABSENT, np.int32)
         numbers = hashes >> np.uint32(self._shift)
         entries, ends = buckets[numbers], buckets[numbers + np.uint32(1)]
         rows = np.flatnonzero(entries < ends)
         while len(rows):  # Each turn moves the rows that are still searching to the next entry of their buckets.
             wanted, met = hashes.take(rows), own_hashes[entries.take(rows)]
             hits = rows[met == wanted]
-            candidates = own_places[entries.take(hits)]
+            candidates = own_indices[entries.take(hits)]
             is_same = pc.equal(_take(offsets, text, candidates), keys.take(hits))
-            places[hits] = np.where(as_mask(is_same), candidates, ABSENT)
+            indices[hits] = np.where(as_mask(is_same), candidates, ABSENT)
             entries[rows] += 1
-            rows = rows[(met <= wanted) & (places.take(rows) == ABSENT) & (entries.take(rows) < ends.take(rows))]
-        return places
+            rows = rows[(met <= wanted) & (indices.take(rows) == ABSENT) & (entries.take(rows) < ends.take(rows))]
+        return indices
 
     def find_one(self, key: bytes | None, hash_: int) -> int:
-        offsets, text, buckets, own_hashes, own_places = self._arrays()
+        offsets, text, buckets, own_hashes, own_indices = self._arrays()
         number = hash_ >> self._shift
         for entry in range(buckets.item(number), buckets.item(number + 1)):
             if own_hashes.item(entry) == hash_:
-                place = own_places.item(entry)
-                if text[offsets.item(place) : offsets.item(place + 1)].tobytes() == key:
-                    return place
+                index = own_indices.item(entry)
+                if text[offsets.item(index) : offsets.item(index + 1)].tobytes() == key:
+                    return index
         return ABSENT
 
     def _arrays(self) -> list[CheckedArray]:
@@ -181,11 +181,11 @@ def bucket_bits(keys: int) -> int:
     return max(keys.bit_length() - 1, 1)
 
 
-def _take(offsets: CheckedArray, text: CheckedArray, places: np.ndarray) -> pa.Array:
-    text.check_spans(offsets[places], offsets[places + 1])
+def _take(offsets: CheckedArray, text: CheckedArray, indices: np.ndarray) -> pa.Array:
+    text.check_spans(offsets[indices], offsets[indices + 1])
     # Arrow reads the first and the last offset too, to guess the size of its result.
     keys = _as_keys(offsets.unchecked, text.unchecked[offsets.item(0) : offsets.item(len(offsets) - 1)])
-    return keys.take(places)
+    return keys.take(indices)
 
 
 def _as_keys(offsets: np.ndarray, text: np.ndarray) -> pa.Array:

@@ -1,4 +1,4 @@
-"""An ordered set of keys, and the search for a key's place in it."""
+"""An ordered set of keys, and the search for a key's index in it."""
 
 import hashlib
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
 
 
 class Vocabulary:
-    """Distinct keys, commonest first. A key's place is its position among them."""
+    """Distinct keys, commonest first. A key's index is its position among them."""
 
     def __init__(self, keys: pa.Array, distinct: int) -> None:
         self._keys = keys.cast(KEY_TYPE)
@@ -50,8 +50,8 @@ class Vocabulary:
         """All of them. Where a few will do, `take` spares a mapped vocabulary the reading of the rest."""
         return self._keys
 
-    def take(self, places: np.ndarray) -> pa.Array:
-        return self._keys.take(places)
+    def take(self, indices: np.ndarray) -> pa.Array:
+        return self._keys.take(indices)
 
     @cached_property
     def digest(self) -> str:
@@ -62,113 +62,113 @@ class Vocabulary:
         return digest.hexdigest()
 
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
-        """The place of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
+        """The index of each key, or ABSENT. `hashes` is `murmur3(keys)`."""
         if len(keys) <= FEW_KEYS:
             return np.array(list(map(self.find_one, keys.to_pylist(), hashes.tolist())), np.int32)
-        _, heads, links = self._index
-        places = heads.take(hashes & np.uint32(len(heads) - 1))
-        colliding = self._advance(places, keys, hashes) if len(self) else np.zeros(0, np.intp)
+        _, heads, links = self._hash_table
+        indices = heads.take(hashes & np.uint32(len(heads) - 1))
+        colliding = self._advance(indices, keys, hashes) if len(self) else np.zeros(0, np.intp)
         while len(colliding):
-            next_places = links.take(places.take(colliding))
-            still_colliding = self._advance(next_places, keys.take(colliding), hashes.take(colliding))
-            places[colliding] = next_places
+            next_indices = links.take(indices.take(colliding))
+            still_colliding = self._advance(next_indices, keys.take(colliding), hashes.take(colliding))
+            indices[colliding] = next_indices
             colliding = colliding[still_colliding]
-        return places
+        return indices
 
     def find_one(self, key: bytes | None, hash_: int) -> int:
         own_hashes, heads, links, starts, data = self._views
-        place = heads[hash_ & (len(heads) - 1)]
-        while place != ABSENT and (own_hashes[place] != hash_ or data[starts[place] : starts[place + 1]] != key):
-            place = links[place]
-        return place
+        index = heads[hash_ & (len(heads) - 1)]
+        while index != ABSENT and (own_hashes[index] != hash_ or data[starts[index] : starts[index + 1]] != key):
+            index = links[index]
+        return index
 
     def look_up(self, keys: pa.Array, type_: str, any_spelling: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the place of each key or ABSENT, and the hash that puts an absent key in a bucket.
+        """Returns the index of each key or ABSENT, and the hash that puts an absent key in a bucket.
 
         Args:
             type_: The type of the column that gave the keys. A number has no spelling, so 7 matches `007`.
             any_spelling: Whether an absent key may match another spelling of its value.
         """
         hashes = murmur3(keys)
-        places = self.find(keys, hashes)
-        absent = (places == ABSENT).nonzero()[0]
+        indices = self.find(keys, hashes)
+        absent = (indices == ABSENT).nonzero()[0]
         if not any_spelling or len(absent) <= keys.null_count:
-            return places, hashes
+            return indices, hashes
         is_typed = family(element(type_)) in ("number", "bool", "time")
         unknown = keys if len(absent) == len(keys) else keys.take(absent)
         plain = unknown if is_typed else plain_keys(unknown)
         if plain is not unknown:
             hashes[absent] = murmur3(plain)
-            places[absent] = self.find(plain, hashes[absent])
+            indices[absent] = self.find(plain, hashes[absent])
         respellings = self.respellings(is_typed)
         if len(respellings.keys):
-            respelled_places = respellings.keys.find(plain, hashes[absent])
-            matched = (respelled_places != ABSENT) & (places[absent] == ABSENT)
-            places[absent[matched]] = respellings.places[respelled_places[matched]]
-        return places, hashes
+            respelled_indices = respellings.keys.find(plain, hashes[absent])
+            matched = (respelled_indices != ABSENT) & (indices[absent] == ABSENT)
+            indices[absent[matched]] = respellings.indices[respelled_indices[matched]]
+        return indices, hashes
 
     def respellings(self, is_typed: bool) -> "Respellings":
         """The keys that have a plainer spelling, in that spelling."""
         if is_typed not in self._respellings:
             respelled = respelled_keys(self.keys, is_typed)
-            places = np.flatnonzero(as_mask(respelled.is_valid()))
-            self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(places), len(places)), places)
+            indices = np.flatnonzero(as_mask(respelled.is_valid()))
+            self._respellings[is_typed] = Respellings(Vocabulary(respelled.take(indices), len(indices)), indices)
         return self._respellings[is_typed]
 
-    def values(self, places: np.ndarray, fitted_type: str) -> np.ndarray:
-        """The values at `places`, as objects in the same shape. A negative place gives None."""
-        distinct_places, codes = np.unique(places, return_inverse=True)
-        known = distinct_places[distinct_places >= 0].astype(np.int64)
-        keys = [None] * (len(distinct_places) - len(known)) + self.take(known).to_pylist()
+    def values(self, indices: np.ndarray, fitted_type: str) -> np.ndarray:
+        """The values at `indices`, as objects in the same shape. A negative index gives None."""
+        distinct_indices, codes = np.unique(indices, return_inverse=True)
+        known = distinct_indices[distinct_indices >= 0].astype(np.int64)
+        keys = [None] * (len(distinct_indices) - len(known)) + self.take(known).to_pylist()
         values = np.array([None if key is None else key_value(key, fitted_type) for key in keys], object)
-        return values[codes.ravel()].reshape(places.shape)
+        return values[codes.ravel()].reshape(indices.shape)
 
-    def _advance(self, places: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
-        """Moves each of `places` along its chain, in place, until the hash is equal or the chain ends.
+    def _advance(self, indices: np.ndarray, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+        """Moves each of `indices` along its chain, in place, until the hash is equal or the chain ends.
 
         Returns the positions of the collisions: keys that stopped at an equal hash but a different key.
         """
-        own_hashes, _, links = self._index
-        walking = np.flatnonzero((places != ABSENT) & (own_hashes.take(places) != hashes))
+        own_hashes, _, links = self._hash_table
+        walking = np.flatnonzero((indices != ABSENT) & (own_hashes.take(indices) != hashes))
         while len(walking):
-            ahead = links.take(places.take(walking))
-            places[walking] = ahead
+            ahead = links.take(indices.take(walking))
+            indices[walking] = ahead
             walking = walking[(ahead != ABSENT) & (own_hashes.take(ahead) != hashes.take(walking))]
-        same = pc.equal(self.keys.take(np.maximum(places, 0)), keys)
-        return np.flatnonzero((places != ABSENT) & ~as_mask(same))
+        same = pc.equal(self.keys.take(np.maximum(indices, 0)), keys)
+        return np.flatnonzero((indices != ABSENT) & ~as_mask(same))
 
     @cached_property
     def _views(self) -> tuple[memoryview, ...]:
         """The index, and the keys' offsets and bytes, in the form from which Python takes one item soonest."""
         _, offsets, data = self.keys.buffers()
         starts = np.frombuffer(offsets or b"", np.int64)[self.keys.offset :]
-        return *(array.data for array in (*self._index, starts)), memoryview(data or b"").cast("B")
+        return *(array.data for array in (*self._hash_table, starts)), memoryview(data or b"").cast("B")
 
     @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A chained hash table: each key's hash, each bucket's first place, and each key's next place.
+    def _hash_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A chained hash table: each key's hash, each bucket's first index, and each key's next index.
 
         It takes 16 to 24 bytes a key, where a dict would take over 100.
         """
         hashes = murmur3(self.keys)
         heads = np.full(2 << len(self).bit_length(), ABSENT, np.int32)
         links = np.full(len(self), ABSENT, np.int32)
-        # Sorting bucket and place as one number puts each chain in order, commonest key first.
+        # Sorting bucket and index as one number puts each chain in order, commonest key first.
         pairs = (hashes & np.uint32(len(heads) - 1)).astype(np.int64)
         pairs <<= 32
         pairs |= np.arange(len(self), dtype=np.int32)
         pairs.sort()
-        places = pairs.astype(np.int32)
+        indices = pairs.astype(np.int32)
         pairs >>= 32
         buckets = pairs.astype(np.int32)
         del pairs
         starts_chain = np.diff(buckets, prepend=np.int32(-1)) != 0
-        heads[buckets[starts_chain]] = places[starts_chain]
-        links[places[:-1][~starts_chain[1:]]] = places[~starts_chain]
+        heads[buckets[starts_chain]] = indices[starts_chain]
+        links[indices[:-1][~starts_chain[1:]]] = indices[~starts_chain]
         return hashes, heads, links
 
 
-class _Places(Protocol):
+class _Indices(Protocol):
     """A NumPy array, or one in a mapped file."""
 
     def __len__(self) -> int: ...
@@ -180,11 +180,11 @@ class Respellings(NamedTuple):
     """The plain spellings of a vocabulary's keys, and where the original keys are."""
 
     keys: Vocabulary  # If two keys have one plain spelling, `find` gives the commoner.
-    places: _Places  # The place of each original key in its vocabulary.
+    indices: _Indices  # The index of each original key in its vocabulary.
 
 
-def places_in_steps(size: int) -> Iterator[np.ndarray]:
-    """The places below `size`, a few at a time, for work on a vocabulary that may not fit in memory."""
+def index_chunks(size: int) -> Iterator[np.ndarray]:
+    """The indices below `size`, a few at a time, for work on a vocabulary that may not fit in memory."""
     return (np.arange(start, min(start + _STEP_KEYS, size)) for start in range(0, size, _STEP_KEYS))
 
 

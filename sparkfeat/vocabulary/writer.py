@@ -1,4 +1,4 @@
-"""Writes a mapped vocabulary from keys that come in the order of their places. It holds few of them at a time."""
+"""Writes a mapped vocabulary from keys that come in the order of their indices. It holds few of them at a time."""
 
 import contextlib
 import hashlib
@@ -123,14 +123,14 @@ class VocabularyWriter(contextlib.ExitStack):
             self._counts[member].append(own_counts)
             self._summaries[member] += CountSummary.of(keys, own_counts)
 
-    def add_respellings(self, is_typed: bool, keys: pa.Array, places: np.ndarray) -> None:
+    def add_respellings(self, is_typed: bool, keys: pa.Array, indices: np.ndarray) -> None:
         """As `Vocabulary.respellings` gives them."""
         self._tables[RESPELLED[is_typed]].add(keys)
-        self._originals[is_typed].append(places)
+        self._originals[is_typed].append(indices)
 
     def write(self, folder: Location, distinct: int) -> MappedVocabulary:
         for table in self._tables.values():
-            table.write_index()
+            table.write_hash_table()
         file = _write_mapped(folder, self._spools)
         return MappedVocabulary(file, self._tables[OWN].digest(), distinct, self._summaries)
 
@@ -151,10 +151,10 @@ class _Table:
         self._text = writer.spool(f"{name}.text", "u1")
         self._buckets = writer.spool(f"{name}.buckets", "<i4")
         self._hashes = writer.spool(f"{name}.hashes", "<u4")
-        self._places = writer.spool(f"{name}.places", "<i4")
+        self._indices = writer.spool(f"{name}.places", "<i4")
         self._offsets.append(np.zeros(1))
         self._lengths_digest = hashlib.sha256()
-        self._entries = writer.spool(None, "<u8")  # A hash and a place as one number, sorted within each addition.
+        self._entries = writer.spool(None, "<u8")  # A hash and an index as one number, sorted within each addition.
         self._range_bounds: list[np.ndarray] = []  # For each addition, where its entries of each range start and end.
 
     def add(self, keys: pa.Array) -> None:
@@ -170,7 +170,7 @@ class _Table:
         self._range_bounds.append(self.size + np.append(entries.searchsorted(_RANGE_STARTS), len(keys)))
         self.size += len(keys)
 
-    def write_index(self) -> None:
+    def write_hash_table(self) -> None:
         bits = bucket_bits(self.size)
         range_bits = min((self.size // _RANGE_KEYS).bit_length(), _RANGE_BITS, bits)
         step = 1 << (_RANGE_BITS - range_bits)
@@ -180,9 +180,9 @@ class _Table:
             runs = [self._entries.read(bounds[first], bounds[first + step]) for bounds in self._range_bounds]
             entries = np.sort(np.concatenate([np.zeros(0, np.uint64), *runs]))
             buckets = (entries >> np.uint64(64 - bits)).astype(np.int64) % buckets_in_range
-            self._buckets.append(self._places.length + np.cumsum(np.bincount(buckets, minlength=buckets_in_range)))
+            self._buckets.append(self._indices.length + np.cumsum(np.bincount(buckets, minlength=buckets_in_range)))
             self._hashes.append(entries >> np.uint64(32))
-            self._places.append(entries & np.uint64(0xFFFFFFFF))
+            self._indices.append(entries & np.uint64(0xFFFFFFFF))
 
     def digest(self) -> str:
         """As `Vocabulary.digest`."""

@@ -13,7 +13,7 @@ def test_keys_go_by_score_and_then_by_bytes_though_only_their_starts_are_sorted(
     names, values = [start + end for end in scores], list(scores.values())
     few, keys._FEW_KEYS = keys._FEW_KEYS, 0
     try:
-        order = keys.highest_first(pa.chunked_array([names], pa.binary()), np.array(values))
+        order = keys._highest_first(pa.chunked_array([names], pa.binary()), np.array(values))
     finally:
         keys._FEW_KEYS = few
     assert order.tolist() == sorted(range(len(names)), key=lambda row: (-values[row], names[row]))

@@ -45,13 +45,13 @@ _IN_UTC = r"(Z|[+-]00(:?00)?)$"
 
 def read_derived(spark: SparkSession, table: Table, features: Features) -> DataFrame:
     stages = list(map(_built, table.stages))
-    added = [name for stage in stages for name in stage.getOutputCols()]
+    added = [name for stage in stages for name in stage._output_columns]
     inputs = input_columns(feature for feature in declared(features) if feature.is_input)
     stored = [name for name in inputs if not any(name == other or holds(other, name) for other in added)]
     types = {stage.timeCol: _time_type(stage) for stage in table.stages}
     if period := table.period:
         types[period.column] = "time" if isinstance(period.start or period.stop, str) else "number"
-    required = [*stored, *types, *(name for stage in stages for name in stage.row_columns)]
+    required = [*stored, *types, *(name for stage in stages for name in stage._row_columns)]
 
     rows = read_table(spark, table.name, features, table.options, required, types)
     if period:
@@ -62,7 +62,7 @@ def read_derived(spark: SparkSession, table: Table, features: Features) -> DataF
 def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: Features) -> DataFrame:
     assert table.events is not None
     stages = list(map(_built, table.stages))
-    required = [name for stage in stages for name in stage.event_columns]
+    required = [name for stage in stages for name in stage._event_columns]
     types = _event_types(table.stages, features)
     # The fit stored how it read the rows. That need not suit the events, which are read as the fit read them.
     events = read_table(spark, table.events.name, declared(features), table.events.options, required, types)
@@ -73,10 +73,10 @@ def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: F
         if "string" in [_type(rows, time), _type(events, time), _type(events, known_at)]:
             derived = _lookup_by_text(stage, derived, events, _has_only_dates(rows, time))
             continue
-        derived = stage.lookup_unchecked(derived, events)
+        derived = stage._lookup_unchecked(derived, events)
         timing = (time, known_at, stage.getTimeUnit())
         if timing not in checked:
-            stage.check_units(rows, events)  # On the derived rows, it would run the earlier stages again.
+            stage._check_units(rows, events)  # On the derived rows, it would run the earlier stages again.
             checked.add(timing)
     return derived
 
