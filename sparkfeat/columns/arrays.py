@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.types import is_list, is_vector, type_name
+from sparkfeat.columns.types import is_list, is_list_view, is_vector, plain_type, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 
 # Reaches the fields of structs by dotted names, such as `device.screen.width`.
@@ -38,7 +38,7 @@ def nested_fields(columns: Iterable[tuple[str, Type]], children: _Children[Type]
 
 
 def schema_fields(schema: pa.Schema) -> dict[str, tuple[Path, pa.DataType]]:
-    return nested_fields(zip(schema.names, schema.types, strict=True), _children)
+    return nested_fields(zip(schema.names, map(plain_type, schema.types), strict=True), _children)
 
 
 def schema_names(schema: pa.Schema) -> list[str]:
@@ -128,6 +128,8 @@ def _field_of(value: Any, key: Any) -> Any:
     return None
 
 
+Arrow = TypeVar("Arrow", pa.Table, pa.RecordBatch)
+
 _PLAIN_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
@@ -201,7 +203,7 @@ def as_array(values: Any, column: str) -> pa.Array:
     if is_pandas(values, "Series"):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     try:
-        return _plain(_to_arrow(values, column))
+        return _plain(_to_arrow(values, column), column)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise SparkfeatError(
             f"Column {column!r} holds values that cannot be read ({error}). "
@@ -380,6 +382,8 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
         raise SparkfeatError(
             f"Column {column!r} must be a list of values, but is {values!r}. To encode one row, put its dict in a list."
         )
+    if hasattr(values, "sp_values"):  # A sparse column of pandas.
+        values = np.asarray(values)
     if hasattr(values, "__array__") and not hasattr(values, "isna"):
         values = np.asanyarray(values)
     if isinstance(values, np.ndarray) and values.ndim > 1:
@@ -430,7 +434,7 @@ def _as_union(values: list[Any], column: str) -> pa.UnionArray:
     return pa.UnionArray.from_dense(
         pa.array([code_of[_sort_of(value)] for value in values], pa.int8()),
         pa.array(offsets, pa.int32()),
-        [_plain(_from_objects(group, column)) for group in groups.values()],
+        [_plain(_from_objects(group, column), column) for group in groups.values()],
     )
 
 
@@ -444,7 +448,7 @@ def _from_lists(rows: list[Any], column: str) -> pa.Array:
     offsets[1:][~missing] = [len(row) for row in present]
     # A null offset marks a null list.
     marked = pa.array(np.cumsum(offsets), mask=np.append(missing, False))
-    return pa.LargeListArray.from_arrays(marked, _plain(_to_arrow(flat, column)))
+    return pa.LargeListArray.from_arrays(marked, _plain(_to_arrow(flat, column), column))
 
 
 def _is_missing(value: Any) -> bool:
@@ -453,17 +457,67 @@ def _is_missing(value: Any) -> bool:
     return type(value).__name__ in ("NAType", "NaTType")
 
 
-def _plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+def _plain(values: pa.Array | pa.ChunkedArray, column: str) -> pa.Array:
     """One chunk, in a type that pyarrow's compute functions all take."""
+    values = plain_layout(values, column)
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     type_ = values.type
     if isinstance(type_, pa.BaseExtensionType):
-        return _plain(values.storage)
+        return _plain(values.storage, column)
     if pa.types.is_float16(type_):
         return pa.array(values.to_numpy(zero_copy_only=False).astype(np.float32), from_pandas=True)
     if pa.types.is_decimal(type_) and type_.bit_width < 128:
         return values.cast(pa.decimal128(type_.precision, type_.scale))
-    if str(type_) in ("string_view", "binary_view"):
-        return values.cast(pa.type_for_alias(f"large_{type_name(type_)}"))
     return values
+
+
+def plain_table(table: Arrow) -> Arrow:
+    """The table or record batch with `plain_layout` applied to each column. One that is plain is not copied."""
+    types = table.schema.types
+    if list(map(plain_type, types)) == types:
+        return table
+    fields = [field.with_type(plain_type(field.type)) for field in table.schema]
+    columns = [plain_layout(values, field.name) for values, field in zip(table.columns, fields, strict=True)]
+    return type(table).from_arrays(columns, schema=pa.schema(fields, table.schema.metadata))
+
+
+def plain_layout(values: pa.Array | pa.ChunkedArray, column: str) -> pa.Array | pa.ChunkedArray:
+    """The same values as their `plain_type`, since few of pyarrow's functions take views or run-end encoding.
+
+    A cast would not do: pyarrow takes a list view's offsets for those of a list, and gives other values.
+    """
+    type_ = values.type
+    plain = plain_type(type_)
+    if plain is type_ or plain == type_:
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        return pa.chunked_array([plain_layout(chunk, column) for chunk in values.chunks], plain)
+    if pa.types.is_run_end_encoded(type_):
+        first = values.find_physical_offset()
+        runs = plain_layout(values.values.slice(first, values.find_physical_length()), column)
+        rows = np.arange(len(values)) + values.offset
+        return runs.take(np.searchsorted(values.run_ends.to_numpy()[first:], rows, side="right"))
+    if pa.types.is_dictionary(type_):
+        dictionary = plain_layout(values.dictionary, column)
+        return pa.DictionaryArray.from_arrays(values.indices, dictionary, ordered=type_.ordered)
+    if pa.types.is_struct(type_):
+        fields = [plain_layout(values.field(index), column) for index in range(type_.num_fields)]
+        mask = values.is_null() if values.null_count else None  # pyarrow 14 aborts on a map's entries with a mask.
+        return pa.StructArray.from_arrays(fields, fields=list(plain), mask=mask)
+    if is_list_view(type_):
+        missing = as_mask(values.is_null())
+        offsets = np.append(0, np.cumsum(np.where(missing, 0, values.sizes.to_numpy())))
+        elements = plain_layout(values.flatten(), column)
+        return pa.LargeListArray.from_arrays(offsets, elements, plain, mask=pa.array(missing))
+    if type_.num_fields:  # Lists or maps.
+        values = pa.concat_arrays([values])  # A slice holds the elements of the whole array.
+        elements = plain_layout(values.values, column)
+        return pa.Array.from_buffers(plain, len(values), values.buffers()[: plain.num_buffers], children=[elements])
+    try:
+        return values.cast(plain)
+    except pa.ArrowNotImplementedError:
+        raise SparkfeatError(
+            f"Column {column!r} holds {type_}, which pyarrow {pa.__version__} cannot convert. "
+            "Install pyarrow 18 or later."
+        ) from None

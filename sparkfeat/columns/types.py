@@ -8,6 +8,13 @@ VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 TIMES = {"date": pa.date32(), "timestamp": pa.timestamp("us", "UTC"), "timestamp_ntz": pa.timestamp("us")}
 
+# By the id of the type. pyarrow 14 has no views.
+_PLAIN_OF_VIEW = (
+    {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+    if hasattr(pa, "string_view")
+    else {}
+)
+
 _FAMILIES = {
     "int": "number",
     "uint": "number",
@@ -33,9 +40,35 @@ def is_vector(type_: pa.DataType) -> bool:
     return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
 
 
+def is_list_view(type_: pa.DataType) -> bool:
+    return type(type_).__name__ in ("ListViewType", "LargeListViewType")  # pyarrow 14 has neither class.
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    """The type of the same values with no views and no run-end encoding, at any depth."""
+    if not type_.num_fields:
+        if pa.types.is_dictionary(type_):
+            return pa.dictionary(type_.index_type, plain_type(type_.value_type), type_.ordered)
+        return _PLAIN_OF_VIEW.get(type_.id, type_)
+    if pa.types.is_run_end_encoded(type_):
+        return plain_type(type_.value_type)
+    fields = [type_.field(index) for index in range(type_.num_fields)]
+    plain = [field.with_type(plain_type(field.type)) for field in fields]
+    if pa.types.is_union(type_) or (plain == fields and not is_list_view(type_)):
+        return type_
+    if pa.types.is_struct(type_):
+        return pa.struct(plain)
+    if pa.types.is_map(type_):
+        return pa.map_(*plain[0].type, keys_sorted=type_.keys_sorted)
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(plain[0], type_.list_size)
+    return pa.list_(plain[0]) if pa.types.is_list(type_) else pa.large_list(plain[0])
+
+
 @functools.lru_cache(maxsize=256)
 def type_name(type_: pa.DataType) -> str:
     """The stored name of an Arrow type, such as 'int64', 'string' or 'list<float32>'."""
+    type_ = plain_type(type_)
     if pa.types.is_dictionary(type_):
         return type_name(type_.value_type)
     if is_list(type_):
@@ -52,7 +85,7 @@ def type_name(type_: pa.DataType) -> str:
         return "timestamp" if type_.tz else "timestamp_ntz"
     if pa.types.is_fixed_size_binary(type_):
         return "binary"
-    return str(type_).removeprefix("large_").removesuffix("_view")
+    return str(type_).removeprefix("large_")
 
 
 def arrow_type(name: str) -> pa.DataType:

@@ -134,7 +134,7 @@ def sample_groups(groups: list[Group], where: str, label: str | None, left_out: 
                 yield take_field(batch[root], inside)
 
     for name, ((root, *inside), _) in paths.items():
-        columns[name] = take_field(columns[root], inside)
+        columns[name] = joined(name, [take_field(columns[root], inside)])
     structs = {".".join(path[:-1]) for path, _ in paths.values()}
     if label is not None:
         require_columns([label], [*columns, *left_out], where)
