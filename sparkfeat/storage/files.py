@@ -213,10 +213,10 @@ def unreadable(file: Location | str, cause: object, columns: Iterable[str] = ())
 # Arrow's stream format, which holds any column as it is.
 
 
-def as_stream(rows: pa.RecordBatch | pa.Table) -> pa.Buffer:
+def as_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
     """The rows with their schema and dictionaries. The length is a multiple of 8 bytes."""
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
+    with pa.ipc.new_stream(sink, rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
         writer.write(rows)
     return sink.getvalue()
 
