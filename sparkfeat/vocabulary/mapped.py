@@ -1,10 +1,17 @@
-"""A vocabulary whose keys, index and counts are arrays in a `MappedFile`.
+"""A vocabulary whose keys, hash table and counts are arrays in a `MappedFile`. A search reads only a few of its blocks.
 
-The file has three tables of keys: the vocabulary's own, and its two kinds of respellings. A table has five arrays:
+The file has three tables of keys: the vocabulary's own, and its two kinds of respellings. A table has five arrays.
+Here they are for the keys tea, jam and oil, if their hashes had four bits and were 1100, 0011 and 1010:
 
-- `offsets` and `text` hold the keys in the order of their indices, as Arrow does.
-- `hashes` and `places` list the keys by hash, and then by index.
-- `buckets` says where in that list the hashes start that have the same leading bits.
+    text     teajamoil       the keys end to end, as Arrow has them
+    offsets  0 3 6 9         where each key starts
+    hashes   0011 1010 1100  ascending
+    places   1 2 0           the index of the key that has each of those hashes
+    buckets  0 1 3           where the hashes start that have the same leading bits, here one bit
+
+The hash of oil starts with 1, so a search reads the hashes from `buckets[1]` to `buckets[2]`. It finds 1010 with the
+index 2, and compares the text of that key. The file also has the array `count_N` for each feature that shares the
+vocabulary, and for each table of respellings the indices of their `originals`.
 """
 
 from dataclasses import asdict, dataclass
@@ -20,72 +27,15 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.vocabulary.mapped_file import CheckedArray, Description, MappedArray, MappedFile
 from sparkfeat.vocabulary.memory import ABSENT, Respellings, Vocabulary
 
-# How often a feature had each key, in the few figures that are needed without reading all the counts.
-
 _COMMONEST = 5
 _KEY_BYTES = 1024  # Only the start of a long key is ever shown.
-
-
-@dataclass(frozen=True)
-class CountSummary:
-    total: int = 0
-    singles: int = 0  # The keys that were seen once.
-    commonest: tuple[tuple[bytes, int], ...] = ()  # A few keys, each with its count.
-    null_texts: frozenset[str] = frozenset()  # The keys that were seen, and that pandas would read as missing.
-
-    @classmethod
-    def of(cls, keys: pa.Array, counts: np.ndarray) -> Self:
-        indices = _commonest(counts)
-        commonest = [key[:_KEY_BYTES] for key in keys.take(indices).to_pylist()]
-        is_null_text = as_mask(pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)))
-        null_texts = keys.take(np.flatnonzero(is_null_text & (counts > 0))).to_pylist()
-        return cls(
-            total=int(counts.sum()),
-            singles=int(np.count_nonzero(counts == 1)),
-            commonest=tuple(zip(commonest, counts[indices].tolist(), strict=True)),
-            null_texts=frozenset(key.decode() for key in null_texts),
-        )
-
-    def __add__(self, later: "CountSummary") -> "CountSummary":
-        """The summary of these keys, followed by some more."""
-        commonest = sorted([*self.commonest, *later.commonest], key=lambda pair: -pair[1])
-        return CountSummary(
-            self.total + later.total,
-            self.singles + later.singles,
-            tuple(commonest[:_COMMONEST]),
-            self.null_texts | later.null_texts,
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        commonest = [[key.hex(), count] for key, count in self.commonest]
-        return vars(self) | {"commonest": commonest, "null_texts": sorted(self.null_texts)}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        commonest = tuple((bytes.fromhex(key), count) for key, count in stored["commonest"])
-        return cls(stored["total"], stored["singles"], commonest, frozenset(stored["null_texts"]))
-
-
-class MappedCounts(MappedArray):
-    def __init__(self, file: MappedFile, name: str, summary: CountSummary) -> None:
-        super().__init__(file, name)
-        self.summary = summary
-
-
-def _commonest(counts: np.ndarray) -> np.ndarray:
-    """The indices of the greatest counts above 0. Of equal counts, the earlier is first."""
-    least = np.partition(counts, -_COMMONEST)[-_COMMONEST] if len(counts) > _COMMONEST else 0
-    indices = np.append(np.flatnonzero(counts > least), np.flatnonzero(counts == least)[:_COMMONEST])
-    indices = indices[np.argsort(-counts[indices], kind="stable")[:_COMMONEST]]
-    return indices[counts[indices] > 0]
-
 
 OWN = "keys"
 RESPELLED = {False: "plain", True: "typed"}  # By `is_typed`.
 
 
 class _MappedKeys(Vocabulary):
-    """One table of keys."""
+    """One of the file's three tables of keys."""
 
     def __init__(self, file: MappedFile, table: str) -> None:
         self.file = file
@@ -114,8 +64,8 @@ class _MappedKeys(Vocabulary):
             return super().find(keys, hashes)
         offsets, text, buckets, own_hashes, own_indices = self._arrays()
         indices = np.full(len(keys), ABSENT, np.int32)
-        numbers = hashes >> np.uint32(self._shift)
-        entries, ends = buckets[numbers], buckets[numbers + np.uint32(1)]
+        prefixes = hashes >> np.uint32(self._shift)
+        entries, ends = buckets[prefixes], buckets[prefixes + np.uint32(1)]
         rows = np.flatnonzero(entries < ends)
         while len(rows):  # Each turn moves the rows that are still searching to the next entry of their buckets.
             wanted, met = hashes.take(rows), own_hashes[entries.take(rows)]
@@ -129,8 +79,8 @@ class _MappedKeys(Vocabulary):
 
     def find_one(self, key: bytes | None, hash_: int) -> int:
         offsets, text, buckets, own_hashes, own_indices = self._arrays()
-        number = hash_ >> self._shift
-        for entry in range(buckets.item(number), buckets.item(number + 1)):
+        prefix = hash_ >> self._shift
+        for entry in range(buckets.item(prefix), buckets.item(prefix + 1)):
             if own_hashes.item(entry) == hash_:
                 index = own_indices.item(entry)
                 if text[offsets.item(index) : offsets.item(index + 1)].tobytes() == key:
@@ -145,7 +95,7 @@ class _MappedKeys(Vocabulary):
 class MappedVocabulary(_MappedKeys):
     """It has the ids and the digest of a `Vocabulary` of the same keys. `counts` has an entry for each feature."""
 
-    def __init__(self, file: MappedFile, digest: str, distinct: int, summaries: list[CountSummary]) -> None:
+    def __init__(self, file: MappedFile, digest: str, distinct: int, summaries: list["CountSummary"]) -> None:
         super().__init__(file, OWN)
         self.digest = digest
         self.distinct = distinct
@@ -190,3 +140,61 @@ def _take(offsets: CheckedArray, text: CheckedArray, indices: np.ndarray) -> pa.
 
 def _as_keys(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(KEY_TYPE, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+
+
+@dataclass(frozen=True)
+class CountSummary:
+    """How often a feature had each key, in the few figures that are needed without reading all the counts."""
+
+    total: int = 0
+    singles: int = 0  # The keys that were seen once.
+    commonest: tuple[tuple[bytes, int], ...] = ()  # A few keys, each with its count.
+    null_texts: frozenset[str] = frozenset()  # The keys that were seen, and that pandas would read as missing.
+
+    @classmethod
+    def of(cls, keys: pa.Array, counts: np.ndarray) -> Self:
+        indices = _commonest(counts)
+        commonest = [key[:_KEY_BYTES] for key in keys.take(indices).to_pylist()]
+        is_null_text = as_mask(pc.is_in(keys, pa.array(NULL_TEXTS, KEY_TYPE)))
+        null_texts = keys.take(np.flatnonzero(is_null_text & (counts > 0))).to_pylist()
+        return cls(
+            total=int(counts.sum()),
+            singles=int(np.count_nonzero(counts == 1)),
+            commonest=tuple(zip(commonest, counts[indices].tolist(), strict=True)),
+            null_texts=frozenset(key.decode() for key in null_texts),
+        )
+
+    def __add__(self, later: "CountSummary") -> "CountSummary":
+        """The summary of these keys, followed by some more."""
+        commonest = sorted([*self.commonest, *later.commonest], key=lambda pair: -pair[1])
+        return CountSummary(
+            self.total + later.total,
+            self.singles + later.singles,
+            tuple(commonest[:_COMMONEST]),
+            self.null_texts | later.null_texts,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        commonest = [[key.hex(), count] for key, count in self.commonest]
+        return vars(self) | {"commonest": commonest, "null_texts": sorted(self.null_texts)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        commonest = tuple((bytes.fromhex(key), count) for key, count in stored["commonest"])
+        return cls(stored["total"], stored["singles"], commonest, frozenset(stored["null_texts"]))
+
+
+class MappedCounts(MappedArray):
+    """One feature's count of each key."""
+
+    def __init__(self, file: MappedFile, name: str, summary: CountSummary) -> None:
+        super().__init__(file, name)
+        self.summary = summary
+
+
+def _commonest(counts: np.ndarray) -> np.ndarray:
+    """The indices of the greatest counts above 0. Of equal counts, the earlier is first."""
+    least = np.partition(counts, -_COMMONEST)[-_COMMONEST] if len(counts) > _COMMONEST else 0
+    indices = np.append(np.flatnonzero(counts > least), np.flatnonzero(counts == least)[:_COMMONEST])
+    indices = indices[np.argsort(-counts[indices], kind="stable")[:_COMMONEST]]
+    return indices[counts[indices] > 0]

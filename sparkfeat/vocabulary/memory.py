@@ -1,4 +1,8 @@
-"""An ordered set of keys, and the search for a key's index in it."""
+"""An ordered set of keys in memory, and the search for a key's index in it.
+
+`find` matches bytes, in a hash table that NumPy walks for a whole batch at once. `look_up` goes on with the keys that
+are absent, and tries other spellings of their values, so that `7.0` can meet `7`.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,18 +20,13 @@ from sparkfeat.columns.types import element, family
 PADDING_ID = 0
 NULL_ID = 1
 FIRST_UNKNOWN_ID = 2
-ABSENT = -1
+ABSENT = -1  # The index of a key that a vocabulary lacks.
 
-_STEP_KEYS = 1 << 17
-
-
-def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
-    """Spreads unknown keys over `buckets` ids by their hashes."""
-    return FIRST_UNKNOWN_ID + (hashes % np.uint32(buckets)).astype(np.int32)
+_CHUNK_KEYS = 1 << 17
 
 
 class Vocabulary:
-    """Distinct keys, commonest first. A key's index is its position among them."""
+    """Distinct keys, commonest first. A key's id is its index among them, plus the number of reserved ids."""
 
     def __init__(self, keys: pa.Array, distinct: int) -> None:
         self._keys = keys.cast(KEY_TYPE)
@@ -38,7 +37,7 @@ class Vocabulary:
         return len(self.keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the index, which is cheaper to build than to send. Lengths compress better than offsets."""
+        """Leaves out the hash table, which is cheaper to build than to send. Lengths compress better than offsets."""
         return _unpacked, (*packed_keys(self.keys), self.distinct)
 
     def __deepcopy__(self, memo: object) -> "Vocabulary":
@@ -76,6 +75,7 @@ class Vocabulary:
         return indices
 
     def find_one(self, key: bytes | None, hash_: int) -> int:
+        """`find` for one key, with no call into NumPy or Arrow."""
         own_hashes, heads, links, starts, data = self._views
         index = heads[hash_ & (len(heads) - 1)]
         while index != ABSENT and (own_hashes[index] != hash_ or data[starts[index] : starts[index + 1]] != key):
@@ -139,7 +139,7 @@ class Vocabulary:
 
     @cached_property
     def _views(self) -> tuple[memoryview, ...]:
-        """The index, and the keys' offsets and bytes, in the form from which Python takes one item soonest."""
+        """The hash table, and the keys' offsets and bytes, in the form from which Python takes one item soonest."""
         _, offsets, data = self.keys.buffers()
         starts = np.frombuffer(offsets or b"", np.int64)[self.keys.offset :]
         return *(array.data for array in (*self._hash_table, starts)), memoryview(data or b"").cast("B")
@@ -183,9 +183,14 @@ class Respellings(NamedTuple):
     indices: _Indices  # The index of each original key in its vocabulary.
 
 
+def unknown_ids(hashes: np.ndarray, buckets: int) -> np.ndarray:
+    """Spreads unknown keys over `buckets` ids by their hashes."""
+    return FIRST_UNKNOWN_ID + (hashes % np.uint32(buckets)).astype(np.int32)
+
+
 def index_chunks(size: int) -> Iterator[np.ndarray]:
     """The indices below `size`, a few at a time, for work on a vocabulary that may not fit in memory."""
-    return (np.arange(start, min(start + _STEP_KEYS, size)) for start in range(0, size, _STEP_KEYS))
+    return (np.arange(start, min(start + _CHUNK_KEYS, size)) for start in range(0, size, _CHUNK_KEYS))
 
 
 def respelled_keys(keys: pa.Array, is_typed: bool) -> pa.Array:
