@@ -64,7 +64,7 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
 
 def _commonest_of_each_feature(statistic: CountNewKeys) -> CountNewKeys:
     max_size = 0 if statistic.max_size == 0 else _NEW_VALUES_KEPT
-    return replace(statistic, min_count=1, max_size=max_size, takes_turns=True)
+    return replace(statistic, min_count=1, max_size=max_size, round_robin=True)
 
 
 def _comparable(fit: Fit, statistic: Statistic) -> Statistic | None:

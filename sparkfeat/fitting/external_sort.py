@@ -1,8 +1,22 @@
-"""Fits vocabularies into a folder. The caller only schedules the work, and receives their descriptions.
+"""Fits vocabularies that are too large for one process into a folder, by an external sort.
 
-1. The pass over the data sums the keys, and spills them: `sparkfeat.statistics.spilled_keys`.
-2. A shuffle sorts them: `sparkfeat.fitting.ordering`.
-3. One task for each vocabulary streams them into its file: `sparkfeat.fitting.numbering`.
+Ids go to keys by count, commonest first, with ties by the keys' bytes. No process holds all the keys, and the caller
+sees only a sample of them and the names of files.
+
+1. Spill. The pass over the data sums the keys, and writes them to spill files (`sparkfeat.statistics.spill`).
+2. Bounds. The caller sorts the sample, and takes evenly spaced rows of it as the bounds of the ranges.
+3. Ranges. Tasks cut each spill at those bounds. The parts of a range meet in a shuffle, are sorted, and are written.
+4. Numbering. One task for each vocabulary streams its ranges, in order, into its file. A key's id follows from its
+   position there. In an update the known keys go first, so their ids stay.
+
+For example, with each key's count:
+
+    spills     [b=2 a=9 e=1]  [d=2 c=5]
+    bound      b=2
+    ranges     [a=9 c=5 b=2]  [d=2 e=1]
+    numbering  a 0, c 1, b 2, d 3, e 4
+
+The bounds only balance the work. Wherever they fall, the ranges end to end are in the same order.
 """
 
 import contextlib
@@ -19,7 +33,7 @@ import pyarrow as pa
 from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitting.plan import Engine, Packets, as_packet, errors_as_packets, unpack
+from sparkfeat.fitting.plan import Engine, Packets, as_packets, by_partition, errors_as_packets
 from sparkfeat.statistics.keys import CountKeys, CountNewKeys, commonest_first, count_columns
 from sparkfeat.statistics.spill import Scratch, SpillKeys, Spills, scratch_in
 from sparkfeat.storage.paths import PathLike, as_text, locate
@@ -28,71 +42,11 @@ from sparkfeat.vocabulary.mapped_file import MappedArray
 from sparkfeat.vocabulary.memory import Vocabulary, index_chunks, respelled_keys
 from sparkfeat.vocabulary.writer import VocabularyWriter
 
-# Sorts spilled keys into the order of their ids, in ranges that are each small enough for one task.
-#
-# A sample of the keys gives the bounds of the ranges. Each spill is cut at those bounds, the parts of a range meet in a
-# shuffle, and the sorted range goes back to storage. Where the bounds fall changes no id.
+RANGE_BYTES = 8 << 20  # Of the keys and counts that are sorted together.
 
-RANGE_BYTES = 8 << 20
+MAX_MAPPED_KEYS = 1_000_000_000  # With the most buckets, ids still fit in int32.
 
-
-def _sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
-    """For each vocabulary, its tables in their order. They have `key`, the counts, and each key's respellings."""
-    bounds = list(map(_range_bounds, vocabularies))
-    first_partitions = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
-    spills = [(number, spill) for number, own in enumerate(vocabularies) for spill in own.spills if spill.rows]
-    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_partitions)
-    size = sum(spill.size for _, spill in spills)
-    tables = dict(engine.run_shuffle(sorter.cut, sorter.sort, len(spills), size))
-    partitions = itertools.starmap(range, itertools.pairwise(first_partitions))
-    return [[tables[partition] for partition in own if partition in tables] for own in partitions]
-
-
-def _range_bounds(spills: Spills) -> pa.Table:
-    sample = spills.sample
-    ranges = min(math.ceil(sum(spill.size for spill in spills.spills) / RANGE_BYTES), len(sample))
-    positions = np.arange(1, ranges) * len(sample) // max(ranges, 1)
-    return sample.take(commonest_first(sample).take(positions))
-
-
-@dataclass(frozen=True)
-class _Sorter:
-    """What the tasks do. Each range of each vocabulary is one partition of the shuffle."""
-
-    scratch: Scratch
-    spills: list[tuple[int, str]]  # The number of the vocabulary, and the name of the table.
-    bounds: list[pa.Table]  # By vocabulary, like the next.
-    first_partitions: list[int]
-
-    @errors_as_packets
-    def cut(self, numbers: Iterable[int]) -> Packets:
-        for vocabulary, name in map(self.spills.__getitem__, numbers):
-            for number, part in enumerate(_cut_at(self.scratch.read(name), self.bounds[vocabulary])):
-                if len(part):
-                    yield as_packet(self.first_partitions[vocabulary] + number, part)
-
-    def sort(self, packets: Packets) -> Iterator[list[Any]]:
-        for partition, parts in itertools.groupby(unpack(packets), lambda packet: packet[0]):
-            sums = pa.concat_tables(table for _, table in parts).combine_chunks()
-            sums = sums.take(commonest_first(sums))
-            keys = sums["key"].cast(KEY_TYPE).combine_chunks()
-            for is_typed, column in RESPELLED.items():
-                sums = sums.append_column(column, respelled_keys(keys, is_typed))
-            yield [partition, self.scratch.write(sums)]
-
-
-def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
-    """The rows before the first bound, those before the second, and so on."""
-    if not len(bounds):
-        yield sums
-        return
-    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks())
-    cuts = np.flatnonzero(order >= len(sums))
-    for start, stop in zip([0, *cuts + 1], [*cuts, len(order)], strict=True):
-        yield sums.take(order[start:stop])
-
-
-# The task that joins the sorted ranges of one vocabulary into its file, which gives each key its id.
+_BYTES_PER_KEY = 32  # Roughly. It only decides how many tasks there are.
 
 
 @dataclass(frozen=True)
@@ -102,64 +56,6 @@ class Earlier:
     vocabulary: Vocabulary
     counts: Sequence[np.ndarray | MappedArray]  # For each feature that shares it.
     members: Sequence[int | None]  # For each of those, its number in the pass, or None if it was not read.
-
-
-@dataclass(frozen=True)
-class _Numbering:
-    scratch: Scratch
-    earlier: Earlier
-    known_tables: list[str]  # The new counts of its keys.
-    ranges: list[str]  # The new keys.
-    max_size: int
-    distinct: int
-
-    def run(self) -> tuple[dict[str, Any], str | None]:
-        """Returns the description of the vocabulary, and in hex the first key for which it had no room."""
-        with VocabularyWriter(len(self.earlier.counts)) as writer:
-            self._copy_earlier(writer)
-            left_out = self._add_new(writer)
-            return writer.write(self.scratch.root, self.distinct).to_json(), left_out
-
-    def _copy_earlier(self, writer: VocabularyWriter) -> None:
-        vocabulary = self.earlier.vocabulary
-        if not len(vocabulary):
-            return
-        with tempfile.TemporaryFile() as file:
-            added = np.memmap(file, np.int64, "w+", shape=(len(self.earlier.counts), len(vocabulary)))
-            for sums in map(self.scratch.read, self.known_tables):
-                for row, counts in zip(added, self._counts(sums), strict=True):
-                    np.add.at(row, sums["index"].to_numpy(), counts)
-            for indices in index_chunks(len(vocabulary)):
-                totals = [own[indices] + more[indices] for own, more in zip(self.earlier.counts, added, strict=True)]
-                writer.add(vocabulary.take(indices), totals)
-        for is_typed in RESPELLED:
-            respelled, originals = vocabulary.respellings(is_typed)
-            for indices in index_chunks(len(respelled)):
-                writer.add_respellings(is_typed, respelled.take(indices), originals[indices])
-
-    def _add_new(self, writer: VocabularyWriter) -> str | None:
-        for sums in map(self.scratch.read, self.ranges):
-            first_index = writer.size
-            kept = sums[: self.max_size - first_index]
-            writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
-            for is_typed, column in RESPELLED.items():
-                respelled = kept[column].combine_chunks()
-                rows = np.flatnonzero(as_mask(respelled.is_valid()))
-                writer.add_respellings(is_typed, respelled.take(rows), first_index + rows)
-            if len(kept) < len(sums):
-                return bytes(sums["key"][len(kept)].as_py()).hex()
-        return None
-
-    def _counts(self, sums: pa.Table) -> list[np.ndarray]:
-        """For each feature that shares the vocabulary."""
-        columns = count_columns(len(self.earlier.members))
-        nothing = np.zeros(len(sums), np.int64)
-        return [nothing if member is None else sums[columns[member]].to_numpy() for member in self.earlier.members]
-
-
-MAX_MAPPED_KEYS = 1_000_000_000  # With the most buckets, ids still fit in int32.
-
-_BYTES_PER_KEY = 32  # Roughly. It only decides how many tasks there are.
 
 
 class Draft(NamedTuple):
@@ -178,6 +74,12 @@ class Draft(NamedTuple):
         """How many keys it has before `max_size` cuts them."""
         return len(self.earlier.vocabulary) + sum(spill.rows for spill in self.spills.spills)
 
+    @property
+    def distinct(self) -> int:
+        """How many keys the data had at least. In an update, keys that were cut may have come again."""
+        known = self.earlier.vocabulary
+        return max(known.distinct, len(known) + sum(spill.distinct for spill in self.spills.spills))
+
 
 class Stored(NamedTuple):
     vocabulary: MappedVocabulary
@@ -186,6 +88,8 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
+    """Where one fit or update puts its vocabularies."""
+
     engine: Engine
     scratch: Scratch | None  # With None, every vocabulary stays in memory.
 
@@ -199,7 +103,7 @@ class Storage:
         return SpillKeys(statistic, self.scratch) if self.scratch and counting.can_be_mapped else statistic
 
     def write(self, drafts: Mapping[CountKeys, Draft]) -> dict[str, Stored]:
-        """Returns the vocabularies by name."""
+        """Sorts and numbers the spilled keys. Returns the vocabularies by name."""
         if not drafts:
             return {}
         assert self.scratch is not None, "Only then are keys spilled."
@@ -210,7 +114,11 @@ class Storage:
                     f"{draft.size:,}. Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets."
                 )
         ranges = _sort_spills(self.engine, self.scratch, [draft.spills for draft in drafts.values()])
-        tasks = [_numbering(self.scratch, *pair, own) for pair, own in zip(drafts.items(), ranges, strict=True)]
+        tasks = []
+        for (counting, draft), own_ranges in zip(drafts.items(), ranges, strict=True):
+            known_tables = [name for spill in draft.spills.spills for name in spill.known_tables]
+            max_size = counting.max_size or draft.size
+            tasks.append(_Numbering(self.scratch, draft.earlier, known_tables, own_ranges, max_size, draft.distinct))
         size = _BYTES_PER_KEY * sum(draft.size for draft in drafts.values())
         reports = dict(self.engine.run_tasks(lambda number: [number, tasks[number].run()], len(tasks), size))
 
@@ -229,9 +137,119 @@ def storage_in(folder: PathLike | None, engine: Engine) -> Iterator[Storage]:
         yield Storage(engine, scratch)
 
 
-def _numbering(scratch: Scratch, counting: CountKeys, draft: Draft, ranges: list[str]) -> _Numbering:
-    spills, known = draft.spills.spills, draft.earlier.vocabulary
-    known_tables = [name for spill in spills for name in spill.known_tables]
-    # In an update, keys that were cut may have come again.
-    distinct = max(known.distinct, len(known) + sum(spill.distinct for spill in spills))
-    return _Numbering(scratch, draft.earlier, known_tables, ranges, counting.max_size or draft.size, distinct)
+def _sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills]) -> list[list[str]]:
+    """The names of each vocabulary's sorted ranges, in order. They have `key`, the counts and the respellings."""
+    bounds = list(map(_range_bounds, vocabularies))
+    first_partitions = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
+    spills = [(number, spill) for number, own in enumerate(vocabularies) for spill in own.spills if spill.rows]
+    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_partitions)
+    size = sum(spill.size for _, spill in spills)
+    names = dict(engine.run_shuffle(sorter.cut, sorter.sort, len(spills), size))
+    return [
+        [names[partition] for partition in range(start, stop) if partition in names]
+        for start, stop in itertools.pairwise(first_partitions)
+    ]
+
+
+def _range_bounds(spills: Spills) -> pa.Table:
+    """Evenly spaced rows of the sorted sample, which cut the keys into ranges of about `RANGE_BYTES`."""
+    sample = spills.sample
+    ranges = min(math.ceil(sum(spill.size for spill in spills.spills) / RANGE_BYTES), len(sample))
+    positions = np.arange(1, ranges) * len(sample) // max(ranges, 1)
+    return sample.take(commonest_first(sample).take(positions))
+
+
+@dataclass(frozen=True)
+class _Sorter:
+    """The two sides of the shuffle. Each range of each vocabulary is one partition."""
+
+    scratch: Scratch
+    spills: list[tuple[int, str]]  # The number of the vocabulary, and the name of the table.
+    bounds: list[pa.Table]  # By vocabulary, like the next.
+    first_partitions: list[int]
+
+    @errors_as_packets
+    def cut(self, numbers: Iterable[int]) -> Packets:
+        """Cuts the spills with these numbers at the bounds, and sends each part to its range."""
+        for vocabulary, name in map(self.spills.__getitem__, numbers):
+            for number, part in enumerate(_cut_at(self.scratch.read(name), self.bounds[vocabulary])):
+                if len(part):
+                    yield as_packets({self.first_partitions[vocabulary] + number: part})
+
+    def sort(self, packets: Packets) -> Iterator[list[Any]]:
+        """Sorts and writes each range. It gives the partition and the name of the table."""
+        for partition, parts in by_partition(packets):
+            sums = pa.concat_tables(parts).combine_chunks()
+            sums = sums.take(commonest_first(sums))
+            keys = sums["key"].cast(KEY_TYPE).combine_chunks()
+            for is_typed, column in RESPELLED.items():
+                sums = sums.append_column(column, respelled_keys(keys, is_typed))
+            yield [partition, self.scratch.write(sums)]
+
+
+def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
+    """The rows before the first bound, those before the second, and so on."""
+    if not len(bounds):
+        yield sums
+        return
+    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks())
+    cuts = np.flatnonzero(order >= len(sums))
+    for start, stop in zip([0, *cuts + 1], [*cuts, len(order)], strict=True):
+        yield sums.take(order[start:stop])
+
+
+@dataclass(frozen=True)
+class _Numbering:
+    """The task that joins the sorted ranges of one vocabulary into its file, which gives each key its id."""
+
+    scratch: Scratch
+    earlier: Earlier
+    known_tables: list[str]  # The new counts of its keys.
+    ranges: list[str]  # The new keys.
+    max_size: int
+    distinct: int
+
+    def run(self) -> tuple[dict[str, Any], str | None]:
+        """Returns the description of the vocabulary, and in hex the first key for which it had no room."""
+        with VocabularyWriter(len(self.earlier.counts)) as writer:
+            self._copy_earlier(writer)
+            left_out = self._add_new(writer)
+            return writer.write(self.scratch.root, self.distinct).to_json(), left_out
+
+    def _copy_earlier(self, writer: VocabularyWriter) -> None:
+        """Writes the keys that have ids already, with the new counts added to their old ones."""
+        vocabulary = self.earlier.vocabulary
+        if not len(vocabulary):
+            return
+        with tempfile.TemporaryFile() as file:
+            added = np.memmap(file, np.int64, "w+", shape=(len(self.earlier.counts), len(vocabulary)))
+            for sums in map(self.scratch.read, self.known_tables):
+                for row, counts in zip(added, self._counts(sums), strict=True):
+                    np.add.at(row, sums["index"].to_numpy(), counts)
+            for indices in index_chunks(len(vocabulary)):
+                totals = [own[indices] + more[indices] for own, more in zip(self.earlier.counts, added, strict=True)]
+                writer.add(vocabulary.take(indices), totals)
+        for is_typed in RESPELLED:
+            respelled, originals = vocabulary.respellings(is_typed)
+            for indices in index_chunks(len(respelled)):
+                writer.add_respellings(is_typed, respelled.take(indices), originals[indices])
+
+    def _add_new(self, writer: VocabularyWriter) -> str | None:
+        """Writes the new keys up to `max_size`, and returns the first that is left out."""
+        for sums in map(self.scratch.read, self.ranges):
+            first_index = writer.size
+            kept = sums[: self.max_size - first_index]
+            writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
+            for is_typed, column in RESPELLED.items():
+                respelled = kept[column].combine_chunks()
+                rows = np.flatnonzero(as_mask(respelled.is_valid()))
+                writer.add_respellings(is_typed, respelled.take(rows), first_index + rows)
+            if len(kept) < len(sums):
+                return bytes(sums["key"][len(kept)].as_py()).hex()
+        return None
+
+    def _counts(self, sums: pa.Table) -> list[np.ndarray]:
+        """For each feature that shares the vocabulary."""
+        columns = count_columns(len(self.earlier.members))
+        nothing = np.zeros(len(sums), np.int64)
+        return [nothing if member is None else sums[columns[member]].to_numpy() for member in self.earlier.members]

@@ -1,4 +1,9 @@
-"""Fits features on any engine."""
+"""Fits features and updates them, on any engine.
+
+Each makes one pass with a `Plan`. `fit_features` gathers what the features declare, and has each feature turn its
+`Statistics` into parameters. `gather_new_data` counts keys against the fitted vocabularies instead. That serves
+`update_features`, and the comparison in `sparkfeat.drift`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -34,66 +39,11 @@ from sparkfeat.storage.paths import PathLike
 from sparkfeat.vocabulary.mapped import MappedCounts
 from sparkfeat.vocabulary.memory import Vocabulary
 
-# A pass over new data with features that have been fitted, as an update and a comparison both make.
-
-_ChooseKeys = Callable[[CountNewKeys], Statistic]  # It changes which of the new keys are kept.
-
-
-def gather_new_data(
-    fits: Sequence[Fit],
-    engine: Engine,
-    reading: Mapping[str, Any],
-    choose_keys: _ChooseKeys,
-    others: Callable[[Fit, Statistic], Statistic | None] | None = None,
-    screens: bool = True,
-) -> Gathered:
-    """Counts keys against their vocabularies. `others` gives what to gather in place of any other statistic."""
-    features = [fit.feature.compared(fit) for fit in fits]
-    types = engine.column_types(input_columns(features))
-    for feature in features:
-        feature.check(*(types[name] for name in feature.columns))
-    new_keys = {name: choose_keys(statistic) for name, statistic in _new_key_counts(fits, types).items()}
-
-    def substitute(index: int, statistic: Statistic) -> Statistic | None:
-        if isinstance(statistic, CountKeys):
-            return new_keys[statistic.vocabulary]
-        return others(fits[index], statistic) if others else None
-
-    gathered = engine.gather(Plan(features, reading, substitute, screens, fits[0].composes))
-    if not gathered.rows:
-        raise SparkfeatError("The new data has no rows. Check its path and its filters.")
-    return gathered
-
-
-def _lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[str, str]:
-    """For each vocabulary, the type in which its keys are looked up. Numbers meet more spellings than text does."""
-    found: dict[str, str] = {}
-    for feature in features:
-        request = feature.request()
-        if not isinstance(request, CountKeys):
-            continue
-        type_ = element(types[feature.columns[0]])
-        if request.vocabulary not in found or family(type_) != "text":
-            found[request.vocabulary] = type_
-    return found
-
-
-def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, CountNewKeys]:
-    """One statistic for each vocabulary, by its name."""
-    type_of = _lookup_types([fit.feature for fit in fits], types)
-    statistics = {}
-    for fit in fits:
-        if counting := fit.counting:
-            column, name = fit.feature.columns[0], counting.vocabulary
-            require_matching_type(column, element(types[column]), element(fit.statistics.types[0]))
-            statistics[name] = CountNewKeys(
-                counting, fit.vocabulary, type_of[name], not fit.is_exact, counting.min_count, counting.max_size
-            )
-    return statistics
+Names = str | Iterable[str] | None
 
 
 def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathLike | None = None) -> FittedFeatures:
-    """With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
+    """Fits the features. With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
     check_features(declared)
     refuse_labels_as_inputs(declared)
     declared = [feature.beside(declared) for feature in declared]
@@ -110,11 +60,11 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     reading = engine.reading(columns)
     vocabularies = settle_vocabularies(features)
     with storage_in(storage_dir, engine) as storage:
-        gathered = engine.gather(Plan(features, reading, _counting(features, vocabularies, types, storage)))
+        gathered = engine.gather(Plan(features, reading, _shared_counts(features, vocabularies, types, storage)))
         _require_fit_rows(features, gathered)
         mapped = _mapped_fields(features, vocabularies, gathered, storage)
-    while closer_looks := _closer_looks(features, gathered):
-        _refine_quantiles(features, gathered, closer_looks, engine)
+    while further := _further_passes(features, gathered):
+        _refine_quantiles(features, gathered, further, engine)
 
     fits = []
     for index, feature in enumerate(features):
@@ -126,6 +76,25 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     fitted = FittedFeatures(fits, reading=reading)
     fitted._lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
+
+
+def _shared_counts(
+    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str], storage: Storage
+) -> Substitute:
+    """Gives the features that share a vocabulary one statistic."""
+    statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
+    type_of = _lookup_types(features, types)
+    for name, values in given_vocabularies(features).items():
+        keys = distinct_keys(f"The vocabulary {name!r}", composed(as_array(values, name)), name)
+        given = Vocabulary(keys, len(keys))
+        statistics[name] = CountGivenKeys(
+            vocabularies[name], given, type_of[name], any_spelling=True, min_count=1, max_size=1
+        )
+
+    def substitute(index: int, statistic: Statistic) -> Statistic:
+        return statistics[statistic.vocabulary] if isinstance(statistic, CountKeys) else statistic
+
+    return substitute
 
 
 def _require_fit_rows(features: Sequence[Feature], gathered: Gathered) -> None:
@@ -154,49 +123,33 @@ def _mapped_fields(
     }
 
 
-def _counting(
-    features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str], storage: Storage
-) -> Substitute:
-    """Gives the features that share a vocabulary one statistic."""
-    statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
-    type_of = _lookup_types(features, types)
-    for name, values in given_vocabularies(features).items():
-        keys = distinct_keys(f"The vocabulary {name!r}", composed(as_array(values, name)), name)
-        statistics[name] = CountGivenKeys.of(vocabularies[name], keys, type_of[name])
-
-    def substitute(index: int, statistic: Statistic) -> Statistic:
-        return statistics[statistic.vocabulary] if isinstance(statistic, CountKeys) else statistic
-
-    return substitute
-
-
-def _closer_looks(features: Sequence[Feature], gathered: Gathered) -> dict[int, SummariseWithin]:
+def _further_passes(features: Sequence[Feature], gathered: Gathered) -> dict[int, SummariseWithin]:
     """By the feature's index, the ranges in which a dense cluster of values hides a quantile.
 
     That is rare. At most 500 buckets can be crowded, and a pass splits each into 32 or more, so 13 passes would single
     out every float.
     """
-    looks = {}
+    further = {}
     for index in range(len(features)):
         for summaries, member in gathered.results(index, NumberSummaries):
-            if look := summaries.closer_look(member):
-                looks[index] = look
-    return looks
+            if statistic := summaries.further_pass(member):
+                further[index] = statistic
+    return further
 
 
 def _refine_quantiles(
-    features: Sequence[Feature], gathered: Gathered, looks: dict[int, SummariseWithin], engine: Engine
+    features: Sequence[Feature], gathered: Gathered, further: dict[int, SummariseWithin], engine: Engine
 ) -> None:
     """Reads the columns of these features again."""
-    indexes = list(looks)
+    indices = list(further)
 
     def substitute(number: int, statistic: Statistic) -> Statistic | None:
-        return looks[indexes[number]] if isinstance(statistic, SummariseNumbers) else None
+        return further[indices[number]] if isinstance(statistic, SummariseNumbers) else None
 
-    closer = engine.gather(Plan([features[index] for index in indexes], {}, substitute))
-    for number, index in enumerate(indexes):
+    refined = engine.gather(Plan([features[index] for index in indices], {}, substitute))
+    for number, index in enumerate(indices):
         [(summaries, member)] = gathered.results(index, NumberSummaries)
-        [(finer, finer_member)] = closer.results(number, NumberSummaries)
+        [(finer, finer_member)] = refined.results(number, NumberSummaries)
         if not summaries.refine(member, finer.of(finer_member)):
             raise SparkfeatError(
                 f"Column {features[index].columns[0]!r} changed between two passes over the "
@@ -204,20 +157,69 @@ def _refine_quantiles(
             )
 
 
-# Appends the values of new data to fitted vocabularies. No id that was given ever changes.
+def gather_new_data(
+    fits: Sequence[Fit],
+    engine: Engine,
+    reading: Mapping[str, Any],
+    choose_keys: Callable[[CountNewKeys], Statistic],
+    others: Callable[[Fit, Statistic], Statistic | None] | None = None,
+    screens: bool = True,
+) -> Gathered:
+    """Makes a pass that counts keys against their fitted vocabularies.
 
-Names = str | Iterable[str] | None
+    `choose_keys` changes which of the new keys are kept. `others` gives what to gather in place of any other statistic.
+    """
+    features = [fit.feature.compared(fit) for fit in fits]
+    types = engine.column_types(input_columns(features))
+    for feature in features:
+        feature.check(*(types[name] for name in feature.columns))
+    new_keys = {name: choose_keys(statistic) for name, statistic in _new_key_counts(fits, types).items()}
+
+    def substitute(index: int, statistic: Statistic) -> Statistic | None:
+        if isinstance(statistic, CountKeys):
+            return new_keys[statistic.vocabulary]
+        return others(fits[index], statistic) if others else None
+
+    gathered = engine.gather(Plan(features, reading, substitute, screens, fits[0].composes))
+    if not gathered.rows:
+        raise SparkfeatError("The new data has no rows. Check its path and its filters.")
+    return gathered
 
 
-def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
-    """An update reads no others."""
-    return input_columns(fit.feature for fit in _fits_to_update(fitted, only))
+def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, CountNewKeys]:
+    """One statistic for each vocabulary, by its name."""
+    type_of = _lookup_types([fit.feature for fit in fits], types)
+    statistics = {}
+    for fit in fits:
+        if counting := fit.counting:
+            column, name = fit.feature.columns[0], counting.vocabulary
+            require_matching_type(column, element(types[column]), element(fit.statistics.types[0]))
+            statistics[name] = CountNewKeys(
+                counting, fit.vocabulary, type_of[name], not fit.is_exact, counting.min_count, counting.max_size
+            )
+    return statistics
+
+
+def _lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict[str, str]:
+    """For each vocabulary, the type in which its keys are looked up. Numbers meet more spellings than text does."""
+    found: dict[str, str] = {}
+    for feature in features:
+        request = feature.request()
+        if not isinstance(request, CountKeys):
+            continue
+        type_ = element(types[feature.columns[0]])
+        if request.vocabulary not in found or family(type_) != "text":
+            found[request.vocabulary] = type_
+    return found
 
 
 def update_features(
     fitted: FittedFeatures, engine: Engine, only: Names = None, storage_dir: PathLike | None = None
 ) -> FittedFeatures:
-    """Vocabularies of ids are written to `storage_dir`, or else to that of the fit, if it had one."""
+    """Appends the new values to the vocabularies. No id that was given ever changes.
+
+    Vocabularies of ids are written to `storage_dir`, or else to that of the fit, if it had one.
+    """
     growing = _fits_to_update(fitted, only)
     if only is None:
         present = fitted._for_columns(engine.columns).fits
@@ -233,7 +235,7 @@ def update_features(
         )
     with storage_in(storage_dir, engine) as storage:
         gathered = gather_new_data(
-            growing, engine, fitted.reading, lambda statistic: storage.statistic(_one_past_the_room(statistic))
+            growing, engine, fitted.reading, lambda statistic: storage.statistic(_one_past_max_size(statistic))
         )
         grown = _grown_in_memory(fitted, growing, gathered) | _grown_in_storage(fitted, growing, gathered, storage)
     for index, fit in enumerate(growing):
@@ -243,6 +245,11 @@ def update_features(
     if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
         lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
+
+
+def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
+    """An update reads no others."""
+    return input_columns(fit.feature for fit in _fits_to_update(fitted, only))
 
 
 def _fits_to_update(fitted: FittedFeatures, only: Names) -> list[Fit]:
@@ -265,36 +272,15 @@ def _can_grow(fit: Fit) -> bool:
     return counting is not None and counting.oov_buckets > 0 and counting.max_size != 0
 
 
-def _resized(fit: Fit, vocabulary: Vocabulary) -> Fit:
-    """The fit with its vocabulary extended by keys that it has not seen."""
-    counts = np.asarray(fit.statistics.counts)
-    return _with_counts(fit, vocabulary, np.pad(counts, (0, len(vocabulary) - len(counts))))
-
-
-def _with_counts(fit: Fit, vocabulary: Vocabulary, counts: np.ndarray | MappedCounts) -> Fit:
-    return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=counts))
-
-
-def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:
-    totals = {name: getattr(fit.statistics, name) + added[name] for name in ("rows", "nulls", "observed", "counted")}
-    if fit.statistics.empty is not None:
-        totals["empty"] = fit.statistics.empty + added["empty"]
-    return replace(fit, statistics=replace(fit.statistics, **totals))
-
-
-def _one_past_the_room(statistic: CountNewKeys) -> CountNewKeys:
-    """The extra key shows that some were turned away."""
+def _one_past_max_size(statistic: CountNewKeys) -> CountNewKeys:
+    """Keeps one more new key than the vocabulary has room for. That key shows that some were left out."""
     if statistic.max_size is None:
         return statistic
     return replace(statistic, max_size=statistic.max_size - len(statistic.known or ()) + 1)
 
 
-def _sharers(fitted: FittedFeatures, name: str) -> list[Fit]:
-    """Those that were not read must get the new ids too."""
-    return [fit for fit in fitted.fits if fit.counting and fit.counting.vocabulary == name]
-
-
 def _grown_in_memory(fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered) -> dict[Fit, Fit]:
+    """From each fit whose vocabulary is in memory, to the same with the new keys and counts."""
     vocabularies: dict[str, Vocabulary] = {}
     grown = {}
     for index, fit in enumerate(growing):
@@ -307,25 +293,29 @@ def _grown_in_memory(fitted: FittedFeatures, growing: Sequence[Fit], gathered: G
             grown[fit] = _with_counts(fit, vocabulary, counts)
     require_room(vocabularies)
     for name, vocabulary in vocabularies.items():
-        grown |= {fit: _resized(fit, vocabulary) for fit in _sharers(fitted, name) if fit not in grown}
+        for fit in _fits_sharing(fitted, name):
+            if fit not in grown:  # It was not read, so it has seen none of the new keys.
+                counts = np.asarray(fit.statistics.counts)
+                grown[fit] = _with_counts(fit, vocabulary, np.pad(counts, (0, len(vocabulary) - len(counts))))
     return grown
 
 
 def _grown_in_storage(
     fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered, storage: Storage
 ) -> dict[Fit, Fit]:
+    """Likewise for the vocabularies whose keys were spilled. It writes their new files."""
     spilled = {fit: result for index, fit in enumerate(growing) for result in gathered.results(index, Spills)}
     drafts = {}
     for fit, (spills, _) in spilled.items():
         assert fit.counting is not None
-        sharers = _sharers(fitted, fit.counting.vocabulary)
+        sharers = _fits_sharing(fitted, fit.counting.vocabulary)
         counts = [sharer.statistics.counts for sharer in sharers if sharer.statistics.counts is not None]
         members = [spilled[sharer][1] if sharer in spilled else None for sharer in sharers]
         drafts[fit.counting] = Draft(spills, Earlier(fit.vocabulary, counts, members))
 
     grown = {}
     for name, (vocabulary, left_out) in storage.write(drafts).items():
-        sharers = _sharers(fitted, name)
+        sharers = _fits_sharing(fitted, name)
         if left_out is not None:
             _warn_of_no_room(sharers[0], left_out)
         for fit, own_counts in zip(sharers, vocabulary.counts, strict=True):
@@ -354,3 +344,19 @@ def _warn_of_no_room(fit: Fit, left_out: bytes) -> None:
         f"{key_value(left_out, 'string')!r:.80}, stay unknown. "
         "To give them ids, fit again with a larger max_size, which renumbers the values."
     )
+
+
+def _with_counts(fit: Fit, vocabulary: Vocabulary, counts: np.ndarray | MappedCounts) -> Fit:
+    return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=counts))
+
+
+def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:
+    totals = {name: getattr(fit.statistics, name) + added[name] for name in ("rows", "nulls", "observed", "counted")}
+    if fit.statistics.empty is not None:
+        totals["empty"] = fit.statistics.empty + added["empty"]
+    return replace(fit, statistics=replace(fit.statistics, **totals))
+
+
+def _fits_sharing(fitted: FittedFeatures, name: str) -> list[Fit]:
+    """The fits that share a vocabulary. Those that were not read must get the new ids too."""
+    return [fit for fit in fitted.fits if fit.counting and fit.counting.vocabulary == name]

@@ -1,4 +1,20 @@
-"""What to gather in one pass over a table, and the result of that pass."""
+"""One pass over a table: what to gather (`Plan`), the steps that gather it, and the result (`Gathered`).
+
+An `Engine` schedules the steps. They exchange *packets*, so the engine never sees a statistic. A packet is an Arrow
+table as bytes, marked with its partition of the shuffle. The table holds the Arrow forms of some statistics that have
+one schema, and a column that says whose each row is.
+
+1. `scan_rows` runs on each part of the data. Equal keys get the same partition.
+2. `reduce_packets` runs on each group of partitions. It must get all the packets of a partition next to each other.
+3. `combine_packets` may run on all of that, so that a driver receives only what is kept.
+4. `collect_packets` runs in the caller, and gives the result.
+
+For a vocabulary with `max_size=1`, where the keys a and c hash to partition 0, and b to partition 1:
+
+    rows       scan_rows            shuffle           reduce_packets      collect_packets
+    a a b  ->  0: a=2      1: b=1   0: a=2 a=1 c=1 -> a=3 (c is cut)  ->  a=3 (b is cut)
+    a b c  ->  0: a=1 c=1  1: b=1   1: b=1 b=1     -> b=2
+"""
 
 import copy
 import functools
@@ -22,13 +38,27 @@ from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Mergeable, Se
 from sparkfeat.statistics.keys import TopKeys, require_within_limits
 from sparkfeat.statistics.simple import CountRows, Tally
 from sparkfeat.storage.delta_versions import Snapshot
+from sparkfeat.storage.files import as_stream
 
-_CHUNK_BYTES = 96 << 20
+_CHUNK_BYTES = 96 << 20  # Of the rows that are measured together.
 _COLUMN_BYTES = 12 << 20  # Telling the values of one column apart can take several times their size.
 
 Result = TypeVar("Result", bound=Mergeable)
 # From a feature's index and a statistic that it declares, to the one to gather in its place, if any.
 Substitute = Callable[[int, Statistic], Statistic | None]
+
+_PARTITIONS = 256  # `reduce_packets` holds the distinct keys of one partition at a time.
+PACKET_SCHEMA = pa.schema({"partition": pa.int32(), "content": pa.binary(), "error": pa.string()})
+
+_BUFFER_BYTES = 24 << 20  # Small tables are joined up to this size.
+_PACKET_BYTES = 16 << 20
+_SUM_ROWS = 1 << 20  # So many rows of a partition may wait before they are first summed.
+
+Packets = Iterable[pa.RecordBatch]
+Arguments = ParamSpec("Arguments")
+
+Send = Callable[[Iterable[int]], Packets]  # From the numbers of some tasks to packets.
+Receive = Callable[[Packets], Iterable[Any]]  # From packets to JSON values.
 
 
 class _Membership(NamedTuple):
@@ -85,7 +115,7 @@ class Plan:
             columns = read_columns(chunk, self.columns)
             if self._reading:
                 columns = self._reading.cleaned(columns)
-            uncomposed = self._compose(columns)
+            uncomposed = self._compose(columns) if self._composes else set()
             for feature, memberships in zip(self.features, self.memberships, strict=True):
                 measured = self._measure(feature, columns, uncomposed)
                 for membership, values in zip(memberships, measured, strict=True):
@@ -101,6 +131,7 @@ class Plan:
             yield statistic, accumulator.to_arrow()
 
     def _join(self, statistic: Statistic, numbers: dict[Statistic, int]) -> _Membership:
+        """Makes a feature the next member of a statistic. `numbers` has the index of each statistic so far."""
         number = numbers.setdefault(statistic, len(numbers))
         if number == len(self.statistics):
             self.statistics.append(statistic)
@@ -111,13 +142,14 @@ class Plan:
     def _compose(self, columns: dict[str, pa.Array]) -> set[str]:
         """Composes the text of the columns in place, and returns the names of those that changed."""
         changed = set()
-        for name, values in columns.items() if self._composes else ():
+        for name, values in columns.items():
             columns[name] = composed(values)
             if columns[name] is not values:
                 changed.add(name)
         return changed
 
     def _measure(self, feature: Feature, columns: Mapping[str, pa.Array], uncomposed: set[str]) -> list[Any]:
+        """The values for each of the feature's memberships."""
         inputs = [columns[name] for name in (*feature.columns, *feature.learns_from)]
         if self._screens:
             feature.screen(*inputs)
@@ -178,24 +210,41 @@ class Gathered:
         return self._results[number]
 
 
-# The steps of a pass, which an engine schedules. They exchange packets, so the engine never sees a statistic.
-#
-# 1. `scan_rows` runs on each part of the data, and gives packets that are marked with a partition.
-# 2. `reduce_packets` runs on each group of partitions. It must get all the packets of a partition next to each other.
-# 3. `combine_packets` may run on all of that, so that a driver receives only what is kept.
-# 4. `collect_packets` gives the result.
-#
-# A packet holds the Arrow forms of some statistics that have one schema, and a column that says whose each row is.
+class Engine(ABC):
+    """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
 
-_PARTITIONS = 256  # `reduce_packets` holds the distinct keys of one partition at a time.
-PACKET_SCHEMA = pa.schema({"partition": pa.int32(), "content": pa.binary(), "error": pa.string()})
+    snapshot: Snapshot | None = None  # The version that it reads, if the table is in Delta.
 
-_BUFFER_BYTES = 24 << 20
-_PACKET_BYTES = 16 << 20
-_SUM_ROWS = 1 << 20
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """The names of the table's columns, and of the struct fields that it can read."""
 
-Packets = Iterable[pa.RecordBatch]
-Arguments = ParamSpec("Arguments")
+    @abstractmethod
+    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
+        """The type name of each column. It refuses a column that the table lacks."""
+
+    @abstractmethod
+    def gather(self, plan: Plan) -> Gathered:
+        """Makes one pass over `plan.columns`, by scheduling the four steps."""
+
+    # The next two serve a fit into a storage folder. An engine that keeps them as they are runs that work serially.
+
+    def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
+        """The JSON value that `work` gives for each number below `count`, in any order. It reads `size` bytes."""
+        return list(map(work, range(count)))
+
+    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
+        """Like `run_tasks`, in two steps. `receive` gets all the packets of a partition next to each other."""
+        packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
+        return list(receive(packets.sort_by("partition").to_batches()))
+
+    def require_repeatable(self, column: str, why: str) -> None:  # noqa: B027
+        """Refuses a column that the engine knows to be drawn anew at each read. `why` says who needs it to stay."""
+
+    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
+        """How these columns were read, if they came from text files."""
+        return {}
 
 
 def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments, Iterator[pa.RecordBatch]]:
@@ -215,22 +264,23 @@ def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments,
 
 @errors_as_packets
 def scan_rows(plan: Plan, batches: Iterable[pa.RecordBatch], partitions: int = _PARTITIONS) -> Packets:
+    """Step 1: measures a part of the data, and deals the rows of the results out to at most 256 partitions."""
     forms = itertools.starmap(_labelled, plan.accumulate(batches))
     for table in _buffered(forms):
         row_partitions = (_routes(plan, table) % partitions).astype(np.uint8)
         table = table.take(np.argsort(row_partitions, kind="stable")).combine_chunks()
         sizes = np.bincount(row_partitions)
         starts = np.cumsum(sizes) - sizes
-        used = np.flatnonzero(sizes)
-        yield _packets(used, [_pack(table.slice(starts[partition], sizes[partition])) for partition in used])
+        used = np.flatnonzero(sizes).tolist()
+        yield as_packets({partition: table.slice(starts[partition], sizes[partition]) for partition in used})
 
 
 @errors_as_packets
 def reduce_packets(plan: Plan, packets: Packets) -> Packets:
+    """Step 2: sums the keys of some whole partitions and selects among them. Other statistics are merged."""
     gathered = Gathered(plan)
-    by_partition = itertools.groupby(unpack(packets), lambda packet: packet[0])
-    summed = (_summed(plan, (table for _, table in partition)) for _, partition in by_partition)
-    for table in _buffered(itertools.chain.from_iterable(summed)):
+    summed = (table for _, tables in by_partition(packets) for table in _summed(plan, tables))
+    for table in _buffered(summed):
         for statistic, form in _by_statistic(table):
             add = gathered.select if plan.is_keyed(statistic) else gathered.merge
             add(statistic, form)
@@ -240,16 +290,24 @@ def reduce_packets(plan: Plan, packets: Packets) -> Packets:
 
 @errors_as_packets
 def combine_packets(plan: Plan, packets: Packets) -> Packets:
+    """Step 3: merges the results of step 2 into fewer packets."""
     return _packed(collect_packets(plan, packets), compression="zstd")
 
 
 def collect_packets(plan: Plan, packets: Packets) -> Gathered:
+    """Step 4: merges the results of step 2 or 3."""
     gathered = Gathered(plan)
     for table in _buffered(table for _, table in unpack(packets)):
         for statistic, form in _by_statistic(table):
             gathered.merge(statistic, form)
         gathered.require_within_limits()
     return gathered
+
+
+def as_packets(tables: Mapping[int, pa.Table], compression: str | None = None) -> pa.RecordBatch:
+    """A packet for each table, by its partition."""
+    contents = [as_stream(table, compression).to_pybytes() for table in tables.values()]
+    return pa.record_batch([list(tables), contents, [None] * len(tables)], schema=PACKET_SCHEMA)
 
 
 def unpack(packets: Packets) -> Iterator[tuple[int, pa.Table]]:
@@ -260,8 +318,10 @@ def unpack(packets: Packets) -> Iterator[tuple[int, pa.Table]]:
             yield partition, pa.ipc.open_stream(content.as_py()).read_all()
 
 
-def as_packet(partition: int, table: pa.Table) -> pa.RecordBatch:
-    return _packets(np.array([partition]), [_pack(table)])
+def by_partition(packets: Packets) -> Iterator[tuple[int, Iterator[pa.Table]]]:
+    """Each partition with its tables. Its packets must be next to each other."""
+    for partition, pairs in itertools.groupby(unpack(packets), lambda pair: pair[0]):
+        yield partition, (table for _, table in pairs)
 
 
 def require_no_error(packets: pa.RecordBatch) -> None:
@@ -269,7 +329,16 @@ def require_no_error(packets: pa.RecordBatch) -> None:
         raise SparkfeatError(message)
 
 
+def _packed(gathered: Gathered, compression: str | None) -> Packets:
+    """The results, as packets of a moderate size."""
+    for table in _buffered(itertools.starmap(_labelled, gathered.to_arrow())):
+        for piece in rechunk(table.to_batches(), _PACKET_BYTES):
+            yield as_packets({0: piece.combine_chunks()}, compression)
+    pa.default_memory_pool().release_unused()  # The worker lives on, and its next task may need NumPy's memory instead.
+
+
 def _labelled(statistic: int, form: pa.Table) -> pa.Table:
+    """Adds the column that says which statistic a row belongs to."""
     return form.add_column(0, "statistic", pa.array(np.full(len(form), statistic, np.int32)))
 
 
@@ -338,64 +407,3 @@ class _KeySums:
 
     def total(self) -> pa.Table:
         return sum_by(["statistic", "key"], self._tables)
-
-
-def _packed(gathered: Gathered, compression: str | None) -> Packets:
-    for table in _buffered(itertools.starmap(_labelled, gathered.to_arrow())):
-        for piece in rechunk(table.to_batches(), _PACKET_BYTES):
-            yield _packets(np.zeros(1), [_pack(piece.combine_chunks(), compression)])
-    pa.default_memory_pool().release_unused()  # The worker lives on, and its next task may need NumPy's memory instead.
-
-
-def _pack(table: pa.Table, compression: str | None = None) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue())
-
-
-def _packets(partitions: np.ndarray, contents: list[bytes]) -> pa.RecordBatch:
-    return pa.record_batch([partitions.astype(np.int32), contents, [None] * len(contents)], schema=PACKET_SCHEMA)
-
-
-# What fitting needs from whatever holds the data.
-
-Send = Callable[[Iterable[int]], Packets]  # From the numbers of some tasks to packets.
-Receive = Callable[[Packets], Iterable[Any]]  # From packets to JSON values.
-
-
-class Engine(ABC):
-    """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
-
-    snapshot: Snapshot | None = None  # The version that it reads, if the table is in Delta.
-
-    @property
-    @abstractmethod
-    def columns(self) -> list[str]:
-        """The names of the table's columns, and of the struct fields that it can read."""
-
-    @abstractmethod
-    def column_types(self, columns: Sequence[str]) -> dict[str, str]:
-        """The type name of each column. It refuses a column that the table lacks."""
-
-    @abstractmethod
-    def gather(self, plan: Plan) -> Gathered:
-        """Makes one pass over `plan.columns`, by scheduling the steps of `sparkfeat.fitting.exchange`."""
-
-    # The next two serve a fit into a storage folder. An engine that keeps them as they are runs that work serially.
-
-    def run_tasks(self, work: Callable[[int], Any], count: int, size: int) -> list[Any]:
-        """The JSON value that `work` gives for each number below `count`, in any order. It reads `size` bytes."""
-        return list(map(work, range(count)))
-
-    def run_shuffle(self, send: Send, receive: Receive, count: int, size: int) -> list[Any]:
-        """Like `run_tasks`, in two steps. `receive` gets all the packets of a partition next to each other."""
-        packets = pa.Table.from_batches(send(range(count)), PACKET_SCHEMA)
-        return list(receive(packets.sort_by("partition").to_batches()))
-
-    def require_repeatable(self, column: str, why: str) -> None:  # noqa: B027
-        """Refuses a column that the engine knows to be drawn anew at each read. `why` says who needs it to stay."""
-
-    def reading(self, columns: Sequence[str]) -> dict[str, Any]:
-        """How these columns were read, if they came from text files."""
-        return {}

@@ -29,6 +29,8 @@ class Mergeable(ABC):
 
 
 class Accumulator(Mergeable):
+    """Gathers a statistic over one part of the data."""
+
     @abstractmethod
     def update(self, member: int, values: Any) -> None:
         """Adds what one member measured in a batch of rows."""
@@ -43,7 +45,7 @@ class Selection(Mergeable):
 
 
 class Statistic(ABC):
-    """Subclasses are frozen dataclasses."""
+    """Says what to gather. Subclasses are frozen dataclasses, so that equal requests are gathered once."""
 
     @abstractmethod
     def accumulator(self, members: int) -> Accumulator: ...
@@ -64,13 +66,28 @@ class KeyedStatistic(Statistic):
     def selection(self, members: int) -> Selection: ...
 
 
+class KeyedAccumulator(Accumulator):
+    """The accumulator of a keyed statistic. It only collects rows, so a key may have several."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+        self._tables: list[pa.Table] = []
+
+    def to_arrow(self) -> pa.Table:
+        return pa.concat_tables(self._tables) if self._tables else self._schema.empty_table()
+
+    def merge(self, other: pa.Table) -> None:
+        self._tables.append(other)
+
+
 def sum_by(columns: list[str], tables: list[pa.Table]) -> pa.Table:
     """One row for each distinct value of `columns` and of `part`, if there is such a column.
 
     It has the minimum of `least`, the maximum of `greatest`, and the sums of the other columns.
     """
     table = pa.concat_tables(tables).combine_chunks()
-    columns = [*columns, *({"part"} & set(table.column_names))]
+    if "part" in table.column_names:
+        columns = [*columns, "part"]
     merges = {name: _MERGES.get(name, "sum") for name in table.column_names if name not in columns}
     sums = table.group_by(columns, use_threads=False).aggregate(list(merges.items()))
     return sums.select([*columns, *map("_".join, merges.items())]).rename_columns([*columns, *merges])

@@ -1,9 +1,21 @@
-"""Whole-number sums for each group of rows, and the moments that follow from them exactly.
+"""Sums of floats with no rounding, and the means and deviations that follow from them.
 
-A sum has a *part*, which says what was added up:
+Float addition rounds at each step, so its result depends on the order: (1e16 + 1) + 1 is 1e16, but (1 + 1) + 1e16 is
+1e16 + 2. A fit would then depend on the partitioning. But every float is an integer times a power of two, and integers
+add up to the same bits in any order. So the count, the sum and the sum of squares are kept as integers, merging is
+plain addition, and only the final mean and deviation are rounded. The integers take two forms:
 
-- `c` and a class's key: the rows of that class. For numbers, `c1` counts the finite ones and `c0` the others.
-- `s` and a place: the numbers' digits at that place. `q` and a place: those of their squares.
+- `Moments`, for a whole column, holds Python integers in a unit that divides every float. If that unit were a quarter,
+  1.5 and 0.25 would be 6 and 1. Their sum is 7 quarters, and that of their squares is 37 sixteenths.
+- `digits`, for many groups or windows at once, cuts floats into digits in base 2^30, which NumPy and Arrow can sum as
+  int64. Each power of the base has its own sum, and nothing is carried until the end. In base 10:
+
+               tens  units  tenths
+      19.5        1      9       5
+       0.7        0      0       7
+      sum         1      9      12    which is 20.2
+
+  Such sums can also be subtracted exactly. That is how `GroupSums` leaves out a fold.
 """
 
 import math
@@ -17,22 +29,84 @@ import numpy as np
 
 from sparkfeat.statistics.keys import order_by_value
 
-# Doubles as whole digits in base 2^30. Sums of those are exact, so they do not depend on the order of the rows.
-
 DIGIT_BITS = 30  # So an int64 holds the sum of 2^33 digits.
+
+CLASS, SUM, SQUARES = b"c", b"s", b"q"
+MISSING, FINITE = CLASS + b"0", CLASS + b"1"
+
+_BLOCK_GROUPS = 1 << 16  # Groups whose sums are Python integers at one time.
+
+_LEAST_EXPONENT = -1073  # What np.frexp gives for the smallest float64.
+_UNIT = 1 << (53 - _LEAST_EXPONENT)  # `total` counts in 1 / _UNIT, and `squares` in 1 / _UNIT ** 2.
+_LIMB = 27  # Half a mantissa.
+_RUN = 256  # So many mantissas, or products of two limbs, can be summed in int64.
+_BLOCK_ROWS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The count, the sum and the sum of squares of some numbers, all exact."""
+
+    count: int = 0
+    total: int = 0
+    squares: int = 0
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        """Sums `values`, which must be finite. It is quickest when they are sorted, which groups equal exponents."""
+        total = squares = 0
+        for start in range(0, len(values), _BLOCK_ROWS):
+            fractions, exponents = np.frexp(values[start : start + _BLOCK_ROWS])
+            mantissas = (fractions * 2.0**53).astype(np.int64)
+            # A squared mantissa would overflow int64, so it is made of the products of its two halves.
+            high, low = mantissas >> _LIMB, mantissas & ((1 << _LIMB) - 1)
+
+            # NumPy sums each short run of one exponent, and Python shifts the runs' sums into line.
+            starts_run = np.append(True, exponents[1:] != exponents[:-1])
+            starts_run[::_RUN] = True
+            runs = np.flatnonzero(starts_run)
+            least = int(exponents[runs].min())  # The block is summed in this unit, to keep its integers short.
+            shifts = (exponents[runs] - least).tolist()
+            sums = (np.add.reduceat(terms, runs).tolist() for terms in (mantissas, low * low, low * high, high * high))
+            block_total = block_squares = 0
+            for shift, plain, lows, mixed, highs in zip(shifts, *sums, strict=True):
+                block_total += plain << shift
+                block_squares += (lows + (2 * mixed << _LIMB) + (highs << 2 * _LIMB)) << 2 * shift
+            total += block_total << (least - _LEAST_EXPONENT)
+            squares += block_squares << 2 * (least - _LEAST_EXPONENT)
+        return cls(len(values), total, squares)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.count + other.count, self.total + other.total, self.squares + other.squares)
+
+    def __mul__(self, times: int) -> "Moments":
+        return Moments(self.count * times, self.total * times, self.squares * times)
+
+    @property
+    def mean(self) -> float:
+        return self.total / (self.count * _UNIT) if self.count else 0.0
+
+    @property
+    def deviation(self) -> float:
+        """The sample standard deviation, or 0 for fewer than two values."""
+        if self.count < 2:
+            return 0.0
+        variance = (self.count * self.squares - self.total**2) // (self.count * (self.count - 1))
+        deviation = Fraction(math.isqrt(variance), _UNIT)
+        return float(min(deviation, Fraction(sys.float_info.max)))
 
 
 def digits(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each place that some finite value uses, highest first, with every value's digit there as int64.
+    """Yields each power of the base that some value uses, highest first, with every value's digit there as int64.
 
-    A value is the sum of `digit * 2 ** (DIGIT_BITS * place)`, and its digits have its sign.
+    The values must be finite. Each is the sum of `digit * 2 ** (DIGIT_BITS * power)`, and its digits have its sign.
     """
     rest = values
     while largest := np.abs(rest).max(initial=0):
-        place = (int(np.frexp(largest)[1]) - 1) // DIGIT_BITS
-        digit = np.trunc(np.ldexp(rest, -DIGIT_BITS * place))
-        rest = rest - np.ldexp(digit, DIGIT_BITS * place)
-        yield place, digit.astype(np.int64)
+        power = (int(np.frexp(largest)[1]) - 1) // DIGIT_BITS
+        digit = np.trunc(np.ldexp(rest, -DIGIT_BITS * power))
+        rest = rest - np.ldexp(digit, DIGIT_BITS * power)
+        yield power, digit.astype(np.int64)
 
 
 def square_parts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,12 +116,6 @@ def square_parts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low = values - high
     squares = values * values
     return squares, ((high * high - squares) + 2 * high * low) + low * low
-
-
-CLASS, SUM, SQUARES = b"c", b"s", b"q"
-MISSING, FINITE = CLASS + b"0", CLASS + b"1"
-
-_BLOCK_GROUPS = 1 << 16  # Groups whose sums are Python integers at one time.
 
 
 class GroupMoments(NamedTuple):
@@ -60,10 +128,16 @@ class GroupMoments(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GroupSums:
-    """A row for each group and part. The groups are those of a vocabulary, and then one of all the rows."""
+    """The sums of each group of rows, by fold. The groups are those of a vocabulary, and then one of all the rows.
+
+    There is a row for each group and *part*. A part's name says what was added up:
+
+    - `c` and a class's key: the rows of that class. For numbers, `c1` counts the finite ones and `c0` the others.
+    - `s` and a power: the numbers' digits at that power. `q` and a power: those of their squares.
+    """
 
     groups: np.ndarray  # Ascending.
-    parts: np.ndarray  # Places in `part_names`.
+    parts: np.ndarray  # Indices into `part_names`.
     part_names: Sequence[bytes]
     sums: np.ndarray  # int64 [rows, folds]
     extremes: np.ndarray | None  # [rows, 2]: the least and the greatest number, in the rows of FINITE.
@@ -76,7 +150,7 @@ class GroupSums:
     def classes(self) -> list[bytes]:
         """In ascending order, as a `Label` has them."""
         keys = [name.removeprefix(CLASS) for name in self.part_names if name.startswith(CLASS)]
-        return [keys[place] for place in order_by_value(keys)]
+        return [keys[index] for index in order_by_value(keys)]
 
     def rows_by_fold(self, parts: Sequence[bytes]) -> np.ndarray:
         """The sum of these parts, as [groups, folds]."""
@@ -115,12 +189,12 @@ class GroupSums:
         return extremes
 
     def _rows_of(self, part: bytes) -> np.ndarray:
-        return (
-            np.flatnonzero(self.parts == self.part_names.index(part)) if part in self.part_names else np.zeros(0, int)
-        )
+        if part not in self.part_names:
+            return np.zeros(0, int)
+        return np.flatnonzero(self.parts == self.part_names.index(part))
 
     def _integers(self, prefix: bytes, lowest: int, block: slice) -> np.ndarray:
-        """Puts digits together as Python integers [groups, folds], in units of the place `lowest`."""
+        """Puts digits together as Python integers [groups, folds], in units of the base to the power `lowest`."""
         first, last = np.searchsorted(self.groups, [block.start, block.stop])
         totals = np.zeros((block.stop - block.start, self.sums.shape[1]), object)
         for number, name in enumerate(self.part_names):
@@ -132,67 +206,6 @@ class GroupSums:
 
 
 def _outside_each_fold(by_fold: np.ndarray) -> np.ndarray:
+    """From [groups, folds] to [groups, folds + 1]: the total without each fold, and then the whole total."""
     whole = by_fold.sum(axis=1, keepdims=True)
     return np.hstack([whole - by_fold, whole])
-
-
-# Mean and deviation from exact integer sums.
-#
-# A float is an integer times a power of two, so its sum and its sum of squares can be kept without rounding.
-# Merging is then plain addition: no cancellation, and the same bits in any order.
-
-_LEAST_EXPONENT = -1073  # What np.frexp gives for the smallest float64.
-_UNIT = 1 << (53 - _LEAST_EXPONENT)  # `total` counts in 1 / _UNIT, and `squares` in 1 / _UNIT ** 2.
-_LIMB = 27  # Half a mantissa.
-_RUN = 256  # So many mantissas, or products of two limbs, can be summed in int64.
-_BLOCK_ROWS = 1 << 15
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The count, the sum and the sum of squares of some numbers, all exact."""
-
-    count: int = 0
-    total: int = 0
-    squares: int = 0
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        """Sums `values`, which must be finite. It is quickest when they are sorted, which groups equal exponents."""
-        total = squares = 0
-        for start in range(0, len(values), _BLOCK_ROWS):
-            fractions, exponents = np.frexp(values[start : start + _BLOCK_ROWS])
-            mantissas = (fractions * 2.0**53).astype(np.int64)
-            high, low = mantissas >> _LIMB, mantissas & ((1 << _LIMB) - 1)
-            starts_run = np.append(True, exponents[1:] != exponents[:-1])
-            starts_run[::_RUN] = True
-            runs = np.flatnonzero(starts_run)
-            least = int(exponents[runs].min())  # The block is summed in this unit, to keep its integers short.
-            shifts = (exponents[runs] - least).tolist()
-            sums = (np.add.reduceat(terms, runs).tolist() for terms in (mantissas, low * low, low * high, high * high))
-            block_total = block_squares = 0
-            for shift, plain, lows, mixed, highs in zip(shifts, *sums, strict=True):
-                block_total += plain << shift
-                block_squares += (lows + (2 * mixed << _LIMB) + (highs << 2 * _LIMB)) << 2 * shift
-            total += block_total << least - _LEAST_EXPONENT
-            squares += block_squares << 2 * (least - _LEAST_EXPONENT)
-        return cls(len(values), total, squares)
-
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.count + other.count, self.total + other.total, self.squares + other.squares)
-
-    def __mul__(self, times: int) -> "Moments":
-        return Moments(self.count * times, self.total * times, self.squares * times)
-
-    @property
-    def mean(self) -> float:
-        return self.total / (self.count * _UNIT) if self.count else 0.0
-
-    @property
-    def deviation(self) -> float:
-        """The sample standard deviation, or 0 for fewer than two values."""
-        if self.count < 2:
-            return 0.0
-        variance = (self.count * self.squares - self.total**2) // (self.count * (self.count - 1))
-        deviation = Fraction(math.isqrt(variance), _UNIT)
-        return float(min(deviation, Fraction(sys.float_info.max)))

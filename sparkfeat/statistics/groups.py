@@ -1,4 +1,7 @@
-"""Gathers the sums of `group_sums` for each key, and keeps those of the commonest keys."""
+"""Sums a label or a number for each key, for `TargetEncoded` and `GroupStats`, and keeps the commonest keys.
+
+The result is a `GroupSums`, which also says what a part is. The sums are integers, so they merge like counts of keys.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.statistics.base import Accumulator, KeyedStatistic
+from sparkfeat.statistics.base import KeyedAccumulator, KeyedStatistic
 from sparkfeat.statistics.exact_sums import CLASS, FINITE, MISSING, SQUARES, SUM, GroupSums, digits, square_parts
 from sparkfeat.statistics.keys import TopKeys
 
 _MAX_SUM_BYTES = 2 << 30
+_EXTREMES = ["least", "greatest"]  # The columns that `sum_by` does not add up.
 
 _NEGLIGIBLE = 2.0**-200  # Far below float32. Taking less for 0 keeps the exact sums short.
 _EXACT_ROWS = 1 << 23  # So many digits add up exactly in the doubles of `bincount`.
@@ -23,7 +27,7 @@ class GroupedRows(NamedTuple):
     """What a feature measures in a batch. It gives `classes`, `numbers` or neither."""
 
     keys: pa.Array
-    codes: np.ndarray  # [rows]: each row's place in `keys`.
+    codes: np.ndarray  # [rows]: each row's index in `keys`.
     folds: np.ndarray | int = 0
     classes: tuple[pa.Array, np.ndarray] | None = None  # As `read_keys` gives them, with no null.
     numbers: np.ndarray | None = None  # Within the range of float32, or not finite.
@@ -46,7 +50,7 @@ class SumByGroup(KeyedStatistic):
     @property
     def schema(self) -> pa.Schema:
         """The null key stands for all the rows."""
-        extremes = dict.fromkeys(["least", "greatest"] if self.has_extremes else [], pa.float64())
+        extremes = dict.fromkeys(_EXTREMES if self.has_extremes else [], pa.float64())
         sums = dict.fromkeys(self.fold_columns, pa.int64())
         return pa.schema({"key": pa.binary(), "part": pa.binary()} | sums | extremes)
 
@@ -57,10 +61,10 @@ class SumByGroup(KeyedStatistic):
         return _TopGroups(self)
 
 
-class _PartialSums(Accumulator):
+class _PartialSums(KeyedAccumulator):
     def __init__(self, statistic: SumByGroup) -> None:
+        super().__init__(statistic.schema)
         self._statistic = statistic
-        self._tables = [statistic.schema.empty_table()]
 
     def update(self, member: int, values: GroupedRows) -> None:
         assert len(values.codes) <= _EXACT_ROWS, "A plan cuts the rows into smaller chunks."
@@ -76,13 +80,7 @@ class _PartialSums(Accumulator):
                 columns += [found[used] for found in _extremes(values.codes[rows], values.numbers[rows], len(keys))]
             elif self._statistic.has_extremes:
                 columns += [pa.nulls(len(used), pa.float64())] * 2
-            self._tables.append(pa.table(columns, schema=self._statistic.schema))
-
-    def to_arrow(self) -> pa.Table:
-        return pa.concat_tables(self._tables)
-
-    def merge(self, other: pa.Table) -> None:
-        self._tables.append(other)
+            self._tables.append(pa.table(columns, schema=self._schema))
 
 
 class _TopGroups(TopKeys):
@@ -126,9 +124,7 @@ class _TopGroups(TopKeys):
         sums = np.column_stack([rows.field(name).to_numpy() for name in self._statistic.fold_columns])
         extremes = None
         if self._statistic.has_extremes:
-            extremes = np.column_stack(
-                [rows.field(name).to_numpy(zero_copy_only=False) for name in ("least", "greatest")]
-            )
+            extremes = np.column_stack([rows.field(name).to_numpy(zero_copy_only=False) for name in _EXTREMES])
         groups = pc.list_parent_indices(lists).to_numpy()
         group_sums = GroupSums(groups, parts.indices.to_numpy(), parts.dictionary.to_pylist(), sums, extremes)
         return super().fields(member) | {"group_sums": group_sums}
@@ -150,7 +146,8 @@ def _parts(measured: GroupedRows) -> Iterator[tuple[bytes, np.ndarray | slice, n
     """Each part, with the rows that add to it and what they add. None stands for 1 each."""
     if measured.classes is not None:
         keys, codes = measured.classes
-        yield from ((CLASS + key, np.flatnonzero(codes == code), None) for code, key in enumerate(keys.to_pylist()))
+        for code, key in enumerate(keys.to_pylist()):
+            yield CLASS + key, np.flatnonzero(codes == code), None
         return
     if measured.numbers is None:
         yield MISSING, slice(None), None
@@ -160,11 +157,12 @@ def _parts(measured: GroupedRows) -> Iterator[tuple[bytes, np.ndarray | slice, n
     yield FINITE, np.flatnonzero(is_finite), None
     numbers = np.where(is_finite & (np.abs(measured.numbers) > _NEGLIGIBLE), measured.numbers, 0)
     for prefix, values in [(SUM, numbers), *((SQUARES, part) for part in square_parts(numbers))]:
-        yield from ((b"%s%d" % (prefix, place), slice(None), digit) for place, digit in digits(values))
+        for power, digit in digits(values):
+            yield b"%s%d" % (prefix, power), slice(None), digit
 
 
 def _extremes(codes: np.ndarray, numbers: np.ndarray, size: int) -> list[np.ndarray]:
-    """The least and the greatest number of each code, as [size]. The last place has those of all."""
+    """The least and the greatest number of each code, as [size]. The last item has those of all."""
     numbers = numbers + 0.0  # So that -0 and 0 are one value, whichever comes first.
     table = pa.table({"code": codes, "number": numbers})
     found = table.group_by("code", use_threads=False).aggregate([("number", "min"), ("number", "max")])

@@ -1,4 +1,9 @@
-"""Counts of keys, from which a vocabulary is chosen."""
+"""Counts keys, and chooses a vocabulary from them.
+
+A fit gathers `CountKeys`, and `TopKeys` selects the commonest. An update or a comparison gathers `CountNewKeys`, whose
+selection first sets aside the keys that the fitted vocabulary knows. `CountGivenKeys` does that for a vocabulary that
+the declaration lists. Keys get their ids in the order of `commonest_first`, or of `order_by_value` for classes.
+"""
 
 import itertools
 import re
@@ -15,70 +20,81 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Selection
+from sparkfeat.statistics.base import Accumulator, KeyedAccumulator, KeyedStatistic, Selection
 from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, Vocabulary, packed_keys
 
-# The order in which keys get their ids.
-
-_FEW_KEYS = 1000
+_FEW_KEYS = 1000  # So many are sorted by plain comparison.
 _FIRST_BYTES = np.array([(1 << 64) - (1 << 64 - 8 * count) for count in range(9)], np.uint64)  # Masks, by their count.
-
-
-def commonest_first(sums: pa.Table) -> np.ndarray:
-    """The order of the rows of a table that has `key` and the members' counts."""
-    return _highest_first(sums["key"], _pooled_counts(sums))
-
-
-def _pooled_counts(sums: pa.Table) -> np.ndarray:
-    return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
-
-
-def _highest_first(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
-    """The order of the keys by their scores. Ties go by the keys' bytes."""
-    if len(keys) <= _FEW_KEYS:
-        return _by_comparing(keys, scores)
-    # Numbers sort several times quicker than bytes, so only the keys that the numbers leave tied are compared.
-    prefixes = _prefixes(keys.cast(KEY_TYPE).combine_chunks())
-    order = np.argsort(prefixes)
-    order = order[np.argsort(-scores[order], kind="stable")]
-    ties_with_next = (np.diff(prefixes[order]) == 0) & (np.diff(scores[order]) == 0)
-    is_tied = np.append(ties_with_next, False) | np.append(False, ties_with_next)
-    tied = order[is_tied]
-    order[is_tied] = tied[_by_comparing(keys.take(tied), scores[tied])]
-    return order
-
-
-def _by_comparing(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
-    table = pa.table({"score": scores, "key": keys})
-    return pc.sort_indices(table, [("score", "descending"), ("key", "ascending")]).to_numpy().astype(np.int64)
-
-
-def _prefixes(keys: pa.Array) -> np.ndarray:
-    """The eight bytes of each key that follow what all have in common, as a number that sorts as they do."""
-    least, greatest = pc.min_max(keys).as_py().values()
-    common = sum(itertools.takewhile(bool, map(int.__eq__, least, greatest)))
-    lengths, text = packed_keys(keys)
-    padded = np.append(text, np.zeros(8, np.uint8))
-    words: np.ndarray = np.ndarray((len(text) + 1,), ">u8", padded, strides=(1,))  # Element i starts at byte i.
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths + common
-    return words[starts] & _FIRST_BYTES[np.minimum(lengths - common, 8)]
-
-
-# Chooses a vocabulary from counted keys, and holds little more than the keys that will stay.
-
-MAX_KEYS = 10_000_000
-MAX_KEY_BYTES = 256 << 20
 
 _NUMBER = re.compile(rb"[+-]?\d+(\.\d+)?")
 _TOTALS = _OBSERVED, _COUNTED, _DISTINCT = range(3)  # Of all values, of those that are not null, and of their keys.
 
+MAX_KEYS = 10_000_000  # Of all the vocabularies in memory together, like the next.
+MAX_KEY_BYTES = 256 << 20
 
-def count_columns(members: int) -> list[str]:
-    return [f"count_{member}" for member in range(members)]
+
+@dataclass(frozen=True)
+class CountKeys(KeyedStatistic):
+    """Counts each key, and keeps the commonest. Features that name one vocabulary pool their counts.
+
+    It takes the distinct keys and the rows' codes, as `read_keys` gives them.
+    """
+
+    vocabulary: str
+    min_count: int = 1
+    max_size: int | None = None
+    sort_by_value: bool = False  # Otherwise the commonest key is first.
+    oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
+    is_given: bool = False  # Whether the declaration lists the keys, so that the data only counts them.
+    follows: bool = False  # Whether it takes its options from the other features that name the vocabulary.
+
+    @property
+    def first_id(self) -> int:
+        """The id of the vocabulary's first key. The classes of a label have no reserved ids before them."""
+        return FIRST_UNKNOWN_ID + self.oov_buckets if self.oov_buckets else 0
+
+    @property
+    def can_be_mapped(self) -> bool:
+        """Whether it is a vocabulary of ids that the data decides. Classes, groups and given values stay in memory."""
+        return self.oov_buckets > 0 and self.max_size != 0 and not self.is_given
+
+    def accumulator(self, members: int) -> "_KeyCounts":
+        return _KeyCounts(members, tells_keys_apart=self.max_size != 0)
+
+    def selection(self, members: int) -> "TopKeys":
+        return TopKeys(self.vocabulary, members, self.min_count, self.max_size, sort_by_value=self.sort_by_value)
+
+
+class _KeyCounts(KeyedAccumulator):
+    """Its Arrow form has `key` and a count for each member. Null is a key too."""
+
+    def __init__(self, members: int, tells_keys_apart: bool) -> None:
+        super().__init__(counts_schema(members))
+        self._members = members
+        self._tells_keys_apart = tells_keys_apart
+
+    def update(self, member: int, values: tuple[pa.Array, np.ndarray]) -> None:
+        keys, codes = values
+        counts = np.bincount(codes, minlength=len(keys))
+        if not self._tells_keys_apart:  # Pure hashing needs only the totals, so every key counts as the empty one.
+            nulls = counts[null_mask(keys)].sum()
+            keys = pa.array([None, b""])
+            counts = np.array([nulls, len(codes) - nulls])
+        if not counts.all():
+            keys = keys.filter(pa.array(counts > 0))
+            counts = counts[counts > 0]
+        columns = [np.zeros(len(keys), np.int64)] * self._members
+        columns[member] = counts
+        self._tables.append(pa.table([keys.cast(pa.binary()), *columns], schema=self._schema))
 
 
 class TopKeys(Selection):
-    """The commonest keys, with totals over all the keys.
+    """Selects the commonest keys, and keeps totals over all the keys.
+
+    Each key arrives once, with its complete count. So a key that is not among the best `max_size` so far never will be,
+    and can go. The selection sorts and cuts whenever it holds twice that many. With `max_size=2`, if one task has
+    a:5 b:3 c:1 and another d:4 e:3 f:2, they pass on a, b and d, e, and the merge keeps a, d. Ties go by the keys'
+    bytes, so the order of arrival plays no part.
 
     Its Arrow form has `key`, a count for each member, and `total`. A row with a `total` holds that total, and no key.
 
@@ -86,7 +102,7 @@ class TopKeys(Selection):
         name: Of the vocabulary.
         min_count, max_size: They apply to the sum of the members' counts.
         sort_by_value: Order the keys by their value, and not by their count.
-        takes_turns: Keep the commonest keys of each member in turn, and not those of the members' sum.
+        round_robin: Keep the commonest keys of each member in turn, and not those of the members' sum.
         payload: The type of a further column of that name, which stays with each key.
     """
 
@@ -98,17 +114,17 @@ class TopKeys(Selection):
         max_size: int | None = None,
         *,
         sort_by_value: bool = False,
-        takes_turns: bool = False,
+        round_robin: bool = False,
         payload: pa.DataType | None = None,
     ) -> None:
         self.name = name
         self.count_columns = count_columns(members)
-        self.key_bytes = 0
+        self.key_bytes = 0  # Of the keys that it holds.
         self._min_count = min_count
         self._max_size = max_size
         self._sort_by_value = sort_by_value
-        self._takes_turns = takes_turns
-        self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(self.count_columns, pa.int64()))
+        self._takes_turns = round_robin
+        self._schema = counts_schema(members)
         if payload is not None:
             self._schema = self._schema.append(pa.field("payload", payload))
         self._totals = np.zeros((len(_TOTALS), members), np.int64)
@@ -209,117 +225,12 @@ class TopKeys(Selection):
         return top.take(pa.array(order_by_value(top["key"].to_pylist()), pa.int64()))
 
 
-def order_by_value(keys: Sequence[bytes]) -> list[int]:
-    """The indices of the keys in ascending order, which is numerical if all are numbers."""
-    sortable: Sequence[Any] = keys
-    if all(map(_NUMBER.fullmatch, keys)):
-        sortable = [(Decimal(key.decode()), key) for key in keys]
-    return sorted(range(len(keys)), key=sortable.__getitem__)
-
-
-def require_within_limits(selections: Sequence[TopKeys]) -> None:
-    """Refuses vocabularies that are too large together, while they are still being chosen."""
-    if sum(selection.key_bytes for selection in selections) > MAX_KEY_BYTES:
-        for selection in selections:
-            selection.trim()
-    sizes = {selection.name: selection.size for selection in selections}
-    _require_small(sizes, {selection.name: selection.key_bytes for selection in selections})
-
-
-def require_room(vocabularies: Mapping[str, Vocabulary]) -> None:
-    """The same limits, for finished vocabularies."""
-    sizes = {name: len(vocabulary) for name, vocabulary in vocabularies.items()}
-    _require_small(sizes, {name: _text_bytes(vocabulary.keys) for name, vocabulary in vocabularies.items()})
-
-
-def _require_small(sizes: Mapping[str, int], key_bytes: Mapping[str, int]) -> None:
-    if sum(sizes.values()) > MAX_KEYS:
-        raise _too_large(sizes, f"{MAX_KEYS:,} values")
-    if sum(key_bytes.values()) > MAX_KEY_BYTES:
-        raise _too_large(key_bytes, f"{MAX_KEY_BYTES >> 20} MiB of text")
-
-
-def _too_large(sizes: Mapping[str, int], limit: str) -> SparkfeatError:
-    largest = max(sizes, key=sizes.__getitem__)
-    return SparkfeatError(
-        f"The vocabularies together may hold {limit}, and the data has more. The largest is {largest!r}. "
-        "Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets. To keep every id, give a "
-        "folder for the vocabularies: storageDir on Spark, and storage_dir in sparkfeat.fit or a configuration."
-    )
-
-
-def _text_bytes(keys: pa.Array) -> int:
-    return int(pc.sum(pc.binary_length(keys), min_count=0).as_py())
-
-
-@dataclass(frozen=True)
-class CountKeys(KeyedStatistic):
-    """Counts each key, and keeps the commonest. Features that name one vocabulary pool their counts.
-
-    It takes the distinct keys and the rows' codes, as `read_keys` gives them.
-    """
-
-    vocabulary: str
-    min_count: int = 1
-    max_size: int | None = None
-    sort_by_value: bool = False  # Otherwise the commonest key is first.
-    oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
-    is_given: bool = False  # Whether the declaration lists the keys, so that the data only counts them.
-    follows: bool = False  # Whether it takes its options from the other features that name the vocabulary.
-
-    @property
-    def first_id(self) -> int:
-        """The id of the vocabulary's first key. The classes of a label have no reserved ids before them."""
-        return FIRST_UNKNOWN_ID + self.oov_buckets if self.oov_buckets else 0
-
-    @property
-    def can_be_mapped(self) -> bool:
-        """Whether it is a vocabulary of ids that the data decides. Classes, groups and given values stay in memory."""
-        return self.oov_buckets > 0 and self.max_size != 0 and not self.is_given
-
-    def accumulator(self, members: int) -> "_ValueCounts":
-        return _ValueCounts(members, tells_keys_apart=self.max_size != 0)
-
-    def selection(self, members: int) -> TopKeys:
-        return TopKeys(self.vocabulary, members, self.min_count, self.max_size, sort_by_value=self.sort_by_value)
-
-
-class _ValueCounts(Accumulator):
-    """Its Arrow form has `key` and a count for each member. A key may have several rows, and null is a key too."""
-
-    def __init__(self, members: int, tells_keys_apart: bool = True) -> None:
-        self._members = members
-        self._tells_keys_apart = tells_keys_apart
-        self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
-        self._tables: list[pa.Table] = []
-
-    def update(self, member: int, values: tuple[pa.Array, np.ndarray]) -> None:
-        keys, codes = values
-        counts = np.bincount(codes, minlength=len(keys))
-        if not self._tells_keys_apart:  # Pure hashing needs only the totals, so every key counts as the empty one.
-            nulls = counts[null_mask(keys)].sum()
-            keys = pa.array([None, b""])
-            counts = np.array([nulls, len(codes) - nulls])
-        if not counts.all():
-            keys = keys.filter(pa.array(counts > 0))
-            counts = counts[counts > 0]
-        columns = [np.zeros(len(keys), np.int64)] * self._members
-        columns[member] = counts
-        self._tables.append(pa.table([keys.cast(pa.binary()), *columns], schema=self._schema))
-
-    def to_arrow(self) -> pa.Table:
-        return pa.concat_tables(self._tables) if self._tables else self._schema.empty_table()
-
-    def merge(self, other: pa.Table) -> None:
-        self._tables.append(other)
-
-
-# Counts of keys in new data, split into those that a vocabulary knows and those that it lacks.
-
-
 @dataclass(frozen=True, eq=False)
 class CountNewKeys(KeyedStatistic):
-    """Stands in for a `CountKeys` that has been fitted, and takes the same values."""
+    """Counts new data against a fitted vocabulary: the keys that it knows, and the commonest of those that it lacks.
+
+    It stands in for the `CountKeys` of the fit, and takes the same values.
+    """
 
     fitted: CountKeys
     known: Vocabulary | None
@@ -327,7 +238,7 @@ class CountNewKeys(KeyedStatistic):
     any_spelling: bool
     min_count: int  # These three choose among the new keys, as in `TopKeys`.
     max_size: int | None
-    takes_turns: bool = False
+    round_robin: bool = False
 
     def accumulator(self, members: int) -> Accumulator:
         return self.fitted.accumulator(members)
@@ -344,7 +255,7 @@ class NewKeys(TopKeys):
 
     def __init__(self, statistic: CountNewKeys, members: int) -> None:
         name = statistic.fitted.vocabulary
-        super().__init__(name, members, statistic.min_count, statistic.max_size, takes_turns=statistic.takes_turns)
+        super().__init__(name, members, statistic.min_count, statistic.max_size, round_robin=statistic.round_robin)
         self._statistic = statistic
         self._known_sums: list[pa.Table] = []  # With `index` and the counts.
 
@@ -379,16 +290,9 @@ class NewKeys(TopKeys):
         super()._choose_from(sums.filter(pa.array(~is_known)))
 
 
-# Counts of keys for a vocabulary that the declaration lists.
-
-
 @dataclass(frozen=True, eq=False)
 class CountGivenKeys(CountNewKeys):
     """Stands in for a `CountKeys` in a first fit. Keys that are not given are counted only in total."""
-
-    @classmethod
-    def of(cls, counting: CountKeys, keys: pa.Array, type_: str) -> "CountGivenKeys":
-        return cls(counting, Vocabulary(keys, len(keys)), type_, any_spelling=True, min_count=1, max_size=1)
 
     def selection(self, members: int) -> "_GivenKeys":
         return _GivenKeys(self, members)
@@ -403,4 +307,94 @@ class _GivenKeys(NewKeys):
     def _given(self) -> Vocabulary:
         given = self._statistic.known
         assert given is not None, "The caller collects with the whole plan."
-        return Vocabulary(given.keys, len(given) + self.vocabulary.distinct)
+        return Vocabulary(given.keys, len(given) + self.distinct)
+
+
+def count_columns(members: int) -> list[str]:
+    return [f"count_{member}" for member in range(members)]
+
+
+def counts_schema(members: int) -> pa.Schema:
+    return pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
+
+
+def commonest_first(sums: pa.Table) -> np.ndarray:
+    """The order of the rows of a table that has `key` and the members' counts."""
+    return _highest_first(sums["key"], _pooled_counts(sums))
+
+
+def order_by_value(keys: Sequence[bytes]) -> list[int]:
+    """The indices of the keys in ascending order, which is numerical if all are numbers."""
+    sortable: Sequence[Any] = keys
+    if all(map(_NUMBER.fullmatch, keys)):
+        sortable = [(Decimal(key.decode()), key) for key in keys]
+    return sorted(range(len(keys)), key=sortable.__getitem__)
+
+
+def _pooled_counts(sums: pa.Table) -> np.ndarray:
+    return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
+
+
+def _highest_first(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
+    """The order of the keys by their scores. Ties go by the keys' bytes."""
+    if len(keys) <= _FEW_KEYS:
+        return _by_comparing(keys, scores)
+    # Numbers sort several times quicker than bytes, so only the keys that the numbers leave tied are compared.
+    prefixes = _prefixes(keys.cast(KEY_TYPE).combine_chunks())
+    order = np.argsort(prefixes)
+    order = order[np.argsort(-scores[order], kind="stable")]
+    ties_with_next = (np.diff(prefixes[order]) == 0) & (np.diff(scores[order]) == 0)
+    is_tied = np.append(ties_with_next, False) | np.append(False, ties_with_next)
+    tied = order[is_tied]
+    order[is_tied] = tied[_by_comparing(keys.take(tied), scores[tied])]
+    return order
+
+
+def _by_comparing(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:
+    table = pa.table({"score": scores, "key": keys})
+    return pc.sort_indices(table, [("score", "descending"), ("key", "ascending")]).to_numpy().astype(np.int64)
+
+
+def _prefixes(keys: pa.Array) -> np.ndarray:
+    """The eight bytes of each key that follow what all have in common, as a number that sorts as they do."""
+    least, greatest = pc.min_max(keys).as_py().values()
+    common = sum(itertools.takewhile(bool, map(int.__eq__, least, greatest)))
+    lengths, text = packed_keys(keys)
+    padded = np.append(text, np.zeros(8, np.uint8))
+    words: np.ndarray = np.ndarray((len(text) + 1,), ">u8", padded, strides=(1,))  # Element i starts at byte i.
+    starts = np.cumsum(lengths, dtype=np.int64) - lengths + common
+    return words[starts] & _FIRST_BYTES[np.minimum(lengths - common, 8)]
+
+
+def require_within_limits(selections: Sequence[TopKeys]) -> None:
+    """Refuses vocabularies that are too large together, while they are still being chosen."""
+    if sum(selection.key_bytes for selection in selections) > MAX_KEY_BYTES:
+        for selection in selections:
+            selection.trim()
+    sizes = {selection.name: selection.size for selection in selections}
+    _require_small(sizes, {selection.name: selection.key_bytes for selection in selections})
+
+
+def require_room(vocabularies: Mapping[str, Vocabulary]) -> None:
+    """The same limits, for finished vocabularies."""
+    sizes = {name: len(vocabulary) for name, vocabulary in vocabularies.items()}
+    _require_small(sizes, {name: _text_bytes(vocabulary.keys) for name, vocabulary in vocabularies.items()})
+
+
+def _require_small(sizes: Mapping[str, int], key_bytes: Mapping[str, int]) -> None:
+    """Each has a figure for every vocabulary, by its name."""
+    if sum(sizes.values()) > MAX_KEYS:
+        limit, largest = f"{MAX_KEYS:,} values", max(sizes, key=sizes.__getitem__)
+    elif sum(key_bytes.values()) > MAX_KEY_BYTES:
+        limit, largest = f"{MAX_KEY_BYTES >> 20} MiB of text", max(key_bytes, key=key_bytes.__getitem__)
+    else:
+        return
+    raise SparkfeatError(
+        f"The vocabularies together may hold {limit}, and the data has more. The largest is {largest!r}. "
+        "Set its max_size or min_count, or hash it with max_size=0 and many oov_buckets. To keep every id, give a "
+        "folder for the vocabularies: storageDir on Spark, and storage_dir in sparkfeat.fit or a configuration."
+    )
+
+
+def _text_bytes(keys: pa.Array) -> int:
+    return int(pc.sum(pc.binary_length(keys), min_count=0).as_py())

@@ -1,4 +1,9 @@
-"""Moments and quantiles of numbers, at each position of a feature's arrays."""
+"""Moments and quantiles of numbers, at each position of a feature's arrays.
+
+A feature asks with `SummariseNumbers`, and gets a `Distribution` for each position. On the way, each position has a
+`Summary`: exact `Moments`, and a `Histogram` from which the quantiles are read. If one bucket is too crowded for a
+quantile to be accurate, a further pass looks only inside it (`SummariseWithin`).
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,22 +16,121 @@ from sparkfeat.statistics.base import Accumulator, Statistic
 from sparkfeat.statistics.exact_sums import Moments
 from sparkfeat.statistics.measured import GRID, Distribution
 
-# Quantiles from a histogram whose buckets depend on the set of values alone.
-#
-# Two floats share a bucket when their bits agree but for the last `shift`, and `shift` is the least that leaves
-# no more than a given number of buckets in use. So any split of the data merges to the same histogram, which
-# sketches such as Greenwald-Khanna or t-digest do not. With few distinct values, it is exact.
-
 _ROUNDING = 1e-6  # Relative. It covers a cast to float32, and a logarithm on another machine.
-_SAMPLE_STEP = 16
-_RANK_STEPS = 1000
+_SAMPLE_STEP = 16  # One value in so many gives a first guess at the shift.
+_RANK_STEPS = 1000  # `Histogram.ranks` gives the thousandths.
 _TAIL_STEPS = 200  # Extra ranks in each tail, spaced geometrically from the outermost value to the first thousandth.
 _TAIL_VALUES = 10  # A tail needs those only if a thousandth holds more values than this.
+
+_COARSE_BUCKETS = 1_024  # Where a feature asks for no quantile.
+_FINE_BUCKETS = 16_384
+_RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
+
+_SCHEMA = pa.schema(
+    {
+        "member": pa.int32(),
+        "width": pa.int32(),
+        "position": pa.int32(),
+        "observed": pa.int64(),
+        "count": pa.int64(),
+        "total": pa.string(),  # The exact sums have thousands of bits, so they travel in hexadecimal.
+        "squares": pa.string(),
+        "shift": pa.int32(),
+        "lows": pa.list_(pa.float64()),
+        "highs": pa.list_(pa.float64()),
+        "counts": pa.list_(pa.int64()),
+        "bin_counts": pa.list_(pa.int64()),
+    }
+)
+
+_Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
+
+
+@dataclass(frozen=True)
+class SummariseNumbers(Statistic):
+    """A request for the moments and quantiles of the finite values that a kind observes.
+
+    The kind's `observe` gives float64 [n, width]. Its `fit` gets one of `statistics.distributions` for each column.
+
+    Args:
+        quantiles: The shares, from 0 to 1, at which the kind needs quantiles. Each is off by at most 0.2% in rank.
+        ranks: Also give each distribution `ranks`: ascending values, and the shares at which each starts and ends.
+
+    Example:
+        >>> from sparkfeat.extend import SummariseNumbers
+        >>> SummariseNumbers([0.25, 0.75])
+        SummariseNumbers(quantiles=(0.25, 0.75), ranks=False)
+    """
+
+    quantiles: tuple[float, ...] = ()
+    ranks: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "quantiles", tuple(self.quantiles))
+
+    @property
+    def buckets(self) -> int:
+        """The most buckets in a histogram."""
+        return _FINE_BUCKETS if self.quantiles else _COARSE_BUCKETS
+
+    def accumulator(self, members: int) -> "NumberSummaries":
+        return NumberSummaries(self, members)
+
+    def summarise(self, position: int, values: np.ndarray) -> "Summary":
+        return Summary.of(values, self.buckets)
+
+
+class _OfOneFeature(SummariseNumbers):
+    """No other feature shares it."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class SummariseWithin(_OfOneFeature):
+    """Summarises only the values in some ranges of each position, and so gets finer buckets there."""
+
+    ranges: Mapping[int, _Ranges] = field(default_factory=dict)
+
+    def summarise(self, position: int, values: np.ndarray) -> "Summary":
+        if position not in self.ranges:
+            return super().summarise(position, values[:0])
+        lows, highs = self.ranges[position]
+        nearest = np.searchsorted(lows, values, "right") - 1
+        is_inside = (nearest >= 0) & (values <= highs[nearest])
+        return super().summarise(position, values[is_inside])
+
+
+@dataclass(frozen=True, eq=False)
+class CountInBins(_OfOneFeature):
+    """Also counts the values in bins. For each position, `edges` has the upper ends of all bins but the last."""
+
+    edges: tuple[np.ndarray, ...] = ()
+
+    def summarise(self, position: int, values: np.ndarray) -> "Summary":
+        summary = super().summarise(position, values)
+        if position >= len(self.edges):
+            return summary
+        edges = self.edges[position]
+        bins = np.searchsorted(edges, values[np.isfinite(values)])
+        return replace(summary, bin_counts=np.bincount(bins, minlength=len(edges) + 1))
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """Buckets in ascending order, each with its least value, its greatest value and its count."""
+    """Buckets in ascending order, each with its least value, its greatest value and its count.
+
+    Two floats share a bucket when their bits agree but for the last `shift`, and `shift` is the least that leaves no
+    more than a given number of buckets in use. With decimal digits for bits, the values 101, 102, 117 and 250 give:
+
+        4 buckets, shift 0:  101         102  117  250
+        3 buckets, shift 1:  101 to 102       117  250
+        2 buckets, shift 2:  101 to 117            250
+
+    More values can only raise the shift, and that only joins whole buckets. So any split of the data merges to the same
+    histogram, which sketches such as Greenwald-Khanna or t-digest do not. With few distinct values, it is exact.
+    """
 
     shift: int
     lows: np.ndarray
@@ -82,6 +186,7 @@ class Histogram:
             values += [self._ranked(from_end), self._ranked(total - 1 - from_end)]
         ascending = np.unique(np.concatenate(values))
 
+        # A value's rank is interpolated between the ends of its bucket, unless the bucket holds that value alone.
         lasts = np.cumsum(self.counts) - 1
         firsts = lasts - self.counts + 1
         bounds = np.column_stack([self.lows, self.highs]).ravel() / 2  # Halved, so that no difference overflows.
@@ -156,40 +261,10 @@ class Histogram:
         return Histogram(shift, self.lows[starts], highs, counts)
 
 
-def just_above(values: np.ndarray) -> np.ndarray:
-    """Each value, raised by more than rounding error could raise it."""
-    with np.errstate(over="ignore"):
-        return values + np.abs(values) * _ROUNDING
-
-
-def just_below(values: np.ndarray) -> np.ndarray:
-    """Each value, lowered by more than rounding error could lower it."""
-    with np.errstate(over="ignore"):
-        return np.nextafter(values - np.abs(values) * _ROUNDING, -np.inf)
-
-
-def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
-    # Weighted, because `high - low` can overflow. Clipped, so that rounding never leaves the two.
-    return np.clip(low * (1 - share) + high * share, low, high)
-
-
-# The summary of one column of numbers, and its row in Arrow.
-
-_SUMMARY_TYPES = {
-    "observed": pa.int64(),
-    "count": pa.int64(),
-    "total": pa.string(),  # The exact sums have thousands of bits, so they travel in hexadecimal.
-    "squares": pa.string(),
-    "shift": pa.int32(),
-    "lows": pa.list_(pa.float64()),
-    "highs": pa.list_(pa.float64()),
-    "counts": pa.list_(pa.int64()),
-    "bin_counts": pa.list_(pa.int64()),
-}
-
-
 @dataclass(frozen=True, eq=False)
 class Summary:
+    """The moments and the histogram of one column of numbers."""
+
     observed: int  # All the values, missing ones included. The other fields cover the finite ones.
     moments: Moments
     histogram: Histogram
@@ -217,12 +292,12 @@ class Summary:
             count=self.moments.count,
             mean=self.moments.mean,
             deviation=self.moments.deviation,
-            grid=_plain(self.histogram.quantiles(GRID)),
-            edges=_plain(edges),
-            at_or_below=_plain(at_or_below),
-            quantiles=_plain(quantiles),
-            next_values=_plain(self.histogram.next_values(quantiles)),
-            ranks=tuple(map(_plain, self.histogram.ranks())) if with_ranks else (),
+            grid=_as_tuple(self.histogram.quantiles(GRID)),
+            edges=_as_tuple(edges),
+            at_or_below=_as_tuple(at_or_below),
+            quantiles=_as_tuple(quantiles),
+            next_values=_as_tuple(self.histogram.next_values(quantiles)),
+            ranks=tuple(map(_as_tuple, self.histogram.ranks())) if with_ranks else (),
         )
 
     def to_row(self) -> dict[str, Any]:
@@ -243,90 +318,6 @@ class Summary:
         moments = Moments(row["count"], int(row["total"], 16), int(row["squares"], 16))
         histogram = Histogram(row["shift"], row["lows"], row["highs"], row["counts"])
         return cls(row["observed"], moments, histogram, row["bin_counts"])
-
-
-def _plain(values: np.ndarray) -> tuple[Any, ...]:
-    return tuple(values.tolist())
-
-
-_RANK_ERROR = 0.002  # A quantile that a feature asks for is off by at most this share of the values.
-
-_Ranges = tuple[np.ndarray, np.ndarray]  # The lows and highs of closed ranges, ascending.
-
-_COARSE_BUCKETS = 1_024
-_FINE_BUCKETS = 16_384
-_SCHEMA = pa.schema({"member": pa.int32(), "width": pa.int32(), "position": pa.int32()} | _SUMMARY_TYPES)
-
-
-@dataclass(frozen=True)
-class SummariseNumbers(Statistic):
-    """A request for the moments and quantiles of the finite values that a kind observes.
-
-    The kind's `observe` gives float64 [n, width]. Its `fit` gets one of `statistics.distributions` for each column.
-
-    Args:
-        quantiles: The shares, from 0 to 1, at which the kind needs quantiles. Each is off by at most 0.2% in rank.
-        ranks: Also give each distribution `ranks`: ascending values, and the shares at which each starts and ends.
-
-    Example:
-        >>> from sparkfeat.extend import SummariseNumbers
-        >>> SummariseNumbers([0.25, 0.75])
-        SummariseNumbers(quantiles=(0.25, 0.75), ranks=False)
-    """
-
-    quantiles: tuple[float, ...] = ()
-    ranks: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "quantiles", tuple(self.quantiles))
-
-    @property
-    def buckets(self) -> int:
-        """The most buckets in a histogram."""
-        return _FINE_BUCKETS if self.quantiles else _COARSE_BUCKETS
-
-    def accumulator(self, members: int) -> "NumberSummaries":
-        return NumberSummaries(self, members)
-
-    def summarise(self, position: int, values: np.ndarray) -> Summary:
-        return Summary.of(values, self.buckets)
-
-
-class _OfOneFeature(SummariseNumbers):
-    """No other feature shares it."""
-
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
-
-@dataclass(frozen=True, eq=False)
-class SummariseWithin(_OfOneFeature):
-    """A closer look at the values in some ranges of each position."""
-
-    ranges: Mapping[int, _Ranges] = field(default_factory=dict)
-
-    def summarise(self, position: int, values: np.ndarray) -> Summary:
-        if position not in self.ranges:
-            return super().summarise(position, values[:0])
-        lows, highs = self.ranges[position]
-        nearest = np.searchsorted(lows, values, "right") - 1
-        is_inside = (nearest >= 0) & (values <= highs[nearest])
-        return super().summarise(position, values[is_inside])
-
-
-@dataclass(frozen=True, eq=False)
-class CountInBins(_OfOneFeature):
-    """Also counts the values in bins. For each position, `edges` has the upper ends of all bins but the last."""
-
-    edges: tuple[np.ndarray, ...] = ()
-
-    def summarise(self, position: int, values: np.ndarray) -> Summary:
-        summary = super().summarise(position, values)
-        if position >= len(self.edges):
-            return summary
-        edges = self.edges[position]
-        bins = np.searchsorted(edges, values[np.isfinite(values)])
-        return replace(summary, bin_counts=np.bincount(bins, minlength=len(edges) + 1))
 
 
 class NumberSummaries(Accumulator):
@@ -351,8 +342,8 @@ class NumberSummaries(Accumulator):
         return pa.Table.from_pylist(rows, _SCHEMA)
 
     def merge(self, other: pa.Table) -> None:
-        for cells in zip(*map(_cells, other.columns), strict=True):
-            row = dict(zip(_SCHEMA.names, cells, strict=True))
+        for values in zip(*map(_column_values, other.columns), strict=True):
+            row = dict(zip(_SCHEMA.names, values, strict=True))
             self._add(row["member"], row["width"], row["position"], Summary.from_row(row))
 
     def fields(self, member: int) -> dict[str, Any]:
@@ -372,8 +363,8 @@ class NumberSummaries(Accumulator):
         width = max(self.widths(member), default=0)
         return [self._summaries[member][width, position] for position in range(width)]
 
-    def closer_look(self, member: int) -> SummariseWithin | None:
-        """What to gather in a further pass, if a requested quantile could be off by more than RANK_ERROR."""
+    def further_pass(self, member: int) -> SummariseWithin | None:
+        """What to gather in a further pass, if a requested quantile could be off by more than `_RANK_ERROR`."""
         if not self._statistic.quantiles:
             return None
         ranges = {}
@@ -383,12 +374,12 @@ class NumberSummaries(Accumulator):
                 ranges[position] = (summary.histogram.lows[crowded], summary.histogram.highs[crowded])
         return SummariseWithin(self._statistic.quantiles, ranges=ranges) if ranges else None
 
-    def refine(self, member: int, closer: list[Summary]) -> bool:
-        """Takes the result of `closer_look`. Returns False if it did not find the values that the first pass did."""
+    def refine(self, member: int, finer_summaries: list[Summary]) -> bool:
+        """Takes the result of `further_pass`. Returns False if it did not find the values that the first pass did."""
         summaries = self.of(member)
-        if len(closer) != len(summaries):
+        if len(finer_summaries) != len(summaries):
             return False
-        for position, (summary, finer) in enumerate(zip(summaries, closer, strict=True)):
+        for position, (summary, finer) in enumerate(zip(summaries, finer_summaries, strict=True)):
             crowded = summary.histogram.crowded(_RANK_ERROR)
             if finer.moments.count != summary.histogram.counts[crowded].sum():
                 return False
@@ -403,7 +394,28 @@ class NumberSummaries(Accumulator):
         summaries[width, position] = summary
 
 
-def _cells(column: pa.ChunkedArray) -> list[Any]:
+def just_above(values: np.ndarray) -> np.ndarray:
+    """Each value, raised by more than rounding error could raise it."""
+    with np.errstate(over="ignore"):
+        return values + np.abs(values) * _ROUNDING
+
+
+def just_below(values: np.ndarray) -> np.ndarray:
+    """Each value, lowered by more than rounding error could lower it."""
+    with np.errstate(over="ignore"):
+        return np.nextafter(values - np.abs(values) * _ROUNDING, -np.inf)
+
+
+def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
+    # Weighted, because `high - low` can overflow. Clipped, so that rounding never leaves the two.
+    return np.clip(low * (1 - share) + high * share, low, high)
+
+
+def _as_tuple(values: np.ndarray) -> tuple[Any, ...]:
+    return tuple(values.tolist())
+
+
+def _column_values(column: pa.ChunkedArray) -> list[Any]:
     """A list comes as a NumPy array."""
     if pa.types.is_list(column.type):
         return [cell.values.to_numpy() for cell in column]

@@ -1,5 +1,9 @@
-"""Counts of rows, and of those that are null or empty, which every feature gets."""
+"""The statistics whose size does not grow with the data.
 
+They are counts of rows, histograms of a few cells, extremes, examples of spellings, and the order of classes.
+"""
+
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +15,15 @@ import pyarrow.compute as pc
 from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, lose_spelling_as_numbers, plain_keys, read_keys
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.statistics.base import Accumulator, Statistic
+
+MAX_CELLS = 512
+# The two histograms of hashed values. The first has every row. The second is a bottom-k sketch: a random sample of the
+# distinct values, and the same sample in any data.
+HASH_GROUPS, LEAST_HASHES = "hash_groups", "least_hashes"
+
+Cells = tuple[np.ndarray, np.ndarray]  # The cells of a histogram, which are whole numbers, and a count for each.
+
+_CELLS_SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64(), "count": pa.int64()})
 
 
 class Tally(NamedTuple):
@@ -24,7 +37,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class CountRows(Statistic):
-    """Takes a `Tally`."""
+    """Counts rows, and those that are null or empty. Every feature gets it. It takes a `Tally`."""
 
     def accumulator(self, members: int) -> "RowCounts":
         return RowCounts(members)
@@ -49,54 +62,12 @@ class RowCounts(Accumulator):
         return {"rows": rows, "nulls": nulls, "empty": empty, "has_uncomposed_text": uncomposed > 0}
 
 
-# The least and the greatest of some numbers.
-
-
-@dataclass(frozen=True)
-class FindExtremes(Statistic):
-    """Takes float64 [rows], with NaN for a missing value."""
-
-    def accumulator(self, members: int) -> "_Extremes":
-        return _Extremes(members)
-
-
-class _Extremes(Accumulator):
-    def __init__(self, members: int) -> None:
-        self._least = np.full(members, np.inf)
-        self._greatest = np.full(members, -np.inf)
-
-    def update(self, member: int, values: np.ndarray) -> None:
-        self._least[member] = np.fmin.reduce(values, initial=self._least[member])
-        self._greatest[member] = np.fmax.reduce(values, initial=self._greatest[member])
-
-    def to_arrow(self) -> pa.Table:
-        return pa.table({"least": [self._least], "greatest": [self._greatest]})
-
-    def merge(self, other: pa.Table) -> None:
-        for least, greatest in zip(other["least"], other["greatest"], strict=True):
-            self._least = np.minimum(self._least, least.values.to_numpy())
-            self._greatest = np.maximum(self._greatest, greatest.values.to_numpy())
-
-    def fields(self, member: int) -> dict[str, Any]:
-        least, greatest = float(self._least[member]), float(self._greatest[member])
-        return {"extremes": (least, greatest) if least <= greatest else None}
-
-
-# Small histograms, which let a comparison see features that have neither a vocabulary nor quantiles.
-
-MAX_CELLS = 512
-# The two histograms of hashed values. The first has every row. The second is a bottom-k sketch: a random sample of the
-# distinct values, and the same sample in any data.
-HASH_GROUPS, LEAST_HASHES = "hash_groups", "least_hashes"
-
-Cells = tuple[np.ndarray, np.ndarray]  # Whole numbers, and a count for each.
-
-_CELLS_SCHEMA = pa.schema({"member": pa.int32(), "name": pa.string(), "cell": pa.int64(), "count": pa.int64()})
-
-
 @dataclass(frozen=True)
 class CountCells(Statistic):
-    """Takes `Cells` by a histogram's name. A cell may come twice. Each histogram keeps its `most` least cells."""
+    """Counts small histograms, which let a comparison see features that have neither a vocabulary nor quantiles.
+
+    It takes `Cells` by a histogram's name. A cell may come twice. Each histogram keeps its `most` least cells.
+    """
 
     most: int = MAX_CELLS
 
@@ -114,8 +85,8 @@ class CellCounts(Accumulator):
             if (member, name) in self._histograms:
                 earlier_cells, earlier_counts = self._histograms[member, name]
                 cells, counts = np.append(earlier_cells, cells), np.append(earlier_counts, counts)
-            distinct, places = np.unique(cells, return_inverse=True)
-            sums = np.bincount(places, counts).astype(np.int64)
+            distinct, indices = np.unique(cells, return_inverse=True)
+            sums = np.bincount(indices, counts).astype(np.int64)
             self._histograms[member, name] = (distinct[: self._most].astype(np.int64), sums[: self._most])
 
     def to_arrow(self) -> pa.Table:
@@ -146,26 +117,55 @@ def hash_histograms(hashes: np.ndarray, counts: np.ndarray) -> dict[str, Cells]:
     return {HASH_GROUPS: (np.flatnonzero(groups), groups[groups > 0]), LEAST_HASHES: (hashes, counts)}
 
 
-# How the keys of a hashed feature are spelled. It has no vocabulary that would show it.
+class _Minima(Accumulator):
+    """Keeps the least value under each key, which any partitioning finds. Its Arrow form has each pair as JSON."""
 
-_SPELLINGS_SCHEMA = pa.schema(
-    {"member": pa.int32(), "topic": pa.string(), "column": pa.string(), "example": pa.string()}
-)
+    def __init__(self) -> None:
+        self._minima: dict[tuple[Any, ...], Any] = {}
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table({"pair": pa.array(map(json.dumps, self._minima.items()), pa.string())})
+
+    def merge(self, other: pa.Table) -> None:
+        for key, value in map(json.loads, other["pair"].to_pylist()):
+            self._note(tuple(key), value)
+
+    def _note(self, key: tuple[Any, ...], value: Any) -> None:
+        self._minima[key] = min(value, self._minima.get(key, value))
+
+
+@dataclass(frozen=True)
+class FindExtremes(Statistic):
+    """Finds the least and the greatest number. It takes float64 [rows], with NaN for a missing value."""
+
+    def accumulator(self, members: int) -> "_Extremes":
+        return _Extremes()
+
+
+class _Extremes(_Minima):
+    def update(self, member: int, values: np.ndarray) -> None:
+        self._note((member, "least"), float(np.fmin.reduce(values, initial=np.inf)))
+        self._note((member, "negated greatest"), -float(np.fmax.reduce(values, initial=-np.inf)))
+
+    def fields(self, member: int) -> dict[str, Any]:
+        least = self._minima.get((member, "least"), np.inf)
+        greatest = -self._minima.get((member, "negated greatest"), np.inf)
+        return {"extremes": (least, greatest) if least <= greatest else None}
 
 
 @dataclass(frozen=True)
 class NoteSpellings(Statistic):
-    """Takes a mapping from each column's name to its distinct keys."""
+    """Notes how the keys of a hashed feature are spelled, since it has no vocabulary that would show it.
+
+    It takes a mapping from each column's name to its distinct keys.
+    """
 
     def accumulator(self, members: int) -> "_Spellings":
         return _Spellings()
 
 
-class _Spellings(Accumulator):
-    """An example of each kind of spelling. The least is kept, so that any partitioning finds the same."""
-
-    def __init__(self) -> None:
-        self._examples: dict[tuple[int, str, str], str] = {}  # By member, topic and column.
+class _Spellings(_Minima):
+    """Keeps an example for each member, kind of spelling and column."""
 
     def update(self, member: int, values: Mapping[str, pa.Array]) -> None:
         for column, keys in values.items():
@@ -176,21 +176,11 @@ class _Spellings(Accumulator):
             }
             for topic, mask in masks.items():
                 if least := pc.min(keys.filter(mask)).as_py():
-                    self._note(member, topic, column, least.decode(errors="replace"))
-
-    def to_arrow(self) -> pa.Table:
-        rows = [
-            dict(zip(_SPELLINGS_SCHEMA.names, (*place, text), strict=True)) for place, text in self._examples.items()
-        ]
-        return pa.Table.from_pylist(rows, _SPELLINGS_SCHEMA)
-
-    def merge(self, other: pa.Table) -> None:
-        for row in other.to_pylist():
-            self._note(**row)
+                    self._note((member, topic, column), least.decode(errors="replace"))
 
     def fields(self, member: int) -> dict[str, Any]:
         by_topic: dict[str, dict[str, str]] = {"number": {}, "null": {}, "other": {}}
-        for (owner, topic, column), example in sorted(self._examples.items()):
+        for (owner, topic, column), example in sorted(self._minima.items()):
             if owner == member:
                 by_topic[topic][column] = example
         return {
@@ -199,19 +189,13 @@ class _Spellings(Accumulator):
             "hashes_other_spellings": bool(by_topic["other"]),
         }
 
-    def _note(self, member: int, topic: str, column: str, example: str) -> None:
-        place = (member, topic, column)
-        self._examples[place] = min(example, self._examples.get(place, example))
-
-
-# The order that a column gives its own classes, as an ordered pandas category and a polars Enum do.
-
-_ORDER_SCHEMA = pa.schema({"order": pa.list_(pa.string())})
-
 
 @dataclass(frozen=True)
 class NoteOrder(Statistic):
-    """Takes an Arrow array of this column. Its members all read that column."""
+    """Notes the order that a column gives its own classes, as an ordered pandas category and a polars Enum do.
+
+    It takes an Arrow array of this column. Its members all read that column.
+    """
 
     column: str
 
@@ -219,26 +203,21 @@ class NoteOrder(Statistic):
         return _Orders(self.column)
 
 
-class _Orders(Accumulator):
-    """Each file of a table may list other classes, such as only those that it has."""
+class _Orders(_Minima):
+    """Its keys are the orders that it met. Each file of a table may list other classes, such as only those it has."""
 
     def __init__(self, column: str) -> None:
+        super().__init__()
         self._column = column
-        self._orders: set[tuple[str, ...]] = set()
 
     def update(self, member: int, values: pa.Array) -> None:
         if order := declared_order(values, self._column):
-            self._orders.add(order)
-
-    def to_arrow(self) -> pa.Table:
-        return pa.Table.from_pylist([{"order": order} for order in sorted(self._orders)], _ORDER_SCHEMA)
-
-    def merge(self, other: pa.Table) -> None:
-        self._orders.update(map(tuple, other["order"].to_pylist()))
+            self._note(order, True)
 
     def fields(self, member: int) -> dict[str, Any]:
-        longest = max(sorted(self._orders), key=len, default=())
-        for order in sorted(self._orders):
+        orders = sorted(self._minima)
+        longest = max(orders, key=len, default=())
+        for order in orders:
             if order != tuple(key for key in longest if key in order):
                 raise SparkfeatError(
                     f"Column {self._column!r} orders its classes as {listed(longest)} in one part of the data, and as "

@@ -1,4 +1,8 @@
-"""Counts of keys that go to storage as soon as they are summed, so that no process holds them all."""
+"""Counts of keys that go to spill files as soon as they are summed, so that no process holds them all.
+
+It is the first step of `sparkfeat.fitting.external_sort`. The caller receives only the names of the files, and a sample
+of their keys.
+"""
 
 import contextlib
 import json
@@ -14,63 +18,10 @@ import pyarrow.compute as pc
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Selection
-from sparkfeat.statistics.keys import CountKeys, CountNewKeys, NewKeys, count_columns
+from sparkfeat.statistics.keys import CountKeys, CountNewKeys, NewKeys, counts_schema
 from sparkfeat.storage.commit import ANNOUNCEMENT, new_part
-from sparkfeat.storage.files import read_if_there, remove, write_whole
+from sparkfeat.storage.files import as_stream, read_if_there, remove, write_whole
 from sparkfeat.storage.paths import Location
-
-# A folder in which the steps of a fit leave tables for one another.
-
-
-@dataclass(frozen=True)
-class Scratch:
-    """A table is found only by the name that its task reports, so what a failed task wrote is never read."""
-
-    folder: Location
-
-    @property
-    def root(self) -> Location:
-        """Where the finished files go."""
-        return self.folder.parent
-
-    def write(self, table: pa.Table) -> str:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
-            writer.write_table(table.combine_chunks())
-        content = sink.getvalue().to_pybytes()
-        path = new_part(self.folder, _suffix(content))
-        write_whole(path, content)
-        return path.name
-
-    def read(self, name: str) -> pa.Table:
-        content = read_if_there(self.folder / name)
-        if content is None or not name.endswith(_suffix(content)):
-            raise SparkfeatError(
-                f"{self.folder / name}, which this fit wrote, is missing or damaged. "
-                "Give a folder that every machine shares, leave it alone while a fit runs, and fit again."
-            )
-        return pa.ipc.open_stream(content).read_all()
-
-
-@contextlib.contextmanager
-def scratch_in(root: Location) -> Iterator[Scratch]:
-    if root.is_file():
-        raise SparkfeatError(f"{root} is a file. Give a folder for the vocabularies.")
-    folder = root / f"_pending-{uuid.uuid4().hex[:16]}"
-    try:
-        write_whole(folder / ANNOUNCEMENT, json.dumps({"document": "vocabularies"}).encode())
-    except SparkfeatError as error:
-        raise type(error)(f"{error} For vocabularies, give it as storage_dir, or as a stage's storageDir.") from None
-    try:
-        yield Scratch(folder)
-    finally:
-        with contextlib.suppress(OSError):  # A task that Spark gave up on may still be writing here.
-            remove(folder)
-
-
-def _suffix(content: bytes) -> str:
-    return f"{zlib.crc32(content):08x}.arrows"
-
 
 _BYTES_PER_SAMPLE = 32 << 10
 _LEAST_SAMPLES = 16
@@ -82,7 +33,7 @@ class SpillKeys(KeyedStatistic):
     """Stands in for another count of keys, and takes the same values."""
 
     counting: CountKeys | CountNewKeys
-    scratch: Scratch
+    scratch: "Scratch"
 
     def accumulator(self, members: int) -> Accumulator:
         return self.counting.accumulator(members)
@@ -96,7 +47,7 @@ class SpillKeys(KeyedStatistic):
 
 @dataclass(frozen=True)
 class _Spill:
-    """What became of some summed keys."""
+    """One spill file, and the totals of the keys from which it was chosen."""
 
     table: str  # In the scratch folder, with `key` and the counts of the keys that may stay.
     rows: int
@@ -113,7 +64,7 @@ class Spills(Selection):
         self.members = members
         self.spills: list[_Spill] = []
         self._statistic = statistic
-        self._schema = pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
+        self._schema = counts_schema(members)
         self._samples = [self._schema.empty_table()]
 
     @property
@@ -147,3 +98,55 @@ def _sample_of(sums: pa.Table) -> pa.Table:
     count = min(len(sums), max(sums.nbytes // _BYTES_PER_SAMPLE, _LEAST_SAMPLES))
     sample = sums.take(np.linspace(0, len(sums) - 1, count).astype(np.int64))
     return sample.set_column(0, "key", pc.binary_slice(sample["key"], 0, _SAMPLED_KEY_BYTES))
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A folder in which the tasks of a fit leave tables for one another.
+
+    A table is found only by the name that its task reports, so what a failed task wrote is never read.
+    """
+
+    folder: Location
+
+    @property
+    def root(self) -> Location:
+        """Where the finished files go."""
+        return self.folder.parent
+
+    def write(self, table: pa.Table) -> str:
+        """Returns the table's name, which holds its checksum."""
+        content = as_stream(table.combine_chunks(), "lz4").to_pybytes()
+        path = new_part(self.folder, _suffix(content))
+        write_whole(path, content)
+        return path.name
+
+    def read(self, name: str) -> pa.Table:
+        content = read_if_there(self.folder / name)
+        if content is None or not name.endswith(_suffix(content)):
+            raise SparkfeatError(
+                f"{self.folder / name}, which this fit wrote, is missing or damaged. "
+                "Give a folder that every machine shares, leave it alone while a fit runs, and fit again."
+            )
+        return pa.ipc.open_stream(content).read_all()
+
+
+@contextlib.contextmanager
+def scratch_in(root: Location) -> Iterator[Scratch]:
+    """Makes a scratch folder inside `root`, and deletes it afterwards."""
+    if root.is_file():
+        raise SparkfeatError(f"{root} is a file. Give a folder for the vocabularies.")
+    folder = root / f"_pending-{uuid.uuid4().hex[:16]}"
+    try:
+        write_whole(folder / ANNOUNCEMENT, json.dumps({"document": "vocabularies"}).encode())
+    except SparkfeatError as error:
+        raise type(error)(f"{error} For vocabularies, give it as storage_dir, or as a stage's storageDir.") from None
+    try:
+        yield Scratch(folder)
+    finally:
+        with contextlib.suppress(OSError):  # A task that Spark gave up on may still be writing here.
+            remove(folder)
+
+
+def _suffix(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}.arrows"

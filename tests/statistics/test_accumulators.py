@@ -11,13 +11,15 @@ from sparkfeat.columns.keys import read_keys
 from sparkfeat.statistics.base import KeyedStatistic, sum_by
 from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.statistics.numbers import SummariseNumbers
-from sparkfeat.statistics.simple import CountRows, NoteOrder, NoteSpellings, Tally
+from sparkfeat.statistics.simple import CountCells, CountRows, FindExtremes, NoteOrder, NoteSpellings, Tally, counted
 
 TEXTS = st.sampled_from([None, "a", "b", "007", "01", "5.0", "NA", "null"])
 CASES = {
     CountRows(): (st.booleans(), lambda values: Tally(len(values), sum(values), values.count(False), any(values))),
     SummariseNumbers([0.5]): (st.floats(-1e9, 1e9) | st.just(np.nan), lambda values: np.array(values)[:, None]),
     CountKeys("v", max_size=3): (TEXTS, lambda values: read_keys(pa.array(values, pa.string()), "c")),
+    FindExtremes(): (st.floats(), np.array),
+    CountCells(most=3): (st.integers(0, 9), lambda values: {"digits": counted(np.array(values))}),
     NoteOrder("c"): (st.sampled_from("cab"), lambda _: pa.array(pd.Categorical([], list("cab"), ordered=True))),
     NoteSpellings(): (TEXTS, lambda values: {"c": read_keys(pa.array(values, pa.string()), "c")[0]}),
 }
