@@ -11,7 +11,7 @@ from sparkfeat.features.specs import check_features
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
 from sparkfeat.fitting.local import LocalEngine
-from sparkfeat.sources.open import open_table
+from sparkfeat.sources.open import open_source
 from sparkfeat.storage.paths import PathLike
 
 
@@ -45,7 +45,7 @@ def fit(
         ([[3], [4], [3]], [[-1.0], [0.0], [1.0]])
     """
     check_features(features)
-    table = open_table(data, features, fit_columns(features), options, keeps_text=False)
+    table = open_source(data, features, fit_columns(features), options, keeps_text=False)
     return fit_features(features, LocalEngine(table), storage_dir)
 
 
@@ -80,7 +80,7 @@ def update(
     """
     only = None if only is None else name_list(only)
     columns = columns_to_update(require_fitted(fitted), only)
-    return update_features(fitted, LocalEngine(open_table(data, fitted, columns, options)), only, storage_dir)
+    return update_features(fitted, LocalEngine(open_source(data, fitted, columns, options)), only, storage_dir)
 
 
 def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, **options: Any) -> DriftReport:
@@ -101,5 +101,5 @@ def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, 
         >>> sf.compare(fitted, {"price": list(range(500, 600))}).drifted
         ['price']
     """
-    table = open_table(data, fitted, require_fitted(fitted)._input_columns, options)
+    table = open_source(data, fitted, require_fitted(fitted)._input_columns, options)
     return compare_features(fitted, LocalEngine(table), threshold)

@@ -13,7 +13,7 @@ from sparkfeat.columns.arrays import roots_of
 from sparkfeat.drift.measure import compare_features
 from sparkfeat.fitting.fit import fit_features, update_features
 from sparkfeat.fitting.local import LocalEngine
-from sparkfeat.sources.memory import ArrowTable
+from sparkfeat.sources.memory import ArrowSource
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -67,11 +67,11 @@ def compare(fitted, data, partitions=1, threshold=0.2):
     return compare_features(fitted, local_engine(data, partitions), threshold)
 
 
-class DealtTable(ArrowTable):
+class DealtTable(ArrowSource):
     """Deals its rows out among all the parts, however few there are."""
 
     def parts(self, columns, count):
-        table = self._table.select(roots_of(columns, self._table.column_names))
+        table = self._data.select(roots_of(columns, self._data.column_names))
         return [table.take(np.arange(start, len(table), count)).to_batches() for start in range(count)]
 
 

@@ -24,6 +24,8 @@ LAYERS = [
     ["__init__", "workflow", "__main__"],
 ]
 LEVELS = {name: level for level, name in enumerate(itertools.chain(*LAYERS))}
+# `encode` takes a path as every other function does, and imports these when it is given one.
+UPWARD = {"sparkfeat.fitted.features": {"sparkfeat.sources.base", "sparkfeat.sources.open"}}
 EVERYWHERE = {"numpy", "pyarrow"}
 LIBRARIES = {
     "markup": {"jinja2"},
@@ -50,7 +52,7 @@ def imports(module):
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
             found |= {name if name in SOURCES else node.module for name in names}
-    return found
+    return found - UPWARD.get(module, set())
 
 
 def package(module):

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import instants_without_zone, is_from_pandas, read_columns, readable_names
+from sparkfeat.columns.arrays import instants_without_zone, is_from_pandas, is_table, read_columns, readable_names
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns, is_outside
 from sparkfeat.features.outputs import Ids
@@ -200,14 +200,15 @@ class FittedFeatures:
         """
         return _counts_by_id(self.fits, name)
 
-    def encode(self, data: Any) -> dict[str, np.ndarray]:
+    def encode(self, data: Any, **options: Any) -> dict[str, np.ndarray]:
         """Turns raw rows into a batch.
 
         It warns when a column begins to have far more unknown values, nulls or empty lists than it had in the fit, or
         numbers far outside the fitted ones.
 
         Args:
-            data: A table of pandas, polars or Arrow, a dict of lists, or a list of dicts.
+            data: A table or a path, as in `sparkfeat.fit`, such as a DataFrame or a list of dicts.
+            options: The reading options of `sparkfeat.fit`. Text is read as it was for the fit.
 
         Returns:
             `x_cat` int64 [rows, C], `x_num` float32 [rows, N], `y` [rows] and `weight` [rows], each only if a feature
@@ -222,6 +223,8 @@ class FittedFeatures:
             >>> {key: values.tolist() for key, values in batch.items()}
             {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
+        if options or not is_table(data):
+            data = self._read_source(data, options)
         if (batch := self._encode_only_row(data, self._monitor)) is not None:
             return batch
         has_every_column = isinstance(data, list | tuple) and not data
@@ -404,6 +407,18 @@ class FittedFeatures:
     def _targets_among(self, present: Sequence[Any]) -> list[str]:
         """The targets of target encodings that are no label. They are not encoded, but they let a leak be noticed."""
         return [name for name in self._encoder.targets if name in present and name not in self._column_set]
+
+    def _read_source(self, data: Any, options: Mapping[str, Any]) -> pa.Table:
+        """The columns that `encode` needs, of a path or a stream."""
+        # Sources read text as a fit did, so they import this module.
+        from sparkfeat.sources.base import joined_columns
+        from sparkfeat.sources.open import open_source
+
+        source = open_source(data, self, [*self._input_columns, *self._encoder.targets], options)
+        chosen = self._for_columns(source.columns)
+        source.require_encodable(chosen)
+        names = [*chosen._input_columns, *chosen._targets_among(source.columns)]
+        return pa.table(joined_columns(source.batches(names), names))
 
     def _read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
         """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""

@@ -23,7 +23,8 @@ from sparkfeat.fitting.plan import (
     require_no_error,
     scan_rows,
 )
-from sparkfeat.sources.memory import Batches, Table, thread_count
+from sparkfeat.sources.base import Batches, Source
+from sparkfeat.sources.files import thread_count
 
 # Runs work on the parts of a table at the same time. Arrow and NumPy release the interpreter while they compute.
 
@@ -50,17 +51,17 @@ _MEMORY_BYTES = 256 << 20  # Packets beyond this go to a temporary file.
 
 
 class LocalEngine(Engine):
-    def __init__(self, table: Table, threads: int | None = None) -> None:
-        self._table = table
-        self.snapshot = table.snapshot
+    def __init__(self, source: Source, threads: int | None = None) -> None:
+        self._source = source
+        self.snapshot = source.snapshot
         self._threads = threads or thread_count()
 
     @property
     def columns(self) -> list[str]:
-        return self._table.columns
+        return self._source.columns
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
-        return self._table.column_types(columns)
+        return self._source.column_types(columns)
 
     def gather(self, plan: Plan) -> Gathered:
         with tempfile.SpooledTemporaryFile(_MEMORY_BYTES) as file:
@@ -70,7 +71,7 @@ class LocalEngine(Engine):
                 for packets in scan_rows(plan, batches, _PARTITIONS):
                     shuffle.write(packets)
 
-            parts = self._table.parts(plan.columns, self._threads)
+            parts = self._source.parts(plan.columns, self._threads)
             on_threads(scan, parts)
             reducers = len(parts)  # A small table has one part, and needs no thread.
             groups = [shuffle.read(range(first, _PARTITIONS, reducers)) for first in range(reducers)]
@@ -87,7 +88,7 @@ class LocalEngine(Engine):
             return _joined_results(receive, list(map(shuffle.read, self._dealt(shuffle.partitions))))
 
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
-        return self._table.reading()
+        return self._source.reading()
 
     def _dealt(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Some of the numbers for each thread."""

@@ -1,32 +1,16 @@
 """From a sample to the list of features, which prints as Python."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
-from sparkfeat.columns.arrays import is_pandas
-from sparkfeat.columns.parsing import TextOptions
 from sparkfeat.errors import SparkfeatError, some_text, warn
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options, options_of
 from sparkfeat.inference.kinds import Choice, choose
 from sparkfeat.inference.labels import SampledLabel, Suspicion, choose_label, is_copy, suspect
-from sparkfeat.inference.sample import (
-    Group,
-    Sample,
-    csv_groups,
-    parquet_groups,
-    sample_groups,
-    table_group,
-    tfrecord_groups,
-)
+from sparkfeat.inference.sample import Sample, sample_table
 from sparkfeat.markup import printable
-from sparkfeat.sources.open import local_format, open_table
-from sparkfeat.storage.delta_versions import with_chosen_version
-from sparkfeat.storage.paths import Location, locate
-from sparkfeat.storage.remote import RemotePath
 
 
 class InferredFeatures(list[Feature]):
@@ -156,51 +140,3 @@ def infer_features(data: Any, *, label: str | None = None, **options: Any) -> In
     """
     check_label(label)
     return propose(sample_table(data, label, options), label)
-
-
-def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sample:
-    if isinstance(data, str | os.PathLike | RemotePath):
-        root = locate(data)
-        return sample_groups(_file_groups(root, label, options), str(root), label, {})
-    if hasattr(data, "mapInArrow"):
-        raise SparkfeatError("The data is a Spark DataFrame. Use sparkfeat.spark.infer_features for it.")
-
-    table = open_table(data, [], None, options)
-    dtypes = dict(data.dtypes) if is_pandas(data, "DataFrame") else {}
-    readable, left_out = [], {}
-    for name in table.columns:
-        try:
-            if not isinstance(name, str):
-                raise SparkfeatError("Its name is not text. Rename it.")
-            if _holds_intervals(dtypes.get(name)):
-                raise SparkfeatError("It holds intervals. Cast it with astype(str).")
-            table.column_types([name])
-            readable.append(name)
-        except SparkfeatError as error:
-            left_out[str(name)] = str(error).rstrip(".")
-    if not readable and left_out:
-        name, reason = left_out.popitem()
-        raise SparkfeatError(f"No column of the data can be read, such as {name!r}. {reason}.")
-    groups = [table_group(table, readable, _THE_DATA)] if readable else []
-    categories = frozenset(name for name, dtype in dtypes.items() if dtype.name == "category")
-    return replace(sample_groups(groups, _THE_DATA, label, left_out), categories=categories)
-
-
-def _holds_intervals(dtype: Any) -> bool:
-    """As a column from `pandas.cut` does."""
-    values = dtype.categories.dtype if hasattr(dtype, "categories") else dtype
-    return str(values).startswith("interval")
-
-
-def _file_groups(root: Location, label: str | None, options: Mapping[str, Any]) -> list[Group]:
-    root, options = with_chosen_version(root, options)
-    format_ = local_format(root, options)
-    options = {name: value for name, value in options.items() if name != "format" and value is not None}
-    if format_ == "csv":
-        return csv_groups(root, label, TextOptions.of(options))
-    if format_ == "json":
-        table = open_table(root, [], None, {"format": format_, **options})
-        return [table_group(table, table.columns, str(root))]
-    if options:
-        raise SparkfeatError(f"The option {min(options)!r} is for CSV or JSON, but {root} is {format_}. Leave it out.")
-    return list(tfrecord_groups(root) if format_ == "tfrecord" else parquet_groups(root))

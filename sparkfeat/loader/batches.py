@@ -20,7 +20,7 @@ import pyarrow as pa
 from sparkfeat.errors import SparkfeatError, warn, whole_number
 from sparkfeat.fitted.layout import Matrix, compact_dtype, fill_columns
 from sparkfeat.loader.plan import Epochs, Options, Position, Span, Stretch, permutation
-from sparkfeat.loader.source import Source, to_numpy
+from sparkfeat.loader.rows import EncodedRows, to_numpy
 from sparkfeat.storage.digests import json_digest
 
 # A pool of threads that Ctrl-C cannot break.
@@ -295,7 +295,7 @@ Batch = dict[str, np.ndarray]
 class Batches:
     """The batches of every epoch and rank. It keeps no position."""
 
-    def __init__(self, source: Source, options: Options, threads: int | None) -> None:
+    def __init__(self, source: EncodedRows, options: Options, threads: int | None) -> None:
         self._source = source
         self._options = options
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if threads is None else threads

@@ -20,7 +20,7 @@ from filelock import FileLock
 from sparkfeat.errors import SparkfeatError, warn, whole_number
 from sparkfeat.fitted.layout import Rows, compact_dtype, fill_columns
 from sparkfeat.loader.batches import Chunk, GroupReader
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.files import as_stream, reason
 from sparkfeat.storage.paths import PathLike, locate
@@ -131,7 +131,7 @@ _CHECKSUM_BYTES = 4
 class Cache:
     """Reads a source through a folder of entries. Whatever goes wrong with the folder, the rows are the same."""
 
-    def __init__(self, source: Source, folder: CacheFolder) -> None:
+    def __init__(self, source: EncodedRows, folder: CacheFolder) -> None:
         self._source = source
         self._folder = folder
         self._key = json_digest([_VERSION, source.content_marks()])

@@ -22,7 +22,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout, Matrix, Rows, compact_dtype
 from sparkfeat.fitted.storage import files_within
 from sparkfeat.loader.plan import Extent
-from sparkfeat.loader.source import Source, hold, kept_type
+from sparkfeat.loader.rows import EncodedRows, hold, kept_type
 from sparkfeat.storage.commit import FolderWrite, new_part, open_folder
 from sparkfeat.storage.delta_versions import Snapshot
 from sparkfeat.storage.digests import json_digest
@@ -73,7 +73,7 @@ class _Encoding:
         return cls(fitted_fingerprint, stored_fingerprint, layout)
 
 
-class Dataset(Source):
+class Dataset(EncodedRows):
     def __init__(self, root: Location, fitted: FittedFeatures | None, keep: Iterable[str]) -> None:
         self._root = root
         self._manifest = manifest = FORMAT.parse(read_whole(root / MANIFEST), root / MANIFEST)

@@ -16,9 +16,9 @@ from sparkfeat.columns.types import element, is_list, type_name
 from sparkfeat.errors import SparkfeatError, require_columns, suggest, true_or_false
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.loader.raw import check_partition
-from sparkfeat.loader.source import encoder_marks
+from sparkfeat.loader.raw import encoder_marks
 from sparkfeat.petastorm.hooks import patch_torch_loaders
+from sparkfeat.sources.files import check_partition
 from sparkfeat.sources.parquet import respelled_names
 from sparkfeat.statistics.measured import Distribution
 from sparkfeat.storage.digests import json_digest

@@ -1,56 +1,92 @@
-"""Tells what kind of table a caller gave."""
+"""`open_source`: the one way to open a table on this machine, and the one place that tells a path's format."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeGuard
 
-import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import is_polars
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.columns.parsing import TextOptions
+from sparkfeat.errors import SparkfeatError, some_text, suggest
+from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.sources.base import Source
 from sparkfeat.sources.delta import DeltaTable
-from sparkfeat.sources.files import ParquetFiles, RecordFiles, TextFiles
-from sparkfeat.sources.formats import find_format, format_name
-from sparkfeat.sources.memory import ArrowDataset, ArrowTable, LazyFrame, MemoryTable, Table
-from sparkfeat.sources.needs import Features, declared, refuse_text_options, text_partitions
+from sparkfeat.sources.files import Features, ParquetSource, RecordSource, TextSource, refuse_text_options
+from sparkfeat.sources.memory import ArrowSource, DatasetSource, LazyFrameSource, MemorySource
 from sparkfeat.sources.parquet import ParquetTable
-from sparkfeat.storage.delta_versions import require_delta, with_chosen_version
-from sparkfeat.storage.paths import Location, locate
+from sparkfeat.storage.delta_versions import delta_choice, require_delta, with_chosen_version
+from sparkfeat.storage.files import COMPRESSIONS, read_start
+from sparkfeat.storage.listing import is_unfinished, match_files
+from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.storage.remote import RemotePath
+from sparkfeat.tfrecord.frames import is_tfrecord
 
-_FORMATS = ("parquet", "delta", "csv", "json", "tfrecord")
+READING_OPTIONS = ("format", "version", "timestamp", *(option.name for option in fields(TextOptions)))
+WITHOUT_FILES = ("table", "jdbc")
+
+_LOCAL_FORMATS = ("parquet", "delta", "csv", "json", "tfrecord")
+_ALIASES = {"tsv": "csv", "jsonl": "json"}
+_BY_SUFFIX = {
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".psv", ".txt"], "csv"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **{f".{name}": name for name in ("parquet", "orc", "avro", "xml")},
+}
+_BY_START = {b"PAR": "parquet", b"ORC": "orc", b"Obj\x01": "avro"}
 
 
-def open_table(
+def open_source(
     data: Any, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool = True
-) -> Table:
-    """`columns` are those that will be read, or None for all.
+) -> Source:
+    """Opens any table or path that the public functions take. A source that is open already is given back.
 
     Args:
-        keeps_text: Whether a Parquet partition such as `code=007` stays text, as in `read_input`. Otherwise it has
-            the type that Spark gives it, as in `fit_parquet`.
+        features: What the table is read for. They give types to text, and fitted ones read it as their fit did.
+        columns: Those that may be read, or None for all. The table may lack some.
+        options: Some of `READING_OPTIONS`. One that is None counts as not given.
+        keeps_text: Whether a Parquet partition such as `code=007` stays text in a new fit, as in `read_input`.
+            Otherwise it has the type that Spark gives it, as in `fit_parquet`.
     """
-    if isinstance(data, str | os.PathLike | RemotePath):
+    options = {name: value for name, value in options.items() if value is not None}
+    if is_path(data):
         return _open_files(locate(data), features, columns, options, keeps_text)
-    if options:
-        raise SparkfeatError(f"The option {min(options)!r} is for files, but the data is no path. Leave it out.")
+    refuse_options(options, "is for files, but the data is no path")
+    if isinstance(data, Source):
+        return data
     if hasattr(data, "mapInArrow"):
-        raise SparkfeatError("The data is a Spark DataFrame. Use sparkfeat.spark.FeatureEncoder and its model for it.")
+        raise SparkfeatError(
+            "The data is a Spark DataFrame, which this reads only from its path or after toPandas(). On Spark, use "
+            "sparkfeat.spark.infer_features, sparkfeat.spark.FeatureEncoder and its model, write_dataset or a Scorer."
+        )
     if is_polars(data, "LazyFrame"):
-        return LazyFrame(data, columns or ())
+        return LazyFrameSource(data, columns or ())
     if isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
-        return ArrowDataset(data)
+        return DatasetSource(data)
     if isinstance(data, pa.RecordBatchReader):  # It can be read only once, and a fit may need a second pass.
         data = data.read_all()
-    return ArrowTable(data) if isinstance(data, pa.Table) else MemoryTable(data, columns or ())
+    if isinstance(features, FittedFeatures):
+        return MemorySource(data, columns or (), features)
+    return ArrowSource(data) if isinstance(data, pa.Table) else MemorySource(data, columns or ())
+
+
+def is_path(data: Any) -> TypeGuard[PathLike]:
+    return isinstance(data, str | os.PathLike | RemotePath)
+
+
+def refuse_options(options: Mapping[str, Any], why: str) -> None:
+    """For data that takes none. `why` says what a reading option is for instead."""
+    for name in sorted(options):
+        if name not in READING_OPTIONS:
+            raise SparkfeatError(f"There is no option {name!r}. {suggest(name, READING_OPTIONS)}")
+        raise SparkfeatError(f"The option {name!r} {why}. Leave it out.")
 
 
 def local_format(root: Location, options: Mapping[str, Any]) -> str:
     """Refuses what only Spark can read."""
     format_ = format_name(options.get("format")) or find_format(root)
-    if format_ not in _FORMATS:
+    if format_ not in _LOCAL_FORMATS:
         raise SparkfeatError(
             f"{root} is read as {format_}, but without Spark sparkfeat reads Parquet, Delta, CSV, JSON and TFRecord. "
             "Use Spark, or convert it to Parquet."
@@ -60,36 +96,57 @@ def local_format(root: Location, options: Mapping[str, Any]) -> str:
     return format_
 
 
+def format_name(given: object) -> str | None:
+    """The usual name of a format that the user gave, or None if none was given."""
+    if given is None:
+        return None
+    name = some_text("format", given).lower()
+    return _ALIASES.get(name, name)
+
+
+def find_format(root: Location) -> str:
+    """Returns Spark's name for the table's format, or "tfrecord". Files that show no other format are CSV."""
+    if delta_choice(root):
+        return "delta"
+    if is_unfinished(root) and is_tfrecord(root):
+        return "tfrecord"
+    files = match_files(root)
+    known = [name for name in map(_by_name, files) if name]
+    if known:
+        return "parquet" if "parquet" in known else known[0]
+    if is_tfrecord(root):
+        return "tfrecord"
+    head = read_start(files[0], 64)
+    for start, name in _BY_START.items():
+        if head.startswith(start) and b"\0" in head:
+            return name
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n")  # Without a byte order mark and white space.
+    return "json" if text.startswith((b"{", b"[")) else "csv"
+
+
 def _open_files(
-    root: Location, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool
-) -> Table:
-    root, options = with_chosen_version(root, options)
+    path: Location, features: Features, columns: Sequence[str] | None, options: Mapping[str, Any], keeps_text: bool
+) -> Source:
+    root, options = with_chosen_version(path, options)
     format_ = local_format(root, options)
-    options = {name: value for name, value in options.items() if name not in ("format", "sql") and value is not None}
+    options = {name: value for name, value in options.items() if name != "format"}
     if format_ in ("csv", "json"):
-        return TextFiles(root, format_, features, columns, options)
+        return TextSource(root, format_, features, columns, options)
     if format_ == "tfrecord" and options.keys() <= {"columns"}:
-        return RecordFiles(root, declared(features), options.get("columns", columns))
+        return RecordSource(root, features, options.get("columns", columns))
     refuse_text_options(options, root, format_)
     if options:
-        raise SparkfeatError(f"The option {min(options)!r} is for Spark's reader, which {root} is not read with.")
-    table = DeltaTable(require_delta(root), columns) if format_ == "delta" else ParquetTable(root, columns)
-    return ParquetFiles(table, text_partitions(root, table.partitioned_files, features) if keeps_text else ())
+        raise SparkfeatError(
+            f"The option {min(options)!r} is misspelt, or is for Spark's reader, which {root} is not read with."
+        )
+    if format_ == "parquet":
+        return ParquetSource(ParquetTable(root, columns), features, keeps_text)
+    choice = require_delta(root)
+    source = ParquetSource(DeltaTable(choice, columns), features)
+    source.follows_latest = choice.is_latest
+    return source
 
 
-# Random rows of a table, for work that does not need them all.
-
-
-def sample_rows(table: Table, columns: Sequence[str], most: int, seed: int) -> list[pa.RecordBatch]:
-    """At most `most` rows, in the table's order. It reads the table twice, and holds only those rows."""
-    total = sum(batch.num_rows for part in table.parts(columns, 1) for batch in part)
-    chosen = np.sort(np.random.default_rng(seed).choice(total, min(most, total), replace=False))
-    batches = []
-    start = 0
-    for part in table.parts(columns, 1):
-        for batch in part:
-            first, last = np.searchsorted(chosen, [start, start + batch.num_rows])
-            if last > first:
-                batches.append(batch.take(pa.array(chosen[first:last] - start)))
-            start += batch.num_rows
-    return batches
+def _by_name(file: Location) -> str | None:
+    suffixes = [suffix.lower() for suffix in file.suffixes if suffix not in COMPRESSIONS]
+    return _BY_SUFFIX.get(suffixes[-1]) if suffixes else None

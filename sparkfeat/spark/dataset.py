@@ -1,7 +1,6 @@
 """Encodes a table on the cluster, into the dataset that `Loader` reads fastest."""
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -16,6 +15,7 @@ from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout, Rows
 from sparkfeat.loader.dataset import (
+    MANIFEST,
     Part,
     commit_dataset,
     count_buckets,
@@ -26,15 +26,16 @@ from sparkfeat.loader.dataset import (
     scatter_rows,
     write_parts,
 )
-from sparkfeat.loader.raw import data_as_of, open_source
-from sparkfeat.loader.source import RawSource, hold, kept_type, require_keepable
+from sparkfeat.loader.raw import RawRows, open_rows
+from sparkfeat.loader.rows import hold, kept_type, require_keepable
+from sparkfeat.sources.open import find_format, is_path
 from sparkfeat.spark.misreadings import refuse_misreadings
 from sparkfeat.spark.persistence import FittedModel
+from sparkfeat.spark.read import read_input
 from sparkfeat.spark.schema import column_types, readable_names
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in, packed, ship_fitted, task_monitor
-from sparkfeat.storage.delta_versions import Snapshot, Time
+from sparkfeat.storage.delta_versions import Snapshot, Time, as_of
 from sparkfeat.storage.paths import Location, PathLike, locate
-from sparkfeat.storage.remote import RemotePath
 
 # Runs the shuffle of a dataset's parts on the cluster.
 
@@ -79,7 +80,8 @@ def write_dataset(
 
     Args:
         model: A fitted stage, or its `fitted`.
-        df_or_parquet_path: With the path of Parquet, Delta or TFRecord, the executors read the files themselves.
+        df_or_parquet_path: With the path of Parquet, Delta or TFRecord, the executors read the files themselves. That of
+            CSV or JSON goes through `read_input`.
         path: The dataset's folder, as a path or a URL.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
@@ -105,9 +107,12 @@ def write_dataset(
         )
     true_or_false("overwrite", overwrite)
     true_or_false("shuffle", shuffle)
-    write_encoded(
-        fitted, data_as_of(df_or_parquet_path, version, timestamp), locate(path), keep, overwrite, shuffle=shuffle
-    )
+    data = df_or_parquet_path
+    if is_path(data):
+        data = as_of(locate(data), version, timestamp)
+    elif version is not None or timestamp is not None:
+        raise SparkfeatError("version and timestamp are for the path of a Delta table, but the data is no path.")
+    write_encoded(fitted, data, locate(path), keep, overwrite, shuffle=shuffle)
 
 
 def write_encoded(
@@ -124,9 +129,11 @@ def write_encoded(
     write = open_dataset(root, overwrite)
     keys = fitted.layout.kept_keys(keep)
     require_free_names(fitted.layout, keys)
-    if isinstance(data, str | os.PathLike | RemotePath):
-        source = open_source(data, fitted, keys)
-        if not isinstance(source, RawSource):
+    if is_path(data) and not (locate(data) / MANIFEST).is_file() and find_format(locate(data)) in ("csv", "json"):
+        data = read_input(_active_session(), data, fitted)
+    if is_path(data):
+        source = open_rows(data, fitted, keys)
+        if not isinstance(source, RawRows):
             raise SparkfeatError(f"{data} is encoded already. Give the raw table.")
         chosen = source.fitted
         origin, snapshot = origin or source.earlier_digest, source.snapshot
@@ -167,11 +174,8 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     return tasks, encode
 
 
-def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
-    try:
-        spark = SparkSession.active()  # In a new thread, that is the default session.
-    except PySparkRuntimeError:
-        raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.") from None
+def _from_files(source: RawRows) -> tuple[DataFrame, Encoder]:
+    spark = _active_session()
     payload = ship_fitted(source.fitted, spark)
     bare = copy.copy(source)
     del bare.fitted, bare.all_features  # They travel in the payload, without their counts.
@@ -182,6 +186,13 @@ def _from_files(source: RawSource) -> tuple[DataFrame, Encoder]:
 
     size = sum(extent.rows * extent.row_bytes for extent in source.extents)
     return numbered_tasks(spark, len(source.extents), size), encode
+
+
+def _active_session() -> SparkSession:
+    try:
+        return SparkSession.active()  # In a new thread, that is the default session.
+    except PySparkRuntimeError:
+        raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.") from None
 
 
 def _write(encoder: Encoder, layout: Layout, pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:

@@ -8,7 +8,8 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.inference.kinds import unreadable
 from sparkfeat.inference.labels import MAX_CLASSES, require_single_values
 from sparkfeat.inference.proposal import InferredFeatures, check_label, propose
-from sparkfeat.inference.sample import MAX_SAMPLE_BYTES, MAX_SAMPLE_ROWS, Sample, joined
+from sparkfeat.inference.sample import MAX_SAMPLE_BYTES, MAX_SAMPLE_ROWS, Sample, no_rows
+from sparkfeat.sources.base import joined
 from sparkfeat.spark.schema import (
     column_types,
     fields_of,
@@ -61,7 +62,7 @@ def _sample(df: DataFrame) -> Sample:
     readable = [name for name in names if name not in left_out]
     rows = df.count()
     if not rows:
-        raise SparkfeatError("Cannot infer features: the data has no rows. Check its path and its filters.")
+        raise no_rows("the data")
 
     columns = _collect(df.limit(_FIRST_ROWS), readable) if readable else {}
     if readable and rows > _FIRST_ROWS:

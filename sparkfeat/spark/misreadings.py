@@ -19,7 +19,7 @@ from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import fit_columns
 from sparkfeat.features.specs import key_columns
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.sources.needs import Features, declared
+from sparkfeat.sources.files import Features, declared
 from sparkfeat.spark.schema import numbered, numbered_paths, quoted, spark_type_name
 from sparkfeat.spark.tasks import collect
 from sparkfeat.storage.listing import lost_as_numbers, partition_values

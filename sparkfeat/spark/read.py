@@ -20,8 +20,8 @@ from sparkfeat.features.base import Feature, fit_columns, input_columns
 from sparkfeat.features.specs import check_features, text_types
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import StoredReading
-from sparkfeat.sources.formats import find_format, format_name
-from sparkfeat.sources.needs import Features, declared, open_text, refuse_text_options, text_partitions
+from sparkfeat.sources.files import Features, declared, open_text, refuse_text_options, text_partitions
+from sparkfeat.sources.open import find_format, format_name
 from sparkfeat.sources.parquet import ParquetTable, UniformTable
 from sparkfeat.sources.text.values import ANY_WHOLE_NUMBER
 from sparkfeat.spark.readers import SparkFetcher, read_delta, read_on_executors, spark_reads_alike

@@ -23,8 +23,8 @@ from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, require_tff, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout, Rows
-from sparkfeat.loader.raw import open_source
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.raw import open_rows
+from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.paths import Location, PathLike
 from sparkfeat.tf.datasets import Structure, without_autograph
 from sparkfeat.tfrecord.frames import framed
@@ -83,7 +83,7 @@ def make_client_data(
     if seed is not None:
         whole_number("seed", seed, 0)
     true_or_false("shuffle", shuffle)
-    source = open_source(path, fitted, [client_column])
+    source = open_rows(path, fitted, [client_column])
     if not source.extents:
         raise SparkfeatError(f"{path} has no rows, and so no clients. Check the path.")
     structure = Structure(source.layout)
@@ -109,7 +109,7 @@ def make_client_data(
     return tff.simulation.datasets.ClientData.from_clients_and_tf_fn(client_ids, dataset_of)
 
 
-def _write_clients(source: Source, column: str, folder: Path) -> dict[str, Path]:
+def _write_clients(source: EncodedRows, column: str, folder: Path) -> dict[str, Path]:
     """Writes each client's encoded rows to a TFRecord file, and returns the files by client id."""
     files: dict[str, Path] = {}
     for group in range(len(source.extents)):

@@ -15,7 +15,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import WEIGHT, X_CAT, X_NUM, Layout
 from sparkfeat.loader.batches import MEMORY_MB, Batch, Batches
 from sparkfeat.loader.plan import Options
-from sparkfeat.loader.raw import open_source
+from sparkfeat.loader.raw import open_rows
 from sparkfeat.storage.paths import PathLike, locate
 from sparkfeat.storage.remote import RemotePath
 from sparkfeat.tfrecord.catalog import File, Shape, open_catalog
@@ -167,7 +167,7 @@ def make_dataset(
         ...     print(batch["x"]["shop"].numpy().tolist(), batch["y"].numpy().tolist())
         [3, 3, 4] [0.0, 0.0, 1.0]
     """
-    source = open_source(path, fitted, ())
+    source = open_rows(path, fitted, ())
     batches = Batches(source, Options(batch_size, shuffle, seed, drop_last, memory_mb), threads=None)
     batches.warn_if_empty(world_size=1)
     epochs = itertools.count()

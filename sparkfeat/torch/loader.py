@@ -16,8 +16,8 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
 from sparkfeat.loader.cache import Cache, CacheFolder
 from sparkfeat.loader.plan import Options, Position, dump_state, parse_state
-from sparkfeat.loader.raw import data_as_of, open_source
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.raw import open_rows
+from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.delta_versions import Snapshot, Time
 from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.paths import PathLike
@@ -93,8 +93,8 @@ class Loader(IterableDataset[dict[str, Any]]):
     the kept columns.
 
     Args:
-        path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: the path of Parquet, Delta or
-            TFRecord, or any table that `FittedFeatures.encode` takes.
+        path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: a table or a path, as in
+            `sparkfeat.fit`. CSV, JSON and an Arrow dataset are read once, into a temporary file.
         fitted: What encodes raw rows. A dataset holds its own.
         batch_size: The rows in a batch, on each rank.
         shuffle: Mix rows across files, in an order that `seed` and the epoch decide.
@@ -115,6 +115,7 @@ class Loader(IterableDataset[dict[str, Any]]):
         version: The version of a Delta table to read. By default it is the latest when the loader is built, or that
             of a state that it loads. Later commits change nothing, and the ranks of torch.distributed agree on one.
         timestamp: Read the version that a Delta table had at this time. With no zone, it is UTC.
+        options: The other reading options of `sparkfeat.fit`, such as `sep`. Text is read as it was for the fit.
 
     Example:
         >>> import sparkfeat as sf
@@ -145,12 +146,13 @@ class Loader(IterableDataset[dict[str, Any]]):
         cache_mb: int = CACHE_MB,
         version: int | None = None,
         timestamp: Time | None = None,
+        **options: Any,
     ) -> None:
         self._ranks = RankFinder(rank, world_size, shuffle)
         self._options = Options(batch_size, shuffle, seed, drop_last, memory_mb)
         self._threads = threads
         self._cache_folder = None if cache_dir is None else CacheFolder(cache_dir, cache_mb)
-        self._use(open_source(data_as_of(path, version, timestamp), fitted, keep))
+        self._use(open_rows(path, fitted, keep, version=version, timestamp=timestamp, **options))
         self._must_agree = self._source.follows_latest
         self._agree_on_version()
         self._batches.warn_if_empty(self.world_size)
@@ -308,7 +310,7 @@ class Loader(IterableDataset[dict[str, Any]]):
     def _is_workers_copy(self) -> bool:
         return get_worker_info() is not None and not self._is_workers_own
 
-    def _use(self, source: Source) -> None:
+    def _use(self, source: EncodedRows) -> None:
         self._source = source
         self._batches = Batches(source, self._options, self._threads)
         self._cache = Cache(source, self._cache_folder) if self._cache_folder else None

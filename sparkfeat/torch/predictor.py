@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -11,13 +12,14 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from sparkfeat.columns.arrays import nested
+from sparkfeat.columns.arrays import is_table, nested, read_columns
 from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import cuts_by_padding
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.sources.open import open_table, sample_rows
+from sparkfeat.sources.base import joined_columns, random_rows
+from sparkfeat.sources.open import open_source
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.torch.export import example_batch, export, export_onnx
 from sparkfeat.torch.networks import TabularEnsemble
@@ -128,12 +130,14 @@ class Predictor:
                 classes[name] = self.fitted.decode_label(np.arange(target.classes), name)
         return self._as_given(classes) if classes else np.zeros(0, object)
 
-    def predict(self, data: Any) -> Any:
+    def predict(self, data: Any, **options: Any) -> Any:
         """Encodes raw rows and predicts their labels.
 
         Args:
-            data: A list of dicts, a dict of lists, a pandas DataFrame or an Arrow table. A label column is not read.
-                A field that is left out is an error, so give None for a missing value.
+            data: A table or a path, as in `sparkfeat.fit`, such as a list of dicts. A label column is not read. A
+                field that is left out is an error, so give None for a missing value.
+            options: The reading options of `sparkfeat.fit`. Text is read as it was for the fit. With
+                `bad_rows="skip"`, a skipped row has no prediction.
 
         Returns:
             An array [rows]: the probability of the greater class (binary), the likeliest known class (multiclass) or
@@ -151,14 +155,15 @@ class Predictor:
             >>> sizes.shape, sizes[0] in ("S", "M", "L")
             ((2,), True)
         """
-        results = self.results(data, with_probabilities=False)
+        results = self.results(data, with_probabilities=False, **options)
         return self._as_given({name: result.prediction for name, result in results.items()})
 
-    def probabilities(self, data: Any) -> Any:
+    def probabilities(self, data: Any, **options: Any) -> Any:
         """Encodes raw rows and predicts the probability of each class.
 
         Args:
             data: Raw rows, as for `predict`.
+            options: As for `predict`.
 
         Returns:
             float64 [rows, classes], in the order of `classes`. For a sequence of labels, [rows, L, classes].
@@ -177,12 +182,14 @@ class Predictor:
         """
         if not any(target.classes for target in self.fitted.layout.targets.values()):
             raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Use predict.")
-        results = self.results(data, with_probabilities=True).items()
+        results = self.results(data, with_probabilities=True, **options).items()
         return self._as_given(
             {name: result.probabilities for name, result in results if result.probabilities is not None}
         )
 
-    def importance(self, data: Any, *, repeats: int = 5, max_rows: int = 10_000, seed: int = 0) -> "pd.DataFrame":
+    def importance(
+        self, data: Any, *, repeats: int = 5, max_rows: int = 10_000, seed: int = 0, **options: Any
+    ) -> "pd.DataFrame":
         """Measures how much the loss rises when each declared feature is shuffled among the rows.
 
         All the outputs of a feature, such as the parts of a `Timestamp`, are shuffled together. Features that say the
@@ -193,6 +200,7 @@ class Predictor:
             repeats: How often each feature is shuffled.
             max_rows: Of more rows than this, a random sample is used.
             seed: For the sample and the shuffles.
+            options: As for `predict`.
 
         Returns:
             A pandas DataFrame by `feature`, with the most important first, which a notebook shows with bars. The column
@@ -215,10 +223,9 @@ class Predictor:
         targets = self.fitted.layout.targets
         if not targets or any(target.per_step for target in targets.values()):
             raise SparkfeatError("Importance is measured by the loss, so the model needs labels with one value a row.")
-        parts = self._sample(data, whole_number("max_rows", max_rows, 2), seed)
-        if sum(part.num_rows for part in parts) < 2:
+        rows = self._sample(data, whole_number("max_rows", max_rows, 2), seed, options)
+        if rows.num_rows < 2:
             raise SparkfeatError("The data has fewer than 2 rows, so there is nothing to shuffle. Give more.")
-        rows = pa.concat_tables([pa.Table.from_batches([part]) for part in parts], promote_options="permissive")
         batch = {key: torch.from_numpy(values) for key, values in self.fitted.encode(rows).items()}
         row_values = sum(values[0].numel() for values in batch.values())
         batch_rows = max(1, min(self._batch_rows, _BATCH_VALUES // row_values))
@@ -281,12 +288,12 @@ class Predictor:
 
     # What follows serves `Scorer` and the jobs, and is not part of the public interface.
 
-    def results(self, data: Any, with_probabilities: bool) -> dict[str, Result]:
+    def results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
         # By the label's name. The network runs once, and a batch's probabilities are dropped unless they are wanted.
         targets = self.fitted.layout.targets
         parts: dict[str, list[Result]] = {name: [] for name in targets or [NO_LABEL]}
         rows_before = 0
-        for batch in self._batches(data):
+        for batch in self._batches(data, options):
             for name, scores in zip(parts, self._score(batch), strict=True):
                 require_finite(scores, rows_before)
                 parts[name].append(result_of(scores, targets.get(name), with_probabilities))
@@ -300,14 +307,12 @@ class Predictor:
         [scores] = self._score({key: values.numpy() for key, values in example.items()})
         return scores.shape[1:]
 
-    def _sample(self, data: Any, most: int, seed: int) -> list[pa.RecordBatch]:
+    def _sample(self, data: Any, most: int, seed: int, options: Mapping[str, Any]) -> pa.Table:
         """Random rows, with their labels."""
-        if hasattr(data, "mapInArrow"):
-            raise SparkfeatError("The data is a Spark DataFrame. Give a sample of it from toPandas, or its path.")
-        table = open_table(data, self.fitted, self.fitted._input_columns, {})
-        columns = self._labelled_columns(table.columns)
-        self.fitted._check(table.column_types(columns))
-        return sample_rows(table, columns, most, seed)
+        source = open_source(data, self.fitted, self.fitted._input_columns, options)
+        columns = self._labelled_columns(source.columns)
+        source.require_encodable(self.fitted._for_columns(columns))
+        return pa.table(joined_columns(random_rows(source.batches(columns), most, seed), columns))
 
     def _labelled_columns(self, present: list[str]) -> list[str]:
         for feature in self.fitted.features:
@@ -325,12 +330,22 @@ class Predictor:
         probabilities = [result.probabilities for result in results if result.probabilities is not None]
         return Result(prediction, concatenate(probabilities) if probabilities else None)
 
-    def _batches(self, data: Any) -> Iterator[dict[str, np.ndarray]]:
+    def _batches(self, data: Any, options: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
-        if (single := self._inputs._encode_only_row(data, self.monitor)) is not None:
+        if not options and (single := self._inputs._encode_only_row(data, self.monitor)) is not None:
             yield single
             return
-        columns = self._inputs._read_table(data, self._inputs._input_columns)
+        names = self._inputs._input_columns
+        if is_table(data) and not options:
+            yield from self._encoded(self._inputs._read_table(data, names))
+            return
+        source = open_source(data, self._inputs, names, options)
+        source.require_encodable(self._inputs)
+        chunks = source.batches(names)
+        for chunk in itertools.chain([next(chunks, [])], chunks):
+            yield from self._encoded(read_columns(chunk, names))
+
+    def _encoded(self, columns: Mapping[str, pa.Array]) -> Iterator[dict[str, np.ndarray]]:
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):

@@ -10,7 +10,8 @@ import yaml
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options
-from sparkfeat.inference.proposal import propose, sample_table
+from sparkfeat.inference.proposal import propose
+from sparkfeat.inference.sample import sample_table
 from sparkfeat.storage.paths import locate
 from sparkfeat.workflow.config_schema import defaults_by_rows
 

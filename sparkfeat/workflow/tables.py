@@ -6,7 +6,7 @@ from typing import Any
 
 from sparkfeat.events.durations import microseconds
 from sparkfeat.sources.delta_log import UnreadableTableError, can_read_logs, read_contents
-from sparkfeat.sources.formats import WITHOUT_FILES, find_format, format_name
+from sparkfeat.sources.open import WITHOUT_FILES, find_format, format_name
 from sparkfeat.storage.delta_versions import (
     Choice,
     Snapshot,

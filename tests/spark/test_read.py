@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
-from sparkfeat.sources.files import TextFiles
+from sparkfeat.sources.files import TextSource
 from sparkfeat.spark import FeatureEncoder, read_input, write_tfrecord
 from sparkfeat.storage.paths import locate
 from tests.helpers import fit, slow_but_first, write_parquet
@@ -79,7 +79,7 @@ def rows(df, *columns):
 @pytest.mark.parametrize("way", SAVED)
 def test_a_table_reads_the_same_without_spark_however_it_was_saved(way, tmp_path):
     content, options = SAVED[way] if isinstance(SAVED[way], tuple) else (SAVED[way], {})
-    files = TextFiles(locate(save(tmp_path, content)), "csv", FEATURES, None, options)
+    files = TextSource(locate(save(tmp_path, content)), "csv", FEATURES, None, options)
     (batches,) = files.parts(files.columns, 1)
     found = sorted(tuple(row.values()) for row in pa.Table.from_batches(batches).to_pylist())
     assert (files.columns, found) == (HEADER.strip().split(","), ROWS)

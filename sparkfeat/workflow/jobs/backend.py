@@ -9,7 +9,7 @@ from typing import Any
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
-from sparkfeat.sources.needs import Features
+from sparkfeat.sources.files import Features
 from sparkfeat.storage.commit import FolderWrite
 from sparkfeat.storage.digests import file_digests
 from sparkfeat.storage.files import Format, write_whole

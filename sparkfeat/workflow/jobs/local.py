@@ -12,11 +12,10 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.local import LocalEngine, on_threads
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.loader.dataset import Part, commit_dataset, open_dataset, require_free_names, shuffled_here, write_parts
-from sparkfeat.sources import memory
+from sparkfeat.sources.base import Batches, Source
 from sparkfeat.sources.delta import open_parquet_or_delta
-from sparkfeat.sources.memory import Batches, thread_count
-from sparkfeat.sources.needs import Features, text_partitions
-from sparkfeat.sources.open import local_format, open_table
+from sparkfeat.sources.files import Features, text_partitions, thread_count
+from sparkfeat.sources.open import local_format, open_source
 from sparkfeat.sources.parquet import UniformTable
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
@@ -60,9 +59,7 @@ class LocalBackend(Backend):
         return rows
 
 
-def encode_table(
-    source: memory.Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None
-) -> None:
+def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None) -> None:
     """Replaces the dataset at `target`."""
     write = open_dataset(target, overwrite=True)
     require_free_names(fitted.layout, {})
@@ -82,10 +79,10 @@ def encode_table(
         commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
 
 
-def _open(table: Table, features: Features, columns: Sequence[str] | None) -> memory.Table:
+def _open(table: Table, features: Features, columns: Sequence[str] | None) -> Source:
     if not table.is_path:
         raise SparkfeatError(f"The table {table} is in a catalog or a database, which needs `engine: spark`.")
-    return open_table(table.path, features, columns, table.options)
+    return open_source(table.path, features, columns, table.options)
 
 
 def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
@@ -97,4 +94,4 @@ def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBat
         uniform = UniformTable(stored, texts, fitted._input_columns)
         return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
     source = _open(table, fitted, None)
-    return itertools.chain.from_iterable(source.parts(source.columns, 1))
+    return source.batches(source.columns)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, Protocol
 
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.loader.raw import open_source
+from sparkfeat.loader.raw import open_rows
 from sparkfeat.sources.delta_log import can_read_logs
 from sparkfeat.storage.delta_versions import Snapshot, delta_choice
 from sparkfeat.storage.digests import change_stamp, file_digests, json_digest
@@ -49,7 +49,7 @@ def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest
     """
     pinned, table = table, table.as_written
     if not (origin or "").startswith("{"):
-        if pinned.plain_format == "delta" and origin == open_source(pinned.path, fitted, ()).digest:
+        if pinned.plain_format == "delta" and origin == open_rows(pinned.path, fitted, ()).digest:
             return True  # `write_dataset` read this version.
         return not table.is_derived and _is_origin_by_footers(table, origin, fitted, manifest)
     stored = json.loads(origin or "")
@@ -116,7 +116,7 @@ def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatur
         return content.startswith(options) and has_name
     if table.plain_format:
         is_older = all(changed_at(file) <= changed_at(manifest) for file in match_files(table.path))
-        return is_older and content == open_source(table.path, fitted, ()).earlier_digest
+        return is_older and content == open_rows(table.path, fitted, ()).earlier_digest
     return content == options + json_digest([(file.name, size_of(file), changed_at(file)) for file in _files(table)])
 
 

@@ -19,7 +19,7 @@ from sparkfeat.features.specs import list_columns
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.delta import open_parquet_or_delta
-from sparkfeat.sources.needs import Features, declared, text_partitions
+from sparkfeat.sources.files import Features, declared, text_partitions
 from sparkfeat.spark import History, RollingAggregator
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import runs
-from sparkfeat.loader.source import RawSource
+from sparkfeat.loader.raw import RawRows
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.storage.delta_versions import Choice, Snapshot
 from sparkfeat.storage.digests import file_digests
@@ -245,7 +245,7 @@ def _earlier_digests(key: str, split: Split | None, stored: Mapping[str, Any]) -
     if split is None:
         return {key: None}
     digests = {key: split.source.earlier_digest[:16]}
-    if f"{key}.content" in stored and isinstance(split.source, RawSource) and is_path(split.data):
+    if f"{key}.content" in stored and isinstance(split.source, RawRows) and is_path(split.data):
         of_files = file_digests(match_files(split.data))
         by_rank = [of_files[rank :: stored["processes"]] for rank in range(stored["processes"])]
         digests[f"{key}.content"] = hashlib.sha256(repr(by_rank).encode()).hexdigest()[:16]

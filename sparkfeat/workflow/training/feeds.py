@@ -10,7 +10,7 @@ from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.sources.delta_log import read_contents
-from sparkfeat.sources.formats import find_format
+from sparkfeat.sources.open import find_format
 from sparkfeat.storage.delta_versions import Snapshot, delta_choice
 from sparkfeat.storage.paths import Location, local_path
 from sparkfeat.workflow.config import Config, Training

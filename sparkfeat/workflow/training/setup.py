@@ -13,7 +13,7 @@ from sparkfeat.features import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Rows
 from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.paths import Location, local_path
 from sparkfeat.torch import Loader
@@ -65,7 +65,7 @@ def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Locat
     return paths
 
 
-def _chosen_rows(source: Source, held_out: np.ndarray, wants_held_out: bool) -> Iterator[Rows]:
+def _chosen_rows(source: EncodedRows, held_out: np.ndarray, wants_held_out: bool) -> Iterator[Rows]:
     """The rows whose numbers are in the sorted array `held_out`, or else all the others."""
     first_row = 0
     for rows in source.read_groups(range(len(source.extents)), CHUNK_BYTES):
@@ -83,7 +83,7 @@ def _take(values: list[np.ndarray] | pa.Array, indices: np.ndarray) -> list[np.n
     return [column[indices] for column in values] if isinstance(values, list) else values.take(indices)
 
 
-def _is_sorted_by_label(source: Source) -> bool:
+def _is_sorted_by_label(source: EncodedRows) -> bool:
     """Compares the variance of a label within blocks of neighbouring rows with its variance among all of them.
 
     In shuffled rows the two are equal. In sorted rows nearly every block has one value, and so no variance. It reads

@@ -1,7 +1,6 @@
 """A run's splits, as data that a `Loader` reads, and the checks that come before any training."""
 
 import logging
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,10 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout
 from sparkfeat.loader.dataset import MANIFEST
-from sparkfeat.loader.raw import open_source
-from sparkfeat.loader.source import Source
-from sparkfeat.sources.formats import find_format
-from sparkfeat.sources.open import open_table
+from sparkfeat.loader.raw import open_rows
+from sparkfeat.loader.rows import EncodedRows
+from sparkfeat.sources.open import find_format, is_path, open_source
 from sparkfeat.storage.paths import Location, locate
-from sparkfeat.storage.remote import RemotePath
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.jobs.local import encode_table
 
@@ -29,19 +26,15 @@ CHUNK_BYTES = 16 << 20  # For a pass over a split's source.
 @dataclass(frozen=True)
 class Split:
     data: Any  # A table in memory, or a path.
-    source: Source
+    source: EncodedRows
 
     @classmethod
     def of(cls, data: Any, fitted: FittedFeatures) -> "Split":
-        return cls(data, open_source(data, fitted, ()))
+        return cls(data, open_rows(data, fitted, ()))
 
     @property
     def rows(self) -> int:
         return sum(extent.rows for extent in self.source.extents)
-
-
-def is_path(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike | RemotePath)
 
 
 def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
@@ -84,7 +77,7 @@ def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) 
         write_encoded(fitted, data, prepared, keep=(), overwrite=True)
         data = prepared
     elif not is_readable:
-        encode_table(open_table(data, fitted, fitted._input_columns, {}), fitted, prepared, shuffle=False, origin=None)
+        encode_table(open_source(data, fitted, fitted._input_columns, {}), fitted, prepared, shuffle=False, origin=None)
         data = prepared
 
     has_columns = not is_table(data) or column_names(data)

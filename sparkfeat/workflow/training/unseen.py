@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout, Rows
-from sparkfeat.loader.source import Source
+from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import Guard, guard_of
 from sparkfeat.vocabulary.memory import NULL_ID, PADDING_ID
@@ -78,7 +78,9 @@ class BlankRows:
                 table[is_blank] = table[PADDING_ID].clone()
 
 
-def find_guard(network: nn.Module, source: Source, ranks: Ranks, guards_ids: bool, knows_other_rows: bool) -> Guard:
+def find_guard(
+    network: nn.Module, source: EncodedRows, ranks: Ranks, guards_ids: bool, knows_other_rows: bool
+) -> Guard:
     """Reads the training rows, and returns the guard for a network that is about to train on them.
 
     Args:
