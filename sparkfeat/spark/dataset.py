@@ -80,8 +80,8 @@ def write_dataset(
 
     Args:
         model: A fitted stage, or its `fitted`.
-        df_or_parquet_path: With the path of Parquet, Delta or TFRecord, the executors read the files themselves. That of
-            CSV or JSON goes through `read_input`.
+        df_or_parquet_path: With the path of Parquet, Delta or TFRecord, the executors read the files themselves.
+            That of CSV or JSON goes through `read_input`.
         path: The dataset's folder, as a path or a URL.
         keep: Columns to store beside the encoded ones, for `Loader`'s `keep`.
         overwrite: Replace the dataset at `path`. It stays readable until the new one is whole.
@@ -117,7 +117,7 @@ def write_dataset(
 
 def write_encoded(
     fitted: FittedFeatures,
-    data: DataFrame | PathLike,
+    data: Any,
     root: Location,
     keep: Iterable[str],
     overwrite: bool,

@@ -342,7 +342,8 @@ class Predictor:
         source = open_source(data, self._inputs, names, options)
         source.require_encodable(self._inputs)
         chunks = source.batches(names)
-        for chunk in itertools.chain([next(chunks, [])], chunks):
+        first = next(chunks, dict.fromkeys(names, ()))
+        for chunk in itertools.chain([first], chunks):
             yield from self._encoded(read_columns(chunk, names))
 
     def _encoded(self, columns: Mapping[str, pa.Array]) -> Iterator[dict[str, np.ndarray]]:

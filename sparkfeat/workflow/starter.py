@@ -12,6 +12,7 @@ from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options
 from sparkfeat.inference.proposal import propose
 from sparkfeat.inference.sample import sample_table
+from sparkfeat.sources.open import find_format
 from sparkfeat.storage.paths import locate
 from sparkfeat.workflow.config_schema import defaults_by_rows
 
@@ -39,7 +40,12 @@ train:  # The defaults for so many rows.
 def starter(data: str, label: str, columns: list[str] | None = None, engine: str = "spark") -> str:
     """`columns` are the names for CSV that has no header."""
     root = locate(data)
-    sample = sample_table(root, label, {"columns": columns})
+    # The job's file decides what becomes of bad rows. With `columns`, a row of another length shows a wrong list.
+    bad_rows = "skip" if columns is None and find_format(root) in ("csv", "json") else None
+    try:
+        sample = sample_table(root, label, {"columns": columns, "bad_rows": bad_rows})
+    except SparkfeatError as error:
+        raise SparkfeatError(str(error).replace("columns=[...]", "--columns a,b,c")) from None
     features = propose(sample, label)
     options = defaults_by_rows(sample.rows)
     left_out = features.left_out_comments()

@@ -150,7 +150,7 @@ def test_bad_input_is_named(data, options, message):
 
 
 def test_a_spark_dataframe_is_sent_to_the_spark_stage(spark):
-    with pytest.raises(sf.SparkfeatError, match="Use sparkfeat.spark.FeatureEncoder"):
+    with pytest.raises(sf.SparkfeatError, match="sparkfeat.spark.FeatureEncoder"):
         sf.fit([sf.Categorical("id")], spark.range(1))
 
 

@@ -123,8 +123,8 @@ def test_a_column_that_differs_between_files_is_left_out(tmp_path):
     write_parquet(tmp_path / "a.parquet", {"n": [0.5], "mixed": ["a"], "l": [0]})
     write_parquet(tmp_path / "b.parquet", {"n": [1.5], "mixed": [1], "late": [1], "l": [1]})
     text = starter(str(tmp_path), "l")
-    assert "'mixed': it has the types 'int64', 'string'" in text
-    assert f"'late': it is not in {tmp_path / 'a.parquet'}" in text
+    assert "'mixed': Column 'mixed' has the types 'int64', 'string'" in text
+    assert f"'late': Column 'late' is not in {tmp_path / 'a.parquet'}" in text
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_file_with_no_header_is_read_with_the_names_given(spark, sep, tmp_path
     assert main(init) == 1
     assert "--columns a,b,c" in capsys.readouterr().err
     assert main([*init, "--columns", "user,liked,a,b,c"]) == 1
-    assert "the 5 values that --columns names" in capsys.readouterr().err
+    assert "the 5 values that its columns need" in capsys.readouterr().err
 
     assert [main([*init, "--columns", "user, title, liked"]), main(["fit", "job.yaml"])] == [0, 0]
     assert "the table's 20 rows" in (tmp_path / "job.yaml").read_text()

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.markup import render
+from sparkfeat.sources.base import joined_columns
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.storage.delta_versions import at_version, delta_choice
 from sparkfeat.storage.paths import PathLike, locate
@@ -54,16 +56,16 @@ class _TrainedPredictor(Predictor):
             plots=learning_curves(history, best_epoch),
         )
 
-    def _sample(self, data: Any, most: int, seed: int) -> list[pa.RecordBatch]:
+    def _sample(self, data: Any, most: int, seed: int, options: Mapping[str, Any]) -> pa.Table:
         """It takes a Spark DataFrame too, as `train` does."""
         if not hasattr(data, "mapInArrow"):
-            return super()._sample(data, most, seed)
+            return super()._sample(data, most, seed, options)
         from sparkfeat.spark.schema import column_types, readable_names
         from sparkfeat.spark.tasks import collect_batches, sampled
 
         columns = self._labelled_columns(readable_names(data))
         self.fitted._check(column_types(data, columns))
-        return collect_batches(sampled(data, data.count(), most, seed), columns)
+        return pa.table(joined_columns(collect_batches(sampled(data, data.count(), most, seed), columns), columns))
 
 
 _RESTART_HINT = "pass restart=True, or choose another output"
