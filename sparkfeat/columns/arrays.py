@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -142,17 +143,28 @@ def is_table(data: Any) -> bool:
     return is_frame or isinstance(data, pa.Table | pa.RecordBatch | Mapping)
 
 
+def column_name(key: Any) -> Any:
+    """A column that pandas or a dict names by a number goes by that number's text, as it would in a file."""
+    is_number = not isinstance(key, str | bool) and isinstance(key, numbers.Real)
+    return str(key) if is_number else key
+
+
 def column_names(data: Any) -> list[Any]:
+    """The named levels of a pandas index come last."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         return list(data.schema.names)
-    if isinstance(data, Mapping) or is_pandas(data, "DataFrame"):
-        return list(data.keys())
+    if isinstance(data, Mapping):
+        return list(map(column_name, data))
+    if is_pandas(data, "DataFrame"):
+        names = list(map(column_name, data.columns.tolist()))
+        levels = [column_name(level) for level in data.index.names if level is not None]
+        return names + [level for level in levels if level not in names]
     if is_polars(data, "DataFrame"):
         return list(data.columns)
     if is_polars(data, "LazyFrame"):
         return list(data.collect_schema().names())
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
-        return list(dict.fromkeys(itertools.chain.from_iterable(data)))
+        return list(map(column_name, dict.fromkeys(itertools.chain.from_iterable(data))))
     raise SparkfeatError(
         "The data must be an Arrow table, a DataFrame of pandas or polars, a dict of lists or a list of dicts, "
         f"but is a {type(data).__module__}.{type(data).__name__}. "
@@ -162,7 +174,7 @@ def column_names(data: Any) -> list[Any]:
 
 def name_list(names: str | Iterable[str]) -> list[str]:
     """Each name once. A text is one name, and not its letters."""
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    return [names] if isinstance(names, str) else list(dict.fromkeys(map(column_name, names)))
 
 
 def readable_names(data: Any, wanted: Iterable[str]) -> list[Any]:
@@ -331,7 +343,20 @@ def is_polars(value: Any, class_name: str) -> bool:
 
 
 def _column(data: Any, name: str) -> Any:
-    return _field_of_rows(data, name) if isinstance(data, list | tuple) else data[name]
+    """The values of one of the `column_names`."""
+    if isinstance(data, list | tuple):
+        return _field_of_rows(data, name)
+    if not isinstance(data, Mapping) and not is_pandas(data, "DataFrame"):
+        return data[name]
+    key = _key_named(name, data)
+    if key in data:
+        return data[key]
+    return data.index.get_level_values(_key_named(name, data.index.names)).to_series()
+
+
+def _key_named(name: str, keys: Any) -> Any:
+    """The key whose `column_name` this is. If there is none, it is the name itself."""
+    return name if name in keys else next((key for key in keys if column_name(key) == name), name)
 
 
 def _struct_fields(data: Any, names: Sequence[str], present: Sequence[Any]) -> dict[str, Any]:
@@ -367,10 +392,11 @@ def _fields_around(data: Any, name: str, present: Sequence[Any]) -> dict[str, An
 
 
 def _field_of_rows(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    key = _key_named(name, rows[0]) if rows else name
     for index, row in enumerate(rows):
-        if name not in row:
+        if key not in row:
             raise SparkfeatError(f"Row {index} has no field {name!r}. Give None for a missing value.")
-    return [row[name] for row in rows]
+    return [row[key] for row in rows]
 
 
 def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
@@ -401,6 +427,8 @@ def _from_objects(values: list[Any], column: str) -> pa.Array:
     types = set(map(type, values)) - {type(None)}
     if len(types) == 1 and (plain := _PLAIN_TYPES.get(next(iter(types)))):
         return pa.array(values, plain, from_pandas=True)
+    if any(issubclass(t, datetime.timedelta | datetime.time) for t in types):
+        return _from_durations_or_times(values, column)
     if any(issubclass(t, datetime.datetime) for t in types):
         values = [None if _is_missing(value) else value for value in values]
         if len({_sort_of(value) for value in values if value is not None}) > 1:
@@ -416,6 +444,17 @@ def _from_objects(values: list[Any], column: str) -> pa.Array:
         except OverflowError:
             return pa.array([None if value is None else Decimal(value) for value in values])
     return _as_union(values, column)
+
+
+def _from_durations_or_times(values: list[Any], column: str) -> pa.Array:
+    """pyarrow would take a number among them for microseconds, and drop the zone of a time of day."""
+    values = [None if _is_missing(value) else value for value in values]
+    for value in values:
+        if not isinstance(value, datetime.timedelta | datetime.time | None) or getattr(value, "tzinfo", None):
+            raise SparkfeatError(
+                f"Column {column!r} holds {value!r:.80}. Give only durations, or only times of day with no zone."
+            )
+    return pa.array(values)
 
 
 def _sort_of(value: Any) -> tuple[type, bool]:

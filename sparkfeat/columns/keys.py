@@ -38,7 +38,10 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def require_key_type(column: str, name: str) -> None:
-    """Refuses a type that is not a single value, such as a list."""
+    """Refuses a type that is not a single value, such as a list, and those that have no key."""
+    if family(name) in ("duration", "time_of_day"):
+        kinds = "Numeric or Bucketized" if name == "duration" else "a Timestamp"
+        raise SparkfeatError(f"Column {column!r} is read as categories, but holds {name}. Declare it {kinds}.")
     if family(name) is None:
         raise SparkfeatError(
             f"Column {column!r} must hold one value a row (text, a number, a boolean or a date), "

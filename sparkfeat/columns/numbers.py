@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import by_member, null_mask
-from sparkfeat.columns.types import element, family, is_list, is_vector, type_name
+from sparkfeat.columns.types import PER_SECOND, element, family, is_list, is_vector, type_name
 from sparkfeat.errors import SparkfeatError, listed
 
 MAX_WIDTH = 10_000
@@ -21,11 +21,21 @@ _SPARSE = 0  # The `type` of a sparse Spark Vector.
 
 
 def require_number_type(column: str, name: str, example: object = None) -> None:
-    if family(name) not in ("number", "bool", "null"):
+    if family(name) not in ("number", "bool", "duration", "null"):
         description = name if example is None else f"{name}, such as {example!r}"
         raise SparkfeatError(
             f"Column {column!r} must hold numbers, but holds {description}. "
             "Cast it to a number, or declare it as another kind of feature."
+        )
+
+
+def require_fitted_unit(values: pa.Array, column: str, fitted_type: str) -> None:
+    """Refuses durations where the fit had plain numbers, and the reverse."""
+    found, fitted = element(type_name(values.type)), element(fitted_type)
+    if (found == "duration") != (fitted == "duration") and fitted != "null" and not null_mask(values).all():
+        raise SparkfeatError(
+            f"Column {column!r} was fitted as {fitted}, but now holds {found}. A plain number has no unit, so it "
+            "cannot be compared with a duration. Convert it, as with pandas.to_timedelta or Series.dt.total_seconds."
         )
 
 
@@ -58,7 +68,7 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
     Use it in the `observe` and `encode` methods of a custom kind.
 
     Args:
-        values: An Arrow array of integers, floats, decimals or booleans. It may be dictionary-encoded.
+        values: An Arrow array of integers, floats, decimals, booleans or durations, which give their seconds.
         column: The name of the column, for error messages.
 
     Returns:
@@ -81,6 +91,8 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
         values = by_member(values, lambda member: pa.array(read_numbers(member, column)))
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
+    if pa.types.is_duration(values.type):
+        return values.cast(pa.int64()).to_numpy(zero_copy_only=False) / PER_SECOND[values.type.unit]
     if family(type_name(values.type)) not in ("number", "bool"):
         require_number_type(column, type_name(values.type), values.drop_null()[0].as_py())
     if pa.types.is_decimal(values.type):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.times import seconds_of_day
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, true_or_false
 
 # The options of `read_input` for text files.
@@ -187,6 +188,8 @@ def _formatted(pattern: str, text: str) -> str:
 
 
 def _spelled(day_first: bool, is_guess: bool, text: str) -> str:
+    if seconds_of_day(text) is not None:
+        return text
     with contextlib.suppress(ValueError):
         if not text.isdigit() or len(text) == len("20240131"):  # Python would read most counts of seconds as dates.
             datetime.datetime.fromisoformat(text)

@@ -4,7 +4,8 @@ The machine's own zone plays no part.
 """
 
 import datetime
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -14,15 +15,17 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import as_mask, by_member
 from sparkfeat.columns.numbers import read_numbers
-from sparkfeat.columns.types import family, type_name
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.columns.types import PER_SECOND, family, type_name
+from sparkfeat.errors import SparkfeatError, listed
 
 DAY = 86_400
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799  # The years 1 to 9999.
-PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
+# Such as `08:15`, `8:15:30.5` and `8:15 PM`. Python and Arrow both read this pattern.
+TIME_OF_DAY = r"(?i)^([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)? ?([ap]m)?$"
+CLOCK_PARTS = ("hour", "minute", "time_of_day")  # The parts that need no date.
 
 # What a value of a time column tells about how the column is to be read.
 _NO_SIGN, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
@@ -32,12 +35,24 @@ _POSSIBLY_RECENT_SECONDS = (2e8, 4.2e9)  # From 1976 to 2103.
 _DATE_LENGTH = len("2024-07-01")
 
 
-def require_time_type(column: str, name: str) -> None:
-    if family(name) not in ("time", "null") and name != "string":
+def has_date_part(parts: Iterable[str]) -> bool:
+    return any(part not in CLOCK_PARTS for part in parts)
+
+
+def require_time_type(column: str, name: str, needs_date: bool = False) -> None:
+    if name == "time_of_day" and needs_date:
+        raise _no_date(column, "times of day")
+    if family(name) not in ("time", "time_of_day", "null") and name != "string":
         raise SparkfeatError(
             f"Column {column!r} must hold one date, timestamp or ISO 8601 text a row, but holds {name}. "
             "For a count since 1970, give unit='s' or 'ms'. Otherwise convert it first."
         )
+
+
+def _no_date(column: str, found: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"Column {column!r} holds {found}, with no date. Give dates too, or ask only for {listed(CLOCK_PARTS)}."
+    )
 
 
 def require_epoch_type(column: str, name: str) -> None:
@@ -121,10 +136,11 @@ def zone_signs(values: pa.Array) -> np.ndarray:
     if name == "string":
         encoded = values.dictionary_encode()
         has_clock = as_mask(pc.greater(pc.binary_length(encoded.dictionary), _DATE_LENGTH))
+        has_clock = has_clock | as_mask(pc.match_substring(encoded.dictionary, ":"))
         has_zone = as_mask(pc.match_substring_regex(encoded.dictionary, HAS_OFFSET))
         signs = np.select([has_zone, has_clock], [ZONE, NO_ZONE], _NO_SIGN)
         return pa.array(signs).take(encoded.indices).fill_null(_NO_SIGN).to_numpy()
-    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE}.get(name, _NO_SIGN)
+    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE, "time_of_day": NO_ZONE}.get(name, _NO_SIGN)
     return np.where(as_mask(values.is_valid()), sign, _NO_SIGN)
 
 
@@ -144,18 +160,21 @@ def other_zone(column: str, was_fitted_with_zone: bool, example: str = "") -> Sp
     )
 
 
-def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo) -> pa.Array:
-    """Seconds from 1970-01-01 00:00 on the clocks of `zone`, as int64 with nulls. Only zoned times are shifted."""
+def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo, needs_date: bool = False) -> pa.Array:
+    """Seconds from 1970-01-01 00:00 on the clocks of `zone`, as int64 with nulls. Only zoned times are shifted.
+
+    A time of day counts from midnight. With `needs_date`, it is refused.
+    """
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.int64())
     if pa.types.is_union(values.type):
-        return by_member(values, lambda member: read_wall_clock(member, column, zone))
-    require_time_type(column, type_name(values.type))
+        return by_member(values, lambda member: read_wall_clock(member, column, zone, needs_date))
+    require_time_type(column, type_name(values.type), needs_date)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if family(type_name(values.type)) == "text":
         encoded = values.dictionary_encode()
-        seconds, zoned = _parse(encoded.dictionary, column)
+        seconds, zoned = _parse(encoded.dictionary, column, needs_date)
         return pa.array(_shifted(seconds, zoned, zone, column)).take(encoded.indices)
     is_instant = pa.types.is_timestamp(values.type) and values.type.tz is not None
     seconds = _shifted(_seconds(values), np.full(len(values), is_instant), zone, column)
@@ -166,24 +185,32 @@ def _seconds(values: pa.Array) -> np.ndarray:
     """Whole seconds from the epoch, with 0 for null."""
     if pa.types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
+    elif pa.types.is_time32(values.type):  # It has no cast to int64.
+        values = values.cast(pa.time64("us"))
     return values.cast(pa.int64()).fill_null(0).to_numpy() // PER_SECOND[values.type.unit]
 
 
-def _parse(texts: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
+def _parse(texts: pa.Array, column: str, needs_date: bool) -> tuple[np.ndarray, np.ndarray]:
     """Parses ISO 8601 texts. Returns their seconds from the epoch, and which of them gave an offset from UTC."""
+    if not needs_date and re.match(TIME_OF_DAY, texts[0].as_py() or ""):  # With a date, Arrow can parse the usual form.
+        texts = pc.replace_substring_regex(texts, r"^(([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?)$", r"1970-01-01T\1")
     zoned = pc.match_substring_regex(texts, HAS_OFFSET).to_numpy(zero_copy_only=False)
     seconds = np.empty(len(texts), np.int64)
     try:
         seconds[zoned] = _seconds(texts.filter(pa.array(zoned)).cast(pa.timestamp("us", "UTC")))
         seconds[~zoned] = _seconds(texts.filter(pa.array(~zoned)).cast(pa.timestamp("us")))
     except pa.ArrowInvalid:  # Python is slower, but knows more of the standard's forms, and finds the culprit.
-        pairs = [_parse_one(text, column) for text in texts.to_pylist()]
+        pairs = [_parse_one(text, column, needs_date) for text in texts.to_pylist()]
         seconds = np.array([second for second, _ in pairs], np.int64)
         zoned = np.array([has_offset for _, has_offset in pairs], bool)
     return seconds, zoned
 
 
-def _parse_one(text: str, column: str) -> tuple[int, bool]:
+def _parse_one(text: str, column: str, needs_date: bool) -> tuple[int, bool]:
+    if (seconds := seconds_of_day(text)) is not None:
+        if needs_date:
+            raise _no_date(column, repr(text))
+        return seconds, False
     try:
         moment = datetime.datetime.fromisoformat(text)
     except ValueError:
@@ -194,6 +221,19 @@ def _parse_one(text: str, column: str) -> tuple[int, bool]:
     utc_offset = moment.utcoffset() or datetime.timedelta()
     since_epoch = moment.replace(tzinfo=None) - _EPOCH - utc_offset
     return since_epoch // datetime.timedelta(seconds=1), moment.tzinfo is not None
+
+
+def seconds_of_day(text: str) -> int | None:
+    """The whole seconds since midnight, or None if the text is no time of day."""
+    found = re.match(TIME_OF_DAY, text, re.ASCII)
+    if found is None:
+        return None
+    hour, minute, second = (int(digits or 0) for digits in found.group(1, 2, 3))
+    if half := found[4]:
+        if not 1 <= hour <= 12:
+            return None
+        hour = hour % 12 + (12 if half.lower() == "pm" else 0)
+    return hour * 3600 + minute * 60 + second
 
 
 def _shifted(seconds: np.ndarray, instants: np.ndarray, zone: ZoneInfo, column: str) -> np.ndarray:

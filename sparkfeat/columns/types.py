@@ -6,6 +6,7 @@ import pyarrow as pa
 
 VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 TIMES = {"date": pa.date32(), "timestamp": pa.timestamp("us", "UTC"), "timestamp_ntz": pa.timestamp("us")}
 
 # By the id of the type. pyarrow 14 has no views.
@@ -26,6 +27,8 @@ _FAMILIES = {
     "date": "time",
     "timestamp": "time",
     "timestamp_ntz": "time",
+    "duration": "duration",
+    "time_of_day": "time_of_day",
     "null": "null",
 }
 
@@ -83,6 +86,10 @@ def type_name(type_: pa.DataType) -> str:
         return "date"
     if pa.types.is_timestamp(type_):
         return "timestamp" if type_.tz else "timestamp_ntz"
+    if pa.types.is_duration(type_):
+        return "duration"
+    if pa.types.is_time(type_):
+        return "time_of_day"
     if pa.types.is_fixed_size_binary(type_):
         return "binary"
     return str(type_).removeprefix("large_")
@@ -103,7 +110,7 @@ def stem(name: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def family(name: str) -> str | None:
-    """'number', 'bool', 'text', 'time' or 'null'. None for a type that is no single value."""
+    """'number', 'bool', 'text', 'time', 'duration', 'time_of_day' or 'null'. None for what is no single value."""
     return _FAMILIES.get(stem(name))
 
 

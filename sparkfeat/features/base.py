@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, some_text, suggest
 from sparkfeat.features.outputs import Output
@@ -247,7 +248,7 @@ class ColumnFeature(Feature):
     """The base of a kind that reads one column. See `Feature` for the methods to define.
 
     Args:
-        column: The input column.
+        column: The input column. One that pandas names by a number, such as 0, has the name "0".
         name: What the feature is called. By default it is the column's name.
 
     Example:
@@ -272,6 +273,10 @@ class ColumnFeature(Feature):
     """
 
     column: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "column", column_name(self.column))
+        super().__post_init__()
 
     @property
     def columns(self) -> tuple[str, ...]:

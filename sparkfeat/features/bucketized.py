@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.numbers import as_float32, differ_by_rounding, read_numbers, require_number_type
+from sparkfeat.columns.numbers import (
+    as_float32,
+    differ_by_rounding,
+    read_numbers,
+    require_fitted_unit,
+    require_number_type,
+)
 from sparkfeat.errors import SparkfeatError, finite_number, warn, whole_number
 from sparkfeat.features.base import ColumnFeature, Encoded, Fit
 from sparkfeat.features.outputs import Ids, Output
@@ -26,7 +32,7 @@ class Bucketized(ColumnFeature):
     A bin holds its lower edge. The outer bins have no outer edge.
 
     Args:
-        column: It holds numbers.
+        column: It holds numbers, or durations, which count as their seconds.
         bins: How many bins of about equal counts to fit, or the edges between the bins, ascending. Tied values
             can give fewer bins, but never an empty one.
         name: What the feature is called. By default it is the column's name.
@@ -89,6 +95,7 @@ class Bucketized(ColumnFeature):
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         edges = self.recipe(fit).edges
         numbers = read_numbers(values[0], self.column)
+        require_fitted_unit(values[0], self.column, fit.statistics.types[0])
         if fit.rounds_to_float32:
             numbers = as_float32(numbers)
         elif pa.types.is_float32(values[0].type) and fit.statistics.types[0] != "float32":

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.keys import KEY_TYPE, murmur3, plain_keys, read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
@@ -53,7 +54,7 @@ class Cross(Feature):
     def __post_init__(self) -> None:
         if not isinstance(self.columns, list | tuple) or len(self.columns) < 2:
             raise SparkfeatError(f"A Cross needs a list of two or more columns, but has {self.columns!r}.")
-        object.__setattr__(self, "columns", tuple(self.columns))
+        object.__setattr__(self, "columns", tuple(map(column_name, self.columns)))
         super().__post_init__()
         self.validate("buckets", whole_number, 1, MAX_BUCKETS)
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.numbers import differ_by_rounding, require_number_type, to_float32
-from sparkfeat.errors import SparkfeatError, one_of, some_text, warn
+from sparkfeat.errors import SparkfeatError, one_of, warn
 from sparkfeat.features.base import Encoded, Feature, Fit
-from sparkfeat.features.grouped import GroupedFeature, column_names, row_counts, summable_numbers
+from sparkfeat.features.grouped import GroupedFeature, column_names, column_option, row_counts, summable_numbers
 from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.statistics.groups import GroupedRows, SumByGroup
@@ -62,11 +62,12 @@ class GroupStats(GroupedFeature):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "by", column_names("The by of a GroupStats", self.by))
-        object.__setattr__(self, "name", self.name or f"{self.column or 'rows'}_by_{'_'.join(self.by)}")
+        subject = "rows" if self.column is None else self.column
+        object.__setattr__(self, "name", self.name or f"{subject}_by_{'_'.join(self.by)}")
         super().__post_init__()
         self.validate("stats", _stats_option)
         if self.column is not None:
-            self.validate("column", some_text)
+            self.validate("column", column_option)
         elif self._needs_numbers:
             raise SparkfeatError(f"Feature {self.name!r} asks for {list(self.stats)}, so it needs a column=.")
 

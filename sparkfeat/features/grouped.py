@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.keys import KEY_TYPE, plain_keys, read_keys, refuse_fractions, require_key_type
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_numbers
 from sparkfeat.columns.types import family, type_name
-from sparkfeat.errors import SparkfeatError, one_of, whole_number
+from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.features.base import Feature, Fit
 from sparkfeat.features.outputs import Numbers, Output
 from sparkfeat.statistics.base import Statistic
@@ -197,11 +198,14 @@ class _Groups(Feature):
 
 def column_names(what: str, value: Any) -> tuple[str, ...]:
     """One name, or a list of distinct ones."""
-    names = (value,) if isinstance(value, str) else value
-    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not is_list or not names or len(set(names)) < len(names):
+    names = [column_name(name) for name in (value if isinstance(value, list | tuple) else [value])]
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise SparkfeatError(f"{what} must be a column's name or a list of distinct names, but is {value!r}.")
     return tuple(names)
+
+
+def column_option(what: str, value: Any) -> str:
+    return some_text(what, column_name(value))
 
 
 def summable_numbers(values: pa.Array, column: str) -> np.ndarray:

@@ -24,6 +24,7 @@ from sparkfeat.columns.numbers import (
     as_float32,
     differ_by_rounding,
     read_numbers,
+    require_fitted_unit,
     require_number_type,
     to_float32,
 )
@@ -183,6 +184,7 @@ class _Regression(_Task):
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         numbers = read_numbers(values, self.column)
+        require_fitted_unit(values, self.column, fit.statistics.types[0])
         _refuse_missing(self.column, int((~np.isfinite(numbers)).sum()))
         return to_float32((numbers - fit.parameters["centre"]) / fit.parameters["spread"], self.column)
 

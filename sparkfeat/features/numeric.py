@@ -11,6 +11,7 @@ from sparkfeat.columns.numbers import (
     differ_by_rounding,
     other_width,
     read_matrix,
+    require_fitted_unit,
     require_number_type,
     to_float32,
 )
@@ -36,7 +37,7 @@ class Numeric(ColumnFeature):
 
     Args:
         column: It holds a number, a Spark Vector, or an array of one length. Each position of an array has its own
-            statistics and its own name, such as `features[0]`.
+            statistics and its own name, such as `features[0]`. A duration counts as its seconds.
         scale: "standard" subtracts the mean and divides by the sample standard deviation. "minmax" maps the fitted
             range to 0..1. "robust" subtracts the median and divides by the interquartile range. "quantile" gives
             the value's rank as a standard normal score. "none" leaves the value as it is.
@@ -138,6 +139,7 @@ class Numeric(ColumnFeature):
         parameters = fit.parameters
         width = len(parameters["centre"])
         numbers = read_matrix(values[0], self.column)
+        require_fitted_unit(values[0], self.column, fit.statistics.types[0])
         if fit.rounds_to_float32 and not pa.types.is_float32(values[0].type):
             numbers = as_float32(numbers)
         numbers = self._clipped_and_logged(numbers)

@@ -15,7 +15,7 @@ from sparkfeat.columns.types import element, stem
 from sparkfeat.errors import SparkfeatError, finite_number, listed, one_of, some_text, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit
 from sparkfeat.features.folds import PRIME, READINGS, SAMPLE, entries_of, hash_input, hash_rows, mix, read_folds
-from sparkfeat.features.grouped import GroupedFeature, column_names, once_per_array, summable_numbers
+from sparkfeat.features.grouped import GroupedFeature, column_names, column_option, once_per_array, summable_numbers
 from sparkfeat.features.label import Label, in_order
 from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.statistics.base import Statistic
@@ -91,9 +91,9 @@ class TargetEncoded(GroupedFeature):
         names = column_names("The column of a TargetEncoded", self.column)
         object.__setattr__(self, "column", names if len(names) > 1 else names[0])
         object.__setattr__(self, "name", self.name or f"{self.target}_by_{'_'.join(names)}")
-        self.validate("target", some_text)
+        self.validate("target", column_option)
         if self.fold_by is not None:
-            self.validate("fold_by", some_text)
+            self.validate("fold_by", column_option)
         self.validate("fold_inputs", _fold_inputs_option)
         super().__post_init__()
         self.validate("folds", whole_number, 2, _MAX_FOLDS)
@@ -160,7 +160,7 @@ class TargetEncoded(GroupedFeature):
     def for_fit(self, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
         """The task stays None for classes whose number the data must tell."""
         declared = [label.task for label in features if isinstance(label, Label) and label.column == self.target]
-        by_type = "regression" if stem(types[self.target]) in ("float", "decimal") else None
+        by_type = "regression" if stem(types[self.target]) in ("float", "decimal", "duration") else None
         task = self.task or (declared[0] if declared else by_type)
         if task == "multilabel":
             raise SparkfeatError(

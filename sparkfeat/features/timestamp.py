@@ -18,6 +18,7 @@ from sparkfeat.columns.times import (
     SIGNS,
     ZONE,
     Calendar,
+    has_date_part,
     other_unit,
     other_zone,
     part_cells,
@@ -51,6 +52,7 @@ class Timestamp(ColumnFeature):
 
     Args:
         column: It holds dates, timestamps with or without a zone, or ISO 8601 text. With `unit`, it holds numbers.
+            For "hour", "minute" and "time_of_day" it may hold times of day, also as text such as `08:15`.
         parts: As ids: "year", "quarter", "month", "week" (ISO), "day_of_year", "day", "weekday" (Monday is 0),
             "hour", "minute". As sine and cosine: "time_of_day", "time_of_week", "time_of_month", "time_of_year".
         timezone: The zone whose clocks give the parts, such as "America/New_York".
@@ -86,8 +88,10 @@ class Timestamp(ColumnFeature):
         return {self.column: "time" if self.unit is None else "number"}
 
     def check(self, *types: str) -> None:
-        require_type = require_time_type if self.unit is None else require_epoch_type
-        require_type(self.column, *types)
+        if self.unit is None:
+            require_time_type(self.column, types[0], has_date_part(self.parts))
+        else:
+            require_epoch_type(self.column, types[0])
 
     def compared(self, fit: Fit) -> Feature:
         return _ComparedTimestamp(**vars(self), refused_sign=self._refused_sign(fit.statistics))
@@ -131,7 +135,7 @@ class Timestamp(ColumnFeature):
 
     def _wall_clock(self, values: pa.Array) -> pa.Array:
         if self.unit is None:
-            return read_wall_clock(values, self.column, ZoneInfo(self.timezone))
+            return read_wall_clock(values, self.column, ZoneInfo(self.timezone), has_date_part(self.parts))
         return read_epoch_clock(values, self.column, ZoneInfo(self.timezone), self.unit)
 
     def _signs(self, values: pa.Array) -> np.ndarray:
@@ -144,8 +148,10 @@ class Timestamp(ColumnFeature):
         counts = _sign_counts(statistics)
         if self.unit is not None:
             return None if _has_early_times(counts) else COARSER_UNIT
+        if statistics.types[0] == "null":
+            return None
         if statistics.types[0] != "string":
-            return {"timestamp": NO_ZONE, "timestamp_ntz": ZONE, "date": ZONE}.get(statistics.types[0])
+            return NO_ZONE if statistics.types[0] == "timestamp" else ZONE
         if not counts or (ZONE in counts and NO_ZONE in counts):
             return None
         return NO_ZONE if ZONE in counts else ZONE

@@ -53,7 +53,7 @@ class _LeakGuard:
 
     def require_no_leak(self, columns: Mapping[str, pa.Array]) -> None:
         feature, target = self._feature, columns.get(self.target)
-        readable = ("number", "bool") if self._reading == "number" else ("number", "bool", "text", "time")
+        readable = ("number", "bool", "duration") if self._reading == "number" else ("number", "bool", "text", "time")
         if target is None or family(type_name(target.type)) not in readable:
             return
         if not columns.keys() >= dict(feature.other_inputs).keys():  # It was selected without them.

@@ -1,6 +1,7 @@
 """Fitted features, which Spark, training and serving all encode with."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -440,7 +441,7 @@ class FittedFeatures:
         if row is None:
             return None
         chosen = self._for_columns(row)
-        if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._possible_structs):
+        if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._other_keys_of_labels):
             return None
         if any(is_from_pandas(data, own.column) for own in chosen._fitted_null_texts):
             return None
@@ -451,10 +452,11 @@ class FittedFeatures:
         return set(self._input_columns)
 
     @cached_property
-    def _possible_structs(self) -> set[str]:
-        """The columns in which a label or a weight may lie as a field."""
+    def _other_keys_of_labels(self) -> set[str | float]:
+        """The keys under which a row may hold a label or a weight: a struct above it, or its name as a number."""
         names = self._optional_columns.values()
-        return {name[:place] for name in names for place, letter in enumerate(name) if letter == "."}
+        structs = {name[:index] for name in names for index, letter in enumerate(name) if letter == "."}
+        return {*structs, *(float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name))}
 
     def _for_columns(self, present: Iterable[Any]) -> "FittedFeatures":
         """These features, less each label or weight whose column is not present."""

@@ -218,6 +218,8 @@ class RowEncoder:
 
 def _step_of(fit: Fit, reading: StoredReading | None) -> _Step:
     recipe, column = fit.recipe, fit.feature.columns[0]
+    if fit.statistics.types[0] == "duration":
+        return _Step(fit, column)
     if isinstance(recipe, LookUp):
         encode = _key_encoder(recipe, fit.statistics.types[0])
         if reading and column in reading.trimmed_columns:

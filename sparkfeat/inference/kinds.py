@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import MAX_WIDTH, read_numbers
 from sparkfeat.columns.sequences import read_steps
-from sparkfeat.columns.times import DAY, PER_SECOND, read_wall_clock
+from sparkfeat.columns.times import DAY, PER_SECOND, read_wall_clock, seconds_of_day
 from sparkfeat.columns.types import element, family, stem, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Categorical, Numeric, Sequence, Timestamp
@@ -160,6 +160,10 @@ def choose(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
     present = without_nulls(values)
     if len(pc.unique(present)) == 1 and len(present) == len(values):
         return Choice(None, "it has one value")
+    if type_ == "duration":
+        return _for_amounts(column, sample, read_numbers(values, column), ", as seconds")
+    if _are_times_of_day(column, present):
+        return Choice(Timestamp(column, parts=["hour", "time_of_day"]), "times of day")
     if (seconds := _as_times(column, present)) is not None:
         return _for_times(column, sample, seconds)
     if column in sample.categories and is_whole(column, present):
@@ -243,9 +247,7 @@ def _for_times(column: str, sample: Sample, seconds: np.ndarray, unit: str | Non
         parts.append("day_of_year")
     if has_clock:
         parts += ["hour", "time_of_day"]
-    output_names = tuple(f"{column}_{part}" for part in parts)
-    is_taken = any(other.startswith(output_names) for other in sample.columns)
-    feature = Timestamp(column, parts=parts, unit=unit, name=f"{column}_part" if is_taken else column)
+    feature = Timestamp(column, parts=parts, unit=unit)
     reason = ("times" if has_clock else "dates") + (f", as {unit} since 1970" if unit else "")
     return Choice(feature, f"{reason}; set timezone to the zone whose clocks matter" if has_clock else reason)
 
@@ -258,13 +260,17 @@ def _for_lists(column: str, lists: pa.Array) -> Choice:
 
     type_ = type_name(lists.type)
     element_type = element(type_)
-    is_amount = family(element_type) == "number" and stem(element_type) not in ("int", "uint")
+    is_amount = family(element_type) in ("number", "duration") and stem(element_type) not in ("int", "uint")
     is_flat = type_ == f"list<{element_type}>"
     longest = int(lengths.max())
     if is_amount and is_flat and lengths.min() == longest and longest <= MAX_WIDTH:
         return Choice(Numeric(column), f"arrays of {longest:,} numbers")
 
-    step = Numeric(column) if is_amount else _categorical(column, len(pc.unique(elements)))
+    step: Feature
+    if element_type == "time_of_day":
+        step = Timestamp(column, parts=["time_of_day"])
+    else:
+        step = Numeric(column) if is_amount else _categorical(column, len(pc.unique(elements)))
     reason = f"{type_}, up to {longest:,} long; longer lists than max_length lose their start"
     return Choice(Sequence(step, max_length=min(longest, _MAX_STEPS)), reason)
 
@@ -279,6 +285,15 @@ def _as_times(column: str, present: pa.Array) -> np.ndarray | None:
         return read_wall_clock(present, column, ZoneInfo("UTC")).to_numpy()
     except SparkfeatError:
         return None  # Such values can still be categories.
+
+
+def _are_times_of_day(column: str, present: pa.Array) -> bool:
+    type_ = type_name(present.type)
+    if type_ != "string" or names_a_key(column):
+        return type_ == "time_of_day"
+    if seconds_of_day(present[0].as_py()) is None:
+        return False
+    return all(seconds_of_day(text) is not None for text in pc.unique(present).to_pylist())
 
 
 def _never_repeats(present: pa.Array) -> bool:

@@ -44,6 +44,8 @@ def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
     order: list[Any] = []
     for values in parts:
         require_single_values(column, type_name(values.type))
+        if type_name(values.type) == "duration":
+            return Label(column, task="regression"), "a duration, as seconds"
         values = composed(values)
         if len(declared_order(values, column)) > len(order):
             order = values.dictionary.to_pylist()
@@ -121,6 +123,8 @@ def _are_classes(column: str, numbers: set[Any]) -> bool:
 def require_single_values(column: str, type_: str) -> None:
     if family(type_) is None:
         raise SparkfeatError(f"Label {column!r} must hold one value a row, but holds {type_}. Choose another.")
+    if type_ == "time_of_day":
+        raise SparkfeatError(f"Label {column!r} holds times of day. Convert them to numbers, or to text for classes.")
 
 
 class SampledLabel:
@@ -189,7 +193,7 @@ def suspect(feature: Feature, values: pa.Array, label: SampledLabel) -> Suspicio
         is_commonest = codes == np.bincount(codes + 1).argmax() - 1
         has_a_value_for_each_class = codes.max() < label.class_count
         copies = [*copies, is_commonest, *([codes] if has_a_value_for_each_class else [])]
-        is_amount = type_family == "number" and isinstance(feature, Numeric | Timestamp)
+        is_amount = type_family in ("number", "duration") and isinstance(feature, Numeric | Timestamp)
         groupings = [*copies, _ranges(read_numbers(values, feature.columns[0])) if is_amount else codes]
 
     most, everything = (_MOST_OF_CLASSES, _ALL_OF_CLASSES) if label.has_classes else (_MOST_OF_RANKS, _ALL_OF_RANKS)

@@ -1,12 +1,20 @@
 """From a sample to the list of features, which prints as Python."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import column_name
+from sparkfeat.columns.numbers import read_matrix
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, some_text, warn
+from sparkfeat.features import Numeric, Timestamp
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options, options_of
+from sparkfeat.fitted.layout import X_CAT, X_NUM, Y, batch_key
 from sparkfeat.inference.kinds import Choice, choose
 from sparkfeat.inference.labels import SampledLabel, Suspicion, choose_label, is_copy, suspect
 from sparkfeat.inference.sample import Sample, sample_table
@@ -35,9 +43,8 @@ class InferredFeatures(list[Feature]):
         return "[\n" + "".join(f"    {line}\n" for line in lines + self.left_out_comments()) + "]"
 
 
-def check_label(label: Any) -> None:
-    if label is not None:
-        some_text("label, the name of a column,", label)
+def label_name(label: Any) -> str | None:
+    return None if label is None else some_text("label, the name of a column,", column_name(label))
 
 
 def propose(sample: Sample, label: str | None) -> InferredFeatures:
@@ -62,7 +69,7 @@ def propose(sample: Sample, label: str | None) -> InferredFeatures:
         raise SparkfeatError(
             f"Cannot infer features: {sample.where} has no column to learn from. {reasons or 'It has only the label'}."
         )
-    return InferredFeatures(choices | of_label)
+    return InferredFeatures(_with_distinct_names(choices, sample) | of_label)
 
 
 def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
@@ -91,6 +98,46 @@ def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> 
     return Choice(choice.feature, f"{choice.reason}; it explains {suspicion.share:.0%} of the label")
 
 
+def _with_distinct_names(choices: dict[str, Choice], sample: Sample) -> dict[str, Choice]:
+    """Renames each feature that would make an output or a batch key that another has.
+
+    A `Timestamp` of `at` makes `at_hour`, which may be a column too. Lists named `a b` and `a_b` would both have the
+    batch key `a_b`. Case does not count, since Spark ignores it.
+    """
+    names = {column.lower() for column in sample.columns}
+    keys = {X_CAT, X_NUM, Y}
+    renamed = dict(choices)
+    for column in sorted(choices, key=lambda column: batch_key(column) != column):  # `a_b` has the first claim.
+        chosen = choices[column].feature
+        if chosen is None:
+            continue
+        stem = f"{column}_part" if isinstance(chosen, Timestamp) else f"{column}_values"
+        for name in itertools.chain([column, stem], (f"{stem}{number}" for number in itertools.count(2))):
+            feature = replace(chosen, name=name)
+            own_names = _output_names(feature, sample.columns[column]) - {column.lower()}
+            key = batch_key(name).lower()
+            own_keys = {key, f"{key}_length"} if feature.has_steps else set()
+            if names.isdisjoint(own_names) and keys.isdisjoint(own_keys):
+                break
+        names |= own_names
+        keys |= own_keys
+        renamed[column] = replace(choices[column], feature=feature)
+    return renamed
+
+
+def _output_names(feature: Feature, values: pa.Array) -> set[str]:
+    """The feature's name, and those that its outputs may have, in lower case."""
+    suffixes = [""]
+    if isinstance(feature, Timestamp):
+        suffixes += [f"_{part}{wave}" for part in feature.parts for wave in ("", "_sin", "_cos")]
+    elif isinstance(feature, Numeric) and feature.missing_flag:
+        suffixes.append("_missing")
+    elif isinstance(feature, Numeric) and family(type_name(values.type)) is None:
+        width = read_matrix(values.drop_null()[:1], feature.column).shape[1]
+        suffixes += [f"[{position}]" for position in range(width)]
+    return {f"{feature.name}{suffix}".lower() for suffix in suffixes}
+
+
 def _clashing_names(columns: Iterable[str]) -> set[str]:
     counts = Counter(column.lower() for column in columns)
     return {column for column in columns if not column or counts[column.lower()] > 1}
@@ -112,7 +159,7 @@ def _as_python(value: Any) -> str:
 _THE_DATA = "the data"
 
 
-def infer_features(data: Any, *, label: str | None = None, **options: Any) -> InferredFeatures:
+def infer_features(data: Any, *, label: str | int | None = None, **options: Any) -> InferredFeatures:
     """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.
 
     It leaves out a row id, and a column that gives the label away, and warns of each.
@@ -138,5 +185,5 @@ def infer_features(data: Any, *, label: str | None = None, **options: Any) -> In
             #   'country': it has one value
         ]
     """
-    check_label(label)
+    label = label_name(label)
     return propose(sample_table(data, label, options), label)

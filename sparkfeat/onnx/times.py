@@ -17,6 +17,7 @@ from sparkfeat.columns.times import (
     RECENT_SECONDS,
     Calendar,
     coarser_units,
+    has_date_part,
     utc_offsets,
 )
 from sparkfeat.features.recipes import ReadClock
@@ -54,7 +55,7 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
     """For each part, int64 [n] or float32 [n, 2]."""
     calendar, is_null = _GraphCalendar(), column.is_null
     if recipe.unit is None:
-        seconds, is_instant = _parsed(column, calendar, recipe.refused_sign)
+        seconds, is_instant = _parsed(column, calendar, recipe.refused_sign, has_date_part(recipe.parts))
         seconds += is_instant.where(_offsets(seconds, recipe.timezone), 0)
     else:
         seconds = _counted(column, recipe.unit)
@@ -75,7 +76,7 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
 
 def utc_seconds(column: Column) -> Value:
     """Whole seconds from ISO 8601 text, as `read_wall_clock` gives them for UTC."""
-    return _parsed(column, _GraphCalendar(), refused_sign=None)[0]
+    return _parsed(column, _GraphCalendar(), refused_sign=None, needs_date=False)[0]
 
 
 def _refuse_coarser_units(column: Column, unit: str) -> None:
@@ -95,9 +96,12 @@ def _counted(column: Column, unit: str) -> Value:
     return is_outside.where(0, whole).cast(INT64) // PER_SECOND[unit]
 
 
-def _parsed(column: Column, calendar: Calendar, refused_sign: int | None) -> tuple[Value, Value]:
+def _parsed(column: Column, calendar: Calendar, refused_sign: int | None, needs_date: bool) -> tuple[Value, Value]:
     """Whole seconds from ISO 8601 text, and which of them are instants in UTC."""
     given = column.present("1970-01-01")
+    if not needs_date:
+        given = matches(given, r"\d:[\d:.]+").where("0" + given, given)
+        given = matches(given, r"\d\d:[\d:.]+").where("1970-01-01T" + given, given)
     is_valid = matches(given, _ISO)
     text = is_valid.where(given, "1970-01-01")
     date = piece(piece(text, " ", 0), "T", 0)

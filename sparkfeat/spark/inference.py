@@ -7,7 +7,7 @@ from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.inference.kinds import unreadable
 from sparkfeat.inference.labels import MAX_CLASSES, require_single_values
-from sparkfeat.inference.proposal import InferredFeatures, check_label, propose
+from sparkfeat.inference.proposal import InferredFeatures, label_name, propose
 from sparkfeat.inference.sample import MAX_SAMPLE_BYTES, MAX_SAMPLE_ROWS, Sample, no_rows
 from sparkfeat.sources.base import joined
 from sparkfeat.spark.schema import (
@@ -46,7 +46,7 @@ def infer_features(data: DataFrame, *, label: str | None = None) -> InferredFeat
             sf.Label('bought', task='binary'),  # 2 distinct, the positive class is True
         ]
     """
-    check_label(label)
+    label = label_name(label)
     if require_dataframe(data).isStreaming:
         raise SparkfeatError("A streaming DataFrame cannot be sampled. Give a table, or one of its batches.")
     if label is not None:

@@ -26,6 +26,8 @@ _NAMES = {
     "string": "string",
     "char": "string",
     "varchar": "string",
+    "daytimeinterval": "duration",
+    "time": "time_of_day",
     "void": "null",
 }
 _BATCH_TYPES: dict[type[np.generic], T.DataType] = {np.int64: T.LongType(), np.float32: T.FloatType()}

@@ -188,7 +188,7 @@ def test_nested_json_gives_its_fields(tmp_path):
         (EVENTS.assign(bought=1), "bought", "has 1 distinct value"),
         (EVENTS[:0], "bought", "has no rows"),
         ([], None, "has no rows"),
-        (pd.DataFrame(np.eye(3)), None, "Its name is not text"),
+        (pd.DataFrame({("a", "b"): [1, 2]}), None, "Its name is not text"),
         (np.eye(3), None, "The data must be an Arrow table"),
     ],
 )

@@ -39,7 +39,7 @@ LEFT_OUT = {
     "token": ([f"t{n}" for n in ROWS], "each row has its own value"),
     "country": (["NL"] * len(ROWS), "it has one value"),
     "empty": (pa.nulls(len(ROWS), pa.string()), "it has only nulls"),
-    "wait\n": ([datetime.timedelta(1)] * len(ROWS), "no kind reads duration"),
+    "wait\n": (pa.array([[("a", 1)]] * len(ROWS), pa.map_(pa.string(), pa.int8())), "no kind reads map"),
 }
 
 
