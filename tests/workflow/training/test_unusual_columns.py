@@ -10,6 +10,7 @@ import pytest
 
 import sparkfeat as sf
 from sparkfeat.torch import Loader
+from sparkfeat.workflow import train
 
 ROWS = np.arange(64)
 SHOPS = ["ab"[row % 2] for row in ROWS]
@@ -48,11 +49,11 @@ def test_a_loader_gives_the_batch_of_the_plain_columns(make):
     unusual, plain = make()
     fitted = sf.fit(sf.infer_features(unusual, label=1), unusual)
     keep = [0, "shop", "clicks"]
-    [batch] = Loader(unusual, fitted.select(["opens", "wait"]) if make is frames else fitted, batch_size=64, keep=keep)
-    [whole] = Loader(unusual, fitted, batch_size=64)
+    [batch] = Loader(unusual, fitted, batch_size=64, keep=keep)
 
     assert fitted.fingerprint == sf.fit(sf.infer_features(plain, label="1"), plain).fingerprint
-    np.testing.assert_equal({key: values.numpy() for key, values in whole.items()}, fitted.encode(plain))
+    for key, expected in fitted.encode(plain).items():
+        np.testing.assert_equal(batch[key].numpy(), expected)
     assert list(batch["shop"]) == SHOPS
     np.testing.assert_equal(batch["clicks"].numpy(), np.asarray(plain["clicks"]))
     np.testing.assert_equal(batch["f_0"].numpy(), np.sin(ROWS))
@@ -63,7 +64,7 @@ def test_a_loader_gives_the_batch_of_the_plain_columns(make):
 def test_a_model_trains_on_them_and_predicts_as_on_the_plain_columns(make, tmp_path):
     unusual, plain = make()
     fitted = sf.fit(sf.infer_features(unusual, label=1), unusual)
-    model = sf.train(fitted, unusual, unusual, output=tmp_path, epochs=1, hidden=[4], progress=False)
+    model = train(fitted, unusual, unusual, output=tmp_path, epochs=1, hidden=[4], progress=False)
     expected = model.predict(plain)
     first = plain.iloc[0].to_dict() if make is frames else plain.to_pylist()[0]
 
