@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import is_pandas, read_columns, schema_fields, take_field
+from sparkfeat.columns.arrays import column_name, is_pandas, read_columns, schema_fields, take_field
 from sparkfeat.columns.parsing import Reading, TextOptions, present, readings
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.features.categorical import Categorical
@@ -38,7 +38,7 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
     """`data` and `options` are as in `fit`."""
     known = [] if label is None else [Categorical(label)]  # A CSV file's header is the row that names the label.
     source = open_source(data, known, None, options)
-    dtypes = dict(data.dtypes) if is_pandas(data, "DataFrame") else {}
+    dtypes = {column_name(key): dtype for key, dtype in data.dtypes.items()} if is_pandas(data, "DataFrame") else {}
     readable, left_out = _readable_columns(source, dtypes)
 
     types = _CsvTypes(options, source)

@@ -77,7 +77,7 @@ def test_maps_and_lists_of_one_length_keep_their_values_in_the_plain_layout(name
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_another_layout_has_the_features_the_fingerprint_and_the_ids_of_the_plain_one(name):
-    table, plain = ({"x": pa.chunked_array([values, values[1:]])} for values in LAYOUTS[name])
+    table, plain = (pa.table({"x": pa.chunked_array([values, values[1:]])}) for values in LAYOUTS[name])
     features = sf.infer_features(plain)
     expected = sf.fit(features, plain)
 
