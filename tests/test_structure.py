@@ -30,7 +30,7 @@ EVERYWHERE = {"numpy", "pyarrow"}
 LIBRARIES = {
     "markup": {"jinja2"},
     "storage": {"fsspec"},
-    "sources": {"deltalake"},
+    "sources": {"deltalake", "webencodings"},
     "spark": {"pyspark"},
     "petastorm": {"petastorm", "fsspec", "pyspark", "pandas", "packaging"},
     "onnx": {"onnx"},

@@ -243,6 +243,14 @@ def nested(values: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, nested(values.reshape(rows * width, *rest)))
 
 
+def is_utf8(values: pa.BinaryArray) -> bool:
+    try:
+        values.cast(pa.string())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def null_mask(values: pa.Array) -> np.ndarray:
     """Which rows are null or NaN."""
     if pa.types.is_union(values.type):

@@ -21,6 +21,7 @@ from sparkfeat.sources.text.chunks import Piece
 from sparkfeat.sources.text.table import Conversion
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.storage.delta_versions import require_delta, with_chosen_version
+from sparkfeat.storage.files import size_of
 from sparkfeat.storage.listing import folders_between
 from sparkfeat.storage.paths import Location, spark_pattern, spark_url
 
@@ -30,7 +31,7 @@ class SparkFetcher:
 
     def __init__(self, spark: SparkSession, files: Sequence[Location]) -> None:
         self._spark = spark
-        self._paths = list(map(spark_pattern, files))
+        self._files = files
         self._pieces = _PiecesOfLines(files)
         self._keeps_whole = False
         self._line_end: str | None = None  # By default, a line ends with CR, LF or both.
@@ -39,10 +40,11 @@ class SparkFetcher:
         pieces = self._pieces
         return collect_reports(self._lines(), lambda batches: map(work, pieces(batches)))
 
-    def keep_whole(self, has_wide_characters: bool = False) -> None:
+    def keep_whole(self, is_utf16: bool = False) -> None:
         self._keeps_whole = True
-        if has_wide_characters:
+        if is_utf16:
             self._line_end = "\n"
+            self._pieces.sizes = list(map(size_of, self._files))
 
     def dataframe(self, conversion: Conversion) -> DataFrame:
         pieces = self._pieces
@@ -58,7 +60,8 @@ class SparkFetcher:
 
     def _lines(self) -> DataFrame:
         """The recursive lookup keeps Spark from making columns of the folders' names."""
-        lines = self._spark.read.text(self._paths, lineSep=self._line_end, recursiveFileLookup=True)
+        paths = list(map(spark_pattern, self._files))
+        lines = self._spark.read.text(paths, lineSep=self._line_end, recursiveFileLookup=True)
         lines = lines.selectExpr("binary(value) line", "_metadata.file_path url", "_metadata.file_block_start start")
         if not self._keeps_whole:
             return lines
@@ -72,6 +75,7 @@ class _PiecesOfLines:
     """Spark's URL for a file may start differently from Python's path, so a file is known by how its path ends."""
 
     def __init__(self, files: Sequence[Location]) -> None:
+        self.sizes: list[int] | None = None  # Of the files, if they must be given byte for byte.
         for depth in itertools.count(1):
             self._indexes = {tuple(file.parts[-depth:]): index for index, file in enumerate(files)}
             if len(self._indexes) == len(files):
@@ -79,8 +83,14 @@ class _PiecesOfLines:
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Piece]:
         runs = (run for batch in batches for run in _runs(batch))
-        for (url, start), chunks in itertools.groupby(runs, lambda run: run[:2]):
-            yield Piece(self._index(url), start, (chunk for _, _, chunk in chunks))
+        for (url, start), piece_runs in itertools.groupby(runs, lambda run: run[:2]):
+            index = self._index(url)
+            chunks: Iterator[bytes] = (chunk for _, _, chunk in piece_runs)
+            if self.sizes:
+                chunks = _without_added_line_feed(chunks, self.sizes[index])
+            elif start:  # After a blank line, no bytes in mid-file pass for a byte order mark.
+                chunks = itertools.chain([b"\n"], chunks)
+            yield Piece(index, start, chunks)
 
     def _index(self, url: str) -> int:
         parts = tuple(map(unquote, url.split("/")))
@@ -89,6 +99,20 @@ class _PiecesOfLines:
                 if ending in self._indexes:
                     return self._indexes[ending]
         raise SparkfeatError(f"Spark reads {url}, which Python did not list. Give a place that both reach.")
+
+
+def _without_added_line_feed(chunks: Iterator[bytes], file_size: int) -> Iterator[bytes]:
+    """`_runs` ends the last line too with a byte that the file may lack, and that in UTF-16 is half a character.
+
+    The file's size tells. If it is compressed, an odd number of bytes does.
+    """
+    last = next(chunks)
+    size = len(last)
+    for chunk in chunks:
+        yield last
+        last = chunk
+        size += len(chunk)
+    yield last[:-1] if size == file_size + 1 or size % 2 else last
 
 
 def _runs(batch: pa.RecordBatch) -> Iterator[tuple[str, int, bytes]]:

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import is_utf8
 from sparkfeat.columns.types import TIMES, arrow_type, element, family, stem, type_name
 from sparkfeat.columns.types import element as element_name
 from sparkfeat.errors import SparkfeatError, listed, require_columns
@@ -58,7 +59,7 @@ class Shape:
             values = lists.flatten()
             is_scalar = shortest is None or shortest == longest == 1
             depth = 0 if is_scalar else 1
-        is_text = values.type == pa.binary() and _is_utf8(values)
+        is_text = values.type == pa.binary() and is_utf8(values)
         element = "string" if is_text else type_name(values.type)
         return cls(element, depth, has_gaps=bool(lists.null_count), has_several=(longest or 0) > 1)
 
@@ -130,14 +131,6 @@ def check_schema(schema: pa.Schema) -> pa.Schema:
     for column in schema:
         Shape.named(column.name, type_name(column.type))
     return schema
-
-
-def _is_utf8(values: pa.BinaryArray) -> bool:
-    try:
-        values.cast(pa.string())
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 FORMAT = Format("sparkfeat.tfrecord-schema", 1)

@@ -46,6 +46,10 @@ SAVED = {
     "CR": each_line(lambda line: line + "\r").replace("\r\n", "\r"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "UTF-16, big-endian, no last line break": ("\ufeff" + CLEAN.rstrip("\n")).encode("utf-16-be"),
+    "UTF-16, gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "UTF-16 with no mark": (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
+    "a mark and another encoding": ("\ufeff" + CLEAN, {"encoding": "cp1252"}),
     "Windows": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "gzip": gzip.compress(CLEAN.encode()),
     "title": "Sales, by day\n\nIn euros,,,,\n,,,,\n" + CLEAN,
@@ -123,6 +127,9 @@ def test_a_file_that_is_large_enough_to_split(spark, way, has_line_break, tmp_pa
         (CLEAN.encode("cp1252"), "not in the encoding utf-8.*cp1252"),
         ((HEADER + "9,1,,1,a\n" * 40_000 + "9,1,,1,é\n").encode("cp1252"), "not in the encoding utf-8"),
         (CLEAN.encode("utf-16-le"), "encoding='utf-16-le'"),
+        (CLEAN.encode("utf-32"), "not in the encoding"),
+        ((HEADER + "9,1,,1,a\n" * 20_000).encode("utf-16")[:-3], "not in the encoding utf-16-le"),
+        ((HEADER + "9,1,,1,a\n" * 40_000 + "9,1,,1,é").encode()[:-1], "not in the encoding utf-8"),
         (CLEAN.removeprefix(HEADER), "no header, give columns="),
         (CLEAN.replace("price", "prize"), "'price' is not in .*Did you mean 'prize'"),
         ("\n", "is empty"),
@@ -204,7 +211,8 @@ def test_json_lines_and_a_json_array(spark, tmp_path):
         {"code": "007", "Price": "NA", "day": "31 Jan 2024", "note": 1, "tags": [1]},
         {"code": "NA", "Price": 1.234, "day": None, "note": 2, "tags": [], "other": "}{"},
     ]
-    for content in ("\ufeff" + "\r\n\n".join(map(json.dumps, records)), json.dumps(records, indent=1)):
+    lines = "\ufeff" + "\r\n\n".join(map(json.dumps, records))
+    for content in (lines, lines.encode("utf-16-le"), json.dumps(records, indent=1)):
         df = read_input(spark, save(tmp_path, content, "t.json"), FEATURES)
         assert rows(df, "code", "price", "day", "note", "tags") == [
             ("007", None, "2024-01-31", 1, [1]),

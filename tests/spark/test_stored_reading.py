@@ -69,7 +69,7 @@ SHORT_YEAR = {"day": {"date_format": "%d/%m/%y"}}
         (SHORT_YEAR, SHORT_YEAR["day"], "a;1;2024-01-02", ("a", 1, "2024-01-02")),
         ({"day": {"day_first": False}}, {"day_first": False}, "a;1;01.02.2024", ("a", 1, "2024-01-02")),
         ({}, {"trim": False, "quote": ""}, ' "a";1;', (' "a"', 1, None)),
-        ({}, {"sep": ":", "encoding": "cp1252", "columns": ["day", "price", "code"]}, "é;1;", ("é", 1, None)),
+        ({}, {"sep": ":", "columns": ["day", "price", "code"]}, "é;1;", ("é", 1, None)),
     ],
     ids=["other formats", "own values", "date_format", "ISO", "dates with points", "trim and quote", "own layout"],
 )
@@ -117,7 +117,7 @@ def test_features_with_no_reading_go_by_the_file_alone(spark, tmp_path):
     assert rows(df, "code", "price") == [("5", 1.234), ("5.0", 1)]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-16"])
 def test_a_file_with_no_header_takes_the_layout_of_the_fit(spark, encoding, tmp_path):
     fitted = stored(sep=":", encoding="cp1252", columns=["price", "code", "day"])
     path = save(tmp_path, "1:é:\n2:b:\n".encode(encoding))

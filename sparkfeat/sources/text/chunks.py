@@ -1,8 +1,13 @@
-"""Text files as runs of whole lines. Spark and the local engine differ only in how they fetch these."""
+"""Text files as blocks of whole lines, and the evidence that a pass over them reports.
+
+A `Fetcher` gives the bytes of a table's files in pieces. It is all that differs between Spark and the local engine.
+`text_blocks` decodes a piece. What a task sees in the text goes into an `Evidence`, which the driver merges.
+"""
 
 import codecs
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -13,59 +18,16 @@ import pyarrow as pa
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.storage.files import open_stream, reason
 from sparkfeat.storage.paths import Location
-from sparkfeat.storage.stores import resumed, retried
+from sparkfeat.storage.stores import resumed
 
-# Opens a text file, and reads its start.
+HEAD_BYTES = 256 << 10  # The start of a file, from which its layout is found.
+_BLOCK_BYTES = 4 << 20
 
-HEAD_BYTES = 256 << 10
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-class _Head(NamedTuple):
-    text: str
-    encoding: str
-    is_whole: bool  # Whether it is the whole file.
-
-
-def read_head(path: Location, encoding: str | None) -> _Head:
-    def read() -> bytes:
-        with open_stream(path) as stream:
-            return bytes(stream.read(HEAD_BYTES))
-
-    try:
-        head = retried(read, path)
-    except (OSError, pa.ArrowException) as error:
-        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    name = codecs.lookup(marked or encoding or "utf-8").name.removesuffix("-sig")
-    is_whole = len(head) < HEAD_BYTES
-    if b"\0" in head and not name.startswith("utf-16"):
-        raise SparkfeatError(
-            f"{path} is not text in {name}: it has zero bytes. For UTF-16 with no byte order mark, set "
-            "encoding='utf-16-le'. For another format, set format=. Save a spreadsheet as CSV, and unpack a zip file."
-        )
-    try:
-        text = codecs.getincrementaldecoder(name)().decode(head, is_whole)
-    except UnicodeError as error:
-        raise _undecodable(path, name, error) from None
-    return _Head(text.removeprefix("\ufeff"), name, is_whole)
-
-
-def _undecodable(file: object, encoding: str, error: UnicodeError) -> SparkfeatError:
-    found = (
-        error.object[max(error.start - 15, 0) : error.start + 15] if isinstance(error, UnicodeDecodeError) else error
-    )
-    return SparkfeatError(
-        f"{file} is not in the encoding {encoding}: it has {found!r}. Set encoding=, such as 'cp1252' for a file from "
-        "Windows in a Western language. If the file mixes encodings, save it in one."
-    )
-
-
-BLOCK_BYTES = 4 << 20
+Key = tuple[str, ...]
 
 
 class Piece(NamedTuple):
-    """Some lines of one file, in order."""
+    """Some whole lines of one file, in order."""
 
     file: int  # The index among the table's files.
     start: int  # The offset in the file. Only the piece at 0 has the header.
@@ -78,8 +40,8 @@ class Fetcher(Protocol):
     def map(self, work: Callable[[Piece], Any]) -> list[Any]:
         """The result for each piece, in any order. It must be JSON values."""
 
-    def keep_whole(self, has_wide_characters: bool = False) -> None:
-        """From now on, gives each file as one piece. With wide characters, as in UTF-16, no byte may be changed."""
+    def keep_whole(self, is_utf16: bool = False) -> None:
+        """From now on, gives each file as one piece. For UTF-16, it also leaves the line ends as they are."""
 
 
 class LocalFetcher:
@@ -93,57 +55,94 @@ class LocalFetcher:
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(work, map(self.piece, range(len(self._files)))))
 
-    def keep_whole(self, has_wide_characters: bool = False) -> None:
+    def keep_whole(self, is_utf16: bool = False) -> None:
         """It splits no file."""
 
     def piece(self, file: int) -> Piece:
-        return Piece(file, 0, _read_chunks(self._files[file]))
+        return Piece(file, 0, _read_chunks(self._files[file], _BLOCK_BYTES))
 
 
 def text_blocks(piece: Piece, encoding: str, file: str) -> Iterator[str]:
-    """The piece as text, in blocks that each end with a line feed. CR and CRLF become line feeds too.
-
-    It refuses bytes that do not decode, since different values would become one. `file` names the file for that.
-    """
-    decoder = codecs.getincrementaldecoder(encoding)()
+    """The piece as text, in blocks that each end with a line feed. CR and CRLF become line feeds too."""
+    decoder = _Decoder(encoding, file)
     waiting = ""
-    is_start = piece.start == 0
     for chunk in piece.chunks:
-        try:
-            waiting += decoder.decode(chunk)
-        except UnicodeError as error:
-            raise _undecodable(file, encoding, error) from None
-        if is_start and waiting:
-            waiting, is_start = waiting.removeprefix("\ufeff"), False
-        if len(waiting) >= BLOCK_BYTES:
+        waiting += decoder.decode(chunk)
+        if len(waiting) >= _BLOCK_BYTES:
             end = 1 + max(waiting.rfind("\n"), waiting.rfind("\r", 0, -1))  # A last CR may be half of a CRLF.
             if end:
-                yield with_line_feeds(waiting[:end])
+                yield _with_line_feeds(waiting[:end])
                 waiting = waiting[end:]
+    waiting += decoder.decode(b"", is_last=True)
     if waiting:
-        yield with_line_feeds(waiting).removesuffix("\n") + "\n"
+        yield _with_line_feeds(waiting).removesuffix("\n") + "\n"
 
 
-def with_line_feeds(text: str) -> str:
+class Head(NamedTuple):
+    """The start of a file."""
+
+    text: str  # With line feeds for line ends.
+    encoding: str  # That of its byte order mark, if it has one.
+    is_whole: bool  # Whether it is the whole file.
+
+
+def read_head(path: Location, encoding: str | None) -> Head:
+    with contextlib.closing(_read_chunks(path, HEAD_BYTES)) as chunks:
+        start = next(chunks, b"")
+    is_whole = len(start) < HEAD_BYTES
+    decoder = _Decoder(encoding or "utf-8", str(path))
+    text = decoder.decode(start, is_last=is_whole)
+    if "\0" in text or decoder.encoding.startswith("utf-32"):
+        raise decoder.refusal(start, start.find(0))
+    return Head(_with_line_feeds(text), decoder.encoding, is_whole)
+
+
+class _Decoder:
+    """The one place where bytes become text. A byte order mark of UTF-8 or UTF-16 wins over `encoding`.
+
+    It is strict, because values that differ only in bytes that do not decode would become one.
+    """
+
+    def __init__(self, encoding: str, file: str) -> None:
+        import webencodings  # A server that only encodes may lack it.
+
+        codec = codecs.lookup(encoding)  # By Python's names. On the web, `latin-1` and `ascii` stand for cp1252.
+        self._decoder = webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), errors="strict")
+        self._file = file
+
+    @property
+    def encoding(self) -> str:
+        return str(self._decoder.encoding.codec_info.name).removesuffix("-sig")
+
+    def decode(self, chunk: bytes, is_last: bool = False) -> str:
+        try:
+            return str(self._decoder.decode(chunk, is_last))
+        except UnicodeError as error:
+            raise self.refusal(getattr(error, "object", chunk), getattr(error, "start", 0)) from None
+
+    def refusal(self, data: bytes, position: int) -> SparkfeatError:
+        return SparkfeatError(
+            f"{self._file} is not in the encoding {self.encoding}: it has "
+            f"{data[max(position - 15, 0) : position + 15]!r}. Set encoding='cp1252' for a file from Windows in a "
+            "Western language, or encoding='utf-16-le' for UTF-16 with no byte order mark. Save a spreadsheet, or a "
+            "file of mixed encodings, as CSV in UTF-8. Unpack a zip file. For another format, set format=."
+        )
+
+
+def _with_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def _read_chunks(path: Location) -> Iterator[bytes]:
+def _read_chunks(path: Location, size: int) -> Generator[bytes, None, None]:
     def read() -> Iterator[bytes]:
         with open_stream(path) as stream:
-            while chunk := stream.read(BLOCK_BYTES):
+            while chunk := stream.read(size):
                 yield chunk
 
     try:
         yield from resumed(read, path)
     except (OSError, pa.ArrowException) as error:
         raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
-    yield b"\n"  # So that a character which the file's end cuts short is refused.
-
-
-# What a pass over the cells saw, in a form that tasks can report and the driver can merge.
-
-Key = tuple[str, ...]
 
 
 @dataclass

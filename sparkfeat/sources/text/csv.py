@@ -1,5 +1,6 @@
 """The rows of one CSV file as columns of text. What is no row of the table is noted as evidence, and left out."""
 
+import contextlib
 import itertools
 import re
 from collections import Counter
@@ -12,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import is_utf8
 from sparkfeat.columns.parsing import TextOptions, present, readings
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.sources.text.chunks import HEAD_BYTES, Evidence, Piece, is_true, read_head, text_blocks, with_line_feeds
+from sparkfeat.sources.text.chunks import HEAD_BYTES, Evidence, Piece, is_true, read_head, text_blocks
 from sparkfeat.storage.paths import Location
 
 # Cuts CSV text into records of cells.
@@ -153,8 +155,7 @@ def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) 
     head = read_head(path, options.encoding)
     if not head.text.strip():
         return None
-    text = with_line_feeds(head.text)
-    text = text + "\n" if head.is_whole else text[: text.rfind("\n") + 1]
+    text = head.text + "\n" if head.is_whole else head.text[: head.text.rfind("\n") + 1]
     declared = re.match(r"sep=(.)\n", text)  # Excel writes this line.
     known = options.sep or (declared and declared[1])
     folded = set(map(fold, wanted))
@@ -359,6 +360,7 @@ _MOST_RECORD_CHARACTERS = 128 << 20  # A quote that stays open for longer is tak
 class CsvRows:
     dialect: Dialect
     options: TextOptions
+    has_fitted_encoding: bool = False  # Whether it is read in the encoding that was named for the fit.
     summary_rows: tuple[Row, ...] = ()  # The file's row of totals and its footnotes, if it is known to end in them.
 
     @property
@@ -406,9 +408,8 @@ class CsvRows:
         syntax = Syntax(self.dialect.sep, self.options.quote, self.dialect.escape, self.options.trim)
         rest = ""
         for block in text_blocks(piece, self.dialect.encoding, evidence.file):
-            lost = block.find("\ufffd") if self.options.encoding is None else -1
-            if lost >= 0:
-                evidence.note(("garbled",), block[max(block.rfind("\n", 0, lost), lost - 40, 0) : lost + 1])
+            if self.options.encoding is None:
+                self._check_characters(block, evidence)
             records, rest, strays, has_line_break = syntax.cut(rest + block)
             if strays:
                 evidence.note(("stray quote",), strays[0])
@@ -419,6 +420,19 @@ class CsvRows:
                 break
         if rest:
             evidence.note(("open quote",), rest)
+
+    def _check_characters(self, block: str, evidence: Evidence) -> None:
+        """Looks for signs of a wrong encoding in text that did decode. Naming the file's encoding overrules them."""
+        encoding = self.dialect.encoding
+        if not self.has_fitted_encoding:
+            if (lost := block.find("\ufffd")) >= 0:
+                evidence.note(("garbled",), block[max(block.rfind("\n", 0, lost), lost - 40, 0) : lost + 1])
+        elif encoding != "utf-8" and _is_misread_utf8(block, encoding):
+            line = next(line for line in block.split("\n") if not line.isascii())
+            raise SparkfeatError(
+                f"{evidence.file} seems to be in UTF-8, but the fit's files were in {encoding}, in which it reads as "
+                f"{line[:200]!r}. Set encoding='utf-8', or encoding={encoding!r} if that is right."
+            )
 
     def _note(self, evidence: Evidence, fault: str, mask: np.ndarray, records: _Records) -> None:
         def text_of(row: int) -> str:
@@ -461,28 +475,25 @@ def header_is_data(dialect: Dialect, wanted: Collection[str], sql: str = "") -> 
 def find_later_dialect(
     path: Location, wanted: Collection[str], options: TextOptions, fitted: TextOptions, sql: str
 ) -> Dialect | None:
-    """As `find_dialect`. The fit's options fill in only for a file that shows no header without them."""
+    """As `find_dialect`, after a fit. The fit's layout applies only to a file that shows no header without it."""
+    options = replace(options, encoding=options.encoding or fitted.encoding)
     layout = {name: getattr(options, name) or getattr(fitted, name) for name in ("sep", "escape", "columns")}
-    encoded = replace(options, encoding=options.encoding or fitted.encoding)
-    attempts: list[TextOptions] = []
-    for attempt in (options, replace(options, **layout), encoded, replace(encoded, **layout)):
-        if attempt not in attempts:
-            attempts.append(attempt)
-    dialects, errors = [], []
-    for attempt in attempts:
-        try:
-            dialect = find_dialect(path, wanted, attempt)
-        except SparkfeatError as error:
-            errors.append(error)
-            continue
-        if dialect is None or attempt.columns is not None:
+    as_fitted = replace(options, **layout)
+    if as_fitted == options or options.columns is not None:
+        return find_dialect(path, wanted, options)
+    with contextlib.suppress(SparkfeatError):
+        dialect = find_dialect(path, wanted, options)
+        if dialect and named_columns(dialect, wanted, sql) and not header_is_data(dialect, wanted, sql):
             return dialect
-        if named_columns(dialect, wanted, sql) and not header_is_data(dialect, wanted, sql):
-            return dialect
-        dialects.append(dialect)
-    if not dialects:
-        raise errors[-1]
-    return dialects[0]
+    return find_dialect(path, wanted, as_fitted)
+
+
+def _is_misread_utf8(text: str, encoding: str) -> bool:
+    """cp1252 takes nearly any bytes, and makes `Ã©` of UTF-8's `é`. Its own accents are seldom valid UTF-8."""
+    if text.isascii():
+        return False
+    data = text.encode(encoding)
+    return not data.isascii() and is_utf8(pa.array([data]))
 
 
 def _count_up(cells: list[str]) -> bool:

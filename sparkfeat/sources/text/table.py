@@ -83,7 +83,9 @@ def _csv_files(
     for dialect, file in examples.items():
         require_names([name for name in needs.types if name in needed], dialect.names, file)
         _require_header(dialect, file, needs)
-    return [CsvRows(dialect, _options_for(dialect, options, fit)) if dialect else None for dialect in dialects]
+    named = fit.text_options.encoding if fit else None
+    fitted_encoding = named and codecs.lookup(named).name.removesuffix("-sig")
+    return [CsvRows(dialect, options, dialect.encoding == fitted_encoding) if dialect else None for dialect in dialects]
 
 
 def _json_files(
@@ -97,8 +99,9 @@ def _json_files(
     """It reads all the files once, to find their types."""
     with ThreadPoolExecutor(_REQUESTS) as pool:
         layouts = list(pool.map(lambda file: _json_layout(file, needs, options), files))
-    if any(layout.is_array for layout in layouts):
-        fetcher.keep_whole(any(layout.encoding.startswith("utf-16") for layout in layouts))
+    is_utf16 = any(layout.encoding.startswith("utf-16") for layout in layouts)
+    if is_utf16 or any(layout.is_array for layout in layouts):
+        fetcher.keep_whole(is_utf16)
     names = list(map(str, files))
 
     def infer(piece: Piece) -> str:
@@ -129,17 +132,9 @@ def _require_header(dialect: Dialect, file: Location, needs: Needs) -> None:
         )
 
 
-def _options_for(dialect: Dialect, options: TextOptions, fit: StoredReading | None) -> TextOptions:
-    """With a named encoding, a U+FFFD in the file is a character like any other. So it is with the fit's."""
-    fitted = fit.text_options.encoding if fit else None
-    return replace(options, encoding=fitted) if fitted and codecs.lookup(fitted).name == dialect.encoding else options
-
-
 def _json_layout(file: Location, needs: Needs, options: TextOptions) -> JsonRows:
     head = read_head(file, options.encoding)
     is_array = head.text.lstrip().startswith("[")
-    if head.encoding != "utf-8" and not is_array:
-        raise SparkfeatError(f"{file} is in {head.encoding}, but JSON Lines must be in UTF-8. Save it as that.")
     return JsonRows(head.encoding, is_array, {name.casefold() for name in needs.number_lists}, needs.arrays)
 
 
@@ -323,7 +318,7 @@ class TextTable:
         if not text_files:
             raise SparkfeatError(f"{root} is empty. Check the path.")
         if any(group.encoding.startswith("utf-16") for group in groups.values()):
-            self._fetcher.keep_whole(has_wide_characters=True)
+            self._fetcher.keep_whole(is_utf16=True)
         for group in groups.values():
             types |= {name: pa.float64() for name, type_ in group.cells.types.items() if type_ == "number"}
         return Conversion(text_files, pa.schema(types))
