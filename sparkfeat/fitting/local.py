@@ -1,4 +1,7 @@
-"""Schedules a pass on threads. The steps are those that Spark runs, so the result is the same to the last bit."""
+"""The engine for one machine. It runs the steps that Spark runs on threads, so the result is the same to the last bit.
+
+Arrow and NumPy release the interpreter while they compute, so threads do use the cores.
+"""
 
 import itertools
 import os
@@ -26,24 +29,8 @@ from sparkfeat.fitting.plan import (
 from sparkfeat.sources.base import Batches, Source
 from sparkfeat.sources.files import thread_count
 
-# Runs work on the parts of a table at the same time. Arrow and NumPy release the interpreter while they compute.
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-def on_threads(work: Callable[[Iterable[Item]], Result], parts: Sequence[Iterable[Item]]) -> list[Result]:
-    """The result of `work` for each part. After an error or Ctrl-C, the other parts end at their next item."""
-    if len(parts) <= 1:
-        return list(map(work, parts))
-    stopped = threading.Event()
-    with ThreadPoolExecutor(len(parts), "sparkfeat") as pool:
-        tasks = [pool.submit(work, itertools.takewhile(lambda _: not stopped.is_set(), part)) for part in parts]
-        try:
-            wait(tasks, return_when=FIRST_EXCEPTION)
-        finally:
-            stopped.set()
-        return [task.result() for task in tasks]
 
 
 _PARTITIONS = 64
@@ -93,6 +80,20 @@ class LocalEngine(Engine):
     def _dealt(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Some of the numbers for each thread."""
         return [numbers[first :: self._threads] for first in range(min(self._threads, len(numbers)))]
+
+
+def on_threads(work: Callable[[Iterable[Item]], Result], parts: Sequence[Iterable[Item]]) -> list[Result]:
+    """The result of `work` for each part. After an error or Ctrl-C, the other parts end at their next item."""
+    if len(parts) <= 1:
+        return list(map(work, parts))
+    stopped = threading.Event()
+    with ThreadPoolExecutor(len(parts), "sparkfeat") as pool:
+        tasks = [pool.submit(work, itertools.takewhile(lambda _: not stopped.is_set(), part)) for part in parts]
+        try:
+            wait(tasks, return_when=FIRST_EXCEPTION)
+        finally:
+            stopped.set()
+        return [task.result() for task in tasks]
 
 
 def _joined_results(work: Callable[[Any], Iterable[Any]], parts: Sequence[Iterable[Any]]) -> list[Any]:

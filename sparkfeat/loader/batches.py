@@ -1,4 +1,9 @@
-"""Reads the NumPy batches of one rank, from any position."""
+"""Carries out the plan of an epoch: reads the NumPy batches of one rank, from any position.
+
+Threads read and encode the spans of a window straight into its matrices, one window ahead of the one in use. A full
+window gives its rows in shuffled order, a block at a time, and batches are cut from the blocks. The order follows from
+the plan alone, so the number of threads never changes it.
+"""
 
 import contextlib
 import itertools
@@ -19,268 +24,9 @@ import pyarrow as pa
 
 from sparkfeat.errors import SparkfeatError, warn, whole_number
 from sparkfeat.fitted.layout import Matrix, compact_dtype, fill_columns
-from sparkfeat.loader.plan import Epochs, Options, Position, Span, Stretch, permutation
+from sparkfeat.loader.plan import Epochs, Options, Position, Span, WindowSlice, permutation
 from sparkfeat.loader.rows import EncodedRows, to_numpy
 from sparkfeat.storage.digests import json_digest
-
-# A pool of threads that Ctrl-C cannot break.
-#
-# A KeyboardInterrupt inside the standard pool's own code can leave one of its locks held, and Python then never exits.
-
-Result = TypeVar("Result")
-
-
-class _Task(Generic[Result]):
-    def __init__(self, future: Future[Result]) -> None:
-        self._future = future
-        self._running = running = threading.Lock()  # To wait for a bare lock is safe.
-        running.acquire()
-        future.add_done_callback(lambda _: running.release())
-
-    def result(self) -> Result:
-        with self._running, _interrupts_put_off():
-            return self._future.result()
-
-    def cancel(self) -> bool:
-        """Whether no thread had started it."""
-        with _interrupts_put_off():
-            return self._future.cancel()
-
-
-class _Pool:
-    """It starts its tasks in order."""
-
-    def __init__(self, threads: int) -> None:
-        self._executor = ThreadPoolExecutor(threads, "sparkfeat-loader")
-
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> _Task[Result]:
-        with _interrupts_put_off():
-            return _Task(self._executor.submit(function, *arguments))
-
-    def close(self, wait: bool) -> None:
-        """Drops the tasks that have not started."""
-        with _interrupts_put_off():
-            self._executor.shutdown(wait=False, cancel_futures=True)
-        if wait:
-            self._executor.shutdown()
-
-
-@contextlib.contextmanager
-def _interrupts_put_off() -> Iterator[None]:
-    """A Ctrl-C within the block takes effect at its end. Only the main thread gets one."""
-    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-    if not callable(handler):
-        yield
-        return
-    received: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
-
-
-# Reads windows of rows into memory on threads, one window ahead, and gives their rows in order, a block at a time.
-
-_BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
-_BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
-_BLOCKS_AHEAD = 2
-
-Columns = dict[str, np.ndarray | pa.Array]
-Block = tuple[int, Columns]  # Rows in their final order, and how many they are.
-# Some encoded rows, by batch key. A matrix is whole, or a list of its columns.
-Chunk = Mapping[str, list[np.ndarray] | np.ndarray | pa.Array]
-# Takes a row group, its first row and the bytes of a chunk, and gives the chunks with their lengths.
-GroupReader = Callable[[int, int, int], Iterator[tuple[int, Chunk]]]
-
-
-class _BufferPool:
-    """The matrices of windows that are done with. Fresh memory can cost more in page faults than decoding does."""
-
-    def __init__(self, matrices: Sequence[Matrix]) -> None:
-        self._matrices = matrices
-        self._free: list[dict[str, np.ndarray]] = []
-
-    def __reduce__(self) -> tuple[type, tuple[Sequence[Matrix]]]:
-        return _BufferPool, (self._matrices,)
-
-    def acquire(self, rows: int) -> dict[str, np.ndarray]:
-        if self._free and all(len(matrix) >= rows for matrix in self._free[-1].values()):
-            return self._free.pop()
-        del self._free[-1:]
-        rows += rows // 3  # Windows differ in size, and pages cost nothing until they are written.
-        return {matrix.key: np.empty((rows, *matrix.shape), compact_dtype(matrix.dtype)) for matrix in self._matrices}
-
-    def release(self, matrices: dict[str, np.ndarray]) -> None:
-        self._free.append(matrices)
-
-
-class _Window:
-    """Each span is written to its own place, so the result does not depend on which thread ends first."""
-
-    def __init__(self, matrices: dict[str, np.ndarray], stretch: Stretch) -> None:
-        self._stretch = stretch
-        self._size = _size(stretch)
-        self._order = np.empty(0, np.intp)
-        self._columns: Columns = {key: matrix[: self._size] for key, matrix in matrices.items()}
-        self._arrow_parts: dict[int, dict[str, pa.Array]] = {}  # Sequences and kept columns, by their first row.
-
-    def put(self, at: int, chunk: Chunk, start: int, stop: int) -> None:
-        for key, values in chunk.items():
-            if isinstance(values, pa.Array):
-                self._arrow_parts.setdefault(at, {})[key] = values[start:stop]
-            elif isinstance(values, np.ndarray):
-                self._columns[key][at : at + stop - start] = values[start:stop]
-            else:
-                target = self._columns[key][at : at + stop - start]
-                fill_columns(target, [column[start:stop] for column in values])
-
-    def draw_order(self) -> None:
-        stretch = self._stretch
-        order = np.arange(self._size) if stretch.seed is None else permutation(self._size, stretch.seed)
-        self._order = order[stretch.start : stretch.stop]
-
-    def seal(self) -> None:
-        """Joins the Arrow parts of each column, once all spans are in."""
-        parts = [self._arrow_parts.pop(at) for at in sorted(self._arrow_parts)]
-        for key in list(parts[0]) if parts else ():
-            self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
-
-    def blocks(self, pool: _Pool) -> Iterator[Block]:
-        """Idle threads copy the next few blocks. One that no thread has started is copied here."""
-        window_bytes = sum(values.nbytes for values in self._columns.values())
-        block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
-        upcoming = (self._order[start : start + block_rows] for start in range(0, len(self._order), block_rows))
-        submitted = ((places, pool.submit(self._take, places)) for places in upcoming)
-        waiting = deque(itertools.islice(submitted, _BLOCKS_AHEAD))
-        while waiting:
-            places, task = waiting.popleft()
-            waiting.extend(itertools.islice(submitted, 1))
-            yield len(places), self._take(places) if task.cancel() else task.result()
-
-    def _take(self, places: np.ndarray) -> Columns:
-        return {
-            key: values.take(places, axis=0) if isinstance(values, np.ndarray) else values.take(places)
-            for key, values in self._columns.items()
-        }
-
-
-class _Cursor:
-    """A place in a row group. A group that is larger than a window is read on from where it stopped."""
-
-    def __init__(self, chunks: Iterator[tuple[int, Chunk]]) -> None:
-        self.spans = 0  # How many it has yet to read.
-        self.last_task: _Task[None] | None = None
-        self._chunks = chunks
-        self._chunk: Chunk = {}
-        self._used = self._size = 0
-
-    def fill(self, window: _Window, at: int, rows: int, earlier: _Task[None] | None, stopped: threading.Event) -> None:
-        if earlier:  # It has started, since the pool takes tasks in order.
-            earlier.result()
-        end = at + rows
-        while at < end and not stopped.is_set():
-            if self._used == self._size:
-                self._size, self._chunk = next(self._chunks)
-                self._used = 0
-            count = min(end - at, self._size - self._used)
-            window.put(at, self._chunk, self._used, self._used + count)
-            self._used += count
-            at += count
-        self.spans -= 1
-        if not self.spans:
-            self.release()
-
-    def release(self) -> None:
-        """Lets go of the reader, which closes its file once no thread runs it."""
-        self._chunks, self._chunk = iter(()), {}
-
-
-def _read_blocks(
-    read_group: GroupReader, stretches: Sequence[Stretch], threads: int, chunk_bytes: int, buffers: _BufferPool
-) -> Generator[Block, None, None]:
-    """The rows of the stretches, end to end. Two windows at most are in memory."""
-    cursors = _cursors(stretches, lambda span: read_group(span.group, span.start, chunk_bytes))
-    stopped = threading.Event()
-    in_use: deque[dict[str, np.ndarray]] = deque()
-
-    def start(index: int) -> Callable[[], _Window]:
-        stretch = stretches[index]
-        in_use.append(buffers.acquire(_size(stretch)))
-        window = _Window(in_use[-1], stretch)
-        tasks = [pool.submit(window.draw_order)]
-        at = 0
-        for span, cursor in zip(stretch.spans, cursors[index], strict=True):
-            cursor.last_task = pool.submit(cursor.fill, window, at, span.rows, cursor.last_task, stopped)
-            tasks.append(cursor.last_task)
-            at += span.rows
-
-        def finish() -> _Window:
-            for task in tasks:
-                task.result()
-            window.seal()
-            return window
-
-        return finish
-
-    pool = _Pool(threads)
-    process = os.getpid()
-    user = threading.get_ident()
-    is_interrupted = False
-    is_exiting = sys.is_finalizing  # By then, this module's names may be gone.
-    try:
-        waiting = deque([start(0)])
-        for index in range(len(stretches)):
-            if index + 1 < len(stretches):  # Before this one is full, so that no thread idles at its end.
-                waiting.append(start(index + 1))
-            finish = waiting.popleft()
-            for block in finish().blocks(pool):
-                user = threading.get_ident()
-                yield block
-            del finish  # It holds the window.
-            buffers.release(in_use.popleft())
-    except KeyboardInterrupt:
-        is_interrupted = True  # The caller is not kept waiting for a slow read.
-        raise
-    finally:
-        # A forked process has none of the threads, and their locks may be held.
-        if not is_exiting() and os.getpid() == process:
-            stopped.set()
-            # The garbage collector may close an abandoned pass on any thread, even one that the readers need.
-            can_wait = not is_interrupted and threading.get_ident() == user
-            pool.close(can_wait)
-            if can_wait:
-                _release(cursors, in_use, buffers)
-
-
-def _cursors(stretches: Sequence[Stretch], read: Callable[[Span], Iterator[tuple[int, Chunk]]]) -> list[list[_Cursor]]:
-    """For each span of each window. A span that starts where an earlier one stopped has the same cursor."""
-    stopped_at: dict[tuple[int, int], _Cursor] = {}
-    cursors: list[list[_Cursor]] = []
-    for stretch in stretches:
-        cursors.append([])
-        for span in stretch.spans:
-            cursor = stopped_at.pop((span.group, span.start), None) or _Cursor(read(span))
-            cursor.spans += 1
-            stopped_at[span.group, span.stop] = cursor
-            cursors[-1].append(cursor)
-    return cursors
-
-
-def _release(cursors: list[list[_Cursor]], in_use: deque[dict[str, np.ndarray]], buffers: _BufferPool) -> None:
-    for of_window in cursors:
-        for cursor in of_window:
-            cursor.release()
-    for matrices in in_use:
-        buffers.release(matrices)
-
-
-def _size(stretch: Stretch) -> int:
-    """The rows of the whole window."""
-    return sum(span.rows for span in stretch.spans)
-
 
 MEMORY_MB = 512
 CACHE_MB = 32_768
@@ -288,7 +34,17 @@ CACHE_MB = 32_768
 _WINDOWS_IN_BUDGET = 4  # One in use and one being read. The rest is for decoding.
 _MOST_THREADS = 4
 _MEGABYTE = 1 << 20
+_BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
+_BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
+_BLOCKS_AHEAD = 2
 
+_Columns = dict[str, np.ndarray | pa.Array]
+_Block = tuple[int, _Columns]  # Rows in their final order, and how many they are.
+# Some encoded rows, by batch key. A matrix is whole, or a list of its columns.
+Chunk = Mapping[str, list[np.ndarray] | np.ndarray | pa.Array]
+# Takes a row group, its first row and the bytes of a chunk, and gives the chunks with their lengths.
+GroupReader = Callable[[int, int, int], Iterator[tuple[int, Chunk]]]
+Result = TypeVar("Result")
 Batch = dict[str, np.ndarray]
 
 
@@ -333,9 +89,9 @@ class Batches:
 
     def steps_after(self, start: Position) -> range:
         """The steps that remain in the epoch."""
-        return (
-            range(0) if start.is_last else range(start.step, self.epochs.shard(start.legs, 0, start.world_size).steps)
-        )
+        if start.is_last:
+            return range(0)
+        return range(start.step, self.epochs.shard(start.phases, 0, start.world_size).steps)
 
     def epoch(self, epoch: int) -> Generator[Batch, None, None]:
         """A whole epoch, for one process alone."""
@@ -347,17 +103,17 @@ class Batches:
         """The batches of some or all of `steps_after(start)`. `read_group` stands in for the source's own reading."""
         if not steps:
             return
-        shard = self.epochs.shard(start.legs, rank, start.world_size)
-        stretches = self.epochs.stretches(start.epoch, start.legs, shard, steps[0])
+        shard = self.epochs.shard(start.phases, rank, start.world_size)
+        slices = self.epochs.slices(start.epoch, start.phases, shard, steps[0])
         first_row = shard.rows_before(steps[0])
-        places = ((shard.rows_before(step) - first_row, shard.rows_in(step)) for step in steps)
+        batches = ((shard.rows_before(step) - first_row, shard.rows_in(step)) for step in steps)
         # Encoding takes about half as much again as the decoded rows.
         chunk_bytes = self.epochs.window_bytes * (_WINDOWS_IN_BUDGET - 2) * 2 // 3 // self._threads
         read_group = read_group or self._source.read_encoded
-        blocks = _read_blocks(read_group, stretches, self._threads, chunk_bytes, self._buffers)
+        blocks = _read_blocks(read_group, slices, self._threads, chunk_bytes, self._buffers)
         process = os.getpid()
         with contextlib.closing(blocks):
-            for pieces in _cut(blocks, places):
+            for pieces in _cut(blocks, batches):
                 yield self._finish(pieces)
                 if os.getpid() != process:
                     raise SparkfeatError(
@@ -365,7 +121,7 @@ class Batches:
                         "To go on from here, call loader.load_state_dict(loader.state_dict()) and iterate again."
                     )
 
-    def _finish(self, pieces: list[Columns]) -> Batch:
+    def _finish(self, pieces: list[_Columns]) -> Batch:
         kept_keys = self._source.kept.values()
         for piece in pieces:
             piece |= {key: to_numpy(piece[key]) for key in kept_keys}
@@ -393,14 +149,14 @@ class Batches:
         )
 
 
-def _cut(blocks: Iterator[Block], places: Iterator[tuple[int, int]]) -> Iterator[list[Columns]]:
+def _cut(blocks: Iterator[_Block], batches: Iterator[tuple[int, int]]) -> Iterator[list[_Columns]]:
     """The pieces of each batch: one, or several where it runs over the end of a block.
 
-    `places` has the first row and the size of each batch, with the blocks put end to end.
+    `batches` has the first row and the size of each batch, with the blocks put end to end.
     """
     before = rows = 0
-    columns: Columns = {}
-    for at, size in places:
+    columns: _Columns = {}
+    for at, size in batches:
         pieces = []
         while size:
             while at >= before + rows:
@@ -413,11 +169,252 @@ def _cut(blocks: Iterator[Block], places: Iterator[tuple[int, int]]) -> Iterator
         yield pieces
 
 
-def _joined(pieces: list[Columns]) -> Columns:
+def _joined(pieces: list[_Columns]) -> _Columns:
     if len(pieces) == 1:
         return pieces[0]
-    columns: Columns = {}
+    columns: _Columns = {}
     for key, first in pieces[0].items():
         parts = [piece[key] for piece in pieces]
         columns[key] = np.concatenate(parts) if isinstance(first, np.ndarray) else pa.concat_arrays(parts)
     return columns
+
+
+class _Task(Generic[Result]):
+    def __init__(self, future: Future[Result]) -> None:
+        self._future = future
+        self._running = running = threading.Lock()  # To wait for a bare lock is safe.
+        running.acquire()
+        future.add_done_callback(lambda _: running.release())
+
+    def result(self) -> Result:
+        with self._running, _interrupts_put_off():
+            return self._future.result()
+
+    def cancel(self) -> bool:
+        """Whether no thread had started it."""
+        with _interrupts_put_off():
+            return self._future.cancel()
+
+
+class _Pool:
+    """A pool of threads that Ctrl-C cannot break. It starts its tasks in order.
+
+    A KeyboardInterrupt inside the standard pool's own code can leave one of its locks held, and Python never exits.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, "sparkfeat-loader")
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> _Task[Result]:
+        with _interrupts_put_off():
+            return _Task(self._executor.submit(function, *arguments))
+
+    def close(self, wait: bool) -> None:
+        """Drops the tasks that have not started."""
+        with _interrupts_put_off():
+            self._executor.shutdown(wait=False, cancel_futures=True)
+        if wait:
+            self._executor.shutdown()
+
+
+@contextlib.contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """A Ctrl-C within the block takes effect at its end. Only the main thread gets one."""
+    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    if not callable(handler):
+        yield
+        return
+    received: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
+
+
+class _BufferPool:
+    """The matrices of windows that are done with. Fresh memory can cost more in page faults than decoding does."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._matrices = matrices
+        self._free: list[dict[str, np.ndarray]] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Sequence[Matrix]]]:
+        return _BufferPool, (self._matrices,)
+
+    def acquire(self, rows: int) -> dict[str, np.ndarray]:
+        if self._free and all(len(matrix) >= rows for matrix in self._free[-1].values()):
+            return self._free.pop()
+        del self._free[-1:]
+        rows += rows // 3  # Windows differ in size, and pages cost nothing until they are written.
+        return {matrix.key: np.empty((rows, *matrix.shape), compact_dtype(matrix.dtype)) for matrix in self._matrices}
+
+    def release(self, matrices: dict[str, np.ndarray]) -> None:
+        self._free.append(matrices)
+
+
+class _Window:
+    """Each span is written to its own rows, so the result does not depend on which thread ends first."""
+
+    def __init__(self, matrices: dict[str, np.ndarray], part: WindowSlice) -> None:
+        self._slice = part
+        self._size = _size(part)
+        self._order = np.empty(0, np.intp)
+        self._columns: _Columns = {key: matrix[: self._size] for key, matrix in matrices.items()}
+        self._arrow_parts: dict[int, dict[str, pa.Array]] = {}  # Sequences and kept columns, by their first row.
+
+    def put(self, at: int, chunk: Chunk, start: int, stop: int) -> None:
+        for key, values in chunk.items():
+            if isinstance(values, pa.Array):
+                self._arrow_parts.setdefault(at, {})[key] = values[start:stop]
+            elif isinstance(values, np.ndarray):
+                self._columns[key][at : at + stop - start] = values[start:stop]
+            else:
+                target = self._columns[key][at : at + stop - start]
+                fill_columns(target, [column[start:stop] for column in values])
+
+    def draw_order(self) -> None:
+        part = self._slice
+        order = np.arange(self._size) if part.seed is None else permutation(self._size, part.seed)
+        self._order = order[part.start : part.stop]
+
+    def seal(self) -> None:
+        """Joins the Arrow parts of each column, once all spans are in."""
+        parts = [self._arrow_parts.pop(at) for at in sorted(self._arrow_parts)]
+        for key in list(parts[0]) if parts else ():
+            self._columns[key] = pa.concat_arrays([part.pop(key) for part in parts])
+
+    def blocks(self, pool: _Pool) -> Iterator[_Block]:
+        """Idle threads copy the next few blocks. One that no thread has started is copied here."""
+        window_bytes = sum(values.nbytes for values in self._columns.values())
+        block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
+        upcoming = (self._order[start : start + block_rows] for start in range(0, len(self._order), block_rows))
+        submitted = ((indices, pool.submit(self._take, indices)) for indices in upcoming)
+        waiting = deque(itertools.islice(submitted, _BLOCKS_AHEAD))
+        while waiting:
+            indices, task = waiting.popleft()
+            waiting.extend(itertools.islice(submitted, 1))
+            yield len(indices), self._take(indices) if task.cancel() else task.result()
+
+    def _take(self, indices: np.ndarray) -> _Columns:
+        return {
+            key: values.take(indices, axis=0) if isinstance(values, np.ndarray) else values.take(indices)
+            for key, values in self._columns.items()
+        }
+
+
+class _Cursor:
+    """A reader within a row group. A group that is larger than a window is read on from where it stopped."""
+
+    def __init__(self, chunks: Iterator[tuple[int, Chunk]]) -> None:
+        self.spans = 0  # How many it has yet to read.
+        self.last_task: _Task[None] | None = None
+        self._chunks = chunks
+        self._chunk: Chunk = {}
+        self._used = self._size = 0
+
+    def fill(self, window: _Window, at: int, rows: int, earlier: _Task[None] | None, stopped: threading.Event) -> None:
+        if earlier:  # It has started, since the pool takes tasks in order.
+            earlier.result()
+        end = at + rows
+        while at < end and not stopped.is_set():
+            if self._used == self._size:
+                self._size, self._chunk = next(self._chunks)
+                self._used = 0
+            count = min(end - at, self._size - self._used)
+            window.put(at, self._chunk, self._used, self._used + count)
+            self._used += count
+            at += count
+        self.spans -= 1
+        if not self.spans:
+            self.release()
+
+    def release(self) -> None:
+        """Lets go of the reader, which closes its file once no thread runs it."""
+        self._chunks, self._chunk = iter(()), {}
+
+
+def _read_blocks(
+    read_group: GroupReader, slices: Sequence[WindowSlice], threads: int, chunk_bytes: int, buffers: _BufferPool
+) -> Generator[_Block, None, None]:
+    """The rows of the slices, end to end. Two windows at most are in memory."""
+    cursors = _cursors(slices, lambda span: read_group(span.group, span.start, chunk_bytes))
+    stopped = threading.Event()
+    in_use: deque[dict[str, np.ndarray]] = deque()
+
+    def start(index: int) -> Callable[[], _Window]:
+        part = slices[index]
+        in_use.append(buffers.acquire(_size(part)))
+        window = _Window(in_use[-1], part)
+        tasks = [pool.submit(window.draw_order)]
+        at = 0
+        for span, cursor in zip(part.spans, cursors[index], strict=True):
+            cursor.last_task = pool.submit(cursor.fill, window, at, span.rows, cursor.last_task, stopped)
+            tasks.append(cursor.last_task)
+            at += span.rows
+
+        def finish() -> _Window:
+            for task in tasks:
+                task.result()
+            window.seal()
+            return window
+
+        return finish
+
+    pool = _Pool(threads)
+    process = os.getpid()
+    user = threading.get_ident()
+    is_interrupted = False
+    is_exiting = sys.is_finalizing  # By then, this module's names may be gone.
+    try:
+        waiting = deque([start(0)])
+        for index in range(len(slices)):
+            if index + 1 < len(slices):  # Before this one is full, so that no thread idles at its end.
+                waiting.append(start(index + 1))
+            finish = waiting.popleft()
+            for block in finish().blocks(pool):
+                user = threading.get_ident()
+                yield block
+            del finish  # It holds the window.
+            buffers.release(in_use.popleft())
+    except KeyboardInterrupt:
+        is_interrupted = True  # The caller is not kept waiting for a slow read.
+        raise
+    finally:
+        # A forked process has none of the threads, and their locks may be held.
+        if not is_exiting() and os.getpid() == process:
+            stopped.set()
+            # The garbage collector may close an abandoned pass on any thread, even one that the readers need.
+            can_wait = not is_interrupted and threading.get_ident() == user
+            pool.close(can_wait)
+            if can_wait:
+                _release(cursors, in_use, buffers)
+
+
+def _cursors(slices: Sequence[WindowSlice], read: Callable[[Span], Iterator[tuple[int, Chunk]]]) -> list[list[_Cursor]]:
+    """For each span of each window. A span that starts where an earlier one stopped has the same cursor."""
+    stopped_at: dict[tuple[int, int], _Cursor] = {}
+    cursors: list[list[_Cursor]] = []
+    for part in slices:
+        cursors.append([])
+        for span in part.spans:
+            cursor = stopped_at.pop((span.group, span.start), None) or _Cursor(read(span))
+            cursor.spans += 1
+            stopped_at[span.group, span.stop] = cursor
+            cursors[-1].append(cursor)
+    return cursors
+
+
+def _release(cursors: list[list[_Cursor]], in_use: deque[dict[str, np.ndarray]], buffers: _BufferPool) -> None:
+    for of_window in cursors:
+        for cursor in of_window:
+            cursor.release()
+    for matrices in in_use:
+        buffers.release(matrices)
+
+
+def _size(part: WindowSlice) -> int:
+    """The rows of the whole window."""
+    return sum(span.rows for span in part.spans)

@@ -25,8 +25,8 @@ from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.files import as_stream, reason
 from sparkfeat.storage.paths import PathLike, locate
 
-# The files of a cache, which several processes share and which stay within a size.
-
+_VERSION = 2  # Of the entries.
+_CHECKSUM_BYTES = 4
 _MEGABYTE = 1 << 20
 _POLL_SECONDS = 0.002
 
@@ -36,7 +36,9 @@ class _OverLimitError(Exception):
 
 
 class CacheFolder:
-    """An entry is written as a draft and then renamed. It never changes, so it is safe to map and to delete.
+    """The files of a cache, which several processes share and which stay within a size.
+
+    An entry is written as a draft and then renamed. It never changes, so it is safe to map and to delete.
 
     To make room, the entries that were used longest ago are deleted, but none that was used since this object was made.
     Epochs go round in a circle, so deleting those would leave nothing to find.
@@ -122,10 +124,6 @@ def _mark_used(path: Path) -> None:
     now = time.time_ns()
     with contextlib.suppress(OSError):  # The folder may be read-only, or another process may have deleted the file.
         os.utime(path, ns=(now, now))
-
-
-_VERSION = 2  # Of the entries.
-_CHECKSUM_BYTES = 4
 
 
 class Cache:

@@ -1,4 +1,11 @@
-"""The encoded dataset: small Parquet parts, the fitted features, and a manifest that lists the parts."""
+"""The encoded dataset: small Parquet parts, the fitted features, and a manifest that lists the parts.
+
+Tasks write parts into a pending folder with `write_parts`. `commit_dataset` then moves them in and writes the manifest.
+
+To shuffle a whole dataset, each row gets a random key from its index in the table, and the rows are sorted by their
+keys: `scatter_rows` sends them to buckets that each have a range of keys, and `gather_rows` sorts a bucket in memory.
+So the order depends on that of the table alone, and neither on its partitions nor on a retried task.
+"""
 
 import itertools
 import math
@@ -31,6 +38,12 @@ from sparkfeat.storage.paths import Location
 
 FORMAT = Format("sparkfeat.dataset", 2)
 MANIFEST = "_manifest.json"
+
+_PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
+_BUCKET_BYTES = 64 << 20
+_KEY = "_shuffle_key"  # No batch key starts with an underscore.
+
+_Packet = tuple[int, bytes]  # A bucket, and some of its rows.
 
 
 @dataclass(frozen=True)
@@ -191,11 +204,6 @@ def _matrix_columns(layout: Layout, stored: Layout) -> dict[str, list[str]]:
     return columns
 
 
-# Writes a dataset: what a task does, and what the driver does.
-
-_PART_BYTES = 16 << 20  # As `rechunk` counts, at eight bytes a value. A shuffle window then mixes many parts.
-
-
 def write_parts(pending: Location, layout: Layout, encoded: Iterable[Rows]) -> Iterator[Part]:
     return _write_stored(pending, (batch for rows in encoded for batch in _decoded(_stored(layout, rows))))
 
@@ -288,17 +296,6 @@ def _decoded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch(decoded, schema=schema)
 
 
-# Shuffles the parts of a dataset as a whole, a bucket of rows at a time.
-#
-# Each row gets a key from its number in the table, and the rows are sorted by their keys. So the order depends on that
-# of the table alone, and neither on its partitions nor on a retried task.
-
-_BUCKET_BYTES = 64 << 20
-_KEY = "_shuffle_key"  # No batch key starts with an underscore.
-
-_Packet = tuple[int, bytes]  # A bucket, and some of its rows.
-
-
 @dataclass(frozen=True)
 class _Pile:
     """Consecutive parts that fit into memory together."""
@@ -343,12 +340,12 @@ def scatter_rows(pending: Location, pile: _Pile, buckets: int) -> Iterator[_Pack
     table = pa.concat_tables(file.read(use_threads=False) for file in files).combine_chunks()
     keys = _keys(pile.first_row, table.num_rows)
     table = table.append_column(_KEY, pa.array(keys))
-    places = np.argsort(keys)
-    bucket_of_row = (keys[places] >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)
+    order = np.argsort(keys)
+    bucket_of_row = (keys[order] >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)
     edges = np.searchsorted(bucket_of_row, np.arange(buckets + 1, dtype=np.uint64))
     for bucket, (start, stop) in enumerate(itertools.pairwise(edges)):
         if start < stop:
-            yield bucket, as_stream(table.take(places[start:stop])).to_pybytes()
+            yield bucket, as_stream(table.take(order[start:stop])).to_pybytes()
 
 
 def gather_rows(pending: Location, packets: Iterable[_Packet]) -> Iterator[tuple[int, Part]]:

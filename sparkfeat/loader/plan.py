@@ -1,4 +1,25 @@
-"""How rows are shared among ranks, and cut into windows and batches. This is arithmetic: it reads no file."""
+"""The plan of an epoch: which rows each rank reads, and in which order. It is arithmetic, and reads no file.
+
+1. The row groups are shuffled, and put end to end.
+2. That sequence is cut into one `Shard` for each rank. Shards differ by one row at most.
+3. A shard is cut into windows that fit into memory. A window is a few `Span`s, each of one row group. Large
+   groups take turns, so that a window mixes several.
+4. The rows of a window are shuffled. Batches are cut from the windows, put end to end.
+
+Take groups A, B and C of 4 rows, two ranks, and windows of 4 rows. If step 1 gives C A B, then:
+
+    rank 0 has C0-C3 and A0-A1, as the windows [C0-C1, A0-A1] and [C2-C3]
+    rank 1 has A2-A3 and B0-B3, as the windows [A2-A3, B0-B1] and [B2-B3]
+
+Each shuffle is seeded by the loader's seed, the epoch, the rank and the window's index. So a `Position` of a few
+numbers is enough to resume: the plan is worked out again, and the rows before that step are skipped.
+
+An epoch may go on with another number of ranks, in a new `Phase`. The rows that the old ranks had not reached are put
+end to end, in the order that they would have come, and are cut into new shards. Had each rank above taken 3 rows,
+three ranks would share the 6 that are left, 2 each.
+
+Saved states rely on all of this, so the plan for given options must never change.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +32,12 @@ import numpy as np
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.storage.files import Format
 
-_LANES = 4  # A shuffle window draws on at least this many row groups, however large they are.
+FORMAT = Format("sparkfeat.loader-state", 3)
+NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
+
+_OPEN_GROUPS = 4  # A shuffle window draws on at least this many row groups, however large they are.
+
+_Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
 
 
 @dataclass(frozen=True)
@@ -37,7 +63,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's share of `total` rows. Shares differ by one row at most, and all take the same steps."""
+    """One rank's part of `total` rows. All ranks take the same number of steps, or DDP would wait for ever."""
 
     total: int
     batch_size: int
@@ -55,10 +81,10 @@ class Shard:
 
     @cached_property
     def rows(self) -> range:
-        """Its places in the epoch's order."""
-        share, extra = divmod(self.total, self.world_size)
-        start = self.rank * share + min(self.rank, extra)
-        return range(start, start + share + (self.rank < extra))
+        """Its rows' indices in the epoch's order."""
+        size, extra = divmod(self.total, self.world_size)
+        start = self.rank * size + min(self.rank, extra)
+        return range(start, start + size + (self.rank < extra))
 
     @cached_property
     def steps(self) -> int:
@@ -88,7 +114,7 @@ def plan_windows(
     spans = _spans_within(extents, order.tolist(), rows)
     windows: list[dict[int, Span]] = []
     free = 0
-    for piece in _pieces(extents, spans, window_bytes // _LANES, 1 if shuffle is None else _LANES):
+    for piece in _pieces(extents, spans, window_bytes // _OPEN_GROUPS, 1 if shuffle is None else _OPEN_GROUPS):
         size = piece.rows * extents[piece.group].row_bytes
         if size > free:
             windows.append({})
@@ -113,11 +139,11 @@ def _spans_within(extents: Sequence[Extent], order: Sequence[int], rows: range) 
         before += extents[group].rows
 
 
-def _pieces(extents: Sequence[Extent], spans: Iterator[Span], piece_bytes: int, lanes: int) -> Iterator[Span]:
+def _pieces(extents: Sequence[Extent], spans: Iterator[Span], piece_bytes: int, most_open: int) -> Iterator[Span]:
     """Parquet reads a row group only from its start, so large groups take turns to give their next piece."""
     open_: deque[Span] = deque()
     while True:
-        if len(open_) < lanes and (fresh := next(spans, None)):
+        if len(open_) < most_open and (fresh := next(spans, None)):
             span = fresh
         elif open_:
             span = open_.popleft()
@@ -127,12 +153,6 @@ def _pieces(extents: Sequence[Extent], spans: Iterator[Span], piece_bytes: int, 
         yield Span(span.group, span.start, stop)
         if stop < span.stop:
             open_.append(Span(span.group, stop, span.stop))
-
-
-# What one rank reads in an epoch, also after the number of ranks has changed in it. This reads no file.
-#
-# An epoch starts with each rank's windows. If it goes on with another number of ranks, the rows that the old ranks had
-# not reached are put end to end, and are shared out again.
 
 
 @dataclass(frozen=True)
@@ -153,15 +173,15 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Leg:
-    """A part of an epoch in which so many ranks each took so many steps."""
+class Phase:
+    """A part of an epoch in which `world_size` ranks each took `steps` steps. A state stores these as "legs"."""
 
     world_size: int
     steps: int
 
 
 @dataclass(frozen=True)
-class Stretch:
+class WindowSlice:
     """The rows from `start` up to `stop` of a window, in its shuffled order."""
 
     spans: Sequence[Span]
@@ -182,86 +202,80 @@ class Epochs:
     options: Options
     window_bytes: int
 
-    def shard(self, legs: Sequence[Leg], rank: int, world_size: int) -> Shard:
-        """A rank's share of the rows that remain after `legs`."""
+    def shard(self, phases: Sequence[Phase], rank: int, world_size: int) -> Shard:
+        """A rank's part of the rows that remain after `phases`."""
         options = self.options
         remaining = sum(extent.rows for extent in self.extents)
-        for leg in legs:
-            first = Shard(remaining, options.batch_size, 0, leg.world_size, options.drop_last)
-            remaining -= sum(shard.rows_before(leg.steps) for shard in first.of_all_ranks)
-        if legs and 0 < remaining < world_size and not options.drop_last:
+        for phase in phases:
+            first = Shard(remaining, options.batch_size, 0, phase.world_size, options.drop_last)
+            remaining -= sum(shard.rows_before(phase.steps) for shard in first.of_all_ranks)
+        if phases and 0 < remaining < world_size and not options.drop_last:
             raise SparkfeatError(
                 f"Only {remaining} rows remain in this epoch, which cannot give each of {world_size} ranks a batch. "
-                f"Finish the epoch on {legs[-1].world_size} ranks."
+                f"Finish the epoch on {phases[-1].world_size} ranks."
             )
         return Shard(remaining, options.batch_size, rank, world_size, options.drop_last)
 
-    def stretches(self, epoch: int, legs: Sequence[Leg], shard: Shard, first_step: int) -> list[Stretch]:
-        """What the rank of `shard` reads from `first_step` on. The shard is one that follows `legs`."""
-        (unread,) = self._unread(epoch, legs, [shard], first_step)
+    def slices(self, epoch: int, phases: Sequence[Phase], shard: Shard, first_step: int) -> list[WindowSlice]:
+        """What the rank of `shard` reads from `first_step` on. The shard is one that follows `phases`."""
+        (unread,) = self._unread(epoch, phases, [shard], first_step)
         return unread
 
-    def _unread(self, epoch: int, legs: Sequence[Leg], shards: Sequence[Shard], steps: int) -> Iterator[list[Stretch]]:
-        """For each of the shards that follow `legs`, what it has left after so many steps."""
-        if not legs:
+    def _unread(
+        self, epoch: int, phases: Sequence[Phase], shards: Sequence[Shard], steps: int
+    ) -> Iterator[list[WindowSlice]]:
+        """For each of the shards that follow `phases`, what it has left after so many steps."""
+        if not phases:
             for shard in shards:
                 yield _between(self._windows(epoch, shard), shard.rows_before(steps), len(shard.rows))
             return
-        *earlier, last = legs
+        *earlier, last = phases
         old_shards = self.shard(earlier, 0, last.world_size).of_all_ranks
-        remaining = [stretch for unread in self._unread(epoch, earlier, old_shards, last.steps) for stretch in unread]
+        remaining = [part for unread in self._unread(epoch, earlier, old_shards, last.steps) for part in unread]
         for shard in shards:
             yield _between(remaining, shard.rows.start + shard.rows_before(steps), shard.rows.stop)
 
-    def _windows(self, epoch: int, shard: Shard) -> list[Stretch]:
+    def _windows(self, epoch: int, shard: Shard) -> list[WindowSlice]:
         """The whole windows of a rank that starts the epoch."""
-        stretches = []
+        slices = []
         for index, spans in enumerate(plan_windows(self.extents, shard.rows, self.window_bytes, self._seed(epoch))):
             rows = sum(span.rows for span in spans)
-            stretches.append(Stretch(spans, self._seed(epoch, shard.rank, index), 0, rows))
-        return stretches
+            slices.append(WindowSlice(spans, self._seed(epoch, shard.rank, index), 0, rows))
+        return slices
 
     def _seed(self, *key: int) -> np.random.SeedSequence | None:
         return np.random.SeedSequence(self.options.seed, spawn_key=key) if self.options.shuffle else None
 
 
-def _between(stretches: Sequence[Stretch], start: int, stop: int) -> list[Stretch]:
-    """The rows from `start` up to `stop`, with the stretches put end to end."""
+def _between(slices: Sequence[WindowSlice], start: int, stop: int) -> list[WindowSlice]:
+    """The rows from `start` up to `stop`, with the slices put end to end."""
     chosen = []
     before = 0
-    for stretch in stretches:
+    for part in slices:
         first = max(start - before, 0)
-        last = min(stop - before, stretch.rows)
+        last = min(stop - before, part.rows)
         if first < last:
-            chosen.append(replace(stretch, start=stretch.start + first, stop=stretch.start + last))
-        before += stretch.rows
+            chosen.append(replace(part, start=part.start + first, stop=part.start + last))
+        before += part.rows
     return chosen
-
-
-# Where a loader stands in its epochs, and the stored form of that.
-
-FORMAT = Format("sparkfeat.loader-state", 3)
-NEW_EPOCH_HINT = ", or start an epoch with set_epoch"  # For those who run a loader themselves.
-
-_Identity = Callable[[int], Mapping[str, Any]]  # All that decides the batches, for a version of the state.
 
 
 @dataclass(frozen=True)
 class Position:
-    """A place between two steps. It is the same on every rank."""
+    """A point between two steps. It is the same on every rank."""
 
     epoch: int = 0
-    step: int = 0  # The steps that `world_size` ranks have taken since the last of the `legs`.
+    step: int = 0  # The steps that `world_size` ranks have taken since the last of the `phases`.
     world_size: int = 1
-    legs: tuple[Leg, ...] = ()  # The earlier parts of this epoch, on other numbers of ranks.
+    phases: tuple[Phase, ...] = ()  # The earlier parts of this epoch, on other numbers of ranks.
     is_last: bool = False  # Whether the epoch's last batch has been given.
 
     def on(self, world_size: int) -> "Position":
-        """The same place, for so many ranks."""
-        legs = (*self.legs, Leg(self.world_size, self.step)) if self.step else self.legs
-        if legs and legs[-1].world_size == world_size:
-            return replace(self, step=legs[-1].steps, world_size=world_size, legs=legs[:-1])
-        return replace(self, step=0, world_size=world_size, legs=legs)
+        """The same point, for `world_size` ranks."""
+        phases = (*self.phases, Phase(self.world_size, self.step)) if self.step else self.phases
+        if phases and phases[-1].world_size == world_size:
+            return replace(self, step=phases[-1].steps, world_size=world_size, phases=phases[:-1])
+        return replace(self, step=0, world_size=world_size, phases=phases)
 
 
 @dataclass
@@ -300,7 +314,7 @@ def dump_state(position: Position, identity: _Identity) -> dict[str, Any]:
         "epoch": shown.epoch,
         "step": shown.step,
         "world_size": position.world_size,
-        "legs": [[leg.world_size, leg.steps] for leg in shown.legs],
+        "legs": [[phase.world_size, phase.steps] for phase in shown.phases],
         "after_last_step": position.is_last,
         **identity(FORMAT.version),
     }
@@ -320,10 +334,10 @@ def parse_state(state: Any, identity: _Identity, epochs: Epochs) -> Position:
     epoch = whole_number("The state's epoch", state.get("epoch"), 0)
     if state.get("after_last_step") and epoch and state.get("step") == 0:
         return Position(epoch - 1, is_last=True)
-    legs: list[Leg] = []
+    phases: list[Phase] = []
     for ranks, steps in [*state.get("legs", ()), (state.get("world_size"), state.get("step"))]:
         world_size = whole_number("The state's world_size", ranks, 1)
-        most_steps = epochs.shard(legs, 0, world_size).steps
-        legs.append(Leg(world_size, whole_number("The state's step", steps, 0, most_steps)))
-    *earlier, current = legs
+        most_steps = epochs.shard(phases, 0, world_size).steps
+        phases.append(Phase(world_size, whole_number("The state's step", steps, 0, most_steps)))
+    *earlier, current = phases
     return Position(epoch, current.steps, current.world_size, tuple(earlier))

@@ -1,4 +1,4 @@
-"""Keeps a loader's copies in a DataLoader's workers in step.
+"""How a loader shares its rows with other processes: the ranks of a training, and the workers of a DataLoader.
 
 A worker has a copy of the loader, which its process throws away or never updates. So once there are workers, the
 progress is in a small file, where the first worker of a pass starts it and the others find it.
@@ -37,11 +37,106 @@ from sparkfeat.loader.plan import Position, Progress
 from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.files import write_whole
 
-# What a loader must know of a DataLoader around it. That tells its dataset nothing, so this reads the stack.
+if TYPE_CHECKING:
+    from torch.utils.data._utils.worker import WorkerInfo
+
+logger = logging.getLogger("sparkfeat")
+
+_KEPT_PASSES = 16
+_PROPOSALS: Counter[str] = Counter()
+
+
+class RankFinder:
+    """Finds which of the training processes this one is.
+
+    What was not given is looked up each time, since a trainer may start its processes after a loader is built.
+    """
+
+    def __init__(self, rank: int | None, world_size: int | None, is_shuffled: bool) -> None:
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
+        self._of_parent: tuple[int, int] | None = None
+        self._logged: tuple[int, int] | None = None
+        # One process may score alone after a trainer has left its group running.
+        self._group_may_surprise = not is_shuffled and not _in_group()
+        if rank is not None or world_size is not None:
+            self.rank()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's spawned worker has no process group, so it takes the place of the process that started it."""
+        return vars(self) | {"_of_parent": _in_group()}
+
+    def world_size(self) -> int:
+        if self._world_size == 1 or (self._world_size and self._rank is not None):
+            return self._world_size
+        if group := self._group():
+            origin, found = "torch.distributed", group[1]
+        elif "WORLD_SIZE" in os.environ:
+            origin, found = "the environment", whole_number("WORLD_SIZE", _from_environment("WORLD_SIZE"), 1)
+        elif self._world_size is None and not self._rank:
+            return 1
+        else:
+            raise SparkfeatError(
+                f"rank and world_size go together, but are {self._rank} and {self._world_size}. Give both, or neither."
+            )
+        if self._world_size not in (None, found):
+            raise SparkfeatError(f"world_size is {self._world_size}, but {origin} says {found}. Give rank too.")
+        return found
+
+    def rank(self) -> int:
+        world_size = self.world_size()
+        group = self._group()
+        if self._rank is not None or world_size == 1:
+            rank = self._rank or 0
+        else:
+            rank = group[0] if group else _from_environment("RANK")
+        whole_number("rank", rank, 0, world_size - 1)
+        is_given = self._rank is not None and self._world_size is not None
+        if world_size > 1 and not is_given and self._logged != (rank, world_size):
+            self._logged = rank, world_size
+            # A variable left over in a shell would quietly hide rows, so that case shows at the default log level.
+            level = logging.INFO if group and not self._group_may_surprise else logging.WARNING
+            origin = "torch.distributed" if group else "the environment"
+            message = "Loader reads the share of rank %d of %d, from %s. Pass world_size=1 to read every row."
+            logger.log(level, message, rank, world_size, origin)
+        return rank
+
+    @property
+    def shares_with_group(self) -> bool:
+        """Whether the processes of torch.distributed share the rows, and this is one of them and no worker."""
+        group = _in_group()
+        return group is not None and not get_worker_info() and self.world_size() == group[1] > 1
+
+    def _group(self) -> tuple[int, int] | None:
+        return _in_group() or (self._of_parent if get_worker_info() else None)
+
+
+def first_proposal(topic: str, value: int) -> int:
+    """The value of the first rank to make its n-th proposal on this topic. No rank waits for another."""
+    _PROPOSALS[topic] += 1
+    store = dist.distributed_c10d._get_default_store()
+    return int(store.compare_set(f"sparkfeat/{topic}/{_PROPOSALS[topic]}", "", str(value)))
+
+
+def _in_group() -> tuple[int, int] | None:
+    """The rank and the world size that torch.distributed has."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+
+
+def _from_environment(name: str) -> int:
+    text = os.environ.get(name, "")
+    if not text.isdecimal():
+        raise SparkfeatError(
+            f"The environment's {name} must be a whole number, but is {text!r}. Pass rank and world_size."
+        )
+    return int(text)
 
 
 def _calling_fetchers() -> Iterator[Any]:
-    """The objects through which DataLoaders are now reading their datasets. A DataLoader makes one for each pass."""
+    """The objects through which DataLoaders are now reading their datasets, one for each pass.
+
+    A DataLoader tells its dataset nothing about itself, so this reads the stack.
+    """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch" and "self" in frame.f_locals:
             yield frame.f_locals["self"]
@@ -62,12 +157,6 @@ def refuse_second_sharing(world_size: int) -> None:
             "This Loader is inside a DataLoader that Accelerate has prepared. Both would share the rows among the "
             "ranks, and some would be lost. Iterate over the Loader itself, with device=accelerator.device."
         )
-
-
-if TYPE_CHECKING:
-    from torch.utils.data._utils.worker import WorkerInfo
-
-_KEPT_PASSES = 16
 
 
 @dataclass
@@ -235,93 +324,3 @@ def _worker() -> "WorkerInfo":
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # A forked process has this finalizer too.
         shutil.rmtree(folder, ignore_errors=True)
-
-
-# Finds which of the training processes this one is.
-
-logger = logging.getLogger("sparkfeat")
-
-_PROPOSALS: Counter[str] = Counter()
-
-
-class RankFinder:
-    """What was not given is looked up each time, since a trainer may start its processes after a loader is built."""
-
-    def __init__(self, rank: int | None, world_size: int | None, is_shuffled: bool) -> None:
-        self._rank = None if rank is None else whole_number("rank", rank, 0)
-        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
-        self._of_parent: tuple[int, int] | None = None
-        self._logged: tuple[int, int] | None = None
-        # One process may score alone after a trainer has left its group running.
-        self._group_may_surprise = not is_shuffled and not _in_group()
-        if rank is not None or world_size is not None:
-            self.rank()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A DataLoader's spawned worker has no process group, so it takes the place of the process that started it."""
-        return vars(self) | {"_of_parent": _in_group()}
-
-    def world_size(self) -> int:
-        if self._world_size == 1 or (self._world_size and self._rank is not None):
-            return self._world_size
-        if group := self._group():
-            origin, found = "torch.distributed", group[1]
-        elif "WORLD_SIZE" in os.environ:
-            origin, found = "the environment", whole_number("WORLD_SIZE", _from_environment("WORLD_SIZE"), 1)
-        elif self._world_size is None and not self._rank:
-            return 1
-        else:
-            raise SparkfeatError(
-                f"rank and world_size go together, but are {self._rank} and {self._world_size}. Give both, or neither."
-            )
-        if self._world_size not in (None, found):
-            raise SparkfeatError(f"world_size is {self._world_size}, but {origin} says {found}. Give rank too.")
-        return found
-
-    def rank(self) -> int:
-        world_size = self.world_size()
-        group = self._group()
-        if self._rank is not None or world_size == 1:
-            rank = self._rank or 0
-        else:
-            rank = group[0] if group else _from_environment("RANK")
-        whole_number("rank", rank, 0, world_size - 1)
-        is_given = self._rank is not None and self._world_size is not None
-        if world_size > 1 and not is_given and self._logged != (rank, world_size):
-            self._logged = rank, world_size
-            # A variable left over in a shell would quietly hide rows, so that case shows at the default log level.
-            level = logging.INFO if group and not self._group_may_surprise else logging.WARNING
-            origin = "torch.distributed" if group else "the environment"
-            message = "Loader reads the share of rank %d of %d, from %s. Pass world_size=1 to read every row."
-            logger.log(level, message, rank, world_size, origin)
-        return rank
-
-    @property
-    def shares_with_group(self) -> bool:
-        """Whether the processes of torch.distributed share the rows, and this is one of them and no worker."""
-        group = _in_group()
-        return group is not None and not get_worker_info() and self.world_size() == group[1] > 1
-
-    def _group(self) -> tuple[int, int] | None:
-        return _in_group() or (self._of_parent if get_worker_info() else None)
-
-
-def first_proposal(topic: str, value: int) -> int:
-    """The value of the first rank to make its n-th proposal on this topic. No rank waits for another."""
-    _PROPOSALS[topic] += 1
-    store = dist.distributed_c10d._get_default_store()
-    return int(store.compare_set(f"sparkfeat/{topic}/{_PROPOSALS[topic]}", "", str(value)))
-
-
-def _in_group() -> tuple[int, int] | None:
-    """The rank and the world size that torch.distributed has."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
-
-
-def _from_environment(name: str) -> int:
-    text = os.environ.get(name, "")
-    if not text.isdecimal():
-        raise SparkfeatError(
-            f"The environment's {name} must be a whole number, but is {text!r}. Pass rank and world_size."
-        )
-    return int(text)

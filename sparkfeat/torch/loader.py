@@ -1,4 +1,4 @@
-"""The loader's batches as tensors."""
+"""`Loader`: the batches of `sparkfeat.loader` as tensors, with its ranks, its state and what trainers expect of it."""
 
 import contextlib
 import logging
@@ -31,55 +31,9 @@ from sparkfeat.torch.distributed import (
     unknown_position,
 )
 
-# Turns NumPy batches into tensors on a device.
+logger = logging.getLogger("sparkfeat")
 
 _Tensors = dict[str, Any]
-
-
-def deliver(batches: Iterable[Batch], device: torch.device | None, pin: bool) -> Iterator[_Tensors]:
-    """With pinned memory and a GPU, the next batch is copied while the model works on this one."""
-    if pin and device is not None and device.type == "cuda":
-        return _copied_ahead(batches, device)
-    return (_tensors(batch, device, pin) for batch in batches)
-
-
-def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[_Tensors]:
-    stream = torch.cuda.Stream(device)
-    waiting = None
-    for batch in batches:
-        with torch.cuda.stream(stream):
-            copying = _tensors(batch, device, pin=True), stream.record_event()
-        if waiting:
-            yield _arrived(*waiting, device)
-        waiting = copying
-    if waiting:
-        yield _arrived(*waiting, device)
-
-
-def _arrived(batch: _Tensors, copied: torch.cuda.Event, device: torch.device) -> _Tensors:
-    """Makes the model's stream wait for the copy. The host does not wait."""
-    stream = torch.cuda.current_stream(device)
-    stream.wait_event(copied)
-    for values in batch.values():
-        if isinstance(values, Tensor):
-            values.record_stream(stream)  # Or the next copy could get its memory while the model still reads it.
-    return batch
-
-
-def _tensors(batch: Batch, device: torch.device | None, pin: bool) -> _Tensors:
-    return {key: _tensor(values, device, pin) for key, values in batch.items()}
-
-
-def _tensor(values: np.ndarray, device: torch.device | None, pin: bool) -> Tensor | np.ndarray:
-    if values.dtype.kind not in "biuf":
-        return values
-    tensor = torch.from_numpy(values)
-    if pin:
-        tensor = tensor.pin_memory()
-    return tensor if device is None else tensor.to(device, non_blocking=pin)
-
-
-logger = logging.getLogger("sparkfeat")
 
 
 class Loader(IterableDataset[dict[str, Any]]):
@@ -358,7 +312,7 @@ class Loader(IterableDataset[dict[str, Any]]):
         It ends an epoch after `len(self)` steps, among which it counts those that the old ranks took. From an epoch's
         last step, it carries that count into the next epoch.
         """
-        taken = sum(leg.steps for leg in start.legs)
+        taken = sum(phase.steps for phase in start.phases)
         return start.is_last or taken + self._batches.steps_after(start).stop > len(self)
 
     def _workers_part(self, start: Position, has_batches: bool) -> Iterator[_Tensors]:
@@ -368,10 +322,10 @@ class Loader(IterableDataset[dict[str, Any]]):
         if not has_batches:
             return
         steps = self._batches.steps_after(start)
-        yield from deliver(self._read(start, steps[worker.id :: worker.num_workers]), None, pin=False)
+        yield from _deliver(self._read(start, steps[worker.id :: worker.num_workers]), None, pin=False)
         if worker.dataset is not self:  # Otherwise every worker is sure to come.
             left = [step for absent in self._progress.take_over() for step in steps[absent :: worker.num_workers]]
-            yield from deliver(self._read(start, sorted(left)), None, pin=False)
+            yield from _deliver(self._read(start, sorted(left)), None, pin=False)
 
     def _claim_rows(self) -> bool:
         """For a loader that was built in a worker: whether this worker gives the rows, which others may have too."""
@@ -398,10 +352,53 @@ class Loader(IterableDataset[dict[str, Any]]):
         if self._is_workers_own and not self._claim_rows():
             steps = range(0)
         with contextlib.closing(self._read(start, steps)) as batches:
-            for step, batch in enumerate(deliver(batches, self._device, self._pin), steps.start + 1):
-                progress.reached = Position(start.epoch, step, start.world_size, start.legs, step == steps.stop)
+            for step, batch in enumerate(_deliver(batches, self._device, self._pin), steps.start + 1):
+                progress.reached = Position(start.epoch, step, start.world_size, start.phases, step == steps.stop)
                 yield batch
         progress.reached = Position(start.epoch + 1)
 
     def _read(self, start: Position, steps: Sequence[int]) -> Generator[Batch, None, None]:
         return self._batches.read(start, self.rank, steps, self._cache.start_pass() if self._cache else None)
+
+
+def _deliver(batches: Iterable[Batch], device: torch.device | None, pin: bool) -> Iterator[_Tensors]:
+    """With pinned memory and a GPU, the next batch is copied while the model works on this one."""
+    if pin and device is not None and device.type == "cuda":
+        return _copied_ahead(batches, device)
+    return (_tensors(batch, device, pin) for batch in batches)
+
+
+def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[_Tensors]:
+    stream = torch.cuda.Stream(device)
+    waiting = None
+    for batch in batches:
+        with torch.cuda.stream(stream):
+            copying = _tensors(batch, device, pin=True), stream.record_event()
+        if waiting:
+            yield _arrived(*waiting, device)
+        waiting = copying
+    if waiting:
+        yield _arrived(*waiting, device)
+
+
+def _arrived(batch: _Tensors, copied: torch.cuda.Event, device: torch.device) -> _Tensors:
+    """Makes the model's stream wait for the copy. The host does not wait."""
+    stream = torch.cuda.current_stream(device)
+    stream.wait_event(copied)
+    for values in batch.values():
+        if isinstance(values, Tensor):
+            values.record_stream(stream)  # Or the next copy could get its memory while the model still reads it.
+    return batch
+
+
+def _tensors(batch: Batch, device: torch.device | None, pin: bool) -> _Tensors:
+    return {key: _tensor(values, device, pin) for key, values in batch.items()}
+
+
+def _tensor(values: np.ndarray, device: torch.device | None, pin: bool) -> Tensor | np.ndarray:
+    if values.dtype.kind not in "biuf":
+        return values
+    tensor = torch.from_numpy(values)
+    if pin:
+        tensor = tensor.pin_memory()
+    return tensor if device is None else tensor.to(device, non_blocking=pin)

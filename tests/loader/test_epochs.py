@@ -6,17 +6,17 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import sparkfeat as sf
-from sparkfeat.loader.plan import Epochs, Extent, Leg, Options, permutation
+from sparkfeat.loader.plan import Epochs, Extent, Options, Phase, permutation
 
 
-def batches_of(epochs, legs, rank, world_size, first_step=0):
+def batches_of(epochs, phases, rank, world_size, first_step=0):
     """Each row as (group, row)."""
-    shard = epochs.shard(legs, rank, world_size)
+    shard = epochs.shard(phases, rank, world_size)
     rows = []
-    for stretch in epochs.stretches(3, legs, shard, first_step):
-        window = [(span.group, row) for span in stretch.spans for row in range(span.start, span.stop)]
-        order = np.arange(len(window)) if stretch.seed is None else permutation(len(window), stretch.seed)
-        rows += [window[place] for place in order[stretch.start : stretch.stop]]
+    for part in epochs.slices(3, phases, shard, first_step):
+        window = [(span.group, row) for span in part.spans for row in range(span.start, span.stop)]
+        order = np.arange(len(window)) if part.seed is None else permutation(len(window), part.seed)
+        rows += [window[place] for place in order[part.start : part.stop]]
     rows = iter(rows)
     return [[next(rows) for _ in range(shard.rows_in(step))] for step in range(first_step, shard.steps)]
 
@@ -36,10 +36,10 @@ def test_every_row_comes_once_however_the_ranks_change(
     sizes, batch_size, window_bytes, shuffle, drop_last, world_sizes, data
 ):
     epochs = Epochs([Extent(*size) for size in sizes], Options(batch_size, shuffle, 0, drop_last, 1), window_bytes)
-    legs, seen = [], []
+    phases, seen = [], []
     for number, world_size in enumerate(world_sizes, 1):
         try:
-            by_rank = [batches_of(epochs, legs, rank, world_size) for rank in range(world_size)]
+            by_rank = [batches_of(epochs, phases, rank, world_size) for rank in range(world_size)]
         except sf.SparkfeatError:
             assert sum(rows for rows, _ in sizes) - len(seen) < world_size
             reject()
@@ -47,9 +47,9 @@ def test_every_row_comes_once_however_the_ranks_change(
         taken = steps if number == len(world_sizes) else data.draw(st.integers(0, steps))
         for rank, batches in enumerate(by_rank):
             assert all(batch_size * drop_last <= len(batch) <= batch_size and batch for batch in batches)
-            assert batches_of(epochs, legs, rank, world_size, taken) == batches[taken:]
+            assert batches_of(epochs, phases, rank, world_size, taken) == batches[taken:]
             seen += [row for batch in batches[:taken] for row in batch]
-        legs.append(Leg(world_size, taken))
+        phases.append(Phase(world_size, taken))
 
     every_row = {(group, row) for group, (rows, _) in enumerate(sizes) for row in range(rows)}
     assert len(set(seen)) == len(seen)
@@ -60,4 +60,4 @@ def test_every_row_comes_once_however_the_ranks_change(
 def test_fewer_rows_than_ranks_are_refused():
     epochs = Epochs([Extent(10, 1)], Options(2, False, 0, False, 1), 100)
     with pytest.raises(sf.SparkfeatError, match=r"Only 2 rows remain .* 7 ranks .* on 2 ranks"):
-        epochs.shard([Leg(2, 2)], 0, 7)
+        epochs.shard([Phase(2, 2)], 0, 7)
