@@ -1,4 +1,8 @@
-"""Loads a job's configuration. Every error gives the file, the line and the key."""
+"""Loads a job's configuration. Every error gives the file, the line and the key.
+
+`config_schema.py` checks each value on its own. Here the tables and the features are built, and the keys are checked
+against each other.
+"""
 
 import datetime
 import itertools
@@ -7,6 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from sparkfeat.columns.arrays import holds, name_list
 from sparkfeat.errors import SparkfeatError, listed
@@ -18,129 +24,32 @@ from sparkfeat.fitted.embeddings import default_width
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitted.storage import chosen_names
+from sparkfeat.loader.dataset import MANIFEST
 from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.storage.delta_versions import Snapshot
 from sparkfeat.storage.listing import would_read
 from sparkfeat.storage.paths import Location, PathLike, local_path, locate
-from sparkfeat.workflow.config_schema import LOADERS as LOADERS
 from sparkfeat.workflow.config_schema import (
     STAGES,
     ConfigFile,
     HistoryStage,
     Place,
     RollingStage,
-    Split,
     Stage,
     Text,
+    TimeSplit,
     Tracking,
     Training,
     Vectors,
     convert,
     given_options,
-    read_yaml_with_place,
+    read_yaml,
 )
 from sparkfeat.workflow.tables import Period, Table, comparable
 
-# The keys of a configuration that have to do with time: `stages`, `split` and `data.events`.
-
-_DRAWING = "uuid|rand|randn|random|monotonically_increasing_id"  # Spark's functions that differ from run to run.
-
-
-def _with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
-    """The tables of rows by their keys under `data`, cut by `split` and with the stages that add their columns."""
-    rows = {name: table for name, table in tables.items() if name != "events"}
-    stages = tuple(_stage(entry, top / "stages" / index) for index, entry in enumerate(written.stages))
-    for index, stage in enumerate(stages):
-        _require_known_labels(stage, written.features, top / "stages" / index)
-    if "events" in tables and not stages:
-        raise (top / "data" / "events").error("data.events is what stages look up, but there are no stages. Add some.")
-    if stages and "events" not in tables and rows.keys() & {"validation", "test"}:
-        raise (top / "stages").error(
-            "The stages need all the events in one table, but the splits are separate tables. "
-            "Give data.events, or give only data.train and cut it with split."
-        )
-    if stages:
-        events = tables.get("events", tables["train"])
-        rows = {name: replace(table, stages=stages, events=events) for name, table in rows.items()}
-    if written.split is None:
-        return rows
-    if rows.keys() & {"validation", "test"}:
-        raise (top / "split").error(
-            "split cuts data.train into all the splits. Take data.validation and data.test out."
-        )
-    periods = _periods(convert(written.split, Split, top / "split"), top / "split")
-    return rows | {name: replace(rows["train"], period=period) for name, period in periods.items()}
-
-
-def _require_stored_folds(feature: Feature, table: Table) -> None:
-    """Each job runs the table's SQL anew. A row that changed its fold would be encoded from its own label."""
-    if not isinstance(feature, TargetEncoded) or feature.fold_by is None:
-        return
-    drawn = rf"\b({_DRAWING})\s*\([^,]*?\)(\s+as)?\s+`?{re.escape(feature.fold_by)}\b"
-    if found := re.search(drawn, str(table.options.get("sql", "")), re.IGNORECASE):
-        raise SparkfeatError(
-            f"Feature {feature.name!r} folds by {feature.fold_by!r}, which {found[1]}() makes anew each time the table "
-            "is read. Rows would then see their own labels. Store the column, or make it a hash of other columns."
-        )
-
-
-def as_moment(text: str) -> datetime.datetime:
-    """A time with no zone is taken as it stands, which for a column with a zone is UTC."""
-    moment = datetime.datetime.fromisoformat(text)
-    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
-
-
-def _stage(entry: Any, place: Place) -> Stage:
-    kind = entry.get("kind") if isinstance(entry, dict) else None
-    if not isinstance(kind, str) or kind not in STAGES:
-        raise place.error(f"{place} must be a mapping whose kind is one of {listed(STAGES)}, but is {entry!r:.200}.")
-    stage: Stage = convert(entry, STAGES[kind], place)
-    with place.blamed():
-        microseconds(str(place / "delay"), stage.delay or "0s")
-        for window in name_list(stage.windows) if isinstance(stage, RollingStage) else ():
-            microseconds(f"Each of {place / 'windows'}", window, least=1)
-    return stage
-
-
-def _require_known_labels(stage: Stage, features: list[Any], place: Place) -> None:
-    """A label is seldom known at its row's own time, so a stage that reads one must say when it is."""
-    if stage.knownAtCol is not None or stage.delay is not None:
-        return
-    assert isinstance(stage, HistoryStage | RollingStage)
-    inputs = [stage.inputCol] if isinstance(stage, HistoryStage) else name_list(stage.inputCols)
-    specs = [spec for spec in features if isinstance(spec, dict)]  # Any other entry is refused later.
-    labels = [spec.get("column") if spec.get("kind") == "label" else spec.get("target") for spec in specs]
-    for label in labels:
-        if isinstance(label, str) and any(name == label or holds(name, label) for name in inputs):
-            raise place.error(
-                f"{place} reads the label {label!r} of earlier rows, but does not say when a label becomes known. "
-                "Give knownAtCol, or a delay such as 30d. If it is known at once, give delay: 0s."
-            )
-
-
-def _periods(split: Split, place: Place) -> dict[str, Period]:
-    bounds = {"validation": split.validation_from, "test": split.test_from}
-    starts = {name: start for name, start in bounds.items() if start is not None}
-    if not starts:
-        raise place.error("split needs validation_from, test_from or both. Add one.")
-    ordered: list[Any] = []
-    for name, start in starts.items():
-        try:
-            ordered.append(as_moment(start) if isinstance(start, str) else start)
-        except ValueError:
-            raise (place / f"{name}_from").error(
-                f"split.{name}_from must be a number or a time such as 2024-07-01T16:00Z, but is {start!r}."
-            ) from None
-    for earlier, later in pairwise(ordered):
-        if isinstance(earlier, datetime.datetime) != isinstance(later, datetime.datetime) or earlier >= later:
-            raise place.error("split.validation_from must be before split.test_from, and both times or both numbers.")
-    spans = pairwise([None, *starts.values(), None])
-    return {name: Period(split.column, *span) for name, span in zip(["train", *starts], spans, strict=True)}
-
-
 _SPLITS = ("train", "validation", "test")
-
 _MAX_TABLE_BYTES = 128 << 30
+_DRAWING = "uuid|rand|randn|random|monotonically_increasing_id"  # Spark's functions that differ from run to run.
 
 
 @dataclass(frozen=True)
@@ -151,22 +60,22 @@ class Config:
     data: dict[str, Table]  # By split.
     features: list[Feature]
     output: Location
-    train: Training  # Until a run has settled them, with stand-ins for the defaults that depend on the data.
+    train_options: dict[str, Any]  # Those that the file sets.
     spark: dict[str, str]
     new_data: Table | None  # Rows to score and to compare.
     input: dict[str, Any]  # The options that all tables share.
     warm_start: Location | None  # The output of an earlier run.
-    engine: str = "spark"  # Or "local".
-    update_only: list[str] | None = None  # The features that a warm start updates, or None for all.
-    vectors: tuple[Vectors, ...] = ()
-    shuffle: bool = False  # Whether the training rows are prepared in a random order.
-    mlflow: Tracking | None = None
-    storage_dir: Location | None = None  # Where the fit writes mapped vocabularies.
-    train_keys: tuple[str, ...] = ()  # The options under `train` that the file sets.
+    engine: str  # "spark" or "local".
+    update_only: list[str] | None  # The features that a warm start updates, or None for all.
+    vectors: list[Vectors]
+    shuffle: bool  # Whether the training rows are prepared in a random order.
+    mlflow: Tracking | None
+    storage_dir: Location | None  # Where the fit writes mapped vocabularies.
 
     @property
-    def train_given(self) -> dict[str, Any]:
-        return {name: getattr(self.train, name) for name in self.train_keys}
+    def train(self) -> Training:
+        """Every training option. Those whose default depends on the data have a fixed one here."""
+        return Training(**self.train_options)
 
     @property
     def features_folder(self) -> Location:
@@ -175,16 +84,22 @@ class Config:
     def prepared(self, split: str) -> Location:
         return self.output / "prepared" / split
 
+    def is_prepared(self, split: str) -> bool:
+        return (self.prepared(split) / MANIFEST).is_file()
+
+    def shuffles(self, split: str) -> bool:
+        return self.shuffle and split == "train"
+
     def with_absolute_paths(self) -> "Config":
         """A copy that a process in another working folder can use."""
         data = {split: table.with_absolute_paths() for split, table in self.data.items()}
-        vectors = tuple(replace(source, path=str(locate(source.path))) for source in self.vectors)
-        cache_dir = self.train.cache_dir and str(locate(self.train.cache_dir))
-        return replace(self, data=data, vectors=vectors, train=replace(self.train, cache_dir=cache_dir))
+        vectors = [msgspec.structs.replace(source, path=str(locate(source.path))) for source in self.vectors]
+        cache = {"cache_dir": str(locate(self.train.cache_dir))} if self.train.cache_dir else {}
+        return replace(self, data=data, vectors=vectors, train_options=self.train_options | cache)
 
-    def pinned(self, latest: dict[Location, Snapshot] | None = None) -> "Config":
-        """A copy whose splits read one version of each Delta table. `latest` is as in `Table.pinned`."""
-        latest = {} if latest is None else latest
+    def pinned(self) -> "Config":
+        """A copy whose splits read one version of each Delta table."""
+        latest: dict[Location, Snapshot] = {}
         return replace(self, data={split: table.pinned(latest) for split, table in self.data.items()})
 
     def earlier_fitted(self) -> FittedFeatures | None:
@@ -220,31 +135,30 @@ class Config:
 
 def load_config(path: PathLike) -> Config:
     file = local_path(path)
-    document, top = read_yaml_with_place(file)
+    document, top = read_yaml(file)
     written: ConfigFile = convert(document, ConfigFile, top)
 
-    tables = {}
-    for name, source in vars(written.data).items():
-        if source is not None:
-            tables[name] = _table(source, written.input, top / "data" / name)
-    sources, tables = tables, _with_time(tables, written, top)
-    options = given_options(document.get("train") or {}, top / "train")
+    sources = {
+        name: _table(source, written.input, top / "data" / name)
+        for name, source in msgspec.structs.asdict(written.data).items()
+        if source is not None
+    }
+    tables = _with_time(sources, written, top)
     config = Config(
         path=file,
         data={split: tables[split] for split in _SPLITS if split in tables},
         features=_features(written.features, top / "features"),
         output=_locate(written.output, top / "output"),
-        train=Training(**options),
-        train_keys=tuple(options),
+        train_options=given_options(document.get("train") or {}, top / "train"),
         spark=_spark_settings(written.spark, top / "spark"),
         new_data=tables.get("new"),
         input=_without_source(written.input),
         warm_start=_locate(written.warm_start, top / "warm_start") if written.warm_start else None,
         engine=written.engine,
         update_only=written.update_only,
-        vectors=tuple(convert(entry, Vectors, top / "vectors" / n) for n, entry in enumerate(written.vectors)),
+        vectors=written.vectors,
         shuffle=written.shuffle,
-        mlflow=None if written.mlflow is None else convert(written.mlflow, Tracking, top / "mlflow"),
+        mlflow=written.mlflow,
         storage_dir=_locate(written.storage_dir, top / "storage_dir") if written.storage_dir else None,
     )
 
@@ -316,6 +230,86 @@ def _spark_settings(settings: dict[Any, Any], place: Place) -> dict[str, str]:
     return texts
 
 
+def _with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
+    """The tables of rows by their keys under `data`, cut by `split` and with the stages that add their columns."""
+    rows = {name: table for name, table in tables.items() if name != "events"}
+    stages = tuple(_stage(entry, top / "stages" / index) for index, entry in enumerate(written.stages))
+    for index, stage in enumerate(stages):
+        _require_known_labels(stage, written.features, top / "stages" / index)
+    if "events" in tables and not stages:
+        raise (top / "data" / "events").error("data.events is what stages look up, but there are no stages. Add some.")
+    if stages and "events" not in tables and rows.keys() & {"validation", "test"}:
+        raise (top / "stages").error(
+            "The stages need all the events in one table, but the splits are separate tables. "
+            "Give data.events, or give only data.train and cut it with split."
+        )
+    if stages:
+        events = tables.get("events", tables["train"])
+        rows = {name: replace(table, stages=stages, events=events) for name, table in rows.items()}
+    if written.split is None:
+        return rows
+    if rows.keys() & {"validation", "test"}:
+        raise (top / "split").error(
+            "split cuts data.train into all the splits. Take data.validation and data.test out."
+        )
+    periods = _periods(written.split, top / "split")
+    return rows | {name: replace(rows["train"], period=period) for name, period in periods.items()}
+
+
+def _stage(entry: Any, place: Place) -> Stage:
+    kind = entry.get("kind") if isinstance(entry, dict) else None
+    if not isinstance(kind, str) or kind not in STAGES:
+        raise place.error(f"{place} must be a mapping whose kind is one of {listed(STAGES)}, but is {entry!r:.200}.")
+    stage: Stage = convert(entry, STAGES[kind], place)
+    with place.blamed():
+        microseconds(str(place / "delay"), stage.delay or "0s")
+        for window in name_list(stage.windows) if isinstance(stage, RollingStage) else ():
+            microseconds(f"Each of {place / 'windows'}", window, least=1)
+    return stage
+
+
+def _require_known_labels(stage: Stage, features: list[Any], place: Place) -> None:
+    """A label is seldom known at its row's own time, so a stage that reads one must say when it is."""
+    if stage.knownAtCol is not None or stage.delay is not None:
+        return
+    assert isinstance(stage, HistoryStage | RollingStage)
+    inputs = [stage.inputCol] if isinstance(stage, HistoryStage) else name_list(stage.inputCols)
+    specs = [spec for spec in features if isinstance(spec, dict)]  # Any other entry is refused later.
+    labels = [spec.get("column") if spec.get("kind") == "label" else spec.get("target") for spec in specs]
+    for label in labels:
+        if isinstance(label, str) and any(name == label or holds(name, label) for name in inputs):
+            raise place.error(
+                f"{place} reads the label {label!r} of earlier rows, but does not say when a label becomes known. "
+                "Give knownAtCol, or a delay such as 30d. If it is known at once, give delay: 0s."
+            )
+
+
+def _periods(split: TimeSplit, place: Place) -> dict[str, Period]:
+    bounds = {"validation": split.validation_from, "test": split.test_from}
+    starts = {name: start for name, start in bounds.items() if start is not None}
+    if not starts:
+        raise place.error("split needs validation_from, test_from or both. Add one.")
+    ordered: list[Any] = []
+    for name, start in starts.items():
+        try:
+            ordered.append(as_moment(start) if isinstance(start, str) else start)
+        except ValueError:
+            raise (place / f"{name}_from").error(
+                f"split.{name}_from must be a number or a time such as 2024-07-01T16:00Z, but is {start!r}."
+            ) from None
+    for earlier, later in pairwise(ordered):
+        if isinstance(earlier, datetime.datetime) != isinstance(later, datetime.datetime) or earlier >= later:
+            raise place.error("split.validation_from must be before split.test_from, and both times or both numbers.")
+    spans = pairwise([None, *starts.values(), None])
+    return {name: Period(split.column, *span) for name, span in zip(["train", *starts], spans, strict=True)}
+
+
+def as_moment(text: str) -> datetime.datetime:
+    """A time with no zone is taken as it stands, which for a column with a zone is UTC."""
+    moment = datetime.datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
+
+
 def _require_output_apart(output: Location, tables: dict[str, Table]) -> None:
     results = [output / "metrics.json", output / "predictions" / "part-0.snappy.parquet"]
     for name, table in tables.items():
@@ -347,4 +341,16 @@ def _require_room_for_hashing(feature: Feature, dim: int | dict[str, int] | None
             f"Feature {feature.name!r} has {option}: {rows}, so its embedding table of width {width} "
             f"would take {table_bytes >> 30:,} GiB. The limit is {_MAX_TABLE_BYTES >> 30} GiB. "
             f"Lower {option}, or train.dim."
+        )
+
+
+def _require_stored_folds(feature: Feature, table: Table) -> None:
+    """Each job runs the table's SQL anew. A row that changed its fold would be encoded from its own label."""
+    if not isinstance(feature, TargetEncoded) or feature.fold_by is None:
+        return
+    drawn = rf"\b({_DRAWING})\s*\([^,]*?\)(\s+as)?\s+`?{re.escape(feature.fold_by)}\b"
+    if found := re.search(drawn, str(table.options.get("sql", "")), re.IGNORECASE):
+        raise SparkfeatError(
+            f"Feature {feature.name!r} folds by {feature.fold_by!r}, which {found[1]}() makes anew each time the table "
+            "is read. Rows would then see their own labels. Store the column, or make it a hash of other columns."
         )

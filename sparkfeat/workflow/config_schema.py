@@ -1,19 +1,22 @@
-"""The keys of a configuration file, with the type and the limits of each, and the check against them.
+"""The keys of a configuration file with their defaults, how a file is read, and how it is checked against them.
 
-msgspec checks the values. The description of each type completes the sentence "KEY must be ...".
+Each section of the file is a msgspec struct. Each type has a description, which completes the sentence "KEY must be
+...". msgspec checks the values, but `convert` walks the sections, with a `Place` beside each value: msgspec's own
+errors have no line, no value, and no key within a mapping.
 """
 
 import contextlib
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
 import yaml
-from msgspec import Meta
+from msgspec import Meta, Struct, field
 
 from sparkfeat.columns.times import PER_SECOND
 from sparkfeat.errors import SparkfeatError, listed, suggest
@@ -21,7 +24,14 @@ from sparkfeat.events.kernels import FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
 
-# Reads YAML as people mean it: `1e-3` is a number, `no` is a word, and a repeated key is a mistake.
+LOADERS = ("sparkfeat", "petastorm")
+ENGINES = ("spark", "local")
+
+# These and the numbers in `defaults_by_data` were chosen on the tables of `benchmarks.accuracy`.
+_MANY_IDS = 100_000  # With more rows in the embedding tables, a dense update would take most of a step.
+_MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
+_FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
+_MOST_HELD_OUT = 100_000
 
 _MAX_BYTES = 4 << 20
 
@@ -35,114 +45,6 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: Any = {  # noqa: RUF012
-        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
-    }
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML lets Python's own error through when a value does not suit its tag, as in `!!int abc`."""
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError, TypeError):
-            problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuses a repeated key, of which PyYAML would silently keep the last."""
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                continue
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} comes twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return node
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a value stands in a YAML file. `place / key` and `place / index` lead to the values inside it."""
-
-    file: Path | None  # None for a function's arguments, which are checked as a file's keys are.
-    node: yaml.Node | None  # None for a key that the file lacks.
-    line: int = 1
-    name: str = ""  # Such as `train.hidden[1]`.
-
-    def __str__(self) -> str:
-        return self.name or "The file"
-
-    def __truediv__(self, key: Any) -> "Place":
-        if isinstance(self.node, yaml.SequenceNode):
-            item = self.node.value[key]
-            return Place(self.file, item, item.start_mark.line + 1, f"{self.name}[{key}]")
-
-        name = f"{self.name}.{key}" if self.name else str(key)
-        entries = self.node.value if isinstance(self.node, yaml.MappingNode) else []
-        for key_node, value_node in reversed(entries):  # Keys merged in with `<<` come first, and the last one wins.
-            if key_node.value == str(key):
-                return Place(self.file, value_node, key_node.start_mark.line + 1, name)
-        return Place(self.file, None, self.line, name)
-
-    def error(self, message: str) -> SparkfeatError:
-        return SparkfeatError(f"{self.file}, line {self.line}: {message}" if self.file else message)
-
-    @contextlib.contextmanager
-    def blamed(self, prefix: str = "") -> Iterator[None]:
-        """Adds this file and line to an error that the block raises."""
-        try:
-            yield
-        except SparkfeatError as error:
-            raise self.error(f"{prefix}{error}") from None
-
-
-def read_yaml(path: Path) -> Any:
-    document, _ = read_yaml_with_place(path)
-    return document
-
-
-def read_yaml_with_place(path: Path) -> tuple[Any, Place]:
-    """Returns the document and its place, from which the line of every value in it can be found."""
-    content = _read_bytes(path)
-    try:
-        loader = _Loader(content)
-        root = loader.get_single_node()
-        document = None if root is None else loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, error) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        if isinstance(error.__context__, UnicodeError):
-            raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        reason = str(error).splitlines()[0]
-        raise SparkfeatError(f"{path} is not YAML ({reason}). Save it as UTF-8 text.") from None
-    return document, Place(path, root)
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
-    if len(content) > _MAX_BYTES:
-        raise SparkfeatError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
-    return content
-
-
-def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SparkfeatError:
-    mark = error.problem_mark
-    line = f", line {mark.line + 1}" if mark else ""
-    advice = "Mend the YAML."
-    if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # The buffer is the whole file, decoded.
-        advice = "The file has no-break spaces: replace them with plain ones."
-    return SparkfeatError(f"{path}{line}: {error.problem}. {advice}")
-
-
-LOADERS = ("sparkfeat", "petastorm")
-ENGINES = ("spark", "local")
-
-
 def _one_of(*choices: str) -> Meta:
     return Meta(pattern=rf"\A({'|'.join(choices)})\Z", description=f"one of {listed(choices)}")
 
@@ -151,9 +53,11 @@ Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
 _Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
 _Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
 _Decay = Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")]
+_Flag = Annotated[bool, Meta(description="true or false")]
+_List = Annotated[list[Any], Meta(description="a list")]
 _Pooling = Annotated[str, _one_of(*POOLINGS)]
 _Number = Annotated[int | float, Meta(description="a number")]
-Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
+_Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
 _Function = Annotated[str, _one_of(*FUNCTIONS)]
 _Widths = Annotated[list[_Count], Meta(description="a list of widths, such as [256, 128]")]
 _WidthByName = Annotated[dict[Any, _Count], Meta(description="a mapping of names to widths")]
@@ -162,12 +66,11 @@ _TableOptions = Annotated[dict[Any, Any], Meta(description="a mapping of options
 _SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark settings")]
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(Struct, frozen=True):
     """The options under `train`.
 
     A run takes the defaults of `epochs`, `patience`, `holdout`, `batch_size`, `table_decay`, `members` and `sparse`
-    from `defaults.py`, once it knows its data.
+    from `defaults_by_data` and `default_holdout`, once it knows its data.
     """
 
     loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
@@ -184,7 +87,7 @@ class Training:
     hidden: _Widths = field(default_factory=lambda: list(ENSEMBLE_HIDDEN))
     dropout: _Fraction = DROPOUT
     dim: _Count | _WidthByName | None = None
-    sparse: Annotated[bool, Meta(description="true or false")] = False
+    sparse: _Flag = False
     numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = "fine"
     pooling: _Pooling | _PoolingByName = "mean"
     id_dropout: _Fraction = 0.0
@@ -197,8 +100,7 @@ class Training:
     cache_mb: _Count = CACHE_MB
 
 
-@dataclass(frozen=True)
-class _Data:
+class _Data(Struct, frozen=True):
     """The tables under `data`. Each is a path, or a mapping of options for reading it."""
 
     train: Text | _TableOptions
@@ -208,8 +110,7 @@ class _Data:
     events: Text | _TableOptions | None = None
 
 
-@dataclass(frozen=True)
-class Split:
+class TimeSplit(Struct, frozen=True):
     """The options under `split`, which cuts `data.train` by time."""
 
     column: Text
@@ -217,28 +118,25 @@ class Split:
     test_from: Text | _Number | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stage:
+class Stage(Struct, frozen=True, kw_only=True):
     """An entry under `stages`. Its keys are the arguments of the Spark stage."""
 
     kind: Text
-    keyCols: Text | Names
+    keyCols: Text | _Names
     timeCol: Text
     knownAtCol: Text | None = None
     delay: Text | None = None
     timeUnit: Annotated[str, _one_of(*PER_SECOND)] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class HistoryStage(Stage):
+class HistoryStage(Stage, frozen=True, kw_only=True):
     inputCol: Text
     outputCol: Text
     maxLength: _Count
 
 
-@dataclass(frozen=True, kw_only=True)
-class RollingStage(Stage):
-    inputCols: Text | Names
+class RollingStage(Stage, frozen=True, kw_only=True):
+    inputCols: Text | _Names
     functions: _Function | Annotated[list[_Function], Meta(min_length=1, description="a list of those")]
     windows: Text | Annotated[list[Text], Meta(min_length=1, description="a list such as [10m, 1h]")]
 
@@ -246,34 +144,31 @@ class RollingStage(Stage):
 STAGES = {"history": HistoryStage, "rolling_aggregator": RollingStage}
 
 
-@dataclass(frozen=True)
-class Vectors:
+class Vectors(Struct, frozen=True):
     """An entry under `vectors`: a Parquet table of values and their vectors, for one feature's table."""
 
     feature: Text
     path: Text
     value_column: Text
     vector_column: Text
-    freeze: Annotated[bool, Meta(description="true or false")] = False
+    freeze: _Flag = False
 
 
-@dataclass(frozen=True)
-class Tracking:
+class Tracking(Struct, frozen=True):
     """The options under `mlflow`, which make the train job log its run there."""
 
     experiment: Text
     tracking_uri: Text | None = None
     run_name: Text | None = None
-    log_model: Annotated[bool, Meta(description="true or false")] = True
+    log_model: _Flag = True
     registered_model_name: Text | None = None
 
 
-@dataclass(frozen=True)
-class ConfigFile:
+class ConfigFile(Struct, frozen=True):
     """The whole file, as it was written."""
 
     data: _Data
-    features: Annotated[list[Any], Meta(description="a list")]
+    features: _List
     output: Text
     train: Training = field(default_factory=Training)
     spark: _SparkSettings = field(default_factory=dict)
@@ -281,82 +176,12 @@ class ConfigFile:
     storage_dir: Text | None = None
     input: _TableOptions = field(default_factory=dict)
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
-    update_only: Names | None = None
-    stages: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
-    split: Annotated[dict[Any, Any], Meta(description="a mapping")] | None = None
-    vectors: Annotated[list[Any], Meta(description="a list")] = field(default_factory=list)
-    shuffle: Annotated[bool, Meta(description="true or false")] = False
-    mlflow: Annotated[dict[Any, Any], Meta(description="a mapping such as {experiment: clicks}")] | None = None
-
-
-def given_options(written: Any, place: Place) -> dict[str, Any]:
-    """The training options that a user has set, checked. Only for `numeric` is None a choice: that of plain numbers."""
-    checked = convert(written, Training, place)
-    given = {name: getattr(checked, name) for name, value in written.items() if value is not None}
-    return {"numeric": None} | given if "numeric" in written else given
-
-
-def convert(value: Any, declared: Any, place: Place) -> Any:
-    """Returns the value in its declared type. An error gives the line, the key, the rule and the value."""
-    if is_dataclass(declared):
-        return _convert_section(value, declared, place)
-
-    # A union's types are tried in turn, because msgspec 0.20 and older crash on one of a pattern and a mapping.
-    alternatives = _alternatives(declared)
-    for alternative in alternatives:
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert(value, alternative)
-
-    rules = []
-    for alternative in alternatives:
-        allowed, meta = get_args(alternative)
-        if get_origin(allowed) is type(value):
-            _check_items(value, get_args(allowed)[-1], place)
-        rules.append(meta.description)
-    raise place.error(f"{place} must be {', or '.join(rules)}, but is {value!r:.200}.")
-
-
-def _check_items(container: dict[Any, Any] | list[Any], declared: Any, place: Place) -> None:
-    """Raises the error of the first bad item. msgspec's own error does not name the key in a mapping."""
-    items = container.items() if isinstance(container, dict) else enumerate(container)
-    for key, item in items:
-        convert(item, declared, place / key)
-
-
-def _convert_section(mapping: Any, section: Any, place: Place) -> Any:
-    """Builds the dataclass `section` from a mapping. A key with no value counts as absent."""
-    known = {option.name: option for option in fields(section)}
-    if not isinstance(mapping, dict):
-        received = "empty" if mapping is None else f"{mapping!r:.200}"
-        raise place.error(f"{place} must be a mapping of {', '.join(known)}, but is {received}.")
-    for key in mapping:
-        if key not in known:
-            raise (place / key).error(f"There is no key {place / key}. {suggest(key, known)}")
-
-    values = {}
-    for key, option in known.items():
-        if mapping.get(key) is not None:
-            values[key] = convert(mapping[key], option.type, place / key)
-        elif option.default is MISSING and option.default_factory is MISSING:
-            raise (place / key).error(f"The key {place / key} is missing. Add it.")
-    return section(**values)
-
-
-def _alternatives(declared: Any) -> list[Any]:
-    """The types that a declaration allows, other than None."""
-    if get_origin(declared) is not Union:
-        return [declared]
-    return [alternative for alternative in get_args(declared) if alternative is not type(None)]
-
-
-# The training options whose defaults depend on the data. They were chosen on the tables of `benchmarks.accuracy`.
-#
-# `train` and the job both take them from here, and all others from `Training`.
-
-_MANY_IDS = 100_000  # With more rows in the embedding tables, a dense update would take most of a step.
-_MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
-_FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
-_MOST_HELD_OUT = 100_000
+    update_only: _Names | None = None
+    stages: _List = field(default_factory=list)  # Each entry's `kind` chooses among `STAGES`.
+    split: TimeSplit | None = None
+    vectors: Annotated[list[Vectors], Meta(description="a list")] = field(default_factory=list)
+    shuffle: _Flag = False
+    mlflow: Tracking | None = None
 
 
 def defaults_by_rows(rows: int) -> dict[str, Any]:
@@ -406,3 +231,157 @@ def _batch_size(rows: int) -> int:
 
 def _between(least: int, value: float, most: int) -> int:
     return min(max(least, math.ceil(value)), most)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value stands in a YAML file. `place / key` and `place / index` lead to the values inside it."""
+
+    file: Path | None  # None for a function's arguments, which are checked as a file's keys are.
+    node: yaml.Node | None  # None for a key that the file lacks.
+    line: int = 1
+    name: str = ""  # Such as `train.hidden[1]`.
+
+    def __str__(self) -> str:
+        return self.name or "The file"
+
+    def __truediv__(self, key: Any) -> "Place":
+        if isinstance(self.node, yaml.SequenceNode):
+            item = self.node.value[key]
+            return Place(self.file, item, item.start_mark.line + 1, f"{self.name}[{key}]")
+
+        name = f"{self.name}.{key}" if self.name else str(key)
+        entries = self.node.value if isinstance(self.node, yaml.MappingNode) else []
+        for key_node, value_node in reversed(entries):  # Keys merged in with `<<` come first, and the last one wins.
+            if key_node.value == str(key):
+                return Place(self.file, value_node, key_node.start_mark.line + 1, name)
+        return Place(self.file, None, self.line, name)
+
+    def error(self, message: str) -> SparkfeatError:
+        return SparkfeatError(f"{self.file}, line {self.line}: {message}" if self.file else message)
+
+    @contextlib.contextmanager
+    def blamed(self, prefix: str = "") -> Iterator[None]:
+        """Adds this file and line to an error that the block raises."""
+        try:
+            yield
+        except SparkfeatError as error:
+            raise self.error(f"{prefix}{error}") from None
+
+
+def given_options(written: Any, place: Place) -> dict[str, Any]:
+    """The training options that a user has set, checked. Only for `numeric` is None a choice: that of plain numbers."""
+    checked = convert(written, Training, place)
+    given = {name: getattr(checked, name) for name, value in written.items() if value is not None}
+    return {"numeric": None} | given if "numeric" in written else given
+
+
+def convert(value: Any, declared: Any, place: Place) -> Any:
+    """Returns the value in its declared type. An error gives the line, the key, the rule and the value."""
+    if declared is Any:
+        return value
+    # A union's types are tried in turn, because msgspec 0.20 and older crash on one of a pattern and a mapping.
+    alternatives = get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]
+    rules = []
+    for alternative in alternatives:
+        if alternative is NoneType:
+            continue
+        if get_origin(alternative) is not Annotated:
+            return _convert_section(value, alternative, place)
+        allowed, meta = get_args(alternative)
+        if get_origin(allowed) is type(value):
+            value = _convert_items(value, get_args(allowed)[-1], place)
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(value, alternative)
+        rules.append(meta.description)
+    raise place.error(f"{place} must be {', or '.join(rules)}, but is {value!r:.200}.")
+
+
+def _convert_items(container: dict[Any, Any] | list[Any], declared: Any, place: Place) -> Any:
+    if isinstance(container, dict):
+        return {key: convert(item, declared, place / key) for key, item in container.items()}
+    return [convert(item, declared, place / index) for index, item in enumerate(container)]
+
+
+def _convert_section(mapping: Any, section: type[Struct], place: Place) -> Struct:
+    """A key with no value counts as absent."""
+    known = {option.name: option for option in msgspec.structs.fields(section)}
+    if not isinstance(mapping, dict):
+        received = "empty" if mapping is None else f"{mapping!r:.200}"
+        raise place.error(f"{place} must be a mapping of {', '.join(known)}, but is {received}.")
+    for key in mapping:
+        if key not in known:
+            raise (place / key).error(f"There is no key {place / key}. {suggest(key, known)}")
+
+    values = {}
+    for key, option in known.items():
+        if mapping.get(key) is not None:
+            values[key] = convert(mapping[key], option.type, place / key)
+        elif option.required:
+            raise (place / key).error(f"The key {place / key} is missing. Add it.")
+    return section(**values)
+
+
+def read_yaml(path: Path) -> tuple[Any, Place]:
+    """Returns the document and its place, from which the line of every value in it can be found."""
+    content = _read_bytes(path)
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        document = None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, error) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        if isinstance(error.__context__, UnicodeError):
+            raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        reason = str(error).splitlines()[0]
+        raise SparkfeatError(f"{path} is not YAML ({reason}). Save it as UTF-8 text.") from None
+    return document, Place(path, root)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(content) > _MAX_BYTES:
+        raise SparkfeatError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
+    return content
+
+
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SparkfeatError:
+    mark = error.problem_mark
+    line = f", line {mark.line + 1}" if mark else ""
+    advice = "Mend the YAML."
+    if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # The buffer is the whole file, decoded.
+        advice = "The file has no-break spaces: replace them with plain ones."
+    return SparkfeatError(f"{path}{line}: {error.problem}. {advice}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads YAML as people mean it: `1e-3` is a number, `no` is a word, and a repeated key is a mistake."""
+
+    yaml_implicit_resolvers: Any = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML lets Python's own error through when a value does not suit its tag, as in `!!int abc`."""
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError):
+            problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuses a repeated key, of which PyYAML would silently keep the last."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} comes twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node

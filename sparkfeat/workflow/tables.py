@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from sparkfeat.events.durations import microseconds
 from sparkfeat.sources.delta_log import UnreadableTableError, can_read_logs, read_contents
 from sparkfeat.sources.open import WITHOUT_FILES, find_format, format_name
@@ -60,7 +62,8 @@ class Table:
         """Its stages and its period, as JSON values. Options that are not set are left out."""
         if not self.is_derived:
             return None
-        stages = [{name: value for name, value in asdict(stage).items() if value is not None} for stage in self.stages]
+        options = map(msgspec.structs.asdict, self.stages)
+        stages = [{name: value for name, value in stage.items() if value is not None} for stage in options]
         return {"stages": stages, "period": asdict(self.period) if self.period else None}
 
     def __str__(self) -> str:

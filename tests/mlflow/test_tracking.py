@@ -1,6 +1,9 @@
 """The train job logs its run, and does not depend on the store."""
 
+import http.server
 import json
+import threading
+import time
 from pathlib import Path
 
 import mlflow
@@ -12,6 +15,7 @@ from deltalake import write_deltalake
 
 from sparkfeat.torch import Predictor
 from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.training import tracking
 from tests.helpers import free_port
 
 
@@ -22,13 +26,13 @@ def store(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
 
 
-def train(*flags, epochs=2, **tracking):
+def train(*flags, epochs=2, **options):
     config = {"data": dict.fromkeys(["train", "validation", "test"], "sales"), "output": "run", "engine": "local"}
     config["features"] = [
         {"kind": "categorical", "column": "shop"},
         {"kind": "label", "column": "sold", "task": "binary"},
     ]
-    config |= {"train": {"epochs": epochs, "hidden": [4]}, "mlflow": {"experiment": "sales", **tracking}}
+    config |= {"train": {"epochs": epochs, "hidden": [4]}, "mlflow": {"experiment": "sales", **options}}
     Path("job.yaml").write_text(yaml.safe_dump(config))
     assert (main(["fit", "job.yaml"]), main(["train", "job.yaml", *flags])) == (0, 0)
     return json.loads(Path("run/metrics.json").read_text())
@@ -70,3 +74,41 @@ def test_a_server_that_is_down_does_not_lose_the_run(store, capsys):
     assert train(tracking_uri=store, log_model=False) == metrics
     client, [run] = runs_in(store)
     assert len(client.get_metric_history(run.info.run_id, "train_loss")) == 2
+
+
+@pytest.mark.slow
+def test_the_model_is_logged_whatever_experiment_the_caller_has_set(store, capsys):
+    mlflow.set_tracking_uri(store)
+    other = mlflow.set_experiment("other")
+    train()
+    assert "Cannot log" not in capsys.readouterr().err
+    client, [run] = runs_in(store)
+    [model] = client.search_logged_models([run.info.experiment_id])
+    assert (model.source_run_id, model.status) == (run.info.run_id, "READY")
+    with mlflow.start_run() as next_run:
+        assert next_run.info.experiment_id == other.experiment_id
+
+
+@pytest.mark.slow
+def test_an_upload_may_take_longer_than_the_limit_on_other_requests(store, capsys, monkeypatch):
+    uploaded = []
+
+    class SlowArtifacts(http.server.BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path.endswith("/MLmodel"):
+                time.sleep(1.5)
+            uploaded.append(self.path.rpartition("/")[2])
+            self.send_response(200)
+            self.end_headers()
+
+    monkeypatch.setitem(tracking._SHORT_LIMITS, "MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowArtifacts) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        artifacts = f"http://127.0.0.1:{server.server_port}/api/2.0/mlflow-artifacts/artifacts"
+        experiment = mlflow.MlflowClient(store).create_experiment("sales", artifacts)
+        train(tracking_uri=store)
+        server.shutdown()
+    assert "Cannot log" not in capsys.readouterr().err
+    [model] = mlflow.MlflowClient(store).search_logged_models([experiment])
+    assert (model.status, uploaded.count("MLmodel")) == ("READY", 1)

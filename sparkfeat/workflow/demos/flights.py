@@ -1,4 +1,4 @@
-"""The demo's table: the 2013 New York flights, with the weather."""
+"""The demo, and its table: the 2013 New York flights, with the weather."""
 
 import importlib.metadata
 import logging
@@ -29,9 +29,21 @@ _SCHEDULE = ["tailnum", "carrier", "flight", "origin", "dest", "distance", "mont
 _SPLIT_CONDITIONS = {"test": "day % 5 = 0", "validation": "day % 10 = 3", "train": "day % 5 != 0 AND day % 10 != 3"}
 
 
+def demo(output: Path, loader: str, is_ahead: bool = False) -> None:
+    """Writes the flights, and then fits, prepares and trains on them."""
+    from sparkfeat.workflow.training.job import train  # The federated demo uses this module without torch.
+
+    config = flights_config(output, is_ahead, loader=loader)
+    with spark_session(config.spark) as spark:
+        counts = write_flights(spark, config, output)
+        fit(config)
+        prepare(config)
+    train(config, restart=True, facts=counts)
+
+
 def flights_config(output: Path, is_ahead: bool = False, **train: str | int) -> Config:
     """Returns the demo's configuration, and saves it in `output` so that the other commands can use it."""
-    document = read_yaml(Path(__file__).with_name("flights-ahead.yaml" if is_ahead else "flights.yaml"))
+    document, _ = read_yaml(Path(__file__).with_name("flights-ahead.yaml" if is_ahead else "flights.yaml"))
     document["output"] = str(output)
     document["data"] = {split: str(output / "data" / split) for split in document["data"]}
     document["train"] |= train
@@ -96,17 +108,3 @@ def _departures(flights: DataFrame) -> DataFrame:
         "dep_delay AS delay",
         f"int(dep_delay >= {_LATE_MINUTES}) AS late",
     )
-
-
-# Fits, prepares and trains on the New York flights.
-
-
-def demo(output: Path, loader: str, is_ahead: bool = False) -> None:
-    from sparkfeat.workflow.training.job import train  # The federated demo uses this module without torch.
-
-    config = flights_config(output, is_ahead, loader=loader)
-    with spark_session(config.spark) as spark:
-        counts = write_flights(spark, config, output)
-        fit(config)
-        prepare(config)
-    train(config, restart=True, facts=counts)

@@ -1,9 +1,16 @@
-"""Whether prepared data comes from a table as it is now. A dataset's manifest holds the `origin` that tells."""
+"""Whether prepared data comes from a table as it is now.
+
+A dataset's manifest holds its `origin`: JSON with digests of the table's name, of how it was read, and of its content.
+The content is a Delta table's version and list of files, the checksums of plain files, or else a digest of the rows.
+A change that `is_origin` finds is refused. One that `has_moved_on` finds makes the train job prepare the rows again.
+"""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
+
+import msgspec
 
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.raw import open_rows
@@ -13,19 +20,11 @@ from sparkfeat.storage.digests import change_stamp, file_digests, json_digest
 from sparkfeat.storage.files import changed_at, size_of
 from sparkfeat.storage.listing import TableFormatError, folders_between, log_files, match_files
 from sparkfeat.storage.paths import Location
+from sparkfeat.workflow.jobs.backend import Backend
 from sparkfeat.workflow.tables import Pin, Table
 
 
-class _Digests(Protocol):
-    """The digests that take a pass over the data, which an engine may share out."""
-
-    def file_digests(self, files: Sequence[Location]) -> list[str]: ...
-
-    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
-        """For a table whose files Python cannot see, such as one in a catalog."""
-
-
-def origin_of(table: Table, fitted: FittedFeatures, digests: _Digests) -> str:
+def origin_of(table: Table, fitted: FittedFeatures, backend: Backend) -> str:
     """Take it before the rows are read, so that a change in between shows."""
     written = table.as_written
     names = [written.name, *([str(written.path)] if written.is_path else [])]
@@ -34,11 +33,11 @@ def origin_of(table: Table, fitted: FittedFeatures, digests: _Digests) -> str:
         origin |= {"snapshot": asdict(table.pin.snapshot), "files": table.pin.digest}
     elif table.has_files:
         files = _files(table)
-        origin |= {"stamps": _stamps(table, files), "content": _content(table, files, digests.file_digests(files))}
+        origin |= {"stamps": _stamps(table, files), "content": _content(table, files, backend.file_digests(files))}
     else:
-        origin["rows"] = digests.rows_digest(table, fitted)
+        origin["rows"] = backend.rows_digest(table, fitted)
     if table.events:
-        origin["events"] = origin_of(table.events, fitted, digests)
+        origin["events"] = origin_of(table.events, fitted, backend)
     return json.dumps(origin)
 
 
@@ -72,7 +71,7 @@ def has_moved_on(table: Table, origin: str | None, rows_digest: Callable[[Table]
 
     Args:
         table: A pinned table.
-        rows_digest: `Digests.rows_digest`, or None for a table that cannot be read from here.
+        rows_digest: `Backend.rows_digest`, or None for a table that cannot be read from here.
     """
     stored = json.loads(origin) if origin and origin.startswith("{") else {}
     answers = [_own_rows_differ(table, stored, rows_digest)]
@@ -130,7 +129,7 @@ def _files(table: Table) -> list[Location]:
 
 
 def _reading(table: Table, fitted: FittedFeatures) -> str:
-    derivation = [asdict(step) for step in [*table.stages, table.period] if step]
+    derivation = msgspec.to_builtins([step for step in [*table.stages, table.period] if step])
     return json_digest([table.options, fitted.reading, *derivation])
 
 

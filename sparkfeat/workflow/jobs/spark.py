@@ -3,8 +3,8 @@
 import datetime
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict
 
+from msgspec.structs import asdict
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NullType

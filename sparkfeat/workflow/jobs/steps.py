@@ -50,8 +50,7 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
     with _backend(config) as backend:
         for split in config.data if splits is None else splits:
             logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
-            shuffle = config.shuffle and split == "train"
-            backend.write_dataset(config.data[split], fitted, config.prepared(split), shuffle)
+            backend.write_dataset(config.data[split], fitted, config.prepared(split), config.shuffles(split))
 
 
 def refresh_prepared(config: Config, is_cut_short: bool) -> None:
@@ -64,7 +63,7 @@ def refresh_prepared(config: Config, is_cut_short: bool) -> None:
     """
     if os.environ.get("RANK", "0") != "0":
         return
-    splits = [split for split in config.data if (config.prepared(split) / MANIFEST).is_file()]
+    splits = [split for split in config.data if config.is_prepared(split)]
     if is_cut_short:
         splits = [split for split in splits if split == "test"]
     moved = _moved_splits(config, splits) if splits else []

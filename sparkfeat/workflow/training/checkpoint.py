@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ FORMAT = Format("sparkfeat.checkpoint", 3)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 # What a configuration's keys were by default up to version 2. A checkpoint of then that lacks an option had it so too.
-EARLIER_DEFAULTS: dict[str, Any] = {
+_EARLIER_DEFAULTS: dict[str, Any] = {
     "loader": "sparkfeat",
     "epochs": 20,
     "patience": 3,
@@ -54,6 +55,9 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "cache_dir": None,
     "cache_mb": 32_768,
 }
+# Where the function `train` then had other defaults, and those that it took from the data, as it does today.
+_EARLIER_TRAIN_DEFAULTS = {"learning_rate": 0.008, "averaging": 0.99, "hidden": [128, 128], "numeric": "fine"}
+_EARLIER_BY_DATA = ("epochs", "patience", "batch_size", "table_decay", "members", "sparse")
 
 _DOCUMENT = "checkpoint/checkpoint.json"
 _FREE_TO_CHANGE = ("epochs", "patience", "checkpoint_steps", "device", "cache_dir", "cache_mb")
@@ -88,14 +92,15 @@ class Checkpoint:
 
     Args:
         restart: Whether the checkpoint that is in `output` counts for nothing.
-        restart_hint: How this caller's user trains from the start.
+        is_job: Whether a job trains, or else the function `train`.
     """
 
-    def __init__(self, output: Location, restart: bool, restart_hint: str) -> None:
+    def __init__(self, output: Location, restart: bool, is_job: bool) -> None:
         self.restart = restart
         self._output = output
         self._path = output / _DOCUMENT
-        self._restart_hint = restart_hint
+        self._is_job = is_job
+        self._restart_hint = "add --restart" if is_job else "pass restart=True, or choose another output"
         self._header: dict[str, Any] = {}  # What `begin` has settled, for each checkpoint that is written.
         # Its state has references in place of the tensors.
         document = None if restart or not self._path.exists() else read_document(self._path, FORMAT)
@@ -111,15 +116,18 @@ class Checkpoint:
         """Whether it resumes a run that has not ended."""
         return self.resumes and not self._has_ended()
 
-    def stored_plan(self, earlier_defaults: dict[str, Any]) -> Plan | None:
-        """`earlier_defaults` are those that this caller had up to version 2."""
+    def stored_plan(self, defaults: dict[str, Any]) -> Plan | None:
+        """Up to version 2 no plan was stored, so it is rebuilt. `defaults` are those that a new run would have."""
         if self._stored is None:
             return None
-        if self._version < 3:
-            return Plan(earlier_defaults, copies_rows=False, calls_own_loss=False)
-        return Plan(**self._stored["plan"])
+        if self._version >= 3:
+            return Plan(**self._stored["plan"])
+        earlier = dict(_EARLIER_DEFAULTS)
+        if not self._is_job:
+            earlier |= _EARLIER_TRAIN_DEFAULTS | {name: defaults[name] for name in _EARLIER_BY_DATA}
+        return Plan(earlier, copies_rows=False, calls_own_loss=False)
 
-    def version_to_read(self, split: str, folder: Location, present: Snapshot) -> Snapshot:
+    def version_to_read(self, split: str, folder: Location, present: Snapshot) -> int:
         """Which version of a Delta table a split is, if the user has chosen none.
 
         A run that was cut short ends on the version that it began with, since a table may get a commit every minute.
@@ -127,18 +135,18 @@ class Checkpoint:
         """
         earlier = self._snapshot(split)
         if earlier is None or earlier == present or earlier.table != present.table:
-            return present
+            return present.version
         if not self._has_ended():
             warn(
                 f"The checkpoint was trained on version {earlier.version} of {folder}, so this run is too. "
                 f"To train on version {present.version}, {self._restart_hint}."
             )
-            return earlier
+            return earlier.version
         with contextlib.suppress(SparkfeatError):  # The log may no longer reach back so far.
             before, now = (read_contents(Choice(folder, snapshot.version)) for snapshot in (earlier, present))
             if before.digest == now.digest:  # A commit such as that of VACUUM changes no rows.
-                return earlier
-        return present
+                return earlier.version
+        return present.version
 
     def begin(
         self, options: Training, plan: Plan, fingerprint: str, start: dict[str, Any], splits: Mapping[str, Split]
@@ -146,12 +154,13 @@ class Checkpoint:
         """Refuses to go on from another run's checkpoint, or to replace another run's model. Only the leader calls it.
 
         Args:
-            start: What the network started from, by the names in `_PLAIN_START`.
+            start: The `identity` of the network that the run starts from. It has some of the keys of `_PLAIN_START`.
         """
-        settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **_fixed_options(asdict(options))}
+        fixed = _fixed_options(msgspec.structs.asdict(options))
+        settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **fixed}
         digests = {f"data.{name}": _digest(splits.get(name)) for name in _CHECKED_SPLITS}
         if self._stored is not None:
-            stored = _PLAIN_START | _fixed_options(EARLIER_DEFAULTS) | self._stored["settings"]
+            stored = _PLAIN_START | _fixed_options(_EARLIER_DEFAULTS) | self._stored["settings"]
             self._require_same(stored, settings)
             self._require_same_data(stored, digests, splits)
         model = runs.model_digest(self._output) if (self._output / runs.DOCUMENT).exists() else None

@@ -1,4 +1,4 @@
-"""Scores a network on every row of a split."""
+"""The loss that a run minimises, which is that of the labels' tasks or the network's own, and a split's scores."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -18,9 +18,7 @@ from sparkfeat.torch.outputs import batch_losses, outputs_by_label
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import label_score
 
-# The loss that a run minimises: that of the labels' tasks, or the network's own.
-
-_Form = Callable[[Any, dict[str, Any]], Any]
+_Form = Callable[[Any, dict[str, Any]], Any]  # One way to call a network's own loss, given the outputs and the batch.
 
 
 class Objective(nn.Module):

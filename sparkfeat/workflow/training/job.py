@@ -1,142 +1,88 @@
-"""The train job: a run whose data, network and options a configuration gives."""
+"""The train job. It finds the rows of each split in a configuration, and calls `run_training`."""
 
-import itertools
-import logging
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
-
-import pyarrow as pa
-import torch
+import os
+from typing import Any
 
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.runs import model_digest
-from sparkfeat.sources.delta import open_parquet_or_delta
-from sparkfeat.sources.parquet import UniformTable
-from sparkfeat.storage.paths import locate
-from sparkfeat.torch import FeatureEmbedding, TabularMLP, load_run
+from sparkfeat.loader.dataset import MANIFEST, Dataset
+from sparkfeat.sources.delta_log import read_contents
+from sparkfeat.storage.delta_versions import delta_choice
+from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.config_schema import Vectors
-from sparkfeat.workflow.jobs.steps import refresh_prepared
-from sparkfeat.workflow.training.checkpoint import EARLIER_DEFAULTS, Checkpoint
-from sparkfeat.workflow.training.feeds import open_splits, pinned_for_training
-from sparkfeat.workflow.training.loop import Run, Setup
-from sparkfeat.workflow.training.optimisers import build_network, require_room_to_train
-from sparkfeat.workflow.training.ranks import Ranks, join_ranks
-from sparkfeat.workflow.training.setup import Start
-from sparkfeat.workflow.training.splits import Split
-
-# Fills embedding tables from the files that a configuration lists under `vectors`.
-
-
-def _load_given_vectors(embed: FeatureEmbedding, config: Config) -> Iterator[str]:
-    """Yields a line for the log about each. After a warm start, rows that were trained keep what they learnt."""
-    earlier = config.earlier_fitted() if config.vectors else None
-    for source in config.vectors:
-        try:
-            table = _read(source)
-            trained_rows = earlier.cardinalities.get(source.feature, 0) if earlier and not source.freeze else 0
-            trained = embed.table(source.feature)[:trained_rows].detach().clone()
-            matched = embed.load_vectors(source.feature, table[0], table[1], freeze=source.freeze)
-        except SparkfeatError as error:
-            raise SparkfeatError(f"Cannot load the vectors in {source.path}. {error}") from None
-        with torch.no_grad():
-            embed.table(source.feature)[:trained_rows] = trained
-        yield f"{matched:,} of the {table.num_rows:,} values in {source.path} are in the vocabulary of {source.feature}"
-
-
-def _read(source: Vectors) -> pa.Table:
-    """The column of values, and that of vectors."""
-    columns = [source.value_column, source.vector_column]
-    stored = open_parquet_or_delta(locate(source.path), columns)
-    stored.require(columns)
-    uniform = UniformTable(stored, (), columns, columns)
-    batches = itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
-    return pa.Table.from_batches(batches, pa.schema(uniform.types)).select(columns)
-
-
-if TYPE_CHECKING:
-    from sparkfeat.workflow.training.tracking import Tracker
-
-logger = logging.getLogger("sparkfeat")
+from sparkfeat.workflow.jobs.origins import is_origin
+from sparkfeat.workflow.jobs.steps import prepare, refresh_prepared
+from sparkfeat.workflow.tables import Table
+from sparkfeat.workflow.training.checkpoint import Checkpoint
+from sparkfeat.workflow.training.setup import run_training
 
 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
     """Trains, or resumes from the checkpoint, and writes the best epoch's model. `facts` are added to the metrics."""
+    tracker = None
     if config.mlflow:
         require_extra("mlflow", "mlflow")
-    with join_ranks(config.train.device) as ranks:
-        # The run is not kept in a variable, because no reference to it may outlive the process group.
-        Run(_set_up(config, ranks, restart), ranks).run(facts or {})
+        from sparkfeat.workflow.training.tracking import Tracker
 
-
-def refresh_data(config: Config, restart: bool) -> None:
-    """Call it before `train`, where Spark may be started: see `refresh_prepared`."""
-    refresh_prepared(config, Checkpoint(config.output, restart, "add --restart").is_cut_short)
-
-
-def _set_up(config: Config, ranks: Ranks, restart: bool) -> Setup:
-    checkpoint = Checkpoint(config.output, restart, "add --restart")
-    config = pinned_for_training(config, checkpoint, ranks)
+        tracker = Tracker(config, config.mlflow)
     fitted = config.load_fitted()
-    start = Start(fitted, open_splits(config, fitted, ranks), config.output, checkpoint, ranks)
-    defaults = start.defaults(config.train_given, holds_out=True) | _shape_of_warm_start(config)
-    config = replace(config, train=start.settle(config.train_given, defaults, EARLIER_DEFAULTS))
-
-    require_room_to_train(fitted, config.train, ranks.device)
-    torch.manual_seed(config.train.seed)
-    network = _initial_network(config, fitted).to(ranks.device)
-    for message in _load_given_vectors(network.embedding, config):
-        if ranks.leads:
-            logger.info("%s", message)
-    started_from = {
-        "warm_start": model_digest(config.warm_start)[:16] if config.warm_start else None,
-        "vectors": [[source.feature, source.freeze] for source in config.vectors],
-    }
-    say = partial(logger.info, "%s")
-    return Setup(
-        start,
-        network,
-        start.open_feeds(started_from, say),
-        say,
-        starts_trained=bool(config.warm_start or config.vectors),
-        knows_other_rows=bool(config.warm_start),
-        tracker=_tracker(config, fitted, start.splits) if ranks.leads else None,
+    run_training(
+        fitted,
+        {split: _path_to_read(config, split, table, fitted) for split, table in config.pinned().data.items()},
+        config.output,
+        config.train_options,
+        is_job=True,
+        restart=restart,
+        warm_start=config.warm_start,
+        vectors=config.vectors,
+        tracker=tracker,
+        facts=facts,
     )
 
 
-def _shape_of_warm_start(config: Config) -> dict[str, Any]:
-    """The defaults that let the earlier run's weights fit, whatever the defaults of its time and its data were."""
-    if config.warm_start is None:
-        return {}
-    try:
-        network, _ = load_run(config.warm_start)
-    except SparkfeatError:  # `_initial_network` says what is wrong.
-        return {}
-    options = {"members": 1} | network.options if isinstance(network, TabularMLP) else {}
-    return {name: options[name] for name in ("members", "hidden", "numeric") if name in options}
+def refresh_data(config: Config, restart: bool) -> None:
+    """Prepares again the splits whose table has changed. Call it before `train`, where Spark may be started."""
+    refresh_prepared(config, Checkpoint(config.output, restart, is_job=True).is_cut_short)
 
 
-def _initial_network(config: Config, fitted: FittedFeatures) -> TabularMLP:
-    """A new network, or that of the `warm_start` run with its tables grown to the present vocabularies."""
-    if config.warm_start is None:
-        return build_network(fitted, config.train)
-    try:
-        earlier_network, _ = load_run(config.warm_start, partial(build_network, options=config.train))
-        return cast(TabularMLP, earlier_network).grow(fitted)
-    except SparkfeatError as error:
+def prepare_missing(config: Config) -> None:
+    """Prepares the splits that training cannot read as they are. Under torchrun it does not, since every rank would."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        return
+    unprepared = {split: table.pinned({}) for split, table in config.data.items() if not config.is_prepared(split)}
+    if splits := [split for split, table in unprepared.items() if config.shuffles(split) or not table.plain_format]:
+        prepare(config, splits)
+
+
+def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatures) -> Location:
+    """The prepared dataset if there is one, or else the raw files. `table` is pinned."""
+    if split == "train" and config.train.loader == "petastorm":
+        return _raw_path(config, table)
+    if not config.is_prepared(split):
+        if config.shuffles(split):
+            raise SparkfeatError(f"shuffle is on, which needs prepared rows. Run `sparkfeat prepare {config.path}`.")
+        return _raw_path(config, table)
+
+    prepared = config.prepared(split)
+    dataset = Dataset(prepared, None, ())
+    if dataset.encoding.fitted_fingerprint != fitted.fingerprint:
+        changed = "the fitted features have"
+    elif config.shuffles(split) and not dataset.is_shuffled:
+        changed = "the key shuffle has"
+    elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
+        changed = f"the name, the files or the options of {table}{' or its events' if table.events else ''} have"
+    else:
+        return prepared
+    raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")
+
+
+def _raw_path(config: Config, table: Table) -> Location:
+    if not table.plain_format:
+        if table.has_files and not table.options and (choice := delta_choice(table.path)):
+            read_contents(choice)  # It says why a table could not be pinned.
         raise SparkfeatError(
-            f"Cannot start from {config.warm_start}. {error} A warm start needs that run's train.hidden, train.dim, "
-            f"train.members and train.numeric, and `sparkfeat fit {config.path}` with warm_start set."
-        ) from None
-
-
-def _tracker(config: Config, fitted: FittedFeatures, splits: dict[str, Split]) -> "Tracker | None":
-    if not config.mlflow:
-        return None
-    from sparkfeat.workflow.training.tracking import Tracker
-
-    versions = {name: split.source.snapshot.version for name, split in splits.items() if split.source.snapshot}
-    return Tracker(config, config.mlflow, fitted, versions)
+            f"There is no plain Parquet, Delta or TFRecord at {table}. Check the path. For other input, run "
+            f"`sparkfeat prepare {config.path}` first, and leave train.loader at sparkfeat."
+        )
+    choice = table.as_written.delta_choice
+    return choice.folder if choice and choice.is_latest else table.path  # A resumed run may keep an earlier version.

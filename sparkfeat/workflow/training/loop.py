@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,18 @@ from torch import nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import WEIGHT
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.loader.plan import NEW_EPOCH_HINT
+from sparkfeat.loader.rows import EncodedRows
+from sparkfeat.storage.paths import Location
 from sparkfeat.torch import Loader, probe, save_run
 from sparkfeat.torch.unseen import Guard, all_guards, guard_of, restore_guards, set_guard
-from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Progress
+from sparkfeat.workflow.config_schema import Training
+from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
 from sparkfeat.workflow.training.evaluation import Objective, evaluate
+from sparkfeat.workflow.training.networks import Start
 from sparkfeat.workflow.training.optimisers import (
     TableDecay,
     WeightAverage,
@@ -29,7 +34,7 @@ from sparkfeat.workflow.training.optimisers import (
 )
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import show_scores, write_results
-from sparkfeat.workflow.training.setup import Feeds, Start
+from sparkfeat.workflow.training.splits import PetastormFeed
 from sparkfeat.workflow.training.unseen import BlankRows, IdMasking, find_guard
 
 if TYPE_CHECKING:
@@ -38,37 +43,28 @@ if TYPE_CHECKING:
 _RESCORING_TOLERANCE = 0.02  # Another device may round to TF32.
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What a run is given, by the job or by `train`."""
-
-    start: Start
-    network: nn.Module
-    feeds: Feeds
-    say: Callable[[str], None]  # Shows a line of progress.
-    hides_bar: bool | None = None  # None shows the bar on a terminal only.
-    starts_trained: bool = False  # Whether the tables hold an earlier run's vectors, or given ones.
-    knows_other_rows: bool = False  # As in `find_guard`.
-    is_users_module: bool = False  # Whether the network lives on after a refusal.
-    tracker: "Tracker | None" = None
-
-
+@dataclass(kw_only=True)
 class Run:
     """One rank's part of a training run."""
 
-    masking: IdMasking  # Once the run has begun.
+    fitted: FittedFeatures
+    options: Training
+    output: Location
+    checkpoint: Checkpoint
+    ranks: Ranks
+    start: Start
+    calls_own_loss: bool  # As in `Plan`.
+    source: EncodedRows  # The training rows, without those that are held out.
+    feed: Loader | PetastormFeed  # Their batches.
+    held_out: dict[str, Loader]  # Those of `validation` and `test`, if there are such splits.
+    say: Callable[[str], None]  # Shows a line of progress.
+    shows_bar: bool
+    tracker: "Tracker | None"
 
-    def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        self.setup = setup
-        self.ranks = ranks
-        self.options = setup.start.options
-        self.fitted = setup.start.fitted
-        self.output = setup.start.output
-        self.checkpoint = setup.start.checkpoint
-        self.network = setup.network
-        self.objective = Objective(self.network, self.fitted.layout, setup.start.plan.calls_own_loss)
-        self.feed = setup.feeds.train
-        self.tracker = setup.tracker
+    def __post_init__(self) -> None:
+        ranks, start = self.ranks, self.start
+        self.network = start.network
+        self.objective = Objective(self.network, self.fitted.layout, self.calls_own_loss)
         self.optimisers = build_optimisers(self.network, self.options)
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
@@ -76,19 +72,21 @@ class Run:
                 self.network, process_group=ranks.gradient_group(bool(sparse_weights(self.network)))
             )
         self.average = WeightAverage(dense_weights(self.network), self.options.averaging)
-        self.table_decay = TableDecay(self.network, self.options.table_decay, setup.starts_trained)
-        is_warm = setup.starts_trained and setup.knows_other_rows
+        self.table_decay = TableDecay(self.network, self.options.table_decay, start.has_trained_tables)
+        is_warm = start.has_trained_tables and start.knows_other_rows
         self.blank_rows = BlankRows(self.network, is_warm) if self.options.id_masking else None
         self.progress = Progress()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
         self.recent_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
 
-    def run(self, facts: dict[str, Any]) -> dict[str, Any]:
+    def run(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Leaves the best epoch's weights in the network, and returns what it wrote as `metrics.json`."""
-        stored_guard = self.resume() if self.checkpoint.resumes else None
-        guard = stored_guard or self._find_guard()
-        set_guard(self.network, guard)
+        stored_guard = self._resume() if self.checkpoint.resumes else None
         rate = self.options.id_masking
+        guard = stored_guard or find_guard(
+            self.network, self.source, self.ranks, bool(rate), self.start.knows_other_rows
+        )
+        set_guard(self.network, guard)
         self.masking = IdMasking(self.fitted.layout, guard, rate, self.ranks.device)
         if self.checkpoint.restart and self.ranks.leads:
             self.checkpoint.discard()
@@ -96,22 +94,22 @@ class Run:
             (self.output / MLFLOW_RUN_ID).unlink(missing_ok=True)
         self._track()
         try:
-            while not self.is_done:
-                self.train_epoch()
-                self.end_epoch()
-            return self.finish(facts)
+            while not self._is_done:
+                self._train_epoch()
+                self._end_epoch()
+            return self._finish(facts)
         except BaseException:
             if self.tracker:
                 self.tracker.fail()
             raise
 
     @property
-    def is_done(self) -> bool:
+    def _is_done(self) -> bool:
         progress = self.progress
         epochs_since_best = progress.epoch - progress.best_epoch
         return progress.epoch >= self.options.epochs or epochs_since_best >= self.options.patience
 
-    def resume(self) -> Guard | None:
+    def _resume(self) -> Guard | None:
         """Returns the checkpoint's guard. One from before version 3 has none."""
         state = self.checkpoint.read()
         if isinstance(self.feed, Loader):
@@ -133,12 +131,12 @@ class Run:
         self.progress = Progress(**state["progress"])
         if not self.ranks.leads:  # The stored sums cover all ranks, so only the leader takes them over.
             self._set_losses(0.0, 0)
-        self._say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
+        self.say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
         if self.objective.leaves_out_own:
-            self._say("The run began without the network's own loss, and so goes on. A restart would use that loss")
+            self.say("The run began without the network's own loss, and so goes on. A restart would use that loss")
         return guard_of(self.network)
 
-    def train_epoch(self) -> None:
+    def _train_epoch(self) -> None:
         progress = self.progress
         options = self.options
         for optimiser in self.optimisers:
@@ -146,9 +144,8 @@ class Run:
                 group["lr"] = options.learning_rate * options.learning_rate_decay**progress.epoch
         self.network.train()
         self.feed.set_epoch(progress.epoch)
-        hide_bar = self.setup.hides_bar if self.ranks.leads else True
         title = f"Epoch {progress.epoch + 1}"
-        batches = tqdm(self.feed, title, len(self.feed), leave=False, initial=progress.step, disable=hide_bar)
+        batches = tqdm(self.feed, title, len(self.feed), leave=False, initial=progress.step, disable=not self.shows_bar)
         for batch in batches:
             self._step(batch)
             if progress.step % options.checkpoint_steps == 0:
@@ -156,15 +153,15 @@ class Run:
                 if isinstance(self.feed, Loader):
                     self._save()
 
-    def end_epoch(self) -> None:
+    def _end_epoch(self) -> None:
         progress = self.progress
         loss_sum, rows = self._pool_losses()
         entry = {"epoch": progress.epoch + 1, "train_rows": rows, "train_loss": loss_sum / rows}
         with self.average.applied():
             if self.blank_rows:
                 self.blank_rows.fill(self.optimisers)
-            if self.setup.feeds.validation is not None:
-                entry |= self._scores("validation", self.setup.feeds.validation)
+            if "validation" in self.held_out:
+                entry |= self._scores("validation")
             if self._is_best(entry):
                 weights = self.network.state_dict()
                 progress.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
@@ -175,33 +172,29 @@ class Run:
         progress.step = 0
         self._set_losses(0.0, 0)
         self._save()
-        self._say(f"Epoch {progress.epoch}: {show_scores(entry)}")
+        self.say(f"Epoch {progress.epoch}: {show_scores(entry)}")
         self._track()
 
-    def finish(self, facts: dict[str, Any]) -> dict[str, Any]:
+    def _finish(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         progress = self.progress
         self.network.load_state_dict(progress.best_weights)
         best = dict(progress.history[progress.best_epoch - 1])
         metrics = {"best_epoch": best.pop("epoch"), **best}
-        if self.setup.feeds.test is not None:
-            metrics |= self._scores("test", self.setup.feeds.test)
+        if "test" in self.held_out:
+            metrics |= self._scores("test")
         results = {**metrics, **facts, "history": progress.history}
         if self.ranks.leads:
             save_run(self.output, self.network, self.fitted)
             write_results(self.output, results)
-        self._say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
+        self.say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
         if self.tracker:
             self.tracker.finish(progress.history, metrics, model_digest(self.output))
         return results
 
-    def _find_guard(self) -> Guard:
-        source = self.setup.feeds.training_rows.source
-        return find_guard(self.network, source, self.ranks, bool(self.options.id_masking), self.setup.knows_other_rows)
-
     @contextlib.contextmanager
     def _network_restored_on_refusal(self) -> Iterator[None]:
         """The checks load the stored weights. A restart must not find those in the user's module."""
-        weights = copy.deepcopy(self.network.state_dict()) if self.setup.is_users_module else None
+        weights = copy.deepcopy(self.network.state_dict()) if self.start.is_users_module else None
         guards = all_guards(self.network)
         try:
             yield
@@ -223,13 +216,12 @@ class Run:
 
     def _require_same_loss(self, progress: Progress) -> None:
         """Before version 3 there was no probe, and a digest could miss a change. The best epoch's score shows both."""
-        validation = self.setup.feeds.validation
         stored = progress.history[progress.best_epoch - 1].get("validation_loss") if progress.best_epoch else None
-        if validation is None or stored is None:
+        if "validation" not in self.held_out or stored is None:
             return
         self.network.load_state_dict(progress.best_weights)
         restore_guards(self.network, {})
-        found = self._scores("validation", validation)["validation_loss"]
+        found = self._scores("validation")["validation_loss"]
         if not math.isclose(found, stored, rel_tol=_RESCORING_TOLERANCE, abs_tol=1e-4):
             raise self.checkpoint.refusal(
                 f"Its best epoch had a validation loss of {stored:.4g}, and now has {found:.4g}. "
@@ -281,8 +273,8 @@ class Run:
             )
         return loss
 
-    def _scores(self, split: str, loader: Loader) -> dict[str, Any]:
-        scores = evaluate(self.objective, self.fitted, loader, self.ranks, split)
+    def _scores(self, split: str) -> dict[str, Any]:
+        scores = evaluate(self.objective, self.fitted, self.held_out[split], self.ranks, split)
         self._require_finite(scores["loss"] or 0.0)
         return {f"{split}_{name}": value for name, value in scores.items()}
 
@@ -317,7 +309,3 @@ class Run:
                 "loss_probe": probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None,
             }
             self.checkpoint.write(state, self.ranks.world_size)
-
-    def _say(self, message: str) -> None:
-        if self.ranks.leads:
-            self.setup.say(message)

@@ -1,4 +1,4 @@
-"""The network that the training options describe, and the optimisers of any network."""
+"""What changes a network's weights in a step: the optimisers, the decay of its tables, and the moving average."""
 
 import contextlib
 import math
@@ -8,25 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.fitted.embeddings import require_memory, table_bytes
-from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.torch import FeatureEmbedding, SparseAdam, TabularEnsemble, TabularMLP
+from sparkfeat.torch import FeatureEmbedding, SparseAdam
 from sparkfeat.workflow.config_schema import Training
 
-NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
-
-_TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
-
-
-def build_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
-    arguments = {name: getattr(options, name) for name in NETWORK_OPTIONS}
-    members = arguments.pop("members")
-    return TabularMLP(fitted, **arguments) if members == 1 else TabularEnsemble(fitted, members=members, **arguments)
-
-
-def require_room_to_train(fitted: FittedFeatures, options: Training, device: torch.device) -> None:
-    if device.type == "cpu":
-        require_memory(table_bytes(fitted, options.dim), _TRAINING_COPIES)
+_DECAYS_IN_AN_EPOCH = 100  # At most, because a step must not touch all of a large table.
 
 
 def sparse_weights(network: nn.Module) -> list[Tensor]:
@@ -48,11 +33,11 @@ def build_optimisers(network: nn.Module, options: Training) -> list[torch.optim.
     return optimisers
 
 
-# A moving average of a network's weights. It generalises better than the weights of any one step.
-
-
 class WeightAverage:
-    """Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random."""
+    """A moving average of a network's weights, which generalises better than the weights of any one step.
+
+    Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random.
+    """
 
     def __init__(self, weights: list[Tensor], decay: float) -> None:
         self._weights = weights if decay else []
@@ -93,13 +78,8 @@ class WeightAverage:
             average.copy_(learnt)
 
 
-# Shrinks the embedding tables as they train, so that a rare id cannot learn its few rows by heart.
-
-_TIMES_IN_AN_EPOCH = 100  # At most, because a step must not touch all of a large table.
-
-
 class TableDecay:
-    """Multiplies the tables by exp(-rate) in an epoch.
+    """Multiplies the embedding tables by exp(-rate) in an epoch, so that a rare id cannot learn its few rows by heart.
 
     Tables that start out trained keep that start. Only what they learn on top of it shrinks.
     """
@@ -112,7 +92,7 @@ class TableDecay:
 
     @torch.no_grad()
     def apply(self, step: int, steps_in_epoch: int) -> None:
-        interval = math.ceil(steps_in_epoch / _TIMES_IN_AN_EPOCH)
+        interval = math.ceil(steps_in_epoch / _DECAYS_IN_AN_EPOCH)
         if step % interval == 0:
             share = -math.expm1(-self._rate * interval / steps_in_epoch)
             for table, start in zip(self._tables, self._starts, strict=True):

@@ -1,9 +1,6 @@
-"""Writes the results of a training run: `metrics.json` and `curve.png`."""
+"""The results of a training: the score of each task, `metrics.json`, and the learning curves. It needs no torch."""
 
-import importlib.util
-import io
 import json
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,102 +8,12 @@ import numpy as np
 
 from sparkfeat.features.outputs import Target
 from sparkfeat.fitted.describe import show_numbers
+from sparkfeat.markup import document, render
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
 
-# Learning curves, in the coordinates of `templates/training.html`.
-
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 350, 10, 170
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 350, 10, 170  # The edges of a plot, in the coordinates of templates/training.html.
 _TICKS = 4
-
-
-@dataclass(frozen=True)
-class _Plot:
-    title: str
-    curves: dict[str, list[tuple[float, float]]]  # The points of each split.
-    x_ticks: list[tuple[float, int]]
-    y_ticks: list[tuple[float, str]]
-    best_x: float
-
-
-def _curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int, float]]]:
-    """By score and by split, the value after each epoch."""
-    values: dict[str, dict[str, dict[int, float]]] = {}
-    for entry in history:
-        for key, value in entry.items():
-            split, _, score = key.partition("_")
-            if value is not None and (score == "loss" or score.startswith(("auc", "accuracy", "rmse"))):
-                values.setdefault(score, {}).setdefault(split, {})[entry["epoch"]] = value
-    return values
-
-
-def learning_curves(history: list[dict[str, Any]], best_epoch: int) -> list[_Plot]:
-    return [_plot(score, by_split, len(history), best_epoch) for score, by_split in _curve_values(history).items()]
-
-
-def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_epoch: int) -> _Plot:
-    values = [value for curve in by_split.values() for value in curve.values()]
-    margin = (max(values) - min(values)) / 20 or 0.01
-    low, high = min(values) - margin, max(values) + margin
-
-    def x(epoch: float) -> float:
-        return round(float(np.interp(epoch, [0.5, epochs + 0.5], [_LEFT, _RIGHT])), 1)
-
-    def y(value: float) -> float:
-        return round(float(np.interp(value, [low, high], [_BOTTOM, _TOP])), 1)
-
-    levels = np.unique(np.linspace(min(values), max(values), _TICKS)).tolist()
-    return _Plot(
-        title=score.replace("_", " "),
-        curves={split: [(x(epoch), y(value)) for epoch, value in curve.items()] for split, curve in by_split.items()},
-        x_ticks=[(x(epoch), epoch) for epoch in np.unique(np.linspace(1, epochs, 5).round().astype(int))],
-        y_ticks=list(zip(map(y, levels), show_numbers(levels), strict=True)),
-        best_x=x(best_epoch),
-    )
-
-
-logger = logging.getLogger("sparkfeat")
-
-_COLOURS = {"train": "C0", "validation": "C1"}
-
-
-def write_json(path: Location, figures: dict[str, Any]) -> None:
-    write_whole(path, json.dumps(figures, indent=2).encode() + b"\n")
-
-
-def write_results(output: Location, metrics: dict[str, Any]) -> None:
-    write_json(output / "metrics.json", metrics)
-    if importlib.util.find_spec("matplotlib"):
-        write_whole(output / "curve.png", _draw_curve(metrics["history"], metrics["best_epoch"]))
-    else:
-        logger.info("matplotlib is not installed, so no training curve is drawn")
-
-
-def show_scores(scores: dict[str, Any]) -> str:
-    """The scores as one line for the log. Counts are left out."""
-    texts = [f"{name} {value:.4f}" for name, value in scores.items() if isinstance(value, float)]
-    return ", ".join(texts).replace("_", " ")
-
-
-def _draw_curve(history: list[dict[str, Any]], best_epoch: int) -> bytes:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    curves = _curve_values(history)
-    figure = Figure(figsize=(5 * len(curves), 3.6), layout="constrained")
-    for position, (score, by_split) in enumerate(curves.items(), 1):
-        axes = figure.add_subplot(1, len(curves), position, xlabel="epoch", ylabel=score.replace("$", r"\$"))
-        for split, values in by_split.items():
-            axes.plot(list(values), list(values.values()), ".-", color=_COLOURS[split], label=split)
-        axes.axvline(best_epoch, color="grey", linestyle=":", label="kept")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
-    return picture.getvalue()
-
-
-# Scores of predictions, whatever framework made them.
 
 
 def label_score(target: Target, predicted: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[str, float | None]:
@@ -136,3 +43,71 @@ def area_under_curve(scores: np.ndarray, y: np.ndarray, weights: np.ndarray | No
         return None
     below = np.cumsum(negatives) - negatives / 2
     return float(positives @ below / positives.sum() / negatives.sum())
+
+
+def write_results(output: Location, metrics: dict[str, Any]) -> None:
+    write_json(output / "metrics.json", metrics)
+    write_whole(output / "curves.html", document("Training", curves_html(metrics)).encode())
+
+
+def write_json(path: Location, figures: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(figures, indent=2).encode() + b"\n")
+
+
+def show_scores(scores: dict[str, Any]) -> str:
+    """The scores as one line for the log."""
+    return ", ".join(f"{name} {value:.4f}" for name, value in _named_scores(scores).items())
+
+
+def curves_html(metrics: dict[str, Any]) -> str:
+    """The kept epoch's scores, and a plot of each score by epoch."""
+    history, best_epoch = metrics["history"], metrics["best_epoch"]
+    plots = [_plot(score, by_split, len(history), best_epoch) for score, by_split in _curve_values(history).items()]
+    scores = _named_scores(metrics)
+    return render("training.html", best_epoch=best_epoch, epochs=len(history), scores=scores, plots=plots)
+
+
+def _named_scores(metrics: dict[str, Any]) -> dict[str, float]:
+    """Counts are left out."""
+    return {name.replace("_", " "): value for name, value in metrics.items() if isinstance(value, float)}
+
+
+@dataclass(frozen=True)
+class _Plot:
+    title: str
+    curves: dict[str, list[tuple[float, float]]]  # The points of each split.
+    x_ticks: list[tuple[float, int]]
+    y_ticks: list[tuple[float, str]]
+    best_x: float
+
+
+def _curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int, float]]]:
+    """By score and by split, the value after each epoch."""
+    values: dict[str, dict[str, dict[int, float]]] = {}
+    for entry in history:
+        for key, value in entry.items():
+            split, _, score = key.partition("_")
+            if value is not None and (score == "loss" or score.startswith(("auc", "accuracy", "rmse"))):
+                values.setdefault(score, {}).setdefault(split, {})[entry["epoch"]] = value
+    return values
+
+
+def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_epoch: int) -> _Plot:
+    values = [value for curve in by_split.values() for value in curve.values()]
+    margin = (max(values) - min(values)) / 20 or 0.01
+    low, high = min(values) - margin, max(values) + margin
+
+    def x(epoch: float) -> float:
+        return round(float(np.interp(epoch, [0.5, epochs + 0.5], [_LEFT, _RIGHT])), 1)
+
+    def y(value: float) -> float:
+        return round(float(np.interp(value, [low, high], [_BOTTOM, _TOP])), 1)
+
+    levels = np.unique(np.linspace(min(values), max(values), _TICKS)).tolist()
+    return _Plot(
+        title=score.replace("_", " "),
+        curves={split: [(x(epoch), y(value)) for epoch, value in curve.items()] for split, curve in by_split.items()},
+        x_ticks=[(x(epoch), epoch) for epoch in np.unique(np.linspace(1, epochs, 5).round().astype(int))],
+        y_ticks=list(zip(map(y, levels), show_numbers(levels), strict=True)),
+        best_x=x(best_epoch),
+    )

@@ -1,206 +1,214 @@
-"""What `train` and the job do alike before the first step: settle the options, check the folder, and open the rows."""
+"""Sets up a training and runs it. The function `train` and the train job both come here.
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+A run is checked against the checkpoint in its folder before it writes there, so a refused run leaves that checkpoint
+and its model as they were.
+"""
 
-import numpy as np
-import pyarrow as pa
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from msgspec.structs import asdict
+from torch import nn
+from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.layout import Rows
-from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
-from sparkfeat.loader.rows import EncodedRows
-from sparkfeat.storage.digests import json_digest
-from sparkfeat.storage.paths import Location, local_path
-from sparkfeat.torch import Loader
-from sparkfeat.workflow.config_schema import Training, default_holdout, defaults_by_data
+from sparkfeat.sources.delta_log import read_contents
+from sparkfeat.sources.open import is_path
+from sparkfeat.storage.delta_versions import at_version, delta_choice
+from sparkfeat.storage.paths import Location, locate
+from sparkfeat.torch.runs import Network
+from sparkfeat.workflow.config_schema import Training, Vectors, default_holdout, defaults_by_data
 from sparkfeat.workflow.training.checkpoint import Checkpoint, Plan
-from sparkfeat.workflow.training.feeds import PETASTORM_SHUFFLE_ROWS, PetastormFeed, loader_options
-from sparkfeat.workflow.training.ranks import Ranks
-from sparkfeat.workflow.training.splits import CHUNK_BYTES, Split
+from sparkfeat.workflow.training.loop import Run
+from sparkfeat.workflow.training.networks import initial_network, shape_of_run
+from sparkfeat.workflow.training.ranks import Ranks, join_ranks
+from sparkfeat.workflow.training.splits import (
+    PetastormFeed,
+    Split,
+    copy_rows,
+    needs_mixing,
+    open_split,
+    require_petastorm,
+)
 
-# A shuffled copy of the training rows, for when some must be held out, or when a loader could not mix them.
+if TYPE_CHECKING:
+    from sparkfeat.workflow.training.tracking import Tracker
 
-_SAMPLED_GROUPS = 32
-_BLOCK_ROWS = 4_096
-_SORTED_SHARE = 0.1  # A label is sorted if a row's place in the table explains more of its variance than this.
-
-
-def _needs_mixing(split: Split, options: Training) -> bool:
-    """Whether a loader's shuffle, which sees one window of rows at a time, would leave the batches unlike the table."""
-    source = split.source
-    if source.is_shuffled:
-        return False
-    if options.loader == "petastorm":
-        return split.rows > PETASTORM_SHUFFLE_ROWS and _is_sorted_by_label(source)
-    window_bytes = (options.memory_mb << 20) // 4
-    sizes = [extent.rows * extent.row_bytes for extent in source.extents]
-    if sum(sizes) <= window_bytes:
-        return False
-    return 2 * max(sizes) > window_bytes or _is_sorted_by_label(source)
+logger = logging.getLogger("sparkfeat")
 
 
-def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Location]:
-    """Writes the datasets `train` and, with a `holdout`, `validation` into the folder, unless they are there.
+def run_training(
+    fitted: FittedFeatures,
+    data: Mapping[str, Any],
+    output: Location,
+    given: Mapping[str, Any],
+    *,
+    is_job: bool,
+    restart: bool,
+    progress: bool = True,
+    network: Network | None = None,
+    warm_start: Location | None = None,
+    vectors: Sequence[Vectors] = (),
+    tracker: "Tracker | None" = None,
+    facts: Mapping[str, Any] | None = None,
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Trains, or resumes. Returns the network with its best epoch's weights, and what it wrote as `metrics.json`.
 
-    The number of rows alone decides which are held out, so every seed and every resumed run has the same ones.
+    Args:
+        data: A table or a path for `train`, and perhaps for `validation` and `test`.
+        given: The training options that the user has set, checked.
+        is_job: A job reports through the log, holds rows out by default, and accepts a label that has one value.
+        facts: They are added to the metrics.
+
+    The other arguments are those of `train`, or the keys of a configuration.
     """
-    source = split.source
-    count = min(math.ceil(round(holdout * split.rows, 6)), split.rows - 1)
-    held_out = np.sort(np.random.default_rng(0).choice(split.rows, count, replace=False))
-    origin = json_digest([source.digest, source.fingerprint, count])
-    paths = {name: folder / name for name in (("train", "validation") if count else ("train",))}
-    for name, path in paths.items():
-        if (path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin:
-            continue
-        with open_dataset(path, overwrite=True) as write:
-            rows = _chosen_rows(source, held_out, wants_held_out=name == "validation")
-            parts = list(write_parts(write.pending, source.layout, rows))
-            parts = shuffled_here(write.pending, parts, source.layout.row_bytes)
-            commit_dataset(write, parts, source.all_features, source.fitted, (), origin, True, source.snapshot)
-    return paths
+    _require_trainable(fitted, output)
+    # The steps seed torch's generator, which is the caller's too.
+    with join_ranks(given.get("device", "auto")) as ranks, torch.random.fork_rng(devices=[]):
+        say = _reporter(is_job, is_silent=not (progress and ranks.leads))
+        checkpoint = Checkpoint(output, restart, is_job)
+        if len(set(ranks.gather(checkpoint.resumes))) > 1:
+            raise checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
+        if given.get("loader") == "petastorm":
+            require_petastorm(data["train"], ranks)
 
+        tables = {name: locate(table) if is_path(table) else table for name, table in data.items()}
+        tables |= ranks.on_leader(lambda: _pinned_delta_tables(tables, checkpoint))
+        splits = {name: open_split(name, table, fitted, output, ranks, not is_job) for name, table in tables.items()}
 
-def _chosen_rows(source: EncodedRows, held_out: np.ndarray, wants_held_out: bool) -> Iterator[Rows]:
-    """The rows whose numbers are in the sorted array `held_out`, or else all the others."""
-    first_row = 0
-    for rows in source.read_groups(range(len(source.extents)), CHUNK_BYTES):
-        size = len(rows[next(iter(source.layout.label_keys.values()))][0])
-        start, stop = np.searchsorted(held_out, [first_row, first_row + size])
-        is_held_out = np.zeros(size, bool)
-        is_held_out[held_out[start:stop] - first_row] = True
-        indices = np.flatnonzero(is_held_out == wants_held_out)
-        first_row += size
-        if len(indices):
-            yield {key: _take(values, indices) for key, values in rows.items()}
+        defaults = _defaults(fitted, splits, given, holds_out=is_job)
+        if warm_start is not None:
+            defaults |= shape_of_run(warm_start)
+        if network is not None:
+            defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
+        options, plan = _settle(given, defaults, splits, checkpoint, ranks)
 
+        torch.manual_seed(options.seed)
+        start = initial_network(fitted, options, ranks.device, splits["train"].rows, network, warm_start, vectors, say)
+        ranks.on_leader(lambda: checkpoint.begin(options, plan, fitted.fingerprint, start.identity, splits))
+        if tracker:
+            tracker.describe(options, splits)
 
-def _take(values: list[np.ndarray] | pa.Array, indices: np.ndarray) -> list[np.ndarray] | pa.Array:
-    return [column[indices] for column in values] if isinstance(values, list) else values.take(indices)
-
-
-def _is_sorted_by_label(source: EncodedRows) -> bool:
-    """Compares the variance of a label within blocks of neighbouring rows with its variance among all of them.
-
-    In shuffled rows the two are equal. In sorted rows nearly every block has one value, and so no variance. It reads
-    row groups from all over the table. If a label has one value in those, its others lie together elsewhere.
-    """
-    groups = np.unique(np.linspace(0, len(source.extents) - 1, _SAMPLED_GROUPS).round().astype(int))
-    for key in source.layout.label_keys.values():
-        chunks = (rows[key] for group in groups.tolist() for rows in source.read_groups([group], CHUNK_BYTES))
-        sizes, means, variances = [], [], []
-        for columns in chunks:
-            for start in range(0, len(columns[0]), _BLOCK_ROWS):
-                block = np.stack([column[start : start + _BLOCK_ROWS] for column in columns], axis=1).astype(float)
-                sizes.append(len(block))
-                means.append(block.mean(axis=0))
-                variances.append(block.var(axis=0).sum())
-        within = np.average(variances, weights=sizes)
-        deviations = np.array(means) - np.average(means, axis=0, weights=sizes)
-        between = np.average((deviations**2).sum(axis=1), weights=sizes)
-        if between >= _SORTED_SHARE * (within + between):
-            return True
-    return False
-
-
-@dataclass(frozen=True)
-class Feeds:
-    """Where a run's batches come from."""
-
-    train: Loader | PetastormFeed
-    validation: Loader | None
-    test: Loader | None
-    training_rows: Split  # Without those that are held out.
-
-
-@dataclass
-class Start:
-    """The start of a run, or its resumption. An option that is not given has the default that the run began with."""
-
-    fitted: FittedFeatures
-    splits: dict[str, Split]
-    output: Location
-    checkpoint: Checkpoint
-    ranks: Ranks
-    options: Training = field(init=False)
-    plan: Plan = field(init=False)
-
-    def defaults(self, given: dict[str, Any], holds_out: bool) -> dict[str, Any]:
-        """The default of every option, for these rows and features."""
-        rows, layout = self.splits["train"].rows, self.fitted.layout
-        ids = sum({ids.table: ids.cardinality for ids in layout.embedded}.values())
-        outputs = sum(target.width for target in layout.targets.values())
-        defaults = asdict(Training()) | defaults_by_data(rows, ids, outputs, given.get("sparse"))
-        has_fixed_length = "epochs" in given and self._target_encodings  # See `_refuse_leaky_holdout`.
-        if holds_out and "validation" not in self.splits and not has_fixed_length:
-            defaults["holdout"] = default_holdout(rows)
-        return defaults
-
-    def settle(self, given: dict[str, Any], defaults: dict[str, Any], earlier_defaults: dict[str, Any]) -> Training:
-        """`earlier_defaults` are those that this caller had when checkpoints did not hold theirs."""
-        if len(set(self.ranks.gather(self.checkpoint.resumes))) > 1:
-            raise self.checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
-        if given.get("holdout") and "validation" in self.splits:
-            raise SparkfeatError("holdout is for a run with no validation data, but there is some. Leave one out.")
-        stored = self.checkpoint.stored_plan(earlier_defaults)
-        self.options = options = Training(**(stored.defaults if stored else defaults) | given)
-        if options.holdout:
-            self._refuse_leaky_holdout()
-        if stored:
-            self.plan = stored
-        else:
-            copies = bool(options.holdout) or self.ranks.on_leader(lambda: _needs_mixing(self.splits["train"], options))
-            self.plan = Plan(defaults, copies_rows=copies, calls_own_loss=True)
-        return options
-
-    def open_feeds(self, start: dict[str, Any], say: Callable[[str], None]) -> Feeds:
-        """Checks the checkpoint first, so a refused run writes nothing. `start` is as in `Checkpoint.begin`."""
-        options, fitted, ranks = self.options, self.fitted, self.ranks
-        ranks.on_leader(lambda: self.checkpoint.begin(options, self.plan, fitted.fingerprint, start, self.splits))
-        splits = self.splits | (self._copies(say) if self.plan.copies_rows else {})
-        loaders = {
-            name: Loader(
-                split.data, fitted, shuffle=name == "train", seed=options.seed, **loader_options(options, ranks)
-            )
-            for name, split in splits.items()
-            if name != "train" or not self._uses_petastorm
-        }
+        if plan.copies_rows:
+            splits |= _copies(splits["train"], options, output / "shuffled", ranks, say)
         rows = splits["train"]
-        feed: Loader | PetastormFeed
-        if self._uses_petastorm:
-            feed = PetastormFeed(local_path(rows.data), fitted, rows.rows, options.batch_size, options.seed)
-        else:
-            feed = loaders["train"]
-        return Feeds(feed, loaders.get("validation"), loaders.get("test"), rows)
+        _require_rows_to_normalise(start.network, rows.rows, options.batch_size)
+        uses_petastorm = options.loader == "petastorm" and not plan.copies_rows  # Only `Loader` reads encoded rows.
+        # The run is not kept in a variable, because no reference to it may outlive the process group.
+        metrics = Run(
+            fitted=fitted,
+            options=options,
+            output=output,
+            checkpoint=checkpoint,
+            ranks=ranks,
+            start=start,
+            calls_own_loss=plan.calls_own_loss,
+            source=rows.source,
+            feed=PetastormFeed(rows, options) if uses_petastorm else rows.loader(options, ranks, shuffle=True),
+            held_out={name: split.loader(options, ranks) for name, split in splits.items() if name != "train"},
+            say=say,
+            shows_bar=progress and ranks.leads and ("ipykernel" in sys.modules or sys.stderr.isatty()),
+            tracker=tracker if ranks.leads else None,
+        ).run(facts or {})
+    return start.network, metrics
 
-    @property
-    def _target_encodings(self) -> list[str]:
-        return [feature.name for feature in self.fitted.features if isinstance(feature, TargetEncoded)]
 
-    def _refuse_leaky_holdout(self) -> None:
-        """The fit has put the held-out rows' labels into the others' inputs, from which a network can work them out."""
-        for name in self._target_encodings:
-            raise SparkfeatError(
-                f"Feature {name!r} was fitted on the labels of all the training rows, so none can be held out: they "
-                "would score too well. Give validation rows that the fit did not see, or give epochs and no holdout."
-            )
+def _require_trainable(fitted: FittedFeatures, output: Location) -> None:
+    targets = fitted.layout.targets
+    if not targets:
+        raise SparkfeatError(
+            "The features have no label to predict. Give infer_features a label=, or add a Label, and fit again."
+        )
+    for name, target in targets.items():
+        if target.per_step:
+            raise SparkfeatError(f"train predicts one label a row, but {name!r} is a Sequence. Write your own loop.")
+    if output.is_file():
+        raise SparkfeatError(f"output must be a folder, but {output} is a file. Choose another.")
 
-    @property
-    def _uses_petastorm(self) -> bool:
-        """A copy holds encoded rows, which only `Loader` reads."""
-        return self.options.loader == "petastorm" and not self.plan.copies_rows
 
-    def _copies(self, say: Callable[[str], None]) -> dict[str, Split]:
-        folder, holdout = self.output / "shuffled", self.options.holdout
-        paths = self.ranks.on_leader(lambda: copy_rows(self.splits["train"], holdout, folder))
-        copies = {name: Split.of(path, self.fitted) for name, path in paths.items()}
-        if self.ranks.leads:
-            reader = ", which sparkfeat's own loader reads" if self.options.loader == "petastorm" else ""
-            say(f"Training on a shuffled copy of the rows in {folder}{reader}")
-            if "validation" in copies:
-                say(f"There is no validation data, so {copies['validation'].rows:,} rows are held out")
-        return copies
+def _reporter(is_job: bool, is_silent: bool) -> Callable[[str], None]:
+    """What shows a line of progress."""
+    if is_silent:
+        return lambda _: None
+    return partial(logger.info, "%s") if is_job else partial(tqdm.write, file=sys.stderr)
+
+
+def _pinned_delta_tables(data: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Location]:
+    """For each split that is the latest version of a Delta table, a path that names the version to read."""
+    pinned = {}
+    versions: dict[Location, int] = {}  # Splits of one table read one version of it.
+    for name, path in data.items():
+        if is_path(path) and (choice := delta_choice(path)) and choice.is_latest:
+            folder = choice.folder.resolve()
+            if folder not in versions:
+                versions[folder] = checkpoint.version_to_read(name, choice.folder, read_contents(choice).snapshot)
+            pinned[name] = at_version(choice.folder, versions[folder])
+    return pinned
+
+
+def _defaults(
+    fitted: FittedFeatures, splits: Mapping[str, Split], given: Mapping[str, Any], holds_out: bool
+) -> dict[str, Any]:
+    """The default of every option, for these rows and features."""
+    rows = splits["train"].rows
+    ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
+    outputs = sum(target.width for target in fitted.layout.targets.values())
+    defaults = asdict(Training()) | defaults_by_data(rows, ids, outputs, given.get("sparse"))
+    has_fixed_length = "epochs" in given and _target_encodings(fitted)  # `_settle` would refuse a holdout.
+    if holds_out and "validation" not in splits and not has_fixed_length:
+        defaults["holdout"] = default_holdout(rows)
+    return defaults
+
+
+def _settle(
+    given: Mapping[str, Any],
+    defaults: dict[str, Any],
+    splits: Mapping[str, Split],
+    checkpoint: Checkpoint,
+    ranks: Ranks,
+) -> tuple[Training, Plan]:
+    """The run's options and its plan. A resumed run keeps the defaults and the plan that it began with."""
+    if given.get("holdout") and "validation" in splits:
+        raise SparkfeatError("holdout is for a run with no validation data, but there is some. Leave one out.")
+    plan = checkpoint.stored_plan(defaults)
+    options = Training(**(plan.defaults if plan else defaults) | dict(given))
+    if options.holdout and (names := _target_encodings(splits["train"].fitted)):
+        # The fit has put the held-out rows' labels into the others' inputs, from which a network can work them out.
+        raise SparkfeatError(
+            f"Feature {names[0]!r} was fitted on the labels of all the training rows, so none can be held out: they "
+            "would score too well. Give validation rows that the fit did not see, or give epochs and no holdout."
+        )
+    if plan is None:
+        copies_rows = bool(options.holdout) or ranks.on_leader(lambda: needs_mixing(splits["train"], options))
+        plan = Plan(defaults, copies_rows, calls_own_loss=True)
+    return options, plan
+
+
+def _target_encodings(fitted: FittedFeatures) -> list[str]:
+    return [feature.name for feature in fitted.features if isinstance(feature, TargetEncoded)]
+
+
+def _copies(
+    split: Split, options: Training, folder: Location, ranks: Ranks, say: Callable[[str], None]
+) -> dict[str, Split]:
+    paths = ranks.on_leader(lambda: copy_rows(split, options.holdout, folder))
+    copies = {name: Split.of(path, split.fitted) for name, path in paths.items()}
+    reader = ", which sparkfeat's own loader reads" if options.loader == "petastorm" else ""
+    say(f"Training on a shuffled copy of the rows in {folder}{reader}")
+    if "validation" in copies:
+        say(f"There is no validation data, so {copies['validation'].rows:,} rows are held out")
+    return copies
+
+
+def _require_rows_to_normalise(network: nn.Module, rows: int, batch_size: int) -> None:
+    if rows % batch_size == 1 and any(isinstance(layer, nn.BatchNorm1d) for layer in network.modules()):
+        raise SparkfeatError(
+            f"With {rows:,} rows and batch_size={batch_size}, the last batch has one row, which BatchNorm1d refuses. "
+            "Give another batch_size."
+        )

@@ -1,47 +1,94 @@
-"""A run's splits, as data that a `Loader` reads, and the checks that come before any training."""
+"""A run's splits: how they are opened and checked, and how their rows reach the training loop.
+
+Most rows are read where they lie. Two kinds are first written into the run's folder, as encoded datasets:
+
+- `prepared/` gets a Spark DataFrame, which a `Loader` cannot read, and text, which it would parse in every epoch.
+- `shuffled/` gets the training rows if some must be held out, or if a loader could not mix them well.
+"""
 
 import logging
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 
 from sparkfeat.columns.arrays import column_names, is_polars, is_table
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.layout import Layout
-from sparkfeat.loader.dataset import MANIFEST
+from sparkfeat.fitted.layout import Rows
+from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
 from sparkfeat.loader.raw import open_rows
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.sources.open import find_format, is_path, open_source
-from sparkfeat.storage.paths import Location, locate
+from sparkfeat.storage.digests import json_digest
+from sparkfeat.storage.paths import Location, local_path
 from sparkfeat.torch import Loader
+from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.jobs.local import encode_table
+from sparkfeat.workflow.training.ranks import Ranks
 
 logger = logging.getLogger("sparkfeat")
 
 CHUNK_BYTES = 16 << 20  # For a pass over a split's source.
 
+_PETASTORM_SHUFFLE_ROWS = 100_000
+_SAMPLED_GROUPS = 32
+_BLOCK_ROWS = 4_096
+_SORTED_SHARE = 0.1  # A label is sorted if a row's position in the table explains more of its variance than this.
+
 
 @dataclass(frozen=True)
 class Split:
     data: Any  # A table in memory, or a path.
+    fitted: FittedFeatures
     source: EncodedRows
 
     @classmethod
     def of(cls, data: Any, fitted: FittedFeatures) -> "Split":
-        return cls(data, open_rows(data, fitted, ()))
+        return cls(data, fitted, open_rows(data, fitted, ()))
 
     @property
     def rows(self) -> int:
         return sum(extent.rows for extent in self.source.extents)
 
+    def loader(self, options: Training, ranks: Ranks, shuffle: bool = False) -> Loader:
+        return Loader(
+            self.data,
+            self.fitted,
+            batch_size=options.batch_size,
+            shuffle=shuffle,
+            seed=options.seed,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            memory_mb=options.memory_mb,
+            pin_memory=ranks.device.type == "cuda",
+            device=ranks.device,
+            cache_dir=options.cache_dir,
+            cache_mb=options.cache_mb,
+        )
 
-def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
-    """Opens what `train` was given. Any error says which split it is about."""
+
+def open_split(
+    name: str, data: Any, fitted: FittedFeatures, output: Location, ranks: Ranks, checks_labels: bool
+) -> Split:
+    """Any error says which split it is about. `checks_labels` refuses a label that has one value."""
     try:
-        split = _open_split(name, data, fitted, output)
-        _require_varied_labels(name, split, fitted)
+        if _needs_encoding(data):
+            prepared = output / "prepared" / name
+            ranks.on_leader(lambda: _encode(data, fitted, prepared))
+            data = prepared
+        has_columns = not is_table(data) or column_names(data)
+        split = Split.of(data, fitted) if has_columns else None
+        if split is None or not split.rows:
+            raise SparkfeatError(f"The {name} data has no rows. Check its path, and how it was cut or filtered.")
+        _require_label_columns(name, split)
+        if checks_labels:
+            _require_varied_labels(name, split)
     except SparkfeatError as error:
         if f"{name} data" in str(error):
             raise
@@ -49,47 +96,37 @@ def checked_split(name: str, data: Any, fitted: FittedFeatures, output: Location
     return split
 
 
-def require_labels(layout: Layout, fitted: FittedFeatures, split: str, where: str) -> None:
-    """`layout` is that of the split's data, which may lack a label or the weight."""
-    for feature in fitted.features:
+def _needs_encoding(data: Any) -> bool:
+    if not is_path(data):
+        return hasattr(data, "mapInArrow") or not is_table(data) or is_polars(data, "LazyFrame")
+    return not (data / MANIFEST).is_file() and find_format(data) not in (None, "parquet", "tfrecord", "delta")
+
+
+def _encode(data: Any, fitted: FittedFeatures, target: Location) -> None:
+    if hasattr(data, "mapInArrow"):
+        from sparkfeat.spark.dataset import write_encoded
+
+        write_encoded(fitted, data, target, keep=(), overwrite=True)
+    else:
+        encode_table(open_source(data, fitted, fitted._input_columns, {}), fitted, target, shuffle=False, origin=None)
+
+
+def _require_label_columns(name: str, split: Split) -> None:
+    layout = split.source.layout  # It lacks each label or weight whose column the data lacks.
+    for feature in split.fitted.features:
         if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
             continue
         column = feature.columns[0]
         if feature.is_label:
-            raise SparkfeatError(f"Label column {column!r} is not in {where}. Training and its scores need it.")
-        if split == "train":
-            raise SparkfeatError(f"Weight column {column!r} is not in {where}. Training needs it.")
-        logger.info("The %s data has no column %r, so its rows all have the same weight", split, column)
+            raise SparkfeatError(f"Label column {column!r} is not in the {name} data. Training and its scores need it.")
+        if name == "train":
+            raise SparkfeatError(f"Weight column {column!r} is not in the {name} data. Training needs it.")
+        logger.info("The %s data has no column %r, so its rows all have the same weight", name, column)
 
 
-def _open_split(name: str, data: Any, fitted: FittedFeatures, output: Location) -> Split:
-    """What a `Loader` cannot read as it is, such as a Spark DataFrame or CSV, is encoded into `output` first."""
-    prepared = output / "prepared" / name
-    if is_path(data):
-        data = locate(data)
-        is_readable = (data / MANIFEST).is_file() or find_format(data) in (None, "parquet", "tfrecord", "delta")
-    else:
-        is_readable = is_table(data) and not is_polars(data, "LazyFrame")
-
-    if hasattr(data, "mapInArrow"):
-        from sparkfeat.spark.dataset import write_encoded
-
-        write_encoded(fitted, data, prepared, keep=(), overwrite=True)
-        data = prepared
-    elif not is_readable:
-        encode_table(open_source(data, fitted, fitted._input_columns, {}), fitted, prepared, shuffle=False, origin=None)
-        data = prepared
-
-    has_columns = not is_table(data) or column_names(data)
-    split = Split.of(data, fitted) if has_columns else None
-    if split is None or not split.rows:
-        raise SparkfeatError(f"The {name} data has no rows. Check how it was cut or filtered.")
-    require_labels(split.source.layout, fitted, name, f"the {name} data")
-    return split
-
-
-def _require_varied_labels(name: str, split: Split, fitted: FittedFeatures) -> None:
+def _require_varied_labels(name: str, split: Split) -> None:
     """It reads training rows only until each label has shown two values. It reads, and so checks, all others."""
+    fitted = split.fitted
     label_keys = fitted.layout.label_keys
     firsts: dict[str, torch.Tensor] = {}
     constant = list(label_keys)
@@ -108,3 +145,124 @@ def _require_varied_labels(name: str, split: Split, fitted: FittedFeatures) -> N
             f"Label {label!r} has a single {'value' if task == 'regression' else 'class'} in the {name} data: "
             f"{value!r}. Shuffle the rows before you split them, or give more."
         )
+
+
+def needs_mixing(split: Split, options: Training) -> bool:
+    """Whether a loader's shuffle, which sees one window of rows at a time, would leave the batches unlike the table."""
+    source = split.source
+    if source.is_shuffled:
+        return False
+    if options.loader == "petastorm":
+        return split.rows > _PETASTORM_SHUFFLE_ROWS and _is_sorted_by_label(source)
+    window_bytes = (options.memory_mb << 20) // 4
+    sizes = [extent.rows * extent.row_bytes for extent in source.extents]
+    if sum(sizes) <= window_bytes:
+        return False
+    return 2 * max(sizes) > window_bytes or _is_sorted_by_label(source)
+
+
+def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Location]:
+    """Writes the datasets `train` and, with a `holdout`, `validation` into the folder, unless they are there.
+
+    Both are shuffled. The number of rows alone decides which are held out, so every seed and every resumed run has the
+    same ones.
+    """
+    source = split.source
+    count = min(math.ceil(round(holdout * split.rows, 6)), split.rows - 1)
+    held_out = np.sort(np.random.default_rng(0).choice(split.rows, count, replace=False))
+    origin = json_digest([source.digest, source.fingerprint, count])
+    paths = {name: folder / name for name in (("train", "validation") if count else ("train",))}
+    for name, path in paths.items():
+        if (path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin:
+            continue
+        with open_dataset(path, overwrite=True) as write:
+            rows = _chosen_rows(source, held_out, wants_held_out=name == "validation")
+            parts = list(write_parts(write.pending, source.layout, rows))
+            parts = shuffled_here(write.pending, parts, source.layout.row_bytes)
+            commit_dataset(write, parts, source.all_features, source.fitted, (), origin, True, source.snapshot)
+    return paths
+
+
+def _chosen_rows(source: EncodedRows, held_out: np.ndarray, wants_held_out: bool) -> Iterator[Rows]:
+    """The rows whose numbers are in the sorted array `held_out`, or else all the others."""
+    first_row = 0
+    for rows in source.read_groups(range(len(source.extents)), CHUNK_BYTES):
+        size = len(rows[next(iter(source.layout.label_keys.values()))][0])
+        start, stop = np.searchsorted(held_out, [first_row, first_row + size])
+        is_held_out = np.zeros(size, bool)
+        is_held_out[held_out[start:stop] - first_row] = True
+        indices = np.flatnonzero(is_held_out == wants_held_out)
+        first_row += size
+        if len(indices):
+            yield {key: _take(values, indices) for key, values in rows.items()}
+
+
+def _take(values: list[np.ndarray] | pa.Array, indices: np.ndarray) -> list[np.ndarray] | pa.Array:
+    return [column[indices] for column in values] if isinstance(values, list) else values.take(indices)
+
+
+def _is_sorted_by_label(source: EncodedRows) -> bool:
+    """Compares the variance of a label within blocks of neighbouring rows with its variance among all of them.
+
+    In shuffled rows the two are equal. In sorted rows nearly every block has one value, and so no variance. It reads
+    row groups from all over the table. If a label has one value in those, its others lie together elsewhere.
+    """
+    groups = np.unique(np.linspace(0, len(source.extents) - 1, _SAMPLED_GROUPS).round().astype(int))
+    for key in source.layout.label_keys.values():
+        chunks = (rows[key] for group in groups.tolist() for rows in source.read_groups([group], CHUNK_BYTES))
+        sizes, means, variances = [], [], []
+        for columns in chunks:
+            for start in range(0, len(columns[0]), _BLOCK_ROWS):
+                block = np.stack([column[start : start + _BLOCK_ROWS] for column in columns], axis=1).astype(float)
+                sizes.append(len(block))
+                means.append(block.mean(axis=0))
+                variances.append(block.var(axis=0).sum())
+        within = np.average(variances, weights=sizes)
+        deviations = np.array(means) - np.average(means, axis=0, weights=sizes)
+        between = np.average((deviations**2).sum(axis=1), weights=sizes)
+        if between >= _SORTED_SHARE * (within + between):
+            return True
+    return False
+
+
+class PetastormFeed:
+    """Petastorm behind the methods of `Loader` that the loop calls. It can resume only between epochs."""
+
+    def __init__(self, split: Split, options: Training) -> None:
+        self._split = split
+        self._options = options
+        self._epoch = 0
+
+    def __len__(self) -> int:
+        return math.ceil(self._split.rows / self._options.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        from sparkfeat.petastorm import make_batch_reader, make_transform_spec  # noqa: I001
+        from petastorm.pytorch import BatchedDataLoader
+
+        fitted, batch_size = self._split.fitted, self._options.batch_size
+        reader = make_batch_reader(
+            f"file://{local_path(self._split.data)}",
+            schema_fields=[f"(?i){re.escape(column)}" for column in fitted._input_columns],
+            transform_spec=make_transform_spec(fitted),
+            seed=(self._options.seed + self._epoch) % 2**32,
+            workers_count=2,
+            results_queue_size=2,
+        )
+        with BatchedDataLoader(reader, batch_size, shuffling_queue_capacity=_PETASTORM_SHUFFLE_ROWS) as batches:
+            yield from batches
+
+
+def require_petastorm(path: Location, ranks: Ranks) -> None:
+    require_extra("petastorm", "petastorm")
+    if ranks.world_size > 1:
+        raise SparkfeatError(
+            "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
+            "Set train.loader to sparkfeat, or train in one process."
+        )
+    if (format_ := find_format(local_path(path))) != "parquet":
+        name = "TFRecord" if format_ == "tfrecord" else "a Delta table"
+        raise SparkfeatError(f"Petastorm reads only Parquet, and {path} is {name}. Set train.loader to sparkfeat.")

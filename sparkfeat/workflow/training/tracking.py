@@ -5,49 +5,52 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.tracking import fluent
+from msgspec.structs import asdict
 
 from sparkfeat.errors import warn
-from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.mlflow import log_model
 from sparkfeat.storage.files import read_if_there, write_whole
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.config_schema import Tracking
+from sparkfeat.workflow.config_schema import Tracking, Training
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID
+from sparkfeat.workflow.training.splits import Split
 
-# MLflow's own defaults would hold the training up for minutes.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+# With MLflow's own limits, a store that is down would hold the training up for minutes. The model's upload keeps those.
+_SHORT_LIMITS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 _MODEL_TAG = "sparkfeat.model"
 
 
 class Tracker:
-    """Each call sends whatever MLflow still lacks, so a resumed or repeated job completes the same run there.
+    """Each call sends whatever MLflow still lacks, so a resumed or repeated job completes the same run there."""
 
-    Args:
-        versions: The version of each split that is from a Delta table.
-    """
-
-    def __init__(self, config: Config, options: Tracking, fitted: FittedFeatures, versions: Mapping[str, int]) -> None:
+    def __init__(self, config: Config, options: Tracking) -> None:
         self._config = config
         self._options = options
         self._has_failed = False
-        self._parameters = {f"train.{name}": value for name, value in asdict(config.train).items()}
-        self._parameters |= {f"data.{split}.version": version for split, version in versions.items()}
-        self._parameters |= {f"data.{split}": table.as_written for split, table in config.data.items()}
+        self._parameters: dict[str, Any] = {f"data.{split}": table for split, table in config.data.items()}
+        self._id_file = config.output / MLFLOW_RUN_ID
+        self._run_id = ""
+
+    def describe(self, training: Training, splits: Mapping[str, Split]) -> None:
+        """Notes the parameters that are known only once the run is set up. It sends nothing."""
+        self._parameters |= {f"train.{name}": value for name, value in asdict(training).items()}
+        for name, split in splits.items():
+            if split.source.snapshot:
+                self._parameters[f"data.{name}.version"] = split.source.snapshot.version
+        fitted = splits["train"].fitted
         self._parameters["fingerprint"] = fitted.fingerprint
         if fitted.data_version is not None:
             self._parameters["fit.data_version"] = fitted.data_version
-        self._id_file = config.output / MLFLOW_RUN_ID
-        self._run_id = ""
 
     def log_epochs(self, history: Sequence[Mapping[str, Any]]) -> None:
         """After a failure it does nothing, so that the training waits for the store only once."""
         if not self._has_failed:
-            with self._tolerating("Training goes on, and tries again at its end."):
+            with self._tolerating("Training goes on, and tries again at its end."), _short_limits():
                 self._send(history)
 
     def finish(self, history: Sequence[Mapping[str, Any]], metrics: Mapping[str, Any], model_digest: str) -> None:
@@ -55,9 +58,10 @@ class Tracker:
             f"The run is whole in {self._config.output}. To log it, run `sparkfeat train {self._config.path}` again."
         )
         with self._tolerating(again):
-            client = self._send(history)
-            final = {_final_name(name): value for name, value in metrics.items()}
-            client.log_batch(self._run_id, _metrics(final, len(history)))
+            with _short_limits():
+                client = self._send(history)
+                final = {_final_name(name): value for name, value in metrics.items()}
+                client.log_batch(self._run_id, _metrics(final, len(history)))
             if self._options.log_model and client.get_run(self._run_id).data.tags.get(_MODEL_TAG) != model_digest:
                 self._log_model()
                 client.set_tag(self._run_id, _MODEL_TAG, model_digest)
@@ -65,7 +69,7 @@ class Tracker:
 
     def fail(self) -> None:
         if self._run_id and not self._has_failed:
-            with self._tolerating("Its run there stays open."):
+            with self._tolerating("Its run there stays open."), _short_limits():
                 mlflow.MlflowClient(self._options.tracking_uri).set_terminated(self._run_id, "FAILED")
 
     def _send(self, history: Sequence[Mapping[str, Any]]) -> mlflow.MlflowClient:
@@ -96,28 +100,38 @@ class Tracker:
         return run
 
     def _log_model(self) -> None:
-        """MLflow logs a model only to its process-wide store and run."""
-        before = mlflow.get_tracking_uri()
-        mlflow.set_tracking_uri(self._options.tracking_uri or before)
+        """MLflow logs a model only to its process-wide store and run. The caller's are put back afterwards."""
+        store, experiment = mlflow.get_tracking_uri(), fluent._active_experiment_id
+        mlflow.set_tracking_uri(self._options.tracking_uri or store)
+        # `start_run` refuses a run outside the experiment of `set_experiment`, which no public function unsets.
+        fluent._active_experiment_id = None
         try:
             with mlflow.start_run(self._run_id, nested=mlflow.active_run() is not None):
                 log_model(self._config.output, registered_model_name=self._options.registered_model_name)
         finally:
-            mlflow.set_tracking_uri(before)
+            fluent._active_experiment_id = experiment
+            mlflow.set_tracking_uri(store)
 
     @contextlib.contextmanager
     def _tolerating(self, consequence: str) -> Iterator[None]:
-        unset = _PATIENCE.keys() - os.environ.keys()
-        os.environ.update({name: _PATIENCE[name] for name in unset})
         try:
             yield
         except Exception as error:  # Each kind of store has errors of its own.
             self._has_failed = True
             cause = " ".join(str(error).split())[:300].rstrip(".")
             warn(f"Cannot log to MLflow: {cause}. {consequence}")
-        finally:
-            for name in unset:
-                del os.environ[name]
+
+
+@contextlib.contextmanager
+def _short_limits() -> Iterator[None]:
+    """A limit that the user has set stays as it is."""
+    unset = _SHORT_LIMITS.keys() - os.environ.keys()
+    os.environ.update({name: _SHORT_LIMITS[name] for name in unset})
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _final_name(name: str) -> str:

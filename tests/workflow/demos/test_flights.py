@@ -50,7 +50,7 @@ def test_the_demo_learns_to_predict_delays(spark, demo):
     assert (metrics["flights"], metrics["cancelled_flights"]) == (336_776, 8_255)
     assert sum(metrics[f"{split}_rows"] for split in ("train", "validation", "test")) == 336_776 - 8_255
     assert metrics["test_auc"] >= 0.73
-    assert {"features", "checkpoint", "model", "curve.png"} <= {path.name for path in demo.iterdir()}
+    assert {"features", "checkpoint", "model", "curves.html"} <= {path.name for path in demo.iterdir()}
     for split in ("train", "validation", "test"):
         days = spark.read.parquet(str(demo / "data" / split)).select("day").distinct().collect()
         assert {row.day % 5 == 0 for row in days} == {split == "test"}

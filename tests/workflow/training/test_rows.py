@@ -14,8 +14,7 @@ from sparkfeat.torch import Loader, Predictor
 from sparkfeat.workflow import train
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training import loop
-from sparkfeat.workflow.training.setup import copy_rows
-from sparkfeat.workflow.training.splits import Split
+from sparkfeat.workflow.training.splits import Split, copy_rows
 from tests.helpers import joined
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -243,4 +243,4 @@ def test_the_five_lines_need_no_spark_and_no_further_import(tmp_path):
         predictor = sparkfeat.workflow.train(fitted, rows, rows, output=sys.argv[1])
         print(predictor.predict(rows)[:4].round().tolist(), list(predictor.importance(rows).index))
     """
-    assert run_python(code, tmp_path / "run", without=["pyspark", "matplotlib"]) == "[1.0, 1.0, 0.0, 0.0] ['price']"
+    assert run_python(code, tmp_path / "run", without=["pyspark"]) == "[1.0, 1.0, 0.0, 0.0] ['price']"

@@ -36,7 +36,8 @@ def test_training_writes_a_model_and_its_scores(make_job, options):
     job = make_job().fitted()
     assert main(["train", job.write(**options)]) == 0
     assert_scores_cover_every_row(job)
-    assert (job.output / "curve.png").read_bytes().startswith(b"\x89PNG")
+    page = (job.output / "curves.html").read_text()
+    assert (page.count("<svg"), page.count("<circle")) == (2, 3 * 4)  # Two losses and an AUC, for four epochs.
 
 
 @pytest.mark.slow
