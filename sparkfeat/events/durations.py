@@ -1,4 +1,12 @@
-"""Lengths of time as people write them, such as `10m`."""
+"""Units of time: durations as people write them, such as `10m`, and the unit of times that are plain numbers.
+
+A date between 1990 and 2050 is about 1e9 in seconds, 1e12 in milliseconds, 1e15 in microseconds and 1e18 in
+nanoseconds. These four ranges are far apart, so a number in one of them suggests its unit.
+
+That alone proves nothing: 1.7e9 is a day in 2023 in seconds, and also day 20 of a clock that counts milliseconds from
+zero. But such a clock passes through the numbers between the ranges, and dates do not. So `require_unit` takes numbers
+for dates only where next to none of them lie outside the four ranges.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +22,11 @@ _UNITS = {"us": 1, "ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND
 _UNITS["w"] = 7 * _UNITS["d"]
 _LONGEST = 3_650_000 * _UNITS["d"]
 
+DATE_SECONDS = (631_152_000, 2_524_608_000)  # From 1990 up to 2050.
+
+_DATES_PER_STRAY = 100  # One stray number among this many dates does not make them a clock from zero.
+_DATES_BESIDE_ZERO = 10  # Beside this many dates, 0 or -1 stands for a missing time, and not for the clock's start.
+
 
 def microseconds(what: str, text: Any, least: int = 0) -> int:
     """A day is always 24 hours. `what` names the duration in an error."""
@@ -28,26 +41,11 @@ def microseconds(what: str, text: Any, least: int = 0) -> int:
     return length
 
 
-# Tells from the size of times that are numbers whether they count another unit than the one that was given.
-#
-# A date between 1990 and 2050 is about 1e9 in seconds, 1e12 in milliseconds, 1e15 in microseconds and 1e18 in
-# nanoseconds. These four ranges are far apart, so a number in one of them suggests its unit.
-#
-# That alone proves nothing: 1.7e9 is a day in 2023 in seconds, and also day 20 of a clock that counts milliseconds from
-# zero. But such a clock passes through the numbers between the ranges, and dates do not. So numbers are taken for dates
-# only where next to none of them lie outside the four ranges.
-
-DATE_SECONDS = (631_152_000, 2_524_608_000)  # From 1990 up to 2050.
-
-_DATES_PER_STRAY = 100  # One stray number among this many dates does not make them a clock from zero.
-_DATES_BESIDE_ZERO = 10  # Beside this many dates, 0 or -1 stands for a missing time, and not for the clock's start.
-
-
 @dataclass(frozen=True)
-class Sizes:
+class Magnitudes:
     """How large the numbers in one column of times are."""
 
-    column: str  # As an error names it.
+    label: str  # The column, as an error names it.
     dates: Mapping[str, int]  # By unit, how many numbers are dates in it. Units with none are left out.
     examples: Mapping[str, float]  # By unit, one such number.
     others: int  # How many positive numbers are dates in no unit.
@@ -60,22 +58,22 @@ class Sizes:
         return self.others * _DATES_PER_STRAY > dates or (self.has_zero and dates < _DATES_BESIDE_ZERO)
 
 
-def require_unit(columns: Sequence[Sizes], unit: str | None) -> None:
+def require_unit(columns: Sequence[Magnitudes], unit: str | None) -> None:
     """Refuses times that are not in `unit`. With no unit only their order matters, so they need only agree."""
-    for sizes in columns:
-        if unit is not None and sizes.largest >= (LAST_SECOND + 1) * PER_SECOND[unit]:
-            likely = [name for name in sizes.dates if PER_SECOND[name] > PER_SECOND[unit]]
+    for column in columns:
+        if unit is not None and column.largest >= (LAST_SECOND + 1) * PER_SECOND[unit]:
+            likely = [name for name in column.dates if PER_SECOND[name] > PER_SECOND[unit]]
             hint = f", which looks like {likely[0]!r}" if likely else ""
             raise SparkfeatError(
-                f"Column {sizes.column} holds {sizes.largest:.0f}, which with timeUnit={unit!r} is past the year 9999. "
-                f"Give the unit that all the times have{hint}."
+                f"Column {column.label} holds {column.largest:.0f}, which with timeUnit={unit!r} is past the year "
+                f"9999. Give the unit that all the times have{hint}."
             )
-    if any(sizes.counts_from_zero for sizes in columns):
+    if any(column.counts_from_zero for column in columns):
         return
-    found = {found_unit: sizes for sizes in columns for found_unit in sizes.dates}
+    found = {found_unit: column for column in columns for found_unit in column.dates}
     shown = [
-        f"column {sizes.column} holds {sizes.examples[name]:.0f}, which is a date in {name!r}"
-        for name, sizes in found.items()
+        f"column {column.label} holds {column.examples[name]:.0f}, which is a date in {name!r}"
+        for name, column in found.items()
     ]
     if len(found) > 1:
         raise SparkfeatError(f"The times are in different units: {', and '.join(shown)}. Convert them to one.")

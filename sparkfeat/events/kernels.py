@@ -1,4 +1,4 @@
-"""Aggregates over each row's windows, with no work for each event in a window."""
+"""The kernels that `annotate` runs: aggregates over rolling windows (`Rolling`), and histories (`Latest`)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,18 +8,22 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.events.durations import SECOND
-from sparkfeat.events.stream import Summary, Timeline, stretches
+from sparkfeat.events.stream import Kernel, Timeline, row_chunks
 from sparkfeat.statistics.exact_sums import DIGIT_BITS, digits
 
 # The function that each name stands for.
 FUNCTIONS = {name: name for name in ("count", "sum", "mean", "min", "max", "time_since_last")}
-FUNCTIONS |= {"minimum": "min", "maximum": "max"}
 NEED_NUMBERS = ("sum", "mean", "min", "max")
+
+FUNCTIONS |= {"minimum": "min", "maximum": "max"}
 
 
 @dataclass(frozen=True)
-class Rolling(Summary):
-    """Its columns go by input, then by function, then by window. Every input is a double."""
+class Rolling(Kernel):
+    """Aggregates over each row's windows, with no work for each event in a window.
+
+    Its columns go by input, then by function, then by window. Every input is a double.
+    """
 
     functions: Sequence[str]
     windows: Sequence[int]
@@ -33,7 +37,7 @@ class Rolling(Summary):
             series = _Series(values.to_numpy(zero_copy_only=False), events.times - self.delay)
             windows = [_Windows(series, series.before[first], series.before[stops], times) for first in starts]
             columns += [window.aggregate(function) for function in self.functions for window in windows]
-        for rows in stretches(len(times), len(columns)):
+        for rows in row_chunks(len(times), len(columns)):
             yield [column[rows] for column in columns]
 
     def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
@@ -52,8 +56,11 @@ class _Series:
 
     @cached_property
     def running_sums(self) -> list[tuple[int, np.ndarray]]:
-        """Of each place's digits. With doubles, one huge value would spoil the sums of every later window."""
-        return [(place, np.append(0, np.cumsum(digit))) for place, digit in digits(self.values)]
+        """For each power of `digits`, the running sum of the digits there. A window's sum is a difference of two.
+
+        With running sums of doubles, one huge value would spoil every later window.
+        """
+        return [(power, np.append(0, np.cumsum(digit))) for power, digit in digits(self.values)]
 
 
 class _Windows:
@@ -81,12 +88,15 @@ class _Windows:
     @cached_property
     def _sums(self) -> np.ndarray:
         sums = np.zeros(len(self._counts))
-        for place, running in self._series.running_sums:
-            sums += np.ldexp((running[self._stops] - running[self._starts]).astype(np.float64), DIGIT_BITS * place)
+        for power, running in self._series.running_sums:
+            sums += np.ldexp((running[self._stops] - running[self._starts]).astype(np.float64), DIGIT_BITS * power)
         return sums
 
     def _extremes(self, better: np.ufunc) -> np.ndarray:
-        """Two runs of 2^level values cover a window. Each level's runs come from those of the level below."""
+        """Two overlapping runs of 2^level values cover a window: for 6 values, the first 4 and the last 4.
+
+        The extremes of each level's runs come from those of the level below.
+        """
         levels = np.frexp(self._counts)[1] - 1
         extremes = np.zeros(len(levels))
         runs = self._series.values
@@ -98,11 +108,10 @@ class _Windows:
         return extremes
 
 
-# Each row's latest earlier values.
-
-
 @dataclass(frozen=True)
-class Latest(Summary):
+class Latest(Kernel):
+    """Lists each row's latest earlier values that are not null, oldest first."""
+
     max_length: int
 
     def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
@@ -110,11 +119,11 @@ class Latest(Summary):
         is_present = values.is_valid().to_numpy(zero_copy_only=False)
         present = np.flatnonzero(is_present)
         starts, stops = self._spans(events, is_present, groups, times)
-        for rows in stretches(len(times), int((stops - starts).max()) + 1):
+        for rows in row_chunks(len(times), int((stops - starts).max()) + 1):
             lengths = stops[rows] - starts[rows]
             offsets = np.append(0, np.cumsum(lengths))
-            places = np.repeat(starts[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-            yield [pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.take(present[places]))]
+            indices = np.repeat(starts[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
+            yield [pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.take(present[indices]))]
 
     def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
         is_present = events.values[0].is_valid().to_numpy(zero_copy_only=False)

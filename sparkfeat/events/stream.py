@@ -1,7 +1,9 @@
 """Walks through rows and events that are sorted by key and time, a chunk at a time.
 
-Between two chunks it keeps only the events that a later row of the last key may still see. So a key may have more
-events than fit in memory.
+A row sees the events of its key that became visible before its time. `annotate` puts the events of a chunk on a
+`Timeline`, where those that a row sees are one span, and a `Kernel` computes the row's new columns from that span.
+Between two chunks it keeps only the events that the kernel may need for a later row of the last key. So a key may have
+more events than fit in memory.
 """
 
 from abc import ABC, abstractmethod
@@ -13,9 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Finds the events that a row may see: those of its key that became visible before its time.
-
 _NO_GROUP = -1  # Of a row with a null key or time. It comes before every event, and so sees none.
+
+_CHUNK_ROWS = 1 << 16
+_CHUNK_BYTES = 64 << 20
+_BATCH_VALUES = 1 << 20  # Of the results, in one batch that goes out.
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,10 @@ class Timeline:
     def group_starts(self, groups: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.groups, groups)
 
-    def take(self, places: np.ndarray) -> "Timeline":
+    def take(self, indices: np.ndarray) -> "Timeline":
         """A copy of some events, which must be of one group, as group 0."""
-        values = [column.take(places) for column in self.values]
-        return Timeline(np.zeros(len(places), np.int64), self.times[places], values)
+        values = [column.take(indices) for column in self.values]
+        return Timeline(np.zeros(len(indices), np.int64), self.times[indices], values)
 
     def then(self, later: "Timeline") -> "Timeline":
         values = [pa.concat_arrays(pair) for pair in zip(self.values, later.values, strict=True)]
@@ -47,35 +51,21 @@ class Timeline:
         return _sortable(self.groups, self.times)
 
 
-def _sortable(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The pairs as complex numbers, which NumPy orders by their real parts first. Each part is exact in a double."""
-    # The imaginary part has a time's low 44 bits. Its high 20 go below the group, with a further bit for their sign.
-    pairs = np.empty(len(times), np.complex128)
-    pairs.real = (groups << 21) + (times >> 44)
-    pairs.imag = times & ((1 << 44) - 1)
-    return pairs
-
-
-_CHUNK_ROWS = 1 << 16
-_CHUNK_BYTES = 64 << 20
-_BATCH_VALUES = 1 << 20  # Of the results, in one batch that goes out.
-
-
-class Summary(ABC):
-    """What a row learns from the events that it sees."""
+class Kernel(ABC):
+    """Computes new columns for rows, from the events that each of them sees. It knows nothing of Spark."""
 
     @abstractmethod
     def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
-        """The new columns for rows with these groups and times, for one stretch of the rows after another."""
+        """The new columns for rows with these groups and times, for one chunk of the rows after another."""
 
     @abstractmethod
     def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """The places of the events that a row of this group [1] may need, if it has this time [1] or a later one."""
+        """The indices of the events that a row of this group [1] may need, if it has this time [1] or a later one."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Where a stream has what. Its first columns are those that a row passes on."""
+    """The positions of the stream's columns. The first ones are those that a row passes on."""
 
     passed: int  # How many those are.
     keys: Sequence[int]
@@ -85,44 +75,56 @@ class Stream:
     lag: int  # From an event's time in the stream to when it is visible.
 
 
-def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, summary: Summary) -> Iterator[list[pa.Array]]:
-    """Yields the columns of batches of rows: those that are passed on, and then the summary's."""
+def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, kernel: Kernel) -> Iterator[list[pa.Array]]:
+    """Yields the columns of batches of rows: those that are passed on, and then the kernel's."""
     batches = iter(batches)
     carried: Timeline | None = None
     last_key: list[pa.Array] = []
     # A chunk is as long as what is carried into it, so that the work on that is spread over as many rows.
     while columns := _next_chunk(batches, max(_CHUNK_ROWS, len(carried.times) if carried else 0)):
         keys = [columns[position] for position in stream.keys]
-        is_placed = np.logical_and.reduce([_is_valid(column) for column in [*keys, columns[stream.time]]])
-        placed = np.flatnonzero(is_placed)
-        keys = [_take(key, placed) for key in keys]
-        groups = np.full(len(is_placed), _NO_GROUP)
-        groups[placed] = _number_groups(keys, last_key)
+        # A row or an event with a null key or time takes no part.
+        is_complete = np.logical_and.reduce([_is_valid(column) for column in [*keys, columns[stream.time]]])
+        complete = np.flatnonzero(is_complete)
+        keys = [_take(key, complete) for key in keys]
+        groups = np.full(len(is_complete), _NO_GROUP)
+        groups[complete] = _number_groups(keys, last_key)
         times = columns[stream.time].fill_null(0).to_numpy()
 
         if stream.is_row is None:
-            rows, event_places = np.arange(len(times)), placed
+            rows, event_indices = np.arange(len(times)), complete
         else:
             is_row = columns[stream.is_row].to_numpy(zero_copy_only=False)
-            rows, event_places = np.flatnonzero(is_row), np.flatnonzero(is_placed & ~is_row)
-        values = [_take(columns[position], event_places) for position in stream.values]
-        events = Timeline(groups[event_places], times[event_places] + stream.lag, values)
+            rows, event_indices = np.flatnonzero(is_row), np.flatnonzero(is_complete & ~is_row)
+        values = [_take(columns[position], event_indices) for position in stream.values]
+        events = Timeline(groups[event_indices], times[event_indices] + stream.lag, values)
         events = carried.then(events) if carried else events
 
         passed = [_take(column, rows) for column in columns[: stream.passed]]
         start = 0
-        for results in summary.results(events, groups[rows], times[rows]) if len(rows) else ():
-            yield [*(column.slice(start, len(results[0])) for column in passed), *results]
-            start += len(results[0])
-        if len(placed):
-            carried = events.take(summary.needed(events, groups[placed[-1:]], times[placed[-1:]]))
+        for results in kernel.results(events, groups[rows], times[rows]) if len(rows) else ():
+            count = len(results[0])
+            yield [*(column.slice(start, count) for column in passed), *results]
+            start += count
+
+        if len(complete):  # The last key may go on in the next chunk.
+            carried = events.take(kernel.needed(events, groups[complete[-1:]], times[complete[-1:]]))
             last_key = [key.take([len(key) - 1]) for key in keys]
 
 
-def stretches(rows: int, values_per_row: int) -> Iterator[slice]:
-    """Cuts rows so that the results of each stretch make a batch of a moderate size."""
+def row_chunks(rows: int, values_per_row: int) -> Iterator[slice]:
+    """Cuts rows so that the results of each chunk make a batch of a moderate size."""
     step = max(1, _BATCH_VALUES // values_per_row)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _sortable(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The pairs as complex numbers, which NumPy orders by their real parts first. Each part is exact in a double."""
+    # The imaginary part has a time's low 44 bits. Its high 20 go below the group, with a further bit for their sign.
+    pairs = np.empty(len(times), np.complex128)
+    pairs.real = (groups << 21) + (times >> 44)
+    pairs.imag = times & ((1 << 44) - 1)
+    return pairs
 
 
 def _next_chunk(batches: Iterator[pa.RecordBatch], wanted_rows: int) -> list[pa.Array]:
@@ -150,6 +152,6 @@ def _is_valid(values: pa.Array) -> np.ndarray:
     return values.is_valid().to_numpy(zero_copy_only=False)
 
 
-def _take(values: pa.Array, places: np.ndarray) -> pa.Array:
-    """`places` ascend, so as many as there are values are all of them."""
-    return values if len(places) == len(values) else values.take(places)
+def _take(values: pa.Array, indices: np.ndarray) -> pa.Array:
+    """`indices` ascend, so as many as there are values are all of them."""
+    return values if len(indices) == len(values) else values.take(indices)

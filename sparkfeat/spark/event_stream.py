@@ -1,4 +1,8 @@
-"""Brings rows together with the events of their keys, as one sorted stream that Python walks through."""
+"""Brings rows together with the events of their keys, as one sorted stream that Python walks through.
+
+Spark shuffles by key and sorts by key and time, with no join, so the work does not grow with the size of a window.
+`sparkfeat.events.stream` does the rest in each partition. `Columns` gives the keys, times and values as expressions.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,13 +16,22 @@ from sparkfeat.columns.keys import require_key_type
 from sparkfeat.columns.times import DAY, PER_SECOND
 from sparkfeat.columns.types import family, stem
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.events.durations import DATE_SECONDS, SECOND, Sizes, require_unit
-from sparkfeat.events.stream import Stream, Summary, annotate
+from sparkfeat.events.durations import DATE_SECONDS, SECOND, Magnitudes, require_unit
+from sparkfeat.events.stream import Kernel, Stream, annotate
 from sparkfeat.spark.schema import column_types, numbered, numbered_paths, quoted
 from sparkfeat.spark.tasks import collect
 from sparkfeat.spark.transform import require_new_columns
 
-# The keys, times and values of a table of events, as Spark expressions.
+
+@dataclass(frozen=True)
+class Timing:
+    """Which events a row sees."""
+
+    keys: Sequence[str]
+    time: str
+    known_at: str | None
+    delay: int
+    unit: str | None  # Of times that are numbers.
 
 
 class Columns:
@@ -43,7 +56,7 @@ class Columns:
         return column if self.spark_type(name) == self._paths[name][1] else column.cast(self.spark_type(name))
 
     def position(self, name: str) -> int | None:
-        """The place of a column whose `value` is the column as it stands, so that Python needs no copy of it."""
+        """The position of a column whose `value` is the column as it stands, so that Python needs no copy of it."""
         path, type_ = self._paths[name]
         is_as_it_stands = len(path) == 1 and stem(self.types[name]) != "float" and self.spark_type(name) == type_
         return self.df.columns.index(name) if is_as_it_stands else None
@@ -75,7 +88,7 @@ class Columns:
         assert unit is not None, "`clock` refuses numbers with no unit."
         return _epoch_microseconds(column, stem(type_) == "int", unit)
 
-    def sizes(self, name: str, label: str) -> Sizes:
+    def magnitudes(self, name: str, label: str) -> Magnitudes:
         """Measures a column of times that are numbers, in one Spark job. An error calls the column `label`."""
         number = self.value(name).cast("double")
         first, last = map(float, DATE_SECONDS)
@@ -91,7 +104,7 @@ class Columns:
         dates = {unit: found[f"count_{unit}"] for unit in PER_SECOND if found[f"count_{unit}"]}
         examples = {unit: found[f"example_{unit}"] for unit in dates}
         others = found.positive - sum(dates.values())
-        return Sizes(label, dates, examples, others, found.zeros > 0, found.largest or 0.0)
+        return Magnitudes(label, dates, examples, others, found.zeros > 0, found.largest or 0.0)
 
 
 def _epoch_microseconds(numbers: Column, is_whole: bool, unit: str) -> Column:
@@ -105,27 +118,16 @@ def _epoch_microseconds(numbers: Column, is_whole: bool, unit: str) -> Column:
     return F.round(numbers * (SECOND / per_second)).cast("long")
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Which events a row sees."""
-
-    keys: Sequence[str]
-    time: str
-    known_at: str | None
-    delay: int
-    unit: str | None  # Of times that are numbers.
-
-
-def with_summary(
+def with_kernel(
     rows: Columns,
     events: Columns,
     timing: Timing,
     values: Sequence[Column],
-    summary: Summary,
+    kernel: Kernel,
     outputs: Sequence[T.StructField],
     sorts_by_value: bool = False,
 ) -> DataFrame:
-    """Adds `outputs` to the rows. `values` are the summary's inputs, over the events' columns. It starts no job."""
+    """Adds `outputs` to the rows. `values` are the kernel's inputs, over the events' columns. It starts no job."""
     require_new_columns(rows.df, [output.name for output in outputs])
     _require_comparable(rows, events, timing)
     passed = numbered(rows.df).schema
@@ -142,22 +144,9 @@ def with_summary(
     schema = T.StructType([*passed, *added])
 
     def walk(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        return (pa.record_batch(columns, names=schema.names) for columns in annotate(batches, stream, summary))
+        return (pa.record_batch(columns, names=schema.names) for columns in annotate(batches, stream, kernel))
 
     return ordered.mapInArrow(walk, schema).toDF(*rows.df.columns, *(output.name for output in outputs))
-
-
-def require_one_unit(rows: Columns, events: Columns, timing: Timing) -> None:
-    """Refuses times that are numbers in another unit than `timing` says. For such times it runs Spark jobs."""
-    names = list(dict.fromkeys([timing.time, timing.known_at or timing.time]))
-    if rows is events:
-        columns = [(events, name, repr(name)) for name in names]
-    else:
-        columns = [(events, name, f"{name!r} of the events") for name in names]
-        columns.append((rows, timing.time, f"{timing.time!r} of the rows"))
-    are_numbers = all(family(table.types[name]) == "number" for table, name, _ in columns)
-    if are_numbers and (timing.unit is not None or len(columns) > 1):
-        require_unit([table.sizes(name, label) for table, name, label in columns], timing.unit)
 
 
 def _rows_as_events(table: Columns, timing: Timing, values: Sequence[Column]) -> tuple[DataFrame, Stream]:
@@ -171,7 +160,7 @@ def _rows_as_events(table: Columns, timing: Timing, values: Sequence[Column]) ->
             position = width + len(extra)
             extra.append(table.value(name))
         keys.append(position)
-    together = numbered(table.df).select("*", *_numbered(extra))
+    together = numbered(table.df).select("*", *_aliased(extra))
     inputs = range(width + 1, width + 1 + len(values))
     return together, Stream(passed=width, keys=keys, time=width, values=inputs, is_row=None, lag=timing.delay)
 
@@ -189,13 +178,17 @@ def _rows_and_events(
 
     of_rows = [F.lit(True), rows.microseconds(timing.time, timing.unit), *map(rows.value, timing.keys)]
     of_events = [F.lit(False), visible, *map(events.value, timing.keys), *values]
-    event_side = numbered(events.df).where(known.isNotNull()).select(*_numbered(of_events))
-    together = numbered(rows.df).select("*", *_numbered(of_rows)).unionByName(event_side, allowMissingColumns=True)
+    event_side = numbered(events.df).where(known.isNotNull()).select(*_aliased(of_events))
+    together = numbered(rows.df).select("*", *_aliased(of_rows)).unionByName(event_side, allowMissingColumns=True)
 
     width = len(rows.df.columns)
     first_value = width + len(of_rows)
     keys, inputs = range(width + 2, first_value), range(first_value, first_value + len(values))
     return together, Stream(passed=width, keys=keys, time=width + 1, values=inputs, is_row=width, lag=0)
+
+
+def _aliased(columns: Sequence[Column]) -> list[Column]:
+    return [column.alias(f"c{number}") for number, column in enumerate(columns)]
 
 
 def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
@@ -222,5 +215,14 @@ def _require_comparable(rows: Columns, events: Columns, timing: Timing) -> None:
             )
 
 
-def _numbered(columns: Sequence[Column]) -> list[Column]:
-    return [column.alias(f"c{number}") for number, column in enumerate(columns)]
+def require_one_unit(rows: Columns, events: Columns, timing: Timing) -> None:
+    """Refuses times that are numbers in another unit than `timing` says. For such times it runs Spark jobs."""
+    names = list(dict.fromkeys([timing.time, timing.known_at or timing.time]))
+    if rows is events:
+        columns = [(events, name, repr(name)) for name in names]
+    else:
+        columns = [(events, name, f"{name!r} of the events") for name in names]
+        columns.append((rows, timing.time, f"{timing.time!r} of the rows"))
+    are_numbers = all(family(table.types[name]) == "number" for table, name, _ in columns)
+    if are_numbers and (timing.unit is not None or len(columns) > 1):
+        require_unit([table.magnitudes(name, label) for table, name, label in columns], timing.unit)

@@ -1,4 +1,7 @@
-"""The base of the stages that give each row something of the events that were known before it."""
+"""The stages that give each row something of the events that were known before it: `History` and `RollingAggregator`.
+
+They only hold Params and name columns. The work is in `sparkfeat.spark.event_stream` and `sparkfeat.events.kernels`.
+"""
 
 import itertools
 from abc import abstractmethod
@@ -17,8 +20,12 @@ from sparkfeat.columns.types import family, stem
 from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS, Latest, Rolling
-from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with_summary
+from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with_kernel
 from sparkfeat.spark.persistence import Stored, getter, param, setter
+
+_MAX_LENGTH = 1_000_000
+
+_window_length = partial(microseconds, least=1)
 
 
 def _list_of(what: str, check: Callable[[str, Any], Any] = some_text) -> Callable[[Any], list[str]]:
@@ -36,6 +43,8 @@ def _list_of(what: str, check: Callable[[str, Any], Any] = some_text) -> Callabl
 
 
 def _optional(what: str, check: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+    """Returns the converter for a Param that holds None, or a value that passes `check`."""
+
     def convert(value: Any) -> Any:
         if value is not None:
             check(what, value, *arguments)
@@ -45,6 +54,11 @@ def _optional(what: str, check: Callable[..., Any], *arguments: Any) -> Callable
 
 
 class _PointInTime(Transformer, Stored):
+    """The Params that say which events a row sees. A subclass names its inputs, and adds its columns.
+
+    The jobs chain several stages, and so call the two halves of `lookup` apart.
+    """
+
     keyCols = param("keyCols", "the columns whose values a row and its events share", _list_of("keyCols"))
     timeCol = param("timeCol", "the time of each row and event", lambda name: some_text("timeCol", name))
     knownAtCol = param("knownAtCol", "when each event became known", _optional("knownAtCol", some_text))
@@ -117,11 +131,6 @@ class _PointInTime(Transformer, Stored):
     def _add(self, rows: Columns, events: Columns) -> DataFrame: ...
 
 
-# The stage that gives each row the latest earlier values of its key.
-
-_MAX_LENGTH = 1_000_000
-
-
 class History(_PointInTime):
     """A Spark Transformer that adds each row's latest earlier values for its key, as a list for a `Sequence`.
 
@@ -190,13 +199,8 @@ class History(_PointInTime):
         if timing.unit is None and not timing.delay and stem(rows.types[timing.time]) == "int":
             timing = replace(timing, unit="us")  # Only their order matters.
         output = T.StructField(self._require("outputCol"), T.ArrayType(events.spark_type(name)))
-        summary = Latest(self._require("maxLength"))
-        return with_summary(rows, events, timing, [events.value(name)], summary, [output], sorts_by_value=True)
-
-
-# The stage that aggregates each row's earlier events over windows of time.
-
-_window_length = partial(microseconds, least=1)
+        kernel = Latest(self._require("maxLength"))
+        return with_kernel(rows, events, timing, [events.value(name)], kernel, [output], sorts_by_value=True)
 
 
 class RollingAggregator(_PointInTime):
@@ -287,7 +291,7 @@ class RollingAggregator(_PointInTime):
         functions = [FUNCTIONS[name] for name in self.getFunctions()]
         windows = [_window_length("A window", text) for text in self.getWindows()]
         values = [_as_double(events, name, functions) for name in self._inputs()]
-        return with_summary(rows, events, timing, values, Rolling(functions, windows, timing.delay), outputs)
+        return with_kernel(rows, events, timing, values, Rolling(functions, windows, timing.delay), outputs)
 
 
 def _as_double(events: Columns, name: str, functions: Sequence[str]) -> Column:
