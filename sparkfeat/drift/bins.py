@@ -1,4 +1,9 @@
-"""The bins in which two samples are compared, and the population stability index over them."""
+"""The bins in which two samples are compared, and the population stability index over them.
+
+Numbers go into the fitted deciles (`number_bins`), and keys into the commonest values and a tail (`key_bins`). Times
+and hashed values go into the histograms of `CountCells` (`time_bins`, `hash_bins`). Each allows for chance, so that a
+fresh sample of the fitted data has an index near 0.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -21,6 +26,16 @@ _ROWS_IN_A_GROUP = 100  # Counted in the smaller sample. Chance then adds at mos
 _MAX_GROUPS = 10_000
 _MIN_MEAN_LENGTH = 1e-3  # Replaces a mean length of zero, which has no logarithm.
 _FEW = 30  # A value that was seen fewer times may be among the commonest by chance.
+
+StoredCells = list[list[int]]  # A histogram of `CountCells`: ascending cells, and the count of each.
+
+EMPTY: StoredCells = [[], []]
+
+_FEWEST_RANGES, _MOST_RANGES = 12, 31  # Of the bins of one part of a time.
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_STANDARD_ERRORS = 6  # A group of hashes whose share moves by more gets a bin of its own.
+_FEWEST_ROWS = 5  # Counted in the smaller sample. With fewer, a standard error says little.
+_MOST_OF_ONE_VALUE = 0.005  # The share of the rows that one sampled value may stand for.
 
 
 @dataclass(frozen=True)
@@ -168,32 +183,19 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
     )
 
 
-# The bins of times and of hashed values, from the histograms of `CountCells`.
-
-Histogram = list[list[int]]  # Ascending cells, and the count of each.
-
-EMPTY: Histogram = [[], []]
-
-_FEWEST_RANGES, _MOST_RANGES = 12, 31
-_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
-_STANDARD_ERRORS = 6
-_FEWEST_ROWS = 5  # Counted in the smaller sample. With fewer, a standard error says little.
-_MOST_OF_ONE_VALUE = 0.005  # The share of the rows that one sampled value may stand for.
-
-
-def time_bins(part: str, fitted: Histogram, new: Histogram) -> list[Bin]:
+def time_bins(part: str, fitted: StoredCells, new: StoredCells) -> list[Bin]:
     """A bin for each value of the part, or for neighbouring values where there are many values or few rows."""
     cells, before, after = _aligned(fitted, new)
     count = np.clip(min(before.sum(), after.sum()) // _ROWS_IN_A_GROUP, _FEWEST_RANGES, _MOST_RANGES)
     bins = []
-    for places in np.array_split(np.arange(len(cells)), min(count, len(cells))) if len(cells) else ():
-        first, last = (_cell_name(part, cell) for cell in cells[places[[0, -1]]])
+    for indices in np.array_split(np.arange(len(cells)), min(count, len(cells))) if len(cells) else ():
+        first, last = (_cell_name(part, cell) for cell in cells[indices[[0, -1]]])
         label = first if first == last else f"{first} to {last}"
-        bins.append(Bin.of(label, before[places].sum(), after[places].sum()))
+        bins.append(Bin.of(label, before[indices].sum(), after[indices].sum()))
     return bins or [Bin.of("any value", 0, 0)]
 
 
-def hash_bins(fitted: Histogram, new: Histogram) -> list[Bin]:
+def hash_bins(fitted: StoredCells, new: StoredCells) -> list[Bin]:
     """A bin for each of the fullest groups of hashes, and for each that has changed much. The rest are one bin."""
     cells, before, after = _aligned(fitted, new)
     smaller = min(before.sum(), after.sum())
@@ -202,7 +204,7 @@ def hash_bins(fitted: Histogram, new: Histogram) -> list[Bin]:
     if len(cells) > _OWN_BINS:
         shares = np.maximum(before / max(before.sum(), 1), after / max(after.sum(), 1))
         fullest = np.union1d(fullest[shares[fullest] * smaller >= _FEW], _most_changed(before, after))
-    bins = [Bin.of(f"hash group {cells[place]}", before[place], after[place]) for place in fullest]
+    bins = [Bin.of(f"hash group {cells[index]}", before[index], after[index]) for index in fullest]
 
     in_tail = np.ones(len(cells), bool)
     in_tail[fullest] = False
@@ -211,7 +213,7 @@ def hash_bins(fitted: Histogram, new: Histogram) -> list[Bin]:
     return [*bins, Bin(f"{in_tail.sum()} other hash groups", tail_before, tail_after, tail_before)]
 
 
-def unseen_shares(fitted: Histogram, new: Histogram, fitted_total: int, new_total: int) -> tuple[float, float]:
+def unseen_shares(fitted: StoredCells, new: StoredCells, fitted_total: int, new_total: int) -> tuple[float, float]:
     """Estimates the share of rows whose value the fit never saw: in a fresh sample like the fit's, and in the new data.
 
     The histograms have the least hashes of each side, so below their common limit both have the same sample of values.
@@ -240,7 +242,7 @@ def unseen_shares(fitted: Histogram, new: Histogram, fitted_total: int, new_tota
 
 
 def _most_changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """The places of groups whose share differs far more than chance allows."""
+    """The indices of groups whose share differs far more than chance allows."""
     fitted_total, new_total = max(before.sum(), 1), max(after.sum(), 1)
     pooled = (before + after) / (fitted_total + new_total)
     errors = np.abs(after / new_total - before / fitted_total) / np.sqrt(pooled * (1 / fitted_total + 1 / new_total))
@@ -248,7 +250,7 @@ def _most_changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return np.flatnonzero((errors > _STANDARD_ERRORS) & (rows >= _FEWEST_ROWS))
 
 
-def _aligned(fitted: Histogram, new: Histogram) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _aligned(fitted: StoredCells, new: StoredCells) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The cells of either histogram, and each one's count in both."""
     cells = np.union1d(fitted[0], new[0]).astype(np.int64)
     counts = np.zeros((2, len(cells)), np.int64)

@@ -1,4 +1,8 @@
-"""Compares new data with fitted features, on any engine."""
+"""Compares new data with fitted features, on any engine.
+
+One pass counts the new data in the terms of the fit. Each feature's two sets of counts then go into the bins of
+`sparkfeat.drift.bins`, and come out as the `Drift` figures of a report.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,8 +19,8 @@ from sparkfeat.columns.types import element
 from sparkfeat.drift.bins import (
     EMPTY,
     Bin,
-    Histogram,
     NewCounts,
+    StoredCells,
     hash_bins,
     key_bins,
     length_index,
@@ -26,7 +30,7 @@ from sparkfeat.drift.bins import (
     time_bins,
     unseen_shares,
 )
-from sparkfeat.drift.report import Drift, DriftReport, NewValue, Pair, Share
+from sparkfeat.drift.report import BinShares, Drift, DriftReport, NewValue, Pair
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
 from sparkfeat.fitted.describe import show_value
@@ -63,11 +67,13 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
 
 
 def _commonest_of_each_feature(statistic: CountNewKeys) -> CountNewKeys:
+    """Keeps a few of each feature's new values, to show them and to tell rare ones from frequent ones."""
     max_size = 0 if statistic.max_size == 0 else _NEW_VALUES_KEPT
     return replace(statistic, min_count=1, max_size=max_size, round_robin=True)
 
 
 def _comparable(fit: Fit, statistic: Statistic) -> Statistic | None:
+    """What to gather in the new data, in place of a statistic of the fit that counts no keys."""
     if isinstance(statistic, SummariseNumbers):
         return CountInBins(edges=tuple(map(number_edges, fit.statistics.distributions)))
     return statistic if isinstance(statistic, CountCells) and fit.statistics.cells is not None else None
@@ -131,7 +137,7 @@ class _Comparison:
     def _has_cells(self, name: str) -> bool:
         return any(name in (sample.cells or {}) for sample in (self.before, self.after))
 
-    def _histograms(self, name: str) -> list[Histogram]:
+    def _histograms(self, name: str) -> list[StoredCells]:
         return [(sample.cells or {}).get(name, EMPTY) for sample in (self.before, self.after)]
 
     def _of_times(self) -> Iterator[Drift]:
@@ -194,12 +200,14 @@ class _Comparison:
         return [sample.observed if self.has_lists else sample.rows for sample in (self.before, self.after)]
 
     def _drift(self, name: str, bins: list[Bin], **figures: Any) -> Drift:
+        """Adds the bin of nulls, and for lists their lengths, and works out the index."""
         totals = self._totals()
         present = np.sum([(bin_.fitted.sum(), bin_.new.sum()) for bin_ in bins], axis=0)
         nulls = Bin.of("null", *(totals - present))
         psi = stability_index([*bins, nulls])
         null_share = _shares(nulls, totals)
-        shares = [_share(bin_, totals) for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
+        used = [bin_ for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
+        shares = [BinShares(bin_.label, bin_.is_value, **vars(_shares(bin_, totals))) for bin_ in used]
         # A group or a cross with a null in its key has a bin like any other.
         if self.fit.table is not None or len(self.fit.feature.columns) > 1:
             null_share = _shares(Bin.of("null", self.before.nulls, self.after.nulls), totals)
@@ -223,10 +231,6 @@ class _Comparison:
 
 def _shares(bin_: Bin, totals: list[int]) -> Pair:
     return Pair(float(bin_.fitted.sum() / max(totals[0], 1)), float(bin_.new.sum() / max(totals[1], 1)))
-
-
-def _share(bin_: Bin, totals: list[int]) -> Share:
-    return Share(bin_.label, bin_.is_value, **vars(_shares(bin_, totals)))
 
 
 def _finite(number: float) -> float | None:
