@@ -90,28 +90,26 @@ def require_columns(wanted: Iterable[str], present: Iterable[object], where: str
 
 def require_extra(extra: str, *modules: str) -> None:
     """Raises ModuleNotFoundError, with the command that installs `extra`, if one of `modules` is missing."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            on_cluster = (
-                "\nOn a cluster, that would break its own pyspark: use spark-submit, and see docs/install.md."
-                if "pyspark" in modules
-                else ""
-            )
-            raise ModuleNotFoundError(
-                f"This part of sparkfeat needs {module}, which is not installed. "
-                f"In a clone of sparkfeat, run: pip install '.[{extra}]'{on_cluster}",
-                name=module,
-            )
+    command = f"pip install '.[{extra}]'"
+    if "pyspark" in modules:
+        command += "\nOn a cluster, that would break its own pyspark: use spark-submit, and see docs/install.md."
+    _require_modules(modules, command)
 
 
 def require_tff(*others: str) -> None:
     """Like `require_extra`, for TensorFlow Federated. It is not an extra: pip cannot resolve its requirements."""
-    for module in ("tensorflow_federated", *others):
+    _require_modules(
+        ["tensorflow_federated", *others],
+        "pip install -r requirements-tff.txt '.[spark,tfrecord]' && pip install --no-deps tensorflow-federated==0.87.0",
+    )
+
+
+def _require_modules(modules: Iterable[str], command: str) -> None:
+    for module in modules:
         if importlib.util.find_spec(module) is None:
             raise ModuleNotFoundError(
-                f"This part of sparkfeat needs {module}, which is not installed. In a clone of sparkfeat, run: "
-                "pip install -r requirements-tff.txt '.[spark,tfrecord]' && "
-                "pip install --no-deps tensorflow-federated==0.87.0",
+                f"This part of sparkfeat needs {module}, which is not installed. "
+                f"In a clone of sparkfeat, run: {command}",
                 name=module,
             )
 

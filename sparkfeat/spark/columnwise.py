@@ -1,4 +1,4 @@
-"""The base of the thin stages, which give one plain output column for each input column."""
+"""`VocabularyIndexer` and `FeatureScaler`: `Categorical` and `Numeric` as stages with plain output columns."""
 
 import uuid
 from abc import abstractmethod
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pyspark.ml import Estimator
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import Params
+from pyspark.ml.param.shared import HasInputCols, HasOutputCols
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -19,12 +20,28 @@ from sparkfeat.features.numeric import SCALES, Numeric
 from sparkfeat.features.outputs import Numbers
 from sparkfeat.fitting.fit import fit_features
 from sparkfeat.spark.engine import DataFrameEngine
-from sparkfeat.spark.persistence import ColumnPairs, FittedModel, Stored, getter, param, setter
+from sparkfeat.spark.persistence import FittedModel, Stored, getter, param, setter
 from sparkfeat.spark.schema import column_types
 from sparkfeat.spark.transform import require_new_columns, with_encoded
 
 
-class _ColumnwiseModel(FittedModel, ColumnPairs):
+class _ColumnPairs(Stored, HasInputCols, HasOutputCols):
+    """A stage with one output column for each input column."""
+
+    setInputCols = setter("inputCols")
+    setOutputCols = setter("outputCols")
+
+    def _pairs(self) -> tuple[list[str], list[str]]:
+        inputs = self._require("inputCols")
+        outputs = self._require("outputCols")
+        if len(inputs) != len(outputs) or not inputs:
+            raise SparkfeatError(
+                f"inputCols and outputCols must have one length of at least 1, but are {inputs} and {outputs}."
+            )
+        return inputs, outputs
+
+
+class _ColumnwiseModel(FittedModel, _ColumnPairs):
     """Encodes into a temporary struct column, and takes a plain column out of it for each input."""
 
     @abstractmethod
@@ -44,7 +61,7 @@ class _ColumnwiseModel(FittedModel, ColumnPairs):
         return encoded.select("*", *named).drop(struct)
 
 
-class _ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
+class _ColumnwiseEstimator(Estimator[Any], _ColumnPairs):
     """Fits one feature for each input column."""
 
     _model: ClassVar[type[_ColumnwiseModel]]
@@ -59,9 +76,6 @@ class _ColumnwiseEstimator(Estimator[Any], ColumnPairs, Stored):
         fitted = fit_features([self._feature(column) for column in inputs], DataFrameEngine(dataset))
         model = self._model._holding(fitted)._resetUid(self.uid)
         return self._copyValues(model)
-
-
-# `Categorical` as a stage with plain columns.
 
 
 class _IndexerParams(Params):
@@ -152,9 +166,6 @@ class VocabularyIndexer(_ColumnwiseEstimator, _IndexerParams):
         return Categorical(
             column, min_count=self.getMinCount(), max_size=self.getMaxSize(), oov_buckets=self.getOovBuckets()
         )
-
-
-# `Numeric` as a stage with plain columns.
 
 
 class _ScalerParams(Params):

@@ -1,4 +1,4 @@
-"""The main stage: any features in, one struct column out."""
+"""The main stage, `FeatureEncoder`, and its model: any features in, one struct column out."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.delta import DeltaTable
 from sparkfeat.sources.parquet import ParquetTable
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
-from sparkfeat.spark.persistence import Configurable, FittedModel, Stored, folder_param, param, setter
+from sparkfeat.spark.persistence import FittedModel, Stored, folder_param, param, setter
 from sparkfeat.spark.schema import readable_names
 from sparkfeat.spark.transform import with_encoded
 from sparkfeat.storage.delta_versions import Time, as_of, require_delta
@@ -35,7 +35,7 @@ def _to_specs(features: Any) -> list[dict[str, Any]]:
     return json.loads(json.dumps([to_spec(feature) for feature in features]))
 
 
-class _EncoderParams(Configurable, HasOutputCol):
+class _EncoderParams(Stored, HasOutputCol):
     storageDir = folder_param("storageDir", "the folder to which the executors write the vocabularies of ids")
     setOutputCol = setter("outputCol")
     setStorageDir = setter("storageDir")
@@ -137,7 +137,7 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
         return with_encoded(dataset, fitted, fitted._input_columns, self.getOutputCol())
 
 
-class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams, Stored):
+class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams):
     """A `pyspark.ml` Estimator that fits vocabularies and statistics for all its features in one pass over the data.
 
     Args:

@@ -34,11 +34,13 @@ from sparkfeat.spark.tasks import (
     packed,
 )
 
-_PACKETS = "partition int, content binary, error string"
+_PACKETS = "partition int, content binary, error string"  # `PACKET_SCHEMA`, as Spark writes it.
 _READ_BYTES = 96 << 20
 
 
 class _SparkEngine(Engine):
+    """Runs the external sort of a storage folder as Spark jobs. A subclass reads the table."""
+
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
 
@@ -54,6 +56,8 @@ class _SparkEngine(Engine):
 
 
 class DataFrameEngine(_SparkEngine):
+    """Spark computes the rows, and hands them to Python as Arrow."""
+
     def __init__(self, df: DataFrame) -> None:
         self._df = require_dataframe(df)
         super().__init__(df.sparkSession)
@@ -119,7 +123,7 @@ class ParquetEngine(_SparkEngine):
 
 
 def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:
-    """`read` turns the batches of `tasks` into batches of the plan's columns."""
+    """Schedules the steps of a pass. `read` turns the batches of `tasks` into batches of the plan's columns."""
     kinds = classes_of(plan.features)
     whole = Payload(plan, tasks, kinds)
     light = Payload(plan.without_lookups(), tasks, kinds)

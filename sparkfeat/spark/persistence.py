@@ -1,4 +1,4 @@
-"""The base of the fitted stages, and their stored form.
+"""What the stages have in common: their Params, and their stored form.
 
 A model's folder has Spark's usual `metadata`, and `data`: the files of `FittedFeatures.save`, cut into rows of
 Parquet. Spark does that reading and writing, so a model saves wherever a Pipeline can. Only mapped vocabularies stay
@@ -15,7 +15,6 @@ from urllib.parse import unquote
 import pyspark
 from pyspark.ml import Model
 from pyspark.ml.param import Param, Params
-from pyspark.ml.param.shared import HasInputCols, HasOutputCols
 from pyspark.ml.util import (
     DefaultParamsReadable,
     DefaultParamsReader,
@@ -32,50 +31,20 @@ from sparkfeat.spark.schema import is_connect
 from sparkfeat.storage.files import Format, damaged, write_whole
 from sparkfeat.storage.paths import Location, PathLike, as_text, locate, spark_url, warn_if_only_on_driver
 
-# What the stages' Params have in common.
+FORMAT = Format("sparkfeat.spark-model", 2)
+
+_PART_BYTES = 1 << 19  # Of a file, in one row of Parquet.
 
 
-def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
-    """Declares a Param in a class body. `converter` checks each value that is set."""
-    return Param(Params._dummy(), name, doc, converter)
+class Stored(Params, DefaultParamsReadable, MLWritable):
+    """A stage whose Params are set by keyword, in the constructor or later. It saves and loads only those."""
 
+    def write(self) -> MLWriter:
+        return _ParamsWriter(self)
 
-def folder_param(name: str, doc: str) -> Param:
-    """A Param that takes any path, and holds it as text, because Spark saves a Param as JSON."""
-
-    def convert(folder: PathLike) -> str:
-        text = as_text(locate(folder))
-        if text is None:
-            raise SparkfeatError(
-                f"{name} cannot hold the filesystem of {folder}. Give the URL, with keys in the environment."
-            )
-        return text
-
-    return param(name, doc, convert)
-
-
-def getter(name: str) -> Callable[[Params], Any]:
-    """Returns the method `getX` for a Param."""
-
-    def get(self: Params) -> Any:
-        return self.getOrDefault(name)
-
-    get.__doc__ = f"Returns the value of `{name}`, or its default."
-    return get
-
-
-def setter(name: str) -> Callable[[Any, Any], Any]:
-    """Returns the method `setX` for a Param."""
-
-    def set_(self: Any, value: Any) -> Any:
-        return self._set(**{name: value})
-
-    set_.__doc__ = f"Sets `{name}`, and returns this stage."
-    return set_
-
-
-class Configurable(Params):
-    """A stage whose Params are set by keyword, in the constructor or later."""
+    @classmethod
+    def read(cls) -> Any:
+        return _ParamsReader(cls)
 
     def setParams(self, **values: Any) -> Self:
         """Sets Params by their names, and returns this stage."""
@@ -100,38 +69,6 @@ class Configurable(Params):
         if not self.isDefined(name):
             raise SparkfeatError(f"{type(self).__name__} needs {name}. Give it to the constructor.")
         return self.getOrDefault(name)
-
-
-class ColumnPairs(Configurable, HasInputCols, HasOutputCols):
-    """A stage with one output column for each input column."""
-
-    setInputCols = setter("inputCols")
-    setOutputCols = setter("outputCols")
-
-    def _pairs(self) -> tuple[list[str], list[str]]:
-        inputs = self._require("inputCols")
-        outputs = self._require("outputCols")
-        if len(inputs) != len(outputs) or not inputs:
-            raise SparkfeatError(
-                f"inputCols and outputCols must have one length of at least 1, but are {inputs} and {outputs}."
-            )
-        return inputs, outputs
-
-
-FORMAT = Format("sparkfeat.spark-model", 2)
-
-_PART_BYTES = 1 << 19
-
-
-class Stored(Configurable, DefaultParamsReadable, MLWritable):
-    """A stage that saves and loads only its Params."""
-
-    def write(self) -> MLWriter:
-        return _ParamsWriter(self)
-
-    @classmethod
-    def read(cls) -> Any:
-        return _ParamsReader(cls)
 
 
 class FittedModel(Model, Stored):
@@ -172,6 +109,45 @@ class FittedModel(Model, Stored):
         model = cls()
         model._fitted = require_fitted(fitted)
         return model
+
+
+def param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param:
+    """Declares a Param in a class body. `converter` checks each value that is set."""
+    return Param(Params._dummy(), name, doc, converter)
+
+
+def folder_param(name: str, doc: str) -> Param:
+    """A Param that takes any path, and holds it as text, because Spark saves a Param as JSON."""
+
+    def convert(folder: PathLike) -> str:
+        text = as_text(locate(folder))
+        if text is None:
+            raise SparkfeatError(
+                f"{name} cannot hold the filesystem of {folder}. Give the URL, with keys in the environment."
+            )
+        return text
+
+    return param(name, doc, convert)
+
+
+def getter(name: str) -> Callable[[Params], Any]:
+    """Returns the method `getX` for a Param."""
+
+    def get(self: Params) -> Any:
+        return self.getOrDefault(name)
+
+    get.__doc__ = f"Returns the value of `{name}`, or its default."
+    return get
+
+
+def setter(name: str) -> Callable[[Any, Any], Any]:
+    """Returns the method `setX` for a Param."""
+
+    def set_(self: Any, value: Any) -> Any:
+        return self._set(**{name: value})
+
+    set_.__doc__ = f"Sets `{name}`, and returns this stage."
+    return set_
 
 
 class _ParamsWriter(DefaultParamsWriter):
@@ -218,6 +194,8 @@ class _ParamsReader(DefaultParamsReader):
 
 
 class _ModelWriter(_ParamsWriter):
+    """Writes a model's Params and its fitted features."""
+
     def __init__(self, model: FittedModel) -> None:
         super().__init__(model)
         # Both come before `overwrite` deletes anything.

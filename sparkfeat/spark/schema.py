@@ -1,4 +1,4 @@
-"""Translates between Spark's columns and types and those of the core."""
+"""Translates a DataFrame's names, types and column metadata to those of the core, and back. Nothing starts a job."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -31,6 +31,10 @@ _NAMES = {
     "void": "null",
 }
 _BATCH_TYPES: dict[type[np.generic], T.DataType] = {np.int64: T.LongType(), np.float32: T.FloatType()}
+
+_READING_KEY = "sparkfeat.reading"
+_BY_COLUMN = ("columns", "types")  # The options that grow with the table.
+_SHARED_BYTES = 256 << 10  # Of all the copies of the part that belongs to no column.
 
 
 def require_dataframe(df: Any) -> DataFrame:
@@ -120,29 +124,23 @@ def spark_type_name(type_: T.DataType) -> str:
     return _NAMES.get(type_.typeName(), type_.simpleString())
 
 
-# Carries how text was read from `read_input` to a fit, in the metadata of the features' columns.
-
-_KEY = "sparkfeat.reading"
-_BY_COLUMN = ("columns", "types")  # The options that grow with the table.
-_SHARED_BYTES = 256 << 10
-
-
 def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading) -> DataFrame:
-    """Each of `columns` gets its own part of the reading, and the part that belongs to none of them.
+    """Notes how text was read in the metadata of `columns`, where a later fit finds it with `reading_of`.
 
-    In a wide table that second part can be large, so only the first columns get all of it.
+    Each column gets its own part of the reading, and the part that belongs to none of them. In a wide table that second
+    part can be large, so only the first columns get all of it.
     """
-    marked = set(roots_of(columns, df.columns))
-    of_others = {name: settled for name, settled in reading.columns.items() if name not in marked}
+    roots = set(roots_of(columns, df.columns))
+    of_others = {name: found for name, found in reading.columns.items() if name not in roots}
     small_options = {name: value for name, value in reading.options.items() if name not in _BY_COLUMN}
     copies_left = max(1, _SHARED_BYTES // len(json.dumps([reading.options, of_others])))
     selected = []
     for position, field in enumerate(df.schema):
         metadata = dict(field.metadata)
-        if field.name in marked:
+        if field.name in roots:
             own = {field.name: reading.columns[field.name]} if field.name in reading.columns else {}
-            options, settled = (reading.options, of_others | own) if copies_left > 0 else (small_options, own)
-            metadata[_KEY] = json.dumps({"format": reading.format, "options": options, "columns": settled})
+            options, by_column = (reading.options, of_others | own) if copies_left > 0 else (small_options, own)
+            metadata[_READING_KEY] = json.dumps({"format": reading.format, "options": options, "columns": by_column})
             copies_left -= 1
         selected.append(F.col(f"p{position}").alias(field.name, metadata=metadata))
     return numbered(df).select(*selected)
@@ -151,12 +149,13 @@ def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading
 def reading_of(df: DataFrame, columns: Collection[str]) -> dict[str, Any]:
     """For `FittedFeatures.reading`. It is empty if none of the columns came from text."""
     wanted = set(roots_of(columns, df.columns))
-    marks = [json.loads(field.metadata[_KEY]) for field in df.schema if field.name in wanted and _KEY in field.metadata]
-    if not marks:
+    metadata = [field.metadata for field in df.schema if field.name in wanted]
+    notes = [json.loads(own[_READING_KEY]) for own in metadata if _READING_KEY in own]
+    if not notes:
         return {}
     options: dict[str, Any] = {}
-    settled: dict[str, Any] = {}
-    for mark in marks:
-        options |= mark["options"]
-        settled |= mark["columns"]
-    return {"format": marks[0]["format"], "options": options, "columns": settled}
+    by_column: dict[str, Any] = {}
+    for note in notes:
+        options |= note["options"]
+        by_column |= note["columns"]
+    return {"format": notes[0]["format"], "options": options, "columns": by_column}

@@ -1,4 +1,10 @@
-"""Work that Spark hands out and that the executors do on files by themselves."""
+"""What travels between the driver, the JVM and the Python tasks. All of it works on Spark Connect too.
+
+- Work: `numbered_tasks` hands out numbers, such as those of row groups, and `collect_reports` brings back JSON.
+- Rows: `packed` takes many columns from the JVM to Python in a few, and `collect_batches` on to the driver.
+- Fitted features and code: `ship_fitted` and `Payload` carry them to the executors.
+- Warnings: `task_monitor` brings them to the driver, where people see them.
+"""
 
 import functools
 import hashlib
@@ -25,12 +31,32 @@ from sparkfeat.errors import SparkfeatError, SparkfeatWarning, StoreError, warn
 from sparkfeat.features.base import Feature, is_outside
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.monitor import Reporter, SkewMonitor
+from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.schema import is_connect, numbered, numbered_paths, sql_name
+from sparkfeat.storage.files import as_stream
+
+logger = logging.getLogger("sparkfeat")
 
 _TASK_BYTES = 64 << 20
 _LARGE_TASK_BYTES = 256 << 20
 _MOST_TASKS = 10_000
+
+_TEXT = T.StringType()  # Collated text is not equal to it.
+_PACKED = (_TEXT, T.DoubleType(), T.FloatType(), T.LongType(), T.IntegerType(), T.BooleanType())
+_MIN_PACK_COLUMNS = 4
+_MAX_PACK_COLUMNS = 32  # With more, Spark's generated code grows too long to compile well.
+
+_MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
+_CACHE_SIZE = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
+_PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
+_worker_cache: dict[tuple[str, ...], Any] = {}
+
+_DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's value starts from `zero`.
+_warned_in_worker: set[tuple[str, str]] = set()
+
+Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+Value = TypeVar("Value")
+_Messages = dict[str, str]  # By topic.
 
 
 def numbered_tasks(spark: SparkSession, count: int, size: int, most: int = _MOST_TASKS) -> DataFrame:
@@ -85,93 +111,24 @@ def collect_reports(df: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], It
     return [result["report"] for result in results]
 
 
-# Brings the warnings of tasks to the driver, where people see them.
+def packed(df: DataFrame, names: Sequence[str]) -> tuple[DataFrame, Reader]:
+    """Returns the DataFrame to call `mapInArrow` on, and a function that unpacks its batches into the named columns."""
+    packing = _Packing(df, names)
 
-logger = logging.getLogger("sparkfeat")
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return (pa.record_batch(packing.unpack(batch.columns), names=list(names)) for batch in batches)
 
-_Messages = dict[str, str]  # By topic.
-
-_DRIVER_MARK = ""  # A topic that only the driver's value has, because a task's value starts from `zero`.
-
-_warned_in_worker: set[tuple[str, str]] = set()
-
-
-def task_monitor(fitted: FittedFeatures, df: DataFrame) -> SkewMonitor:
-    """Returns a `SkewMonitor` for the tasks of `df`, which sends its warnings through `_task_reporter`."""
-    monitor = SkewMonitor(fitted.fits)
-    monitor.report = _task_reporter(df)
-    return monitor
-
-
-def _task_reporter(df: DataFrame) -> Reporter:
-    """Returns the function that a task of `df` calls to warn. Each topic gives one warning.
-
-    Spark Connect has no accumulators, so there the warning stays in the log of each executor.
-    """
-    if is_connect(df):
-        return _InWorker(uuid.uuid4().hex)
-    accumulator = df.sparkSession.sparkContext.accumulator({_DRIVER_MARK: ""}, _WarnOnArrival())
-    return _OnDriver(accumulator)
-
-
-class _InWorker:
-    """Warns in the Python worker, once for each topic."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __call__(self, topic: str, message: str) -> None:
-        if (self._key, topic) not in _warned_in_worker:
-            _warned_in_worker.add((self._key, topic))
-            warn(message)
-
-
-class _OnDriver:
-    """Sends a warning to the driver through an accumulator."""
-
-    def __init__(self, accumulator: Any) -> None:
-        self._accumulator = accumulator
-
-    def __call__(self, topic: str, message: str) -> None:
-        self._accumulator.add({topic: message})
-
-
-class _WarnOnArrival(AccumulatorParam[_Messages]):
-    """Merges messages by topic. On the driver, it also warns of each topic that is new."""
-
-    def zero(self, value: _Messages) -> _Messages:
-        return {}
-
-    def addInPlace(self, value1: _Messages, value2: _Messages) -> _Messages:
-        if _DRIVER_MARK in value1:
-            for topic, message in value2.items():
-                if topic not in value1:
-                    _warn_or_log(message)
-        return value2 | value1
-
-
-def _warn_or_log(message: str) -> None:
-    try:
-        warn(message)
-    except SparkfeatWarning:  # The user made warnings errors, but one on this thread would stop all accumulators.
-        logger.warning("%s", message)
-
-
-# Packs many columns into a few for the trip from the JVM to Python.
-#
-# For every row, Spark's Arrow writer measures and visits each column again, which costs more than the values do.
-# So numbers of one type travel as an array, and texts travel concatenated, beside an array of their lengths.
-
-_TEXT = T.StringType()  # Collated text is not equal to it.
-_PACKED = (_TEXT, T.DoubleType(), T.FloatType(), T.LongType(), T.IntegerType(), T.BooleanType())
-_MIN_PACK_COLUMNS = 4
-_MAX_PACK_COLUMNS = 32  # With more, Spark's generated code grows too long to compile well.
-
-Reader = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+    selected = [f"{expression} AS c{number}" for number, expression in enumerate(packing.expressions)]
+    return numbered(df).selectExpr(*selected), read
 
 
 class _Packing:
-    """Plans how some columns travel. `expressions` are SQL over `numbered(df)`, and `unpack` undoes them."""
+    """Plans how some columns travel. `expressions` are SQL over `numbered(df)`, and `unpack` undoes them.
+
+    For every row, Spark's Arrow writer measures and visits each column again, which costs more than the values do. So
+    numbers of one type travel as an array, and texts travel concatenated, beside an array of their lengths. The four
+    texts "a", null, "bc" and "" become "abc" and [1, null, 2, 0].
+    """
 
     def __init__(self, df: DataFrame, names: Sequence[str]) -> None:
         paths = numbered_paths(df)
@@ -214,17 +171,6 @@ class _Packing:
         return [columns[name] for name in self._names]
 
 
-def packed(df: DataFrame, names: Sequence[str]) -> tuple[DataFrame, Reader]:
-    """Returns the DataFrame to call `mapInArrow` on, and a function that unpacks its batches into the named columns."""
-    packing = _Packing(df, names)
-
-    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        return (pa.record_batch(packing.unpack(batch.columns), names=list(names)) for batch in batches)
-
-    selected = [f"{expression} AS c{number}" for number, expression in enumerate(packing.expressions)]
-    return numbered(df).selectExpr(*selected), read
-
-
 @functools.lru_cache(maxsize=4)  # Spark's batches are nearly all of one size.
 def _transposition(rows: int, columns: int) -> pa.Array:
     return pa.array(np.arange(rows * columns).reshape(rows, columns).T.ravel())
@@ -241,45 +187,30 @@ def _split_texts(joined: pa.Array, lengths: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(joined.type, len(lengths), [validity, pa.py_buffer(offsets), content])
 
 
-# Brings a few rows of a DataFrame to the driver as Arrow, for which Spark 3.5 has no public way.
-
-
 def sampled(df: DataFrame, rows: int, wanted: float, seed: int) -> DataFrame:
     """About `wanted` of its `rows`, at random."""
     return df if wanted >= rows else df.sample(fraction=wanted / rows, seed=seed)
 
 
 def collect_batches(df: DataFrame, names: list[str]) -> list[pa.RecordBatch]:
-    """The columns and fields with these names, as the tasks of a fit would see them."""
+    """The named columns and fields as Arrow, as the tasks of a fit would see them. Spark 3.5 has no public way."""
     tasks, read = packed(df, names)
 
     def serialise(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in read(batches):
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, batch.schema) as stream:
-                stream.write_batch(batch)
-            yield pa.record_batch([pa.array([sink.getvalue().to_pybytes()])], names=["content"])
+            yield pa.record_batch([[as_stream(batch).to_pybytes()]], names=["content"])
 
     messages = collect(tasks.mapInArrow(serialise, "content binary"))
     return [pa.ipc.open_stream(bytes(message.content)).read_next_batch() for message in messages]
 
 
-# Carries vocabularies to the executors, inside a task's closure. Serverless Spark has no broadcast variables.
-
-_MAX_CONNECT_BYTES = 120 << 20  # A message stops at 128 MiB, and the rest of the plan needs room.
-
-Value = TypeVar("Value")
-
-_CACHE_SIZE = 2  # Enough for a pipeline's two stages, while a grid search's other fits can go.
-_PICKLING = threading.Lock()  # cloudpickle has one list of the modules that it sends whole.
-_worker_cache: dict[tuple[str, ...], Any] = {}
-
-
 class Payload(Generic[Value]):
-    """A compressed value. A Python worker unpacks it once, and reuses its look-up tables from task to task.
+    """A compressed value that travels in a task's closure, since serverless Spark has no broadcast variables.
 
-    `route` is the session or the DataFrame whose tasks will carry it, and `kinds` are the classes of the features in
-    it. Without a `key`, each task unpacks it.
+    A Python worker unpacks it once for each `key`, and reuses its look-up tables from task to task. Without a `key`,
+    each task unpacks it.
+
+    `route` is the session or the DataFrame whose tasks will carry it. `kinds` are the classes of its features.
     """
 
     def __init__(
@@ -300,6 +231,25 @@ class Payload(Generic[Value]):
 
     def _unpack(self) -> Value:
         return cloudpickle.loads(pa.decompress(self._packed, self._size, "zstd"))
+
+
+def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
+    """Without the counts, which encoding does not need. Of a mapped vocabulary, only the description travels."""
+    fitted._require_files()
+    light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
+    # These decide which values match and which are refused, but are no part of the fingerprint.
+    checks = [(fit.is_exact, fit.composes, fit.statistics.spelled_numbers, fit.statistics.cells) for fit in light]
+    key = (
+        fitted.fingerprint,
+        *fitted._source_types.values(),
+        hashlib.sha256(repr([checks, fitted._null_texts]).encode()).hexdigest(),
+        repr(fitted.reading),
+        *fitted.layout.label_keys.values(),
+        *(str(file.path) for file in fitted._mapped_files),
+    )
+    shipped = FittedFeatures(light, fitted._lineage, fitted.reading, fitted.layout.names_labels)
+    shipped._null_texts = fitted._null_texts  # They are worked out from the counts.
+    return Payload(shipped, route, classes_of(fitted.features), key)
 
 
 def with_code(value: object, kinds: Collection[type]) -> bytes:
@@ -351,20 +301,42 @@ def cached_in_worker(key: tuple[str, ...], load: Callable[[], Value]) -> Value:
     return value
 
 
-def ship_fitted(fitted: FittedFeatures, route: object) -> Payload[FittedFeatures]:
-    """Without the counts, which encoding does not need. Of a mapped vocabulary, only the description travels."""
-    fitted._require_files()
-    light = [replace(fit, statistics=replace(fit.statistics, counts=None)) for fit in fitted.fits]
-    # These decide which values match and which are refused, but are no part of the fingerprint.
-    checks = [(fit.is_exact, fit.composes, fit.statistics.spelled_numbers, fit.statistics.cells) for fit in light]
-    key = (
-        fitted.fingerprint,
-        *fitted._source_types.values(),
-        hashlib.sha256(repr([checks, fitted._null_texts]).encode()).hexdigest(),
-        repr(fitted.reading),
-        *fitted.layout.label_keys.values(),
-        *(str(file.path) for file in fitted._mapped_files),
-    )
-    shipped = FittedFeatures(light, fitted._lineage, fitted.reading, fitted.layout.names_labels)
-    shipped._null_texts = fitted._null_texts  # They are worked out from the counts.
-    return Payload(shipped, route, classes_of(fitted.features), key)
+def task_monitor(fitted: FittedFeatures, df: DataFrame) -> SkewMonitor:
+    """Returns a `SkewMonitor` for the tasks of `df`, which warns on the driver, once for each topic.
+
+    Spark Connect has no accumulators, so there the warning stays in the log of each executor.
+    """
+    monitor = SkewMonitor(fitted.fits)
+    if is_connect(df):
+        monitor.report = functools.partial(_warn_in_worker, uuid.uuid4().hex)
+    else:
+        accumulator = df.sparkSession.sparkContext.accumulator({_DRIVER_MARK: ""}, _WarnOnArrival())
+        monitor.report = lambda topic, message: accumulator.add({topic: message})
+    return monitor
+
+
+def _warn_in_worker(monitor_id: str, topic: str, message: str) -> None:
+    if (monitor_id, topic) not in _warned_in_worker:
+        _warned_in_worker.add((monitor_id, topic))
+        warn(message)
+
+
+class _WarnOnArrival(AccumulatorParam[_Messages]):
+    """Merges messages by topic. On the driver, it also warns of each topic that is new."""
+
+    def zero(self, value: _Messages) -> _Messages:
+        return {}
+
+    def addInPlace(self, value1: _Messages, value2: _Messages) -> _Messages:
+        if _DRIVER_MARK in value1:
+            for topic, message in value2.items():
+                if topic not in value1:
+                    _warn_or_log(message)
+        return value2 | value1
+
+
+def _warn_or_log(message: str) -> None:
+    try:
+        warn(message)
+    except SparkfeatWarning:  # The user made warnings errors, but one on this thread would stop all accumulators.
+        logger.warning("%s", message)

@@ -1,4 +1,8 @@
-"""Adds the encoded struct to a DataFrame."""
+"""Adds a column to a DataFrame, computed in Arrow from some of the others. Every row and column is kept.
+
+`with_encoded` adds the encoded struct. It goes through `with_column`, which chooses the quicker of Spark's two routes
+to Python: an Arrow UDF, or `mapInArrow`.
+"""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,13 +23,53 @@ from sparkfeat.spark.misreadings import refuse_misreadings
 from sparkfeat.spark.schema import batch_type, column_types, fields_of, numbered, quoted, readable_names
 from sparkfeat.spark.tasks import ship_fitted, task_monitor
 
-# Adds a column to a DataFrame, worked out in Arrow from some of the others. Every row and column is kept.
-
 _MAX_UDF_INPUT_SHARE = 0.75  # Of a DataFrame's columns.
 _GROUP_BYTES = 48 << 20  # The inputs and results of the batches that are computed together.
+_CHUNK_BYTES = 64 << 20  # Of the rows that are encoded together.
 
-Columns = Sequence[pa.Array]
-_Compute = Callable[[Columns], pa.Array]
+_Columns = Sequence[pa.Array]
+_Compute = Callable[[_Columns], pa.Array]
+
+
+def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], output: str) -> DataFrame:
+    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted._input_columns`."""
+    types = column_types(df, inputs)
+    fitted._check({name: types[column] for name, column in zip(fitted._input_columns, inputs, strict=True)})
+    refuse_misreadings(df, fitted, dict(zip(fitted._input_columns, inputs, strict=True)))
+    payload = ship_fitted(fitted, df)
+    monitor = task_monitor(fitted, df)
+    field = T.StructField(output, batch_type(fitted.layout))
+    targets = [name for name in fitted._targets_among(readable_names(df)) if name not in inputs]
+    names = [*fitted._input_columns, *targets]
+
+    def encode(columns: Sequence[pa.Array]) -> pa.StructArray:
+        return _encode(payload.open(), pa.record_batch(list(columns), names=names), monitor)
+
+    return with_column(df, [*inputs, *targets], field, encode)
+
+
+def _encode(fitted: FittedFeatures, rows: pa.RecordBatch, monitor: SkewMonitor) -> pa.StructArray:
+    chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
+    structs = [_as_struct(fitted.layout, fitted._encode_rows(chunk, monitor)) for chunk in chunks]
+    return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
+
+
+def _as_struct(layout: Layout, rows: Rows) -> pa.StructArray:
+    """Turns encoded rows into a struct array with a field for each batch key."""
+    columns = {key: nested(values) for key, values in layout.stack(rows).items()}
+    for padder in layout.sequences:
+        lists = rows[padder.key]
+        if padder.steps.max_length:
+            padded = padder.pad(lists, MAX_PADDING_BYTES)
+            columns |= {key: nested(values) for key, values in padded.items()}
+        else:  # A DataFrame has no batches, so there is no longest row to pad to.
+            lengths = padder.lengths(lists)
+            flat = cast(pa.Array, lists).flatten().to_numpy()
+            steps = flat.astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
+            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+            columns[padder.key] = pa.ListArray.from_arrays(offsets, nested(steps))
+            columns[padder.length_key] = pa.array(lengths)
+    return pa.StructArray.from_arrays(list(columns.values()), list(columns))
 
 
 def with_column(df: DataFrame, inputs: Sequence[str], output: T.StructField, compute: _Compute) -> DataFrame:
@@ -82,8 +126,8 @@ def _by_mapping(df: DataFrame, inputs: Sequence[str], output: T.StructField, com
 
 
 def _computed(
-    batches: Iterable[Columns], positions: Sequence[int], compute: _Compute
-) -> Iterator[tuple[Columns, pa.Array]]:
+    batches: Iterable[_Columns], positions: Sequence[int], compute: _Compute
+) -> Iterator[tuple[_Columns, pa.Array]]:
     """Yields each batch with its result. Batches are computed in groups, so a value they share is looked up once."""
     batches = iter(batches)
     # This first guess makes the first batch a group by itself. Its result then gives the real figure.
@@ -98,58 +142,10 @@ def _computed(
                 break
         if not group:
             return
-        added = compute([_concatenate(group, position) for position in positions])
+        added = compute([pa.concat_arrays([columns[position] for columns in group]) for position in positions])
         if len(added):
             added_bytes_per_row = added.nbytes / len(added)
         for columns in group:
             rows = len(columns[0])
             yield columns, added[:rows]
             added = added[rows:]
-
-
-def _concatenate(batches: Sequence[Columns], position: int) -> pa.Array:
-    return pa.concat_arrays([columns[position] for columns in batches])
-
-
-_CHUNK_BYTES = 64 << 20
-
-
-def with_encoded(df: DataFrame, fitted: FittedFeatures, inputs: Sequence[str], output: str) -> DataFrame:
-    """Adds the struct column `output`. `inputs` are the columns of `df` that stand for `fitted._input_columns`."""
-    types = column_types(df, inputs)
-    fitted._check({name: types[column] for name, column in zip(fitted._input_columns, inputs, strict=True)})
-    refuse_misreadings(df, fitted, dict(zip(fitted._input_columns, inputs, strict=True)))
-    payload = ship_fitted(fitted, df)
-    monitor = task_monitor(fitted, df)
-    field = T.StructField(output, batch_type(fitted.layout))
-    targets = [name for name in fitted._targets_among(readable_names(df)) if name not in inputs]
-    names = [*fitted._input_columns, *targets]
-
-    def encode(columns: Sequence[pa.Array]) -> pa.StructArray:
-        return _encode(payload.open(), pa.record_batch(list(columns), names=names), monitor)
-
-    return with_column(df, [*inputs, *targets], field, encode)
-
-
-def _encode(fitted: FittedFeatures, rows: pa.RecordBatch, monitor: SkewMonitor) -> pa.StructArray:
-    chunks = list(rechunk([rows], _CHUNK_BYTES, fitted.layout.row_bytes)) or [rows]
-    structs = [_as_struct(fitted.layout, fitted._encode_rows(chunk, monitor)) for chunk in chunks]
-    return structs[0] if len(structs) == 1 else pa.concat_arrays(structs)
-
-
-def _as_struct(layout: Layout, rows: Rows) -> pa.StructArray:
-    """Turns encoded rows into a struct array with a field for each batch key."""
-    columns = {key: nested(values) for key, values in layout.stack(rows).items()}
-    for padder in layout.sequences:
-        lists = rows[padder.key]
-        if padder.steps.max_length:
-            padded = padder.pad(lists, MAX_PADDING_BYTES)
-            columns |= {key: nested(values) for key, values in padded.items()}
-        else:  # A DataFrame has no batches, so there is no longest row to pad to.
-            lengths = padder.lengths(lists)
-            flat = cast(pa.Array, lists).flatten().to_numpy()
-            steps = flat.astype(padder.dtype).reshape(-1, *padder.steps.step_shape)
-            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
-            columns[padder.key] = pa.ListArray.from_arrays(offsets, nested(steps))
-            columns[padder.length_key] = pa.array(lengths)
-    return pa.StructArray.from_arrays(list(columns.values()), list(columns))
