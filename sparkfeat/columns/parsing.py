@@ -1,4 +1,8 @@
-"""The ways to read text as a number or as a time. Each gives null for a text that it cannot read."""
+"""Parses text as numbers and times, and holds the options that say how.
+
+Some texts have two meanings, as `1,234` and `01/02/2024` do. So `readings` gives a parser for each `Format` that the
+options leave open, and the caller chooses among them. A parser gives null for a text that it cannot read.
+"""
 
 import codecs
 import contextlib
@@ -6,23 +10,87 @@ import datetime
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.times import seconds_of_day
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, true_or_false
 
-# The options of `read_input` for text files.
+Reading = Callable[[pa.Array], pa.Array]
+
+# In a column of numbers or times, in any case.
+MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "?", "-", "\\n"])
+
+_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_MONTH_NAMES = "january february march april may june july august september october november december"
+_MONTHS = {name[:size]: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for size in (3, 4, 9)}
+_CLOCK = (
+    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" *(?P<half>[ap]m)? *(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
+)
+_DATES = [
+    re.compile(date + _CLOCK, re.ASCII)
+    for date in (
+        r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
+        r"(?P<first>\d\d?)([-/.])(?P<other>\d\d?)\2(?P<year>\d{4})",
+        r"(?:[a-z]+, )?(?P<day>\d\d?)[- ](?P<month>[a-z]+)\.?,?[- ](?P<year>\d{4})",
+        r"(?:[a-z]+, )?(?P<month>[a-z]+)\.? (?P<day>\d\d?),? (?P<year>\d{4})",
+    )
+]
+_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?$"
+_IS_ISO = re.compile(_ISO, re.ASCII).fullmatch
+_FEW_TEXTS = 32  # Python matches so many sooner than Arrow compiles a pattern.
+
+_UNMARKED = "0123456789.,' eE+-"  # The characters of a number that has no unit.
+_SIGNS = "$¢£¥₹₩₽₺₪₫₴₦₱฿€"
+_CODES = "USD EUR GBP JPY CNY RMB CHF CAD AUD NZD HKD SGD TWD INR KRW BRL MXN RUB SEK NOK DKK PLN CZK HUF TRY ZAR AED"
+_CURRENCY = rf"[A-Z]{{0,3}}[{_SIGNS}]|{_CODES.replace(' ', '|')}|kr\.?|zł|Kč|Rs\.?|Rp\.?|円|元|원"
+_EXPONENTS = {"k": 3, "K": 3, "M": 6, "B": 9, "bn": 9}  # Only beside a currency: alone, `4K` is a name.
+_MYRIADS = {"万": 4, "萬": 4, "만": 4, "亿": 8, "億": 8, "억": 8, "兆": 12, "조": 12}
+_BELOW_A_MYRIAD = {"百": 2, "千": 3, "백": 2, "천": 3}
+_POWER_WORDS = "".join(_MYRIADS | _BELOW_A_MYRIAD)
+_AMOUNT = re.compile(
+    rf"(?P<outer>[-+(]?) *(?P<before>{_CURRENCY})? *(?P<inner>[-+(]?) *"
+    rf"(?P<digits>[\d.,{_SPACERS}{_POWER_WORDS}]*[\d{_POWER_WORDS}])(?P<scale>{'|'.join(_EXPONENTS)})?"
+    rf" *(?P<early>\)?)[{_SPACERS}]*(?P<after>{_CURRENCY}|%)? *(?P<late>\)?)",
+    re.ASCII,
+)
+_ACCOUNTING_ZERO = re.compile(rf"({_CURRENCY}) *-|- +({_CURRENCY})")  # Excel shows an amount of 0 as `$ -`.
+_TERM = re.compile(rf"(\d{{1,3}}(?:,\d{{3}})+|\d+)(\.\d+)?([{_POWER_WORDS}]*) *", re.ASCII)
+# Full-width forms, the digits of other scripts and the like, as plain characters. NFKC would also make 102 of `10²`.
+_PLAIN_CHARACTERS = str.maketrans(
+    {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}
+    | {chr(zero + digit): str(digit) for zero in (0x660, 0x6F0, 0x966, 0x9E6, 0xE50) for digit in range(10)}
+    | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{IDEOGRAPHIC SPACE}", " ")
+    | {"\N{MINUS SIGN}": "-", "￥": "¥", "￡": "£", "￦": "₩"}
+)
 
 _TYPES = ("text", "number", "time")
+_HINTS = {
+    "number": "If it stands for a missing value, list it in null_values=.",
+    "time": "For another spelling, set date_format=, such as '%d/%m/%y %H:%M'.",
+}
+_OTHER_NAMES = {
+    "header": "The header is found by the features' columns. For a file with none, give columns=[...].",
+    "delimiter": "Use sep.",
+    "thousands": "Use decimal: the other mark then parts the thousands.",
+    "mode": "Use bad_rows='skip' to leave bad rows out.",
+    "nullValue": "Use null_values=[...].",
+    "na_values": "Use null_values=[...].",
+    "inferSchema": "The features decide the types. For other columns, use types={...}.",
+    "multiLine": "Quoted line breaks are always read.",
+}
 
 
 @dataclass(frozen=True)
 class TextOptions:
-    """None leaves the choice to what the files show."""
+    """The reading options. None leaves the choice to what the data shows."""
 
     sep: str | None = None
     quote: str = '"'
@@ -80,41 +148,6 @@ class TextOptions:
             raise SparkfeatError(f"encoding must be one such as 'cp1252', but is {self.encoding!r}.") from None
 
 
-_OTHER_NAMES = {
-    "header": "The header is found by the features' columns. For a file with none, give columns=[...].",
-    "delimiter": "Use sep.",
-    "thousands": "Use decimal: the other mark then parts the thousands.",
-    "mode": "Use bad_rows='skip' to leave bad rows out.",
-    "nullValue": "Use null_values=[...].",
-    "na_values": "Use null_values=[...].",
-    "inferSchema": "The features decide the types. For other columns, use types={...}.",
-    "multiLine": "Quoted line breaks are always read.",
-}
-
-
-Reading = Callable[[pa.Array], pa.Array]
-
-# In a column of numbers or times, in any case.
-MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "?", "-", "\\n"])
-
-_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
-_MONTH_NAMES = "january february march april may june july august september october november december"
-_MONTHS = {name[:size]: n for n, name in enumerate(_MONTH_NAMES.split(), 1) for size in (3, 4, 9)}
-_CLOCK = (
-    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" *(?P<half>[ap]m)? *(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
-)
-_DATES = [
-    re.compile(date + _CLOCK, re.ASCII)
-    for date in (
-        r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
-        r"(?P<first>\d\d?)([-/.])(?P<other>\d\d?)\2(?P<year>\d{4})",
-        r"(?:[a-z]+, )?(?P<day>\d\d?)[- ](?P<month>[a-z]+)\.?,?[- ](?P<year>\d{4})",
-        r"(?:[a-z]+, )?(?P<month>[a-z]+)\.? (?P<day>\d\d?),? (?P<year>\d{4})",
-    )
-]
-
-
 class Format(NamedTuple):
     """One way to write numbers or times, by the option that would choose it."""
 
@@ -126,6 +159,12 @@ class Format(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {self.option: self.value}
+
+
+def no_value(column: str, text: str, type_: str, format_: Format) -> str:
+    """The message for a text that is no "number" or no "time"."""
+    read_as = f" with {format_}" if any(mark in text for mark in ".,/") else ""
+    return f"{column!r} holds {text!r}, which is no {type_}{read_as}. {_HINTS[type_]}"
 
 
 def readings(type_: str, options: TextOptions, fitted: TextOptions | None = None) -> dict[Format, Reading]:
@@ -149,15 +188,119 @@ def present(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(texts), MISSING), None, texts)
 
 
+def with_nulls(texts: pa.Array, null_values: Sequence[str]) -> pa.Array:
+    if not null_values:
+        return texts
+    return pc.if_else(pc.is_in(texts, pa.array(null_values, texts.type)), None, texts)
+
+
+def is_unread(texts: pa.Array, values: pa.Array) -> np.ndarray:
+    """Which texts a parser could not read."""
+    return as_mask(pc.and_(texts.is_valid(), values.is_null()))
+
+
+def differ(first: pa.Array, second: pa.Array) -> np.ndarray:
+    """Which texts two parsers both read, and with different results. NaN does not differ from itself."""
+    return as_mask(pc.or_(pc.less(first, second), pc.greater(first, second)))
+
+
+def are_iso(texts: pa.Array) -> bool:
+    """Whether all the texts are times in the usual form of ISO 8601, which needs no parser."""
+    if len(texts) <= _FEW_TEXTS:
+        return all(text is None or _IS_ISO(text) for text in texts.to_pylist())
+    return bool(pc.all(pc.match_substring_regex(texts, _ISO), min_count=0).as_py())
+
+
+def resembles_iso(date_format: str | None) -> bool:
+    """Whether the format would read `2024-03-01` as the third of January."""
+    return (date_format or "").startswith("%Y-%d")
+
+
+def split_amounts(texts: pa.Array) -> tuple[pa.Array, dict[str, np.ndarray]]:
+    """Takes the units off amounts, and leaves their decimal marks as they are.
+
+    So `($1,200.50)` becomes `-1,200.50`, `12,5%` becomes `12,5e-2`, and `650万` becomes `6500000`.
+
+    Returns:
+        The texts, and for each currency or "%" a mask of the rows that had it.
+    """
+    content = texts.buffers()[2]
+    if not content or not content.to_pybytes().translate(None, _UNMARKED.encode()):  # Much quicker than a pattern.
+        return texts, {}
+    is_marked = pc.match_substring_regex(texts, f"[^{_UNMARKED}]").fill_null(False)
+    if not pc.any(is_marked).as_py():
+        return texts, {}
+    marked = texts.filter(is_marked).dictionary_encode()
+    numbers, units = zip(*map(_split_amount, marked.dictionary.to_pylist()), strict=True)
+    plain = pc.replace_with_mask(texts, is_marked, pa.array(numbers, texts.type).take(marked.indices))
+    unit_of_row = np.full(len(texts), "", object)
+    unit_of_row[as_mask(is_marked)] = np.array(units, object)[marked.indices.to_numpy()]
+    return plain, {unit: unit_of_row == unit for unit in dict.fromkeys(units) if unit}
+
+
+def is_bare(numbers: pa.Array, units: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Which parsed numbers had none of the `units` of `split_amounts`. Zero needs no unit, so it does not count."""
+    bare = as_mask(pc.not_equal(numbers, 0))
+    for has_unit in units.values():
+        bare = bare & ~has_unit
+    return bare
+
+
+def unit_fits(found: str, unit: str) -> bool:
+    """Whether a column in `unit` may hold a value in `found`. `5` may stand among `$5`, but beside `5%` is unclear."""
+    return found == unit or (not found and unit != "%")
+
+
+def other_unit(column: str, text: str, unit: str) -> str:
+    """The message for an amount that is not in its column's unit."""
+    usual = f"amounts in {unit!r}" if unit else "plain numbers"
+    return f"{column!r} holds {text!r}, but is a column of {usual}. Convert it, and write it as those are written."
+
+
+def _split_amount(text: str) -> tuple[str, str]:
+    """The number and the unit. A text that is no amount comes back with no unit."""
+    if not text.isascii():
+        text = text.translate(_PLAIN_CHARACTERS)
+    parts = _AMOUNT.fullmatch(text)
+    if parts is None:
+        if zero := _ACCOUNTING_ZERO.fullmatch(text):
+            return "0", zero[1] or zero[2]
+        return {"true": "1", "false": "0"}.get(text.lower(), text), ""
+    outer, before, inner, digits, scale, early, after, late = parts.groups("")
+    sign = {("", ""): "", ("+", ""): "", ("-", ""): "-", ("(", ")"): "-"}.get((outer + inner, early + late))
+    unit = before + after
+    if sign is None or (before and after) or (scale and unit in ("", "%")):
+        return text, ""
+    if not digits.isascii() and any(word in digits for word in _POWER_WORDS):
+        digits = _in_digits(digits)
+    exponent = -2 if unit == "%" else _EXPONENTS.get(scale)
+    return (f"{sign}{digits}e{exponent}" if exponent else sign + digits), unit
+
+
+def _in_digits(text: str) -> str:
+    """`1億2千500万` is 1 * 10^8 + (2 * 10^3 + 500) * 10^4. A text that is no such sum comes back as it is."""
+    if _TERM.sub("", text):
+        return text
+    total = pending = Decimal(0)
+    terms = _TERM.findall(text)
+    for whole, fraction, words in terms:
+        if not words and len(terms) > 1 and len(whole) == 1:  # In speech, `1万5` is 15,000.
+            return text
+        small = sum(_BELOW_A_MYRIAD.get(word, 0) for word in words)
+        pending += Decimal(whole.replace(",", "") + fraction).scaleb(small)
+        if large := sum(_MYRIADS.get(word, 0) for word in words):
+            total, pending = total + pending.scaleb(large), Decimal(0)
+    return f"{(total + pending).normalize():f}"
+
+
 def _numbers(mark: str, texts: pa.Array) -> pa.Array:
     if mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             return texts.cast(pa.float64())
     groups = _SPACERS + {".": ",", ",": "."}[mark]
     whole = rf"(\d+|[1-9]\d{{0,2}}([{groups}]\d{{3}})+|[1-9]\d?([{groups}]\d\d)+[{groups}]\d{{3}})"
-    pattern = rf"(?i)^[+-]?(({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
-    for old, new in {"\N{MINUS SIGN}": "-", "(?i)^true$": "1", "(?i)^false$": "0"}.items():
-        texts = pc.replace_substring_regex(texts, old, new)
+    pattern = rf"(?i)^[+-]?(({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+    texts, _ = split_amounts(texts)
     texts = pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
     return pc.replace_substring(pc.replace_substring_regex(texts, rf"[{groups}]|^\+", ""), ",", ".").cast(pa.float64())
 

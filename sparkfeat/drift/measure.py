@@ -56,7 +56,7 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
     fitted = fitted._for_columns(engine.columns)
     gathered = gather_new_data(
-        fitted.fits, engine, fitted.reading, _commonest_of_each_feature, _comparable, screens=False
+        fitted.fits, engine, fitted._reader, _commonest_of_each_feature, _comparable, screens=False
     )
     drifts: list[Drift] = []
     for index in range(len(fitted.fits)):

@@ -16,9 +16,10 @@ from sparkfeat.features.grouped import read_groups
 from sparkfeat.features.specs import require_declared
 from sparkfeat.features.target_encoded import SAMPLE_NAMES, TargetEncoded
 from sparkfeat.fitted.layout import Layout, Rows
+from sparkfeat.fitted.misreadings import NullTexts, NumberSpellings
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import Row, RowEncoder
-from sparkfeat.fitted.reading import NullTexts, NumberSpellings, StoredReading
+from sparkfeat.fitted.reading import ColumnReader
 
 # Runs the check of `features.fold_check` on each labelled batch, and says what is wrong.
 
@@ -89,11 +90,11 @@ class Encoder:
     """It needs every column of its features. It refuses values that cannot be read as the fitted ones were."""
 
     def __init__(
-        self, fits: Sequence[Fit], layout: Layout, reading: StoredReading | None, null_texts: Sequence[NullTexts]
+        self, fits: Sequence[Fit], layout: Layout, reader: ColumnReader | None, null_texts: Sequence[NullTexts]
     ) -> None:
         self._fits = fits
         self._layout = layout
-        self._reading = reading
+        self._reader = reader
         self._null_texts = null_texts
         self._composes = any(fit.composes for fit in fits)
         self._number_columns = {
@@ -128,11 +129,11 @@ class Encoder:
 
     @cached_property
     def _row_encoder(self) -> RowEncoder:
-        return RowEncoder(self._fits, self._layout, self._reading)
+        return RowEncoder(self._fits, self._layout, self._reader)
 
     def _cleaned(self, columns: Columns) -> Columns:
-        if self._reading:
-            columns = self._reading.cleaned(columns)
+        if self._reader:
+            columns = self._reader.read(columns)
         if self._composes:
             columns = {name: self._in_one_spelling(name, values) for name, values in columns.items()}
         return columns

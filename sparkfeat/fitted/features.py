@@ -10,16 +10,25 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import instants_without_zone, is_from_pandas, is_table, read_columns, readable_names
+from sparkfeat.columns.arrays import (
+    instants_without_zone,
+    is_from_pandas,
+    is_pandas,
+    is_polars,
+    is_table,
+    read_columns,
+    readable_names,
+)
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns, is_outside
 from sparkfeat.features.outputs import Ids
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.encoder import Encoder
 from sparkfeat.fitted.layout import Layout, Rows
+from sparkfeat.fitted.misreadings import NullTexts, refuse_lost_thousands
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import only_row
-from sparkfeat.fitted.reading import NullTexts, StoredReading
+from sparkfeat.fitted.reading import TABLE, ColumnReader, StoredReading
 from sparkfeat.fitted.storage import chosen_names, fingerprint_of, identity
 from sparkfeat.storage.commit import read_standing
 from sparkfeat.storage.paths import Location, PathLike, as_text, is_on_disk, locate
@@ -228,6 +237,7 @@ class FittedFeatures:
             data = self._read_source(data, options)
         if (batch := self._encode_only_row(data, self._monitor)) is not None:
             return batch
+        data = self._with_own_names(data)
         has_every_column = isinstance(data, list | tuple) and not data
         chosen = self if has_every_column else self._for_table(data)
         columns = chosen._read_table(data, chosen._columns_to_read(data))
@@ -383,12 +393,17 @@ class FittedFeatures:
         return StoredReading.of(self.reading)
 
     @cached_property
+    def _reader(self) -> ColumnReader | None:
+        reading = self._stored_reading
+        return ColumnReader(reading, self.features, self._source_types) if reading else None
+
+    @cached_property
     def _monitor(self) -> SkewMonitor:
         return SkewMonitor(self.fits)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.fits, self.layout, self._stored_reading, self._null_texts)
+        return Encoder(self.fits, self.layout, self._reader, self._null_texts)
 
     @cached_property
     def _null_texts(self) -> list[NullTexts]:
@@ -398,6 +413,10 @@ class FittedFeatures:
     def _fitted_null_texts(self) -> list[NullTexts]:
         """For the columns that had a text such as `NA`."""
         return [own for own in self._null_texts if own.text]
+
+    def _with_own_names(self, data: Any) -> Any:
+        """After a fit on text, a table in memory may spell its names as the file's header did."""
+        return self._reader.with_fitted_names(data) if self._reader else data
 
     def _columns_to_read(self, data: Any) -> list[str]:
         """The input columns, and the `targets_among` the table's."""
@@ -423,13 +442,18 @@ class FittedFeatures:
 
     def _read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
         """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""
+        data = self._with_own_names(data)
         columns = read_columns(data, names)
         for name in instants_without_zone(data):
             if name in columns and self._source_types.get(name) == "timestamp":
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
+        reading = self._stored_reading
         for null_texts in self._fitted_null_texts:
             if is_from_pandas(data, null_texts.column):
-                null_texts.require_in_frame(columns[null_texts.column], was_read_from_text=bool(self.reading))
+                null_texts.require_in_frame(columns[null_texts.column], bool(reading and reading.format != TABLE))
+        if reading and (is_pandas(data, "DataFrame") or is_polars(data, "DataFrame")):
+            for name in reading.thousands.keys() & columns.keys():
+                refuse_lost_thousands(columns[name], name, reading.thousands[name])
         return columns
 
     def _encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
@@ -441,6 +465,9 @@ class FittedFeatures:
         if row is None:
             return None
         chosen = self._for_columns(row)
+        if self.reading and chosen is not self and len(row) > len(chosen._column_set):
+            [row] = self._with_own_names([row])  # A label may be there under a padded name.
+            chosen = self._for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._other_keys_of_labels):
             return None
         if any(is_from_pandas(data, own.column) for own in chosen._fitted_null_texts):
@@ -464,7 +491,8 @@ class FittedFeatures:
         return self._without(name for name, column in self._optional_columns.items() if column not in names)
 
     def _for_table(self, data: Any) -> "FittedFeatures":
-        """`for_columns`, for a table in memory."""
+        """`_for_columns`, for a table in memory."""
+        data = self._with_own_names(data)
         return self._for_columns(readable_names(data, self._optional_columns.values()))
 
     def _without(self, names: Iterable[str]) -> "FittedFeatures":
@@ -495,6 +523,8 @@ class FittedFeatures:
 
     def _check(self, types: Mapping[str, str]) -> None:
         """Refuses input columns of types that the features cannot read."""
+        if self._reader:
+            types = self._reader.types_after(types)
         for feature in self.features:
             feature.check(*(types[name] for name in feature.columns))
 

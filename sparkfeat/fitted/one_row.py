@@ -17,7 +17,7 @@ from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.features.recipes import NORMAL_SCORES, NORMAL_SHARES, Bin, LookUp, Scale
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout
 from sparkfeat.fitted.monitor import SkewMonitor
-from sparkfeat.fitted.reading import StoredReading
+from sparkfeat.fitted.reading import ColumnReader
 from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, NULL_ID
 
 # Encodes one Python value in plain Python, where the set-up of work on arrays would cost a hundred times the work.
@@ -160,13 +160,13 @@ class _Step(NamedTuple):
 class RowEncoder:
     """It gives the batch that the work on arrays gives, and the same warnings. Threads may share it."""
 
-    def __init__(self, fits: Sequence[Fit], layout: Layout, reading: StoredReading | None) -> None:
+    def __init__(self, fits: Sequence[Fit], layout: Layout, reader: ColumnReader | None) -> None:
         self._layout = layout
         self._steps: list[_Step] = []
         self._others: list[Fit] = []  # Sequences, labels and the weight, which have batch keys of their own.
         for fit in fits:
             if all(isinstance(output, Ids | Numbers) for output in fit.feature.outputs(fit)):
-                self._steps.append(_step_of(fit, reading))
+                self._steps.append(_step_of(fit, reader))
             else:
                 self._others.append(fit)
         outputs = [output for fit in self._others for output in fit.feature.outputs(fit)]
@@ -216,14 +216,14 @@ class RowEncoder:
         return {name: array.copy() for name, array in batch.items()}
 
 
-def _step_of(fit: Fit, reading: StoredReading | None) -> _Step:
+def _step_of(fit: Fit, reader: ColumnReader | None) -> _Step:
     recipe, column = fit.recipe, fit.feature.columns[0]
     if fit.statistics.types[0] == "duration":
         return _Step(fit, column)
     if isinstance(recipe, LookUp):
         encode = _key_encoder(recipe, fit.statistics.types[0])
-        if reading and column in reading.trimmed_columns:
-            return _Step(fit, column, lambda value: None if reading.may_change(value) else encode(value))
+        if may_change := reader and reader.text_test(column):
+            return _Step(fit, column, lambda value: None if type(value) is str and may_change(value) else encode(value))
         return _Step(fit, column, encode)
     if isinstance(recipe, Bin):
         return _Step(fit, column, _bin_encoder(recipe))

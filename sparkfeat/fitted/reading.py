@@ -1,22 +1,45 @@
-"""How the text files of a fit were read. It is stored with the fit, so that later files are read the same way."""
+"""What a fit learnt about reading text, and how that is applied to later rows.
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+A fit on CSV learns, say, that `price` has a decimal comma and `day` has the day first. `StoredReading` is that
+knowledge, as it is stored. The readers of files consult it. For all other rows, such as those of a DataFrame or a
+request, the encoder runs a `ColumnReader`, so that the same text gives the same numbers on every route.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import as_mask, null_mask
-from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, murmur3, read_keys
-from sparkfeat.columns.parsing import Format, TextOptions
-from sparkfeat.columns.types import element, family, is_list, type_name
+from sparkfeat.columns.arrays import by_member, column_names, is_pandas, is_polars
+from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.parsing import (
+    Format,
+    Reading,
+    TextOptions,
+    are_iso,
+    differ,
+    is_bare,
+    is_unread,
+    no_value,
+    other_unit,
+    present,
+    readings,
+    resembles_iso,
+    split_amounts,
+    unit_fits,
+    with_nulls,
+)
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Fit
-from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, index_chunks
+from sparkfeat.features.base import Feature, fit_columns
+from sparkfeat.features.specs import text_types
+
+TABLE = "table"  # The format of a reading whose text came from no text file.
 
 _CHANGE_VALUES = ("null_values", "trim", "quote")
 _FORMAT_OPTIONS = ("decimal", "day_first", "date_format")
@@ -27,22 +50,35 @@ class StoredReading:
     """Its fields are the keys of `FittedFeatures.reading`, and so are part of the stored format.
 
     Args:
-        format: "csv" or "json".
-        options: Those given to `read_input`, less `bad_rows`.
-        columns: What was settled for columns of the files: {"decimal": ","}, {"day_first": True}
-            or {"date_format": "%d/%m/%y"}. A column of keys may have {"spelling": "5"} and {"trim": True}.
+        format: "csv", "json" or `TABLE`.
+        options: The reading options that were given, less `bad_rows`.
+        columns: What was settled for each column. Numbers may have {"decimal": ","} and {"unit": "$"}, times
+            {"day_first": True} or {"date_format": "%d/%m/%y"}, and keys {"spelling": "5"} and {"trim": True}.
+        thousands: For each column with points between its thousands, the counts for `refuse_lost_thousands`.
     """
 
     format: str
     options: dict[str, Any]
     columns: dict[str, dict[str, Any]]
+    thousands: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reading: Mapping[str, Any]) -> "StoredReading | None":
         """None for features that were not fitted on text."""
         if not reading:
             return None
-        return cls(reading.get("format", "csv"), reading.get("options", {}), reading.get("columns", {}))
+        parts = (reading.get(name, {}) for name in ("options", "columns", "thousands"))
+        return cls(reading.get("format", "csv"), *parts)
+
+    @classmethod
+    def learnt(cls, format_: str, options: dict[str, Any], settled: Mapping[str, dict[str, Any]]) -> "StoredReading":
+        """From what a table showed about each column."""
+        columns = {name: dict(own) for name, own in settled.items() if own}
+        thousands = {name: own.pop("thousands") for name, own in columns.items() if "thousands" in own}
+        return cls(format_, options, columns, thousands)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value or name != "thousands"}
 
     @cached_property
     def text_options(self) -> TextOptions:
@@ -57,211 +93,198 @@ class StoredReading:
         settled = self.columns.get(column, {})
         return next((Format(option, settled[option]) for option in _FORMAT_OPTIONS if option in settled), None)
 
+    def unit_of(self, column: str) -> str:
+        return self.columns.get(column, {}).get("unit", "")
+
     def spelling_of(self, column: str) -> str | None:
         return self.columns.get(column, {}).get("spelling")
 
-    def cleaned(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
-        """The columns, with the keys of another reader trimmed and made null as the fit's reader would have."""
-        trimmed = self.trimmed_columns.intersection(columns)
-        return {**columns, **{name: self._cleaned_keys(columns[name]) for name in trimmed}}
-
-    def may_change(self, value: object) -> bool:
-        """Whether `cleaned` may change this value of a trimmed column."""
-        return isinstance(value, str) and (value != value.strip() or value in self.text_options.null_values)
+    @cached_property
+    def trims(self) -> dict[str, bool]:
+        """For each column of keys that the reader gave, whether none of them kept spaces around it."""
+        return {column: settled["trim"] for column, settled in self.columns.items() if "trim" in settled}
 
     @cached_property
-    def trimmed_columns(self) -> set[str]:
-        """The keys that never had spaces around them once they were read."""
-        return {column for column, settled in self.columns.items() if settled.get("trim")}
-
-    def _cleaned_keys(self, values: pa.Array) -> pa.Array:
-        if type_name(values.type) != "string":
-            return values
-        if pa.types.is_dictionary(values.type):
-            return pa.DictionaryArray.from_arrays(values.indices, self._cleaned_keys(values.dictionary))
-        trimmed = pc.ascii_trim_whitespace(values)
-        if not self.text_options.null_values and trimmed.equals(values):
-            return values
-        is_blank = pc.and_(pc.equal(trimmed, ""), pc.not_equal(values, ""))
-        is_listed = pc.is_in(trimmed, pa.array(self.text_options.null_values, trimmed.type))
-        return pc.if_else(pc.or_(is_blank, is_listed), None, trimmed)
+    def null_keys(self) -> list[str]:
+        """The texts that are null in the columns of `trims`."""
+        return [*self.text_options.null_values, *([""] if self.format == "csv" else [])]
 
 
-# Refuses text that a reader which guesses types, such as `pd.read_csv`, has turned into another value.
-#
-# Such a reader makes null of the region `NA`, and 7 of the code `007`. Neither can be turned back.
+class ColumnReader:
+    """Reads the text in some features' columns as the fit's reader did. Typed values pass unchanged.
 
-_NOTABLE_SHARE = 0.1
-_STRONG_ODDS = 100
-_MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
+    Args:
+        fitted_types: The type that each column had in the fit.
+    """
 
+    def __init__(self, reading: StoredReading, features: Sequence[Feature], fitted_types: Mapping[str, str]) -> None:
+        self._reading = reading
+        self._names = set(fit_columns(features))
+        self._types = {}  # "number" or "time", for the columns that are parsed.
+        for column, type_ in text_types(features).items():
+            if type_ == "text":
+                type_ = self._type_of_keys(column, fitted_types.get(column))
+            if type_ != "text":
+                self._types[column] = type_
+        # `pd.read_csv` makes numbers of dates such as 20240301. It loses no digit if the year comes first.
+        is_year_first = (reading.text_options.date_format or "%Y").startswith("%Y")
+        times = [column for column, type_ in self._types.items() if type_ == "time" and is_year_first]
+        self._times_from_numbers = {column for column in times if fitted_types.get(column) == "string"}
 
-@dataclass(frozen=True)
-class NullTexts:
-    """How often a fitted column of text was null, and how often it was a text that pandas reads as null."""
+    def read(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+        return {name: self._read_column(name, values) for name, values in columns.items()}
 
-    column: str
-    rows: int
-    nulls: int
-    text: str | None  # One of those texts.
-    text_rows: int
+    def with_fitted_names(self, data: Any) -> Any:
+        """A table in memory, with its columns named as the CSV reader would name them: ` Price ` becomes `price`."""
+        names = column_names(data)
+        others = [(index, own) for index, own in enumerate(names) if own not in self._names]
+        renames = {}
+        for name in self._names.difference(names):
+            matches = [own for index, own in others if _is_read_as(own, index, name)]
+            if len(matches) == 1:
+                renames[matches[0]] = name
+        return _renamed(data, renames) if renames else data
 
-    @classmethod
-    def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
-        """For the columns that had nulls or such texts."""
-        found = {}
-        for fit in fits:
-            for own in _null_texts(fit) if fit.feature.is_input else ():
-                if own.text or (own.nulls and own.column not in found):
-                    found[own.column] = own
-        return list(found.values())
+    def types_after(self, types: Mapping[str, str]) -> dict[str, str]:
+        """The types that `read` makes of these."""
+        after = dict(types)
+        for name, type_ in types.items():
+            if type_ == "string" and self._types.get(name) == "number":
+                after[name] = "float64"
+            elif family(type_) == "number" and name in self._times_from_numbers:
+                after[name] = "string"
+        return after
 
-    def require_in_frame(self, values: pa.Array, was_read_from_text: bool) -> None:
-        """For a whole column of pandas. Its nulls are real if it has the text as well.
+    def text_test(self, column: str) -> Callable[[str], bool] | None:
+        """A quick test of whether `read` may change a text of this column. None if it changes none."""
+        if column in self._types:
+            return lambda text: True
+        if column not in self._reading.trims:
+            return None
+        null_keys = set(self._reading.null_keys)
+        return lambda text: text != text.strip() or text in null_keys
 
-        After a fit on text files, a frame is likely to be `pd.read_csv` of such a file, so even one null is suspect.
-        After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
-        """
-        nulls = int(null_mask(values).sum())
-        if self.text is None or not nulls or _null_text_mask(values).any():
-            return
-        is_often_text = self.text_rows > _NOTABLE_SHARE * (self.text_rows + self.nulls)
-        log_odds = nulls * math.log1p(self.text_rows / (self.nulls + 1))
-        if (was_read_from_text and is_often_text) or log_odds > math.log(_STRONG_ODDS):
-            raise self._text_became_null()
+    def _type_of_keys(self, column: str, fitted_type: str | None) -> str:
+        """A column was parsed all the same if `types=` asked for it, or a feature that is not among these."""
+        format_ = self._reading.format_of(column)
+        shown = format_ and ("number" if format_.option == "decimal" else "time")
+        if self._reading.unit_of(column):
+            shown = "number"
+        type_ = shown or self._reading.text_options.types.get(column, "text")
+        return type_ if (type_, fitted_type) in (("number", "float64"), ("time", "string")) else "text"
 
-    def require_in_batch(self, values: pa.Array) -> None:
-        """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
-        texts, nulls = (len(values) * count / self.rows for count in (self.text_rows, self.nulls))  # As expected.
-        if texts >= _MANY_ROWS and nulls + texts / 2 <= values.null_count <= nulls + texts * 2:
-            # Rows that are sorted by the column have their nulls together, and their texts elsewhere.
-            runs_of_nulls = np.count_nonzero(np.diff(null_mask(values))) // 2
-            if runs_of_nulls >= _MANY_ROWS / 4 and not _null_text_mask(values).any():
-                raise self._text_became_null()
-        elif not self.text and not values.null_count and nulls >= _MANY_ROWS:
-            is_text = _null_text_mask(values)
-            if nulls / 2 <= is_text.sum() <= nulls * 2 and not is_text.all():
-                raise self._null_became_text(values[int(is_text.argmax())].as_py())
+    def _read_column(self, name: str, values: pa.Array) -> pa.Array:
+        type_ = self._types.get(name)
+        if type_ is None:
+            return _map_text(values, partial(self._keys, name)) if name in self._reading.trims else values
+        if name in self._times_from_numbers and family(type_name(values.type)) == "number":
+            numbers = read_numbers(values, name).tolist()
+            values = pa.array([None if n != n else f"{n:.17g}" for n in numbers], pa.string())
+        if pa.types.is_dictionary(values.type):  # It may hold texts that no row uses.
+            values = values.dictionary_decode()
+        if type_ == "time":
+            return _map_text(values, partial(self._times, name))
+        values = _map_text(values, partial(self._numbers, name))
+        if pa.types.is_union(values.type):
+            return by_member(values, lambda member: pa.array(read_numbers(member, name), from_pandas=True))
+        return values
 
-    def _text_became_null(self) -> SparkfeatError:
-        return SparkfeatError(
-            f"Column {self.column!r} was fitted with the text {self.text!r} as a value, but these rows have nulls and "
-            "no such text. pandas reads that text as null, which has another id. If it means that a value is missing, "
-            f"fit with null_values=[{self.text!r}]. Otherwise read the rows with keep_default_na=False and "
-            "na_values=['']. For a null that is real, give None in a list of dicts."
-        )
+    def _keys(self, column: str, texts: pa.Array) -> pa.Array:
+        trimmed = pc.ascii_trim_whitespace(texts) if self._reading.trims[column] else texts
+        has_no_blank = pc.min(pc.binary_length(trimmed)).as_py()  # This is quicker than a look-up.
+        if has_no_blank and not self._reading.text_options.null_values:
+            return trimmed
+        return with_nulls(trimmed, self._reading.null_keys)
 
-    def _null_became_text(self, text: str) -> SparkfeatError:
-        return SparkfeatError(
-            f"Column {self.column!r} was fitted with nulls, but these rows have the text {text!r} in their place. "
-            f"pandas reads that text as null. Read the rows as they were read for the fit, as with "
-            f"null_values=[{text!r}], or fit on rows that keep the text."
-        )
+    def _numbers(self, column: str, texts: pa.Array) -> pa.Array:
+        texts = self._present(texts)
+        plain, units = split_amounts(texts)
+        numbers = self._parsed(column, texts, plain, self._parsers(column))
+        unit = self._reading.unit_of(column)
+        for found, mask in (units | {"": is_bare(numbers, units)}).items():
+            if not unit_fits(found, unit) and mask.any():
+                raise SparkfeatError(f"Column {other_unit(column, _first(texts, mask), unit)}")
+        return numbers
 
+    def _times(self, column: str, texts: pa.Array) -> pa.Array:
+        options = self._reading.text_options
+        is_iso_safe = not resembles_iso(options.date_format)
+        if is_iso_safe and not options.null_values and are_iso(texts):
+            return texts
+        texts = self._present(texts)
+        parsers = {format_: partial(_or_iso, parse, is_iso_safe) for format_, parse in self._parsers(column).items()}
+        return self._parsed(column, texts, texts, parsers)
 
-class NumberSpellings:
-    """Refuses numbers in a column that was fitted as text, where the text's spelling decides the id."""
+    def _present(self, texts: pa.Array) -> pa.Array:
+        return present(with_nulls(pc.ascii_trim_whitespace(texts), self._reading.text_options.null_values))
 
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
-        self._twins: dict[bytes, tuple[str, str]] | None = None
+    def _parsers(self, column: str) -> dict[Format, Reading]:
+        """That of the fit's format. If the fit's values showed none, as whole numbers do not, all of them."""
+        parsers = readings(self._types[column], TextOptions(), self._reading.text_options)
+        fitted = self._reading.format_of(column)
+        return {fitted: parsers[fitted]} if fitted in parsers else parsers
 
-    def require(self, inputs: Sequence[pa.Array]) -> None:
-        fit = self._fit
-        for column, fitted_type, values in zip(fit.feature.watched_columns, fit.statistics.types, inputs, strict=False):
-            if element(fitted_type) == "string" and element(type_name(values.type)) != "string":
-                for typed in _typed_parts(values):
-                    self._require_one_meaning(column, typed)
-
-    def _require_one_meaning(self, column: str, typed: pa.Array) -> None:
-        fit = self._fit
-        now = f"but now holds {type_name(typed.type)}"
-        way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
-        spelled = fit.statistics.spelled_numbers.get(column)
-        is_looked_up = fit.statistics.vocabulary is not None and len(fit.feature.watched_columns) == 1
-        if is_looked_up and len(fit.vocabulary) and not fit.is_exact:
-            keys, _ = read_keys(typed, column)
-            for key in self._twin_keys().keys() & set(keys.to_pylist()) if self._twin_keys() else ():
-                first, second = self._twin_keys()[key]
+    def _parsed(self, column: str, texts: pa.Array, plain: pa.Array, parsers: Mapping[Format, Reading]) -> pa.Array:
+        """The parsers that read every value must agree. `plain` are the texts without their units."""
+        results = {format_: parse(plain) for format_, parse in parsers.items()}
+        best = min(results, key=lambda format_: results[format_].null_count)
+        if results[best].null_count > texts.null_count:
+            text = _first(texts, is_unread(texts, results[best]))
+            raise SparkfeatError(f"Column {no_value(column, text, self._types[column], best)}")
+        for other, values in results.items():
+            if other == best or values.null_count > texts.null_count:
+                continue
+            if (differing := differ(results[best], values)).any():
                 raise SparkfeatError(
-                    f"Column {column!r} was fitted with {first!r} and {second!r} as two values, {now}, "
-                    f"whose {key.decode()} could be either. {way_out}"
+                    f"Column {column!r} holds {_first(texts, differing)!r}, which can be read in two ways, and neither "
+                    f"the fit nor another value shows which. Give it as a {self._types[column]}, or fit with {best} "
+                    f"or {other}."
                 )
-            spelled = self._spelling_of_hashed(keys, spelled)
-        if spelled:
-            raise SparkfeatError(
-                f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
-            )
-
-    def _spelling_of_hashed(self, keys: pa.Array, noted: str | None) -> str | None:
-        """If some of the keys go into hash buckets, a fitted text which shows that their spelling would matter."""
-        fit = self._fit
-        if not fit.counting or fit.counting.oov_buckets < 2:
-            return None
-        typed, plain = (fit.vocabulary.respellings(is_typed) for is_typed in (True, False))
-        places, _ = fit.look_up(keys.drop_null(), "int64")
-        if not (places == ABSENT).any():
-            return None
-        if noted or len(typed.indices) == len(plain.indices):  # A fit before format 6 noted none.
-            return noted
-        return _text_at(fit.vocabulary, int(typed.indices[0]))
-
-    def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
-        """By the key of a typed value, two keys of the vocabulary that both spell it."""
-        if self._twins is None:
-            self._twins = dict(_twins_in(self._fit.vocabulary))
-        return self._twins
+        return results[best]
 
 
-def _null_texts(fit: Fit) -> Iterator[NullTexts]:
-    statistics = fit.statistics
-    is_one_key = len(fit.feature.watched_columns) == 1 and not fit.feature.has_steps
-    for column, type_ in zip(fit.feature.watched_columns, statistics.types, strict=False):
-        if type_ != "string":
-            continue
-        is_counted = is_one_key and statistics.counts is not None and len(fit.vocabulary) > 0
-        if column in statistics.null_texts and not (
-            is_counted and statistics.count_summary.null_texts
-        ):  # It is hashed or cut into tokens, so the text was not counted.
-            yield NullTexts(
-                column, statistics.rows, statistics.nulls, statistics.null_texts[column], 1 + statistics.nulls
-            )
-        elif is_counted and statistics.counts is not None:
-            texts = sorted(statistics.count_summary.null_texts)
-            keys = pa.array(texts, KEY_TYPE)
-            text_rows = statistics.counts[fit.vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
-            yield NullTexts(column, statistics.rows, statistics.nulls, texts[0] if texts else None, int(text_rows))
+def _renamed(data: Any, renames: Mapping[Any, str]) -> Any:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        names = [renames.get(name, name) for name in data.schema.names]
+        return type(data).from_arrays(data.columns, names, metadata=data.schema.metadata)
+    if is_pandas(data, "DataFrame"):
+        return data.rename(columns=renames)
+    if is_polars(data, "DataFrame") or is_polars(data, "LazyFrame"):
+        return data.rename(renames)
+    if isinstance(data, Mapping):
+        return {renames.get(name, name): values for name, values in data.items()}
+    return [{renames.get(name, name): value for name, value in row.items()} for row in data]
 
 
-def _null_text_mask(values: pa.Array) -> np.ndarray:
+def _is_read_as(header: Any, index: int, name: str) -> bool:
+    """The reader numbers a nameless or repeated column, as `_c0` or `a_c3`. pandas has `Unnamed: 0` and `a.1`."""
+    header, name = (" ".join(str(text).split()).casefold() for text in (header, name))
+    stem = re.sub(r"^unnamed: \d+$| ?\.\d+$", "", header)
+    return name in (header, f"{header}_c{index}", f"{stem}_c{index}")
+
+
+def _map_text(values: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Converts the text of a column, also in a dictionary or among other Python values."""
+    if pa.types.is_union(values.type):
+        members = [_map_text(values.field(index), convert) for index in range(values.type.num_fields)]
+        type_ = pa.dense_union([pa.field(str(index), member.type) for index, member in enumerate(members)])
+        return pa.Array.from_buffers(type_, len(values), values.buffers()[:3], offset=values.offset, children=members)
     if type_name(values.type) != "string":
-        return np.zeros(len(values), bool)
-    plain = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-    return as_mask(pc.is_in(plain, pa.array(NULL_TEXTS, plain.type)))
+        return values
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(values.indices, convert(values.dictionary))
+    return convert(values)
 
 
-def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:
-    """The numbers and booleans of a column, whether they are in lists or among texts."""
-    if is_list(values.type):
-        yield from _typed_parts(values.flatten())
-    elif pa.types.is_union(values.type):
-        for index in range(values.type.num_fields):
-            yield from _typed_parts(values.field(index))
-    elif family(type_name(values.type)) in ("number", "bool") and not null_mask(values).all():
-        yield values
+def _or_iso(parse: Reading, is_iso_safe: bool, texts: pa.Array) -> pa.Array:
+    """Times in ISO 8601 are taken beside those in any other format."""
+    iso = r"^\d{4}-\d\d-\d\d|^\d{8}($|T| )" if is_iso_safe else r"^\d{8}($|T| )"
+    times = parse(texts)
+    if times.null_count == texts.null_count:
+        return times
+    [parse_iso] = readings("time", TextOptions(day_first=True)).values()
+    return pc.coalesce(times, parse_iso(pc.if_else(pc.match_substring_regex(texts, iso), texts, None)))
 
 
-def _twins_in(vocabulary: Vocabulary) -> Iterator[tuple[bytes, tuple[str, str]]]:
-    respelled, places = vocabulary.respellings(is_typed=True)
-    for own in index_chunks(len(respelled)):
-        keys = respelled.take(own)
-        hashes = murmur3(keys)
-        others = vocabulary.find(keys, hashes)
-        others = np.where(others == ABSENT, places[respelled.find(keys, hashes)], others)
-        own_places = places[own]
-        for twin in np.flatnonzero(others != own_places).tolist():
-            yield keys[twin].as_py(), (_text_at(vocabulary, others[twin]), _text_at(vocabulary, own_places[twin]))
-
-
-def _text_at(vocabulary: Vocabulary, place: int) -> str:
-    return str(vocabulary.take(np.array([place]))[0].as_py().decode(errors="replace"))
+def _first(texts: pa.Array, mask: np.ndarray) -> str:
+    return str(texts[int(mask.argmax())].as_py()[:200])

@@ -27,6 +27,7 @@ from sparkfeat.features.specs import (
 )
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.reading import ColumnReader, StoredReading
 from sparkfeat.fitted.storage import chosen_names
 from sparkfeat.fitting.external_sort import Draft, Earlier, Storage, storage_in
 from sparkfeat.fitting.plan import Engine, Gathered, Plan, Substitute
@@ -58,9 +59,11 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
             engine.require_repeatable(feature.fold_by, why)
 
     reading = engine.reading(columns)
+    stored = StoredReading.of(reading)
+    reader = ColumnReader(stored, declared, types) if stored else None
     vocabularies = settle_vocabularies(features)
     with storage_in(storage_dir, engine) as storage:
-        gathered = engine.gather(Plan(features, reading, _shared_counts(features, vocabularies, types, storage)))
+        gathered = engine.gather(Plan(features, reader, _shared_counts(features, vocabularies, types, storage)))
         _require_fit_rows(features, gathered)
         mapped = _mapped_fields(features, vocabularies, gathered, storage)
     while further := _further_passes(features, gathered):
@@ -146,7 +149,7 @@ def _refine_quantiles(
     def substitute(number: int, statistic: Statistic) -> Statistic | None:
         return further[indices[number]] if isinstance(statistic, SummariseNumbers) else None
 
-    refined = engine.gather(Plan([features[index] for index in indices], {}, substitute))
+    refined = engine.gather(Plan([features[index] for index in indices], None, substitute))
     for number, index in enumerate(indices):
         [(summaries, member)] = gathered.results(index, NumberSummaries)
         [(finer, finer_member)] = refined.results(number, NumberSummaries)
@@ -160,7 +163,7 @@ def _refine_quantiles(
 def gather_new_data(
     fits: Sequence[Fit],
     engine: Engine,
-    reading: Mapping[str, Any],
+    reader: ColumnReader | None,
     choose_keys: Callable[[CountNewKeys], Statistic],
     others: Callable[[Fit, Statistic], Statistic | None] | None = None,
     screens: bool = True,
@@ -171,6 +174,8 @@ def gather_new_data(
     """
     features = [fit.feature.compared(fit) for fit in fits]
     types = engine.column_types(input_columns(features))
+    if reader:
+        types = reader.types_after(types)
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
     new_keys = {name: choose_keys(statistic) for name, statistic in _new_key_counts(fits, types).items()}
@@ -180,7 +185,7 @@ def gather_new_data(
             return new_keys[statistic.vocabulary]
         return others(fits[index], statistic) if others else None
 
-    gathered = engine.gather(Plan(features, reading, substitute, screens, fits[0].composes))
+    gathered = engine.gather(Plan(features, reader, substitute, screens, fits[0].composes))
     if not gathered.rows:
         raise SparkfeatError("The new data has no rows. Check its path and its filters.")
     return gathered
@@ -235,7 +240,7 @@ def update_features(
         )
     with storage_in(storage_dir, engine) as storage:
         gathered = gather_new_data(
-            growing, engine, fitted.reading, lambda statistic: storage.statistic(_one_past_max_size(statistic))
+            growing, engine, fitted._reader, lambda statistic: storage.statistic(_one_past_max_size(statistic))
         )
         grown = _grown_in_memory(fitted, growing, gathered) | _grown_in_storage(fitted, growing, gathered, storage)
     for index, fit in enumerate(growing):

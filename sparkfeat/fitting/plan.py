@@ -33,7 +33,7 @@ from sparkfeat.columns.sequences import count_empty
 from sparkfeat.columns.text import composed
 from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.features.base import Feature, fit_columns
-from sparkfeat.fitted.reading import StoredReading
+from sparkfeat.fitted.reading import ColumnReader
 from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Mergeable, Selection, Statistic, sum_by
 from sparkfeat.statistics.keys import TopKeys, require_within_limits
 from sparkfeat.statistics.simple import CountRows, Tally
@@ -70,7 +70,7 @@ class Plan:
     """The distinct statistics that some features need. An engine sends it to its workers.
 
     Args:
-        reading: As in `FittedFeatures.reading`. Keys are cleaned by it here, as they will be for encoding.
+        reader: It reads text here as it will for encoding.
         substitute: For a pass that is no first fit. A substitute takes the same values as the declared statistic.
         screens: Whether to refuse values that a fit must not learn from.
         composes: As in `Fit`.
@@ -79,7 +79,7 @@ class Plan:
     def __init__(
         self,
         features: Sequence[Feature],
-        reading: Mapping[str, Any],
+        reader: ColumnReader | None,
         substitute: Substitute | None = None,
         screens: bool = True,
         composes: bool = True,
@@ -89,7 +89,7 @@ class Plan:
         self.statistics: list[Statistic] = []
         self.member_counts: list[int] = []
         self.memberships: list[list[_Membership | None]] = []  # For each feature: its rows, and then each of its needs.
-        self._reading = StoredReading.of(reading)
+        self._reader = reader
         self._screens = screens
         self._composes = composes
 
@@ -113,8 +113,8 @@ class Plan:
         accumulators: dict[int, Accumulator] = {}
         for chunk in rechunk(batches, min(_CHUNK_BYTES, _COLUMN_BYTES * len(self.columns))):
             columns = read_columns(chunk, self.columns)
-            if self._reading:
-                columns = self._reading.cleaned(columns)
+            if self._reader:
+                columns = self._reader.read(columns)
             uncomposed = self._compose(columns) if self._composes else set()
             for feature, memberships in zip(self.features, self.memberships, strict=True):
                 measured = self._measure(feature, columns, uncomposed)

@@ -23,7 +23,7 @@ from sparkfeat.sources.parquet_footers import FEW_ROWS
 from sparkfeat.storage.delta_versions import at_version
 from sparkfeat.storage.paths import Location, locate
 
-_ENCODING_VERSION = 1  # Raise it when an encoding is corrected, so that no cache gives the rows of before.
+_ENCODING_VERSION = 2  # Raise it when an encoding is corrected, so that no cache gives the rows of before.
 _JOINED_ROWS = 65_536  # At most. More would save no time, and take fresh memory.
 
 

@@ -101,8 +101,9 @@ _EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:
 
 def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
     fitted = predictor.fitted._inputs
-    keys = key_columns(fitted.features)
-    inputs = [ColSpec(_input_type(fitted._source_types[name], name in keys), name) for name in fitted._input_columns]
+    # After a fit on text, numbers too may come as text.
+    untyped = fitted._input_columns if fitted.reading else key_columns(fitted.features)
+    inputs = [ColSpec(_input_type(fitted._source_types[name], name in untyped), name) for name in fitted._input_columns]
     result = result_types(predictor, probabilities)[-1]
     fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
     outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
@@ -135,12 +136,12 @@ def _time_for(fit: Fit) -> str:
     return f"{zoneless}Z"
 
 
-def _input_type(fitted_type: str, is_key: bool) -> DataType | AnyType:
+def _input_type(fitted_type: str, is_untyped: bool) -> DataType | AnyType:
     """MLflow's `long` refuses the floats that a null makes of ids, and its `string` makes text of an Arrow null.
 
     So the features check such a column themselves, as they do times and lists.
     """
-    return DataType.double if stem(fitted_type) == "float" and not is_key else AnyType()
+    return DataType.double if stem(fitted_type) == "float" and not is_untyped else AnyType()
 
 
 def _output_type(type_: pa.DataType) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparkfeat.columns.keys import BOOLEAN, NUMBER, PLAIN_NUMBER, TIME, WHOLE
+from sparkfeat.columns.parsing import Format, resembles_iso
 from sparkfeat.columns.text import decompose, uncomposed_pattern
 from sparkfeat.columns.types import element, family, stem
 from sparkfeat.errors import SparkfeatError
@@ -291,17 +292,27 @@ class Inputs:
         return self._graph.input(name, type_, [ROWS, *row_shape])
 
     def _cleaned(self, column: Column) -> Column:
-        """As `StoredReading.cleaned`, for a column that the fit's CSV reader trimmed."""
+        """Keys are trimmed and made null as `ColumnReader` does it. Other text that it would change is refused."""
         reading = self._fitted._stored_reading
-        is_plain_text = self._fitted._source_types[column.name] == "string"
-        if not reading or column.name not in reading.trimmed_columns or not is_plain_text:
+        if not reading or not column.is_text:
             return column
-        given = column.present("")
-        values = trimmed(given)
-        has_other_space = matches(values, r"(?s)[\t-\r].*|.*[\t-\r]")
-        self._graph.refuse(has_other_space, f"Column {column.name!r} has a tab or a line break at an end. Trim it")
-        is_null = column.is_null | (values.equals("") & ~given.equals(""))
-        for text in reading.text_options.null_values:
+        if column.name in self._times and resembles_iso(reading.text_options.date_format):
+            raise SparkfeatError(
+                f"Column {column.name!r} was read with the day before the month, which the graph could not tell from "
+                "ISO 8601. Fit on parsed dates."
+            )
+        values = column.present("")
+        if column.fitted_type == "float64" and reading.format_of(column.name) == Format("decimal", ","):
+            is_ambiguous = matches(values, r" *[+-]?[1-9]\d{0,2}\.\d{3} *")
+            self._graph.refuse(is_ambiguous, f"Column {column.name!r} had points between thousands. Add a decimal 0")
+        if column.name not in reading.trims or self._fitted._source_types[column.name] != "string":
+            return column
+        if reading.trims[column.name]:
+            values = trimmed(values)
+            has_other_space = matches(values, r"(?s)[\t-\r].*|.*[\t-\r]")
+            self._graph.refuse(has_other_space, f"Column {column.name!r} has a tab or a line break at an end. Trim it")
+        is_null = column.is_null
+        for text in reading.null_keys:
             is_null |= values.equals(text)
         return Column(column.name, column.fitted_type, values, is_null)
 

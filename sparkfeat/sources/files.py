@@ -6,7 +6,6 @@ how the fit read them.
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -204,7 +203,7 @@ class TextSource(Source):
         return in_parts([1] * len(self._files), count, read)
 
     def reading(self) -> dict[str, Any]:
-        return asdict(self._reading)
+        return self._reading.to_json()
 
 
 def thread_count() -> int:
@@ -242,7 +241,7 @@ def open_text(
     table = TextTable(root, files, format_, needs, text_options, fit, fetcher)
     require_columns(given_types, table.conversion.schema.names, str(root))
     options.pop("bad_rows", None)
-    return table, StoredReading(format_, (fit.options if fit else {}) | options, dict(table.settled))
+    return table, StoredReading.learnt(format_, (fit.options if fit else {}) | options, table.settled)
 
 
 def refuse_text_options(options: Mapping[str, Any], root: Location, format_: str) -> None:

@@ -140,7 +140,8 @@ def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading
         if field.name in roots:
             own = {field.name: reading.columns[field.name]} if field.name in reading.columns else {}
             options, by_column = (reading.options, of_others | own) if copies_left > 0 else (small_options, own)
-            metadata[_READING_KEY] = json.dumps({"format": reading.format, "options": options, "columns": by_column})
+            thousands = {field.name: reading.thousands[field.name]} if field.name in reading.thousands else {}
+            metadata[_READING_KEY] = json.dumps(StoredReading(reading.format, options, by_column, thousands).to_json())
             copies_left -= 1
         selected.append(F.col(f"p{position}").alias(field.name, metadata=metadata))
     return numbered(df).select(*selected)
@@ -155,7 +156,9 @@ def reading_of(df: DataFrame, columns: Collection[str]) -> dict[str, Any]:
         return {}
     options: dict[str, Any] = {}
     by_column: dict[str, Any] = {}
+    thousands: dict[str, Any] = {}
     for note in notes:
+        thousands |= note.get("thousands", {})
         options |= note["options"]
         by_column |= note["columns"]
-    return {"format": notes[0]["format"], "options": options, "columns": by_column}
+    return StoredReading(notes[0]["format"], options, by_column, thousands).to_json()

@@ -53,7 +53,7 @@ def test_no_rows_give_an_empty_batch(fitted, data):
         ({"tailnum": ["a"], "distance": [1, 2]}, "one length"),
         ({"tailnum": "a", "distance": 1}, "put its dict in a list"),
         ([{"tailnum": "a", "distance": 1}, {"tailnum": "a"}], "Row 1 has no field 'distance'"),
-        ("flights.csv", "must be an Arrow table"),
+        ("flights.csv", "There is nothing at"),
     ],
 )
 def test_bad_tables_are_refused(fitted, data, message):

@@ -98,8 +98,8 @@ def test_keys_are_trimmed_as_the_fit_read_them(tmp_path):
     (path := tmp_path / "a.csv").write_text("n, shop\n1, a\n2, b c\n3, ?\n")
     fitted = sf.fit([sf.Categorical("shop")], path, null_values=["?"])
     rows = {"shop": [" a", "b c  ", "?", "  ", "", None]}
-    assert graph_encoder(fitted)(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [2], [1]]
-    assert fitted.encode(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [2], [1]]
+    assert graph_encoder(fitted)(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [1], [1]]
+    assert fitted.encode(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [1], [1]]
 
 
 @pytest.mark.slow

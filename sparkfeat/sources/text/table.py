@@ -35,6 +35,7 @@ from sparkfeat.sources.text.values import (
     Cells,
     Columns,
     bad_row_messages,
+    choose_units,
     common_spelling,
     count_bad_rows,
     count_spellings,
@@ -43,6 +44,7 @@ from sparkfeat.sources.text.values import (
     refuse_bad_rows,
     refuse_unreadable,
     respelled,
+    settled_amounts,
 )
 from sparkfeat.storage.listing import folders_between, partition_values
 from sparkfeat.storage.paths import Location
@@ -174,7 +176,7 @@ class Group:
     formats: dict[str, Format] = field(default_factory=dict)
 
     def bad_row_messages(self, evidence: Evidence) -> list[str]:
-        return bad_row_messages(evidence, self.width, self.cells.types, self.formats)
+        return bad_row_messages(evidence, self.width, self.cells, self.formats)
 
 
 @dataclass
@@ -385,8 +387,11 @@ class TextTable:
             by_group.setdefault(id(group), (group, []))[1].append(report["evidence"])
         messages = []
         formats: dict[str, set[Format]] = defaultdict(set)
+        whole = Evidence.joined(report["evidence"] for report in reports)
+        units = choose_units(whole, self._fit, self._needs.fitted_as)
         for group, reported in by_group.values():
             evidence = Evidence.joined(reported)
+            group.cells = replace(group.cells, units=units)
             chooser = group.cells.chooser(evidence, group.sep)
             group.formats = {name: chooser.choose(name) for name in group.cells.types}
             messages += group.bad_row_messages(evidence)
@@ -396,6 +401,8 @@ class TextTable:
         for name, found in formats.items():
             if len(found) == 1:  # Files that differ in a column's format say nothing about the next file.
                 self.settled[name] |= found.pop().to_json()
+        for name, unit in units.items():
+            self.settled[name] |= settled_amounts(name, unit, self.settled[name].get("decimal"), whole)
         return messages
 
     def _choose_spellings(self, evidence: Evidence, is_csv: bool) -> None:
@@ -408,8 +415,11 @@ class TextTable:
                 self.settled[name]["spelling"] = spelling
                 if has_other_spelling(counts, spelling):
                     self.conversion.spellings[name] = spelling
-            if self._options.trim and not self._needs.sql and not is_padded(name, evidence):
-                self.settled[name]["trim"] = True
+            if not self._needs.sql:
+                self.settled[name]["trim"] = self._options.trim and not is_padded(name, evidence)
+        if self._options.null_values and not is_csv and not self._needs.sql:
+            for name in texts.intersection(self._needs.keys):
+                self.settled[name]["trim"] = False
         self.conversion.spellings |= {name: type_ for name, type_ in self._needs.fitted_as.items() if name in texts}
 
 

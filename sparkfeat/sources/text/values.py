@@ -1,22 +1,126 @@
-"""From columns of text to numbers and times. A first pass gathers evidence, from which the formats are chosen."""
+"""Turns a table's columns of text into numbers and times, in two passes.
+
+The first pass, `Cells.examine`, tries every format on every value, and counts what it finds as `Evidence`. From the
+whole table's evidence, `FormatChooser` picks one format for each column. The second pass, `Cells.convert`, applies it.
+
+The first pass also notes how keys are spelled, since pandas writes 5 as `5.0` in a file with an empty cell. A spelling
+is named by an example of it.
+"""
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.parsing import Format, Reading, TextOptions, present, readings
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.columns.parsing import (
+    Format,
+    Reading,
+    TextOptions,
+    differ,
+    is_bare,
+    is_unread,
+    no_value,
+    other_unit,
+    present,
+    readings,
+    resembles_iso,
+    split_amounts,
+    unit_fits,
+    with_nulls,
+)
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.reading import StoredReading
-from sparkfeat.sources.text.chunks import Evidence, Key, is_true
+from sparkfeat.sources.text.chunks import Evidence, Key
 
-# Chooses the format of each column of numbers or times, from its values, the other columns and the fit.
+Columns = dict[str, pa.Array]
 
 _POINT = Format("decimal", ".")
+_COMMA = Format("decimal", ",")
+_BAD_ROWS = ("malformed", "repeated", "unread", "unit", "total")
+
+WHOLE = r"-?(?:0|[1-9][0-9]*)"
+ANY_WHOLE_NUMBER = r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$"  # Its two groups are the plain spelling.
+
+_NUMBERS = {"5": WHOLE, "5.0": rf"{WHOLE}\.0", "5.5": rf"{WHOLE}\.[0-9]*[1-9]"}
+_BOOLEANS = {"true": "true|false", "True": "True|False", "TRUE": "TRUE|FALSE", "tRUE": "(?i:true|false)"}
+_PATTERNS = _NUMBERS | _BOOLEANS
+_OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Checks and types the columns of files that are laid out alike."""
+
+    types: Mapping[str, str]  # "number" or "time", for the columns of text that must become one.
+    keys: tuple[str, ...]  # The columns whose spellings are noted.
+    options: TextOptions
+    fit: StoredReading | None
+    units: Mapping[str, str] = field(default_factory=dict)  # From `choose_units`, once the table has been examined.
+
+    def examine(self, columns: Columns, evidence: Evidence) -> None:
+        for name in self.types:
+            self._try_formats(name, present(self._with_nulls(columns[name])), evidence)
+        for name in self.keys:
+            _note_spellings(name, self._with_nulls(columns[name]), evidence)
+
+    def chooser(self, evidence: Evidence, sep: str | None) -> "FormatChooser":
+        candidates = {name: list(self._readings(name)) for name in self.types}
+        return FormatChooser(candidates, evidence, sep, self.fit)
+
+    def convert(self, columns: Columns, formats: Mapping[str, Format], evidence: Evidence) -> Columns:
+        """The good rows, typed. `evidence` learns of the others, each once."""
+        columns = {name: self._with_nulls(values) for name, values in columns.items()}
+        is_bad = np.zeros(len(next(iter(columns.values()))), bool)
+        for name, format_ in formats.items():
+            texts = present(columns[name])
+            plain, units = split_amounts(texts) if self.types[name] == "number" else (texts, {})
+            columns[name] = values = self._readings(name)[format_](plain)
+            faults: dict[Key, np.ndarray] = {("unread", name, str(format_)): is_unread(texts, values)}
+            if units or self.units.get(name):
+                for found, mask in (units | {"": is_bare(values, units)}).items():
+                    if not unit_fits(found, self.units.get(name, "")):
+                        faults["unit", name, found] = mask
+            for key, mask in faults.items():
+                evidence.note_values(key, mask & ~is_bad, texts)
+                is_bad |= mask
+            if self.types[name] == "time" and self._encoder_would_swap:
+                columns[name] = pc.replace_substring_regex(values, r"^(\d{4})-(\d\d)-", r"\1\2")
+        if not is_bad.any():
+            return columns
+        return {name: values.filter(pa.array(~is_bad)) for name, values in columns.items()}
+
+    @property
+    def _encoder_would_swap(self) -> bool:
+        """The encoder applies the fit's format to these times again, so `2024-03-01` must then be `20240301`."""
+        fitted = self.fit.text_options.date_format if self.fit else None
+        return resembles_iso(self.options.date_format) or resembles_iso(fitted)
+
+    def _readings(self, name: str) -> dict[Format, Reading]:
+        return readings(self.types[name], self.options, self.fit.text_options if self.fit else None)
+
+    def _try_formats(self, name: str, texts: pa.Array, evidence: Evidence) -> None:
+        plain, units = split_amounts(texts) if self.types[name] == "number" else (texts, {})
+        results = {format_: read(plain) for format_, read in self._readings(name).items()}
+        for format_, values in results.items():
+            evidence.note_values(("unread", name, str(format_)), is_unread(texts, values), texts)
+        for first, second in itertools.combinations(results, 2):
+            evidence.note_values(_differs_key(name, first, second), differ(results[first], results[second]), texts)
+        if self.types[name] == "number":
+            for unit, mask in (units | {"": is_bare(pc.coalesce(*results.values()), units)}).items():
+                evidence.note_values(("unit", name, unit), mask, texts)
+        if _COMMA in results:
+            evidence.note(("numbers", name), count=len(texts) - texts.null_count)
+            evidence.note_values(("point", name), as_mask(pc.match_substring(texts, ".")), texts)
+            evidence.note_values(("comma", name), as_mask(pc.match_substring(texts, ",")), texts)
+
+    def _with_nulls(self, values: pa.Array) -> pa.Array:
+        return with_nulls(values, self.options.null_values) if values.type == pa.string() else values
 
 
 def _differs_key(column: str, first: Format, second: Format) -> Key:
@@ -24,8 +128,13 @@ def _differs_key(column: str, first: Format, second: Format) -> Key:
     return ("differs", column, *sorted([str(first), str(second)]))
 
 
-class _FormatChooser:
-    """`candidates` are the formats that the options leave open for each column. `sep` is None for JSON."""
+class FormatChooser:
+    """Chooses the format of each column of numbers or times, from its values, the other columns and the fit.
+
+    Args:
+        candidates: The formats that the options leave open for each column.
+        sep: None for JSON, and "" for a table that is no text file.
+    """
 
     def __init__(
         self, candidates: Mapping[str, Sequence[Format]], evidence: Evidence, sep: str | None, fit: StoredReading | None
@@ -103,30 +212,39 @@ class _FormatChooser:
         return self._sep is None and self._fit is not None and self._fit.format != "json"
 
 
-# Keys that one column spells in several ways, as pandas writes 5 as `5.0` in a file with an empty cell.
-#
-# A spelling is named by an example of it.
+def choose_units(evidence: Evidence, fit: StoredReading | None, fitted_as_numbers: Container[str]) -> dict[str, str]:
+    """The unit of each column of numbers: that of the fit, or else the commonest. Plain numbers have ""."""
+    units = {}
+    for _, key in sorted((count, key) for key, count in evidence.counts.items() if key[0] == "unit"):
+        _, column, unit = key
+        if fit:
+            unit = fit.unit_of(column)
+        elif column in fitted_as_numbers:
+            unit = ""
+        units[column] = unit
+    return units
 
-WHOLE = r"-?(?:0|[1-9][0-9]*)"
-ANY_WHOLE_NUMBER = r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$"  # Its two groups are the plain spelling.
 
-_NUMBERS = {"5": WHOLE, "5.0": rf"{WHOLE}\.0", "5.5": rf"{WHOLE}\.[0-9]*[1-9]"}
-_BOOLEANS = {"true": "true|false", "True": "True|False", "TRUE": "TRUE|FALSE", "tRUE": "(?i:true|false)"}
-_PATTERNS = _NUMBERS | _BOOLEANS
-_OTHER = "other"
+def settled_amounts(column: str, unit: str, decimal: str | None, evidence: Evidence) -> dict[str, Any]:
+    """The "unit" and the "thousands" of `StoredReading`, where the column has them."""
+    if unit:
+        return {"unit": unit}
+    if decimal == "," and ("point", column) in evidence:
+        return {"thousands": {name: evidence.counts[name, column] for name in ("numbers", "point", "comma")}}
+    return {}
 
 
 def _note_spellings(column: str, texts: pa.Array, evidence: Evidence) -> None:
-    evidence.note_values(("padded", column), is_true(pc.not_equal(pc.ascii_trim_whitespace(texts), texts)), texts)
+    evidence.note_values(("padded", column), as_mask(pc.not_equal(pc.ascii_trim_whitespace(texts), texts)), texts)
     if ("spelled", column, _OTHER) in evidence:
         return
     encoded = texts.dictionary_encode()
-    unmatched = is_true(texts.is_valid())
+    unmatched = as_mask(texts.is_valid())
     for spelling, pattern in _PATTERNS.items():
         if not unmatched.any():
             return
         matches = pc.match_substring_regex(encoded.dictionary, f"^(?:{pattern})$")
-        has_spelling = unmatched & is_true(matches.take(encoded.indices))
+        has_spelling = unmatched & as_mask(matches.take(encoded.indices))
         evidence.note_values(("spelled", column, spelling), has_spelling, texts)
         unmatched = unmatched & ~has_spelling
     evidence.note_values(("spelled", column, _OTHER), unmatched, texts)
@@ -169,72 +287,6 @@ def respelled(texts: pa.Array, spelling: str) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(texts), pa.array(["true", "false"])), cased, texts)
 
 
-Columns = dict[str, pa.Array]
-
-
-@dataclass(frozen=True)
-class Cells:
-    """Checks and types the columns of files that are laid out alike."""
-
-    types: Mapping[str, str]  # "number" or "time", for the columns of text that must become one.
-    keys: tuple[str, ...]  # The columns whose spellings are noted.
-    options: TextOptions
-    fit: StoredReading | None
-
-    def examine(self, columns: Columns, evidence: Evidence) -> None:
-        for name in self.types:
-            self._try_formats(name, present(self._with_nulls(columns[name])), evidence)
-        for name in self.keys:
-            _note_spellings(name, self._with_nulls(columns[name]), evidence)
-
-    def chooser(self, evidence: Evidence, sep: str | None) -> _FormatChooser:
-        candidates = {name: list(self._readings(name)) for name in self.types}
-        return _FormatChooser(candidates, evidence, sep, self.fit)
-
-    def convert(self, columns: Columns, formats: Mapping[str, Format], evidence: Evidence) -> Columns:
-        """The good rows, typed. `evidence` learns of the others, each once."""
-        columns = {name: self._with_nulls(values) for name, values in columns.items()}
-        is_bad = np.zeros(len(next(iter(columns.values()))), bool)
-        for name, format_ in formats.items():
-            texts = present(columns[name])
-            columns[name] = self._readings(name)[format_](texts)
-            is_unread = _is_unread(texts, columns[name])
-            evidence.note_values(("unread", name, str(format_)), is_unread & ~is_bad, texts)
-            is_bad |= is_unread
-        if not is_bad.any():
-            return columns
-        return {name: values.filter(pa.array(~is_bad)) for name, values in columns.items()}
-
-    def _readings(self, name: str) -> dict[Format, Reading]:
-        return readings(self.types[name], self.options, self.fit.text_options if self.fit else None)
-
-    def _try_formats(self, name: str, texts: pa.Array, evidence: Evidence) -> None:
-        results = {format_: read(texts) for format_, read in self._readings(name).items()}
-        for format_, values in results.items():
-            evidence.note_values(("unread", name, str(format_)), _is_unread(texts, values), texts)
-        for first, second in itertools.combinations(results, 2):
-            differs = is_true(pc.not_equal(results[first], results[second]))
-            evidence.note_values(_differs_key(name, first, second), differs, texts)
-
-    def _with_nulls(self, values: pa.Array) -> pa.Array:
-        if not self.options.null_values or values.type != pa.string():
-            return values
-        return pc.if_else(pc.is_in(values, pa.array(self.options.null_values, values.type)), None, values)
-
-
-def _is_unread(texts: pa.Array, values: pa.Array) -> np.ndarray:
-    return is_true(pc.and_(texts.is_valid(), values.is_null()))
-
-
-# Turns the evidence of a pass into messages.
-
-_HINTS = {
-    "number": "If it stands for a missing value, list it in null_values=.",
-    "time": "For another spelling, set date_format=, such as '%d/%m/%y %H:%M'.",
-}
-_BAD_ROWS = ("malformed", "repeated", "unread", "total")
-
-
 def refuse_unreadable(evidence: Evidence, encoding: str) -> None:
     """After these faults, nobody knows which rows the file has. So they cannot be skipped."""
     if example := evidence.examples.get(("garbled",)):
@@ -254,9 +306,7 @@ def refuse_unreadable(evidence: Evidence, encoding: str) -> None:
         )
 
 
-def bad_row_messages(
-    evidence: Evidence, width: int | None, types: Mapping[str, str], formats: Mapping[str, Format]
-) -> list[str]:
+def bad_row_messages(evidence: Evidence, width: int | None, cells: Cells, formats: Mapping[str, Format]) -> list[str]:
     """A message for each kind of bad row. `width` is the number of a CSV file's columns, and None for JSON."""
     messages = []
     if example := evidence.examples.get(("malformed",)):
@@ -267,9 +317,10 @@ def bad_row_messages(
     for name, format_ in formats.items():
         if example := evidence.examples.get(("unread", name, str(format_))):
             file, text = example
-            read_as = f" with {format_}" if any(mark in text for mark in ".,/") else ""
-            hint = _HINTS[types[name]]
-            messages.append(f"{file}: column {name!r} holds {text!r}, which is no {types[name]}{read_as}. {hint}")
+            messages.append(f"{file}: column {no_value(name, text, cells.types[name], format_)}")
+    for key, (file, text) in evidence.examples.items():
+        if key[0] == "unit" and not unit_fits(key[2], unit := cells.units.get(key[1], "")):
+            messages.append(f"{file}: column {other_unit(key[1], text, unit)}")
     return messages
 
 

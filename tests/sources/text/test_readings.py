@@ -30,11 +30,25 @@ def test_a_number_comes_back_from_any_grouping(number, marks):
         ("+.5", [0.5, None]),
         ("\N{MINUS SIGN}3", [-3, -3]),
         ("TRUE", [1, 1]),
-        *((text, [None, None]) for text in ["1,2,3", "5%", "0x10", "1 2", "1_000"]),
+        *((text, [None, None]) for text in ["1,2,3", "0x10", "1 2", "1_000"]),
     ],
 )
 def test_numbers_with_a_point_and_with_a_comma(text, expected):
     assert read("number", text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *{"$1,234.50": 1234.5, "US$ 5": 5, "5 EUR": 5, "-£5": -5, "$-5": -5, "$ -": 0, "€110.5M": 110_500_000}.items(),
+        *{"(1,200.00)": -1200, "($5)": -5, "$ (5)": -5, "(5) €": -5, "12.5%": 0.125, "-7 %": -0.07}.items(),
+        *{"650万": 6_500_000, "1.5亿": 150_000_000, "1億2千500万円": 125_000_000, "1,200万": 12_000_000}.items(),
+        *{"3천만원": 30_000_000, "１，２３４．５": 1234.5, "￥５００": 500, "٤٢": 42}.items(),
+        *dict.fromkeys(["4K", "10²", "$5€", "1$2", "(5", "-(5)", "ABC 123", "1万5", "万", "$", "5k%"]).items(),
+    ],
+)
+def test_amounts(text, expected):
+    assert read("number", text, decimal=".") == [expected]
 
 
 @given(

@@ -1,0 +1,223 @@
+"""Refuses text that a reader which guesses types, such as `pd.read_csv`, has turned into another value.
+
+Such a reader makes null of the region `NA`, 7 of the code `007`, and a fraction of the German `1.234`. None of these
+can be turned back.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkfeat.columns.arrays import as_mask, null_mask
+from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, murmur3, read_keys
+from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.types import element, family, is_list, type_name
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import Fit
+from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, index_chunks
+
+_NOTABLE_SHARE = 0.1
+_STRONG_ODDS = 100
+_MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
+
+
+@dataclass(frozen=True)
+class NullTexts:
+    """How often a fitted column of text was null, and how often it was a text that pandas reads as null."""
+
+    column: str
+    rows: int
+    nulls: int
+    text: str | None  # One of those texts.
+    text_rows: int
+
+    @classmethod
+    def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
+        """For the columns that had nulls or such texts."""
+        found = {}
+        for fit in fits:
+            for own in _null_texts(fit) if fit.feature.is_input else ():
+                if own.text or (own.nulls and own.column not in found):
+                    found[own.column] = own
+        return list(found.values())
+
+    def require_in_frame(self, values: pa.Array, was_read_from_text: bool) -> None:
+        """For a whole column of pandas. Its nulls are real if it has the text as well.
+
+        After a fit on text files, a frame is likely to be `pd.read_csv` of such a file, so even one null is suspect.
+        After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
+        """
+        nulls = int(null_mask(values).sum())
+        if self.text is None or not nulls or _null_text_mask(values).any():
+            return
+        is_often_text = self.text_rows > _NOTABLE_SHARE * (self.text_rows + self.nulls)
+        log_odds = nulls * math.log1p(self.text_rows / (self.nulls + 1))
+        if (was_read_from_text and is_often_text) or log_odds > math.log(_STRONG_ODDS):
+            raise self._text_became_null()
+
+    def require_in_batch(self, values: pa.Array) -> None:
+        """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
+        texts, nulls = (len(values) * count / self.rows for count in (self.text_rows, self.nulls))  # As expected.
+        if texts >= _MANY_ROWS and nulls + texts / 2 <= values.null_count <= nulls + texts * 2:
+            # Rows that are sorted by the column have their nulls together, and their texts elsewhere.
+            runs_of_nulls = np.count_nonzero(np.diff(null_mask(values))) // 2
+            if runs_of_nulls >= _MANY_ROWS / 4 and not _null_text_mask(values).any():
+                raise self._text_became_null()
+        elif not self.text and not values.null_count and nulls >= _MANY_ROWS:
+            is_text = _null_text_mask(values)
+            if nulls / 2 <= is_text.sum() <= nulls * 2 and not is_text.all():
+                raise self._null_became_text(values[int(is_text.argmax())].as_py())
+
+    def _text_became_null(self) -> SparkfeatError:
+        return SparkfeatError(
+            f"Column {self.column!r} was fitted with the text {self.text!r} as a value, but these rows have nulls and "
+            "no such text. pandas reads that text as null, which has another id. If it means that a value is missing, "
+            f"fit with null_values=[{self.text!r}]. Otherwise read the rows with keep_default_na=False and "
+            "na_values=['']. For a null that is real, give None in a list of dicts."
+        )
+
+    def _null_became_text(self, text: str) -> SparkfeatError:
+        return SparkfeatError(
+            f"Column {self.column!r} was fitted with nulls, but these rows have the text {text!r} in their place. "
+            f"pandas reads that text as null. Read the rows as they were read for the fit, as with "
+            f"null_values=[{text!r}], or fit on rows that keep the text."
+        )
+
+
+class NumberSpellings:
+    """Refuses numbers in a column that was fitted as text, where the text's spelling decides the id."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._twins: dict[bytes, tuple[str, str]] | None = None
+
+    def require(self, inputs: Sequence[pa.Array]) -> None:
+        fit = self._fit
+        for column, fitted_type, values in zip(fit.feature.watched_columns, fit.statistics.types, inputs, strict=False):
+            if element(fitted_type) == "string" and element(type_name(values.type)) != "string":
+                for typed in _typed_parts(values):
+                    self._require_one_meaning(column, typed)
+
+    def _require_one_meaning(self, column: str, typed: pa.Array) -> None:
+        fit = self._fit
+        now = f"but now holds {type_name(typed.type)}"
+        way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
+        spelled = fit.statistics.spelled_numbers.get(column)
+        is_looked_up = fit.statistics.vocabulary is not None and len(fit.feature.watched_columns) == 1
+        if is_looked_up and len(fit.vocabulary) and not fit.is_exact:
+            keys, _ = read_keys(typed, column)
+            for key in self._twin_keys().keys() & set(keys.to_pylist()) if self._twin_keys() else ():
+                first, second = self._twin_keys()[key]
+                raise SparkfeatError(
+                    f"Column {column!r} was fitted with {first!r} and {second!r} as two values, {now}, "
+                    f"whose {key.decode()} could be either. {way_out}"
+                )
+            spelled = self._spelling_of_hashed(keys, spelled)
+        if spelled:
+            raise SparkfeatError(
+                f"Column {column!r} was hashed as text such as {spelled!r}, {now}, which hashes differently. {way_out}"
+            )
+
+    def _spelling_of_hashed(self, keys: pa.Array, noted: str | None) -> str | None:
+        """If some of the keys go into hash buckets, a fitted text which shows that their spelling would matter."""
+        fit = self._fit
+        if not fit.counting or fit.counting.oov_buckets < 2:
+            return None
+        typed, plain = (fit.vocabulary.respellings(is_typed) for is_typed in (True, False))
+        places, _ = fit.look_up(keys.drop_null(), "int64")
+        if not (places == ABSENT).any():
+            return None
+        if noted or len(typed.indices) == len(plain.indices):  # A fit before format 6 noted none.
+            return noted
+        return _text_at(fit.vocabulary, int(typed.indices[0]))
+
+    def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
+        """By the key of a typed value, two keys of the vocabulary that both spell it."""
+        if self._twins is None:
+            self._twins = dict(_twins_in(self._fit.vocabulary))
+        return self._twins
+
+
+def refuse_lost_thousands(values: pa.Array, column: str, fitted: Mapping[str, int]) -> None:
+    """For a column of a DataFrame that was fitted on text with points between the thousands.
+
+    `pd.read_csv` makes 1.234 of `1.234`, and 25.0 of `25.000`, unless some value beside them has a comma. Floats are
+    refused if they could have come about in that way, and are unlike the fitted numbers.
+
+    Args:
+        fitted: How many "numbers" the fit saw, and how many had a "point" and a "comma".
+    """
+    for typed in _typed_parts(values):
+        if not pa.types.is_floating(typed.type):
+            continue
+        sizes = np.abs(read_numbers(typed, column))
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        if not len(sizes) or sizes.min() < 1 or sizes.max() >= 1000 or (sizes.round(3) != sizes).any():
+            continue
+        is_odd = sizes.round(2 if fitted["comma"] else 0) != sizes
+        # The chance of no value over 999 if these are true numbers, and that of no comma if they were text.
+        as_numbers, as_text = (1 - fitted[mark] / (fitted["numbers"] + 1) for mark in ("point", "comma"))
+        if is_odd.any() or len(sizes) * math.log(as_text / as_numbers) > math.log(_STRONG_ODDS):
+            raise SparkfeatError(
+                f"Column {column!r} was fitted on text with points between the thousands, but now holds the float "
+                f"{sizes[is_odd.argmax()]}, which may be the text '{sizes[is_odd.argmax()]:.3f}' misread. Give the "
+                f"file's path, or read it with dtype={{{column!r}: str}}. Give true floats in a dict of lists."
+            )
+
+
+def _null_texts(fit: Fit) -> Iterator[NullTexts]:
+    statistics = fit.statistics
+    is_one_key = len(fit.feature.watched_columns) == 1 and not fit.feature.has_steps
+    for column, type_ in zip(fit.feature.watched_columns, statistics.types, strict=False):
+        if type_ != "string":
+            continue
+        is_counted = is_one_key and statistics.counts is not None and len(fit.vocabulary) > 0
+        if column in statistics.null_texts and not (
+            is_counted and statistics.count_summary.null_texts
+        ):  # It is hashed or cut into tokens, so the text was not counted.
+            yield NullTexts(
+                column, statistics.rows, statistics.nulls, statistics.null_texts[column], 1 + statistics.nulls
+            )
+        elif is_counted and statistics.counts is not None:
+            texts = sorted(statistics.count_summary.null_texts)
+            keys = pa.array(texts, KEY_TYPE)
+            text_rows = statistics.counts[fit.vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
+            yield NullTexts(column, statistics.rows, statistics.nulls, texts[0] if texts else None, int(text_rows))
+
+
+def _null_text_mask(values: pa.Array) -> np.ndarray:
+    if type_name(values.type) != "string":
+        return np.zeros(len(values), bool)
+    plain = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    return as_mask(pc.is_in(plain, pa.array(NULL_TEXTS, plain.type)))
+
+
+def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:
+    """The numbers and booleans of a column, whether they are in lists or among texts."""
+    if is_list(values.type):
+        yield from _typed_parts(values.flatten())
+    elif pa.types.is_union(values.type):
+        for index in range(values.type.num_fields):
+            yield from _typed_parts(values.field(index))
+    elif family(type_name(values.type)) in ("number", "bool") and not null_mask(values).all():
+        yield values
+
+
+def _twins_in(vocabulary: Vocabulary) -> Iterator[tuple[bytes, tuple[str, str]]]:
+    respelled, places = vocabulary.respellings(is_typed=True)
+    for own in index_chunks(len(respelled)):
+        keys = respelled.take(own)
+        hashes = murmur3(keys)
+        others = vocabulary.find(keys, hashes)
+        others = np.where(others == ABSENT, places[respelled.find(keys, hashes)], others)
+        own_places = places[own]
+        for twin in np.flatnonzero(others != own_places).tolist():
+            yield keys[twin].as_py(), (_text_at(vocabulary, others[twin]), _text_at(vocabulary, own_places[twin]))
+
+
+def _text_at(vocabulary: Vocabulary, place: int) -> str:
+    return str(vocabulary.take(np.array([place]))[0].as_py().decode(errors="replace"))
