@@ -1,4 +1,8 @@
-"""Saves a run as an MLflow model, in a folder or on a tracking server."""
+"""Saves a run as an MLflow model, in a folder or on a tracking server.
+
+The model holds a copy of the run, a signature, an example of its input, and the code that loads it: sparkfeat's own,
+since it is not on PyPI, and that of the user's network and kinds. `serving.py` opens it again.
+"""
 
 import contextlib
 import importlib.metadata
@@ -20,141 +24,22 @@ from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array
 
-from sparkfeat.columns.types import family, stem
+from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.features.base import Fit, is_outside
 from sparkfeat.features.recipes import LookUp, ReadClock
-from sparkfeat.features.specs import classes_of, key_columns
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.mlflow.serving import DOCUMENT, FORMAT
+from sparkfeat.mlflow.serving import DOCUMENT, FORMAT, LOADER_MODULE
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import PathLike, local_path
 from sparkfeat.torch.predictor import Predictor, result_types
 from sparkfeat.torch.runs import load_run, save_run
 
-# The code and the requirements that a saved model takes along. sparkfeat is not on PyPI, so it goes as code.
+_Builder = str | Callable[..., Any]
 
 _REQUIRED = ("filelock", "jinja2", "msgspec", "numpy", "pandas", "pyarrow", "safetensors", "torch", "tzdata")
-
-
-def _name_of(network: Any) -> str:
-    """The name under which another process imports a class or a function."""
-    name = network
-    if not isinstance(network, str):
-        name = f"{getattr(network, '__module__', '')}:{getattr(network, '__qualname__', '<instance>')}"
-    if "<" in name or name.startswith("__main__"):
-        raise SparkfeatError(
-            f"A saved model holds no pickle, so it must import its code, and it cannot import {name}. "
-            "Give a class or a function from the top of a .py file."
-        )
-    return name
-
-
-def _resolve(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SparkfeatError(f"{name} cannot be imported ({error}). Give it as in towers:FilmTower.") from None
-
-
-def _gather_code(objects: Iterable[Any], folder: Path) -> tuple[list[str], list[str]]:
-    """Copies sparkfeat into the folder, and the packages that define these objects unless pip has installed them.
-
-    Returns the paths of the copies, and the requirements.
-    """
-    requirements = [_pinned(name) for name in ("mlflow-skinny", *_REQUIRED)]
-    copies = {"sparkfeat": _copy(importlib.resources.files("sparkfeat"), folder / "sparkfeat")}
-    for package in {defined.__module__.partition(".")[0] for defined in objects} - {"sparkfeat"}:
-        module = sys.modules[package]
-        if "site-packages" in str(getattr(module, "__file__", "")):
-            requirements += map(_pinned, importlib.metadata.packages_distributions().get(package, ()))
-        elif hasattr(module, "__path__"):
-            copies[package] = _copy(importlib.resources.files(package), folder / package)
-        else:
-            copies[package] = str(module.__file__)
-    return list(copies.values()), list(dict.fromkeys(requirements))
-
-
-def _pinned(distribution: str) -> str:
-    """Without a local version such as `+cpu`, which PyPI does not have."""
-    try:
-        return f"{distribution}=={importlib.metadata.version(distribution).partition('+')[0]}"
-    except importlib.metadata.PackageNotFoundError:
-        return distribution
-
-
-def _copy(source: Traversable, target: Path) -> str:
-    """The package may be in a zip file, as after --py-files. Only its source and its templates are taken."""
-    for child in source.iterdir():
-        if child.is_dir():
-            _copy(child, target / child.name)
-        elif child.name.endswith(".py") or source.name == "templates":
-            target.mkdir(parents=True, exist_ok=True)
-            (target / child.name).write_bytes(child.read_bytes())
-    return str(target)
-
-
-# The signature of a model, and an example of its input.
-
 _EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00"}
-
-
-def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
-    fitted = predictor.fitted._inputs
-    # After a fit on text, numbers too may come as text.
-    untyped = fitted._input_columns if fitted.reading else key_columns(fitted.features)
-    inputs = [ColSpec(_input_type(fitted._source_types[name], name in untyped), name) for name in fitted._input_columns]
-    result = result_types(predictor, probabilities)[-1]
-    fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
-    outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
-    return ModelSignature(Schema(list(inputs)), Schema(list(outputs)))
-
-
-def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
-    """One row, with the commonest value of each vocabulary."""
-    fitted = fitted._inputs
-    row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted._source_types.items()}
-    row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
-    for fit in fitted.fits:
-        recipe, type_ = fit.recipe, fit.statistics.types[0]
-        if isinstance(recipe, LookUp) and len(recipe.vocabulary):
-            [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
-            row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
-        elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
-            row[recipe.column] = _time_for(fit)
-    floats = [name for name, type_ in fitted._source_types.items() if stem(type_) == "float" and row[name] == 0]
-    return pd.DataFrame([row | dict.fromkeys(floats, 0.0)])
-
-
-def _time_for(fit: Fit) -> str:
-    """A time with a zone, unless the fitted texts had none."""
-    zoneless = str(_EXAMPLES["time"])
-    try:
-        fit.feature.encode(fit, pa.array([f"{zoneless}Z"]))
-    except SparkfeatError:
-        return zoneless
-    return f"{zoneless}Z"
-
-
-def _input_type(fitted_type: str, is_untyped: bool) -> DataType | AnyType:
-    """MLflow's `long` refuses the floats that a null makes of ids, and its `string` makes text of an Arrow null.
-
-    So the features check such a column themselves, as they do times and lists.
-    """
-    return DataType.double if stem(fitted_type) == "float" and not is_untyped else AnyType()
-
-
-def _output_type(type_: pa.DataType) -> Any:
-    if pa.types.is_list(type_):
-        return Array(_output_type(type_.value_type))
-    if pa.types.is_floating(type_):
-        return DataType.float if pa.types.is_float32(type_) else DataType.double
-    if pa.types.is_integer(type_):
-        return DataType.long
-    return DataType.boolean if pa.types.is_boolean(type_) else DataType.string
-
-
-_Builder = str | Callable[..., Any]
 
 
 def save_model(
@@ -249,7 +134,7 @@ def _arguments(
     code_paths: Sequence[str],
     requirements: Sequence[str],
 ) -> Iterator[dict[str, Any]]:
-    """Those of MLflow's own functions. The files that they name last as long as the block."""
+    """The arguments for MLflow's own functions. The files that they name last as long as the block."""
     network_name = None if network is None else _name_of(network)
     builders = [_resolve(network_name)] if network_name else []
     module, fitted = load_run(run, *builders)
@@ -272,7 +157,7 @@ def _arguments(
         )
         own_code, own_requirements = _gather_code([*builders, *kinds], Path(scratch))
         yield {
-            "loader_module": "sparkfeat.mlflow",
+            "loader_module": LOADER_MODULE,
             "data_path": str(data),
             "code_paths": [*own_code, *map(str, code_paths)],
             "pip_requirements": [*own_requirements, *requirements],
@@ -280,3 +165,104 @@ def _arguments(
             "input_example": _example_of(fitted) if example is None else example,
             "metadata": metadata,
         }
+
+
+def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
+    """Any input column takes any type, since the scoring server would cast `$1.50` or a null to a declared one."""
+    inputs = [ColSpec(AnyType(), name) for name in predictor.fitted._inputs._input_columns]
+    result = result_types(predictor, probabilities)[-1]
+    fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
+    outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
+    return ModelSignature(Schema(list(inputs)), Schema(list(outputs)))
+
+
+def _output_type(type_: pa.DataType) -> Any:
+    if pa.types.is_list(type_):
+        return Array(_output_type(type_.value_type))
+    if pa.types.is_floating(type_):
+        return DataType.float if pa.types.is_float32(type_) else DataType.double
+    if pa.types.is_integer(type_):
+        return DataType.long
+    return DataType.boolean if pa.types.is_boolean(type_) else DataType.string
+
+
+def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
+    """One row, with the commonest value of each vocabulary."""
+    fitted = fitted._inputs
+    row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted._source_types.items()}
+    row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
+    for fit in fitted.fits:
+        recipe, type_ = fit.recipe, fit.statistics.types[0]
+        if isinstance(recipe, LookUp) and len(recipe.vocabulary):
+            [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
+            row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
+        elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
+            row[recipe.column] = _time_for(fit)
+    return pd.DataFrame([row])
+
+
+def _time_for(fit: Fit) -> str:
+    """A time with a zone, unless the fitted texts had none."""
+    zoneless = str(_EXAMPLES["time"])
+    try:
+        fit.feature.encode(fit, pa.array([f"{zoneless}Z"]))
+    except SparkfeatError:
+        return zoneless
+    return f"{zoneless}Z"
+
+
+def _name_of(network: Any) -> str:
+    """The name under which another process imports a class or a function."""
+    name = network
+    if not isinstance(network, str):
+        name = f"{getattr(network, '__module__', '')}:{getattr(network, '__qualname__', '<instance>')}"
+    if "<" in name or name.startswith("__main__"):
+        raise SparkfeatError(
+            f"A saved model holds no pickle, so it must import its code, and it cannot import {name}. "
+            "Give a class or a function from the top of a .py file."
+        )
+    return name
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SparkfeatError(f"{name} cannot be imported ({error}). Give it as in towers:FilmTower.") from None
+
+
+def _gather_code(objects: Iterable[Any], folder: Path) -> tuple[list[str], list[str]]:
+    """Copies sparkfeat into the folder, and the packages that define these objects unless pip has installed them.
+
+    Returns the paths of the copies, and the requirements.
+    """
+    requirements = [_pinned(name) for name in ("mlflow-skinny", *_REQUIRED)]
+    copies = {"sparkfeat": _copy(importlib.resources.files("sparkfeat"), folder / "sparkfeat")}
+    for package in {defined.__module__.partition(".")[0] for defined in objects} - {"sparkfeat"}:
+        module = sys.modules[package]
+        if "site-packages" in str(getattr(module, "__file__", "")):
+            requirements += map(_pinned, importlib.metadata.packages_distributions().get(package, ()))
+        elif hasattr(module, "__path__"):
+            copies[package] = _copy(importlib.resources.files(package), folder / package)
+        else:
+            copies[package] = str(module.__file__)
+    return list(copies.values()), list(dict.fromkeys(requirements))
+
+
+def _pinned(distribution: str) -> str:
+    """Without a local version such as `+cpu`, which PyPI does not have."""
+    try:
+        return f"{distribution}=={importlib.metadata.version(distribution).partition('+')[0]}"
+    except importlib.metadata.PackageNotFoundError:
+        return distribution
+
+
+def _copy(source: Traversable, target: Path) -> str:
+    """The package may be in a zip file, as after --py-files. Only its source and its templates are taken."""
+    for child in source.iterdir():
+        if child.is_dir():
+            _copy(child, target / child.name)
+        elif child.name.endswith(".py") or source.name == "templates":
+            target.mkdir(parents=True, exist_ok=True)
+            (target / child.name).write_bytes(child.read_bytes())
+    return str(target)

@@ -1,7 +1,13 @@
-"""What MLflow calls to load a model and to predict with it."""
+"""What MLflow calls to load a model and to predict with it.
+
+`load_pyfunc` imports the code that the model brought along (`_ModelCode`), opens its run as a `Predictor`, and wraps
+that in a `_ServedModel`. Rows reach the predictor as the caller gave them. Only what Spark or JSON did to them on the
+way is undone or refused.
+"""
 
 import builtins
 import contextlib
+import functools
 import importlib
 import inspect
 import itertools
@@ -9,164 +15,96 @@ import pkgutil
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
-from mlflow.types import DataType
 
-from sparkfeat.columns.arrays import as_array
+from sparkfeat.columns.arrays import as_array, is_table
 from sparkfeat.columns.numbers import as_float32
 from sparkfeat.columns.types import element, is_list, type_name
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import KINDS, Fit
+from sparkfeat.features.base import KINDS
 from sparkfeat.features.recipes import Bin
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.storage.files import Format, read_stored
 from sparkfeat.torch.predictor import Predictor, score_columns
 
-# Imports the code that a saved model brought along, apart from any other code of the same names.
-#
-# Python keeps one module for each name. So of two models that each have a `towers.py`, the second would run the first
-# one's. Here a model's `towers` is imported as `_sparkfeat_model_1.towers`, and its modules get an `__import__` that
-# looks among the model's own first. That also holds for an import inside a function, which may run much later.
-
-_PREFIX = "_sparkfeat_model_"
-_NUMBERS = itertools.count(1)
-_LOADING = threading.RLock()
-
-
-class _ModelCode:
-    """The modules and packages in a model's `code` folder, but for sparkfeat itself."""
-
-    def __init__(self, folder: Path) -> None:
-        self._package = f"{_PREFIX}{next(_NUMBERS)}"
-        self._names = _importable_names(folder) - {"sparkfeat"}
-        if not self._names:
-            return
-        spec = ModuleSpec(self._package, None, is_package=True)
-        spec.submodule_search_locations = [str(folder.resolve())]
-        package = module_from_spec(spec)
-        vars(package)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-        sys.modules[self._package] = package
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
-        importlib.invalidate_caches()  # Another model may have been in this folder.
-
-    def resolve(self, name: str) -> Any:
-        """The module `towers`, or the object `towers:FilmTower`. One that the model did not bring is installed."""
-        top = name.partition(":")[0].partition(".")[0]
-        return pkgutil.resolve_name(f"{self._package}.{name}" if top in self._names else name)
-
-    @contextlib.contextmanager
-    def own_kinds(self) -> Iterator[None]:
-        """The kinds that the model's code declares are registered only within the block."""
-        with _LOADING:
-            before = dict(KINDS)
-            try:
-                yield
-            finally:
-                for kind, cls in list(KINDS.items()):
-                    if cls.__module__.startswith(f"{self._package}."):
-                        del KINDS[kind]
-                KINDS.update(before)
-
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
-    ) -> ModuleType:
-        top = name.partition(".")[0]
-        if level or top not in self._names:
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{self._package}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{self._package}.{top}"]  # `import a.b` binds `a`.
-
-
-def _importable_names(folder: Path) -> set[str]:
-    """A folder with source files is a package even if it has no `__init__.py`, unless a real one has its name."""
-    names = {module.name for module in pkgutil.iter_modules([str(folder)])}
-    for name in {file.relative_to(folder).parts[0] for file in folder.glob("*/**/*.py")} - names:
-        installed = PathFinder.find_spec(name)
-        if name not in sys.stdlib_module_names and not (installed and installed.origin):
-            names.add(name)
-    return names
-
-
-class _Finder:
-    """Finds a model's modules as Python would, and gives them `_Loader`."""
-
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        package = sys.modules[self.name.partition(".")[0]]
-        vars(module)["__builtins__"] = vars(package)["__builtins__"]
-        super().exec_module(module)
-
-
 FORMAT = Format("sparkfeat.mlflow", 1)
 DOCUMENT = "serving.json"
+LOADER_MODULE = "sparkfeat.mlflow"
 
 _ZONELESS = r"[T ][\d:.]+$"
 _UTC = re.compile(r"(Etc/)?(UTC|UCT|UT|GMT|Greenwich|Universal|Zulu|Z|[+-]0)([+-]?0*(:00)*)")
 _ZONE_SETTING = "spark.sql.session.timeZone"
-_LOST_NULL = "<NA>"
+
+_PACKAGE_PREFIX = "_sparkfeat_model_"
+_PACKAGE_NUMBERS = itertools.count(1)
+_LOADING = threading.RLock()
 
 
 def load_pyfunc(folder: str) -> "_ServedModel":
     """`folder` is `data/run` in the model's folder."""
     path = Path(folder, DOCUMENT)
     document = FORMAT.parse(read_stored(path, "sparkfeat.mlflow.save_model"), path)
-    root = Path(folder).absolute().parents[1]
-    code = _ModelCode(root / "code")
+    code = _ModelCode(Path(folder).absolute().parents[1] / "code")
     with code.own_kinds():
         for module in document["modules"]:  # They declare kinds.
             code.resolve(module)
         network = code.resolve(document["network"]) if document["network"] else None
         predictor = Predictor.load(folder, network)
-    columns = Model.load(root).get_input_schema() or []
-    cast_to_text = [column.name for column in columns if column.type == DataType.string]
-    return _ServedModel(predictor, document["probabilities"], cast_to_text)
+    _turn_off_schema_enforcement()
+    return _ServedModel(predictor, document["probabilities"])
+
+
+@functools.cache
+def _turn_off_schema_enforcement() -> None:
+    """Makes MLflow pass the input of sparkfeat's models on as it is. Other models are not affected.
+
+    Whatever types a signature has, MLflow rebuilds the input as a pandas DataFrame. That refuses an Arrow table, takes
+    a dict of lists of text for one row, rounds large ids beside a null, and turns a forgotten field into a null. The
+    features check their columns themselves.
+
+    MLflow has no setting for this. Unity Catalog needs a signature, and one that is marked as coming from a type hint
+    makes the scoring server refuse `dataframe_records`. So this wraps the function that MLflow enforces with.
+    """
+    if not hasattr(mlflow.pyfunc, "_enforce_schema"):  # A saved model must still load if a later MLflow renames it.
+        return
+    enforce = mlflow.pyfunc._enforce_schema
+
+    def enforce_on_others(data: Any, schema: Any, flavor: str | None = None, *args: Any, **options: Any) -> Any:
+        return data if flavor == LOADER_MODULE else enforce(data, schema, flavor, *args, **options)
+
+    mlflow.pyfunc._enforce_schema = enforce_on_others  # type: ignore[assignment]
 
 
 class _ServedModel:
-    """Gives the predictor the rows as they were before MLflow and Spark converted them, or refuses them.
+    """A predictor with the methods that MLflow calls."""
 
-    Args:
-        cast_to_text: The columns that have the type `string` in the signature, as in a model from before 0.2.
-    """
-
-    def __init__(self, predictor: Predictor, gives_probabilities: bool, cast_to_text: Sequence[str]) -> None:
+    def __init__(self, predictor: Predictor, gives_probabilities: bool) -> None:
         self._predictor = predictor
         self._gives_probabilities = gives_probabilities
         inputs = predictor.fitted._inputs
         self._zoned_columns = [name for name, type_ in inputs._source_types.items() if element(type_) == "timestamp"]
         self._columns_with_null_texts = [own.column for own in inputs._fitted_null_texts]
         self._edges = _edges_that_float32_misses(inputs)
-        with_such_text = {name for fit in inputs.fits if _saw_lost_null(fit) for name in fit.feature.columns}
-        self._cast_to_text = [name for name in cast_to_text if name not in with_such_text]
 
     def get_raw_model(self) -> Predictor:
         return self._predictor
 
-    def predict(self, data: pd.DataFrame) -> Any:
+    def predict(self, data: Any) -> Any:
         """An array as `Predictor` gives it, or for several labels a DataFrame with a column for each."""
         try:
-            results = score_columns(self._predictor, self._restored(data), self._gives_probabilities)[-1]
+            results = score_columns(self._predictor, self._as_table(data), self._gives_probabilities)[-1]
         except SparkfeatError as error:  # The scoring server shows the message of no other class of error.
             raise MlflowException.invalid_parameter_value(str(error)) from None
         if pa.types.is_struct(results.type):
@@ -174,27 +112,32 @@ class _ServedModel:
             return pd.DataFrame({field.name: list(values) for field, values in zip(results.type, columns, strict=True)})
         return _as_numpy(results)
 
-    def _restored(self, data: pd.DataFrame) -> Any:
-        for name in self._cast_to_text:
-            if data[name].isin([_LOST_NULL]).any():
-                raise SparkfeatError(
-                    f"Column {name!r} holds the text {_LOST_NULL!r}, which MLflow makes of a null in an Arrow-backed "
-                    "column. Give the column as objects with None, or save the model again."
-                )
+    def _as_table(self, data: Any) -> Any:
+        if isinstance(data, pd.DataFrame):
+            return self._restored(data)
+        if isinstance(data, Mapping) and any(value is None or np.isscalar(value) for value in data.values()):
+            return [data]  # By MLflow's convention, it is one row.
+        if not is_table(data):  # Above all no path, with which a request could make the server read its own files.
+            raise SparkfeatError(
+                "The input must be a DataFrame of pandas or polars, an Arrow table, a dict of lists or a list of "
+                f"dicts, but is a {type(data).__name__}. For a Spark DataFrame, use mlflow.pyfunc.spark_udf."
+            )
+        return data
+
+    def _restored(self, frame: pd.DataFrame) -> Any:
+        """Undoes what `spark_udf` or the scoring server may have done in making the frame."""
         restored = {}
-        for name in self._zoned_columns:
-            restored[name] = _with_zone(as_array(data[name], name), name)
-        for name, edges in self._edges.items():
-            restored[name] = _back_on_edges(data[name], edges)
-        # MLflow makes a frame of every request, so its nulls are no sign that pandas has read a file.
-        for name in self._columns_with_null_texts:
-            restored.setdefault(name, as_array(data[name], name))
-        return dict(data.items()) | restored if restored else data
-
-
-def _saw_lost_null(fit: Fit) -> bool:
-    """Whether that text was a value in the fit."""
-    return _LOST_NULL in (*fit.statistics.count_summary.null_texts, *fit.statistics.null_texts.values())
+        for name, values in frame.items():
+            if name in self._zoned_columns:
+                restored[name] = _with_zone(as_array(values, name), name)
+            elif name in self._edges and values.dtype == np.float64:
+                restored[name] = _back_on_edges(values, self._edges[name])
+            elif name in self._columns_with_null_texts:  # Its nulls are no sign that pandas has read a file.
+                restored[name] = as_array(values, name)
+        if not restored:
+            return frame
+        index = {name: frame.index.get_level_values(name).to_series() for name in frame.index.names if name}
+        return index | dict(frame.items()) | restored
 
 
 def _with_zone(values: pa.Array, name: str) -> pa.Array:
@@ -257,11 +200,11 @@ def _edges_that_float32_misses(fitted: FittedFeatures) -> dict[str, np.ndarray]:
 
 
 def _back_on_edges(values: pd.Series, edges: np.ndarray) -> pd.Series:
-    """MLflow widens the float32 0.7 to 0.699999988, which would fall below the edge 0.7. `Predictor` sees its type."""
+    """On its way to a server, the float32 0.7 is widened to 0.699999988, which would fall below the edge 0.7."""
     widened = values.isin(as_float32(edges))
     if not widened.any():
         return values
-    restored = values.astype(np.float64)
+    restored = values.copy()
     restored[widened] = edges[np.searchsorted(as_float32(edges), restored[widened], "right") - 1]
     return restored
 
@@ -276,3 +219,81 @@ def _as_numpy(values: pa.Array) -> Any:
     elif not pa.types.is_floating(values.type) and not pa.types.is_boolean(values.type):
         values = values.cast(pa.string())
     return values.to_numpy(zero_copy_only=False, writable=True)
+
+
+class _ModelCode:
+    """The modules and packages in a model's `code` folder, but for sparkfeat itself.
+
+    Python keeps one module for each name. So of two models that each have a `towers.py`, the second would run the first
+    one's. Here a model's `towers` is imported as `_sparkfeat_model_1.towers`, and its modules get an `__import__` that
+    looks among the model's own first. That also holds for an import inside a function, which may run much later.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._package = f"{_PACKAGE_PREFIX}{next(_PACKAGE_NUMBERS)}"
+        self._names = _importable_names(folder) - {"sparkfeat"}
+        if not self._names:
+            return
+        spec = ModuleSpec(self._package, None, is_package=True)
+        spec.submodule_search_locations = [str(folder.resolve())]
+        package = module_from_spec(spec)
+        vars(package)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        sys.modules[self._package] = package
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        importlib.invalidate_caches()  # Another model may have been in this folder.
+
+    def resolve(self, name: str) -> Any:
+        """The module `towers`, or the object `towers:FilmTower`. One that the model did not bring is installed."""
+        top = name.partition(":")[0].partition(".")[0]
+        return pkgutil.resolve_name(f"{self._package}.{name}" if top in self._names else name)
+
+    @contextlib.contextmanager
+    def own_kinds(self) -> Iterator[None]:
+        """The kinds that the model's code declares are registered only within the block."""
+        with _LOADING:
+            before = dict(KINDS)
+            try:
+                yield
+            finally:
+                for kind, cls in list(KINDS.items()):
+                    if cls.__module__.startswith(f"{self._package}."):
+                        del KINDS[kind]
+                KINDS.update(before)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if level or top not in self._names:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = builtins.__import__(f"{self._package}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self._package}.{top}"]  # `import a.b` binds `a`.
+
+
+def _importable_names(folder: Path) -> set[str]:
+    """A folder with source files is a package even if it has no `__init__.py`, unless a real one has its name."""
+    names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    for name in {file.relative_to(folder).parts[0] for file in folder.glob("*/**/*.py")} - names:
+        installed = PathFinder.find_spec(name)
+        if name not in sys.stdlib_module_names and not (installed and installed.origin):
+            names.add(name)
+    return names
+
+
+class _Finder:
+    """Finds a model's modules as Python would, and gives them `_Loader`."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PACKAGE_PREFIX) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        package = sys.modules[self.name.partition(".")[0]]
+        vars(module)["__builtins__"] = vars(package)["__builtins__"]
+        super().exec_module(module)

@@ -14,6 +14,7 @@ from pathlib import Path
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import requests
@@ -93,8 +94,59 @@ def test_ids_come_as_integers_floats_or_text():
 
     with pytest.raises(MlflowException, match="'user' holds .* as float64.*Store the ids as text"):
         model.predict(pd.DataFrame(ROWS))
-    with pytest.raises(MlflowException, match=r"missing inputs \['price'\]"):
+    with pytest.raises(MlflowException, match="Column 'price' is not in the data"):
         model.predict(frame(ROWS).drop(columns="price"))
+
+
+def with_distinct_rows(fitted):
+    """So that null and unknown values differ."""
+    embed = FeatureEmbedding(fitted)
+    for weight in embed.parameters():
+        torch.nn.init.normal_(weight)
+    return embed
+
+
+TABLES = {
+    "categories": pd.DataFrame({"shop": ["a", None], "user": [7, 8], "price": [1.0, 2.0]}).astype("category"),
+    "integers": pd.DataFrame({"shop": [12, 13], "user": [7, BIG], "price": [12, 3]}),
+    "all NaN": pd.DataFrame({"shop": [np.nan] * 2, "user": [np.nan] * 2, "price": [None] * 2}),
+    "objects": pd.DataFrame({"shop": ["a", 12], "user": [BIG + 1, None], "price": [1.5, 2]}, dtype=object),
+    "dict": {"shop": ["a", None], "user": [BIG + 1, None], "price": [12, None]},
+    "records": [{"shop": "a", "user": BIG + 1, "price": 12}, {"shop": None, "user": None, "price": 0.5}],
+    "Arrow": pa.table({"shop": ["a", None], "user": [BIG + 1, None], "price": [12, None]}),
+    "polars": pl.DataFrame({"shop": ["a", None], "user": [BIG + 1, None], "price": [12, None]}),
+}
+
+
+def test_every_table_that_the_predictor_takes_gives_its_numbers():
+    predictor = saved(INPUTS[:3], with_distinct_rows, TRAIN | {"shop": ["a", "12", None]})
+    model = mlflow.pyfunc.load_model("model")
+    for form, table in TABLES.items():
+        np.testing.assert_array_equal(model.predict(table), predictor.predict(table).astype(np.float32), form)
+
+    records = TABLES["records"]
+    np.testing.assert_array_equal(model.predict(records[0]), model.predict(records[:1]))
+    with pytest.raises(MlflowException, match="Row 1 has no field 'price'"):
+        model.predict([records[0], {"shop": "a", "user": 7}])
+    pd.DataFrame(records).to_parquet("rows.parquet")
+    with pytest.raises(MlflowException, match="must be a DataFrame.*but is a str"):
+        model.predict("rows.parquet")
+
+
+def test_a_dict_of_lists_of_text_is_not_one_row():
+    predictor = saved([INPUTS[1]], with_distinct_rows)
+    rows = {"shop": ["a", "b"]}
+    np.testing.assert_allclose(mlflow.pyfunc.load_model("model").predict(rows), predictor.predict(rows))
+
+
+def test_the_signature_of_another_model_is_still_enforced():
+    saved([INPUTS[1]], FeatureEmbedding)
+    mlflow.pyfunc.load_model("model")
+    Path("echo.py").write_text("def _load_pyfunc(path):\n    return type('Echo', (), {'predict': staticmethod(len)})")
+    signature = mlflow.models.infer_signature(pd.DataFrame({"price": [1.5]}))
+    mlflow.pyfunc.save_model("other", "echo", code_paths=["echo.py"], signature=signature, pip_requirements=[])
+    with pytest.raises(MlflowException, match="Failed to enforce schema"):
+        mlflow.pyfunc.load_model("other").predict(pd.DataFrame({"price": ["a"]}))
 
 
 def test_nulls_in_every_kind_of_column():
@@ -118,8 +170,11 @@ def test_a_float32_on_the_edge_of_a_bin_stays_there():
     predictor = saved([sf.Bucketized("price", bins=[0.7, 1.1])], FeatureEmbedding, {"price": [0.1, 0.7, 1.3]})
     rows = pd.DataFrame({"price": [0.7, 0.69999, 1.1, None]}, index=[5, 5, 1, 0])
     expected = predictor.predict(rows).astype(np.float32)
+    model = mlflow.pyfunc.load_model("model")
     for dtype in ("float64", "float32", "Float32"):
-        np.testing.assert_array_equal(mlflow.pyfunc.load_model("model").predict(rows.astype(dtype)), expected)
+        np.testing.assert_array_equal(model.predict(rows.astype(dtype)), expected)
+    as_in_json = rows.astype("float32").astype("float64")
+    np.testing.assert_array_equal(model.predict(as_in_json), expected)
 
 
 TOWERS = {
@@ -293,16 +348,15 @@ def test_a_stored_model_opens():
     assert found == pytest.approx(expected["predictions"], abs=1e-6)
 
 
-def test_a_model_with_the_earlier_signature_refuses_the_text_that_it_makes_of_a_null():
+def test_a_model_with_the_earlier_signature_tells_a_null_from_its_text():
     rows = {"shop": ["a", None], "note": ["<NA>", "b"]}  # In `note`, that text is a value.
     predictor = saved([INPUTS[1], sf.Categorical("note")], FeatureEmbedding, rows)
     description = mlflow.models.Model.load("model")
     description.signature.inputs = mlflow.types.Schema([mlflow.types.ColSpec("string", name) for name in rows])
     description.save("model/MLmodel")
     model = mlflow.pyfunc.load_model("model")
-    np.testing.assert_array_equal(model.predict(pd.DataFrame(rows)), predictor.predict(rows))
-    with pytest.raises(MlflowException, match="'shop' holds the text '<NA>'.*save the model again"):
-        model.predict(pd.DataFrame(rows, dtype=pd.ArrowDtype(pa.string())))
+    for dtype in (object, pd.ArrowDtype(pa.string())):
+        np.testing.assert_array_equal(model.predict(pd.DataFrame(rows, dtype=dtype)), predictor.predict(rows))
 
 
 def test_a_scoring_server_in_a_fresh_environment(tmp_path):
@@ -340,6 +394,7 @@ def test_a_scoring_server_in_a_fresh_environment(tmp_path):
         for body, wanted in [
             ({"dataframe_records": records}, expected),
             ({"dataframe_records": records[1:2]}, expected[1:2]),
+            ({"inputs": records}, expected),
         ]:
             assert requests.post(f"{url}/invocations", json=body).json() == {
                 "predictions": pytest.approx(wanted, abs=1e-6)
