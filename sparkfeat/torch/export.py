@@ -1,4 +1,7 @@
-"""Turns a module that takes a batch into a graph for any number of rows."""
+"""Exports a module that takes a batch as a graph for any number of rows, with `torch.export` or as an ONNX file.
+
+torch converts the network. `sparkfeat.onnx` then puts the encoding of raw columns, or checks of the ids, in front.
+"""
 
 import copy
 import tempfile
@@ -34,6 +37,11 @@ def export(module: nn.Module, layout: Layout, device: torch.device) -> torch.exp
 
 
 def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: bool) -> None:
+    if raw and torch.__version__ < (2, 4):  # type: ignore[operator]
+        raise SparkfeatError(
+            f"export_onnx(raw=True) needs ONNX opset 20, but torch {torch.__version__} writes at most opset 19. "
+            "Install torch 2.4 or later, or export without raw=True."
+        )
     require_extra("onnx", "onnx", "onnxscript")
     import onnx
 
