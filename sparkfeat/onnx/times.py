@@ -1,5 +1,11 @@
-"""The recipe that reads the parts of a time."""
+"""The `ReadClock` recipe in a graph: from ISO 8601 text or epoch numbers to the parts of a time.
 
+ONNX has no dates. A time becomes int64 seconds since 1970, and the calendar and the time zone become tables to search.
+The Gregorian calendar repeats every 400 years, so tables for one such cycle serve all years.
+"""
+
+import bisect
+import datetime
 import functools
 import math
 from zoneinfo import ZoneInfo
@@ -18,14 +24,15 @@ from sparkfeat.columns.times import (
     Calendar,
     coarser_units,
     has_date_part,
-    utc_offsets,
 )
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.onnx.builder import DOUBLE, FLOAT, INT64, Value
 from sparkfeat.onnx.inputs import Column, matches, piece, whole_number
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 
-_CYCLE_MONTHS = 4800  # The calendar repeats every 400 years, and so does each rule for daylight saving.
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_SECOND = datetime.timedelta(seconds=1)
+_CYCLE_MONTHS = 4800  # Each rule for daylight saving repeats with the calendar.
 _CYCLE_SECONDS = 146_097 * DAY
 _MONTH_STARTS = Calendar().first_second(np.arange(_CYCLE_MONTHS), "M")
 # No zone changed before the first, and from the second on all follow a rule.
@@ -34,21 +41,6 @@ _FIRST_CHANGE, _ONLY_RULES = Calendar().first_second(np.array([1800, 2100]) - 19
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _HOUR = r"([01]\d|2[0-3])"
 _ISO = rf"{_DATE}([T ]{_HOUR}(:[0-5]\d(:[0-5]\d(\.\d+)?)?)?(Z|[+-]{_HOUR}(:?[0-5]\d)?)?)?"
-
-
-class _GraphCalendar(Calendar):
-    def __init__(self) -> None:
-        self._months: dict[Value, Value] = {}
-
-    def count(self, seconds: Value, unit: str) -> Value:
-        if seconds not in self._months:
-            within_cycle = (seconds % _CYCLE_SECONDS).count_up_to(_MONTH_STARTS) - 1
-            self._months[seconds] = seconds // _CYCLE_SECONDS * _CYCLE_MONTHS + within_cycle
-        return self._months[seconds] if unit == "M" else self._months[seconds] // 12
-
-    def first_second(self, count: Value, unit: str) -> Value:
-        months = count if unit == "M" else count * 12
-        return months // _CYCLE_MONTHS * _CYCLE_SECONDS + (months % _CYCLE_MONTHS).look_up(_MONTH_STARTS)
 
 
 def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
@@ -142,14 +134,36 @@ def _offsets(seconds: Value, zone: str) -> Value | int:
 
 @functools.cache
 def _changes_of(name: str) -> tuple[np.ndarray, np.ndarray]:
-    """When the zone's offset changes, up to the end of one cycle of its rule, and the offset before and after each."""
+    """When the zone's offset changes, up to the end of one cycle of its rule, and the offset before and after each.
+
+    zoneinfo does not list the changes. So this finds the days that have one, and bisects each to the second.
+    """
     zone = ZoneInfo(name)
-    days = np.arange(_FIRST_CHANGE, _ONLY_RULES + _CYCLE_SECONDS + DAY, DAY)
-    offsets = utc_offsets(days, zone)
-    changing = np.flatnonzero(np.diff(offsets))
-    before, after = days[changing], days[changing + 1]
-    while (after - before > 1).any():
-        middle = (before + after) // 2
-        has_changed = utc_offsets(middle, zone) != offsets[changing]
-        before, after = np.where(has_changed, before, middle), np.where(has_changed, middle, after)
-    return after, np.append(offsets[0], offsets[changing + 1])
+
+    def offset_at(second: int) -> datetime.timedelta:
+        return (_EPOCH + second * _SECOND).astimezone(zone).utcoffset()  # type: ignore[return-value]
+
+    changes, offsets = [], [offset_at(_FIRST_CHANGE)]
+    for midnight in range(_FIRST_CHANGE + DAY, _ONLY_RULES + _CYCLE_SECONDS + DAY, DAY):
+        if (offset := offset_at(midnight)) != offsets[-1]:
+            day = range(midnight - DAY, midnight + 1)
+            changes.append(day[bisect.bisect(day, False, key=lambda second: offset_at(second) != offsets[-1])])
+            offsets.append(offset)
+    return np.array(changes, np.int64), np.array([offset // _SECOND for offset in offsets])
+
+
+class _GraphCalendar(Calendar):
+    """The calendar's arithmetic on the values of a graph."""
+
+    def __init__(self) -> None:
+        self._months: dict[Value, Value] = {}
+
+    def count(self, seconds: Value, unit: str) -> Value:
+        if seconds not in self._months:
+            within_cycle = (seconds % _CYCLE_SECONDS).count_up_to(_MONTH_STARTS) - 1
+            self._months[seconds] = seconds // _CYCLE_SECONDS * _CYCLE_MONTHS + within_cycle
+        return self._months[seconds] if unit == "M" else self._months[seconds] // 12
+
+    def first_second(self, count: Value, unit: str) -> Value:
+        months = count if unit == "M" else count * 12
+        return months // _CYCLE_MONTHS * _CYCLE_SECONDS + (months % _CYCLE_MONTHS).look_up(_MONTH_STARTS)
