@@ -1,4 +1,4 @@
-"""The configurations of the tables, sized from the fit."""
+"""Configures TorchRec's tables from a fit, and turns the ids of a batch into their input, a `KeyedJaggedTensor`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,26 +16,7 @@ from sparkfeat.fitted.layout import X_CAT, Layout
 from sparkfeat.fitted.storage import chosen_names
 from sparkfeat.torch.layers import read_tensor, require_shape
 
-# Which of a fit's ids go to TorchRec.
-
 Names = str | Iterable[str] | None
-
-
-def _chosen_ids(fitted: FittedFeatures, names: Names) -> list[Ids]:
-    """In the order of the batch: the columns of `x_cat`, and then the sequences."""
-    layout = require_fitted(fitted).layout
-    if not layout.embedded:
-        raise SparkfeatError("These features have no ids to embed. Declare a Categorical, a Text or a Cross.")
-    by_name = {ids.name: ids for ids in layout.embedded}
-    chosen = list(by_name) if names is None else chosen_names(names, list(by_name))
-    for name in chosen:
-        if name in layout.input_sequences and layout.input_sequences[name].steps.step_shape:
-            raise SparkfeatError(
-                f"Sequence {name!r} has several ids in each step, but TorchRec takes one flat list a row. "
-                "Flatten the column, or leave it out of names."
-            )
-    return [by_name[name] for name in chosen]
-
 
 _POOLINGS = {"mean": PoolingType.MEAN, "sum": PoolingType.SUM}
 
@@ -48,7 +29,7 @@ def embedding_bag_configs(
     Args:
         fitted: The fitted features that encode the batches.
         names: Keys of `fitted.cardinalities`. By default it takes all.
-        dim: The widths, as in `FeatureEmbedding`.
+        dim: The widths, as in `FeatureEmbedding`. Each must be a multiple of 4, as the default ones are.
         pooling: How to reduce a sequence: "mean" or "sum". An empty one gives zeros.
 
     Returns:
@@ -73,7 +54,8 @@ def embedding_configs(fitted: FittedFeatures, *, names: Names = None, dim: Dim =
     Args:
         fitted: The fitted features that encode the batches.
         names: Keys of `fitted.cardinalities`. By default it takes all.
-        dim: The widths, as in `FeatureEmbedding`. The tables of one collection must have one width.
+        dim: As in `embedding_bag_configs`. The tables of one collection must have one width, so by default all get
+            that of the widest.
 
     Returns:
         A configuration for each table, as from `embedding_bag_configs`.
@@ -85,31 +67,9 @@ def embedding_configs(fitted: FittedFeatures, *, names: Names = None, dim: Dim =
         >>> [(table.name, table.num_embeddings) for table in embedding_configs(fitted, dim=8)]
         [('t_seen', 5)]
     """
+    if dim is None:
+        dim = max(table["embedding_dim"] for table in _tables(fitted, names, None))
     return [EmbeddingConfig(**table) for table in _tables(fitted, names, dim)]
-
-
-def _tables(fitted: FittedFeatures, names: Names, dim: Dim) -> list[dict[str, Any]]:
-    """The arguments that both kinds of configuration take."""
-    chosen = _chosen_ids(fitted, names)
-    widths = table_widths(fitted, dim)
-    cardinalities = {ids.table: ids.cardinality for ids in chosen}
-    return [
-        {
-            "name": _module_name(table),
-            "num_embeddings": cardinality,
-            "embedding_dim": widths[table],
-            "feature_names": [ids.name for ids in chosen if ids.table == table],
-        }
-        for table, cardinality in cardinalities.items()
-    ]
-
-
-def _module_name(table: str) -> str:
-    """A key of an `nn.ModuleDict` can have no dot, and cannot be one of its attributes, such as `items`."""
-    return "t_" + quote(table, safe="").replace(".", "%2E")
-
-
-# A batch's ids in TorchRec's form.
 
 
 def keyed_jagged_tensor(batch: Mapping[str, Any], fitted: FittedFeatures, *, names: Names = None) -> KeyedJaggedTensor:
@@ -149,16 +109,59 @@ def keyed_jagged_tensor(batch: Mapping[str, Any], fitted: FittedFeatures, *, nam
     )
 
 
+def _chosen_ids(fitted: FittedFeatures, names: Names) -> list[Ids]:
+    """In the order of the batch: the columns of `x_cat`, and then the sequences."""
+    layout = require_fitted(fitted).layout
+    if not layout.embedded:
+        raise SparkfeatError("These features have no ids to embed. Declare a Categorical, a Text or a Cross.")
+    by_name = {ids.name: ids for ids in layout.embedded}
+    chosen = list(by_name) if names is None else chosen_names(names, list(by_name))
+    for name in chosen:
+        if name in layout.input_sequences and layout.input_sequences[name].steps.step_shape:
+            raise SparkfeatError(
+                f"Sequence {name!r} has several ids in each step, but TorchRec takes one flat list a row. "
+                "Flatten the column, or leave it out of names."
+            )
+    return [by_name[name] for name in chosen]
+
+
+def _tables(fitted: FittedFeatures, names: Names, dim: Dim) -> list[dict[str, Any]]:
+    """The arguments that both kinds of configuration take."""
+    chosen = _chosen_ids(fitted, names)
+    widths = table_widths(fitted, dim)
+    for ids in chosen:
+        if (width := widths[ids.table]) % 4:
+            raise SparkfeatError(
+                f"The kernels of a sharded TorchRec table need a width that is a multiple of 4, but dim gives "
+                f"{ids.name!r} the width {width}. Give {width + -width % 4}."
+            )
+    cardinalities = {ids.table: ids.cardinality for ids in chosen}
+    return [
+        {
+            "name": _module_name(table),
+            "num_embeddings": cardinality,
+            "embedding_dim": widths[table],
+            "feature_names": [ids.name for ids in chosen if ids.table == table],
+        }
+        for table, cardinality in cardinalities.items()
+    ]
+
+
+def _module_name(table: str) -> str:
+    """A key of an `nn.ModuleDict` can have no dot, and cannot be one of its attributes, such as `items`."""
+    return "t_" + quote(table, safe="").replace(".", "%2E")
+
+
 def _columns(batch: Mapping[str, Any], layout: Layout, chosen: list[Ids]) -> dict[str, tuple[Tensor, Tensor]]:
     """The ids and the lengths of each chosen column of `x_cat`."""
     wanted = {ids.name for ids in chosen}
-    places = {ids.name: place for place, ids in enumerate(layout.ids) if ids.name in wanted}
-    if not places:
+    positions = {ids.name: position for position, ids in enumerate(layout.ids) if ids.name in wanted}
+    if not positions:
         return {}
     x_cat = read_tensor(batch, X_CAT)
     require_shape(X_CAT, x_cat, (len(layout.ids),))
     ones = torch.ones(len(x_cat), dtype=torch.int64, device=x_cat.device)
-    return {name: (x_cat[:, place], ones) for name, place in places.items()}
+    return {name: (x_cat[:, position], ones) for name, position in positions.items()}
 
 
 def _sequences(batch: Mapping[str, Any], layout: Layout, chosen: list[Ids]) -> dict[str, tuple[Tensor, Tensor]]:

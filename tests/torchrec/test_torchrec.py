@@ -86,9 +86,19 @@ def test_a_batch_of_other_features_is_refused(change, names, message):
         keyed_jagged_tensor(FITTED.encode(ROWS) | change, FITTED, names=names)
 
 
+def test_the_default_widths_suit_both_collections():
+    rows = {"one": ["a"]}
+    fitted = sf.fit([sf.Categorical("one"), sf.Cross(["one", "two"], buckets=999, name="many")], rows | {"two": [1]})
+    assert [config.embedding_dim for config in embedding_bag_configs(fitted)] == [4, 16]
+    assert EmbeddingCollection(embedding_configs(fitted)).embedding_dim() == 16
+
+
 def test_what_torchrec_cannot_embed_is_refused():
     with pytest.raises(sf.SparkfeatError, match="pooling must be .*'max'"):
         embedding_bag_configs(FITTED, pooling="max")
+    for configs in (embedding_bag_configs, embedding_configs):
+        with pytest.raises(sf.SparkfeatError, match="multiple of 4, but dim gives 'a.b' the width 6. Give 8"):
+            configs(FITTED, dim={"a.b": 6})
     with pytest.raises(sf.SparkfeatError, match="no ids to embed"):
         embedding_bag_configs(FITTED.select(["price"]))
     pairs = sf.fit([sf.Sequence(sf.Categorical("pairs"), width=2)], {"pairs": [[[1, 2], [3, 4]]]})
