@@ -27,7 +27,7 @@ from sparkfeat.sources.text.values import ANY_WHOLE_NUMBER
 from sparkfeat.spark.readers import SparkFetcher, read_delta, read_on_executors, spark_reads_alike
 from sparkfeat.spark.schema import is_connect, quoted, readable_names, with_reading
 from sparkfeat.spark.sql import query, refuse_numbers_as_text
-from sparkfeat.spark.tfrecord import as_dataframe, find_catalogs
+from sparkfeat.spark.tfrecord import read_records
 from sparkfeat.storage.files import size_of
 from sparkfeat.storage.listing import (
     Listing,
@@ -39,8 +39,6 @@ from sparkfeat.storage.listing import (
 )
 from sparkfeat.storage.paths import Location, PathLike, locate, spark_pattern, spark_url
 from sparkfeat.storage.remote import RemotePath
-from sparkfeat.tfrecord.catalog import combine
-from sparkfeat.tfrecord.read import select
 from sparkfeat.vocabulary.memory import ABSENT
 
 # Reads the formats that store types: Parquet, ORC, Avro, TFRecord, and those of Spark's other sources.
@@ -54,7 +52,9 @@ def _read_typed(
     spark: SparkSession, root: Location, name: str, features: Features, options: Mapping[str, Any]
 ) -> DataFrame:
     if name == "tfrecord":
-        return _read_records(spark, root, declared(features), options)
+        for option in options.keys() - {"columns"}:
+            raise SparkfeatError(f"TFRecord takes the option columns and no other, but got {option!r}. Leave it out.")
+        return read_records(spark, root, declared(features), options.get("columns"))
     refuse_text_options(options, root, name)
     if name == "delta":
         return read_delta(spark, root, fit_columns(declared(features)), options)
@@ -77,15 +77,6 @@ def _spark_files(spark: SparkSession, root: Location) -> list[Location]:
     _require_one_partitioning(root, listing.files)
     _require_seen_by_spark(spark, root, listing)
     return listing.files
-
-
-def _read_records(
-    spark: SparkSession, root: Location, features: Sequence[Feature], options: Mapping[str, Any]
-) -> DataFrame:
-    for option in options.keys() - {"columns"}:
-        raise SparkfeatError(f"TFRecord takes the option columns and no other, but got {option!r}. Leave it out.")
-    catalog = combine(find_catalogs(spark, root, options.get("columns")))
-    return as_dataframe(spark, catalog, select(catalog.schema(features), options.get("columns"), root))
 
 
 def _listing(root: Location) -> Listing | None:

@@ -13,6 +13,7 @@ from pyspark.sql.types import StructType
 
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import true_or_false
+from sparkfeat.features.base import Feature
 from sparkfeat.spark.schema import column_types, require_dataframe, spark_type_name
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in, packed
 from sparkfeat.storage.commit import new_part, open_folder
@@ -57,18 +58,17 @@ def read_tfrecord(
     """
     root = locate(path)
     if schema is None:
-        catalog = combine(find_catalogs(spark, root, columns))
-        return as_dataframe(spark, catalog, select(catalog.schema(), columns, root))
+        return read_records(spark, root, (), columns)
     if isinstance(schema, StructType):
         schema = _as_arrow(schema)
     schema = select(schema, columns, root)
-    parts = find_catalogs(spark, root, schema.names)
+    parts = _find_catalogs(spark, root, schema.names)
     for part in parts:
         part.check_times(schema)
     catalog = combine(part.only(lambda key: False) for part in parts)  # With a schema, the files' types may differ.
     if columns is None:
         warn_of_left_out(catalog.shapes, schema, root)
-    return as_dataframe(spark, catalog, schema)
+    return _as_dataframe(spark, catalog, schema)
 
 
 def write_tfrecord(
@@ -116,7 +116,7 @@ def write_tfrecord(
         reports = collect_reports(tasks, lambda batches: [write(batches)])
         if not reports:  # A DataFrame with no partitions still gets one file.
             reports = [write([])]
-        rounding = Rounding.joined(Rounding(**report["rounding"]) for report in reports)
+        rounding = Rounding.merged(Rounding(**report["rounding"]) for report in reports)
         rounding.refuse_lost_ids()
         parts = [Catalog.from_json(report, folder.pending) for report in reports]
         with_rows = [part for part in parts if part.rows]
@@ -127,11 +127,19 @@ def write_tfrecord(
     rounding.warn()
 
 
+def read_records(
+    spark: SparkSession, root: Location, features: Sequence[Feature], columns: Sequence[str] | None
+) -> DataFrame:
+    """With the schema that the files have. A column is a scalar or a list as `features` need it."""
+    catalog = combine(_find_catalogs(spark, root, columns))
+    return _as_dataframe(spark, catalog, select(catalog.schema(features), columns, root))
+
+
 def _files_of(schema: Mapping[str, Any]) -> list[str]:
     return [file["path"] for file in schema["files"]]
 
 
-def find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | None) -> list[Catalog]:
+def _find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | None) -> list[Catalog]:
     """Returns a catalog for each file. Files with no saved schema are scanned on the executors."""
     catalogs = find_files(root)
     unscanned = [path for path, saved in catalogs.items() if not saved]
@@ -148,7 +156,7 @@ def find_catalogs(spark: SparkSession, root: Location, columns: Sequence[str] | 
     return [catalog.only(among(columns)) for catalog in catalogs.values() if catalog]
 
 
-def as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:
+def _as_dataframe(spark: SparkSession, catalog: Catalog, schema: pa.Schema) -> DataFrame:
     """A DataFrame whose tasks read the catalog's blocks."""
     blocks = catalog.blocks
     schema = pa.schema(field.with_type(_for_spark(field.name, type_name(field.type))) for field in schema)

@@ -1,4 +1,11 @@
-"""What some files hold: their features, and where their records are. It is found by a scan, or saved beside them."""
+"""What some TFRecord files hold: the type of each feature, and the blocks in which the records can be read.
+
+TFRecord has no schema, no index and no footer. A `Catalog` stands in for all three. sparkfeat saves one as JSON beside
+the files that it writes. For other files, `scan` makes one by reading every record.
+
+A record stores every feature as a list. A `Shape` sums up those lists over many records, and gives the column's type:
+`[1]`, `[2]` and `[3]` make a column of int64, but `[1]` and `[2, 3]` one of lists.
+"""
 
 import os
 import re
@@ -13,7 +20,6 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import is_utf8
 from sparkfeat.columns.types import TIMES, arrow_type, element, family, stem, type_name
-from sparkfeat.columns.types import element as element_name
 from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.features.base import Feature, fit_columns, reads
 from sparkfeat.storage.files import Format, read_whole, reason
@@ -23,7 +29,7 @@ from sparkfeat.storage.stores import retried
 from sparkfeat.tfrecord.decode import MAX_FEATURES, TOO_MANY_FEATURES, Decoded, Key, Wanted, decode_file, mixed_kinds
 from sparkfeat.tfrecord.frames import Place, find_compression
 
-# What type of column a feature makes.
+FORMAT = Format("sparkfeat.tfrecord-schema", 1)
 
 # If records have a context feature and a feature list of one name, the feature list's column has this before it.
 STEPS_PREFIX = "feature_lists."
@@ -36,6 +42,8 @@ _KIND_OF_STEM = {
     "null": "null",
 }
 _WIDEST = {"int64": "int64", "float": "float32", "bytes": "binary", "null": "null"}
+_STAMP_BYTES = 1 << 16
+_PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
 
 
 @dataclass(frozen=True)
@@ -60,21 +68,19 @@ class Shape:
             is_scalar = shortest is None or shortest == longest == 1
             depth = 0 if is_scalar else 1
         is_text = values.type == pa.binary() and is_utf8(values)
-        element = "string" if is_text else type_name(values.type)
-        return cls(element, depth, has_gaps=bool(lists.null_count), has_several=(longest or 0) > 1)
+        name = "string" if is_text else type_name(values.type)
+        return cls(name, depth, has_gaps=bool(lists.null_count), has_several=(longest or 0) > 1)
 
     @classmethod
     def named(cls, column: str, type_: str) -> "Shape":
         """The shape of a column of this type, before any row is seen. It refuses a type that TFRecord cannot hold."""
-        depth = type_.count("list<")
-        if "vector" in type_:
-            depth += 1
-        if stem(element_name(type_)) not in _KIND_OF_STEM or depth > 2:
+        depth = type_.count("list<") + ("vector" in type_)
+        if stem(element(type_)) not in _KIND_OF_STEM or depth > 2:
             raise SparkfeatError(
                 f"Column {column!r} holds {type_}, which TFRecord cannot. It takes text, bytes, integers, floats, "
                 "booleans, dates and timestamps, in at most two levels of lists. Cast or flatten the column."
             )
-        return cls(element_name(type_), depth, has_gaps=False, has_several=False)
+        return cls(element(type_), depth, has_gaps=False, has_several=False)
 
     @property
     def kind(self) -> str:
@@ -87,7 +93,10 @@ class Shape:
         return self.element if self.element in TIMES else self.kind
 
     def type(self, depth: int | None = None) -> pa.DataType:
-        return _nested(arrow_type(self.element), self.depth if depth is None else depth)
+        type_ = arrow_type(self.element)
+        for _ in range(self.depth if depth is None else depth):
+            type_ = pa.list_(type_)
+        return type_
 
     def merged(self, other: "Shape") -> "Shape | None":
         """The shape that covers both, or None if their kinds or their units of time differ."""
@@ -95,48 +104,14 @@ class Shape:
         kinds = {self.kind, other.kind} - {"null"}
         if len(kinds) > 1 or len(elements & TIMES.keys()) > 1:
             return None
-        element = _WIDEST[kinds.pop()] if len(elements) > 1 else min(elements, default="null")
+        widest = _WIDEST[kinds.pop()] if len(elements) > 1 else min(elements, default="null")
         has_gaps = self.has_gaps or other.has_gaps
         has_several = self.has_several or other.has_several
-        return Shape(element, max(self.depth, other.depth), has_gaps, has_several)
+        return Shape(widest, max(self.depth, other.depth), has_gaps, has_several)
 
 
-def kind_of(type_: pa.DataType) -> str | None:
-    """The kind of Feature that holds values of this type."""
-    return _KIND_OF_STEM.get(stem(type_name(type_)))
-
-
-def _nested(element: pa.DataType, depth: int) -> pa.DataType:
-    return pa.list_(_nested(element, depth - 1)) if depth else element
-
-
-def columns_of(schema: pa.Schema) -> Callable[[Key], str | None]:
-    """Returns a function that gives the schema's column for a feature, or None if it has none."""
-    names = set(schema.names)
-    apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == _CONTEXT_ONLY}
-
-    def column(key: Key) -> str | None:
-        prefixed = STEPS_PREFIX + key.name
-        name = prefixed if key.has_steps and prefixed in apart else key.name
-        return name if name in names else None
-
-    return column
-
-
-def check_schema(schema: pa.Schema) -> pa.Schema:
-    """Returns `schema`, if it is an Arrow schema with distinct names and types that TFRecord can hold."""
-    if not isinstance(schema, pa.Schema):
-        raise SparkfeatError(f"schema must be a pyarrow.Schema, but is {schema!r}. Make one with pyarrow.schema.")
-    require_columns(schema.names, schema.names, "the schema")
-    for column in schema:
-        Shape.named(column.name, type_name(column.type))
-    return schema
-
-
-FORMAT = Format("sparkfeat.tfrecord-schema", 1)
-
-_STAMP_BYTES = 1 << 16
-_UNREAD = Shape("null", 0, True, False)  # Of a feature that was not wanted. Errors can still offer its name.
+# The shape of a feature that was not wanted. Errors can still offer its name.
+_UNREAD = Shape("null", depth=0, has_gaps=True, has_several=False)
 
 
 @dataclass(frozen=True)
@@ -179,7 +154,7 @@ class Catalog:
     rows: int = 0
     is_ordered: bool = False  # Whether `shapes` has the order of a table that was written.
 
-    def add(self, shapes: dict[Key, Shape], rows: int, place: Place) -> None:
+    def _add(self, shapes: dict[Key, Shape], rows: int, place: Place) -> None:
         """Merges in the shapes of more records, the first of which is at `place`."""
         if not self.rows:  # The types of an empty file stand only until there are records.
             self.shapes = {}
@@ -197,16 +172,16 @@ class Catalog:
             raise place.error(0, f"from this record on, {TOO_MANY_FEATURES}")
         self.rows += rows
 
-    def see(self, decoded: Decoded) -> None:
+    def update(self, decoded: Decoded) -> None:
         """Merges in the shapes of a decoded chunk."""
         shapes = {key: Shape.of(key, lists) for key, lists in decoded.features.items()}
         shapes |= dict.fromkeys(decoded.skipped, _UNREAD)
-        self.add(shapes, len(decoded.chunk), decoded.chunk.place)
+        self._add(shapes, len(decoded.chunk), decoded.chunk.place)
 
     def include(self, other: "Catalog") -> None:
         """Merges in the catalog of other files."""
         if other.shapes or other.rows:
-            self.add(other.shapes, other.rows, Place(other.files[0].path))
+            self._add(other.shapes, other.rows, Place(other.files[0].path))
         self.files += other.files
         self.is_ordered |= other.is_ordered
 
@@ -299,33 +274,11 @@ class Catalog:
         return cls(shapes, files, sum(file.rows for file in files))
 
 
-def _depth_for(readers: Sequence[Feature], column: str, shape: Shape) -> int | None:
-    """0 if all the features can read the column as a scalar, else 1 if they can read it as a list, else None."""
-    for depth in (0, 1):
-        type_ = type_name(shape.type(depth))
-        if all(reads(feature, column, type_) for feature in readers):
-            return depth
-    return None
-
-
-def schema_beside(file: Location) -> Location:
-    return file.with_name(f"_{file.name}.schema.json")
-
-
-def stamp(path: Location) -> tuple[int, int]:
-    """A file's size and a CRC-32 of both its ends, by which a change is noticed."""
-
-    def read() -> tuple[int, int]:
-        with path.open("rb") as file:
-            head = file.read(_STAMP_BYTES)
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - _STAMP_BYTES, 0))
-            return size, zlib.crc32(head + file.read())
-
-    try:
-        return retried(read, path)
-    except OSError as error:
-        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
+def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
+    """The catalog of all the files at `root`. Files with no saved schema are scanned."""
+    files = find_files(root)
+    catalogs = (saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
+    return combine(catalogs)
 
 
 def scan(path: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
@@ -333,7 +286,7 @@ def scan(path: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
     catalog = Catalog()
     blocks = []
     for decoded in decode_file(path, is_wanted):
-        catalog.see(decoded)
+        catalog.update(decoded)
         place = decoded.chunk.place
         size = sum(lists.nbytes for lists in decoded.features.values())
         blocks.append(Block(place.record, place.offset, len(decoded.chunk), size))
@@ -346,11 +299,6 @@ def combine(catalogs: Iterable[Catalog]) -> Catalog:
     for catalog in catalogs:
         whole.include(catalog)
     return whole
-
-
-# Finds the files at a path, matches them with their saved schemas, and notices what is lost.
-
-_PART = re.compile(r"part-\d+-[0-9a-f]{16}\.")
 
 
 def find_files(root: Location) -> dict[Location, Catalog | None]:
@@ -371,13 +319,6 @@ def find_files(root: Location) -> dict[Location, Catalog | None]:
     for path in paths:
         saved |= dict(_read_saved(schema_beside(path)))
     return {path: _current_catalog(*saved[path]) if path in saved else None for path in paths}
-
-
-def open_catalog(root: Location, is_wanted: Wanted = lambda key: True) -> Catalog:
-    """The catalog of all the files at `root`. Files with no saved schema are scanned."""
-    files = find_files(root)
-    catalogs = (saved.only(is_wanted) if saved else scan(path, is_wanted) for path, saved in files.items())
-    return combine(catalogs)
 
 
 def _refuse_lone_schemas(folder: Location, root: Location) -> None:
@@ -415,3 +356,60 @@ def _current_catalog(document: Location, saved: Catalog) -> Catalog:
             f"Restore it. If it was replaced on purpose, delete {document}."
         )
     return scanned
+
+
+def schema_beside(file: Location) -> Location:
+    return file.with_name(f"_{file.name}.schema.json")
+
+
+def stamp(path: Location) -> tuple[int, int]:
+    """A file's size and a CRC-32 of both its ends, by which a change is noticed."""
+
+    def read() -> tuple[int, int]:
+        with path.open("rb") as file:
+            head = file.read(_STAMP_BYTES)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _STAMP_BYTES, 0))
+            return size, zlib.crc32(head + file.read())
+
+    try:
+        return retried(read, path)
+    except OSError as error:
+        raise SparkfeatError(f"Cannot read {path}: {reason(error)}. Restore the file.") from None
+
+
+def _depth_for(readers: Sequence[Feature], column: str, shape: Shape) -> int | None:
+    """0 if all the features can read the column as a scalar, else 1 if they can read it as a list, else None."""
+    for depth in (0, 1):
+        type_ = type_name(shape.type(depth))
+        if all(reads(feature, column, type_) for feature in readers):
+            return depth
+    return None
+
+
+def kind_of(type_: pa.DataType) -> str | None:
+    """The kind of Feature that holds values of this type."""
+    return _KIND_OF_STEM.get(stem(type_name(type_)))
+
+
+def columns_of(schema: pa.Schema) -> Callable[[Key], str | None]:
+    """Returns a function that gives the schema's column for a feature, or None if it has none."""
+    names = set(schema.names)
+    apart = names | {STEPS_PREFIX + field.name for field in schema if field.metadata == _CONTEXT_ONLY}
+
+    def column(key: Key) -> str | None:
+        prefixed = STEPS_PREFIX + key.name
+        name = prefixed if key.has_steps and prefixed in apart else key.name
+        return name if name in names else None
+
+    return column
+
+
+def check_schema(schema: pa.Schema) -> pa.Schema:
+    """Returns `schema`, if it is an Arrow schema with distinct names and types that TFRecord can hold."""
+    if not isinstance(schema, pa.Schema):
+        raise SparkfeatError(f"schema must be a pyarrow.Schema, but is {schema!r}. Make one with pyarrow.schema.")
+    require_columns(schema.names, schema.names, "the schema")
+    for column in schema:
+        Shape.named(column.name, type_name(column.type))
+    return schema

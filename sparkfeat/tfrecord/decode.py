@@ -1,11 +1,13 @@
-"""Records as Arrow lists, just as they are stored.
+"""Decodes records into Arrow lists, just as they are stored. `wire` splits the messages, which nest like this:
 
-SequenceExample  1: Features, 2: FeatureLists    An Example is one with no FeatureLists.
-Features         1: entries                      FeatureLists has the same form.
-entry            1: name, 2: Feature or FeatureList
-FeatureList      1: a Feature for each step
-Feature          1: BytesList, 2: FloatList or 3: Int64List
-each list        1: values
+    SequenceExample  1: Features, 2: FeatureLists    An Example is one with no FeatureLists.
+    Features         1: entries                      FeatureLists has the same form.
+    entry            1: name, 2: Feature or FeatureList
+    FeatureList      1: a Feature for each step
+    Feature          1: BytesList, 2: FloatList or 3: Int64List
+    each list        1: values
+
+`decode` goes down one level at a time for all of a chunk's records, so it makes no Python object for a value.
 """
 
 import itertools
@@ -22,120 +24,6 @@ from sparkfeat.tfrecord import wire
 from sparkfeat.tfrecord.frames import Chunk, Place, read_chunks
 from sparkfeat.tfrecord.wire import FIRST, FIRST_BYTES, SECOND, THIRD, Spans, Unreadable, words_at
 
-# A short cut for many small `Example`s, whose features may come in any order.
-#
-# In an entry of under 128 bytes, every length is one byte. With one packed list or one string, the entry is:
-#
-#     0A length   0A length name   12 length   kind length   0A length payload
-#
-# So a few wide reads check all of it. Records with anything else are left to the general decoder, which finds the
-# faults.
-
-_MIN_RECORDS = 48
-
-_U = np.uint64
-_HEADS = 10  # The bytes of an entry's five tags and five lengths.
-_MAX_NAMES = 1000
-_MAX_SHORT_CELLS = 1 << 22
-_MAX_BYTES = 1 << 25  # A place and a size of 7 bits share 32.
-
-
-class _Payloads(NamedTuple):
-    kind: int
-    spans: Spans
-
-
-def _short_entries(data: np.ndarray, maps: Spans) -> dict[bytes, _Payloads] | None:
-    """By each feature's name, its payload in each row that has it. `maps` has one span for each row."""
-    if len(maps) < _MIN_RECORDS or len(data) > _MAX_BYTES:
-        return None
-    # A few records show soon whether the whole chunk is worth trying.
-    return _read(data, maps[:: len(maps) // 8].numbered()) and _read(data, maps)
-
-
-def _read(data: np.ndarray, maps: Spans) -> dict[bytes, _Payloads] | None:
-    walked = _walk(data, maps)
-    if walked is None:
-        return None
-    rows, starts = walked
-    words = words_at(data, "<u8")  # An entry's last read may take 2 bytes of the record's checksum.
-    heads = words[starts]
-    sizes = heads.view(np.uint8)[1::8].copy()
-    name_sizes = heads.view(np.uint8)[3::8].copy()
-    has_bad_tags = (heads.astype(np.uint32) & np.uint32(0xFF00FF)) != FIRST << 16 | FIRST
-    if has_bad_tags.any() or (name_sizes > sizes - (_HEADS - 2)).any():
-        return None
-    payload_sizes = sizes - (_HEADS - 2) - name_sizes
-    tails = words[4:][starts + name_sizes]
-    kinds = tails.view(np.uint8)[2::8].copy()
-    tails &= _U(0xFF_FF_FF_00_FF_FF)
-    tails -= payload_sizes * _U(0x01_00_01_00_01_00)
-    if (tails != _U(FIRST << 32 | 2 << 24 | 4 << 8 | SECOND)).any():
-        return None
-
-    codes, count = _codes(words, starts, heads, name_sizes, kinds)
-    if count > _MAX_NAMES or count * len(maps) > _MAX_SHORT_CELLS:
-        return None
-    grid = np.zeros((count, len(maps)), np.uint32)  # Where each entry starts, and the size of its payload.
-    grid.ravel()[codes * np.intp(len(maps)) + rows] = starts.astype(np.uint32) << 7 | payload_sizes
-    if np.count_nonzero(grid) < len(starts):  # A record has a name twice.
-        return None
-    features = {}
-    for cells in grid:
-        owners = maps.owners if cells.all() else np.flatnonzero(cells)
-        cells = cells if len(owners) == len(maps) else cells[owners]
-        first = int(cells[0]) >> 7
-        name = data[first + 4 : first + 4 + int(data[first + 3])].tobytes()
-        kind = int(data[first + 6 + len(name)])
-        if name in features or kind not in (FIRST, SECOND, THIRD):
-            return None
-        payload_starts = (cells >> 7).astype(np.int64) + (_HEADS + len(name))
-        features[name] = _Payloads(kind, Spans(owners, payload_starts, payload_starts + (cells & 127)))
-    return dict(sorted(features.items(), key=lambda item: item[1].spans.starts[0]))
-
-
-def _walk(data: np.ndarray, maps: Spans) -> tuple[np.ndarray, np.ndarray] | None:
-    """The row and the start of each entry. Each round takes the next entry of every row that has one."""
-    rows, at, ends = maps.owners, maps.starts, maps.ends
-    all_rows: list[np.ndarray] = []
-    all_starts: list[np.ndarray] = []
-    while len(at):
-        has_more = at < ends
-        if not has_more.all():
-            if (at > ends).any():
-                return None
-            rows, at, ends = rows[has_more], at[has_more], ends[has_more]
-            continue
-        sizes = data[1:].take(at)
-        if sizes.max() >= 128 or sizes.min() < _HEADS - 2 or len(all_rows) * len(maps) > _MAX_SHORT_CELLS:
-            return None
-        all_rows.append(rows)
-        all_starts.append(at)
-        at = at + (sizes + 2)
-    if not all_rows:
-        return None
-    if len(all_rows[-1]) == len(maps):  # Every row has as many, so they can go in the order of the data, as is quicker.
-        return maps.owners.repeat(len(all_rows)), np.array(all_starts).T.ravel()
-    return np.concatenate(all_rows), np.concatenate(all_starts)
-
-
-def _codes(
-    words: np.ndarray, starts: np.ndarray, heads: np.ndarray, sizes: np.ndarray, kinds: np.ndarray
-) -> tuple[np.ndarray, int]:
-    """A number for each entry's name and kind, and how many there are. It takes in a few bytes at a time."""
-    parts = FIRST_BYTES[np.minimum(np.arange(128) + 4, 8)].take(sizes)
-    parts &= heads  # It has the name's size and 4 bytes.
-    parts.view(np.uint8)[1::8] = kinds
-    coded = pa.array(parts).dictionary_encode()
-    for done in range(4, int(sizes.max()), 6):
-        if len(coded.dictionary) > _MAX_NAMES:  # The caller gives up.
-            break
-        parts = words[np.minimum(starts + (4 + done), len(words) - 1)]
-        parts &= FIRST_BYTES[np.clip(np.arange(128) - done, 0, 6)].take(sizes)
-        coded = pa.array(coded.indices.to_numpy().astype(_U) << _U(48) | parts).dictionary_encode()
-    return coded.indices.to_numpy(), len(coded.dictionary)
-
-
 MAX_FEATURES = 10_000
 TOO_MANY_FEATURES = f"there are over {MAX_FEATURES:,} features, which is the limit. Store them as lists."
 KINDS = {FIRST: "bytes", SECOND: "float", THIRD: "int64"}
@@ -146,6 +34,13 @@ _THREADS = 2  # More would only wait for the interpreter's lock.
 _THREAD_RECORDS = 100
 _THREAD_CHUNK_BYTES = 8 << 20
 _LONG_SERIES_BYTES = 1 << 16
+
+# For `_short_payloads`.
+_MIN_RECORDS = 48
+_ENTRY_OVERHEAD = 10  # The bytes of an entry's five tags and five lengths.
+_MAX_NAMES = 1000
+_MAX_SHORT_CELLS = 1 << 22
+_MAX_BYTES = 1 << 25  # A position and a size of 7 bits share 32 bits.
 
 
 class Key(NamedTuple):
@@ -192,7 +87,7 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
         tags, maps = wire.split(chunk.data, records, FIRST, SECOND)
         is_one_map_each = (tags == FIRST).all() and np.array_equal(maps.owners, records.owners)
         if is_one_map_each and (payloads := _short_payloads(chunk.data, maps)):
-            features = {key: _filled(chunk, *payloads[key]) for key in filter(is_wanted, payloads)}
+            features = {key: _short_column(chunk, *payloads[key]) for key in filter(is_wanted, payloads)}
             yield Decoded(chunk, features, [key for key in payloads if key not in features])
             return
         entries = {}
@@ -209,21 +104,11 @@ def decode(chunk: Chunk, is_wanted: Wanted) -> Iterator[Decoded]:
         raise chunk.place.error(record, error.problem) from None
 
 
-def _short_payloads(data: np.ndarray, maps: Spans) -> dict[Key, _Payloads] | None:
-    payloads = _short_entries(data, maps) or {}
-    try:
-        return {Key(name.decode(), False): own for name, own in payloads.items()}
-    except UnicodeDecodeError:
-        return None
-
-
-def _filled(chunk: Chunk, kind: int, payloads: Spans) -> pa.ListArray:
-    """Decodes one feature of every record, from its one payload in each."""
-    values, sizes = _values(chunk.data, kind, payloads)
-    if len(payloads) < len(chunk):
-        return _lists(values, payloads.owners, sizes, payloads.owners, len(chunk))
-    offsets = np.arange(len(chunk) + 1) if sizes is None else np.append(0, np.cumsum(sizes))
-    return pa.ListArray.from_arrays(offsets.astype(np.int32), values)
+def mixed_kinds(name: str, here: str, before: str) -> str:
+    return (
+        f"feature {name!r} holds {here} values here, but {before} values before. "
+        "Write it with one kind, or leave it out with columns=."
+    )
 
 
 def _entries(data: np.ndarray, maps: Spans) -> Iterator[tuple[str, Spans]]:
@@ -327,13 +212,6 @@ def _values(data: np.ndarray, kind: int, parts: Spans) -> tuple[pa.Array, np.nda
     return wire.read_floats(data, parts) if kind == SECOND else wire.read_integers(data, parts)
 
 
-def mixed_kinds(name: str, here: str, before: str) -> str:
-    return (
-        f"feature {name!r} holds {here} values here, but {before} values before. "
-        "Write it with one kind, or leave it out with columns=."
-    )
-
-
 def _lists(
     values: pa.Array, owners: np.ndarray, sizes: np.ndarray | None, present: np.ndarray, count: int
 ) -> pa.ListArray:
@@ -350,7 +228,7 @@ def _lists(
 
 
 def _even_floats(data: np.ndarray, series: Spans) -> pa.ListArray | None:
-    """A short cut for a long feature list whose steps all have the same number of floats. None for any other."""
+    """A fast path for a long feature list whose steps all have the same number of floats. None for any other."""
     start, end = int(series.starts[0]), int(series.ends[0])
     if end - start < _LONG_SERIES_BYTES:
         return None
@@ -368,3 +246,123 @@ def _even_floats(data: np.ndarray, series: Spans) -> pa.ListArray | None:
     values = np.frombuffer(pa.allocate_buffer(len(steps) * size), np.float32)
     values.reshape(len(steps), -1)[:] = steps[:, 6:].view("<f4")
     return pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size // 4, dtype=np.int32), pa.array(values))
+
+
+class _Payloads(NamedTuple):
+    """One feature's packed values, in each row that has it."""
+
+    kind: int
+    spans: Spans
+
+
+def _short_payloads(data: np.ndarray, maps: Spans) -> dict[Key, _Payloads] | None:
+    """A fast path for many small `Example`s, whose features may come in any order. `maps` has a span for each row.
+
+    In an entry of under 128 bytes, every length is one byte. With one packed list or one string, the entry is:
+
+        0A length   0A length name   12 length   kind length   0A length payload
+
+    So a few reads of 8 bytes check all of it. For records with anything else it returns None, and the general decoder
+    takes them and names any fault.
+    """
+    if len(maps) < _MIN_RECORDS or len(data) > _MAX_BYTES:
+        return None
+    # A few records show soon whether the whole chunk is worth trying.
+    return _read_short(data, maps[:: len(maps) // 8].numbered()) and _read_short(data, maps)
+
+
+def _read_short(data: np.ndarray, maps: Spans) -> dict[Key, _Payloads] | None:
+    walked = _entry_starts(data, maps)
+    if walked is None:
+        return None
+    rows, starts = walked
+    # Check the 4 bytes before each name, and then the 6 after it.
+    words = words_at(data, "<u8")  # An entry's last read may take 2 bytes of the record's checksum.
+    heads = words[starts]
+    sizes = heads.view(np.uint8)[1::8].copy()
+    name_sizes = heads.view(np.uint8)[3::8].copy()
+    has_bad_tags = (heads.astype(np.uint32) & np.uint32(0xFF00FF)) != FIRST << 16 | FIRST
+    if has_bad_tags.any() or (name_sizes > sizes - (_ENTRY_OVERHEAD - 2)).any():
+        return None
+    payload_sizes = sizes - (_ENTRY_OVERHEAD - 2) - name_sizes
+    tails = words[4:][starts + name_sizes]
+    kinds = tails.view(np.uint8)[2::8].copy()
+    tails &= np.uint64(0xFF_FF_FF_00_FF_FF)
+    tails -= payload_sizes * np.uint64(0x01_00_01_00_01_00)
+    if (tails != np.uint64(FIRST << 32 | 2 << 24 | 4 << 8 | SECOND)).any():
+        return None
+
+    codes, count = _name_codes(words, starts, heads, name_sizes, kinds)
+    if count > _MAX_NAMES or count * len(maps) > _MAX_SHORT_CELLS:
+        return None
+    grid = np.zeros((count, len(maps)), np.uint32)  # Where each entry starts, and the size of its payload.
+    grid.ravel()[codes * np.intp(len(maps)) + rows] = starts.astype(np.uint32) << 7 | payload_sizes
+    if np.count_nonzero(grid) < len(starts):  # A record has a name twice.
+        return None
+    features = {}
+    for cells in grid:
+        owners = maps.owners if cells.all() else np.flatnonzero(cells)
+        cells = cells if len(owners) == len(maps) else cells[owners]
+        first = int(cells[0]) >> 7
+        name = data[first + 4 : first + 4 + int(data[first + 3])].tobytes()
+        kind = int(data[first + 6 + len(name)])
+        if name in features or kind not in (FIRST, SECOND, THIRD):
+            return None
+        payload_starts = (cells >> 7).astype(np.int64) + (_ENTRY_OVERHEAD + len(name))
+        features[name] = _Payloads(kind, Spans(owners, payload_starts, payload_starts + (cells & 127)))
+    in_order = sorted(features, key=lambda name: features[name].spans.starts[0])
+    try:
+        return {Key(name.decode(), has_steps=False): features[name] for name in in_order}
+    except UnicodeDecodeError:
+        return None
+
+
+def _entry_starts(data: np.ndarray, maps: Spans) -> tuple[np.ndarray, np.ndarray] | None:
+    """The row and the start of each entry. Each round takes the next entry of every row that has one."""
+    rows, at, ends = maps.owners, maps.starts, maps.ends
+    all_rows: list[np.ndarray] = []
+    all_starts: list[np.ndarray] = []
+    while len(at):
+        has_more = at < ends
+        if not has_more.all():
+            if (at > ends).any():
+                return None
+            rows, at, ends = rows[has_more], at[has_more], ends[has_more]
+            continue
+        sizes = data[1:].take(at)
+        if sizes.max() >= 128 or sizes.min() < _ENTRY_OVERHEAD - 2 or len(all_rows) * len(maps) > _MAX_SHORT_CELLS:
+            return None
+        all_rows.append(rows)
+        all_starts.append(at)
+        at = at + (sizes + 2)
+    if not all_rows:
+        return None
+    if len(all_rows[-1]) == len(maps):  # Every row has as many, so they can go in the order of the data, as is quicker.
+        return maps.owners.repeat(len(all_rows)), np.array(all_starts).T.ravel()
+    return np.concatenate(all_rows), np.concatenate(all_starts)
+
+
+def _name_codes(
+    words: np.ndarray, starts: np.ndarray, heads: np.ndarray, sizes: np.ndarray, kinds: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """A number for each entry's name and kind, and how many there are. It takes in a few bytes at a time."""
+    parts = FIRST_BYTES[np.minimum(np.arange(128) + 4, 8)].take(sizes)
+    parts &= heads  # It has the name's size and 4 bytes.
+    parts.view(np.uint8)[1::8] = kinds
+    coded = pa.array(parts).dictionary_encode()
+    for done in range(4, int(sizes.max()), 6):
+        if len(coded.dictionary) > _MAX_NAMES:  # The caller gives up.
+            break
+        parts = words[np.minimum(starts + (4 + done), len(words) - 1)]
+        parts &= FIRST_BYTES[np.clip(np.arange(128) - done, 0, 6)].take(sizes)
+        coded = pa.array(coded.indices.to_numpy().astype(np.uint64) << np.uint64(48) | parts).dictionary_encode()
+    return coded.indices.to_numpy(), len(coded.dictionary)
+
+
+def _short_column(chunk: Chunk, kind: int, payloads: Spans) -> pa.ListArray:
+    """Decodes one feature of every record, from its one payload in each."""
+    values, sizes = _values(chunk.data, kind, payloads)
+    if len(payloads) < len(chunk):
+        return _lists(values, payloads.owners, sizes, payloads.owners, len(chunk))
+    offsets = np.arange(len(chunk) + 1) if sizes is None else np.append(0, np.cumsum(sizes))
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), values)

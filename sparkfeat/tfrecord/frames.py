@@ -1,4 +1,9 @@
-"""The file around the records. Each is its length, the length's checksum, its bytes and their checksum."""
+"""The framing of a TFRecord file: how to recognise it, and how to cut it into verified records.
+
+A file is records end to end, and may be compressed as a whole. Each record is framed like this:
+
+    length: 8 bytes    checksum of the length: 4    content    checksum of the content: 4
+"""
 
 import contextlib
 import functools
@@ -21,10 +26,65 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.storage.stores import may_pass, resumed
 from sparkfeat.tfrecord.wire import words_at
 
-# Tells TFRecord from other formats, since its files have no mark and often no extension.
+MAX_RECORD_BYTES = 256 << 20
+CHUNK_BYTES = 4 << 20
 
+_HEADER = struct.Struct("<QI")
+_LENGTH = struct.Struct("<Q")
+_FRAME_BYTES = _HEADER.size + 4
+_MASK = 0xA282EAD8  # A stored checksum is the CRC-32C, rotated, plus this.
+_RESET = 0x9BE09BAB  # Any bytes, followed by their CRC-32C xor this, have the CRC-32C of no bytes.
 _HEAD_BYTES = 4096  # Enough to decompress the first bytes.
 _GZIP_OR_ZLIB = 47  # The `wbits` with which zlib accepts either header.
+_RESTORE = "Restore the file, or write the data again."
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a record is."""
+
+    path: Location
+    record: int = 0
+    offset: int = 0  # In the file, once it is decompressed.
+
+    def error(self, index: int, problem: str) -> SparkfeatError:
+        """The error for the record at `index`, counted from this one."""
+        return SparkfeatError(f"{self.path}, record {self.record + index:,} (counting from 0): {problem}")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some whole records, whose checksums hold. Record i is `data[starts[i]:ends[i]]`."""
+
+    place: Place
+    data: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def parts(self, rows: int) -> Iterator[tuple[int, "Chunk"]]:
+        """The same records, at most `rows` at a time, each part with its first row."""
+        for start in range(0, len(self), rows):
+            offset = self.place.offset + int(self.starts[start] - self.starts[0])
+            place = Place(self.place.path, self.place.record + start, offset)
+            yield start, Chunk(place, self.data, self.starts[start : start + rows], self.ends[start : start + rows])
+
+
+def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | None = None) -> Iterator[Chunk]:
+    """The file's records from `place` on. A compressed file can be read only from its start."""
+    compression = find_compression(place.path)
+    return resumed(lambda: _chunks(place, compression, chunk_bytes, records), place.path)
+
+
+def framed(records: pa.LargeBinaryArray) -> bytes:
+    """The records as a file holds them, each with its length and both checksums."""
+    parts: list[bytes] = []
+    for record in records.to_pylist():
+        length = _LENGTH.pack(len(record))
+        parts += [length, _checksum(length), record, _checksum(record)]
+    return b"".join(parts)
 
 
 def is_tfrecord(root: Location) -> bool:
@@ -35,6 +95,13 @@ def is_tfrecord(root: Location) -> bool:
         raise unfinished(root)
     verdicts = map(_holds_records, match_files(root))
     return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def find_compression(path: Location) -> str | None:
+    """Returns "gzip", "zlib" or None. A plain file can begin like a compressed one, so its checksum decides."""
+    with _reading(Place(path)):
+        head = read_start(path, _HEADER.size)
+    return None if _length(head) is not None else _compression_of(head)
 
 
 def _holds_records(path: Location) -> bool | None:
@@ -62,63 +129,6 @@ def _compression_of(head: bytes) -> str | None:
         return "gzip"
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     return "zlib" if is_zlib else None
-
-
-MAX_RECORD_BYTES = 256 << 20
-CHUNK_BYTES = 4 << 20
-
-_HEADER = struct.Struct("<QI")
-_LENGTH = struct.Struct("<Q")
-_FRAME_BYTES = _HEADER.size + 4
-_MASK = 0xA282EAD8  # A stored checksum is the CRC-32C, rotated, plus this.
-_RESET = 0x9BE09BAB  # Any bytes, followed by their CRC-32C xor this, have the CRC-32C of no bytes.
-_RESTORE = "Restore the file, or write the data again."
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a record is."""
-
-    path: Location
-    record: int = 0
-    offset: int = 0  # In the file, once it is decompressed.
-
-    def error(self, later: int, problem: str) -> SparkfeatError:
-        """The error for the record that is `later` records after this one."""
-        return SparkfeatError(f"{self.path}, record {self.record + later:,} (counting from 0): {problem}")
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some whole records, whose checksums hold. Record i is `data[starts[i]:ends[i]]`."""
-
-    place: Place
-    data: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def parts(self, rows: int) -> Iterator[tuple[int, "Chunk"]]:
-        """The same records, at most `rows` at a time, each part with its first row."""
-        for start in range(0, len(self), rows):
-            offset = self.place.offset + int(self.starts[start] - self.starts[0])
-            place = Place(self.place.path, self.place.record + start, offset)
-            yield start, Chunk(place, self.data, self.starts[start : start + rows], self.ends[start : start + rows])
-
-
-def find_compression(path: Location) -> str | None:
-    """Returns "gzip", "zlib" or None. A plain file can begin like a compressed one, so its checksum decides."""
-    with _reading(Place(path)):
-        head = read_start(path, _HEADER.size)
-    return None if _length(head) is not None else _compression_of(head)
-
-
-def read_chunks(place: Place, chunk_bytes: int = CHUNK_BYTES, records: int | None = None) -> Iterator[Chunk]:
-    """The file's records from `place` on. A compressed file can be read only from its start."""
-    compression = find_compression(place.path)
-    return resumed(lambda: _chunks(place, compression, chunk_bytes, records), place.path)
 
 
 def _chunks(place: Place, compression: str | None, chunk_bytes: int, records: int | None) -> Iterator[Chunk]:
@@ -152,15 +162,6 @@ def _chunks(place: Place, compression: str | None, chunk_bytes: int, records: in
                 return
 
 
-def framed(records: pa.LargeBinaryArray) -> bytes:
-    """The records as a file holds them, each with its length and both checksums."""
-    parts: list[bytes] = []
-    for record in records.to_pylist():
-        length = _LENGTH.pack(len(record))
-        parts += [length, _checksum(length), record, _checksum(record)]
-    return b"".join(parts)
-
-
 def _whole_records(place: Place, data: np.ndarray, most: int | None) -> Chunk:
     """Finds and verifies the whole records at the start of `data`, up to `most` of them."""
     read_length = _LENGTH.unpack_from  # Looked up once, because the loop runs for every record.
@@ -183,23 +184,25 @@ def _whole_records(place: Place, data: np.ndarray, most: int | None) -> Chunk:
 
 
 def _verify(place: Place, data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
-    """Checks every checksum in one call, by overwriting each so that, if it is right, it resets the CRC.
+    """Checks all the checksums with one CRC of the whole buffer, since a call for each record would be slow.
 
-    A CRC never forgets a difference, so one that is wrong shows at the end. Only then is each looked at alone.
+    Each stored checksum is unmasked and xored with `_RESET`, in place. If it is right, the running CRC is 0 again after
+    it, as at the start. So the CRC of `length, checksum, content, checksum, length, ...` is 0 if all are right. A wrong
+    one leaves a difference that lasts to the end, and only then is each record checked alone.
     """
     words = words_at(data, "<u4")
-    places = np.append(starts - 4, ends)
-    stored = words[places]
+    positions = np.append(starts - 4, ends)
+    stored = words[positions]
     rotated = stored - np.uint32(_MASK)
-    words[places] = (rotated >> 17 | rotated << 15) ^ np.uint32(_RESET)
+    words[positions] = (rotated >> 17 | rotated << 15) ^ np.uint32(_RESET)
     if not _crc32c()(data):
         return
-    words[places] = stored
-    for later, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+    words[positions] = stored
+    for index, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         if _length(data[start - _HEADER.size : start].tobytes()) is None:
-            raise _bad_length(place, later)
+            raise _bad_length(place, index)
         if _checksum(data[start:end].tobytes()) != data[end : end + 4].tobytes():
-            raise place.error(later, f"its content does not match its checksum. {_RESTORE}")
+            raise place.error(index, f"its content does not match its checksum. {_RESTORE}")
 
 
 def _needed(place: Place, rest: np.ndarray) -> int:
@@ -212,10 +215,6 @@ def _needed(place: Place, rest: np.ndarray) -> int:
     if length > MAX_RECORD_BYTES:
         raise place.error(0, too_large(length))
     return length + _FRAME_BYTES
-
-
-def too_large(length: int) -> str:
-    return f"it has {length:,} bytes, and the limit is {MAX_RECORD_BYTES >> 20} MiB. Split it into several records."
 
 
 def _length(header: bytes) -> int | None:
@@ -242,11 +241,15 @@ def _buffer(size: int) -> np.ndarray:
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
-def _bad_length(place: Place, later: int) -> SparkfeatError:
+def too_large(length: int) -> str:
+    return f"it has {length:,} bytes, and the limit is {MAX_RECORD_BYTES >> 20} MiB. Split it into several records."
+
+
+def _bad_length(place: Place, index: int) -> SparkfeatError:
     problem = f"its length does not match its checksum. {_RESTORE}"
-    if place.record + later == 0:
+    if place.record + index == 0:
         problem += " If it is no TFRecord file, choose the right ones with a glob pattern."
-    return place.error(later, problem)
+    return place.error(index, problem)
 
 
 def _cut_short(place: Place) -> SparkfeatError:

@@ -1,6 +1,11 @@
 """Protocol buffers' wire format, for many messages at once. It knows only the tags that examples use.
 
 The protobuf runtime builds a Python object for each value, which is several times slower than TensorFlow.
+
+A message is a series of fields. Each is a tag, and then a length and that many bytes. Where one field ends shows only
+from its length, so NumPy cannot work along a message, but it can work across messages: a round reads the next field
+of every message at once. For the messages `a1 a2` and `b1`, the first round gives `a1 b1` and the second `a2`. Nothing
+is copied on the way: `Spans` point into the chunk's bytes.
 """
 
 import math
@@ -195,12 +200,12 @@ def varints(numbers: np.ndarray) -> pa.LargeBinaryArray:
     width = max(1, math.ceil(bits / 7))
     digits = np.empty((len(values), width), np.uint8)
     used = np.ones((len(values), width), bool)
-    for place in range(width):
-        digits[:, place] = values
+    for index in range(width):
+        digits[:, index] = values
         values = values >> np.uint64(7)
         has_more = values != 0
-        digits[:, place] = (digits[:, place] & 0x7F) | (has_more.view(np.uint8) << 7)
-        used[:, place + 1 : place + 2] = has_more[:, None]
+        digits[:, index] = (digits[:, index] & 0x7F) | (has_more.view(np.uint8) << 7)
+        used[:, index + 1 : index + 2] = has_more[:, None]
     return binary(np.append(0, np.cumsum(used.sum(1))), digits[used])
 
 
@@ -225,7 +230,7 @@ def _is_among(tags: np.ndarray, allowed: tuple[int, ...]) -> np.ndarray:
 
 
 def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tags at these places, and where the contents start and end. An end may lie past the data."""
+    """The tags at these positions, and where the contents start and end. An end may lie past the data."""
     tags = data.take(at)
     sizes, starts = _read_varints(data, at + 1)
     ends = starts + np.minimum(sizes.view(np.uint64), np.uint64(len(data))).view(np.int64)
@@ -237,7 +242,7 @@ def _read_heads(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The values as int64, and the place after each. For one of over ten bytes, that is past the data."""
+    """The values as int64, and the position after each. For one of over ten bytes, that is past the data."""
     digits = data.take(at, mode="clip")
     values = (digits & 0x7F).astype(np.int64)
     after = at + 1
@@ -254,7 +259,7 @@ def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _lone_varints(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
-    """A short cut for spans that are each one varint of up to 8 bytes. None for any others."""
+    """A fast path for spans that are each one varint of up to 8 bytes. None for any others."""
     if not len(starts) or sizes.min() < 1 or sizes.max() > 8 or starts[-1] + 8 > len(data):
         return None
     masks = FIRST_BYTES.take(sizes)
@@ -295,10 +300,10 @@ def _walk(data: np.ndarray, messages: Spans) -> Spans:
 
 
 def _read_varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
-    """Returns one varint's value, and the place after it."""
+    """Returns one varint's value, and the position after it."""
     value = 0
-    for place, digit in enumerate(view[at : min(at + 10, end)]):
-        value |= (digit & 0x7F) << (7 * place)
+    for index, digit in enumerate(view[at : min(at + 10, end)]):
+        value |= (digit & 0x7F) << (7 * index)
         if digit < 0x80:
-            return value & ((1 << 64) - 1), at + place + 1
+            return value & ((1 << 64) - 1), at + index + 1
     raise Unreadable(at)

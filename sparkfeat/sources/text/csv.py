@@ -1,4 +1,9 @@
-"""The rows of one CSV file as columns of text. What is no row of the table is noted as evidence, and left out."""
+"""Reads a CSV file as columns of text, however a person or a spreadsheet has laid it out.
+
+1. `find_dialect` splits the file's start with each likely separator, and finds the header among the first rows.
+2. `CsvRows` splits the whole file with a `Tokenizer`, and leaves out the title, the header and the blank rows.
+3. `Total` tells whether the last row is one of totals.
+"""
 
 import contextlib
 import itertools
@@ -19,13 +24,217 @@ from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.sources.text.chunks import HEAD_BYTES, Evidence, Piece, is_true, read_head, text_blocks
 from sparkfeat.storage.paths import Location
 
-# Cuts CSV text into records of cells.
-#
-# pyarrow's reader cannot do this job: it takes no separator of several characters, cannot trim outside quotes alone,
-# and reads on in silence after a stray quote.
+Row = tuple[str, ...]
 
-# It stands for a quoted cell while the text is cut. No decoded text has this character, and no UTF-8 its byte.
+TAIL_ROWS = 21  # A total, and the most footnotes.
+_TITLE_ROWS = 50
+_MOST_RECORD_CHARACTERS = 128 << 20  # A quote that stays open for longer is taken never to close.
+_SEPARATORS = (",", ";", "\t", "|", "::")
+_NUMBER = re.compile(r"-?[\d.,]+")
+_VALUE = re.compile(r"[-+]?\d[\d.,:/ T-]*")  # A number, a date or a time.
+
+# The mark for a quoted cell. No decoded text has this character, and no UTF-8 its byte.
 _QUOTED, _QUOTED_BYTE = "\udcff", b"\xff"
+
+_TOTAL_WORDS = (
+    r"(grand |overall |sub-? ?)?totals?|sum|sum total|total sum|total g[eé]n[eé]ral|total geral|totale( complessivo)?|"
+    r"totaal|eindtotaal|totalt|somme|suma|soma|summa|(gesamt|end)?summe|gesamt(ergebnis|betrag)?|insgesamt|"
+    r"razem|итого|всего|合计|总计|合計|総計"
+)
+_ONLY_TOTAL = re.compile(rf"[\s*]*({_TOTAL_WORDS})(\s*\(.*\))?[\s:.*]*", re.IGNORECASE)
+_HAS_TOTAL = re.compile(rf"\b({_TOTAL_WORDS})\b|^all\b", re.IGNORECASE)
+_OTHER_SUMMARY = re.compile(r"(average|avg|mean|median|count|min(imum)?|max(imum)?)[\s:.]*", re.IGNORECASE)
+_UNITS = r"[$€£¥%()]"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one file is laid out."""
+
+    encoding: str
+    sep: str
+    escape: str
+    names: Row  # Of the columns.
+    width: int  # The cells in a row. Those past `names` come from a trailing separator, and must be empty.
+    above: tuple[Row, ...]  # The lines of the title and then the header, without their trailing empty cells.
+    recurring: Row = field(default=(), compare=False)  # The names that are also values in their own column.
+
+
+def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) -> Dialect | None:
+    """`wanted` are names that the header may have. None stands for a file with nothing in it."""
+    head = read_head(path, options.encoding)
+    if not head.text.strip():
+        return None
+    text = head.text + "\n" if head.is_whole else head.text[: head.text.rfind("\n") + 1]
+    declared = re.match(r"sep=(.)\n", text)  # Excel writes this line.
+    known = options.sep or (declared and declared[1])
+    folded = set(map(_fold, wanted))
+    candidates = [_Candidate(text, sep, folded, options) for sep in ([known] if known else _SEPARATORS)]
+    best = max(candidates, key=lambda candidate: candidate.score)
+
+    if options.columns is not None:
+        names, lines_above = _given_names(tuple(options.columns), best.rows)
+    elif best.rows:
+        names, lines_above = best.rows[best.header], best.header + 1
+    else:
+        raise SparkfeatError(
+            f"{path} has no whole line in its first {HEAD_BYTES >> 10} KiB. Check that it is CSV, or set format=."
+        )
+    above = tuple(map(_trimmed, best.rows[:lines_above]))
+    body = [row for row in best.rows[lines_above:] if any(row)]
+    columns, width = _widths(names, body)
+    for row in above[:-1]:
+        if len(row) == columns > 1 and any(map(_NUMBER.fullmatch, row)):
+            raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
+
+    matched = match_names(names[:columns], wanted, path)
+    values = [row for row in body[:_TITLE_ROWS] if len(row) >= columns and row != names]
+    recurring = []
+    for position, name in enumerate(names[:columns]):
+        if name and any(row[position] == name for row in values):
+            recurring.append(matched[position])
+    return Dialect(head.encoding, best.sep, best.escape, matched, width, above, tuple(recurring))
+
+
+def find_later_dialect(
+    path: Location, wanted: Collection[str], options: TextOptions, fitted: TextOptions, sql: str
+) -> Dialect | None:
+    """As `find_dialect`, after a fit. The fit's layout applies only to a file that shows no header without it."""
+    options = replace(options, encoding=options.encoding or fitted.encoding)
+    layout = {name: getattr(options, name) or getattr(fitted, name) for name in ("sep", "escape", "columns")}
+    as_fitted = replace(options, **layout)
+    if as_fitted == options or options.columns is not None:
+        return find_dialect(path, wanted, options)
+    with contextlib.suppress(SparkfeatError):
+        dialect = find_dialect(path, wanted, options)
+        if dialect and named_columns(dialect, wanted, sql) and not header_is_data(dialect, wanted, sql):
+            return dialect
+    return find_dialect(path, wanted, as_fitted)
+
+
+class _Candidate:
+    """The rows under one separator. The candidate with the highest score has the right one."""
+
+    def __init__(self, text: str, sep: str, wanted: set[str], options: TextOptions) -> None:
+        # Most programs double a quote inside quotes. Spark puts a backslash before it.
+        escapes = [options.escape] if options.escape else [options.quote or "\\", "\\"]
+        splits = {escape: Tokenizer(sep, options.quote, escape, options.trim).split(text) for escape in escapes}
+        self.sep = sep
+        self.escape = min(splits, key=lambda escape: len(splits[escape].strays) + bool(splits[escape].rest))
+        self.rows = [row for row in splits[self.escape].records.to_texts() if row != ("",)]
+
+        widths = Counter(map(len, self.rows))
+        width, rows_of_width = widths.most_common(1)[0] if widths else (0, 0)
+        top = self.rows[:_TITLE_ROWS]
+        hits = [len(wanted.intersection(map(_fold, row))) for row in top]
+        if any(hits):
+            self.header = hits.index(max(hits))
+        else:  # A title fills one cell, or has another width.
+            is_full = [len(row) == width and sum(map(bool, row)) > (width > 1) for row in top]
+            self.header = is_full.index(True) if any(is_full) else 0
+
+        if options.columns is not None:
+            fitting = sum(len(_trimmed(row)) <= len(options.columns) <= len(row) for row in self.rows)
+            # Where two separators fit, as in `0,5;1`, the likelier one gives more numbers, or else comes first.
+            numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in top for cell in row)
+            self.score: tuple[int, ...] = (fitting, numbers, -len(top[0][0]) if top else 0)
+        else:
+            splits_header = bool(top) and len(top[self.header]) > 1
+            self.score = (max(hits, default=0), splits_header, rows_of_width, width)
+
+
+def _given_names(names: Row, rows: list[Row]) -> tuple[Row, int]:
+    """The names of the file's columns, and 1 if its first row is a header after all."""
+    first_row = list(map(_fold, _trimmed(rows[0]))) if rows else []
+    by_folded = {_fold(name): name for name in names}
+    if first_row == list(map(_fold, names)):
+        return names, 1
+    # A header may have fewer of the columns, as where the label is absent, or have them in another order.
+    if 1 < len(first_row) == len(by_folded.keys() & first_row):
+        return tuple(by_folded[name] for name in first_row), 1
+    return names, 0
+
+
+def _widths(names: Row, body: list[Row]) -> tuple[int, int]:
+    """The number of columns, and that of the cells in a row."""
+    # Empty names at the end of the header are columns only if most rows fill them.
+    lengths = sorted(min(len(_trimmed(row)), len(names)) for row in body) or [0]
+    columns = max(len(_trimmed(names)), lengths[(len(lengths) - 1) // 2])
+    # One long row that ends in an empty cell may be a shifted row. So a trailing separator must be the rule.
+    widths = Counter(len(row) for row in body if len(_trimmed(row)) <= columns <= len(row))
+    return columns, widths.most_common(1)[0][0] if widths else columns
+
+
+def match_names(names: Sequence[str], wanted: Collection[str], where: object) -> Row:
+    """Gives a column the wanted spelling if only case and spaces differ. A nameless or repeated one is numbered."""
+    found = [name if name in wanted else name.strip() for name in names]
+    for name in wanted:
+        indices = [n for n, other in enumerate(found) if other == name]
+        indices = indices or [n for n, other in enumerate(found) if _fold(other) == _fold(name) and other not in wanted]
+        if len(indices) > 1:
+            raise SparkfeatError(f"Column {name!r} is in {where} {len(indices)} times. Rename or drop one.")
+        for index in indices:
+            found[index] = name
+    counts = Counter(name.lower() for name in found)
+    is_plain = [name in wanted or (name and counts[name.lower()] == 1) for name in found]
+    return tuple(name if is_plain[n] else f"{name}_c{n}" for n, name in enumerate(found))
+
+
+def require_names(required: Collection[str], names: Sequence[str], path: Location) -> None:
+    missing = [name for name in required if name not in names]
+    if missing and len(missing) == len(required):
+        raise SparkfeatError(
+            f"Column {missing[0]!r} is not in {path}, whose header reads as {listed(names)}. If the file has no "
+            "header, give columns=[...]. If the names run together, set sep=. Otherwise mend the names."
+        )
+    if missing:
+        raise SparkfeatError(f"Column {missing[0]!r} is not in {path}. {suggest(missing[0], names)}")
+
+
+def named_columns(dialect: Dialect, wanted: Collection[str], sql: str = "") -> list[str]:
+    """The names in the header that a feature or the query uses."""
+
+    def is_in_query(name: str) -> bool:
+        pattern = f"`{re.escape(name)}`" if _VALUE.fullmatch(name) else rf"(?<![\w']){re.escape(name)}(?![\w'])"
+        return bool(sql and re.search(pattern, sql, re.IGNORECASE))
+
+    return [name for name in dialect.names if name in wanted or is_in_query(name)]
+
+
+def header_is_data(dialect: Dialect, wanted: Collection[str], sql: str = "") -> bool:
+    """Whether the row that was taken for the header looks like one of values."""
+    if not dialect.above:
+        return False
+    named = named_columns(dialect, wanted, sql)
+    values = [cell for cell in dialect.above[-1] if _VALUE.fullmatch(cell)]
+    if not named:
+        return bool(values or dialect.recurring)
+    words = [name for name in dialect.names if not _VALUE.fullmatch(name)]
+    if any(name in named and name not in dialect.recurring for name in words):
+        return False
+    if words and not dialect.recurring:  # Names that are numbers stand beside others, as in `country,2019,2024`.
+        return False
+    return bool(values) and not (set(values) <= set(named) or _count_up(values))
+
+
+def _count_up(cells: list[str]) -> bool:
+    """Years are names, and so are the 0, 1, 2 that pandas gives to columns that have none."""
+    if not all(cell.isdigit() for cell in cells):
+        return False
+    numbers = list(map(int, cells))
+    return len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+
+
+def _fold(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def _trimmed(row: Sequence[str]) -> Row:
+    """Without the spaces around each cell, and the empty cells at the end."""
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return tuple(cells)
 
 
 class _Records:
@@ -55,7 +264,7 @@ class _Records:
     def where(self, mask: np.ndarray) -> "_Records":
         return self if mask.all() else _Records(self.rows.filter(pa.array(mask)))
 
-    def equal_to(self, row: tuple[str, ...]) -> np.ndarray:
+    def equal_to(self, row: Row) -> np.ndarray:
         """Marks the rows that have these cells, and after them only blank ones."""
         is_equal: np.ndarray = self.used_lengths == len(row)
         for position, text in enumerate(row):
@@ -63,12 +272,12 @@ class _Records:
                 is_equal &= is_true(pc.equal(pc.utf8_trim(self.column(position).fill_null(""), " \t\ufeff"), text))
         return is_equal
 
-    def to_texts(self) -> list[tuple[str, ...]]:
+    def to_texts(self) -> list[Row]:
         """With each cell trimmed."""
         return [tuple((cell or "").strip() for cell in row) for row in self.rows.to_pylist()]
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     records: _Records
     rest: str  # The last record, if a quote is still open where the text ends.
     strays: list[str]  # For each quote that neither ends a cell nor is escaped, the text before it.
@@ -76,28 +285,38 @@ class _Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class Tokenizer:
+    """Splits text into records of cells.
+
+    A regular expression takes out the quoted cells and leaves a mark for each, so `1,"a,b",2` becomes `1,?,2`. Arrow
+    splits what is left at the line feeds and separators, and the marks get their contents back.
+
+    Python's `csv.reader` takes no separator such as `::`, cannot trim outside quotes alone, drops the backslash of
+    `C:\\dir` once that is the escape, and is five times slower where nothing is quoted. pyarrow's reader goes on in
+    silence after a stray quote.
+    """
+
     sep: str
     quote: str  # Empty for a file with no quoting.
     escape: str
     trim: bool = True
 
-    def cut(self, text: str) -> _Cut:
+    def split(self, text: str) -> _Split:
         """`text` is empty, or ends with a line feed. A quote counts only at the start of a cell."""
         if not self.quote or self.quote not in text:
-            return _Cut(self._records(text, []), "", [], False)
+            return _Split(self._records(text, []), "", [], False)
         # Four parts for each quoted cell: the text before, the separator, the content, and how the cell failed to end.
         parts = self._quoted_cell.split("\n" + text)
         contents, failures = parts[2::4], parts[3::4]
         if failures and failures[-1] == "":
             line_start = text.rfind("\n", 0, len(text) - len(contents[-1])) + 1
-            before = self.cut(text[:line_start])
+            before = self.split(text[:line_start])
             return before._replace(rest=before.rest + text[line_start:])
         strays = list(itertools.compress(contents, failures))
         parts[2::4] = [_QUOTED] * len(contents)
         parts[3::4] = [""] * len(contents)
         outside = "".join(parts)[1:]
-        return _Cut(self._records(outside, contents), "", strays, outside.count("\n") < text.count("\n"))
+        return _Split(self._records(outside, contents), "", strays, outside.count("\n") < text.count("\n"))
 
     @cached_property
     def _quoted_cell(self) -> re.Pattern[str]:
@@ -109,7 +328,7 @@ class Syntax:
         return re.compile(rf"{opening}({content})(?:{quote}{blanks}(?={sep}|\n)|({quote}|\Z))", re.DOTALL)
 
     def _records(self, outside: str, contents: list[str]) -> _Records:
-        """`outside` has a mark in place of each quoted cell, and `contents` what was between its quotes."""
+        """`outside` has a mark in index of each quoted cell, and `contents` what was between its quotes."""
         whole = pa.array([outside.encode(errors="surrogateescape")], pa.binary())
         lines = pc.split_pattern(whole, "\n").flatten()[:-1]
         rows = pc.split_pattern(lines, self.sep)
@@ -130,234 +349,10 @@ class Syntax:
         return pc.replace_substring_regex(texts, f"{escape}([{escape}{quote}])", r"\1")
 
 
-# Works out from the start of a CSV file how it is laid out.
-
-_SEPARATORS = (",", ";", "\t", "|", "::")
-_TITLE_ROWS = 50
-_NUMBER = re.compile(r"-?[\d.,]+")
-
-Row = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    encoding: str
-    sep: str
-    escape: str
-    names: Row  # Of the columns.
-    width: int  # The cells in a row. Those past `names` come from a trailing separator, and must be empty.
-    above: tuple[Row, ...]  # The lines of the title and then the header, without their trailing empty cells.
-    recurring: Row = field(default=(), compare=False)  # The names that are also values in their own column.
-
-
-def find_dialect(path: Location, wanted: Collection[str], options: TextOptions) -> Dialect | None:
-    """`wanted` are names that the header may have. None stands for a file with nothing in it."""
-    head = read_head(path, options.encoding)
-    if not head.text.strip():
-        return None
-    text = head.text + "\n" if head.is_whole else head.text[: head.text.rfind("\n") + 1]
-    declared = re.match(r"sep=(.)\n", text)  # Excel writes this line.
-    known = options.sep or (declared and declared[1])
-    folded = set(map(fold, wanted))
-    attempts = [_Attempt(text, sep, folded, options) for sep in ([known] if known else _SEPARATORS)]
-    best = max(attempts, key=lambda attempt: attempt.score)
-
-    if options.columns is not None:
-        names, lines_above = _given_names(tuple(options.columns), best.rows)
-    elif best.rows:
-        names, lines_above = best.rows[best.header], best.header + 1
-    else:
-        raise SparkfeatError(
-            f"{path} has no whole line in its first {HEAD_BYTES >> 10} KiB. Check that it is CSV, or set format=."
-        )
-    above = tuple(map(_stripped, best.rows[:lines_above]))
-    body = [row for row in best.rows[lines_above:] if any(row)]
-    columns, width = _widths(names, body)
-    for row in above[:-1]:
-        if len(row) == columns > 1 and any(map(_NUMBER.fullmatch, row)):
-            raise SparkfeatError(f"{path} has a row of values above its header: {best.sep.join(row)!r}. Move it.")
-
-    matched = match_names(names[:columns], wanted, path)
-    values = [row for row in body[:_TITLE_ROWS] if len(row) >= columns and row != names]
-    recurring = []
-    for position, name in enumerate(names[:columns]):
-        if name and any(row[position] == name for row in values):
-            recurring.append(matched[position])
-    return Dialect(head.encoding, best.sep, best.escape, matched, width, above, tuple(recurring))
-
-
-def _given_names(names: Row, rows: list[Row]) -> tuple[Row, int]:
-    """The names of the file's columns, and 1 if its first row is a header after all."""
-    first_row = list(map(fold, _stripped(rows[0]))) if rows else []
-    by_folded = {fold(name): name for name in names}
-    if first_row == list(map(fold, names)):
-        return names, 1
-    # A header may have fewer of the columns, as where the label is absent, or have them in another order.
-    if 1 < len(first_row) == len(by_folded.keys() & first_row):
-        return tuple(by_folded[name] for name in first_row), 1
-    return names, 0
-
-
-def _widths(names: Row, body: list[Row]) -> tuple[int, int]:
-    """The number of columns, and that of the cells in a row."""
-    # Empty names at the end of the header are columns only if most rows fill them.
-    lengths = sorted(min(len(_stripped(row)), len(names)) for row in body) or [0]
-    columns = max(len(_stripped(names)), lengths[(len(lengths) - 1) // 2])
-    # One long row that ends in an empty cell may be a shifted row. So a trailing separator must be the rule.
-    widths = Counter(len(row) for row in body if len(_stripped(row)) <= columns <= len(row))
-    return columns, widths.most_common(1)[0][0] if widths else columns
-
-
-def fold(name: str) -> str:
-    return " ".join(name.split()).casefold()
-
-
-def _stripped(row: Sequence[str]) -> Row:
-    cells = [cell.strip() for cell in row]
-    while cells and not cells[-1]:
-        cells.pop()
-    return tuple(cells)
-
-
-def match_names(names: Sequence[str], wanted: Collection[str], where: object) -> Row:
-    """Gives a column the wanted spelling if only case and spaces differ. A nameless or repeated one is numbered."""
-    found = [name if name in wanted else name.strip() for name in names]
-    for name in wanted:
-        places = [n for n, other in enumerate(found) if other == name]
-        places = places or [n for n, other in enumerate(found) if fold(other) == fold(name) and other not in wanted]
-        if len(places) > 1:
-            raise SparkfeatError(f"Column {name!r} is in {where} {len(places)} times. Rename or drop one.")
-        for place in places:
-            found[place] = name
-    counts = Counter(name.lower() for name in found)
-    is_plain = [name in wanted or (name and counts[name.lower()] == 1) for name in found]
-    return tuple(name if is_plain[n] else f"{name}_c{n}" for n, name in enumerate(found))
-
-
-def require_names(required: Collection[str], names: Sequence[str], path: Location) -> None:
-    missing = [name for name in required if name not in names]
-    if missing and len(missing) == len(required):
-        raise SparkfeatError(
-            f"Column {missing[0]!r} is not in {path}, whose header reads as {listed(names)}. If the file has no "
-            "header, give columns=[...]. If the names run together, set sep=. Otherwise mend the names."
-        )
-    if missing:
-        raise SparkfeatError(f"Column {missing[0]!r} is not in {path}. {suggest(missing[0], names)}")
-
-
-class _Attempt:
-    """The rows under one separator. The attempt with the highest score has the right one."""
-
-    def __init__(self, text: str, sep: str, wanted: set[str], options: TextOptions) -> None:
-        # Most programs double a quote inside quotes. Spark puts a backslash before it.
-        escapes = [options.escape] if options.escape else [options.quote or "\\", "\\"]
-        cuts = {escape: Syntax(sep, options.quote, escape, options.trim).cut(text) for escape in escapes}
-        self.sep = sep
-        self.escape = min(cuts, key=lambda escape: len(cuts[escape].strays) + bool(cuts[escape].rest))
-        self.rows = [row for row in cuts[self.escape].records.to_texts() if row != ("",)]
-
-        widths = Counter(map(len, self.rows))
-        width, rows_of_width = widths.most_common(1)[0] if widths else (0, 0)
-        top = self.rows[:_TITLE_ROWS]
-        hits = [len(wanted.intersection(map(fold, row))) for row in top]
-        if any(hits):
-            self.header = hits.index(max(hits))
-        else:  # A title fills one cell, or has another width.
-            is_full = [len(row) == width and sum(map(bool, row)) > (width > 1) for row in top]
-            self.header = is_full.index(True) if any(is_full) else 0
-
-        if options.columns is not None:
-            fitting = sum(len(_stripped(row)) <= len(options.columns) <= len(row) for row in self.rows)
-            # Where two separators fit, as in `0,5;1`, the likelier one cuts out more numbers, or else comes first.
-            numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in top for cell in row)
-            self.score: tuple[int, ...] = (fitting, numbers, -len(top[0][0]) if top else 0)
-        else:
-            cuts_header = bool(top) and len(top[self.header]) > 1
-            self.score = (max(hits, default=0), cuts_header, rows_of_width, width)
-
-
-# Finds the row of totals with which a spreadsheet ends, and the footnotes below it.
-#
-# A file's last rows suggest a `Total`. Only then is the file read again, to see whether the rest of it agrees.
-
-TAIL_ROWS = 21  # A total, and the most footnotes.
-
-_WORDS = (
-    r"(grand |overall |sub-? ?)?totals?|sum|sum total|total sum|total g[eé]n[eé]ral|total geral|totale( complessivo)?|"
-    r"totaal|eindtotaal|totalt|somme|suma|soma|summa|(gesamt|end)?summe|gesamt(ergebnis|betrag)?|insgesamt|"
-    r"razem|итого|всего|合计|总计|合計|総計"
-)
-_ONLY_WORD = re.compile(rf"[\s*]*({_WORDS})(\s*\(.*\))?[\s:.*]*", re.IGNORECASE)
-_HAS_WORD = re.compile(rf"\b({_WORDS})\b|^all\b", re.IGNORECASE)
-_OTHER_SUMMARY = re.compile(r"(average|avg|mean|median|count|min(imum)?|max(imum)?)[\s:.]*", re.IGNORECASE)
-_UNITS = r"[$€£¥%()]"
-
-
-@dataclass(frozen=True)
-class Total:
-    """A row that may be one of totals."""
-
-    row: Row
-    footnotes: tuple[Row, ...]
-    label_position: int
-
-    @classmethod
-    def among(cls, tail: Sequence[Row]) -> "Total | None":
-        """From a file's last rows."""
-        rows = [_stripped(row) for row in tail]
-        footnotes: list[Row] = []
-        while rows and _is_footnote(rows[-1]):
-            footnotes.insert(0, rows.pop())
-        if not rows:
-            return None
-        labels = [position for position, cell in enumerate(rows[-1]) if _HAS_WORD.search(cell)]
-        if not labels or np.isnan(_numbers(pa.array(rows[-1]))).all():
-            return None
-        return cls(rows[-1], tuple(footnotes), labels[0])
-
-    def measure(self, batches: Iterable[_Records]) -> list[float]:
-        """Figures that add up over the pieces of a file: its other rows, the rows with the label, and some sums."""
-        other_rows = labelled = 0
-        sums = np.zeros((len(self.row), 2))
-        for records in batches:
-            labels = pc.utf8_trim_whitespace(records.column(self.label_position))
-            labelled += int(is_true(pc.equal(labels, self.row[self.label_position])).sum())
-            for row in (self.row, *self.footnotes):
-                records = records.where(~records.equal_to(row))
-            other_rows += len(records)
-            sums += [np.nansum(_numbers(records.column(position)), axis=1) for position in range(len(self.row))]
-        return [other_rows, labelled, *sums.T.ravel().tolist()]
-
-    def is_confirmed(self, measured: np.ndarray) -> bool:
-        """A word that labels several rows is a category. Unless the row is plainly a total, it must also add up."""
-        other_rows, labelled, *sums = measured
-        if labelled != 1 or not other_rows:
-            return False
-        numbers = _numbers(pa.array(self.row))
-        is_text = is_true(present(pa.array(self.row)).is_valid()) & np.isnan(numbers).all(axis=0)
-        if _ONLY_WORD.fullmatch(self.row[self.label_position]) and is_text.sum() == 1:
-            return True
-        adds_up = np.isclose(numbers.ravel(), sums, rtol=1e-6) & (numbers.ravel() != 0)
-        return bool(other_rows > 1 and adds_up.any())
-
-
-def _is_footnote(row: Row) -> bool:
-    filled = list(filter(None, row))
-    return len(filled) <= 1 or bool(_OTHER_SUMMARY.fullmatch(filled[0]))
-
-
-def _numbers(cells: pa.Array) -> np.ndarray:
-    """[2, cells], for each decimal mark. What is no number is NaN."""
-    texts = present(pc.replace_substring_regex(cells, _UNITS, ""))
-    results = [read(texts) for read in readings("number", TextOptions()).values()]
-    return np.array([numbers.to_numpy(zero_copy_only=False) for numbers in results])
-
-
-_MOST_RECORD_CHARACTERS = 128 << 20  # A quote that stays open for longer is taken never to close.
-
-
 @dataclass(frozen=True)
 class CsvRows:
+    """Reads one file as columns of text. What is no row of the table is noted as evidence, and left out."""
+
     dialect: Dialect
     options: TextOptions
     has_fitted_encoding: bool = False  # Whether it is read in the encoding that was named for the fit.
@@ -388,7 +383,7 @@ class CsvRows:
         lines_above = len(dialect.above) if piece.start == 0 else 0
         # A file of one column has no way to tell a repeated header from a value.
         may_repeat = len(dialect.above) > 1 or len(dialect.names) > 1
-        for records in self._cut(piece, evidence):
+        for records in self._split(piece, evidence):
             is_blank_line = (records.lengths == 1) & (records.used_lengths == 0)
             above = np.flatnonzero(~is_blank_line)[:lines_above]
             lines_above -= len(above)
@@ -404,13 +399,13 @@ class CsvRows:
                 is_row &= ~is_repeated
             yield records.where(is_row)
 
-    def _cut(self, piece: Piece, evidence: Evidence) -> Iterator[_Records]:
-        syntax = Syntax(self.dialect.sep, self.options.quote, self.dialect.escape, self.options.trim)
+    def _split(self, piece: Piece, evidence: Evidence) -> Iterator[_Records]:
+        tokenizer = Tokenizer(self.dialect.sep, self.options.quote, self.dialect.escape, self.options.trim)
         rest = ""
         for block in text_blocks(piece, self.dialect.encoding, evidence.file):
             if self.options.encoding is None:
                 self._check_characters(block, evidence)
-            records, rest, strays, has_line_break = syntax.cut(rest + block)
+            records, rest, strays, has_line_break = tokenizer.split(rest + block)
             if strays:
                 evidence.note(("stray quote",), strays[0])
             if has_line_break:
@@ -441,53 +436,6 @@ class CsvRows:
         evidence.note_rows((fault,), mask, text_of)
 
 
-# Tells a header from the first row of a file that has none, and lays out later files as those of the fit.
-
-_VALUE = re.compile(r"[-+]?\d[\d.,:/ T-]*")  # A number, a date or a time.
-
-
-def named_columns(dialect: Dialect, wanted: Collection[str], sql: str = "") -> list[str]:
-    """The names in the header that a feature or the query uses."""
-
-    def is_in_query(name: str) -> bool:
-        pattern = f"`{re.escape(name)}`" if _VALUE.fullmatch(name) else rf"(?<![\w']){re.escape(name)}(?![\w'])"
-        return bool(sql and re.search(pattern, sql, re.IGNORECASE))
-
-    return [name for name in dialect.names if name in wanted or is_in_query(name)]
-
-
-def header_is_data(dialect: Dialect, wanted: Collection[str], sql: str = "") -> bool:
-    """Whether the row that was taken for the header looks like one of values."""
-    if not dialect.above:
-        return False
-    named = named_columns(dialect, wanted, sql)
-    values = [cell for cell in dialect.above[-1] if _VALUE.fullmatch(cell)]
-    if not named:
-        return bool(values or dialect.recurring)
-    words = [name for name in dialect.names if not _VALUE.fullmatch(name)]
-    if any(name in named and name not in dialect.recurring for name in words):
-        return False
-    if words and not dialect.recurring:  # Names that are numbers stand beside others, as in `country,2019,2024`.
-        return False
-    return bool(values) and not (set(values) <= set(named) or _count_up(values))
-
-
-def find_later_dialect(
-    path: Location, wanted: Collection[str], options: TextOptions, fitted: TextOptions, sql: str
-) -> Dialect | None:
-    """As `find_dialect`, after a fit. The fit's layout applies only to a file that shows no header without it."""
-    options = replace(options, encoding=options.encoding or fitted.encoding)
-    layout = {name: getattr(options, name) or getattr(fitted, name) for name in ("sep", "escape", "columns")}
-    as_fitted = replace(options, **layout)
-    if as_fitted == options or options.columns is not None:
-        return find_dialect(path, wanted, options)
-    with contextlib.suppress(SparkfeatError):
-        dialect = find_dialect(path, wanted, options)
-        if dialect and named_columns(dialect, wanted, sql) and not header_is_data(dialect, wanted, sql):
-            return dialect
-    return find_dialect(path, wanted, as_fitted)
-
-
 def _is_misread_utf8(text: str, encoding: str) -> bool:
     """cp1252 takes nearly any bytes, and makes `Ã©` of UTF-8's `é`. Its own accents are seldom valid UTF-8."""
     if text.isascii():
@@ -496,9 +444,64 @@ def _is_misread_utf8(text: str, encoding: str) -> bool:
     return not data.isascii() and is_utf8(pa.array([data]))
 
 
-def _count_up(cells: list[str]) -> bool:
-    """Years are names, and so are the 0, 1, 2 that pandas gives to columns that have none."""
-    if not all(cell.isdigit() for cell in cells):
-        return False
-    numbers = list(map(int, cells))
-    return len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+@dataclass(frozen=True)
+class Total:
+    """A row that may be the one of totals with which a spreadsheet ends, and the footnotes below it.
+
+    A file's last rows suggest it. Only then is the file read again, to see whether the other rows agree.
+    """
+
+    row: Row
+    footnotes: tuple[Row, ...]
+    label_position: int
+
+    @classmethod
+    def among(cls, tail: Sequence[Row]) -> "Total | None":
+        """From a file's last rows."""
+        rows = [_trimmed(row) for row in tail]
+        footnotes: list[Row] = []
+        while rows and _is_footnote(rows[-1]):
+            footnotes.insert(0, rows.pop())
+        if not rows:
+            return None
+        labels = [position for position, cell in enumerate(rows[-1]) if _HAS_TOTAL.search(cell)]
+        if not labels or np.isnan(_numbers(pa.array(rows[-1]))).all():
+            return None
+        return cls(rows[-1], tuple(footnotes), labels[0])
+
+    def measure(self, batches: Iterable[_Records]) -> list[float]:
+        """Figures that add up over the pieces of a file: its other rows, the rows with the label, and some sums."""
+        other_rows = labelled = 0
+        sums = np.zeros((len(self.row), 2))
+        for records in batches:
+            labels = pc.utf8_trim_whitespace(records.column(self.label_position))
+            labelled += int(is_true(pc.equal(labels, self.row[self.label_position])).sum())
+            for row in (self.row, *self.footnotes):
+                records = records.where(~records.equal_to(row))
+            other_rows += len(records)
+            sums += [np.nansum(_numbers(records.column(position)), axis=1) for position in range(len(self.row))]
+        return [other_rows, labelled, *sums.T.ravel().tolist()]
+
+    def is_confirmed(self, measured: np.ndarray) -> bool:
+        """A word that labels several rows is a category. Unless the row is plainly a total, it must also add up."""
+        other_rows, labelled, *sums = measured
+        if labelled != 1 or not other_rows:
+            return False
+        numbers = _numbers(pa.array(self.row))
+        is_text = is_true(present(pa.array(self.row)).is_valid()) & np.isnan(numbers).all(axis=0)
+        if _ONLY_TOTAL.fullmatch(self.row[self.label_position]) and is_text.sum() == 1:
+            return True
+        adds_up = np.isclose(numbers.ravel(), sums, rtol=1e-6) & (numbers.ravel() != 0)
+        return bool(other_rows > 1 and adds_up.any())
+
+
+def _is_footnote(row: Row) -> bool:
+    filled = list(filter(None, row))
+    return len(filled) <= 1 or bool(_OTHER_SUMMARY.fullmatch(filled[0]))
+
+
+def _numbers(cells: pa.Array) -> np.ndarray:
+    """[2, cells], for each decimal mark. What is no number is NaN."""
+    texts = present(pc.replace_substring_regex(cells, _UNITS, ""))
+    results = [read(texts) for read in readings("number", TextOptions()).values()]
+    return np.array([numbers.to_numpy(zero_copy_only=False) for numbers in results])

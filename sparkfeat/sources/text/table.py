@@ -30,7 +30,7 @@ from sparkfeat.sources.text.csv import (
     named_columns,
     require_names,
 )
-from sparkfeat.sources.text.json import JsonRows, common_fields, without_nulls
+from sparkfeat.sources.text.json import JsonRows, common_fields, fill_null_types
 from sparkfeat.sources.text.values import (
     Cells,
     Columns,
@@ -152,7 +152,7 @@ def _json_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
     if name in needs.sequences and pa.types.is_null(inferred):
         inferred = pa.list_(pa.null())
     holds_numbers = name in needs.number_lists and pa.types.is_list(inferred)
-    return without_nulls(inferred, pa.float64() if holds_numbers else pa.string())
+    return fill_null_types(inferred, pa.float64() if holds_numbers else pa.string())
 
 
 def _field_type(name: str, inferred: pa.DataType, needs: Needs) -> pa.DataType:
