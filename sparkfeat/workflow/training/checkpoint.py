@@ -13,16 +13,15 @@ from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import runs
-from sparkfeat.loader.raw import RawRows
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.storage.delta_versions import Choice, Snapshot
 from sparkfeat.storage.digests import file_digests
 from sparkfeat.storage.files import Format, read_if_there
 from sparkfeat.storage.listing import match_files
-from sparkfeat.storage.paths import Location, locate
+from sparkfeat.storage.paths import Location
 from sparkfeat.torch.state import discard_state, read_document, read_state, write_state
 from sparkfeat.workflow.config_schema import Training
-from sparkfeat.workflow.training.splits import Split, is_path
+from sparkfeat.workflow.training.splits import Split
 
 FORMAT = Format("sparkfeat.checkpoint", 3)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
@@ -254,8 +253,8 @@ def _earlier_digests(key: str, split: Split | None, stored: Mapping[str, Any]) -
     if split is None:
         return {key: None}
     digests = {key: split.source.earlier_digest[:16]}
-    if f"{key}.content" in stored and isinstance(split.source, RawRows) and is_path(split.data):
-        of_files = file_digests(match_files(locate(split.data)))
+    if f"{key}.content" in stored and split.raw_path:
+        of_files = file_digests(match_files(split.raw_path))
         by_rank = [of_files[rank :: stored["processes"]] for rank in range(stored["processes"])]
         digests[f"{key}.content"] = hashlib.sha256(repr(by_rank).encode()).hexdigest()[:16]
     return digests

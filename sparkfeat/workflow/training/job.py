@@ -33,6 +33,7 @@ def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None
         config.train_options,
         is_job=True,
         restart=restart,
+        reading={},  # A table that has some is read from its prepared rows.
         warm_start=config.warm_start,
         vectors=config.vectors,
         tracker=tracker,

@@ -1,13 +1,11 @@
 """The network that a training starts from: the default one, an earlier run's, or the user's own."""
 
 import hashlib
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-import pyarrow as pa
 import torch
 from torch import nn
 
@@ -15,9 +13,9 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.embeddings import require_memory, table_bytes
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_digest
-from sparkfeat.sources.delta import open_parquet_or_delta
-from sparkfeat.sources.parquet import UniformTable
-from sparkfeat.storage.paths import Location, locate
+from sparkfeat.sources.base import joined_columns
+from sparkfeat.sources.open import open_source
+from sparkfeat.storage.paths import Location
 from sparkfeat.torch import FeatureEmbedding, TabularEnsemble, TabularMLP, load_run
 from sparkfeat.torch.runs import Network, require_built_from
 from sparkfeat.workflow.config_schema import Training, Vectors
@@ -107,25 +105,18 @@ def _grown_network(run: Location, fitted: FittedFeatures, options: Training) -> 
 def _load_vectors(embed: FeatureEmbedding, source: Vectors, trained_rows: int) -> str:
     """Returns a line for the log. The first `trained_rows` rows keep what they learnt, unless they are to be frozen."""
     kept_rows = 0 if source.freeze else trained_rows
+    columns = [source.value_column, source.vector_column]
     try:
-        table = _read_vectors(source)
+        table = open_source(source.path, [], columns, {}).grouped(columns)
+        arrays = joined_columns(table.batches(columns), columns)
+        values, vectors = arrays[source.value_column], arrays[source.vector_column]
         kept = embed.table(source.feature)[:kept_rows].detach().clone()
-        matched = embed.load_vectors(source.feature, table[0], table[1], freeze=source.freeze)
+        matched = embed.load_vectors(source.feature, values, vectors, freeze=source.freeze)
     except SparkfeatError as error:
         raise SparkfeatError(f"Cannot load the vectors in {source.path}. {error}") from None
     with torch.no_grad():
         embed.table(source.feature)[:kept_rows] = kept
-    return f"{matched:,} of the {table.num_rows:,} values in {source.path} are in the vocabulary of {source.feature}"
-
-
-def _read_vectors(source: Vectors) -> pa.Table:
-    """The column of values, and that of vectors."""
-    columns = [source.value_column, source.vector_column]
-    stored = open_parquet_or_delta(locate(source.path), columns)
-    stored.require(columns)
-    uniform = UniformTable(stored, (), columns, columns)
-    batches = itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
-    return pa.Table.from_batches(batches, pa.schema(uniform.types)).select(columns)
+    return f"{matched:,} of the {len(values):,} values in {source.path} are in the vocabulary of {source.feature}"
 
 
 def _users_network(network: Network, fitted: FittedFeatures) -> nn.Module:

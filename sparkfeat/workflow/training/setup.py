@@ -51,6 +51,7 @@ def run_training(
     *,
     is_job: bool,
     restart: bool,
+    reading: Mapping[str, Any],
     progress: bool = True,
     network: Network | None = None,
     warm_start: Location | None = None,
@@ -63,6 +64,7 @@ def run_training(
     Args:
         data: A table or a path for `train`, and perhaps for `validation` and `test`.
         given: The training options that the user has set, checked.
+        reading: The reading options, for each split that is the path of a raw table.
         is_job: A job reports through the log, holds rows out by default, and accepts a label that has one value.
         facts: They are added to the metrics.
 
@@ -78,9 +80,13 @@ def run_training(
         if given.get("loader") == "petastorm":
             require_petastorm(data["train"], ranks)
 
-        tables = {name: locate(table) if is_path(table) else table for name, table in data.items()}
-        tables |= ranks.on_leader(lambda: _pinned_delta_tables(tables, checkpoint))
-        splits = {name: open_split(name, table, fitted, output, ranks, not is_job) for name, table in tables.items()}
+        tables = dict(data)
+        if not reading.keys() & {"version", "timestamp"}:
+            tables |= ranks.on_leader(lambda: _pinned_delta_tables(data, checkpoint))
+        splits = {
+            name: open_split(name, table, reading, fitted, output, ranks, checks_labels=not is_job)
+            for name, table in tables.items()
+        }
 
         defaults = _defaults(fitted, splits, given, holds_out=is_job)
         if warm_start is not None:
@@ -144,7 +150,7 @@ def _pinned_delta_tables(data: Mapping[str, Any], checkpoint: Checkpoint) -> dic
     pinned = {}
     versions: dict[Location, int] = {}  # Splits of one table read one version of it.
     for name, path in data.items():
-        if is_path(path) and (choice := delta_choice(path)) and choice.is_latest:
+        if is_path(path) and (choice := delta_choice(locate(path))) and choice.is_latest:
             folder = choice.folder.resolve()
             if folder not in versions:
                 versions[folder] = checkpoint.version_to_read(name, choice.folder, read_contents(choice).snapshot)

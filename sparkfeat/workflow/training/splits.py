@@ -2,14 +2,15 @@
 
 Most rows are read where they lie. Two kinds are first written into the run's folder, as encoded datasets:
 
-- `prepared/` gets a Spark DataFrame, which a `Loader` cannot read, and text, which it would parse in every epoch.
+- `prepared/` gets rows that come as a stream: a Spark DataFrame, CSV, JSON or a query. They are then parsed and encoded
+  once, for all epochs and all ranks.
 - `shuffled/` gets the training rows if some must be held out, or if a loader could not mix them well.
 """
 
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +18,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from sparkfeat.columns.arrays import column_names, is_polars, is_table
+from sparkfeat.columns.arrays import is_polars, is_table
 from sparkfeat.errors import SparkfeatError, require_extra
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Rows
 from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
 from sparkfeat.loader.raw import open_rows
 from sparkfeat.loader.rows import EncodedRows
+from sparkfeat.sources.base import GroupedSource, Source
 from sparkfeat.sources.open import find_format, is_path, open_source
 from sparkfeat.storage.digests import json_digest
-from sparkfeat.storage.paths import Location, local_path
+from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.jobs.local import encode_table
@@ -44,13 +46,17 @@ _SORTED_SHARE = 0.1  # A label is sorted if a row's position in the table explai
 
 @dataclass(frozen=True)
 class Split:
-    data: Any  # A table in memory, or a path.
+    data: Source | Location  # Raw rows, or the folder of a dataset.
     fitted: FittedFeatures
     source: EncodedRows
 
     @classmethod
-    def of(cls, data: Any, fitted: FittedFeatures) -> "Split":
+    def of(cls, data: Source | Location, fitted: FittedFeatures) -> "Split":
         return cls(data, fitted, open_rows(data, fitted, ()))
+
+    @property
+    def raw_path(self) -> Location | None:
+        return self.data.root if isinstance(self.data, Source) else None
 
     @property
     def rows(self) -> int:
@@ -74,16 +80,19 @@ class Split:
 
 
 def open_split(
-    name: str, data: Any, fitted: FittedFeatures, output: Location, ranks: Ranks, checks_labels: bool
+    name: str,
+    data: Any,
+    reading: Mapping[str, Any],
+    fitted: FittedFeatures,
+    output: Location,
+    ranks: Ranks,
+    checks_labels: bool,
 ) -> Split:
     """Any error says which split it is about. `checks_labels` refuses a label that has one value."""
     try:
-        if _needs_encoding(data):
-            prepared = output / "prepared" / name
-            ranks.on_leader(lambda: _encode(data, fitted, prepared))
-            data = prepared
-        has_columns = not is_table(data) or column_names(data)
-        split = Split.of(data, fitted) if has_columns else None
+        readable = _readable(data, reading, fitted, output / "prepared" / name, ranks)
+        has_columns = not isinstance(readable, Source) or readable.columns
+        split = Split.of(readable, fitted) if has_columns else None
         if split is None or not split.rows:
             raise SparkfeatError(f"The {name} data has no rows. Check its path, and how it was cut or filtered.")
         _require_label_columns(name, split)
@@ -96,19 +105,28 @@ def open_split(
     return split
 
 
-def _needs_encoding(data: Any) -> bool:
-    if not is_path(data):
-        return hasattr(data, "mapInArrow") or not is_table(data) or is_polars(data, "LazyFrame")
-    return not (data / MANIFEST).is_file() and find_format(data) not in (None, "parquet", "tfrecord", "delta")
+def is_raw_path(data: Any) -> bool:
+    """Whether reading options apply to it."""
+    return is_path(data) and not (locate(data) / MANIFEST).is_file()
 
 
-def _encode(data: Any, fitted: FittedFeatures, target: Location) -> None:
+def _readable(
+    data: Any, reading: Mapping[str, Any], fitted: FittedFeatures, prepared: Location, ranks: Ranks
+) -> Source | Location:
+    """The rows in a form that a loader can jump around in. A stream is encoded into `prepared` for that."""
     if hasattr(data, "mapInArrow"):
         from sparkfeat.spark.dataset import write_encoded
 
-        write_encoded(fitted, data, target, keep=(), overwrite=True)
-    else:
-        encode_table(open_source(data, fitted, fitted._input_columns, {}), fitted, target, shuffle=False, origin=None)
+        ranks.on_leader(lambda: write_encoded(fitted, data, prepared, keep=(), overwrite=True))
+        return prepared
+    if is_path(data) and not is_raw_path(data):
+        return locate(data)
+    source = open_source(data, fitted, fitted._input_columns, reading if is_path(data) else {})
+    is_in_memory = is_table(data) and not is_polars(data, "LazyFrame")
+    if is_in_memory or isinstance(source, GroupedSource):
+        return source
+    ranks.on_leader(lambda: encode_table(source, fitted, prepared, shuffle=False, origin=None))
+    return prepared
 
 
 def _require_label_columns(name: str, split: Split) -> None:
@@ -245,7 +263,7 @@ class PetastormFeed:
 
         fitted, batch_size = self._split.fitted, self._options.batch_size
         reader = make_batch_reader(
-            f"file://{local_path(self._split.data)}",
+            f"file://{self._split.raw_path}",
             schema_fields=[f"(?i){re.escape(column)}" for column in fitted._input_columns],
             transform_spec=make_transform_spec(fitted),
             seed=(self._options.seed + self._epoch) % 2**32,
@@ -263,6 +281,8 @@ def require_petastorm(path: Location, ranks: Ranks) -> None:
             "Petastorm gives ranks unequal numbers of batches, which hangs distributed training. "
             "Set train.loader to sparkfeat, or train in one process."
         )
+    if not is_raw_path(path):
+        raise SparkfeatError(f"Petastorm reads raw rows, and {path} is encoded. Set train.loader to sparkfeat.")
     if (format_ := find_format(local_path(path))) != "parquet":
         name = "TFRecord" if format_ == "tfrecord" else "a Delta table"
         raise SparkfeatError(f"Petastorm reads only Parquet, and {path} is {name}. Set train.loader to sparkfeat.")

@@ -8,16 +8,18 @@ from typing import Any
 import pyarrow as pa
 from torch import nn
 
-from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.errors import SparkfeatError, suggest, true_or_false
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.sources.base import joined_columns
+from sparkfeat.sources.open import READING_OPTIONS, refuse_options
 from sparkfeat.storage.paths import PathLike, locate
 from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network
-from sparkfeat.workflow.config_schema import Place, given_options
+from sparkfeat.workflow.config_schema import Place, Training, given_options
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.setup import run_training
+from sparkfeat.workflow.training.splits import is_raw_path
 
 
 def train(
@@ -52,7 +54,8 @@ def train(
             it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
-            the same, except that your own network gets no `table_decay`.
+            the same, except that your own network gets no `table_decay`. Also the reading options of `sparkfeat.fit`,
+            such as `sep`, `bad_rows` and `version`, which apply to each split that is the path of a raw table.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
@@ -67,18 +70,34 @@ def train(
         (1.0, [1.0])
     """
     fitted = require_fitted(getattr(fitted, "fitted", fitted))
-    held_out = {name: data for name, data in {"validation": validation, "test": test}.items() if data is not None}
+    held_out = {"validation": validation, "test": test}
+    data = {"train": train} | {name: table for name, table in held_out.items() if table is not None}
+    training, reading = _divided(options)
+    if not any(map(is_raw_path, data.values())):
+        refuse_options(reading, "is for files, but no split is the path of a raw table")
     module, metrics = run_training(
         fitted,
-        {"train": train, **held_out},
+        data,
         locate(output),
-        _checked_options(options, has_network=network is not None, has_validation=validation is not None),
+        _checked_options(training, has_network=network is not None, has_validation=validation is not None),
         is_job=False,
         restart=true_or_false("restart", restart),
+        reading=reading,
         progress=true_or_false("progress", progress),
         network=network,
     )
     return _TrainedPredictor(module, fitted, metrics)
+
+
+def _divided(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The training options, and the reading options that are not None."""
+    known = [*Training.__struct_fields__, *READING_OPTIONS]
+    for name in options:
+        if name not in known:
+            raise SparkfeatError(f"There is no option {name!r}. {suggest(name, known)}")
+    training = {name: value for name, value in options.items() if name not in READING_OPTIONS}
+    reading = {name: value for name, value in options.items() if name in READING_OPTIONS and value is not None}
+    return training, reading
 
 
 def _checked_options(given: dict[str, Any], has_network: bool, has_validation: bool) -> dict[str, Any]:

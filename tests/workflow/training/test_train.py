@@ -4,8 +4,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 import torch
+from deltalake import write_deltalake
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
@@ -68,6 +71,31 @@ def test_tables_and_files_train_the_same_network(tmp_path):
             options = QUICK | {"output": suffix, "epochs": epochs}
             predictor = train(FITTED, f"train.{suffix}", tmp_path / f"validation.{suffix}", **options)
         np.testing.assert_allclose(predictor.predict(TRAIN), expected, atol=1e-5)
+
+
+def test_reading_options_apply_to_each_split_that_is_a_path(tmp_path):
+    (tmp_path / "rows.dat").write_text(TRAIN.to_csv(sep="#", index=False) + "a#1.5#True#one too many\n")
+    arguments = {"train": "rows.dat", "validation": VALIDATION, "test": "rows.dat", "output": "run", **QUICK}
+    with pytest.raises(sf.SparkfeatError, match="^In the train data: .*bad_rows"):
+        train(FITTED, **arguments, format="csv", sep="#")
+    with pytest.warns(sf.SparkfeatWarning):
+        metrics = train(FITTED, **arguments, format="csv", sep="#", bad_rows="skip").metrics
+    assert [metrics[f"{split}_rows"] for split in ("train", "validation", "test")] == [600, 200, 600]
+
+
+def test_version_chooses_the_rows_of_a_delta_table():
+    for rows in (TRAIN, VALIDATION):
+        write_deltalake("sales", pa.table(rows), mode="append")
+    assert train(FITTED, "sales", None, output="run", version=0, **QUICK).metrics["train_rows"] == 600
+    with pytest.raises(sf.SparkfeatError, match="was version 0 of its table, and is now 1"):
+        train(FITTED, "sales", None, output="run", **QUICK)
+
+
+@pytest.mark.parametrize("stream", [ds.dataset, pa.Table.to_reader], ids=["dataset", "reader"])
+def test_a_stream_trains_the_same_network_as_its_table(stream):
+    expected = train(FITTED, TRAIN, VALIDATION, output="table", **QUICK).predict(TRAIN)
+    predictor = train(FITTED, stream(pa.table(TRAIN)), VALIDATION, output="stream", **QUICK)
+    np.testing.assert_allclose(predictor.predict(TRAIN), expected, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -218,7 +246,9 @@ def test_the_average_follows_the_weights_and_gives_them_back():
         ({"validation": None}, "no validation data to stop by"),
         ({"validation": np.eye(2)}, "The data must be an Arrow table"),
         ({"holdout": 0.1}, "holdout is for a run with no validation data"),
-        ({"epoch": 3}, "There is no key epoch. Did you mean 'epochs'"),
+        ({"epoch": 3}, "There is no option 'epoch'. Did you mean 'epochs'"),
+        ({"badrows": "skip"}, "There is no option 'badrows'. Did you mean 'bad_rows'"),
+        ({"sep": ";"}, "'sep' is for files, but no split is the path of a raw table"),
         ({"hidden": [0]}, "must be a whole number of at least 1, but is 0"),
         ({"network": own_network, "hidden": [8]}, "hidden is an option of the default network"),
         ({"network": nn.Sequential(FeatureEmbedding(FITTED))}, r"must give a tensor of the shape \[rows\]"),
