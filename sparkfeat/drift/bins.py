@@ -121,13 +121,13 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     `pooled` is the fit's count of each key, over all the features that share the vocabulary.
     """
     counts = np.asarray(fit.statistics.counts)
-    request = fit.counting
+    request = fit._counting
     assert request is not None
 
     commonest = np.argsort(-counts, kind="stable")[:_OWN_BINS]
-    if fit.vocabulary.distinct > _OWN_BINS:
+    if fit._vocabulary.distinct > _OWN_BINS:
         commonest = commonest[counts[commonest] >= _FEW + request.min_count]
-    values = fit.vocabulary.values(commonest, element(fit.statistics.types[0]))
+    values = fit._vocabulary.values(commonest, element(fit.statistics.types[0]))
     bins = [
         Bin.of(show_value(value), counts[index], new.known[index], is_value=True)
         for value, index in zip(values, commonest, strict=True)
@@ -154,7 +154,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     # The tail is grouped by hash. Groups by rank would differ in any fresh sample, because rank is partly chance.
     tail_rows = expected_tail.sum() * min(size_ratio, 1)
     group_count = int(np.clip(tail_rows // _ROWS_IN_A_GROUP, 1, _MAX_GROUPS))
-    groups = murmur3(fit.vocabulary.keys)[in_tail] % group_count
+    groups = murmur3(fit._vocabulary.keys)[in_tail] % group_count
     known = "other known" if len(commonest) else "known"
     tail_bin = Bin(
         f"{int(in_tail.sum()):,} {known}",
@@ -162,7 +162,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
         new=np.bincount(groups, new.known[in_tail], minlength=1),
         expected=np.bincount(groups, expected_tail, minlength=1),
     )
-    unknown_label = "unknown" if len(fit.vocabulary) else "any value"
+    unknown_label = "unknown" if len(fit._vocabulary) else "any value"
     return [*bins, tail_bin, Bin(unknown_label, fitted_unknown, new_unknown, expected_unknown)]
 
 
@@ -172,7 +172,7 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
     A frequent value is too common in the new data for the fit to have missed it by chance.
     """
     chance_limit = _FEW + (entry_count + 5 * entry_count**0.5 + 10) * size_ratio
-    frequent = new.unknown[new.unknown > chance_limit] if len(fit.vocabulary) else np.zeros(0)
+    frequent = new.unknown[new.unknown > chance_limit] if len(fit._vocabulary) else np.zeros(0)
 
     fitted_total = fit.statistics.counted - fit.statistics.count_summary.total
     fitted_frequent = min(fitted_total, entry_count * len(frequent))  # Any more, and they would have got in.

@@ -110,7 +110,7 @@ class _Comparison:
             )
 
     def drifts(self) -> Iterator[Drift]:
-        if not self.fit.feature.is_input and self.after.nulls == self.after.rows:  # The labels are not known yet.
+        if not self.fit.feature._is_input and self.after.nulls == self.after.rows:  # The labels are not known yet.
             return
         if self._has_cells(ALL_TIMES):
             yield from self._of_times()
@@ -162,11 +162,11 @@ class _Comparison:
         [(new_keys, member)] = self.new_keys
         unknown = pa.table({"key": new_keys.vocabulary.keys, "count": new_keys.counts(member)})
         unknown = unknown.sort_by([("count", "descending"), ("key", "ascending")])
-        known_counts = new_keys.known_counts(member, len(self.fit.vocabulary))
+        known_counts = new_keys.known_counts(member, len(self.fit._vocabulary))
         counts = NewCounts(self.after.counted, known_counts, unknown["count"].to_numpy())
 
-        counting = self.fit.counting
-        sharers = [fit for fit in self.fitted.fits if fit.counting == counting]
+        counting = self.fit._counting
+        sharers = [fit for fit in self.fitted.fits if fit._counting == counting]
         pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
         bins = key_bins(self.fit, pooled, counts, self.fitted._is_updated)
         if counting and counting.max_size == 0:
@@ -187,12 +187,12 @@ class _Comparison:
         figures: dict[str, Any] = {
             "mean": Pair(before.mean if before.count else None, after.mean if after.count else None),
             "deviation": Pair(before.deviation if before.count else None, after.deviation if after.count else None),
-            "measured_after": self.fit.feature.measured_after or None,
+            "measured_after": self.fit.feature._measured_after or None,
         }
         if before.deviation and after.count:
             figures["mean_shift"] = _finite((after.mean - before.mean) / before.deviation)
             figures["deviation_ratio"] = _finite(after.deviation / before.deviation)
-        name = self.fit.feature.position_name(self.fit, position)
+        name = self.fit.feature._position_name(self.fit, position)
         return self._drift(name, number_bins(before, bin_counts), **figures)
 
     def _totals(self) -> list[int]:

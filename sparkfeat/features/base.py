@@ -93,8 +93,8 @@ class Feature(ABC):
     name: str = field(default="", kw_only=True)
 
     kind: ClassVar[str]  # The name under which the class is stored.
-    fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
-    reads_arrays: ClassVar[bool] = False  # Whether it has statistics for each position of an array.
+    _fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
+    _reads_arrays: ClassVar[bool] = False  # Whether it has statistics for each position of an array.
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -148,96 +148,94 @@ class Feature(ABC):
         """The values that the ids of the output with this name stand for."""
         raise SparkfeatError(f"Feature {self.name!r} is a {type(self).__name__}, which cannot be decoded.")
 
-    # What follows serves the kinds of this package, and is not part of the public interface.
-
     @property
-    def is_label(self) -> bool:
+    def _is_label(self) -> bool:
         return False
 
     @property
-    def is_input(self) -> bool:
+    def _is_input(self) -> bool:
         """False for what only training needs: a label or a weight. Data may lack the column of such a feature."""
-        return not self.is_label
+        return not self._is_label
 
     @property
-    def is_step(self) -> bool:
+    def _is_step(self) -> bool:
         """Whether it can be the element of a `Sequence`."""
         return len(self.columns) == 1
 
     @property
-    def has_steps(self) -> bool:
+    def _has_steps(self) -> bool:
         """Whether a row gives a list, which may be empty."""
         return False
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         """How each of its columns can go into the hash that gives a row its fold: see `columns.folds`."""
         return {}
 
     @property
-    def learns_from(self) -> tuple[str, ...]:
-        """Further columns that only the fit reads. `screen` and `measure` get them after the inputs."""
+    def _learns_from(self) -> tuple[str, ...]:
+        """Further columns that only the fit reads. `_check_values` and `_measure` get them after the inputs."""
         return ()
 
     @property
-    def watched_columns(self) -> tuple[str, ...]:
+    def _watched_columns(self) -> tuple[str, ...]:
         """The leading input columns, in which serving counts nulls and unknown values."""
         return tuple(self.columns)
 
-    def compared(self, fit: "Fit") -> "Feature":
+    def _for_drift(self, fit: "Fit") -> "Feature":
         """The feature that measures new data for a comparison."""
         return self
 
     @property
-    def given_values(self) -> Sequence[Any] | None:
+    def _given_values(self) -> Sequence[Any] | None:
         """The vocabulary, if the declaration lists it."""
         return None
 
     @property
-    def measured_after(self) -> str:
+    def _measured_after(self) -> str:
         """The options that change the numbers before they are measured, for a reader of the statistics."""
         return ""
 
-    def needs(self) -> list[Statistic]:
-        """All the statistics to gather. A kind that needs several defines this and `measure`."""
+    def _requests(self) -> list[Statistic]:
+        """All the statistics to gather. A kind that needs several defines this and `_measure`."""
         request = self.request()
         return [] if request is None else [request]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
-        """For each of `needs`, what its accumulator is to add from a batch."""
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        """For each of `_requests`, what its accumulator is to add from a batch."""
         observed = self.observe(*values)
         return [] if self.request() is None else [observed]
 
-    def screen(self, *values: pa.Array) -> None:  # noqa: B027
+    def _check_values(self, *values: pa.Array) -> None:  # noqa: B027
         """Refuses values that can be encoded, but that a fit must not learn from."""
 
-    def check_learnt(self, *types: str) -> None:  # noqa: B027
-        """`check`, for the columns of `learns_from`."""
+    def _check_learnt(self, *types: str) -> None:  # noqa: B027
+        """`check`, for the columns of `_learns_from`."""
 
-    def check_beside(self, features: Sequence["Feature"]) -> None:  # noqa: B027
+    def _check_others(self, features: Sequence["Feature"]) -> None:  # noqa: B027
         """Refuses other features that this one must not be fitted with."""
 
-    def beside(self, features: Sequence["Feature"]) -> "Feature":
+    def _with_others(self, features: Sequence["Feature"]) -> "Feature":
         """The feature that the fit stores: this one, with any further columns that it takes from the others."""
         return self
 
-    def for_fit(self, features: Sequence["Feature"], types: Mapping[str, str]) -> "Feature":
+    def _for_fit(self, features: Sequence["Feature"], types: Mapping[str, str]) -> "Feature":
         """The feature that does the fitting: this one, with what it takes from the others and from the types."""
         return self
 
-    def fitted(self, statistics: Statistics) -> "Fit":
+    def _make_fit(self, statistics: Statistics) -> "Fit":
         """The whole result of the fit, for a kind that has more to keep than `fit` can return."""
         return Fit(self, statistics, self.fit(statistics))
 
-    def recipe(self, fit: "Fit") -> Recipe | None:
+    def _recipe(self, fit: "Fit") -> Recipe | None:
         """What `encode` computes, as data. None if no recipe says it."""
         return None
 
-    def position_name(self, fit: "Fit", position: int) -> str:
+    def _position_name(self, fit: "Fit", position: int) -> str:
         """What to call one of the feature's distributions."""
         return self.name
 
-    def validate(self, option: str, check: Callable[..., Any], *arguments: Any) -> None:
+    def _validate(self, option: str, check: Callable[..., Any], *arguments: Any) -> None:
         """Runs `check(description, value, *arguments)` on an option, and keeps the plain value that it returns."""
         value = check(f"Feature {self.name!r}: {option}", getattr(self, option), *arguments)
         object.__setattr__(self, option, value)
@@ -310,29 +308,29 @@ class Fit:
     composes: bool = False
 
     @property
-    def rounds_to_float32(self) -> bool:
+    def _rounds_to_float32(self) -> bool:
         """Whether a served double is rounded as the fitted column rounded its values."""
         return not self.is_exact and element(self.statistics.types[0]) == "float32"
 
     @property
-    def recipe(self) -> Recipe | None:
+    def _recipe(self) -> Recipe | None:
         """A kind from outside has none, though it may inherit the method: its `encode` may be its own."""
-        return None if is_outside(type(self.feature)) else self.feature.recipe(self)
+        return None if is_outside(type(self.feature)) else self.feature._recipe(self)
 
     @property
-    def vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> Vocabulary:
         assert self.statistics.vocabulary is not None, "Only a feature that asks for CountKeys has one."
         return self.statistics.vocabulary
 
     @property
-    def counting(self) -> CountKeys | None:
+    def _counting(self) -> CountKeys | None:
         """The name and the options of the feature's vocabulary, or None if it has none."""
         request = self.statistics.counting or self.feature.request()
         return request if isinstance(request, CountKeys) else None
 
-    def look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
+    def _look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
         """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
-        return self.vocabulary.look_up(keys, type_, not self.is_exact)
+        return self._vocabulary.look_up(keys, type_, not self.is_exact)
 
 
 def input_columns(features: Iterable[Feature]) -> list[str]:
@@ -341,14 +339,14 @@ def input_columns(features: Iterable[Feature]) -> list[str]:
 
 def fit_columns(features: Iterable[Feature]) -> list[str]:
     """The input columns, and those that only a fit reads."""
-    return list(dict.fromkeys(column for feature in features for column in (*feature.columns, *feature.learns_from)))
+    return list(dict.fromkeys(column for feature in features for column in (*feature.columns, *feature._learns_from)))
 
 
 def reads(feature: Feature, column: str, type_: str) -> bool:
     """Whether the feature can read one of its columns in this type."""
     try:
         feature.check(*(type_ if name == column else "null" for name in feature.columns))
-        feature.check_learnt(*(type_ if name == column else "null" for name in feature.learns_from))
+        feature._check_learnt(*(type_ if name == column else "null" for name in feature._learns_from))
     except SparkfeatError:
         return False
     return True

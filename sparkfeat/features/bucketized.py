@@ -50,14 +50,14 @@ class Bucketized(ColumnFeature):
     bins: int | Sequence[float]
 
     kind = "bucketized"
-    fit_only = ("bins",)
+    _fit_only = ("bins",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("bins", _bins_option)
+        self._validate("bins", _bins_option)
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return {self.column: "number"}
 
     def check(self, *types: str) -> None:
@@ -93,10 +93,10 @@ class Bucketized(ColumnFeature):
         return [Ids(self.name, self.name, FIRST_ID + len(fit.parameters["edges"]) + 1, reserved=FIRST_ID)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        edges = self.recipe(fit).edges
+        edges = self._recipe(fit).edges
         numbers = read_numbers(values[0], self.column)
         require_fitted_unit(values[0], self.column, fit.statistics.types[0])
-        if fit.rounds_to_float32:
+        if fit._rounds_to_float32:
             numbers = as_float32(numbers)
         elif pa.types.is_float32(values[0].type) and fit.statistics.types[0] != "float32":
             # Petastorm's converter narrows doubles. A value on an edge must not fall to its other side.
@@ -104,11 +104,11 @@ class Bucketized(ColumnFeature):
                 edges = edges.astype(np.float32)
         return [np.where(np.isnan(numbers), NULL_ID, FIRST_ID + np.searchsorted(edges, numbers, "right"))]
 
-    def recipe(self, fit: Fit) -> Bin:
+    def _recipe(self, fit: Fit) -> Bin:
         edges = np.array(fit.parameters["edges"], np.float64)
-        if fit.rounds_to_float32 and "float32_edges" in fit.parameters:
+        if fit._rounds_to_float32 and "float32_edges" in fit.parameters:
             edges = as_float32(edges)
-        return Bin(self.column, edges, fit.rounds_to_float32)
+        return Bin(self.column, edges, fit._rounds_to_float32)
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         """Each bin as (low, high)."""

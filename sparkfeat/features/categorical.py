@@ -62,18 +62,18 @@ class Categorical(ColumnFeature):
     values: Sequence[Any] | None = field(default=None, repr=False)
 
     kind = "categorical"
-    fit_only = ("min_count", "max_size", "values")
+    _fit_only = ("min_count", "max_size", "values")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("min_count", whole_number, 1)
-        self.validate("oov_buckets", whole_number, 1, MAX_BUCKETS)
+        self._validate("min_count", whole_number, 1)
+        self._validate("oov_buckets", whole_number, 1, MAX_BUCKETS)
         if self.max_size is not None:
-            self.validate("max_size", whole_number, 0)
+            self._validate("max_size", whole_number, 0)
         if self.vocabulary is not None:
-            self.validate("vocabulary", some_text)
+            self._validate("vocabulary", some_text)
         if self.values is not None:
-            self.validate("values", _values_option, self.column)
+            self._validate("values", _values_option, self.column)
             if self.min_count != 1 or self.max_size is not None:
                 raise SparkfeatError(
                     f"Feature {self.name!r} lists its values, so min_count and max_size have nothing to choose. "
@@ -81,11 +81,11 @@ class Categorical(ColumnFeature):
                 )
 
     @property
-    def given_values(self) -> Sequence[Any] | None:
+    def _given_values(self) -> Sequence[Any] | None:
         return self.values
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return {self.column: "key"}
 
     def check(self, *types: str) -> None:
@@ -95,18 +95,18 @@ class Categorical(ColumnFeature):
         name = self.vocabulary or self.name
         return CountKeys(name, self.min_count, self.max_size, oov_buckets=self.oov_buckets)
 
-    def screen(self, *values: pa.Array) -> None:
+    def _check_values(self, *values: pa.Array) -> None:
         refuse_fractions(values[0], self.column)
 
     def observe(self, *values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return read_keys(values[0], self.column)
 
-    def needs(self) -> list[Statistic]:
+    def _requests(self) -> list[Statistic]:
         if self.max_size == 0:
             return [self.request(), NoteSpellings(), CountCells()]
         return [self.request(), NoteSpellings()] if self._hashes_cut_values else [self.request()]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
+    def _measure(self, *values: pa.Array) -> list[Any]:
         keys, codes = self.observe(*values)
         if self.max_size == 0:
             return [(keys, codes), {self.column: keys}, hashed_keys(keys, codes)]
@@ -129,17 +129,17 @@ class Categorical(ColumnFeature):
         return spelling_parameters(statistics, statistics.hashes_other_spellings) if self.max_size == 0 else {}
 
     def outputs(self, fit: Fit) -> list[Output]:
-        cardinality = self._first_known_id + len(fit.vocabulary)
+        cardinality = self._first_known_id + len(fit._vocabulary)
         return [Ids(self.name, self.request().vocabulary, cardinality, reserved=self._first_known_id)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         return [encode_ids(fit, values[0], self.column, self.oov_buckets)]
 
-    def recipe(self, fit: Fit) -> LookUp:
-        return LookUp(self.column, fit.vocabulary, self.oov_buckets, fit.is_exact, fit.composes)
+    def _recipe(self, fit: Fit) -> LookUp:
+        return LookUp(self.column, fit._vocabulary, self.oov_buckets, fit.is_exact, fit.composes)
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
-        return fit.vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
+        return fit._vocabulary.values(encoded - self._first_known_id, element(fit.statistics.types[0]))
 
     @property
     def _hashes_cut_values(self) -> bool:
@@ -155,7 +155,7 @@ def encode_ids(fit: Fit, values: pa.Array, column: str, oov_buckets: int) -> np.
     if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
         return by_member(values, lambda member: pa.array(encode_ids(fit, member, column, oov_buckets))).to_numpy()
     keys, codes = read_keys(values, column, element(fit.statistics.types[0]))
-    places, hashes = fit.look_up(keys, type_name(values.type))
+    places, hashes = fit._look_up(keys, type_name(values.type))
     ids = places + np.int32(FIRST_UNKNOWN_ID + oov_buckets)
     unknown = (places == ABSENT).nonzero()[0]
     if len(unknown):

@@ -56,24 +56,24 @@ class Cross(Feature):
             raise SparkfeatError(f"A Cross needs a list of two or more columns, but has {self.columns!r}.")
         object.__setattr__(self, "columns", tuple(map(column_name, self.columns)))
         super().__post_init__()
-        self.validate("buckets", whole_number, 1, MAX_BUCKETS)
+        self._validate("buckets", whole_number, 1, MAX_BUCKETS)
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return dict.fromkeys(self.columns, "key")
 
     def check(self, *types: str) -> None:
         for column, type_ in zip(self.columns, types, strict=True):
             require_key_type(column, type_)
 
-    def screen(self, *values: pa.Array) -> None:
+    def _check_values(self, *values: pa.Array) -> None:
         for column, array in zip(self.columns, values, strict=True):
             refuse_fractions(array, column)
 
-    def needs(self) -> list[Statistic]:
+    def _requests(self) -> list[Statistic]:
         return [NoteSpellings(), CountCells()]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
+    def _measure(self, *values: pa.Array) -> list[Any]:
         self.observe(*values)
         read = {column: read_keys(array, column) for column, array in zip(self.columns, values, strict=True)}
         spellings = {column: keys for column, (keys, _) in read.items()}
@@ -88,7 +88,7 @@ class Cross(Feature):
         cardinality = FIRST_UNKNOWN_ID + self.buckets
         return [Ids(self.name, self.name, cardinality, reserved=cardinality)]
 
-    def recipe(self, fit: Fit) -> HashTogether:
+    def _recipe(self, fit: Fit) -> HashTogether:
         return HashTogether(self.columns, self.buckets, fit.is_exact)
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:

@@ -65,47 +65,47 @@ class GroupStats(GroupedFeature):
         subject = "rows" if self.column is None else self.column
         object.__setattr__(self, "name", self.name or f"{subject}_by_{'_'.join(self.by)}")
         super().__post_init__()
-        self.validate("stats", _stats_option)
+        self._validate("stats", _stats_option)
         if self.column is not None:
-            self.validate("column", column_option)
+            self._validate("column", column_option)
         elif self._needs_numbers:
             raise SparkfeatError(f"Feature {self.name!r} asks for {list(self.stats)}, so it needs a column=.")
 
     @property
-    def key_columns(self) -> tuple[str, ...]:
+    def _key_columns(self) -> tuple[str, ...]:
         return tuple(self.by)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.key_columns
+        return self._key_columns
 
     @property
-    def learns_from(self) -> tuple[str, ...]:
+    def _learns_from(self) -> tuple[str, ...]:
         return () if self.column is None else (self.column,)
 
-    def check_learnt(self, *types: str) -> None:
+    def _check_learnt(self, *types: str) -> None:
         if self.column is not None and self._needs_numbers:
             require_number_type(self.column, types[0])
 
-    def check_beside(self, features: Sequence[Feature]) -> None:
-        labels = {feature.columns[0] for feature in features if feature.is_label}
+    def _check_others(self, features: Sequence[Feature]) -> None:
+        labels = {feature.columns[0] for feature in features if feature._is_label}
         labels |= {feature.target for feature in features if isinstance(feature, TargetEncoded)}
-        if read := labels.intersection([*self.columns, *self.learns_from]):
+        if read := labels.intersection([*self.columns, *self._learns_from]):
             raise SparkfeatError(
                 f"Feature {self.name!r} reads the label {min(read)!r}, so each row's numbers would hold its own label. "
                 "Use TargetEncoded, which leaves that out."
             )
 
-    def summed(self) -> SumByGroup:
+    def _sums_request(self) -> SumByGroup:
         has_extremes = any(_STATS[name] in ("min", "max") for name in self.stats)
         return SumByGroup(self.name, 1, self.min_count, self.max_size, has_extremes)
 
-    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
+    def _grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
         return (
             groups._replace(numbers=summable_numbers(values[-1], self.column or "")) if self._needs_numbers else groups
         )
 
-    def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
+    def _tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
         counts = np.append(np.asarray(statistics.counts, np.float64), 0)
         found = {"count": counts, "frequency": counts / statistics.counted}
         if self._needs_numbers:
@@ -118,11 +118,11 @@ class GroupStats(GroupedFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
-        return [fit.table[self.places(fit, *values), 0]]
+        return [fit.table[self._table_rows(fit, *values), 0]]
 
-    def recipe(self, fit: Fit) -> LookUpGroup:
+    def _recipe(self, fit: Fit) -> LookUpGroup:
         assert fit.table is not None
-        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, fold_by=None)
+        return LookUpGroup(self._key_columns, fit._vocabulary, fit.table, fold_by=None)
 
     @property
     def _needs_numbers(self) -> bool:

@@ -83,9 +83,9 @@ _GRID = np.arange(21) / 20
 
 @dataclass(frozen=True)
 class GroupedFeature(Feature):
-    """A group is the rows that have the same values in `key_columns`. A null is a value like any other."""
+    """A group is the rows that have the same values in `_key_columns`. A null is a value like any other."""
 
-    fit_only: ClassVar[tuple[str, ...]] = ("min_count", "max_size")
+    _fit_only: ClassVar[tuple[str, ...]] = ("min_count", "max_size")
 
     if TYPE_CHECKING:  # A kind declares them as fields.
 
@@ -97,65 +97,65 @@ class GroupedFeature(Feature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("scale", one_of, SCALES)
-        self.validate("min_count", whole_number, 1)
+        self._validate("scale", one_of, SCALES)
+        self._validate("min_count", whole_number, 1)
         if self.max_size is not None:
-            self.validate("max_size", whole_number, 1)
+            self._validate("max_size", whole_number, 1)
 
     @property
     @abstractmethod
-    def key_columns(self) -> tuple[str, ...]:
+    def _key_columns(self) -> tuple[str, ...]:
         """The first of `columns`."""
 
     @abstractmethod
-    def summed(self) -> SumByGroup: ...
+    def _sums_request(self) -> SumByGroup: ...
 
     @abstractmethod
-    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
+    def _grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
         """Adds what is to be summed. `values` are the feature's columns, and then those that it learns from."""
 
     @abstractmethod
-    def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
+    def _tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
         """The names of the outputs, and `Fit.table`."""
 
     @property
-    def is_step(self) -> bool:
+    def _is_step(self) -> bool:
         return False
 
     @property
-    def watched_columns(self) -> tuple[str, ...]:
-        return self.key_columns
+    def _watched_columns(self) -> tuple[str, ...]:
+        return self._key_columns
 
     @property
-    def fold_readings(self) -> dict[str, str]:
-        return dict.fromkeys(self.key_columns, "key")
+    def _fold_readings(self) -> dict[str, str]:
+        return dict.fromkeys(self._key_columns, "key")
 
-    def compared(self, fit: Fit) -> Feature:
-        return _Groups(self.key_columns, self.request(), name=self.name)
+    def _for_drift(self, fit: Fit) -> Feature:
+        return _Groups(self._key_columns, self.request(), name=self.name)
 
     def check(self, *types: str) -> None:
-        for column, type_ in zip(self.key_columns, types, strict=False):
+        for column, type_ in zip(self._key_columns, types, strict=False):
             require_key_type(column, type_)
 
     def request(self) -> CountKeys:
         return CountKeys(self.name, self.min_count, self.max_size)
 
-    def needs(self) -> list[Statistic]:
-        return [self.summed(), NoteSpellings()] if len(self.key_columns) > 1 else [self.summed()]
+    def _requests(self) -> list[Statistic]:
+        return [self._sums_request(), NoteSpellings()] if len(self._key_columns) > 1 else [self._sums_request()]
 
-    def screen(self, *values: pa.Array) -> None:
-        for column, array in zip(self.key_columns, values, strict=False):
+    def _check_values(self, *values: pa.Array) -> None:
+        for column, array in zip(self._key_columns, values, strict=False):
             refuse_fractions(array, column)
 
-    def measure(self, *values: pa.Array) -> list[Any]:
-        arrays = values[: len(self.key_columns)]
-        rows = self.grouped_rows(GroupedRows(*read_groups(arrays, self.key_columns)), *values)
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        arrays = values[: len(self._key_columns)]
+        rows = self._grouped_rows(GroupedRows(*read_groups(arrays, self._key_columns)), *values)
         if len(arrays) == 1:
             return [rows]
-        return [rows, {name: read_keys(array, name)[0] for name, array in zip(self.key_columns, arrays, strict=True)}]
+        return [rows, {name: read_keys(array, name)[0] for name, array in zip(self._key_columns, arrays, strict=True)}]
 
-    def fitted(self, statistics: Statistics) -> Fit:
-        names, table = self.tabulate(statistics)
+    def _make_fit(self, statistics: Statistics) -> Fit:
+        names, table = self._tabulate(statistics)
         digest = hashlib.sha256(np.ascontiguousarray(table, "<f4").data).hexdigest()
         grids = [_quantiles(values, row_counts(statistics)) for values in table[:, -1].T]
         parameters = {"names": names, "grids": grids, "table": digest}
@@ -164,11 +164,11 @@ class GroupedFeature(Feature):
     def outputs(self, fit: Fit) -> list[Output]:
         return [Numbers(tuple(fit.parameters["names"]), tuple(map(tuple, fit.parameters["grids"])))]
 
-    def places(self, fit: Fit, *values: pa.Array) -> np.ndarray:
+    def _table_rows(self, fit: Fit, *values: pa.Array) -> np.ndarray:
         """Each row's place in the table. That of a group which the fit did not keep is -1, the last."""
-        count = len(self.key_columns)
-        keys, codes = read_groups(values[:count], self.key_columns, fit.statistics.types[:count])
-        places, _ = fit.look_up(keys, type_name(values[0].type) if count == 1 else "string")
+        count = len(self._key_columns)
+        keys, codes = read_groups(values[:count], self._key_columns, fit.statistics.types[:count])
+        places, _ = fit._look_up(keys, type_name(values[0].type) if count == 1 else "string")
         return places[codes]
 
 

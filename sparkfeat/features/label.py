@@ -49,7 +49,7 @@ _SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when 
 
 def _classes_of_label(fit: Fit) -> Vocabulary:
     """The parameters list the classes only where they are not those of the vocabulary, in its order."""
-    return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit.vocabulary
+    return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit._vocabulary
 
 
 def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
@@ -128,7 +128,7 @@ class _Task(ABC):
     def check(self, type_: str) -> None:
         require_key_type(self.column, type_)
 
-    def screen(self, values: pa.Array) -> None:  # noqa: B027
+    def check_values(self, values: pa.Array) -> None:  # noqa: B027
         pass
 
     def observe(self, values: pa.Array) -> Any:
@@ -270,7 +270,7 @@ class _SharedIds(_Task):
     def request(self) -> Statistic:
         return CountKeys(self.vocabulary, follows=True)
 
-    def screen(self, values: pa.Array) -> None:
+    def check_values(self, values: pa.Array) -> None:
         refuse_fractions(values, self.column)
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
@@ -280,7 +280,7 @@ class _SharedIds(_Task):
 
     def target(self, fit: Fit) -> Target:
         reserved = FIRST_UNKNOWN_ID + fit.parameters["oov_buckets"]
-        return Target("multiclass", reserved + len(fit.vocabulary), name=self.name, reserved=reserved)
+        return Target("multiclass", reserved + len(fit._vocabulary), name=self.name, reserved=reserved)
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         ids = encode_ids(fit, values, self.column, fit.parameters["oov_buckets"])
@@ -290,7 +290,7 @@ class _SharedIds(_Task):
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
         target = self.target(fit)
         self._require_classes(y, target.classes)
-        return fit.vocabulary.values(y.astype(np.int64) - target.reserved, element(fit.statistics.types[0]))
+        return fit._vocabulary.values(y.astype(np.int64) - target.reserved, element(fit.statistics.types[0]))
 
 
 @dataclass(frozen=True)
@@ -334,25 +334,25 @@ class _SetsOfClasses(_Task):
         return {}
 
     def target(self, fit: Fit) -> Target:
-        return Target("multilabel", len(fit.vocabulary), name=self.name)
+        return Target("multilabel", len(fit._vocabulary), name=self.name)
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         if self.separator is None:
             _refuse_missing(self.column, int(null_mask(values).sum()))
         members, counts = self._read(values)
-        y = np.zeros((len(values), len(fit.vocabulary)), np.float32, order="F")  # A batch is kept as columns.
+        y = np.zeros((len(values), len(fit._vocabulary)), np.float32, order="F")  # A batch is kept as columns.
         y[np.repeat(np.arange(len(values)), counts), _class_numbers(fit, members, self.column)] = 1
         return y
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
-        count = len(fit.vocabulary)
+        count = len(fit._vocabulary)
         if y.shape[-1:] != (count,):
             raise SparkfeatError(
                 f"Label {self.column!r} decodes [rows, {count}], with a number for each class, but got "
                 f"{list(y.shape)}. Give y, or the sigmoid of the logits."
             )
         self._require_probabilities(y)
-        classes = fit.vocabulary.values(np.arange(count), element(fit.statistics.types[0]))
+        classes = fit._vocabulary.values(np.arange(count), element(fit.statistics.types[0]))
         rows = y.reshape(-1, count)
         lists = np.fromiter((classes[row >= 0.5].tolist() for row in rows), object, len(rows))
         return lists.reshape(y.shape[:-1])
@@ -405,30 +405,30 @@ class Label(ColumnFeature):
     classes: Sequence[Any] | None = None
 
     kind = "label"
-    fit_only = ("classes",)
+    _fit_only = ("classes",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("task", one_of, _TASKS)
+        self._validate("task", one_of, _TASKS)
         for option, task in {"vocabulary": "multiclass", "separator": "multilabel"}.items():
             if getattr(self, option) is None:
                 continue
-            self.validate(option, some_text)
+            self._validate(option, some_text)
             if self.task != task:
                 raise SparkfeatError(
                     f"Label {self.name!r} has a {option}, which is for task={task!r}, but its task is {self.task!r}. "
                     "Change one of them."
                 )
         if self.classes is not None:
-            self.validate("classes", _classes_option, self.column)
+            self._validate("classes", _classes_option, self.column)
             self._require_room_for_classes(len(self.classes))
 
     @property
-    def is_label(self) -> bool:
+    def _is_label(self) -> bool:
         return True
 
     @property
-    def is_step(self) -> bool:
+    def _is_step(self) -> bool:
         return self.task != "multilabel"
 
     def check(self, *types: str) -> None:
@@ -437,16 +437,16 @@ class Label(ColumnFeature):
     def request(self) -> Statistic:
         return self._task.request()
 
-    def screen(self, *values: pa.Array) -> None:
-        self._task.screen(values[0])
+    def _check_values(self, *values: pa.Array) -> None:
+        self._task.check_values(values[0])
 
     def observe(self, *values: pa.Array) -> Any:
         return self._task.observe(values[0])
 
-    def needs(self) -> list[Statistic]:
+    def _requests(self) -> list[Statistic]:
         return [self.request(), NoteOrder(self.column)] if self._takes_own_order else [self.request()]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
+    def _measure(self, *values: pa.Array) -> list[Any]:
         observed = self.observe(*values)
         return [observed, values[0]] if self._takes_own_order else [observed]
 

@@ -62,24 +62,24 @@ class Numeric(ColumnFeature):
     missing_flag: bool = False
 
     kind = "numeric"
-    fit_only = ("scale", "fill")
-    reads_arrays = True
+    _fit_only = ("scale", "fill")
+    _reads_arrays = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("scale", one_of, SCALES)
-        self.validate("log", true_or_false)
-        self.validate("missing_flag", true_or_false)
-        self.validate("fill", _fill_option)
+        self._validate("scale", one_of, SCALES)
+        self._validate("log", true_or_false)
+        self._validate("missing_flag", true_or_false)
+        self._validate("fill", _fill_option)
         if self.clip is not None:
-            self.validate("clip", _clip_option)
+            self._validate("clip", _clip_option)
 
     @property
-    def measured_after(self) -> str:
+    def _measured_after(self) -> str:
         return " and ".join(option for option in ("clip", "log") if getattr(self, option))
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return {self.column: "number"}
 
     def check(self, *types: str) -> None:
@@ -121,12 +121,12 @@ class Numeric(ColumnFeature):
             "fill": [self._fill_value(distribution) for distribution in distributions],
         }
 
-    def position_name(self, fit: Fit, position: int) -> str:
+    def _position_name(self, fit: Fit, position: int) -> str:
         return f"{self.name}[{position}]" if fit.parameters["array"] else self.name
 
     def outputs(self, fit: Fit) -> list[Output]:
         width = len(fit.parameters["centre"])
-        names = tuple(self.position_name(fit, position) for position in range(width))
+        names = tuple(self._position_name(fit, position) for position in range(width))
         grids = np.array([distribution.grid for distribution in fit.statistics.distributions or (_NO_VALUES,)])
         scaled = self._scaled(grids.T, fit.parameters).clip(-FLOAT32_MAX, FLOAT32_MAX)
         outputs: list[Output] = [Numbers(names, tuple(map(tuple, scaled.T.tolist())))]
@@ -140,7 +140,7 @@ class Numeric(ColumnFeature):
         width = len(parameters["centre"])
         numbers = read_matrix(values[0], self.column)
         require_fitted_unit(values[0], self.column, fit.statistics.types[0])
-        if fit.rounds_to_float32 and not pa.types.is_float32(values[0].type):
+        if fit._rounds_to_float32 and not pa.types.is_float32(values[0].type):
             numbers = as_float32(numbers)
         numbers = self._clipped_and_logged(numbers)
         if numbers.shape[1] == 0:
@@ -152,12 +152,12 @@ class Numeric(ColumnFeature):
         encoded = to_float32(self._scaled(filled, parameters), self.column)
         return [encoded, (~finite).astype(np.float32)] if self.missing_flag else [encoded]
 
-    def recipe(self, fit: Fit) -> Scale:
+    def _recipe(self, fit: Fit) -> Scale:
         parameters = fit.parameters
         return Scale(
             self.column,
             is_array=parameters["array"],
-            rounds_to_float32=fit.rounds_to_float32,
+            rounds_to_float32=fit._rounds_to_float32,
             clip=self.clip,
             log=self.log,
             fill=parameters["fill"],

@@ -51,7 +51,7 @@ class Numbers:
     grids: tuple[tuple[float, ...], ...] = ()
 
     @property
-    def array_name(self) -> str | None:
+    def _array_name(self) -> str | None:
         # The name of the array, if these numbers are its positions: `size` for `size[0]` and `size[1]`.
         stem = self.names[0].removesuffix("[0]")
         positions = tuple(f"{stem}[{position}]" for position in range(len(self.names)))

@@ -55,7 +55,7 @@ class Sequence(Feature):
                 f"The element of a Sequence must be a feature of one column that is no Sequence, but is {inner!r}. "
                 "Write it as in Sequence(Categorical('tags'))."
             )
-        if not inner.is_step:
+        if not inner._is_step:
             raise SparkfeatError(
                 f"The element of a Sequence must give one value a step, which {inner!r} does not. "
                 "Declare it without Sequence."
@@ -64,34 +64,34 @@ class Sequence(Feature):
         options = {name: getattr(inner, name) for name in options_of(type(inner))} | {"name": self.name}
         object.__setattr__(self, "element", type(inner)(**options))
         super().__post_init__()
-        self.validate("truncate", one_of, ("start", "end"))
+        self._validate("truncate", one_of, ("start", "end"))
         if self.max_length is not None:
-            self.validate("max_length", whole_number, 1, 2**31 - 1)
+            self._validate("max_length", whole_number, 1, 2**31 - 1)
         if self.width is not None:
-            self.validate("width", whole_number, 1, MAX_WIDTH)
+            self._validate("width", whole_number, 1, MAX_WIDTH)
 
     @property
     def columns(self) -> tuple[str, ...]:
         return self.element.columns
 
     @property
-    def is_label(self) -> bool:
-        return self.element.is_label
+    def _is_label(self) -> bool:
+        return self.element._is_label
 
     @property
-    def has_steps(self) -> bool:
+    def _has_steps(self) -> bool:
         return True
 
     @property
-    def given_values(self) -> abc.Sequence[Any] | None:
-        return self.element.given_values
+    def _given_values(self) -> abc.Sequence[Any] | None:
+        return self.element._given_values
 
     @property
-    def measured_after(self) -> str:
-        return self.element.measured_after
+    def _measured_after(self) -> str:
+        return self.element._measured_after
 
-    def compared(self, fit: Fit) -> Feature:
-        inner = self.element.compared(self._element_fit(fit))
+    def _for_drift(self, fit: Fit) -> Feature:
+        inner = self.element._for_drift(self._element_fit(fit))
         return replace(self, element=inner) if isinstance(inner, type(self.element)) else self
 
     def check(self, *types: str) -> None:
@@ -102,24 +102,24 @@ class Sequence(Feature):
     def request(self) -> Statistic | None:
         return self.element.request()
 
-    def needs(self) -> list[Statistic]:
-        return self.element.needs()
+    def _requests(self) -> list[Statistic]:
+        return self.element._requests()
 
-    def screen(self, *values: pa.Array) -> None:
-        if type(self.element).screen is not Feature.screen:
-            self.element.screen(self._elements(values[0]))
+    def _check_values(self, *values: pa.Array) -> None:
+        if type(self.element)._check_values is not Feature._check_values:
+            self.element._check_values(self._elements(values[0]))
 
     def observe(self, *values: pa.Array) -> Any:
         return self.element.observe(self._elements(values[0]))
 
-    def measure(self, *values: pa.Array) -> list[Any]:
-        return self.element.measure(self._elements(values[0]))
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        return self.element._measure(self._elements(values[0]))
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         return self.element.fit(self._of_element(statistics))
 
-    def position_name(self, fit: Fit, position: int) -> str:
-        return self.element.position_name(fit, position)
+    def _position_name(self, fit: Fit, position: int) -> str:
+        return self.element._position_name(fit, position)
 
     def outputs(self, fit: Fit) -> list[Output]:
         outputs = self.element.outputs(self._element_fit(fit))
@@ -151,8 +151,8 @@ class Sequence(Feature):
         per_value = len(encoded) // max(len(flat), 1)
         return [as_lists(pa.array(encoded), lengths * width * per_value)]
 
-    def recipe(self, fit: Fit) -> EachStep | None:
-        element_recipe = self._element_fit(fit).recipe
+    def _recipe(self, fit: Fit) -> EachStep | None:
+        element_recipe = self._element_fit(fit)._recipe
         if element_recipe is None:
             return None
         return EachStep(element_recipe, self.width or 1, self.max_length, keeps_last=self.truncate == "start")
@@ -170,7 +170,7 @@ class Sequence(Feature):
     @property
     def _by_position(self) -> bool:
         """Whether each place in a step has its own statistics, as the channels of a sensor need."""
-        return self.width is not None and self.element.reads_arrays
+        return self.width is not None and self.element._reads_arrays
 
     def _elements(self, lists: pa.Array) -> pa.Array:
         flat, _ = read_steps(lists, self.columns[0], self.width)

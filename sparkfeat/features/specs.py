@@ -24,7 +24,7 @@ def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
     spec: dict[str, Any] = {"kind": feature.kind}
     for name, option in options_of(type(feature)).items():
         value = getattr(feature, name)
-        if encoding_only and (name in feature.fit_only or value == option.default):
+        if encoding_only and (name in feature._fit_only or value == option.default):
             continue
         if isinstance(value, Feature):
             value = to_spec(value, encoding_only=encoding_only)
@@ -124,20 +124,20 @@ def check_features(features: Sequence[Feature]) -> None:
         if feature.name in names:
             raise SparkfeatError(f"Two features are called {feature.name!r}. Give one a name=.")
         names.add(feature.name)
-    weights = [feature.name for feature in features if not feature.is_input and not feature.is_label]
+    weights = [feature.name for feature in features if not feature._is_input and not feature._is_label]
     if len(weights) > 1:
         raise SparkfeatError(f"There can be one Weight, but there are {listed(weights)}. Use keep= for the others.")
     for feature in features:
-        feature.check_beside(features)
+        feature._check_others(features)
     settle_vocabularies(features)
 
 
 def refuse_labels_as_inputs(features: Sequence[Feature]) -> None:
     """Only a new fit calls it, so that stored declarations still open."""
-    labels = {feature.columns[0] for feature in features if feature.is_label}
+    labels = {feature.columns[0] for feature in features if feature._is_label}
     for feature in features:
         read = labels.intersection(feature.columns)
-        if feature.is_input and read:
+        if feature._is_input and read:
             raise SparkfeatError(
                 f"Feature {feature.name!r} reads the label {min(read)!r}, so each row's inputs would hold its own "
                 "label. Leave it out. For the label's mean among other rows, give it as the target of a TargetEncoded."
@@ -176,7 +176,7 @@ def given_vocabularies(features: Sequence[Feature]) -> dict[str, Sequence[Any]]:
     """The values of each vocabulary that a feature lists."""
     given: dict[str, Sequence[Any]] = {}
     for feature in features:
-        request, values = feature.request(), feature.given_values
+        request, values = feature.request(), feature._given_values
         if values is None or not isinstance(request, CountKeys):
             continue
         if given.setdefault(request.vocabulary, values) != values:
@@ -225,4 +225,4 @@ def list_columns(features: Sequence[Feature]) -> tuple[set[str], set[str], set[s
 
 
 def _takes_keys(feature: Feature) -> bool:
-    return any(isinstance(need, CountKeys | NoteSpellings) for need in [feature.request(), *feature.needs()])
+    return any(isinstance(need, CountKeys | NoteSpellings) for need in [feature.request(), *feature._requests()])

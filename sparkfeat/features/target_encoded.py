@@ -85,21 +85,21 @@ class TargetEncoded(GroupedFeature):
     fold_inputs: Sequence[tuple[str, str]] = field(default=(), repr=False, compare=False)
 
     kind = "target_encoded"
-    fit_only = ("min_count", "max_size", "fold_inputs")
+    _fit_only = ("min_count", "max_size", "fold_inputs")
 
     def __post_init__(self) -> None:
         names = column_names("The column of a TargetEncoded", self.column)
         object.__setattr__(self, "column", names if len(names) > 1 else names[0])
         object.__setattr__(self, "name", self.name or f"{self.target}_by_{'_'.join(names)}")
-        self.validate("target", column_option)
+        self._validate("target", column_option)
         if self.fold_by is not None:
-            self.validate("fold_by", column_option)
-        self.validate("fold_inputs", _fold_inputs_option)
+            self._validate("fold_by", column_option)
+        self._validate("fold_inputs", _fold_inputs_option)
         super().__post_init__()
-        self.validate("folds", whole_number, 2, _MAX_FOLDS)
-        self.validate("smoothing", _smoothing_option)
+        self._validate("folds", whole_number, 2, _MAX_FOLDS)
+        self._validate("smoothing", _smoothing_option)
         if self.task is not None:
-            self.validate("task", one_of, _TASKS)
+            self._validate("task", one_of, _TASKS)
         if self.target in self.columns:
             raise SparkfeatError(
                 f"Feature {self.name!r} has its target {self.target!r} as its column or its fold_by, so a row's number "
@@ -107,19 +107,19 @@ class TargetEncoded(GroupedFeature):
             )
 
     @property
-    def key_columns(self) -> tuple[str, ...]:
+    def _key_columns(self) -> tuple[str, ...]:
         return (self.column,) if isinstance(self.column, str) else tuple(self.column)
 
     @property
     def columns(self) -> tuple[str, ...]:
         if self.fold_by is not None:
-            return (*self.key_columns, self.fold_by)
-        return tuple(dict.fromkeys([*self.key_columns, *dict(self.fold_inputs)]))
+            return (*self._key_columns, self.fold_by)
+        return tuple(dict.fromkeys([*self._key_columns, *dict(self.fold_inputs)]))
 
     @property
-    def learns_from(self) -> tuple[str, ...]:
+    def _learns_from(self) -> tuple[str, ...]:
         """With a `fold_by`, the other inputs serve only to know a row again."""
-        return (*(column for column, _ in self.other_inputs if column not in self.columns), self.target)
+        return (*(column for column, _ in self._other_inputs if column not in self.columns), self.target)
 
     def check(self, *types: str) -> None:
         readings = dict(self.fold_inputs) if self.fold_by is None else {}
@@ -131,33 +131,33 @@ class TargetEncoded(GroupedFeature):
                 require_type = require_time_type if reading == "time" else require_key_type
                 require_type(column, type_)
 
-    def screen(self, *values: pa.Array) -> None:
-        super().screen(*values)
+    def _check_values(self, *values: pa.Array) -> None:
+        super()._check_values(*values)
         if self.fold_by is not None:
-            refuse_fractions(values[len(self.key_columns)], self.fold_by)
+            refuse_fractions(values[len(self._key_columns)], self.fold_by)
 
-    def beside(self, features: Sequence[Feature]) -> Feature:
-        if self.fold_by in self.key_columns:
+    def _with_others(self, features: Sequence[Feature]) -> Feature:
+        if self.fold_by in self._key_columns:
             raise SparkfeatError(
                 f"Feature {self.name!r} has fold_by={self.fold_by!r}, which it encodes. Each value would be in one "
                 "fold, and its rows would get only the prior. Leave fold_by out, or give a row id."
             )
         left_out = {feature.target for feature in features if isinstance(feature, TargetEncoded)}
-        left_out -= set(self.key_columns)
-        readings = self.fold_readings
+        left_out -= set(self._key_columns)
+        readings = self._fold_readings
         for feature in features:
-            others = feature.fold_readings if feature.is_input else {}
+            others = feature._fold_readings if feature._is_input else {}
             readings = others | readings
         inputs = sorted(
             (column, reading) for column, reading in readings.items() if column not in {*left_out, self.fold_by}
         )
         return replace(self, fold_inputs=inputs)
 
-    def check_learnt(self, *types: str) -> None:
+    def _check_learnt(self, *types: str) -> None:
         require_type = require_number_type if self.task == "regression" else require_key_type
         require_type(self.target, types[-1])
 
-    def for_fit(self, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
+    def _for_fit(self, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
         """The task stays None for classes whose number the data must tell."""
         declared = [label.task for label in features if isinstance(label, Label) and label.column == self.target]
         by_type = "regression" if stem(types[self.target]) in ("float", "decimal", "duration") else None
@@ -168,26 +168,26 @@ class TargetEncoded(GroupedFeature):
             )
         return replace(self, task=task)
 
-    def summed(self) -> SumByGroup:
+    def _sums_request(self) -> SumByGroup:
         return SumByGroup(self.name, self.folds, self.min_count, self.max_size)
 
-    def needs(self) -> list[Statistic]:
-        return [*super().needs(), SAMPLE, NoteOrder(self.target)]
+    def _requests(self) -> list[Statistic]:
+        return [*super()._requests(), SAMPLE, NoteOrder(self.target)]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
-        rows, *others = super().measure(*values)
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        rows, *others = super()._measure(*values)
         columns = self._by_name(values)
         reading = "number" if self.task == "regression" else "key"
-        entries = self.sample_entries((rows.keys, rows.codes), columns, reading, rows.folds)
+        entries = self._sample_entries((rows.keys, rows.codes), columns, reading, rows.folds)
         histograms = {SAMPLE_NAMES[reading]: counted(entries)}
         for column, own_reading in self.fold_inputs if self.fold_by is None else ():
             hashes = hash_input(columns[column], column, own_reading)
             histograms[_HASHES_OF + column] = counted(np.array([hashes.min(), hashes.max()]))
         return [rows, *others, histograms, values[-1]]
 
-    def grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
+    def _grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
         target = values[-1]
-        folds = self.folds_of(self._by_name(values), constants={})
+        folds = self._folds_of(self._by_name(values), constants={})
         if (folds == self.folds).any():
             raise SparkfeatError(
                 f"Column {self.fold_by!r} has a null, but {self.name!r} needs it to put each row of the fit in a fold. "
@@ -202,7 +202,7 @@ class TargetEncoded(GroupedFeature):
         self._require_few_classes(len(keys))
         return groups._replace(folds=folds, classes=(keys, codes))
 
-    def tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
+    def _tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
         sums = statistics.group_sums
         assert sums is not None
         self._require_mixed_folds(sums.rows_by_fold([CLASS + key for key in sums.classes]))
@@ -220,11 +220,11 @@ class TargetEncoded(GroupedFeature):
             table[..., output] = to_float32(self._encodings(moments), self.target)
         return names, table
 
-    def fitted(self, statistics: Statistics) -> Fit:
+    def _make_fit(self, statistics: Statistics) -> Fit:
         """An input that never varied keeps its fitted hash, so that its later values change no row's fold."""
         cells = statistics.cells or {}
         sample = {name: cells[name] for name in SAMPLE_NAMES.values() if name in cells}
-        fit = super().fitted(replace(statistics, cells=sample))
+        fit = super()._make_fit(replace(statistics, cells=sample))
         if self.fold_by is None:
             hashes = {column: cells[_HASHES_OF + column][0] for column, _ in self.fold_inputs}
             fit.parameters["fold_inputs"] = [list(pair) for pair in self.fold_inputs]
@@ -233,24 +233,24 @@ class TargetEncoded(GroupedFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
-        folds = self.folds_of(self._by_name(values), fit.parameters.get("constants", {}))
-        return [fit.table[self.places(fit, *values), folds]]
+        folds = self._folds_of(self._by_name(values), fit.parameters.get("constants", {}))
+        return [fit.table[self._table_rows(fit, *values), folds]]
 
-    def recipe(self, fit: Fit) -> LookUpGroup:
+    def _recipe(self, fit: Fit) -> LookUpGroup:
         assert fit.table is not None
         if self.fold_by is not None:
-            return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, self.fold_by)
+            return LookUpGroup(self._key_columns, fit._vocabulary, fit.table, self.fold_by)
         constants = fit.parameters["constants"]
-        return LookUpGroup(self.key_columns, fit.vocabulary, fit.table, None, tuple(self.fold_inputs), constants)
+        return LookUpGroup(self._key_columns, fit._vocabulary, fit.table, None, tuple(self.fold_inputs), constants)
 
-    def folds_of(self, columns: Mapping[str, pa.Array], constants: Mapping[str, int]) -> np.ndarray:
+    def _folds_of(self, columns: Mapping[str, pa.Array], constants: Mapping[str, int]) -> np.ndarray:
         """Each row's fold. A null `fold_by` gives `folds`, which stands for all. `constants` are hashes, by column."""
         if self.fold_by is not None:
             return read_folds(columns[self.fold_by], self.fold_by, self.folds)
         hashes = hash_rows(columns, self.fold_inputs, constants)
-        return np.broadcast_to(hashes % self.folds, len(columns[self.key_columns[0]])).astype(np.int32)
+        return np.broadcast_to(hashes % self.folds, len(columns[self._key_columns[0]])).astype(np.int32)
 
-    def sample_entries(
+    def _sample_entries(
         self,
         groups: tuple[pa.Array, np.ndarray],
         columns: Mapping[str, pa.Array],
@@ -260,20 +260,20 @@ class TargetEncoded(GroupedFeature):
         """The rows as `fold_check` has them. `groups` is what `read_groups` gives, and `reading` the target's."""
         keys, codes = groups
         group_hashes = murmur3(keys).astype(np.int64) % PRIME
-        others = hash_rows(columns, self.other_inputs, constants={}) if self.other_inputs else 0
+        others = hash_rows(columns, self._other_inputs, constants={}) if self._other_inputs else 0
         inputs = mix(others, group_hashes[codes])
         return entries_of(inputs, hash_input(columns[self.target], self.target, reading), folds)
 
     @property
-    def other_inputs(self) -> list[tuple[str, str]]:
+    def _other_inputs(self) -> list[tuple[str, str]]:
         """With a `fold_by`, the few inputs by which a fitted row is known again. Numbers and times tell the most."""
         if self.fold_by is None:
             return []
         inputs = sorted(self.fold_inputs, key=lambda pair: pair[1] == "key")[:_KNOWING_INPUTS]
-        return [] if {column for column, _ in inputs} <= set(self.key_columns) else inputs
+        return [] if {column for column, _ in inputs} <= set(self._key_columns) else inputs
 
     def _by_name(self, values: Sequence[pa.Array]) -> dict[str, pa.Array]:
-        return dict(zip((*self.columns, *self.learns_from), values, strict=False))
+        return dict(zip((*self.columns, *self._learns_from), values, strict=False))
 
     def _require_mixed_folds(self, rows: np.ndarray) -> None:
         """A group needs rows in other folds to tell anything. `rows` is [groups + 1, folds], with all rows last."""
@@ -282,7 +282,7 @@ class TargetEncoded(GroupedFeature):
         repeats = rows[:-1].sum() - len(of_groups)
         if everything > 1 and ((of_groups > 1).any() or repeats < _MANY_REPEATS):
             return
-        subject = "Every row is" if everything < 2 else f"All the rows of each value of {listed(self.key_columns)} are"
+        subject = "Every row is" if everything < 2 else f"All the rows of each value of {listed(self._key_columns)} are"
         if self.fold_by is None:
             way_out = "Folds come from the inputs: declare one that differs among those rows, or fold_by a row id."
         else:

@@ -57,27 +57,27 @@ class Text(ColumnFeature):
     vocabulary: str | None = None
 
     kind = "text"
-    fit_only = ("min_count", "max_size")
+    _fit_only = ("min_count", "max_size")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.separator is not None:
-            self.validate("separator", some_text)
+            self._validate("separator", some_text)
         # The sequence and its element check the other options, and hold them as plain values.
         object.__setattr__(self, "max_length", self._sequence.max_length)
         for option in ("min_count", "max_size", "oov_buckets"):
             object.__setattr__(self, option, getattr(self._sequence.element, option))
 
     @property
-    def is_step(self) -> bool:
+    def _is_step(self) -> bool:
         return False
 
     @property
-    def has_steps(self) -> bool:
+    def _has_steps(self) -> bool:
         return True
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return {self.column: "key"}
 
     def check(self, *types: str) -> None:
@@ -86,13 +86,13 @@ class Text(ColumnFeature):
     def request(self) -> CountKeys:
         return self._token.request()
 
-    def needs(self) -> list[Statistic]:
+    def _requests(self) -> list[Statistic]:
         return [self.request(), NoteSpellings(), *([CountCells()] if self.max_size == 0 else [])]
 
     def observe(self, *values: pa.Array) -> Any:
         return self._sequence.observe(self._tokens(values[0]))
 
-    def measure(self, *values: pa.Array) -> list[Any]:
+    def _measure(self, *values: pa.Array) -> list[Any]:
         texts, _ = read_keys(values[0], self.column)
         tokens = self.observe(*values)
         return [tokens, {self.column: texts}, *([hashed_keys(*tokens)] if self.max_size == 0 else [])]

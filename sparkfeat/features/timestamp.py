@@ -78,13 +78,13 @@ class Timestamp(ColumnFeature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.validate("parts", _parts_option)
-        self.validate("timezone", _zone_option)
+        self._validate("parts", _parts_option)
+        self._validate("timezone", _zone_option)
         if self.unit is not None:
-            self.validate("unit", one_of, PER_SECOND)
+            self._validate("unit", one_of, PER_SECOND)
 
     @property
-    def fold_readings(self) -> dict[str, str]:
+    def _fold_readings(self) -> dict[str, str]:
         return {self.column: "time" if self.unit is None else "number"}
 
     def check(self, *types: str) -> None:
@@ -93,13 +93,13 @@ class Timestamp(ColumnFeature):
         else:
             require_epoch_type(self.column, types[0])
 
-    def compared(self, fit: Fit) -> Feature:
+    def _for_drift(self, fit: Fit) -> Feature:
         return _ComparedTimestamp(**vars(self), refused_sign=self._refused_sign(fit.statistics))
 
-    def needs(self) -> list[Statistic]:
+    def _requests(self) -> list[Statistic]:
         return [CountCells()] if self.unit is None else [CountCells(), FindExtremes()]
 
-    def measure(self, *values: pa.Array) -> list[Any]:
+    def _measure(self, *values: pa.Array) -> list[Any]:
         clock = self._wall_clock(values[0])
         seconds = clock.drop_null().to_numpy()
         signs = self._signs(values[0])
@@ -126,7 +126,7 @@ class Timestamp(ColumnFeature):
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
 
-    def recipe(self, fit: Fit) -> ReadClock:
+    def _recipe(self, fit: Fit) -> ReadClock:
         return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, self._refused_sign(fit.statistics))
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
@@ -176,8 +176,8 @@ class _ComparedTimestamp(Timestamp):
 
     refused_sign: int | None = None
 
-    def measure(self, *values: pa.Array) -> list[Any]:
-        measured = super().measure(*values)
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        measured = super()._measure(*values)
         self._refuse(self.refused_sign, values[0], may_show_early_times=True)
         return measured
 

@@ -32,11 +32,11 @@ class Weight(ColumnFeature):
     kind = "weight"
 
     @property
-    def is_input(self) -> bool:
+    def _is_input(self) -> bool:
         return False
 
     @property
-    def is_step(self) -> bool:
+    def _is_step(self) -> bool:
         return False
 
     def check(self, *types: str) -> None:
@@ -45,7 +45,7 @@ class Weight(ColumnFeature):
     def request(self) -> SummariseNumbers:
         return SummariseNumbers()
 
-    def screen(self, *values: pa.Array) -> None:
+    def _check_values(self, *values: pa.Array) -> None:
         self._read(values[0])
 
     def observe(self, *values: pa.Array) -> np.ndarray:

@@ -92,7 +92,7 @@ def _details(fit: Fit) -> Iterator[str]:
         yield from _describe_counts(fit)
 
     distributions = fit.statistics.distributions
-    suffix = f" (after {feature.measured_after})" if feature.measured_after else ""
+    suffix = f" (after {feature._measured_after})" if feature._measured_after else ""
     for position, distribution in enumerate(distributions[:_POSITIONS_SHOWN]):
         prefix = f"[{position}] " if len(distributions) > 1 else ""
         yield prefix + _describe_numbers(distribution) + suffix
@@ -101,7 +101,7 @@ def _details(fit: Fit) -> Iterator[str]:
 
 
 def _describe_counts(fit: Fit) -> Iterator[str]:
-    vocabulary, counts = fit.vocabulary, fit.statistics.count_summary
+    vocabulary, counts = fit._vocabulary, fit.statistics.count_summary
     if not len(vocabulary):
         yield "no values kept"
         return

@@ -283,9 +283,9 @@ def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[
 def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarray:
     """For each id of a table from `cardinality` on, the id that its value had while it was unknown."""
     for fit in fitted.fits:
-        counting = fit.counting
+        counting = fit._counting
         if counting and counting.vocabulary == table:
-            keys = fit.vocabulary.take(np.arange(cardinality - counting.first_id, len(fit.vocabulary)))
+            keys = fit._vocabulary.take(np.arange(cardinality - counting.first_id, len(fit._vocabulary)))
             hashed = keys if fit.is_exact else plain_keys(keys)
             return unknown_ids(murmur3(hashed), counting.oov_buckets)
     return np.zeros(0, np.int32)
@@ -296,10 +296,10 @@ def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> st
     fits = []
     for fit in fitted.fits:
         size = sizes.get(fit.feature.name)
-        fits.append(_shortened(fit, size) if size is not None and fit.counting else fit)
+        fits.append(_shortened(fit, size) if size is not None and fit._counting else fit)
     return fingerprint_of(map(identity, fits))
 
 
 def _shortened(fit: Fit, size: int) -> Fit:
-    vocabulary = Vocabulary(fit.vocabulary.keys[:size], 0)
+    vocabulary = Vocabulary(fit._vocabulary.keys[:size], 0)
     return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=None))

@@ -30,19 +30,19 @@ class _LeakGuard:
     def __init__(self, fit: Fit, feature: TargetEncoded, reading: str, is_label: bool) -> None:
         self.target = feature.target
         self._feature = feature
-        self._fitted_types = fit.statistics.types[: len(feature.key_columns)]
+        self._fitted_types = fit.statistics.types[: len(feature._key_columns)]
         self._reading = reading
         self._is_label = is_label
         self._constants = fit.parameters.get("constants", {})
         entries, counts = (fit.statistics.cells or {})[SAMPLE_NAMES[reading]]
         # With no fold_by, a later period's rows differ from changed ones only in some of their targets.
         leeway = 0.025 if feature.fold_by is None else 0.1
-        self._check = FoldCheck(entries, counts, bool(feature.other_inputs), leeway)
+        self._check = FoldCheck(entries, counts, bool(feature._other_inputs), leeway)
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["_LeakGuard"]:
         """Features stored before format 6 have no sample to check by. Groups that all have one mean hide nothing."""
-        labels = {fit.feature.columns[0] for fit in fits if fit.feature.is_label}
+        labels = {fit.feature.columns[0] for fit in fits if fit.feature._is_label}
         guards = []
         for fit in fits:
             if fit.table is None or (fit.table[:, -1] == fit.table[-1, -1]).all():
@@ -57,14 +57,14 @@ class _LeakGuard:
         readable = ("number", "bool", "duration") if self._reading == "number" else ("number", "bool", "text", "time")
         if target is None or family(type_name(target.type)) not in readable:
             return
-        if not columns.keys() >= dict(feature.other_inputs).keys():  # It was selected without them.
+        if not columns.keys() >= dict(feature._other_inputs).keys():  # It was selected without them.
             return
-        folds = feature.folds_of(columns, self._constants)
+        folds = feature._folds_of(columns, self._constants)
         has_null_folds = (folds == feature.folds).any()
         if has_null_folds and not self._is_label:  # The batch has no target to train on, so the rows are being served.
             return
-        groups = read_groups([columns[name] for name in feature.key_columns], feature.key_columns, self._fitted_types)
-        if self._check.finds_a_leak(feature.sample_entries(groups, columns, self._reading, folds)):
+        groups = read_groups([columns[name] for name in feature._key_columns], feature._key_columns, self._fitted_types)
+        if self._check.finds_a_leak(feature._sample_entries(groups, columns, self._reading, folds)):
             raise self._refusal(has_null_folds)
 
     def _refusal(self, has_null_folds: bool) -> SparkfeatError:
@@ -101,7 +101,7 @@ class Encoder:
             column
             for fit in fits
             for column, type_ in zip(fit.feature.columns, fit.statistics.types, strict=True)
-            if family(type_) == "number" and fit.feature.fold_readings.get(column) == "key"
+            if family(type_) == "number" and fit.feature._fold_readings.get(column) == "key"
         }
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}

@@ -43,8 +43,8 @@ def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
     """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
     groups: dict[str, list[Fit]] = {}
     for fit in fits:
-        if fit.counting and fit.counting.oov_buckets and fit.counting.max_size != 0:
-            groups.setdefault(fit.counting.vocabulary, []).append(fit)
+        if fit._counting and fit._counting.oov_buckets and fit._counting.max_size != 0:
+            groups.setdefault(fit._counting.vocabulary, []).append(fit)
     groups |= {fit.feature.name: [fit] for sharers in groups.values() for fit in sharers}
     if name not in groups:
         raise SparkfeatError(
@@ -54,7 +54,7 @@ def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
 
 
 def _counts_of_one(fit: Fit) -> np.ndarray:
-    statistics, counting = fit.statistics, fit.counting
+    statistics, counting = fit.statistics, fit._counting
     assert counting is not None
     counts = np.append(np.zeros(counting.first_id, np.int64), np.asarray(statistics.counts))
     # The fit keeps only the total of the unknown values, so their ids get equal parts of it.
@@ -378,8 +378,8 @@ class FittedFeatures:
         """Whether a vocabulary has grown since the first fit."""
         first = self._lineage.first_cardinalities
         for fit in self.fits:
-            if fit.counting and fit.counting.first_id + len(fit.vocabulary) > first.get(
-                fit.counting.vocabulary, np.inf
+            if fit._counting and fit._counting.first_id + len(fit._vocabulary) > first.get(
+                fit._counting.vocabulary, np.inf
             ):
                 return True
         return False
@@ -508,11 +508,11 @@ class FittedFeatures:
     @cached_property
     def _optional_columns(self) -> dict[str, str]:
         """The column of each label and weight, by the feature's name."""
-        return {feature.name: feature.columns[0] for feature in self.features if not feature.is_input}
+        return {feature.name: feature.columns[0] for feature in self.features if not feature._is_input}
 
     def _label_fit(self, name: str | None) -> Fit:
         """The label with this name. None stands for the only one."""
-        labels = {fit.feature.name: fit for fit in self.fits if fit.feature.is_label}
+        labels = {fit.feature.name: fit for fit in self.fits if fit.feature._is_label}
         if not labels:
             raise SparkfeatError("These features have no label to decode. Fit them with a Label.")
         if name is None and len(labels) > 1:

@@ -40,7 +40,7 @@ class NullTexts:
         """For the columns that had nulls or such texts."""
         found = {}
         for fit in fits:
-            for own in _null_texts(fit) if fit.feature.is_input else ():
+            for own in _null_texts(fit) if fit.feature._is_input else ():
                 if own.text or (own.nulls and own.column not in found):
                     found[own.column] = own
         return list(found.values())
@@ -97,7 +97,9 @@ class NumberSpellings:
 
     def require(self, inputs: Sequence[pa.Array]) -> None:
         fit = self._fit
-        for column, fitted_type, values in zip(fit.feature.watched_columns, fit.statistics.types, inputs, strict=False):
+        for column, fitted_type, values in zip(
+            fit.feature._watched_columns, fit.statistics.types, inputs, strict=False
+        ):
             if element(fitted_type) == "string" and element(type_name(values.type)) != "string":
                 for typed in _typed_parts(values):
                     self._require_one_meaning(column, typed)
@@ -107,8 +109,8 @@ class NumberSpellings:
         now = f"but now holds {type_name(typed.type)}"
         way_out = f"Read it as text, as with dtype={{{column!r}: str}}."
         spelled = fit.statistics.spelled_numbers.get(column)
-        is_looked_up = fit.statistics.vocabulary is not None and len(fit.feature.watched_columns) == 1
-        if is_looked_up and len(fit.vocabulary) and not fit.is_exact:
+        is_looked_up = fit.statistics.vocabulary is not None and len(fit.feature._watched_columns) == 1
+        if is_looked_up and len(fit._vocabulary) and not fit.is_exact:
             keys, _ = read_keys(typed, column)
             for key in self._twin_keys().keys() & set(keys.to_pylist()) if self._twin_keys() else ():
                 first, second = self._twin_keys()[key]
@@ -125,20 +127,20 @@ class NumberSpellings:
     def _spelling_of_hashed(self, keys: pa.Array, noted: str | None) -> str | None:
         """If some of the keys go into hash buckets, a fitted text which shows that their spelling would matter."""
         fit = self._fit
-        if not fit.counting or fit.counting.oov_buckets < 2:
+        if not fit._counting or fit._counting.oov_buckets < 2:
             return None
-        typed, plain = (fit.vocabulary.respellings(is_typed) for is_typed in (True, False))
-        places, _ = fit.look_up(keys.drop_null(), "int64")
+        typed, plain = (fit._vocabulary.respellings(is_typed) for is_typed in (True, False))
+        places, _ = fit._look_up(keys.drop_null(), "int64")
         if not (places == ABSENT).any():
             return None
         if noted or len(typed.indices) == len(plain.indices):  # A fit before format 6 noted none.
             return noted
-        return _text_at(fit.vocabulary, int(typed.indices[0]))
+        return _text_at(fit._vocabulary, int(typed.indices[0]))
 
     def _twin_keys(self) -> dict[bytes, tuple[str, str]]:
         """By the key of a typed value, two keys of the vocabulary that both spell it."""
         if self._twins is None:
-            self._twins = dict(_twins_in(self._fit.vocabulary))
+            self._twins = dict(_twins_in(self._fit._vocabulary))
         return self._twins
 
 
@@ -171,11 +173,11 @@ def refuse_lost_thousands(values: pa.Array, column: str, fitted: Mapping[str, in
 
 def _null_texts(fit: Fit) -> Iterator[NullTexts]:
     statistics = fit.statistics
-    is_one_key = len(fit.feature.watched_columns) == 1 and not fit.feature.has_steps
-    for column, type_ in zip(fit.feature.watched_columns, statistics.types, strict=False):
+    is_one_key = len(fit.feature._watched_columns) == 1 and not fit.feature._has_steps
+    for column, type_ in zip(fit.feature._watched_columns, statistics.types, strict=False):
         if type_ != "string":
             continue
-        is_counted = is_one_key and statistics.counts is not None and len(fit.vocabulary) > 0
+        is_counted = is_one_key and statistics.counts is not None and len(fit._vocabulary) > 0
         if column in statistics.null_texts and not (
             is_counted and statistics.count_summary.null_texts
         ):  # It is hashed or cut into tokens, so the text was not counted.
@@ -185,7 +187,7 @@ def _null_texts(fit: Fit) -> Iterator[NullTexts]:
         elif is_counted and statistics.counts is not None:
             texts = sorted(statistics.count_summary.null_texts)
             keys = pa.array(texts, KEY_TYPE)
-            text_rows = statistics.counts[fit.vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
+            text_rows = statistics.counts[fit._vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
             yield NullTexts(column, statistics.rows, statistics.nulls, texts[0] if texts else None, int(text_rows))
 
 

@@ -98,7 +98,7 @@ class SkewMonitor:
     def __init__(self, fits: Sequence[Fit]) -> None:
         self.report: Reporter = _warn
         self._reported: set[str] = set()
-        inputs = {fit.feature.name: fit for fit in fits if fit.feature.is_input}
+        inputs = {fit.feature.name: fit for fit in fits if fit.feature._is_input}
         keyed = {name: fit for name, fit in inputs.items() if _has_known_keys(fit)}
         self._nulls = {name: _share_of_rows(fit, fit.statistics.nulls) for name, fit in inputs.items()}
         self._unknown = {name: _unknown_share(fit) for name, fit in keyed.items()}
@@ -106,7 +106,7 @@ class SkewMonitor:
         self._empty: dict[str, _Share] = {}
         self._far: dict[str, _FarNumbers] = {}
         for name, fit in inputs.items():
-            if fit.feature.has_steps and fit.statistics.empty is not None:
+            if fit.feature._has_steps and fit.statistics.empty is not None:
                 self._empty[name] = _share_of_rows(fit, fit.statistics.empty)
             if limits := _far_limits(fit):
                 self._far[name] = _FarNumbers(0, 0, limits=limits)
@@ -120,8 +120,8 @@ class SkewMonitor:
         if name not in self._nulls or not len(inputs[0]):
             return
         if isinstance(fit.feature, GroupedFeature):  # Its numbers do not show which groups were unknown.
-            inputs = [values[:_SAMPLE] for values in inputs[: len(fit.feature.watched_columns)]]
-            outputs = [FIRST_UNKNOWN_ID + (fit.feature.places(fit, *inputs) != ABSENT)]
+            inputs = [values[:_SAMPLE] for values in inputs[: len(fit.feature._watched_columns)]]
+            outputs = [FIRST_UNKNOWN_ID + (fit.feature._table_rows(fit, *inputs) != ABSENT)]
         if self._counts_as_one_value(fit, inputs, outputs[0]):
             return
         self._observe_nulls(fit, inputs)
@@ -193,7 +193,7 @@ class SkewMonitor:
         share = self._nulls[fit.feature.name]
         share.count(max(counts), len(inputs[0]))
         if max(counts) and share.is_due():
-            column = fit.feature.watched_columns[counts.index(max(counts))]
+            column = fit.feature._watched_columns[counts.index(max(counts))]
             self._alarm(
                 share,
                 f"null {column}",
@@ -211,7 +211,7 @@ class SkewMonitor:
     def _observe_numbers(self, fit: Fit, values: pa.Array) -> None:
         column, share = fit.feature.columns[0], self._far[fit.feature.name]
         low, high = share.limits
-        if fit.feature.has_steps:
+        if fit.feature._has_steps:
             values, _ = read_steps(values, column, None)
             low, high = low.min(), high.max()
         numbers = read_matrix(values, column)
@@ -229,7 +229,7 @@ class SkewMonitor:
             )
 
     def _observe_unknown(self, fit: Fit, values: pa.Array, encoded: Encoded) -> None:
-        column = " with ".join(fit.feature.watched_columns)
+        column = " with ".join(fit.feature._watched_columns)
         share = self._unknown[fit.feature.name]
         all_ids = encoded if isinstance(encoded, np.ndarray) else encoded.flatten().to_numpy()
         step = len(all_ids) // _SAMPLE | 1
@@ -243,7 +243,7 @@ class SkewMonitor:
         rows = places if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(places).to_numpy()
         is_one_value = len(rows) == 1 or _are_one_value(values, rows)
         # One request may have a list of new values, or ask about one new user for each of many items.
-        is_one_user = is_one_value and len(fit.vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
+        is_one_user = is_one_value and len(fit._vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
         is_one_row = len(values) == 1 and len(rows) == len(ids)
         odd, seen = (1, 1) if is_one_user or is_one_row else (len(rows), len(ids))
         share.count(odd, seen)
@@ -268,11 +268,11 @@ def _warn(topic: str, message: str) -> None:
 
 
 def _has_known_keys(fit: Fit) -> bool:
-    return fit.statistics.counts is not None and len(fit.vocabulary) > 0
+    return fit.statistics.counts is not None and len(fit._vocabulary) > 0
 
 
 def _first_known_id(fit: Fit) -> int:
-    return max(fit.counting.first_id if fit.counting else 0, FIRST_UNKNOWN_ID + 1)
+    return max(fit._counting.first_id if fit._counting else 0, FIRST_UNKNOWN_ID + 1)
 
 
 def _share_of_rows(fit: Fit, odd: int) -> _Share:
@@ -285,7 +285,7 @@ def _unknown_share(fit: Fit) -> _Share:
     """As Good and Turing showed, new data has about as many new values as the fit had values that it saw once."""
     counts, observed = fit.statistics.count_summary, max(fit.statistics.observed, 1)
     cut = (fit.statistics.counted - counts.total) / observed
-    novelty = counts.singles / observed if len(fit.vocabulary) >= _MANY_KEYS else 0.0
+    novelty = counts.singles / observed if len(fit._vocabulary) >= _MANY_KEYS else 0.0
     return _Share(cut, min(cut + min(novelty, _MAX_NOVELTY), 1.0))
 
 
@@ -294,7 +294,7 @@ def _far_limits(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:
 
     A clipped side has no limit. Nor has a position with too few values, or with only one, to have a deviation.
     """
-    recipe = fit.recipe.element if isinstance(fit.recipe, EachStep) else fit.recipe
+    recipe = fit._recipe.element if isinstance(fit._recipe, EachStep) else fit._recipe
     distributions = fit.statistics.distributions
     if not isinstance(recipe, Scale | Bin) or not distributions:
         return None
@@ -328,4 +328,4 @@ def _are_one_value(values: pa.Array, rows: np.ndarray) -> bool:
 
 
 def _commonest(fit: Fit) -> Any:
-    return fit.vocabulary.values(np.zeros(1, np.int64), element(fit.statistics.types[0]))[0]
+    return fit._vocabulary.values(np.zeros(1, np.int64), element(fit.statistics.types[0]))[0]

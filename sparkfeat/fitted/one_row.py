@@ -171,7 +171,7 @@ class RowEncoder:
                 self._others.append(fit)
         outputs = [output for fit in self._others for output in fit.feature.outputs(fit)]
         self._others_layout = Layout(outputs, layout.names_labels)
-        is_plain = not any(fit.feature.is_input for fit in self._others)
+        is_plain = not any(fit.feature._is_input for fit in self._others)
         self._label_columns = [fit.feature.columns[0] for fit in self._others] if is_plain else None
         self._labels: dict[tuple[Any, ...], dict[str, np.ndarray]] = {}
 
@@ -217,7 +217,7 @@ class RowEncoder:
 
 
 def _step_of(fit: Fit, reader: ColumnReader | None) -> _Step:
-    recipe, column = fit.recipe, fit.feature.columns[0]
+    recipe, column = fit._recipe, fit.feature.columns[0]
     if fit.statistics.types[0] == "duration":
         return _Step(fit, column)
     if isinstance(recipe, LookUp):

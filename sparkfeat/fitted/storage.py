@@ -54,7 +54,7 @@ def dump(
     sharing: dict[Vocabulary, list[Fit]] = {}
     for fit in fits:
         if fit.statistics.vocabulary is not None:
-            sharing.setdefault(fit.vocabulary, []).append(fit)
+            sharing.setdefault(fit._vocabulary, []).append(fit)
 
     files: dict[str, bytes | MappedFile] = {}
     vocabularies, links = [], {}
@@ -91,7 +91,7 @@ def dump(
             "cells": fit.statistics.cells,
             "vocabulary": links.get(fit),
             "table": tables.get(fit),
-            "counting": asdict(fit.counting) if fit.counting else None,
+            "counting": asdict(fit._counting) if fit._counting else None,
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
         for fit in fits
@@ -229,7 +229,7 @@ def chosen_names(names: str | Iterable[str], declared: Sequence[str]) -> list[st
 
 def identity(fit: Fit) -> str:
     """All that decides how one feature encodes, as JSON."""
-    digest = None if fit.statistics.vocabulary is None else fit.vocabulary.digest
+    digest = None if fit.statistics.vocabulary is None else fit._vocabulary.digest
     return json.dumps([to_spec(fit.feature, encoding_only=True), fit.parameters, digest], sort_keys=True)
 
 

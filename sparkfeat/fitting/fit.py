@@ -47,13 +47,13 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     """Fits the features. With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
     check_features(declared)
     refuse_labels_as_inputs(declared)
-    declared = [feature.beside(declared) for feature in declared]
+    declared = [feature._with_others(declared) for feature in declared]
     columns = fit_columns(declared)
     types = engine.column_types(columns)
-    features = [feature.for_fit(declared, types) for feature in declared]
+    features = [feature._for_fit(declared, types) for feature in declared]
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
-        feature.check_learnt(*(types[name] for name in feature.learns_from))
+        feature._check_learnt(*(types[name] for name in feature._learns_from))
         if isinstance(feature, TargetEncoded) and feature.fold_by is not None:
             why = f"Rows would then change their folds of {feature.name!r}, which needs no fold_by."
             engine.require_repeatable(feature.fold_by, why)
@@ -75,7 +75,7 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
         counting = vocabularies[request.vocabulary] if isinstance(request, CountKeys) else None
         source_types = tuple(types[name] for name in feature.columns)
         statistics = Statistics(source_types, counting=counting, **gathered.fields(index), **mapped.get(index, {}))
-        fits.append(replace(feature.fitted(statistics), feature=declared[index], composes=True))
+        fits.append(replace(feature._make_fit(statistics), feature=declared[index], composes=True))
     fitted = FittedFeatures(fits, reading=reading)
     fitted._lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
@@ -172,7 +172,7 @@ def gather_new_data(
 
     `choose_keys` changes which of the new keys are kept. `others` gives what to gather in place of any other statistic.
     """
-    features = [fit.feature.compared(fit) for fit in fits]
+    features = [fit.feature._for_drift(fit) for fit in fits]
     types = engine.column_types(input_columns(features))
     if reader:
         types = reader.types_after(types)
@@ -196,11 +196,11 @@ def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, 
     type_of = _lookup_types([fit.feature for fit in fits], types)
     statistics = {}
     for fit in fits:
-        if counting := fit.counting:
+        if counting := fit._counting:
             column, name = fit.feature.columns[0], counting.vocabulary
             require_matching_type(column, element(types[column]), element(fit.statistics.types[0]))
             statistics[name] = CountNewKeys(
-                counting, fit.vocabulary, type_of[name], not fit.is_exact, counting.min_count, counting.max_size
+                counting, fit._vocabulary, type_of[name], not fit.is_exact, counting.min_count, counting.max_size
             )
     return statistics
 
@@ -247,7 +247,7 @@ def update_features(
         grown[fit] = _with_added_totals(grown[fit], gathered.fields(index))
 
     lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
-    if any(len(after.vocabulary) > len(before.vocabulary) for before, after in grown.items()):
+    if any(len(after._vocabulary) > len(before._vocabulary) for before, after in grown.items()):
         lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
     return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
 
@@ -260,7 +260,7 @@ def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
 def _fits_to_update(fitted: FittedFeatures, only: Names) -> list[Fit]:
     """A vocabulary that was given grows only if one of its features is named."""
     if only is None:
-        return [fit for fit in fitted.fits if _can_grow(fit) and not (fit.counting and fit.counting.is_given)]
+        return [fit for fit in fitted.fits if _can_grow(fit) and not (fit._counting and fit._counting.is_given)]
     names = chosen_names(only, [feature.name for feature in fitted.features])
     fits = [fit for fit in fitted.fits if fit.feature.name in names]
     for fit in fits:
@@ -273,7 +273,7 @@ def _fits_to_update(fitted: FittedFeatures, only: Names) -> list[Fit]:
 
 def _can_grow(fit: Fit) -> bool:
     """The classes of a label have no unknown id, and stay as they are."""
-    counting = fit.counting
+    counting = fit._counting
     return counting is not None and counting.oov_buckets > 0 and counting.max_size != 0
 
 
@@ -293,7 +293,7 @@ def _grown_in_memory(fitted: FittedFeatures, growing: Sequence[Fit], gathered: G
             if new_keys.name not in vocabularies:
                 vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
             vocabulary = vocabularies[new_keys.name]
-            known_counts = np.asarray(fit.statistics.counts) + new_keys.known_counts(member, len(fit.vocabulary))
+            known_counts = np.asarray(fit.statistics.counts) + new_keys.known_counts(member, len(fit._vocabulary))
             counts = np.append(known_counts, new_keys.counts(member))[: len(vocabulary)]
             grown[fit] = _with_counts(fit, vocabulary, counts)
     require_room(vocabularies)
@@ -312,11 +312,11 @@ def _grown_in_storage(
     spilled = {fit: result for index, fit in enumerate(growing) for result in gathered.results(index, Spills)}
     drafts = {}
     for fit, (spills, _) in spilled.items():
-        assert fit.counting is not None
-        sharers = _fits_sharing(fitted, fit.counting.vocabulary)
+        assert fit._counting is not None
+        sharers = _fits_sharing(fitted, fit._counting.vocabulary)
         counts = [sharer.statistics.counts for sharer in sharers if sharer.statistics.counts is not None]
         members = [spilled[sharer][1] if sharer in spilled else None for sharer in sharers]
-        drafts[fit.counting] = Draft(spills, Earlier(fit.vocabulary, counts, members))
+        drafts[fit._counting] = Draft(spills, Earlier(fit._vocabulary, counts, members))
 
     grown = {}
     for name, (vocabulary, left_out) in storage.write(drafts).items():
@@ -330,7 +330,7 @@ def _grown_in_storage(
 
 def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
     """The fitted vocabulary, and after it as many new keys as `max_size` has room for."""
-    request, known = fit.counting, fit.vocabulary
+    request, known = fit._counting, fit._vocabulary
     assert request is not None
     room = len(new) if request.max_size is None else request.max_size - len(known)
     if len(new) > room:
@@ -340,12 +340,12 @@ def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
 
 
 def _warn_of_no_room(fit: Fit, left_out: bytes) -> None:
-    request = fit.counting
+    request = fit._counting
     assert request is not None
     assert request.max_size is not None
     warn(
         f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took "
-        f"{request.max_size - len(fit.vocabulary) or 'none'} of the new values. The others, such as "
+        f"{request.max_size - len(fit._vocabulary) or 'none'} of the new values. The others, such as "
         f"{key_value(left_out, 'string')!r:.80}, stay unknown. "
         "To give them ids, fit again with a larger max_size, which renumbers the values."
     )
@@ -364,4 +364,4 @@ def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:
 
 def _fits_sharing(fitted: FittedFeatures, name: str) -> list[Fit]:
     """The fits that share a vocabulary. Those that were not read must get the new ids too."""
-    return [fit for fit in fitted.fits if fit.counting and fit.counting.vocabulary == name]
+    return [fit for fit in fitted.fits if fit._counting and fit._counting.vocabulary == name]

@@ -95,7 +95,7 @@ class Plan:
 
         numbers: dict[Statistic, int] = {}
         for index, feature in enumerate(features):
-            needs = [substitute(index, need) if substitute else need for need in feature.needs()]
+            needs = [substitute(index, need) if substitute else need for need in feature._requests()]
             memberships = [self._join(need, numbers) if need else None for need in [CountRows(), *needs]]
             self.memberships.append(memberships)
 
@@ -150,17 +150,17 @@ class Plan:
 
     def _measure(self, feature: Feature, columns: Mapping[str, pa.Array], uncomposed: set[str]) -> list[Any]:
         """The values for each of the feature's memberships."""
-        inputs = [columns[name] for name in (*feature.columns, *feature.learns_from)]
+        inputs = [columns[name] for name in (*feature.columns, *feature._learns_from)]
         if self._screens:
-            feature.screen(*inputs)
-        is_null = functools.reduce(np.logical_or, map(null_mask, inputs[: len(feature.watched_columns)]))
+            feature._check_values(*inputs)
+        is_null = functools.reduce(np.logical_or, map(null_mask, inputs[: len(feature._watched_columns)]))
         tally = Tally(
             rows=len(is_null),
             nulls=int(np.count_nonzero(is_null)),
-            empty=count_empty(inputs[0]) if feature.has_steps else 0,
+            empty=count_empty(inputs[0]) if feature._has_steps else 0,
             uncomposed=len(uncomposed.intersection(feature.columns)),
         )
-        return [tally, *feature.measure(*inputs)]
+        return [tally, *feature._measure(*inputs)]
 
 
 class Gathered:

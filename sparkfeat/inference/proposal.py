@@ -31,17 +31,17 @@ class InferredFeatures(list[Feature]):
         self.left_out = {column: choice.reason for column, choice in choices.items() if not choice.feature}
         self._chosen = list(self)
 
-    def comment(self, feature: Any) -> str:
+    def _comment(self, feature: Any) -> str:
         """A feature that the user has put in has none."""
         return f"  # {printable(self.reasons[feature.columns[0]])}" if feature in self._chosen else ""
 
-    def left_out_comments(self) -> list[str]:
+    def _left_out_comments(self) -> list[str]:
         lines = [f"#   {column!r}: {printable(reason)}" for column, reason in self.left_out.items()]
         return ["# Left out:", *lines] if lines else []
 
     def __repr__(self) -> str:
-        lines = [f"{_as_python(feature)},{self.comment(feature)}" for feature in self]
-        return "[\n" + "".join(f"    {line}\n" for line in lines + self.left_out_comments()) + "]"
+        lines = [f"{_as_python(feature)},{self._comment(feature)}" for feature in self]
+        return "[\n" + "".join(f"    {line}\n" for line in lines + self._left_out_comments()) + "]"
 
 
 def label_name(label: Any) -> str | None:
@@ -117,7 +117,7 @@ def _with_distinct_names(choices: dict[str, Choice], sample: Sample) -> dict[str
             feature = replace(chosen, name=name)
             own_names = _output_names(feature, sample.columns[column]) - {column.lower()}
             key = batch_key(name).lower()
-            own_keys = {key, f"{key}_length"} if feature.has_steps else set()
+            own_keys = {key, f"{key}_length"} if feature._has_steps else set()
             if names.isdisjoint(own_names) and keys.isdisjoint(own_keys):
                 break
         names |= own_names

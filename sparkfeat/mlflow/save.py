@@ -192,7 +192,7 @@ def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
     row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted._source_types.items()}
     row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
     for fit in fitted.fits:
-        recipe, type_ = fit.recipe, fit.statistics.types[0]
+        recipe, type_ = fit._recipe, fit.statistics.types[0]
         if isinstance(recipe, LookUp) and len(recipe.vocabulary):
             [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
             row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)

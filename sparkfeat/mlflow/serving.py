@@ -188,7 +188,7 @@ def _edges_that_float32_misses(fitted: FittedFeatures) -> dict[str, np.ndarray]:
     """For each column of true doubles, the edges of its bins that are lower in float32, in ascending order."""
     edges: dict[str, np.ndarray] = {}
     for fit in fitted.fits:
-        recipe = fit.recipe if fit.statistics.types[0] == "float64" else None
+        recipe = fit._recipe if fit.statistics.types[0] == "float64" else None
         if not isinstance(recipe, Bin):
             continue
         quantiles = np.array(fit.statistics.distributions[0].grid)

@@ -166,7 +166,7 @@ def _model(graph: GraphProto) -> ModelProto:
 
 
 def _recipe_of(fit: Fit) -> Recipe:
-    if (recipe := fit.recipe) is None:
+    if (recipe := fit._recipe) is None:
         kind = type(getattr(fit.feature, "element", fit.feature)).__name__
         raise SparkfeatError(
             f"Feature {fit.feature.name!r} is a {kind}, which an ONNX graph cannot encode. "

@@ -109,7 +109,7 @@ class _Encode:
 
     def _require_columns(self, frame: pd.DataFrame) -> None:
         """Refuses a frame that lacks a column, with the likely reason why Petastorm did not give it."""
-        optional = {feature.columns[0]: feature for feature in self.fitted.features if not feature.is_input}
+        optional = {feature.columns[0]: feature for feature in self.fitted.features if not feature._is_input}
         for name, type_ in self.fitted._source_types.items():
             if name in frame.columns:
                 continue
@@ -119,7 +119,7 @@ class _Encode:
                     "make_spark_converter, store it with vector_to_array, or use sparkfeat.torch.Loader."
                 )
             if name in optional:
-                role = "Label" if optional[name].is_label else "Weight"
+                role = "Label" if optional[name]._is_label else "Weight"
                 raise SparkfeatError(
                     f"{role} column {name!r} is not in the data. {suggest(name, frame.columns)} "
                     "For data without labels, pass label=False."

@@ -276,7 +276,7 @@ def _needs(
         keys = [name for name in keys if fit and fit.spelling_of(name)]
         families = {name: family(type_) for name, type_ in features._source_types.items()}
         fitted_as = {name: str(found) for name, found in families.items() if found in ("number", "bool") and not sql}
-    required = [] if sql else input_columns(feature for feature in declarations if feature.is_input)
+    required = [] if sql else input_columns(feature for feature in declarations if feature._is_input)
     if columns is not None:
         required = [name for name in required if name in columns]
     sequences, number_lists, arrays = map(sorted, list_columns(declarations))
@@ -311,4 +311,4 @@ def check_partition(fitted: FittedFeatures, column: str, texts: Collection[str |
 
 def _knows_empty_text(fitted: FittedFeatures, column: str) -> bool:
     fits = [fit for fit in fitted.fits if column in fit.feature.columns and fit.statistics.vocabulary]
-    return any(fit.vocabulary.find_one(b"", hash_one(b"")) != ABSENT for fit in fits)
+    return any(fit._vocabulary.find_one(b"", hash_one(b"")) != ABSENT for fit in fits)

@@ -101,7 +101,7 @@ def _refuse_padding(df: DataFrame, name: str, features: Features, column: str) -
 def _knows_any(fitted: FittedFeatures, column: str, texts: list[str]) -> bool:
     keys = pa.array([text.encode() for text in texts], KEY_TYPE)
     fits = (fit for fit in fitted.fits if fit.feature.columns == (column,) and fit.statistics.vocabulary)
-    return any((fit.look_up(keys, "string")[0] != ABSENT).any() for fit in fits)
+    return any((fit._look_up(keys, "string")[0] != ABSENT).any() for fit in fits)
 
 
 def _input_files(df: DataFrame) -> list[Path]:

@@ -198,7 +198,7 @@ def read_input(
     """
     if not isinstance(features, FittedFeatures):
         check_features(features)
-    required = input_columns(feature for feature in declared(features) if feature.is_input)
+    required = input_columns(feature for feature in declared(features) if feature._is_input)
     return read_table(spark, path, features, {"format": format, "sql": sql, **options}, required)
 
 
@@ -279,9 +279,9 @@ def _garbled_keys(fitted: FittedFeatures, column: str) -> list[tuple[str, str]]:
     pairs: list[tuple[bytes, bytes]] = []
     for fit in fitted.fits:
         if fit.is_exact and fit.statistics.vocabulary and fit.feature.columns == (column,):
-            respelled, places = fit.vocabulary.respellings(is_typed=False)
-            is_absent = fit.look_up(respelled.keys, "string")[0] == ABSENT
-            keys = fit.vocabulary.take(places[:][is_absent]).to_pylist()
+            respelled, places = fit._vocabulary.respellings(is_typed=False)
+            is_absent = fit._look_up(respelled.keys, "string")[0] == ABSENT
+            keys = fit._vocabulary.take(places[:][is_absent]).to_pylist()
             pairs += zip(respelled.keys.filter(pa.array(is_absent)).to_pylist(), keys, strict=True)
     return [(plain.decode(), key.decode()) for plain, key in pairs if not plain.isascii()][:_MOST_GARBLED_KEYS]
 

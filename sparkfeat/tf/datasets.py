@@ -88,8 +88,8 @@ class Structure:
 
 def _number_entries(numbers: Numbers, first: int) -> list[Entry]:
     """Returns an entry for each number from column `first` on, or a single one for all the positions of an array."""
-    if numbers.array_name is not None:
-        return [Entry(numbers.array_name, X_NUM, slice(first, first + len(numbers.names)))]
+    if numbers._array_name is not None:
+        return [Entry(numbers._array_name, X_NUM, slice(first, first + len(numbers.names)))]
     return [Entry(name, X_NUM, column) for column, name in enumerate(numbers.names, first)]
 
 

@@ -146,8 +146,8 @@ class FeatureEmbedding(nn.Module):
         # The name, the number of tokens and their width, for each part of the output.
         parts = [(name, step_sizes.get(name, 1), table.width) for name, table in self.tables.plan.items()]
         for output in layout.outputs:
-            if isinstance(output, Numbers) and output.array_name is not None:
-                parts.append((output.array_name, len(output.names), numeric_dim))
+            if isinstance(output, Numbers) and output._array_name is not None:
+                parts.append((output._array_name, len(output.names), numeric_dim))
             elif isinstance(output, Numbers):
                 parts += [(name, 1, numeric_dim) for name in output.names]
         parts += [(name, size, numeric_dim) for name, size in step_sizes.items() if name not in self.tables.plan]

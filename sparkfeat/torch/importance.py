@@ -45,7 +45,7 @@ def permutation_importance(
     base = _loss(network, layout, batch, batch_rows)
     figures = {}
     for fit in fitted.fits:
-        if fit.feature.is_input:
+        if fit.feature._is_input:
             losses = [_loss(network, layout, _shuffled(batch, layout, fit, order), batch_rows) for order in orders]
             rises = np.array(losses) - base
             figures[fit.feature.name] = {"importance": rises.mean(), "std": rises.std(ddof=min(1, repeats - 1))}

@@ -77,7 +77,7 @@ class Predictor:
         self._inputs._encode_rows(dict.fromkeys(self._inputs._input_columns, (None,)))
         for fit in self._inputs.fits:
             if fit.statistics.vocabulary:
-                fit.vocabulary.respellings(is_typed=False)
+                fit._vocabulary.respellings(is_typed=False)
 
     @classmethod
     def load(cls, folder: PathLike, network: Network | None = None) -> Self:
@@ -125,7 +125,7 @@ class Predictor:
         for name, target in self.fitted.layout.targets.items():
             fit = self.fitted._label_fit(name)
             if target.task == "multilabel":
-                classes[name] = fit.vocabulary.values(np.arange(target.classes), element(fit.statistics.types[0]))
+                classes[name] = fit._vocabulary.values(np.arange(target.classes), element(fit.statistics.types[0]))
             else:
                 classes[name] = self.fitted.decode_label(np.arange(target.classes), name)
         return self._as_given(classes) if classes else np.zeros(0, object)
@@ -316,7 +316,7 @@ class Predictor:
 
     def _labelled_columns(self, present: list[str]) -> list[str]:
         for feature in self.fitted.features:
-            if feature.is_label and feature.columns[0] not in present:
+            if feature._is_label and feature.columns[0] not in present:
                 raise SparkfeatError(f"Label column {feature.columns[0]!r} is not in the data. Importance needs it.")
         return self.fitted._for_columns(present)._input_columns
 
@@ -424,8 +424,8 @@ def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
 
 def _class_type(fitted: FittedFeatures, name: str) -> pa.DataType:
     """The label's own type, or one that holds the values of every column that shares its vocabulary."""
-    counting = fitted._label_fit(name).counting
-    names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit.counting == counting} - {"null"}
+    counting = fitted._label_fit(name)._counting
+    names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit._counting == counting} - {"null"}
     stems = set(map(stem, names))
     if len(names) == 1 and stems != {"uint"}:  # Spark has no unsigned integers.
         return arrow_type(names.pop())

@@ -48,14 +48,14 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
         raise SparkfeatError(str(error).replace("columns=[...]", "--columns a,b,c")) from None
     features = propose(sample, label)
     options = defaults_by_rows(sample.rows)
-    left_out = features.left_out_comments()
+    left_out = features._left_out_comments()
     return _TEMPLATE.format(
         sampled=len(sample.columns[label]),
         rows=sample.rows,
         data=_flow(data),
         input="" if columns is None else f"\ninput:\n  columns: {_flow(columns)}\n",
         output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
-        features="\n".join(f"  - {_flow(feature)}{features.comment(feature)}" for feature in features),
+        features="\n".join(f"  - {_flow(feature)}{features._comment(feature)}" for feature in features),
         left_out="\n".join(["", *left_out, ""]) if left_out else "",
         engine=engine,
         train="\n".join(f"  {name}: {_flow(value)}" for name, value in options.items()),

@@ -82,7 +82,7 @@ def test_ids_follow_the_documented_rule_under_any_partitioning(values, min_count
 )
 def test_each_type_has_its_stored_key_and_decodes_to_itself(values, keys):
     fitted = fit([sf.Categorical("c")], {"c": values})
-    assert fitted.fits[0].vocabulary.keys.to_pylist() == keys
+    assert fitted.fits[0]._vocabulary.keys.to_pylist() == keys
     assert ids(fitted, values) == ids(fitted, pa.array(values).dictionary_encode()) == [3, 4]
     decoded = fitted.decode("c", [3, 4]).tolist()
     assert decoded == values

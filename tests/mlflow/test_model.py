@@ -266,8 +266,8 @@ def test_what_the_folder_holds():
 @pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind(case):
-    features = [f for f in CASES[case] if not (f.is_label and isinstance(f, sf.Sequence))]
-    predictor = saved(features, TabularMLP if any(f.is_label for f in features) else FeatureEmbedding, DATA)
+    features = [f for f in CASES[case] if not (f._is_label and isinstance(f, sf.Sequence))]
+    predictor = saved(features, TabularMLP if any(f._is_label for f in features) else FeatureEmbedding, DATA)
     model = mlflow.pyfunc.load_model("model")
     columns = read_columns(DATA, predictor.fitted._inputs._input_columns)
     data = pd.DataFrame({name: DATA.get(name) or values.to_pylist() for name, values in columns.items()})

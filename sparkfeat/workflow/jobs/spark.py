@@ -46,7 +46,7 @@ _IN_UTC = r"(Z|[+-]00(:?00)?)$"
 def read_derived(spark: SparkSession, table: Table, features: Features) -> DataFrame:
     stages = list(map(_built, table.stages))
     added = [name for stage in stages for name in stage._output_columns]
-    inputs = input_columns(feature for feature in declared(features) if feature.is_input)
+    inputs = input_columns(feature for feature in declared(features) if feature._is_input)
     stored = [name for name in inputs if not any(name == other or holds(other, name) for other in added)]
     types = {stage.timeCol: _time_type(stage) for stage in table.stages}
     if period := table.period:

@@ -132,10 +132,10 @@ def _readable(
 def _require_label_columns(name: str, split: Split) -> None:
     layout = split.source.layout  # It lacks each label or weight whose column the data lacks.
     for feature in split.fitted.features:
-        if feature.is_input or (feature.name in layout.targets if feature.is_label else layout.weights):
+        if feature._is_input or (feature.name in layout.targets if feature._is_label else layout.weights):
             continue
         column = feature.columns[0]
-        if feature.is_label:
+        if feature._is_label:
             raise SparkfeatError(f"Label column {column!r} is not in the {name} data. Training and its scores need it.")
         if name == "train":
             raise SparkfeatError(f"Weight column {column!r} is not in the {name} data. Training needs it.")

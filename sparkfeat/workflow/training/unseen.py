@@ -235,7 +235,7 @@ def _own_tables(network: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
 
 def _lists_values(fitted: FittedFeatures) -> bool:
     """A vocabulary is listed by hand to match vectors that were trained elsewhere, among other reasons."""
-    return any(feature.given_values is not None for feature in fitted.features if feature.is_input)
+    return any(feature._given_values is not None for feature in fitted.features if feature._is_input)
 
 
 def _varies_in_fit(layout: Layout, key: str) -> list[bool]:
