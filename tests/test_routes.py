@@ -4,8 +4,7 @@ A new route adds a method to `Routes`. To try more tables, set SPARKFEAT_TEST_SE
 """
 
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,6 @@ from tests.helpers import assert_same_batch, fit, in_order_of, joined, slow_but_
 
 WAYS = [(writer, format_) for format_ in ("parquet", "csv") for writer in ("spark", "pyarrow", "pandas")]
 SEEDS = range(int(os.environ.get("SPARKFEAT_TEST_SEEDS", len(WAYS))))
-HAS_LEGACY_DATASET = int(pa.__version__.split(".")[0]) < 15
 
 
 @dataclass
@@ -105,13 +103,7 @@ def test_every_route_gives_the_same_batch(spark, seed, tmp_path):
 
     routes = Routes(spark, root, fitted, read_input(spark, root, fitted))
     for name in ROUTES[format_]:
-        try:
-            batch = joined(getattr(routes, name)())
-        except sf.SparkfeatError as refusal:
-            if name != "petastorm" or not is_for_the_legacy_dataset(refusal, table):
-                raise
-            write_table(spark, plainly(table), tmp_path / "plain", writer, format_)
-            batch = joined(replace(routes, root=tmp_path / "plain").petastorm())
+        batch = joined(getattr(routes, name)())
         batch["row"] = batch["row"].astype(np.int64)
         assert sorted(batch["row"]) == table.data["row"], name
         assert_same_batch(in_order_of(batch, "row"), expected, name)
@@ -144,24 +136,6 @@ def test_petastorm_refuses_what_its_guide_says_and_the_loader_reads_it(feature, 
     with pytest.raises(sf.SparkfeatError, match=reason):
         routes.petastorm()
     assert_same_batch(in_order_of(joined(routes.loader()), "row"), routes.fitted.encode(table))
-
-
-def is_for_the_legacy_dataset(refusal, table):
-    """With pyarrow 14, Petastorm loses a large string, and a column that a file spells in another case."""
-    fields = [field for _, rows in table.files for field in rows.schema]
-    lost = {field.name.lower() for field in fields if field.type == pa.large_string() or not field.name.islower()}
-    named = re.match(r"Column '(\w+)[\w.]*' is not in the data", str(refusal))
-    return HAS_LEGACY_DATASET and named and named[1] in lost
-
-
-def plainly(table):
-    """The table with neither of those."""
-    files = []
-    for part, rows in table.files:
-        rows = rows.rename_columns([name.lower() for name in rows.column_names])
-        fields = [field.with_type(pa.string()) if field.type == pa.large_string() else field for field in rows.schema]
-        files.append((part, rows.cast(pa.schema(fields))))
-    return replace(table, files=files)
 
 
 def require_ids_of_the_values(fitted, table, batch):

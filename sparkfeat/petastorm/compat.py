@@ -1,6 +1,6 @@
-"""Supplies the names that Petastorm needs and that pyarrow, NumPy and Python have dropped.
+"""Makes Petastorm import and run, by supplying the names that pyarrow, NumPy and Python have dropped.
 
-Each is supplied only if it is missing, so on pyarrow 14 with NumPy 1 this module changes nothing.
+A name is added to those packages only if it is missing. The dataset of `legacy_dataset` goes to Petastorm alone.
 """
 
 import importlib
@@ -38,22 +38,18 @@ def import_petastorm() -> None:
         # Names that are deprecated but still there warn when they are looked at.
         warnings.simplefilter("ignore", FutureWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
-        supplied = _supply_missing_names()
+        _supply_missing_names()
         importlib.import_module("petastorm")
-        lacks_dataset = not hasattr(pq, "ParquetDatasetPiece")
-    if lacks_dataset:
-        # Only Petastorm's modules get this copy of pyarrow.parquet, with the legacy classes in it.
-        public = {name: value for name, value in vars(pq).items() if not name.startswith("_")}
-        parquet = _module("pyarrow.parquet", **public)
-        vars(parquet).update(ParquetDataset=legacy_dataset.Dataset, ParquetDatasetPiece=legacy_dataset.Piece)
-        for name in _USERS_OF_THE_LEGACY_DATASET:
-            vars(importlib.import_module(name)).update(pq=parquet)
-    if supplied or lacks_dataset:
-        vars(sys.modules["petastorm.workers_pool.process_pool"]).update(exec_in_new_process=_start_worker)
+    # Only Petastorm's modules get this copy of pyarrow.parquet.
+    public = {name: value for name, value in vars(pq).items() if not name.startswith("_")}
+    parquet = _module("pyarrow.parquet", **public)
+    vars(parquet).update(ParquetDataset=legacy_dataset.Dataset, ParquetDatasetPiece=legacy_dataset.Piece)
+    for name in _USERS_OF_THE_LEGACY_DATASET:
+        vars(importlib.import_module(name)).update(pq=parquet)
+    vars(sys.modules["petastorm.workers_pool.process_pool"]).update(exec_in_new_process=_start_worker)
 
 
-def _supply_missing_names() -> bool:
-    """Adds the missing modules and attributes, and returns whether there were any."""
+def _supply_missing_names() -> None:
     from fsspec.implementations.local import LocalFileSystem
 
     modules = {
@@ -71,17 +67,15 @@ def _supply_missing_names() -> bool:
         if not _exists(name):
             sys.modules[name] = _module(name, **members)
             attributes.append((pa, name.removeprefix("pyarrow."), sys.modules[name]))
-    missing = [(owner, name, value) for owner, name, value in attributes if not hasattr(owner, name)]
-    for owner, name, value in missing:
-        setattr(owner, name, value)
-    if _exists("distutils"):
-        return bool(missing)
-    from packaging.version import Version
+    for owner, name, value in attributes:
+        if not hasattr(owner, name):
+            setattr(owner, name, value)
+    if not _exists("distutils"):
+        from packaging.version import Version
 
-    version = _module("distutils.version", LooseVersion=Version)
-    sys.modules["distutils.version"] = version
-    sys.modules["distutils"] = _module("distutils", version=version)
-    return True
+        version = _module("distutils.version", LooseVersion=Version)
+        sys.modules["distutils.version"] = version
+        sys.modules["distutils"] = _module("distutils", version=version)
 
 
 class _NoHadoopFileSystem:
@@ -95,7 +89,7 @@ class _NoHadoopFileSystem:
 
 
 def _start_worker(function: Callable[..., None], *args: Any, **kwargs: Any) -> subprocess.Popen[bytes]:
-    """Starts a worker of the process pool, which needs these names before it can import Petastorm."""
+    """Starts a worker of the process pool, which must import sparkfeat.petastorm before Petastorm."""
     handle, path = tempfile.mkstemp()
     with os.fdopen(handle, "wb") as file:
         importlib.import_module("dill").dump((function, args, kwargs), file)

@@ -1,8 +1,13 @@
-"""The part of pyarrow's former `ParquetDataset` interface that Petastorm calls, on today's `ParquetFile`."""
+"""The part of pyarrow's former `ParquetDataset` interface that Petastorm calls, on today's `ParquetFile`.
+
+Petastorm gets these classes on every version of pyarrow, also on those that still have their own. So it reads the
+files, names and values that every other route reads.
+"""
 
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,19 +15,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
-from sparkfeat.columns.types import is_list
+from sparkfeat.columns.arrays import plain_table
+from sparkfeat.columns.types import is_list, plain_type
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.petastorm.files import table_files
 from sparkfeat.sources.parquet import respelled_names
-from sparkfeat.storage.listing import NULL_PARTITION, are_plain_integers, partition_values
+from sparkfeat.sources.parquet_footers import is_encrypted, legacy_kinds, open_file, rebased, refuse_encrypted
+from sparkfeat.storage.files import naming, unreadable
+from sparkfeat.storage.listing import (
+    NULL_PARTITION,
+    are_plain_integers,
+    folders_between,
+    match_files,
+    partition_values,
+    refuse_table_format_above,
+)
+from sparkfeat.storage.paths import Location
+from sparkfeat.storage.remote import RemotePath
 
-_PLAIN_TYPES = {
+_KNOWN_TYPES = {
     "large_string": pa.string(),
-    "string_view": pa.string(),
     "large_binary": pa.binary(),
-    "binary_view": pa.binary(),
     "uint16": pa.int32(),
     "uint32": pa.int64(),
     "null": pa.float64(),
@@ -39,6 +52,8 @@ class Level:
 
 
 class Partitions(list[Level]):
+    """The partition columns, from the top folder down."""
+
     @property
     def partition_names(self) -> set[str]:
         return {level.name for level in self}
@@ -56,7 +71,7 @@ class Piece:
     def get_metadata(self) -> SimpleNamespace:
         with self.open_file_func(self.path) as source:
             file = self._open(source)
-            schema = _plain_schema(file.schema_arrow)
+            schema = _known_schema(file.schema_arrow)
             return SimpleNamespace(
                 num_rows=file.metadata.num_rows,
                 num_row_groups=file.metadata.num_row_groups,
@@ -72,20 +87,35 @@ class Piece:
             # Petastorm takes the names from the first file.
             respelled = respelled_names(file.schema_arrow.names, {name.lower(): name for name in wanted})
             names = [name for name in file.schema_arrow.names if respelled.get(name, name) in wanted]
-            table = file.read_row_group(self.row_group, names, use_threads=False).select(names)
+            with naming(self.path, names):
+                table = self._read_columns(file, names)
         table = table.rename_columns([respelled.get(name, name) for name in names])
         # pandas' own metadata would turn a stored index back into an index, out of the transform's sight.
-        table = table.cast(_plain_schema(table.schema)).replace_schema_metadata()
+        table = table.cast(_known_schema(table.schema)).replace_schema_metadata()
         for level, (name, index) in zip(partitions or (), self.partition_keys, strict=True):
             indices = np.full(table.num_rows, index, np.int32)
             table = table.append_column(name, pa.DictionaryArray.from_arrays(indices, level.dictionary))
         return table
 
+    def _read_columns(self, file: pq.ParquetFile, names: list[str]) -> pa.Table:
+        try:
+            table = plain_table(file.read_row_group(self.row_group, names, use_threads=False).select(names))
+        except OSError:
+            roots = (path[0] for path in file.reader.column_paths)
+            refuse_encrypted(self.path, {root for leaf, root in enumerate(roots) if is_encrypted(file, leaf)}, names)
+            raise
+        legacy = legacy_kinds(file.metadata.metadata)
+        if not legacy:
+            return table
+        int96 = {leaf.path.partition(".")[0] for leaf in file.schema if leaf.physical_type == "INT96"}
+        columns = [rebased(table[name].combine_chunks(), name, legacy, name in int96) for name in names]
+        return pa.table(columns, schema=table.schema)
+
     def _open(self, source: Any) -> pq.ParquetFile:
         try:
-            return pq.ParquetFile(source, coerce_int96_timestamp_unit="us")
+            return open_file(source, self.path, {"coerce_int96_timestamp_unit": "us"})
         except (pa.ArrowException, OSError) as error:
-            raise SparkfeatError(f"Cannot read {self.path} as Parquet: {error} Restore or move it.") from None
+            raise unreadable(self.path, error) from None
 
 
 class Dataset:
@@ -94,12 +124,10 @@ class Dataset:
     metadata = None  # Without a summary file, Petastorm reads each footer.
 
     def __init__(self, path_or_paths: str | list[str], filesystem: Any, filters: Any = None, **_: Any) -> None:
-        if type(filesystem).__name__ == "LocalFileSystem":  # pyarrow 15 still has its former one, which cannot `find`.
-            filesystem = LocalFileSystem()
         self.fs = filesystem
         self.paths = path_or_paths
         roots = [path_or_paths] if isinstance(path_or_paths, str) else path_or_paths
-        files = table_files(path_or_paths, filesystem)
+        files = _table_files(roots, filesystem)
         keys_by_file = {path: _partition_keys(folders) for path, folders in files.items()}
         names = list(next(iter(keys_by_file.values())))
         for path, keys in keys_by_file.items():
@@ -151,6 +179,33 @@ class Dataset:
         return metadata if is_petastorms else None
 
 
+def location_of(path: str, filesystem: Any) -> Location | None:
+    """A path on one of Petastorm's filesystems as one of ours. There is none for pyarrow's former HDFS client."""
+    if type(filesystem).__name__ == "LocalFileSystem":
+        return Path(path).absolute()
+    return RemotePath(f"fsspec://{path}", filesystem) if hasattr(filesystem, "find") else None
+
+
+def _table_files(paths: list[str], filesystem: Any) -> dict[str, Sequence[str]]:
+    """Maps each file of a table, as the filesystem spells it, to the folders between the table's root and it."""
+    roots = {path.rstrip("/"): root for path in paths if (root := location_of(path, filesystem))}
+    if not roots:  # A pyarrow with that HDFS client also has the dataset that lists it.
+        listed = pq.ParquetDataset(paths if len(paths) > 1 else paths[0], filesystem, validate_schema=False)
+        folders = {piece.path: piece.path.split("/")[:-1] for piece in listed.pieces}
+        depth = len(listed.partitions or ())
+        return {path: names[len(names) - depth :] for path, names in folders.items()}
+    if len(roots) > 1:  # They may come from a glob, which finds the removed files of a Delta table too.
+        root_by_parent = {root.parent: root for root in roots.values()}
+        for parent, root in root_by_parent.items():
+            refuse_table_format_above(root, parent)
+    files: dict[str, Sequence[str]] = {}
+    for path, root in roots.items():
+        for file in match_files(root):
+            relative_parts = file.parts[len(root.parts) :]
+            files["/".join([path, *relative_parts])] = folders_between(root, file)
+    return files
+
+
 def _partition_keys(folders: Iterable[str]) -> dict[str, str]:
     return {name: NULL_PARTITION if text is None else text for name, text in partition_values(folders).items()}
 
@@ -161,14 +216,14 @@ def _level(name: str, texts: set[str]) -> Level:
     return Level(name, keys, dictionary.cast(pa.int64()) if are_plain_integers(keys) else dictionary)
 
 
-def _plain_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([field.with_type(_plain_type(field.type)) for field in schema])
+def _known_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([field.with_type(_known_type(plain_type(field.type))) for field in schema])
 
 
-def _plain_type(type_: pa.DataType) -> pa.DataType:
+def _known_type(type_: pa.DataType) -> pa.DataType:
     """Returns the nearest type that Petastorm knows. It drops columns of the types that came to Arrow after it."""
     if pa.types.is_dictionary(type_):
-        return _plain_type(type_.value_type)
+        return _known_type(type_.value_type)
     if is_list(type_):
-        return pa.list_(_plain_type(type_.value_type))
-    return _PLAIN_TYPES.get(str(type_), type_)
+        return pa.list_(_known_type(type_.value_type))
+    return _KNOWN_TYPES.get(str(type_), type_)

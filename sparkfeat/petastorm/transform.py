@@ -3,12 +3,10 @@
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from petastorm import TransformSpec
 
 from sparkfeat.columns.arrays import as_array
@@ -25,8 +23,6 @@ from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.listing import NULL_PARTITION, typed_partition
 
 _TOLERATED_ROUNDING = 1e-3  # As a share of the column's spread.
-# pyarrow's own legacy dataset leaves the escapes in `city=a%2Fb`.
-_IS_LEGACY = "ParquetDatasetPiece" in vars(pq)
 
 
 def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), label: bool = True) -> TransformSpec:
@@ -47,8 +43,7 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     Example:
         >>> from pathlib import Path
         >>> import pyarrow as pa
-        >>> import pyarrow.parquet as pq
-        >>> import sparkfeat as sf
+        >>>         >>> import sparkfeat as sf
         >>> from sparkfeat.petastorm import make_batch_reader, make_transform_spec
         >>> table = pa.table({"id": [10, 11, 12], "shop": ["a", "a", "b"]})
         >>> pq.write_table(table, "sales.parquet")
@@ -184,9 +179,7 @@ def _float32_loss(distribution: Distribution) -> float:
 
 
 def _partition_text(category: str) -> str | None:
-    if category == NULL_PARTITION:
-        return None
-    return unquote(category) if _IS_LEGACY else category
+    return None if category == NULL_PARTITION else category
 
 
 def _cells(values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,11 @@
-"""One version of a Delta table, behind the methods of a table of Parquet files."""
+"""One version of a Delta table, behind the methods of a table of Parquet files.
+
+The log says which files the version has, and `delta_log` reads it. The files are read here, with pyarrow. A file does
+not hold its rows as the table has them: it lacks the partition columns and those that were added later, may have the
+others under other names (column mapping), and keeps the rows that a deletion vector removes.
+"""
 
 import functools
-import hashlib
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 
@@ -15,69 +18,16 @@ from sparkfeat.columns.types import is_list, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.sources.delta_log import USE_SPARK, DataFile, read_contents, refuse_zoneless_partitions
 from sparkfeat.sources.parquet import ParquetTable, inspect_all
-from sparkfeat.sources.parquet_footers import File, Group, inspect_file, open_group, read_group, rebased, wanted_fields
+from sparkfeat.sources.parquet_footers import File, Group, inspect_file, read_group, rebased, wanted_fields
 from sparkfeat.storage.delta_versions import Choice, Snapshot, delta_choice
+from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.files import READ_ERRORS, naming, unreadable
 from sparkfeat.storage.paths import Location
 from sparkfeat.storage.stores import retried
 
-# Finds a table's columns in one of its files, which may lack some, and may have them under other names.
-
 _PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 _ID = b"delta.columnMapping.id"
 _STORED_ID = b"PARQUET:field_id"
-
-
-def _physical_name(field: pa.Field, mapping: str) -> str:
-    return field.name if mapping == "none" else field.metadata[_PHYSICAL_NAME].decode()
-
-
-def stored_names(stored: Iterable[pa.Field], fields: Iterable[pa.Field], mapping: str) -> dict[str, str]:
-    """The name that a file has for each of the table's fields. One that was added after it was written has none."""
-    if mapping == "id":
-        by_id = {(field.metadata or {}).get(_STORED_ID): field.name for field in stored}
-        if None in by_id:
-            raise SparkfeatError(f"The table finds its columns by id, but {by_id[None]!r} has none. {USE_SPARK}")
-        found = {field.name: by_id.get(field.metadata[_ID]) for field in fields}
-    else:
-        by_name = {field.name.lower(): field.name for field in stored}
-        found = {field.name: by_name.get(_physical_name(field, mapping).lower()) for field in fields}
-    return {name: stored_name for name, stored_name in found.items() if stored_name is not None}
-
-
-def _conformed(values: pa.Array, type_: pa.DataType, mapping: str) -> pa.Array:
-    """Stored values in the table's type, and with its names for the fields of structs. Dictionaries stay."""
-    if pa.types.is_null(values.type):
-        return pa.nulls(len(values), type_)
-    if pa.types.is_struct(type_):
-        return _conformed_structs(values, type_, mapping)
-    if pa.types.is_map(type_):
-        values = values.view(pa.list_(values.type.field(0)))  # Few of pyarrow's functions take a map.
-        pairs = values.flatten()
-        keys = _conformed(pairs.field(0), type_.key_type, mapping)
-        return pa.MapArray.from_arrays(_offsets(values), keys, _conformed(pairs.field(1), type_.item_type, mapping))
-    if is_list(type_):
-        return pa.ListArray.from_arrays(_offsets(values), _conformed(values.flatten(), type_.value_type, mapping))
-    if type_name(values.type) == type_name(type_):
-        return values
-    return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
-
-
-def _conformed_structs(values: pa.StructArray, type_: pa.StructType, mapping: str) -> pa.Array:
-    names = stored_names(values.type, type_, mapping)
-    children = []
-    for field in type_:
-        stored = values.field(names[field.name]) if field.name in names else pa.nulls(len(values))
-        children.append(_conformed(stored, field.type, mapping))
-    return pa.StructArray.from_arrays(children, [field.name for field in type_], mask=values.is_null())
-
-
-def _offsets(lists: pa.Array) -> pa.Array:
-    """Into the flattened values, with a null for each null list."""
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    return pa.array(np.append(0, np.cumsum(lengths)), pa.int32(), mask=np.append(null_mask(lists), False))
-
-
 _VALUE_BYTES = 8  # Of a column that the file does not store.
 
 
@@ -88,7 +38,7 @@ class _Group(Group):
     stored: Group
     stored_names: Mapping[str, str]  # By the name in the log's schema.
     data: DataFile
-    first_row: int  # Of its file.
+    first_row: int  # Its position in the file, which a deletion vector counts from.
 
 
 class DeltaTable(ParquetTable):
@@ -108,7 +58,7 @@ class DeltaTable(ParquetTable):
         self._paths, schema = _readable_columns(contents.schema, columns or names)
         self.columns = schema.names
         self._wanted = [name for name in self.columns if columns is None or name in columns]
-        self._template = File(self.root, (0, 0), 0, schema, {}, frozenset(), set(), set(), {})
+        self._template = File(self.root, (0, 0), 0, schema)
         by_file = [groups for groups in inspect_all(self.root, self._inspect, contents.files) if groups]
         self.groups = [group for groups in by_file for group in groups]
         self.files = [groups[0].file for groups in by_file] or [self._template]
@@ -120,8 +70,7 @@ class DeltaTable(ParquetTable):
     @property
     def digest(self) -> str:
         """A hash of the version and of the files' stamps."""
-        marks = [asdict(self.snapshot), sorted(file.stamp for file in self.files)]
-        return hashlib.sha256(json.dumps(marks).encode()).hexdigest()
+        return json_digest([asdict(self.snapshot), sorted(file.stamp for file in self.files)])
 
     def require(self, columns: Collection[str]) -> None:
         require_columns(columns, self.columns, f"version {self.snapshot.version} of {self.root}")
@@ -145,11 +94,17 @@ class DeltaTable(ParquetTable):
         except READ_ERRORS as error:
             raise unreadable(data.path, error) from None
         with naming(data.path, ()):
-            names = stored_names(stored.schema, roots, self._mapping)
+            names = _stored_names(stored.schema, roots, self._mapping)
         names = {root: stored_name for root, stored_name in names.items() if root not in data.partitions}
         sources = {name: names.get(self._paths[name][0]) for name in self._wanted}
-        varied = {name for name, source in sources.items() if source in stored.varied}
-        file = replace(self._template, path=data.path, stamp=stored.stamp, changed_at=stored.changed_at, varied=varied)
+        file = replace(
+            self._template,
+            path=data.path,
+            stamp=stored.stamp,
+            changed_at=stored.changed_at,
+            varied={name for name, source in sources.items() if source in stored.varied},
+            encrypted={name for name, source in sources.items() if source in stored.encrypted},
+        )
 
         deleted = data.deleted(sum(group.rows for group in stored_groups)) if data.deletions else np.zeros(0, bool)
         groups = []
@@ -176,14 +131,13 @@ class DeltaTable(ParquetTable):
         kept = None
         if group.rows < stored.rows:
             kept = ~group.data.deleted(group.first_row + stored.rows)[group.first_row :]
+        start = 0
         try:
-            with open_group(stored, dictionaries) as reader:
-                start = 0
-                for batch in read_group(reader, stored, list(names.values()), rows):
-                    mask = None if kept is None else kept[start : start + batch.num_rows]
-                    start += batch.num_rows
-                    if mask is None or mask.any():
-                        yield self._as_in_table(group, list(types), batch, mask)
+            for batch in read_group(stored, list(names.values()), dictionaries, rows):
+                mask = None if kept is None else kept[start : start + batch.num_rows]
+                start += batch.num_rows
+                if mask is None or mask.any():
+                    yield self._as_in_table(group, list(types), batch, mask)
         except FileNotFoundError:
             raise self._vacuumed(stored.file.path) from None
 
@@ -232,3 +186,55 @@ def _readable_columns(schema: pa.Schema, asked: Collection[str]) -> tuple[dict[s
     by_name = {spellings.get(name.lower(), name): place for name, place in found.items()}
     paths = {name: path for name, (path, _) in by_name.items()}
     return paths, pa.schema({name: type_ for name, (_, type_) in by_name.items()})
+
+
+def _physical_name(field: pa.Field, mapping: str) -> str:
+    return field.name if mapping == "none" else field.metadata[_PHYSICAL_NAME].decode()
+
+
+def _stored_names(stored: Iterable[pa.Field], fields: Iterable[pa.Field], mapping: str) -> dict[str, str]:
+    """The name that a file has for each of the table's fields. One that was added after it was written has none."""
+    by_name = {field.name.lower(): field.name for field in stored}
+    found = {field.name: by_name.get(_physical_name(field, mapping).lower()) for field in fields}
+    if mapping == "id":
+        ids = {field.name: (field.metadata or {}).get(_STORED_ID) for field in stored}
+        # Beside the table's columns, a file may have some of the writer's own with no id, such as `_change_type`.
+        for name, id_ in ids.items():
+            if id_ is None and (name in found.values() or not any(ids.values())):
+                raise SparkfeatError(f"The table finds its columns by id, but {name!r} has none. {USE_SPARK}")
+        by_id = {id_: name for name, id_ in ids.items()}
+        found = {field.name: by_id.get(field.metadata[_ID]) for field in fields}
+    return {name: stored_name for name, stored_name in found.items() if stored_name is not None}
+
+
+def _conformed(values: pa.Array, type_: pa.DataType, mapping: str) -> pa.Array:
+    """Stored values in the table's type, and with its names for the fields of structs. Dictionaries stay."""
+    if pa.types.is_null(values.type):
+        return pa.nulls(len(values), type_)
+    if pa.types.is_struct(type_):
+        return _conformed_structs(values, type_, mapping)
+    if pa.types.is_map(type_):
+        values = values.view(pa.list_(values.type.field(0)))  # Few of pyarrow's functions take a map.
+        pairs = values.flatten()
+        keys = _conformed(pairs.field(0), type_.key_type, mapping)
+        return pa.MapArray.from_arrays(_offsets(values), keys, _conformed(pairs.field(1), type_.item_type, mapping))
+    if is_list(type_):
+        return pa.ListArray.from_arrays(_offsets(values), _conformed(values.flatten(), type_.value_type, mapping))
+    if type_name(values.type) == type_name(type_):
+        return values
+    return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
+
+
+def _conformed_structs(values: pa.StructArray, type_: pa.StructType, mapping: str) -> pa.Array:
+    names = _stored_names(values.type, type_, mapping)
+    children = []
+    for field in type_:
+        stored = values.field(names[field.name]) if field.name in names else pa.nulls(len(values))
+        children.append(_conformed(stored, field.type, mapping))
+    return pa.StructArray.from_arrays(children, [field.name for field in type_], mask=values.is_null())
+
+
+def _offsets(lists: pa.Array) -> pa.Array:
+    """Into the flattened values, with a null for each null list."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return pa.array(np.append(0, np.cumsum(lengths)), pa.int32(), mask=np.append(null_mask(lists), False))

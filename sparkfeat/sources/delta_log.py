@@ -1,4 +1,8 @@
-"""Asks the deltalake package what one version of a table consists of."""
+"""Asks the deltalake package what one version of a table consists of: its schema, its files and their deleted rows.
+
+`read_contents` is the way in. Where deltalake would give wrong rows with no error, the table is refused here: it has
+an unknown reader feature, commits that are not yet in the log, or timestamp partitions with no zone.
+"""
 
 import contextlib
 import datetime
@@ -12,10 +16,10 @@ import re
 import subprocess
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -26,47 +30,7 @@ from sparkfeat.storage.delta_versions import LOG, Choice, Snapshot
 from sparkfeat.storage.files import changed_at, open_arrow, read_whole
 from sparkfeat.storage.paths import Location, locate
 from sparkfeat.storage.remote import RemotePath
-
-# deltalake cannot run in a process that was forked from one that had used it, as a notebook's ranks are.
-
-Argument = TypeVar("Argument")
-Result = TypeVar("Result")
-
-_was_forked = False
-
-
-def _outside_fork(function: Callable[[Argument], Result], argument: Argument) -> Result:
-    """Calls a module's function here, or in a new Python if deltalake would fail here."""
-    if not _was_forked:
-        return function(argument)
-    command = [sys.executable, "-c", f"import {__name__} as forks; forks.answer()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    request = pickle.dumps((function, argument))
-    done = subprocess.run(command, input=request, stdout=subprocess.PIPE, env=environment, check=True)
-    result = pickle.loads(done.stdout)
-    if isinstance(result, SparkfeatError):
-        raise result
-    return result
-
-
-def answer() -> None:
-    """What the new Python runs."""
-    function, argument = pickle.load(sys.stdin.buffer)
-    try:
-        result = function(argument)
-    except SparkfeatError as error:
-        result = error
-    pickle.dump(result, sys.stdout.buffer)
-
-
-def _note_fork() -> None:
-    global _was_forked
-    _was_forked = "deltalake" in sys.modules
-
-
-if hasattr(os, "register_at_fork"):  # Windows has no fork.
-    os.register_at_fork(after_in_child=_note_fork)
-
+from sparkfeat.storage.stores import s3_endpoint
 
 USE_SPARK = "Read it with Spark, and give the DataFrame in place of the path."
 
@@ -76,6 +40,8 @@ _STAGING_FOLDERS = ("_commits", "_staged_commits")  # In the log. A coordinator 
 _COMMIT = re.compile(r"(?P<version>\d{20})(\.[\w-]+)?\.json")
 _ZONELESS_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
 
+_was_forked = False
+
 
 class UnreadableTableError(SparkfeatError):
     """The log cannot be read here, though Spark may read it."""
@@ -83,6 +49,8 @@ class UnreadableTableError(SparkfeatError):
 
 @dataclass(frozen=True)
 class DataFile:
+    """One Parquet file of a version."""
+
     path: Location
     partitions: dict[str, pa.Scalar]  # By the names in the table's schema.
     deletions: bytes  # Compressed, with a bit for each row. Empty if there are none.
@@ -98,7 +66,9 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class _Contents:
+class Contents:
+    """One version of a table, as its log describes it."""
+
     snapshot: Snapshot
     schema: pa.Schema
     mapping: str  # How a column is found in the files: by its own name ("none"), by a physical "name", or by "id".
@@ -106,7 +76,7 @@ class _Contents:
 
     @property
     def digest(self) -> str:
-        """It tells two copies of a folder apart that have since had different commits, and so have equal snapshots."""
+        """Tells two copies of a table apart that have since had different commits. Their snapshots may be equal."""
         files = sorted((file.path.name, file.deletions_checksum) for file in self.files)
         return hashlib.sha256(repr([self.schema.names, files]).encode()).hexdigest()
 
@@ -115,16 +85,42 @@ def can_read_logs() -> bool:
     return importlib.util.find_spec("deltalake") is not None
 
 
-def read_contents(choice: Choice) -> _Contents:
-    return _outside_fork(_read_contents, choice)
+def read_contents(choice: Choice) -> Contents:
+    """deltalake cannot run in a fork of a process that has used it, as a notebook's ranks are. A new Python can."""
+    if not _was_forked:
+        return _read_contents(choice)
+    command = [sys.executable, "-c", f"import {__name__} as log; log._answer_parent()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, input=pickle.dumps(choice), stdout=subprocess.PIPE, env=environment, check=True)
+    result = pickle.loads(done.stdout)
+    if isinstance(result, SparkfeatError):
+        raise result
+    return result
 
 
-def _read_contents(choice: Choice) -> _Contents:
+def _answer_parent() -> None:
+    try:
+        answer = pickle.dumps(_read_contents(pickle.load(sys.stdin.buffer)))
+    except SparkfeatError as error:
+        answer = pickle.dumps(error)
+    sys.stdout.buffer.write(answer)
+
+
+def _note_fork() -> None:
+    global _was_forked
+    _was_forked = "deltalake" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _read_contents(choice: Choice) -> Contents:
     with _explaining(choice):
         table = _open(choice)
         schema = pa.schema(table.schema().to_arrow())
         snapshot = Snapshot(table.metadata().id, table.version())
-        return _Contents(snapshot, schema, _mapping_of(table), _files(table, choice.folder))
+        return Contents(snapshot, schema, _mapping_of(table), _files(table, choice.folder))
 
 
 def _mapping_of(table: Any) -> str:
@@ -136,14 +132,17 @@ def _mapping_of(table: Any) -> str:
 
 
 def _open(choice: Choice) -> Any:
+    """Returns deltalake's table at the chosen version."""
     require_extra("delta", "deltalake")
     from deltalake import DeltaTable
 
     folder = choice.folder
-    if isinstance(folder, RemotePath) and folder.has_own_filesystem:
-        raise _unreadable(folder, "deltalake takes a store's keys from the environment, and not from a filesystem")
-    url = str(folder) if isinstance(folder, RemotePath) else folder.resolve().as_uri()
-    open_version = functools.partial(DeltaTable, url, storage_options=_storage_options(folder))
+    if escape := re.search("%[0-9a-fA-F]{2}", str(folder.resolve())):  # It would read the log of `a b` for `a%20b`.
+        raise _unreadable(folder, f"deltalake takes the {escape[0]} in its path for an escape. Rename that folder")
+    if isinstance(folder, RemotePath):
+        open_version = functools.partial(DeltaTable, _escaped_url(folder), storage_options=_storage_options(folder))
+    else:
+        open_version = functools.partial(DeltaTable, folder.resolve().as_uri())
     version = choice.version
     if choice.time is not None:
         version = _version_at(open_version(), folder, choice.time)
@@ -175,12 +174,21 @@ def _refuse_staged_commits(folder: Location, latest: int) -> None:
             )
 
 
-def _storage_options(folder: Location) -> dict[str, str]:
-    """deltalake is to reach the endpoint that pyarrow does."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if not endpoint or not str(folder).startswith("s3"):
-        return {}
-    return {"aws_endpoint_url": endpoint, "allow_http": str(endpoint.startswith("http:")).lower()}
+def _escaped_url(folder: RemotePath) -> str:
+    """deltalake parses its URL, so a bare `#` or `?` would end the key."""
+    return f"{folder._scheme}://{folder._host}{quote(str(folder._key))}"
+
+
+def _storage_options(folder: RemotePath) -> dict[str, str]:
+    """Sends deltalake where pyarrow goes. pyarrow asks S3 for a bucket's region, but deltalake does not."""
+    if folder._has_own_filesystem:
+        raise _unreadable(folder, "deltalake takes a store's keys from the environment, and not from a filesystem")
+    options = {}
+    if region := getattr(folder._filesystem, "region", None):
+        options["aws_region"] = region
+    if endpoint := s3_endpoint(folder._scheme):
+        options |= {"aws_endpoint_url": endpoint, "allow_http": str(endpoint.startswith("http:")).lower()}
+    return options
 
 
 def _version_at(table: Any, folder: Location, time: datetime.datetime) -> int:
@@ -256,7 +264,21 @@ def _deletion_vectors(table: Any, actions: pa.Table, folder: Location) -> list[d
     return [None] * actions.num_rows
 
 
-def refuse_zoneless_partitions(folder: Location, contents: _Contents, columns: Mapping[str, str]) -> None:
+def _located(url: str) -> Location:
+    return locate(url if url.startswith("file:") else unquote(url))
+
+
+def _deletions(table: Any) -> dict[Location, tuple[bytes, int]]:
+    """`DataFile.deletions` and the number of deleted rows, by file."""
+    found = {}
+    for batch in map(pa.record_batch, table.deletion_vectors()):
+        for url, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
+            deleted = ~kept.values.to_numpy(zero_copy_only=False)
+            found[_located(url)] = zlib.compress(np.packbits(deleted).tobytes(), 1), int(deleted.sum())
+    return found
+
+
+def refuse_zoneless_partitions(folder: Location, contents: Contents, columns: Mapping[str, str]) -> None:
     """Refuses timestamp partitions that the log gives with no zone, as Spark once wrote them in its session's zone.
 
     deltalake reads those as UTC, and does not tell which they are. That is right only for what it wrote itself.
@@ -265,14 +287,14 @@ def refuse_zoneless_partitions(folder: Location, contents: _Contents, columns: M
         columns: The name of each such column, by its name in the log.
     """
     names = {file.path.name for file in contents.files}
-    for path, values in _partitions_of_others(folder / LOG, contents.snapshot.version):
+    for path, values in _partitions_from_other_writers(folder / LOG, contents.snapshot.version):
         for stored, text in values.items():
             if stored in columns and _ZONELESS_TIME.fullmatch(text or "") and unquote(path).split("/")[-1] in names:
                 cause = f"its timestamp partition {columns[stored]!r} holds {text!r}, in a zone that the log leaves out"
                 raise _unreadable(folder, cause)
 
 
-def _partitions_of_others(log: Location, version: int) -> Iterator[tuple[str, dict[str, str | None]]]:
+def _partitions_from_other_writers(log: Location, version: int) -> Iterator[tuple[str, dict[str, str | None]]]:
     """Yields the path and the partition values, as text, of each file that another writer than deltalake added."""
     files: list[Location] = list(log.iterdir())
     has_other_writer = False
@@ -292,20 +314,6 @@ def _partitions_of_others(log: Location, version: int) -> Iterator[tuple[str, di
                 rows = pq.ParquetFile(content).read(["add.path", "add.partitionValues"]).to_pylist()
             adds = (row["add"] for row in rows if row.get("add"))
             yield from ((add["path"], dict(add["partitionValues"])) for add in adds)
-
-
-def _located(url: str) -> Location:
-    return locate(url if url.startswith("file:") else unquote(url))
-
-
-def _deletions(table: Any) -> dict[Location, tuple[bytes, int]]:
-    """`DataFile.deletions` and the number of deleted rows, by file."""
-    found = {}
-    for batch in map(pa.record_batch, table.deletion_vectors()):
-        for url, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
-            deleted = ~kept.values.to_numpy(zero_copy_only=False)
-            found[_located(url)] = zlib.compress(np.packbits(deleted).tobytes(), 1), int(deleted.sum())
-    return found
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
-"""A table of Parquet files that anyone wrote: its row groups, its types and its raw rows."""
+"""A table of Parquet files that anyone wrote: its row groups, its types and its raw rows.
+
+The files may disagree on a column's type, and on the case of its name. `ParquetTable` gives each column one name, and
+reads rows in their file's types, which the encoder takes as they are. `UniformTable` also casts them to one schema, as
+a DataFrame needs.
+"""
 
 import contextlib
 import functools
-import hashlib
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,12 +27,13 @@ from sparkfeat.sources.parquet_footers import (
     has_values,
     inspect_file,
     name_to_read,
-    open_group,
     read_group,
     rebased,
+    refuse_encrypted,
     renamed,
 )
 from sparkfeat.storage.delta_versions import Snapshot
+from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.files import READ_ERRORS, naming, require_all_rows, unreadable
 from sparkfeat.storage.listing import (
     are_java_numbers,
@@ -44,9 +48,10 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.storage.remote import RemotePath
 from sparkfeat.storage.stores import resumed, retried
 
-# One name and one type for a column that the files of a table store in several ways.
+_REQUESTS = 16  # For footers in a store, at one time.
+_UNIFORM_BATCH_BYTES = 32 << 20
 
-_PLAIN = {
+_SPARK_TYPES = {
     "uint8": pa.int16(),
     "uint16": pa.int32(),
     "uint32": pa.int64(),
@@ -57,78 +62,6 @@ _PLAIN = {
     "date": pa.date32(),
 }
 
-
-def respelled_names(names: Sequence[str], table_names: dict[str, str]) -> dict[str, str]:
-    """Maps each of a file's names to the table's spelling, where they differ in case. Spark matches them so.
-
-    `table_names` maps lower case to the spellings seen so far, and gains the new ones. Names that differ only by case
-    within one file stay as they are.
-    """
-    counts = Counter(name.lower() for name in names)
-    respelled = {}
-    for name in names:
-        if counts[name.lower()] == 1:
-            table_name = table_names.setdefault(name.lower(), name)
-            if table_name != name:
-                respelled[name] = table_name
-    return respelled
-
-
-def merged_type(column: str, types: Iterable[pa.DataType]) -> pa.DataType:
-    """The type that can hold the values of all of `types`, with no dictionaries and times in microseconds."""
-    distinct = list(dict.fromkeys(map(plain_type, types)))
-    if len(distinct) == 1:
-        return distinct[0]
-    families = {family(element(type_name(type_))) for type_ in distinct} - {"null"}
-    all_exact = all(pa.types.is_integer(type_) or pa.types.is_decimal(type_) for type_ in distinct)
-    if all_exact and any(map(pa.types.is_decimal, distinct)):
-        places = max(getattr(type_, "scale", 0) for type_ in distinct)
-        return pa.decimal128(38, places)
-    not_null = [type_ for type_ in distinct if element(type_name(type_)) != "null"]
-    if families <= {"number"} or families == {None} or len(not_null) == 1:
-        with contextlib.suppress(pa.ArrowException):
-            schemas = [pa.schema({column: type_}) for type_ in distinct]
-            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    names = sorted(set(map(type_name, distinct)) - {"null"})
-    raise SparkfeatError(f"Column {column!r} has the types {listed(names)} in different files. Give it one.")
-
-
-def plain_type(type_: pa.DataType) -> pa.DataType:
-    """The type as Spark has it: signed integers, 32-bit offsets, no dictionaries and times in microseconds."""
-    if pa.types.is_dictionary(type_):
-        return plain_type(type_.value_type)
-    if isinstance(type_, pa.BaseExtensionType):
-        return plain_type(type_.storage_type)
-    if is_list(type_):
-        return pa.list_(plain_type(type_.value_type))
-    if pa.types.is_map(type_):
-        return pa.map_(plain_type(type_.key_type), plain_type(type_.item_type))
-    if pa.types.is_struct(type_):
-        return pa.struct(field.with_type(plain_type(field.type)).remove_metadata() for field in type_)
-    if pa.types.is_timestamp(type_):
-        return pa.timestamp("us", type_.tz and "UTC")
-    if pa.types.is_decimal(type_) and type_.precision <= 38:
-        return pa.decimal128(type_.precision, type_.scale)
-    return _PLAIN.get(type_name(type_), type_)
-
-
-def _converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
-    """Casts, losing nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
-    if values.null_count == len(values):
-        return pa.nulls(len(values), type_)
-    found = element(type_name(values.type))
-    if element(type_name(type_)) == "float64" and (found == "float32" or stem(found) == "decimal"):
-        values = values.cast(_of_text(type_))
-    if pa.types.is_float16(values.type):
-        values = pa.array(values.to_numpy(zero_copy_only=False).astype("float32"), from_pandas=True)
-    return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
-
-
-def _of_text(type_: pa.DataType) -> pa.DataType:
-    return pa.list_(_of_text(type_.value_type)) if is_list(type_) else pa.string()
-
-
-_REQUESTS = 16
 
 T = TypeVar("T")
 
@@ -163,7 +96,7 @@ class ParquetTable:
         # The first file with each layout of columns stands for the others.
         by_layout: dict[tuple[object, ...], File] = {}
         for file in self.files:
-            layout = (id(file.schema), frozenset(file.int96), tuple(file.partitions))
+            layout = (id(file.schema), frozenset(file.int96), frozenset(file.encrypted), tuple(file.partitions))
             by_layout.setdefault(layout, file)
         self.distinct_files = sorted(by_layout.values(), key=lambda file: file.path)
         self.columns = list(dict.fromkeys(name for file in self.distinct_files for name in file.columns))
@@ -173,12 +106,15 @@ class ParquetTable:
         """A hash of the files' relative paths and stamps."""
         depth = len(self.root.parts)
         stamps = [("/".join(file.path.parts[depth:]) or ".", file.stamp) for file in self.files]
-        return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+        return json_digest(stamps)
 
     def require(self, columns: Sequence[str]) -> None:
-        """Refuses a column that any file lacks."""
+        """Refuses a column that any file lacks, or has encrypted."""
+        # A field that is null throughout may be a misspelling: see `wanted_fields`.
+        present = {name for file in self.distinct_files for name in file.columns if not _is_null_field(file, name)}
         for file in self.distinct_files:
-            missing = set(self.columns).intersection(columns).difference(file.columns)
+            refuse_encrypted(file.path, file.encrypted, columns)
+            missing = present.intersection(columns).difference(file.columns)
             if missing:
                 name = min(missing)
                 raise SparkfeatError(
@@ -193,11 +129,11 @@ class ParquetTable:
 
     def merged_type(self, column: str) -> pa.DataType:
         try:
-            return merged_type(column, self.stored_types(column))
+            return _merged_type(column, self.stored_types(column))
         except SparkfeatError:  # pandas stores a column of nothing but nulls as doubles, beside text in other files.
             files = [file for file in self.files if column in file.schema.names]
             with_values = [file for file in files if has_values(file, column)] or files[:1]
-            return merged_type(column, [file.type(column) for file in with_values])
+            return _merged_type(column, [file.type(column) for file in with_values])
 
     @property
     def partitioned_files(self) -> list[Location]:
@@ -246,6 +182,7 @@ class ParquetTable:
         """
         group = self.groups[number]
         file = group.file
+        refuse_encrypted(file.path, file.encrypted, types)
         stored_row_bytes = sum(group.sizes.values()) // group.rows
         rows = max(1, chunk_bytes // max(row_bytes, stored_row_bytes))
         text = []
@@ -267,13 +204,12 @@ class ParquetTable:
         for stored_name, name in stored.items():
             if (name in text or name in file.repeated) and stored_name not in file.fields:
                 dictionaries.append(file.repeated.get(name, stored_name))
-        with open_group(group, dictionaries) as reader:
-            paths = {name: path for name, path in file.fields.items() if name in stored}
-            asked = [name_to_read(reader.schema_arrow, paths[name]) if name in paths else name for name in stored]
-            batches = read_group(reader, group, list(dict.fromkeys(asked)), rows)
-            if paths:
-                batches = map(functools.partial(_with_fields, list(stored), paths), batches)
-            yield from map(functools.partial(self._completed, file, stored, types), batches)
+        paths = {name: path for name, path in file.fields.items() if name in stored}
+        asked = [name_to_read(file, paths[name]) if name in paths else name for name in stored]
+        batches = read_group(group, list(dict.fromkeys(asked)), dictionaries, rows)
+        if paths:
+            batches = map(functools.partial(_with_fields, list(stored), paths), batches)
+        yield from map(functools.partial(self._completed, file, stored, types), batches)
 
     def _completed(
         self, file: File, names: Mapping[str, str], types: Mapping[str, str], batch: pa.RecordBatch
@@ -332,6 +268,26 @@ def _with_table_names(files: list[tuple[File, list[Group]]], names: Collection[s
     return result
 
 
+def respelled_names(names: Sequence[str], table_names: dict[str, str]) -> dict[str, str]:
+    """Maps each of a file's names to the table's spelling, where they differ in case. Spark matches them so.
+
+    `table_names` maps lower case to the spellings seen so far, and gains the new ones. Names that differ only by case
+    within one file stay as they are.
+    """
+    counts = Counter(name.lower() for name in names)
+    respelled = {}
+    for name in names:
+        if counts[name.lower()] == 1:
+            table_name = table_names.setdefault(name.lower(), name)
+            if table_name != name:
+                respelled[name] = table_name
+    return respelled
+
+
+def _is_null_field(file: File, name: str) -> bool:
+    return file.stored_names.get(name, name) in file.fields and element(type_name(file.type(name))) == "null"
+
+
 def _with_fields(names: list[str], paths: Mapping[str, Path], batch: pa.RecordBatch) -> pa.RecordBatch:
     """The named columns, of which those in `paths` come out of their structs."""
     columns = []
@@ -347,13 +303,10 @@ def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield batches.pop(0)
 
 
-# A table's rows in one schema that Spark can hold, however its files differ.
-
-_BATCH_BYTES = 32 << 20
-
-
 class UniformTable:
-    """A column that a file lacks is null in its rows. The partition columns come last.
+    """A table's rows in one schema that Spark can hold, however its files differ.
+
+    A column that a file lacks is null in its rows. The partition columns come last.
 
     Args:
         text_partitions: The partition columns to keep as text, whatever Spark would take them for.
@@ -379,7 +332,7 @@ class UniformTable:
     def read(self, group: int) -> Iterator[pa.RecordBatch]:
         file = self.table.groups[group].file
         file_types = {name: self._partition_types.get(name, "") for name in file.columns if name in self.types}
-        for batch in self.table.scan(group, file_types, _BATCH_BYTES):
+        for batch in self.table.scan(group, file_types, _UNIFORM_BATCH_BYTES):
             columns = [_column(batch, name, type_, file.path) for name, type_ in self.types.items()]
             yield pa.record_batch(columns, names=list(self.types))
 
@@ -397,13 +350,6 @@ class UniformTable:
         return pa.string() if is_foreign(type_) else type_
 
 
-def is_foreign(type_: pa.DataType) -> bool:
-    """Whether some Spark that we support cannot read the type from Parquet."""
-    is_nanoseconds = pa.types.is_timestamp(type_) and type_.unit == "ns"
-    is_too_long = pa.types.is_decimal(type_) and type_.precision > 38
-    return is_nanoseconds or is_too_long or pa.types.is_time(type_) or pa.types.is_float16(type_)
-
-
 def _partition_type(texts: Collection[str | None]) -> str:
     """The one that Spark's reader would give. A time stays text, since a folder's name gives no zone."""
     type_ = "float64" if are_java_numbers(texts) else inferred_type(texts)
@@ -419,3 +365,64 @@ def _column(batch: pa.RecordBatch, name: str, type_: pa.DataType, file: object) 
         raise SparkfeatError(
             f"{file}: column {name!r} cannot become {type_}, which the other files need ({error}). Give it one type."
         ) from None
+
+
+def _merged_type(column: str, types: Iterable[pa.DataType]) -> pa.DataType:
+    """The type that can hold the values of all of `types`, with no dictionaries and times in microseconds."""
+    distinct = list(dict.fromkeys(map(spark_type, types)))
+    if len(distinct) == 1:
+        return distinct[0]
+    families = {family(element(type_name(type_))) for type_ in distinct} - {"null"}
+    all_exact = all(pa.types.is_integer(type_) or pa.types.is_decimal(type_) for type_ in distinct)
+    if all_exact and any(map(pa.types.is_decimal, distinct)):
+        places = max(getattr(type_, "scale", 0) for type_ in distinct)
+        return pa.decimal128(38, places)
+    not_null = [type_ for type_ in distinct if element(type_name(type_)) != "null"]
+    if families <= {"number"} or families == {None} or len(not_null) == 1:
+        with contextlib.suppress(pa.ArrowException):
+            schemas = [pa.schema({column: type_}) for type_ in distinct]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    names = sorted(set(map(type_name, distinct)) - {"null"})
+    raise SparkfeatError(f"Column {column!r} has the types {listed(names)} in different files. Give it one.")
+
+
+def spark_type(type_: pa.DataType) -> pa.DataType:
+    """The type as Spark has it: signed integers, 32-bit offsets, no dictionaries and times in microseconds."""
+    if pa.types.is_dictionary(type_):
+        return spark_type(type_.value_type)
+    if isinstance(type_, pa.BaseExtensionType):
+        return spark_type(type_.storage_type)
+    if is_list(type_):
+        return pa.list_(spark_type(type_.value_type))
+    if pa.types.is_map(type_):
+        return pa.map_(spark_type(type_.key_type), spark_type(type_.item_type))
+    if pa.types.is_struct(type_):
+        return pa.struct(field.with_type(spark_type(field.type)).remove_metadata() for field in type_)
+    if pa.types.is_timestamp(type_):
+        return pa.timestamp("us", type_.tz and "UTC")
+    if pa.types.is_decimal(type_) and type_.precision <= 38:
+        return pa.decimal128(type_.precision, type_.scale)
+    return _SPARK_TYPES.get(type_name(type_), type_)
+
+
+def is_foreign(type_: pa.DataType) -> bool:
+    """Whether some Spark that we support cannot read the type from Parquet."""
+    is_nanoseconds = pa.types.is_timestamp(type_) and type_.unit == "ns"
+    is_too_long = pa.types.is_decimal(type_) and type_.precision > 38
+    return is_nanoseconds or is_too_long or pa.types.is_time(type_) or pa.types.is_float16(type_)
+
+
+def _converted(values: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Casts, losing nothing but nanoseconds. A float32 0.7 becomes the double 0.7, which is what was meant."""
+    if values.null_count == len(values):
+        return pa.nulls(len(values), type_)
+    found = element(type_name(values.type))
+    if element(type_name(type_)) == "float64" and (found == "float32" or stem(found) == "decimal"):
+        values = values.cast(_of_text(type_))
+    if pa.types.is_float16(values.type):
+        values = pa.array(values.to_numpy(zero_copy_only=False).astype("float32"), from_pandas=True)
+    return values.cast(options=pc.CastOptions(type_, allow_time_truncate=True))
+
+
+def _of_text(type_: pa.DataType) -> pa.DataType:
+    return pa.list_(_of_text(type_.value_type)) if is_list(type_) else pa.string()

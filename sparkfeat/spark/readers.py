@@ -16,7 +16,7 @@ from sparkfeat.columns.types import is_list, is_vector
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.sources.delta import DeltaTable
 from sparkfeat.sources.delta_log import read_contents
-from sparkfeat.sources.parquet import ParquetTable, UniformTable, is_foreign, plain_type
+from sparkfeat.sources.parquet import ParquetTable, UniformTable, is_foreign, spark_type
 from sparkfeat.sources.text.chunks import Piece
 from sparkfeat.sources.text.table import Conversion
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
@@ -147,7 +147,7 @@ def spark_reads_alike(table: ParquetTable, needed: Collection[str]) -> bool:
                 if is_foreign(type_) or (pa.types.is_null(type_) and name in needed):
                     return False
                 # Every file must agree with the first on the leaf's spelling and type.
-                leaf = (path, plain_type(type_))
+                leaf = (path, spark_type(type_))
                 if leaves.setdefault(path.lower(), leaf) != leaf:
                     return False
     return True

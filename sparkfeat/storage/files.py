@@ -35,16 +35,16 @@ Content = bytes | Chunked
 
 
 def open_arrow(path: Location) -> pa.NativeFile:
-    return path.open_arrow() if isinstance(path, RemotePath) else pa.OSFile(str(path))
+    return path._open_arrow() if isinstance(path, RemotePath) else pa.OSFile(str(path))
 
 
 def size_of(path: Location) -> int:
-    return int(path.info.size or 0) if isinstance(path, RemotePath) else path.stat().st_size
+    return int(path._info.size or 0) if isinstance(path, RemotePath) else path.stat().st_size
 
 
 def changed_at(path: Location) -> int:
     """The time of the last change in nanoseconds, or 0 where the store keeps none."""
-    return int(path.info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
+    return int(path._info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
 
 
 def reason(error: object) -> str:
@@ -107,7 +107,7 @@ def writing_whole(path: Location) -> Iterator[BinaryIO]:
 def move(source: Location, target: Location) -> None:
     """Moves a file, and replaces the target."""
     if isinstance(source, RemotePath) and isinstance(target, RemotePath):
-        source.move(target)
+        source._move(target)
         return
     try:
         os.replace(str(source), str(target))
@@ -124,7 +124,7 @@ def remove(path: Location) -> None:
     if not path.is_dir():
         path.unlink()
     elif isinstance(path, RemotePath):
-        path.remove_folder()
+        path._remove_folder()
     else:
         shutil.rmtree(path)
 
@@ -135,7 +135,7 @@ def remove_if_empty(folder: Location) -> None:
 
 
 def _writing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
-    return path.writing() if isinstance(path, RemotePath) else _drafting(path)
+    return path._writing() if isinstance(path, RemotePath) else _drafting(path)
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def local_path(path: PathLike) -> Path:
 def spark_url(path: Location) -> str:
     """The same place for Spark, which would take a bare path to the cluster's default file system."""
     if isinstance(path, RemotePath):
-        if path.has_own_filesystem:
+        if path._has_own_filesystem:
             raise SparkfeatError(
                 f"Spark cannot use the filesystem of {path}, and might take that URL for another place. "
                 "Give Spark's Hadoop settings the same endpoint and keys, and pass the URL as text."
@@ -94,7 +94,7 @@ def is_on_disk(path: Location) -> bool:
 
 def as_text(path: Location) -> str | None:
     """The text that `locate` turns back into this path. There is none for a path with its own filesystem."""
-    return None if isinstance(path, RemotePath) and path.has_own_filesystem else str(path)
+    return None if isinstance(path, RemotePath) and path._has_own_filesystem else str(path)
 
 
 def spark_pattern(path: Location) -> str:

@@ -27,33 +27,9 @@ from sparkfeat.storage.stores import (
     retried,
 )
 
-_SPOOL_BYTES = 64 << 20
+_IN_MEMORY_BYTES = 64 << 20  # A larger file waits on the disk for its upload.
 
 T = TypeVar("T")
-
-
-class _Listing:
-    """What a listing said of each path. It saves a request for each file, until this process changes the file."""
-
-    _live: ClassVar["weakref.WeakSet[_Listing]"] = weakref.WeakSet()
-    _lock = threading.Lock()
-
-    def __init__(self, infos: dict[tuple[str, ...], fs.FileInfo]) -> None:
-        self.infos = infos  # By `RemotePath._identity`.
-        with self._lock:
-            self._live.add(self)
-
-    @classmethod
-    def forget(cls, identity: tuple[str, ...], with_contents: bool) -> None:
-        """Drops a path from every listing, with the folders above it, which can vanish with their last file."""
-        above = [identity[:length] for length in range(1, len(identity))]
-        with cls._lock:
-            for listing in cls._live:
-                stale = [*above, identity]
-                if with_contents:
-                    stale += [key for key in listing.infos if key[: len(identity)] == identity]
-                for key in stale:
-                    listing.infos.pop(key, None)
 
 
 @functools.total_ordering
@@ -87,14 +63,14 @@ class RemotePath:
         if not parts:
             raise SparkfeatError(f"A RemotePath needs a URL such as 's3://bucket/folder', but got {url!r}.")
         scheme, host, key = parts.groups()
-        self.scheme = scheme.lower()
+        self._scheme = scheme.lower()
         self._host = host
         self._key = PurePosixPath("/", key.lstrip("/"))
         self._given = None if filesystem is None else as_arrow(filesystem)
         self._listing: _Listing | None = None
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self._host}{self._key}".removesuffix("/")
+        return f"{self._scheme}://{self._host}{self._key}".removesuffix("/")
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
@@ -114,17 +90,13 @@ class RemotePath:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_listing": None}
 
-    # What follows is not part of the public interface.
+    # These mirror `pathlib.Path`, so that the package's code takes either class.
 
     name = property(lambda self: self._key.name)
     stem = property(lambda self: self._key.stem)
     suffix = property(lambda self: self._key.suffix)
     suffixes = property(lambda self: self._key.suffixes)
     parts = property(lambda self: self._key.parts)
-
-    @property
-    def has_own_filesystem(self) -> bool:
-        return self._given is not None
 
     @property
     def parent(self) -> "RemotePath":
@@ -144,18 +116,13 @@ class RemotePath:
         return self
 
     def exists(self) -> bool:
-        return bool(self.info.type != fs.FileType.NotFound)
+        return bool(self._info.type != fs.FileType.NotFound)
 
     def is_file(self) -> bool:
-        return bool(self.info.type == fs.FileType.File)
+        return bool(self._info.type == fs.FileType.File)
 
     def is_dir(self) -> bool:
-        return bool(self.info.type == fs.FileType.Directory)
-
-    @property
-    def info(self) -> fs.FileInfo:
-        listed = self._listing and self._listing.infos.get(self._identity)
-        return listed or self._ask(lambda: self._store.info(self._path))
+        return bool(self._info.type == fs.FileType.Directory)
 
     def iterdir(self, recursive: bool = False) -> list["RemotePath"]:
         """Lists a folder. A missing folder is empty."""
@@ -163,35 +130,12 @@ class RemotePath:
         listing = _Listing({(self / name)._identity: info for name, info in children.items()})
         return [self._at(self._key / name, listing) for name in children]
 
-    def open_arrow(self) -> pa.NativeFile:
-        with self._naming_missing():
-            return self._store.open(self._path)
-
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return io.BufferedReader(self.open_arrow())
+        return io.BufferedReader(self._open_arrow())
 
     def read_bytes(self) -> bytes:
         with self._naming_missing():
             return self._store.read(self._path)
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[BinaryIO]:
-        """Opens a file for writing. It is uploaded only once whole, since a stream closed by an error is stored too."""
-        with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-            yield spool  # type: ignore[misc]
-            size = spool.seek(0, os.SEEK_END)
-            spool.seek(0)
-            with self._changing():
-                self._store.write(self._path, spool, size)
-
-    def move(self, target: "RemotePath") -> None:
-        """Moves a file. It replaces the target, and creates the target's folder."""
-        with self._changing(), target._changing(), self._naming_missing():
-            if self._identity[:2] == target._identity[:2]:
-                self._store.move(self._path, target._path)
-            else:
-                self._store.stream(self._path, target._store, target._path)
-                self._store.delete(self._path)
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
@@ -201,7 +145,39 @@ class RemotePath:
             if not missing_ok:
                 raise
 
-    def remove_folder(self) -> None:
+    @property
+    def _has_own_filesystem(self) -> bool:
+        return self._given is not None
+
+    @property
+    def _info(self) -> fs.FileInfo:
+        listed = self._listing and self._listing.infos.get(self._identity)
+        return listed or self._ask(lambda: self._store.info(self._path))
+
+    def _open_arrow(self) -> pa.NativeFile:
+        with self._naming_missing():
+            return self._store.open(self._path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[BinaryIO]:
+        """Opens a file for writing. It is uploaded only once whole, since a stream closed by an error is stored too."""
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as draft:
+            yield draft  # type: ignore[misc]
+            size = draft.seek(0, os.SEEK_END)
+            draft.seek(0)
+            with self._changing():
+                self._store.write(self._path, draft, size)
+
+    def _move(self, target: "RemotePath") -> None:
+        """Moves a file. It replaces the target, and creates the target's folder."""
+        with self._changing(), target._changing(), self._naming_missing():
+            if self._identity[:2] == target._identity[:2]:
+                self._store.move(self._path, target._path)
+            else:
+                self._store.stream(self._path, target._store, target._path)
+                self._store.delete(self._path)
+
+    def _remove_folder(self) -> None:
         """Deletes a folder with all that is in it. A missing folder is no error."""
         with self._changing(with_contents=True):
             self._store.delete_folder(self._path)
@@ -209,17 +185,21 @@ class RemotePath:
     @property
     def _identity(self) -> tuple[str, ...]:
         """The scheme, the host and the parts of the key. Aliases such as `s3a` and `s3` give the same."""
-        return ALIASES.get(self.scheme, self.scheme), self._host, *self._key.parts
+        return ALIASES.get(self._scheme, self._scheme), self._host, *self._key.parts
+
+    @property
+    def _filesystem(self) -> fs.FileSystem:
+        return self._given or default_filesystem(*self._identity[:2])
 
     @property
     def _store(self) -> Store:
-        return Store(self._given or default_filesystem(*self._identity[:2]), self.scheme)
+        return Store(self._filesystem, self._scheme)
 
     @property
     def _path(self) -> str:
-        return filesystem_path(self.scheme, self._host, self._key, self.has_own_filesystem)
+        return filesystem_path(self._scheme, self._host, self._key, self._has_own_filesystem)
 
-    def _at(self, key: PurePosixPath, listing: _Listing | None = None) -> "RemotePath":
+    def _at(self, key: PurePosixPath, listing: "_Listing | None" = None) -> "RemotePath":
         """Another path on the same host and filesystem."""
         other = object.__new__(RemotePath)
         vars(other).update(vars(self), _key=key, _listing=listing)
@@ -252,3 +232,27 @@ class RemotePath:
                 advice += " On Databricks, Python does not get Spark's access to a store: give a path in /Volumes."
             failure = StoreError if isinstance(error, StoreError) else SparkfeatError
             raise failure(f"Cannot reach {self}: {str(cause).rstrip('.')}. {advice}") from cause
+
+
+class _Listing:
+    """What a listing said of each path. It saves a request for each file, until this process changes the file."""
+
+    _live: ClassVar["weakref.WeakSet[_Listing]"] = weakref.WeakSet()
+    _lock = threading.Lock()
+
+    def __init__(self, infos: dict[tuple[str, ...], fs.FileInfo]) -> None:
+        self.infos = infos  # By `RemotePath._identity`.
+        with self._lock:
+            self._live.add(self)
+
+    @classmethod
+    def forget(cls, identity: tuple[str, ...], with_contents: bool) -> None:
+        """Drops a path from every listing, with the folders above it, which can vanish with their last file."""
+        above = [identity[:length] for length in range(1, len(identity))]
+        with cls._lock:
+            for listing in cls._live:
+                stale = [*above, identity]
+                if with_contents:
+                    stale += [key for key in listing.infos if key[: len(identity)] == identity]
+                for key in stale:
+                    listing.infos.pop(key, None)

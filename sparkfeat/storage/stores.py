@@ -1,4 +1,9 @@
-"""File operations with one meaning on every store, where pyarrow's filesystems differ."""
+"""File operations with one meaning on every store, where pyarrow's filesystems differ.
+
+`Store` has the operations, and `RemotePath` calls them. After it come the way from a URL to a filesystem, and the
+retries after a transient failure. fsspec's interface cannot stand in for `Store`: over pyarrow it has the same
+differences, and it takes a store that does not answer for a missing file.
+"""
 
 import contextlib
 import errno
@@ -20,11 +25,10 @@ from pyarrow import fs
 
 from sparkfeat.errors import SparkfeatError, StoreError
 
-# What a store's URL names: the kind of store, the filesystem that reaches it, and a path on that filesystem.
-
 URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://([^/]*)(.*)", re.DOTALL)
 ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 
+# By a URL's scheme, or by the type name of one of pyarrow's filesystems.
 _KINDS = {
     **dict.fromkeys(["s3", "s3a", "s3n"], "s3"),
     **dict.fromkeys(["gs", "gcs"], "gcs"),
@@ -33,77 +37,23 @@ _KINDS = {
 }
 
 
-def _store_kind(scheme: str) -> str | None:
-    """`s3`, `gcs`, `azure` or `hdfs`, for a URL's scheme or the type name of one of pyarrow's filesystems."""
-    return _KINDS.get(scheme)
-
-
-def filesystem_path(scheme: str, host: str, key: PurePosixPath, has_own_filesystem: bool) -> str:
-    """The path as the filesystem spells it: absolute on HDFS, and from the bucket down in an object store."""
-    kind = _store_kind(scheme)
-    if kind == "hdfs" or not host:
-        return str(key)
-    if kind == "azure":
-        bucket = _azure_container(host, has_own_filesystem)
-    elif kind in ("s3", "gcs"):
-        bucket = host.rpartition("@")[2]  # As in gs://anonymous@bucket.
-    else:
-        bucket = host.partition("@")[0]
-    return f"{bucket}{key}".strip("/")
-
-
-def as_arrow(filesystem: Any) -> fs.FileSystem:
-    """Wraps a filesystem from fsspec as one of pyarrow's. It does not import fsspec, which is optional."""
-    if isinstance(filesystem, fs.FileSystem):
-        return filesystem
-    if not any(base.__name__ == "AbstractFileSystem" for base in type(filesystem).__mro__):
-        raise SparkfeatError(f"filesystem must be one from pyarrow or fsspec, but is a {type(filesystem).__name__}.")
-    return fs.PyFileSystem(fs.FSSpecHandler(filesystem))
-
-
-def default_filesystem(scheme: str, host: str) -> fs.FileSystem:
-    """The filesystem for a URL that was given none, set up from the environment."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return _connect(scheme, host, endpoint if scheme == "s3" else None)
-
-
-def _azure_container(host: str, has_own_filesystem: bool) -> str:
-    """The container that the host names. It is empty where the path begins with the container."""
-    user, _, server = host.rpartition("@")
-    if re.search(r"\.(dfs|blob)\.", server):  # Hadoop's container@account.dfs.core.windows.net, or only the account.
-        return user
-    if re.search(r"[.:]", server):  # pyarrow's account@host:port.
-        return ""
-    # pyarrow reads account@container. A filesystem that is given has its account, and the order is Hadoop's.
-    return user if user and has_own_filesystem else server
-
-
-@functools.cache
-def _connect(scheme: str, host: str, endpoint: str | None) -> fs.FileSystem:
-    """Makes a filesystem with pyarrow, or else with fsspec."""
-    if endpoint:  # Given only the URL, pyarrow would ask Amazon for the bucket's region.
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
-    try:
-        return fs.FileSystem.from_uri(f"{scheme}://{host}/")[0]
-    except (OSError, ValueError, pa.ArrowException) as error:
-        reason = str(error).rstrip(".")
-    try:
-        from fsspec.core import url_to_fs
-
-        return as_arrow(url_to_fs(f"{scheme}://{host}/")[0])
-    except (ImportError, ValueError, OSError) as error:
-        raise SparkfeatError(
-            f"Neither pyarrow ({reason}) nor fsspec ({str(error).rstrip('.')}) can open {scheme}://{host}. "
-            "Install the fsspec package for it, or give a RemotePath with a filesystem."
-        ) from None
-
-
 # The largest objects that each store copies in one request. Larger ones pass through this process.
 S3_COPY_LIMIT_BYTES = 5_000_000_000
 AZURE_COPY_LIMIT_BYTES = 256 << 20
 
 _CHUNK_BYTES = 8 << 20
+
+RUNTIME_VARIABLE = "DATABRICKS_RUNTIME_VERSION"  # Databricks sets it.
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+logger = logging.getLogger("sparkfeat")
+
+PAUSES = (0.2, 1.0, 3.0)  # In seconds, before each further attempt.
+
+T = TypeVar("T")
+
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_TRANSIENT_ERRNOS = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ENOTCONN)
 
 
 class Store:
@@ -112,7 +62,7 @@ class Store:
     def __init__(self, filesystem: fs.FileSystem, scheme: str) -> None:
         type_name = filesystem.type_name
         self._filesystem = filesystem
-        self._kind = _store_kind(type_name) or _store_kind(scheme)
+        self._kind = _KINDS.get(type_name) or _KINDS.get(scheme)
         self._is_fsspec = type_name.startswith("py::fsspec")
         is_disk = "local" in type_name or type_name == "subtree"
         # S3 and GCS need no folders, and show an object only once its stream is closed.
@@ -150,7 +100,7 @@ class Store:
         if self._stores_at_close and (self._is_too_large_for_s3(size) or not self._exists(path)):
             self._upload(path, content)
             return
-        draft = _draft_of(path)
+        draft = draft_of(path)
         self._upload(draft, content)
         try:
             self.move(draft, path)
@@ -168,7 +118,7 @@ class Store:
         folder = posixpath.dirname(target)
         if not self._stores_at_close and folder != posixpath.dirname(source):
             self._filesystem.create_dir(folder)
-        with self._detecting_missing(source, doubt=True):
+        with self._detecting_missing(source, may_name_another=True):
             if self._is_too_large_for_s3(info.size or 0):
                 self.stream(source, self, target)
                 self.delete(source)
@@ -264,7 +214,7 @@ class Store:
 
     def _replace_on_hdfs(self, source: str, target: str) -> None:
         """HDFS cannot rename onto a file. So this moves the old one aside, and puts it back after a failure."""
-        previous = _draft_of(target)
+        previous = draft_of(target)
         self._filesystem.move(target, previous)
         try:
             self._filesystem.move(source, target)
@@ -286,16 +236,16 @@ class Store:
             self._filesystem.delete_file(path)
 
     @contextlib.contextmanager
-    def _detecting_missing(self, path: str, doubt: bool = False) -> Iterator[None]:
+    def _detecting_missing(self, path: str, may_name_another: bool = False) -> Iterator[None]:
         """Asks the store after a failure, since its error does not always say whether the file is missing.
 
         Args:
-            doubt: Whether a FileNotFoundError may be about another path. From fsspec it may be any failure.
+            may_name_another: Whether a FileNotFoundError may be about another path. From fsspec it may be any failure.
         """
         try:
             yield
         except FileNotFoundError as error:
-            if (doubt or self._is_fsspec) and self.info(path).is_file:
+            if (may_name_another or self._is_fsspec) and self.info(path).is_file:
                 raise OSError(errno.EIO, f"The store failed on {path}, which exists ({error})") from error
             raise
         except OSError as error:
@@ -308,31 +258,77 @@ def _missing(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
-def _draft_of(path: str) -> str:
+def draft_of(path: str) -> str:
+    """A new hidden name beside a file, under which to write its next content."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
 
 
-# Whether this process runs on Databricks, and the environment variables that matter there.
+def filesystem_path(scheme: str, host: str, key: PurePosixPath, has_own_filesystem: bool) -> str:
+    """The path as the filesystem spells it: absolute on HDFS, and from the bucket down in an object store."""
+    kind = _KINDS.get(scheme)
+    if kind == "hdfs" or not host:
+        return str(key)
+    if kind == "azure":
+        bucket = _azure_container(host, has_own_filesystem)
+    elif kind in ("s3", "gcs"):
+        bucket = host.rpartition("@")[2]  # As in gs://anonymous@bucket.
+    else:
+        bucket = host.partition("@")[0]
+    return f"{bucket}{key}".strip("/")
 
-RUNTIME_VARIABLE = "DATABRICKS_RUNTIME_VERSION"
-INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+def as_arrow(filesystem: Any) -> fs.FileSystem:
+    """Wraps a filesystem from fsspec as one of pyarrow's. It does not import fsspec, which is optional."""
+    if isinstance(filesystem, fs.FileSystem):
+        return filesystem
+    if not any(base.__name__ == "AbstractFileSystem" for base in type(filesystem).__mro__):
+        raise SparkfeatError(f"filesystem must be one from pyarrow or fsspec, but is a {type(filesystem).__name__}.")
+    return fs.PyFileSystem(fs.FSSpecHandler(filesystem))
 
 
-def on_databricks() -> bool:
-    return RUNTIME_VARIABLE in os.environ
+def default_filesystem(scheme: str, host: str) -> fs.FileSystem:
+    """The filesystem for a URL that was given none, set up from the environment."""
+    return _connect(scheme, host, s3_endpoint(scheme))
 
 
-# Tries a read or a write again when a store fails in a way that may pass.
+def s3_endpoint(scheme: str) -> str | None:
+    """The endpoint that the environment gives for a URL of this scheme, if it is one of S3."""
+    if _KINDS.get(scheme) != "s3":
+        return None
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
-logger = logging.getLogger("sparkfeat")
 
-PAUSES = (0.2, 1.0, 3.0)  # In seconds, before each further attempt.
+def _azure_container(host: str, has_own_filesystem: bool) -> str:
+    """The container that the host names. It is empty where the path begins with the container."""
+    user, _, server = host.rpartition("@")
+    if re.search(r"\.(dfs|blob)\.", server):  # Hadoop's container@account.dfs.core.windows.net, or only the account.
+        return user
+    if re.search(r"[.:]", server):  # pyarrow's account@host:port.
+        return ""
+    # pyarrow reads account@container. A filesystem that is given has its account, and the order is Hadoop's.
+    return user if user and has_own_filesystem else server
 
-T = TypeVar("T")
 
-_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-_TRANSIENT_ERRNOS = (errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ENOTCONN)
+@functools.cache
+def _connect(scheme: str, host: str, endpoint: str | None) -> fs.FileSystem:
+    """Makes a filesystem with pyarrow, or else with fsspec. From an S3 URL, pyarrow asks Amazon for the region."""
+    if endpoint:
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+    try:
+        return fs.FileSystem.from_uri(f"{scheme}://{host}/")[0]
+    except (OSError, ValueError, pa.ArrowException) as error:
+        reason = str(error).rstrip(".")
+    try:
+        from fsspec.core import url_to_fs
+
+        return as_arrow(url_to_fs(f"{scheme}://{host}/")[0])
+    except (ImportError, ValueError, OSError) as error:
+        raise SparkfeatError(
+            f"Neither pyarrow ({reason}) nor fsspec ({str(error).rstrip('.')}) can open {scheme}://{host}. "
+            "Install the fsspec package for it, or give a RemotePath with a filesystem."
+        ) from None
 
 
 def may_pass(error: BaseException, path: object) -> bool:
@@ -381,3 +377,7 @@ def _wait_or_raise(error: OSError, path: object, verb: str, attempt: int) -> Non
         ) from error
     logger.info("Cannot %s %s (%s). Trying again", verb, path, cause)
     time.sleep(PAUSES[attempt])
+
+
+def on_databricks() -> bool:
+    return RUNTIME_VARIABLE in os.environ

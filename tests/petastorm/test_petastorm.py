@@ -20,7 +20,6 @@ from tests.helpers import assert_same_batch, fit, in_order_of, joined, run_pytho
 ROWS = np.arange(24)
 DATA = {"row": ROWS, "c": [f"k{n % 5}" for n in ROWS], "n": ROWS / 3, "l": ROWS % 2}
 FITTED = fit([sf.Categorical("c"), sf.Numeric("n"), sf.Label("l", task="binary")], DATA)
-IS_LEGACY = int(pa.__version__.split(".")[0]) < 15
 
 
 @pytest.fixture
@@ -216,11 +215,10 @@ def test_the_compatibility_layer_changes_nothing_that_exists():
         import numpy, pyarrow, pyarrow.dataset, pyarrow.parquet
         modules = [numpy, pyarrow, pyarrow.lib, pyarrow.parquet]
         before = [dict(vars(module)) for module in modules]
-        import sparkfeat.petastorm, petastorm.reader
+        import sparkfeat.petastorm
         print([k for m, names in zip(modules, before) for k, v in names.items() if vars(m)[k] is not v])
-        print(petastorm.reader.pq is pyarrow.parquet)
     """
-    assert run_python(code).split() == ["[]", str(IS_LEGACY)]
+    assert run_python(code).split() == ["[]"]
 
 
 @pytest.mark.slow
@@ -241,3 +239,10 @@ def test_an_unsigned_column_is_read(tmp_path):
     url = write_parquet(tmp_path / "a.parquet", data).as_uri()
     found = read(url, fit([sf.Categorical("c")], data), keep=["c"])
     assert (found["x_cat"].tolist(), found["c"].tolist()) == ([[3], [4]], [2**64 - 1, 5])
+
+
+def test_large_strings_and_names_in_another_case_are_read(tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"row": [0], "c": pa.array(["k0"], pa.large_string())})
+    write_parquet(tmp_path / "b.parquet", {"Row": [1], "C": ["k1"]})
+    fitted = fit([sf.Categorical("c")], {"c": ["k1", "k1", "k0"]})
+    assert in_order_of(read(tmp_path.as_uri(), fitted, ["row"]), "row")["x_cat"].tolist() == [[4], [3]]

@@ -290,3 +290,27 @@ def test_files_that_differ_only_in_their_field_ids_keep_their_own_columns(tmp_pa
         log.add("second.parquet", pa.table([[2], [1]], schema=stored(2, 1))),
     )
     assert rows_of(tmp_path) == [{"a": 1, "b": 2}] * 2
+
+
+def test_a_change_feeds_column_needs_no_id_but_the_tables_columns_do(tmp_path):
+    numbered = pa.field("c1", pa.int64(), metadata={"PARQUET:field_id": "1"})
+    updated = pa.table([[1, 2], [None, None]], schema=pa.schema([numbered, ("_change_type", pa.string())]))
+    log = Log(tmp_path)
+    fields = [field("n", "long", "c1", 1), field("m", "long", "c2", 2)]
+    metadata = log.metadata(fields, columnMapping_mode="id", columnMapping_maxColumnId="2", enableChangeDataFeed="true")
+    log.commit(log.protocol("columnMapping", for_writers=["changeDataFeed"]), metadata, log.add("a.parquet", updated))
+    assert rows_of(tmp_path) == [{"n": 1, "m": None}, {"n": 2, "m": None}]
+    log.commit(log.add("b.parquet", updated.append_column("c2", pa.array([3, 4]))))
+    with pytest.raises(sf.SparkfeatError, match="b.parquet: .*by id, but 'c2' has none"):
+        rows_of(tmp_path)
+    log.commit(log.remove("b.parquet"), log.add("c.parquet", {"n": [5]}))
+    with pytest.raises(sf.SparkfeatError, match="c.parquet: .*by id, but 'n' has none"):
+        rows_of(tmp_path)
+
+
+def test_a_folder_with_an_escape_is_not_taken_for_its_neighbour(tmp_path):
+    for n, name in enumerate(["a b", "a%20b"]):
+        log = Log(tmp_path / name)
+        log.commit(log.protocol(), log.metadata(N), log.add(f"{n}.parquet", {"n": [n]}))
+    with pytest.raises(sf.SparkfeatError, match="takes the %20 in its path for an escape"):
+        numbers(tmp_path / "a%20b")

@@ -16,7 +16,7 @@ from pyarrow import fs
 
 import sparkfeat as sf
 from sparkfeat.spark import read_input, read_tfrecord, write_dataset, write_tfrecord
-from sparkfeat.storage import paths
+from sparkfeat.storage import paths, stores
 from sparkfeat.storage.files import write_whole, writing_whole
 from sparkfeat.tfrecord import read_table, write_table
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
@@ -149,6 +149,38 @@ def test_a_delta_table_in_s3(url, s3, bucket, tmp_path):
     assert sf.fit(FEATURES, url, version=0).fingerprint == FITTED.fingerprint
     with pytest.raises(sf.SparkfeatError, match="takes a store's keys from the environment"):
         Loader(sf.RemotePath(url, s3), FITTED)
+
+
+@pytest.mark.parametrize("key", ["a#b", "a?b=c", "100% of it"])
+def test_a_key_is_never_parsed_as_a_url(url, s3, bucket, tmp_path, key):
+    log = Log(tmp_path / "table")
+    file = log.add(f"{key}/{key}%20.parquet", DATA, deleted=[1])
+    log.commit(log.protocol("deletionVectors"), log.metadata([field("n", "double")]), file)
+    fs.copy_files(str(log.folder), f"{bucket}/{key}", destination_filesystem=s3)
+    put(paths.locate(f"s3://{bucket}/raw/{key}%20/{key}.parquet"), DATA)
+    fitted = fit([sf.Numeric("n", scale="none")], DATA)
+    assert joined(Loader(f"s3://{bucket}/{key}", fitted))["x_num"].tolist() == [[1], [3], [4]]
+    assert joined(Loader(f"s3://{bucket}/raw/{key}%20", fitted))["x_num"].tolist() == [[1], [2], [3], [4]]
+
+
+def test_deltalake_signs_for_the_region_that_pyarrow_found(url, s3, bucket, endpoint, tmp_path, monkeypatch):
+    from moto.s3.responses import S3Response
+
+    log = Log(tmp_path / "table")
+    log.commit(log.protocol(), log.metadata([field("n", "double")]), log.add("a.parquet", DATA))
+    fs.copy_files(str(log.folder), f"{bucket}/a b", destination_filesystem=s3)
+    # In place of Amazon's answer. The environment says us-east-1.
+    found = fs.S3FileSystem(endpoint_override=endpoint, region="eu-west-1")
+    monkeypatch.setattr(stores, "_connect", lambda *_: found)
+    regions, set_up = set(), S3Response.setup_class
+
+    def noting_the_region(response, request, *args, **named):
+        regions.add(request.headers["Authorization"].split("/")[2])
+        return set_up(response, request, *args, **named)
+
+    monkeypatch.setattr(S3Response, "setup_class", noting_the_region)
+    assert sf.fit([sf.Numeric("n")], url).data_version == 0
+    assert regions == {"eu-west-1"}
 
 
 def test_spark_is_never_given_a_url_that_may_be_another_place_to_it(spark, url, s3, bucket):

@@ -55,7 +55,7 @@ def names(folder):
 def test_a_missing_file_is_not_found(root):
     write_whole(root / "a", b"kept")
     gone = root / "gone"
-    for operation in (gone.read_bytes, gone.open_arrow, gone.unlink, lambda: gone.move(root / "a")):
+    for operation in (gone.read_bytes, gone._open_arrow, gone.unlink, lambda: gone._move(root / "a")):
         with pytest.raises(FileNotFoundError) as caught:
             operation()
         assert caught.value.filename == str(gone)
@@ -77,7 +77,7 @@ def test_a_removed_folder_leaves_nothing(root):
     (root / "emptied/a").unlink()
     (root / "nested/b/c/a").unlink()  # On S3 this makes a marker.
     for name in ("prefix", "emptied", "nested", "never there"):
-        (root / name).remove_folder()
+        (root / name)._remove_folder()
         assert not (root / name).exists()
     assert names(root) == ["kept"]
 
@@ -89,9 +89,9 @@ def test_a_move_replaces_its_target_and_creates_its_folder(root, limit, monkeypa
     target = root / "new" / "folder" / "t"
     for content in (b"first", b"second"):
         write_whole(root / "a", content)
-        (root / "a").move(target)
+        (root / "a")._move(target)
         assert (target.read_bytes(), (root / "a").exists()) == (content, False)
-    target.move(target)
+    target._move(target)
     write_whole(target, b"third")
     assert (target.read_bytes(), names(target.parent)) == (b"third", ["t"])
 
@@ -105,7 +105,7 @@ def test_s3_is_never_asked_to_copy_more_than_its_limit(s3, bucket, monkeypatch):
     root = sf.RemotePath(f"s3://{bucket}", s3)
     for content in (b"123", b"1234"):
         write_whole(root / "a", content)
-        (root / "a").move(root / "b")
+        (root / "a")._move(root / "b")
         assert ((root / "b").read_bytes(), len(copies)) == (content, 1)
 
 
@@ -119,7 +119,7 @@ def test_azure_streams_where_it_can_neither_rename_nor_copy(tmp_path):
 def test_a_move_between_stores(root, tmp_path_factory):
     other = sf.RemotePath("gs://other/x", fs.PyFileSystem(Gcs(tmp_path_factory.mktemp("other"))))
     write_whole(root / "a", b"1")
-    (root / "a").move(other / "b")
+    (root / "a")._move(other / "b")
     assert ((other / "b").read_bytes(), (root / "a").exists()) == (b"1", False)
 
 
@@ -129,10 +129,10 @@ def test_a_listing_is_not_trusted_after_a_change(root):
     write_whole(root / "moved", b"123")
     listed = {path.name: path for path in root.iterdir(recursive=True)}
     listed["deleted"].unlink()
-    listed["moved"].move(listed["replaced"])
+    listed["moved"]._move(listed["replaced"])
     write_whole(root / "written", b"12")
-    (root / "folder").remove_folder()
-    sizes = {name: path.info.size for name, path in listed.items() if path.exists()}
+    (root / "folder")._remove_folder()
+    sizes = {name: path._info.size for name, path in listed.items() if path.exists()}
     assert sizes == {"replaced": 3, "written": 2}
 
 
@@ -149,18 +149,18 @@ def test_a_listing_saves_requests(imitated):
     (listed,) = root.iterdir()
     write_whole(root / "b", b"")
     store.failing = EVERYTHING
-    assert listed.info.size == 3
+    assert listed._info.size == 3
 
 
 @pytest.mark.parametrize("failing", [EVERYTHING, {"open", "delete", "move"}], ids=["unreachable", "one request"])
 def test_a_failure_is_never_taken_for_a_missing_file(imitated, failing):
     root, store = imitated
     store.failing, file = failing, root / "a"
-    for operation in (file.read_bytes, lambda: file.unlink(missing_ok=True), lambda: file.move(root / "b")):
+    for operation in (file.read_bytes, lambda: file.unlink(missing_ok=True), lambda: file._move(root / "b")):
         with pytest.raises(OSError, match="timed out"):
             operation()
     with pytest.raises(OSError, match="timed out"):
-        root.remove_folder()
+        root._remove_folder()
 
 
 def test_an_unreachable_folder_is_neither_missing_nor_empty(imitated):
@@ -203,7 +203,7 @@ def test_hdfs_keeps_the_target_of_a_rename_that_fails(tmp_path):
         write_whole(root / name, name.encode())
     store.failing = {"move a"}
     with pytest.raises(OSError, match="timed out"):
-        (root / "a").move(root / "b")
+        (root / "a")._move(root / "b")
     assert ((root / "b").read_bytes(), names(root)) == (b"b", ["a", "b"])
 
 
