@@ -1,4 +1,8 @@
-"""Encodes a table on the cluster, into the dataset that `Loader` reads fastest."""
+"""Encodes a table on the cluster, into the dataset that `Loader` reads fastest.
+
+Each task encodes its rows and writes them as pending parts, and the driver commits the parts that the tasks report.
+The files and the shuffle are those of `sparkfeat.loader.dataset`. This module only schedules them on Spark.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,32 +41,9 @@ from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in, p
 from sparkfeat.storage.delta_versions import Snapshot, Time, as_of
 from sparkfeat.storage.paths import Location, PathLike, locate
 
-# Runs the shuffle of a dataset's parts on the cluster.
+_CHUNK_BYTES = 96 << 20  # Of the rows that are encoded together.
 
-
-def _shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
-    """Writes the rows of pending parts again, as further pending parts in a random order."""
-    piles = plan_piles(parts, row_bytes)
-    buckets = count_buckets(parts, row_bytes)
-
-    def scatter(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for number in numbers_in(batches):
-            for bucket, content in scatter_rows(pending, piles[number], buckets):
-                yield pa.record_batch([[bucket], [content]], names=["bucket", "content"])
-
-    def gather(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
-        packets = (packet for batch in batches for packet in zip(*batch.to_pydict().values(), strict=True))
-        return ([bucket, asdict(part)] for bucket, part in gather_rows(pending, packets))
-
-    packets = spark.range(len(piles), numPartitions=len(piles)).mapInArrow(scatter, "bucket long, content binary")
-    by_bucket = packets.repartition(buckets, "bucket").sortWithinPartitions("bucket")
-    reports = sorted(collect_reports(by_bucket, gather), key=lambda report: report[0])
-    return [Part(**part) for _, part in reports]
-
-
-_CHUNK_BYTES = 96 << 20
-
-Encoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Rows]]
+_Encoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Rows]]
 
 
 def write_dataset(
@@ -151,7 +132,8 @@ def write_encoded(
     fitted._follow_copies(features)
 
 
-def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, Encoder]:
+def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str]) -> tuple[DataFrame, _Encoder]:
+    """The DataFrame to run the tasks on, and the function that encodes its batches."""
     columns = list(dict.fromkeys([*fitted._input_columns, *keys]))
     types = column_types(df, columns)
     fitted._check(types)
@@ -174,7 +156,8 @@ def _from_dataframe(df: DataFrame, fitted: FittedFeatures, keys: dict[str, str])
     return tasks, encode
 
 
-def _from_files(source: RawRows) -> tuple[DataFrame, Encoder]:
+def _from_files(source: RawRows) -> tuple[DataFrame, _Encoder]:
+    """Likewise, where a task gets the numbers of row groups and reads them itself."""
     spark = _active_session()
     payload = ship_fitted(source.fitted, spark)
     bare = copy.copy(source)
@@ -195,5 +178,25 @@ def _active_session() -> SparkSession:
         raise SparkfeatError("write_dataset needs a running SparkSession. Start one first.") from None
 
 
-def _write(encoder: Encoder, layout: Layout, pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+def _write(encoder: _Encoder, layout: Layout, pending: Location, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
     return map(asdict, write_parts(pending, layout, encoder(batches)))
+
+
+def _shuffled_parts(spark: SparkSession, pending: Location, parts: Sequence[Part], row_bytes: int) -> list[Part]:
+    """Writes the rows of pending parts again, as further pending parts in a random order."""
+    piles = plan_piles(parts, row_bytes)
+    buckets = count_buckets(parts, row_bytes)
+
+    def scatter(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for number in numbers_in(batches):
+            for bucket, content in scatter_rows(pending, piles[number], buckets):
+                yield pa.record_batch([[bucket], [content]], names=["bucket", "content"])
+
+    def gather(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+        packets = (packet for batch in batches for packet in zip(*batch.to_pydict().values(), strict=True))
+        return ([bucket, asdict(part)] for bucket, part in gather_rows(pending, packets))
+
+    packets = spark.range(len(piles), numPartitions=len(piles)).mapInArrow(scatter, "bucket long, content binary")
+    by_bucket = packets.repartition(buckets, "bucket").sortWithinPartitions("bucket")
+    reports = sorted(collect_reports(by_bucket, gather), key=lambda report: report[0])
+    return [Part(**part) for _, part in reports]

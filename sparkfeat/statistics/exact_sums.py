@@ -79,9 +79,6 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.count + other.count, self.total + other.total, self.squares + other.squares)
 
-    def __mul__(self, times: int) -> "Moments":
-        return Moments(self.count * times, self.total * times, self.squares * times)
-
     @property
     def mean(self) -> float:
         return self.total / (self.count * _UNIT) if self.count else 0.0
