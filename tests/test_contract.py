@@ -132,7 +132,7 @@ def test_each_feature_alone_gives_its_part_of_the_batch_and_of_the_embedding(mod
         alone, tower = model.fitted.select([feature.name]), embed.select([feature.name])
         roots = {column if column in DATA else column.partition(".")[0] for column in feature.columns}
         own_batch = alone.encode({column: DATA[column] for column in roots})
-        rebuilt = FeatureEmbedding(alone, **tower.options)
+        rebuilt = FeatureEmbedding(alone, **tower._options)
         rebuilt.load_state_dict(tower.state_dict())
         for found in (tower.by_name(expected), tower.by_name(own_batch), rebuilt.by_name(own_batch)):
             torch.testing.assert_close(found, {name: parts[name] for name in found})

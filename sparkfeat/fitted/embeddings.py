@@ -1,4 +1,9 @@
-"""What embedding tables have in common in every framework: their widths, their pooling and their errors."""
+"""The parts of embedding tables that need no framework, for torch, TorchRec and Keras to share.
+
+In order: the widths of the tables and the checks of their options; what a module keeps of its fitted features
+(`FeatureRecord`); where a tower finds its features among all (`Selection`); matching pretrained vectors to rows; and
+relating updated features to those that built a model, so that it can grow.
+"""
 
 import math
 import os
@@ -22,6 +27,7 @@ from sparkfeat.fitted.storage import fingerprint_of, identity
 from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, unknown_ids
 
 Dim = int | Mapping[str, int] | Callable[[int], int] | None
+_Columns = dict[str, dict[int, list[int]]]
 
 INITIAL_DEVIATION = 0.02
 POOLINGS = ("mean", "sum", "max")
@@ -55,6 +61,24 @@ def table_widths(fitted: FittedFeatures, dim: Dim) -> dict[str, int]:
         else:
             width = rule
         widths[ids.table] = whole_number(f"The dim of {ids.name!r}", width, 1)
+    return widths
+
+
+def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
+    """Turns widths by a feature's or a vocabulary's name into widths by the table's name."""
+    table_of = {ids.table: ids.table for ids in fitted.layout.embedded}
+    table_of |= {ids.name: ids.table for ids in fitted.layout.embedded}
+    widths: dict[str, int] = {}
+    for name, width in dim.items():
+        if name not in table_of:
+            raise SparkfeatError(f"dim names {name!r}, which has no embedding. {suggest(name, table_of)}")
+        table = table_of[name]
+        widths.setdefault(table, width)
+        if widths[table] != width:
+            raise SparkfeatError(
+                f"Features that share the vocabulary {table!r} share a table, but dim gives them "
+                f"the widths {widths[table]} and {width}. Give one width."
+            )
     return widths
 
 
@@ -102,29 +126,10 @@ def other_weights(stored: str, fingerprint: str) -> SparkfeatError:
     )
 
 
-def _given_widths(fitted: FittedFeatures, dim: Mapping[str, int]) -> dict[str, int]:
-    """Turns widths by a feature's or a vocabulary's name into widths by the table's name."""
-    table_of = {ids.table: ids.table for ids in fitted.layout.embedded}
-    table_of |= {ids.name: ids.table for ids in fitted.layout.embedded}
-    widths: dict[str, int] = {}
-    for name, width in dim.items():
-        if name not in table_of:
-            raise SparkfeatError(f"dim names {name!r}, which has no embedding. {suggest(name, table_of)}")
-        table = table_of[name]
-        widths.setdefault(table, width)
-        if widths[table] != width:
-            raise SparkfeatError(
-                f"Features that share the vocabulary {table!r} share a table, but dim gives them "
-                f"the widths {widths[table]} and {width}. Give one width."
-            )
-    return widths
-
-
-# What a module keeps of its fitted features. It holds no kind, so a user's pickle of the module needs none.
-
-
 @dataclass(frozen=True)
 class FeatureRecord:
+    """What a module keeps of one fitted feature. It holds no kind, so a user's pickle of the module needs none."""
+
     identity: str  # Its part of a fingerprint.
     outputs: tuple[Output, ...]
     vocabulary: Vocabulary | None
@@ -149,17 +154,17 @@ def layout_of(records: Mapping[str, FeatureRecord]) -> Layout:
     return Layout([output for record in records.values() for output in record.outputs])
 
 
-# Where a module for some of the features finds them, in the batches and the weights of all the features.
-
-Columns = dict[str, dict[int, list[int]]]
-
-
 @dataclass(frozen=True)
 class Selection:
+    """Where a module for some of the features finds them, in the batches and the weights of all the features.
+
+    If `x_cat` has the columns user, film and genre, a tower for film and genre has `columns["x_cat"] == {3: [1, 2]}`.
+    """
+
     # For `x_cat` and `x_num`: by the width of a wider batch that it takes, its own columns there. Each wider batch has
     # the columns of the narrower ones, so two of one width are alike.
-    columns: Columns
-    number_places: list[int]  # Its columns of the module that embeds the numbers.
+    columns: _Columns
+    number_columns: list[int]  # Its columns of the module that embeds the numbers.
     fingerprints: tuple[str, ...]  # Of the features that make the wider batches.
     shared_tables: tuple[str, ...]  # Those that other features use too.
 
@@ -168,7 +173,7 @@ class Selection:
         """`whole` and `fingerprint` are those of the module that is selected from. That may be `earlier` itself."""
         columns = _columns_in(own, whole)
         numbers = {number for number, _ in number_grids(own)}
-        places = [place for place, (number, _) in enumerate(number_grids(whole)) if number in numbers]
+        indices = [index for index, (number, _) in enumerate(number_grids(whole)) if number in numbers]
         names = {ids.name for ids in own.embedded}
         others = {ids.table for ids in whole.embedded if ids.name not in names}
         fingerprints: tuple[str, ...] = (fingerprint,)
@@ -176,11 +181,11 @@ class Selection:
             for key, by_width in earlier.columns.items():
                 [picks] = columns[key].values()
                 columns[key] |= {width: [wider[pick] for pick in picks] for width, wider in by_width.items()}
-            places = [earlier.number_places[place] for place in places]
+            indices = [earlier.number_columns[index] for index in indices]
             others.update(earlier.shared_tables)
             fingerprints += earlier.fingerprints
         shared_tables = sorted(others.intersection(ids.table for ids in own.embedded))
-        return cls(columns, places, fingerprints, tuple(shared_tables))
+        return cls(columns, indices, fingerprints, tuple(shared_tables))
 
     def grown(self, own: Layout, whole: Layout, fingerprint: str) -> "Selection":
         """For a copy that has tables of its own, and was grown to the features of `whole`."""
@@ -190,7 +195,10 @@ class Selection:
 
 
 def number_grids(layout: Layout) -> list[tuple[tuple[str, str, int], tuple[float, ...]]]:
-    """What tells each number apart, and its quantiles, which may be none: those of `x_num`, then the sequences'."""
+    """An identifier and the fitted quantiles for each number: first those of `x_num`, then those of the sequences.
+
+    The identifier is the sequence's name or "", the number's name and its position. A number may have no quantiles.
+    """
     outputs = [("", output) for output in layout.outputs]
     outputs += [(name, padder.steps.element) for name, padder in layout.input_sequences.items()]
     numbers = []
@@ -201,21 +209,18 @@ def number_grids(layout: Layout) -> list[tuple[tuple[str, str, int], tuple[float
     return numbers
 
 
-def _columns_in(own: Layout, whole: Layout) -> Columns:
+def _columns_in(own: Layout, whole: Layout) -> _Columns:
     columns = {}
     for key, names in whole.column_names.items():
-        place_of = {name: place for place, name in enumerate(names)}
-        columns[key] = {len(names): [place_of[name] for name in own.column_names[key]]}
+        index_of = {name: index for index, name in enumerate(names)}
+        columns[key] = {len(names): [index_of[name] for name in own.column_names[key]]}
     return columns
-
-
-# Matches vectors that were trained elsewhere to the rows of an embedding table.
 
 
 def match_vectors(
     name: str, record: FeatureRecord | None, values: Any, vectors: Any, width: int, must_match: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the places [n] in the vocabulary of the values that it has, and their vectors [n, width]."""
+    """Returns the indices [n] in the vocabulary of the values that it has, and their vectors [n, width]."""
     if record is None or not record.vocabulary:
         raise SparkfeatError(
             f"Feature {name!r} has no vocabulary, so no value has a row of its own. "
@@ -234,9 +239,9 @@ def match_vectors(
             "Leave that value out."
         )
 
-    places, _ = record.vocabulary.look_up(keys, type_name(array.type), not record.is_exact)
-    matched = np.flatnonzero(places != ABSENT)
-    repeat = first_repeat(places[matched])
+    indices, _ = record.vocabulary.look_up(keys, type_name(array.type), not record.is_exact)
+    matched = np.flatnonzero(indices != ABSENT)
+    repeat = first_repeat(indices[matched])
     if repeat is not None:
         raise SparkfeatError(
             f"{what} has {array[int(matched[repeat])].as_py()!r:.80} and another spelling of it. Give each value once."
@@ -247,7 +252,7 @@ def match_vectors(
             f"No vector was loaded for {name!r}: its vocabulary has values such as {known!r:.80}, and none of those "
             f"given, such as {array[0].as_py()!r:.80}. Check how they are spelled."
         )
-    return places[matched], matrix[matched]
+    return indices[matched], matrix[matched]
 
 
 def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
@@ -263,9 +268,6 @@ def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
             f"Build the module with dim={{{name!r}: {matrix.shape[1]}}}."
         )
     return matrix.reshape(rows, width)
-
-
-# How updated features relate to those that they came from, for a model that is to grow with them.
 
 
 def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
@@ -292,7 +294,7 @@ def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarr
 
 
 def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> str:
-    """That of these features when their vocabularies had these sizes."""
+    """The fingerprint that these features had when their vocabularies had these sizes."""
     fits = []
     for fit in fitted.fits:
         size = sizes.get(fit.feature.name)

@@ -1,4 +1,12 @@
-"""Writes ONNX nodes through Python's operators. A value is flat, [n], unless its function says otherwise."""
+"""Writes ONNX nodes through Python's operators, so that a graph reads like NumPy code.
+
+    graph = Graph()
+    price = graph.input("price", DOUBLE, ["rows"])
+    graph.refuse(price < 0, "A price is negative")
+    proto = graph.finish({"doubled": price * 2}, {"doubled": ["rows"]})
+
+A value is flat, [n], unless its function says otherwise.
+"""
 
 import graphlib
 import itertools
@@ -64,7 +72,7 @@ class Value:
         return self if type_ == self.type else self.apply("Cast", gives=type_, to=type_)
 
     def where(self, if_true: Any, if_false: Any) -> "Value":
-        """For a mask: one of two values in each place."""
+        """For a mask: as `np.where`."""
         first, second = self.graph.alike(if_true, if_false)
         return self.graph.node("Where", [self, first, second], first.type)
 
@@ -86,11 +94,15 @@ class Value:
         return self.apply("Unsqueeze", [1])
 
     def look_up(self, table: Any) -> "Value":
-        """The rows of a table at these places. A place of -1 is the last."""
+        """The rows of a table at these indices. An index of -1 is the last."""
         return self.graph.constant(table).apply("Gather", self)
 
     def count_up_to(self, ascending: np.ndarray) -> "Value":
-        """How many of the table's numbers are at or below each value. ONNX has no search, so this one bisects."""
+        """How many of the table's numbers are at or below each value. ONNX has no search, so this one bisects.
+
+        The count is built bit by bit, from the highest. For 25 in [10, 20, 30] it tries 2 (20 <= 25, so that stays) and
+        then 3 (30 > 25). The table is padded to a power of two with numbers that no value reaches.
+        """
         bits = len(ascending).bit_length()
         beyond = np.iinfo(np.int64).max if ascending.dtype.kind == "i" else np.nan
         table = self.graph.constant(
@@ -104,6 +116,8 @@ class Value:
 
 
 class Graph:
+    """Collects inputs, nodes and constants. `finish` makes a `GraphProto` of those that the outputs need."""
+
     def __init__(self) -> None:
         self.inputs: dict[str, Value] = {}
         self._input_infos: list[Any] = []
@@ -189,7 +203,7 @@ class Graph:
             checked = value if zero is None else value + zero.cast(value.type)
             self._nodes.append(helper.make_node("Identity", [checked.name], [name]))
         infos = [helper.make_tensor_value_info(name, value.type, shapes[name]) for name, value in outputs.items()]
-        nodes = _in_order(self._nodes, list(outputs))
+        nodes = _sorted_nodes(self._nodes, list(outputs))
         used = {name for node in nodes for name in node.input}
         constants = [constant for constant in self._constants if constant.name in used]
         return helper.make_graph(nodes, "encode", self._input_infos, infos, constants)
@@ -208,7 +222,7 @@ class Graph:
         return Value(self, f"{PREFIX}{next(self._numbers)}", type_)
 
 
-def _in_order(nodes: list[NodeProto], outputs: list[str]) -> list[NodeProto]:
+def _sorted_nodes(nodes: list[NodeProto], outputs: list[str]) -> list[NodeProto]:
     """The nodes that the outputs need, each after those that make its inputs."""
     maker = {name: index for index, node in enumerate(nodes) for name in node.output}
     needs: dict[int, list[int]] = {}

@@ -1,4 +1,7 @@
-"""Builds the graph that turns raw columns into a batch, and puts it in front of a network's."""
+"""Builds the graph that turns raw columns into a batch, and puts it in front of a network's.
+
+The recipes for sequences and numbers are here too. Like `FittedFeatures.encode`, the latter work in float64.
+"""
 
 import functools
 from collections.abc import Callable
@@ -31,59 +34,7 @@ from sparkfeat.onnx.inputs import ROWS, Column, Inputs
 from sparkfeat.onnx.times import read_clock
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 
-# The recipes that bin and scale numbers. Like `encode`, they work in float64.
-
-
-def _bin_ids(recipe: Bin, numbers: Value) -> Value:
-    numbers = _as_float32(numbers) if recipe.rounds_to_float32 else numbers
-    return numbers.apply("IsNaN", gives=BOOL).where(NULL_ID, numbers.count_up_to(recipe.edges) + FIRST_UNKNOWN_ID)
-
-
-def scaled(recipe: Scale, numbers: Value) -> list[Value]:
-    """From float64 [n, width] to float32 of that shape, and the flags."""
-    numbers = _as_float32(numbers) if recipe.rounds_to_float32 else numbers
-    is_finite = numbers.apply("Abs") < np.inf
-    if recipe.clip:
-        numbers = numbers.clip(*recipe.clip)
-    if recipe.log:
-        numbers = numbers.apply("Sign") * _log1p(numbers.apply("Abs"))
-    numbers = (is_finite.where(numbers, recipe.fill) - recipe.centre) / recipe.spread
-    if recipe.knots:
-        columns = [numbers.apply("Gather", position, axis=1) for position in range(len(recipe.knots))]
-        shares = [_interpolated(column, *np.array(knots)) for column, knots in zip(columns, recipe.knots, strict=True)]
-        scores = [numbers.graph.shared("normal", _normal_scores, share, DOUBLE) for share in shares]
-        numbers = numbers.graph.concat([score.column() for score in scores], axis=1)
-    is_too_large = numbers.apply("Abs") > FLOAT32_MAX
-    numbers.graph.refuse(is_too_large, f"Column {recipe.column!r} is too large for float32 once scaled. Clip it")
-    encoded = numbers.cast(FLOAT)
-    return [encoded, (~is_finite).cast(FLOAT)] if recipe.missing_flag else [encoded]
-
-
-def _as_float32(numbers: Value) -> Value:
-    rounded = numbers.cast(FLOAT).cast(DOUBLE)
-    return (rounded.apply("Abs") < np.inf).where(rounded, numbers)
-
-
-def _log1p(numbers: Value) -> Value:
-    """ONNX has only a plain logarithm. The factor makes up for what the sum rounds away."""
-    above_one = numbers + 1
-    return above_one.equals(1).where(numbers, above_one.apply("Log") * (numbers / (above_one - 1)))
-
-
-def _normal_scores(shares: Value) -> Value:
-    return _interpolated(shares, NORMAL_SHARES, NORMAL_SCORES)
-
-
-def _interpolated(numbers: Value, xs: np.ndarray, ys: np.ndarray) -> Value:
-    """As `np.interp`."""
-    numbers = numbers.clip(xs[0], xs[-1])
-    places = numbers.count_up_to(xs) - 1
-    widths, rises = np.append(np.diff(xs), 1), np.append(np.diff(ys), 0)
-    return places.look_up(ys) + (numbers - places.look_up(xs)) / places.look_up(widths) * places.look_up(rises)
-
-
 BATCH = f"{PREFIX}batch/"  # Before each batch key, since a column may have the same name.
-
 _IR_VERSION = 10
 
 
@@ -185,7 +136,7 @@ def _encoded(recipe: Recipe, column: Callable[[str], Column]) -> list[Value]:
         case Bin():
             return [_bin_ids(recipe, column(recipe.column).numbers)]
         case Scale():
-            return scaled(recipe, column(recipe.column).numbers.reshape(-1, len(recipe.centre)))
+            return _scaled(recipe, column(recipe.column).numbers.reshape(-1, len(recipe.centre)))
         case ReadClock():
             return read_clock(recipe, column(recipe.column))
     raise AssertionError("Sequences and groups are encoded by the caller.")
@@ -205,11 +156,11 @@ def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> di
     positions = graph.node("Range", [0, (steps * width).apply("Squeeze"), 1])
     first = (given - lengths) * width if recipe.keeps_last else lengths * 0
     is_real = positions < (lengths * width).column()
-    places = is_real.where(first.column() + positions, room)
+    indices = is_real.where(first.column() + positions, room)
 
     def kept(values: Value, filler: object) -> Value:
         with_filler = graph.concat([values, graph.filled([rows, 1], filler, values.type)], axis=1)
-        return with_filler.apply("GatherElements", places, axis=1).reshape(-1)
+        return with_filler.apply("GatherElements", indices, axis=1).reshape(-1)
 
     filler = np.nan if lists.nulls is None else "" if lists.values.type == STRING else 0
     column = Column(name, lists.fitted_type, kept(lists.values, filler), lists.nulls and kept(lists.nulls, True))
@@ -218,3 +169,51 @@ def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> di
     is_step = graph.node("Range", [0, steps.apply("Squeeze"), 1]) < lengths.column()
     is_step = is_step.apply("Unsqueeze", [2]) if step_shape else is_step
     return {padder.key: is_step.where(encoded, 0), padder.length_key: lengths}
+
+
+def _bin_ids(recipe: Bin, numbers: Value) -> Value:
+    numbers = _as_float32(numbers) if recipe.rounds_to_float32 else numbers
+    return numbers.apply("IsNaN", gives=BOOL).where(NULL_ID, numbers.count_up_to(recipe.edges) + FIRST_UNKNOWN_ID)
+
+
+def _scaled(recipe: Scale, numbers: Value) -> list[Value]:
+    """From float64 [n, width] to float32 of that shape, and the flags."""
+    numbers = _as_float32(numbers) if recipe.rounds_to_float32 else numbers
+    is_finite = numbers.apply("Abs") < np.inf
+    if recipe.clip:
+        numbers = numbers.clip(*recipe.clip)
+    if recipe.log:
+        numbers = numbers.apply("Sign") * _log1p(numbers.apply("Abs"))
+    numbers = (is_finite.where(numbers, recipe.fill) - recipe.centre) / recipe.spread
+    if recipe.knots:
+        columns = [numbers.apply("Gather", position, axis=1) for position in range(len(recipe.knots))]
+        shares = [_interpolated(column, *np.array(knots)) for column, knots in zip(columns, recipe.knots, strict=True)]
+        scores = [numbers.graph.shared("normal", _normal_scores, share, DOUBLE) for share in shares]
+        numbers = numbers.graph.concat([score.column() for score in scores], axis=1)
+    is_too_large = numbers.apply("Abs") > FLOAT32_MAX
+    numbers.graph.refuse(is_too_large, f"Column {recipe.column!r} is too large for float32 once scaled. Clip it")
+    encoded = numbers.cast(FLOAT)
+    return [encoded, (~is_finite).cast(FLOAT)] if recipe.missing_flag else [encoded]
+
+
+def _as_float32(numbers: Value) -> Value:
+    rounded = numbers.cast(FLOAT).cast(DOUBLE)
+    return (rounded.apply("Abs") < np.inf).where(rounded, numbers)
+
+
+def _log1p(numbers: Value) -> Value:
+    """ONNX has only a plain logarithm. The factor makes up for what the sum rounds away."""
+    above_one = numbers + 1
+    return above_one.equals(1).where(numbers, above_one.apply("Log") * (numbers / (above_one - 1)))
+
+
+def _normal_scores(shares: Value) -> Value:
+    return _interpolated(shares, NORMAL_SHARES, NORMAL_SCORES)
+
+
+def _interpolated(numbers: Value, xs: np.ndarray, ys: np.ndarray) -> Value:
+    """As `np.interp`."""
+    numbers = numbers.clip(xs[0], xs[-1])
+    indices = numbers.count_up_to(xs) - 1
+    widths, rises = np.append(np.diff(xs), 1), np.append(np.diff(ys), 0)
+    return indices.look_up(ys) + (numbers - indices.look_up(xs)) / indices.look_up(widths) * indices.look_up(rises)

@@ -1,4 +1,8 @@
-"""The recipes that look keys up or hash them."""
+"""The recipes that look keys up or hash them: categories, crosses, and the groups of a target encoding.
+
+A key is text, as in `columns.keys`. A vocabulary becomes a `LabelEncoder` node from each key, and from its other
+spellings, to its index. Hashes come from onnxruntime's `MurmurHash3`.
+"""
 
 import itertools
 import re
@@ -37,14 +41,14 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 def look_up(recipe: LookUp, column: Column) -> Value:
     keys = column.keys
     spelled = keys if recipe.is_exact or not column.is_text else plain(keys)
-    places = _places(recipe.vocabulary, column, keys, spelled, recipe.is_exact)
-    is_unknown = places.equals(ABSENT)
+    indices = _indices(recipe.vocabulary, column, keys, spelled, recipe.is_exact)
+    is_unknown = indices.equals(ABSENT)
     unknown: Value | int = FIRST_UNKNOWN_ID
     if recipe.buckets > 1:
         unknown = hashed(spelled) % recipe.buckets + FIRST_UNKNOWN_ID
         if spelled is not keys:
             _refuse_garbled(is_unknown.where(keys, ""), column)
-    return column.is_null.where(NULL_ID, is_unknown.where(unknown, places + (FIRST_UNKNOWN_ID + recipe.buckets)))
+    return column.is_null.where(NULL_ID, is_unknown.where(unknown, indices + (FIRST_UNKNOWN_ID + recipe.buckets)))
 
 
 def hash_together(recipe: HashTogether, columns: Sequence[Column]) -> Value:
@@ -61,8 +65,8 @@ def hash_together(recipe: HashTogether, columns: Sequence[Column]) -> Value:
 def look_up_group(recipe: LookUpGroup, columns: Sequence[Column], folds: Value | int) -> Value:
     """float32 [n, outputs]."""
     group_count, fold_count, outputs = recipe.table.shape
-    places = _group_of_one(recipe.groups, columns[0]) if len(columns) == 1 else _group_of_many(recipe.groups, columns)
-    return (places % group_count * fold_count + folds).look_up(recipe.table.reshape(-1, outputs))
+    indices = _group_of_one(recipe.groups, columns[0]) if len(columns) == 1 else _group_of_many(recipe.groups, columns)
+    return (indices % group_count * fold_count + folds).look_up(recipe.table.reshape(-1, outputs))
 
 
 def folds_of(recipe: LookUpGroup, inputs: Inputs) -> Value | int:
@@ -101,55 +105,55 @@ def _key_hashes(column: Column) -> Value:
     return hashed(keys)
 
 
-def _places(vocabulary: Vocabulary, column: Column, keys: Value, spelled: Value, is_exact: bool) -> Value:
-    """The place of each key, or else that of its plain spelling, or ABSENT."""
+def _indices(vocabulary: Vocabulary, column: Column, keys: Value, spelled: Value, is_exact: bool) -> Value:
+    """The index of each key, or else that of its plain spelling, or ABSENT."""
     is_typed = family(column.fitted_type) in ("number", "bool", "time") and not column.is_text
 
     def find(wanted: Value) -> Value:
         return _mapped(wanted, _spellings(vocabulary, is_typed, is_exact))
 
-    graph, topic = keys.graph, (id(vocabulary), is_typed, is_exact)
-    places = graph.shared(topic, find, keys, INT64)
+    graph, shared_key = keys.graph, (id(vocabulary), is_typed, is_exact)
+    indices = graph.shared(shared_key, find, keys, INT64)
     if spelled is keys:
-        return places
-    return places.equals(ABSENT).where(graph.shared(topic, find, spelled, INT64), places)
+        return indices
+    return indices.equals(ABSENT).where(graph.shared(shared_key, find, spelled, INT64), indices)
 
 
 def _spellings(vocabulary: Vocabulary, is_typed: bool, is_exact: bool) -> dict[str, int]:
-    """The place of each key, and of each other text for which `look_up` finds one but `plain` would not."""
+    """The index of each key, and of each other text for which `look_up` finds one but `plain` would not."""
     if len(vocabulary) > MAX_KEYS:
         raise SparkfeatError(
             f"A graph of raw values may hold a vocabulary of {MAX_KEYS:,} values, but one has {len(vocabulary):,}. "
             "Export with raw=False, and give the graph the result of encode."
         )
     keys = vocabulary.keys.to_pylist()
-    places = dict(zip(keys, itertools.count(), strict=False))
+    indices = dict(zip(keys, itertools.count(), strict=False))
     if not is_exact:
         others = vocabulary.respellings(is_typed).keys.keys.to_pylist()
         others += [key.decode("latin-1").encode() for key in [*keys, *others] if not key.isascii()]  # Garbled.
         found, _ = vocabulary.look_up(pa.array(others, KEY_TYPE), "int64" if is_typed else "string", True)
-        places |= {key: place for key, place in zip(others, found.tolist(), strict=True) if place != ABSENT}
-    return {key.decode(errors="backslashreplace"): place for key, place in places.items()}
+        indices |= {key: index for key, index in zip(others, found.tolist(), strict=True) if index != ABSENT}
+    return {key.decode(errors="backslashreplace"): index for key, index in indices.items()}
 
 
-def _mapped(keys: Value, places: Mapping[str, int]) -> Value:
-    if not places:
+def _mapped(keys: Value, indices: Mapping[str, int]) -> Value:
+    if not indices:
         return keys.graph.filled([keys.size()], ABSENT)
-    table = {"keys_strings": list(places), "values_int64s": list(places.values()), "default_int64": ABSENT}
+    table = {"keys_strings": list(indices), "values_int64s": list(indices.values()), "default_int64": ABSENT}
     return keys.apply("LabelEncoder", gives=INT64, domain="ai.onnx.ml", **table)
 
 
 def _group_of_one(groups: Vocabulary, column: Column) -> Value:
     """The graph cannot escape a backslash, so the groups' keys are unescaped."""
     spellings = _spellings(groups, is_typed=not column.is_text, is_exact=False)
-    null_place = spellings.pop(_NULL_PART, ABSENT)
-    table = {_ESCAPE.sub(r"\1", key): place for key, place in spellings.items()}
+    null_index = spellings.pop(_NULL_PART, ABSENT)
+    table = {_ESCAPE.sub(r"\1", key): index for key, index in spellings.items()}
     graph, keys = column.values.graph, column.keys
-    places = graph.shared(id(groups), lambda wanted: _mapped(wanted, table), keys, INT64)
+    indices = graph.shared(id(groups), lambda wanted: _mapped(wanted, table), keys, INT64)
     if column.is_text:
-        plain_places = graph.shared(id(groups), lambda wanted: _mapped(wanted, table), plain(keys), INT64)
-        places = places.equals(ABSENT).where(plain_places, places)
-    return column.is_null.where(null_place, places)
+        plain_indices = graph.shared(id(groups), lambda wanted: _mapped(wanted, table), plain(keys), INT64)
+        indices = indices.equals(ABSENT).where(plain_indices, indices)
+    return column.is_null.where(null_index, indices)
 
 
 def _group_of_many(groups: Vocabulary, columns: Sequence[Column]) -> Value:
@@ -158,11 +162,10 @@ def _group_of_many(groups: Vocabulary, columns: Sequence[Column]) -> Value:
     letters = set(itertools.chain("=", *stored))
     separator = next(chr(code) for code in itertools.count(1) if chr(code) not in letters)
     table = {}
-    for place, key in enumerate(stored):
+    for index, key in enumerate(stored):
         stored_parts = _PART.findall(f"{key}|")
-        table[separator.join("" if part == _NULL_PART else "=" + _ESCAPE.sub(r"\1", part) for part in stored_parts)] = (
-            place
-        )
+        unescaped = ["" if part == _NULL_PART else "=" + _ESCAPE.sub(r"\1", part) for part in stored_parts]
+        table[separator.join(unescaped)] = index
     joined, *parts = [column.is_null.where("", "=" + _plain_keys(column)) for column in columns]
     for part in parts:
         joined = joined + separator + part

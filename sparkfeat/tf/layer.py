@@ -29,7 +29,7 @@ from sparkfeat.tf.datasets import Structure
 
 keras = tf.keras
 
-FORMAT = Format("sparkfeat.keras-layer", 1)
+_FORMAT = Format("sparkfeat.keras-layer", 1)
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # What both Keras 2 and 3 take as a layer's name.
 
@@ -95,7 +95,7 @@ def feature_layer(
         "tables": list(tables.values()),
         "parts": [asdict(part) for part in parts],
     }
-    return FeatureLayer(FORMAT.dump(plan).decode(), **options)
+    return FeatureLayer(_FORMAT.dump(plan).decode(), **options)
 
 
 def _parts_in_order(
@@ -131,7 +131,7 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
 
     def __init__(self, plan: str, **options: Any) -> None:
         super().__init__(**options)
-        self.plan = plan
+        self._plan = plan
         self._tables = [
             self.add_weight(name=f"table_{n}", shape=(rows, width), initializer=_initializer(reserved))
             for n, (rows, width, reserved) in enumerate(self._planned["tables"])
@@ -201,7 +201,7 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
         return None, self.output_dim
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "plan": self.plan}
+        return {**super().get_config(), "plan": self._plan}
 
     def save_own_variables(self, store: Any) -> None:
         store["fingerprint"] = np.frombuffer(bytes.fromhex(self._planned["fingerprint"]), np.uint8)
@@ -217,7 +217,7 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
 
     @property
     def _planned(self) -> dict[str, Any]:
-        return _parsed(self.plan)
+        return _parsed(self._plan)
 
     @property
     def _parts(self) -> list[_Part]:
@@ -268,7 +268,7 @@ class FeatureLayer(keras.layers.Layer):  # type: ignore[name-defined]
 
 @functools.lru_cache(maxsize=16)
 def _parsed(plan: str) -> dict[str, Any]:
-    return FORMAT.parse(plan, "The layer's configuration")
+    return _FORMAT.parse(plan, "The layer's configuration")
 
 
 def _initializer(reserved: int) -> Any:

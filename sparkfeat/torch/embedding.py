@@ -1,4 +1,9 @@
-"""The module that turns a batch into a network's input."""
+"""`FeatureEmbedding`, the module that turns a batch into a network's input.
+
+It looks ids up in its tables (`tables.py`), embeds numbers and pools sequences (`layers.py`), and joins the results.
+Its `fingerprint` buffer ties the weights to the fitted features. `select` gives a module for one tower, which shares
+the weights of the whole.
+"""
 
 import contextlib
 import copy
@@ -30,7 +35,6 @@ from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import X_CAT, X_NUM, address_of, require_columns_of
 from sparkfeat.fitted.storage import chosen_names, fingerprint_of
 from sparkfeat.torch.layers import (
-    ALL,
     NUMERIC_EMBEDDINGS,
     Part,
     as_index,
@@ -121,6 +125,7 @@ class FeatureEmbedding(nn.Module):
         self._arrange(records_of(fitted), pooling, numeric_dim)
 
         table_widths = {name: table.width for name, table in self.tables.plan.items()}
+        # For `save_run`: the arguments that build this module again, as JSON values.
         self._options: dict[str, Any] = {
             "sparse": sparse,
             "numeric": numeric,
@@ -135,15 +140,13 @@ class FeatureEmbedding(nn.Module):
         """Works out the inputs and the output, once `tables` is set."""
         layout = layout_of(records)
         self._records = records
-        self._names = layout.column_names[X_CAT]
         self._column_names = layout.column_names
-        self._numeric_columns = len(layout.numeric_names)
         self._sequences = layout.input_sequences
         self._pooling = {name: pooling[name] for name in self._sequences}
         self._numeric_dim = numeric_dim
 
         step_sizes = {name: math.prod(padder.steps.step_shape) for name, padder in self._sequences.items()}
-        # The name, the number of tokens and their width, for each part of the output.
+        # The name, the number of tokens and their width, for each part of the output. A token is an id or a number.
         parts = [(name, step_sizes.get(name, 1), table.width) for name, table in self.tables.plan.items()]
         for output in layout.outputs:
             if isinstance(output, Numbers) and output._array_name is not None:
@@ -151,21 +154,11 @@ class FeatureEmbedding(nn.Module):
             elif isinstance(output, Numbers):
                 parts += [(name, 1, numeric_dim) for name in output.names]
         parts += [(name, size, numeric_dim) for name, size in step_sizes.items() if name not in self.tables.plan]
-        self._widths = [width for _, tokens, width in parts for _ in range(tokens)]  # Of each token.
+        self._token_widths = [width for _, tokens, width in parts for _ in range(tokens)]
         self._named_widths = [(name, tokens * width) for name, tokens, width in parts]
-        self.output_dim = sum(self._widths)
+        self.output_dim = sum(self._token_widths)
         if not self.output_dim:
             raise SparkfeatError("These features have only a label or a weight. Include some inputs too.")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        # For `save_run`: the arguments that build this module again, as JSON values.
-        return self._options
-
-    @property
-    def token_widths(self) -> list[int]:
-        # The output's columns, in runs that each belong to one id or one number.
-        return self._widths
 
     def select(self, names: Iterable[str]) -> "FeatureEmbedding":
         """Returns a module for some of the features, such as those of one tower. It shares its weights with this one.
@@ -193,8 +186,7 @@ class FeatureEmbedding(nn.Module):
             >>> tuple(embed_film(catalogue).shape)
             (1, 5)
         """
-        whole = self._records
-        records = {name: whole[name] for name in chosen_names(names, list(whole))}
+        records = {name: self._records[name] for name in chosen_names(names, list(self._records))}
         layout = layout_of(records)
         fingerprint = fingerprint_of(record.identity for record in records.values())
 
@@ -204,8 +196,7 @@ class FeatureEmbedding(nn.Module):
         selected.tables = self.tables.select([ids.name for ids in layout.embedded])
         selected.numbers = self.numbers if number_grids(layout) else None
         selected._arrange(records, self._pooling, self._numeric_dim)
-        own_fingerprint = fingerprint_of(record.identity for record in whole.values())
-        selected._selection = Selection.of(layout, layout_of(whole), own_fingerprint, self._selection)
+        selected._selection = Selection.of(layout, layout_of(self._records), self._own_fingerprint, self._selection)
         selected._options = self._options | {"pooling": selected._pooling}
         if isinstance(self._options["dim"], Mapping):
             selected._options["dim"] = {name: table.width for name, table in selected.tables.plan.items()}
@@ -242,9 +233,9 @@ class FeatureEmbedding(nn.Module):
         true_or_false("freeze", freeze)
         record = self._records.get(name)
         must_match = not self.tables.has_vectors(name)  # A later part of a large file may match nothing.
-        places, matched = match_vectors(name, record, _plain(values), _plain(vectors), table.width, must_match)
-        self.tables.fill(name, torch.from_numpy(places).long() + table.reserved, torch.from_numpy(matched), freeze)
-        return len(places)
+        indices, matched = match_vectors(name, record, _as_numpy(values), _as_numpy(vectors), table.width, must_match)
+        self.tables.fill(name, torch.from_numpy(indices).long() + table.reserved, torch.from_numpy(matched), freeze)
+        return len(indices)
 
     def table(self, name: str) -> Tensor:
         """Returns the embedding table of one feature.
@@ -291,7 +282,7 @@ class FeatureEmbedding(nn.Module):
         records = self._records
         own = require_fitted(fitted).select(records) if self._selection else fitted
         sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
-        require_descendant(own, self.own_fingerprint, sizes)
+        require_descendant(own, self._own_fingerprint, sizes)
         if self._selection and self._selection.shared_tables:
             warn(
                 f"The grown copy no longer shares the table {self._selection.shared_tables[0]!r} with the other "
@@ -300,7 +291,7 @@ class FeatureEmbedding(nn.Module):
         # An entry in deepcopy's memo puts the grown tables in place of a copy of the old ones.
         grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(own)})
         grown.fingerprint.copy_(_as_buffer(own.fingerprint))
-        grown._arrange(records_of(own), self._pooling, self._widths[-1] if self.numbers else 1)
+        grown._arrange(records_of(own), self._pooling, self._numeric_dim)
         if self._selection:
             grown._selection = self._selection.grown(own.layout, fitted.layout, fitted.fingerprint)
         return grown
@@ -324,8 +315,9 @@ class FeatureEmbedding(nn.Module):
             >>> embed(fitted.encode([{"shop": "new", "price": 3.0}])).tolist()  # An unknown value starts at zero
             [[0.0, 0.0, 1.0]]
         """
-        embedded = self.tables(self._read_columns(batch, X_CAT, len(self._names)), self._names) if self._names else []
-        numbers = [self._read_columns(batch, X_NUM, self._numeric_columns)] if self._numeric_columns else []
+        id_names = self._column_names[X_CAT]
+        embedded = self.tables(self._read_columns(batch, X_CAT), id_names) if id_names else []
+        numbers = [self._read_columns(batch, X_NUM)] if self._column_names[X_NUM] else []
         for name, pooling in self._pooling.items():
             pooled = pool(*self.steps(batch, name), pooling)
             if name in self.tables.plan:
@@ -336,8 +328,8 @@ class FeatureEmbedding(nn.Module):
         if weight is not None:
             numbers = [values.to(weight.dtype) for values in numbers]
         if self.numbers is not None:
-            places = as_index(self._selection.number_places if self._selection else ALL, self.fingerprint.device)
-            numbers = [self.numbers(torch.cat(numbers, dim=1), places).flatten(1)]
+            columns = self._selection.number_columns if self._selection else slice(None)
+            numbers = [self.numbers(torch.cat(numbers, dim=1), as_index(columns, self.fingerprint.device)).flatten(1)]
         return torch.cat([*embedded, *numbers], dim=1)
 
     def by_name(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -386,12 +378,12 @@ class FeatureEmbedding(nn.Module):
             >>> tuple(embed.tokens(fitted.encode(data)).shape)
             (3, 2, 16)
         """
-        if len(set(self._widths)) > 1:
+        if len(set(self._token_widths)) > 1:
             raise SparkfeatError(
-                f"Tokens must have one width, but these have {sorted(set(self._widths))}. "
+                f"Tokens must have one width, but these have {sorted(set(self._token_widths))}. "
                 "Build the module with one number for dim, and with numeric= if there are numbers."
             )
-        return self(batch).unflatten(1, (len(self._widths), self._widths[0]))
+        return self(batch).unflatten(1, (len(self._token_widths), self._token_widths[0]))
 
     def steps(self, batch: Mapping[str, Any], name: str) -> tuple[Tensor, Tensor]:
         """Embeds one sequence without pooling it, for an RNN or a transformer.
@@ -438,19 +430,19 @@ class FeatureEmbedding(nn.Module):
         return state
 
     @property
-    def own_fingerprint(self) -> str:
-        # That of the fitted features. The buffer has no content on the meta device, or after `to_empty`.
+    def _own_fingerprint(self) -> str:
+        """That of the fitted features. The buffer has no content on the meta device, or after `to_empty`."""
         return fingerprint_of(record.identity for record in self._records.values())
 
-    def is_built_from(self, fitted: FittedFeatures) -> bool:
-        # Whether this module takes the batches of `fitted`.
+    def _is_built_from(self, fitted: FittedFeatures) -> bool:
+        """Whether this module takes the batches of `fitted`."""
         wholes = self._selection.fingerprints if self._selection else ()
-        return fitted.fingerprint in (self.own_fingerprint, *wholes)
+        return fitted.fingerprint in (self._own_fingerprint, *wholes)
 
     def _shared_parts(self) -> dict[str, Part]:
         parts = {f"tables.{key}": part for key, part in self.tables.parts().items()}
         if self._selection and self.numbers is not None:
-            of_numbers = number_parts(self.numbers, self._selection.number_places)
+            of_numbers = number_parts(self.numbers, self._selection.number_columns)
             parts |= {f"numbers.{key}": part for key, part in of_numbers.items()}
         return parts
 
@@ -460,8 +452,9 @@ class FeatureEmbedding(nn.Module):
         require_shape(key, values, shape)
         return values.to(self.fingerprint.device)
 
-    def _read_columns(self, batch: Any, key: str, count: int) -> Tensor:
-        """Returns this module's `count` columns of `x_cat` or `x_num`, from a matrix that may have others too."""
+    def _read_columns(self, batch: Any, key: str) -> Tensor:
+        """Returns this module's columns of `x_cat` or `x_num`, from a matrix that may have others too."""
+        count = len(self._column_names[key])
         values = read_tensor(batch, key)
         picks = None
         if self._selection and values.ndim == 2:
@@ -477,16 +470,13 @@ class FeatureEmbedding(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state_dict.get(f"{prefix}fingerprint")
-        if stored is not None and _hex_fingerprint(stored.byte()) != self.own_fingerprint:
-            raise other_weights(_hex_fingerprint(stored.byte()), self.own_fingerprint)
+        if stored is not None:
+            fingerprint = bytes(stored.byte().tolist()).hex()
+            if fingerprint != self._own_fingerprint:
+                raise other_weights(fingerprint, self._own_fingerprint)
         if parts := self._shared_parts():
             widen_state(state_dict, prefix, parts, super().state_dict(), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _hex_fingerprint(buffer: Tensor) -> str:
-    """Turns a module's `fingerprint` buffer back into the text of `FittedFeatures.fingerprint`."""
-    return bytes(buffer.tolist()).hex()
 
 
 def _as_buffer(fingerprint: str) -> Tensor:
@@ -503,7 +493,7 @@ def _address(values: Any) -> int:
     return 0
 
 
-def _plain(values: Any) -> Any:
+def _as_numpy(values: Any) -> Any:
     """A tensor as NumPy, which has no bfloat16. Anything else stays as it is."""
     if not isinstance(values, Tensor):
         return values

@@ -15,28 +15,12 @@ from sparkfeat.fitted.layout import WEIGHT, Layout
 from sparkfeat.markup import render
 from sparkfeat.torch.outputs import batch_losses, outputs_by_label
 
-Batch = Mapping[str, Tensor]
-
-
-class _Importance(pd.DataFrame):
-    """A DataFrame that a notebook shows with bars. What is derived from it is a plain DataFrame."""
-
-    def _repr_html_(self) -> str:
-        if list(self.columns) != ["importance", "std"]:  # It was changed in place.
-            return super()._repr_html_()
-        lows, highs = self["importance"] - self["std"], self["importance"] + self["std"]
-        least, greatest = min(0, lows.min()), max(0, highs.max())
-
-        def place(value: float) -> float:
-            """In percent of the plot's width."""
-            return round(100 * (value - least) / (greatest - least or 1), 1)
-
-        return render("importance.html", rows=list(self.itertuples()), place=place)
+_Batch = Mapping[str, Tensor]
 
 
 def permutation_importance(
-    network: nn.Module, fitted: FittedFeatures, batch: Batch, repeats: int, seed: int, batch_rows: int
-) -> _Importance:
+    network: nn.Module, fitted: FittedFeatures, batch: _Batch, repeats: int, seed: int, batch_rows: int
+) -> pd.DataFrame:
     """`batch` has all the rows, with their labels."""
     layout = fitted.layout
     rows = len(next(iter(batch.values())))
@@ -53,7 +37,7 @@ def permutation_importance(
     return _Importance(table.sort_values("importance", ascending=False, kind="stable"))
 
 
-def _shuffled(batch: Batch, layout: Layout, fit: Fit, order: Tensor) -> Batch:
+def _shuffled(batch: _Batch, layout: Layout, fit: Fit, order: Tensor) -> _Batch:
     """All that the feature puts into the batch moves together."""
     own = Layout(fit.feature.outputs(fit))
     shuffled = dict(batch)
@@ -68,7 +52,7 @@ def _shuffled(batch: Batch, layout: Layout, fit: Fit, order: Tensor) -> Batch:
 
 
 @torch.no_grad()
-def _loss(network: nn.Module, layout: Layout, batch: Batch, batch_rows: int) -> float:
+def _loss(network: nn.Module, layout: Layout, batch: _Batch, batch_rows: int) -> float:
     """The weighted mean over the rows, added up over the labels."""
     device = next(network.parameters(), torch.empty(0)).device
     loss_sum = weight_sum = 0.0
@@ -84,3 +68,19 @@ def _loss(network: nn.Module, layout: Layout, batch: Batch, batch_rows: int) -> 
     if not np.isfinite(loss_sum):
         raise SparkfeatError(f"The loss is {loss_sum}. Check the data for an extreme number, and the weights for NaN.")
     return loss_sum / weight_sum
+
+
+class _Importance(pd.DataFrame):
+    """A DataFrame that a notebook shows with bars. What is derived from it is a plain DataFrame."""
+
+    def _repr_html_(self) -> str:
+        if list(self.columns) != ["importance", "std"]:  # It was changed in place.
+            return super()._repr_html_()
+        lows, highs = self["importance"] - self["std"], self["importance"] + self["std"]
+        least, greatest = min(0, lows.min()), max(0, highs.max())
+
+        def place(value: float) -> float:
+            """In percent of the plot's width."""
+            return round(100 * (value - least) / (greatest - least or 1), 1)
+
+        return render("importance.html", rows=list(self.itertuples()), place=place)

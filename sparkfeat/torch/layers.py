@@ -1,8 +1,10 @@
-"""Embeddings for numbers, each from [rows, N] to [rows, N, dim].
+"""What `FeatureEmbedding` is made of, besides its tables.
 
-A module has weights for each column. `places` says which of those columns the numbers are.
+First come the embeddings of numbers, after Gorishniy, Rubachev and Babenko, "On Embeddings for Numerical Features in
+Tabular Deep Learning" (2022). Each takes [rows, N] to [rows, N, dim], and has weights for each column. A tower that
+shares the module passes `columns`, to say which of them its numbers are.
 
-After Gorishniy, Rubachev and Babenko, "On Embeddings for Numerical Features in Tabular Deep Learning" (2022).
+Then come the functions that read a batch and pool a sequence, and those that cut a tower's part out of shared weights.
 """
 
 import functools
@@ -18,56 +20,14 @@ from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError
 
-# The state of a module that uses only parts of tensors which it shares.
-#
-# Its `state_dict` has just those parts. So it equals that of a module built for the same features alone, and a saved
-# tower carries none of the other towers' tables.
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some stretches of a tensor along one axis, end to end."""
-
-    axis: int
-    spans: tuple[tuple[int, int], ...]  # The start and the length of each.
-
-    def views(self, whole: Tensor) -> list[Tensor]:
-        return [whole.narrow(self.axis, start, length) for start, length in self.spans]
-
-
-def narrow_state(state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part]) -> None:
-    """Replaces each whole tensor of `state` with a copy of its part."""
-    for key, part in parts.items():
-        state[prefix + key] = torch.cat(part.views(state[prefix + key]), part.axis)
-
-
-def widen_state(
-    state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part], wholes: Mapping[str, Tensor], errors: list[str]
-) -> None:
-    """Writes each part in `state` into its tensor of `wholes`, and puts that tensor in its place."""
-    for key, part in parts.items():
-        if prefix + key not in state:
-            continue
-        stored, whole = state[prefix + key], wholes[key]
-        lengths = [length for _, length in part.spans]
-        shape = list(whole.shape)
-        shape[part.axis] = sum(lengths)
-        if list(stored.shape) == shape:
-            for view, piece in zip(part.views(whole), stored.detach().split(lengths, part.axis), strict=True):
-                view.copy_(piece)
-        else:
-            errors.append(f"size mismatch for {prefix + key}: the state has {list(stored.shape)}, not {shape}.")
-        state[prefix + key] = whole
-
-
 _Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
-_Places = list[int] | slice
+_Columns = list[int] | slice
 
-ALL = slice(None)
 
+_ALL = slice(None)
 _PIECES = 20
 _FINE_PIECES = 96
-_MOST_SPLITS = 6  # Of the range between two neighbouring quantiles.
+_MAX_SPLITS = 6  # Of the range between two neighbouring quantiles.
 _FREQUENCIES = 24
 _FREQUENCY_DEVIATION = 0.1
 
@@ -81,19 +41,19 @@ class _EachLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(columns, inputs, dim).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(columns, dim).uniform_(-bound, bound))
 
-    def forward(self, values: Tensor, places: _Places = ALL) -> Tensor:
-        return torch.einsum("rni,nid->rnd", values, self.weight[places]) + self.bias[places]
+    def forward(self, values: Tensor, columns: _Columns = _ALL) -> Tensor:
+        return torch.einsum("rni,nid->rnd", values, self.weight[columns]) + self.bias[columns]
 
 
-class Linear(nn.Module):
+class _Linear(nn.Module):
     """Multiplies each number by a learnt vector, and adds another."""
 
     def __init__(self, grids: _Grids, dim: int) -> None:
         super().__init__()
         self.linear = _EachLinear(len(grids), 1, dim)
 
-    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
-        return self.linear(numbers[..., None], places)
+    def forward(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
+        return self.linear(numbers[..., None], columns)
 
 
 class _Piecewise(nn.Module):
@@ -107,13 +67,13 @@ class _Piecewise(nn.Module):
         self.register_buffer("pieces", torch.from_numpy(pieces))
         self.linear = _EachLinear(len(grids), _PIECES, dim)
 
-    def encode(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
+    def encode(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
         """Returns [rows, N, _PIECES]: 1 for a range below the number, 0 for one above, and a fraction for its own."""
-        starts, lengths, lower, upper = self.pieces[:, places]
+        starts, lengths, lower, upper = self.pieces[:, columns]
         return ((numbers[..., None] - starts) / lengths).clamp(lower, upper)
 
-    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
-        return self.linear(self.encode(numbers, places), places)
+    def forward(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
+        return self.linear(self.encode(numbers, columns), columns)
 
 
 class _Fine(nn.Module):
@@ -129,11 +89,11 @@ class _Fine(nn.Module):
         self.bias = nn.Parameter(torch.empty(len(grids), dim).uniform_(-1, 1))
         self.rises = nn.Parameter(torch.zeros(len(grids), _FINE_PIECES, dim))
 
-    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
-        starts, lengths = self.pieces[:, places]
+    def forward(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
+        starts, lengths = self.pieces[:, columns]
         passed = ((numbers[..., None] - starts) / lengths).clamp(0, 1)
-        linear = numbers[..., None] * self.slope[places] + self.bias[places]
-        return linear + torch.einsum("rnp,npd->rnd", passed, self.rises[places])
+        linear = numbers[..., None] * self.slope[columns] + self.bias[columns]
+        return linear + torch.einsum("rnp,npd->rnd", passed, self.rises[columns])
 
 
 class _Periodic(nn.Module):
@@ -144,22 +104,16 @@ class _Periodic(nn.Module):
         self.frequencies = nn.Parameter(torch.randn(len(grids), _FREQUENCIES) * _FREQUENCY_DEVIATION)
         self.linear = _EachLinear(len(grids), 2 * _FREQUENCIES, dim)
 
-    def forward(self, numbers: Tensor, places: _Places = ALL) -> Tensor:
-        angles = 2 * math.pi * self.frequencies[places] * numbers[..., None]
-        return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1), places).relu()
+    def forward(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
+        angles = 2 * math.pi * self.frequencies[columns] * numbers[..., None]
+        return self.linear(torch.cat([angles.sin(), angles.cos()], dim=-1), columns).relu()
 
 
-NUMERIC_EMBEDDINGS = {"linear": Linear, "piecewise": _Piecewise, "fine": _Fine, "periodic": _Periodic}
-
-
-def number_parts(module: nn.Module, places: list[int]) -> dict[str, Part]:
-    """What some columns use of each tensor, by its key in the module's state."""
-    spans = tuple((place, 1) for place in places)
-    return {key: Part(1 if key == "pieces" else 0, spans) for key in module.state_dict()}
+NUMERIC_EMBEDDINGS = {"linear": _Linear, "piecewise": _Piecewise, "fine": _Fine, "periodic": _Periodic}
 
 
 def _pieces(grid: Sequence[float]) -> np.ndarray:
-    """Returns one column's part of `Piecewise.pieces`, [4, _PIECES].
+    """Returns one column's part of `_Piecewise.pieces`, [4, _PIECES].
 
     Tied quantiles make fewer ranges, and the unused ones always give 0. The first and the last range extrapolate.
     """
@@ -180,7 +134,7 @@ def _pieces(grid: Sequence[float]) -> np.ndarray:
 
 
 def _fine_pieces(grid: Sequence[float]) -> np.ndarray:
-    """Returns one column's part of `Fine.pieces`, [2, _FINE_PIECES]. The unused ranges always give 0.
+    """Returns one column's part of `_Fine.pieces`, [2, _FINE_PIECES]. The unused ranges always give 0.
 
     The ranges are spread over the distinct quantiles. So a column of mostly zeros has them all for the rest.
     """
@@ -188,15 +142,12 @@ def _fine_pieces(grid: Sequence[float]) -> np.ndarray:
     if len(quantiles) < 2:
         quantiles = np.array([0, 1], np.float32)
     gaps = len(quantiles) - 1
-    count = min(_FINE_PIECES, gaps * _MOST_SPLITS) if gaps > 1 else 1
+    count = min(_FINE_PIECES, gaps * _MAX_SPLITS) if gaps > 1 else 1
     edges = np.interp(np.linspace(0, gaps, count + 1), np.arange(len(quantiles)), quantiles)
     edges = np.unique(edges.astype(np.float32))
     pieces = np.full((2, _FINE_PIECES), np.finfo(np.float32).max)
     pieces[:, : len(edges) - 1] = edges[:-1], np.diff(edges)
     return pieces.astype(np.float32)
-
-
-# Takes tensors out of a batch, and pools sequences.
 
 
 def read_tensor(batch: Any, key: str) -> Tensor:
@@ -221,20 +172,21 @@ def require_shape(key: str, values: Tensor, shape: tuple[int | None, ...]) -> No
 
 
 def in_graph() -> bool:
+    """Whether the code is being compiled or traced, and so cannot look at a tensor's values."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def as_index(places: Sequence[int] | slice, device: torch.device) -> Any:
+def as_index(indices: Sequence[int] | slice, device: torch.device) -> Any:
     """An index into tensors on `device`. A list would be copied there at each step, and the host would wait."""
-    if isinstance(places, slice) or device.type == "cpu" or in_graph():
-        return places
-    return _index_tensor(tuple(places), device)
+    if isinstance(indices, slice) or device.type == "cpu" or in_graph():
+        return indices
+    return _index_tensor(tuple(indices), device)
 
 
 @functools.lru_cache(maxsize=256)
-def _index_tensor(places: tuple[int, ...], device: torch.device) -> Tensor:
+def _index_tensor(indices: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Training may use it later.
-        return torch.tensor(places, dtype=torch.int64, device=device)
+        return torch.tensor(indices, dtype=torch.int64, device=device)
 
 
 def pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
@@ -247,3 +199,49 @@ def pool(values: Tensor, mask: Tensor, pooling: str) -> Tensor:
         return values.amax(1).masked_fill(counts == 0, 0)
     sums = values.sum(1)
     return sums / counts.clamp(min=1) if pooling == "mean" else sums
+
+
+@dataclass(frozen=True)
+class Part:
+    """The slices of a shared tensor that one module uses, along one axis.
+
+    The module's `state_dict` has only those, joined. So it equals that of a module built for the same features alone,
+    and a saved tower carries none of the other towers' tables.
+    """
+
+    axis: int
+    spans: tuple[tuple[int, int], ...]  # The start and the length of each.
+
+    def views(self, whole: Tensor) -> list[Tensor]:
+        return [whole.narrow(self.axis, start, length) for start, length in self.spans]
+
+
+def narrow_state(state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part]) -> None:
+    """Replaces each whole tensor of `state` with a copy of its part."""
+    for key, part in parts.items():
+        state[prefix + key] = torch.cat(part.views(state[prefix + key]), part.axis)
+
+
+def widen_state(
+    state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part], wholes: Mapping[str, Tensor], errors: list[str]
+) -> None:
+    """Writes each part in `state` into its tensor of `wholes`, and puts that tensor in its column."""
+    for key, part in parts.items():
+        if prefix + key not in state:
+            continue
+        stored, whole = state[prefix + key], wholes[key]
+        lengths = [length for _, length in part.spans]
+        shape = list(whole.shape)
+        shape[part.axis] = sum(lengths)
+        if list(stored.shape) == shape:
+            for view, piece in zip(part.views(whole), stored.detach().split(lengths, part.axis), strict=True):
+                view.copy_(piece)
+        else:
+            errors.append(f"size mismatch for {prefix + key}: the state has {list(stored.shape)}, not {shape}.")
+        state[prefix + key] = whole
+
+
+def number_parts(module: nn.Module, columns: list[int]) -> dict[str, Part]:
+    """What some columns use of each tensor, by its key in the module's state."""
+    spans = tuple((column, 1) for column in columns)
+    return {key: Part(1 if key == "pieces" else 0, spans) for key in module.state_dict()}

@@ -1,4 +1,9 @@
-"""The network that the jobs train."""
+"""Ready networks for a table, which a run can build again without their code.
+
+`TabularMLP` is a `FeatureEmbedding` and a stack of layers. `TabularEnsemble` makes several members of it that share
+nearly all their weights. That is TabM-mini, from Gorishniy, Kotelnikov and Babenko, "TabM: Advancing Tabular Deep
+Learning with Parameter-Efficient Ensembling" (2025).
+"""
 
 import copy
 import math
@@ -21,6 +26,8 @@ from sparkfeat.torch.outputs import label_loss
 from sparkfeat.vocabulary.memory import NULL_ID
 
 Outputs = Tensor | dict[str, Tensor]
+
+_MAX_MEMBERS = 1_024
 
 
 class TabularMLP(nn.Module):
@@ -73,7 +80,7 @@ class TabularMLP(nn.Module):
         hidden = [whole_number("A hidden width", width, 1) for width in hidden]
         widths = [self.embedding.output_dim, *hidden]
         head_width = sum(target.width for target in self._targets.values())
-        if self.embedding.fingerprint.device.type == "cpu":
+        if self.embedding.fingerprint.is_cpu:
             sizes = {
                 f"the hidden layer of width {outputs:,}": 4 * inputs * outputs for inputs, outputs in pairwise(widths)
             }
@@ -82,12 +89,8 @@ class TabularMLP(nn.Module):
         for inputs, outputs in pairwise(widths):
             layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
         self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], head_width))
-        self._options = {"hidden": hidden, "dropout": dropout, **self.embedding.options}
-
-    @property
-    def options(self) -> dict[str, Any]:
         # For `save_run`: the arguments that build this module again, as JSON values.
-        return self._options
+        self._options = {"hidden": hidden, "dropout": dropout, **self.embedding._options}
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """Runs the network on a batch. Call it as `network(batch)`.
@@ -108,14 +111,6 @@ class TabularMLP(nn.Module):
             (4, 3)
         """
         return self._as_outputs(self.layers(self.embedding(batch)))
-
-    def _as_outputs(self, joined: Tensor) -> Outputs:
-        """Cuts the last axis into the labels' heads."""
-        heads = joined.split([target.width for target in self._targets.values()], dim=-1)
-        outputs = {}
-        for (name, target), head in zip(self._targets.items(), heads, strict=True):
-            outputs[name] = head.squeeze(joined.ndim - 1) if target.task in ("binary", "regression") else head
-        return outputs if self.task is None else outputs.popitem()[1]
 
     def grow(self, fitted: FittedFeatures) -> Self:
         """Returns a copy whose tables have rows for the values that an update added. See `FeatureEmbedding.grow`.
@@ -166,7 +161,7 @@ class TabularMLP(nn.Module):
             outputs: What the network gave for a batch.
             y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor, in which
                 case only the argument `weight` counts.
-            weight: [rows], in place of the batch's.
+            weight: [rows], in index of the batch's.
 
         Returns:
             The weighted mean over the rows, as a scalar tensor. A multilabel loss is also the mean over the classes.
@@ -183,11 +178,6 @@ class TabularMLP(nn.Module):
             >>> round(network.loss(torch.zeros(3), torch.from_numpy(batch["y"])).item(), 3)  # A logit of 0 costs log(2)
             0.693
         """
-        first, *others = self.losses(outputs, y, weight).values()
-        return sum(others, first)
-
-    def losses(self, outputs: Outputs, y: Any, weight: Tensor | None = None) -> dict[str, Tensor]:
-        # The loss of each label, by its name.
         if isinstance(y, Tensor) and self.task is None:
             raise SparkfeatError(f"The network has the labels {listed(self._targets)}, so give loss the whole batch.")
         batch = {Y: y} if isinstance(y, Tensor) else y
@@ -197,27 +187,23 @@ class TabularMLP(nn.Module):
         if weight is not None:
             weight = torch.as_tensor(weight)
             require_shape(WEIGHT, weight, ())
-        losses = {}
-        for name, head in self.by_label(outputs).items():
-            losses[name] = self._label_loss(
-                self._targets[name], head, read_tensor(batch, self._label_keys[name]), weight
-            )
-        return losses
+        heads = {next(iter(self._targets)): outputs} if isinstance(outputs, Tensor) else outputs
+        losses = []
+        for name, head in heads.items():
+            labels = read_tensor(batch, self._label_keys[name])
+            losses.append(self._label_loss(self._targets[name], head, labels, weight))
+        return sum(losses[1:], losses[0])
+
+    def _as_outputs(self, joined: Tensor) -> Outputs:
+        """Cuts the last axis into the labels' heads."""
+        heads = joined.split([target.width for target in self._targets.values()], dim=-1)
+        outputs = {}
+        for (name, target), head in zip(self._targets.items(), heads, strict=True):
+            outputs[name] = head.squeeze(joined.ndim - 1) if target.task in ("binary", "regression") else head
+        return outputs if self.task is None else outputs.popitem()[1]
 
     def _label_loss(self, target: Target, head: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         return label_loss(target.task, head, y, weight)
-
-    def by_label(self, outputs: Outputs) -> dict[str, Tensor]:
-        # The network's outputs as a dict, also for one label.
-        return {next(iter(self._targets)): outputs} if isinstance(outputs, Tensor) else outputs
-
-
-# Several networks that share nearly all their weights.
-#
-# After Gorishniy, Kotelnikov and Babenko, "TabM: Advancing Tabular Deep Learning with Parameter-Efficient Ensembling"
-# (2025), in the form that they call TabM-mini.
-
-_MAX_MEMBERS = 1_024
 
 
 class TabularEnsemble(TabularMLP):
@@ -256,12 +242,12 @@ class TabularEnsemble(TabularMLP):
         members = whole_number("members", members, 1, _MAX_MEMBERS)
         super().__init__(fitted, hidden=hidden, dropout=dropout, numeric=numeric, **embedding)
         self._options["members"] = members
-        widths = self.embedding.token_widths
+        widths = self.embedding._token_widths
         token_of_column = [token for token, width in enumerate(widths) for _ in range(width)]
         self.scales = nn.Parameter(torch.randn(members, len(widths))[:, token_of_column])
-        for place, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.layers):
             if isinstance(layer, nn.Dropout):
-                self.layers[place] = _SharedDropout(layer.p)
+                self.layers[index] = _SharedDropout(layer.p)
         head = cast(nn.Linear, self.layers[-1])
         if head.weight.is_cpu:
             require_memory(

@@ -1,7 +1,12 @@
-"""From a network's outputs to probabilities, or to values in a label's own units."""
+"""What becomes of a network's outputs.
+
+`Scores` checks their shapes, and turns them into probabilities or into values in a label's own units. It is the module
+that `Predictor` runs and exports. `result_of` and `concatenate` then make the predictions of all rows from the scores
+of each batch. In training, `label_loss` compares the outputs with the labels.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +18,26 @@ from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.outputs import Target
 from sparkfeat.fitted.layout import MAX_PADDING_BYTES, WEIGHT, Layout
 
+NO_LABEL = ""  # What stands for a label's name in the results of a network that has none.
+
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "binary": functional.binary_cross_entropy_with_logits,
+    "multiclass": functional.cross_entropy,
+    "multilabel": functional.binary_cross_entropy_with_logits,
+    "regression": functional.mse_loss,
+}
+
 
 class Scores(nn.Module):
     """Runs the network, and checks and converts its outputs. They are float64, and a dict for several labels."""
 
-    def __init__(self, network: nn.Module, layout: Layout) -> None:
+    def __init__(self, network: nn.Module, layout: Layout, device: torch.device) -> None:
         super().__init__()
         self.network = network
         self._targets = layout.targets
         scales = [[target.spread, target.centre] for target in layout.targets.values()]
-        self.register_buffer("_scales", torch.tensor(scales, dtype=torch.float64))
-
-    def place_scales(self, device: torch.device) -> None:
-        """An exported graph must have all its tensors on one device."""
-        self.register_buffer("_scales", self.get_buffer("_scales").to(device))
+        # An exported graph must have all its tensors on one device.
+        self.register_buffer("_scales", torch.tensor(scales, dtype=torch.float64, device=device))
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
         rows = next(iter(batch.values())).shape[0]
@@ -91,11 +102,6 @@ def _wrong_outputs(axes: list[str], received: str, target: Target | None) -> Spa
     )
 
 
-# From the scores of each batch to the predictions and probabilities of all rows.
-
-NO_LABEL = ""  # What stands for a label's name in the results of a network that has none.
-
-
 class Result(NamedTuple):
     """What a network gave for one label."""
 
@@ -104,7 +110,7 @@ class Result(NamedTuple):
 
 
 def result_of(scores: np.ndarray, target: Target | None, with_probabilities: bool) -> Result:
-    """The prediction of a multiclass label is still the number of its class."""
+    """The prediction of a multiclass label is still the index of its class."""
     if target is None or not target.classes:
         return Result(scores, None)
     prediction = target.likeliest(scores) if target.task == "multiclass" else scores
@@ -145,23 +151,13 @@ def concatenate(parts: list[np.ndarray]) -> np.ndarray:
     return joined
 
 
-# The loss of each label.
-
-_FUNCTIONS = {
-    "binary": functional.binary_cross_entropy_with_logits,
-    "multiclass": functional.cross_entropy,
-    "multilabel": functional.binary_cross_entropy_with_logits,
-    "regression": functional.mse_loss,
-}
-
-
 def label_loss(task: str, outputs: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
     """The mean over the rows, weighted if there is a `weight` [rows]. Rows that all weigh nothing give 0."""
-    function = _FUNCTIONS[task]
+    function = _LOSSES[task]
     y = y.to(outputs.device)
     if weight is None:
-        return function(outputs, y)  # type: ignore[operator]
-    losses = function(outputs, y, reduction="none")  # type: ignore[operator]
+        return function(outputs, y)
+    losses = function(outputs, y, reduction="none")
     by_row = losses.mean(1) if task == "multilabel" else losses
     weight = weight.to(outputs.device)
     shares = weight / weight.sum().clamp(min=torch.finfo(torch.float32).tiny)
@@ -169,7 +165,7 @@ def label_loss(task: str, outputs: Tensor, y: Tensor, weight: Tensor | None) -> 
 
 
 def batch_losses(layout: Layout, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By the label's name, as `outputs` are."""
+    """The loss of each label, by its name."""
     return {
         name: label_loss(target.task, outputs[name].float(), batch[layout.label_keys[name]], batch.get(WEIGHT))
         for name, target in layout.targets.items()

@@ -1,4 +1,8 @@
-"""From raw rows to predictions, with no Spark."""
+"""From raw rows to predictions, with no Spark.
+
+`Predictor` encodes the rows in batches, runs the network on each, and joins the results. The functions after it give
+those results as Arrow columns, for `Scorer`, the predict job and MLflow.
+"""
 
 import contextlib
 import copy
@@ -34,6 +38,9 @@ _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
 _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class for each item.
 
+_PROBABILITIES = pa.list_(pa.float64())
+_VECTOR = pa.list_(pa.float32())
+
 
 class Predictor:
     """Predicts from raw rows with a trained network and its fitted features. It needs neither Spark nor Java.
@@ -65,14 +72,13 @@ class Predictor:
         require_built_from(network, require_fitted(fitted))
         self.fitted = fitted
         self._inputs = fitted._inputs
-        self._scores = Scores(network, fitted.layout).eval()
+        self._device = next(network.parameters(), torch.empty(0)).device
+        self._scores = Scores(network, fitted.layout, self._device).eval()
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
         if isinstance(network, TabularEnsemble):  # Each member has its own copy of the inputs and the outputs.
             outputs_per_row = len(network.scales) * max(outputs_per_row, network.embedding.output_dim)
         self._batch_rows = max(1, min(_BATCH_ROWS, _BATCH_OUTPUTS // max(outputs_per_row, 1)))
-        self._device = next(network.parameters(), torch.empty(0)).device
-        self._scores.place_scales(self._device)
-        self.monitor = SkewMonitor(self._inputs.fits)
+        self._monitor = SkewMonitor(self._inputs.fits)
         # Build the look-up tables now, by encoding a row of nulls, so that the first request does not wait for them.
         self._inputs._encode_rows(dict.fromkeys(self._inputs._input_columns, (None,)))
         for fit in self._inputs.fits:
@@ -155,7 +161,7 @@ class Predictor:
             >>> sizes.shape, sizes[0] in ("S", "M", "L")
             ((2,), True)
         """
-        results = self.results(data, with_probabilities=False, **options)
+        results = self._results(data, with_probabilities=False, **options)
         return self._as_given({name: result.prediction for name, result in results.items()})
 
     def probabilities(self, data: Any, **options: Any) -> Any:
@@ -182,7 +188,7 @@ class Predictor:
         """
         if not any(target.classes for target in self.fitted.layout.targets.values()):
             raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Use predict.")
-        results = self.results(data, with_probabilities=True, **options).items()
+        results = self._results(data, with_probabilities=True, **options).items()
         return self._as_given(
             {name: result.probabilities for name, result in results if result.probabilities is not None}
         )
@@ -286,10 +292,8 @@ class Predictor:
         with self._evaluating():
             export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
-    # What follows serves `Scorer` and the jobs, and is not part of the public interface.
-
-    def results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
-        # By the label's name. The network runs once, and a batch's probabilities are dropped unless they are wanted.
+    def _results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
+        """By the label's name. A batch's probabilities are dropped unless they are wanted."""
         targets = self.fitted.layout.targets
         parts: dict[str, list[Result]] = {name: [] for name in targets or [NO_LABEL]}
         rows_before = 0
@@ -301,8 +305,8 @@ class Predictor:
         return {name: self._joined(name, results) for name, results in parts.items()}
 
     @cached_property
-    def output_shape(self) -> tuple[int, ...]:
-        # Of one row of a network with no label.
+    def _output_shape(self) -> tuple[int, ...]:
+        """Of one row of a network with no label."""
         example = example_batch(self._inputs.layout, torch.device("cpu"))
         [scores] = self._score({key: values.numpy() for key, values in example.items()})
         return scores.shape[1:]
@@ -332,7 +336,7 @@ class Predictor:
 
     def _batches(self, data: Any, options: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
-        if not options and (single := self._inputs._encode_only_row(data, self.monitor)) is not None:
+        if not options and (single := self._inputs._encode_only_row(data, self._monitor)) is not None:
             yield single
             return
         names = self._inputs._input_columns
@@ -351,7 +355,7 @@ class Predictor:
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs._encoder.encode_columns(chunk, self.monitor)
+            rows = self._inputs._encoder.encode_columns(chunk, self._monitor)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}
@@ -371,18 +375,13 @@ class Predictor:
         return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]
 
 
-# A predictor's results as Arrow columns, for `Scorer`, the predict job and MLflow.
-#
-# With several labels, a column is a struct with a field for each.
-
-_PROBABILITIES = pa.list_(pa.float64())
-_VECTOR = pa.list_(pa.float32())
-
-
 def score_columns(predictor: Predictor, rows: Any, with_probabilities: bool) -> list[pa.Array]:
-    """The predictions, and then each class's probability if that is asked for. The network runs once."""
+    """The predictions, and then each class's probability if that is asked for. The network runs once.
+
+    With several labels, a column is a struct with a field for each.
+    """
     types = _prediction_types(predictor)
-    results = predictor.results(rows, with_probabilities)
+    results = predictor._results(rows, with_probabilities)
     columns = [{name: _as_column(result.prediction, types[name]) for name, result in results.items()}]
     if with_probabilities:
         probabilities = {name: result.probabilities for name, result in results.items()}
@@ -405,7 +404,7 @@ def result_types(predictor: Predictor, with_probabilities: bool) -> list[pa.Data
 
 def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
     targets = predictor.fitted.layout.targets
-    axes = 0 if targets else len(predictor.output_shape)
+    axes = 0 if targets else len(predictor._output_shape)
     if axes > 1 or any(target.per_step for target in targets.values()):
         raise SparkfeatError(
             "Scorer needs one label a row, or one vector, and so does MLflow. This model gives a sequence of them. "

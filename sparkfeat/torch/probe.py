@@ -5,6 +5,9 @@ probe: a small made-up batch, and the network's outputs for it. Whoever loads th
 
 The batch comes from the layout and a fixed seed, and holds no row of any data. It is stored itself, so a probe
 depends neither on a generator of random numbers nor on how this module makes batches.
+
+`record` makes a probe, and `difference` checks a network against one. The rest of the file compares outputs while
+allowing for rounding and randomness, runs a network without changing it, and makes up the batch.
 """
 
 import contextlib
@@ -29,13 +32,13 @@ _Batch = dict[str, Tensor]
 _Outputs = dict[str, np.ndarray]  # By name, float64 [rows, at most _COLUMNS].
 
 _ROWS = 64
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 _STEPS = 24  # The most real steps of a sequence.
 _COLUMNS = 128  # Of a wider output, this many are kept.
 _STORED_VALUES = 1 << 16  # The batch has fewer rows if it would hold more values than this,
 _COMPUTED_VALUES = 1 << 20  # or if its padding and its outputs would.
 _DRAWS = 128  # How often a network that is random in evaluation mode is run.
-_NUDGES = 4
+_NUDGES = 4  # How often the batch's numbers are changed in their last digit, to measure rounding noise.
 _FLOAT32_EPSILON = 2.0**-23
 _TF32_EPSILON = 2.0**-10
 
@@ -48,7 +51,7 @@ def record(network: nn.Module, layout: Layout) -> _Probe:
     """
     if not _is_sharded(network):
         generator = np.random.default_rng(0)
-        inputs, labels = _made_up(layout, _row_count(layout), generator)
+        inputs, labels = _random_batch(layout, _row_count(layout), generator)
         with contextlib.suppress(Exception):  # The network is the user's code, and may raise anything.
             return _record(network, inputs, layout)
         for kept_dtype in (torch.int64, torch.float32):
@@ -60,7 +63,7 @@ def record(network: nn.Module, layout: Layout) -> _Probe:
 def difference(network: nn.Module, probe: _Probe | None) -> str | None:
     """Says in a sentence how the network differs from the one that was probed, or returns None if it does not.
 
-    The network must hold the weights that were stored with the probe. Weights from before probes have None.
+    The network must hold the weights that were stored with the probe. Weights that were stored without one have None.
     """
     if probe is None:
         return None
@@ -146,10 +149,10 @@ def _compare(run: "_Runner", probe: _Probe) -> str | None:
         if _are_too_many(is_off, epsilon) and not probe["variances"]:
             is_off = _is_off(given, expected, epsilon, _rounding_noise(run, batch, name, given, epsilon))
         if _are_too_many(is_off, epsilon):
-            place = tuple(np.argwhere(is_off)[0])
+            index = tuple(np.argwhere(is_off)[0])
             return (
-                f"For a test batch its {name} is {given[place]:.6g}, where the saved network gave "
-                f"{expected[place]:.6g} with the same weights."
+                f"For a test batch its {name} is {given[index]:.6g}, where the saved network gave "
+                f"{expected[index]:.6g} with the same weights."
             )
     return None
 
@@ -216,7 +219,7 @@ def _other_activation(given: Mapping[str, str], stored: Mapping[str, str]) -> st
     return None
 
 
-# Running a network, and leaving no trace
+# Running a network without changing it
 
 
 class _Runner:
@@ -423,10 +426,10 @@ def _row_count(layout: Layout) -> int:
         stored += min(padder.steps.max_length or _STEPS, _STEPS) * step_size
         computed += (padder.steps.max_length or _STEPS) * step_size
     rows = min(_ROWS, _STORED_VALUES // max(stored, 1), _COMPUTED_VALUES // max(computed, 1))
-    return max(rows, _FEWEST_ROWS)
+    return max(rows, _MIN_ROWS)
 
 
-def _made_up(layout: Layout, rows: int, generator: np.random.Generator) -> tuple[_Batch, _Batch]:
+def _random_batch(layout: Layout, rows: int, generator: np.random.Generator) -> tuple[_Batch, _Batch]:
     """Returns the inputs, and the labels with the weight. Each column is drawn by itself."""
     inputs: dict[str, np.ndarray] = {}
     labels: dict[str, np.ndarray] = {}

@@ -1,4 +1,9 @@
-"""A trained network with the features that it was trained on, in the `model` folder of a run."""
+"""Saves and loads a run: a trained network with the features that it was trained on, in the run's `model` folder.
+
+A run holds no code. Beside the weights (see `state.py`), it has the options of one of our own networks or the blueprint
+of a plain tower, from which it builds those again. For any other network the user gives the code, and the stored probe
+(see `probe.py`) shows whether that still computes the same.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -20,12 +25,12 @@ from sparkfeat.torch.state import is_same_state, with_tensors, write_state
 from sparkfeat.torch.tables import Tables, blank_tables
 from sparkfeat.torch.unseen import all_guards, restore_guards
 
-# A tower of standard layers as JSON values, so that a run can build it again with no code.
-#
-# Such a tower is a `FeatureEmbedding`, alone or in an `nn.Sequential` with the layers below.
+Network = nn.Module | Callable[[FittedFeatures], nn.Module]
+_Blueprint = dict[str, Any]
 
-# For each layer, the arguments that it keeps as attributes of the same names.
-_ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
+
+# For each layer that a blueprint may have, the arguments that it keeps as attributes of the same names.
+_LAYER_ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.Linear: ("in_features", "out_features"),
     nn.LayerNorm: ("normalized_shape", "eps", "elementwise_affine"),
     nn.BatchNorm1d: ("num_features", "eps", "momentum", "affine", "track_running_stats"),
@@ -38,42 +43,8 @@ _ARGUMENTS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.Tanh: (),
     nn.Identity: (),
 }
-_CLASSES = {layer.__name__: layer for layer in _ARGUMENTS}
+_LAYER_CLASSES = {layer.__name__: layer for layer in _LAYER_ARGUMENTS}
 
-_Blueprint = dict[str, Any]
-
-
-def _describe_tower(module: nn.Module, fitted: FittedFeatures) -> _Blueprint | None:
-    """None if the module has code of its own: another class, a subclass, a hook or a replaced `forward`."""
-    layer = type(module)
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        return None
-    if layer is nn.Sequential:
-        children = {name: child and _describe_tower(child, fitted) for name, child in module._modules.items()}
-        return {"layer": "Sequential", "children": list(children.items())} if all(children.values()) else None
-    if isinstance(module, FeatureEmbedding) and layer is FeatureEmbedding:
-        is_own = module.own_fingerprint == fitted.fingerprint
-        return {"layer": "FeatureEmbedding", "arguments": module.options} if is_own else None
-    if layer not in _ARGUMENTS:
-        return None
-    arguments = {name: getattr(module, name) for name in _ARGUMENTS[layer]}
-    if layer in (nn.Linear, nn.LayerNorm):
-        arguments["bias"] = module.bias is not None
-    return {"layer": layer.__name__, "arguments": arguments}
-
-
-def _build_tower(blueprint: _Blueprint, fitted: FittedFeatures) -> nn.Module:
-    if blueprint["layer"] == "Sequential":
-        sequential = nn.Sequential()
-        for name, child in blueprint["children"]:
-            sequential.add_module(name, _build_tower(child, fitted))
-        return sequential
-    if blueprint["layer"] == "FeatureEmbedding":
-        return FeatureEmbedding(fitted, **blueprint["arguments"])
-    return _CLASSES[blueprint["layer"]](**blueprint["arguments"])
-
-
-Network = nn.Module | Callable[[FittedFeatures], nn.Module]
 
 # Fitted features may then be in a checkpoint, as Lightning's `save_hyperparameters` puts them.
 if hasattr(torch.serialization, "add_safe_globals"):  # From torch 2.4.
@@ -113,8 +84,8 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         raise SparkfeatError(f"{root} is a file. Give a folder for the run.")
     state = {
         "features": f"features-{fitted.fingerprint[:16]}",
-        "mlp": network.options if type(network) is TabularMLP else None,
-        "ensemble": network.options if type(network) is TabularEnsemble else None,
+        "mlp": network._options if type(network) is TabularMLP else None,
+        "ensemble": network._options if type(network) is TabularEnsemble else None,
         "tower": None if fitted.layout.targets else _describe_tower(network, fitted),
         "pooling": _poolings(network),
         "guards": all_guards(network),
@@ -124,11 +95,11 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
     try:
         write_state(root / DOCUMENT, FORMAT, state, fitted)
     except SparkfeatError:
-        if not _stands(root / DOCUMENT, network, state):
+        if not _is_saved(root / DOCUMENT, network, state):
             raise
 
 
-def _stands(path: Location, network: nn.Module, state: dict[str, Any]) -> bool:
+def _is_saved(path: Location, network: nn.Module, state: dict[str, Any]) -> bool:
     """Whether another rank has saved this very model. Its probe may differ in the last digits, and so its files."""
     try:
         stored, _, _ = read_standing(path, lambda: _read(path, may_map=True))
@@ -183,7 +154,7 @@ def load_with_digest(folder: PathLike, network: Network | None) -> tuple[nn.Modu
     is_mapped = may_map and bool(fitted._mapped_files)
     is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
-    with blank_tables() if is_mapped and network is None else contextlib.nullcontext():
+    with blank_tables() if is_mapped and is_rebuilt else contextlib.nullcontext():
         network = _built(network, state, fitted, folder)
     if is_mapped:
         for name, module in network.named_modules():
@@ -219,13 +190,13 @@ def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures
 
 def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeatures, folder: PathLike) -> nn.Module:
     """The module that is to get the saved weights."""
-    if network is None and state["mlp"] is not None:
-        return TabularMLP(fitted, **state["mlp"])
-    if network is None and state.get("ensemble") is not None:
-        return TabularEnsemble(fitted, **state["ensemble"])
-    if network is None and state.get("tower") is not None:
-        return _build_tower(state["tower"], fitted)
     if network is None:
+        if state["mlp"]:
+            return TabularMLP(fitted, **state["mlp"])
+        if state.get("ensemble"):
+            return TabularEnsemble(fitted, **state["ensemble"])
+        if state.get("tower"):
+            return _build_tower(state["tower"], fitted)
         raise SparkfeatError(
             f"{folder} holds a network of your own class. Build one, and pass it as network=, "
             "or to `sparkfeat predict` as --network."
@@ -240,7 +211,7 @@ def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeature
 def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
     """Refuses a network that holds a `FeatureEmbedding` of other fitted features."""
     for module in network.modules():
-        if isinstance(module, FeatureEmbedding) and not module.is_built_from(fitted):
+        if isinstance(module, FeatureEmbedding) and not module._is_built_from(fitted):
             raise SparkfeatError(
                 "The network was built from other fitted features. Give those. "
                 "A tower on embed.select(names) goes with fitted.select(names), and must not hold embed itself."
@@ -249,4 +220,37 @@ def require_built_from(network: nn.Module, fitted: FittedFeatures) -> None:
 
 def _poolings(network: nn.Module) -> list[dict[str, str]]:
     """Returns each embedding's pooling. It changes predictions but no weight's shape, so it is checked by itself."""
-    return [module.options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]
+    return [module._options["pooling"] for module in network.modules() if isinstance(module, FeatureEmbedding)]
+
+
+def _describe_tower(module: nn.Module, fitted: FittedFeatures) -> _Blueprint | None:
+    """The blueprint, as JSON values, of a `FeatureEmbedding` alone or in an `nn.Sequential` of standard layers.
+
+    None if the module has code of its own: another class, a subclass, a hook or a replaced `forward`.
+    """
+    layer = type(module)
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return None
+    if layer is nn.Sequential:
+        children = {name: child and _describe_tower(child, fitted) for name, child in module._modules.items()}
+        return {"layer": "Sequential", "children": list(children.items())} if all(children.values()) else None
+    if isinstance(module, FeatureEmbedding) and layer is FeatureEmbedding:
+        is_own = module._own_fingerprint == fitted.fingerprint
+        return {"layer": "FeatureEmbedding", "arguments": module._options} if is_own else None
+    if layer not in _LAYER_ARGUMENTS:
+        return None
+    arguments = {name: getattr(module, name) for name in _LAYER_ARGUMENTS[layer]}
+    if layer in (nn.Linear, nn.LayerNorm):
+        arguments["bias"] = module.bias is not None
+    return {"layer": layer.__name__, "arguments": arguments}
+
+
+def _build_tower(blueprint: _Blueprint, fitted: FittedFeatures) -> nn.Module:
+    if blueprint["layer"] == "Sequential":
+        sequential = nn.Sequential()
+        for name, child in blueprint["children"]:
+            sequential.add_module(name, _build_tower(child, fitted))
+        return sequential
+    if blueprint["layer"] == "FeatureEmbedding":
+        return FeatureEmbedding(fitted, **blueprint["arguments"])
+    return _LAYER_CLASSES[blueprint["layer"]](**blueprint["arguments"])

@@ -1,6 +1,8 @@
 """Stores a tree of dicts, lists and tensors as a JSON document and one safetensors file.
 
-The tensor file is named after its content and the document is replaced last, so a kill leaves the old state.
+`{"epoch": 3, "bias": tensor}` becomes `{"epoch": 3, "bias": {"$tensor": "bias"}}`, and the tensor goes into the file.
+That file is named after its checksum, and the document is replaced last, so a kill leaves the old state. The file is
+either read, or mapped so that the processes of a machine share it.
 """
 
 import hashlib
@@ -25,74 +27,7 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.storage.stores import retried
 from sparkfeat.vocabulary.mapped_file import damaged_copy, local_copy
 
-# A safetensors file that is named after its content, and the two ways to open it: by reading, and by mapping.
-
-_NAME = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
-
-
-def _file_name(content: bytes) -> str:
-    return _name(hashlib.sha256(content).hexdigest())
-
-
-def _read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
-    """Each tensor has memory of its own."""
-    path = _path(folder, name)
-    content = read_stored(path, WRITERS)
-    if _file_name(content) != name:
-        raise _mismatch(path)
-    tensors = safetensors.torch.load(content)
-    del content
-    return {key: tensors.pop(key).clone() for key in list(tensors)}
-
-
-def _map_tensors(folder: Location, name: str) -> dict[str, Tensor]:
-    """The processes of a machine share these tensors. A write to one copies its page, and never reaches the file."""
-    path = _path(folder, name)
-    with reading_stored(path, WRITERS):
-        local = local_copy(path, _Checked(path), retried(lambda: _size(path), path))
-        try:
-            for _ in _Checked(local).chunks():
-                pass
-        except SparkfeatError:
-            if local == path:
-                raise
-            raise damaged_copy(local, path) from None
-        return safetensors.torch.load_file(local)
-
-
-@dataclass(frozen=True)
-class _Checked:
-    path: Location
-
-    def chunks(self) -> Iterator[bytes]:
-        """Raises after the last chunk if the content does not match the file's name."""
-        digest = hashlib.sha256()
-        with reading_stored(self.path, WRITERS):  # Or it would pass for a failure to write the copy.
-            for chunk in read_chunks(self.path):
-                digest.update(chunk)
-                yield chunk
-        if _name(digest.hexdigest()) != self.path.name:
-            raise _mismatch(self.path)
-
-
-def _size(path: Location) -> int:
-    """Unlike a store's listing, it raises for a missing file."""
-    with open_arrow(path) as file:
-        return int(file.size())
-
-
-def _path(folder: Location, name: str) -> Location:
-    if not _NAME.fullmatch(name):
-        raise _mismatch(folder / name)
-    return folder / name
-
-
-def _name(digest: str) -> str:
-    return f"tensors-{digest[:32]}.safetensors"
-
-
-def _mismatch(path: Location) -> SparkfeatError:
-    return damaged(path, "its content does not match its checksum")
+_TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
 def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None) -> None:
@@ -100,7 +35,7 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(_unshared(tensors))
-    tensor_file = _file_name(content)
+    tensor_file = _file_name(hashlib.sha256(content).hexdigest())
     files: dict[str, Content] = {}
     if fitted:
         files = {f"{state['features']}/{name}": data for name, data in fitted._to_files().items()}
@@ -116,13 +51,6 @@ def discard_state(path: Location, format_: Format) -> None:
     if path.exists():
         with Replacement(path, format_, partial(_files_of, path.parent)):
             path.unlink()
-
-
-def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
-    """Lists the files that a document refers to."""
-    features = document["state"].get("features")
-    feature_files = files_within(folder, features) if features else []
-    return [document["tensors"], *feature_files]
 
 
 def read_state(path: Location, format_: Format) -> dict[str, Any]:
@@ -185,3 +113,71 @@ def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
         return tensors[value["$tensor"]]
     items = value.get("$items", value.items())
     return {key: _restore(child, tensors) for key, child in items}
+
+
+def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
+    """Lists the files that a document refers to."""
+    features = document["state"].get("features")
+    feature_files = files_within(folder, features) if features else []
+    return [document["tensors"], *feature_files]
+
+
+def _read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
+    """Each tensor has memory of its own."""
+    path = _tensor_path(folder, name)
+    content = read_stored(path, WRITERS)
+    if _file_name(hashlib.sha256(content).hexdigest()) != name:
+        raise _mismatch(path)
+    tensors = safetensors.torch.load(content)
+    del content
+    return {key: tensors.pop(key).clone() for key in list(tensors)}
+
+
+def _map_tensors(folder: Location, name: str) -> dict[str, Tensor]:
+    """The processes of a machine share these tensors. A write to one copies its page, and never reaches the file."""
+    path = _tensor_path(folder, name)
+    with reading_stored(path, WRITERS):
+        local = local_copy(path, _CheckedFile(path), retried(lambda: _size(path), path))
+        try:
+            for _ in _CheckedFile(local).chunks():
+                pass
+        except SparkfeatError:
+            if local == path:
+                raise
+            raise damaged_copy(local, path) from None
+        return safetensors.torch.load_file(local)
+
+
+@dataclass(frozen=True)
+class _CheckedFile:
+    path: Location
+
+    def chunks(self) -> Iterator[bytes]:
+        """Raises after the last chunk if the content does not match the file's name."""
+        digest = hashlib.sha256()
+        with reading_stored(self.path, WRITERS):  # Or it would pass for a failure to write the copy.
+            for chunk in read_chunks(self.path):
+                digest.update(chunk)
+                yield chunk
+        if _file_name(digest.hexdigest()) != self.path.name:
+            raise _mismatch(self.path)
+
+
+def _size(path: Location) -> int:
+    """Unlike a store's listing, it raises for a missing file."""
+    with open_arrow(path) as file:
+        return int(file.size())
+
+
+def _file_name(sha256: str) -> str:
+    return f"tensors-{sha256[:32]}.safetensors"
+
+
+def _tensor_path(folder: Location, name: str) -> Location:
+    if not _TENSOR_FILE.fullmatch(name):
+        raise _mismatch(folder / name)
+    return folder / name
+
+
+def _mismatch(path: Location) -> SparkfeatError:
+    return damaged(path, "its content does not match its checksum")

@@ -1,4 +1,10 @@
-"""The embedding tables: how wide each is, and one look-up for all those of a width."""
+"""The embedding tables of a `FeatureEmbedding`.
+
+By default the tables of one width lie end to end in one `nn.Embedding`, so that one look-up serves them all. If `shop`
+has 5 rows and `city` has 7, the id 3 of `city` is row 5 + 3 of 12. A `Table` says where a feature's rows are, and
+`Tables` holds the weights. `_FrozenRows` protects pretrained vectors. The last functions let the weights stay in the
+file of a saved run, so that the processes of a machine share them.
+"""
 
 import contextlib
 import weakref
@@ -18,91 +24,7 @@ from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.torch.layers import Part, as_index, in_graph
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, PADDING_ID
 
-# Rows of an embedding table that training must not change.
-
-
-class _FrozenRows(nn.Module):
-    """The frozen rows of one `nn.Embedding`.
-
-    A zero gradient would not protect them from weight decay or momentum. So their vectors are kept here, where no
-    optimiser reaches, and stand in for the weight's rows. They are no buffers, which DDP would send at every step.
-    """
-
-    filled_starts: frozenset[int] = frozenset()  # The first row of each table that was given vectors, frozen or not.
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.slots: Tensor | None = None  # For each row of the weight, its place in `vectors`, or -1.
-        self.vectors: Tensor | None = None
-
-    def mask(self, weight: Tensor) -> Tensor:
-        """Which rows are frozen, as bool [rows]."""
-        if self.slots is None:
-            return torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
-        return self.slots >= 0
-
-    def freeze(self, mask: Tensor, weight: Tensor) -> None:
-        """Holds the masked rows at what `weight` has now, and lets all others learn."""
-        if not mask.any():
-            self.slots = self.vectors = None
-            return
-        self.slots = torch.where(mask, mask.cumsum(0) - 1, -1)
-        self.vectors = weight.detach()[mask]
-
-    def restore(self, weight: Tensor) -> None:
-        """Undoes what an optimiser did to the frozen rows. It goes through `data`, so a pending backward pass holds."""
-        if self.vectors is not None:
-            weight.data[self.mask(weight)] = self.vectors
-
-    def overlay(self, rows: Tensor | slice, learnt: Tensor) -> Tensor:
-        """Returns `learnt`, the weight's vectors at `rows`, with the frozen ones in their places."""
-        if self.slots is None or self.vectors is None:
-            return learnt
-        slots = self.slots[rows]
-        return torch.where((slots >= 0)[..., None], self.vectors[slots.clamp(min=0)], learnt)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows the module to another device or dtype."""
-        if self.slots is not None and self.vectors is not None:
-            self.slots, self.vectors = fn(self.slots), fn(self.vectors)
-        return self
-
-
-# Embedding tables that stay in the file of a saved run, so that the processes of a machine share them.
-
 _IS_LOADING = ContextVar("is_loading", default=False)
-
-
-@contextlib.contextmanager
-def blank_tables() -> Iterator[None]:
-    """Tables that are built within the block are zeros, which take no memory until they are written to."""
-    token = _IS_LOADING.set(True)
-    try:
-        yield
-    finally:
-        _IS_LOADING.reset(token)
-
-
-def _are_tables_blank() -> bool:
-    return _IS_LOADING.get() and torch.empty(0).is_cpu
-
-
-def _blank_embedding(rows: int, width: int, sparse: bool) -> nn.Embedding:
-    dtype = torch.get_default_dtype()
-    zeros = np.zeros((rows, width * dtype.itemsize), np.uint8)  # Unlike torch's zeros, these touch no page.
-    return nn.Embedding.from_pretrained(torch.from_numpy(zeros).view(dtype), freeze=False, sparse=sparse)
-
-
-def _adopt(weight: nn.Parameter, stored: Tensor) -> bool:
-    """Gives a weight the memory of `stored`, if that changes nothing else about it. Returns whether it did."""
-    if (weight.shape, weight.dtype, weight.device) != (stored.shape, stored.dtype, stored.device):
-        return False
-    own = weakref.ref(weight.untyped_storage())
-    place = (int(weight.storage_offset()), weight.shape, weight.stride())
-    weight.data = stored
-    if (kept := own()) is not None:  # The network holds a view of the table, which must see the loaded values too.
-        weight.data = stored.new_empty(0).set_(kept, *place)
-    return kept is None
 
 
 @dataclass(frozen=True)
@@ -133,9 +55,10 @@ class Tables(nn.Module):
     def __init__(self, fitted: FittedFeatures, dim: Dim, sparse: bool, dropout: float, is_separate: bool) -> None:
         super().__init__()
         self._arrange(_plan(fitted, dim, is_separate), sparse, dropout)
-        if torch.empty(0).device.type == "cpu":  # On the meta device, nothing is allocated.
+        is_on_cpu = torch.empty(0).is_cpu
+        if is_on_cpu:  # On the meta device, nothing is allocated.
             require_memory(table_bytes(fitted, dim))
-        is_blank = _are_tables_blank()
+        is_blank = is_on_cpu and _IS_LOADING.get()
         build = _blank_embedding if is_blank else nn.Embedding
         for holder, tables in self._by_holder.items():
             rows = sum(table.rows for table in tables)
@@ -261,9 +184,7 @@ class Tables(nn.Module):
 
         The names must be consecutive in `plan`.
         """
-        first = list(self.plan).index(names[0])
-        limits, starts, reserved = self._bounds[:, first : first + len(names)]
-        rows = self._rows(ids, names, limits, starts, reserved)
+        rows = self._rows(ids, names)
         holders = [self.plan[name].holder for name in names]
         if len(set(holders)) == 1:
             return [self._look_up(holders[0], rows).flatten(1)]
@@ -277,15 +198,17 @@ class Tables(nn.Module):
     def _look_up(self, holder: str, rows: Tensor) -> Tensor:
         return cast(_FrozenRows, self.frozen[holder]).overlay(rows, self.by_width[holder](rows))
 
-    def _rows(self, ids: Tensor, names: Sequence[str], limits: Tensor, starts: Tensor, reserved: Tensor) -> Tensor:
+    def _rows(self, ids: Tensor, names: Sequence[str]) -> Tensor:
         """Checks the ids, applies id dropout, and turns them into rows of the shared `nn.Embedding`."""
         if ids.is_floating_point():
             raise SparkfeatError(f"Feature {names[0]!r} needs integer ids, but got {ids.dtype}. Do not cast them.")
+        first = list(self.plan).index(names[0])
+        limits, starts, reserved = self._bounds[:, first : first + len(names)]
         # In a shared nn.Embedding, an id past its table would otherwise read a neighbour's row.
         outside = (ids < 0) | (ids >= limits)
-        # Neither a graph nor a GPU in training can stop to ask, but the look-up of a row that is not there fails.
-        can_ask = not in_graph() and not (self.training and (ids.is_cuda or ids.is_meta))
-        if can_ask and outside.any():
+        # Neither a graph nor a GPU in training can stop to check, but the look-up of a row that is not there fails.
+        can_check = not in_graph() and not (self.training and (ids.is_cuda or ids.is_meta))
+        if can_check and outside.any():
             row, column = outside.nonzero()[0].tolist()
             raise id_out_of_range(names[column], int(ids[row, column]), int(limits[column]))
         if self.training and self.dropout:
@@ -293,7 +216,7 @@ class Tables(nn.Module):
             drawn = torch.rand(ids.shape, device=ids.device) < self.dropout
             dropped = drawn & (ids >= reserved) & (oov_buckets > 0)
             ids = torch.where(dropped, FIRST_UNKNOWN_ID + ids % oov_buckets.clamp(min=1), ids)
-        if can_ask:
+        if can_check:
             return ids + starts
         # Just past the largest weight. CUDA cuts an index to 32 bits, so a far larger one could land on a real row.
         no_row = max(cast(nn.Embedding, holder).num_embeddings for holder in self.by_width.values())
@@ -311,7 +234,7 @@ class Tables(nn.Module):
             tables.setdefault(table.holder, []).append(table)
         return tables
 
-    def _weight(self, holder: str) -> tuple[Tensor, _FrozenRows]:
+    def _weight(self, holder: str) -> tuple[Tensor, "_FrozenRows"]:
         """The weight of one `nn.Embedding`, and its frozen rows."""
         return cast(Tensor, self.by_width[holder].weight), cast(_FrozenRows, self.frozen[holder])
 
@@ -378,3 +301,78 @@ def _plan(fitted: FittedFeatures, dim: Dim, is_separate: bool) -> dict[str, Tabl
             tables[ids.table] = Table(width, start, ids.cardinality, ids.reserved, own_key)
             rows_by_width[width] = start + ids.cardinality
     return {ids.name: tables[ids.table] for ids in fitted.layout.embedded}
+
+
+class _FrozenRows(nn.Module):
+    """The frozen rows of one `nn.Embedding`.
+
+    A zero gradient would not protect them from weight decay or momentum. So their vectors are kept here, where no
+    optimiser reaches, and stand in for the weight's rows. They are no buffers, which DDP would send at every step.
+    """
+
+    filled_starts: frozenset[int] = frozenset()  # The first row of each table that was given vectors, frozen or not.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slots: Tensor | None = None  # For each row of the weight, its index in `vectors`, or -1.
+        self.vectors: Tensor | None = None
+
+    def mask(self, weight: Tensor) -> Tensor:
+        """Which rows are frozen, as bool [rows]."""
+        if self.slots is None:
+            return torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        return self.slots >= 0
+
+    def freeze(self, mask: Tensor, weight: Tensor) -> None:
+        """Holds the masked rows at what `weight` has now, and lets all others learn."""
+        if not mask.any():
+            self.slots = self.vectors = None
+            return
+        self.slots = torch.where(mask, mask.cumsum(0) - 1, -1)
+        self.vectors = weight.detach()[mask]
+
+    def restore(self, weight: Tensor) -> None:
+        """Undoes what an optimiser did to the frozen rows. It goes through `data`, so a pending backward pass holds."""
+        if self.vectors is not None:
+            weight.data[self.mask(weight)] = self.vectors
+
+    def overlay(self, rows: Tensor | slice, learnt: Tensor) -> Tensor:
+        """Returns `learnt`, the weight's vectors at `rows`, with the frozen ones in their places."""
+        if self.slots is None or self.vectors is None:
+            return learnt
+        slots = self.slots[rows]
+        return torch.where((slots >= 0)[..., None], self.vectors[slots.clamp(min=0)], learnt)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows the module to another device or dtype."""
+        if self.slots is not None and self.vectors is not None:
+            self.slots, self.vectors = fn(self.slots), fn(self.vectors)
+        return self
+
+
+@contextlib.contextmanager
+def blank_tables() -> Iterator[None]:
+    """Tables that are built within the block are zeros, which take no memory until they are written to."""
+    token = _IS_LOADING.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOADING.reset(token)
+
+
+def _blank_embedding(rows: int, width: int, sparse: bool) -> nn.Embedding:
+    dtype = torch.get_default_dtype()
+    zeros = np.zeros((rows, width * dtype.itemsize), np.uint8)  # Unlike torch's zeros, these touch no page.
+    return nn.Embedding.from_pretrained(torch.from_numpy(zeros).view(dtype), freeze=False, sparse=sparse)
+
+
+def _adopt(weight: nn.Parameter, stored: Tensor) -> bool:
+    """Gives a weight the memory of `stored`, if that changes nothing else about it. Returns whether it did."""
+    if (weight.shape, weight.dtype, weight.device) != (stored.shape, stored.dtype, stored.device):
+        return False
+    own = weakref.ref(weight.untyped_storage())
+    view = (int(weight.storage_offset()), weight.shape, weight.stride())
+    weight.data = stored
+    if (kept := own()) is not None:  # The network holds a view of the table, which must see the loaded values too.
+        weight.data = stored.new_empty(0).set_(kept, *view)
+    return kept is None

@@ -2,8 +2,8 @@
 
 A column that was constant in training has weights that nothing corrected, and so has an id that no row had. `train`
 and the job note those inputs in a *guard*, a dict of tensors that a run stores beside the weights. A hook applies it to
-each batch in evaluation mode, so it works for any network. In training mode the hook lets go of whatever it now sees,
-so that a network can go on learning in a user's own loop.
+each batch in evaluation mode, so it works for any network. In training mode the hook stops guarding each id that
+occurs and each column that varies, so that a network can go on learning in a user's own loop.
 
     constants   For a batch key: which of its `columns` were constant, and their `values`. They get those values again.
     ids         For a batch key: where each column's table `starts` in `seen`, its `sizes`, and its `stand_ins`.
@@ -100,11 +100,11 @@ def _replace_unseen_ids(ids: Tensor, rule: dict[str, Tensor], seen: Tensor, is_t
     if ids.is_floating_point():
         return ids
     is_inside = (ids >= 0) & (ids < rule["sizes"])
-    places = rule["starts"] + ids * is_inside
+    indices = rule["starts"] + ids * is_inside
     if is_training:
-        seen.index_fill_(0, places.flatten(), True)
+        seen.index_fill_(0, indices.flatten(), True)
         return ids
-    return torch.where(seen[places], ids, rule["stand_ins"].to(ids.dtype))
+    return torch.where(seen[indices], ids, rule["stand_ins"].to(ids.dtype))
 
 
 def _restore_constants(values: Tensor, lengths: Tensor | None, rule: dict[str, Tensor], is_training: bool) -> Tensor:

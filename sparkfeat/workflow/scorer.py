@@ -163,7 +163,7 @@ class _Model:
         """Predicts for some rows in a Python worker."""
         code_digest = hashlib.sha256(self.network + self.kinds).hexdigest()
         predictor = cached_in_worker((str(self.folder), self.digest, code_digest), self.load)
-        predictor.monitor = monitor
+        predictor._monitor = monitor
         rows = dict(zip(predictor.fitted._inputs._input_columns, columns, strict=True))
         fields = score_columns(predictor, rows, self.with_probabilities)
         return pa.StructArray.from_arrays(fields, [_PREDICTION, _PROBABILITIES][: len(fields)])

@@ -20,6 +20,7 @@ import pytest
 import requests
 import torch
 from mlflow.exceptions import MlflowException
+from mlflow.pyfunc import scoring_server
 from pyspark.sql import functions as F
 
 import sparkfeat as sf
@@ -137,6 +138,19 @@ def test_a_dict_of_lists_of_text_is_not_one_row():
     predictor = saved([INPUTS[1]], with_distinct_rows)
     rows = {"shop": ["a", "b"]}
     np.testing.assert_allclose(mlflow.pyfunc.load_model("model").predict(rows), predictor.predict(rows))
+
+
+def test_text_is_read_as_the_fit_read_its_file():
+    Path("sales.csv").write_text('day, price\n25/03/2024,"$1,234.50"\n01/03/2024,$2.00\n')
+    saved([sf.Timestamp("day", parts="month"), sf.Numeric("price", scale="none")], with_distinct_rows, "sales.csv")
+    model = mlflow.pyfunc.load_model("model")
+    expected = model.predict({"day": [datetime.date(2024, 3, 25), datetime.date(2024, 3, 1)], "price": [1234.5, 2.0]})
+    assert expected[:, -1].tolist() == [1234.5, 2.0]
+    np.testing.assert_array_equal(model.predict(pd.read_csv("sales.csv")), expected)
+
+    request = json.dumps({"dataframe_records": [{"day": "01/03/2024", "price": "$2.00"}]})
+    answer = scoring_server.invocations(request, "application/json", model, model.metadata.get_input_schema())
+    np.testing.assert_allclose(json.loads(answer.response)["predictions"], expected[1:], rtol=1e-6)
 
 
 def test_the_signature_of_another_model_is_still_enforced():

@@ -37,7 +37,8 @@ def test_its_loss_in_training_is_the_mean_of_the_members_losses(network):
     by_row = functional.binary_cross_entropy_with_logits(
         outputs["sold"], BATCH["y_sold"].expand(3, 3), reduction="none"
     )
-    torch.testing.assert_close(network.losses(outputs, BATCH)["sold"], by_row.mean(0) @ torch.tensor([0.25, 0, 0.75]))
+    loss_of_sold = network.loss({"sold": outputs["sold"]}, BATCH)
+    torch.testing.assert_close(loss_of_sold, by_row.mean(0) @ torch.tensor([0.25, 0, 0.75]))
 
 
 def test_it_grows_and_predicts_as_before(network):

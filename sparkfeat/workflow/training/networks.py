@@ -80,7 +80,7 @@ def shape_of_run(run: Location) -> dict[str, Any]:
         network, _ = load_run(run)
     except SparkfeatError:  # `_grown_network` says what is wrong.
         return {}
-    options = {"members": 1} | network.options if isinstance(network, TabularMLP) else {}
+    options = {"members": 1} | network._options if isinstance(network, TabularMLP) else {}
     return {name: options[name] for name in ("members", "hidden", "numeric") if name in options}
 
 
