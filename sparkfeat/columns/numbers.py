@@ -94,7 +94,7 @@ def read_numbers(values: pa.Array, column: str) -> np.ndarray:
     if pa.types.is_duration(values.type):
         return values.cast(pa.int64()).to_numpy(zero_copy_only=False) / PER_SECOND[values.type.unit]
     if family(type_name(values.type)) not in ("number", "bool"):
-        require_number_type(column, type_name(values.type), values.drop_null()[0].as_py())
+        require_number_type(column, type_name(values.type), _example(values))
     if pa.types.is_decimal(values.type):
         values = values.cast(pa.string())  # The direct cast rounds differently from one pyarrow to the next.
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -148,6 +148,14 @@ def differ_by_rounding(low: Any, high: Any, type_: str) -> Any:
     # Files that were joined may hold one value in both widths, as 0.7 and 0.699999988.
     is_widened = ((as_float32(low) == high) | (as_float32(high) == low)) & (low % 1 != 0) & (high % 1 != 0)
     return (low == high) | (is_close & has_fraction) | (is_widened & bool(tolerance))
+
+
+def _example(values: pa.Array) -> Any:
+    """For an error. Of texts, it is one that would be no number even after a cast, if there is any."""
+    if type_name(values.type) == "string":
+        is_number = pc.match_substring_regex(values, r"(?i)^\s*[-+]?([\d.]+(e[-+]?\d+)?|nan|inf|infinity|)\s*$")
+        values = values.filter(pc.invert(is_number)) or values
+    return values.drop_null()[0].as_py()
 
 
 def _from_lists(lists: pa.Array, column: str) -> np.ndarray:

@@ -176,15 +176,15 @@ class ColumnReader:
     def _read_column(self, name: str, values: pa.Array) -> pa.Array:
         type_ = self._types.get(name)
         if type_ is None:
-            return _map_text(values, partial(self._keys, name)) if name in self._reading.trims else values
+            return map_text(values, partial(self._keys, name)) if name in self._reading.trims else values
         if name in self._times_from_numbers and family(type_name(values.type)) == "number":
             numbers = read_numbers(values, name).tolist()
             values = pa.array([None if n != n else f"{n:.17g}" for n in numbers], pa.string())
         if pa.types.is_dictionary(values.type):  # It may hold texts that no row uses.
             values = values.dictionary_decode()
         if type_ == "time":
-            return _map_text(values, partial(self._times, name))
-        values = _map_text(values, partial(self._numbers, name))
+            return map_text(values, partial(self._times, name))
+        values = map_text(values, partial(self._numbers, name))
         if pa.types.is_union(values.type):
             return by_member(values, lambda member: pa.array(read_numbers(member, name), from_pandas=True))
         return values
@@ -263,10 +263,10 @@ def _is_read_as(header: Any, index: int, name: str) -> bool:
     return name in (header, f"{header}_c{index}", f"{stem}_c{index}")
 
 
-def _map_text(values: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
+def map_text(values: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Converts the text of a column, also in a dictionary or among other Python values."""
     if pa.types.is_union(values.type):
-        members = [_map_text(values.field(index), convert) for index in range(values.type.num_fields)]
+        members = [map_text(values.field(index), convert) for index in range(values.type.num_fields)]
         type_ = pa.dense_union([pa.field(str(index), member.type) for index, member in enumerate(members)])
         return pa.Array.from_buffers(type_, len(values), values.buffers()[:3], offset=values.offset, children=members)
     if type_name(values.type) != "string":

@@ -29,7 +29,7 @@ from sparkfeat.vocabulary.mapped import MappedCounts, MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedFile
 from sparkfeat.vocabulary.memory import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 6)
+FORMAT = Format("sparkfeat.features", 7)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.

@@ -1,4 +1,4 @@
-"""A few random rows from all over a table. In CSV, each column gets the type that its values suggest."""
+"""A few random rows from all over a table. Text gets the type that its values suggest."""
 
 import itertools
 import math
@@ -11,11 +11,14 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import column_name, is_pandas, read_columns, schema_fields, take_field
 from sparkfeat.columns.parsing import Reading, TextOptions, present, readings
+from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.features.categorical import Categorical
+from sparkfeat.inference.values import are_amounts_or_dates, are_few_and_of_several_units
 from sparkfeat.sources.base import Batches, GroupedSource, Source, joined, random_rows
 from sparkfeat.sources.files import TextSource
 from sparkfeat.sources.open import open_source
+from sparkfeat.sources.parsed import VALUE_OPTIONS
 
 MAX_SAMPLE_ROWS = 100_000
 MAX_SAMPLE_BYTES = 128 << 20
@@ -41,10 +44,14 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
     dtypes = {column_name(key): dtype for key, dtype in data.dtypes.items()} if is_pandas(data, "DataFrame") else {}
     readable, left_out = _readable_columns(source, dtypes)
 
-    types = _CsvTypes(options, source)
+    types = _TextTypes(options, source)
     rows, batches = _sampled_rows(source, readable, types)
     parts = [read_columns(batch, readable) for batch in batches]
-    columns = {name: types.apply(name, joined(name, [part[name] for part in parts])) for name in readable}
+    columns = {name: joined(name, [part[name] for part in parts]) for name in readable}
+    categories = frozenset(name for name, dtype in dtypes.items() if dtype.name == "category")
+    for name in columns.keys() - categories:
+        types.observe_sample(name, columns[name])
+    columns = {name: types.apply(name, values) for name, values in columns.items()}
 
     paths = schema_fields(pa.schema({name: values.type for name, values in columns.items()}))
     for name, ((root, *inside), _) in paths.items():
@@ -59,7 +66,6 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
         for batch in source.batches([root]):
             yield types.apply(column, read_columns(batch, [column])[column])
 
-    categories = frozenset(name for name, dtype in dtypes.items() if dtype.name == "category")
     return Sample(source.name, rows, columns, left_out, scan, categories)
 
 
@@ -92,7 +98,7 @@ def _holds_intervals(dtype: Any) -> bool:
     return str(values).startswith("interval")
 
 
-def _sampled_rows(source: Source, columns: list[str], types: "_CsvTypes") -> tuple[int, list[pa.RecordBatch]]:
+def _sampled_rows(source: Source, columns: list[str], types: "_TextTypes") -> tuple[int, list[pa.RecordBatch]]:
     """The number of rows in the table, and the sample. Of a large table in row groups, only some are read."""
     rows = 0
 
@@ -116,14 +122,17 @@ def _sampled_rows(source: Source, columns: list[str], types: "_CsvTypes") -> tup
     return rows, sample
 
 
-class _CsvTypes:
-    """Finds which columns of CSV hold integers, numbers or times, from all their values. Other formats have types."""
+class _TextTypes:
+    """Finds which columns of text hold integers, numbers or times.
+
+    In CSV everything is text, so all the values are looked at. Other formats have types, so their text is taken for
+    something else only where the sample plainly shows amounts or dates.
+    """
 
     def __init__(self, options: Mapping[str, Any], source: Source) -> None:
-        is_csv = isinstance(source, TextSource) and source.format == "csv"
-        given = {name: value for name, value in options.items() if name != "format"}
-        self._options = TextOptions.of(given if is_csv else {})
-        self._untyped = [name for name in source.columns if is_csv and name not in self._options.types]
+        self._is_csv = isinstance(source, TextSource) and source.format == "csv"
+        self._options = TextOptions.of({name: value for name, value in options.items() if name in VALUE_OPTIONS})
+        self._untyped = [name for name in source.columns if self._is_csv and name not in self._options.types]
         self._candidates: dict[str, list[Reading]] = {}  # The best first. A column that is text has none.
 
     def observe(self, batch: pa.RecordBatch) -> None:
@@ -131,9 +140,17 @@ class _CsvTypes:
             if self._candidates.get(name) != [] and len(values := present(batch[name]).drop_null()):
                 self._candidates[name] = self._narrowed(self._candidates.get(name), values)
 
+    def observe_sample(self, column: str, values: pa.Array) -> None:
+        if column in self._options.types or type_name(values.type) != "string":
+            return
+        if not self._is_csv and are_amounts_or_dates(column, pc.unique(values).drop_null()):
+            self._candidates[column] = self._narrowed(None, present(values).drop_null())
+        if self._candidates.get(column) and are_few_and_of_several_units(pc.unique(values)):
+            del self._candidates[column]
+
     def apply(self, column: str, values: pa.Array) -> pa.Array:
         candidates = self._candidates.get(column)
-        return candidates[0](present(values)) if candidates else values
+        return candidates[0](present(values.cast(pa.string()))) if candidates else values
 
     def _narrowed(self, candidates: list[Reading] | None, values: pa.Array) -> list[Reading]:
         """The readings from the first that takes all these values. Codes such as `007` are text.

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkfeat.columns import parsing
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.text import read_tokens
@@ -102,11 +103,11 @@ def _words(column: str) -> list[str]:
 
 _SEPARATORS = "|;,"
 _MAX_TOKENS = 128
+_PROBED_VALUES = 1_000
 _MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
 _DIGITS = r"^[-+]?[\d., ]*\d$"
+_NUMBER = r"^[-+]?[\d., ']*\d([eE][-+]?\d+)?$"
 _FRACTION = r"^[-+]?\d+[.,]\d+$"
-_MARK = r"(\p{Sc}|%|US\$|USD|EUR|GBP)"
-_AMOUNT = rf"^\s*\(?-?(?:{_MARK}\s*-?[\d., ]*\d|[\d., ]*\d\s*{_MARK})\)?\s*$"  # With a currency or a percent sign.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATES = [
     r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
@@ -130,15 +131,39 @@ def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
     return None
 
 
+def are_amounts_or_dates(column: str, distinct: pa.Array) -> bool:
+    """Whether text in a typed table is worth parsing. Plain digits are not: ids are often kept as text on purpose."""
+    texts = parsing.present(distinct).drop_null()
+    if names_a_key(column) or not len(texts):
+        return False
+    has_null_words = len(texts) < len(distinct)
+    first = texts[:_PROBED_VALUES]
+    if _share(_are_dates(first)) == 1:
+        return has_null_words or not parsing.are_iso(texts)
+    if _share(pc.match_substring_regex(_without_units(first), _NUMBER)) < 1:
+        return False
+    if not _without_units(texts).equals(texts):  # Some have a unit, brackets or the like.
+        return True
+    return len(texts) > FEW_VALUES and (has_null_words or _share(pc.utf8_is_digit(texts)) < 1)
+
+
+def are_few_and_of_several_units(distinct: pa.Array) -> bool:
+    """Such as the discounts `10%` and `$5`. They are categories, where many amounts in mixed units are a fault."""
+    return len(distinct) <= FEW_VALUES and len(parsing.split_amounts(parsing.present(distinct))[1]) > 1
+
+
 def unparsed(present: pa.Array) -> str | None:
     """What is wrong with texts that were meant as dates or amounts. As categories they would lose their order."""
     example = present[0].as_py()[:40]
-    if _share(pc.match_substring_regex(present, rf"(?i)^({'|'.join(_DATES)})($|[ ,T])")) > 0.9:
+    if _share(_are_dates(present)) > 0.9:
         return f"it holds dates as text, such as {example!r}; parse them, as with pandas.to_datetime"
     is_number = pc.match_substring_regex(present, _DIGITS)
     has_fractions = _share(pc.match_substring_regex(present, _FRACTION)) > 0.5
     if _share(is_number) == 1 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
         return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
+    first = present[:_PROBED_VALUES]
+    if _share(_are_marked(first)) > 0.9 and len(pc.unique(present)) > FEW_VALUES:
+        return f"it holds amounts as text, such as {example!r}; make them numbers"
     return None
 
 
@@ -148,18 +173,38 @@ def not_a_number(distinct: pa.Array, may_be_codes: bool) -> str | None:
     With `may_be_codes`, whole numbers beside a word such as `other` do not count as amounts.
     """
     is_plain = pc.match_substring_regex(distinct, _DIGITS)
-    is_marked = pc.and_not(pc.match_substring_regex(distinct, _AMOUNT), is_plain)
+    is_marked = _are_marked(distinct)
     is_amount = pc.match_substring_regex(distinct, _FRACTION) if may_be_codes else is_plain
-    others = distinct.filter(pc.invert(is_plain))
-    return others[0].as_py() if len(others) and _share(pc.or_(is_amount, is_marked)) > 0.5 else None
+    return _oddest(distinct) if _share(pc.or_(is_amount, is_marked)) > 0.5 else None
 
 
 def stray_word_note(present: pa.Array) -> str:
     """A note for text that is mostly numbers. One cell such as `#DIV/0!` turns a column of amounts into text."""
-    words = present.filter(pc.invert(pc.match_substring_regex(present, _DIGITS)))
-    if not 0 < len(words) < len(present) / 2:
+    if not 0.5 < _share(pc.match_substring_regex(present, _DIGITS)) < 1:
         return ""
-    return f"; mostly numbers, but it holds {words[0].as_py()[:40]!r}: for amounts, mend that and make it numeric"
+    return f"; mostly numbers, but it holds {_oddest(present)!r:.42}: for amounts, mend that and make it numeric"
+
+
+def _oddest(texts: pa.Array) -> str | None:
+    """A text that is no plain number. `oops` comes before `$5` or `NaN`, which a fit would read."""
+    others = texts.filter(pc.invert(pc.match_substring_regex(texts, _DIGITS)))
+    is_word = pc.invert(pc.match_substring_regex(_without_units(parsing.present(others)), _NUMBER))
+    words = others.filter(is_word)
+    return (words or others or pa.nulls(1))[0].as_py()
+
+
+def _are_dates(texts: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(texts, rf"(?i)^({'|'.join(_DATES)})($|[ ,T])")
+
+
+def _are_marked(texts: pa.Array) -> pa.Array:
+    """Which are numbers in a form such as `$5`, `(5)`, `5%` or `5万`."""
+    plain = _without_units(pc.utf8_trim_whitespace(texts))
+    return pc.and_not(pc.match_substring_regex(plain, _NUMBER), pc.match_substring_regex(texts, _DIGITS))
+
+
+def _without_units(texts: pa.Array) -> pa.Array:
+    return parsing.split_amounts(texts)[0]
 
 
 def _are_lists(column: str, distinct: pa.Array, separator: str) -> bool:

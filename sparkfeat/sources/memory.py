@@ -26,7 +26,9 @@ class MemorySource(Source):
         self.columns = readable_names(data, wanted)
         self._data = data
         self._read_table = fitted._read_table if fitted else read_columns
+        self._reader = fitted._reader if fitted else None
         self._arrays: dict[str, pa.Array] = {}
+        self.mixed: set[str] = set()  # The columns that were read and had Python values of several types.
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         return {name: type_name(values.type) for name, values in self._read(columns).items()}
@@ -40,6 +42,10 @@ class MemorySource(Source):
     def _read(self, columns: Sequence[str]) -> dict[str, pa.Array]:
         if not self._arrays.keys() >= set(columns):
             arrays = self._read_table(self._data, columns)
+            mixed = {name: values for name, values in arrays.items() if pa.types.is_union(values.type)}
+            self.mixed.update(mixed)
+            if self._reader:  # Once floats have become text, nothing could tell 1.234 from the German `1.234`.
+                arrays |= self._reader.read(mixed)
             self._arrays = {name: of_one_type(values, name) for name, values in arrays.items()}
         return {name: self._arrays[name] for name in columns}
 

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeGuard
 
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import is_polars
+from sparkfeat.columns.arrays import is_polars, is_table
 from sparkfeat.columns.parsing import TextOptions
 from sparkfeat.errors import SparkfeatError, some_text, suggest
 from sparkfeat.fitted.features import FittedFeatures
@@ -17,6 +17,7 @@ from sparkfeat.sources.delta import DeltaTable
 from sparkfeat.sources.files import Features, ParquetSource, RecordSource, TextSource, refuse_text_options
 from sparkfeat.sources.memory import ArrowSource, DatasetSource, LazyFrameSource, MemorySource
 from sparkfeat.sources.parquet import ParquetTable
+from sparkfeat.sources.parsed import VALUE_OPTIONS, with_parsed_text
 from sparkfeat.storage.delta_versions import delta_choice, require_delta, with_chosen_version
 from sparkfeat.storage.files import COMPRESSIONS, read_start
 from sparkfeat.storage.listing import is_unfinished, match_files
@@ -50,22 +51,33 @@ def open_source(
             Otherwise it has the type that Spark gives it, as in `fit_parquet`.
     """
     options = {name: value for name, value in options.items() if value is not None}
+    value_options = {name: value for name, value in options.items() if name in VALUE_OPTIONS}
     if is_path(data):
-        return _open_files(locate(data), features, columns, options, keeps_text)
-    refuse_options(options, "is for files, but the data is no path")
-    if isinstance(data, Source):
-        return data
+        source = _open_files(locate(data), features, columns, options, keeps_text)
+        if isinstance(source, TextSource):
+            return source
+    else:
+        refuse_options(options.keys() - value_options.keys(), "is for files, but the data is no path")
+        if isinstance(data, Source):
+            return with_parsed_text(data, features, columns, options) if options else data
+        source = _open_held(data, features, columns)
+    return with_parsed_text(source, features, columns, value_options)
+
+
+def _open_held(data: Any, features: Features, columns: Sequence[str] | None) -> Source:
     if hasattr(data, "mapInArrow"):
         raise SparkfeatError(
             "The data is a Spark DataFrame, which this reads only from its path or after toPandas(). On Spark, use "
             "sparkfeat.spark.infer_features, sparkfeat.spark.FeatureEncoder and its model, write_dataset or a Scorer."
         )
+    if isinstance(data, pa.RecordBatchReader):  # It can be read only once, and a fit may need a second pass.
+        data = data.read_all()
+    if isinstance(features, FittedFeatures) and is_table(data):
+        data = features._with_own_names(data)
     if is_polars(data, "LazyFrame"):
         return LazyFrameSource(data, columns or ())
     if isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
         return DatasetSource(data)
-    if isinstance(data, pa.RecordBatchReader):  # It can be read only once, and a fit may need a second pass.
-        data = data.read_all()
     if isinstance(features, FittedFeatures):
         return MemorySource(data, columns or (), features)
     return ArrowSource(data) if isinstance(data, pa.Table) else MemorySource(data, columns or ())
@@ -75,7 +87,7 @@ def is_path(data: Any) -> TypeGuard[PathLike]:
     return isinstance(data, str | os.PathLike | RemotePath)
 
 
-def refuse_options(options: Mapping[str, Any], why: str) -> None:
+def refuse_options(options: Iterable[str], why: str) -> None:
     """For data that takes none. `why` says what a reading option is for instead."""
     for name in sorted(options):
         if name not in READING_OPTIONS:
@@ -132,6 +144,7 @@ def _open_files(
     options = {name: value for name, value in options.items() if name != "format"}
     if format_ in ("csv", "json"):
         return TextSource(root, format_, features, columns, options)
+    options = {name: value for name, value in options.items() if name not in VALUE_OPTIONS}
     if format_ == "tfrecord" and options.keys() <= {"columns"}:
         return RecordSource(root, features, options.get("columns", columns))
     refuse_text_options(options, root, format_)

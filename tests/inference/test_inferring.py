@@ -197,10 +197,18 @@ def test_bad_input_is_refused(data, label, message):
         sf.infer_features(data, label=label)
 
 
-@pytest.mark.parametrize(
-    "form", ["%d/%m/%Y", "%m/%d/%y %H:%M", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%j.5"]
-)
-def test_dates_and_amounts_that_are_still_text_get_a_warning(form):
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y"])
+def test_dates_as_text_are_times(form):
+    texts = list(pd.date_range("2024-01-01", periods=40).strftime(form)) * 2
+    assert sf.infer_features({"x": texts}) == [sf.Timestamp("x", parts=["month", "weekday"])]
+
+
+def test_a_few_texts_in_several_units_are_categories():
+    assert sf.infer_features({"x": ["10%", "$5", "20%"] * 20}) == [sf.Categorical("x")]
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%y %H:%M", "%d-%b-%y"])
+def test_dates_that_need_a_format_get_a_warning(form):
     texts = list(pd.date_range("2024-01-01", periods=40).strftime(form)) * 2
     with pytest.warns(sf.SparkfeatWarning, match=f"'x' is taken as categories: .* as text, such as '{texts[0]}'"):
         assert sf.infer_features({"x": texts}) == [sf.Categorical("x")]
@@ -233,10 +241,8 @@ PRICES = [f"{number * 1.37:.2f}" for number in range(300)]
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (PRICES, "it holds numbers as text"),
         ([*PRICES, "unknown"], "but also 'unknown'"),
-        ([*PRICES, "$123.45"], r"but also '\$123.45'"),
-        ([f"${price}" for price in PRICES], r"but also '\$0.00'"),
+        ([*(f"${price}" for price in PRICES), "unknown"], "but also 'unknown'"),
         ([*PRICES[:20], "unknown"], "but also 'unknown'"),
         ([*map(str, range(2000)), "n.a."], "but also 'n.a.'"),
     ],
@@ -244,6 +250,14 @@ PRICES = [f"{number * 1.37:.2f}" for number in range(300)]
 def test_a_label_of_amounts_that_came_as_text_is_refused(cells, message):
     with pytest.raises(sf.SparkfeatError, match=f"Label 'y' would be taken as classes, .*{message}"):
         sf.infer_features({"x": np.arange(len(cells)) % 2 + 0.5, "y": cells}, label="y")
+
+
+def test_one_price_with_a_currency_among_plain_ones_is_named_by_the_fit():
+    rows = {"x": np.arange(301) % 2 + 0.5, "y": [*PRICES, "$123.45"]}
+    features = sf.infer_features(rows, label="y")
+    assert features[-1].task == "regression"
+    with pytest.raises(sf.SparkfeatError, match=r"'y' holds '\$123.45'"):
+        sf.fit(features, rows)
 
 
 def test_a_csv_label_with_one_word_among_its_prices_is_refused(tmp_path):

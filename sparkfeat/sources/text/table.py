@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import holds, schema_names
 from sparkfeat.columns.parsing import Format, TextOptions
-from sparkfeat.errors import SparkfeatError, listed, require_columns, warn
+from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.fitted.reading import StoredReading
 from sparkfeat.sources.text.chunks import Evidence, Fetcher, Piece, read_head
 from sparkfeat.sources.text.csv import (
@@ -37,7 +37,6 @@ from sparkfeat.sources.text.values import (
     bad_row_messages,
     choose_units,
     common_spelling,
-    count_bad_rows,
     count_spellings,
     has_other_spelling,
     is_padded,
@@ -45,6 +44,7 @@ from sparkfeat.sources.text.values import (
     refuse_unreadable,
     respelled,
     settled_amounts,
+    warn_of_skipped,
 )
 from sparkfeat.storage.listing import folders_between, partition_values
 from sparkfeat.storage.paths import Location
@@ -286,9 +286,7 @@ class TextTable:
         self._choose_spellings(evidence, is_csv=format_ == "csv")
 
         if messages:
-            count = count_bad_rows(Evidence.joined(fetcher.map(self.conversion.find_bad_rows)))
-            rows = "row" if count == 1 else "rows"
-            warn(f"Skipped {count:,} bad {rows} of {root}. For example, {messages[0]}")
+            warn_of_skipped(Evidence.joined(fetcher.map(self.conversion.find_bad_rows)), root, messages[0])
         if empty := evidence.counts["empty",]:
             logger.warning("Left out %s rows of %s that have only empty cells", f"{empty:,}", root)
 

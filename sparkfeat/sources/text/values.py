@@ -34,8 +34,8 @@ from sparkfeat.columns.parsing import (
     unit_fits,
     with_nulls,
 )
-from sparkfeat.errors import SparkfeatError
-from sparkfeat.fitted.reading import StoredReading
+from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.fitted.reading import StoredReading, map_text
 from sparkfeat.sources.text.chunks import Evidence, Key
 
 Columns = dict[str, pa.Array]
@@ -114,13 +114,13 @@ class Cells:
         if self.types[name] == "number":
             for unit, mask in (units | {"": is_bare(pc.coalesce(*results.values()), units)}).items():
                 evidence.note_values(("unit", name, unit), mask, texts)
-        if _COMMA in results:
             evidence.note(("numbers", name), count=len(texts) - texts.null_count)
+        if _COMMA in results:
             evidence.note_values(("point", name), as_mask(pc.match_substring(texts, ".")), texts)
             evidence.note_values(("comma", name), as_mask(pc.match_substring(texts, ",")), texts)
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
-        return with_nulls(values, self.options.null_values) if values.type == pa.string() else values
+        return map_text(values, lambda texts: with_nulls(texts, self.options.null_values))
 
 
 def _differs_key(column: str, first: Format, second: Format) -> Key:
@@ -329,6 +329,7 @@ def refuse_bad_rows(messages: list[str], bad_rows: str) -> None:
         raise SparkfeatError(f"{messages[0]} To leave such rows out and have them counted, set bad_rows='skip'.")
 
 
-def count_bad_rows(evidence: Evidence) -> int:
-    """From the evidence of a conversion, which notes each row once."""
-    return sum(count for key, count in evidence.counts.items() if key[0] in _BAD_ROWS)
+def warn_of_skipped(evidence: Evidence, table: object, message: str) -> None:
+    """`evidence` is that of a conversion, which notes each bad row once."""
+    count = sum(count for key, count in evidence.counts.items() if key[0] in _BAD_ROWS)
+    warn(f"Skipped {count:,} bad {'row' if count == 1 else 'rows'} of {table}. For example, {message}")
