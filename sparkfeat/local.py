@@ -30,7 +30,8 @@ def fit(
             of a Delta table.
         storage_dir: A folder in which to keep the vocabularies of ids, as files that are mapped into memory. They may
             then be larger than memory. The ids are the same.
-        options: For a path, `format`. For CSV and JSON, also the options of `read_input`, such as `sep`. For Delta,
+        options: Those of `read_input` about values, such as `decimal` and `null_values`, for numbers and dates that
+            are text. For a path, also `format`, and for CSV and JSON the others, such as `sep`. For Delta,
             `version` or `timestamp`.
 
     Returns:

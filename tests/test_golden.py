@@ -128,6 +128,15 @@ def test_features_with_their_reading_and_their_spellings():
         np.testing.assert_allclose(batch[key], values, rtol=0, atol=1e-6, err_msg=key)
 
 
+def test_features_with_units_that_were_fitted_on_a_table_of_text():
+    fitted = sf.FittedFeatures.load(GOLDEN / "v7" / "features")
+    assert fitted.fingerprint == (GOLDEN / "v7" / "fingerprint").read_text().strip()
+    batch = fitted.encode([{"price": "($1,200)", "share": "12.5%", "count": "1.250", "day": "01/03/2024"}])
+    assert batch["x_num"].tolist() == [[-1200, 0.125, 1250]]
+    assert fitted.decode("day_month", batch["x_cat"]).item() == 3
+    assert fitted.reading["thousands"] == {"count": {"numbers": 2, "point": 1, "comma": 1}}
+
+
 def test_a_scorer(spark):
     scorer = Scorer.load(str(V1 / "scorer"))
     assert (scorer.getRunFolder(), scorer.getOutputCol(), scorer.getProbabilityCol()) == ("/runs/sales", "p", "both")

@@ -418,6 +418,11 @@ class FittedFeatures:
         """After a fit on text, a table in memory may spell its names as the file's header did."""
         return self._reader.with_fitted_names(data) if self._reader else data
 
+    def _names_among(self, present: Sequence[str]) -> dict[str, str]:
+        """The same for a Spark DataFrame: each of its names, by the name that the features know it by."""
+        renames = self._reader.renames(present) if self._reader else {}
+        return {renames.get(name, name): name for name in present}
+
     def _columns_to_read(self, data: Any) -> list[str]:
         """The input columns, and the `targets_among` the table's."""
         if self._column_set.issuperset(self._encoder.targets):

@@ -135,15 +135,19 @@ class ColumnReader:
         return {name: self._read_column(name, values) for name, values in columns.items()}
 
     def with_fitted_names(self, data: Any) -> Any:
-        """A table in memory, with its columns named as the CSV reader would name them: ` Price ` becomes `price`."""
-        names = column_names(data)
+        """A table in memory, with the `renames` applied."""
+        renames = self.renames(column_names(data))
+        return _renamed(data, renames) if renames else data
+
+    def renames(self, names: Sequence[Any]) -> dict[Any, str]:
+        """For the columns that the CSV reader would have named as a feature does, that name: ` Price ` is `price`."""
         others = [(index, own) for index, own in enumerate(names) if own not in self._names]
         renames = {}
         for name in self._names.difference(names):
             matches = [own for index, own in others if _is_read_as(own, index, name)]
             if len(matches) == 1:
                 renames[matches[0]] = name
-        return _renamed(data, renames) if renames else data
+        return renames
 
     def types_after(self, types: Mapping[str, str]) -> dict[str, str]:
         """The types that `read` makes of these."""

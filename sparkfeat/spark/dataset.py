@@ -120,6 +120,9 @@ def write_encoded(
         origin, snapshot = origin or source.earlier_digest, source.snapshot
         tasks, encoder = _from_files(source)
     else:
+        for name, own in fitted._names_among(readable_names(data)).items():
+            if name != own and own not in keys:
+                data = data.withColumnRenamed(own, name)
         chosen = fitted._for_columns(readable_names(data))
         tasks, encoder = _from_dataframe(data, chosen, keys)
 

@@ -133,8 +133,10 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
         return compare_features(self.fitted, DataFrameEngine(df), threshold)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        fitted = self.fitted._for_columns(readable_names(dataset))
-        return with_encoded(dataset, fitted, fitted._input_columns, self.getOutputCol())
+        names = self.fitted._names_among(readable_names(dataset))
+        fitted = self.fitted._for_columns(names)
+        inputs = [names.get(name, name) for name in fitted._input_columns]
+        return with_encoded(dataset, fitted, inputs, self.getOutputCol())
 
 
 class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams):

@@ -21,7 +21,7 @@ from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.misreadings import refuse_misreadings
 from sparkfeat.spark.persistence import Stored, folder_param, getter, param, setter
-from sparkfeat.spark.schema import column_types
+from sparkfeat.spark.schema import column_types, readable_names
 from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
 from sparkfeat.spark.transform import require_new_columns, with_column
 from sparkfeat.storage.paths import Location, PathLike, locate
@@ -122,15 +122,18 @@ class Scorer(Transformer, Stored):
         kinds = classes_of(predictor.fitted.features)
         model = _Model(folder, digest, network, with_probabilities, with_code(sorted(kinds, key=str), kinds))
         inputs = predictor.fitted._inputs
-        inputs._check(column_types(dataset, inputs._input_columns))
-        refuse_misreadings(dataset, inputs)
+        present = inputs._names_among(readable_names(dataset))
+        names = {name: present.get(name, name) for name in inputs._input_columns}
+        types = column_types(dataset, list(names.values()))
+        inputs._check({name: types[own] for name, own in names.items()})
+        refuse_misreadings(dataset, inputs, names)
         require_new_columns(dataset, list(outputs.values()))
 
         fields = zip(outputs, result_types(predictor, with_probabilities), strict=True)
         type_ = from_arrow_type(pa.struct(list(fields)), prefer_timestamp_ntz=True)
         struct = f"scored_{uuid.uuid4().hex}"
         score = partial(model.score, task_monitor(inputs, dataset))
-        scored = with_column(dataset, inputs._input_columns, T.StructField(struct, type_), score)
+        scored = with_column(dataset, list(names.values()), T.StructField(struct, type_), score)
         columns = [F.col(struct)[field].alias(name) for field, name in outputs.items()]
         return scored.select("*", *columns).drop(struct)
 

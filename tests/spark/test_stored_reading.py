@@ -130,7 +130,7 @@ def test_the_marks_of_a_wide_table_grow_with_its_width_and_no_faster(spark, monk
     reading = StoredReading("csv", {"columns": names, "trim": False}, {name: {"decimal": ","} for name in names})
     df = schema.with_reading(spark.range(1).selectExpr(*(f"id AS `{name}`" for name in names)), names, reading)
     assert len(df.schema.json()) < 300 * len(names)
-    assert schema.reading_of(df, names) == vars(reading)
+    assert schema.reading_of(df, names) == reading.to_json()
     assert schema.reading_of(df, ["n.7"])["options"] == {"trim": False}
 
 
