@@ -1,10 +1,16 @@
-"""Reads a table of any format, with the types that the features need."""
+"""`read_input`: a table of any format as a DataFrame, with the types that the features need.
+
+Spark's own reader is used where it gives the values that the other routes give. For the rest, and always for CSV and
+JSON, `readers` runs sparkfeat's readers on the executors. The checks here refuse a folder of which Spark would lose
+some files or partitions.
+"""
 
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +29,7 @@ from sparkfeat.fitted.reading import StoredReading
 from sparkfeat.sources.files import Features, declared, open_text, refuse_text_options, text_partitions
 from sparkfeat.sources.open import find_format, format_name
 from sparkfeat.sources.parquet import ParquetTable, UniformTable
+from sparkfeat.sources.text.table import TextTable
 from sparkfeat.sources.text.values import ANY_WHOLE_NUMBER
 from sparkfeat.spark.readers import SparkFetcher, read_delta, read_on_executors, spark_reads_alike
 from sparkfeat.spark.schema import is_connect, quoted, readable_names, with_reading
@@ -41,16 +48,151 @@ from sparkfeat.storage.paths import Location, PathLike, locate, spark_pattern, s
 from sparkfeat.storage.remote import RemotePath
 from sparkfeat.vocabulary.memory import ABSENT
 
-# Reads the formats that store types: Parquet, ORC, Avro, TFRecord, and those of Spark's other sources.
-
 _FILE_FORMATS = ("parquet", "orc", "avro")
 # The last two matter only for files of other writers than Spark, which have the Gregorian calendar.
 _PARQUET_OPTIONS = {"mergeSchema": "true", "datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
+_TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
+_MOST_GARBLED_KEYS = 1000  # Each is a branch in Spark's plan.
+
+
+def read_input(
+    spark: SparkSession,
+    path: PathLike,
+    features: Sequence[Feature] | FittedFeatures | None = None,
+    *,
+    format: str | None = None,
+    sql: str | None = None,
+    **options: Any,
+) -> DataFrame:
+    """Reads every row and column of a table, with the types that the features need. Labels may be absent.
+
+    CSV and JSON are read once now, so that a bad row is refused before any other work. A fit on the result stores how
+    they were read.
+
+    Args:
+        spark: The session.
+        path: A file, a folder, a glob pattern, the name of a catalog table, or a JDBC URL.
+        features: The declarations. Or fitted features, so that text is read as it was for the fit. With none, a CSV
+            column is integers, doubles or times if all its values plainly are. Codes such as `007` stay text.
+        format: "parquet", "delta", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the
+            files tell.
+        sql: A query over what was read, which it calls `input`.
+        options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
+            null_values, types and bad_rows. For Delta, `version` or `timestamp`. For it and any other format, the
+            options of Spark's reader.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import sparkfeat as sf
+        >>> from sparkfeat.spark import read_input
+        >>> _ = Path("sales.csv").write_text("Code;Price\\n007;1.234,5\\n")
+        >>> read_input(spark, "sales.csv", [sf.Categorical("code"), sf.Numeric("price")]).first()
+        Row(code='007', price=1234.5)
+        >>> read_input(spark, "sales.csv").first()
+        Row(Code='007', Price=1234.5)
+    """
+    if features is None or features in ([], ()):
+        features = ()
+    elif not isinstance(features, FittedFeatures):
+        check_features(features)
+    required = input_columns(feature for feature in declared(features) if feature._is_input)
+    return read_table(spark, path, features, {"format": format, "sql": sql, **options}, required)
+
+
+def read_table(
+    spark: SparkSession,
+    path: PathLike,
+    features: Features,
+    options: Mapping[str, Any],
+    required: Sequence[str],
+    further_types: Mapping[str, str] | None = None,
+) -> DataFrame:
+    """`read_input`, for a table that needs only the `required` columns. In CSV and JSON, others get `further_types`."""
+    options = dict(options)
+    format_, sql = format_name(options.pop("format", None)), options.pop("sql", None)
+    sql = None if sql is None else some_text("sql", sql)
+    reading = None
+    if format_ == "table" or (format_ is None and _is_table(spark, path)):
+        df = spark.read.options(**options).table(str(path))
+    elif format_ == "jdbc":
+        df = spark.read.format(format_).options(url=str(path), **options).load()
+    else:
+        root = locate(path)
+        format_ = format_ or _format_of(root)
+        if format_ in ("csv", "json"):
+            if further_types and sql is None:  # A query may make those columns itself.
+                options["types"] = {**further_types, **TextOptions.of(options).types}
+            df, reading = _read_text(spark, root, format_, features, sql or "", options, required)
+        else:
+            df = _read_typed(spark, root, format_, features, options)
+    if sql is not None:
+        df = query(spark, df, sql)
+
+    where = str(path) if sql is None else f"the result of the SQL step on {path}"
+    require_columns(required, readable_names(df), where)
+    if isinstance(features, FittedFeatures):
+        df = _spelled_as_fitted(df, features)
+    return with_reading(df, fit_columns(declared(features)) or df.columns, reading) if reading else df
+
+
+def _is_table(spark: SparkSession, path: PathLike) -> bool:
+    is_name = isinstance(path, str) and bool(_TABLE_NAME.fullmatch(path)) and not os.path.exists(path)
+    return is_name and spark.catalog.tableExists(str(path))
+
+
+def _format_of(root: Location) -> str:
+    """Spark may have a reader for a table that `find_format` refuses, such as Iceberg."""
+    try:
+        return find_format(root)
+    except TableFormatError as error:
+        if error.folder != root:
+            raise
+        return {"Structured Streaming": "stream"}.get(error.name, error.name.lower())
+
+
+def _read_text(
+    spark: SparkSession,
+    root: Location,
+    format_: str,
+    features: Features,
+    sql: str,
+    options: Mapping[str, Any],
+    required: Sequence[str],
+) -> tuple[DataFrame, StoredReading]:
+    TextOptions.of(options)  # A wrong option is refused before any Spark job.
+    listing = list_table(root)
+    _require_one_partitioning(root, listing.files)
+    _require_seen_by_spark(spark, root, listing)
+    fetcher = SparkFetcher(spark, listing.files)
+    if format_ == "csv" and not declared(features):
+        table, reading = open_text(root, listing.files, format_, features, options, fetcher)
+        df, reading = _with_guessed_types(table, fetcher, reading)
+    else:
+        table, reading = open_text(root, listing.files, format_, features, options, fetcher, sql, required)
+        df = fetcher.dataframe(table.conversion)
+    if sql:
+        typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
+        refuse_numbers_as_text(spark, df, sql, {*typed, *reading.text_options.types})
+    return df, reading
+
+
+def _with_guessed_types(
+    table: TextTable, fetcher: SparkFetcher, reading: StoredReading
+) -> tuple[DataFrame, StoredReading]:
+    """The reading stores which columns were parsed, so that later files give the same values to any feature."""
+    guessed = table.guess_types()
+    if parsed := {name: type_ for name, type_ in guessed.items() if type_ != "integer"}:
+        reading = replace(reading, options=reading.options | {"types": {**parsed, **reading.text_options.types}})
+    df = fetcher.dataframe(table.conversion)
+    integers = guessed.keys() - parsed.keys()
+    columns = [quoted(name).cast("long").alias(name) if name in integers else quoted(name) for name in df.columns]
+    return df.select(columns), StoredReading.learnt("csv", reading.options, table.settled)
 
 
 def _read_typed(
     spark: SparkSession, root: Location, name: str, features: Features, options: Mapping[str, Any]
 ) -> DataFrame:
+    """Reads a format that stores types: Parquet, Delta, ORC, Avro, TFRecord, or another of Spark's sources."""
     if name == "tfrecord":
         for option in options.keys() - {"columns"}:
             raise SparkfeatError(f"TFRecord takes the option columns and no other, but got {option!r}. Leave it out.")
@@ -69,14 +211,6 @@ def _read_typed(
     defaults = {"parquet": _PARQUET_OPTIONS, "orc": {"mergeSchema": "true"}}.get(name, {})
     reader = spark.read.format("parquet" if name == "stream" else name).options(**defaults).options(**options)
     return _read_by_spark(spark, reader, root, name, listing, features)
-
-
-def _spark_files(spark: SparkSession, root: Location) -> list[Location]:
-    """As Python lists them. A Spark that runs elsewhere, or has its own endpoint, must see the same."""
-    listing = list_table(root)
-    _require_one_partitioning(root, listing.files)
-    _require_seen_by_spark(spark, root, listing)
-    return listing.files
 
 
 def _listing(root: Location) -> Listing | None:
@@ -143,6 +277,7 @@ def _require_partitions_alone(root: Location, files: Iterable[Location]) -> None
 
 
 def _require_seen_by_spark(spark: SparkSession, root: Location, listing: Listing) -> None:
+    """A Spark that runs elsewhere, or has its own endpoint, must find the files that Python listed."""
     files = listing.files
     if is_hidden(files[0].name):
         raise SparkfeatError(f"Spark passes over {files[0]}, because of how its name starts or ends. Rename it.")
@@ -157,106 +292,6 @@ def _require_seen_by_spark(spark: SparkSession, root: Location, listing: Listing
             ) from None
         if Counter(filter(None, sizes)) != Counter(filter(None, map(size_of, files))):
             raise SparkfeatError(f"Python and Spark find different files at {root}. Give a place that both reach.")
-
-
-_TABLE_NAME = re.compile(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}")
-_MOST_GARBLED_KEYS = 1000  # Each is a branch in Spark's plan.
-
-
-def read_input(
-    spark: SparkSession,
-    path: PathLike,
-    features: Sequence[Feature] | FittedFeatures,
-    *,
-    format: str | None = None,
-    sql: str | None = None,
-    **options: Any,
-) -> DataFrame:
-    """Reads every row and column of a table, with the types that the features need. Labels may be absent.
-
-    CSV and JSON are read once now, so that a bad row is refused before any other work. A fit on the result stores how
-    they were read.
-
-    Args:
-        spark: The session.
-        path: A file, a folder, a glob pattern, the name of a catalog table, or a JDBC URL.
-        features: The declarations. Or fitted features, so that text is read as it was for the fit.
-        format: "parquet", "delta", "csv", "json", "tfrecord", "table", or any other that Spark has. By default the
-            files tell.
-        sql: A query over what was read, which it calls `input`.
-        options: For CSV and JSON: sep, quote, escape, encoding, columns, trim, decimal, day_first, date_format,
-            null_values, types and bad_rows. For Delta, `version` or `timestamp`. For it and any other format, the
-            options of Spark's reader.
-
-    Example:
-        >>> from pathlib import Path
-        >>> import sparkfeat as sf
-        >>> from sparkfeat.spark import read_input
-        >>> _ = Path("sales.csv").write_text("Code;Price\\n007;1.234,5\\n")
-        >>> read_input(spark, "sales.csv", [sf.Categorical("code"), sf.Numeric("price")]).first()
-        Row(code='007', price=1234.5)
-    """
-    if not isinstance(features, FittedFeatures):
-        check_features(features)
-    required = input_columns(feature for feature in declared(features) if feature._is_input)
-    return read_table(spark, path, features, {"format": format, "sql": sql, **options}, required)
-
-
-def read_table(
-    spark: SparkSession,
-    path: PathLike,
-    features: Features,
-    options: Mapping[str, Any],
-    required: Sequence[str],
-    further_types: Mapping[str, str] | None = None,
-) -> DataFrame:
-    """`read_input`, for a table that needs only the `required` columns. In CSV and JSON, others get `further_types`."""
-    declarations = declared(features)
-    options = dict(options)
-    format_, sql = format_name(options.pop("format", None)), options.pop("sql", None)
-    sql = None if sql is None else some_text("sql", sql)
-    reading = None
-    if format_ == "table" or (format_ is None and _is_table(spark, path)):
-        df = spark.read.options(**options).table(str(path))
-    elif format_ == "jdbc":
-        df = spark.read.format(format_).options(url=str(path), **options).load()
-    else:
-        root = locate(path)
-        format_ = format_ or _format_of(root)
-        if format_ in ("csv", "json"):
-            if further_types and sql is None:  # A query may make those columns itself.
-                options["types"] = {**further_types, **TextOptions.of(options).types}
-            df, reading = _read_text(spark, root, format_, features, sql or "", options, required)
-        else:
-            df = _read_typed(spark, root, format_, features, options)
-    if sql is not None:
-        df = query(spark, df, sql)
-
-    where = str(path) if sql is None else f"the result of the SQL step on {path}"
-    require_columns(required, readable_names(df), where)
-    if isinstance(features, FittedFeatures):
-        df = _spelled_as_fitted(df, features)
-    return with_reading(df, fit_columns(declarations), reading) if reading else df
-
-
-def _read_text(
-    spark: SparkSession,
-    root: Location,
-    format_: str,
-    features: Features,
-    sql: str,
-    options: Mapping[str, Any],
-    required: Sequence[str],
-) -> tuple[DataFrame, StoredReading]:
-    TextOptions.of(options)  # A wrong option is refused before any Spark job.
-    files = _spark_files(spark, root)
-    fetcher = SparkFetcher(spark, files)
-    table, reading = open_text(root, files, format_, features, options, fetcher, sql, required)
-    df = fetcher.dataframe(table.conversion)
-    if sql:
-        typed = [column for column, type_ in text_types(declared(features)).items() if type_ != "text"]
-        refuse_numbers_as_text(spark, df, sql, {*typed, *reading.text_options.types})
-    return df, reading
 
 
 def _spelled_as_fitted(df: DataFrame, fitted: FittedFeatures) -> DataFrame:
@@ -279,22 +314,8 @@ def _garbled_keys(fitted: FittedFeatures, column: str) -> list[tuple[str, str]]:
     pairs: list[tuple[bytes, bytes]] = []
     for fit in fitted.fits:
         if fit.is_exact and fit.statistics.vocabulary and fit.feature.columns == (column,):
-            respelled, places = fit._vocabulary.respellings(is_typed=False)
+            respelled, indices = fit._vocabulary.respellings(is_typed=False)
             is_absent = fit._look_up(respelled.keys, "string")[0] == ABSENT
-            keys = fit._vocabulary.take(places[:][is_absent]).to_pylist()
+            keys = fit._vocabulary.take(indices[:][is_absent]).to_pylist()
             pairs += zip(respelled.keys.filter(pa.array(is_absent)).to_pylist(), keys, strict=True)
     return [(plain.decode(), key.decode()) for plain, key in pairs if not plain.isascii()][:_MOST_GARBLED_KEYS]
-
-
-def _is_table(spark: SparkSession, path: PathLike) -> bool:
-    is_name = isinstance(path, str) and bool(_TABLE_NAME.fullmatch(path)) and not os.path.exists(path)
-    return is_name and spark.catalog.tableExists(str(path))
-
-
-def _format_of(root: Location) -> str:
-    try:
-        return find_format(root)
-    except TableFormatError as error:
-        if error.folder != root:
-            raise
-        return {"Structured Streaming": "stream"}.get(error.name, error.name.lower())

@@ -1,4 +1,8 @@
-"""CSV and JSON on Spark. Spark fetches the lines, with its own connectors, and the executors do the rest in Python."""
+"""sparkfeat's own readers on Spark's executors, so that a DataFrame has the values that `Loader` would read.
+
+For CSV and JSON, Spark fetches the lines and Python parses them. Parquet that Spark would refuse or misread is read
+with pyarrow, and so is a Delta table where Spark has no reader for it.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,7 +31,7 @@ from sparkfeat.storage.paths import Location, spark_pattern, spark_url
 
 
 class SparkFetcher:
-    """Spark cuts large files into pieces, at the ends of lines."""
+    """A `Fetcher` on Spark, which reads the lines with its own connectors and splits large files between lines."""
 
     def __init__(self, spark: SparkSession, files: Sequence[Location]) -> None:
         self._spark = spark
@@ -72,13 +76,16 @@ class SparkFetcher:
 
 
 class _PiecesOfLines:
-    """Spark's URL for a file may start differently from Python's path, so a file is known by how its path ends."""
+    """Regroups a task's lines into the pieces that they came from.
+
+    Spark's URL for a file may start differently from Python's path, so a file is known by how its path ends.
+    """
 
     def __init__(self, files: Sequence[Location]) -> None:
         self.sizes: list[int] | None = None  # Of the files, if they must be given byte for byte.
         for depth in itertools.count(1):
-            self._indexes = {tuple(file.parts[-depth:]): index for index, file in enumerate(files)}
-            if len(self._indexes) == len(files):
+            self._indices = {tuple(file.parts[-depth:]): index for index, file in enumerate(files)}
+            if len(self._indices) == len(files):
                 break
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Piece]:
@@ -96,9 +103,18 @@ class _PiecesOfLines:
         parts = tuple(map(unquote, url.split("/")))
         for first in range(len(parts)):
             for ending in (parts[first:], ("/", *parts[first:])):
-                if ending in self._indexes:
-                    return self._indexes[ending]
+                if ending in self._indices:
+                    return self._indices[ending]
         raise SparkfeatError(f"Spark reads {url}, which Python did not list. Give a place that both reach.")
+
+
+def _runs(batch: pa.RecordBatch) -> Iterator[tuple[str, int, bytes]]:
+    """The URL, the start and the text of each run of lines that come from one piece."""
+    lines, urls, starts = batch.columns
+    file_numbers = urls.dictionary_encode().indices.to_numpy()
+    is_first = (np.diff(file_numbers, prepend=-1) != 0) | (np.diff(starts.to_numpy(), prepend=-1) != 0)
+    for first, end in itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(lines)]):
+        yield urls[first].as_py(), starts[first].as_py(), b"\n".join([*lines[first:end].to_pylist(), b""])
 
 
 def _without_added_line_feed(chunks: Iterator[bytes], file_size: int) -> Iterator[bytes]:
@@ -113,18 +129,6 @@ def _without_added_line_feed(chunks: Iterator[bytes], file_size: int) -> Iterato
         last = chunk
         size += len(chunk)
     yield last[:-1] if size == file_size + 1 or size % 2 else last
-
-
-def _runs(batch: pa.RecordBatch) -> Iterator[tuple[str, int, bytes]]:
-    """The URL, the start and the text of each run of lines that come from one piece."""
-    lines, urls, starts = batch.columns
-    file_numbers = urls.dictionary_encode().indices.to_numpy()
-    is_first = (np.diff(file_numbers, prepend=-1) != 0) | (np.diff(starts.to_numpy(), prepend=-1) != 0)
-    for first, end in itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(lines)]):
-        yield urls[first].as_py(), starts[first].as_py(), b"\n".join([*lines[first:end].to_pylist(), b""])
-
-
-# Parquet that Spark's reader would refuse or misread, as a DataFrame. The executors read it as `Loader` does.
 
 
 def spark_reads_alike(table: ParquetTable, needed: Collection[str]) -> bool:
@@ -188,12 +192,9 @@ def _spark_type(type_: pa.DataType) -> T.DataType:
     return VectorUDT() if is_vector(type_) else from_arrow_type(type_, prefer_timestamp_ntz=True)
 
 
-# A Delta table as a DataFrame: through Spark's own reader, or without one as `Loader` reads it.
-
-
 def read_delta(spark: SparkSession, root: Location, needed: list[str], options: Mapping[str, Any]) -> DataFrame:
-    """`needed` are the columns that the features read."""
-    df = _read_by_spark(spark, root, options)
+    """With Spark's reader of Delta, or without one as `Loader` reads it. `needed` are the features' columns."""
+    df = _read_delta_by_spark(spark, root, options)
     if df is not None:
         return df
     root, others = with_chosen_version(root, options)
@@ -205,7 +206,7 @@ def read_delta(spark: SparkSession, root: Location, needed: list[str], options: 
     return read_on_executors(spark, UniformTable(DeltaTable(require_delta(root), None, needed), (), needed))
 
 
-def _read_by_spark(spark: SparkSession, root: Location, options: Mapping[str, Any]) -> DataFrame | None:
+def _read_delta_by_spark(spark: SparkSession, root: Location, options: Mapping[str, Any]) -> DataFrame | None:
     """None if this Spark has no reader of Delta. It takes `@v3` and its own options as they are."""
     ours = {name: value for name, value in options.items() if name in ("version", "timestamp")}
     options = {name: value for name, value in options.items() if name not in ours}

@@ -70,7 +70,7 @@ def query(spark: SparkSession, df: DataFrame, sql: str) -> DataFrame:
 def refuse_numbers_as_text(spark: SparkSession, df: DataFrame, sql: str, settled: Collection[str]) -> None:
     """Refuses a query whose result is wrong because a column of `df` is text. `settled` are meant to be as they are.
 
-    `df` must come straight from `SparkFetcher.dataframe`, whose plan calls the columns c0, c1 and so on.
+    `df` must have the columns of `SparkFetcher.dataframe`, whose plan calls the columns c0, c1 and so on.
     """
     texts = [n for n, field in enumerate(df.schema) if field.dataType == StringType() and field.name not in settled]
     statement = _statement(df, sql)

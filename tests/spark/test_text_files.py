@@ -4,12 +4,15 @@ import gzip
 import json
 import math
 
+import deltalake
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoder, read_input
-from tests.helpers import fit
+from sparkfeat.tfrecord import write_table
+from tests.helpers import fit, write_parquet
 from tests.spark.test_read import rows, save
 
 SALES = [sf.Categorical("shop"), sf.Numeric("amount")]
@@ -37,6 +40,65 @@ def test_later_keys_get_the_spelling_of_the_fit_unless_they_are_declared_text(sp
     later = save(tmp_path, "a,b\n5,5\n6.0,5.0\n")
     assert rows(read_input(spark, later, fitted)) == [("5.0", "5"), ("6.0", "5.0")]
     assert rows(read_input(spark, later, features, types={"a": "text"})) == [("5", "5"), ("6.0", "5")]
+
+
+COLUMNS = {  # The two values in the file, and as they are read with no features.
+    "id": (["-5", "123456789012345678"], [-5, 123456789012345678]),
+    "a.b": (["1", ""], [1, None]),
+    "price": (["1.234,5", "2"], [1234.5, 2.0]),
+    "count": (["5.0", "NA"], [5.0, None]),
+    "day": (["31/01/2024", "01/02/2024"], ["2024-01-31", "2024-02-01"]),
+    "code": (["7", "007"], ["7", "007"]),
+    "section": (["1,5", "01,5"], ["1,5", "01,5"]),
+    "phone": (["+4930123", "555 123 456"], ["+4930123", "555 123 456"]),
+    "hex": (["12E3", "1E10"], ["12E3", "1E10"]),
+    "long": (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
+    "flag": (["true", "false"], ["true", "false"]),
+    "region": (["NA", "NA"], ["NA", "NA"]),
+    "empty": (["", ""], [None, None]),
+}
+
+
+def test_with_no_features_the_values_give_the_types_and_codes_stay_text(spark, tmp_path):
+    for row in range(2):
+        lines = [";".join(COLUMNS), ";".join(written[row] for written, _ in COLUMNS.values())]
+        save(tmp_path, "\n".join(lines), f"{row}.csv")
+    found = rows(read_input(spark, tmp_path))
+    assert repr(found) == repr(list(zip(*(read for _, read in COLUMNS.values()), strict=True)))
+
+
+@pytest.mark.slow
+def test_a_fit_on_a_table_that_was_read_with_no_features_is_the_same(spark, tmp_path):
+    path = save(tmp_path, "code;id;size;price;day\n007;1;5;1,5;31/01/2024\n7;2;NA;2;01/02/2024\n")
+    features = [*map(sf.Categorical, ["code", "id", "size"]), sf.Numeric("price"), sf.Timestamp("day", parts=["month"])]
+    fitted = FeatureEncoder(features).fit(read_input(spark, path)).fitted
+    assert fitted.decode("code", [3, 4]).tolist() == ["007", "7"]
+    later = save(tmp_path, "code;id;size;price;day\n007;2;NA;1,234;01/02/2024\n")
+    assert rows(read_input(spark, later, fitted)) == [("007", "2", None, 1.234, "2024-02-01")]
+    assert fitted.encode(read_input(spark, later, fitted).toPandas())["x_cat"][0, :3].tolist() == [3, 4, 1]
+
+
+@pytest.mark.slow
+def test_with_no_features_options_and_a_query_apply(spark, tmp_path):
+    path = save(tmp_path, "zip,n,day\n10,9,01/02/2024\n11,10,01/02/2024\n")
+    with pytest.raises(sf.SparkfeatError, match="'day' holds '01/02/2024'.*day_first=True"):
+        read_input(spark, path)
+    df = read_input(
+        spark, path, [], sql="SELECT max(zip), max(n), max(day) FROM input", day_first=True, types={"zip": "text"}
+    )
+    assert rows(df) == [("11", 10, "2024-02-01")]
+
+
+@pytest.mark.slow
+def test_typed_formats_need_no_features(spark, tmp_path):
+    table = {"code": ["007"], "n": [1]}
+    save_lines(tmp_path / "json" / "shop=01", [{"code": "007", "n": 1}])
+    write_parquet(tmp_path / "parquet" / "shop=01" / "a.parquet", table)
+    write_parquet(tmp_path / "nested" / "plain" / "shop=01" / "a.parquet", table)
+    write_table(table | {"shop": ["01"]}, tmp_path / "records")
+    deltalake.write_deltalake(tmp_path / "delta", pa.table(table | {"shop": ["01"]}), partition_by=["shop"])
+    for path in tmp_path.glob("[!_]*"):
+        assert rows(read_input(spark, path), "code", "n", "shop") == [("007", 1, "01")], path
 
 
 def test_a_row_of_totals_is_a_bad_row_in_any_file(spark, tmp_path):

@@ -93,7 +93,10 @@ def read_head(path: Location, encoding: str | None) -> Head:
     decoder = _Decoder(encoding or "utf-8", str(path))
     text = decoder.decode(start, is_last=is_whole)
     if "\0" in text or decoder.encoding.startswith("utf-32"):
-        raise decoder.refusal(start, start.find(0))
+        raise SparkfeatError(
+            f"{path} has zero bytes, so it is not text in {decoder.encoding}. For UTF-16 with no byte order mark, set "
+            "encoding='utf-16-le'. Otherwise remove them, save the file as CSV in UTF-8, or set format=."
+        )
     return Head(_with_line_feeds(text), decoder.encoding, is_whole)
 
 
@@ -118,10 +121,8 @@ class _Decoder:
         try:
             return str(self._decoder.decode(chunk, is_last))
         except UnicodeError as error:
-            raise self.refusal(getattr(error, "object", chunk), getattr(error, "start", 0)) from None
-
-    def refusal(self, data: bytes, position: int) -> SparkfeatError:
-        return SparkfeatError(
+            data, position = getattr(error, "object", chunk), getattr(error, "start", 0)
+        raise SparkfeatError(
             f"{self._file} is not in the encoding {self.encoding}: it has "
             f"{data[max(position - 15, 0) : position + 15]!r}. Set encoding='cp1252' for a file from Windows in a "
             "Western language, or encoding='utf-16-le' for UTF-16 with no byte order mark. Save a spreadsheet, or a "
@@ -179,8 +180,3 @@ class Evidence:
                 whole.counts[tuple(key)] += count
                 whole.examples.setdefault(tuple(key), tuple(example))
         return whole
-
-
-def is_true(mask: pa.Array) -> np.ndarray:
-    """Null counts as false."""
-    return mask.fill_null(False).to_numpy(zero_copy_only=False)

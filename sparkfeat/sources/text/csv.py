@@ -18,10 +18,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import is_utf8
+from sparkfeat.columns.arrays import as_mask, is_utf8
 from sparkfeat.columns.parsing import TextOptions, present, readings
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.sources.text.chunks import HEAD_BYTES, Evidence, Piece, is_true, read_head, text_blocks
+from sparkfeat.sources.text.chunks import HEAD_BYTES, Evidence, Piece, read_head, text_blocks
 from sparkfeat.storage.paths import Location
 
 Row = tuple[str, ...]
@@ -252,7 +252,7 @@ class _Records:
     @cached_property
     def used_lengths(self) -> np.ndarray:
         """The length of each row without the blank cells at its end. It is 0 for a row of blank cells."""
-        is_filled = is_true(pc.not_equal(pc.utf8_trim_whitespace(self._cells), ""))
+        is_filled = as_mask(pc.not_equal(pc.utf8_trim_whitespace(self._cells), ""))
         ends = np.where(is_filled, np.arange(1, len(is_filled) + 1), 0)
         return np.maximum(np.maximum.reduceat(ends, self._starts) - self._starts, 0) if len(self) else self.lengths
 
@@ -269,7 +269,7 @@ class _Records:
         is_equal: np.ndarray = self.used_lengths == len(row)
         for position, text in enumerate(row):
             if is_equal.any():
-                is_equal &= is_true(pc.equal(pc.utf8_trim(self.column(position).fill_null(""), " \t\ufeff"), text))
+                is_equal &= as_mask(pc.equal(pc.utf8_trim(self.column(position).fill_null(""), " \t\ufeff"), text))
         return is_equal
 
     def to_texts(self) -> list[Row]:
@@ -390,7 +390,7 @@ class CsvRows:
             is_row = np.arange(len(records)) > (above[-1] if len(above) else -1)
 
             is_empty = is_row & (records.used_lengths == 0)
-            has_cells = ~is_blank_line | is_true(pc.equal(pc.list_element(records.rows, 0), ""))
+            has_cells = ~is_blank_line | as_mask(pc.equal(pc.list_element(records.rows, 0), ""))
             evidence.note(("empty",), count=int((is_empty & has_cells).sum()))
             is_row &= ~is_empty
             for line in filter(None, dialect.above if may_repeat else ()):
@@ -475,7 +475,7 @@ class Total:
         sums = np.zeros((len(self.row), 2))
         for records in batches:
             labels = pc.utf8_trim_whitespace(records.column(self.label_position))
-            labelled += int(is_true(pc.equal(labels, self.row[self.label_position])).sum())
+            labelled += int(as_mask(pc.equal(labels, self.row[self.label_position])).sum())
             for row in (self.row, *self.footnotes):
                 records = records.where(~records.equal_to(row))
             other_rows += len(records)
@@ -488,7 +488,7 @@ class Total:
         if labelled != 1 or not other_rows:
             return False
         numbers = _numbers(pa.array(self.row))
-        is_text = is_true(present(pa.array(self.row)).is_valid()) & np.isnan(numbers).all(axis=0)
+        is_text = as_mask(present(pa.array(self.row)).is_valid()) & np.isnan(numbers).all(axis=0)
         if _ONLY_TOTAL.fullmatch(self.row[self.label_position]) and is_text.sum() == 1:
             return True
         adds_up = np.isclose(numbers.ravel(), sums, rtol=1e-6) & (numbers.ravel() != 0)
