@@ -1,20 +1,17 @@
-"""Reads a column of lists, nested or not, as the steps of a sequence."""
+"""Reads a column of lists, nested or not, as the steps of a sequence.
+
+A step is one value, or `width` values. With a width of 2, `[[1, 2], [3, 4]]` and `[1, 2, 3, 4]` are both two steps.
+The values of all rows are kept end to end in one flat array, so that a feature can encode them in one call.
+"""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.arrays import list_offsets, null_mask
 from sparkfeat.columns.numbers import read_matrix
 from sparkfeat.columns.types import is_list, is_vector, type_name
 from sparkfeat.errors import SparkfeatError
-
-
-def not_a_list(column: str, name: str) -> SparkfeatError:
-    return SparkfeatError(
-        f"Column {column!r} is declared a Sequence, so it must hold lists, but holds {name}. "
-        "Collect it into an array, or declare it without Sequence."
-    )
 
 
 def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: str = "") -> tuple[pa.Array, np.ndarray]:
@@ -32,11 +29,48 @@ def read_steps(values: pa.Array, column: str, width: int | None, fitted_type: st
         flat, sizes = _flatten(flat, column, null_size=step_width or 1)
         if step_width:
             _require_step_width(column, sizes, step_width)
-        # A row's count goes from its lists to the values in those lists.
-        counts = np.diff(_offsets(sizes)[_offsets(counts)])
+        # From the number of lists in each row to the number of values in those lists.
+        counts = np.diff(list_offsets(sizes)[list_offsets(counts)])
     if width:
         _require_whole_steps(column, counts, width)
     return flat, counts // (width or 1)
+
+
+def _flatten(lists: pa.Array, column: str, null_size: int) -> tuple[pa.Array, np.ndarray]:
+    """Removes one level of lists, and returns the values and each list's size. A null becomes `null_size` nulls."""
+    missing = null_mask(lists)
+    if is_vector(lists.type):
+        matrix = read_matrix(lists, column)[~missing]
+        flat = pa.array(matrix.ravel())
+        sizes = np.where(missing, 0, matrix.shape[1])
+    else:
+        flat = lists.flatten()
+        sizes = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    if not null_size or not missing.any():
+        return flat, sizes
+    sizes = np.where(missing, null_size, sizes)
+    holes = np.repeat(missing, sizes)
+    return flat.take(pa.array(np.cumsum(~holes) - 1, mask=holes)), sizes
+
+
+def _is_nested(type_: pa.DataType) -> bool:
+    return is_list(type_) or is_vector(type_)
+
+
+def truncate(flat: pa.Array, lengths: np.ndarray, width: int, max_length: int, end: str) -> tuple[pa.Array, np.ndarray]:
+    """Cuts each row to `max_length` steps, dropping those at its "start" or at its "end"."""
+    new_lengths = np.minimum(lengths, max_length)
+    if (new_lengths == lengths).all():
+        return flat, lengths
+    old_starts = np.cumsum(lengths) - (new_lengths if end == "start" else lengths)
+    new_starts = np.cumsum(new_lengths) - new_lengths
+    shifts = (old_starts - new_starts) * width
+    positions = np.repeat(shifts, new_lengths * width) + np.arange(new_lengths.sum() * width)
+    return flat.take(positions), new_lengths
+
+
+def as_lists(flat: pa.Array, sizes: np.ndarray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(list_offsets(sizes), flat)
 
 
 def count_empty(values: pa.Array) -> int:
@@ -52,24 +86,11 @@ def count_empty(values: pa.Array) -> int:
     return int(np.count_nonzero(lengths.drop_null().to_numpy() == 0))
 
 
-def truncate(flat: pa.Array, lengths: np.ndarray, width: int, most: int, end: str) -> tuple[pa.Array, np.ndarray]:
-    """Cuts each row to `most` steps, dropping those at its "start" or at its "end"."""
-    new_lengths = np.minimum(lengths, most)
-    if (new_lengths == lengths).all():
-        return flat, lengths
-    old_starts = np.cumsum(lengths) - (new_lengths if end == "start" else lengths)
-    new_starts = np.cumsum(new_lengths) - new_lengths
-    shifts = (old_starts - new_starts) * width
-    positions = np.repeat(shifts, new_lengths * width) + np.arange(new_lengths.sum() * width)
-    return flat.take(positions), new_lengths
-
-
-def as_lists(flat: pa.Array, sizes: np.ndarray) -> pa.LargeListArray:
-    return pa.LargeListArray.from_arrays(_offsets(sizes), flat)
-
-
-def _offsets(sizes: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(sizes))
+def not_a_list(column: str, name: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"Column {column!r} is declared a Sequence, so it must hold lists, but holds {name}. "
+        "Collect it into an array, or declare it without Sequence."
+    )
 
 
 def _require_step_width(column: str, sizes: np.ndarray, width: int) -> None:
@@ -88,24 +109,3 @@ def _require_whole_steps(column: str, counts: np.ndarray, width: int) -> None:
             f"Column {column!r} has a row of {wrong[0]} values, which steps of width {width} do not divide. "
             "Check the width."
         )
-
-
-def _is_nested(type_: pa.DataType) -> bool:
-    return is_list(type_) or is_vector(type_)
-
-
-def _flatten(lists: pa.Array, column: str, null_size: int) -> tuple[pa.Array, np.ndarray]:
-    """Removes one level of lists, and returns the values and each list's size. A null becomes `null_size` nulls."""
-    missing = null_mask(lists)
-    if is_vector(lists.type):
-        matrix = read_matrix(lists, column)[~missing]
-        flat = pa.array(matrix.ravel())
-        sizes = np.where(missing, 0, matrix.shape[1])
-    else:
-        flat = lists.flatten()
-        sizes = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    if not null_size or not missing.any():
-        return flat, sizes
-    sizes = np.where(missing, null_size, sizes)
-    holes = np.repeat(missing, sizes)
-    return flat.take(pa.array(np.cumsum(~holes) - 1, mask=holes)), sizes

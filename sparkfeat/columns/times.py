@@ -1,6 +1,11 @@
-"""Reads dates, timestamps, ISO 8601 text and epoch numbers as the time on a wall clock.
+"""Reads times as seconds on a wall clock, and computes their parts, such as the hour or the weekday.
 
-The machine's own zone plays no part.
+`read_wall_clock` takes dates, timestamps, times of day and ISO 8601 text, and `read_epoch_clock` takes numbers. Both
+give the seconds since 1970-01-01 00:00 on the clocks of a zone, so that each part in `CALENDAR` and `CYCLES` is plain
+arithmetic, which an ONNX graph can repeat. The machine's own zone plays no part.
+
+Each value also gives a *hint* of how its column is meant: with or without a zone, or in which unit. A fit counts the
+hints, so that it can refuse later values that are meant otherwise, such as seconds in a column of milliseconds.
 """
 
 import datetime
@@ -23,141 +28,29 @@ DAY = 86_400
 _EPOCH = datetime.datetime(1970, 1, 1)
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799  # The years 1 to 9999.
 HAS_OFFSET = r"\d[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
-# Such as `08:15`, `8:15:30.5` and `8:15 PM`. Python and Arrow both read this pattern.
-TIME_OF_DAY = r"(?i)^([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)? ?([ap]m)?$"
-CLOCK_PARTS = ("hour", "minute", "time_of_day")  # The parts that need no date.
+# Such as `08:15`, `8:15:30.5` and `8:15 PM`.
+_TIME_OF_DAY = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)? ?([ap]m)?", re.ASCII | re.IGNORECASE)
+_CLOCK_PARTS = ("hour", "minute", "time_of_day")  # The parts that need no date.
 
-# What a value of a time column tells about how the column is to be read.
-_NO_SIGN, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
+# The hints. A fit stores these numbers.
+_NO_HINT, NO_ZONE, ZONE, EARLY, COARSER_UNIT = range(5)
 
 RECENT_SECONDS = (5e8, 2.5e9)  # From 1985 to 2049.
 _POSSIBLY_RECENT_SECONDS = (2e8, 4.2e9)  # From 1976 to 2103.
 _DATE_LENGTH = len("2024-07-01")
 
+# For each cycle: the part in whose cells it is counted and compared.
+CELLS_OF_CYCLES = {
+    "time_of_day": "hour",
+    "time_of_week": "hour_of_week",
+    "time_of_month": "day",
+    "time_of_year": "week",
+}
+# The stored names of two histograms.
+ALL_TIMES = "all"  # Its one cell counts every time, null or not.
+HINTS = "signs"  # It counts the times with each hint.
 
-def has_date_part(parts: Iterable[str]) -> bool:
-    return any(part not in CLOCK_PARTS for part in parts)
-
-
-def require_time_type(column: str, name: str, needs_date: bool = False) -> None:
-    if name == "time_of_day" and needs_date:
-        raise _no_date(column, "times of day")
-    if family(name) not in ("time", "time_of_day", "null") and name != "string":
-        raise SparkfeatError(
-            f"Column {column!r} must hold one date, timestamp or ISO 8601 text a row, but holds {name}. "
-            "For a count since 1970, give unit='s' or 'ms'. Otherwise convert it first."
-        )
-
-
-def _no_date(column: str, found: str) -> SparkfeatError:
-    return SparkfeatError(
-        f"Column {column!r} holds {found}, with no date. Give dates too, or ask only for {listed(CLOCK_PARTS)}."
-    )
-
-
-def require_epoch_type(column: str, name: str) -> None:
-    if family(name) not in ("number", "null"):
-        raise SparkfeatError(
-            f"Column {column!r} has a unit, so it must hold numbers, but holds {name}. "
-            "Cast it to a number, or for dates and ISO 8601 text leave unit out."
-        )
-
-
-def read_epoch_clock(values: pa.Array, column: str, zone: ZoneInfo, unit: str) -> pa.Array:
-    """Like `read_wall_clock`, for numbers that count `unit` from 1970-01-01 00:00 UTC."""
-    if values.null_count == len(values):
-        return pa.nulls(len(values), pa.int64())
-    if pa.types.is_union(values.type):
-        return by_member(values, lambda member: read_epoch_clock(member, column, zone, unit))
-    require_epoch_type(column, type_name(values.type))
-    numbers = read_numbers(values, column)
-    missing = np.isnan(numbers)
-    numbers = np.where(missing, 0, numbers)
-    _require_epoch_range(numbers, column, unit, type_name(values.type))
-    if pa.types.is_signed_integer(values.type):  # A double would round nanoseconds.
-        numbers = values.cast(pa.int64()).fill_null(0).to_numpy()
-    seconds = (numbers // PER_SECOND[unit]).astype(np.int64)
-    return pa.array(_shifted(seconds, np.ones(len(values), bool), zone, column), mask=missing)
-
-
-def _require_epoch_range(numbers: np.ndarray, column: str, unit: str, type_: str) -> None:
-    seconds = numbers / PER_SECOND[unit]
-    outside = numbers[(seconds < FIRST_SECOND) | (seconds >= LAST_SECOND + 1)]
-    if len(outside):
-        raise SparkfeatError(
-            f"Column {column!r} holds {outside[0]:.0f}, which with unit={unit!r} is outside the years 1 to 9999. "
-            "Check the unit."
-        )
-    if type_ == "float32" and (np.abs(seconds) > 2**24).any():
-        raise SparkfeatError(
-            f"Column {column!r} holds {np.abs(numbers).max():.0f} as float32, which has lost the seconds. "
-            'Store it as integers or doubles, and pass dtype="float64" to make_spark_converter.'
-        )
-
-
-def unit_signs(numbers: np.ndarray, unit: str) -> np.ndarray:
-    """For each epoch number, what it tells about the unit.
-
-    Today's seconds, read as milliseconds, fall in January 1970: those are COARSER_UNIT. But so do times that count from
-    zero, and a few dates of birth. Such columns have other times before 1985 too, which are EARLY. The numbers -1, 0
-    and 1 tell nothing, since they often stand for a missing time.
-    """
-    is_early = (np.abs(numbers) > 1) & (np.abs(numbers) < RECENT_SECONDS[0] * PER_SECOND[unit])
-    signs = np.where(is_early, EARLY, _NO_SIGN)
-    for per_second in coarser_units(unit).values():
-        signs[_are_within(numbers / per_second, _POSSIBLY_RECENT_SECONDS)] = _NO_SIGN
-        signs[_are_within(numbers / per_second, RECENT_SECONDS)] = COARSER_UNIT
-    return signs
-
-
-def coarser_units(unit: str) -> dict[str, int]:
-    return {other: per_second for other, per_second in PER_SECOND.items() if per_second < PER_SECOND[unit]}
-
-
-def other_unit(column: str, unit: str, number: float) -> SparkfeatError:
-    """The error for a number whose sign is COARSER_UNIT."""
-    likely = min(coarser_units(unit), key=lambda other: abs(np.log(number / PER_SECOND[other] / RECENT_SECONDS[0])))
-    return SparkfeatError(
-        f"Column {column!r} holds {number:.0f}, which with unit={unit!r} is in January 1970. It looks like a time in "
-        f"unit={likely!r}. Give every row in one unit, and fit with that. For times that do count from zero, fit on "
-        "rows that include the first day."
-    )
-
-
-def _are_within(numbers: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
-    return (numbers >= bounds[0]) & (numbers <= bounds[1])
-
-
-def zone_signs(values: pa.Array) -> np.ndarray:
-    """For each time, ZONE or NO_ZONE. A date and a null have NO_SIGN."""
-    if pa.types.is_union(values.type):
-        return by_member(values, lambda member: pa.array(zone_signs(member))).to_numpy()
-    name = type_name(values.type)
-    if name == "string":
-        encoded = values.dictionary_encode()
-        has_clock = as_mask(pc.greater(pc.binary_length(encoded.dictionary), _DATE_LENGTH))
-        has_clock = has_clock | as_mask(pc.match_substring(encoded.dictionary, ":"))
-        has_zone = as_mask(pc.match_substring_regex(encoded.dictionary, HAS_OFFSET))
-        signs = np.select([has_zone, has_clock], [ZONE, NO_ZONE], _NO_SIGN)
-        return pa.array(signs).take(encoded.indices).fill_null(_NO_SIGN).to_numpy()
-    sign = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE, "time_of_day": NO_ZONE}.get(name, _NO_SIGN)
-    return np.where(as_mask(values.is_valid()), sign, _NO_SIGN)
-
-
-def other_zone(column: str, was_fitted_with_zone: bool, example: str = "") -> SparkfeatError:
-    """The error for times that have a zone where the fitted ones had none, or the reverse."""
-    such_as = f", such as {example!r:.80}" if example else ""
-    if was_fitted_with_zone:
-        return SparkfeatError(
-            f"Column {column!r} was fitted on times with a zone, but now holds times with none{such_as}. "
-            "Say which zone they are in, as with tz_localize. Spark's toPandas gives times in the session's zone, "
-            "collect in the machine's, and pandas reads Spark's Parquet files in UTC."
-        )
-    return SparkfeatError(
-        f"Column {column!r} was fitted on times with no zone, but now holds times with one{such_as}. "
-        "Give them as they stand on the clocks of the fitted rows, as with tz_convert(ZONE).dt.tz_localize(None), or "
-        "in Spark with a cast to timestamp_ntz. Or else fit on times with a zone."
-    )
+_FIRST_YEAR, _LAST_YEAR = 1800, 2300  # A year beyond these is counted with the nearer.
 
 
 def read_wall_clock(values: pa.Array, column: str, zone: ZoneInfo, needs_date: bool = False) -> pa.Array:
@@ -192,7 +85,8 @@ def _seconds(values: pa.Array) -> np.ndarray:
 
 def _parse(texts: pa.Array, column: str, needs_date: bool) -> tuple[np.ndarray, np.ndarray]:
     """Parses ISO 8601 texts. Returns their seconds from the epoch, and which of them gave an offset from UTC."""
-    if not needs_date and re.match(TIME_OF_DAY, texts[0].as_py() or ""):  # With a date, Arrow can parse the usual form.
+    if not needs_date and seconds_of_day(texts[0].as_py()) is not None:
+        # With a date before it, Arrow can parse the usual form of a time of day.
         texts = pc.replace_substring_regex(texts, r"^(([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?)$", r"1970-01-01T\1")
     zoned = pc.match_substring_regex(texts, HAS_OFFSET).to_numpy(zero_copy_only=False)
     seconds = np.empty(len(texts), np.int64)
@@ -225,7 +119,7 @@ def _parse_one(text: str, column: str, needs_date: bool) -> tuple[int, bool]:
 
 def seconds_of_day(text: str) -> int | None:
     """The whole seconds since midnight, or None if the text is no time of day."""
-    found = re.match(TIME_OF_DAY, text, re.ASCII)
+    found = _TIME_OF_DAY.fullmatch(text)
     if found is None:
         return None
     hour, minute, second = (int(digits or 0) for digits in found.group(1, 2, 3))
@@ -279,7 +173,125 @@ def utc_offsets(seconds: np.ndarray, zone: ZoneInfo) -> np.ndarray:
     return np.where(seconds < change, before, after)
 
 
-# The parts of a date and a time, from seconds since 1970 on a wall clock.
+def read_epoch_clock(values: pa.Array, column: str, zone: ZoneInfo, unit: str) -> pa.Array:
+    """Like `read_wall_clock`, for numbers that count `unit` from 1970-01-01 00:00 UTC."""
+    if values.null_count == len(values):
+        return pa.nulls(len(values), pa.int64())
+    if pa.types.is_union(values.type):
+        return by_member(values, lambda member: read_epoch_clock(member, column, zone, unit))
+    require_epoch_type(column, type_name(values.type))
+    numbers = read_numbers(values, column)
+    missing = np.isnan(numbers)
+    numbers = np.where(missing, 0, numbers)
+    _require_epoch_range(numbers, column, unit, type_name(values.type))
+    if pa.types.is_signed_integer(values.type):  # A double would round nanoseconds.
+        numbers = values.cast(pa.int64()).fill_null(0).to_numpy()
+    seconds = (numbers // PER_SECOND[unit]).astype(np.int64)
+    return pa.array(_shifted(seconds, np.ones(len(values), bool), zone, column), mask=missing)
+
+
+def _require_epoch_range(numbers: np.ndarray, column: str, unit: str, type_: str) -> None:
+    seconds = numbers / PER_SECOND[unit]
+    outside = numbers[(seconds < FIRST_SECOND) | (seconds >= LAST_SECOND + 1)]
+    if len(outside):
+        raise SparkfeatError(
+            f"Column {column!r} holds {outside[0]:.0f}, which with unit={unit!r} is outside the years 1 to 9999. "
+            "Check the unit."
+        )
+    if type_ == "float32" and (np.abs(seconds) > 2**24).any():
+        raise SparkfeatError(
+            f"Column {column!r} holds {np.abs(numbers).max():.0f} as float32, which has lost the seconds. "
+            'Store it as integers or doubles, and pass dtype="float64" to make_spark_converter.'
+        )
+
+
+def require_time_type(column: str, name: str, needs_date: bool = False) -> None:
+    if name == "time_of_day" and needs_date:
+        raise _no_date(column, "times of day")
+    if family(name) not in ("time", "time_of_day", "null") and name != "string":
+        raise SparkfeatError(
+            f"Column {column!r} must hold one date, timestamp or ISO 8601 text a row, but holds {name}. "
+            "For a count since 1970, give unit='s' or 'ms'. Otherwise convert it first."
+        )
+
+
+def require_epoch_type(column: str, name: str) -> None:
+    if family(name) not in ("number", "null"):
+        raise SparkfeatError(
+            f"Column {column!r} has a unit, so it must hold numbers, but holds {name}. "
+            "Cast it to a number, or for dates and ISO 8601 text leave unit out."
+        )
+
+
+def _no_date(column: str, found: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"Column {column!r} holds {found}, with no date. Give dates too, or ask only for {listed(_CLOCK_PARTS)}."
+    )
+
+
+def zone_hints(values: pa.Array) -> np.ndarray:
+    """For each time, ZONE or NO_ZONE. A date and a null have NO_HINT."""
+    if pa.types.is_union(values.type):
+        return by_member(values, lambda member: pa.array(zone_hints(member))).to_numpy()
+    name = type_name(values.type)
+    if name == "string":
+        encoded = values.dictionary_encode()
+        has_clock = as_mask(pc.greater(pc.binary_length(encoded.dictionary), _DATE_LENGTH))
+        has_clock = has_clock | as_mask(pc.match_substring(encoded.dictionary, ":"))
+        has_zone = as_mask(pc.match_substring_regex(encoded.dictionary, HAS_OFFSET))
+        hints = np.select([has_zone, has_clock], [ZONE, NO_ZONE], _NO_HINT)
+        return pa.array(hints).take(encoded.indices).fill_null(_NO_HINT).to_numpy()
+    hint = {"timestamp": ZONE, "timestamp_ntz": NO_ZONE, "time_of_day": NO_ZONE}.get(name, _NO_HINT)
+    return np.where(as_mask(values.is_valid()), hint, _NO_HINT)
+
+
+def other_zone(column: str, was_fitted_with_zone: bool, example: str = "") -> SparkfeatError:
+    """The error for times that have a zone where the fitted ones had none, or the reverse."""
+    such_as = f", such as {example!r:.80}" if example else ""
+    if was_fitted_with_zone:
+        return SparkfeatError(
+            f"Column {column!r} was fitted on times with a zone, but now holds times with none{such_as}. "
+            "Say which zone they are in, as with tz_localize. Spark's toPandas gives times in the session's zone, "
+            "collect in the machine's, and pandas reads Spark's Parquet files in UTC."
+        )
+    return SparkfeatError(
+        f"Column {column!r} was fitted on times with no zone, but now holds times with one{such_as}. "
+        "Give them as they stand on the clocks of the fitted rows, as with tz_convert(ZONE).dt.tz_localize(None), or "
+        "in Spark with a cast to timestamp_ntz. Or else fit on times with a zone."
+    )
+
+
+def unit_hints(numbers: np.ndarray, unit: str) -> np.ndarray:
+    """For each epoch number, what it tells about the unit.
+
+    Today's seconds, read as milliseconds, fall in January 1970: those are COARSER_UNIT. But so do times that count from
+    zero, and a few dates of birth. Such columns have other times before 1985 too, which are EARLY. The numbers -1, 0
+    and 1 tell nothing, since they often stand for a missing time.
+    """
+    is_early = (np.abs(numbers) > 1) & (np.abs(numbers) < RECENT_SECONDS[0] * PER_SECOND[unit])
+    hints = np.where(is_early, EARLY, _NO_HINT)
+    for per_second in coarser_units(unit).values():
+        hints[_are_within(numbers / per_second, _POSSIBLY_RECENT_SECONDS)] = _NO_HINT
+        hints[_are_within(numbers / per_second, RECENT_SECONDS)] = COARSER_UNIT
+    return hints
+
+
+def coarser_units(unit: str) -> dict[str, int]:
+    return {other: per_second for other, per_second in PER_SECOND.items() if per_second < PER_SECOND[unit]}
+
+
+def _are_within(numbers: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
+    return (numbers >= bounds[0]) & (numbers <= bounds[1])
+
+
+def other_unit(column: str, unit: str, number: float) -> SparkfeatError:
+    """The error for a number whose hint is COARSER_UNIT."""
+    likely = min(coarser_units(unit), key=lambda other: abs(np.log(number / PER_SECOND[other] / RECENT_SECONDS[0])))
+    return SparkfeatError(
+        f"Column {column!r} holds {number:.0f}, which with unit={unit!r} is in January 1970. It looks like a time in "
+        f"unit={likely!r}. Give every row in one unit, and fit with that. For times that do count from zero, fit on "
+        "rows that include the first day."
+    )
 
 
 class Calendar:
@@ -313,7 +325,8 @@ class Calendar:
 
 _Formula = Callable[[Calendar, Any], Any]
 
-# For each part: its least value, how many values it has, and its place among them.
+
+# For each part: its least value, how many values it has, and the formula of its index among them.
 CALENDAR: dict[str, tuple[int, int, _Formula]] = {
     "year": (1, 9999, lambda calendar, seconds: calendar.count(seconds, "Y") + 1969),
     "quarter": (1, 4, lambda calendar, seconds: calendar.count(seconds, "M") % 12 // 3),
@@ -325,6 +338,8 @@ CALENDAR: dict[str, tuple[int, int, _Formula]] = {
     "hour": (0, 24, lambda _, seconds: seconds % DAY // 3600),
     "minute": (0, 60, lambda _, seconds: seconds % 3600 // 60),
 }
+
+
 # For each part: the share of its cycle that has passed.
 CYCLES: dict[str, _Formula] = {
     "time_of_day": lambda _, seconds: seconds % DAY / DAY,
@@ -333,17 +348,9 @@ CYCLES: dict[str, _Formula] = {
     "time_of_year": lambda calendar, seconds: calendar.share(seconds, "Y"),
 }
 
-# For each cycle: the part in whose cells it is counted and compared.
-CELLS_OF_CYCLES = {
-    "time_of_day": "hour",
-    "time_of_week": "hour_of_week",
-    "time_of_month": "day",
-    "time_of_year": "week",
-}
-ALL_TIMES = "all"  # The name of the histogram whose one cell counts every time, null or not.
-SIGNS = "signs"  # That of the histogram of what the times tell about their zone or their unit.
 
-_FIRST_YEAR, _LAST_YEAR = 1800, 2300  # A year beyond these is counted with the nearer.
+def has_date_part(parts: Iterable[str]) -> bool:
+    return any(part not in _CLOCK_PARTS for part in parts)
 
 
 def part_cells(part: str, seconds: np.ndarray) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Names for column types. They are stored with a fit, so they never follow pyarrow's own spelling."""
+"""Names for column types, such as `int64` and `list<string>`, which Arrow's and Spark's types share.
+
+They are stored with a fit, so they never follow pyarrow's own spelling, and they say nothing of the layout: a
+dictionary of large strings is a `string`.
+"""
 
 import functools
 
@@ -31,41 +35,6 @@ _FAMILIES = {
     "time_of_day": "time_of_day",
     "null": "null",
 }
-
-
-def is_list(type_: pa.DataType) -> bool:
-    has_list_class = isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    return has_list_class and not pa.types.is_map(type_)  # A MapType is a ListType too.
-
-
-def is_vector(type_: pa.DataType) -> bool:
-    """Whether this is the struct in which Spark keeps an ML Vector."""
-    return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
-
-
-def is_list_view(type_: pa.DataType) -> bool:
-    return type(type_).__name__ in ("ListViewType", "LargeListViewType")  # pyarrow 14 has neither class.
-
-
-def plain_type(type_: pa.DataType) -> pa.DataType:
-    """The type of the same values with no views and no run-end encoding, at any depth."""
-    if not type_.num_fields:
-        if pa.types.is_dictionary(type_):
-            return pa.dictionary(type_.index_type, plain_type(type_.value_type), type_.ordered)
-        return _PLAIN_OF_VIEW.get(type_.id, type_)
-    if pa.types.is_run_end_encoded(type_):
-        return plain_type(type_.value_type)
-    fields = [type_.field(index) for index in range(type_.num_fields)]
-    plain = [field.with_type(plain_type(field.type)) for field in fields]
-    if pa.types.is_union(type_) or (plain == fields and not is_list_view(type_)):
-        return type_
-    if pa.types.is_struct(type_):
-        return pa.struct(plain)
-    if pa.types.is_map(type_):
-        return pa.map_(*plain[0].type, keys_sorted=type_.keys_sorted)
-    if pa.types.is_fixed_size_list(type_):
-        return pa.list_(plain[0], type_.list_size)
-    return pa.list_(plain[0]) if pa.types.is_list(type_) else pa.large_list(plain[0])
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,3 +88,38 @@ def element(name: str) -> str:
     while name.startswith("list<"):
         name = name[len("list<") : -1]
     return "float64" if name == "vector" else name
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    """The type of the same values with no views and no run-end encoding, at any depth."""
+    if not type_.num_fields:
+        if pa.types.is_dictionary(type_):
+            return pa.dictionary(type_.index_type, plain_type(type_.value_type), type_.ordered)
+        return _PLAIN_OF_VIEW.get(type_.id, type_)
+    if pa.types.is_run_end_encoded(type_):
+        return plain_type(type_.value_type)
+    fields = [type_.field(index) for index in range(type_.num_fields)]
+    plain = [field.with_type(plain_type(field.type)) for field in fields]
+    if pa.types.is_union(type_) or (plain == fields and not is_list_view(type_)):
+        return type_
+    if pa.types.is_struct(type_):
+        return pa.struct(plain)
+    if pa.types.is_map(type_):
+        return pa.map_(*plain[0].type, keys_sorted=type_.keys_sorted)
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(plain[0], type_.list_size)
+    return pa.list_(plain[0]) if pa.types.is_list(type_) else pa.large_list(plain[0])
+
+
+def is_list(type_: pa.DataType) -> bool:
+    has_list_class = isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return has_list_class and not pa.types.is_map(type_)  # A MapType is a ListType too.
+
+
+def is_vector(type_: pa.DataType) -> bool:
+    """Whether this is the struct in which Spark keeps an ML Vector."""
+    return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
+
+
+def is_list_view(type_: pa.DataType) -> bool:
+    return type(type_).__name__ in ("ListViewType", "LargeListViewType")  # pyarrow 14 has neither class.

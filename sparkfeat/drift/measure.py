@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.keys import key_value
 from sparkfeat.columns.numbers import other_width, require_one_width
-from sparkfeat.columns.times import ALL_TIMES, SIGNS
+from sparkfeat.columns.times import ALL_TIMES, HINTS
 from sparkfeat.columns.types import element
 from sparkfeat.drift.bins import (
     EMPTY,
@@ -141,7 +141,7 @@ class _Comparison:
         return [(sample.cells or {}).get(name, EMPTY) for sample in (self.before, self.after)]
 
     def _of_times(self) -> Iterator[Drift]:
-        parts = {*(self.before.cells or ()), *(self.after.cells or ())} - {ALL_TIMES, SIGNS}
+        parts = {*(self.before.cells or ()), *(self.after.cells or ())} - {ALL_TIMES, HINTS}
         for part in sorted(parts):
             yield self._drift(f"{self.fit.feature.name}_{part}", time_bins(part, *self._histograms(part)))
         if not parts:

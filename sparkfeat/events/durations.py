@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparkfeat.columns.times import LAST_SECOND, PER_SECOND
+from sparkfeat.columns.times import LAST_SECOND
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError
 
 SECOND = 10**6

@@ -1,8 +1,18 @@
-"""What every kind of feature provides."""
+"""`Feature`, the base of every kind, and `Fit`, one fitted feature.
 
-import importlib.metadata
+A fit calls a feature's methods in this order:
+
+1. `check` refuses the types of columns that it cannot read.
+2. `request` names the statistic to gather, and `observe` gives what that statistic is to measure in each batch.
+3. `fit` turns the statistics into parameters, which are stored.
+4. `outputs` declares the feature's part of a batch, and from then on `encode` computes it.
+
+A kind from another package defines only those. The members with an underscore let the built-in kinds do more, such as
+gather several statistics (`_requests` and `_measure`) or read a target (`_learns_from`).
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -11,7 +21,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, some_text, suggest
+from sparkfeat.errors import SparkfeatError, one_of, some_text
 from sparkfeat.features.outputs import Output
 from sparkfeat.features.recipes import Recipe
 from sparkfeat.statistics.base import Statistic
@@ -19,37 +29,7 @@ from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.statistics.measured import Statistics
 from sparkfeat.vocabulary.memory import Vocabulary
 
-# The registry through which stored features find their kind.
-
-_PLUGIN_GROUP = "sparkfeat.kinds"
-
-KINDS: dict[str, Any] = {}  # The class of each kind.
-
-
-def register(cls: Any) -> None:
-    other = KINDS.get(cls.kind, cls)
-    # The same class may come again: from a notebook cell run twice, or with a task to a Spark worker.
-    if other.__name__ != cls.__name__:
-        raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
-    KINDS[cls.kind] = cls
-
-
-def class_of(kind: str) -> Any:
-    if kind not in KINDS:
-        for plugin in importlib.metadata.entry_points(group=_PLUGIN_GROUP, name=kind):
-            plugin.load()
-    if kind not in KINDS:
-        raise SparkfeatError(
-            f"There is no feature kind {kind!r}. {suggest(kind, KINDS)} "
-            "For a kind from another package, import its module first."
-        )
-    return KINDS[kind]
-
-
-def is_outside(cls: type) -> bool:
-    """Whether a kind comes from another package, a script or a notebook."""
-    return not cls.__module__.startswith("sparkfeat.")
-
+KINDS: dict[str, type["Feature"]] = {}  # The class of each kind, through which stored features are read.
 
 Encoded: TypeAlias = np.ndarray | pa.Array
 
@@ -169,7 +149,7 @@ class Feature(ABC):
 
     @property
     def _fold_readings(self) -> dict[str, str]:
-        """How each of its columns can go into the hash that gives a row its fold: see `columns.folds`."""
+        """How each of its columns can go into the hash that gives a row its fold: see `features.folds`."""
         return {}
 
     @property
@@ -329,8 +309,16 @@ class Fit:
         return request if isinstance(request, CountKeys) else None
 
     def _look_up(self, keys: pa.Array, type_: str) -> tuple[np.ndarray, np.ndarray]:
-        """The place of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
+        """The index of each key in the vocabulary, and its hash. `type_` is that of the column that gave the keys."""
         return self._vocabulary.look_up(keys, type_, not self.is_exact)
+
+
+def choices_option(what: str, value: Any, choices: Collection[str]) -> tuple[str, ...]:
+    """One of the choices or a list of them, as a tuple with each once."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not names:
+        raise SparkfeatError(f"{what} must be a list such as {list(choices)[:2]}, but is {value!r}.")
+    return tuple(dict.fromkeys(one_of(what, name, choices) for name in names))
 
 
 def input_columns(features: Iterable[Feature]) -> list[str]:
@@ -350,6 +338,19 @@ def reads(feature: Feature, column: str, type_: str) -> bool:
     except SparkfeatError:
         return False
     return True
+
+
+def is_outside(cls: type) -> bool:
+    """Whether a kind comes from another package, a script or a notebook."""
+    return not cls.__module__.startswith("sparkfeat.")
+
+
+def register(cls: type[Feature]) -> None:
+    other = KINDS.get(cls.kind, cls)
+    # The same class may come again: from a notebook cell run twice, or with a task to a Spark worker.
+    if other.__name__ != cls.__name__:
+        raise SparkfeatError(f"The kind {cls.kind!r} belongs to {other.__name__}. Choose another.")
+    KINDS[cls.kind] = cls
 
 
 def spelling_parameters(statistics: Statistics, hashes_other_spellings: bool) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+"""`Bucketized`: a number as the id of its bin."""
+
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

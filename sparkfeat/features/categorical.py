@@ -1,3 +1,5 @@
+"""`Categorical`: values as the ids of a vocabulary. `columns.keys` says which values count as one."""
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -155,9 +157,9 @@ def encode_ids(fit: Fit, values: pa.Array, column: str, oov_buckets: int) -> np.
     if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
         return by_member(values, lambda member: pa.array(encode_ids(fit, member, column, oov_buckets))).to_numpy()
     keys, codes = read_keys(values, column, element(fit.statistics.types[0]))
-    places, hashes = fit._look_up(keys, type_name(values.type))
-    ids = places + np.int32(FIRST_UNKNOWN_ID + oov_buckets)
-    unknown = (places == ABSENT).nonzero()[0]
+    indices, hashes = fit._look_up(keys, type_name(values.type))
+    ids = indices + np.int32(FIRST_UNKNOWN_ID + oov_buckets)
+    unknown = (indices == ABSENT).nonzero()[0]
     if len(unknown):
         ids[unknown] = unknown_ids(hashes[unknown], oov_buckets)
     if keys.null_count:

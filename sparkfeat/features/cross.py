@@ -1,3 +1,5 @@
+"""`Cross`: a combination of columns as one hashed id."""
+
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -7,10 +9,10 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.keys import KEY_TYPE, murmur3, plain_keys, read_keys, refuse_fractions, require_key_type
-from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, spelling_parameters
 from sparkfeat.features.categorical import MAX_BUCKETS
+from sparkfeat.features.grouped import may_be_text
 from sparkfeat.features.outputs import Ids, Output
 from sparkfeat.features.recipes import HashTogether
 from sparkfeat.statistics.base import Statistic
@@ -95,7 +97,7 @@ class Cross(Feature):
         texts, codes = [], []
         for column, array, fitted_type in zip(self.columns, values, fit.statistics.types, strict=True):
             keys, row_codes = read_keys(array, column, fitted_type)
-            if not fit.is_exact and family(type_name(array.type)) in ("text", None):
+            if not fit.is_exact and may_be_text(array):
                 keys = plain_keys(keys)
             texts.append(_with_length(keys))
             codes.append(row_codes)
@@ -108,14 +110,14 @@ def _with_length(keys: pa.Array) -> pa.Array:
 
 
 def _hash_rows(texts: list[pa.Array], codes: list[np.ndarray]) -> np.ndarray:
-    """`texts` has the distinct texts of each column, and `codes` each row's place among them.
+    """`texts` has the distinct texts of each column, and `codes` each row's index among them.
 
     Rows of long texts are joined a few at a time, and each combination of them once.
     """
     longest = sum(pc.max(pc.binary_length(distinct)).as_py() for distinct in texts)
-    places = np.arange(len(codes[0]))
+    indices = np.arange(len(codes[0]))
     if longest > _LONG_BYTES:
-        combinations, places = np.unique(codes, axis=1, return_inverse=True)
+        combinations, indices = np.unique(codes, axis=1, return_inverse=True)
         codes = list(combinations)
     step = max(1, _JOINED_BYTES // longest)
     hashes = []
@@ -123,7 +125,7 @@ def _hash_rows(texts: list[pa.Array], codes: list[np.ndarray]) -> np.ndarray:
         rows = slice(start, start + step)
         parts = [distinct.take(row_codes[rows]) for distinct, row_codes in zip(texts, codes, strict=True)]
         hashes.append(murmur3(pc.binary_join_element_wise(*parts, _bytes(b""))))
-    return np.concatenate(hashes)[places.ravel()]
+    return np.concatenate(hashes)[indices.ravel()]
 
 
 def _bytes(value: bytes) -> pa.Scalar:

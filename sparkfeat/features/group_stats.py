@@ -1,14 +1,15 @@
+"""`GroupStats`: counts and moments of the fitted rows that share a row's keys."""
+
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.numbers import differ_by_rounding, require_number_type, to_float32
-from sparkfeat.errors import SparkfeatError, one_of, warn
-from sparkfeat.features.base import Encoded, Feature, Fit
+from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.features.base import Encoded, Feature, Fit, choices_option
 from sparkfeat.features.grouped import GroupedFeature, column_names, column_option, row_counts, summable_numbers
 from sparkfeat.features.recipes import LookUpGroup
 from sparkfeat.features.target_encoded import TargetEncoded
@@ -65,7 +66,7 @@ class GroupStats(GroupedFeature):
         subject = "rows" if self.column is None else self.column
         object.__setattr__(self, "name", self.name or f"{subject}_by_{'_'.join(self.by)}")
         super().__post_init__()
-        self._validate("stats", _stats_option)
+        self._validate("stats", choices_option, _STATS)
         if self.column is not None:
             self._validate("column", column_option)
         elif self._needs_numbers:
@@ -101,9 +102,9 @@ class GroupStats(GroupedFeature):
         return SumByGroup(self.name, 1, self.min_count, self.max_size, has_extremes)
 
     def _grouped_rows(self, groups: GroupedRows, *values: pa.Array) -> GroupedRows:
-        return (
-            groups._replace(numbers=summable_numbers(values[-1], self.column or "")) if self._needs_numbers else groups
-        )
+        if self.column is None or not self._needs_numbers:
+            return groups
+        return groups._replace(numbers=summable_numbers(values[-1], self.column))
 
     def _tabulate(self, statistics: Statistics) -> tuple[list[str], np.ndarray]:
         counts = np.append(np.asarray(statistics.counts, np.float64), 0)
@@ -148,10 +149,3 @@ def _standardised(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     if differ_by_rounding(fitted.min(), fitted.max(), "float64"):
         return centred
     return centred / math.sqrt(math.fsum((centred**2 * counts).tolist()) / (rows - 1))
-
-
-def _stats_option(what: str, value: Any) -> tuple[str, ...]:
-    names = [value] if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not names:
-        raise SparkfeatError(f"{what} must be a list such as ['count', 'mean'], but is {value!r}.")
-    return tuple(dict.fromkeys(one_of(what, name, _STATS) for name in names))

@@ -1,4 +1,11 @@
-"""The base of the kinds that look a row's numbers up by its group."""
+r"""The base of the kinds that look a row's numbers up by its group: `GroupStats` and `TargetEncoded`.
+
+The fit sums over each group. From those sums a kind makes a table with a row for each group, and a last row for any
+other. To encode is then one look-up.
+
+A group's key is part of the stored format. It joins the keys of its columns with `|`, in which `\` and `|` are escaped
+and a null is `\N`. So `("a|b", None)` is `a\|b|\N`.
+"""
 
 import functools
 import hashlib
@@ -25,58 +32,9 @@ from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.simple import NoteSpellings
 
-# The group of each row. It is part of the stored format.
-#
-# A group's key joins the keys of its columns with `|`, in which `\` and `|` are escaped and a null is `\N`.
+_Result = TypeVar("_Result")
 
-Result = TypeVar("Result")
-
-
-def once_per_array(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Keeps a result as long as the array that is the first argument lives, since many features read one column."""
-    results: dict[tuple[Any, ...], Result] = {}
-
-    @functools.wraps(function)
-    def remembering(values: pa.Array, *arguments: Any) -> Result:
-        key = (id(values), *arguments)
-        if key not in results:
-            results[key] = function(values, *arguments)
-            weakref.finalize(values, results.pop, key, None)
-        return results[key]
-
-    return remembering
-
-
-def read_groups(
-    arrays: Sequence[pa.Array], columns: Sequence[str], fitted_types: Sequence[str] = ()
-) -> tuple[pa.Array, np.ndarray]:
-    """As `read_keys`, for one column or several together. No key is null."""
-    parts = []
-    for array, column, fitted_type in zip(arrays, columns, fitted_types or ["null"] * len(columns), strict=True):
-        keys, codes = read_keys(array, column, fitted_type)
-        if len(columns) > 1 and may_be_text(array):  # A vocabulary can match other spellings only of a whole key.
-            keys = plain_keys(keys)
-        for special in "\\|" if len(columns) > 1 else "\\":
-            keys = pc.replace_substring(keys, special, f"\\{special}")
-        parts.append((keys.fill_null(b"\\N"), codes))
-    return functools.reduce(_joined, parts)
-
-
-def may_be_text(values: pa.Array) -> bool:
-    return family(type_name(values.type)) in ("text", None)
-
-
-def _joined(first: tuple[pa.Array, np.ndarray], second: tuple[pa.Array, np.ndarray]) -> tuple[pa.Array, np.ndarray]:
-    (first_keys, first_codes), (second_keys, second_codes) = first, second
-    pairs = pa.array(first_codes.astype(np.int64) * len(second_keys) + second_codes).dictionary_encode()
-    in_first, in_second = np.divmod(pairs.dictionary.to_numpy(), len(second_keys))
-    keys = pc.binary_join_element_wise(
-        first_keys.take(in_first), second_keys.take(in_second), pa.scalar(b"|", KEY_TYPE)
-    )
-    return keys, pairs.indices.to_numpy()
-
-
-SCALES = ("standard", "none")
+_SCALES = ("standard", "none")
 
 _GRID = np.arange(21) / 20
 
@@ -97,7 +55,7 @@ class GroupedFeature(Feature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._validate("scale", one_of, SCALES)
+        self._validate("scale", one_of, _SCALES)
         self._validate("min_count", whole_number, 1)
         if self.max_size is not None:
             self._validate("max_size", whole_number, 1)
@@ -165,11 +123,11 @@ class GroupedFeature(Feature):
         return [Numbers(tuple(fit.parameters["names"]), tuple(map(tuple, fit.parameters["grids"])))]
 
     def _table_rows(self, fit: Fit, *values: pa.Array) -> np.ndarray:
-        """Each row's place in the table. That of a group which the fit did not keep is -1, the last."""
+        """Each row's index in the table. A group that the fit did not keep has -1, the table's last row."""
         count = len(self._key_columns)
         keys, codes = read_groups(values[:count], self._key_columns, fit.statistics.types[:count])
-        places, _ = fit._look_up(keys, type_name(values[0].type) if count == 1 else "string")
-        return places[codes]
+        indices, _ = fit._look_up(keys, type_name(values[0].type) if count == 1 else "string")
+        return indices[codes]
 
 
 @dataclass(frozen=True)
@@ -194,6 +152,50 @@ class _Groups(Feature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Any]:
         return []
+
+
+def read_groups(
+    arrays: Sequence[pa.Array], columns: Sequence[str], fitted_types: Sequence[str] = ()
+) -> tuple[pa.Array, np.ndarray]:
+    """As `read_keys`, for one column or several together. No key is null."""
+    parts = []
+    for array, column, fitted_type in zip(arrays, columns, fitted_types or ["null"] * len(columns), strict=True):
+        keys, codes = read_keys(array, column, fitted_type)
+        if len(columns) > 1 and may_be_text(array):  # A vocabulary can match other spellings only of a whole key.
+            keys = plain_keys(keys)
+        for special in "\\|" if len(columns) > 1 else "\\":
+            keys = pc.replace_substring(keys, special, f"\\{special}")
+        parts.append((keys.fill_null(b"\\N"), codes))
+    return functools.reduce(_joined, parts)
+
+
+def _joined(first: tuple[pa.Array, np.ndarray], second: tuple[pa.Array, np.ndarray]) -> tuple[pa.Array, np.ndarray]:
+    (first_keys, first_codes), (second_keys, second_codes) = first, second
+    pairs = pa.array(first_codes.astype(np.int64) * len(second_keys) + second_codes).dictionary_encode()
+    in_first, in_second = np.divmod(pairs.dictionary.to_numpy(), len(second_keys))
+    keys = pc.binary_join_element_wise(
+        first_keys.take(in_first), second_keys.take(in_second), pa.scalar(b"|", KEY_TYPE)
+    )
+    return keys, pairs.indices.to_numpy()
+
+
+def may_be_text(values: pa.Array) -> bool:
+    return family(type_name(values.type)) in ("text", None)
+
+
+def once_per_array(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Keeps a result as long as the array that is the first argument lives, since many features read one column."""
+    results: dict[tuple[Any, ...], _Result] = {}
+
+    @functools.wraps(function)
+    def cached(values: pa.Array, *arguments: Any) -> _Result:
+        key = (id(values), *arguments)
+        if key not in results:
+            results[key] = function(values, *arguments)
+            weakref.finalize(values, results.pop, key, None)
+        return results[key]
+
+    return cached
 
 
 def column_names(what: str, value: Any) -> tuple[str, ...]:

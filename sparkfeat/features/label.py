@@ -1,3 +1,10 @@
+"""`Label`: what a model is to predict.
+
+`Label` checks its options, and hands the work to the `_Task` that they choose: a regression, one class a row, one id
+of a shared vocabulary a row, or a set of classes a row. Classes are numbered in the order of their values, unless the
+declaration or an ordered column gives another.
+"""
+
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -42,86 +49,141 @@ from sparkfeat.statistics.numbers import SummariseNumbers
 from sparkfeat.statistics.simple import NoteOrder
 from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID, NULL_ID, Vocabulary
 
-# The classes of a label: which one a value is, and how they are shown.
-
 _SHOWN = 5  # Values kept for a binary label: enough to show what is wrong when there are more than two.
 
-
-def _classes_of_label(fit: Fit) -> Vocabulary:
-    """The parameters list the classes only where they are not those of the vocabulary, in its order."""
-    return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit._vocabulary
-
-
-def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
-    """The keys in the column's own order, if it has one that covers them all."""
-    ordered = [text.encode() for text in order if text.encode() in keys]
-    return ordered if len(ordered) == len(keys) else list(keys)
-
-
-def _class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
-    """The number of each value's class. It refuses a null, and a value that is no class."""
-    if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
-        return by_member(values, lambda member: pa.array(_class_numbers(fit, member, column))).to_numpy()
-    classes = _classes_of_label(fit)
-    fitted_type = element(fit.statistics.types[0])
-    keys, codes = read_keys(values, column, fitted_type)
-    if keys.null_count:
-        _refuse_missing(column, int(null_mask(keys)[codes].sum()))
-    found_type = type_name(values.type)
-    places, _ = classes.look_up(keys, found_type, not fit.is_exact)
-    if "float32" in (fitted_type, found_type) and (places == ABSENT).any():
-        places = np.where(places == ABSENT, _places_as_float32(keys, classes), places)
-    numbers = places.take(codes)
-    unseen = codes[numbers == ABSENT]
-    if len(unseen):
-        value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
-        raise SparkfeatError(
-            f"Label {column!r} holds {value!r}, which is not among the fitted classes "
-            f"({_show_classes(classes, fitted_type)}). Filter such rows out, or fit on data that has it."
-            + (" If it is an amount, use task='regression'." if family(element(fitted_type)) == "number" else "")
-        )
-    return numbers
-
-
-def _refuse_missing(column: str, count: int) -> None:
-    if count:
-        raise SparkfeatError(
-            f"Label {column!r} has {count:,} null or non-finite value{'s' if count > 1 else ''}. "
-            "Filter those rows out, or drop the column to encode without labels."
-        )
-
-
-def _show_classes(classes: Vocabulary, fitted_type: str) -> str:
-    shown = listed(classes.values(np.arange(min(len(classes), _SHOWN)), element(fitted_type)))
-    return shown + (", ..." if len(classes) > _SHOWN else "")
-
-
-@functools.lru_cache(maxsize=32)
-def _as_vocabulary(*classes: str) -> Vocabulary:
-    return Vocabulary(pa.array(classes), len(classes))
-
-
-def _places_as_float32(keys: pa.Array, classes: Vocabulary) -> np.ndarray:
-    """For each key, the one class that float32 cannot tell from it, or ABSENT. So 0.7 meets 0.699999988."""
-    same = _fractions(keys)[:, None] == _fractions(classes.keys)
-    return np.where(same.sum(axis=1) == 1, same.argmax(axis=1), ABSENT)
-
-
-def _fractions(keys: pa.Array) -> np.ndarray:
-    """NaN for what is no number, and for a whole number, whose key is exact in any type."""
-    numbers = np.full(len(keys), np.nan)
-    is_number = are_numbers(keys)
-    numbers[is_number] = [float(key) for key in keys.filter(pa.array(is_number)).to_pylist()]
-    return as_float32(np.where(numbers % 1 == 0, np.nan, numbers))
-
-
-# What a `Label` does for each task. The methods are those of `Feature`, for one column and one output.
-
+# For each of 0, 1, false and true, the two classes of a binary label that has it.
 _PAIRS = {key.encode(): pair for pair in (["0", "1"], ["false", "true"]) for key in pair}
+
+_TASKS = ("binary", "multiclass", "multilabel", "regression")
+
+
+@dataclass(frozen=True)
+class Label(ColumnFeature):
+    """A column to predict, as `y` [rows]. Where there are several labels, each is `y_NAME`.
+
+    A null label is an error. So is a class that the fit did not see, unless the label has a `vocabulary`.
+
+    Args:
+        column: It holds the classes, or for regression the numbers. For "multilabel" it holds lists of classes.
+        task: "binary" gives float32, and the greater of the two values is 1. "multiclass" gives int64, with the classes
+            in ascending order. "multilabel" gives float32 [rows, classes], with 1 for each class that a row has.
+            "regression" gives float32, standardised.
+        vocabulary: For "multiclass", the vocabulary of a `Categorical`, as in next-item prediction. `y` is then the
+            shared id, and the unknown id for a value outside the vocabulary.
+        separator: For "multilabel", the text between the classes in a column such as `Action|Comedy`. An empty or null
+            text then has no classes.
+        classes: For "binary" and "multiclass", the classes from the least to the greatest, as in `["low", "high"]`. By
+            default an ordered pandas category or a polars Enum has its own order, and other values ascend.
+        name: What the feature is called. By default it is the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"bought": ["no", "yes", "no"], "tags": [["new"], [], ["new", "sale"]]}
+        >>> sf.fit([sf.Label("bought", task="binary")], rows).encode(rows)["y"].tolist()
+        [0.0, 1.0, 0.0]
+        >>> both = sf.fit([sf.Label("bought", task="binary"), sf.Label("tags", task="multilabel")], rows)
+        >>> both.encode(rows)["y_tags"].tolist()
+        [[1.0, 0.0], [0.0, 0.0], [1.0, 1.0]]
+    """
+
+    _: KW_ONLY
+    task: str
+    vocabulary: str | None = None
+    separator: str | None = None
+    classes: Sequence[Any] | None = None
+
+    kind = "label"
+    _fit_only = ("classes",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._validate("task", one_of, _TASKS)
+        for option, task in {"vocabulary": "multiclass", "separator": "multilabel"}.items():
+            if getattr(self, option) is None:
+                continue
+            self._validate(option, some_text)
+            if self.task != task:
+                raise SparkfeatError(
+                    f"Label {self.name!r} has a {option}, which is for task={task!r}, but its task is {self.task!r}. "
+                    "Change one of them."
+                )
+        if self.classes is not None:
+            self._validate("classes", _classes_option, self.column)
+            self._check_listed_classes(len(self.classes))
+
+    @property
+    def _is_label(self) -> bool:
+        return True
+
+    @property
+    def _is_step(self) -> bool:
+        return self.task != "multilabel"
+
+    def check(self, *types: str) -> None:
+        self._task.check(types[0])
+
+    def request(self) -> Statistic:
+        return self._task.request()
+
+    def _check_values(self, *values: pa.Array) -> None:
+        self._task.check_values(values[0])
+
+    def observe(self, *values: pa.Array) -> Any:
+        return self._task.observe(values[0])
+
+    def _requests(self) -> list[Statistic]:
+        return [self.request(), NoteOrder(self.column)] if self._takes_own_order else [self.request()]
+
+    def _measure(self, *values: pa.Array) -> list[Any]:
+        observed = self.observe(*values)
+        return [observed, values[0]] if self._takes_own_order else [observed]
+
+    def fit(self, statistics: Statistics) -> dict[str, Any]:
+        return self._task.fit(statistics)
+
+    def outputs(self, fit: Fit) -> list[Output]:
+        return [self._task.target(fit)]
+
+    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
+        return [self._task.encode(fit, values[0])]
+
+    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
+        return self._task.decode(fit, encoded)
+
+    def _check_listed_classes(self, count: int) -> None:
+        if not isinstance(self._task, _Classes):
+            raise SparkfeatError(
+                f"Label {self.name!r} lists its classes, which only a binary or multiclass label with no vocabulary "
+                "can. Leave them out."
+            )
+        if count < 2 or (self.task == "binary" and count > 2):
+            need = "exactly two" if self.task == "binary" else "two or more"
+            raise SparkfeatError(f"Label {self.name!r} needs {need} classes, but lists {count}. List each class once.")
+
+    @property
+    def _takes_own_order(self) -> bool:
+        return isinstance(self._task, _Classes) and self.classes is None
+
+    @property
+    def _task(self) -> "_Task":
+        if self.task == "regression":
+            return _Regression(self.column, self.name)
+        if self.task == "multilabel":
+            return _SetsOfClasses(self.column, self.name, self.separator)
+        if self.vocabulary is not None:
+            return _SharedIds(self.column, self.name, self.vocabulary)
+        return _Classes(self.column, self.name, is_binary=self.task == "binary", given=self.classes)
+
+
+def _classes_option(what: str, value: Any, column: str) -> tuple[Any, ...]:
+    values = read_listed(what, value, column)
+    return plain_values(what, values, distinct_keys(what, values, column))
 
 
 @dataclass(frozen=True)
 class _Task(ABC):
+    """What a `Label` does for one task. The methods are those of `Feature`, for one column and one output."""
+
     column: str
     name: str
 
@@ -232,28 +294,28 @@ class _Classes(_Task):
         values = composed(as_array(list(given), self.column))
         keys, codes = read_keys(values, self.column)
         classes = Vocabulary(keys.take(codes), len(codes))
-        places, _ = classes.look_up(found, element(statistics.types[0]), any_spelling=True)
+        indices, _ = classes.look_up(found, element(statistics.types[0]), any_spelling=True)
         spelled = classes.keys.to_pylist()
-        for number, (key, place) in enumerate(zip(found.to_pylist(), places.tolist(), strict=True)):
-            if place == ABSENT or place in places[:number]:
+        for number, (key, index) in enumerate(zip(found.to_pylist(), indices.tolist(), strict=True)):
+            if index == ABSENT or index in indices[:number]:
                 raise SparkfeatError(
                     f"Label {self.column!r} holds {key_value(key, element(statistics.types[0]))!r}, which is not among "
                     f"its classes {listed(given)}. List it, or filter such rows out."
                 )
-            spelled[place] = key
+            spelled[index] = key
         return list(spelled)
 
     def _parameters(self, keys: list[bytes], ascending: Vocabulary) -> dict[str, Any]:
         return {} if keys == ascending.keys.to_pylist() else {"classes": [key.decode() for key in keys]}
 
     def target(self, fit: Fit) -> Target:
-        return Target("binary" if self.is_binary else "multiclass", len(_classes_of_label(fit)), name=self.name)
+        return Target("binary" if self.is_binary else "multiclass", len(_classes(fit)), name=self.name)
 
     def encode(self, fit: Fit, values: pa.Array) -> np.ndarray:
         return _class_numbers(fit, values, self.column)
 
     def decode(self, fit: Fit, y: np.ndarray) -> np.ndarray:
-        classes = _classes_of_label(fit)
+        classes = _classes(fit)
         if self.is_binary:
             self._require_probabilities(y)
         else:
@@ -366,127 +428,69 @@ class _SetsOfClasses(_Task):
         return read_steps(values, self.column, None)
 
 
-_TASKS = ("binary", "multiclass", "multilabel", "regression")
+def _classes(fit: Fit) -> Vocabulary:
+    """The parameters list the classes only where they are not those of the vocabulary, in its order."""
+    return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit._vocabulary
 
 
-@dataclass(frozen=True)
-class Label(ColumnFeature):
-    """A column to predict, as `y` [rows]. Where there are several labels, each is `y_NAME`.
-
-    A null label is an error. So is a class that the fit did not see, unless the label has a `vocabulary`.
-
-    Args:
-        column: It holds the classes, or for regression the numbers. For "multilabel" it holds lists of classes.
-        task: "binary" gives float32, and the greater of the two values is 1. "multiclass" gives int64, with the classes
-            in ascending order. "multilabel" gives float32 [rows, classes], with 1 for each class that a row has.
-            "regression" gives float32, standardised.
-        vocabulary: For "multiclass", the vocabulary of a `Categorical`, as in next-item prediction. `y` is then the
-            shared id, and the unknown id for a value outside the vocabulary.
-        separator: For "multilabel", the text between the classes in a column such as `Action|Comedy`. An empty or null
-            text then has no classes.
-        classes: For "binary" and "multiclass", the classes from the least to the greatest, as in `["low", "high"]`. By
-            default an ordered pandas category or a polars Enum has its own order, and other values ascend.
-        name: What the feature is called. By default it is the column's name.
-
-    Example:
-        >>> import sparkfeat as sf
-        >>> rows = {"bought": ["no", "yes", "no"], "tags": [["new"], [], ["new", "sale"]]}
-        >>> sf.fit([sf.Label("bought", task="binary")], rows).encode(rows)["y"].tolist()
-        [0.0, 1.0, 0.0]
-        >>> both = sf.fit([sf.Label("bought", task="binary"), sf.Label("tags", task="multilabel")], rows)
-        >>> both.encode(rows)["y_tags"].tolist()
-        [[1.0, 0.0], [0.0, 0.0], [1.0, 1.0]]
-    """
-
-    _: KW_ONLY
-    task: str
-    vocabulary: str | None = None
-    separator: str | None = None
-    classes: Sequence[Any] | None = None
-
-    kind = "label"
-    _fit_only = ("classes",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._validate("task", one_of, _TASKS)
-        for option, task in {"vocabulary": "multiclass", "separator": "multilabel"}.items():
-            if getattr(self, option) is None:
-                continue
-            self._validate(option, some_text)
-            if self.task != task:
-                raise SparkfeatError(
-                    f"Label {self.name!r} has a {option}, which is for task={task!r}, but its task is {self.task!r}. "
-                    "Change one of them."
-                )
-        if self.classes is not None:
-            self._validate("classes", _classes_option, self.column)
-            self._require_room_for_classes(len(self.classes))
-
-    @property
-    def _is_label(self) -> bool:
-        return True
-
-    @property
-    def _is_step(self) -> bool:
-        return self.task != "multilabel"
-
-    def check(self, *types: str) -> None:
-        self._task.check(types[0])
-
-    def request(self) -> Statistic:
-        return self._task.request()
-
-    def _check_values(self, *values: pa.Array) -> None:
-        self._task.check_values(values[0])
-
-    def observe(self, *values: pa.Array) -> Any:
-        return self._task.observe(values[0])
-
-    def _requests(self) -> list[Statistic]:
-        return [self.request(), NoteOrder(self.column)] if self._takes_own_order else [self.request()]
-
-    def _measure(self, *values: pa.Array) -> list[Any]:
-        observed = self.observe(*values)
-        return [observed, values[0]] if self._takes_own_order else [observed]
-
-    def fit(self, statistics: Statistics) -> dict[str, Any]:
-        return self._task.fit(statistics)
-
-    def outputs(self, fit: Fit) -> list[Output]:
-        return [self._task.target(fit)]
-
-    def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
-        return [self._task.encode(fit, values[0])]
-
-    def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
-        return self._task.decode(fit, encoded)
-
-    def _require_room_for_classes(self, count: int) -> None:
-        if not isinstance(self._task, _Classes):
-            raise SparkfeatError(
-                f"Label {self.name!r} lists its classes, which only a binary or multiclass label with no vocabulary "
-                "can. Leave them out."
-            )
-        if count < 2 or (self.task == "binary" and count > 2):
-            need = "exactly two" if self.task == "binary" else "two or more"
-            raise SparkfeatError(f"Label {self.name!r} needs {need} classes, but lists {count}. List each class once.")
-
-    @property
-    def _takes_own_order(self) -> bool:
-        return isinstance(self._task, _Classes) and self.classes is None
-
-    @property
-    def _task(self) -> _Task:
-        if self.task == "regression":
-            return _Regression(self.column, self.name)
-        if self.task == "multilabel":
-            return _SetsOfClasses(self.column, self.name, self.separator)
-        if self.vocabulary is not None:
-            return _SharedIds(self.column, self.name, self.vocabulary)
-        return _Classes(self.column, self.name, is_binary=self.task == "binary", given=self.classes)
+def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
+    """The keys in the column's own order, if it has one that covers them all."""
+    ordered = [text.encode() for text in order if text.encode() in keys]
+    return ordered if len(ordered) == len(keys) else list(keys)
 
 
-def _classes_option(what: str, value: Any, column: str) -> tuple[Any, ...]:
-    values = read_listed(what, value, column)
-    return plain_values(what, values, distinct_keys(what, values, column))
+def _class_numbers(fit: Fit, values: pa.Array, column: str) -> np.ndarray:
+    """The number of each value's class. It refuses a null, and a value that is no class."""
+    if pa.types.is_union(values.type):  # The spellings that a value meets depend on its own type.
+        return by_member(values, lambda member: pa.array(_class_numbers(fit, member, column))).to_numpy()
+    classes = _classes(fit)
+    fitted_type = element(fit.statistics.types[0])
+    keys, codes = read_keys(values, column, fitted_type)
+    if keys.null_count:
+        _refuse_missing(column, int(null_mask(keys)[codes].sum()))
+    found_type = type_name(values.type)
+    indices, _ = classes.look_up(keys, found_type, not fit.is_exact)
+    if "float32" in (fitted_type, found_type) and (indices == ABSENT).any():
+        indices = np.where(indices == ABSENT, _indices_as_float32(keys, classes), indices)
+    numbers = indices.take(codes)
+    unseen = codes[numbers == ABSENT]
+    if len(unseen):
+        value = key_value(keys[int(unseen[0])].as_py(), fitted_type)
+        raise SparkfeatError(
+            f"Label {column!r} holds {value!r}, which is not among the fitted classes "
+            f"({_show_classes(classes, fitted_type)}). Filter such rows out, or fit on data that has it."
+            + (" If it is an amount, use task='regression'." if family(element(fitted_type)) == "number" else "")
+        )
+    return numbers
+
+
+def _refuse_missing(column: str, count: int) -> None:
+    if count:
+        raise SparkfeatError(
+            f"Label {column!r} has {count:,} null or non-finite value{'s' if count > 1 else ''}. "
+            "Filter those rows out, or drop the column to encode without labels."
+        )
+
+
+def _show_classes(classes: Vocabulary, fitted_type: str) -> str:
+    shown = listed(classes.values(np.arange(min(len(classes), _SHOWN)), element(fitted_type)))
+    return shown + (", ..." if len(classes) > _SHOWN else "")
+
+
+@functools.lru_cache(maxsize=32)
+def _as_vocabulary(*classes: str) -> Vocabulary:
+    return Vocabulary(pa.array(classes), len(classes))
+
+
+def _indices_as_float32(keys: pa.Array, classes: Vocabulary) -> np.ndarray:
+    """For each key, the one class that float32 cannot tell from it, or ABSENT. So 0.7 meets 0.699999988."""
+    same = _fractions(keys)[:, None] == _fractions(classes.keys)
+    return np.where(same.sum(axis=1) == 1, same.argmax(axis=1), ABSENT)
+
+
+def _fractions(keys: pa.Array) -> np.ndarray:
+    """NaN for what is no number, and for a whole number, whose key is exact in any type."""
+    numbers = np.full(len(keys), np.nan)
+    is_number = are_numbers(keys)
+    numbers[is_number] = [float(key) for key in keys.filter(pa.array(is_number)).to_pylist()]
+    return as_float32(np.where(numbers % 1 == 0, np.nan, numbers))

@@ -1,3 +1,5 @@
+"""`Numeric`: numbers that are clipped, logged, filled and scaled."""
+
 import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any

@@ -1,6 +1,6 @@
 """What a kind's `encode` computes, as data. The ONNX graph and the encoder of one row are built from these.
 
-They know no kinds, and the contract suite requires both to give what `encode` does.
+Those two know no kinds. The contract tests require both to give what `encode` gives.
 """
 
 import math
@@ -18,7 +18,7 @@ NORMAL_SHARES = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in NORM
 
 @dataclass(frozen=True)
 class LookUp:
-    """One id: that of null, a hash among the `buckets` of unknown values, or the key's place after those."""
+    """One id: that of null, a hash among the `buckets` of unknown values, or the key's index after those."""
 
     column: str
     vocabulary: Vocabulary
@@ -69,7 +69,7 @@ class ReadClock:
     parts: tuple[str, ...]
     timezone: str
     unit: str | None
-    refused_sign: int | None  # As in `columns.times`: that of a value which is not to be read as the fitted ones were.
+    refused_hint: int | None  # The hint (see `columns.times`) of a value that is meant otherwise than the fitted ones.
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,9 @@
+"""`Sequence`: another feature, applied to each value of a list.
+
+The lists are flattened, the element encodes all their values at once, and the result is cut into lists again. They
+stay unpadded until `fitted.layout` makes a batch.
+"""
+
 from collections import abc
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -169,7 +175,7 @@ class Sequence(Feature):
 
     @property
     def _by_position(self) -> bool:
-        """Whether each place in a step has its own statistics, as the channels of a sensor need."""
+        """Whether each position in a step has its own statistics, as the channels of a sensor need."""
         return self.width is not None and self.element._reads_arrays
 
     def _elements(self, lists: pa.Array) -> pa.Array:

@@ -1,5 +1,10 @@
-"""A feature as JSON values, the form that it has in stored features and in a YAML configuration."""
+"""Works on declarations of any kind, with no data.
 
+It converts a feature to JSON and back, checks that features can be fitted together, and says in which types they need
+their columns. It also checks what a kind from another package encodes against what that kind declares.
+"""
+
+import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, replace
 from typing import Any
@@ -7,20 +12,18 @@ from typing import Any
 import numpy as np
 
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.features.base import KINDS, Feature, class_of, fit_columns, input_columns, reads
+from sparkfeat.features.base import KINDS, Feature, fit_columns, input_columns, reads
 from sparkfeat.features.outputs import Ids, Numbers, Output
 from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.statistics.simple import NoteSpellings
 
 
-def options_of(cls: type[Feature]) -> dict[str, Field[Any]]:
-    """`dataclasses.fields` finds none in a notebook's class that Spark 3.5 has sent, since their marks are copies."""
-    declared: dict[str, Any] = cls.__dataclass_fields__
-    return {name: option for name, option in declared.items() if repr(option._field_type) == "_FIELD"}
-
-
 def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
-    """`encoding_only` also leaves out defaults, so that a kind can gain an option and keep its fingerprints."""
+    """The feature as JSON values, the form that it has in stored features and in a YAML configuration.
+
+    `encoding_only` is for fingerprints. It leaves out the options that only the fit reads, and those that have their
+    default, so that a kind can gain an option and keep its fingerprints.
+    """
     spec: dict[str, Any] = {"kind": feature.kind}
     for name, option in options_of(type(feature)).items():
         value = getattr(feature, name)
@@ -32,21 +35,12 @@ def to_spec(feature: Feature, *, encoding_only: bool = False) -> dict[str, Any]:
     return spec
 
 
-def given_options(feature: Feature) -> dict[str, Any]:
-    """The options that a person would write to declare the feature, with the name last."""
-    options = {}
-    for name, option in options_of(type(feature)).items():
-        if name != "name" and getattr(feature, name) != option.default:
-            options[name] = getattr(feature, name)
-    return options if type(feature)(**options).name == feature.name else options | {"name": feature.name}
-
-
 def from_spec(spec: Any) -> Feature:
     if not isinstance(spec, Mapping) or not isinstance(spec.get("kind"), str):
         raise SparkfeatError(f"A feature must be a mapping whose kind is one of {listed(KINDS)}: {spec!r}.")
     options = dict(spec)
     kind = options.pop("kind")
-    cls: type[Feature] = class_of(kind)
+    cls = _class_of(kind)
     known = options_of(cls)
     for name, value in options.items():
         if name not in known:
@@ -60,6 +54,34 @@ def from_spec(spec: Any) -> Feature:
     return cls(**options)
 
 
+def _class_of(kind: str) -> type[Feature]:
+    """A package can offer its kinds as entry points. To load one imports its class, which registers itself."""
+    if kind not in KINDS:
+        for plugin in importlib.metadata.entry_points(group="sparkfeat.kinds", name=kind):
+            plugin.load()
+    if kind not in KINDS:
+        raise SparkfeatError(
+            f"There is no feature kind {kind!r}. {suggest(kind, KINDS)} "
+            "For a kind from another package, import its module first."
+        )
+    return KINDS[kind]
+
+
+def options_of(cls: type[Feature]) -> dict[str, Field[Any]]:
+    """`dataclasses.fields` finds none in a notebook's class that Spark 3.5 has sent, since their marks are copies."""
+    declared: dict[str, Any] = cls.__dataclass_fields__
+    return {name: option for name, option in declared.items() if repr(option._field_type) == "_FIELD"}
+
+
+def given_options(feature: Feature) -> dict[str, Any]:
+    """The options that a person would write to declare the feature, with the name last."""
+    options = {}
+    for name, option in options_of(type(feature)).items():
+        if name != "name" and getattr(feature, name) != option.default:
+            options[name] = getattr(feature, name)
+    return options if type(feature)(**options).name == feature.name else options | {"name": feature.name}
+
+
 def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:
     """The classes that a process must register before it can load these features."""
     classes = set()
@@ -67,50 +89,6 @@ def classes_of(features: Iterable[Feature]) -> set[type[Feature]]:
         nested = [value for value in vars(feature).values() if isinstance(value, Feature)]
         classes |= {type(feature), *classes_of(nested)}
     return classes
-
-
-# Holds a kind from another package to the outputs that it declares.
-
-
-def require_declared(feature: Feature, outputs: Sequence[Output], encoded: Any, rows: int) -> None:
-    """`encoded` is what the feature's `encode` gave for so many rows."""
-    if not isinstance(encoded, list | tuple) or len(encoded) != len(outputs):
-        found = f"a list of {len(encoded)}" if isinstance(encoded, list | tuple) else f"a {type(encoded).__name__}"
-        raise _broken(feature, f"a list of {len(outputs)}, with an array for each output", found)
-    for output, values in zip(outputs, encoded, strict=True):
-        if isinstance(output, Ids):
-            _check_ids(feature, output, values, rows)
-        elif isinstance(output, Numbers):
-            _check_numbers(feature, output, values, rows)
-
-
-def _check_ids(feature: Feature, output: Ids, values: Any, rows: int) -> None:
-    if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or values.shape != (rows,):
-        raise _broken(feature, f"integers [{rows}] for {output.name!r}", _described(values))
-    if len(outside := values[(values < 0) | (values >= output.cardinality)]):
-        raise _broken(feature, f"ids from 0 to {output.cardinality - 1} for {output.name!r}", str(outside[0]))
-
-
-def _check_numbers(feature: Feature, output: Numbers, values: Any, rows: int) -> None:
-    shape = (rows, len(output.names))
-    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.shape != shape:
-        raise _broken(feature, f"float32 {list(shape)} for {output.names[0]!r}", _described(values))
-    if len(odd := values[~np.isfinite(values)]):
-        raise _broken(feature, f"finite numbers for {output.names[0]!r}", str(odd[0]))
-
-
-def _described(values: Any) -> str:
-    return f"{values.dtype} {list(values.shape)}" if isinstance(values, np.ndarray) else f"a {type(values).__name__}"
-
-
-def _broken(feature: Feature, declared: str, found: str) -> SparkfeatError:
-    return SparkfeatError(
-        f"The kind {feature.kind!r} must encode feature {feature.name!r} as {declared}, but gave {found}. "
-        f"Mend {type(feature).__name__}.encode, or its outputs."
-    )
-
-
-# The rules for features that are fitted together, and the vocabularies that they share.
 
 
 def check_features(features: Sequence[Feature]) -> None:
@@ -187,11 +165,8 @@ def given_vocabularies(features: Sequence[Feature]) -> dict[str, Sequence[Any]]:
     return given
 
 
-# The types in which features need their columns, for files that do not store types.
-
-
 def text_types(features: Sequence[Feature]) -> dict[str, str]:
-    """Each column is "text", unless some feature needs it as a "number" or a "time"."""
+    """For files that store no types. Each column is "text", unless some feature needs it as a "number" or a "time"."""
     types = dict.fromkeys(fit_columns(features), "text")
     for feature in features:
         for column in fit_columns([feature]):
@@ -226,3 +201,41 @@ def list_columns(features: Sequence[Feature]) -> tuple[set[str], set[str], set[s
 
 def _takes_keys(feature: Feature) -> bool:
     return any(isinstance(need, CountKeys | NoteSpellings) for need in [feature.request(), *feature._requests()])
+
+
+def require_declared(feature: Feature, outputs: Sequence[Output], encoded: Any, rows: int) -> None:
+    """Holds a kind from another package to the outputs that it declares. `encoded` is what its `encode` gave."""
+    if not isinstance(encoded, list | tuple) or len(encoded) != len(outputs):
+        found = f"a list of {len(encoded)}" if isinstance(encoded, list | tuple) else f"a {type(encoded).__name__}"
+        raise _wrong_output(feature, f"a list of {len(outputs)}, with an array for each output", found)
+    for output, values in zip(outputs, encoded, strict=True):
+        if isinstance(output, Ids):
+            _check_ids(feature, output, values, rows)
+        elif isinstance(output, Numbers):
+            _check_numbers(feature, output, values, rows)
+
+
+def _check_ids(feature: Feature, output: Ids, values: Any, rows: int) -> None:
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or values.shape != (rows,):
+        raise _wrong_output(feature, f"integers [{rows}] for {output.name!r}", _described(values))
+    if len(outside := values[(values < 0) | (values >= output.cardinality)]):
+        raise _wrong_output(feature, f"ids from 0 to {output.cardinality - 1} for {output.name!r}", str(outside[0]))
+
+
+def _check_numbers(feature: Feature, output: Numbers, values: Any, rows: int) -> None:
+    shape = (rows, len(output.names))
+    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.shape != shape:
+        raise _wrong_output(feature, f"float32 {list(shape)} for {output.names[0]!r}", _described(values))
+    if len(odd := values[~np.isfinite(values)]):
+        raise _wrong_output(feature, f"finite numbers for {output.names[0]!r}", str(odd[0]))
+
+
+def _described(values: Any) -> str:
+    return f"{values.dtype} {list(values.shape)}" if isinstance(values, np.ndarray) else f"a {type(values).__name__}"
+
+
+def _wrong_output(feature: Feature, declared: str, found: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"The kind {feature.kind!r} must encode feature {feature.name!r} as {declared}, but gave {found}. "
+        f"Mend {type(feature).__name__}.encode, or its outputs."
+    )

@@ -1,3 +1,12 @@
+"""`TargetEncoded`: the mean of a target in a row's group, from the rows in the other folds.
+
+The fit sums the target for each group and fold. For each group it then stores one encoding for each fold, made without
+that fold's rows, and a last one made from all. Say that shop `a` has the targets 1, 1 in fold 0 and 0 in fold 1. With
+no smoothing, its rows in fold 0 get 0, that in fold 1 gets 1, and a row with no fold gets 2/3.
+
+`features.folds` gives each row its fold.
+"""
+
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -25,13 +34,13 @@ from sparkfeat.statistics.measured import Statistics
 from sparkfeat.statistics.simple import NoteOrder, counted
 
 _MAX_FOLDS = 20
-MAX_CLASSES = 100
+_MAX_CLASSES = 100
 _MAX_TABLE_VALUES = 200_000_000
 
 # The names under which the fit keeps its sample of folds, by how the target is hashed.
 SAMPLE_NAMES = {"key": "folds_by_class", "number": "folds_by_number"}
 _HASHES_OF = "hashes of "  # Before an input's name: the histogram that shows whether it varies.
-_KNOWING_INPUTS = 8
+_MAX_IDENTIFYING_INPUTS = 8
 _MANY_REPEATS = 20  # So many rows do not all share a fold with the rest of their groups by chance.
 _TASKS = ("binary", "multiclass", "regression")
 _NUMBER = re.compile(rb"[-+]?[\d.,]+")
@@ -118,7 +127,7 @@ class TargetEncoded(GroupedFeature):
 
     @property
     def _learns_from(self) -> tuple[str, ...]:
-        """With a `fold_by`, the other inputs serve only to know a row again."""
+        """With a `fold_by`, the other inputs serve only to recognise a fitted row."""
         return (*(column for column, _ in self._other_inputs if column not in self.columns), self.target)
 
     def check(self, *types: str) -> None:
@@ -257,7 +266,7 @@ class TargetEncoded(GroupedFeature):
         reading: str,
         folds: np.ndarray | int,
     ) -> np.ndarray:
-        """The rows as `fold_check` has them. `groups` is what `read_groups` gives, and `reading` the target's."""
+        """The rows as `FoldCheck` takes them. `groups` is what `read_groups` gives, and `reading` the target's."""
         keys, codes = groups
         group_hashes = murmur3(keys).astype(np.int64) % PRIME
         others = hash_rows(columns, self._other_inputs, constants={}) if self._other_inputs else 0
@@ -266,10 +275,10 @@ class TargetEncoded(GroupedFeature):
 
     @property
     def _other_inputs(self) -> list[tuple[str, str]]:
-        """With a `fold_by`, the few inputs by which a fitted row is known again. Numbers and times tell the most."""
+        """With a `fold_by`, the few inputs by which a fitted row is recognised. Numbers and times tell the most."""
         if self.fold_by is None:
             return []
-        inputs = sorted(self.fold_inputs, key=lambda pair: pair[1] == "key")[:_KNOWING_INPUTS]
+        inputs = sorted(self.fold_inputs, key=lambda pair: pair[1] == "key")[:_MAX_IDENTIFYING_INPUTS]
         return [] if {column for column, _ in inputs} <= set(self._key_columns) else inputs
 
     def _by_name(self, values: Sequence[pa.Array]) -> dict[str, pa.Array]:
@@ -348,9 +357,9 @@ class TargetEncoded(GroupedFeature):
             )
 
     def _require_few_classes(self, count: int) -> None:
-        if count > MAX_CLASSES:
+        if count > _MAX_CLASSES:
             raise SparkfeatError(
-                f"The target {self.target!r} of {self.name!r} has over {MAX_CLASSES} classes, and each would be an "
+                f"The target {self.target!r} of {self.name!r} has over {_MAX_CLASSES} classes, and each would be an "
                 "output. If it is a number to take the mean of, give task='regression'."
             )
 

@@ -1,3 +1,5 @@
+"""`Text`: a text as the ids of its tokens. `columns.text` splits it, and a `Sequence` does the rest."""
+
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any

@@ -1,3 +1,5 @@
+"""`Timestamp`: the parts of a time, as ids or as the sine and cosine of a cycle. `columns.times` reads the times."""
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -13,9 +15,8 @@ from sparkfeat.columns.times import (
     COARSER_UNIT,
     CYCLES,
     EARLY,
+    HINTS,
     NO_ZONE,
-    PER_SECOND,
-    SIGNS,
     ZONE,
     Calendar,
     has_date_part,
@@ -26,11 +27,12 @@ from sparkfeat.columns.times import (
     read_wall_clock,
     require_epoch_type,
     require_time_type,
-    unit_signs,
-    zone_signs,
+    unit_hints,
+    zone_hints,
 )
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest
-from sparkfeat.features.base import ColumnFeature, Encoded, Feature, Fit
+from sparkfeat.features.base import ColumnFeature, Encoded, Feature, Fit, choices_option
 from sparkfeat.features.outputs import Ids, Numbers, Output
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.statistics.base import Statistic
@@ -78,7 +80,7 @@ class Timestamp(ColumnFeature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._validate("parts", _parts_option)
+        self._validate("parts", choices_option, [*CALENDAR, *CYCLES])
         self._validate("timezone", _zone_option)
         if self.unit is not None:
             self._validate("unit", one_of, PER_SECOND)
@@ -94,7 +96,7 @@ class Timestamp(ColumnFeature):
             require_epoch_type(self.column, types[0])
 
     def _for_drift(self, fit: Fit) -> Feature:
-        return _ComparedTimestamp(**vars(self), refused_sign=self._refused_sign(fit.statistics))
+        return _ComparedTimestamp(**vars(self), refused_hint=self._refused_hint(fit.statistics))
 
     def _requests(self) -> list[Statistic]:
         return [CountCells()] if self.unit is None else [CountCells(), FindExtremes()]
@@ -102,16 +104,16 @@ class Timestamp(ColumnFeature):
     def _measure(self, *values: pa.Array) -> list[Any]:
         clock = self._wall_clock(values[0])
         seconds = clock.drop_null().to_numpy()
-        signs = self._signs(values[0])
+        hints = self._hints(values[0])
         cells = {part: counted(part_cells(part, seconds)) for part in self.parts}
         cells[ALL_TIMES] = (np.zeros(1, int), np.array([len(clock)]))
-        cells[SIGNS] = counted(signs)
+        cells[HINTS] = counted(hints)
         if self.unit is None:
             return [cells]
-        return [cells, read_numbers(values[0], self.column)[signs == COARSER_UNIT]]
+        return [cells, read_numbers(values[0], self.column)[hints == COARSER_UNIT]]
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
-        if self.unit and statistics.extremes and not _has_early_times(_sign_counts(statistics)):
+        if self.unit and statistics.extremes and not _has_early_times(_hint_counts(statistics)):
             raise other_unit(self.column, self.unit, statistics.extremes[0])
         return {"zoneless_is_utc": statistics.types[0] == "timestamp"}  # Only the fingerprint reads it.
 
@@ -120,14 +122,14 @@ class Timestamp(ColumnFeature):
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         clock = self._wall_clock(values[0])
-        is_stored_without_signs = SIGNS not in (fit.statistics.cells or {})
-        self._refuse(self._refused_sign(fit.statistics), values[0], may_show_early_times=is_stored_without_signs)
+        is_stored_without_hints = HINTS not in (fit.statistics.cells or {})
+        self._refuse(self._refused_hint(fit.statistics), values[0], may_show_early_times=is_stored_without_hints)
         seconds = clock.fill_null(0).to_numpy()
         missing = clock.is_null().to_numpy(zero_copy_only=False)
         return [_encode(part, seconds, missing) for part in self.parts]
 
     def _recipe(self, fit: Fit) -> ReadClock:
-        return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, self._refused_sign(fit.statistics))
+        return ReadClock(self.column, tuple(self.parts), self.timezone, self.unit, self._refused_hint(fit.statistics))
 
     def decode(self, fit: Fit, encoded: np.ndarray, output: str) -> np.ndarray:
         least = CALENDAR[output.removeprefix(f"{self.name}_")][0]
@@ -138,14 +140,14 @@ class Timestamp(ColumnFeature):
             return read_wall_clock(values, self.column, ZoneInfo(self.timezone), has_date_part(self.parts))
         return read_epoch_clock(values, self.column, ZoneInfo(self.timezone), self.unit)
 
-    def _signs(self, values: pa.Array) -> np.ndarray:
+    def _hints(self, values: pa.Array) -> np.ndarray:
         if self.unit is None:
-            return zone_signs(values)
-        return unit_signs(read_numbers(values, self.column), self.unit)
+            return zone_hints(values)
+        return unit_hints(read_numbers(values, self.column), self.unit)
 
-    def _refused_sign(self, statistics: Statistics) -> int | None:
-        """The sign of a value that cannot be read as the fitted ones were."""
-        counts = _sign_counts(statistics)
+    def _refused_hint(self, statistics: Statistics) -> int | None:
+        """The hint of a value that cannot be read as the fitted ones were."""
+        counts = _hint_counts(statistics)
         if self.unit is not None:
             return None if _has_early_times(counts) else COARSER_UNIT
         if statistics.types[0] == "null":
@@ -156,17 +158,17 @@ class Timestamp(ColumnFeature):
             return None
         return NO_ZONE if ZONE in counts else ZONE
 
-    def _refuse(self, sign: int | None, values: pa.Array, may_show_early_times: bool) -> None:
+    def _refuse(self, hint: int | None, values: pa.Array, may_show_early_times: bool) -> None:
         """With `may_show_early_times`, the values themselves may show that they count from zero."""
-        if sign is None:
+        if hint is None:
             return
-        signs = self._signs(values)
-        rows = np.flatnonzero(signs == sign)
+        hints = self._hints(values)
+        rows = np.flatnonzero(hints == hint)
         if not len(rows):
             return
         if self.unit is None:
-            raise other_zone(self.column, sign == NO_ZONE, str(values[int(rows[0])]))
-        if not (may_show_early_times and _has_early_times(dict(zip(*counted(signs), strict=True)))):
+            raise other_zone(self.column, hint == NO_ZONE, str(values[int(rows[0])]))
+        if not (may_show_early_times and _has_early_times(dict(zip(*counted(hints), strict=True)))):
             raise other_unit(self.column, self.unit, read_numbers(values, self.column)[rows[0]])
 
 
@@ -174,18 +176,18 @@ class Timestamp(ColumnFeature):
 class _ComparedTimestamp(Timestamp):
     """Measures new data, and refuses what `encode` would."""
 
-    refused_sign: int | None = None
+    refused_hint: int | None = None
 
     def _measure(self, *values: pa.Array) -> list[Any]:
         measured = super()._measure(*values)
-        self._refuse(self.refused_sign, values[0], may_show_early_times=True)
+        self._refuse(self.refused_hint, values[0], may_show_early_times=True)
         return measured
 
 
-def _sign_counts(statistics: Statistics) -> dict[int, int]:
-    """How many of the fitted values had each sign. Features that were stored before format 6 do not say."""
-    signs, counts = (statistics.cells or {}).get(SIGNS, ([], []))
-    return dict(zip(signs, counts, strict=True))
+def _hint_counts(statistics: Statistics) -> dict[int, int]:
+    """How many of the fitted values had each hint. Features that were stored before format 6 do not say."""
+    hints, counts = (statistics.cells or {}).get(HINTS, ([], []))
+    return dict(zip(hints, counts, strict=True))
 
 
 def _has_early_times(counts: dict[int, int]) -> bool:
@@ -204,13 +206,6 @@ def _encode(part: str, seconds: np.ndarray, missing: np.ndarray) -> np.ndarray:
         return np.where(missing, NULL_ID, FIRST_ID + CALENDAR[part][2](Calendar(), seconds))
     angles = 2 * np.pi * CYCLES[part](Calendar(), seconds)
     return np.where(missing, 0, [np.sin(angles), np.cos(angles)]).astype(np.float32).T
-
-
-def _parts_option(what: str, value: Any) -> tuple[str, ...]:
-    parts = [value] if isinstance(value, str) else value
-    if not isinstance(parts, list | tuple) or not parts:
-        raise SparkfeatError(f"{what} must be a list such as ['hour', 'weekday'], but is {value!r}.")
-    return tuple(dict.fromkeys(one_of(what, part, [*CALENDAR, *CYCLES]) for part in parts))
 
 
 def _zone_option(what: str, value: Any) -> str:

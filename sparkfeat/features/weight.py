@@ -1,3 +1,5 @@
+"""`Weight`: how much each row counts in training."""
+
 from dataclasses import dataclass
 from typing import Any
 

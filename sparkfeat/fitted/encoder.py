@@ -36,8 +36,8 @@ class _LeakGuard:
         self._constants = fit.parameters.get("constants", {})
         entries, counts = (fit.statistics.cells or {})[SAMPLE_NAMES[reading]]
         # With no fold_by, a later period's rows differ from changed ones only in some of their targets.
-        leeway = 0.025 if feature.fold_by is None else 0.1
-        self._check = FoldCheck(entries, counts, bool(feature._other_inputs), leeway)
+        tolerance = 0.025 if feature.fold_by is None else 0.1
+        self._check = FoldCheck(entries, counts, bool(feature._other_inputs), tolerance)
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["_LeakGuard"]:

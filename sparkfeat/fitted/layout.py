@@ -1,4 +1,9 @@
-"""The keys, types and shapes of a batch, worked out from the features' outputs."""
+"""The keys, types and shapes of a batch, worked out from the features' outputs.
+
+`Layout.collect` groups what the features encoded by batch key, as `Rows`. That is the form in which rows lie in Spark,
+on disk and in shuffle windows: one array for each column, and sequences unpadded. `stack` and `pad` turn it into the
+dense arrays of a batch, one batch at a time.
+"""
 
 import functools
 import keyword
@@ -19,112 +24,13 @@ from sparkfeat.columns.arrays import name_list
 from sparkfeat.errors import SparkfeatError, listed, some_text
 from sparkfeat.features.outputs import IGNORED_CLASS, Ids, Numbers, Output, Steps, Target, Weights
 
-# Sequences stay unpadded in Spark, on disk and in shuffle windows. This pads them, one batch at a time.
-
 MAX_PADDING_BYTES = 1 << 30
 
-
-@dataclass(frozen=True)
-class Padder:
-    """Pads the lists of one sequence output into a dense array."""
-
-    steps: Steps
-    key: str
-    dtype: type[np.generic]
-
-    @property
-    def length_key(self) -> str:
-        return f"{self.key}_length"
-
-    @property
-    def filler(self) -> int:
-        element = self.steps.element
-        return IGNORED_CLASS if isinstance(element, Target) and element.classes else 0
-
-    def lengths(self, lists: pa.Array) -> np.ndarray:
-        """The number of steps in each row."""
-        return pc.list_value_length(lists).to_numpy().astype(np.int64) // math.prod(self.steps.step_shape)
-
-    def padded_sizes(self, lists: pa.Array) -> np.ndarray:
-        """The number of values that each row would have if it were padded alone."""
-        return np.maximum(self.lengths(lists), self.steps.max_length or 0) * math.prod(self.steps.step_shape)
-
-    def pad(self, lists: pa.Array, most_bytes: int) -> dict[str, np.ndarray]:
-        """The values [rows, L] or [rows, L, width], and the lengths [rows]."""
-        steps = self.steps
-        lengths = self.lengths(lists)
-        longest = steps.max_length or int(lengths.max(initial=0))
-        step_bytes = np.dtype(self.dtype).itemsize * math.prod(steps.step_shape)
-        padding_steps = len(lists) * longest - int(lengths.sum())
-        size = padding_steps * step_bytes
-        if size > most_bytes:
-            advice = "a lower" if steps.max_length else "set"
-            raise SparkfeatError(
-                f"Feature {steps.name!r} would take {size >> 20:,} MiB of memory for padding, to bring {len(lists):,} "
-                f"rows to {longest:,} steps. The limit is {most_bytes >> 20:,} MiB. "
-                f"Use smaller batches, or {advice} max_length."
-            )
-        padded = np.full((len(lists), longest, *steps.step_shape), self.filler, self.dtype)
-        values = lists.flatten().to_numpy().reshape(-1, *steps.step_shape)
-        padded[np.arange(longest) < lengths[:, None]] = values
-        return {self.key: padded, self.length_key: lengths}
-
-
-def cuts_by_padding(padders: Sequence[Padder], rows: Mapping[str, Any], most_values: int) -> Iterator[slice]:
-    """Cuts rows into runs that hold at most `most_values` once padded. A larger row is a run by itself."""
-    if not padders or len(rows[padders[0].key]) < 2:
-        yield slice(None)
-        return
-    sizes = np.array([padder.padded_sizes(rows[padder.key]) for padder in padders])  # [sequences, rows]
-    start = 0
-    while start < sizes.shape[1]:
-        row_sizes = np.maximum.accumulate(sizes[:, start:], axis=1).sum(axis=0)
-        batch_sizes = row_sizes * np.arange(1, len(row_sizes) + 1)
-        stop = start + max(1, int(np.searchsorted(batch_sizes, most_values, "right")))
-        yield slice(start, stop)
-        start = stop
-
-
 # Remembers which columns a batch's `x_cat` and `x_num` hold, so that a module can refuse those of other features.
-#
 # A batch is a plain dict of plain arrays, which frameworks and users take apart and rebuild as they like. So the names
 # cannot travel in it. They are kept here by the address of the array's memory, for as long as the array lives. A tensor
 # from `torch.from_numpy` has that address too. A copy has another, so nothing is known of it but its shape.
-
 _NAMES: dict[int, tuple[Sequence[str], weakref.ref[np.ndarray]]] = {}  # The reference removes its entry.
-
-
-def _mark_columns(batch: Mapping[str, np.ndarray], names_by_key: Mapping[str, Sequence[str]]) -> None:
-    """Notes the names of the columns of each matrix. The matrices must own their memory."""
-    for key, names in names_by_key.items():
-        if key in batch and batch[key].size:
-            address = address_of(batch[key])
-            _NAMES[address] = names, weakref.ref(batch[key], functools.partial(_NAMES.pop, address))
-
-
-def address_of(values: np.ndarray) -> int:
-    """Where the memory starts that an array, or a view of it, lies in."""
-    owner = values.base if isinstance(values.base, np.ndarray) else values
-    return int(owner.__array_interface__["data"][0])
-
-
-def require_columns_of(key: str, address: int, width: int, picks: Sequence[int] | None, own: Sequence[str]) -> None:
-    """Refuses a matrix whose columns are known to be others than a module's `own`.
-
-    Args:
-        width: That of the matrix as it was given. A user who has cut columns out of it has chosen them.
-        picks: The columns that the module takes from it, or None for all.
-    """
-    names, _ = _NAMES.get(address, (None, None))
-    if names is None or len(names) != width:
-        return
-    found = list(names) if picks is None else [names[pick] for pick in picks]
-    if found != list(own):
-        raise SparkfeatError(
-            f"The batch's {key} holds {listed(names)}, but this module reads {listed(own)}. Encode with the fitted "
-            "features that built it. For a tower on embed.select(names), fitted.select(names) will do too."
-        )
-
 
 X_CAT, X_NUM, Y, WEIGHT = "x_cat", "x_num", "y", "weight"
 
@@ -169,7 +75,8 @@ class Layout:
 
         sequences = [output for output in outputs if isinstance(output, Steps)]
         self.sequences = [Padder(steps, self.key_of(steps), _dtype(steps.element)) for steps in sequences]
-        self.input_sequences = {padder.steps.name: padder for padder in self.sequences if not _is_label(padder)}
+        inputs = [padder for padder in self.sequences if not isinstance(padder.steps.element, Target)]
+        self.input_sequences = {padder.steps.name: padder for padder in inputs}
         self.embedded = self.ids + [steps.element for steps in sequences if isinstance(steps.element, Ids)]
 
         self.matrices: list[Matrix] = []
@@ -206,7 +113,7 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        """The bytes of a row in a shuffle window: its matrices and its place in the order, but no sequences."""
+        """The bytes of a row in a shuffle window: its matrices and its index in the order, but no sequences."""
         return 8 + sum(4 * math.prod(matrix.shape) for matrix in self.matrices)
 
     def collect(self, encoded: Sequence[np.ndarray | pa.Array]) -> Rows:
@@ -234,8 +141,14 @@ class Layout:
         return batch
 
     def mark(self, batch: Mapping[str, np.ndarray]) -> None:
-        """Notes that a new batch has this layout's columns, so that a module for other features can refuse it."""
-        _mark_columns(batch, self.column_names)
+        """Notes that a new batch has this layout's columns, so that a module for other features can refuse it.
+
+        The matrices must own their memory. See `_NAMES`.
+        """
+        for key, names in self.column_names.items():
+            if key in batch and batch[key].size:
+                address = address_of(batch[key])
+                _NAMES[address] = names, weakref.ref(batch[key], functools.partial(_NAMES.pop, address))
 
     def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
         """Pads the sequences of the batch, and adds their lengths."""
@@ -285,18 +198,65 @@ class Layout:
             taken |= keys
 
 
-def compact_dtype(dtype: type[np.generic]) -> type[np.generic]:
-    """The type in a dataset and in a shuffle window. Every id fits in int32."""
-    return np.int32 if dtype is np.int64 else dtype
+@dataclass(frozen=True)
+class Padder:
+    """Pads the lists of one sequence output into a dense array."""
+
+    steps: Steps
+    key: str
+    dtype: type[np.generic]
+
+    @property
+    def length_key(self) -> str:
+        return f"{self.key}_length"
+
+    @property
+    def filler(self) -> int:
+        element = self.steps.element
+        return IGNORED_CLASS if isinstance(element, Target) and element.classes else 0
+
+    def lengths(self, lists: pa.Array) -> np.ndarray:
+        """The number of steps in each row."""
+        return pc.list_value_length(lists).to_numpy().astype(np.int64) // math.prod(self.steps.step_shape)
+
+    def padded_sizes(self, lists: pa.Array) -> np.ndarray:
+        """The number of values that each row would have if it were padded alone."""
+        return np.maximum(self.lengths(lists), self.steps.max_length or 0) * math.prod(self.steps.step_shape)
+
+    def pad(self, lists: pa.Array, most_bytes: int) -> dict[str, np.ndarray]:
+        """The values [rows, L] or [rows, L, width], and the lengths [rows]."""
+        steps = self.steps
+        lengths = self.lengths(lists)
+        longest = steps.max_length or int(lengths.max(initial=0))
+        step_bytes = np.dtype(self.dtype).itemsize * math.prod(steps.step_shape)
+        padding_steps = len(lists) * longest - int(lengths.sum())
+        size = padding_steps * step_bytes
+        if size > most_bytes:
+            advice = "a lower" if steps.max_length else "set"
+            raise SparkfeatError(
+                f"Feature {steps.name!r} would take {size >> 20:,} MiB of memory for padding, to bring {len(lists):,} "
+                f"rows to {longest:,} steps. The limit is {most_bytes >> 20:,} MiB. "
+                f"Use smaller batches, or {advice} max_length."
+            )
+        padded = np.full((len(lists), longest, *steps.step_shape), self.filler, self.dtype)
+        values = lists.flatten().to_numpy().reshape(-1, *steps.step_shape)
+        padded[np.arange(longest) < lengths[:, None]] = values
+        return {self.key: padded, self.length_key: lengths}
 
 
-def _is_label(padder: Padder) -> bool:
-    return isinstance(padder.steps.element, Target)
-
-
-def _dtype(output: Ids | Numbers | Target) -> type[np.generic]:
-    is_whole = isinstance(output, Ids) or (isinstance(output, Target) and output.task == "multiclass")
-    return np.int64 if is_whole else np.float32
+def cuts_by_padding(padders: Sequence[Padder], rows: Mapping[str, Any], most_values: int) -> Iterator[slice]:
+    """Cuts rows into slices that hold at most `most_values` once padded. A larger row is a slice by itself."""
+    if not padders or len(rows[padders[0].key]) < 2:
+        yield slice(None)
+        return
+    sizes = np.array([padder.padded_sizes(rows[padder.key]) for padder in padders])  # [sequences, rows]
+    start = 0
+    while start < sizes.shape[1]:
+        row_sizes = np.maximum.accumulate(sizes[:, start:], axis=1).sum(axis=0)
+        batch_sizes = row_sizes * np.arange(1, len(row_sizes) + 1)
+        stop = start + max(1, int(np.searchsorted(batch_sizes, most_values, "right")))
+        yield slice(start, stop)
+        start = stop
 
 
 def batch_key(name: str) -> str:
@@ -308,11 +268,45 @@ def batch_key(name: str) -> str:
 
 
 def fill_columns(out: np.ndarray, columns: Sequence[np.ndarray]) -> None:
-    """Writes arrays [rows] into the columns of `out`, a band at a time so that the band stays in cache."""
+    """Writes arrays [rows] into the columns of `out`, a chunk of rows at a time so that it stays in cache."""
     if out.ndim == 1:
         out[:] = columns[0]
         return
-    band_rows = max(1024, (1 << 17) // len(columns))
-    for start in range(0, len(out), band_rows):
-        band = slice(start, start + band_rows)
-        out[band] = np.array([column[band] for column in columns]).T
+    chunk_rows = max(1024, (1 << 17) // len(columns))
+    for start in range(0, len(out), chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        out[chunk] = np.array([column[chunk] for column in columns]).T
+
+
+def compact_dtype(dtype: type[np.generic]) -> type[np.generic]:
+    """The type in a dataset and in a shuffle window. Every id fits in int32."""
+    return np.int32 if dtype is np.int64 else dtype
+
+
+def _dtype(output: Ids | Numbers | Target) -> type[np.generic]:
+    is_whole = isinstance(output, Ids) or (isinstance(output, Target) and output.task == "multiclass")
+    return np.int64 if is_whole else np.float32
+
+
+def address_of(values: np.ndarray) -> int:
+    """Where the memory starts that an array, or a view of it, lies in."""
+    owner = values.base if isinstance(values.base, np.ndarray) else values
+    return int(owner.__array_interface__["data"][0])
+
+
+def require_columns_of(key: str, address: int, width: int, picks: Sequence[int] | None, own: Sequence[str]) -> None:
+    """Refuses a matrix whose columns are known to be others than a module's `own`.
+
+    Args:
+        width: That of the matrix as it was given. A user who has cut columns out of it has chosen them.
+        picks: The columns that the module takes from it, or None for all.
+    """
+    names, _ = _NAMES.get(address, (None, None))
+    if names is None or len(names) != width:
+        return
+    found = list(names) if picks is None else [names[pick] for pick in picks]
+    if found != list(own):
+        raise SparkfeatError(
+            f"The batch's {key} holds {listed(names)}, but this module reads {listed(own)}. Encode with the fitted "
+            "features that built it. For a tower on embed.select(names), fitted.select(names) will do too."
+        )

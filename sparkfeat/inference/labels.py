@@ -1,4 +1,4 @@
-"""Chooses a label's task, and measures how much of the label one column explains."""
+"""Chooses a label's task, and finds the columns that leak the label by how much of its variance each explains."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -32,7 +32,14 @@ from sparkfeat.statistics.simple import declared_order
 
 MAX_CLASSES = 1_000
 
-_A_HANDFUL = 10
+_FEW_CLASSES = 10
+
+# Shares of the label's variance. A copy with one class in twenty wrong has 0.81.
+_MOST_OF_CLASSES, _ALL_OF_CLASSES = 0.8, 0.97
+_MOST_OF_RANKS, _ALL_OF_RANKS = 0.96, 0.997
+_ROWS_OF_A_COPY = 16
+_MOST_RANGES = 1_000
+_ROWS_IN_A_RANGE = 8
 
 
 def choose_label(column: str, parts: Iterable[pa.Array]) -> tuple[Label, str]:
@@ -89,12 +96,12 @@ def _ascending(column: str, classes: set[Any]) -> list[Any]:
     """As a `Label` numbers them."""
     values = list(classes)
     keys, codes = read_keys(as_array(values, column), column)
-    return [values[place] for place in order_by_value(keys.take(codes).to_pylist())]
+    return [values[index] for index in order_by_value(keys.take(codes).to_pylist())]
 
 
 def _refuse_unread_amounts(column: str, classes: set[Any]) -> None:
     """Prices or dates that came as text would make a class each."""
-    if len(classes) <= _A_HANDFUL or not all(isinstance(value, str) for value in classes):
+    if len(classes) <= _FEW_CLASSES or not all(isinstance(value, str) for value in classes):
         return
     texts = pa.array(sorted(classes))
     is_code = names_classes(column) or names_a_key(column)
@@ -117,7 +124,7 @@ def _are_classes(column: str, numbers: set[Any]) -> bool:
     if names_an_amount(column) or len(numbers) > FEW_VALUES:
         return False
     are_in_turn = min(numbers) in (0, 1) and max(numbers) - min(numbers) + 1 == len(numbers)
-    return are_in_turn or len(numbers) <= _A_HANDFUL
+    return are_in_turn or len(numbers) <= _FEW_CLASSES
 
 
 def require_single_values(column: str, type_: str) -> None:
@@ -166,26 +173,18 @@ class SampledLabel:
         return float(len(groups) - (counts**2 / sizes[pairs // class_count]).sum())
 
 
-# Finds a column that gives the label away, or nearly so.
-#
-# A strong input and a leak can explain equally much. So a column counts as a leak where it explains all but everything,
-# or where it explains most and has the form of a copy: one value for each class, or a value in only some classes' rows.
-
-# Shares of the label's variance. A copy with one class in twenty wrong has 0.81.
-_MOST_OF_CLASSES, _ALL_OF_CLASSES = 0.8, 0.97
-_MOST_OF_RANKS, _ALL_OF_RANKS = 0.96, 0.997
-_ROWS_OF_A_COPY = 16
-_MOST_RANGES = 1_000
-_ROWS_IN_A_RANGE = 8
-
-
 class Suspicion(NamedTuple):
     share: float  # Of the label's variance, which the column explains by itself.
     is_leak: bool
 
 
 def suspect(feature: Feature, values: pa.Array, label: SampledLabel) -> Suspicion | None:
-    """None if the column does not explain suspiciously much."""
+    """Whether a column gives the label away, or nearly so. None if it does not explain suspiciously much.
+
+    A strong input and a leak can explain equally much. So a column counts as a leak where it explains all but
+    everything, or where it explains most and has the form of a copy: one value for each class, or a value in only some
+    classes' rows.
+    """
     groupings = copies = [null_mask(values)]
     type_family = family(type_name(values.type))
     if type_family is not None:

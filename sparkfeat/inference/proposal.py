@@ -1,4 +1,7 @@
-"""From a sample to the list of features, which prints as Python."""
+"""`infer_features`: from a sample of a table to a list of features, which prints as Python.
+
+`sample` draws the rows, `labels` chooses the task and finds leaks, and `kinds` chooses each other column's feature.
+"""
 
 import itertools
 from collections import Counter
@@ -20,6 +23,38 @@ from sparkfeat.inference.kinds import Choice, choose
 from sparkfeat.inference.labels import SampledLabel, Suspicion, choose_label, is_copy, suspect
 from sparkfeat.inference.sample import Sample, sample_table
 from sparkfeat.markup import printable
+
+_THE_DATA = "the data"
+
+
+def infer_features(data: Any, *, label: str | int | None = None, **options: Any) -> "InferredFeatures":
+    """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.
+
+    It leaves out a row id, and a column that gives the label away, and warns of each.
+
+    Args:
+        data: A table or a path, as in `fit`. For a Spark DataFrame, use `sparkfeat.spark.infer_features`.
+        label: The column to predict. Its task follows from all its values.
+        options: As in `fit`.
+
+    Returns:
+        A list of features, ready for `fit`. It prints as Python to paste and edit, with the reason for each choice and
+        for each column that was left out. `reasons` and `left_out` have those by the column's name.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> rows = {"store": [7, 9, 7], "clicks": [0, 4, 1], "country": ["NL"] * 3, "bought": [0, 1, 0]}
+        >>> sf.infer_features(rows, label="bought")
+        [
+            sf.Categorical('store'),  # int64, 2 distinct, named as a code
+            sf.Numeric('clicks', scale='quantile'),  # int64, named as an amount
+            sf.Label('bought', task='binary'),  # 2 distinct, the positive class is 1
+            # Left out:
+            #   'country': it has one value
+        ]
+    """
+    label = label_name(label)
+    return propose(sample_table(data, label, options), label)
 
 
 class InferredFeatures(list[Feature]):
@@ -49,6 +84,7 @@ def label_name(label: Any) -> str | None:
 
 
 def propose(sample: Sample, label: str | None) -> InferredFeatures:
+    """The features for a sample, which Spark may have drawn too."""
     of_label, sampled_label = {}, None
     if label is not None:
         if label in sample.left_out:
@@ -74,6 +110,7 @@ def propose(sample: Sample, label: str | None) -> InferredFeatures:
 
 
 def _checked_choice(column: str, sample: Sample, label: SampledLabel | None) -> Choice:
+    """The column's feature, or none if it leaks the label. It gives the warnings."""
     choice = choose(column, sample, label)
     if choice.is_worth_a_warning:
         warn(f"Column {column!r} is {'taken as categories' if choice.feature else 'left out'}: {choice.reason}.")
@@ -153,38 +190,3 @@ def _as_python(value: Any) -> str:
         arguments.append(f"{name}={_as_python(option)}" if declared[name].kw_only else _as_python(option))
     prefix = "sf." if type(value).__module__.startswith("sparkfeat.") else ""
     return f"{prefix}{type(value).__name__}({', '.join(arguments)})"
-
-
-# `infer_features`, without Spark.
-
-_THE_DATA = "the data"
-
-
-def infer_features(data: Any, *, label: str | int | None = None, **options: Any) -> InferredFeatures:
-    """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.
-
-    It leaves out a row id, and a column that gives the label away, and warns of each.
-
-    Args:
-        data: A table or a path, as in `fit`. For a Spark DataFrame, use `sparkfeat.spark.infer_features`.
-        label: The column to predict. Its task follows from all its values.
-        options: As in `fit`.
-
-    Returns:
-        A list of features, ready for `fit`. It prints as Python to paste and edit, with the reason for each choice and
-        for each column that was left out. `reasons` and `left_out` have those by the column's name.
-
-    Example:
-        >>> import sparkfeat as sf
-        >>> rows = {"store": [7, 9, 7], "clicks": [0, 4, 1], "country": ["NL"] * 3, "bought": [0, 1, 0]}
-        >>> sf.infer_features(rows, label="bought")
-        [
-            sf.Categorical('store'),  # int64, 2 distinct, named as a code
-            sf.Numeric('clicks', scale='quantile'),  # int64, named as an amount
-            sf.Label('bought', task='binary'),  # 2 distinct, the positive class is 1
-            # Left out:
-            #   'country': it has one value
-        ]
-    """
-    label = label_name(label)
-    return propose(sample_table(data, label, options), label)

@@ -19,12 +19,12 @@ from sparkfeat.columns.times import (
     FIRST_SECOND,
     LAST_SECOND,
     NO_ZONE,
-    PER_SECOND,
     RECENT_SECONDS,
     Calendar,
     coarser_units,
     has_date_part,
 )
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.features.recipes import ReadClock
 from sparkfeat.onnx.builder import DOUBLE, FLOAT, INT64, Value
 from sparkfeat.onnx.inputs import Column, matches, piece, whole_number
@@ -47,11 +47,11 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
     """For each part, int64 [n] or float32 [n, 2]."""
     calendar, is_null = _GraphCalendar(), column.is_null
     if recipe.unit is None:
-        seconds, is_instant = _parsed(column, calendar, recipe.refused_sign, has_date_part(recipe.parts))
+        seconds, is_instant = _parsed(column, calendar, recipe.refused_hint, has_date_part(recipe.parts))
         seconds += is_instant.where(_offsets(seconds, recipe.timezone), 0)
     else:
         seconds = _counted(column, recipe.unit)
-        if recipe.refused_sign is not None:
+        if recipe.refused_hint is not None:
             _refuse_coarser_units(column, recipe.unit)
         seconds += _offsets(seconds, recipe.timezone)
     seconds = seconds.clip(FIRST_SECOND, LAST_SECOND)
@@ -68,7 +68,7 @@ def read_clock(recipe: ReadClock, column: Column) -> list[Value]:
 
 def utc_seconds(column: Column) -> Value:
     """Whole seconds from ISO 8601 text, as `read_wall_clock` gives them for UTC."""
-    return _parsed(column, _GraphCalendar(), refused_sign=None, needs_date=False)[0]
+    return _parsed(column, _GraphCalendar(), refused_hint=None, needs_date=False)[0]
 
 
 def _refuse_coarser_units(column: Column, unit: str) -> None:
@@ -88,7 +88,7 @@ def _counted(column: Column, unit: str) -> Value:
     return is_outside.where(0, whole).cast(INT64) // PER_SECOND[unit]
 
 
-def _parsed(column: Column, calendar: Calendar, refused_sign: int | None, needs_date: bool) -> tuple[Value, Value]:
+def _parsed(column: Column, calendar: Calendar, refused_hint: int | None, needs_date: bool) -> tuple[Value, Value]:
     """Whole seconds from ISO 8601 text, and which of them are instants in UTC."""
     given = column.present("1970-01-01")
     if not needs_date:
@@ -109,10 +109,10 @@ def _parsed(column: Column, calendar: Calendar, refused_sign: int | None, needs_
     hour, minute, second = (whole_number(piece(clock, ":", number)) for number in range(3))
     offset = _offset_seconds(piece(without_z, "+", 1)) - _offset_seconds(piece(without_z, "-", 1))
     is_instant = matches(time, ".*[Z+-].*")
-    if refused_sign == NO_ZONE:
+    if refused_hint == NO_ZONE:
         is_zoneless = ~is_instant & ~time.equals("")
         given.graph.refuse(is_zoneless, f"Column {column.name!r} was fitted with a zone. Give one, as in 08:15:00Z")
-    elif refused_sign is not None:
+    elif refused_hint is not None:
         given.graph.refuse(is_instant, f"Column {column.name!r} was fitted with no zone. Give its times with none")
     return midnight + hour * 3600 + minute * 60 + second - offset, is_instant
 

@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.columns.keys import require_key_type
-from sparkfeat.columns.times import DAY, PER_SECOND
-from sparkfeat.columns.types import family, stem
+from sparkfeat.columns.times import DAY
+from sparkfeat.columns.types import PER_SECOND, family, stem
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.durations import DATE_SECONDS, SECOND, Magnitudes, require_unit
 from sparkfeat.events.stream import Kernel, Stream, annotate

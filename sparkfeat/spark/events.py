@@ -15,8 +15,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkfeat.columns.times import PER_SECOND
-from sparkfeat.columns.types import family, stem
+from sparkfeat.columns.types import PER_SECOND, family, stem
 from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS, Latest, Rolling

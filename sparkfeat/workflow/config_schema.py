@@ -18,7 +18,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct, field
 
-from sparkfeat.columns.times import PER_SECOND
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.events.kernels import FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
