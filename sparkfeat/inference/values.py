@@ -1,4 +1,8 @@
-"""Plain facts about the sampled values of a column."""
+"""The evidence that inference goes by: what a column's name says, and what its sampled values look like.
+
+The `names_` functions read the words of a name, and know only English. The functions on text tell prose, lists such
+as `Action|Comedy`, and unparsed dates and amounts from text that is a category.
+"""
 
 import math
 import re
@@ -17,25 +21,7 @@ from sparkfeat.features import Text
 FEW_VALUES = 32
 ENOUGH_ROWS = 50  # In fewer rows, chance can make a column look like anything.
 
-
-def without_nulls(values: pa.Array) -> pa.Array:
-    return values.filter(pa.array(~null_mask(values)))
-
-
-def is_whole(column: str, present: pa.Array) -> bool:
-    if family(type_name(present.type)) != "number":
-        return False
-    numbers = read_numbers(present, column)
-    return bool((np.isfinite(numbers) & (numbers == np.floor(numbers))).all())
-
-
-def value_codes(values: pa.Array) -> np.ndarray:
-    """A whole number for each row, the same for equal values. A null has -1."""
-    return values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
-
-
-# What a column's name says about its numbers. Only English names say anything.
-
+# Words in the name of a column.
 _KEYS = {"id", "ids", "key", "keys", "code", "codes", "zip", "sku", "skus", "uuid", "guid", "uid", "idx", "hash"}
 _THINGS = frozenset(
     """
@@ -59,6 +45,38 @@ _TIMES = {"time", "timestamp", "ts", "date", "datetime", "epoch", "unix", "at", 
 _PROSE = {"title", "review", "text", "description", "comment", "query", "body", "message", "summary", "headline"}
 
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
+
+_SEPARATORS = "|;,"
+_MAX_TOKENS = 128
+_PROBED_VALUES = 1_000
+_MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
+_DIGITS = r"^[-+]?[\d., ]*\d$"
+_NUMBER = r"^[-+]?[\d., ']*\d([eE][-+]?\d+)?$"
+_FRACTION = r"^[-+]?\d+[.,]\d+$"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATES = [
+    r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
+    r"\d\d?/\d\d?/\d\d",
+    r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?",
+    rf"\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?",
+    rf"{_MONTH} \d\d?,? \d{{4}}",
+]
+
+
+def without_nulls(values: pa.Array) -> pa.Array:
+    return values.filter(pa.array(~null_mask(values)))
+
+
+def is_whole(column: str, present: pa.Array) -> bool:
+    if family(type_name(present.type)) != "number":
+        return False
+    numbers = read_numbers(present, column)
+    return bool((np.isfinite(numbers) & (numbers == np.floor(numbers))).all())
+
+
+def value_codes(values: pa.Array) -> np.ndarray:
+    """A whole number for each row, the same for equal values. A null has -1."""
+    return values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
 
 
 def names_a_key(column: str) -> bool:
@@ -97,25 +115,6 @@ def _names_prose(column: str) -> bool:
 
 def _words(column: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(column)] or [""]
-
-
-# Tells prose, lists such as `Action|Comedy`, and unparsed dates and amounts from text that is a category.
-
-_SEPARATORS = "|;,"
-_MAX_TOKENS = 128
-_PROBED_VALUES = 1_000
-_MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
-_DIGITS = r"^[-+]?[\d., ]*\d$"
-_NUMBER = r"^[-+]?[\d., ']*\d([eE][-+]?\d+)?$"
-_FRACTION = r"^[-+]?\d+[.,]\d+$"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATES = [
-    r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d",
-    r"\d\d?/\d\d?/\d\d",
-    r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?",
-    rf"\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?",
-    rf"{_MONTH} \d\d?,? \d{{4}}",
-]
 
 
 def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
@@ -208,7 +207,7 @@ def _without_units(texts: pa.Array) -> pa.Array:
 
 
 def _are_lists(column: str, distinct: pa.Array, separator: str) -> bool:
-    """In lists, the same items come in many combinations and in any place. In `Salem, OR` they do not."""
+    """In lists, the same items come in many combinations and at any position. In `Salem, OR` they do not."""
     if _share(pc.match_substring(distinct, separator)) < 0.1:
         return False
     lists = read_tokens(distinct, column, separator)
