@@ -1,4 +1,8 @@
-"""A table that a configuration names, and whether it can be read without Spark's own readers."""
+"""A table that a configuration names, and whether it can be read without Spark's own readers.
+
+A `Table` is only a description, which may name a catalog table or a query. A job first *pins* it: it puts the version
+of a Delta table into the name, as in `sales@v7`, so that all its passes read the same rows.
+"""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""The steps around training: fit, prepare, predict, report and inspect."""
+"""The steps around training: fit, prepare, predict and report. `steps.py` has them."""

@@ -1,29 +1,16 @@
 """What the job steps need from Spark or from the local engine."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.files import Features
-from sparkfeat.storage.commit import FolderWrite
 from sparkfeat.storage.digests import file_digests
-from sparkfeat.storage.files import Format, write_whole
-from sparkfeat.storage.listing import match_files
 from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.tables import Table
-
-# The folder that `sparkfeat predict` writes: Parquet parts, and a manifest that lists them.
-
-FORMAT = Format("sparkfeat.predictions", 1)
-MANIFEST = "_predictions.json"
-
-_SUCCESS = "_SUCCESS"
-_SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 
 
 @dataclass(frozen=True)
@@ -41,34 +28,9 @@ def probability_column(fitted: FittedFeatures) -> str | None:
     return "probability" if multiclass and not any(target.reserved for target in multiclass) else None
 
 
-def replace_predictions(folder: Location, write_parts: Callable[[Location], int]) -> int:
-    """The earlier predictions stay until the new ones are all written, and no other file is touched.
-
-    `write_parts` writes Parquet into a new folder, and returns the number of rows. So does this.
-    """
-    write = FolderWrite(folder / MANIFEST, FORMAT, lambda manifest: manifest["files"])
-    if write.before is None:
-        _refuse_other_parts(folder)
-    with write:
-        draft = write.pending / "rows"
-        rows = write_parts(draft)
-        (folder / _SUCCESS).unlink(missing_ok=True)  # For a moment, the folder will hold both sets of rows.
-        names = write.place(match_files(draft))
-        write.commit(FORMAT.dump({"rows": rows, "files": names}))
-    write_whole(folder / _SUCCESS, b"")
-    return rows
-
-
-def _refuse_other_parts(folder: Location) -> None:
-    """Spark's parts that no manifest lists would be read together with the predictions."""
-    for path in folder.iterdir() if folder.exists() else ():
-        if _SPARK_PART.fullmatch(path.name):
-            raise SparkfeatError(
-                f"{folder} holds {path.name}, which {MANIFEST} does not list. Move it, or give --output."
-            )
-
-
 class Backend(ABC):
+    """The work of the steps that needs a pass over a table. `local.py` and `spark.py` each have one."""
+
     def file_digests(self, files: Sequence[Location]) -> list[str]:
         return file_digests(files)
 

@@ -1,4 +1,8 @@
-"""The job steps' work, on Spark."""
+"""The job steps' work on Spark, and the tables that only Spark can give: those with stages or a split by time.
+
+`read_derived` reads such a table. It keeps the rows of one period, and then lets each stage add its columns from the
+events.
+"""
 
 import datetime
 import uuid
@@ -36,15 +40,69 @@ from sparkfeat.workflow.jobs.backend import Backend, Model, probability_column
 from sparkfeat.workflow.jobs.origins import origin_of
 from sparkfeat.workflow.tables import Period, Table
 
-# Reads a table of a configuration on Spark: its rows of one period, with the columns that its stages add.
-
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MIDNIGHT, _END_OF_DAY = "T00:00:00Z", "T23:59:59.999999Z"
 _IN_UTC = r"(Z|[+-]00(:?00)?)$"
+_DRIVER_BYTES = 1 << 30
+# By default, JSON has a time in the session's zone, and without its microseconds.
+_EXACT_TIMES = {
+    "timeZone": "UTC",
+    "timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
+    "timestampNTZFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
+}
+
+
+class SparkBackend(Backend):
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        if table.plain_format not in ("parquet", "delta"):
+            return DataFrameEngine(read_derived(self._spark, table, features))
+        stored = open_parquet_or_delta(table.path, columns)
+        return ParquetEngine(self._spark, stored, text_partitions(table.path, stored.partitioned_files, features))
+
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
+        origin = origin_of(table, fitted, self)
+        data = table.path if table.plain_format else read_derived(self._spark, table, fitted)
+        write_encoded(
+            fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot
+        )
+
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
+        from sparkfeat.workflow.scorer import Scorer
+
+        scorer = Scorer(model.run, probabilityCol=probability_column(model.fitted), network=model.network)
+        scored = scorer.transform(read_derived(self._spark, table, model.fitted))
+        untyped = [field.name for field in scored.schema if field.dataType == NullType()]
+        if untyped:  # Spark cannot write such a column.
+            scored = scored.withColumns({name: quoted(name).cast("string") for name in untyped})
+        scored.write.parquet(spark_url(folder))
+        if not folder.exists():
+            raise SparkfeatError(
+                f"Spark wrote to {folder}, but Python finds nothing there. Give a place that both reach."
+            )
+        return self._spark.read.parquet(spark_pattern(folder)).count()
+
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        """The sum of a hash of each row. It hashes JSON, since Spark's hash of plain values skips a null and a map."""
+        df = read_table(self._spark, table.name, fitted.features, table.options, required=())
+        hashes = F.xxhash64(F.to_json(F.struct("*"), _EXACT_TIMES)).cast("decimal(38,0)")
+        count, total = numbered(df).select(hashes.alias("hash")).agg(F.count("hash"), F.sum("hash")).collect()[0]
+        return json_digest([df.schema.simpleString(), count, str(total)])
+
+    def file_digests(self, files: Sequence[Location]) -> list[str]:
+        """On the executors, if there is much to read."""
+        size = sum(map(size_of, files))
+        if size < _DRIVER_BYTES:
+            return super().file_digests(files)
+        tasks = numbered_tasks(self._spark, len(files), size)
+        return collect_reports(tasks, lambda batches: (file_digest(files[number]) for number in numbers_in(batches)))
 
 
 def read_derived(spark: SparkSession, table: Table, features: Features) -> DataFrame:
-    stages = list(map(_built, table.stages))
+    """The table's rows of its period, with the columns that its stages add."""
+    stages = list(map(_spark_stage, table.stages))
     added = [name for stage in stages for name in stage._output_columns]
     inputs = input_columns(feature for feature in declared(features) if feature._is_input)
     stored = [name for name in inputs if not any(name == other or holds(other, name) for other in added)]
@@ -61,7 +119,7 @@ def read_derived(spark: SparkSession, table: Table, features: Features) -> DataF
 
 def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: Features) -> DataFrame:
     assert table.events is not None
-    stages = list(map(_built, table.stages))
+    stages = list(map(_spark_stage, table.stages))
     required = [name for stage in stages for name in stage._event_columns]
     types = _event_types(table.stages, features)
     # The fit stored how it read the rows. That need not suit the events, which are read as the fit read them.
@@ -84,7 +142,10 @@ def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: F
 def _lookup_by_text(
     stage: History | RollingAggregator, rows: DataFrame, events: DataFrame, rows_have_dates: bool
 ) -> DataFrame:
-    """The stage's `lookup`, where some of the times are text. Those and any dates become timestamps."""
+    """The stage's `lookup`, where some of the times are text. Those and any dates become timestamps.
+
+    An event with a date is known only at the end of that day, unless the rows have nothing but dates too.
+    """
     time, known_at = stage.getTimeCol(), stage.getKnownAtCol() or stage.getTimeCol()
     known = _as_time(events, known_at, _MIDNIGHT if rows_have_dates else _END_OF_DAY)
     if not rows_have_dates and _has_offsets(rows, time) and _has_some_date(events, known_at):
@@ -115,7 +176,7 @@ def _has_offsets(df: DataFrame, name: str) -> bool:
     return _type(df, name) == "string" and not df.where(values.rlike(HAS_OFFSET) & ~values.rlike(_IN_UTC)).isEmpty()
 
 
-def _built(stage: Stage) -> History | RollingAggregator:
+def _spark_stage(stage: Stage) -> History | RollingAggregator:
     arguments = {name: value for name, value in asdict(stage).items() if name != "kind"}
     return History(**arguments) if isinstance(stage, HistoryStage) else RollingAggregator(**arguments)
 
@@ -192,63 +253,3 @@ def _as_time(df: DataFrame, name: str, time_of_day: str) -> Column:
     times = F.try_to_timestamp(with_seconds)
     message = F.concat(F.lit(f"Column {name!r} holds '"), values, F.lit("', which is no ISO 8601 time. Mend it."))
     return F.when(values.isNotNull() & times.isNull(), F.raise_error(message)).otherwise(times)
-
-
-_DRIVER_BYTES = 1 << 30
-# By default, JSON has a time in the session's zone, and without its microseconds.
-_EXACT_TIMES = {
-    "timeZone": "UTC",
-    "timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-    "timestampNTZFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-}
-
-
-class SparkBackend(Backend):
-    def __init__(self, spark: SparkSession) -> None:
-        self._spark = spark
-
-    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
-        if table.plain_format not in ("parquet", "delta"):
-            return DataFrameEngine(self._read(table, features))
-        stored = open_parquet_or_delta(table.path, columns)
-        return ParquetEngine(self._spark, stored, text_partitions(table.path, stored.partitioned_files, features))
-
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
-        origin = origin_of(table, fitted, self)
-        data = table.path if table.plain_format else self._read(table, fitted)
-        write_encoded(
-            fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot
-        )
-
-    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
-        from sparkfeat.workflow.scorer import Scorer
-
-        scorer = Scorer(model.run, probabilityCol=probability_column(model.fitted), network=model.network)
-        scored = scorer.transform(self._read(table, model.fitted))
-        untyped = [field.name for field in scored.schema if field.dataType == NullType()]
-        if untyped:  # Spark cannot write such a column.
-            scored = scored.withColumns({name: quoted(name).cast("string") for name in untyped})
-        scored.write.parquet(spark_url(folder))
-        if not folder.exists():
-            raise SparkfeatError(
-                f"Spark wrote to {folder}, but Python finds nothing there. Give a place that both reach."
-            )
-        return self._spark.read.parquet(spark_pattern(folder)).count()
-
-    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
-        """The sum of a hash of each row. It hashes JSON, since Spark's hash of plain values skips a null and a map."""
-        df = read_table(self._spark, table.name, fitted.features, table.options, required=())
-        hashes = F.xxhash64(F.to_json(F.struct("*"), _EXACT_TIMES)).cast("decimal(38,0)")
-        count, total = numbered(df).select(hashes.alias("hash")).agg(F.count("hash"), F.sum("hash")).collect()[0]
-        return json_digest([df.schema.simpleString(), count, str(total)])
-
-    def _read(self, table: Table, features: Features) -> DataFrame:
-        return read_derived(self._spark, table, features)
-
-    def file_digests(self, files: Sequence[Location]) -> list[str]:
-        """On the executors, if there is much to read."""
-        size = sum(map(size_of, files))
-        if size < _DRIVER_BYTES:
-            return super().file_digests(files)
-        tasks = numbered_tasks(self._spark, len(files), size)
-        return collect_reports(tasks, lambda batches: (file_digest(files[number]) for number in numbers_in(batches)))

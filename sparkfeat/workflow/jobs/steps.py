@@ -1,10 +1,15 @@
-"""The job steps that read raw tables. Each runs on the engine that the configuration names."""
+"""The job steps that read raw tables: fit, prepare, predict and report.
+
+Each decides what to read and where to write, and leaves the pass over the rows to the `Backend` of the configured
+engine.
+"""
 
 import contextlib
 import logging
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,16 +21,23 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
 from sparkfeat.loader.dataset import MANIFEST, Dataset
-from sparkfeat.storage.files import write_whole
-from sparkfeat.storage.listing import would_read
+from sparkfeat.storage.commit import FolderWrite
+from sparkfeat.storage.files import Format, write_whole
+from sparkfeat.storage.listing import match_files, would_read
 from sparkfeat.storage.paths import Location, overlap
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.jobs.backend import Backend, Model, replace_predictions
+from sparkfeat.workflow.jobs.backend import Backend, Model
 from sparkfeat.workflow.jobs.local import LocalBackend
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin
 from sparkfeat.workflow.tables import Table, comparable
 
 logger = logging.getLogger("sparkfeat")
+
+# The folder that `predict` writes has Parquet parts, and a manifest that lists them.
+_PREDICTIONS_FORMAT = Format("sparkfeat.predictions", 1)
+_PREDICTIONS_MANIFEST = "_predictions.json"
+_SUCCESS = "_SUCCESS"
+_SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 
 
 def fit(config: Config) -> None:
@@ -133,8 +145,35 @@ def predict(
     table = table.pinned({})
     logger.info("Scoring %s", table)
     with _backend(config) as backend:
-        rows = replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
+        rows = _replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
+
+
+def _replace_predictions(folder: Location, write_parts: Callable[[Location], int]) -> int:
+    """The earlier predictions stay until the new ones are all written, and no other file is touched.
+
+    `write_parts` writes Parquet into a new folder, and returns the number of rows. So does this.
+    """
+    write = FolderWrite(folder / _PREDICTIONS_MANIFEST, _PREDICTIONS_FORMAT, lambda manifest: manifest["files"])
+    if write.before is None:
+        _refuse_other_parts(folder)
+    with write:
+        draft = write.pending / "rows"
+        rows = write_parts(draft)
+        (folder / _SUCCESS).unlink(missing_ok=True)  # For a moment, the folder will hold both sets of rows.
+        names = write.place(match_files(draft))
+        write.commit(_PREDICTIONS_FORMAT.dump({"rows": rows, "files": names}))
+    write_whole(folder / _SUCCESS, b"")
+    return rows
+
+
+def _refuse_other_parts(folder: Location) -> None:
+    """Spark's parts that no manifest lists would be read together with the predictions."""
+    for path in folder.iterdir() if folder.exists() else ():
+        if _SPARK_PART.fullmatch(path.name):
+            raise SparkfeatError(
+                f"{folder} holds {path.name}, which {_PREDICTIONS_MANIFEST} does not list. Move it, or give --output."
+            )
 
 
 def report(config: Config, data: str | None, threshold: float) -> list[str]:

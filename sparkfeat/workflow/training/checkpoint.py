@@ -1,4 +1,14 @@
-"""Everything that a training run needs to resume after it was killed, and the checks that it is the same run."""
+"""What a training run needs to resume after it was killed, and the checks that it is still the same run.
+
+Beside the loop's state, a checkpoint has a header:
+
+- `settings`: the options, and digests of the features, the first network and the data. A resumed run must match them.
+- `plan`: what sparkfeat chose for the user when the run began. A resumed run keeps it, even if the defaults changed.
+- `snapshots`: the version of each split that is a Delta table.
+- `replaces`: the digest of the model that was in the folder at a restart, which this run may overwrite.
+
+Checkpoints before version 3 have no plan, and weaker digests. The names with "earlier" serve to resume those.
+"""
 
 import contextlib
 import hashlib

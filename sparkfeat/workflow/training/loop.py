@@ -1,4 +1,9 @@
-"""The epochs of a training run, with early stopping, checkpoints and resume."""
+"""The epochs of a training run, with early stopping, checkpoints and resume.
+
+Every rank runs the same loop on its own rows, and the leader alone writes. An epoch is scored with the moving average
+of the weights, and the best such weights are the model. A checkpoint is written every `checkpoint_steps` steps and
+after each epoch.
+"""
 
 import contextlib
 import copy
@@ -130,7 +135,8 @@ class Run:
             self.blank_rows.at_start = state["blank_rows"]
         self.progress = Progress(**state["progress"])
         if not self.ranks.leads:  # The stored sums cover all ranks, so only the leader takes them over.
-            self._set_losses(0.0, 0)
+            self.progress.loss_sum = 0.0
+            self.progress.rows = 0
         self.say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
         if self.objective.leaves_out_own:
             self.say("The run began without the network's own loss, and so goes on. A restart would use that loss")
@@ -170,7 +176,8 @@ class Run:
         progress.history.append(entry)
         progress.epoch += 1
         progress.step = 0
-        self._set_losses(0.0, 0)
+        progress.loss_sum = 0.0
+        progress.rows = 0
         self._save()
         self.say(f"Epoch {progress.epoch}: {show_scores(entry)}")
         self._track()
@@ -284,15 +291,9 @@ class Run:
         self.recent_loss.zero_()
         total_loss = self._require_finite(sum(loss_sum for loss_sum, _ in by_rank))
         total_rows = sum(rows for _, rows in by_rank)
-        if self.ranks.leads:
-            self._set_losses(total_loss, total_rows)
-        else:
-            self._set_losses(0.0, 0)
+        self.progress.loss_sum = total_loss if self.ranks.leads else 0.0
+        self.progress.rows = total_rows if self.ranks.leads else 0
         return total_loss, total_rows
-
-    def _set_losses(self, loss_sum: float, rows: int) -> None:
-        self.progress.loss_sum = loss_sum
-        self.progress.rows = rows
 
     def _save(self) -> None:
         """The losses must be pooled."""

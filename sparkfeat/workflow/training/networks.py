@@ -60,8 +60,9 @@ def initial_network(
 
     if device.type == "cpu":
         require_memory(table_bytes(fitted, options.dim), _TRAINING_COPIES)
+    trained_rows: dict[str, int] = {}
     if warm_start is None:
-        tabular, trained_rows = _default_network(fitted, options), {}
+        tabular = _default_network(fitted, options)
     else:
         tabular, trained_rows = _grown_network(warm_start, fitted, options)
     tabular.to(device)

@@ -11,12 +11,12 @@ import pytest
 import sparkfeat as sf
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.backend import replace_predictions
+from sparkfeat.workflow.jobs.steps import _replace_predictions
 from tests.helpers import GOLDEN, write_parquet
 
 
 def write_predictions(df, folder):
-    return replace_predictions(folder, lambda draft: df.write.parquet(str(draft)) or df.count())
+    return _replace_predictions(folder, lambda draft: df.write.parquet(str(draft)) or df.count())
 
 
 @pytest.mark.parametrize(("first", "message"), [("prepare", "out of date"), ("train", "Cannot resume.*content")])

@@ -19,7 +19,7 @@ from sparkfeat.workflow import Scorer, train
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training import loop
 from sparkfeat.workflow.training.optimisers import WeightAverage
-from tests.helpers import run_python
+from tests.helpers import run_python, torchrun
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -274,3 +274,17 @@ def test_the_five_lines_need_no_spark_and_no_further_import(tmp_path):
         print(predictor.predict(rows)[:4].round().tolist(), list(predictor.importance(rows).index))
     """
     assert run_python(code, tmp_path / "run", without=["pyspark"]) == "[1.0, 1.0, 0.0, 0.0] ['price']"
+
+
+@pytest.mark.slow
+def test_ranks_train_together_on_a_csv_file(tmp_path):
+    TRAIN.to_csv(tmp_path / "rows.csv", index=False)
+    FITTED.save(tmp_path / "features")
+    (tmp_path / "script.py").write_text(
+        "import os, sys, sparkfeat as sf\n"
+        "os.chdir(sys.argv[1])\n"
+        "sf.workflow.train(sf.FittedFeatures.load('features'), 'rows.csv', 'rows.csv', output='run', epochs=1)\n"
+    )
+    torchrun(tmp_path / "script.py", str(tmp_path))
+    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert (metrics["train_rows"], metrics["validation_rows"]) == (600, 600)
