@@ -11,6 +11,7 @@ import datetime
 import itertools
 import json
 import numbers
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -167,6 +168,15 @@ def instants_without_zone(data: Any) -> list[str]:
     written = {field["name"]: field["type"] for field in json.loads(data.schema.metadata[_SPARK_SCHEMA])["fields"]}
     zoneless = [field.name for field in data.schema if type_name(field.type) == "timestamp_ntz"]
     return [name for name in zoneless if written.get(name) == "timestamp"]
+
+
+def spark_intervals(metadata: Mapping[bytes, bytes] | None) -> list[str]:
+    """The columns that Spark wrote as day-time intervals, by a file's metadata. pyarrow reads them as int64."""
+    written = (metadata or {}).get(_SPARK_SCHEMA, b"")
+    if b'"interval ' not in written:
+        return []
+    types = {field["name"]: str(field["type"]) for field in json.loads(written)["fields"]}
+    return [name for name, type_ in types.items() if re.match("interval (day|hour|minute|second)", type_)]
 
 
 def as_array(values: Any, column: str) -> pa.Array:

@@ -96,7 +96,8 @@ class ParquetTable:
         # The first file with each layout of columns stands for the others.
         by_layout: dict[tuple[object, ...], File] = {}
         for file in self.files:
-            layout = (id(file.schema), frozenset(file.int96), frozenset(file.encrypted), tuple(file.partitions))
+            special = map(frozenset, (file.int96, file.intervals, file.encrypted))
+            layout = (id(file.schema), *special, tuple(file.partitions))
             by_layout.setdefault(layout, file)
         self.distinct_files = sorted(by_layout.values(), key=lambda file: file.path)
         self.columns = list(dict.fromkeys(name for file in self.distinct_files for name in file.columns))
@@ -216,12 +217,12 @@ class ParquetTable:
     ) -> pa.RecordBatch:
         """Gives a batch the table's names, the partition columns, and the values that Spark would read."""
         is_like_all = all(other.schema is file.schema for other in self.distinct_files)
-        if is_like_all and not (file.stored_names or file.partitions or file.int96 or file.legacy):
+        if is_like_all and not (file.stored_names or file.partitions or file.int96 or file.intervals or file.legacy):
             return batch
         table_names = [names.get(name, name) for name in batch.schema.names]
         columns = dict(zip(table_names, batch.columns, strict=True))
         for name, values in columns.items():
-            if name in file.int96:
+            if name in file.int96 or name in file.intervals:
                 values = values.cast(file.type(name))
             if file.legacy:
                 values = rebased(values, name, file.legacy, name in file.int96)

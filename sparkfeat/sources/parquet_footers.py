@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sparkfeat.columns.arrays import Path, plain_table, schema_fields
+from sparkfeat.columns.arrays import Path, plain_table, schema_fields, spark_intervals
 from sparkfeat.columns.types import TIMES, element, is_list, plain_type, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.storage.files import changed_at, open_arrow
@@ -61,6 +61,7 @@ class File:
     has_encryption: bool = False  # In any column, also one that is not wanted.
     legacy: frozenset[str] = frozenset()  # See `legacy_kinds`.
     int96: set[str] = field(default_factory=set)  # Such columns are instants, but pyarrow gives them no zone.
+    intervals: set[str] = field(default_factory=set)  # Spark stores a day-time interval as plain microseconds.
     encrypted: set[str] = field(default_factory=set)
     varied: set[str] = field(default_factory=set)  # The columns that have no small dictionary in some row group.
     # For each column whose rows share a few long texts, Parquet's path of the text.
@@ -74,6 +75,8 @@ class File:
         return [*(name for name in self.schema.names if name not in self.partitions), *self.partitions]
 
     def type(self, column: str) -> pa.DataType:
+        if column in self.intervals:
+            return pa.duration("us")
         stored = self.schema.field(column).type
         return TIMES["timestamp"] if column in self.int96 and pa.types.is_timestamp(stored) else stored
 
@@ -127,6 +130,7 @@ def inspect_file(
         has_encryption=has_encryption,
         legacy=legacy_kinds(metadata.metadata),
         int96={name for leaf, name in columns.times if parquet_schema.column(leaf).physical_type == "INT96"},
+        intervals=set(spark_intervals(metadata.metadata)),
         encrypted=encrypted,
         fields=columns.paths,
     )
@@ -237,6 +241,7 @@ def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[
         schema=_shared(pa.schema(column.with_name(rename(column.name)) for column in file.schema)),
         partitions={rename(name): text for name, text in file.partitions.items()},
         int96=set(map(rename, file.int96)),
+        intervals=set(map(rename, file.intervals)),
         encrypted=set(map(rename, file.encrypted)),
         varied=set(map(rename, file.varied)),
         repeated={rename(name): path for name, path in file.repeated.items()},

@@ -131,7 +131,8 @@ def test_a_raw_graph_takes_seconds_and_times_of_day_as_text():
 
 @pytest.mark.slow
 def test_an_interval_in_spark_has_the_values_of_a_duration(spark, tmp_path):
-    from sparkfeat.spark import FeatureEncoder, infer_features
+    from sparkfeat.spark import FeatureEncoder, infer_features, read_input
+    from sparkfeat.torch import Loader
 
     rows = list(zip(WAITS, TIMES_OF_DAY["minutes"], strict=True))
     df = spark.createDataFrame(rows, "wait interval day to second, opens string").coalesce(1)
@@ -144,3 +145,13 @@ def test_an_interval_in_spark_has_the_values_of_a_duration(spark, tmp_path):
     assert model.fitted.fingerprint == expected.fingerprint
     encoded = model.transform(df).select(f"{model.getOutputCol()}.x_num").collect()
     assert [row.x_num for row in encoded] == expected.encode(local)["x_num"].tolist()
+
+    df.write.parquet(str(tmp_path / "rows"))
+    for fitted in (
+        sf.fit(sf.infer_features(tmp_path / "rows"), tmp_path / "rows"),
+        FeatureEncoder(features=features).fit_parquet(spark, tmp_path / "rows").fitted,
+        FeatureEncoder(features=features).fit(read_input(spark, tmp_path / "rows", features)).fitted,
+    ):
+        assert fitted.fingerprint == expected.fingerprint
+    [batch] = Loader(tmp_path / "rows", expected, batch_size=4)
+    assert batch["x_num"].tolist() == expected.encode(local)["x_num"].tolist()
