@@ -45,7 +45,7 @@ class Choice:
 
 
 def delta_choice(path: Location) -> Choice | None:
-    """None if the path is no Delta table."""
+    """The table and the version that a path names, or None if it is no Delta table."""
     if (path / LOG).is_dir():
         return Choice(path)
     suffix = _SUFFIX.fullmatch(path.name)
@@ -69,6 +69,7 @@ def require_delta(path: Location) -> Choice:
 
 
 def at_version(folder: Location, version: int) -> Location:
+    """The path `folder@v3`."""
     return folder.with_name(f"{folder.name}@v{version}")
 
 

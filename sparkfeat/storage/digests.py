@@ -1,4 +1,4 @@
-"""Digests of content, by which checkpoints, caches, loader states and prepared data know their rows.
+"""Digests of files and of tables in memory, by which checkpoints, caches and loader states recognise their rows.
 
 They are stored, so the same content must give the same digest in every release.
 """
@@ -27,8 +27,8 @@ _CLOCK_TICK = _SECOND // 50  # A kernel stamps files from a clock that moves in 
 _CLOCK_SKEW = 60 * _SECOND  # A store that keeps whole seconds has a clock of its own, too.
 
 _NULL = -1  # As an index.
-_STEP_VALUES = 1 << 18
-_STEP_BYTES = 16 << 20
+_CHUNK_VALUES = 1 << 18
+_CHUNK_BYTES = 16 << 20
 _LAYOUTS = {"large_string": "string", "string_view": "string", "large_binary": "binary", "binary_view": "binary"}
 
 
@@ -95,8 +95,8 @@ def table_digest(table: pa.Table | pa.RecordBatch) -> str:
     for name, column in zip(table.schema.names, table.columns, strict=True):
         digest = _ColumnDigest()
         for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
-            for start in range(0, len(chunk), _STEP_VALUES):
-                digest.add(chunk, np.arange(start, min(start + _STEP_VALUES, len(chunk))))
+            for start in range(0, len(chunk), _CHUNK_VALUES):
+                digest.add(chunk, np.arange(start, min(start + _CHUNK_VALUES, len(chunk))))
         columns.append([name, _logical_type(column.type), digest.result()])
     return json_digest(columns)
 
@@ -157,13 +157,13 @@ class _ColumnDigest:
         elif _logical_type(type_) in ("string", "binary"):
             self._add_texts(values, indices)
         else:
-            self._bytes.update(_slots(values, 1, f"V{type_.bit_width // 8}", indices).tobytes())
+            self._bytes.update(_buffer_entries(values, 1, f"V{type_.bit_width // 8}", indices).tobytes())
 
     def _add_union(self, values: pa.UnionArray, indices: np.ndarray) -> None:
-        codes = _slots(values, 1, "i1", indices)
+        codes = _buffer_entries(values, 1, "i1", indices)
         self._shapes.update(codes.data)
         if values.type.mode == "dense":
-            indices = _slots(values, 2, "i4", indices).astype(np.int64)
+            indices = _buffer_entries(values, 2, "i4", indices).astype(np.int64)
         for number, code in enumerate(values.type.type_codes):
             if (is_member := codes == code).any():
                 self._children[number].add(values.field(number), indices[is_member])
@@ -171,10 +171,10 @@ class _ColumnDigest:
     def _add_lists(self, values: pa.Array, indices: np.ndarray) -> None:
         starts, lengths = _ranges(values, indices)
         self._shapes.update(lengths.data)
-        for step in _steps(lengths, _STEP_VALUES):
-            ends = np.cumsum(lengths[step])
+        for rows in _row_slices(lengths, _CHUNK_VALUES):
+            ends = np.cumsum(lengths[rows])
             if ends[-1]:
-                shifts = np.repeat(starts[step] - (ends - lengths[step]), lengths[step])
+                shifts = np.repeat(starts[rows] - (ends - lengths[rows]), lengths[rows])
                 self._children[0].add(values.values, np.arange(ends[-1]) + shifts)
 
     def _add_texts(self, values: pa.Array, indices: np.ndarray) -> None:
@@ -183,9 +183,9 @@ class _ColumnDigest:
         indices = indices - first
         _, lengths = _ranges(texts, indices)
         self._shapes.update(lengths.data)
-        for step in _steps(lengths, _STEP_BYTES):
-            if size := int(lengths[step].sum()):
-                self._bytes.update(texts.take(indices[step]).buffers()[2][:size])
+        for rows in _row_slices(lengths, _CHUNK_BYTES):
+            if size := int(lengths[rows].sum()):
+                self._bytes.update(texts.take(indices[rows]).buffers()[2][:size])
 
 
 def _logical_type(type_: pa.DataType) -> Any:
@@ -212,7 +212,7 @@ def _has_validity_bits(values: pa.Array) -> bool:
 def _decoded(values: pa.Array, indices: np.ndarray) -> tuple[pa.Array, np.ndarray]:
     """The array that holds the values of a dictionary or of runs, and the same indices within that."""
     if pa.types.is_dictionary(values.type):
-        return values.dictionary, _slots(values.indices, 1, values.type.index_type.to_pandas_dtype(), indices)
+        return values.dictionary, _buffer_entries(values.indices, 1, values.type.index_type.to_pandas_dtype(), indices)
     return values.values, np.searchsorted(values.run_ends.to_numpy(), indices + values.offset, side="right")
 
 
@@ -223,13 +223,13 @@ def _ranges(values: pa.Array, indices: np.ndarray) -> tuple[np.ndarray, np.ndarr
         return (indices + values.offset) * size, np.full(len(indices), size, np.int64)
     layout = str(values.type).partition("<")[0]
     dtype = "i8" if layout.startswith("large_") else "i4"
-    starts = _slots(values, 1, dtype, indices).astype(np.int64)
+    starts = _buffer_entries(values, 1, dtype, indices).astype(np.int64)
     if layout.endswith("_view"):
-        return starts, _slots(values, 2, dtype, indices).astype(np.int64)
-    return starts, _slots(values, 1, dtype, indices + 1) - starts
+        return starts, _buffer_entries(values, 2, dtype, indices).astype(np.int64)
+    return starts, _buffer_entries(values, 1, dtype, indices + 1) - starts
 
 
-def _slots(values: pa.Array, buffer: int, dtype: Any, indices: np.ndarray) -> np.ndarray:
+def _buffer_entries(values: pa.Array, buffer: int, dtype: Any, indices: np.ndarray) -> np.ndarray:
     """The entries at these indices of one of an array's buffers."""
     content = values.buffers()[buffer] or b""
     return np.frombuffer(content, dtype, len(content) // np.dtype(dtype).itemsize)[indices + values.offset]
@@ -241,7 +241,7 @@ def _bits(values: pa.Array, buffer: int, indices: np.ndarray) -> np.ndarray:
     return (content[positions >> 3] >> (positions & 7) & 1).astype(bool)
 
 
-def _steps(lengths: np.ndarray, size: int) -> Iterator[slice]:
-    """Cuts rows into runs whose lengths add up to about `size`. It bounds the memory when rows share a long value."""
+def _row_slices(lengths: np.ndarray, size: int) -> Iterator[slice]:
+    """Slices of rows whose lengths add up to about `size`. They bound the memory when rows share a long value."""
     cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // size)) + 1
     return itertools.starmap(slice, itertools.pairwise([0, *cuts, len(lengths)]))

@@ -1,4 +1,8 @@
-"""Reading, writing and removing files, wherever they are."""
+"""Reading, writing and removing files, with the same calls for a local `Path` and a `RemotePath`.
+
+After those come the errors that name an unreadable file, and `Format`: the name, version and checksum around every
+JSON file that sparkfeat stores.
+"""
 
 import contextlib
 import errno
@@ -8,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +22,10 @@ import pyarrow as pa
 from sparkfeat.errors import SparkfeatError, StoreError, listed
 from sparkfeat.storage.paths import Location
 from sparkfeat.storage.remote import RemotePath
-from sparkfeat.storage.stores import may_pass, retried
+from sparkfeat.storage.stores import draft_of, may_pass, retried
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
+READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
 
 _CHUNK_BYTES = 8 << 20
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EPERM)
@@ -38,6 +44,12 @@ def open_arrow(path: Location) -> pa.NativeFile:
     return path._open_arrow() if isinstance(path, RemotePath) else pa.OSFile(str(path))
 
 
+def open_stream(path: Location) -> pa.NativeFile:
+    """Opens a file, and decompresses it if its name says so, as Spark does."""
+    compression = COMPRESSIONS.get(path.suffix)
+    return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
+
+
 def size_of(path: Location) -> int:
     return int(path._info.size or 0) if isinstance(path, RemotePath) else path.stat().st_size
 
@@ -45,11 +57,6 @@ def size_of(path: Location) -> int:
 def changed_at(path: Location) -> int:
     """The time of the last change in nanoseconds, or 0 where the store keeps none."""
     return int(path._info.mtime_ns or 0) if isinstance(path, RemotePath) else path.stat().st_mtime_ns
-
-
-def reason(error: object) -> str:
-    """What went wrong, as part of a sentence."""
-    return str(getattr(error, "strerror", None) or error).strip().rstrip(".")
 
 
 def read_whole(path: Location) -> bytes:
@@ -150,7 +157,7 @@ def _explaining_write_errors(path: Location) -> Iterator[None]:
 @contextlib.contextmanager
 def _drafting(path: Path) -> Iterator[BinaryIO]:
     """Writes to a hidden file beside `path`, and moves that into place once it is whole."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(draft_of(path.name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
@@ -167,18 +174,9 @@ def _drafting(path: Path) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
-
-
-def open_stream(path: Location) -> pa.NativeFile:
-    """Spark tells a compression by the file's name, so this does too."""
-    compression = COMPRESSIONS.get(path.suffix)
-    return pa.CompressedInputStream(open_arrow(path), compression) if compression else open_arrow(path)
-
-
-# Errors of reading, worded so that each names its file.
-
-READ_ERRORS = (OSError, pa.ArrowException, UnicodeError)
+def reason(error: object) -> str:
+    """What went wrong, as part of a sentence."""
+    return str(getattr(error, "strerror", None) or error).strip().rstrip(".")
 
 
 @contextlib.contextmanager
@@ -208,20 +206,6 @@ def unreadable(file: Location | str, cause: object, columns: Iterable[str] = ())
     else:
         what = f"{file} as Parquet"
     return SparkfeatError(f"Cannot read {what}: {reason(cause)}. Restore the file, or write the data again.")
-
-
-# Arrow's stream format, which holds any column as it is.
-
-
-def as_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
-    """The rows with their schema and dictionaries. The length is a multiple of 8 bytes."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
-        writer.write(rows)
-    return sink.getvalue()
-
-
-# The envelope of every JSON file that sparkfeat stores: a format name, a version and a checksum.
 
 
 @dataclass(frozen=True)
@@ -283,3 +267,11 @@ def damaged(where: object, how: str) -> SparkfeatError:
 
 def _checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def as_stream(rows: pa.RecordBatch | pa.Table, compression: str | None = None) -> pa.Buffer:
+    """The rows in Arrow's stream format, which holds any column as it is. The length is a multiple of 8 bytes."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write(rows)
+    return sink.getvalue()

@@ -1,4 +1,10 @@
-"""Decides which files a table has, for every route, and refuses folders whose files are not the table."""
+"""Decides which files a table has, for every route, and what the names of their folders say.
+
+`list_table` leaves out what Spark does, and also files that hold no rows of the table: uncommitted ones, backups (see
+`strays`), and sparkfeat's own output. It refuses a folder whose files are not the table, such as one of Delta or of an
+unfinished write. The functions from `partition_values` on read Hive partitions: columns whose values are in folder
+names, such as `month=01/`.
+"""
 
 import fnmatch
 import glob
@@ -23,55 +29,7 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.storage.remote import RemotePath
 from sparkfeat.storage.strays import require_all_shards, without_backups
 
-# Databricks' commit markers, which say which files of a folder belong to its table.
-#
-# A write names its files `...-tid-ID-...`, and puts `_started_ID` and then `_committed_ID` beside them. The second
-# lists the files that the write added, and those that it replaced, which stay for days.
-
-_STARTED, _COMMITTED = "_started_", "_committed_"
-_NAME_WITH_WRITE_ID = re.compile(r"[^_].*-tid-([a-z0-9]+)-.*")
-
-
-def _uncommitted(files: Sequence[Location]) -> set[str]:
-    """Among all the files of one folder, the names of those that were replaced or never committed."""
-    writes: dict[str, str] = {}  # The id of the write that made each file.
-    for file in files:
-        if match := _NAME_WITH_WRITE_ID.fullmatch(file.name):
-            writes[file.name] = match[1]
-    started = {file.name.removeprefix(_STARTED) for file in files if file.name.startswith(_STARTED)}
-    markers = [file for file in files if file.name.startswith(_COMMITTED)]
-    added: dict[str, set[str]] = {}
-    left_out: set[str] = set()
-    for marker in markers:
-        if changes := _read_marker(marker, must_parse=bool(writes)):
-            added_names, removed_names = changes
-            added[marker.name.removeprefix(_COMMITTED)] = added_names
-            left_out |= removed_names
-    for name, write in writes.items():
-        # With neither marker, the write is so old that its markers were cleared.
-        is_committed = name in added[write] if write in added else write not in started
-        if not is_committed:
-            left_out.add(name)
-    return left_out
-
-
-def _read_marker(marker: Location, must_parse: bool) -> tuple[set[str], set[str]] | None:
-    """Returns the names of the added and the removed files, or None for the empty marker of a cancelled write."""
-    content = read_if_there(marker)
-    if not content:
-        return None
-    try:
-        changes = json.loads(content)
-        return set(changes["added"]), set(changes["removed"])
-    except (ValueError, KeyError, TypeError):
-        if not must_parse:
-            return None
-        raise NoTableError(
-            f"{marker} is damaged, so it is unknown which files beside it hold the table's rows. "
-            "Restore it, or write the data again."
-        ) from None
-
-
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 TFRECORD_SCHEMA = "_tfrecord-schema.json"  # For a folder.
 SCHEMA_BESIDE = re.compile(r"_(.+)\.schema\.json")  # For the one file that it names.
 VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.(parquet|bin)")
@@ -79,6 +37,17 @@ VOCABULARY_FILE = re.compile(r"vocabulary-[0-9a-f]{32}\.(parquet|bin)")
 _DATASET_PART = re.compile(r"part-\d+-([0-9a-f]{16})\.parquet")
 _UNFINISHED_ENDINGS = ("._COPYING_", "_$folder$")
 _TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi", "_spark_metadata": "Structured Streaming"}
+
+_STARTED, _COMMITTED = "_started_", "_committed_"
+_NAME_WITH_WRITE_ID = re.compile(r"[^_].*-tid-([a-z0-9]+)-.*")
+
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INFERRED = {
+    r"[+-]?\d+": "int",
+    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?": "float64",
+    r"\d{4}-\d\d-\d\d": "date",
+    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d)?": "timestamp",
+}
 
 
 class TableFormatError(NoTableError):
@@ -92,18 +61,10 @@ class TableFormatError(NoTableError):
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a table, in order."""
+
     files: list[Location]
     is_all_there_is: bool  # Whether Spark, given the same path, would read these files and no others.
-
-
-def is_hidden(name: str) -> bool:
-    """Whether Spark passes over a file or folder of this name."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(_UNFINISHED_ENDINGS)
-
-
-def match_files(root: Location) -> list[Location]:
-    """The files of the table at `root`. See `list_table`."""
-    return list_table(root).files
 
 
 def list_table(root: Location, with_empty: bool = False) -> Listing:
@@ -126,6 +87,16 @@ def list_table(root: Location, with_empty: bool = False) -> Listing:
         files |= empty
     is_nested = any("=" not in name for file in files for name in folders_between(root, file))
     return Listing(sorted(files), root.exists() and not (left_out or is_nested))
+
+
+def match_files(root: Location) -> list[Location]:
+    """The files of the table at `root`. See `list_table`."""
+    return list_table(root).files
+
+
+def is_hidden(name: str) -> bool:
+    """Whether Spark passes over a file or folder of this name."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(_UNFINISHED_ENDINGS)
 
 
 def refuse_table_format_above(path: Location, up_to: Location | None = None) -> None:
@@ -243,6 +214,50 @@ def _excluded_names(folder: Location, folders: Collection[str], files: list[Loca
     return _uncommitted(files) | {file.name for file in files if _is_our_output(file, folders, is_top)}
 
 
+def _uncommitted(files: Sequence[Location]) -> set[str]:
+    """Among all the files of one folder, the names of those that were replaced or never committed.
+
+    A write on Databricks names its files `...-tid-ID-...`, and puts `_started_ID` and then `_committed_ID` beside them.
+    The second lists the files that the write added, and those that it replaced, which stay for days.
+    """
+    writes: dict[str, str] = {}  # The id of the write that made each file.
+    for file in files:
+        if match := _NAME_WITH_WRITE_ID.fullmatch(file.name):
+            writes[file.name] = match[1]
+    started = {file.name.removeprefix(_STARTED) for file in files if file.name.startswith(_STARTED)}
+    markers = [file for file in files if file.name.startswith(_COMMITTED)]
+    added: dict[str, set[str]] = {}
+    left_out: set[str] = set()
+    for marker in markers:
+        if changes := _read_marker(marker, must_parse=bool(writes)):
+            added_names, removed_names = changes
+            added[marker.name.removeprefix(_COMMITTED)] = added_names
+            left_out |= removed_names
+    for name, write in writes.items():
+        # With neither marker, the write is so old that its markers were cleared.
+        is_committed = name in added[write] if write in added else write not in started
+        if not is_committed:
+            left_out.add(name)
+    return left_out
+
+
+def _read_marker(marker: Location, must_parse: bool) -> tuple[set[str], set[str]] | None:
+    """Returns the names of the added and the removed files, or None for the empty marker of a cancelled write."""
+    content = read_if_there(marker)
+    if not content:
+        return None
+    try:
+        changes = json.loads(content)
+        return set(changes["added"]), set(changes["removed"])
+    except (ValueError, KeyError, TypeError):
+        if not must_parse:
+            return None
+        raise NoTableError(
+            f"{marker} is damaged, so it is unknown which files beside it hold the table's rows. "
+            "Restore it, or write the data again."
+        ) from None
+
+
 def _is_our_output(file: Location, folders: Collection[str], is_top: bool) -> bool:
     """Whether a file belongs to features or a dataset that were saved inside the table that they came from."""
     if part := _DATASET_PART.fullmatch(file.name):
@@ -323,19 +338,6 @@ def _refuse_table_format(folder: Location, folders: Collection[str]) -> None:
 
 def _cannot_list(error: OSError) -> None:
     raise SparkfeatError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
-
-
-# Hive partitions: columns whose values are in folder names, such as `month=01/`.
-
-NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_INFERRED = {
-    r"[+-]?\d+": "int",
-    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?": "float64",
-    r"\d{4}-\d\d-\d\d": "date",
-    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d)?": "timestamp",
-}
 
 
 def partition_values(folders: Iterable[str]) -> dict[str, str | None]:

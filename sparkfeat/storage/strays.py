@@ -1,4 +1,11 @@
-"""Tells from a table's file names that rows are there twice, or are missing: backups, unfinished files and shards."""
+"""Tells from a table's file names that rows are there twice, or are missing: backups, unfinished files and shards.
+
+a.csv.bak beside a.csv          left out
+a.csv.bak with no a.csv         refused, since it may hold the only copy of its rows
+a - Copy.csv beside a.csv       refused
+a (1).csv beside a.csv          refused if both begin with the same bytes, and otherwise read
+train-00000-of-00002 alone      refused, since a shard is missing
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -59,20 +66,6 @@ def refuse_backups(files: Collection[Location]) -> None:
         )
 
 
-def _backups_among(files: Collection[Location]) -> dict[Location, Location]:
-    """Maps each backup or unfinished copy to its original, if that is among the files too."""
-    present = set(files)
-    by_stem = {(file.parent, file.name.partition(".")[0]): file for file in files if _DATA_FILE.fullmatch(file.name)}
-    found = {}
-    for file in files:
-        for name in _without_endings(file.name):
-            if file.with_name(name) in present:
-                found[file] = file.with_name(name)
-            elif (file.parent, name) in by_stem and not _DATA_FILE.fullmatch(file.name):  # `a.bak` beside `a.csv`.
-                found[file] = by_stem[file.parent, name]
-    return found
-
-
 def require_all_shards(files: Collection[Location], is_wanted: Callable[[Location], bool]) -> None:
     """Refuses a gap among names such as `train-00002-of-00003`, which say how many files there are.
 
@@ -96,6 +89,20 @@ def require_all_shards(files: Collection[Location], is_wanted: Callable[[Locatio
                         f"{folder} lacks {name!r}, so rows are missing. Restore it. To read only some of the "
                         f"{total:,} shards, give a pattern that matches only those, or rename them."
                     )
+
+
+def _backups_among(files: Collection[Location]) -> dict[Location, Location]:
+    """Maps each backup or unfinished copy to its original, if that is among the files too."""
+    present = set(files)
+    by_stem = {(file.parent, file.name.partition(".")[0]): file for file in files if _DATA_FILE.fullmatch(file.name)}
+    found = {}
+    for file in files:
+        for name in _without_endings(file.name):
+            if file.with_name(name) in present:
+                found[file] = file.with_name(name)
+            elif (file.parent, name) in by_stem and not _DATA_FILE.fullmatch(file.name):  # `a.bak` beside `a.csv`.
+                found[file] = by_stem[file.parent, name]
+    return found
 
 
 def _missing_shards(shards: dict[int, re.Match[str]], total: int) -> Iterator[str]:
@@ -135,11 +142,11 @@ def _refuse_copies(files: Collection[Location]) -> None:
         for mark in (_COPY_MARK, *_DOUBTFUL_MARKS):
             name = mark.sub("", file.name)
             original = file.parent / name
-            if name != file.name and original in files and (mark is _COPY_MARK or _start_alike(file, original)):
-                raise _twice(file, original)
+            if name != file.name and original in files and (mark is _COPY_MARK or _begin_alike(file, original)):
+                raise _copy_error(file, original)
         above = file.parent.parent / file.name
-        if _BACKUP_FOLDER.fullmatch(file.parent.name) and above in files and _start_alike(file, above):
-            raise _twice(file, above)
+        if _BACKUP_FOLDER.fullmatch(file.parent.name) and above in files and _begin_alike(file, above):
+            raise _copy_error(file, above)
 
 
 def _refuse_folder_copies(files: Collection[Location], root: Location) -> None:
@@ -152,10 +159,10 @@ def _refuse_folder_copies(files: Collection[Location], root: Location) -> None:
             names.append(_COPY_MARK.sub("", folder.name))
         for name in names:
             if name != folder.name and folder.parent / name in folders:
-                raise _twice(folder, folder.parent / name)
+                raise _copy_error(folder, folder.parent / name)
 
 
-def _start_alike(*files: Location) -> bool:
+def _begin_alike(*files: Location) -> bool:
     """Whether one file's content starts as the other's does, once they are decompressed."""
     starts = []
     for file in files:
@@ -168,7 +175,7 @@ def _start_alike(*files: Location) -> bool:
     return bool(shorter) and longer.startswith(shorter)
 
 
-def _twice(copy: Location, original: Location) -> NoTableError:
+def _copy_error(copy: Location, original: Location) -> NoTableError:
     return NoTableError(
         f"{copy} seems to be a copy of {original.name!r}, so rows would be read twice. "
         "Move one away. If they hold different rows, give one another name."
