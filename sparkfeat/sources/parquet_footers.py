@@ -11,7 +11,7 @@ import re
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -110,9 +110,12 @@ def inspect_file(
     _FETCHED.keep(path, stamp, footer)
     metadata = reader.metadata
     roots = tuple(names[0] for names in reader.reader.column_paths)
-    columns = _columns(_serialized(reader.schema_arrow), roots, None if wanted is None else frozenset(wanted))
-    encrypted = set()
     has_encryption = len(footer) > metadata.serialized_size + _TRAILER_BYTES  # Such a file signs its footer.
+    schema = reader.schema_arrow
+    if wanted and not has_encryption:
+        schema = _with_null_structs(schema, metadata, roots, wanted)
+    columns = _columns(_serialized(schema), roots, None if wanted is None else frozenset(wanted))
+    encrypted = set()
     if has_encryption:
         with open_arrow(path) as source:
             whole = open_file(source, path)
@@ -223,11 +226,13 @@ def has_values(file: File, column: str) -> bool:
     metadata = _metadata(file.path, file.stamp)
     paths = [leaf.path for leaf in pq.ParquetSchema(metadata)]
     stored_name = file.stored_names.get(column, column)
-    if stored_name not in paths or column in file.encrypted:
-        return True
+    return stored_name not in paths or column in file.encrypted or not _is_all_null(metadata, paths.index(stored_name))
+
+
+def _is_all_null(metadata: pq.FileMetaData, leaf: int) -> bool:
     row_groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = (row_group.column(paths.index(stored_name)) for row_group in row_groups if row_group.num_rows)
-    return not all(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
+    chunks = (row_group.column(leaf) for row_group in row_groups if row_group.num_rows)
+    return all(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
 
 
 def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[File, list[Group]]:
@@ -375,6 +380,18 @@ def wanted_fields(schema: pa.Schema, wanted: Collection[str]) -> dict[str, tuple
             prefix = ".".join(path).lower() + "."
             found |= {name: (path, type_) for name in sorted(missing) if name.startswith(prefix)}
     return found
+
+
+def _with_null_structs(
+    schema: pa.Schema, metadata: pq.FileMetaData, roots: Sequence[str], wanted: Collection[str]
+) -> pa.Schema:
+    """Gives the null type to each column of null doubles that has wanted fields. pandas stores a struct of NaNs so."""
+    structs = {name.partition(".")[0] for name in wanted if "." in name}
+    for index, column in enumerate(schema if structs else ()):
+        is_double = column.name.lower() in structs and pa.types.is_float64(column.type)
+        if is_double and _is_all_null(metadata, roots.index(column.name)):
+            schema = schema.set(index, column.with_type(pa.null()))
+    return schema
 
 
 def leaves_of_fields(schema: pa.Schema, paths: Mapping[str, Path]) -> list[tuple[int, str]]:

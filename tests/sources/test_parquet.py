@@ -126,6 +126,17 @@ def test_a_struct_that_pandas_stored_as_nulls_has_null_fields(tmp_path):
         sf.fit([sf.Categorical("device.oss")], tmp_path)
 
 
+@pytest.mark.parametrize("missing", [None, float("nan")])
+def test_a_missing_struct_or_list_of_structs_leaves_the_types_of_its_fields(tmp_path, missing):
+    rows = {"user": [{"id": 7}, None], "items": [[{"sku": "a"}], None]}
+    pd.DataFrame(rows)[:1].to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"user": [missing], "items": [missing]}).to_parquet(tmp_path / "b.parquet")
+    features = [sf.Categorical("user.id"), sf.Sequence(sf.Categorical("items.sku"), max_length=1)]
+    fitted = sf.fit(features, tmp_path)
+    assert fitted.fingerprint == fit(features, rows).fingerprint
+    assert_same_batch(joined(Loader(tmp_path, fitted)), fitted.encode(rows))
+
+
 class PlainKeys(encryption.KmsClient):
     def wrap_key(self, key, master_key):
         return base64.b64encode(key)
