@@ -152,8 +152,8 @@ def test_one_other_value_changes_the_digest_and_another_layout_does_not(name, mo
     pool = [*pool, None]
     rng = random.Random(name)
     for _ in range(12):
-        monkeypatch.setattr(digests, "_STEP_VALUES", rng.choice([3, 1000]))
-        monkeypatch.setattr(digests, "_STEP_BYTES", rng.choice([3, 1000]))
+        monkeypatch.setattr(digests, "_CHUNK_VALUES", rng.choice([3, 1000]))
+        monkeypatch.setattr(digests, "_CHUNK_BYTES", rng.choice([3, 1000]))
         values = rng.choices(pool, k=rng.randrange(1, 12))
         row = rng.randrange(len(values))
         changed = [*values[:row], rng.choice([value for value in pool if value != values[row]]), *values[row + 1 :]]
