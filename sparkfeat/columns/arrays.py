@@ -31,6 +31,7 @@ _Children = Callable[[_Type], Iterable[tuple[str, _Type]]]
 _Table = TypeVar("_Table", pa.Table, pa.RecordBatch)
 
 _ARROW_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
+_COARSE_DURATIONS = [np.dtype(f"timedelta64[{unit}]") for unit in "WDhm"]  # Arrow has no unit above the second.
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
@@ -210,6 +211,8 @@ def _to_arrow(values: Any, column: str) -> pa.Array | pa.ChunkedArray:
         return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
     if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
         return pa.array(values.tolist())  # pyarrow would cut each value at its first NUL.
+    if isinstance(values, np.ndarray) and values.dtype.kind == "m" and values.dtype in _COARSE_DURATIONS:
+        values = values.astype("timedelta64[s]")
     if getattr(values, "dtype", object) != object:  # noqa: E721
         return pa.array(values, from_pandas=True)
     return _from_objects(list(values), column)

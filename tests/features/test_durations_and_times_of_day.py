@@ -68,6 +68,11 @@ def test_durations_and_plain_numbers_do_not_stand_for_each_other(feature, rows):
             sf.fit([feature], {"wait": fitted_on[:2]}).encode({"wait": served[:rows]})
 
 
+def test_numpy_durations_in_days_count_as_their_seconds():
+    rows = {"wait": np.array([2, "NaT"], "timedelta64[D]")}
+    assert sf.fit(WAIT, rows).encode(rows)["x_num"].tolist() == [[172_800], [0]]
+
+
 def test_a_duration_is_a_label_in_seconds():
     rows = {"shop": ["a", "b"], "wait": WAITS[:2]}
     fitted = sf.fit(sf.infer_features(rows, label="wait"), rows)
