@@ -15,6 +15,7 @@ import pkgutil
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
@@ -42,6 +43,7 @@ from sparkfeat.torch.predictor import Predictor, score_columns
 FORMAT = Format("sparkfeat.mlflow", 1)
 DOCUMENT = "serving.json"
 LOADER_MODULE = "sparkfeat.mlflow"
+_SCORING_SERVER = "mlflow.pyfunc.scoring_server"
 
 _ZONELESS = r"[T ][\d:.]+$"
 _UTC = re.compile(r"(Etc/)?(UTC|UCT|UT|GMT|Greenwich|Universal|Zulu|Z|[+-]0)([+-]?0*(:00)*)")
@@ -84,7 +86,7 @@ def _turn_off_schema_enforcement() -> None:
     def enforce_on_others(data: Any, schema: Any, flavor: str | None = None, *args: Any, **options: Any) -> Any:
         return data if flavor == LOADER_MODULE else enforce(data, schema, flavor, *args, **options)
 
-    mlflow.pyfunc._enforce_schema = enforce_on_others  # type: ignore[assignment]
+    mlflow.pyfunc._enforce_schema = enforce_on_others  # type: ignore[attr-defined]
 
 
 class _ServedModel:
@@ -113,7 +115,7 @@ class _ServedModel:
         return _as_numpy(results)
 
     def _as_table(self, data: Any) -> Any:
-        if isinstance(data, pd.DataFrame):
+        if isinstance(data, pd.DataFrame) and (_spark_task() or _is_in_scoring_server()):
             return self._restored(data)
         if isinstance(data, Mapping) and any(value is None or np.isscalar(value) for value in data.values()):
             return [data]  # By MLflow's convention, it is one row.
@@ -124,7 +126,7 @@ class _ServedModel:
             )
         return data
 
-    def _restored(self, frame: pd.DataFrame) -> Any:
+    def _restored(self, frame: pd.DataFrame) -> dict[Any, Any]:
         """Undoes what `spark_udf` or the scoring server may have done in making the frame."""
         restored = {}
         for name, values in frame.items():
@@ -134,10 +136,17 @@ class _ServedModel:
                 restored[name] = _back_on_edges(values, self._edges[name])
             elif name in self._columns_with_null_texts:  # Its nulls are no sign that pandas has read a file.
                 restored[name] = as_array(values, name)
-        if not restored:
-            return frame
-        index = {name: frame.index.get_level_values(name).to_series() for name in frame.index.names if name}
-        return index | dict(frame.items()) | restored
+        return dict(frame.items()) | restored
+
+
+def _spark_task() -> Any:
+    """None unless this runs in a Spark worker."""
+    return sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
+
+
+def _is_in_scoring_server() -> bool:
+    callers = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == _SCORING_SERVER for frame, _ in callers)
 
 
 def _with_zone(values: pa.Array, name: str) -> pa.Array:
@@ -151,7 +160,7 @@ def _with_zone(values: pa.Array, name: str) -> pa.Array:
             f"Column {name!r} was fitted on times with a zone, but has text with none. Add the zone, as in "
             "2024-07-01T16:00:00Z. With spark_udf, give it date_format(column, \"yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX\")."
         )
-    task = sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
+    task = _spark_task()
     if element(type_) != "timestamp_ntz" or task is None:
         return values
     zone = task.getLocalProperty(_ZONE_SETTING) or _zone_of_worker() or "unknown"
@@ -169,14 +178,12 @@ def _zone_of_worker() -> str | None:
     A task's properties have the session's zone only if it was set. Otherwise it is that of the driver's JVM, which
     need not be this machine's. The worker is told it, but keeps it in a local variable further up the stack.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__package__") == "pyspark":
             of_settings = getattr(frame.f_locals.get("runner_conf"), "timezone", None)
             zone = of_settings or getattr(frame.f_locals.get("serializer"), "_timezone", None)  # As in Spark 3.5.
             if isinstance(zone, str):
                 return zone
-        frame = frame.f_back
     return None
 
 

@@ -74,6 +74,12 @@ def frame(rows):
     return pd.DataFrame(rows | {"user": pd.array(rows["user"], "Int64")})
 
 
+def ask_server(model, **body):
+    """Through the scoring server's own handler of requests."""
+    answer = scoring_server.invocations(json.dumps(body), "application/json", model, model.metadata.get_input_schema())
+    return json.loads(answer.response)["predictions"]
+
+
 def test_an_ensemble_is_served_without_its_class():
     predictor = saved([*INPUTS, SOLD], TabularEnsemble)
     served = mlflow.pyfunc.load_model("model").predict(frame(ROWS))
@@ -91,7 +97,7 @@ def test_ids_come_as_integers_floats_or_text():
         rows = ROWS | {"user": users}
         np.testing.assert_array_equal(model.predict(pd.DataFrame(rows)), predictor.predict(rows))
     with pytest.raises(MlflowException, match="'at' was fitted on times with a zone, but has text with none"):
-        model.predict(frame(ROWS | {"at": ["2024-07-01T12:00:00"] * 3}))
+        ask_server(model, dataframe_split={"columns": list(ROWS), "data": [[7, "a", 1.0, "2024-07-01T12:00:00", []]]})
 
     with pytest.raises(MlflowException, match="'user' holds .* as float64.*Store the ids as text"):
         model.predict(pd.DataFrame(ROWS))
@@ -148,9 +154,19 @@ def test_text_is_read_as_the_fit_read_its_file():
     assert expected[:, -1].tolist() == [1234.5, 2.0]
     np.testing.assert_array_equal(model.predict(pd.read_csv("sales.csv")), expected)
 
-    request = json.dumps({"dataframe_records": [{"day": "01/03/2024", "price": "$2.00"}]})
-    answer = scoring_server.invocations(request, "application/json", model, model.metadata.get_input_schema())
-    np.testing.assert_allclose(json.loads(answer.response)["predictions"], expected[1:], rtol=1e-6)
+    for form in ("dataframe_records", "inputs"):
+        served = ask_server(model, **{form: [{"day": "01/03/2024", "price": "$2.00"}]})
+        np.testing.assert_allclose(served, expected[1:], rtol=1e-6)
+
+
+def test_a_null_that_pandas_made_of_a_value_is_refused_but_that_of_a_request_is_not():
+    Path("sales.csv").write_text("region,sold\nNA,1\nEU,0\n")
+    predictor = saved([sf.Categorical("region")], with_distinct_rows, "sales.csv")
+    model = mlflow.pyfunc.load_model("model")
+    with pytest.raises(MlflowException, match="'region' was fitted with the text 'NA' as a value"):
+        model.predict(pd.read_csv("sales.csv"))
+    rows = [{"region": None}, {"region": "EU"}]
+    np.testing.assert_allclose(ask_server(model, dataframe_records=rows), predictor.predict(rows), rtol=1e-6)
 
 
 def test_the_signature_of_another_model_is_still_enforced():
@@ -187,8 +203,8 @@ def test_a_float32_on_the_edge_of_a_bin_stays_there():
     model = mlflow.pyfunc.load_model("model")
     for dtype in ("float64", "float32", "Float32"):
         np.testing.assert_array_equal(model.predict(rows.astype(dtype)), expected)
-    as_in_json = rows.astype("float32").astype("float64")
-    np.testing.assert_array_equal(model.predict(as_in_json), expected)
+    widened = [{"price": float(np.float32(price))} for price in (0.7, 0.69999, 1.1)]  # As spark_udf sends them.
+    np.testing.assert_allclose(ask_server(model, dataframe_records=widened), expected[:3], rtol=1e-6)
 
 
 TOWERS = {
@@ -408,7 +424,6 @@ def test_a_scoring_server_in_a_fresh_environment(tmp_path):
         for body, wanted in [
             ({"dataframe_records": records}, expected),
             ({"dataframe_records": records[1:2]}, expected[1:2]),
-            ({"inputs": records}, expected),
         ]:
             assert requests.post(f"{url}/invocations", json=body).json() == {
                 "predictions": pytest.approx(wanted, abs=1e-6)
