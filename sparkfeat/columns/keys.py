@@ -1,6 +1,8 @@
 """The key of a categorical value: the bytes by which it is counted, looked up and hashed.
 
-Each type's key text is part of the stored format. `1`, `1.0` and `"1"` all have the key `1`.
+`read_keys` gives a column's keys, and `1`, `1.0` and `"1"` all have the key `1`. `murmur3` hashes them. `plain_keys`
+and `typed_keys` undo what pandas, spreadsheets and Spark do to a value when it passes through text, such as writing 5
+as `5.0`. The keys, the hash and `plain_keys` decide ids, so all three are part of the stored format.
 """
 
 import contextlib
@@ -35,6 +37,29 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "timestamp": lambda text: datetime.datetime.fromisoformat(text).replace(tzinfo=datetime.UTC),
     "timestamp_ntz": datetime.datetime.fromisoformat,
 }
+
+# What pandas reads as missing by default, besides the empty text.
+NULL_TEXTS = ["NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
+NULL_TEXTS += ["-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
+
+WHOLE = r"(0|-?[1-9]\d*)\.0+"
+BOOLEAN = r"True|TRUE|False|FALSE"
+TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"
+_UTF8_AS_LATIN1 = r"\xc3[\x82-\xb4]\xc2[\x80-\xbf]"  # Spark reads the folder `city=M%C3%BCnchen` as `MÃ¼nchen`.
+_HAS_PLAINER_SPELLING = rf"^(?:{WHOLE}|{BOOLEAN}|{TIME})$|{_UTF8_AS_LATIN1}"
+
+NUMBER = r"^ *[+-]?(\d{1,40}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,2})? *$"
+PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
+
+_SEARCH_PLAINER_SPELLING = re.compile(_HAS_PLAINER_SPELLING.replace("$", r"\Z").encode()).search
+
+FEW_KEYS = 12  # Up to so many, plain Python is quicker than setting up the work on arrays.
+
+_U = np.uint32
+_MASK = 0xFFFFFFFF
+_TAIL_MASKS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], _U)
+_STEP_BYTES = 16  # To fetch so many bytes of each key takes no longer than to fetch four.
+_BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in the processor's cache.
 
 
 def require_key_type(column: str, name: str) -> None:
@@ -178,19 +203,8 @@ def _time_text(values: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(text, r"(T00:00:00)?\.0+$|T00:00:00$", "")
 
 
-# MurmurHash3 (x86, 32 bits, seed 0) over a whole Arrow column. The hash is part of the stored format.
-
-FEW_KEYS = 12  # Up to so many, plain Python is quicker than setting up the work on arrays.
-
-_U = np.uint32
-_MASK = 0xFFFFFFFF
-_TAIL_MASKS = np.array([0, 0xFF, 0xFFFF, 0xFFFFFF], _U)
-_STEP_BYTES = 16  # To fetch so many bytes of each key takes no longer than to fetch four.
-_BLOCK = 1 << 16  # Keys hashed at a time, so that the working arrays stay in the processor's cache.
-
-
 def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
-    """Returns the hash of each key, as uint32 [len(keys)]. The hash of a null is arbitrary."""
+    """MurmurHash3 (x86, 32 bits, seed 0) of each key, as uint32 [len(keys)]. That of a null is arbitrary."""
     if len(keys) <= FEW_KEYS:
         return np.array([hash_one(key or b"") for key in keys.to_pylist()], _U)
     hashes = np.empty(len(keys), _U)
@@ -200,6 +214,7 @@ def murmur3(keys: pa.LargeBinaryArray) -> np.ndarray:
 
 
 def hash_one(key: bytes) -> int:
+    """`murmur3` of one key."""
     state = 0
     for word in struct.unpack_from(f"<{len(key) // 4}I", key):
         word = word * 0xCC9E2D51 & _MASK
@@ -261,26 +276,6 @@ def _scramble(word: np.ndarray) -> np.ndarray:
 
 def _rotate(word: np.ndarray, bits: int) -> np.ndarray:
     return (word << _U(bits)) | (word >> _U(32 - bits))
-
-
-# Other spellings of a key: what pandas, spreadsheets and Spark make of a value when it passes through text.
-#
-# `plain_keys` is part of the stored format, because a hashed feature hashes what it gives.
-
-# What pandas reads as missing by default, besides the empty text.
-NULL_TEXTS = ["NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
-NULL_TEXTS += ["-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
-
-WHOLE = r"(0|-?[1-9]\d*)\.0+"
-BOOLEAN = r"True|TRUE|False|FALSE"
-TIME = r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(?:Z|\+00:00)?"
-_UTF8_AS_LATIN1 = r"\xc3[\x82-\xb4]\xc2[\x80-\xbf]"  # Spark reads the folder `city=M%C3%BCnchen` as `MÃ¼nchen`.
-_HAS_PLAINER_SPELLING = rf"^(?:{WHOLE}|{BOOLEAN}|{TIME})$|{_UTF8_AS_LATIN1}"
-
-NUMBER = r"^ *[+-]?(\d{1,40}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,2})? *$"
-PLAIN_NUMBER = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"
-
-_SEARCH_PLAINER_SPELLING = re.compile(_HAS_PLAINER_SPELLING.replace("$", r"\Z").encode()).search
 
 
 def may_have_plainer_spelling(key: bytes) -> bool:
@@ -346,11 +341,11 @@ def _matches(keys: pa.Array, pattern: str) -> np.ndarray:
     return np.array([key is not None and bool(re.search(strict, key)) for key in keys.to_pylist()], bool)
 
 
-# Gives one type to a column whose Python values have several, as a fit must store one.
-
-
 def of_one_type(values: pa.Array, column: str) -> pa.Array:
-    """Numbers become doubles. With text or a long integer among them, every value becomes the text of its key."""
+    """Gives one type to a column whose Python values have several, since a fit must store one.
+
+    Numbers become doubles. With text or a long integer among them, every value becomes the text of its key.
+    """
     if pa.types.is_large_list(values.type):
         inner = of_one_type(values.values, column)
         if inner.type == values.type.value_type:
@@ -371,11 +366,8 @@ def of_one_type(values: pa.Array, column: str) -> pa.Array:
     raise SparkfeatError(f"Column {column!r} holds values of the types {listed(types)}. Give them all one type.")
 
 
-# Reads a list of distinct values that a caller gave, such as a vocabulary.
-
-
 def read_listed(what: str, values: Any, column: str) -> pa.Array:
-    """The values in Arrow. They must be in a fixed order, and none may be null. `what` names them in an error."""
+    """Reads a list that a caller gave, such as a vocabulary. It may have no null. `what` names it in an error."""
     if isinstance(values, str | bytes | dict | set | frozenset) or not hasattr(values, "__len__"):
         raise SparkfeatError(f"{what} must be a list, but is a {type(values).__name__}: {values!r:.80}.")
     array = of_one_type(as_array(values, column), column)

@@ -1,7 +1,11 @@
-"""Gives text its composed Unicode form (NFC), so that `é` is one value however it was typed.
+"""Unicode text: its composed form (NFC), and its tokens.
 
 A keyboard writes `é` as one code point. macOS file names, and some exports, write an `e` and then a combining accent.
-The form is part of the stored format, so it follows Unicode 3.2, whose tables every Python keeps unchanged.
+`composed` makes them one value. `read_tokens` cuts texts into words, or at a separator.
+
+Both decide ids, so they are part of the stored format. But Python, pyarrow and the JVM each bring their own edition of
+Unicode, in which new letters, cases and symbols differ. So the rules read only Unicode 3.2, whose tables every Python
+keeps unchanged, and the ranges that are listed here.
 """
 
 import functools
@@ -25,6 +29,20 @@ _FEW_TEXTS = 1000  # Python composes so many sooner than Arrow compiles the patt
 _RANGES = (range(0xD800), range(0xF900, 0x10000), range(0x1D100, 0x1D200), range(0x2F800, 0x2FA20))
 _HANGUL = "[\u1100-\u1112][\u1161-\u1175]|[\uac00-\ud7a3][\u11a8-\u11c2]"  # Letters that join into a syllable.
 
+_BASIC_PLANE = range(0x80, 0x10000)  # Without ASCII.
+# The blocks of punctuation, symbols and emoji, with the code points that Unicode 3.2 had not yet filled.
+_SYMBOLS = [(0x2000, 0x2BFF), (0x2E00, 0x2E7F), (0xFE00, 0xFE1F), (0x1F000, 0x1FAFF), (0xE0000, 0xE01EF)]
+_IDEOGRAPHS = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+# Marks inside a word, for the typesetter: the soft hyphen, the zero-width non-joiner and joiner, and the word joiner.
+_INVISIBLE = (0xAD, 0x200C, 0x200D, 0x2060)
+# Letters whose lower case depends on their place or language, or that came after Unicode 3.2.
+_SPECIAL_CASES = {"\N{GREEK SMALL LETTER FINAL SIGMA}": "\N{GREEK SMALL LETTER SIGMA}", "İ": "i", "ẞ": "ß"}
+
+# For each byte: an ASCII letter in lower case, a space for other ASCII but digits, or else the byte itself.
+_FOLDED_BYTES = np.frombuffer(
+    bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256)).lower(), np.uint8
+)
+
 
 def compose(text: str) -> str:
     return unicode_3_2.normalize("NFC", text)
@@ -40,11 +58,9 @@ def composed(values: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(type_):
         dictionary = values.dictionary
         texts = composed(dictionary)
-        return (
-            values
-            if texts is dictionary
-            else pa.DictionaryArray.from_arrays(values.indices, texts, ordered=type_.ordered)
-        )
+        if texts is dictionary:
+            return values
+        return pa.DictionaryArray.from_arrays(values.indices, texts, ordered=type_.ordered)
     if is_list(type_):
         return _composed_lists(values)
     if pa.types.is_union(type_):
@@ -97,9 +113,8 @@ def _greatest_byte(texts: pa.Array) -> int:
     _, offsets, content = texts.buffers()
     if not len(texts) or content is None:
         return 0
-    bounds = np.frombuffer(
-        offsets, np.int64 if pa.types.is_large_string(texts.type) else np.int32, len(texts) + texts.offset + 1
-    )
+    offset_type = np.int64 if pa.types.is_large_string(texts.type) else np.int32
+    bounds = np.frombuffer(offsets, offset_type, len(texts) + texts.offset + 1)
     return int(np.frombuffer(content, np.uint8)[bounds[texts.offset] : bounds[-1]].max(initial=0))
 
 
@@ -126,26 +141,6 @@ def _composed_lists(lists: pa.Array) -> pa.Array:
         return lists
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), changed, mask=lists.is_null())
-
-
-# Cuts texts into tokens. The rules are part of the stored format.
-#
-# Python, pyarrow and the JVM each bring their own edition of Unicode, in which new letters, cases and symbols differ.
-# So the rules read only Unicode 3.2, whose tables every Python keeps unchanged, and the ranges that are listed here.
-
-_BASIC_PLANE = range(0x80, 0x10000)  # Without ASCII.
-# The blocks of punctuation, symbols and emoji, with the places that Unicode 3.2 had not yet filled.
-_SYMBOLS = [(0x2000, 0x2BFF), (0x2E00, 0x2E7F), (0xFE00, 0xFE1F), (0x1F000, 0x1FAFF), (0xE0000, 0xE01EF)]
-_IDEOGRAPHS = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
-# Marks inside a word, for the typesetter: the soft hyphen, the zero-width non-joiner and joiner, and the word joiner.
-_INVISIBLE = (0xAD, 0x200C, 0x200D, 0x2060)
-# Letters whose lower case depends on their place or language, or that came after Unicode 3.2.
-_SPECIAL_CASES = {"\N{GREEK SMALL LETTER FINAL SIGMA}": "\N{GREEK SMALL LETTER SIGMA}", "İ": "i", "ẞ": "ß"}
-
-# For each byte: an ASCII letter in lower case, a space for other ASCII but digits, or else the byte itself.
-_FOLDED_BYTES = np.frombuffer(
-    bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256)).lower(), np.uint8
-)
 
 
 def read_tokens(values: pa.Array, column: str, separator: str | None) -> pa.LargeListArray:

@@ -81,10 +81,11 @@ def _summarise(fit: Fit) -> _Summary:
 
 def _details(fit: Fit) -> Iterator[str]:
     feature = fit.feature
-    for ids in Layout(feature.outputs(fit)).embedded:
+    layout = Layout(feature.outputs(fit))
+    for ids in layout.embedded:
         output = "" if ids.name == feature.name else f" for {ids.name}"
         yield f"{ids.cardinality:,} ids{output}"
-    target = next(iter(Layout(feature.outputs(fit)).targets.values()), None)
+    target = next(iter(layout.targets.values()), None)
     if target and target.task == "binary":
         positive = feature.decode(fit, np.ones(1), feature.name)[0]
         yield f"the positive class is {_quoted(positive)}"

@@ -1,4 +1,7 @@
-"""Fitted features, which Spark, training and serving all encode with."""
+"""`FittedFeatures`, which Spark, training and serving all encode with.
+
+The class holds the fits and chooses among them. `encoder` does the encoding, and `storage` has the stored form.
+"""
 
 import base64
 import re
@@ -36,36 +39,7 @@ from sparkfeat.vocabulary.mapped import MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedFile
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 
-# How often the fit saw each id.
-
-
-def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
-    """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
-    groups: dict[str, list[Fit]] = {}
-    for fit in fits:
-        if fit._counting and fit._counting.oov_buckets and fit._counting.max_size != 0:
-            groups.setdefault(fit._counting.vocabulary, []).append(fit)
-    groups |= {fit.feature.name: [fit] for sharers in groups.values() for fit in sharers}
-    if name not in groups:
-        raise SparkfeatError(
-            f"{name!r} is no feature with a vocabulary of ids, so the fit has no counts for it. {suggest(name, groups)}"
-        )
-    return np.sum([_counts_of_one(fit) for fit in groups[name]], axis=0)
-
-
-def _counts_of_one(fit: Fit) -> np.ndarray:
-    statistics, counting = fit.statistics, fit._counting
-    assert counting is not None
-    counts = np.append(np.zeros(counting.first_id, np.int64), np.asarray(statistics.counts))
-    # The fit keeps only the total of the unknown values, so their ids get equal parts of it.
-    each, rest = divmod(statistics.counted - counts.sum(), counting.oov_buckets)
-    counts[FIRST_UNKNOWN_ID : counting.first_id] = each
-    counts[FIRST_UNKNOWN_ID : FIRST_UNKNOWN_ID + rest] += 1
-    counts[NULL_ID] = statistics.observed - statistics.counted
-    return counts
-
-
-_TORCH_PROTOCOL = 2
+_TORCH_PROTOCOL = 2  # The pickle protocol that `torch.save` asks for.
 
 
 class FittedFeatures:
@@ -91,7 +65,7 @@ class FittedFeatures:
         self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)], names_labels)
         self._parts: dict[frozenset[str], FittedFeatures] = {}  # By the names that they leave out.
         self._lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
-        self.reading = reading or {}  # How the text files of the fit were read, as JSON values.
+        self.reading = reading or {}  # How the fit read text: a `StoredReading` as JSON values.
 
     @property
     def features(self) -> list[Feature]:
@@ -233,13 +207,13 @@ class FittedFeatures:
             >>> {key: values.tolist() for key, values in batch.items()}
             {'x_cat': [[4]], 'x_num': [[1.0]]}
         """
+        if not options and (batch := self._encode_only_row(data, self._monitor)) is not None:
+            return batch
         if options or not is_table(data):
             data = self._read_source(data, options)
-        if (batch := self._encode_only_row(data, self._monitor)) is not None:
-            return batch
         data = self._with_own_names(data)
         has_every_column = isinstance(data, list | tuple) and not data
-        chosen = self if has_every_column else self._for_table(data)
+        chosen = self if has_every_column else self._for_columns(readable_names(data, self._optional_columns.values()))
         columns = chosen._read_table(data, chosen._columns_to_read(data))
         rows = chosen._encoder.encode_columns(columns, self._monitor)
         return chosen.layout.stack(rows) | chosen.layout.pad(rows)
@@ -378,9 +352,8 @@ class FittedFeatures:
         """Whether a vocabulary has grown since the first fit."""
         first = self._lineage.first_cardinalities
         for fit in self.fits:
-            if fit._counting and fit._counting.first_id + len(fit._vocabulary) > first.get(
-                fit._counting.vocabulary, np.inf
-            ):
+            counting = fit._counting
+            if counting and counting.first_id + len(fit._vocabulary) > first.get(counting.vocabulary, np.inf):
                 return True
         return False
 
@@ -424,7 +397,7 @@ class FittedFeatures:
         return {renames.get(name, name): name for name in present}
 
     def _columns_to_read(self, data: Any) -> list[str]:
-        """The input columns, and the `targets_among` the table's."""
+        """The input columns, and those of `_targets_among` that the table has."""
         if self._column_set.issuperset(self._encoder.targets):
             return self._input_columns
         return [*self._input_columns, *self._targets_among(readable_names(data, self._encoder.targets))]
@@ -453,9 +426,10 @@ class FittedFeatures:
             if name in columns and self._source_types.get(name) == "timestamp":
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
         reading = self._stored_reading
+        is_from_files = reading is not None and reading.format != TABLE
         for null_texts in self._fitted_null_texts:
             if is_from_pandas(data, null_texts.column):
-                null_texts.require_in_frame(columns[null_texts.column], bool(reading and reading.format != TABLE))
+                columns[null_texts.column] = null_texts.read_from_frame(columns[null_texts.column], is_from_files)
         if reading and (is_pandas(data, "DataFrame") or is_polars(data, "DataFrame")):
             for name in reading.thousands.keys() & columns.keys():
                 refuse_lost_thousands(columns[name], name, reading.thousands[name])
@@ -494,11 +468,6 @@ class FittedFeatures:
         """These features, less each label or weight whose column is not present."""
         names = set(present)
         return self._without(name for name, column in self._optional_columns.items() if column not in names)
-
-    def _for_table(self, data: Any) -> "FittedFeatures":
-        """`_for_columns`, for a table in memory."""
-        data = self._with_own_names(data)
-        return self._for_columns(readable_names(data, self._optional_columns.values()))
 
     def _without(self, names: Iterable[str]) -> "FittedFeatures":
         """These features less the named ones, unless none would be left. The rest keep their batch keys."""
@@ -544,7 +513,7 @@ class FittedFeatures:
             file.require_whole()
 
     def _follow_copies(self, folder: Location) -> None:
-        """Call it once `to_files` are in `folder`. A mapped file that has been deleted is then read from there."""
+        """Call it once `_to_files` are in `folder`. A mapped file that has been deleted is then read from there."""
         for file in self._mapped_files:
             file.follow_copy(folder)
 
@@ -590,3 +559,29 @@ def _as_numbers(values: Any, what: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise SparkfeatError(f"{what} must be numbers, but are of type {array.dtype}.")
     return array
+
+
+def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
+    """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
+    groups: dict[str, list[Fit]] = {}
+    for fit in fits:
+        if fit._counting and fit._counting.oov_buckets and fit._counting.max_size != 0:
+            groups.setdefault(fit._counting.vocabulary, []).append(fit)
+    groups |= {fit.feature.name: [fit] for sharers in groups.values() for fit in sharers}
+    if name not in groups:
+        raise SparkfeatError(
+            f"{name!r} is no feature with a vocabulary of ids, so the fit has no counts for it. {suggest(name, groups)}"
+        )
+    return np.sum([_counts_of_one(fit) for fit in groups[name]], axis=0)
+
+
+def _counts_of_one(fit: Fit) -> np.ndarray:
+    statistics, counting = fit.statistics, fit._counting
+    assert counting is not None
+    counts = np.append(np.zeros(counting.first_id, np.int64), np.asarray(statistics.counts))
+    # The fit keeps only the total of the unknown values, so their ids get equal parts of it.
+    each, rest = divmod(statistics.counted - counts.sum(), counting.oov_buckets)
+    counts[FIRST_UNKNOWN_ID : counting.first_id] = each
+    counts[FIRST_UNKNOWN_ID : FIRST_UNKNOWN_ID + rest] += 1
+    counts[NULL_ID] = statistics.observed - statistics.counted
+    return counts

@@ -7,6 +7,7 @@ can be turned back.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, index_chunks
 
 _NOTABLE_SHARE = 0.1
 _STRONG_ODDS = 100
+_MOST_CODES = 100_000  # A larger vocabulary is not searched for spellings before the first request.
 _MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
 
 
@@ -34,6 +36,7 @@ class NullTexts:
     nulls: int
     text: str | None  # One of those texts.
     text_rows: int
+    is_only_text: bool = False  # Whether it had no other such text, and no number in a spelling such as `007`.
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
@@ -45,19 +48,26 @@ class NullTexts:
                     found[own.column] = own
         return list(found.values())
 
-    def require_in_frame(self, values: pa.Array, was_read_from_text: bool) -> None:
-        """For a whole column of pandas. Its nulls are real if it has the text as well.
+    def read_from_frame(self, values: pa.Array, was_read_from_text: bool) -> pa.Array:
+        """Refuses a whole column of pandas whose nulls may have been the text. They are real if it has the text too.
+
+        Among numeric codes, `n/a` can only mean a missing code. So where the fit had no other nulls, it is put back.
 
         After a fit on text files, a frame is likely to be `pd.read_csv` of such a file, so even one null is suspect.
         After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
         """
         nulls = int(null_mask(values).sum())
         if self.text is None or not nulls or _null_text_mask(values).any():
-            return
+            return values
+        are_codes = family(type_name(values.type)) == "number" and nulls < len(values)
+        if are_codes and was_read_from_text and self.is_only_text and not self.nulls:
+            keys, codes = read_keys(values, self.column)
+            return keys.cast(pa.large_string()).fill_null(self.text).take(codes)
         is_often_text = self.text_rows > _NOTABLE_SHARE * (self.text_rows + self.nulls)
         log_odds = nulls * math.log1p(self.text_rows / (self.nulls + 1))
         if (was_read_from_text and is_often_text) or log_odds > math.log(_STRONG_ODDS):
             raise self._text_became_null()
+        return values
 
     def require_in_batch(self, values: pa.Array) -> None:
         """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
@@ -97,9 +107,8 @@ class NumberSpellings:
 
     def require(self, inputs: Sequence[pa.Array]) -> None:
         fit = self._fit
-        for column, fitted_type, values in zip(
-            fit.feature._watched_columns, fit.statistics.types, inputs, strict=False
-        ):
+        columns = fit.feature._watched_columns
+        for column, fitted_type, values in zip(columns, fit.statistics.types, inputs, strict=False):
             if element(fitted_type) == "string" and element(type_name(values.type)) != "string":
                 for typed in _typed_parts(values):
                     self._require_one_meaning(column, typed)
@@ -130,8 +139,8 @@ class NumberSpellings:
         if not fit._counting or fit._counting.oov_buckets < 2:
             return None
         typed, plain = (fit._vocabulary.respellings(is_typed) for is_typed in (True, False))
-        places, _ = fit._look_up(keys.drop_null(), "int64")
-        if not (places == ABSENT).any():
+        indices, _ = fit._look_up(keys.drop_null(), "int64")
+        if not (indices == ABSENT).any():
             return None
         if noted or len(typed.indices) == len(plain.indices):  # A fit before format 6 noted none.
             return noted
@@ -178,17 +187,18 @@ def _null_texts(fit: Fit) -> Iterator[NullTexts]:
         if type_ != "string":
             continue
         is_counted = is_one_key and statistics.counts is not None and len(fit._vocabulary) > 0
-        if column in statistics.null_texts and not (
-            is_counted and statistics.count_summary.null_texts
-        ):  # It is hashed or cut into tokens, so the text was not counted.
-            yield NullTexts(
-                column, statistics.rows, statistics.nulls, statistics.null_texts[column], 1 + statistics.nulls
-            )
-        elif is_counted and statistics.counts is not None:
-            texts = sorted(statistics.count_summary.null_texts)
+        texts = sorted(statistics.count_summary.null_texts) if is_counted else []
+        known = partial(NullTexts, column, statistics.rows, statistics.nulls)
+        if texts and statistics.counts is not None:
             keys = pa.array(texts, KEY_TYPE)
-            text_rows = statistics.counts[fit._vocabulary.find(keys, murmur3(keys))].sum() if texts else 0
-            yield NullTexts(column, statistics.rows, statistics.nulls, texts[0] if texts else None, int(text_rows))
+            text_rows = int(statistics.counts[fit._vocabulary.find(keys, murmur3(keys))].sum())
+            is_only_text = len(texts) == 1 and len(fit._vocabulary) <= _MOST_CODES
+            is_only_text = is_only_text and not len(fit._vocabulary.respellings(is_typed=True).indices)
+            yield known(texts[0], text_rows, is_only_text)
+        elif column in statistics.null_texts:  # It is hashed or cut into tokens, so the text was not counted.
+            yield known(statistics.null_texts[column], 1 + statistics.nulls)
+        elif is_counted:
+            yield known(None, 0)
 
 
 def _null_text_mask(values: pa.Array) -> np.ndarray:
@@ -210,16 +220,16 @@ def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:
 
 
 def _twins_in(vocabulary: Vocabulary) -> Iterator[tuple[bytes, tuple[str, str]]]:
-    respelled, places = vocabulary.respellings(is_typed=True)
+    respelled, indices = vocabulary.respellings(is_typed=True)
     for own in index_chunks(len(respelled)):
         keys = respelled.take(own)
         hashes = murmur3(keys)
         others = vocabulary.find(keys, hashes)
-        others = np.where(others == ABSENT, places[respelled.find(keys, hashes)], others)
-        own_places = places[own]
-        for twin in np.flatnonzero(others != own_places).tolist():
-            yield keys[twin].as_py(), (_text_at(vocabulary, others[twin]), _text_at(vocabulary, own_places[twin]))
+        others = np.where(others == ABSENT, indices[respelled.find(keys, hashes)], others)
+        own_indices = indices[own]
+        for twin in np.flatnonzero(others != own_indices).tolist():
+            yield keys[twin].as_py(), (_text_at(vocabulary, others[twin]), _text_at(vocabulary, own_indices[twin]))
 
 
-def _text_at(vocabulary: Vocabulary, place: int) -> str:
-    return str(vocabulary.take(np.array([place]))[0].as_py().decode(errors="replace"))
+def _text_at(vocabulary: Vocabulary, index: int) -> str:
+    return str(vocabulary.take(np.array([index]))[0].as_py().decode(errors="replace"))

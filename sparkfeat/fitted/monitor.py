@@ -1,4 +1,8 @@
-"""Detects training-serving skew while rows are encoded, and warns each time that it begins in a column."""
+"""Detects training-serving skew while rows are encoded, and warns each time that it begins in a column.
+
+For each feature, it keeps the recent share of nulls, of unknown values and of empty lists, and compares each with the
+fit's. It also looks for numbers far outside the fitted range. One row is counted in plain Python, by `count_value`.
+"""
 
 import math
 import threading
@@ -30,7 +34,7 @@ _FAR_DEVIATIONS = 1000  # Beyond the fitted range.
 
 _REPORT_LOCK = threading.Lock()
 
-Reporter = Callable[[str, str], None]  # It takes a topic, which is the same for the same fault, and a message.
+_Reporter = Callable[[str, str], None]  # It takes a topic, which is the same for the same fault, and a message.
 
 
 @dataclass
@@ -93,10 +97,10 @@ class _FarNumbers(_Share):
 
 
 class SkewMonitor:
-    """It holds a few numbers for each feature, so it can travel with a task."""
+    """Counts odd values as they are encoded. It holds a few numbers for each feature, so it can travel with a task."""
 
     def __init__(self, fits: Sequence[Fit]) -> None:
-        self.report: Reporter = _warn
+        self.report: _Reporter = _warn
         self._reported: set[str] = set()
         inputs = {fit.feature.name: fit for fit in fits if fit.feature._is_input}
         keyed = {name: fit for name, fit in inputs.items() if _has_known_keys(fit)}
@@ -112,7 +116,7 @@ class SkewMonitor:
                 self._far[name] = _FarNumbers(0, 0, limits=limits)
         self._by_name = {name: (self._nulls[name], self._unknown.get(name), self._far.get(name)) for name in inputs}
         # By topic, the share that last gave its warning. Several features may read one column.
-        self._speakers: dict[str, _Share] = {}
+        self._last_warned: dict[str, _Share] = {}
 
     def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded]) -> None:
         """Takes one feature's input columns, and what it made of them."""
@@ -167,14 +171,14 @@ class SkewMonitor:
     def _alarm(self, share: _Share, topic: str, message: str) -> None:
         """Python shows a warning only once for each text, so a later alarm has its number in it."""
         with _REPORT_LOCK:
-            speaker = self._speakers.get(topic, share)
-            is_told = speaker.is_alarmed
+            last = self._last_warned.get(topic, share)
+            is_reported = last.is_alarmed
             share.is_alarmed = True
             share.odd = share.seen = 0
-            if is_told:
+            if is_reported:
                 return
-            share.alarms = speaker.alarms + 1
-            self._speakers[topic] = share
+            share.alarms = last.alarms + 1
+            self._last_warned[topic] = share
         again = f" This has now begun {share.alarms} times." if share.alarms > 1 else ""
         self.report(f"{topic} {share.alarms}", message + again)
 
@@ -235,12 +239,12 @@ class SkewMonitor:
         step = len(all_ids) // _SAMPLE | 1
         ids = all_ids[::step]
         first_known_id = self._first_known_ids[fit.feature.name]
-        places = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < first_known_id)) * step
-        if not len(places):
+        indices = np.flatnonzero((ids >= FIRST_UNKNOWN_ID) & (ids < first_known_id)) * step
+        if not len(indices):
             share.count(0, len(ids))
             return
 
-        rows = places if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(places).to_numpy()
+        rows = indices if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(indices).to_numpy()
         is_one_value = len(rows) == 1 or _are_one_value(values, rows)
         # One request may have a list of new values, or ask about one new user for each of many items.
         is_one_user = is_one_value and len(fit._vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE

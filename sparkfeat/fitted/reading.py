@@ -120,15 +120,15 @@ class ColumnReader:
     def __init__(self, reading: StoredReading, features: Sequence[Feature], fitted_types: Mapping[str, str]) -> None:
         self._reading = reading
         self._names = set(fit_columns(features))
-        self._types = {}  # "number" or "time", for the columns that are parsed.
+        self.parsed_types: dict[str, str] = {}  # "number" or "time", by column.
         for column, type_ in text_types(features).items():
             if type_ == "text":
                 type_ = self._type_of_keys(column, fitted_types.get(column))
             if type_ != "text":
-                self._types[column] = type_
+                self.parsed_types[column] = type_
         # `pd.read_csv` makes numbers of dates such as 20240301. It loses no digit if the year comes first.
         is_year_first = (reading.text_options.date_format or "%Y").startswith("%Y")
-        times = [column for column, type_ in self._types.items() if type_ == "time" and is_year_first]
+        times = [column for column, type_ in self.parsed_types.items() if type_ == "time" and is_year_first]
         self._times_from_numbers = {column for column in times if fitted_types.get(column) == "string"}
 
     def read(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
@@ -153,7 +153,7 @@ class ColumnReader:
         """The types that `read` makes of these."""
         after = dict(types)
         for name, type_ in types.items():
-            if type_ == "string" and self._types.get(name) == "number":
+            if type_ == "string" and self.parsed_types.get(name) == "number":
                 after[name] = "float64"
             elif family(type_) == "number" and name in self._times_from_numbers:
                 after[name] = "string"
@@ -161,7 +161,7 @@ class ColumnReader:
 
     def text_test(self, column: str) -> Callable[[str], bool] | None:
         """A quick test of whether `read` may change a text of this column. None if it changes none."""
-        if column in self._types:
+        if column in self.parsed_types:
             return lambda text: True
         if column not in self._reading.trims:
             return None
@@ -178,7 +178,7 @@ class ColumnReader:
         return type_ if (type_, fitted_type) in (("number", "float64"), ("time", "string")) else "text"
 
     def _read_column(self, name: str, values: pa.Array) -> pa.Array:
-        type_ = self._types.get(name)
+        type_ = self.parsed_types.get(name)
         if type_ is None:
             return map_text(values, partial(self._keys, name)) if name in self._reading.trims else values
         if name in self._times_from_numbers and family(type_name(values.type)) == "number":
@@ -224,7 +224,7 @@ class ColumnReader:
 
     def _parsers(self, column: str) -> dict[Format, Reading]:
         """That of the fit's format. If the fit's values showed none, as whole numbers do not, all of them."""
-        parsers = readings(self._types[column], TextOptions(), self._reading.text_options)
+        parsers = readings(self.parsed_types[column], TextOptions(), self._reading.text_options)
         fitted = self._reading.format_of(column)
         return {fitted: parsers[fitted]} if fitted in parsers else parsers
 
@@ -234,15 +234,15 @@ class ColumnReader:
         best = min(results, key=lambda format_: results[format_].null_count)
         if results[best].null_count > texts.null_count:
             text = _first(texts, is_unread(texts, results[best]))
-            raise SparkfeatError(f"Column {no_value(column, text, self._types[column], best)}")
+            raise SparkfeatError(f"Column {no_value(column, text, self.parsed_types[column], best)}")
         for other, values in results.items():
             if other == best or values.null_count > texts.null_count:
                 continue
             if (differing := differ(results[best], values)).any():
                 raise SparkfeatError(
                     f"Column {column!r} holds {_first(texts, differing)!r}, which can be read in two ways, and neither "
-                    f"the fit nor another value shows which. Give it as a {self._types[column]}, or fit with {best} "
-                    f"or {other}."
+                    f"the fit nor another value shows which. Give it as a {self.parsed_types[column]}, "
+                    f"or fit with {best} or {other}."
                 )
         return results[best]
 

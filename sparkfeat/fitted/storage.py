@@ -2,6 +2,8 @@
 
 Such a file is named after its content, and `features.json` is replaced last. So a save never changes
 a file that the save before it needs.
+
+The fingerprint is stored too, so its definition is here: a hash of the `identity` of each feature.
 """
 
 import hashlib
@@ -211,9 +213,6 @@ def _deciles_of_version_1(grid: np.ndarray, at_or_below: list[int]) -> dict[str,
     deciles = np.array(list(counts))
     room = grid[np.searchsorted(grid, deciles, "right")] / 100 - deciles / 100
     return {"edges": np.minimum(just_above(deciles), deciles + room).tolist(), "at_or_below": list(counts.values())}
-
-
-# Choosing some of the features by name, and the fingerprint of any choice.
 
 
 def chosen_names(names: str | Iterable[str], declared: Sequence[str]) -> list[str]:

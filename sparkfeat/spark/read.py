@@ -297,6 +297,8 @@ def _require_seen_by_spark(spark: SparkSession, root: Location, listing: Listing
 def _spelled_as_fitted(df: DataFrame, fitted: FittedFeatures) -> DataFrame:
     """pandas writes 5 as `5.0` beside a null, and a folder may be `month=05`. As text, neither would have 5's id."""
     texts = {field.name for field in df.schema if field.dataType == StringType()}
+    if fitted._reader:  # It needs its text as written: `25.000` may be 25,000.
+        texts -= fitted._reader.parsed_types.keys()
     changes = {}
     for name in texts & fitted._source_types.keys():
         fitted_as = family(fitted._source_types[name])

@@ -133,6 +133,14 @@ def test_true_fractions_pass_after_a_fit_on_text_with_points_between_thousands(t
     assert fitted.encode(pd.DataFrame({"n": [7.25, 12.5, np.nan]}))["x_num"][:2].ravel().tolist() == [7.25, 12.5]
 
 
+def test_a_null_word_among_codes_keeps_its_id_when_pandas_makes_it_null(tmp_path):
+    text = "zone,n\n7,1\n7,1\n7,1\nn/a,1\nn/a,1\n9,1\n"
+    fitted = fit_on(tmp_path, text, [sf.Categorical("zone")])
+    assert fitted.encode(pd.read_csv(io.StringIO(text)))["x_cat"].ravel().tolist() == [3, 3, 3, 4, 4, 5]
+    with pytest.raises(SparkfeatError, match="'zone' was fitted with the text 'n/a'"):
+        fit_on(tmp_path, text + ",1\n", [sf.Categorical("zone")]).encode(pd.read_csv(io.StringIO(text)))
+
+
 def test_columns_that_the_header_did_not_name_once(tmp_path):
     text = ",a,a\n1,2,3\n4,5,6\n"
     fitted = fit_on(tmp_path, text, [sf.Numeric("_c0", scale="none"), sf.Numeric("a_c2", scale="none")])

@@ -1,5 +1,6 @@
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -49,6 +50,12 @@ def test_a_column_that_only_the_query_reads_is_typed_and_read_as_in_the_fit(spar
     path = save(tmp_path, "net;tax\n1,5;1\n2;1\n")
     fitted = fitted_on(spark, path, features, sql=sql, types={"net": "number", "tax": "number"})
     assert rows(read_input(spark, save(tmp_path, "net;x\n1,234;a\n"), fitted, sql=sql)) == [(2.468,)]
+
+
+def test_points_between_thousands_in_parquet_reach_the_encoder_as_written(spark, tmp_path):
+    fitted = sf.fit([sf.Numeric("price", scale="none")], {"price": ["1.234,5", "2"]})
+    pq.write_table(pa.table({"price": ["25.000"]}), tmp_path / "a.parquet")
+    assert fitted.encode(read_input(spark, tmp_path / "a.parquet", fitted).toPandas())["x_num"].item() == 25_000
 
 
 def test_a_column_that_the_query_cleaned_is_a_number_without_the_query(spark, tmp_path):

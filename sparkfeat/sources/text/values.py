@@ -1,7 +1,7 @@
 """Turns a table's columns of text into numbers and times, in two passes.
 
 The first pass, `Cells.examine`, tries every format on every value, and counts what it finds as `Evidence`. From the
-whole table's evidence, `FormatChooser` picks one format for each column. The second pass, `Cells.convert`, applies it.
+whole table's evidence, `_FormatChooser` picks one format for each column. The second pass, `Cells.convert`, applies it.
 
 The first pass also notes how keys are spelled, since pandas writes 5 as `5.0` in a file with an empty cell. A spelling
 is named by an example of it.
@@ -69,9 +69,9 @@ class Cells:
         for name in self.keys:
             _note_spellings(name, self._with_nulls(columns[name]), evidence)
 
-    def chooser(self, evidence: Evidence, sep: str | None) -> "FormatChooser":
+    def chooser(self, evidence: Evidence, sep: str | None) -> "_FormatChooser":
         candidates = {name: list(self._readings(name)) for name in self.types}
-        return FormatChooser(candidates, evidence, sep, self.fit)
+        return _FormatChooser(candidates, evidence, sep, self.fit)
 
     def convert(self, columns: Columns, formats: Mapping[str, Format], evidence: Evidence) -> Columns:
         """The good rows, typed. `evidence` learns of the others, each once."""
@@ -128,7 +128,7 @@ def _differs_key(column: str, first: Format, second: Format) -> Key:
     return ("differs", column, *sorted([str(first), str(second)]))
 
 
-class FormatChooser:
+class _FormatChooser:
     """Chooses the format of each column of numbers or times, from its values, the other columns and the fit.
 
     Args:
