@@ -78,7 +78,7 @@ def text_blocks(piece: Piece, encoding: str, file: str) -> Iterator[str]:
         yield _with_line_feeds(waiting).removesuffix("\n") + "\n"
 
 
-class Head(NamedTuple):
+class _Head(NamedTuple):
     """The start of a file."""
 
     text: str  # With line feeds for line ends.
@@ -86,7 +86,7 @@ class Head(NamedTuple):
     is_whole: bool  # Whether it is the whole file.
 
 
-def read_head(path: Location, encoding: str | None) -> Head:
+def read_head(path: Location, encoding: str | None) -> _Head:
     with contextlib.closing(_read_chunks(path, HEAD_BYTES)) as chunks:
         start = next(chunks, b"")
     is_whole = len(start) < HEAD_BYTES
@@ -97,7 +97,7 @@ def read_head(path: Location, encoding: str | None) -> Head:
             f"{path} has zero bytes, so it is not text in {decoder.encoding}. For UTF-16 with no byte order mark, set "
             "encoding='utf-16-le'. Otherwise remove them, save the file as CSV in UTF-8, or set format=."
         )
-    return Head(_with_line_feeds(text), decoder.encoding, is_whole)
+    return _Head(_with_line_feeds(text), decoder.encoding, is_whole)
 
 
 class _Decoder:
