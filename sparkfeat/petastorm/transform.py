@@ -43,6 +43,7 @@ def make_transform_spec(fitted: FittedFeatures, *, keep: Iterable[str] = (), lab
     Example:
         >>> from pathlib import Path
         >>> import pyarrow as pa
+        >>> import pyarrow.parquet as pq
         >>> import sparkfeat as sf
         >>> from sparkfeat.petastorm import make_batch_reader, make_transform_spec
         >>> table = pa.table({"id": [10, 11, 12], "shop": ["a", "a", "b"]})
