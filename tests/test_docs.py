@@ -65,6 +65,13 @@ def test_the_table_of_formats_has_the_version_that_each_is_written_in():
     assert sorted(documented) == sorted(written)
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "development.md"])
+def test_the_files_that_contributors_are_sent_to_exist(name):
+    folders = [ROOT, ROOT / "sparkfeat", ROOT / "sparkfeat" / "workflow" / "training"]
+    for path in re.findall(r"`([\w/]+\.py)`", without_code(DOCS / name)):
+        assert any((folder / path).is_file() for folder in folders), path
+
+
 def test_the_reference_is_up_to_date():
     is_current = {page.name: page.read_text() for page in API_PAGES} == make_reference.render()
     assert is_current, "docs/api is stale. Run `make docs`."
