@@ -132,8 +132,10 @@ def find_format(root: Location) -> str:
     for start, name in _BY_START.items():
         if head.startswith(start) and b"\0" in head:
             return name
-    text = head.lstrip(b"\xef\xbb\xbf \t\r\n")  # Without a byte order mark and white space.
-    return "json" if text.startswith((b"{", b"[")) else "csv"
+    import webencodings  # A server that only encodes may lack it.
+
+    text, _ = webencodings.decode(head, "latin1")  # It heeds a byte order mark.
+    return "json" if text.lstrip().startswith(("{", "[")) else "csv"
 
 
 def _open_files(

@@ -180,3 +180,9 @@ def test_every_row_is_as_likely_to_be_sampled():
 def test_a_sample_of_wide_rows_stays_within_its_bytes():
     batches = pa.table({"n": np.arange(1000)}).to_batches(100)
     assert sum(batch.num_rows for batch in random_rows(batches, 500, seed=0, most_bytes=80)) == 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_with_no_suffix_is_told_from_csv(encoding, predictor, tmp_path):
+    (path := tmp_path / "rows").write_text("\n" + pd.DataFrame(ROWS).to_json(orient="records"), encoding)
+    assert predictor.fitted.encode(path)["x_cat"].tolist() == X_CAT
