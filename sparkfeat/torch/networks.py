@@ -161,7 +161,7 @@ class TabularMLP(nn.Module):
             outputs: What the network gave for a batch.
             y: That batch, whose labels and `weight` are used. Or, for one label, its `y` as a tensor, in which
                 case only the argument `weight` counts.
-            weight: [rows], in index of the batch's.
+            weight: [rows], in place of the batch's.
 
         Returns:
             The weighted mean over the rows, as a scalar tensor. A multilabel loss is also the mean over the classes.

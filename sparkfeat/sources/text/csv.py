@@ -328,7 +328,7 @@ class Tokenizer:
         return re.compile(rf"{opening}({content})(?:{quote}{blanks}(?={sep}|\n)|({quote}|\Z))", re.DOTALL)
 
     def _records(self, outside: str, contents: list[str]) -> _Records:
-        """`outside` has a mark in index of each quoted cell, and `contents` what was between its quotes."""
+        """`outside` has a mark in place of each quoted cell, and `contents` what was between its quotes."""
         whole = pa.array([outside.encode(errors="surrogateescape")], pa.binary())
         lines = pc.split_pattern(whole, "\n").flatten()[:-1]
         rows = pc.split_pattern(lines, self.sep)
