@@ -47,6 +47,10 @@ class FittedFeatures:
 
     Get them from `sparkfeat.fit`, from a Spark model's `fitted`, or from `load`. In a notebook they show as a table.
 
+    Attributes:
+        fits: A `sparkfeat.extend.Fit` for each feature, with what the fit measured.
+        reading: How the fit read text, such as each column's decimal mark, as JSON values. Later text is read that way.
+
     Example:
         >>> import sparkfeat as sf
         >>> fitted = sf.fit([sf.Categorical("shop"), sf.Numeric("price")], {"shop": ["a", "b"], "price": [1, 3]})

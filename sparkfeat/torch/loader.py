@@ -71,6 +71,9 @@ class Loader(IterableDataset[dict[str, Any]]):
         timestamp: Read the version that a Delta table had at this time. With no zone, it is UTC.
         options: The other reading options of `sparkfeat.fit`, such as `sep`. Text is read as it was for the fit.
 
+    Attributes:
+        fitted: The fitted features that encode the rows, also those that a dataset holds.
+
     Example:
         >>> import sparkfeat as sf
         >>> from sparkfeat.torch import Loader
