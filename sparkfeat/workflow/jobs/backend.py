@@ -1,16 +1,31 @@
-"""What the job steps need from Spark or from the local engine."""
+"""The work of the job steps that needs a pass over a table, and how it is done without Spark."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparkfeat.columns.arrays import rechunk
+from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitting.local import LocalEngine, on_threads
 from sparkfeat.fitting.plan import Engine
-from sparkfeat.sources.files import Features
+from sparkfeat.loader.dataset import Part, commit_dataset, open_dataset, require_free_names, shuffled_here, write_parts
+from sparkfeat.sources.base import Batches, Source
+from sparkfeat.sources.delta import open_parquet_or_delta
+from sparkfeat.sources.files import Features, text_partitions, thread_count
+from sparkfeat.sources.open import local_format, open_source
+from sparkfeat.sources.parquet import UniformTable
 from sparkfeat.storage.digests import file_digests
+from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.tables import Table
+
+_PART_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +44,7 @@ def probability_column(fitted: FittedFeatures) -> str | None:
 
 
 class Backend(ABC):
-    """The work of the steps that needs a pass over a table. `local.py` and `spark.py` each have one."""
+    """`LocalBackend` is below, and `SparkBackend` is in `spark.py`."""
 
     def file_digests(self, files: Sequence[Location]) -> list[str]:
         return file_digests(files)
@@ -43,9 +58,81 @@ class Backend(ABC):
         """For passes over these columns of the table."""
 
     @abstractmethod
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
         """Encodes the table, and replaces the dataset at `target`. With `shuffle`, the rows are in a random order."""
 
     @abstractmethod
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         """Writes every row and column with the model's predictions into a new folder. Returns the number of rows."""
+
+
+class LocalBackend(Backend):
+    """It works in this process, and needs neither Spark nor Java."""
+
+    def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
+        return LocalEngine(_open(table, features, columns))
+
+    def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
+        _open(table, fitted, None)  # It says what is wrong with the path.
+        raise SparkfeatError(f"There are no files at {table}. Check the path, or use `engine: spark`.")
+
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
+        encode_table(_open(table, fitted, fitted._input_columns), fitted, target, shuffle, origin)
+
+    def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
+        from sparkfeat.torch import Predictor
+        from sparkfeat.torch.predictor import score_columns
+
+        predictor, fitted = Predictor.load(model.run, model.network), model.fitted
+        added = list(filter(None, ["prediction", probability_column(fitted)]))
+        rows = 0
+        for number, part in enumerate(rechunk(_every_column(table, fitted), _PART_BYTES)):
+            taken = [name for name in part.column_names if name.lower() in added]
+            if taken:
+                raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
+            for name, values in zip(added, score_columns(predictor, part, len(added) > 1), strict=True):
+                part = part.append_column(name, values)
+            pq.write_table(part, sink := pa.BufferOutputStream())
+            write_whole(folder / f"part-{number:05d}.snappy.parquet", sink.getvalue().to_pybytes())
+            rows += part.num_rows
+        if not rows:
+            raise SparkfeatError(f"{table} has no rows to score. Check the path.")
+        return rows
+
+
+def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None) -> None:
+    """Replaces the dataset at `target`."""
+    write = open_dataset(target, overwrite=True)
+    require_free_names(fitted.layout, {})
+    chosen = fitted._for_columns(source.columns)
+    chosen._check(source.column_types(chosen._input_columns))
+
+    def encode(batches: Batches) -> list[Part]:
+        chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
+        encoded = (chosen._encode_rows(chunk, fitted._monitor) for chunk in chunks)
+        return list(write_parts(write.pending, chosen.layout, encoded))
+
+    with write:
+        by_thread = on_threads(encode, source.parts(chosen._input_columns, thread_count()))
+        parts = list(itertools.chain.from_iterable(by_thread))
+        if shuffle:
+            parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
+        commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
+
+
+def _open(table: Table, features: Features, columns: Sequence[str] | None) -> Source:
+    if not table.is_path:
+        raise SparkfeatError(f"The table {table} is in a catalog or a database, which needs `engine: spark`.")
+    return open_source(table.path, features, columns, table.options)
+
+
+def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
+    """As `read_input` gives them."""
+    format_ = local_format(table.path, table.options) if table.is_path else None
+    if format_ == "parquet" or table.plain_format == "delta":
+        stored = open_parquet_or_delta(table.path, None, fitted._input_columns)
+        texts = text_partitions(table.path, stored.partitioned_files, fitted)
+        uniform = UniformTable(stored, texts, fitted._input_columns)
+        return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
+    source = _open(table, fitted, None)
+    return source.batches(source.columns)

@@ -37,7 +37,6 @@ from sparkfeat.storage.paths import Location, spark_pattern, spark_url
 from sparkfeat.workflow.config import as_moment
 from sparkfeat.workflow.config_schema import HistoryStage, RollingStage, Stage
 from sparkfeat.workflow.jobs.backend import Backend, Model, probability_column
-from sparkfeat.workflow.jobs.origins import origin_of
 from sparkfeat.workflow.tables import Period, Table
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -62,8 +61,7 @@ class SparkBackend(Backend):
         stored = open_parquet_or_delta(table.path, columns)
         return ParquetEngine(self._spark, stored, text_partitions(table.path, stored.partitioned_files, features))
 
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool) -> None:
-        origin = origin_of(table, fitted, self)
+    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
         data = table.path if table.plain_format else read_derived(self._spark, table, fitted)
         write_encoded(
             fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot

@@ -26,9 +26,8 @@ from sparkfeat.storage.files import Format, write_whole
 from sparkfeat.storage.listing import match_files, would_read
 from sparkfeat.storage.paths import Location, overlap
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.jobs.backend import Backend, Model
-from sparkfeat.workflow.jobs.local import LocalBackend
-from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin
+from sparkfeat.workflow.jobs.backend import Backend, LocalBackend, Model
+from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin, origin_of
 from sparkfeat.workflow.tables import Table, comparable
 
 logger = logging.getLogger("sparkfeat")
@@ -61,8 +60,9 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
     config = config.pinned()
     with _backend(config) as backend:
         for split in config.data if splits is None else splits:
-            logger.info("Encoding %s into %s", config.data[split], config.prepared(split))
-            backend.write_dataset(config.data[split], fitted, config.prepared(split), config.shuffles(split))
+            table, target = config.data[split], config.prepared(split)
+            logger.info("Encoding %s into %s", table, target)
+            backend.write_dataset(table, fitted, target, config.shuffles(split), origin_of(table, fitted, backend))
 
 
 def refresh_prepared(config: Config, is_cut_short: bool) -> None:

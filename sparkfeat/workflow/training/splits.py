@@ -31,7 +31,7 @@ from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config_schema import Training
-from sparkfeat.workflow.jobs.local import encode_table
+from sparkfeat.workflow.jobs.backend import encode_table
 from sparkfeat.workflow.training.ranks import Ranks
 
 logger = logging.getLogger("sparkfeat")
