@@ -14,7 +14,7 @@ from sparkfeat.workflow.jobs.origins import is_origin
 from sparkfeat.workflow.jobs.steps import prepare, refresh_prepared
 from sparkfeat.workflow.tables import Table
 from sparkfeat.workflow.training.checkpoint import Checkpoint
-from sparkfeat.workflow.training.setup import run_training
+from sparkfeat.workflow.training.train import run_training
 
 
 def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
