@@ -2,7 +2,8 @@
 
 Every rank runs the same loop on its own rows, and the leader alone writes. An epoch is scored with the moving average
 of the weights, and the best such weights are the model. A checkpoint is written every `checkpoint_steps` steps and
-after each epoch.
+after each epoch. After `Run` come the things that change the weights in a step: the optimisers, that average, and the
+decay of the tables.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
@@ -24,19 +25,12 @@ from sparkfeat.fitted.runs import model_digest
 from sparkfeat.loader.plan import NEW_EPOCH_HINT
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.paths import Location
-from sparkfeat.torch import Loader, probe, save_run
+from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam, probe, save_run
 from sparkfeat.torch.unseen import Guard, all_guards, guard_of, restore_guards, set_guard
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
 from sparkfeat.workflow.training.evaluation import Objective, evaluate
 from sparkfeat.workflow.training.networks import Start
-from sparkfeat.workflow.training.optimisers import (
-    TableDecay,
-    WeightAverage,
-    build_optimisers,
-    dense_weights,
-    sparse_weights,
-)
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import show_scores, write_results
 from sparkfeat.workflow.training.splits import PetastormFeed
@@ -46,6 +40,7 @@ if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
 
 _RESCORING_TOLERANCE = 0.02  # Another device may round to TF32.
+_DECAYS_IN_AN_EPOCH = 100  # At most, because a step must not touch all of a large table.
 
 
 @dataclass(kw_only=True)
@@ -70,13 +65,13 @@ class Run:
         ranks, start = self.ranks, self.start
         self.network = start.network
         self.objective = Objective(self.network, self.fitted.layout, self.calls_own_loss)
-        self.optimisers = build_optimisers(self.network, self.options)
+        self.optimisers = _build_optimisers(self.network, self.options)
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
             self.forward = nn.parallel.DistributedDataParallel(
-                self.network, process_group=ranks.gradient_group(bool(sparse_weights(self.network)))
+                self.network, process_group=ranks.gradient_group(bool(_sparse_weights(self.network)))
             )
-        self.average = WeightAverage(dense_weights(self.network), self.options.averaging)
+        self.average = WeightAverage(_dense_weights(self.network), self.options.averaging)
         self.table_decay = TableDecay(self.network, self.options.table_decay, start.has_trained_tables)
         is_warm = start.has_trained_tables and start.knows_other_rows
         self.blank_rows = BlankRows(self.network, is_warm) if self.options.id_masking else None
@@ -310,3 +305,88 @@ class Run:
                 "loss_probe": probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None,
             }
             self.checkpoint.write(state, self.ranks.world_size)
+
+
+def _sparse_weights(network: nn.Module) -> list[Tensor]:
+    tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    return list(dict.fromkeys(table.weight for table in tables if table.sparse))
+
+
+def _dense_weights(network: nn.Module) -> list[Tensor]:
+    sparse_ids = set(map(id, _sparse_weights(network)))
+    return [weight for weight in network.parameters() if id(weight) not in sparse_ids]
+
+
+def _build_optimisers(network: nn.Module, options: Training) -> list[torch.optim.Optimizer]:
+    optimisers: list[torch.optim.Optimizer] = []
+    if dense := _dense_weights(network):
+        optimisers.append(torch.optim.AdamW(dense, options.learning_rate, weight_decay=options.weight_decay))
+    if sparse := _sparse_weights(network):
+        optimisers.append(SparseAdam(sparse, options.learning_rate))
+    return optimisers
+
+
+class WeightAverage:
+    """A moving average of a network's weights, which generalises better than the weights of any one step.
+
+    Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random.
+    """
+
+    def __init__(self, weights: list[Tensor], decay: float) -> None:
+        self._weights = weights if decay else []
+        self._decay = decay
+        self._averages = [weight.detach().clone() for weight in self._weights]
+        self._steps = 0
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self._steps += 1
+        decay = min(self._decay, self._steps / (self._steps + 9))
+        for average, weight in zip(self._averages, self._weights, strict=True):
+            average.lerp_(weight, 1 - decay)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """The network has the averages for the length of the block."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"steps": self._steps, "averages": self._averages} if self._decay else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self._steps = state["steps"]
+            for average, stored in zip(self._averages, state["averages"], strict=True):
+                average.copy_(stored)
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for average, weight in zip(self._averages, self._weights, strict=True):
+            learnt = weight.clone()
+            weight.copy_(average)
+            average.copy_(learnt)
+
+
+class TableDecay:
+    """Multiplies the embedding tables by exp(-rate) in an epoch, so that a rare id cannot learn its few rows by heart.
+
+    Tables that start out trained keep that start. Only what they learn on top of it shrinks.
+    """
+
+    def __init__(self, network: nn.Module, rate: float, starts_trained: bool) -> None:
+        embeddings = [module for module in network.modules() if isinstance(module, FeatureEmbedding) and rate]
+        self._tables = list(dict.fromkeys(table for embed in embeddings for table in embed.tables.parameters()))
+        self._starts = [table.detach().clone() if starts_trained else table.new_zeros(()) for table in self._tables]
+        self._rate = rate
+
+    @torch.no_grad()
+    def apply(self, step: int, steps_in_epoch: int) -> None:
+        interval = math.ceil(steps_in_epoch / _DECAYS_IN_AN_EPOCH)
+        if step % interval == 0:
+            share = -math.expm1(-self._rate * interval / steps_in_epoch)
+            for table, start in zip(self._tables, self._starts, strict=True):
+                table.lerp_(start, share)

@@ -18,7 +18,7 @@ from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, Tabula
 from sparkfeat.workflow import Scorer, train
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.training import loop
-from sparkfeat.workflow.training.optimisers import WeightAverage
+from sparkfeat.workflow.training.loop import WeightAverage
 from tests.helpers import run_python, torchrun
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
