@@ -75,6 +75,8 @@ class Feature(ABC):
     kind: ClassVar[str]  # The name under which the class is stored.
     _fit_only: ClassVar[tuple[str, ...]] = ()  # Options that `encode` never reads.
     _reads_arrays: ClassVar[bool] = False  # Whether it has statistics for each position of an array.
+    _has_steps: ClassVar[bool] = False  # Whether a row gives a list, which may be empty.
+    _hashed_as: ClassVar[str | None] = None  # "key" or "number", if its values count towards a row's fold.
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -143,14 +145,9 @@ class Feature(ABC):
         return len(self.columns) == 1
 
     @property
-    def _has_steps(self) -> bool:
-        """Whether a row gives a list, which may be empty."""
-        return False
-
-    @property
     def _fold_readings(self) -> dict[str, str]:
         """How each of its columns can go into the hash that gives a row its fold: see `features.folds`."""
-        return {}
+        return dict.fromkeys(self._watched_columns, self._hashed_as) if self._hashed_as else {}
 
     @property
     def _learns_from(self) -> tuple[str, ...]:

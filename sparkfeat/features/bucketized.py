@@ -53,14 +53,11 @@ class Bucketized(ColumnFeature):
 
     kind = "bucketized"
     _fit_only = ("bins",)
+    _hashed_as = "number"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._validate("bins", _bins_option)
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return {self.column: "number"}
 
     def check(self, *types: str) -> None:
         require_number_type(self.column, *types)

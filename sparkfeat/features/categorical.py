@@ -65,6 +65,7 @@ class Categorical(ColumnFeature):
 
     kind = "categorical"
     _fit_only = ("min_count", "max_size", "values")
+    _hashed_as = "key"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,10 +86,6 @@ class Categorical(ColumnFeature):
     @property
     def _given_values(self) -> Sequence[Any] | None:
         return self.values
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return {self.column: "key"}
 
     def check(self, *types: str) -> None:
         require_key_type(self.column, *types)

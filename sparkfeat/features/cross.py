@@ -52,6 +52,7 @@ class Cross(Feature):
     buckets: int
 
     kind = "cross"
+    _hashed_as = "key"
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, list | tuple) or len(self.columns) < 2:
@@ -59,10 +60,6 @@ class Cross(Feature):
         object.__setattr__(self, "columns", tuple(map(column_name, self.columns)))
         super().__post_init__()
         self._validate("buckets", whole_number, 1, MAX_BUCKETS)
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return dict.fromkeys(self.columns, "key")
 
     def check(self, *types: str) -> None:
         for column, type_ in zip(self.columns, types, strict=True):

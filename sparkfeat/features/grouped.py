@@ -44,6 +44,8 @@ class GroupedFeature(Feature):
     """A group is the rows that have the same values in `_key_columns`. A null is a value like any other."""
 
     _fit_only: ClassVar[tuple[str, ...]] = ("min_count", "max_size")
+    _hashed_as = "key"
+    _is_step = False
 
     if TYPE_CHECKING:  # A kind declares them as fields.
 
@@ -77,16 +79,8 @@ class GroupedFeature(Feature):
         """The names of the outputs, and `Fit.table`."""
 
     @property
-    def _is_step(self) -> bool:
-        return False
-
-    @property
     def _watched_columns(self) -> tuple[str, ...]:
         return self._key_columns
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return dict.fromkeys(self._key_columns, "key")
 
     def _for_drift(self, fit: Fit) -> Feature:
         return _Groups(self._key_columns, self.request(), name=self.name)

@@ -94,6 +94,7 @@ class Label(ColumnFeature):
 
     kind = "label"
     _fit_only = ("classes",)
+    _is_label = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,10 +111,6 @@ class Label(ColumnFeature):
         if self.classes is not None:
             self._validate("classes", _classes_option, self.column)
             self._check_listed_classes(len(self.classes))
-
-    @property
-    def _is_label(self) -> bool:
-        return True
 
     @property
     def _is_step(self) -> bool:

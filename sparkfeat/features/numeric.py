@@ -66,6 +66,7 @@ class Numeric(ColumnFeature):
     kind = "numeric"
     _fit_only = ("scale", "fill")
     _reads_arrays = True
+    _hashed_as = "number"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,10 +80,6 @@ class Numeric(ColumnFeature):
     @property
     def _measured_after(self) -> str:
         return " and ".join(option for option in ("clip", "log") if getattr(self, option))
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return {self.column: "number"}
 
     def check(self, *types: str) -> None:
         (name,) = types

@@ -53,6 +53,7 @@ class Sequence(Feature):
     width: int | None = None
 
     kind = "sequence"
+    _has_steps = True
 
     def __post_init__(self) -> None:
         inner = self.element
@@ -83,10 +84,6 @@ class Sequence(Feature):
     @property
     def _is_label(self) -> bool:
         return self.element._is_label
-
-    @property
-    def _has_steps(self) -> bool:
-        return True
 
     @property
     def _given_values(self) -> abc.Sequence[Any] | None:

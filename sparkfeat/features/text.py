@@ -60,6 +60,9 @@ class Text(ColumnFeature):
 
     kind = "text"
     _fit_only = ("min_count", "max_size")
+    _hashed_as = "key"
+    _is_step = False
+    _has_steps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,18 +72,6 @@ class Text(ColumnFeature):
         object.__setattr__(self, "max_length", self._sequence.max_length)
         for option in ("min_count", "max_size", "oov_buckets"):
             object.__setattr__(self, option, getattr(self._sequence.element, option))
-
-    @property
-    def _is_step(self) -> bool:
-        return False
-
-    @property
-    def _has_steps(self) -> bool:
-        return True
-
-    @property
-    def _fold_readings(self) -> dict[str, str]:
-        return {self.column: "key"}
 
     def check(self, *types: str) -> None:
         require_key_type(self.column, types[0])

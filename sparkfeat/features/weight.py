@@ -32,14 +32,8 @@ class Weight(ColumnFeature):
     """
 
     kind = "weight"
-
-    @property
-    def _is_input(self) -> bool:
-        return False
-
-    @property
-    def _is_step(self) -> bool:
-        return False
+    _is_step = False
+    _is_input = False
 
     def check(self, *types: str) -> None:
         require_number_type(self.column, types[0])
