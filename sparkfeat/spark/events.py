@@ -20,7 +20,7 @@ from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS, Latest, Rolling
 from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with_kernel
-from sparkfeat.spark.persistence import Stored, getter, param, setter
+from sparkfeat.spark.persistence import Stored, accessors, param
 
 _MAX_LENGTH = 1_000_000
 
@@ -63,16 +63,11 @@ class _PointInTime(Transformer, Stored):
     knownAtCol = param("knownAtCol", "when each event became known", _optional("knownAtCol", some_text))
     delay = param("delay", "how long before its time a row stops looking", _optional("delay", microseconds))
     timeUnit = param("timeUnit", "what times that are numbers count", _optional("timeUnit", one_of, PER_SECOND))
-    getKeyCols = getter("keyCols")
-    setKeyCols = setter("keyCols")
-    getTimeCol = getter("timeCol")
-    setTimeCol = setter("timeCol")
-    getKnownAtCol = getter("knownAtCol")
-    setKnownAtCol = setter("knownAtCol")
-    getDelay = getter("delay")
-    setDelay = setter("delay")
-    getTimeUnit = getter("timeUnit")
-    setTimeUnit = setter("timeUnit")
+    getKeyCols, setKeyCols = accessors("keyCols")
+    getTimeCol, setTimeCol = accessors("timeCol")
+    getKnownAtCol, setKnownAtCol = accessors("knownAtCol")
+    getDelay, setDelay = accessors("delay")
+    getTimeUnit, setTimeUnit = accessors("timeUnit")
 
     def __init__(self) -> None:
         super().__init__()
@@ -162,12 +157,9 @@ class History(_PointInTime):
     inputCol = param("inputCol", "the values to list", lambda name: some_text("inputCol", name))
     outputCol = param("outputCol", "the column of lists", lambda name: some_text("outputCol", name))
     maxLength = param("maxLength", "the most values in a list", lambda n: whole_number("maxLength", n, 1, _MAX_LENGTH))
-    getInputCol = getter("inputCol")
-    setInputCol = setter("inputCol")
-    getOutputCol = getter("outputCol")
-    setOutputCol = setter("outputCol")
-    getMaxLength = getter("maxLength")
-    setMaxLength = setter("maxLength")
+    getInputCol, setInputCol = accessors("inputCol")
+    getOutputCol, setOutputCol = accessors("outputCol")
+    getMaxLength, setMaxLength = accessors("maxLength")
 
     def __init__(
         self,
@@ -235,12 +227,9 @@ class RollingAggregator(_PointInTime):
     inputCols = param("inputCols", "the columns to aggregate", _list_of("inputCols"))
     functions = param("functions", "such as 'mean'", _list_of("functions", partial(one_of, choices=FUNCTIONS)))
     windows = param("windows", "such as '10m'", _list_of("windows", _window_length))
-    getInputCols = getter("inputCols")
-    setInputCols = setter("inputCols")
-    getFunctions = getter("functions")
-    setFunctions = setter("functions")
-    getWindows = getter("windows")
-    setWindows = setter("windows")
+    getInputCols, setInputCols = accessors("inputCols")
+    getFunctions, setFunctions = accessors("functions")
+    getWindows, setWindows = accessors("windows")
 
     def __init__(
         self,

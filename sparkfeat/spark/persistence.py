@@ -150,6 +150,10 @@ def setter(name: str) -> Callable[[Any, Any], Any]:
     return set_
 
 
+def accessors(name: str) -> tuple[Callable[[Params], Any], Callable[[Any, Any], Any]]:
+    return getter(name), setter(name)
+
+
 class _ParamsWriter(DefaultParamsWriter):
     """Writes a stage's Params as Spark does, but takes any path and works on Spark Connect too."""
 

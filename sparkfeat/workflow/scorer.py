@@ -20,7 +20,7 @@ from sparkfeat.features.base import register
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.spark.misreadings import refuse_misreadings
-from sparkfeat.spark.persistence import Stored, folder_param, getter, param, setter
+from sparkfeat.spark.persistence import Stored, accessors, folder_param, param
 from sparkfeat.spark.schema import column_types, readable_names
 from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
 from sparkfeat.spark.transform import require_new_columns, with_column
@@ -65,12 +65,9 @@ class Scorer(Transformer, Stored):
     runFolder = folder_param("runFolder", "the folder of a trained run")
     outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
     probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
-    getRunFolder = getter("runFolder")
-    setRunFolder = setter("runFolder")
-    getOutputCol = getter("outputCol")
-    setOutputCol = setter("outputCol")
-    getProbabilityCol = getter("probabilityCol")
-    setProbabilityCol = setter("probabilityCol")
+    getRunFolder, setRunFolder = accessors("runFolder")
+    getOutputCol, setOutputCol = accessors("outputCol")
+    getProbabilityCol, setProbabilityCol = accessors("probabilityCol")
 
     def __init__(
         self,
