@@ -12,7 +12,7 @@ import pytest
 from sparkfeat.columns.arrays import roots_of
 from sparkfeat.drift.measure import compare_features
 from sparkfeat.fitting.fit import fit_features, update_features
-from sparkfeat.fitting.local import LocalEngine
+from sparkfeat.local import LocalEngine
 from sparkfeat.sources.memory import ArrowSource
 
 ROOT = Path(__file__).parent.parent

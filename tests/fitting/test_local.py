@@ -12,7 +12,7 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 import sparkfeat as sf
-from sparkfeat.fitting import local
+from sparkfeat import local
 from sparkfeat.tfrecord import write_table
 from sparkfeat.torch import Loader
 from tests.helpers import assert_same_batch, joined, run_python, write_parquet

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from sparkfeat.columns.arrays import rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitting.local import LocalEngine, on_threads
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.loader.dataset import Part, commit_dataset, open_dataset, require_free_names, shuffled_here, write_parts
+from sparkfeat.local import LocalEngine, on_threads
 from sparkfeat.sources.base import Batches, Source
 from sparkfeat.sources.delta import open_parquet_or_delta
 from sparkfeat.sources.files import Features, text_partitions, thread_count
