@@ -225,7 +225,7 @@ def narrow_state(state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part
 def widen_state(
     state: dict[str, Tensor], prefix: str, parts: Mapping[str, Part], wholes: Mapping[str, Tensor], errors: list[str]
 ) -> None:
-    """Writes each part in `state` into its tensor of `wholes`, and puts that tensor in its column."""
+    """Writes each part in `state` into its tensor of `wholes`, and puts that tensor in its place."""
     for key, part in parts.items():
         if prefix + key not in state:
             continue
