@@ -129,9 +129,9 @@ def finite_number(what: str, value: Any) -> float:
     return float(value)
 
 
-def number_below(what: str, value: Any, limit: float = 1) -> float:
-    if not 0 <= finite_number(what, value) < limit:
-        raise SparkfeatError(f"{what} must be at least 0 and below {limit}, but is {value!r}.")
+def fraction(what: str, value: Any) -> float:
+    if not 0 <= finite_number(what, value) < 1:
+        raise SparkfeatError(f"{what} must be at least 0 and below 1, but is {value!r}.")
     return float(value)
 
 

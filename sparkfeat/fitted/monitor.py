@@ -101,7 +101,6 @@ class SkewMonitor:
 
     def __init__(self, fits: Sequence[Fit]) -> None:
         self.report: _Reporter = _warn
-        self._reported: set[str] = set()
         inputs = {fit.feature.name: fit for fit in fits if fit.feature._is_input}
         keyed = {name: fit for name, fit in inputs.items() if _has_known_keys(fit)}
         self._nulls = {name: _share_of_rows(fit, fit.statistics.nulls) for name, fit in inputs.items()}
@@ -160,13 +159,6 @@ class SkewMonitor:
         if unknown:
             unknown.count(is_unknown, 1)
         return True
-
-    def report_once(self, topic: str, message: str) -> None:
-        with _REPORT_LOCK:
-            is_new = topic not in self._reported
-            self._reported.add(topic)
-        if is_new:
-            self.report(topic, message)
 
     def _alarm(self, share: _Share, topic: str, message: str) -> None:
         """Python shows a warning only once for each text, so a later alarm has its number in it."""

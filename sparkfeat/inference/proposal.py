@@ -24,8 +24,6 @@ from sparkfeat.inference.labels import SampledLabel, Suspicion, choose_label, is
 from sparkfeat.inference.sample import Sample, sample_table
 from sparkfeat.markup import printable
 
-_THE_DATA = "the data"
-
 
 def infer_features(data: Any, *, label: str | int | None = None, **options: Any) -> "InferredFeatures":
     """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.

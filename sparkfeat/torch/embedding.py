@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.errors import SparkfeatError, number_below, one_of, suggest, true_or_false, warn, whole_number
+from sparkfeat.errors import SparkfeatError, fraction, one_of, suggest, true_or_false, warn, whole_number
 from sparkfeat.features.outputs import Numbers
 from sparkfeat.fitted.embeddings import (
     Dim,
@@ -110,7 +110,7 @@ class FeatureEmbedding(nn.Module):
         layout = require_fitted(fitted).layout
         pooling = pooling_by_name(pooling, layout.input_sequences)
         self.register_buffer("fingerprint", _as_buffer(fitted.fingerprint))
-        dropout = number_below("id_dropout", id_dropout)
+        dropout = fraction("id_dropout", id_dropout)
         is_separate = true_or_false("separate_tables", separate_tables)
         self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), dropout, is_separate)
 

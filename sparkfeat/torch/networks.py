@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkfeat.errors import SparkfeatError, listed, number_below, whole_number
+from sparkfeat.errors import SparkfeatError, fraction, listed, whole_number
 from sparkfeat.features.outputs import Target
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, HIDDEN, MEMBERS, require_memory
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
@@ -71,7 +71,7 @@ class TabularMLP(nn.Module):
                 )
         if not isinstance(hidden, list | tuple):
             raise SparkfeatError(f"hidden must be a list of widths, but is {hidden!r}.")
-        dropout = number_below("dropout", dropout)
+        dropout = fraction("dropout", dropout)
         self._targets = layout.targets
         self._label_keys = layout.label_keys
         self._is_weighted = layout.weights is not None
