@@ -29,6 +29,8 @@ from sparkfeat.storage.listing import (
     altered_by_spark,
     are_plain_integers,
     folders_between,
+    inferred_type,
+    lost_as_numbers,
     match_files,
     partition_values,
     typed_partition,
@@ -66,9 +68,7 @@ class ParquetSource(GroupedSource):
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         self.table.require(columns)
-        partitions = self.table.files[0].partitions
-        stored = self.table.spark_types([name for name in columns if name not in partitions], ())
-        return {name: stored.get(name) or self._partition_types[name] for name in columns}
+        return {name: self._column_type(name) for name in columns}
 
     def require_encodable(self, fitted: FittedFeatures) -> None:
         """Each file is checked alone, since the encoder does not need them to agree on a type."""
@@ -119,13 +119,19 @@ class ParquetSource(GroupedSource):
     def earlier_digest(self) -> str:
         return self.table.digest
 
+    def _column_type(self, column: str) -> str:
+        if column in self.table.files[0].partitions:
+            return self._partition_types[column]
+        return type_name(self.table.merged_type(column))
+
     def _partition_type(self, column: str, features: Features, keeps_text: bool) -> str:
         if isinstance(features, FittedFeatures) and column in features._source_types:
             return features._source_types[column]
-        if column in fit_columns(declared(features)):
-            texts = text_partitions(self.root, self.table.partitioned_files, features) if keeps_text else ()
-            return self.table.spark_types([column], texts)[column]
-        return "int64" if are_plain_integers(self.table.partition_texts(column)) else "string"
+        texts = self.table.partition_texts(column)
+        if column not in fit_columns(declared(features)):
+            return "int64" if are_plain_integers(texts) else "string"
+        stays_text = keeps_text and column in text_partitions(self.root, self.table.partitioned_files, features)
+        return "string" if stays_text or lost_as_numbers(texts) else inferred_type(texts)
 
     def _types_to_read(self, columns: Sequence[str]) -> dict[str, str]:
         """The table looks only at those of partitions."""

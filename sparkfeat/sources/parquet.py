@@ -39,7 +39,6 @@ from sparkfeat.storage.listing import (
     are_java_numbers,
     folders_between,
     inferred_type,
-    lost_as_numbers,
     match_files,
     partition_values,
     typed_partition,
@@ -143,18 +142,6 @@ class ParquetTable:
 
     def partition_texts(self, column: str) -> set[str | None]:
         return {file.partitions[column] for file in self.files if column in file.partitions}
-
-    def spark_types(self, columns: Sequence[str], text_partitions: Collection[str]) -> dict[str, str]:
-        """The types that Spark gives the columns, but text for `text_partitions` and where Spark would lose values."""
-        types = {}
-        for column in columns:
-            if column in self.files[0].partitions:
-                texts = self.partition_texts(column)
-                is_text = column in text_partitions or lost_as_numbers(texts)
-                types[column] = "string" if is_text else inferred_type(texts)
-            else:
-                types[column] = type_name(self.merged_type(column))
-        return types
 
     def scan(self, number: int, types: Mapping[str, str], chunk_bytes: int) -> Iterator[pa.RecordBatch]:
         """Like `read`, with errors that name the file. Small groups get no dictionaries, so they can be joined."""

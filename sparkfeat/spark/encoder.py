@@ -16,6 +16,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.fit import fit_features, update_features
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.delta import DeltaTable
+from sparkfeat.sources.files import ParquetSource
 from sparkfeat.sources.parquet import ParquetTable
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.persistence import FittedModel, Stored, folder_param, param, setter
@@ -187,7 +188,7 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams):
             {'shop': 5}
         """
         table = ParquetTable(locate(path), fit_columns(self.getFeatures()))
-        return self._model(ParquetEngine(spark, table))
+        return self._model(ParquetEngine(spark, ParquetSource(table, self.getFeatures())))
 
     def fit_delta(
         self, spark: SparkSession, path: PathLike, *, version: int | None = None, timestamp: Time | None = None
@@ -211,7 +212,7 @@ class FeatureEncoder(Estimator[FeatureEncoderModel], _EncoderParams):
             {'shop': 5}
         """
         table = DeltaTable(require_delta(as_of(locate(path), version, timestamp)), fit_columns(self.getFeatures()))
-        return self._model(ParquetEngine(spark, table))
+        return self._model(ParquetEngine(spark, ParquetSource(table, self.getFeatures())))
 
     def _fit(self, dataset: DataFrame) -> FeatureEncoderModel:
         return self._model(DataFrameEngine(dataset))

@@ -1,6 +1,6 @@
 """The engines that run on Spark. A pass is three jobs, however many columns there are."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,8 @@ from sparkfeat.fitting.plan import (
     reduce_packets,
     scan_rows,
 )
-from sparkfeat.sources.parquet import ParquetTable
+from sparkfeat.sources.base import SCAN_BYTES
+from sparkfeat.sources.files import ParquetSource
 from sparkfeat.spark.misreadings import redrawing_function, refuse_misreadings
 from sparkfeat.spark.schema import column_types, readable_names, reading_of, require_dataframe
 from sparkfeat.spark.tasks import (
@@ -35,7 +36,6 @@ from sparkfeat.spark.tasks import (
 )
 
 _PACKETS = "partition int, content binary, error string"  # `PACKET_SCHEMA`, as Spark writes it.
-_READ_BYTES = 96 << 20
 
 
 class _SparkEngine(Engine):
@@ -90,36 +90,29 @@ class DataFrameEngine(_SparkEngine):
 
 
 class ParquetEngine(_SparkEngine):
-    """Spark only hands out the row groups, and pyarrow reads them on the executors.
+    """Spark only hands out the row groups, and pyarrow reads them on the executors."""
 
-    Args:
-        text_partitions: The partition columns to keep as text, whatever Spark would take them for.
-    """
-
-    def __init__(self, spark: SparkSession, table: ParquetTable, text_partitions: Collection[str] = ()) -> None:
+    def __init__(self, spark: SparkSession, source: ParquetSource) -> None:
         super().__init__(spark)
-        self._table = table
-        self.snapshot = table.snapshot
-        self._text_partitions = text_partitions
+        self._source = source
+        self.snapshot = source.snapshot
 
     @property
     def columns(self) -> list[str]:
-        return self._table.columns
+        return self._source.columns
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
-        self._table.require(columns)
-        return self._table.spark_types(columns, self._text_partitions)
+        return self._source.column_types(columns)
 
     def gather(self, plan: Plan) -> Gathered:
-        table = self._table
-        types = self.column_types(plan.columns)
+        source, columns = self._source, plan.columns  # The tasks can carry neither the session nor the whole plan.
 
         def read(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for group in numbers_in(numbers):
-                yield from table.scan(group, types, _READ_BYTES)
+                yield from source.scan(group, columns, SCAN_BYTES)
 
-        size = sum(sum(group.sizes.values()) for group in table.groups)
-        return _gather(plan, fewer_tasks(self._spark, len(table.groups), size), read)
+        size = sum(group.size for group in source.groups)
+        return _gather(plan, fewer_tasks(self._spark, len(source.groups), size), read)
 
 
 def _gather(plan: Plan, tasks: DataFrame, read: Reader) -> Gathered:

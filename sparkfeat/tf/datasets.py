@@ -39,6 +39,7 @@ def make_dataset(
     seed: int = 0,
     drop_last: bool = False,
     memory_mb: int = MEMORY_MB,
+    **options: Any,
 ) -> tf.data.Dataset:
     """Streams encoded batches from files as a `tf.data.Dataset`.
 
@@ -46,13 +47,14 @@ def make_dataset(
     for TensorFlow Federated use `make_client_data`.
 
     Args:
-        path: Raw Parquet or TFRecord files, or a folder that `write_dataset` wrote.
+        path: Raw rows, as in `sparkfeat.fit`, or a folder that `write_dataset` wrote.
         fitted: The fitted features that encode raw files. A written dataset holds its own.
         batch_size: The rows in a batch.
         shuffle: Whether to shuffle the rows, in a new order for each epoch.
         seed: The seed of the shuffle.
         drop_last: Whether to leave out a last batch that is short.
         memory_mb: The budget for rows in memory, in MiB.
+        options: The reading options of `sparkfeat.fit`.
 
     Returns:
         A dataset of `OrderedDict(x=OrderedDict(...), y=...)`, with `y` only if there is a label. `x` has an entry
@@ -72,7 +74,7 @@ def make_dataset(
         ...     print(batch["x"]["shop"].numpy().tolist(), batch["y"].numpy().tolist())
         [3, 3, 4] [0.0, 0.0, 1.0]
     """
-    source = open_rows(path, fitted, ())
+    source = open_rows(path, fitted, **options)
     batches = Batches(source, Options(batch_size, shuffle, seed, drop_last, memory_mb), threads=None)
     batches.warn_if_empty(world_size=1)
     epochs = itertools.count()

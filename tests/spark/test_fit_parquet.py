@@ -39,7 +39,7 @@ def test_partitions_and_types_are_those_that_spark_sees(spark, tmp_path):
 @pytest.mark.parametrize("read_bytes", [1 << 16, 1 << 26])
 @pytest.mark.slow
 def test_large_and_small_row_groups_and_a_second_pass(spark, read_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "_READ_BYTES", read_bytes)
+    monkeypatch.setattr(engine, "SCAN_BYTES", read_bytes)
     random = np.random.default_rng(0)
     for number, rows in enumerate([40_000, 7, 300]):
         numbers = np.where(

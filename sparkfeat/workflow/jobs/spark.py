@@ -23,7 +23,7 @@ from sparkfeat.features.specs import list_columns
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.delta import open_parquet_or_delta
-from sparkfeat.sources.files import Features, declared, text_partitions
+from sparkfeat.sources.files import Features, ParquetSource, declared
 from sparkfeat.spark import History, RollingAggregator
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
@@ -59,7 +59,7 @@ class SparkBackend(Backend):
         if table.plain_format not in ("parquet", "delta"):
             return DataFrameEngine(read_derived(self._spark, table, features))
         stored = open_parquet_or_delta(table.path, columns)
-        return ParquetEngine(self._spark, stored, text_partitions(table.path, stored.partitioned_files, features))
+        return ParquetEngine(self._spark, ParquetSource(stored, features, keeps_text=True))
 
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
         data = table.path if table.plain_format else read_derived(self._spark, table, fitted)

@@ -27,6 +27,7 @@ from sparkfeat.loader.raw import open_rows
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.sources.base import GroupedSource, Source
 from sparkfeat.sources.open import find_format, is_path, open_source
+from sparkfeat.sources.parsed import VALUE_OPTIONS
 from sparkfeat.storage.digests import json_digest
 from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.torch import Loader
@@ -106,7 +107,7 @@ def open_split(
 
 
 def is_raw_path(data: Any) -> bool:
-    """Whether reading options apply to it."""
+    """Whether the reading options about files apply to it."""
     return is_path(data) and not (locate(data) / MANIFEST).is_file()
 
 
@@ -121,7 +122,8 @@ def _readable(
         return prepared
     if is_path(data) and not is_raw_path(data):
         return locate(data)
-    source = open_source(data, fitted, fitted._input_columns, reading if is_path(data) else {})
+    options = {name: value for name, value in reading.items() if is_path(data) or name in VALUE_OPTIONS}
+    source = open_source(data, fitted, fitted._input_columns, options)
     is_in_memory = is_table(data) and not is_polars(data, "LazyFrame")
     if is_in_memory or isinstance(source, GroupedSource):
         return source

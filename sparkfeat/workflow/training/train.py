@@ -24,6 +24,7 @@ from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.sources.base import joined_columns
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.sources.open import READING_OPTIONS, is_path, refuse_options
+from sparkfeat.sources.parsed import VALUE_OPTIONS
 from sparkfeat.storage.delta_versions import at_version, delta_choice
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
@@ -83,7 +84,7 @@ def train(
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
             the same, except that your own network gets no `table_decay`. Also the reading options of `sparkfeat.fit`,
-            such as `sep`, `bad_rows` and `version`, which apply to each split that is the path of a raw table.
+            such as `sep`, `bad_rows` and `version`, for each split that `fit` would take them for.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
@@ -102,7 +103,7 @@ def train(
     data = {"train": train} | {name: table for name, table in held_out.items() if table is not None}
     training, reading = _divided(options)
     if not any(map(is_raw_path, data.values())):
-        refuse_options(reading, "is for files, but no split is the path of a raw table")
+        refuse_options(reading.keys() - set(VALUE_OPTIONS), "is for files, but no split is the path of a raw table")
     module, metrics = run_training(
         fitted,
         data,
@@ -163,7 +164,7 @@ def run_training(
     Args:
         data: A table or a path for `train`, and perhaps for `validation` and `test`.
         given: The training options that the user has set, checked.
-        reading: The reading options, for each split that is the path of a raw table.
+        reading: The reading options, for each raw split. A table in memory gets only those about values.
         is_job: A job reports through the log, holds rows out by default, and accepts a label that has one value.
         facts: They are added to the metrics.
 

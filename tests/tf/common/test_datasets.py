@@ -25,6 +25,13 @@ def test_nest_refuses_other_datasets(rows, message):
         nest(tf.data.Dataset.from_tensor_slices(rows), label="lable")
 
 
+def test_a_csv_is_read_with_the_options_of_fit(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("a!1\nb!2\n")
+    fitted = sf.fit([sf.Categorical("shop")], {"shop": ["a", "a", "b"]})
+    (batch,) = make_dataset(path, fitted, batch_size=2, sep="!", columns=["shop", "n"])
+    assert batch["x"]["shop"].numpy().tolist() == [3, 4]
+
+
 def test_each_feature_has_an_entry_with_a_whole_spec(table, raw):
     features = [
         sf.Numeric("вес", missing_flag=True),

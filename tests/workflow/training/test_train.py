@@ -83,6 +83,15 @@ def test_reading_options_apply_to_each_split_that_is_a_path(tmp_path):
     assert [metrics[f"{split}_rows"] for split in ("train", "validation", "test")] == [600, 200, 600]
 
 
+def test_options_about_values_apply_to_a_split_in_memory():
+    numeric = next(feature.column for feature in FITTED.features if isinstance(feature, sf.Numeric))
+    rows = TRAIN.astype({numeric: str})
+    rows.loc[rows.index[0], numeric] = "missing"
+    with pytest.raises(sf.SparkfeatError, match="'missing'"):
+        train(FITTED, rows, VALIDATION, output="refused", **QUICK)
+    assert train(FITTED, rows, VALIDATION, output="run", null_values=["missing"], **QUICK).metrics["train_rows"] == 600
+
+
 def test_version_chooses_the_rows_of_a_delta_table():
     for rows in (TRAIN, VALIDATION):
         write_deltalake("sales", pa.table(rows), mode="append")
