@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.types import is_list, is_list_view, is_vector, plain_type, type_name
+from sparkfeat.columns.types import is_list, is_list_view, is_period, is_vector, plain_type, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 
 _Type = TypeVar("_Type")
@@ -149,19 +149,6 @@ def is_polars(value: Any, class_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("polars"), class_name, ()))
 
 
-def is_from_pandas(data: Any, column: str) -> bool:
-    """Whether a column of text is that of pandas, or has the NaN with which pandas marks a missing text."""
-    if isinstance(data, list | tuple):
-        values = [row.get(column) for row in data]
-    elif isinstance(data, Mapping):
-        values = data.get(column, ())
-    else:
-        return is_pandas(data, "DataFrame")
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return False
-    return is_pandas(values, "Series") or any(map(_is_missing, values))
-
-
 def instants_without_zone(data: Any) -> list[str]:
     """The columns of an Arrow table that Spark wrote as `timestamp`. They are UTC, but pyarrow gives no zone."""
     if not isinstance(data, pa.Table | pa.RecordBatch) or _SPARK_SCHEMA not in (data.schema.metadata or {}):
@@ -226,11 +213,11 @@ def _from_objects(values: list[Any], column: str) -> pa.Array:
     if any(issubclass(t, datetime.timedelta | datetime.time) for t in types):
         return _from_durations_or_times(values, column)
     if any(issubclass(t, datetime.datetime) for t in types):
-        values = [None if _is_missing(value) else value for value in values]
+        values = [None if is_missing(value) else value for value in values]
         if len({_member_key(value) for value in values if value is not None}) > 1:
             return _as_union(values, column)
     if len(types) > 1:
-        values = [None if _is_missing(value) else value for value in values]
+        values = [None if is_missing(value) else value for value in values]
         types = set(map(type, values)) - {type(None)}
     if types and all(issubclass(t, list | tuple | np.ndarray) or hasattr(t, "toArray") for t in types):
         return _from_lists(values, column)
@@ -244,7 +231,7 @@ def _from_objects(values: list[Any], column: str) -> pa.Array:
 
 def _from_durations_or_times(values: list[Any], column: str) -> pa.Array:
     """pyarrow would take a number among them for microseconds, and drop the zone of a time of day."""
-    values = [None if _is_missing(value) else value for value in values]
+    values = [None if is_missing(value) else value for value in values]
     for value in values:
         if not isinstance(value, datetime.timedelta | datetime.time | None) or getattr(value, "tzinfo", None):
             raise SparkfeatError(
@@ -285,7 +272,7 @@ def _member_key(value: Any) -> tuple[type, bool]:
     return type(value), getattr(value, "tzinfo", None) is None
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return bool(value != value)
     return type(value).__name__ in ("NAType", "NaTType")
@@ -298,6 +285,8 @@ def _plain(values: pa.Array | pa.ChunkedArray, column: str) -> pa.Array:
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     type_ = values.type
     if isinstance(type_, pa.BaseExtensionType):
+        if is_period(type_):  # Its storage counts periods since 1970.
+            return pa.array(type_.to_pandas_dtype().__from_arrow__(values).to_timestamp())
         return _plain(values.storage, column)
     if pa.types.is_float16(type_):
         return pa.array(values.to_numpy(zero_copy_only=False).astype(np.float32), from_pandas=True)

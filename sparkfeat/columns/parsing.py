@@ -19,13 +19,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import as_mask
-from sparkfeat.columns.times import seconds_of_day
+from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.times import DAY, seconds_of_day
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, true_or_false
 
 Reading = Callable[[pa.Array], pa.Array]
 
 # In a column of numbers or times, in any case.
 MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "?", "-", "\\n"])
+
+DURATION = "duration"  # The unit of a column such as `0 days 01:30:00`, whose numbers are seconds.
 
 _SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MONTH_NAMES = "january february march april may june july august september october november december"
@@ -46,6 +50,16 @@ _DATES = [
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?$"
 _IS_ISO = re.compile(_ISO, re.ASCII).fullmatch
 _FEW_TEXTS = 32  # Python matches so many sooner than Arrow compiles a pattern.
+
+_SECONDS = r"(?P<seconds>\d+(?:\.\d+)?)"
+_DURATIONS = [
+    re.compile(pattern, re.ASCII)
+    for pattern in (
+        rf"(?P<days>-?\d+) days?(?:,? \+?(?P<hours>\d\d?):(?P<minutes>\d\d):{_SECONDS})?",  # As pandas writes them.
+        rf"-?P(?=.)(?:(?P<days>-?\d+)D)?(?:T(?=.)(?:(?P<hours>\d+)H)?(?:(?P<minutes>\d+)M)?(?:{_SECONDS}S)?)?",
+    )
+]
+_NULL_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})([.,](\d\d?|\d{4,}))?", re.ASCII)  # `1.000` has two meanings.
 
 _UNMARKED = "0123456789.,' eE+-"  # The characters of a number that has no unit.
 _SIGNS = "$¢£¥₹₩₽₺₪₫₴₦₱฿€"
@@ -112,6 +126,11 @@ class TextOptions:
             hint = _OTHER_NAMES.get(name) or suggest(name, [*known, "format", "sql"])
             raise SparkfeatError(f"There is no option {name!r} for CSV or JSON. {hint}")
         return cls(**{name: value for name, value in options.items() if value is not None})
+
+    @property
+    def null_numbers(self) -> list[float]:
+        """The `null_values` that are numbers, such as `-999`. They are null also where a reader has typed them."""
+        return [float(text.replace(",", ".")) for text in self.null_values if _NULL_NUMBER.fullmatch(text)]
 
     def __post_init__(self) -> None:
         if self.sep is not None and not (isinstance(self.sep, str) and re.fullmatch(r"[^\\\r\n]+", self.sep)):
@@ -194,6 +213,14 @@ def with_nulls(texts: pa.Array, null_values: Sequence[str]) -> pa.Array:
     return pc.if_else(pc.is_in(texts, pa.array(null_values, texts.type)), None, texts)
 
 
+def with_null_numbers(values: pa.Array, null_numbers: Sequence[float]) -> pa.Array:
+    """A column that holds no numbers comes back as it is."""
+    if not null_numbers or family(type_name(values.type)) != "number":
+        return values
+    is_null = np.isin(read_numbers(values, ""), null_numbers)
+    return values.take(pa.array(np.arange(len(values)), mask=is_null)) if is_null.any() else values
+
+
 def is_unread(texts: pa.Array, values: pa.Array) -> np.ndarray:
     """Which texts a parser could not read."""
     return as_mask(pc.and_(texts.is_valid(), values.is_null()))
@@ -219,10 +246,11 @@ def resembles_iso(date_format: str | None) -> bool:
 def split_amounts(texts: pa.Array) -> tuple[pa.Array, dict[str, np.ndarray]]:
     """Takes the units off amounts, and leaves their decimal marks as they are.
 
-    So `($1,200.50)` becomes `-1,200.50`, `12,5%` becomes `12,5e-2`, and `650万` becomes `6500000`.
+    So `($1,200.50)` becomes `-1,200.50`, `12,5%` becomes `12,5e-2`, and `650万` becomes `6500000`. A duration
+    becomes its seconds.
 
     Returns:
-        The texts, and for each currency or "%" a mask of the rows that had it.
+        The texts, and for each currency, "%" or `DURATION` a mask of the rows that had it.
     """
     content = texts.buffers()[2]
     if not content or not content.to_pybytes().translate(None, _UNMARKED.encode()):  # Much quicker than a pattern.
@@ -238,22 +266,44 @@ def split_amounts(texts: pa.Array) -> tuple[pa.Array, dict[str, np.ndarray]]:
     return plain, {unit: unit_of_row == unit for unit in dict.fromkeys(units) if unit}
 
 
-def is_bare(numbers: pa.Array, units: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Which parsed numbers had none of the `units` of `split_amounts`. Zero needs no unit, so it does not count."""
+def rows_by_unit(numbers: pa.Array, units: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The `units` of `split_amounts`, and under "" the parsed numbers that had none. Zero needs no unit."""
     bare = as_mask(pc.not_equal(numbers, 0))
     for has_unit in units.values():
         bare = bare & ~has_unit
-    return bare
+    return {**units, "": bare}
+
+
+def in_other_units(numbers: pa.Array, units: Mapping[str, np.ndarray], unit: str) -> dict[str, np.ndarray]:
+    """Those of `rows_by_unit` that a column in `unit` may not hold."""
+    if not units and not unit:
+        return {}
+    rows = rows_by_unit(numbers, units)
+    return {found: mask for found, mask in rows.items() if not unit_fits(found, unit) and mask.any()}
 
 
 def unit_fits(found: str, unit: str) -> bool:
     """Whether a column in `unit` may hold a value in `found`. `5` may stand among `$5`, but beside `5%` is unclear."""
-    return found == unit or (not found and unit != "%")
+    return found == unit or (not found and unit not in ("%", DURATION))
+
+
+def read_durations(texts: pa.Array, column: str) -> pa.Array:
+    """For a column that was fitted on typed durations."""
+    texts = present(texts)
+    microseconds = [None if text is None else _microseconds(text) for text in texts.to_pylist()]
+    durations = pa.array(microseconds, pa.duration("us"))
+    if durations.null_count > texts.null_count:
+        text = texts.filter(pa.array(is_unread(texts, durations)))[0].as_py()
+        raise SparkfeatError(
+            f"Column {column!r} was fitted on durations, but holds {text!r:.80}. "
+            "Give a timedelta, or text such as '0 days 01:30:00' or 'PT1H30M'."
+        )
+    return durations
 
 
 def other_unit(column: str, text: str, unit: str) -> str:
     """The message for an amount that is not in its column's unit."""
-    usual = f"amounts in {unit!r}" if unit else "plain numbers"
+    usual = {"": "plain numbers", DURATION: "durations"}.get(unit, f"amounts in {unit!r}")
     return f"{column!r} holds {text!r}, but is a column of {usual}. Convert it, and write it as those are written."
 
 
@@ -265,6 +315,8 @@ def _split_amount(text: str) -> tuple[str, str]:
     if parts is None:
         if zero := _ACCOUNTING_ZERO.fullmatch(text):
             return "0", zero[1] or zero[2]
+        if (microseconds := _microseconds(text)) is not None:
+            return f"{microseconds}e-6", DURATION  # With no decimal mark, it is the same in every format.
         return {"true": "1", "false": "0"}.get(text.lower(), text), ""
     outer, before, inner, digits, scale, early, after, late = parts.groups("")
     sign = {("", ""): "", ("+", ""): "", ("-", ""): "-", ("(", ")"): "-"}.get((outer + inner, early + late))
@@ -275,6 +327,18 @@ def _split_amount(text: str) -> tuple[str, str]:
         digits = _in_digits(digits)
     exponent = -2 if unit == "%" else _EXPONENTS.get(scale)
     return (f"{sign}{digits}e{exponent}" if exponent else sign + digits), unit
+
+
+def _microseconds(text: str) -> int | None:
+    """Of a duration such as `-1 days +23:00:00` or `PT1H30M`. Months and years have no fixed length, so give None."""
+    parts = next(filter(None, (pattern.fullmatch(text) for pattern in _DURATIONS)), None)
+    if parts is None:
+        return None
+    days, hours, minutes, seconds = map(Decimal, parts.groups("0"))
+    microseconds = round((days * DAY + hours * 3600 + minutes * 60 + seconds) * 10**6)
+    if abs(microseconds) >= 2**63:
+        return None
+    return -microseconds if text.startswith("-P") else microseconds
 
 
 def _in_digits(text: str) -> str:

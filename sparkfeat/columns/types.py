@@ -55,6 +55,8 @@ def type_name(type_: pa.DataType) -> str:
         return "date"
     if pa.types.is_timestamp(type_):
         return "timestamp" if type_.tz else "timestamp_ntz"
+    if is_period(type_):
+        return "timestamp_ntz"
     if pa.types.is_duration(type_):
         return "duration"
     if pa.types.is_time(type_):
@@ -119,6 +121,11 @@ def is_list(type_: pa.DataType) -> bool:
 def is_vector(type_: pa.DataType) -> bool:
     """Whether this is the struct in which Spark keeps an ML Vector."""
     return bool(pa.types.is_struct(type_)) and [field.name for field in type_] == VECTOR_FIELDS
+
+
+def is_period(type_: pa.DataType) -> bool:
+    """Whether this is a period of pandas, which is read as the time at which it starts."""
+    return isinstance(type_, pa.BaseExtensionType) and type_.extension_name == "pandas.period"
 
 
 def is_list_view(type_: pa.DataType) -> bool:

@@ -5,12 +5,13 @@ for values that another reader has changed, for a target that would leak, and fo
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.keys import read_keys, require_matching_zone, typed_keys
+from sparkfeat.columns.parsing import present, read_durations
 from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import element, family, type_name
 from sparkfeat.errors import SparkfeatError, listed
@@ -23,9 +24,11 @@ from sparkfeat.fitted.layout import Layout, Rows
 from sparkfeat.fitted.misreadings import NullTexts, NumberSpellings
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import Row, RowEncoder
-from sparkfeat.fitted.reading import ColumnReader
+from sparkfeat.fitted.reading import ColumnReader, map_text
 
 Columns = Mapping[str, pa.Array]
+
+_TYPED_KEYS = ("number", "bool")
 
 
 class Encoder:
@@ -39,12 +42,13 @@ class Encoder:
         self._reader = reader
         self._null_texts = null_texts
         self._composes = any(fit.composes for fit in fits)
-        self._number_columns = {
-            column
+        fitted_as = [
+            (column, family(type_), fit.feature._fold_readings.get(column) == "key")
             for fit in fits
             for column, type_ in zip(fit.feature.columns, fit.statistics.types, strict=True)
-            if family(type_) == "number" and fit.feature._fold_readings.get(column) == "key"
-        }
+        ]
+        self._typed_keys = {column: found for column, found, is_key in fitted_as if is_key and found in _TYPED_KEYS}
+        self._durations = {column for column, found, _ in fitted_as if found == "duration"}
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
         self._leak_guards = _LeakGuard.of(fits)
@@ -74,6 +78,8 @@ class Encoder:
         return RowEncoder(self._fits, self._layout, self._reader)
 
     def _cleaned(self, columns: Columns) -> Columns:
+        for name in self._durations.intersection(columns):
+            columns = {**columns, name: map_text(columns[name], partial(read_durations, column=name))}
         if self._reader:
             columns = self._reader.read(columns)
         if self._composes:
@@ -81,10 +87,12 @@ class Encoder:
         return columns
 
     def _in_one_spelling(self, name: str, values: pa.Array) -> pa.Array:
-        """Text is composed. Where the fit had numbers, a text such as `1.50` or `007` is spelled as its number."""
-        if name in self._number_columns and type_name(values.type) == "string":
-            keys, codes = read_keys(values, name)
-            return typed_keys(keys).view(pa.large_string()).take(codes)
+        """Text is composed. Where the fit had numbers, `1.50` or ` 007` is spelled as its number, and `NA` is null."""
+        if name in self._typed_keys and type_name(values.type) == "string":
+            keys, codes = read_keys(map_text(values, present), name)
+            if self._typed_keys[name] == "number":
+                keys = typed_keys(keys)
+            return keys.view(pa.large_string()).take(codes)
         return composed(values)
 
     def _encode_arrays(self, fit: Fit, columns: Columns, monitor: SkewMonitor) -> list[Encoded]:

@@ -15,9 +15,6 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import (
     instants_without_zone,
-    is_from_pandas,
-    is_pandas,
-    is_polars,
     is_table,
     read_columns,
     readable_names,
@@ -28,10 +25,10 @@ from sparkfeat.features.outputs import Ids
 from sparkfeat.fitted import describe, storage
 from sparkfeat.fitted.encoder import Encoder
 from sparkfeat.fitted.layout import Layout, Rows
-from sparkfeat.fitted.misreadings import NullTexts, refuse_lost_thousands
+from sparkfeat.fitted.misreadings import MisreadColumns, NullTexts
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.one_row import only_row
-from sparkfeat.fitted.reading import TABLE, ColumnReader, StoredReading
+from sparkfeat.fitted.reading import ColumnReader, StoredReading
 from sparkfeat.fitted.storage import chosen_names, fingerprint_of, identity
 from sparkfeat.storage.commit import read_standing
 from sparkfeat.storage.paths import Location, PathLike, as_text, is_on_disk, locate
@@ -389,7 +386,11 @@ class FittedFeatures:
     @cached_property
     def _fitted_null_texts(self) -> list[NullTexts]:
         """For the columns that had a text such as `NA`."""
-        return [own for own in self._null_texts if own.text]
+        return [own for own in self._null_texts if own.text is not None]
+
+    @cached_property
+    def _misread_columns(self) -> MisreadColumns:
+        return MisreadColumns(self.fits, self._fitted_null_texts, self._stored_reading)
 
     def _with_own_names(self, data: Any) -> Any:
         """After a fit on text, a table in memory may spell its names as the file's header did."""
@@ -429,14 +430,7 @@ class FittedFeatures:
         for name in instants_without_zone(data):
             if name in columns and self._source_types.get(name) == "timestamp":
                 columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
-        reading = self._stored_reading
-        is_from_files = reading is not None and reading.format != TABLE
-        for null_texts in self._fitted_null_texts:
-            if is_from_pandas(data, null_texts.column):
-                columns[null_texts.column] = null_texts.read_from_frame(columns[null_texts.column], is_from_files)
-        if reading and (is_pandas(data, "DataFrame") or is_polars(data, "DataFrame")):
-            for name in reading.thousands.keys() & columns.keys():
-                refuse_lost_thousands(columns[name], name, reading.thousands[name])
+        self._misread_columns.mend(data, columns)
         return columns
 
     def _encode_rows(self, data: Any, monitor: SkewMonitor | None = None) -> Rows:
@@ -453,7 +447,7 @@ class FittedFeatures:
             chosen = self._for_columns(row)
         if not row.keys() >= chosen._column_set or not row.keys().isdisjoint(self._other_keys_of_labels):
             return None
-        if any(is_from_pandas(data, own.column) for own in chosen._fitted_null_texts):
+        if chosen._misread_columns.may_be_in(data, row):
             return None
         return chosen._encoder.encode_row(row, monitor)
 
@@ -503,6 +497,8 @@ class FittedFeatures:
         """Refuses input columns of types that the features cannot read."""
         if self._reader:
             types = self._reader.types_after(types)
+        durations = [name for name, type_ in self._source_types.items() if type_ == "duration"]
+        types = {**types, **{name: "duration" for name in durations if types.get(name) == "string"}}
         for feature in self.features:
             feature.check(*(types[name] for name in feature.columns))
 

@@ -1,30 +1,64 @@
-"""Refuses text that a reader which guesses types, such as `pd.read_csv`, has turned into another value.
+"""Notices text that a reader which guesses types, such as `pd.read_csv`, has turned into another value.
 
-Such a reader makes null of the region `NA`, 7 of the code `007`, and a fraction of the German `1.234`. None of these
-can be turned back.
+Such a reader makes null of the region `NA`, 7 of the code `007`, and a fraction of the German `1.234`. The text is put
+back where the fit shows that it can only have been one. Otherwise the rows are refused.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import as_mask, null_mask
-from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, murmur3, read_keys
+from sparkfeat.columns.arrays import as_mask, is_missing, is_pandas, is_polars, null_mask
+from sparkfeat.columns.keys import KEY_TYPE, NULL_TEXTS, hash_one, murmur3, read_keys
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import element, family, is_list, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import Fit
+from sparkfeat.fitted.reading import TABLE, StoredReading
 from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, index_chunks
 
 _NOTABLE_SHARE = 0.1
 _STRONG_ODDS = 100
-_MOST_CODES = 100_000  # A larger vocabulary is not searched for spellings before the first request.
 _MANY_ROWS = 20  # Where so many rows of some sort are expected, chance does not leave them all out.
+
+
+class MisreadColumns:
+    """The checks that must see a table as the user gave it, because what made it tells what its values may have been.
+
+    Args:
+        null_texts: For the columns that had a text which pandas reads as null.
+    """
+
+    def __init__(self, fits: Sequence[Fit], null_texts: Sequence["NullTexts"], reading: StoredReading | None) -> None:
+        self._fits = {fit.feature.name: fit for fit in fits}
+        self._null_texts = null_texts
+        self._is_from_files = reading is not None and reading.format != TABLE
+        self._thousands = reading.thousands if reading else {}
+        # A fraction is never right where the fit had only whole numbers, so those are checked in a request too.
+        self._whole = [name for name, counts in self._thousands.items() if not counts["comma"]]
+
+    def mend(self, data: Any, columns: dict[str, pa.Array]) -> None:
+        """`columns` were read from `data`. It puts lost texts back in them, or refuses them."""
+        for own in self._null_texts:
+            if own.column in columns and _is_from_pandas(data, own.column):
+                fit = self._fits[own.only_in] if own.only_in and not _holds_none(data, own.column) else None
+                columns[own.column] = own.read_from_frame(columns[own.column], self._is_from_files, fit)
+        is_frame = is_pandas(data, "DataFrame") or is_polars(data, "DataFrame")
+        for name in self._thousands.keys() & columns.keys():
+            if is_frame or (isinstance(data, list | tuple) and name in self._whole):
+                _refuse_lost_thousands(columns[name], name, self._thousands[name], is_frame)
+
+    def may_be_in(self, data: Any, row: Mapping[str, Any]) -> bool:
+        """Whether `mend` must see a table of this one row."""
+        if any(isinstance(row.get(name), float) and row[name] % 1 for name in self._whole):
+            return True
+        return any(_is_from_pandas(data, own.column) for own in self._null_texts)
 
 
 @dataclass(frozen=True)
@@ -36,33 +70,40 @@ class NullTexts:
     nulls: int
     text: str | None  # One of those texts.
     text_rows: int
-    is_only_text: bool = False  # Whether it had no other such text, and no number in a spelling such as `007`.
+    only_in: str | None = None  # If it had no other such text and no null, a feature whose vocabulary shows that.
 
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
         """For the columns that had nulls or such texts."""
         found = {}
         for fit in fits:
-            for own in _null_texts(fit) if fit.feature._is_input else ():
-                if own.text or (own.nulls and own.column not in found):
+            for own in _null_texts(fit) if fit.feature._is_input or fit.feature._is_label else ():
+                if fit.feature._is_label and not (own.text and own.only_in):
+                    continue
+                if own.column in found and found[own.column].only_in:
+                    continue
+                if own.text is not None or (own.nulls and own.column not in found):
                     found[own.column] = own
         return list(found.values())
 
-    def read_from_frame(self, values: pa.Array, was_read_from_text: bool) -> pa.Array:
-        """Refuses a whole column of pandas whose nulls may have been the text. They are real if it has the text too.
+    def read_from_frame(self, values: pa.Array, was_read_from_text: bool, fit: Fit | None) -> pa.Array:
+        """For a whole column of pandas, whose nulls may have been the text. They are real if it has the text too.
 
-        Among numeric codes, `n/a` can only mean a missing code. So where the fit had no other nulls, it is put back.
-
-        After a fit on text files, a frame is likely to be `pd.read_csv` of such a file, so even one null is suspect.
-        After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
+        After a fit on text files, a frame is likely to be `pd.read_csv` of such a file. If that text was the only way
+        to make a null there, and the nulls are not far more than it was, they get it back. Otherwise even one null is
+        suspect. After any other fit, there must be so many that the fit's share of nulls can hardly explain them.
+        `fit` is that of `only_in`. Without it, nothing is put back.
         """
         nulls = int(null_mask(values).sum())
-        if self.text is None or not nulls or _null_text_mask(values).any():
+        if self.text is None or not nulls or _null_text_mask(values, with_blank=not self.text).any():
             return values
-        are_codes = family(type_name(values.type)) == "number" and nulls < len(values)
-        if are_codes and was_read_from_text and self.is_only_text and not self.nulls:
-            keys, codes = read_keys(values, self.column)
-            return keys.cast(pa.large_string()).fill_null(self.text).take(codes)
+        is_usual = nulls <= _MANY_ROWS + 3 * len(values) * self.text_rows / self.rows
+        if fit and is_usual and (was_read_from_text or not self.text):
+            texts = _as_fitted_texts(values, self.column, fit)
+            if texts is not None:
+                return texts.fill_null(self.text)
+        if not self.text:  # An empty text means no more than a null does.
+            return values
         is_often_text = self.text_rows > _NOTABLE_SHARE * (self.text_rows + self.nulls)
         log_odds = nulls * math.log1p(self.text_rows / (self.nulls + 1))
         if (was_read_from_text and is_often_text) or log_odds > math.log(_STRONG_ODDS):
@@ -72,14 +113,14 @@ class NullTexts:
     def require_in_batch(self, values: pa.Array) -> None:
         """For rows from anywhere. They are refused if nulls have taken the texts' place, or the reverse."""
         texts, nulls = (len(values) * count / self.rows for count in (self.text_rows, self.nulls))  # As expected.
-        if texts >= _MANY_ROWS and nulls + texts / 2 <= values.null_count <= nulls + texts * 2:
+        if self.text and texts >= _MANY_ROWS and nulls + texts / 2 <= values.null_count <= nulls + texts * 2:
             # Rows that are sorted by the column have their nulls together, and their texts elsewhere.
             runs_of_nulls = np.count_nonzero(np.diff(null_mask(values))) // 2
             if runs_of_nulls >= _MANY_ROWS / 4 and not _null_text_mask(values).any():
                 raise self._text_became_null()
-        elif not self.text and not values.null_count and nulls >= _MANY_ROWS:
+        elif not self.text and (lacking := nulls - values.null_count) >= max(_MANY_ROWS, nulls / 4):
             is_text = _null_text_mask(values)
-            if nulls / 2 <= is_text.sum() <= nulls * 2 and not is_text.all():
+            if lacking / 2 <= is_text.sum() <= lacking * 2 and not is_text.all():
                 raise self._null_became_text(values[int(is_text.argmax())].as_py())
 
     def _text_became_null(self) -> SparkfeatError:
@@ -153,14 +194,15 @@ class NumberSpellings:
         return self._twins
 
 
-def refuse_lost_thousands(values: pa.Array, column: str, fitted: Mapping[str, int]) -> None:
-    """For a column of a DataFrame that was fitted on text with points between the thousands.
+def _refuse_lost_thousands(values: pa.Array, column: str, fitted: Mapping[str, int], is_frame: bool) -> None:
+    """For a column that was fitted on text with points between the thousands.
 
     `pd.read_csv` makes 1.234 of `1.234`, and 25.0 of `25.000`, unless some value beside them has a comma. Floats are
     refused if they could have come about in that way, and are unlike the fitted numbers.
 
     Args:
         fitted: How many "numbers" the fit saw, and how many had a "point" and a "comma".
+        is_frame: Whether even whole floats are suspect, when there are many and all are small.
     """
     for typed in _typed_parts(values):
         if not pa.types.is_floating(typed.type):
@@ -172,12 +214,34 @@ def refuse_lost_thousands(values: pa.Array, column: str, fitted: Mapping[str, in
         is_odd = sizes.round(2 if fitted["comma"] else 0) != sizes
         # The chance of no value over 999 if these are true numbers, and that of no comma if they were text.
         as_numbers, as_text = (1 - fitted[mark] / (fitted["numbers"] + 1) for mark in ("point", "comma"))
-        if is_odd.any() or len(sizes) * math.log(as_text / as_numbers) > math.log(_STRONG_ODDS):
+        if is_odd.any() or (is_frame and len(sizes) * math.log(as_text / as_numbers) > math.log(_STRONG_ODDS)):
             raise SparkfeatError(
                 f"Column {column!r} was fitted on text with points between the thousands, but now holds the float "
                 f"{sizes[is_odd.argmax()]}, which may be the text '{sizes[is_odd.argmax()]:.3f}' misread. Give the "
                 f"file's path, or read it with dtype={{{column!r}: str}}. Give true floats in a dict of lists."
             )
+
+
+def _is_from_pandas(data: Any, column: str) -> bool:
+    """Whether a column of text is that of pandas, or has the NaN with which pandas marks a missing text."""
+    if isinstance(data, list | tuple):
+        values = [row.get(column) for row in data]
+    elif isinstance(data, Mapping):
+        values = data.get(column, ())
+    else:
+        return is_pandas(data, "DataFrame")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return False
+    return is_pandas(values, "Series") or any(map(is_missing, values))
+
+
+def _holds_none(data: Any, column: str) -> bool:
+    """Whether a null of the column is Python's None, which a reader of CSV never gives."""
+    if isinstance(data, list | tuple):
+        return any(row.get(column) is None for row in data)
+    values = data.get(column, ())
+    is_typed = str(getattr(values, "dtype", "object")) != "object"
+    return not is_typed and any(value is None for value in values)
 
 
 def _null_texts(fit: Fit) -> Iterator[NullTexts]:
@@ -189,23 +253,37 @@ def _null_texts(fit: Fit) -> Iterator[NullTexts]:
         is_counted = is_one_key and statistics.counts is not None and len(fit._vocabulary) > 0
         texts = sorted(statistics.count_summary.null_texts) if is_counted else []
         known = partial(NullTexts, column, statistics.rows, statistics.nulls)
+        has_blank = is_counted and fit._vocabulary.find_one(b"", hash_one(b"")) != ABSENT
+        if has_blank and not texts and not statistics.nulls and column not in statistics.null_texts:
+            texts = [""]
         if texts and statistics.counts is not None:
             keys = pa.array(texts, KEY_TYPE)
             text_rows = int(statistics.counts[fit._vocabulary.find(keys, murmur3(keys))].sum())
-            is_only_text = len(texts) == 1 and len(fit._vocabulary) <= _MOST_CODES
-            is_only_text = is_only_text and not len(fit._vocabulary.respellings(is_typed=True).indices)
-            yield known(texts[0], text_rows, is_only_text)
+            is_only_text = len(texts) == 1 and not statistics.nulls and not (texts[0] and has_blank)
+            yield known(texts[0], text_rows, fit.feature.name if is_only_text else None)
         elif column in statistics.null_texts:  # It is hashed or cut into tokens, so the text was not counted.
             yield known(statistics.null_texts[column], 1 + statistics.nulls)
         elif is_counted:
             yield known(None, 0)
 
 
-def _null_text_mask(values: pa.Array) -> np.ndarray:
+def _as_fitted_texts(values: pa.Array, column: str, fit: Fit) -> pa.Array | None:
+    """Numbers and booleans are spelled as the fit's text was, such as `007` or `TRUE`. None if that is not known."""
+    keys, codes = read_keys(values, column)
+    if any(True for _ in _typed_parts(values)) and len(fit._vocabulary.respellings(is_typed=True).indices):
+        NumberSpellings(fit).require([values])
+        indices, _ = fit._look_up(keys.drop_null(), "int64")
+        if (indices == ABSENT).any():
+            return None
+        keys = pc.replace_with_mask(keys, keys.is_valid(), fit._vocabulary.take(indices))
+    return keys.cast(pa.large_string()).take(codes)
+
+
+def _null_text_mask(values: pa.Array, with_blank: bool = False) -> np.ndarray:
     if type_name(values.type) != "string":
         return np.zeros(len(values), bool)
     plain = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-    return as_mask(pc.is_in(plain, pa.array(NULL_TEXTS, plain.type)))
+    return as_mask(pc.is_in(plain, pa.array([*NULL_TEXTS, ""] if with_blank else NULL_TEXTS, plain.type)))
 
 
 def _typed_parts(values: pa.Array) -> Iterator[pa.Array]:

@@ -61,7 +61,8 @@ class RowEncoder:
         self._others: list[Fit] = []  # Sequences, labels and the weight, which have batch keys of their own.
         for fit in fits:
             if all(isinstance(output, Ids | Numbers) for output in fit.feature.outputs(fit)):
-                self._steps.append(_step_of(fit, reader))
+                step = _step_of(fit, reader)
+                self._steps.append(_leaving(reader.null_numbers, step) if reader and reader.null_numbers else step)
             else:
                 self._others.append(fit)
         outputs = [output for fit in self._others for output in fit.feature.outputs(fit)]
@@ -125,6 +126,17 @@ def _step_of(fit: Fit, reader: ColumnReader | None) -> _Step:
     if isinstance(recipe, Scale) and not recipe.is_array:
         return _Step(fit, column, encode_number=_number_encoder(recipe))
     return _Step(fit, column)
+
+
+def _leaving(null_numbers: Sequence[float], step: _Step) -> _Step:
+    """The step, which leaves these numbers to the work on arrays."""
+
+    def guarded(encode: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+        if encode is None:
+            return None
+        return lambda value: None if isinstance(value, int | float) and value in null_numbers else encode(value)
+
+    return step._replace(encode_id=guarded(step.encode_id), encode_number=guarded(step.encode_number))
 
 
 def _arrays(fit: Fit, row: Row, made: dict[str, Any]) -> dict[str, Any]:

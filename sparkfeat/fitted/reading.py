@@ -15,15 +15,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import by_member, column_names, is_pandas, is_polars
+from sparkfeat.columns.arrays import column_names, is_pandas, is_polars
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.parsing import (
+    DURATION,
     Format,
     Reading,
     TextOptions,
     are_iso,
     differ,
-    is_bare,
+    in_other_units,
     is_unread,
     no_value,
     other_unit,
@@ -31,7 +32,7 @@ from sparkfeat.columns.parsing import (
     readings,
     resembles_iso,
     split_amounts,
-    unit_fits,
+    with_null_numbers,
     with_nulls,
 )
 from sparkfeat.columns.types import family, type_name
@@ -43,6 +44,7 @@ TABLE = "table"  # The format of a reading whose text came from no text file.
 
 _CHANGE_VALUES = ("null_values", "trim", "quote")
 _FORMAT_OPTIONS = ("decimal", "day_first", "date_format")
+_QUOTED_AFTER_SPACE = r'^ +"([^"]*)" *$'
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class StoredReading:
         options: The reading options that were given, less `bad_rows`.
         columns: What was settled for each column. Numbers may have {"decimal": ","} and {"unit": "$"}, times
             {"day_first": True} or {"date_format": "%d/%m/%y"}, and keys {"spelling": "5"} and {"trim": True}.
-        thousands: For each column with points between its thousands, the counts for `refuse_lost_thousands`.
+        thousands: For columns with points between the thousands, how many "numbers" had a "point" and a "comma".
     """
 
     format: str
@@ -111,7 +113,9 @@ class StoredReading:
 
 
 class ColumnReader:
-    """Reads the text in some features' columns as the fit's reader did. Typed values pass unchanged.
+    """Reads the text in some features' columns as the fit's reader did.
+
+    Typed values pass unchanged, unless they are among the `null_values`.
 
     Args:
         fitted_types: The type that each column had in the fit.
@@ -120,6 +124,7 @@ class ColumnReader:
     def __init__(self, reading: StoredReading, features: Sequence[Feature], fitted_types: Mapping[str, str]) -> None:
         self._reading = reading
         self._names = set(fit_columns(features))
+        self.null_numbers = reading.text_options.null_numbers
         self.parsed_types: dict[str, str] = {}  # "number" or "time", by column.
         for column, type_ in text_types(features).items():
             if type_ == "text":
@@ -132,7 +137,10 @@ class ColumnReader:
         self._times_from_numbers = {column for column in times if fitted_types.get(column) == "string"}
 
     def read(self, columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
-        return {name: self._read_column(name, values) for name, values in columns.items()}
+        typed = {name: self._read_column(name, values) for name, values in columns.items()}
+        if self.null_numbers:
+            typed = {name: with_null_numbers(values, self.null_numbers) for name, values in typed.items()}
+        return typed
 
     def with_fitted_names(self, data: Any) -> Any:
         """A table in memory, with the `renames` applied."""
@@ -153,7 +161,8 @@ class ColumnReader:
         """The types that `read` makes of these."""
         after = dict(types)
         for name, type_ in types.items():
-            if type_ == "string" and self.parsed_types.get(name) == "number":
+            is_parsed = type_ == "string" and self.parsed_types.get(name) == "number"
+            if is_parsed or (type_ == "duration" and self._reading.unit_of(name) == DURATION):
                 after[name] = "float64"
             elif family(type_) == "number" and name in self._times_from_numbers:
                 after[name] = "string"
@@ -189,12 +198,13 @@ class ColumnReader:
         if type_ == "time":
             return map_text(values, partial(self._times, name))
         values = map_text(values, partial(self._numbers, name))
-        if pa.types.is_union(values.type):
-            return by_member(values, lambda member: pa.array(read_numbers(member, name), from_pandas=True))
+        is_duration = pa.types.is_duration(values.type) and self._reading.unit_of(name) == DURATION
+        if is_duration or pa.types.is_union(values.type):
+            return pa.array(read_numbers(values, name), from_pandas=True)
         return values
 
     def _keys(self, column: str, texts: pa.Array) -> pa.Array:
-        trimmed = pc.ascii_trim_whitespace(texts) if self._reading.trims[column] else texts
+        trimmed = _trimmed(texts) if self._reading.trims[column] else texts
         has_no_blank = pc.min(pc.binary_length(trimmed)).as_py()  # This is quicker than a look-up.
         if has_no_blank and not self._reading.text_options.null_values:
             return trimmed
@@ -205,9 +215,8 @@ class ColumnReader:
         plain, units = split_amounts(texts)
         numbers = self._parsed(column, texts, plain, self._parsers(column))
         unit = self._reading.unit_of(column)
-        for found, mask in (units | {"": is_bare(numbers, units)}).items():
-            if not unit_fits(found, unit) and mask.any():
-                raise SparkfeatError(f"Column {other_unit(column, _first(texts, mask), unit)}")
+        for mask in in_other_units(numbers, units, unit).values():
+            raise SparkfeatError(f"Column {other_unit(column, _first(texts, mask), unit)}")
         return numbers
 
     def _times(self, column: str, texts: pa.Array) -> pa.Array:
@@ -220,7 +229,7 @@ class ColumnReader:
         return self._parsed(column, texts, texts, parsers)
 
     def _present(self, texts: pa.Array) -> pa.Array:
-        return present(with_nulls(pc.ascii_trim_whitespace(texts), self._reading.text_options.null_values))
+        return present(with_nulls(_trimmed(texts), self._reading.text_options.null_values))
 
     def _parsers(self, column: str) -> dict[Format, Reading]:
         """That of the fit's format. If the fit's values showed none, as whole numbers do not, all of them."""
@@ -261,10 +270,22 @@ def _renamed(data: Any, renames: Mapping[Any, str]) -> Any:
 
 
 def _is_read_as(header: Any, index: int, name: str) -> bool:
-    """The reader numbers a nameless or repeated column, as `_c0` or `a_c3`. pandas has `Unnamed: 0` and `a.1`."""
-    header, name = (" ".join(str(text).split()).casefold() for text in (header, name))
-    stem = re.sub(r"^unnamed: \d+$| ?\.\d+$", "", header)
+    """The reader numbers a nameless or repeated column, as `_c0` or `a_c3`.
+
+    pandas has `Unnamed: 0` and `a.1` for those, and polars `a_duplicated_0`. `csv.DictReader` keeps a byte order mark.
+    """
+    header = re.sub(_QUOTED_AFTER_SPACE, r"\1", str(header).replace("\N{BYTE ORDER MARK}", " "))
+    header, name = (" ".join(text.split()).casefold() for text in (header, name))
+    stem = re.sub(r"^unnamed: \d+$| ?\.\d+$|_duplicated_\d+$", "", header)
     return name in (header, f"{header}_c{index}", f"{stem}_c{index}")
+
+
+def _trimmed(texts: pa.Array) -> pa.Array:
+    """As the CSV reader trims. Other readers leave the quotes on a value that has a space before it."""
+    trimmed = pc.ascii_trim_whitespace(texts)
+    if trimmed.equals(texts) or not pc.any(pc.starts_with(trimmed, '"')).as_py():
+        return trimmed
+    return pc.ascii_trim_whitespace(pc.replace_substring_regex(texts, _QUOTED_AFTER_SPACE, r"\1"))
 
 
 def map_text(values: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:

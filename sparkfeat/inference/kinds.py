@@ -26,6 +26,7 @@ from sparkfeat.inference.sample import Sample
 from sparkfeat.inference.values import (
     ENOUGH_ROWS,
     FEW_VALUES,
+    are_many_amounts,
     as_tokens,
     is_whole,
     names_a_code,
@@ -96,6 +97,9 @@ def _for_texts(column: str, present: pa.Array) -> Choice:
     if fault:
         feature = None if _never_repeats(present) else _categorical(column, len(pc.unique(present)))
         return Choice(feature, fault, is_worth_a_warning=True)
+    if not names_a_key(column) and are_many_amounts(present):
+        reason = f"it holds amounts as text, such as {present[0].as_py()!r:.42}; make them numbers of one unit"
+        return Choice(None, reason, is_worth_a_warning=True)
     if tokens := as_tokens(column, present):
         return Choice(*tokens)
     note = stray_word_note(present)

@@ -15,6 +15,7 @@ from sparkfeat.columns import parsing
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.text import read_tokens
+from sparkfeat.columns.times import seconds_of_day
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.features import Text
 
@@ -51,7 +52,7 @@ _MAX_TOKENS = 128
 _PROBED_VALUES = 1_000
 _MANY_TOKENS = 1_000  # Beyond this, a vocabulary leaves its rare tokens out.
 _DIGITS = r"^[-+]?[\d., ]*\d$"
-_NUMBER = r"^[-+]?[\d., ']*\d([eE][-+]?\d+)?$"
+_NUMBER = r"(?i)^[-+]?([\d., ']*\d(e[-+]?\d+)?|inf|infinity)$"
 _FRACTION = r"^[-+]?\d+[.,]\d+$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATES = [
@@ -139,6 +140,8 @@ def are_amounts_or_dates(column: str, distinct: pa.Array) -> bool:
     first = texts[:_PROBED_VALUES]
     if _share(_are_dates(first)) == 1:
         return has_null_words or not parsing.are_iso(texts)
+    if has_null_words and all(seconds_of_day(text) is not None for text in first.to_pylist()):
+        return True
     if _share(pc.match_substring_regex(_without_units(first), _NUMBER)) < 1:
         return False
     if not _without_units(texts).equals(texts):  # Some have a unit, brackets or the like.
@@ -152,7 +155,7 @@ def are_few_and_of_several_units(distinct: pa.Array) -> bool:
 
 
 def unparsed(present: pa.Array) -> str | None:
-    """What is wrong with texts that were meant as dates or amounts. As categories they would lose their order."""
+    """What is wrong with texts that were meant as dates or numbers. As categories they would lose their order."""
     example = present[0].as_py()[:40]
     if _share(_are_dates(present)) > 0.9:
         return f"it holds dates as text, such as {example!r}; parse them, as with pandas.to_datetime"
@@ -160,10 +163,12 @@ def unparsed(present: pa.Array) -> str | None:
     has_fractions = _share(pc.match_substring_regex(present, _FRACTION)) > 0.5
     if _share(is_number) == 1 and has_fractions and len(pc.unique(present)) > FEW_VALUES:
         return f"it holds numbers as text, such as {example!r}; cast them if they are amounts"
-    first = present[:_PROBED_VALUES]
-    if _share(_are_marked(first)) > 0.9 and len(pc.unique(present)) > FEW_VALUES:
-        return f"it holds amounts as text, such as {example!r}; make them numbers"
     return None
+
+
+def are_many_amounts(present: pa.Array) -> bool:
+    """Such as `$5.20`, in so many values that they are no categories."""
+    return _share(_are_marked(present[:_PROBED_VALUES])) > 0.9 and len(pc.unique(present)) > FEW_VALUES
 
 
 def not_a_number(distinct: pa.Array, may_be_codes: bool) -> str | None:

@@ -9,7 +9,7 @@ ONNX can only split, join and match texts. So the functions at the end build the
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -74,6 +74,11 @@ class Column:
     def present(self, filler: str) -> Value:
         """The values, with a harmless text in place of whatever stands at a null."""
         return self.is_null.where(filler, self.values) if self.is_text else self.values
+
+    def with_nulls(self, is_null: Value) -> "Column":
+        if self.nulls is None:
+            return replace(self, values=is_null.where(np.nan, self.values))
+        return replace(self, nulls=self.nulls | is_null)
 
     def _texts(self, filler: str) -> Value:
         """A decimal or a uint64 comes as text, in any spelling."""
@@ -158,7 +163,12 @@ class Inputs:
     def _cleaned(self, column: Column) -> Column:
         """Keys are trimmed and made null as `ColumnReader` does it. Other text that it would change is refused."""
         reading = self._fitted._stored_reading
-        if not reading or not column.is_text:
+        if not reading:
+            return column
+        if family(column.fitted_type) == "number":
+            for number in reading.text_options.null_numbers:
+                column = column.with_nulls(column.numbers.equals(number))
+        if not column.is_text:
             return column
         if column.name in self._times and resembles_iso(reading.text_options.date_format):
             raise SparkfeatError(
@@ -172,6 +182,8 @@ class Inputs:
         if column.name not in reading.trims or self._fitted._source_types[column.name] != "string":
             return column
         if reading.trims[column.name]:
+            is_quoted = matches(values, r' +"[^"]*" *')
+            self._graph.refuse(is_quoted, f"Column {column.name!r} has quotes after a space. Take both off")
             values = _trimmed(values)
             has_other_space = matches(values, r"(?s)[\t-\r].*|.*[\t-\r]")
             self._graph.refuse(has_other_space, f"Column {column.name!r} has a tab or a line break at an end. Trim it")

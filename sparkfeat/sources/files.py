@@ -6,9 +6,11 @@ how the fit read them.
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import roots_of, schema_fields
@@ -43,6 +45,7 @@ from sparkfeat.vocabulary.memory import ABSENT
 Features = Sequence[Feature] | FittedFeatures
 
 _MOST_THREADS = 8  # Each holds about 100 MiB of rows.
+_COMMON_KEYS = 1_000
 
 
 class ParquetSource(GroupedSource):
@@ -241,9 +244,15 @@ def open_text(
     types = (_types_of_fit(fit, declared(features), sql) if fit else {}) | dict(given_types)
     if types:
         options["types"] = types
-    text_options = TextOptions.of((fit.value_options() if fit else {}) | options)
+    defaults = fit.value_options() if fit else {}
+    if isinstance(features, FittedFeatures) and (fit is None or fit.format != "csv") and _has_padded_keys(features):
+        defaults["trim"] = False  # The fit's reader kept the spaces, as pandas does.
+    text_options = TextOptions.of(defaults | options)
 
     needs = _needs(features, fit, types, sql, columns)
+    if isinstance(features, FittedFeatures) and format_ == "csv" and "" not in text_options.null_values and not sql:
+        blanks = dict.fromkeys(_columns_with_blanks_for_nulls(features), "blank")
+        needs = replace(needs, fitted_as={**needs.fitted_as, **blanks})
     table = TextTable(root, files, format_, needs, text_options, fit, fetcher)
     require_columns(given_types, table.conversion.schema.names, str(root))
     options.pop("bad_rows", None)
@@ -281,12 +290,30 @@ def _needs(
     if isinstance(features, FittedFeatures):
         keys = [name for name in keys if fit and fit.spelling_of(name)]
         families = {name: family(type_) for name, type_ in features._source_types.items()}
+        types |= {name: "text" for name, found in families.items() if found == "duration"}  # The encoder parses it.
         fitted_as = {name: str(found) for name, found in families.items() if found in ("number", "bool") and not sql}
     required = [] if sql else input_columns(feature for feature in declarations if feature._is_input)
     if columns is not None:
         required = [name for name in required if name in columns]
     sequences, number_lists, arrays = map(sorted, list_columns(declarations))
     return Needs(types, required, keys, sequences, number_lists, arrays, fitted_as, sql)
+
+
+def _columns_with_blanks_for_nulls(fitted: FittedFeatures) -> list[str]:
+    """An empty cell of CSV is that empty text, as it is to `csv.DictReader`."""
+    with_nulls = {column for fit in fitted.fits if fit.statistics.nulls for column in fit.feature.columns}
+    texts = [name for name, type_ in fitted._source_types.items() if type_ == "string" and name not in with_nulls]
+    return [name for name in texts if _knows_empty_text(fitted, name)]
+
+
+def _has_padded_keys(fitted: FittedFeatures) -> bool:
+    """Whether a common category has spaces around it."""
+    for fit in fitted.fits:
+        if fit.statistics.vocabulary and fit.statistics.types[0] == "string" and len(fit.feature.columns) == 1:
+            keys = fit._vocabulary.take(np.arange(min(len(fit._vocabulary), _COMMON_KEYS)))
+            if any(key != key.strip() for key in keys.to_pylist()):
+                return True
+    return False
 
 
 def _types_of_fit(fit: StoredReading, features: Sequence[Feature], sql: str) -> dict[str, str]:

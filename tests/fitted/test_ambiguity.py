@@ -1,4 +1,4 @@
-"""What `pd.read_csv` does to text is refused, and rows that really have nulls or numbers are not."""
+"""What `pd.read_csv` does to text is undone or refused, and rows that really have nulls or numbers are not."""
 
 import io
 
@@ -24,14 +24,61 @@ def read(text=CSV, **options):
     return pd.read_csv(io.StringIO(text), **options)
 
 
-@pytest.fixture(params=FEATURES)
-def fitted(request, tmp_path):
-    (tmp_path / "a.csv").write_text(CSV)
-    sf.fit([FEATURES[request.param], sf.Label("y", task="binary")], tmp_path / "a.csv").save(tmp_path / "features")
-    return sf.FittedFeatures.load(tmp_path / "features")
+def fit_on(folder, text, *features):
+    (folder / "a.csv").write_text(text)
+    sf.fit(features, folder / "a.csv").save(folder / "features")
+    return sf.FittedFeatures.load(folder / "features")
 
 
-def test_a_text_that_pandas_made_null_is_refused(fitted):
+@pytest.mark.parametrize("values", [("EU", "NA"), ("7", "n/a"), ("007", "NULL"), ("TRUE", "NA"), ("1.50", "null")])
+def test_the_only_text_that_pandas_can_have_made_null_is_put_back(values, tmp_path):
+    text = "c,n\n{0},1\n{0},2\n{1},3\n".format(*values)
+    fitted = fit_on(tmp_path, text, sf.Categorical("c"))
+    rows = read(text)
+    for given in (rows, rows.astype("category"), rows.to_dict("list"), rows.to_dict("records")):
+        assert fitted.encode(given)["x_cat"].tolist() == [[3], [3], [4]]
+    assert fitted.encode(rows[2:].to_dict("records"))["x_cat"].tolist() == [[4]]
+    assert next(iter(Loader(rows, fitted, shuffle=False)))["x_cat"].tolist() == [[3], [3], [4]]
+    assert fitted.encode([{"c": None}])["x_cat"].tolist() == [[1]]
+
+
+def test_a_class_that_pandas_made_null_is_put_back(tmp_path):
+    text = "n,y\n1,EU\n2,NA\n3,US\n"
+    fitted = fit_on(tmp_path, text, sf.Numeric("n"), sf.Label("y", task="multiclass"))
+    assert list(fitted.decode_label(fitted.encode(read(text))["y"])) == ["EU", "NA", "US"]
+
+
+def test_nulls_that_cannot_all_be_the_text_are_refused(tmp_path):
+    fitted = fit_on(tmp_path, "region,n\nNA,1\n" + "EU,1\n" * 99, FEATURES["vocabulary"])
+    for rows in (pd.DataFrame({"region": [np.nan] * 50}), pd.DataFrame({"region": [None, "EU"]}, dtype=object)):
+        with pytest.raises(sf.SparkfeatError, match=REFUSED):
+            fitted.encode(rows)
+
+
+def test_an_empty_cell_is_the_empty_text_that_the_fit_saw(tmp_path):
+    (path := tmp_path / "a.csv").write_text("c,n\na,1\na,2\n,3\n")
+    fitted = sf.fit([sf.Categorical("c")], {"c": ["a", "a", ""]})
+    for rows in (path, pd.read_csv(path)):
+        assert fitted.encode(rows)["x_cat"].tolist() == [[3], [3], [4]]
+    assert fitted.encode([{"c": None}])["x_cat"].tolist() == [[1]]
+
+
+@pytest.mark.parametrize(("common", "rare"), [("7", "NA"), (" 7", ""), ("TRUE", "NA"), (" a", "NA ")])
+def test_a_file_has_the_ids_of_the_frame_that_pandas_made_of_it(common, rare, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"c,n\n{common},1\n{common},2\n{rare},3\n")
+    fitted = sf.fit([sf.Categorical("c")], pd.read_csv(path))
+    assert fitted.encode(path)["x_cat"].tolist() == [[3], [3], [4 if rare == "NA " else 1]]
+
+
+def test_a_text_that_was_some_of_the_fitted_nulls_is_refused():
+    text = "region,n\n" + "EU,1\nn/a,1\n,1\n" * 30
+    with pytest.raises(sf.SparkfeatError, match="fitted with nulls, but these rows have the text 'n/a'"):
+        sf.fit([FEATURES["vocabulary"]], read(text)).encode(read(text, keep_default_na=False, na_values=[""]))
+
+
+@pytest.mark.parametrize("kind", FEATURES)
+def test_a_text_that_pandas_made_null_is_refused_where_the_fit_had_nulls_too(kind, tmp_path):
+    fitted = fit_on(tmp_path, CSV + ",4,0\n", FEATURES[kind], sf.Label("y", task="binary"))
     predictor = Predictor(TabularMLP(fitted), fitted)
     for rows in (read(), read()[:1], read().to_dict("list"), read()[:1].to_dict("records")):
         for use in (fitted.encode, predictor.predict, lambda rows: Loader(rows, fitted)):

@@ -37,6 +37,7 @@ FILES = {
     "euros": (HEADER + "a;1 234,5 €;2024/3/1;1\n;;2024/3/13;2\nb;-2 €;;3\n", {}),
     "compact dates": (HEADER + "a;1234.5;20240301;1\n;;20240313;2\nb;-2;;3\n", {}),
     "null words": (HEADER + "a;1234.5;2024-03-01;1\nx;x;2024-03-13;2\nb;-2;x;3\n", {"null_values": ["x"]}),
+    "null numbers": (HEADER + "a;1234.5;2024-03-01;1\n-9;-9;2024-03-13;2\nb;-2;;3\n", {"null_values": ["-9"]}),
     "untrimmed": (HEADER + "a;1234.5;2024-03-01;1\n;;2024-03-13;2\nb;-2;;3\n", {"trim": False}),
     "short years": (HEADER + "a;1234.5;01/03/24;1\n;;13/03/24;2\nb;-2;;3\n", {"date_format": "%d/%m/%y"}),
     "like ISO": (HEADER + "a;1234.5;2024-01-03;1\n;;2024-13-03;2\nb;-2;;3\n", {"date_format": "%Y-%d-%m"}),
@@ -155,3 +156,83 @@ def test_a_file_with_mixed_units_is_refused_or_skipped(tmp_path, other, unit):
     with pytest.warns(sf.SparkfeatWarning, match="Skipped 1 bad row"):
         fitted = fit_on(tmp_path, text, features, bad_rows="skip")
     assert fitted.fingerprint == sf.fit(features, {"price": [5.0, 6.0, 0.0]}).fingerprint
+
+
+def test_a_null_word_that_is_a_number_is_null_also_once_it_is_typed(tmp_path):
+    text = "zone,n\n7,2\n-999,-999\n7,-999.0\n"
+    features = [sf.Categorical("zone"), sf.Numeric("n", scale="none", missing_flag=True)]
+    frame = pd.read_csv(io.StringIO(text))
+    of_frame = sf.fit(features, frame, null_values=["-999"])
+    for fitted in (fit_on(tmp_path, text, features, null_values=["-999"]), of_frame):
+        for rows in (frame, tmp_path / "a.csv"):
+            batch = fitted.encode(rows)
+            assert batch["x_cat"].tolist() == [[3], [1], [3]]
+            assert batch["x_num"].tolist() == [[2, 0], [2, 1], [2, 1]]
+        batch = fitted.encode([{"zone": -999, "n": -999.0}])
+        assert (batch["x_cat"].tolist(), batch["x_num"].tolist()) == ([[1]], [[2, 1]])
+
+
+def test_quotes_after_a_space_and_a_byte_order_mark_are_taken_off(tmp_path):
+    text = '\ufeff"n", "shop"\n1, "a"\n2, "a"\n3, "b"\n'
+    fitted = fit_on(tmp_path, text, [sf.Numeric("n", scale="none"), sf.Categorical("shop")])
+    for rows in (pd.read_csv(tmp_path / "a.csv"), list(csv.DictReader(io.StringIO(text)))):
+        batch = fitted.encode(rows)
+        assert (batch["x_cat"].tolist(), batch["x_num"].tolist()) == ([[3], [3], [4]], [[1], [2], [3]])
+
+
+def test_a_repeated_name_as_polars_numbers_it(tmp_path):
+    fitted = fit_on(tmp_path, "a,a\n1,2\n", [sf.Numeric("a_c1", scale="none")])
+    assert fitted.encode(pl.read_csv(tmp_path / "a.csv"))["x_num"].tolist() == [[2]]
+
+
+def test_a_fraction_in_a_request_is_refused_where_the_fit_had_whole_numbers_with_points(tmp_path):
+    fitted = fit_on(tmp_path, "n;m\n1.234.567;0\n25.100;0\n", [sf.Numeric("n", scale="none")])
+    for rows in ([{"n": 25.1}], [{"n": 25.1}, {"n": 7.0}]):
+        with pytest.raises(SparkfeatError, match="may be the text '25.100' misread"):
+            fitted.encode(rows)
+    assert fitted.encode([{"n": 25.0}])["x_num"].tolist() == [[25]]
+
+
+@pytest.mark.parametrize("form", ["${},250", "{},250", "{}.250"])
+def test_a_column_shows_that_its_only_mark_parts_the_thousands(tmp_path, form):
+    text = "n;m\n" + "".join(f"{form.format(n)};0\n" for n in range(1, 41))
+    features = [sf.Numeric("n", scale="none")]
+    if "$" not in form:
+        with pytest.raises(SparkfeatError, match="can be read in two ways"):
+            fit_on(tmp_path, text, features)
+        text += "872;0\n"
+    assert fit_on(tmp_path, text, features).encode([{"n": form.format(3)}])["x_num"].tolist() == [[3250]]
+
+
+DURATIONS = {
+    "0 days 01:30:00": 5400,
+    "-1 days +23:00:00": -3600,
+    "2 days": 172_800,
+    "1 day, 0:00:01.500000": 86_401.5,
+    "PT1H30M": 5400,
+    "-PT0.25S": -0.25,
+    "P-1DT23H0M0S": -3600,
+}
+
+
+def test_durations_as_text_are_their_seconds(tmp_path):
+    features = [sf.Numeric("wait", scale="none")]
+    typed = pd.DataFrame({"wait": pd.to_timedelta(list(DURATIONS.values()), unit="s")})
+    of_text = fit_on(tmp_path, "wait;n\n" + "".join(f"{text};1\n" for text in DURATIONS), features)
+    for fitted in (of_text, sf.fit(features, typed)):
+        for rows in (tmp_path / "a.csv", typed, {"wait": list(DURATIONS)}):
+            assert fitted.encode(rows)["x_num"].ravel().tolist() == list(DURATIONS.values())
+        assert fitted.encode([{"wait": "PT2M"}])["x_num"].tolist() == [[120]]
+        for text in ("90", "P1M"):
+            with pytest.raises(SparkfeatError, match=f"holds '{text}'"):
+                fitted.encode([{"wait": text}])
+    assert sf.infer_features(tmp_path / "a.csv").reasons["wait"] == "float64"
+
+
+def test_periods_are_their_starts(tmp_path):
+    frame = pd.DataFrame({"n": [1, 2]}, index=pd.period_range("2024-03", periods=2, freq="M", name="month"))
+    frame.reset_index().to_parquet(tmp_path / "a.parquet")
+    fitted = sf.fit([sf.Timestamp("month", parts=["month"])], frame)
+    expected = fitted.encode({"month": [datetime.datetime(2024, 3, 1), datetime.datetime(2024, 4, 1)]})
+    for rows in (frame, frame.reset_index(), tmp_path / "a.parquet"):
+        assert_same_batch(fitted.encode(rows), expected)

@@ -288,3 +288,14 @@ def test_what_pandas_knows_of_a_column_counts():
     assert sf.fit(features, rows).cardinalities == {"rooms": 6}
     assert features.left_out == {"band": "It holds intervals. Cast it with astype(str)"}
     assert "dates such as 20240315; parse them" in features.reasons["on"]
+
+
+def test_text_with_blanks_or_infinities_is_inferred_as_times_of_day_or_numbers():
+    rows = {"start": ["", *(f"09:{n:02}" for n in range(40))], "ratio": ["inf", *(f"{n}.5" for n in range(40))]}
+    assert [type(feature) for feature in sf.infer_features(rows)] == [sf.Timestamp, sf.Numeric]
+
+
+def test_many_amounts_that_cannot_be_parsed_are_no_categories():
+    prices = [f"${n}.50" for n in range(40)] * 2 + ["ask"]
+    with pytest.warns(sf.SparkfeatWarning, match="'price' is left out: it holds amounts as text, such as '.0.50'"):
+        assert sf.infer_features({"price": prices, "n": [0.5, 1.5, 2.5] * 27}).reasons.keys() == {"n"}

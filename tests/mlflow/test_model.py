@@ -159,12 +159,11 @@ def test_text_is_read_as_the_fit_read_its_file():
         np.testing.assert_allclose(served, expected[1:], rtol=1e-6)
 
 
-def test_a_null_that_pandas_made_of_a_value_is_refused_but_that_of_a_request_is_not():
+def test_a_null_that_pandas_made_of_a_value_is_that_value_but_that_of_a_request_is_not():
     Path("sales.csv").write_text("region,sold\nNA,1\nEU,0\n")
     predictor = saved([sf.Categorical("region")], with_distinct_rows, "sales.csv")
     model = mlflow.pyfunc.load_model("model")
-    with pytest.raises(MlflowException, match="'region' was fitted with the text 'NA' as a value"):
-        model.predict(pd.read_csv("sales.csv"))
+    np.testing.assert_array_equal(model.predict(pd.read_csv("sales.csv")), predictor.predict("sales.csv"))
     rows = [{"region": None}, {"region": "EU"}]
     np.testing.assert_allclose(ask_server(model, dataframe_records=rows), predictor.predict(rows), rtol=1e-6)
 

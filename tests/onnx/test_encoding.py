@@ -100,6 +100,16 @@ def test_keys_are_trimmed_as_the_fit_read_them(tmp_path):
     rows = {"shop": [" a", "b c  ", "?", "  ", "", None]}
     assert graph_encoder(fitted)(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [1], [1]]
     assert fitted.encode(rows)["x_cat"].tolist() == [[3], [4], [1], [1], [1], [1]]
+    with pytest.raises(Exception, match="'shop' has quotes after a space"):
+        graph_encoder(fitted)({"shop": [' "a"']})
+
+
+def test_numbers_that_the_fit_took_for_null_are_null():
+    features = [sf.Categorical("shop"), sf.Numeric("n", scale="none", missing_flag=True)]
+    rows = {"shop": [7, -999], "n": [2.0, -999.0]}
+    batch = graph_encoder(sf.fit(features, rows, null_values=["-999"]))(rows)
+    assert batch["x_cat"].tolist() == [[3], [1]]
+    assert batch["x_num"].tolist() == [[2, 0], [2, 1]]
 
 
 @pytest.mark.slow

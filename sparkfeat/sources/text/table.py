@@ -82,7 +82,7 @@ class Needs:
     sequences: Sequence[str] = ()  # The columns that must hold lists.
     number_lists: Sequence[str] = ()  # Those whose lists must hold numbers.
     arrays: Sequence[str] = ()  # Those that may hold arrays of one length.
-    fitted_as: Mapping[str, str] = field(default_factory=dict)  # "number" or "bool", for keys that were fitted so.
+    fitted_as: Mapping[str, str] = field(default_factory=dict)  # For `respelled`: "number", "bool" or "blank".
     sql: str = ""  # The query that will run on the result.
 
 

@@ -23,15 +23,17 @@ from sparkfeat.columns.parsing import (
     Reading,
     TextOptions,
     differ,
-    is_bare,
+    in_other_units,
     is_unread,
     no_value,
     other_unit,
     present,
     readings,
     resembles_iso,
+    rows_by_unit,
     split_amounts,
     unit_fits,
+    with_null_numbers,
     with_nulls,
 )
 from sparkfeat.errors import SparkfeatError, warn
@@ -43,6 +45,8 @@ Columns = dict[str, pa.Array]
 _POINT = Format("decimal", ".")
 _COMMA = Format("decimal", ",")
 _BAD_ROWS = ("malformed", "repeated", "unread", "unit", "total")
+_POINT_CURRENCIES = ("$", "US$", "USD", "£", "GBP", "¥", "円", "JPY", "元", "CNY", "₹", "INR", "₩", "원", "KRW")
+_MANY_GROUPED = 40  # Of fractions that lose their last zeros, one in ten is shorter. So many would show one.
 
 WHOLE = r"-?(?:0|[1-9][0-9]*)"
 ANY_WHOLE_NUMBER = r"^(?:\+|(-))?0*(\d+)(?:\.0*)?$"  # Its two groups are the plain spelling.
@@ -82,15 +86,15 @@ class Cells:
             plain, units = split_amounts(texts) if self.types[name] == "number" else (texts, {})
             columns[name] = values = self._readings(name)[format_](plain)
             faults: dict[Key, np.ndarray] = {("unread", name, str(format_)): is_unread(texts, values)}
-            if units or self.units.get(name):
-                for found, mask in (units | {"": is_bare(values, units)}).items():
-                    if not unit_fits(found, self.units.get(name, "")):
-                        faults["unit", name, found] = mask
+            for found, mask in in_other_units(values, units, self.units.get(name, "")).items():
+                faults["unit", name, found] = mask
             for key, mask in faults.items():
                 evidence.note_values(key, mask & ~is_bad, texts)
                 is_bad |= mask
             if self.types[name] == "time" and self._encoder_would_swap:
                 columns[name] = pc.replace_substring_regex(values, r"^(\d{4})-(\d\d)-", r"\1\2")
+        null_numbers = self.options.null_numbers
+        columns = {name: with_null_numbers(values, null_numbers) for name, values in columns.items()}
         if not is_bad.any():
             return columns
         return {name: values.filter(pa.array(~is_bad)) for name, values in columns.items()}
@@ -112,12 +116,14 @@ class Cells:
         for first, second in itertools.combinations(results, 2):
             evidence.note_values(_differs_key(name, first, second), differ(results[first], results[second]), texts)
         if self.types[name] == "number":
-            for unit, mask in (units | {"": is_bare(pc.coalesce(*results.values()), units)}).items():
+            for unit, mask in rows_by_unit(pc.coalesce(*results.values()), units).items():
                 evidence.note_values(("unit", name, unit), mask, texts)
             evidence.note(("numbers", name), count=len(texts) - texts.null_count)
         if _COMMA in results:
             evidence.note_values(("point", name), as_mask(pc.match_substring(texts, ".")), texts)
             evidence.note_values(("comma", name), as_mask(pc.match_substring(texts, ",")), texts)
+            if ("hundreds", name) not in evidence:
+                evidence.note_values(("hundreds", name), as_mask(pc.match_substring_regex(plain, r"^-?\d{3}$")), texts)
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
         return map_text(values, lambda texts: with_nulls(texts, self.options.null_values))
@@ -168,6 +174,9 @@ class _FormatChooser:
         is_fraction = _POINT in best and "," not in text and self._sep in (",", None)
         if is_fraction and (self._fit is None or shown in ([], [_POINT])):
             return _POINT
+        grouped = self._with_thousands(column, text)
+        if self._fit is None and grouped and grouped in best:
+            return grouped
         witness = "no other value" if self._fit is None else "neither the fit nor another value of the column"
         raise SparkfeatError(
             f"{file}: column {column!r} holds {text!r}, which can be read in two ways, and {witness} shows which. "
@@ -178,6 +187,20 @@ class _FormatChooser:
         """Whether the choice matters. It does not for whole numbers or ISO dates, which every format reads alike."""
         best = self._best[column]
         return len(best) == 1 or self._fitted.get(column) in best or self._ambiguous_value(column) is not None
+
+    def _with_thousands(self, column: str, text: str) -> Format | None:
+        """The format in which the mark of an ambiguous `1,234` parts the thousands, if the column shows that it does.
+
+        Dollars and pounds have no decimal comma. And a program that writes 872 with no mark would write `2,5` for
+        `2,500`, so many such values with three digits after the mark are no fractions.
+        """
+        has_comma = "," in text
+        if has_comma and any(("unit", column, unit) in self._evidence for unit in _POINT_CURRENCIES):
+            return _POINT
+        marked = self._evidence.counts["comma" if has_comma else "point", column]
+        if marked >= _MANY_GROUPED and ("hundreds", column) in self._evidence:
+            return _POINT if has_comma else _COMMA
+        return None
 
     def _reading_most(self, column: str, formats: Sequence[Format]) -> list[Format]:
         unread = {format_: self._evidence.counts["unread", column, str(format_)] for format_ in formats}
@@ -276,7 +299,12 @@ def has_other_spelling(counts: Counter[str], spelling: str) -> bool:
 
 
 def respelled(texts: pa.Array, spelling: str) -> pa.Array:
-    """`spelling` may also be "number" or "bool", for the keys of a column that was fitted in that type."""
+    """`spelling` may also be "number" or "bool", for the keys of a column that was fitted in that type.
+
+    It is "blank" for a column in which the fit had empty texts, and no nulls.
+    """
+    if spelling == "blank":
+        return texts.fill_null("")
     if spelling == "number":
         return pc.replace_substring_regex(texts, ANY_WHOLE_NUMBER, r"\1\2")
     if spelling == "bool":
