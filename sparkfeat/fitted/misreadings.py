@@ -75,14 +75,17 @@ class NullTexts:
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> list["NullTexts"]:
         """For the columns that had nulls or such texts."""
-        found = {}
+        found: dict[str, NullTexts] = {}
         for fit in fits:
             for own in _null_texts(fit) if fit.feature._is_input or fit.feature._is_label else ():
-                if fit.feature._is_label and not (own.text and own.only_in):
-                    continue
-                if own.column in found and found[own.column].only_in:
-                    continue
-                if own.text is not None or (own.nulls and own.column not in found):
+                earlier = found.get(own.column)
+                if fit.feature._is_label:  # It refuses nulls itself, so only a class that can be put back matters.
+                    is_kept = bool(own.text and own.only_in)
+                elif earlier:
+                    is_kept = own.text is not None and not earlier.only_in
+                else:
+                    is_kept = own.text is not None or own.nulls > 0
+                if is_kept:
                     found[own.column] = own
         return list(found.values())
 

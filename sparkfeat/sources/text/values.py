@@ -122,8 +122,8 @@ class Cells:
         if _COMMA in results:
             evidence.note_values(("point", name), as_mask(pc.match_substring(texts, ".")), texts)
             evidence.note_values(("comma", name), as_mask(pc.match_substring(texts, ",")), texts)
-            if ("hundreds", name) not in evidence:
-                evidence.note_values(("hundreds", name), as_mask(pc.match_substring_regex(plain, r"^-?\d{3}$")), texts)
+            has_three_digits = pc.and_(pc.equal(pc.binary_length(plain), 3), pc.ascii_is_decimal(plain))
+            evidence.note_values(("hundreds", name), as_mask(has_three_digits), texts)
 
     def _with_nulls(self, values: pa.Array) -> pa.Array:
         return map_text(values, lambda texts: with_nulls(texts, self.options.null_values))
