@@ -84,10 +84,9 @@ def test_reading_options_apply_to_each_split_that_is_a_path(tmp_path):
 
 
 def test_options_about_values_apply_to_a_split_in_memory():
-    numeric = next(feature.column for feature in FITTED.features if isinstance(feature, sf.Numeric))
-    rows = TRAIN.astype({numeric: str})
-    rows.loc[rows.index[0], numeric] = "missing"
-    with pytest.raises(sf.SparkfeatError, match="'missing'"):
+    rows = TRAIN.astype({"price": str})
+    rows.loc[0, "price"] = "missing"
+    with pytest.raises(sf.SparkfeatError, match="'price' must hold numbers"):
         train(FITTED, rows, VALIDATION, output="refused", **QUICK)
     assert train(FITTED, rows, VALIDATION, output="run", null_values=["missing"], **QUICK).metrics["train_rows"] == 600
 
