@@ -1,6 +1,6 @@
 """The stages that give each row something of the events that were known before it: `History` and `RollingAggregator`.
 
-They only hold Params and name columns. The work is in `sparkfeat.spark.event_stream` and `sparkfeat.events.stream`.
+They only hold Params and name columns. The work is in `sparkfeat.spark.event_stream` and `sparkfeat.events.kernels`.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from pyspark.sql import types as T
 from sparkfeat.columns.types import PER_SECOND, family, stem
 from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.events.durations import microseconds
-from sparkfeat.events.stream import FUNCTIONS, NEED_NUMBERS, Latest, Rolling
+from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS, Latest, Rolling
 from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with_kernel
 from sparkfeat.spark.persistence import Stored, accessors, param
 

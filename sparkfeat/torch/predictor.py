@@ -2,35 +2,30 @@
 
 `Predictor` encodes the rows in batches, runs the network on each, and joins the results. The functions after it give
 those results as Arrow columns, for `Scorer`, the predict job and MLflow.
-
-Last comes the export as a graph for any number of rows. torch converts the network. For ONNX, `sparkfeat.onnx` then
-puts the encoding of raw columns, or checks of the ids, in front.
 """
 
 import contextlib
 import copy
 import itertools
-import tempfile
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparkfeat.columns.arrays import is_table, nested, read_columns
 from sparkfeat.columns.types import arrow_type, element, stem
-from sparkfeat.errors import SparkfeatError, require_extra, true_or_false, whole_number
+from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.layout import Layout, cuts_by_padding
+from sparkfeat.fitted.layout import cuts_by_padding
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.sources.base import joined_columns, random_rows
 from sparkfeat.sources.open import open_source
-from sparkfeat.storage.files import write_whole
-from sparkfeat.storage.paths import PathLike, locate
+from sparkfeat.storage.paths import PathLike
+from sparkfeat.torch.export import example_batch, export, export_onnx
 from sparkfeat.torch.networks import TabularEnsemble
 from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
@@ -45,11 +40,6 @@ _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class
 
 _PROBABILITIES = pa.list_(pa.float64())
 _VECTOR = pa.list_(pa.float32())
-_ONNX_BYTES = 2**31 - (16 << 20)  # A protobuf message stops at 2 GiB, and the graph needs some room too.
-_OUTPUT = "prediction"
-# torch.export would take a size of 0 or 1 for a constant.
-_EXAMPLE_ROWS = 3
-_EXAMPLE_STEPS = 5
 
 
 class Predictor:
@@ -270,7 +260,7 @@ class Predictor:
             (2,)
         """
         with self._evaluating():
-            return _export(self._scores, self._inputs.layout, self._device)
+            return export(self._scores, self._inputs.layout, self._device)
 
     def export_onnx(self, path: PathLike, raw: bool = False) -> None:
         """Writes the graph of `export` as an ONNX file. It needs the `onnx` extra.
@@ -300,7 +290,7 @@ class Predictor:
             ['shop', 'shop_is_null']
         """
         with self._evaluating():
-            _export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
+            export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
     def _results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
         """By the label's name. A batch's probabilities are dropped unless they are wanted."""
@@ -317,7 +307,7 @@ class Predictor:
     @cached_property
     def _output_shape(self) -> tuple[int, ...]:
         """Of one row of a network with no label."""
-        example = _example_batch(self._inputs.layout, torch.device("cpu"))
+        example = example_batch(self._inputs.layout, torch.device("cpu"))
         [scores] = self._score({key: values.numpy() for key, values in example.items()})
         return scores.shape[1:]
 
@@ -447,89 +437,3 @@ def _as_column(prediction: np.ndarray, type_: pa.DataType) -> pa.Array:
     if type_ == pa.string():
         return pa.array([value if value is None else str(value) for value in prediction], type_)
     return pa.array(prediction, type_)
-
-
-def _export(module: nn.Module, layout: Layout, device: torch.device) -> torch.export.ExportedProgram:
-    """Exports the module with a free number of rows, and a free length for each sequence with no `max_length`."""
-    free_axes = _free_axes(layout)
-    names = {name for axes in free_axes.values() for name in axes.values()}
-    dims = {name: torch.export.Dim(name) for name in names}
-    shapes = {}
-    for key, axes in free_axes.items():
-        shapes[key] = {axis: dims[name] for axis, name in axes.items()}
-    return torch.export.export(module, (_example_batch(layout, device),), dynamic_shapes=(shapes,), strict=False)
-
-
-def _export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: bool) -> None:
-    if raw and torch.__version__ < (2, 4):  # type: ignore[operator]
-        raise SparkfeatError(
-            f"export_onnx(raw=True) needs ONNX opset 20, but torch {torch.__version__} writes at most opset 19. "
-            "Install torch 2.4 or later, or export without raw=True."
-        )
-    require_extra("onnx", "onnx", "onnxscript")
-    import onnx
-
-    from sparkfeat.onnx.builder import OPSETS
-    from sparkfeat.onnx.encode import add_id_checks, encoding_model, with_encoding
-
-    file = locate(path)
-    encoding = encoding_model(fitted) if raw else None
-    size = sum(weight.nbytes for weight in module.parameters()) + (encoding.ByteSize() if encoding else 0)
-    if size > _ONNX_BYTES:
-        raise SparkfeatError(
-            f"The {'weights and vocabularies' if raw else 'weights'} take {size >> 20:,} MiB, and one ONNX file holds "
-            "2 GiB. Give the result of export() to torch.onnx.export with external_data=True."
-        )
-    model = _network_model(module, fitted, OPSETS[""] if raw else None)
-    if encoding:
-        model = with_encoding(model, encoding)
-    else:
-        add_id_checks(model, fitted._inputs.layout)
-    onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
-    write_whole(file, model.SerializeToString())
-
-
-def _network_model(module: nn.Module, fitted: FittedFeatures, opset: int | None) -> Any:
-    """The ONNX model that takes a batch."""
-    import onnx
-
-    layout = fitted._inputs.layout
-    outputs = [f"{_OUTPUT}_{name}" for name in fitted.layout.targets] if fitted.layout.names_labels else [_OUTPUT]
-    keys = [field.key for field in layout.fields]
-    for name in set(outputs) & set(keys):
-        raise SparkfeatError(f"The graph's output is called {name!r}, and so is a feature. Give that a name=.")
-    device = torch.device("cpu")  # An ONNX graph has no devices, and a GPU's kernels need not have an ONNX form.
-    if not all(weight.is_cpu for weight in module.parameters()):
-        module = copy.deepcopy(module).to(device)
-    options: dict[str, Any] = {"input_names": keys, "output_names": outputs, "opset_version": opset, "verbose": False}
-    with tempfile.TemporaryDirectory() as folder:
-        draft = str(Path(folder, "model.onnx"))
-        if torch.__version__ >= (2, 6):  # type: ignore[operator]
-            torch.onnx.export(_export(module, layout, device), (), draft, dynamo=True, **options)
-        else:
-            axes = _free_axes(layout) | {name: {0: "rows"} for name in outputs}
-            torch.onnx.export(module, (_example_batch(layout, device), {}), draft, dynamic_axes=axes, **options)
-        model = onnx.load(draft)
-    for node in model.graph.node:
-        del node.metadata_props[:]  # They hold stack traces, with the paths of the machine that exported.
-    return model
-
-
-def _free_axes(layout: Layout) -> dict[str, dict[int, str]]:
-    """Returns, for each batch key, a name for each axis whose size may change."""
-    axes = {}
-    for number, field in enumerate(layout.fields):
-        axes[field.key] = {0: "rows"}
-        if None in field.shape:
-            axes[field.key][1] = f"steps_{number}"
-    return axes
-
-
-def _example_batch(layout: Layout, device: torch.device) -> dict[str, Tensor]:
-    """Returns a batch of ones to trace the module with."""
-    batch = {}
-    for field in layout.fields:
-        row_shape = [size or _EXAMPLE_STEPS for size in field.shape]
-        ones = np.ones((_EXAMPLE_ROWS, *row_shape), field.dtype)
-        batch[field.key] = torch.from_numpy(ones).to(device)
-    return batch

@@ -1,60 +1,31 @@
-"""The `sparkfeat` command, and the configuration that `init` writes. A step imports its framework only when it runs."""
+"""The `sparkfeat` command. Each step imports its framework only when it runs."""
 
 import argparse
 import contextlib
 import logging
-import math
 import os
 import pkgutil
-import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from sparkfeat import __version__
 from sparkfeat.drift.measure import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
-from sparkfeat.features.base import Feature
-from sparkfeat.features.specs import given_options
 from sparkfeat.fitted import runs, storage
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.inference.proposal import propose
-from sparkfeat.inference.sample import sample_table
 from sparkfeat.loader.dataset import MANIFEST, Dataset
-from sparkfeat.sources.open import find_format
 from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.workflow.config import Config, load_config
-from sparkfeat.workflow.config_schema import ENGINES, LOADERS, defaults_by_rows
+from sparkfeat.workflow.config_schema import ENGINES, LOADERS
 from sparkfeat.workflow.jobs import steps
 
 logger = logging.getLogger("sparkfeat")
 
 _DRIFT_STATUS = 3  # 1 is an error, and 2 is wrong usage.
-_PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
-
-_TEMPLATE = """\
-# The kinds were chosen from {sampled:,} of the table's {rows:,} rows. Take out each column that is not known at the
-# time of a prediction, and then run `sparkfeat fit`, `prepare` and `train` on this file.
-data:
-  train: {data}
-  # validation: PATH  # Rows to choose the best epoch by. Without it, some training rows are held out.
-  # test: PATH
-{input}
-output: {output}
-engine: {engine}  # spark, or local, which needs no Java.
-
-features:
-{features}
-{left_out}
-train:  # The defaults for so many rows.
-{train}
-"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -130,12 +101,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _init(options: argparse.Namespace) -> None:
+    from sparkfeat.workflow.starter import starter, write_new
+
     columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
     text = starter(options.data, options.label, columns, options.engine)
     if options.output is None:
         print(text, end="")
     else:
-        _write_new(local_path(options.output), text)
+        write_new(local_path(options.output), text)
         logger.info("Wrote %s. Read it, and then run `sparkfeat fit %s`", options.output, options.output)
 
 
@@ -247,54 +220,3 @@ def _messages_on_stderr(verbose: bool) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(before[0])
         logger.propagate = before[1]
-
-
-def starter(data: str, label: str, columns: list[str] | None = None, engine: str = "spark") -> str:
-    """The configuration that `init` writes. The table's names are quoted wherever they stand, in comments too.
-
-    `columns` are the names for CSV that has no header.
-    """
-    root = locate(data)
-    # The job's file decides what becomes of bad rows. With `columns`, a row of another length shows a wrong list.
-    bad_rows = "skip" if columns is None and find_format(root) in ("csv", "json") else None
-    try:
-        sample = sample_table(root, label, {"columns": columns, "bad_rows": bad_rows})
-    except SparkfeatError as error:
-        raise SparkfeatError(str(error).replace("columns=[...]", "--columns a,b,c")) from None
-    features = propose(sample, label)
-    options = defaults_by_rows(sample.rows)
-    left_out = features._left_out_comments()
-    return _TEMPLATE.format(
-        sampled=len(sample.columns[label]),
-        rows=sample.rows,
-        data=_flow(data),
-        input="" if columns is None else f"\ninput:\n  columns: {_flow(columns)}\n",
-        output=_flow(str(Path("runs", re.sub(r"[*?\[\]]", "", root.stem) + "-model"))),
-        features="\n".join(f"  - {_flow(feature)}{features._comment(feature)}" for feature in features),
-        left_out="\n".join(["", *left_out, ""]) if left_out else "",
-        engine=engine,
-        train="\n".join(f"  {name}: {_flow(value)}" for name, value in options.items()),
-    )
-
-
-def _write_new(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise SparkfeatError(f"{path} is there already, and is never replaced. Give another --output.") from None
-
-
-def _flow(value: Any) -> str:
-    if isinstance(value, Feature):
-        value = {"kind": value.kind, **given_options(value)}
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    if not isinstance(value, str):
-        return str(value).lower()
-    if _PLAIN.fullmatch(value):
-        return value
-    return str(yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf)).rstrip("\n")

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct, field
 
 from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.events.stream import FUNCTIONS
+from sparkfeat.events.kernels import FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
 

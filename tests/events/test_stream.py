@@ -8,7 +8,8 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkfeat.events.stream import Latest, Rolling, Stream, annotate
+from sparkfeat.events.kernels import Latest, Rolling
+from sparkfeat.events.stream import Stream, annotate
 from tests.events import brute_force
 
 FUNCTIONS = ["count", "sum", "mean", "min", "max", "time_since_last"]

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import sparkfeat as sf
 from sparkfeat.torch import TabularEnsemble, load_run
-from sparkfeat.workflow.cli import main, starter
+from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
+from sparkfeat.workflow.starter import starter
 from tests.helpers import write_parquet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* is left out")

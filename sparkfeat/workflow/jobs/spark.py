@@ -17,7 +17,7 @@ from sparkfeat.columns.arrays import holds, name_list
 from sparkfeat.columns.times import HAS_OFFSET
 from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.events.stream import FUNCTIONS, NEED_NUMBERS
+from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS
 from sparkfeat.features.base import input_columns
 from sparkfeat.features.specs import list_columns
 from sparkfeat.fitted.features import FittedFeatures
