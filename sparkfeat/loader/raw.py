@@ -45,6 +45,8 @@ def open_rows(data: Any, fitted: FittedFeatures | None, keep: Iterable[str] = ()
 
 
 class RawRows(EncodedRows):
+    """The rows of a table, which `fitted` encodes each time that they are read."""
+
     def __init__(self, data: Any, fitted: FittedFeatures, keep: Iterable[str], options: Mapping[str, Any]) -> None:
         self.all_features = fitted
         self.kept = fitted.layout.kept_keys(keep)
@@ -52,7 +54,8 @@ class RawRows(EncodedRows):
         self.fitted = fitted._for_columns(source.columns)
         self._columns = list(dict.fromkeys([*self.fitted._input_columns, *self.kept]))
         self.source = source.grouped(self._columns)
-        self.source.require_encodable(self.fitted)
+        source.require_encodable(self.fitted)
+        self._options = options
         self.snapshot = source.snapshot
         self.follows_latest = source.follows_latest
         self._kept_types = {column: kept_type(column, self.source.stored_types(column)) for column in self.kept}
@@ -75,7 +78,7 @@ class RawRows(EncodedRows):
 
     def at_version(self, version: int) -> "RawRows":
         assert self.source.root is not None
-        other = RawRows(at_version(self.source.root, version), self.all_features, self.kept, {})
+        other = RawRows(at_version(self.source.root, version), self.all_features, self.kept, self._options)
         other.follows_latest = True
         return other
 

@@ -32,7 +32,7 @@ class EncodedRows(ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """As for a `GroupedSource`, like the next two."""
+        """It, `earlier_digest` and `address` mean what they do for a `GroupedSource`."""
 
     @property
     def earlier_digest(self) -> str:

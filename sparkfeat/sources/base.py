@@ -7,6 +7,7 @@ and TFRecord are stored in such groups, and are a `GroupedSource`. Any other sou
 
 import hashlib
 import itertools
+import math
 import mmap
 import tempfile
 from abc import ABC, abstractmethod
@@ -33,12 +34,13 @@ _COPY_GROUP_ROWS = 32_768  # A shuffle draws whole groups from all over the tabl
 
 
 class Source(ABC):
-    """`open_source` makes one."""
+    """A table's typed columns and its rows. `open_source` makes one."""
 
     columns: list[str]
     root: Location | None = None  # None for a table that the program holds.
     snapshot: Snapshot | None = None  # The version, for a Delta table.
     follows_latest = False  # Whether it is a Delta table of which the caller chose no version.
+    has_ordered_parts = True  # Whether its `parts`, one after another, have the rows in order. A single one always has.
 
     @property
     def name(self) -> str:
@@ -72,17 +74,13 @@ class Source(ABC):
     def grouped(self, columns: Sequence[str]) -> "GroupedSource":
         """The same rows in groups. A stream is read once, into a temporary file that is mapped into memory."""
         self.column_types(columns)
-        batches = (pa.RecordBatch.from_pydict(read_columns(batch, columns)) for batch in self.batches(columns))
-        first = next(batches, None)
-        if first is None:
-            return Copy(pa.table({name: pa.nulls(0) for name in columns}), self.root)
-        with tempfile.TemporaryFile() as file:  # It has no name, so it goes with its mapping, even after a kill.
-            with pa.ipc.new_stream(file, first.schema) as writer:
-                for batch in itertools.chain([first], batches):
-                    writer.write(batch)
-            file.flush()
-            content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return Copy(pa.ipc.open_stream(content).read_all(), self.root)
+        batches = _mapped(pa.RecordBatch.from_pydict(read_columns(batch, columns)) for batch in self.batches(columns))
+        copies = {}
+        for name in columns:
+            chunks = [batch[name] for batch in batches] or [pa.nulls(0)]
+            has_one_type = len({chunk.type for chunk in chunks}) == 1  # Parquet files may differ.
+            copies[name] = pa.chunked_array(chunks) if has_one_type else joined(name, chunks)
+        return Copy(pa.table(copies), self.root)
 
 
 class RowGroup(NamedTuple):
@@ -94,7 +92,10 @@ class RowGroup(NamedTuple):
 
 
 class GroupedSource(Source):
-    """Loader states store the order of its groups, its digests and `held_bytes`, so none of those may change."""
+    """A source whose row groups can be read in any order.
+
+    Stored loader states depend on the order of the groups, the digests and `held_bytes`, so those must not change.
+    """
 
     groups: Sequence[RowGroup]
 
@@ -120,7 +121,8 @@ class GroupedSource(Source):
     def earlier_digest(self) -> str:
         """What loader states before version 3 hold in place of `digest`, as do checkpoints and datasets of their time.
 
-        It can miss a change: under the same footers, or in a dictionary. So it serves only to recognise those.
+        It misses a change that leaves the Parquet footers or a dictionary's indices as they were. So nothing new is
+        stored with it alone.
         """
 
     @property
@@ -152,9 +154,9 @@ class Copy(GroupedSource):
         self.root = root
         self.columns = table.column_names
         self._table = table
-        self._slices = [table.slice(start, _COPY_GROUP_ROWS) for start in range(0, table.num_rows, _COPY_GROUP_ROWS)]
         name = "The table" if root is None else str(root)
-        self.groups = [RowGroup(name, rows.num_rows, rows.nbytes) for rows in self._slices]
+        slices = map(self._slice, range(math.ceil(table.num_rows / _COPY_GROUP_ROWS)))
+        self.groups = [RowGroup(name, rows.num_rows, rows.nbytes) for rows in slices]
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         return types_of(self._table, columns)
@@ -163,10 +165,10 @@ class Copy(GroupedSource):
         return [self._table.schema.field(column).type]
 
     def read(self, group: int, columns: Sequence[str], chunk_bytes: int, row_bytes: int) -> Batches:
-        return self._slices[group].to_batches(max_chunksize=max(1, chunk_bytes // row_bytes))
+        return self._slice(group).to_batches(max_chunksize=max(1, chunk_bytes // row_bytes))
 
     def held_bytes(self, group: int, kept: Sequence[str], sequences: Sequence[str]) -> int:
-        rows = self._slices[group]
+        rows = self._slice(group)
         return 2 * sum(rows[name].nbytes for name in [*kept, *sequences]) // rows.num_rows
 
     @cached_property
@@ -176,8 +178,8 @@ class Copy(GroupedSource):
     @cached_property
     def earlier_digest(self) -> str:
         digest = hashlib.sha256()
-        for rows in self._slices:
-            for batch in rows.to_batches():
+        for group in range(len(self.groups)):
+            for batch in self._slice(group).to_batches():
                 digest.update(batch.take(np.arange(batch.num_rows)).serialize())  # A copy has no bytes of other rows.
         return digest.hexdigest()
 
@@ -187,6 +189,27 @@ class Copy(GroupedSource):
 
     def change_marks(self) -> list[Any]:
         return [self.digest]
+
+    def _slice(self, group: int) -> pa.Table:
+        """Slices are not kept, because each would bring the whole table into a pickle for a spawned worker."""
+        return self._table.slice(group * _COPY_GROUP_ROWS, _COPY_GROUP_ROWS)
+
+
+def _mapped(batches: Batches) -> list[pa.RecordBatch]:
+    """The same batches, from a temporary file that has an Arrow stream for each run of batches with one schema."""
+    with tempfile.TemporaryFile() as file:  # It has no name, so it goes with its mapping, even after a kill.
+        for schema, run in itertools.groupby(batches, lambda batch: batch.schema):
+            with pa.ipc.new_stream(file, schema) as writer:
+                for batch in run:
+                    writer.write(batch)
+        file.flush()
+        if not file.tell():
+            return []
+        streams = pa.BufferReader(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    mapped = []
+    while streams.tell() < streams.size():
+        mapped += pa.ipc.open_stream(streams)
+    return mapped
 
 
 def types_of(table: pa.Table, columns: Sequence[str]) -> dict[str, str]:
@@ -205,9 +228,8 @@ def in_parts(sizes: Sequence[int], count: int, read: Callable[[int], Batches]) -
 def joined(column: str, parts: Sequence[pa.Array]) -> pa.Array:
     """The parts of a column as one plain array, of a type that holds them all."""
     parts = [part.dictionary_decode() if pa.types.is_dictionary(part.type) else part for part in parts]
-    if (
-        len({part.type for part in parts}) > 1
-    ):  # pandas stores nothing but nulls as doubles, beside text in other files.
+    if len({part.type for part in parts}) > 1:
+        # pandas stores a column that has only nulls as doubles, even if it is text in other files.
         parts = [pa.nulls(len(part)) if part.null_count == len(part) else part for part in parts]
     try:
         table = pa.concat_tables([pa.table({column: part}) for part in parts], promote_options="permissive")

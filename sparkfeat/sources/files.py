@@ -83,6 +83,9 @@ class ParquetSource(GroupedSource):
                 fitted._check(types)
             except SparkfeatError as error:
                 raise SparkfeatError(f"{file.path}: {error}") from None
+        self.check_partitions(fitted)
+
+    def check_partitions(self, fitted: FittedFeatures) -> None:
         for name in fitted._input_columns:
             check_partition(fitted, name, self.table.partition_texts(name))
 
@@ -137,7 +140,7 @@ class ParquetSource(GroupedSource):
         return "string" if stays_text or lost_as_numbers(texts) else inferred_type(texts)
 
     def _types_to_read(self, columns: Sequence[str]) -> dict[str, str]:
-        """The table looks only at those of partitions."""
+        """Only a partition column needs its type given. The others have theirs in the files."""
         return {name: self._partition_types.get(name, "") for name in columns}
 
 
@@ -300,7 +303,7 @@ def _needs(
 
 
 def _columns_with_blanks_for_nulls(fitted: FittedFeatures) -> list[str]:
-    """An empty cell of CSV is that empty text, as it is to `csv.DictReader`."""
+    """Those in which the fit saw empty text and no null. There an empty cell of CSV is that text, and not a null."""
     with_nulls = {column for fit in fitted.fits if fit.statistics.nulls for column in fit.feature.columns}
     texts = [name for name, type_ in fitted._source_types.items() if type_ == "string" and name not in with_nulls]
     return [name for name in texts if _knows_empty_text(fitted, name)]

@@ -67,6 +67,8 @@ class ArrowSource(MemorySource):
 class _Query(Source):
     """A table that another library reads anew for each pass, with threads of its own."""
 
+    has_ordered_parts = False
+
     @abstractmethod
     def _empty(self, columns: Sequence[str]) -> pa.Table: ...
 

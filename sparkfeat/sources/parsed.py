@@ -14,7 +14,7 @@ from sparkfeat.features.specs import key_columns, text_types
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import TABLE, StoredReading
 from sparkfeat.sources.base import Batches, Source
-from sparkfeat.sources.files import Features, declared
+from sparkfeat.sources.files import Features, ParquetSource, declared
 from sparkfeat.sources.memory import MemorySource
 from sparkfeat.sources.text.chunks import Evidence
 from sparkfeat.sources.text.values import (
@@ -84,6 +84,8 @@ class _ParsedSource(Source):
         self.columns = source.columns
         self.root = source.root
         self.snapshot = source.snapshot
+        self.follows_latest = source.follows_latest
+        self.has_ordered_parts = source.has_ordered_parts
         cells = Cells(types, (), TextOptions.of((fit.value_options() if fit else {}) | dict(options)), fit)
         evidence = Evidence(self.name)
         for batch in source.batches(list(types)) if types else ():
@@ -112,6 +114,11 @@ class _ParsedSource(Source):
         # A bad value leaves its row out of every pass, also of one that does not read its column.
         names = list(dict.fromkeys([*columns, *self._formats]))
         return [self._converted(part, names, columns) for part in self._source.parts(names, count)]
+
+    def require_encodable(self, fitted: FittedFeatures) -> None:
+        super().require_encodable(fitted)
+        if isinstance(self._source, ParquetSource):
+            self._source.check_partitions(fitted)
 
     def reading(self) -> dict[str, Any]:
         return self._reading.to_json()

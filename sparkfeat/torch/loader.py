@@ -48,7 +48,8 @@ class Loader(IterableDataset[dict[str, Any]]):
 
     Args:
         path: A folder that `write_dataset` wrote. Or, with `fitted`, raw rows: a table or a path, as in
-            `sparkfeat.fit`. CSV, JSON and an Arrow dataset are read once, into a temporary file.
+            `sparkfeat.fit`. CSV, JSON, an Arrow dataset and any table with an option such as `null_values` are read
+            once, into a temporary file.
         fitted: What encodes raw rows. A dataset holds its own.
         batch_size: The rows in a batch, on each rank.
         shuffle: Mix rows across files, in an order that `seed` and the epoch decide.

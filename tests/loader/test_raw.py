@@ -3,6 +3,7 @@
 import datetime
 import gc
 import os
+import pickle
 from decimal import Decimal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparkfeat as sf
+from sparkfeat.loader.raw import open_rows
 from sparkfeat.torch import Loader
 from tests.helpers import fit, joined, write_parquet
 
@@ -183,3 +185,8 @@ def test_listing_many_files_keeps_none_of_their_footers(tmp_path):
         assert (len(loader), footers()) == (10, before)
     finally:
         gc.enable()
+
+
+def test_a_spawned_worker_is_sent_a_table_in_memory_only_once():
+    table = pa.table({"n": np.arange(200_000.0)})
+    assert len(pickle.dumps(open_rows(table, FITTED))) < 1.1 * table.nbytes

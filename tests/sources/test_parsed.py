@@ -5,12 +5,14 @@ import datetime
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 import sparkfeat as sf
 from sparkfeat import SparkfeatError
 from sparkfeat.torch import Loader
-from tests.helpers import assert_same_batch
+from tests.helpers import assert_same_batch, joined, write_parquet
 
 AMOUNTS = [990.5 + 7.25 * n for n in range(60)]
 FULL_WIDTH = str.maketrans("0123456789.", "０１２３４５６７８９．")
@@ -124,3 +126,29 @@ def test_a_float_among_texts_keeps_its_value_in_a_loader():
     fitted = sf.fit(X, {"x": ["1,5", "2.000,5"]})
     [batch] = Loader({"x": [1.125, "1.125"]}, fitted, batch_size=2, shuffle=False)
     assert batch["x_num"][:, 0].tolist() == [1.125, 1125]
+
+
+def test_an_option_applies_to_parquet_files_that_differ_in_a_type(tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"x": [1, -999], "note": ["a", "b"]})
+    write_parquet(tmp_path / "b.parquet", {"x": [2.5], "note": [None]})
+    batch = joined(Loader(tmp_path, sf.fit(X, {"x": [7.0]}), keep=["note"], null_values=["-999"]))
+    assert batch["x_num"][:, 0].tolist() == [1, 7, 2.5]
+    assert batch["note"].tolist() == ["a", "b", None]
+
+
+def test_with_an_option_a_state_is_still_resumed_at_its_delta_version(tmp_path):
+    write_deltalake(tmp_path, pa.table({"x": [1.0, -999.0]}))
+    fitted = sf.fit(X, {"x": [7.0]})
+    first = Loader(tmp_path, fitted, batch_size=1, null_values=["-999"])
+    next(iter(first))
+    write_deltalake(tmp_path, pa.table({"x": [3.0]}), mode="append")
+    resumed = Loader(tmp_path, fitted, batch_size=1, null_values=["-999"])
+    resumed.load_state_dict(first.state_dict())
+    assert joined(resumed)["x_num"].tolist() == [[7]]
+
+
+def test_with_an_option_folders_that_would_get_one_id_are_still_refused(tmp_path):
+    for code in ("007", "7"):
+        write_parquet(tmp_path / f"code={code}" / "a.parquet", {"x": [1]})
+    with pytest.raises(SparkfeatError, match="the folders '007' and '7'"):
+        Loader(tmp_path, sf.fit([sf.Categorical("code")], {"code": [7]}), null_values=["-999"])

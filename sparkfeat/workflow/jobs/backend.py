@@ -101,7 +101,7 @@ class LocalBackend(Backend):
 
 
 def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None) -> None:
-    """Replaces the dataset at `target`."""
+    """Replaces the dataset at `target`. Without `shuffle`, it has the rows in the source's order."""
     write = open_dataset(target, overwrite=True)
     require_free_names(fitted.layout, {})
     chosen = fitted._for_columns(source.columns)
@@ -113,7 +113,8 @@ def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuff
         return list(write_parts(write.pending, chosen.layout, encoded))
 
     with write:
-        by_thread = on_threads(encode, source.parts(chosen._input_columns, thread_count()))
+        threads = thread_count() if source.has_ordered_parts else 1
+        by_thread = on_threads(encode, source.parts(chosen._input_columns, threads))
         parts = list(itertools.chain.from_iterable(by_thread))
         if shuffle:
             parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)

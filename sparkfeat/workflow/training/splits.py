@@ -2,8 +2,8 @@
 
 Most rows are read where they lie. Two kinds are first written into the run's folder, as encoded datasets:
 
-- `prepared/` gets rows that come as a stream: a Spark DataFrame, CSV, JSON or a query. They are then parsed and encoded
-  once, for all epochs and all ranks.
+- `prepared/` gets rows that come as a stream: a Spark DataFrame, CSV, JSON, a query, or files with options about
+  their values. They are then parsed and encoded once, for all epochs and all ranks.
 - `shuffled/` gets the training rows if some must be held out, or if a loader could not mix them well.
 """
 

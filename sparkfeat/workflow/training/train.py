@@ -1,7 +1,7 @@
 """Sets up a training and runs it. `train` checks a caller's arguments, and then calls `run_training`, as the job does.
 
-A run is checked against the checkpoint in its folder before it writes there, so a refused run leaves that checkpoint
-and its model as they were.
+A run is checked against the checkpoint in its folder before it writes anything there but `prepared/`. So a refused run
+leaves that checkpoint and its model as they were.
 """
 
 import logging
@@ -84,7 +84,8 @@ def train(
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
             the same, except that your own network gets no `table_decay`. Also the reading options of `sparkfeat.fit`,
-            such as `sep`, `bad_rows` and `version`, for each split that `fit` would take them for.
+            such as `sep` and `version`, for every split that is the path of a raw table. Those about values, such as
+            `null_values`, also apply to a table in memory.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.

@@ -3,16 +3,20 @@
 import json
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparkfeat as sf
+from sparkfeat.sources.open import open_source
 from sparkfeat.torch import Loader, Predictor
 from sparkfeat.workflow import train
 from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.jobs.backend import encode_table
 from sparkfeat.workflow.training import loop
 from sparkfeat.workflow.training.splits import Split, copy_rows
 from tests.helpers import joined
@@ -80,3 +84,16 @@ def test_every_batch_of_a_large_file_has_the_labels_of_the_whole(
     train(sf.fit(FEATURES, table), "large.parquet", None, output="run", **options)
     assert shares == pytest.approx([0.25] * 30, abs=0.04)
     assert (tmp_path / "run" / "shuffled").exists() == is_copied
+
+
+@pytest.mark.parametrize("query", [pyarrow.dataset.dataset, pl.scan_parquet])
+def test_the_rows_of_a_query_are_prepared_in_their_order_so_that_a_run_can_resume(tmp_path, query):
+    rows = 100_000
+    table = pa.table({"n": range(rows), "l": np.arange(rows) % 2})
+    pq.write_table(table, "a.parquet", row_group_size=500)
+    fitted = sf.fit(FEATURES, table)
+    for name in ("first", "second"):
+        encode_table(open_source(query("a.parquet"), fitted, ["n", "l"], {}), fitted, tmp_path / name, False, None)
+    loader = Loader(tmp_path / "first")
+    assert joined(loader)["x_num"][:, 0].tolist() == list(range(rows))
+    Loader(tmp_path / "second").load_state_dict(loader.state_dict())
