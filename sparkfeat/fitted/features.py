@@ -115,7 +115,7 @@ class FittedFeatures:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the options, parameters and vocabularies that decide the encoding.
+        """A SHA-256 of the options, parameters and vocabularies that decide the encoding. It leaves out `reading`.
 
         Example:
             >>> import sparkfeat as sf

@@ -2,7 +2,8 @@
 
 Beside the loop's state, a checkpoint has a header:
 
-- `settings`: the options, and digests of the features, the first network and the data. A resumed run must match them.
+- `settings`: the options, and digests of the features, of how they read text, of the first network and of the data.
+  A resumed run must match them.
 - `plan`: what sparkfeat chose for the user when the run began. A resumed run keeps it, even if the defaults changed.
 - `snapshots`: the version of each split that is a Delta table.
 - `replaces`: the digest of the model that was in the folder at a restart, which this run may overwrite.
@@ -25,7 +26,7 @@ from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.fitted import runs
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.storage.delta_versions import Choice, Snapshot
-from sparkfeat.storage.digests import file_digests
+from sparkfeat.storage.digests import file_digests, json_digest
 from sparkfeat.storage.files import Format, read_if_there
 from sparkfeat.storage.listing import match_files
 from sparkfeat.storage.paths import Location
@@ -168,10 +169,13 @@ class Checkpoint:
         fixed = _fixed_options(msgspec.structs.asdict(options))
         settings = {"features": fingerprint[:16], **_PLAIN_START, **start, **fixed}
         digests = {f"data.{name}": _digest(splits.get(name)) for name in _CHECKED_SPLITS}
+        marks = [splits[name].reading_marks for name in _CHECKED_SPLITS if name in splits]
+        reading = {"reading": json_digest(marks)[:16]}
         if self._stored is not None:
             stored = _PLAIN_START | _fixed_options(_EARLIER_DEFAULTS) | self._stored["settings"]
             self._require_same(stored, settings)
             self._require_same_data(stored, digests, splits)
+            self._require_same(stored, reading, "The features were fitted with other reading options. ")
         model = runs.model_digest(self._output) if (self._output / runs.DOCUMENT).exists() else None
         if model and not self.restart and not self._may_replace(model):
             raise SparkfeatError(
@@ -180,7 +184,7 @@ class Checkpoint:
             )
         snapshots = {name: split.source.snapshot for name, split in splits.items()}
         self._header = {
-            "settings": settings | digests,
+            "settings": settings | digests | reading,
             "plan": asdict(plan),
             "snapshots": {name: asdict(snapshot) for name, snapshot in snapshots.items() if snapshot},
             "replaces": model,

@@ -60,6 +60,11 @@ class Split:
         return self.data.root if isinstance(self.data, Source) else None
 
     @property
+    def reading_marks(self) -> list[Any]:
+        """How the features read the text in raw rows, if they do. Neither the fingerprint nor the digest tells that."""
+        return [self.fitted.reading] if self.fitted.reading and isinstance(self.data, Source) else []
+
+    @property
     def rows(self) -> int:
         return sum(extent.rows for extent in self.source.extents)
 
@@ -190,7 +195,7 @@ def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Locat
     source = split.source
     count = min(math.ceil(round(holdout * split.rows, 6)), split.rows - 1)
     held_out = np.sort(np.random.default_rng(0).choice(split.rows, count, replace=False))
-    origin = json_digest([source.digest, source.fingerprint, count])
+    origin = json_digest([source.digest, source.fingerprint, count, *split.reading_marks])
     paths = {name: folder / name for name in (("train", "validation") if count else ("train",))}
     for name, path in paths.items():
         if (path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin:

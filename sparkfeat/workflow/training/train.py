@@ -103,8 +103,7 @@ def train(
     held_out = {"validation": validation, "test": test}
     data = {"train": train} | {name: table for name, table in held_out.items() if table is not None}
     training, reading = _divided(options)
-    if not any(map(is_raw_path, data.values())):
-        refuse_options(reading.keys() - set(VALUE_OPTIONS), "is for files, but no split is the path of a raw table")
+    _refuse_unused(reading, data)
     module, metrics = run_training(
         fitted,
         data,
@@ -128,6 +127,15 @@ def _divided(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     training = {name: value for name, value in options.items() if name not in READING_OPTIONS}
     reading = {name: value for name, value in options.items() if name in READING_OPTIONS and value is not None}
     return training, reading
+
+
+def _refuse_unused(reading: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    """A reading option that no split takes would be ignored."""
+    if any(map(is_raw_path, data.values())):
+        return
+    refuse_options(reading.keys() - set(VALUE_OPTIONS), "is for files, but no split is the path of a raw table")
+    if all(is_path(table) or hasattr(table, "mapInArrow") for table in data.values()):
+        refuse_options(reading, "is for raw tables, but each split is a Spark DataFrame or an encoded dataset")
 
 
 def _checked_options(given: dict[str, Any], has_network: bool, has_validation: bool) -> dict[str, Any]:

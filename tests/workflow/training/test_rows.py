@@ -97,3 +97,23 @@ def test_the_rows_of_a_query_are_prepared_in_their_order_so_that_a_run_can_resum
     loader = Loader(tmp_path / "first")
     assert joined(loader)["x_num"][:, 0].tolist() == list(range(rows))
     Loader(tmp_path / "second").load_state_dict(loader.state_dict())
+
+
+def test_a_fit_with_another_date_order_gets_neither_the_checkpoint_nor_the_copied_rows():
+    rows = {"day": ["01/02/2024"] * 20, "l": [0, 1] * 10}
+    features = [sf.Timestamp("day", parts=["month"]), sf.Label("l", task="binary")]
+    wrong, right = (sf.fit(features, rows, day_first=day_first) for day_first in (False, True))
+    options = {"output": "run", "holdout": 0.2, "epochs": 1, "members": 1, "hidden": [2], "progress": False}
+    train(wrong, rows, None, **options)
+    with pytest.raises(sf.SparkfeatError, match="other reading options"):
+        train(right, rows, None, **options)
+    train(right, rows, None, restart=True, **options)
+    assert set(right.decode("day_month", joined(Loader("run/shuffled/train"))["x_cat"][:, 0])) == {2}
+
+
+def test_a_reading_option_is_refused_where_every_split_is_encoded(tmp_path):
+    rows = {"n": [1, -999], "l": [0, 1]}
+    fitted = sf.fit(FEATURES, rows)
+    encode_table(open_source(rows, fitted, ["n", "l"], {}), fitted, tmp_path / "encoded", False, None)
+    with pytest.raises(sf.SparkfeatError, match="'null_values' is for raw tables"):
+        train(fitted, tmp_path / "encoded", None, output="run", epochs=1, null_values=["-999"])
