@@ -2,14 +2,12 @@
 
 import csv
 
-import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
 from petastorm import make_batch_reader
 
 import sparkfeat as sf
-from sparkfeat.mlflow import save_model
 from sparkfeat.petastorm import make_transform_spec
 from sparkfeat.spark import FeatureEncoder, FeatureEncoderModel, write_dataset
 from sparkfeat.torch import Loader, Predictor
@@ -21,10 +19,8 @@ pytestmark = pytest.mark.slow
 ROWS = 200
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """It has `sales.csv`, and the `run` that was trained on it."""
-    folder = tmp_path_factory.mktemp("text")
+def trained_on_csv(folder):
+    """Writes `sales.csv`, and the `run` that was trained on it."""
     random = np.random.default_rng(0)
     lines = [" shop ; price ;cost;day;sold"]
     for row in range(ROWS):
@@ -38,6 +34,11 @@ def folder(tmp_path_factory):
     assert [type(feature) for feature in features] == [sf.Categorical, sf.Numeric, sf.Numeric, sf.Timestamp, sf.Label]
     train(sf.fit(features, path), path, path, output=folder / "run", epochs=1)
     return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return trained_on_csv(tmp_path_factory.mktemp("text"))
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +66,6 @@ def test_training_on_a_frame(folder, predictor, tmp_path):
     train(predictor.fitted, *frames(folder), output=tmp_path, epochs=1)
     path = folder / "sales.csv"
     assert Predictor.load(tmp_path).predict(path) == pytest.approx(predictor.predict(path), abs=1e-6)
-
-
-def test_mlflow(folder, predictor, tmp_path):
-    save_model(folder / "run", tmp_path / "model")
-    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
-    for frame in frames(folder):
-        assert model.predict(frame).tolist() == predictor.predict(folder / "sales.csv").tolist()
 
 
 def test_petastorm(folder, predictor, tmp_path):

@@ -97,6 +97,8 @@ class Dataset(EncodedRows):
         stored = self.encoding.layout
         if fitted is not None and fitted.fingerprint != self.encoding.fitted_fingerprint:
             self._choose(fitted)
+        if fitted is not None:
+            self._require_same_dates(fitted)
         self.is_shuffled = manifest.get("shuffled", False)
         self.snapshot = Snapshot.of(manifest.get("snapshot"))
         self.origin: str | None = manifest["origin"]  # It identifies the raw table.
@@ -149,6 +151,17 @@ class Dataset(EncodedRows):
             raise SparkfeatError(f"{self._root} was written without {listed(sorted(absent))}. Write it again.")
         self.all_features, self.fitted = fitted, fitted._without(absent)
         self.encoding = _Encoding.of(fitted, self.fitted)
+
+    def _require_same_dates(self, fitted: FittedFeatures) -> None:
+        """A `Timestamp` measures nothing, so fits that read a date in two ways have one fingerprint."""
+        given = fitted.reading.get("options", {})
+        for option in given.keys() & {"day_first", "date_format"}:
+            own = FittedFeatures.load(self._root / self._manifest["features"]).reading.get("options", {})
+            if own.get(option, given[option]) != given[option]:
+                raise SparkfeatError(
+                    f"{self._root} was encoded with {option}={own[option]!r}, but these features were fitted with "
+                    f"{given[option]!r}. Write the dataset again, or leave fitted out to use its own."
+                )
 
     def file(self, group: int) -> Location:
         return self._root / self._parts[group].file

@@ -65,3 +65,13 @@ def test_only_fitted_needs_the_stored_features(dataset):
     assert loader.state_dict()["fitted"] == FITTED.fingerprint[:16]
     with pytest.raises(sf.SparkfeatError, match="features.json"):
         _ = loader.fitted
+
+
+def test_features_that_read_dates_in_the_other_order_are_refused(spark, tmp_path):
+    (path := tmp_path / "days.csv").write_text("day\n01/03/2024\n")
+    march, january = (sf.fit([sf.Timestamp("day", parts=["month"])], path, day_first=first) for first in (True, False))
+    write_dataset(march, path, tmp_path / "dataset")
+    [batch] = Loader(tmp_path / "dataset", march)
+    assert batch["x_cat"].tolist() == march.encode({"day": ["2024-03-01"]})["x_cat"].tolist()
+    with pytest.raises(sf.SparkfeatError, match="encoded with day_first=True, but .* fitted with False"):
+        Loader(tmp_path / "dataset", january)

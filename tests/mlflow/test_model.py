@@ -31,6 +31,7 @@ from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, Tabula
 from tests.cases import CASES, DATA
 from tests.deployed.processes import run
 from tests.helpers import GOLDEN, free_port
+from tests.test_text_routes import frames, trained_on_csv
 
 BIG = 2**60
 NOON = datetime.datetime(2024, 7, 1, 12, tzinfo=datetime.UTC)
@@ -444,3 +445,12 @@ def _wait_for(server, url):
         except requests.ConnectionError:
             time.sleep(0.2)
     raise AssertionError("The server did not start.")
+
+
+def test_text_is_read_as_the_fit_read_its_csv(tmp_path):
+    folder = trained_on_csv(tmp_path)
+    save_model(folder / "run", tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    expected = Predictor.load(folder / "run").predict(folder / "sales.csv")
+    for frame in frames(folder):
+        assert model.predict(frame).tolist() == expected.tolist()
