@@ -411,7 +411,7 @@ class FittedFeatures:
         """The targets of target encodings that are no label. They are not encoded, but they let a leak be noticed."""
         return [name for name in self._encoder.targets if name in present and name not in self._column_set]
 
-    def _read_source(self, data: Any, options: Mapping[str, Any]) -> pa.Table:
+    def _read_source(self, data: Any, options: Mapping[str, Any]) -> dict[str, pa.Array]:
         """The columns that `encode` needs, of a path or a stream."""
         # Sources read text as a fit did, so they import this module.
         from sparkfeat.sources.base import joined_columns
@@ -421,7 +421,7 @@ class FittedFeatures:
         chosen = self._for_columns(source.columns)
         source.require_encodable(chosen)
         names = [*chosen._input_columns, *chosen._targets_among(source.columns)]
-        return pa.table(joined_columns(source.batches(names), names))
+        return joined_columns(source.batches(names), names)
 
     def _read_table(self, data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
         """`read_columns` of a whole table as the user gave it, minding what pandas and pyarrow do to its values."""

@@ -49,7 +49,8 @@ class MisreadColumns:
             if own.column in columns and _is_from_pandas(data, own.column):
                 fit = self._fits[own.only_in] if own.only_in and not _holds_none(data, own.column) else None
                 columns[own.column] = own.read_from_frame(columns[own.column], self._is_from_files, fit)
-        is_frame = is_pandas(data, "DataFrame") or is_polars(data, "DataFrame")
+        # Rows whose types are known to be true, such as those from a `Source`, come as a dict of arrays.
+        is_frame = is_pandas(data, "DataFrame") or is_polars(data, "DataFrame") or isinstance(data, pa.Table)
         for name in self._thousands.keys() & columns.keys():
             if is_frame or (isinstance(data, list | tuple) and name in self._whole):
                 _refuse_lost_thousands(columns[name], name, self._thousands[name], is_frame)

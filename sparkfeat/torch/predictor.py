@@ -232,7 +232,8 @@ class Predictor:
         rows = self._sample(data, whole_number("max_rows", max_rows, 2), seed, options)
         if rows.num_rows < 2:
             raise SparkfeatError("The data has fewer than 2 rows, so there is nothing to shuffle. Give more.")
-        batch = {key: torch.from_numpy(values) for key, values in self.fitted.encode(rows).items()}
+        encoded = self.fitted.encode(read_columns(rows, rows.column_names))
+        batch = {key: torch.from_numpy(values) for key, values in encoded.items()}
         row_values = sum(values[0].numel() for values in batch.values())
         batch_rows = max(1, min(self._batch_rows, _BATCH_VALUES // row_values))
         with self._evaluating():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.dataset as ds
 import pytest
 import torch
@@ -186,3 +187,18 @@ def test_a_sample_of_wide_rows_stays_within_its_bytes():
 def test_json_with_no_suffix_is_told_from_csv(encoding, predictor, tmp_path):
     (path := tmp_path / "rows").write_text("\n" + pd.DataFrame(ROWS).to_json(orient="records"), encoding)
     assert predictor.fitted.encode(path)["x_cat"].tolist() == X_CAT
+
+
+def test_thousands_that_pyarrow_read_as_fractions_are_refused_and_the_files_own_fractions_are_not(tmp_path):
+    (path := tmp_path / "t.csv").write_text("price;sold\n" + "1.234;0\n2.500;1\n17;0\n" * 10)
+    fitted = sf.fit([sf.Numeric("price", scale="none"), sf.Label("sold", task="binary")], path, decimal=",")
+    predictor = Predictor(TabularMLP(fitted), fitted)
+    misread = pyarrow.csv.read_csv(path, parse_options=pyarrow.csv.ParseOptions(delimiter=";"))
+    for function in [fitted.encode, predictor.predict, predictor.importance, lambda rows: Loader(rows, fitted)]:
+        with pytest.raises(sf.SparkfeatError, match="'price'.* the text '1.234' misread"):
+            function(misread)
+
+    path.write_text("price;sold\n1,234;0\n2,5;1\n")
+    np.testing.assert_allclose(fitted.encode(path)["x_num"], [[1.234], [2.5]], rtol=1e-6)
+    assert len(predictor.predict(path)) == 2
+    assert list(predictor.importance(path).index) == ["price"]

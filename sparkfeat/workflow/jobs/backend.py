@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.columns.arrays import rechunk
+from sparkfeat.columns.arrays import read_columns, rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
@@ -90,7 +90,8 @@ class LocalBackend(Backend):
             taken = [name for name in part.column_names if name.lower() in added]
             if taken:
                 raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
-            for name, values in zip(added, score_columns(predictor, part, len(added) > 1), strict=True):
+            inputs = read_columns(part, fitted._inputs._input_columns)
+            for name, values in zip(added, score_columns(predictor, inputs, len(added) > 1), strict=True):
                 part = part.append_column(name, values)
             pq.write_table(part, sink := pa.BufferOutputStream())
             write_whole(folder / f"part-{number:05d}.snappy.parquet", sink.getvalue().to_pybytes())
