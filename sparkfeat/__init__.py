@@ -8,6 +8,8 @@ import importlib
 from types import ModuleType
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
+from sparkfeat.events.entries import AsOf, EventTable, Outcome, Recent, Window
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.features import (
     Bucketized,
     Categorical,
@@ -29,13 +31,18 @@ from sparkfeat.storage.remote import RemotePath
 __version__ = "0.2.0"
 
 __all__ = [
+    "AsOf",
     "Bucketized",
     "Categorical",
     "Cross",
+    "EventFeatures",
+    "EventTable",
     "FittedFeatures",
     "GroupStats",
     "Label",
     "Numeric",
+    "Outcome",
+    "Recent",
     "RemotePath",
     "Sequence",
     "SparkfeatError",
@@ -44,6 +51,7 @@ __all__ = [
     "Text",
     "Timestamp",
     "Weight",
+    "Window",
     "compare",
     "fit",
     "infer_features",

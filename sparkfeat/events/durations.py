@@ -13,6 +13,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import LAST_SECOND
 from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError
@@ -53,20 +57,32 @@ class Magnitudes:
     has_zero: bool  # Or a negative number.
     largest: float
 
+    @classmethod
+    def of(cls, label: str, values: pa.Array) -> "Magnitudes":
+        numbers = read_numbers(values.drop_null(), label)
+        first, last = map(float, DATE_SECONDS)
+        by_unit = {
+            unit: numbers[(first * per <= numbers) & (numbers <= last * per)] for unit, per in PER_SECOND.items()
+        }
+        dates = {unit: len(found) for unit, found in by_unit.items() if len(found)}
+        examples = {unit: by_unit[unit].min() for unit in dates}
+        others = int((numbers > 0).sum()) - sum(dates.values())
+        return cls(label, dates, examples, others, bool((numbers <= 0).any()), np.abs(numbers).max(initial=0))
+
     @property
     def counts_from_zero(self) -> bool:
         dates = sum(self.dates.values())
         return self.others * _DATES_PER_STRAY > dates or (self.has_zero and dates < _DATES_BESIDE_ZERO)
 
 
-def require_unit(columns: Sequence[Magnitudes], unit: str | None) -> None:
-    """Refuses times that are not in `unit`. With no unit only their order matters, so they need only agree."""
+def require_unit(columns: Sequence[Magnitudes], unit: str | None, option: str) -> None:
+    """Refuses times that are not in `unit`, which `option` gave. With no unit, they need only agree."""
     for column in columns:
         if unit is not None and column.largest >= (LAST_SECOND + 1) * PER_SECOND[unit]:
             likely = [name for name in column.dates if PER_SECOND[name] > PER_SECOND[unit]]
             hint = f", which looks like {likely[0]!r}" if likely else ""
             raise SparkfeatError(
-                f"Column {column.label} holds {column.largest:.0f}, which with timeUnit={unit!r} is past the year "
+                f"Column {column.label} holds {column.largest:.0f}, which with {option}={unit!r} is past the year "
                 f"9999. Give the unit that all the times have{hint}."
             )
     if any(column.counts_from_zero for column in columns):
@@ -80,6 +96,6 @@ def require_unit(columns: Sequence[Magnitudes], unit: str | None) -> None:
         raise SparkfeatError(f"The times are in different units: {', and '.join(shown)}. Convert them to one.")
     if found and unit is not None and unit not in found:
         raise SparkfeatError(
-            f"timeUnit is {unit!r}, but {shown[0]}. Give timeUnit={min(found)!r}. "
+            f"{option} is {unit!r}, but {shown[0]}. Give {option}={min(found)!r}. "
             "If the times count from a start of their own, subtract the smallest from all of them."
         )

@@ -1,139 +1,229 @@
-"""The kernels that `annotate` runs: aggregates over rolling windows (`Rolling`), and histories (`Latest`)."""
+"""`Lookup`: computes the columns of a feed's entries, from its events and the rows, as two timelines.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+It is all that the engines share, and knows nothing of them. It leaves out repeated events and those that an entry's
+`where` does not want, puts ties in order, and runs each entry's kernel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.events.durations import SECOND
-from sparkfeat.events.stream import Kernel, Timeline, row_chunks
-from sparkfeat.statistics.exact_sums import DIGIT_BITS, digits
-
-# The function that each name stands for.
-FUNCTIONS = {name: name for name in ("count", "sum", "mean", "min", "max", "time_since_last")}
-NEED_NUMBERS = ("sum", "mean", "min", "max")
-
-FUNCTIONS |= {"minimum": "min", "maximum": "max"}
+from sparkfeat.columns.arrays import as_mask, list_offsets
+from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.events.conditions import matches
+from sparkfeat.events.durations import SECOND, microseconds
+from sparkfeat.events.entries import AsOf, Entry, Outcome, Recent, Window
+from sparkfeat.events.plan import NO_TIME, Feed
+from sparkfeat.events.timeline import Timeline
+from sparkfeat.events.windows import Aggregates
 
 
 @dataclass(frozen=True)
-class Rolling(Kernel):
-    """Aggregates over each row's windows, with no work for each event in a window.
+class Lists:
+    """A span of `values` for each row. It becomes Arrow only in slices, because the lists may be long."""
 
-    Its columns go by input, then by function, then by window. Every input is a double.
+    values: pa.Array
+    starts: np.ndarray
+    stops: np.ndarray
+    now: np.ndarray | None = None  # With each row's time, the values are times, and the lists hold their ages.
+
+    def __getitem__(self, rows: slice) -> "Lists":
+        return Lists(self.values, self.starts[rows], self.stops[rows], None if self.now is None else self.now[rows])
+
+    def to_arrow(self) -> pa.LargeListArray:
+        lengths = self.stops - self.starts
+        offsets = list_offsets(lengths)
+        values = self.values.take(np.repeat(self.starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
+        if self.now is not None:
+            values = pa.array((np.repeat(self.now, lengths) - values.to_numpy()) / SECOND)
+        return pa.LargeListArray.from_arrays(offsets, values)
+
+
+Column: TypeAlias = np.ndarray | pa.Array | Lists  # In NumPy, NaN stands for null.
+
+
+def to_arrow(column: Column) -> pa.Array:
+    if isinstance(column, Lists):
+        return column.to_arrow()
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
+        # Several times quicker than pyarrow's own way with NaN.
+        bitmap = pa.py_buffer(np.packbits(column == column, bitorder="little"))
+        return pa.Array.from_buffers(pa.float64(), len(column), [bitmap, pa.py_buffer(np.ascontiguousarray(column))])
+    return pa.array(column) if isinstance(column, np.ndarray) else column
+
+
+class ClashError(SparkfeatError):
+    """Two events that nothing orders. The engine adds their key and time, which only it can spell."""
+
+    def __init__(self, message: str, event: int) -> None:
+        super().__init__(message, event)
+        self.message, self.event = message, event
+
+    def explained(self, event: dict[str, Any]) -> SparkfeatError:
+        """`event` has the values that find the events in the table."""
+        return SparkfeatError(self.message.replace("\0", ", ".join(f"{n}={v!r:.80}" for n, v in event.items())))
+
+
+class Kernel(Protocol):
+    def compute(self, events: Timeline, rows: Timeline) -> Sequence[Column]:
+        """The entry's columns, in the order of its outputs."""
+
+
+class Follower(Kernel, Protocol):
+    """A kernel for one key, whose chunks come in order. It keeps what later rows may need."""
+
+    @property
+    def held(self) -> int: ...
+
+
+class Lookup:
+    """Gives the columns of all the entries of a feed, in their order.
+
+    Args:
+        end: For outcomes, where the feed places the table's last event. None if it has no event.
     """
 
-    functions: Sequence[str]
-    windows: Sequence[int]
-    delay: int
+    def __init__(self, feed: Feed, end: int | None = None) -> None:
+        self.feed = feed
+        self._end = end
+        self._kernels = [_kernel_of(entry, feed.lag) for entry in feed.entries]
 
-    def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
-        stops = events.before(groups, times)
-        starts = [events.before(groups, times - window) for window in self.windows]
-        columns = []
-        for values in events.values:
-            series = _Series(values.to_numpy(zero_copy_only=False), events.times - self.delay)
-            windows = [_Windows(series, series.before[first], series.before[stops], times) for first in starts]
-            columns += [window.aggregate(function) for function in self.functions for window in windows]
-        for rows in row_chunks(len(times), len(columns)):
-            yield [column[rows] for column in columns]
+    def follow(self) -> list[Follower]:
+        """The state for a key that comes in several chunks."""
+        return [kernel.follow() for kernel in self._kernels]
 
-    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
-        [first] = events.before(group, time - max(self.windows))
-        return np.arange(first, len(events.times))
+    def compute(self, events: Timeline, rows: Timeline, followers: Sequence[Follower] | None = None) -> list[Column]:
+        """Without `followers`, the timelines hold whole keys."""
+        self.require_order(events)
+        events = self._without_repeats(events)
+        columns: list[Column] = []
+        for index, (entry, kernel) in enumerate(zip(self.feed.entries, self._kernels, strict=True)):
+            own = _wanted(entry, events)
+            if kernel.depends_on_order:
+                order = [*filter(None, [self.feed.order]), *entry._value_columns]
+                own = own.select(order).ordered_by(order)
+            own = own.select(entry._value_columns)
+            columns += (followers[index] if followers else kernel).compute(own, rows)
+        if self.feed.kind is Outcome:
+            return [self._until_the_end(column, rows.times) for column in columns]
+        return columns
+
+    def require_order(self, events: Timeline) -> None:
+        """Refuses two versions of one key and time that differ, if nothing says which is the later."""
+        if self.feed.kind is not AsOf:
+            return
+        order = list(filter(None, [self.feed.order]))
+        for entry in self.feed.entries:
+            is_wanted = matches(entry.where, events.columns) if entry.where else np.ones(len(events), bool)
+            own = events.where(is_wanted)
+            if not own.is_tied.any():
+                continue
+            ties = own.ties([*order, *entry._value_columns])
+            is_alike = ties.is_like_previous[0] if order else own.is_tied[ties.places]
+            clashes = np.flatnonzero(is_alike & ~ties.is_like_previous[-1])
+            if len(clashes):
+                column = [*order, *entry._value_columns][ties.is_like_previous[:, clashes[0]].argmin()]
+                values = own.columns[column].take(ties.events[clashes[0] - 1 : clashes[0] + 1]).to_pylist()
+                way_out = "Drop one, or give its EventTable an id that orders them."
+                raise ClashError(
+                    f"The table {entry.table.name!r} has two versions with \0, and nothing orders them: their "
+                    f"{column!r} is {listed(values).replace(chr(0), '')}. {way_out}",
+                    np.flatnonzero(is_wanted)[ties.events[clashes[0]]],
+                )
+
+    def _without_repeats(self, events: Timeline) -> Timeline:
+        """An event that came twice has the same key, time and id. It must have the same values too."""
+        name = self.feed.table.id
+        if name is None or self.feed.kind is AsOf or not events.is_tied.any():
+            return events
+        ties = events.ties([name])
+        has_id = as_mask(events.columns[name].is_valid())
+        if not (ties.is_like_previous[0] & has_id[ties.events]).any():
+            return events
+        names = list(dict.fromkeys([name, *events.columns]))
+        ties = events.ties(names)
+        is_repeat = ties.is_like_previous[0] & has_id[ties.events]
+        clashes = np.flatnonzero(is_repeat & ~ties.is_like_previous[-1])
+        if len(clashes):
+            column = names[ties.is_like_previous[:, clashes[0]].argmin()]
+            raise ClashError(
+                f"The table {self.feed.table.name!r} has two events with \0, but they differ in {column!r}. "
+                "An id must tell events apart: give another, or none.",
+                ties.events[clashes[0]],
+            )
+        is_kept = np.ones(len(events), bool)
+        is_kept[ties.events[is_repeat]] = False
+        return events.where(is_kept)
+
+    def _until_the_end(self, column: Column, times: np.ndarray) -> pa.Array:
+        """An outcome is known only if the table goes on to the end of its horizon."""
+        # That is so if an event at the end of the horizon, which is placed just before the row, is not past the last.
+        is_known = (times != NO_TIME) & (times - 1 <= (NO_TIME if self._end is None else self._end))
+        return to_arrow(column).take(pa.array(np.arange(len(times)), mask=~is_known))
 
 
-class _Series:
-    """The events at which one input is finite."""
-
-    def __init__(self, values: np.ndarray, known_at: np.ndarray) -> None:
-        is_finite = np.isfinite(values)
-        self.values = values[is_finite]
-        self.known_at = known_at[is_finite]
-        self.before = np.append(0, np.cumsum(is_finite))  # For each event of the timeline, how many of these precede.
-
-    @cached_property
-    def running_sums(self) -> list[tuple[int, np.ndarray]]:
-        """For each power of `digits`, the running sum of the digits there. A window's sum is a difference of two.
-
-        With running sums of doubles, one huge value would spoil every later window.
-        """
-        return [(power, np.append(0, np.cumsum(digit))) for power, digit in digits(self.values)]
+def _wanted(entry: Entry, events: Timeline) -> Timeline:
+    if entry.where:
+        events = events.where(matches(entry.where, events.columns))
+    for name in entry._value_columns if entry._skips_nulls else ():
+        events = events.where(as_mask(events.columns[name].is_valid()))
+    return events
 
 
-class _Windows:
-    """One window for each row, as a span of a series."""
-
-    def __init__(self, series: _Series, starts: np.ndarray, stops: np.ndarray, times: np.ndarray) -> None:
-        self._series, self._starts, self._stops, self._times = series, starts, stops, times
-        self._counts = stops - starts
-
-    def aggregate(self, function: str) -> pa.Array:
-        if function == "count":
-            return pa.array(self._counts)
-        if not len(self._series.values):
-            return pa.nulls(len(self._counts), pa.float64())
-        if function == "sum":
-            values = self._sums
-        elif function == "mean":
-            values = self._sums / np.maximum(self._counts, 1)
-        elif function == "time_since_last":
-            values = (self._times - self._series.known_at[self._stops - 1]) / SECOND
-        else:
-            values = self._extremes(np.minimum if function == "min" else np.maximum)
-        return pa.array(values, mask=self._counts == 0)
-
-    @cached_property
-    def _sums(self) -> np.ndarray:
-        sums = np.zeros(len(self._counts))
-        for power, running in self._series.running_sums:
-            sums += np.ldexp((running[self._stops] - running[self._starts]).astype(np.float64), DIGIT_BITS * power)
-        return sums
-
-    def _extremes(self, better: np.ufunc) -> np.ndarray:
-        """Two overlapping runs of 2^level values cover a window: for 6 values, the first 4 and the last 4.
-
-        The extremes of each level's runs come from those of the level below.
-        """
-        levels = np.frexp(self._counts)[1] - 1
-        extremes = np.zeros(len(levels))
-        runs = self._series.values
-        for level in range(levels.max() + 1):
-            length = 1 << level
-            rows = np.flatnonzero(levels == level)
-            extremes[rows] = better(runs[self._starts[rows]], runs[self._stops[rows] - length])
-            runs = better(runs[:-length], runs[length:])
-        return extremes
+def _kernel_of(entry: Entry, lag: int) -> "Aggregates | Latest":
+    if isinstance(entry, Window):
+        return Aggregates(entry, lag)
+    if isinstance(entry, Outcome):  # Its events are placed a horizon early, so it is a window like any other.
+        horizon = f"{microseconds('horizon', entry.horizon)}us"
+        window = Window(entry.table, entry.by, column=entry.column, functions=[entry.function], windows=[horizon])
+        return Aggregates(window, lag)
+    assert isinstance(entry, Recent | AsOf)
+    return Latest(entry, lag)
 
 
 @dataclass(frozen=True)
-class Latest(Kernel):
-    """Lists each row's latest earlier values that are not null, oldest first."""
+class Latest:
+    """The kernel of `Recent`, and of `AsOf`, which is the latest one event. Its state is the latest events."""
 
-    max_length: int
+    entry: Recent | AsOf
+    lag: int
+    depends_on_order = True
 
-    def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
-        (values,) = events.values
-        is_present = values.is_valid().to_numpy(zero_copy_only=False)
-        present = np.flatnonzero(is_present)
-        starts, stops = self._spans(events, is_present, groups, times)
-        for rows in row_chunks(len(times), int((stops - starts).max()) + 1):
-            lengths = stops[rows] - starts[rows]
-            offsets = np.append(0, np.cumsum(lengths))
-            indices = np.repeat(starts[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-            yield [pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.take(present[indices]))]
+    @property
+    def max_length(self) -> int:
+        return self.entry.max_length if isinstance(self.entry, Recent) else 1
 
-    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
-        is_present = events.values[0].is_valid().to_numpy(zero_copy_only=False)
-        [start], _ = self._spans(events, is_present, group, time)
-        return np.flatnonzero(is_present)[start:]
+    def compute(self, events: Timeline, rows: Timeline) -> list[Column]:
+        stops = events.before(rows.groups, rows.times)
+        starts = np.maximum(events.group_starts(rows.groups), stops - self.max_length)
+        if isinstance(self.entry, AsOf):
+            indices = pa.array(starts, mask=starts == stops)
+            return [events.columns[name].take(indices) for name in self.entry.columns]
+        known_at = pa.array(events.times - self.lag)
+        ages = Lists(known_at, starts, stops, now=rows.times)
+        return [
+            replace(ages, values=events.columns[output.source], now=None) if output.source else ages
+            for output in self.entry._outputs
+        ]
 
-    def _spans(
-        self, events: Timeline, is_present: np.ndarray, groups: np.ndarray, times: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Where each row's history starts and stops, among the events whose value is not null."""
-        present_before = np.append(0, np.cumsum(is_present))
-        stops = present_before[events.before(groups, times)]
-        return np.maximum(present_before[events.group_starts(groups)], stops - self.max_length), stops
+    def follow(self) -> "_LatestOfLongKey":
+        return _LatestOfLongKey(self)
+
+
+class _LatestOfLongKey:
+    def __init__(self, kernel: Latest) -> None:
+        self._kernel = kernel
+        self._latest: Timeline | None = None
+
+    @property
+    def held(self) -> int:
+        return len(self._latest or ())
+
+    def compute(self, events: Timeline, rows: Timeline) -> list[Column]:
+        if self._latest is not None:
+            events = self._latest.then(events)
+        self._latest = events.take(np.arange(max(0, len(events) - self._kernel.max_length), len(events)))
+        return self._kernel.compute(events, rows)

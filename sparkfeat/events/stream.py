@@ -1,157 +1,187 @@
-"""Walks through rows and events that are sorted by key and time, a chunk at a time.
+"""Walks through a stream of rows and events that is sorted by key and time, as a partition of Spark is.
 
-A row sees the events of its key that became visible before its time. `annotate` puts the events of a chunk on a
-`Timeline`, where those that a row sees are one span, and a `Kernel` computes the row's new columns from that span.
-Between two chunks it keeps only the events that the kernel may need for a later row of the last key. So a key may have
-more events than fit in memory.
+The stream is cut into chunks of whole keys where it can be. A key that is longer than a chunk is cut between two
+times, and the kernels then keep what its later rows may need. So a key may have more events than fit in memory.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_NO_GROUP = -1  # Of a row with a null key or time. It comes before every event, and so sees none.
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.events.kernels import ClashError, Column, Follower, Lists, Lookup, to_arrow
+from sparkfeat.events.plan import NO_TIME
+from sparkfeat.events.timeline import Timeline
 
-_CHUNK_ROWS = 1 << 16
+ROW = 0  # The source of a row. Those of the feeds count from 1, so a row sorts before the events of its time.
+
+_CHUNK_RECORDS = 1 << 16
 _CHUNK_BYTES = 64 << 20
+_HELD_PER_RECORD = 16  # A chunk grows with what the kernels hold, so that their work on that is spread thinly.
 _BATCH_VALUES = 1 << 20  # Of the results, in one batch that goes out.
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """Events in the order of their keys and then of their times. The keys are numbered, and called groups."""
+class Stream:
+    """The names of the stream's columns."""
 
-    groups: np.ndarray
-    times: np.ndarray  # When each became visible: when it was known, plus the delay.
-    values: list[pa.Array]  # A column for each input.
-
-    def before(self, groups: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """For each pair, how many events are of an earlier group, or of that group and an earlier time."""
-        return np.searchsorted(self._order, _sortable(groups, times))
-
-    def group_starts(self, groups: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.groups, groups)
-
-    def take(self, indices: np.ndarray) -> "Timeline":
-        """A copy of some events, which must be of one group, as group 0."""
-        values = [column.take(indices) for column in self.values]
-        return Timeline(np.zeros(len(indices), np.int64), self.times[indices], values)
-
-    def then(self, later: "Timeline") -> "Timeline":
-        values = [pa.concat_arrays(pair) for pair in zip(self.values, later.values, strict=True)]
-        return Timeline(np.append(self.groups, later.groups), np.append(self.times, later.times), values)
-
-    @cached_property
-    def _order(self) -> np.ndarray:
-        return _sortable(self.groups, self.times)
+    keys: Sequence[str]
+    time: str
+    source: str | None  # It tells rows from each feed's events. With None, each row is an event of the one feed too.
+    passed: Sequence[str]  # Those that a row passes on.
+    own: Mapping[str, str]  # For each of the rows' columns that a kernel reads, its name in the stream.
+    feeds: Sequence[Mapping[str, str]]  # Likewise for each feed.
+    drops_repeats: bool = False  # Whether to pass equal rows on only once. The stream must have them side by side.
 
 
-class Kernel(ABC):
-    """Computes new columns for rows, from the events that each of them sees. It knows nothing of Spark."""
+def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, lookups: Sequence[Lookup]) -> Iterator[list[pa.Array]]:
+    """Yields the columns of batches of rows: those that are passed on, and then those of the lookups."""
+    chunks = _Chunks(batches, stream)
+    followers: Sequence[Sequence[Follower] | None] = [None] * len(lookups)
+    last_row: pa.RecordBatch | None = None
+    held = 0
+    while chunk := chunks.next(max(_CHUNK_RECORDS, held // _HELD_PER_RECORD)):
+        if not chunk.continues_key:
+            followers = [lookup.follow() if chunk.leaves_key_open else None for lookup in lookups]
+        records = chunk.records
+        sources = records[stream.source].to_numpy() if stream.source else np.full(len(records), ROW)
+        row_indices = np.flatnonzero(sources == ROW)
+        passed = _take(records.select(stream.passed), row_indices)
+        if stream.drops_repeats and len(passed):
+            is_new = _differs_from_previous(passed, last_row)
+            passed, row_indices, last_row = passed.filter(pa.array(is_new)), row_indices[is_new], passed[-1:]
+        rows = chunk.timeline(row_indices, stream.time, stream.own)
 
-    @abstractmethod
-    def results(self, events: Timeline, groups: np.ndarray, times: np.ndarray) -> Iterator[list[pa.Array]]:
-        """The new columns for rows with these groups and times, for one chunk of the rows after another."""
-
-    @abstractmethod
-    def needed(self, events: Timeline, group: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """The indices of the events that a row of this group [1] may need, if it has this time [1] or a later one."""
+        columns: list[Column] = []
+        for number, (lookup, names) in enumerate(zip(lookups, stream.feeds, strict=True)):
+            indices = np.flatnonzero(sources == number + 1) if stream.source else _complete(records, stream)
+            try:
+                columns += lookup.compute(chunk.timeline(indices, stream.time, names), rows, followers[number])
+            except ClashError as clash:
+                raise clash.explained(_identity(records[indices[clash.event] :], stream, lookup, names)) from None
+        for part in _slices(len(rows), columns):
+            yield [*passed[part].columns, *(_for_spark(to_arrow(column[part])) for column in columns)]
+        held = sum(follower.held for of_lookup in followers for follower in of_lookup or ())
 
 
 @dataclass(frozen=True)
-class Stream:
-    """The positions of the stream's columns. The first ones are those that a row passes on."""
+class _Chunk:
+    records: pa.RecordBatch
+    groups: np.ndarray
+    continues_key: bool  # If either is true, it has only one key.
+    leaves_key_open: bool
 
-    passed: int  # How many those are.
-    keys: Sequence[int]
-    time: int
-    values: Sequence[int]
-    is_row: int | None  # The column that tells rows from events. With None, each is both.
-    lag: int  # From an event's time in the stream to when it is visible.
-
-
-def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, kernel: Kernel) -> Iterator[list[pa.Array]]:
-    """Yields the columns of batches of rows: those that are passed on, and then the kernel's."""
-    batches = iter(batches)
-    carried: Timeline | None = None
-    last_key: list[pa.Array] = []
-    # A chunk is as long as what is carried into it, so that the work on that is spread over as many rows.
-    while columns := _next_chunk(batches, max(_CHUNK_ROWS, len(carried.times) if carried else 0)):
-        keys = [columns[position] for position in stream.keys]
-        # A row or an event with a null key or time takes no part.
-        is_complete = np.logical_and.reduce([_is_valid(column) for column in [*keys, columns[stream.time]]])
-        complete = np.flatnonzero(is_complete)
-        keys = [_take(key, complete) for key in keys]
-        groups = np.full(len(is_complete), _NO_GROUP)
-        groups[complete] = _number_groups(keys, last_key)
-        times = columns[stream.time].fill_null(0).to_numpy()
-
-        if stream.is_row is None:
-            rows, event_indices = np.arange(len(times)), complete
-        else:
-            is_row = columns[stream.is_row].to_numpy(zero_copy_only=False)
-            rows, event_indices = np.flatnonzero(is_row), np.flatnonzero(is_complete & ~is_row)
-        values = [_take(columns[position], event_indices) for position in stream.values]
-        events = Timeline(groups[event_indices], times[event_indices] + stream.lag, values)
-        events = carried.then(events) if carried else events
-
-        passed = [_take(column, rows) for column in columns[: stream.passed]]
-        start = 0
-        for results in kernel.results(events, groups[rows], times[rows]) if len(rows) else ():
-            count = len(results[0])
-            yield [*(column.slice(start, count) for column in passed), *results]
-            start += count
-
-        if len(complete):  # The last key may go on in the next chunk.
-            carried = events.take(kernel.needed(events, groups[complete[-1:]], times[complete[-1:]]))
-            last_key = [key.take([len(key) - 1]) for key in keys]
+    def timeline(self, indices: np.ndarray, time: str, names: Mapping[str, str]) -> Timeline:
+        taken = _take(self.records.select(list(dict.fromkeys([time, *names.values()]))), indices)
+        columns = {name: taken[in_stream] for name, in_stream in names.items()}
+        return Timeline(self.groups[indices], taken[time].to_numpy(), columns)
 
 
-def row_chunks(rows: int, values_per_row: int) -> Iterator[slice]:
-    """Cuts rows so that the results of each chunk make a batch of a moderate size."""
-    step = max(1, _BATCH_VALUES // values_per_row)
+class _Chunks:
+    """Cuts the stream. What it has read beyond a cut waits for the next chunk, and has the key that may go on."""
+
+    def __init__(self, batches: Iterable[pa.RecordBatch], stream: Stream) -> None:
+        self._batches = iter(batches)
+        self._stream = stream
+        self._waiting: pa.RecordBatch | None = None
+        self._is_inside_key = False
+
+    def next(self, size: int) -> _Chunk | None:
+        while True:
+            records, is_end = self._read(size)
+            if records is None:
+                return None
+            is_new_key = _differs_from_previous(records.select(self._stream.keys), None)
+            key_starts = np.flatnonzero(is_new_key)
+            continues, leaves_open = self._is_inside_key, False
+            if continues and len(key_starts) > 1:
+                cut = key_starts[1]
+            elif is_end:
+                cut = len(records)
+            elif len(key_starts) > 1:
+                cut = key_starts[-1]
+            else:
+                cut, leaves_open = self._cut_inside_key(records), True
+            self._waiting = records[cut:] if cut < len(records) else None
+            if cut:
+                self._is_inside_key = leaves_open
+                return _Chunk(records[:cut], np.cumsum(is_new_key[:cut]) - 1, continues, leaves_open)
+            size = 2 * len(records)
+
+    def _cut_inside_key(self, records: pa.RecordBatch) -> int:
+        """The events of one time stay together, because their order is not yet settled. Rows may be cut anywhere."""
+        source = self._stream.source
+        if source and records[source][-1].as_py() == ROW:
+            return len(records) - 1
+        times = records[self._stream.time].to_numpy()
+        return int(np.searchsorted(times, times[-1]))
+
+    def _read(self, size: int) -> tuple[pa.RecordBatch | None, bool]:
+        """What was waiting and at least one more batch, and whether the stream has ended."""
+        taken = [] if self._waiting is None else [self._waiting]
+        count = sum(map(len, taken))
+        most_bytes = _CHUNK_BYTES + 2 * sum(batch.nbytes for batch in taken)
+        for batch in self._batches:
+            taken.append(batch)
+            count += len(batch)
+            most_bytes -= batch.nbytes
+            if count and (count >= size or most_bytes <= 0):
+                return _concatenated(taken), False
+        return (_concatenated(taken) if count else None), True
+
+
+def _concatenated(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = [pa.concat_arrays(pieces) for pieces in zip(*(batch.columns for batch in batches), strict=True)]
+    return pa.record_batch(columns, names=batches[0].schema.names)
+
+
+def _differs_from_previous(records: pa.RecordBatch, previous: pa.RecordBatch | None) -> np.ndarray:
+    """A null equals a null. The first record is compared with `previous`."""
+    differs = np.zeros(len(records), bool)
+    differs[0] = previous is None or not records[:1].equals(previous)
+    for values in records.columns:
+        if values.null_count < len(values):
+            differs[1:] |= as_mask(pc.not_equal(values[1:], values[:-1]))
+        if values.null_count:
+            differs[1:] |= np.diff(as_mask(values.is_null()))
+    return differs
+
+
+def _complete(records: pa.RecordBatch, stream: Stream) -> np.ndarray:
+    """The indices of the rows that are events too: those with no null key, and with a time."""
+    is_complete = records[stream.time].to_numpy() != NO_TIME
+    for name in stream.keys:
+        is_complete &= as_mask(records[name].is_valid())
+    return np.flatnonzero(is_complete)
+
+
+def _identity(records: pa.RecordBatch, stream: Stream, lookup: Lookup, names: Mapping[str, str]) -> dict[str, object]:
+    """The values that find the first record in its table."""
+    keys = dict(zip(lookup.feed.keys, stream.keys, strict=True))
+    shown = keys | {name: names[name] for name in lookup.feed.identity if name in names}
+    return {name: records[in_stream][0].as_py() for name, in_stream in shown.items()}
+
+
+def _take(records: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:
+    """`indices` ascend, so as many as there are records are all of them."""
+    return records if len(indices) == len(records) else records.take(indices)
+
+
+def _slices(rows: int, columns: Sequence[Column]) -> Iterator[slice]:
+    """Cuts the rows so that the results of each slice make a batch of a moderate size."""
+    lists = [column for column in columns if isinstance(column, Lists)]
+    width = len(columns) + sum(int((column.stops - column.starts).max(initial=0)) for column in lists)
+    step = max(1, _BATCH_VALUES // max(1, width))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def _sortable(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The pairs as complex numbers, which NumPy orders by their real parts first. Each part is exact in a double."""
-    # The imaginary part has a time's low 44 bits. Its high 20 go below the group, with a further bit for their sign.
-    pairs = np.empty(len(times), np.complex128)
-    pairs.real = (groups << 21) + (times >> 44)
-    pairs.imag = times & ((1 << 44) - 1)
-    return pairs
-
-
-def _next_chunk(batches: Iterator[pa.RecordBatch], wanted_rows: int) -> list[pa.Array]:
-    """The columns of the next few batches, or none at the end."""
-    taken, rows, size = [], 0, 0
-    for batch in batches:
-        taken.append(batch.columns)
-        rows += batch.num_rows
-        size += batch.nbytes
-        if rows >= wanted_rows or size >= _CHUNK_BYTES:
-            break
-    return [pa.concat_arrays(pieces) for pieces in zip(*taken, strict=True)]
-
-
-def _number_groups(keys: list[pa.Array], last_key: list[pa.Array]) -> np.ndarray:
-    """Numbers the runs of equal keys. Only a run that goes on from `last_key` is 0."""
-    is_new = np.zeros(len(keys[0]), bool)
-    is_new[:1] = not all(key[:1].equals(last) for key, last in zip(keys, last_key, strict=False))
-    for key in keys:
-        is_new[1:] |= pc.not_equal(key[1:], key[:-1]).to_numpy(zero_copy_only=False)
-    return np.cumsum(is_new)
-
-
-def _is_valid(values: pa.Array) -> np.ndarray:
-    return values.is_valid().to_numpy(zero_copy_only=False)
-
-
-def _take(values: pa.Array, indices: np.ndarray) -> pa.Array:
-    """`indices` ascend, so as many as there are values are all of them."""
-    return values if len(indices) == len(values) else values.take(indices)
+def _for_spark(values: pa.Array) -> pa.Array:
+    """Spark's lists have 32-bit offsets."""
+    if not pa.types.is_large_list(values.type):
+        return values
+    return pa.ListArray.from_arrays(values.offsets.cast(pa.int32()), values.values)

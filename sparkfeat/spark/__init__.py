@@ -7,12 +7,14 @@ require_extra("spark", "pyspark")
 from sparkfeat.spark.columnwise import FeatureScaler, FeatureScalerModel, VocabularyIndexer, VocabularyIndexerModel
 from sparkfeat.spark.dataset import write_dataset
 from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.event_joiner import EventJoiner
 from sparkfeat.spark.events import History, RollingAggregator
 from sparkfeat.spark.inference import infer_features
 from sparkfeat.spark.read import read_input
 from sparkfeat.spark.tfrecord import read_tfrecord, write_tfrecord
 
 __all__ = [
+    "EventJoiner",
     "FeatureEncoder",
     "FeatureEncoderModel",
     "FeatureScaler",

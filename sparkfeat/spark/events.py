@@ -1,28 +1,26 @@
-"""The stages that give each row something of the events that were known before it: `History` and `RollingAggregator`.
+"""`History` and `RollingAggregator`: stages that give each row something of the earlier rows of one table.
 
-They only hold Params and name columns. The work is in `sparkfeat.spark.event_stream` and `sparkfeat.events.kernels`.
+They only hold Params and name columns. Each is run as the entries of `EventFeatures` are.
 """
 
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pyspark.ml import Transformer
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
-from pyspark.sql import types as T
+from pyspark.sql import DataFrame
 
-from sparkfeat.columns.types import PER_SECOND, family, stem
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
 from sparkfeat.events.durations import microseconds
-from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS, Latest, Rolling
-from sparkfeat.spark.event_stream import Columns, Timing, require_one_unit, with_kernel
+from sparkfeat.events.entries import MAX_LENGTH, ROLLING_FUNCTIONS, Entry, EventTable, Output, Recent, Window
+from sparkfeat.events.plan import Plan
+from sparkfeat.spark.event_passes import SparkJoin
 from sparkfeat.spark.persistence import Stored, accessors, param
-
-_MAX_LENGTH = 1_000_000
+from sparkfeat.spark.schema import require_dataframe
 
 _window_length = partial(microseconds, least=1)
 
@@ -52,11 +50,36 @@ def _optional(what: str, check: Callable[..., Any], *arguments: Any) -> Callable
     return convert
 
 
-class _PointInTime(Transformer, Stored):
-    """The Params that say which events a row sees. A subclass names its inputs, and adds its columns.
+class _LatestValues(Recent):
+    """One list, called `name`, that leaves nulls out."""
 
-    The jobs chain several stages, and so call the two halves of `lookup` apart.
-    """
+    _skips_nulls = True
+
+    @property
+    def _measures_time(self) -> bool:
+        return False
+
+    @property
+    def _outputs(self) -> list[Output]:
+        return [Output(self.name, None, self.columns[0], is_list=True)]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _NamedWindow(Window):
+    """Its columns are called `names`. A function may come twice, under two spellings."""
+
+    names: Sequence[str]
+
+    def _check(self) -> None:
+        """The stage's Params have been checked."""
+
+    @property
+    def _outputs(self) -> list[Output]:
+        return [output._replace(name=name) for output, name in zip(super()._outputs, self.names, strict=True)]
+
+
+class _PointInTime(Transformer, Stored):
+    """The Params that say which events a row sees. A subclass gives the entries."""
 
     keyCols = param("keyCols", "the columns whose values a row and its events share", _list_of("keyCols"))
     timeCol = param("timeCol", "the time of each row and event", lambda name: some_text("timeCol", name))
@@ -90,39 +113,25 @@ class _PointInTime(Transformer, Stored):
             >>> History(["user"], "day", "item", "bought", maxLength=5).lookup(today, events).first().bought
             ['tea']
         """
-        found = self._lookup_unchecked(rows, events)  # It comes first, since it refuses wrong types with no job.
-        self._check_units(rows, events)
-        return found
+        join = self._join(require_dataframe(rows), require_dataframe(events))
+        join.check_values()
+        return join.result()
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        table = Columns(dataset, self._event_columns)
-        found = self._add(table, table)
-        require_one_unit(table, table, self._timing())
-        return found
+        return self.lookup(dataset, dataset)
+
+    def _join(self, rows: DataFrame, events: DataFrame) -> SparkJoin:
+        plan = self._plan
+        return SparkJoin(plan, rows, dict.fromkeys(plan.tables, events))
 
     @property
-    def _row_columns(self) -> list[str]:
-        return [*self._require("keyCols"), self._require("timeCol")]
-
-    @property
-    def _event_columns(self) -> list[str]:
-        return [*self._row_columns, *filter(None, [self.getKnownAtCol()]), *self._inputs()]
-
-    def _lookup_unchecked(self, rows: DataFrame, events: DataFrame) -> DataFrame:
-        return self._add(Columns(rows, self._row_columns), Columns(events, self._event_columns))
-
-    def _check_units(self, rows: DataFrame, events: DataFrame) -> None:
-        require_one_unit(Columns(rows, self._row_columns), Columns(events, self._event_columns), self._timing())
-
-    def _timing(self) -> Timing:
+    def _plan(self) -> Plan:
+        table = EventTable("events", self._require("timeCol"), self.getKnownAtCol())
         delay = microseconds("delay", self.getDelay() or "0s")
-        return Timing(self.getKeyCols(), self.getTimeCol(), self.getKnownAtCol(), delay, self.getTimeUnit())
+        return Plan(self._entries(table), table.time, delay, self.getTimeUnit(), "timeUnit")
 
     @abstractmethod
-    def _inputs(self) -> list[str]: ...
-
-    @abstractmethod
-    def _add(self, rows: Columns, events: Columns) -> DataFrame: ...
+    def _entries(self, table: EventTable) -> list[Entry]: ...
 
 
 class History(_PointInTime):
@@ -156,7 +165,7 @@ class History(_PointInTime):
 
     inputCol = param("inputCol", "the values to list", lambda name: some_text("inputCol", name))
     outputCol = param("outputCol", "the column of lists", lambda name: some_text("outputCol", name))
-    maxLength = param("maxLength", "the most values in a list", lambda n: whole_number("maxLength", n, 1, _MAX_LENGTH))
+    maxLength = param("maxLength", "the most values in a list", lambda n: whole_number("maxLength", n, 1, MAX_LENGTH))
     getInputCol, setInputCol = accessors("inputCol")
     getOutputCol, setOutputCol = accessors("outputCol")
     getMaxLength, setMaxLength = accessors("maxLength")
@@ -176,22 +185,9 @@ class History(_PointInTime):
         self._start(keyCols=keyCols, timeCol=timeCol, delay=delay, knownAtCol=knownAtCol, timeUnit=timeUnit)
         self._start(inputCol=inputCol, outputCol=outputCol, maxLength=maxLength)
 
-    @property
-    def _output_columns(self) -> list[str]:
-        return [self._require("outputCol")]
-
-    def _inputs(self) -> list[str]:
-        return [self._require("inputCol")]
-
-    def _add(self, rows: Columns, events: Columns) -> DataFrame:
-        name, timing = self.getInputCol(), self._timing()
-        if "map<" in events.types[name]:
-            raise SparkfeatError(f"Column {name!r} holds {events.types[name]}, which has no order. Select from it.")
-        if timing.unit is None and not timing.delay and stem(rows.types[timing.time]) == "int":
-            timing = replace(timing, unit="us")  # Only their order matters.
-        output = T.StructField(self._require("outputCol"), T.ArrayType(events.spark_type(name)))
-        kernel = Latest(self._require("maxLength"))
-        return with_kernel(rows, events, timing, [events.value(name)], kernel, [output], sorts_by_value=True)
+    def _entries(self, table: EventTable) -> list[Entry]:
+        keys, column, length, name = map(self._require, ["keyCols", "inputCol", "maxLength", "outputCol"])
+        return [_LatestValues(table, keys, columns=[column], max_length=length, name=name)]
 
 
 class RollingAggregator(_PointInTime):
@@ -225,7 +221,7 @@ class RollingAggregator(_PointInTime):
     __module__ = "sparkfeat.spark"
 
     inputCols = param("inputCols", "the columns to aggregate", _list_of("inputCols"))
-    functions = param("functions", "such as 'mean'", _list_of("functions", partial(one_of, choices=FUNCTIONS)))
+    functions = param("functions", "such as 'mean'", _list_of("functions", partial(one_of, choices=ROLLING_FUNCTIONS)))
     windows = param("windows", "such as '10m'", _list_of("windows", _window_length))
     getInputCols, setInputCols = accessors("inputCols")
     getFunctions, setFunctions = accessors("functions")
@@ -255,40 +251,17 @@ class RollingAggregator(_PointInTime):
             >>> rolling.getOutputCols()
             ['price_sum_1h_by_shop_till']
         """
-        return self._output_columns
+        return [name for column in self._require("inputCols") for name in self._names(column)]
 
-    @property
-    def _output_columns(self) -> list[str]:
-        return [output.name for output in self._outputs()]
-
-    def _inputs(self) -> list[str]:
-        return list(self._require("inputCols"))
-
-    def _outputs(self) -> list[T.StructField]:
+    def _names(self, column: str) -> list[str]:
         keys = "_".join(self._require("keyCols"))
-        outputs = []
-        for name, function, window in itertools.product(
-            self._inputs(), self._require("functions"), self._require("windows")
-        ):
-            type_ = T.LongType() if function == "count" else T.DoubleType()
-            outputs.append(T.StructField(f"{name}_{function}_{window}_by_{keys}", type_))
-        return outputs
+        pairs = itertools.product(self._require("functions"), self._require("windows"))
+        return [f"{column}_{function}_{window}_by_{keys}" for function, window in pairs]
 
-    def _add(self, rows: Columns, events: Columns) -> DataFrame:
-        outputs, timing = self._outputs(), self._timing()
-        functions = [FUNCTIONS[name] for name in self.getFunctions()]
-        windows = [_window_length("A window", text) for text in self.getWindows()]
-        values = [_as_double(events, name, functions) for name in self._inputs()]
-        return with_kernel(rows, events, timing, values, Rolling(functions, windows, timing.delay), outputs)
-
-
-def _as_double(events: Columns, name: str, functions: Sequence[str]) -> Column:
-    """For a column that holds no numbers, only whether it is null is left."""
-    if family(events.types[name]) in ("number", "bool", "null"):
-        return events.value(name).cast("double")
-    if numeric := [function for function in functions if function in NEED_NUMBERS]:
-        raise SparkfeatError(
-            f"Column {name!r} must hold numbers for {numeric[0]!r}, but holds {events.types[name]}. "
-            "Cast it, or take only its count and time_since_last."
-        )
-    return F.when(events.value(name).isNotNull(), 1.0)
+    def _entries(self, table: EventTable) -> list[Entry]:
+        keys, windows = self._require("keyCols"), self._require("windows")
+        functions = [ROLLING_FUNCTIONS[name] for name in self._require("functions")]
+        return [
+            _NamedWindow(table, keys, column=column, functions=functions, windows=windows, names=self._names(column))
+            for column in self._require("inputCols")
+        ]

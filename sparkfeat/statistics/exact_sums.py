@@ -101,15 +101,20 @@ def digits(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     rest = values
     while largest := np.abs(rest).max(initial=0):
         power = (int(np.frexp(largest)[1]) - 1) // DIGIT_BITS
-        digit = np.trunc(np.ldexp(rest, -DIGIT_BITS * power))
-        rest = rest - np.ldexp(digit, DIGIT_BITS * power)
+        digit = np.trunc(scaled(rest, -DIGIT_BITS * power))
+        rest = rest - scaled(digit, DIGIT_BITS * power)
         yield power, digit.astype(np.int64)
+
+
+def scaled(values: np.ndarray, bits: int) -> np.ndarray:
+    """`values * 2 ** bits`, as doubles. Where that factor is itself a double, a product is quicker than `ldexp`."""
+    return values * 2.0**bits if abs(bits) < 1000 else np.ldexp(values, bits)
 
 
 def square_parts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two arrays whose sum is exactly the square of each value (Dekker, 1971), unless it overflows or underflows."""
-    scaled = values * (2.0**27 + 1)
-    high = scaled - (scaled - values)
+    stretched = values * (2.0**27 + 1)
+    high = stretched - (stretched - values)
     low = values - high
     squares = values * values
     return squares, ((high * high - squares) + 2 * high * low) + low * low

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct, field
 
 from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, listed, suggest
-from sparkfeat.events.kernels import FUNCTIONS
+from sparkfeat.events.entries import ROLLING_FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
 
@@ -58,7 +58,7 @@ _List = Annotated[list[Any], Meta(description="a list")]
 _Pooling = Annotated[str, _one_of(*POOLINGS)]
 _Number = Annotated[int | float, Meta(description="a number")]
 _Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
-_Function = Annotated[str, _one_of(*FUNCTIONS)]
+_Function = Annotated[str, _one_of(*ROLLING_FUNCTIONS)]
 _Widths = Annotated[list[_Count], Meta(description="a list of widths, such as [256, 128]")]
 _WidthByName = Annotated[dict[Any, _Count], Meta(description="a mapping of names to widths")]
 _PoolingByName = Annotated[dict[Any, _Pooling], Meta(description="a mapping of names to poolings")]

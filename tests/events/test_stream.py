@@ -1,69 +1,81 @@
-"""The walk over a sorted stream, cut into tiny chunks so that events are carried across every kind of boundary."""
+"""The walk over a sorted stream, cut into tiny chunks so that a key is continued across every kind of boundary."""
 
-import math
 from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 
-from sparkfeat.events.kernels import Latest, Rolling
-from sparkfeat.events.stream import Stream, annotate
-from tests.events import brute_force
+import sparkfeat as sf
+from sparkfeat.columns.types import type_name
+from sparkfeat.events.entries import FUNCTIONS
+from sparkfeat.events.kernels import Lookup
+from sparkfeat.events.stream import ROW, Stream, annotate
+from sparkfeat.events.timeline import Timeline
 
-FUNCTIONS = ["count", "sum", "mean", "min", "max", "time_since_last"]
-SCHEMA = pa.schema(
-    {"number": pa.int64(), "key": pa.string(), "at": pa.int64(), "value": pa.float64(), "is_row": pa.bool_()}
-)
-RECORDS = st.lists(
-    st.fixed_dictionaries(
-        {
-            "key": st.sampled_from(["a", "a", "b", None]),
-            "time": st.sampled_from([*range(-3, 12), None]),
-            "value": st.sampled_from([None, 0.1, 0.7, -2.0, 5.0, 1e30, 1e-300]),
-            "is_row": st.booleans(),
-        }
-    ),
-    max_size=40,
-)
-FAR = 2**57 - 5  # Times past the year 6000, on both sides of a power of two.
+FAR = 2**57 - 50  # Times past the year 6000, on both sides of a power of two.
+TABLE = sf.EventTable("events", time="at")
+SCHEMA = pa.schema({"number": pa.int64(), "key": pa.int64(), "at": pa.int64(), "value": pa.float64()})
 
 
-def walk(records, summary, delay, chunk_rows, each_is_both):
-    """Returns the rows, the events, and each row's results."""
-    records = [{**record, "known": record["time"], "number": number} for number, record in enumerate(records)]
-    for record in records:
-        waits = not each_is_both and not record["is_row"]
-        record["at"] = None if record["time"] is None else FAR + record["time"] + waits * delay
-    ordered = sorted(records, key=lambda record: (record["key"] or "", record["at"] or 0, record["value"] or 0))
-    batches = pa.Table.from_pylist(ordered, SCHEMA).to_batches(chunk_rows)
-    stream = Stream(1, [1], 2, [3], *((None, delay) if each_is_both else (4, 0)))
-    with patch.multiple("sparkfeat.events.stream", _CHUNK_ROWS=chunk_rows, _BATCH_VALUES=20):
-        parts = list(annotate(batches, stream, summary))
-    found = sorted(row for columns in parts for row in zip(*(column.to_pylist() for column in columns), strict=True))
-    rows = [record for record in records if each_is_both or record["is_row"]]
-    assert [number for number, *_ in found] == [row["number"] for row in rows]
-    return rows, [record for record in records if each_is_both or not record["is_row"]], [row[1:] for row in found]
+def declaration(windows=("3us", "40us", 1, 25, "all"), functions=FUNCTIONS):
+    half_life = "1us" if "decayed_sum" in functions else None
+    entries = [
+        sf.Window(TABLE, "key", column="value", functions=list(functions), windows=list(windows), half_life=half_life),
+        sf.Recent(TABLE, "key", columns=["value"], max_length=4),
+    ]
+    return sf.EventFeatures(entries, time="at", time_unit="us")
 
 
-@given(RECORDS, st.integers(0, 3), st.integers(1, 9), st.booleans())
-def test_rolling_aggregates_equal_brute_force_and_ignore_the_chunks(records, delay, chunk_rows, each_is_both):
-    summary = Rolling(FUNCTIONS, [1, 6], delay)
-    rows, events, found = walk(records, summary, delay, chunk_rows, each_is_both)
-    for row, results in zip(rows, found, strict=True):
-        expected = [brute_force.aggregate(name, row, events, delay, window) for name in FUNCTIONS for window in (1, 6)]
-        np.testing.assert_allclose(np.array(results, float), np.array(expected, float), rtol=1e-12)
-    assert found == walk(records, summary, delay, 100, each_is_both)[2]
+def records(seed, count):
+    random = np.random.default_rng(seed)
+    values = random.choice([np.nan, np.inf, 0.1, 0.7, -2.0, 5.0, 1e30, 1e-300, *range(20)], count)
+    times = FAR + random.integers(0, random.choice([20, 400]), count)
+    columns = [np.arange(count), random.choice([1, 1, 1, 1, 2, 3], count), times, pa.array(values, from_pandas=True)]
+    return pa.table(columns, schema=SCHEMA)
 
 
-@given(RECORDS, st.integers(0, 3), st.integers(1, 9), st.booleans(), st.integers(1, 4))
-def test_histories_equal_brute_force(records, delay, chunk_rows, each_is_both, max_length):
-    rows, events, found = walk(records, Latest(max_length), delay, chunk_rows, each_is_both)
-    assert found == [(brute_force.history(row, events, delay, max_length),) for row in rows]
+def walk(events, rows, table, chunk_records, batch_records=5, drops_repeats=False, passed=("number",)):
+    """With `table` None, the rows are the events too."""
+    types = {field.name: type_name(field.type) for field in SCHEMA}
+    [step] = events._plan.passes(types, {TABLE: types})
+    sides = [rows] if table is None else [rows, table]
+    sides = [side.append_column("source", [[ROW + number] * len(side)]) for number, side in enumerate(sides)]
+    ordered = pa.concat_tables(sides).sort_by([(name, "ascending") for name in ("key", "at", "source")])
+    source = None if table is None else "source"
+    stream = Stream(["key"], "at", source, passed, {"value": "value"}, [{"value": "value"}], drops_repeats)
+    with patch.multiple("sparkfeat.events.stream", _CHUNK_RECORDS=chunk_records, _BATCH_VALUES=700):
+        parts = list(annotate(ordered.to_batches(batch_records), stream, [Lookup(step.feeds[0])]))
+    batches = [pa.record_batch(columns, names=[*passed, *events.columns]) for columns in parts]
+    return pa.Table.from_batches(batches).sort_by([(name, "ascending") for name in passed])
 
 
-def test_values_that_are_not_finite_are_left_out():
-    values = [1.0, math.inf, math.nan, 2.0, 0.0]
-    records = [{"key": "a", "time": time, "value": value, "is_row": True} for time, value in enumerate(values)]
-    assert walk(records, Rolling(["count", "sum"], [9], 0), 0, 2, True)[2][-1] == (2, 3.0)
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("rows_are_events", [False, True])
+def test_the_chunks_change_no_bit(seed, rows_are_events):
+    events = declaration() if seed % 2 else declaration(windows=["9us", 12])
+    rows = records(seed, 120)
+    table = None if rows_are_events else records(seed + 100, 200)
+    whole = events.join(rows, {"events": table or rows})
+    found = walk(events, rows, table, chunk_records=[1, 7, 30][seed % 3])
+    assert found.select(events.columns).to_pydict() == whole.select(events.columns).to_pydict()
+
+
+def test_equal_rows_are_passed_on_once_even_across_a_cut():
+    rows = records(0, 40).set_column(2, "at", [[FAR] * 37 + [FAR + 1] * 3]).set_column(1, "key", [[1] * 40])
+    found = walk(declaration(functions=["count"]), rows, records(1, 9), 4, drops_repeats=True, passed=["key", "at"])
+    assert found["at"].to_pylist() == [FAR, FAR + 1]
+
+
+@pytest.mark.parametrize(("window", "most"), [("all", 10), ("50us", 200), (50, 200)])
+def test_a_long_key_keeps_only_the_events_that_a_window_can_reach(window, most):
+    functions = [name for name in FUNCTIONS if name != "distinct"]
+    types = {field.name: type_name(field.type) for field in SCHEMA}
+    [step] = declaration([window], functions)._plan.passes(types, {TABLE: types})
+    lookup = Lookup(step.feeds[0])
+    followers = lookup.follow()
+    for start in range(0, 3000, 100):
+        chunk = Timeline.of_one_key(np.arange(start, start + 100), {"value": pa.array(np.ones(100))})
+        counts = lookup.compute(chunk, chunk, followers)[0]
+        assert sum(follower.held for follower in followers) <= most
+    assert counts[-1] == (2999 if window == "all" else 50)

@@ -25,19 +25,19 @@ def magnitudes(numbers):
 def test_dates_pass_only_in_the_given_unit(seconds, of_rows, of_events, unit):
     columns = [magnitudes([second * UNITS[own] for second in seconds]) for own in (of_rows, of_events)]
     if of_rows == of_events == unit:
-        require_unit(columns, unit)
+        require_unit(columns, unit, "timeUnit")
     else:
         with pytest.raises(sf.SparkfeatError, match="'at'.* holds"):
-            require_unit(columns, unit)
+            require_unit(columns, unit, "timeUnit")
 
 
 @given(st.integers(1, 10**9), st.integers(2, 300), ANY_UNIT)
 def test_a_clock_that_counts_from_zero_passes_with_rows_at_its_end(length, count, unit):
     times = [length * UNITS[unit] * step // count for step in range(count + 1)]
-    assert require_unit([magnitudes(times), magnitudes(times[-1:] * 1000)], unit) is None
+    assert require_unit([magnitudes(times), magnitudes(times[-1:] * 1000)], unit, "timeUnit") is None
 
 
 @pytest.mark.parametrize("stand_in", [0, -1, 1])
 def test_a_stand_in_for_a_missing_time_hides_no_wrong_unit(stand_in):
     with pytest.raises(sf.SparkfeatError, match="Give timeUnit='s'"):
-        require_unit([magnitudes([stand_in, *range(1_700_000_000, 1_700_000_200)])], "ms")
+        require_unit([magnitudes([stand_in, *range(1_700_000_000, 1_700_000_200)])], "ms", "timeUnit")

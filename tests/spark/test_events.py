@@ -12,7 +12,7 @@ from tests.events import brute_force
 from tests.helpers import slow_but_first
 
 FUNCTIONS = ["count", "sum", "mean", "min", "max", "time_since_last"]
-WINDOWS = {"30m": 1800, "1d": 86_400}
+WINDOWS = ["30m", "1d"]
 CHANGES_OF_CLOCKS = [1_710_054_000, 1_730_613_600]  # In New York, in 2024.
 TIMES = {
     "timestamp": "timestamp_seconds({})",
@@ -68,7 +68,7 @@ def test_the_stages_equal_brute_force_when_the_clocks_change(spark, new_york, ki
     df = as_dataframe(spark, events, kind)
     options = {"keyCols": ["key"], "timeCol": "time", "knownAtCol": known_at, "delay": f"{delay}s"}
     options["timeUnit"] = None if kind in ("timestamp", "ntz") else kind
-    rolling = RollingAggregator(inputCols=["value"], functions=FUNCTIONS, windows=list(WINDOWS), **options)
+    rolling = RollingAggregator(inputCols=["value"], functions=FUNCTIONS, windows=WINDOWS, **options)
     history = History(inputCol="value", outputCol="latest", maxLength=3, **options)
     rows = random_events("other") if looks_up else events
     if looks_up:
@@ -76,18 +76,14 @@ def test_the_stages_equal_brute_force_when_the_clocks_change(spark, new_york, ki
     else:
         result = history.transform(rolling.transform(df))
 
-    events = [event | {"known": event[known_at or "time"]} for event in events]
-    for event in events:
-        if None not in (event["known"], event["time"]):
-            event["known"] = max(event["known"], event["time"] - delay)
+    table = sf.EventTable("events", "time", known_at)
+    window = sf.Window(table, "key", column="value", functions=FUNCTIONS, windows=WINDOWS)
+    recent = sf.Recent(table, "key", columns=["value"], max_length=len(events))
+    same = sf.EventFeatures([window, recent], "time", delay=f"{delay}s")
     found = sorted(result.select("number", "latest", *rolling.getOutputCols()).collect())
-    for row, (number, latest, *aggregates) in zip(rows, found, strict=True):
-        assert (number, latest) == (row["number"], brute_force.history(row, events, delay, 3))
-        assert aggregates == [
-            brute_force.aggregate(name, row, events, delay, window, second=1)
-            for name in FUNCTIONS
-            for window in WINDOWS.values()
-        ]
+    for row, (number, latest, *aggregates) in zip(brute_force.join(same, rows, {"events": events}), found, strict=True):
+        assert (number, latest) == (row["number"], [value for value in row["events_value"] if value is not None][-3:])
+        assert aggregates == [row[name] for name in same.columns[:-2]]
 
 
 def test_an_event_that_was_known_early_is_not_seen_at_its_own_time(spark):
@@ -115,7 +111,9 @@ def test_a_date_beside_finer_times_is_known_at_the_end_of_its_day(spark, new_yor
     returns = rows.selectExpr("*", "DATE '2024-01-03' AS returned", "hour(at) AS sold")
     found = sorted(history.setKnownAtCol("returned").transform(returns).collect())
     assert [row.latest for row in found] == [[], [], [], [0, 9, 23]]
-    with pytest.raises(sf.SparkfeatError, match="'at' holds dates.*with a zone.*convert_timezone"):
+    with pytest.raises(
+        sf.SparkfeatError, match="'at' of the table 'events' holds dates.*with a zone.*convert_timezone"
+    ):
         rolling.lookup(rows.selectExpr("key", "timestamp(at) AS at"), events)
 
 
@@ -125,11 +123,13 @@ def test_times_in_another_unit_are_refused(spark):
 
     seconds, milliseconds = at("1700000000 + id"), at("1700000000000 + id")
     rolling = RollingAggregator(["key"], "at", delay="2h", inputCols=["key"], functions=["count"], windows=["1d"])
-    with pytest.raises(sf.SparkfeatError, match="'at' holds 17.*timeUnit='us' is past the year 9999.*like 'ns'"):
+    with pytest.raises(sf.SparkfeatError, match="'at' .* holds 17.*timeUnit='us' is past the year 9999.*like 'ns'"):
         rolling.setTimeUnit("us").transform(at("1700000000000000000 + id"))
-    with pytest.raises(sf.SparkfeatError, match="timeUnit is 'ms', but column 'at' holds 1700000000,.*timeUnit='s'"):
+    with pytest.raises(sf.SparkfeatError, match="timeUnit is 'ms', but column 'at' .* holds 1700000000,.*timeUnit='s'"):
         rolling.setTimeUnit("ms").transform(seconds)
-    with pytest.raises(sf.SparkfeatError, match="different units.*'at' of the events.*'s'.*'at' of the rows.*'ms'"):
+    with pytest.raises(
+        sf.SparkfeatError, match="different units.*'at' of the table 'events'.*'s'.*'at' of the rows.*'ms'"
+    ):
         History(["key"], "at", "key", "latest", 5).lookup(milliseconds, seconds)
     assert rolling.lookup(seconds, at("id * 845000000")).first().key_count_1d_by_key == 1
 
@@ -177,11 +177,11 @@ def test_no_rows_or_no_events_are_no_fault(spark):
         ({"windows": None}, "needs windows"),
         ({"delay": "-1h"}, "delay must be a whole number"),
         ({"functions": ["median"]}, "Each of functions must be one of"),
-        ({"timeCol": "text"}, "'text' must hold timestamps or dates, but holds string"),
+        ({"timeCol": "text"}, "'text' of the rows must hold timestamps or dates, but holds the text 'a'"),
         ({"timeCol": "id"}, "give timeUnit"),
-        ({"knownAtCol": "clock"}, "holds times with a zone, but column 'clock' of the events holds times with no zone"),
-        ({"inputCols": ["text"]}, "'text' must hold numbers for 'sum'"),
-        ({"keyCols": ["list"]}, "'list' must hold one value a row"),
+        ({"knownAtCol": "clock"}, "holds times with a zone, but column 'clock' .* holds times with no zone"),
+        ({"inputCols": ["text"]}, "'text' .* must hold numbers for 'sum'"),
+        ({"keyCols": ["list"]}, "'list' of the rows must hold one value a row"),
         ({"keyCols": ["txet"]}, "Did you mean 'text'"),
     ],
 )
@@ -195,5 +195,5 @@ def test_bad_input_is_refused_before_any_job(spark, options, message):
 
 def test_keys_of_other_types_in_the_rows_and_the_events_are_refused(spark):
     events = spark.sql("SELECT 7 AS user, 1 AS at")
-    with pytest.raises(sf.SparkfeatError, match="'user' holds string in the rows, but int32 in the events"):
+    with pytest.raises(sf.SparkfeatError, match="'user' holds string in the rows, but int32 in the table 'events'"):
         History(["user"], "at", "at", "latest", 1).lookup(events.selectExpr("'7' AS user", "at"), events)

@@ -17,7 +17,7 @@ from sparkfeat.columns.arrays import holds, name_list
 from sparkfeat.columns.times import HAS_OFFSET
 from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.events.kernels import FUNCTIONS, NEED_NUMBERS
+from sparkfeat.events.entries import NEED_NUMBERS, ROLLING_FUNCTIONS
 from sparkfeat.features.base import input_columns
 from sparkfeat.features.specs import list_columns
 from sparkfeat.fitted.features import FittedFeatures
@@ -27,7 +27,7 @@ from sparkfeat.sources.files import Features, ParquetSource, declared
 from sparkfeat.spark import History, RollingAggregator
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
-from sparkfeat.spark.event_stream import Columns
+from sparkfeat.spark.event_columns import Columns
 from sparkfeat.spark.read import read_table
 from sparkfeat.spark.schema import column_types, fields_of, numbered, quoted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
@@ -101,13 +101,13 @@ class SparkBackend(Backend):
 def read_derived(spark: SparkSession, table: Table, features: Features) -> DataFrame:
     """The table's rows of its period, with the columns that its stages add."""
     stages = list(map(_spark_stage, table.stages))
-    added = [name for stage in stages for name in stage._output_columns]
+    added = [name for stage in stages for name in stage._plan.columns]
     inputs = input_columns(feature for feature in declared(features) if feature._is_input)
     stored = [name for name in inputs if not any(name == other or holds(other, name) for other in added)]
     types = {stage.timeCol: _time_type(stage) for stage in table.stages}
     if period := table.period:
         types[period.column] = "time" if isinstance(period.start or period.stop, str) else "number"
-    required = [*stored, *types, *(name for stage in stages for name in stage._row_columns)]
+    required = [*stored, *types, *(name for stage in stages for name in stage._plan.row_needs())]
 
     rows = read_table(spark, table.name, features, table.options, required, types)
     if period:
@@ -118,7 +118,7 @@ def read_derived(spark: SparkSession, table: Table, features: Features) -> DataF
 def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: Features) -> DataFrame:
     assert table.events is not None
     stages = list(map(_spark_stage, table.stages))
-    required = [name for stage in stages for name in stage._event_columns]
+    required = [name for stage in stages for name in stage._plan.table_needs(*stage._plan.tables)]
     types = _event_types(table.stages, features)
     # The fit stored how it read the rows. That need not suit the events, which are read as the fit read them.
     events = read_table(spark, table.events.name, declared(features), table.events.options, required, types)
@@ -129,10 +129,10 @@ def _with_stages(spark: SparkSession, rows: DataFrame, table: Table, features: F
         if "string" in [_type(rows, time), _type(events, time), _type(events, known_at)]:
             derived = _lookup_by_text(stage, derived, events, _has_only_dates(rows, time))
             continue
-        derived = stage._lookup_unchecked(derived, events)
+        derived = stage._join(derived, events).result()
         timing = (time, known_at, stage.getTimeUnit())
         if timing not in checked:
-            stage._check_units(rows, events)  # On the derived rows, it would run the earlier stages again.
+            stage._join(rows, events).check_values()  # On the derived rows, it would run the earlier stages again.
             checked.add(timing)
     return derived
 
@@ -192,7 +192,7 @@ def _event_types(stages: Sequence[Stage], features: Features) -> dict[str, str]:
         if isinstance(stage, HistoryStage) and stage.outputCol in lists_of_numbers:
             types[stage.inputCol] = "number"
         if isinstance(stage, RollingStage) and any(
-            FUNCTIONS[name] in NEED_NUMBERS for name in name_list(stage.functions)
+            ROLLING_FUNCTIONS[name] in NEED_NUMBERS for name in name_list(stage.functions)
         ):
             types |= dict.fromkeys(name_list(stage.inputCols), "number")
     return types
