@@ -1,5 +1,6 @@
 """An entry's `where`: which events have the wanted values. Both engines test them here, so they cannot differ."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.types import arrow_type, family, stem, type_name
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.untyped import INTEGER
 
 
 def matches(where: Mapping[str, Sequence[Any]], columns: Mapping[str, pa.Array]) -> np.ndarray:
@@ -19,20 +21,32 @@ def matches(where: Mapping[str, Sequence[Any]], columns: Mapping[str, pa.Array])
         column = columns[name]
         mask = as_mask(column.is_null()) & (None in values)
         if column.null_count < len(column):
-            wanted = wanted_values(repr(name), values, type_name(column.type))
+            wanted = wanted_values(repr(name), values, type_name(column.type), is_untyped=True)  # The plan checked.
             mask |= as_mask(pc.is_in(column, value_set=wanted.cast(column.type)))
         masks.append(mask)
     return np.logical_and.reduce(masks)
 
 
-def wanted_values(label: str, values: Sequence[Any], type_: str) -> pa.Array:
-    """The values that are not None, in the column's type. One that the type cannot hold would match nothing."""
+def wanted_values(label: str, values: Sequence[Any], type_: str, is_untyped: bool = False) -> pa.Array:
+    """The values that are not None, in the column's type. One that the type cannot hold would match nothing.
+
+    In a column that is `Untyped`, `7` and "7" are one value.
+    """
     present = [value for value in values if value is not None]
     if not present or type_ == "null":
         return pa.nulls(0)
     if family(type_) in (None, "duration", "time_of_day"):
         raise SparkfeatError(f"where cannot compare column {label}, which holds {type_}. Add a column of booleans.")
-    return pa.concat_arrays([_in_type(label, value, type_) for value in present])
+    if is_untyped:
+        present = [spelled for value in present for spelled in _as_in_file(value, type_)]
+    return pa.concat_arrays([pa.array([], arrow_type(type_)), *(_in_type(label, value, type_) for value in present)])
+
+
+def _as_in_file(value: Any, type_: str) -> list[Any]:
+    """It is empty for a text that a column of plain integers cannot have held."""
+    if isinstance(value, str) and type_ == "int64":
+        return [int(value)] if re.fullmatch(INTEGER, value) and abs(int(value)) < 2**63 else []
+    return [str(value) if type(value) is int and type_ == "string" else value]
 
 
 def _in_type(label: str, value: Any, type_: str) -> pa.Array:

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.numbers import read_numbers
-from sparkfeat.columns.times import LAST_SECOND
+from sparkfeat.columns.times import DAY, LAST_SECOND
 from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError
 
@@ -27,6 +27,10 @@ _UNITS = {"us": 1, "ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND
 _UNITS["w"] = 7 * _UNITS["d"]
 _LONGEST = 3_650_000 * _UNITS["d"]
 
+_LARGEST_ORDINAL = 2**62
+
+# The years 1 to 9999 in any zone. A time in them can be moved by any duration with no overflow.
+SANE_SECONDS = (-62_135_596_800 - DAY, LAST_SECOND + 1 + DAY)
 DATE_SECONDS = (631_152_000, 2_524_608_000)  # From 1990 up to 2050.
 
 _DATES_PER_STRAY = 100  # One stray number among this many dates does not make them a clock from zero.
@@ -44,6 +48,13 @@ def microseconds(what: str, text: Any, least: int = 0) -> int:
     if not least <= length <= _LONGEST:
         raise SparkfeatError(f"{what} must be {'above 0 and ' * least}at most 10,000 years, but is {text!r}.")
     return length
+
+
+def far_time_error(label: str) -> str:
+    return (
+        f"Column {label} holds a time outside the years 1 to 9999, as when milliseconds are taken for seconds. "
+        "Convert it with the right unit. For a time that never comes, give null or 9999-12-31."
+    )
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,11 @@ class Magnitudes:
 def require_unit(columns: Sequence[Magnitudes], unit: str | None, option: str) -> None:
     """Refuses times that are not in `unit`, which `option` gave. With no unit, they need only agree."""
     for column in columns:
+        if unit is None and column.largest >= _LARGEST_ORDINAL:
+            raise SparkfeatError(
+                f"Column {column.label} holds {column.largest:.0f}, but a time with no unit must be below 2^62 in "
+                "size. Subtract the smallest from all the times."
+            )
         if unit is not None and column.largest >= (LAST_SECOND + 1) * PER_SECOND[unit]:
             likely = [name for name in column.dates if PER_SECOND[name] > PER_SECOND[unit]]
             hint = f", which looks like {likely[0]!r}" if likely else ""

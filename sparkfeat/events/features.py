@@ -103,7 +103,7 @@ class EventFeatures:
         """
         return [entry.name for entry in self.entries if isinstance(entry, Outcome)]
 
-    def join(self, rows: Any, tables: Mapping[Any, Any]) -> Any:
+    def join(self, rows: Any, tables: Mapping[Any, Any], *, options: Mapping[Any, Any] | None = None) -> Any:
         """Adds the features to the rows, on this machine's cores. It needs neither Spark nor Java.
 
         The rows, and the columns of each table that the entries read, must fit in memory.
@@ -111,6 +111,8 @@ class EventFeatures:
         Args:
             rows: Anything that `sparkfeat.fit` takes. They need the time and the keys.
             tables: The data of each table, likewise, by its `EventTable` or its name.
+            options: The reading options of `sparkfeat.fit` for each table that needs some, and under "rows" for the
+                rows, as in `{"orders": {"day_first": True}}`.
 
         Returns:
             The rows with their order and their columns, and then the new columns. pandas gives pandas, polars gives
@@ -128,7 +130,7 @@ class EventFeatures:
             0  ann 2024-07-03 09:00:00                3
             1  bob 2024-07-03 09:00:00                0
         """
-        return join_locally(self._plan, rows, tables)
+        return join_locally(self._plan, rows, tables, options)
 
     def to_dict(self) -> dict[str, Any]:
         """The declaration as JSON values, in the form that it has under `events` in a job's YAML file.

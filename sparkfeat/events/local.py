@@ -19,9 +19,20 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.durations import Magnitudes, require_unit
 from sparkfeat.events.entries import AsOf, EventTable, Outcome, Output
 from sparkfeat.events.kernels import ClashError, Column, Lookup, to_arrow
-from sparkfeat.events.plan import ALWAYS, NO_TIME, Feed, Pass, Plan, inexact_key_error, own_table_error
-from sparkfeat.events.tables import LocalRows, LocalTable, open_rows, open_table
+from sparkfeat.events.plan import (
+    ALWAYS,
+    NO_TIME,
+    ROWS,
+    Feed,
+    Pass,
+    Plan,
+    inexact_key_error,
+    own_table_error,
+    showing_where_options_go,
+)
+from sparkfeat.events.tables import LocalRows, LocalTable, open_rows, open_table, read_once
 from sparkfeat.events.timeline import Timeline, sort_order, without_nan, without_negative_zero
+from sparkfeat.events.untyped import keys_of_text
 from sparkfeat.sources.base import joined_columns
 from sparkfeat.sources.files import thread_count
 
@@ -29,10 +40,16 @@ _PARTITION_RECORDS = 1 << 15
 _MOST_PARTITIONS = 1 << 16
 
 
-def join_locally(plan: Plan, rows: Any, tables: Any) -> Any:
-    given = plan.data_of_tables(tables)
-    opened_rows = open_rows(rows, plan)
-    opened = {table: open_table(data, table, plan) for table, data in given.items()}
+def join_locally(plan: Plan, rows: Any, tables: Any, options: Any = None) -> Any:
+    given, options = plan.data_of_tables(tables), plan.options_of_tables(options)
+    # A reader can be read only once, and may be both the rows and a table.
+    read = {id(data): read_once(data) for data in {id(data): data for data in [rows, *given.values()]}.values()}
+    with showing_where_options_go(ROWS):
+        opened_rows = open_rows(read[id(rows)], plan, options[ROWS])
+    opened = {}
+    for table, data in given.items():
+        with showing_where_options_go(table.name):
+            opened[table] = open_table(read[id(data)], table, plan, options[table.name])
     return opened_rows.with_columns(added_columns(plan, opened_rows, opened), plan.outcomes)
 
 
@@ -219,6 +236,8 @@ def _as_key(values: pa.Array, type_: str, label: str) -> pa.Array:
     target = {"string": pa.large_string(), "binary": pa.large_binary()}.get(type_) or arrow_type(type_)
     if values.null_count == len(values):
         return pa.nulls(len(values), target)
+    if type_name(values.type) == "string" and type_ != "string":
+        values = keys_of_text(values, type_, label)
     if pa.types.is_floating(values.type):
         values = without_negative_zero(without_nan(values))
         exact_below = 2.0 ** (24 if pa.types.is_float32(values.type) else 53)

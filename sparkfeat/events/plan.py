@@ -10,7 +10,9 @@ serves every kind of entry: a row sees the events of its key that are placed bef
     Outcome           event time - horizon - 1     event time <= t + horizon
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,10 +22,14 @@ from sparkfeat.errors import SparkfeatError, listed, some_text, suggest
 from sparkfeat.events.conditions import wanted_values
 from sparkfeat.events.durations import SECOND, microseconds
 from sparkfeat.events.entries import NEED_NUMBERS, AsOf, Entry, EventTable, Outcome, Output, Window
+from sparkfeat.events.untyped import Untyped, met
+from sparkfeat.sources.open import READING_OPTIONS
 
 Times = TypeVar("Times")  # Microseconds, as a NumPy array or a Spark column.
 Types = Mapping[str, str]  # The type name of each column.
-Needs = dict[str, str]  # "time", "number" or "any", for each column that is read.
+Needs = dict[str, str]  # "time", "number", "key" or "any", for each column that is read.
+
+ROWS = "rows"  # Their name among the reading options.
 
 ALWAYS = -(2**62)  # Where the rows of a table with no time are placed.
 NO_TIME = ALWAYS + 1  # The time of a row that has none. It sees only what was always known.
@@ -137,9 +143,18 @@ class Plan:
                 )
         return {table: by_name[table.name] for table in self.tables}
 
+    def options_of_tables(self, given: Any) -> dict[str, dict[str, Any]]:
+        """The reading options of each table by its name, and those of the rows as `ROWS`."""
+        names = [*(table.name for table in self.tables), ROWS]
+        options = options_by_name(given)
+        for name in options:
+            if name not in names:
+                raise SparkfeatError(f"options has {name!r}, which is no table. {suggest(name, names)}")
+        return {name: options.get(name, {}) for name in names}
+
     def row_needs(self) -> Needs:
         """The columns that the rows must bring."""
-        needs = {name: "any" for entry in self.entries for name in entry._row_columns}
+        needs = {name: "key" for entry in self.entries for name in entry._row_columns}
         for entry in self.entries:
             if isinstance(entry, Window) and "ratio" in entry.functions:
                 needs[str(entry.column)] = "number"
@@ -151,8 +166,16 @@ class Plan:
         entries = [entry for entry in self.entries if entry.table == table]
         read = [name for entry in entries for name in [*entry.by.values(), *entry._value_columns, *entry.where]]
         needs = dict.fromkeys([*read, *filter(None, [table.id])], "any")
+        needs |= {name: "key" for entry in entries for name in self._compared_columns(entry)}
         needs |= {name: "number" for entry in entries for name in entry._number_columns}
         return needs | dict.fromkeys(table._time_columns, self._time_need)
+
+    def _compared_columns(self, entry: Entry) -> list[str]:
+        """The columns of the entry's table that are keys, also through a later entry, or that `where` takes as text."""
+        row_keys = {name for other in self.entries for name in other.by}
+        later_keys = [output.source for output in entry._outputs if output.name in row_keys and not output.type]
+        texts = [name for name, values in entry.where.items() if any(isinstance(value, str) for value in values)]
+        return [*entry.by.values(), *filter(None, [*later_keys, entry.table.id]), *texts]
 
     @property
     def _time_need(self) -> str:
@@ -269,6 +292,28 @@ def tables_by_name(given: Any) -> dict[str, Any]:
     return by_name
 
 
+def options_by_name(given: Any) -> dict[str, dict[str, Any]]:
+    """The caller's reading options, whose keys are as in `tables_by_name`."""
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(options, Mapping) for options in given.values()):
+        raise SparkfeatError(
+            "options must map a table's name to its reading options, as in {'orders': {'day_first': True}}, "
+            f"but is {given!r:.80}."
+        )
+    return {key.name if isinstance(key, EventTable) else key: dict(options) for key, options in given.items()}
+
+
+@contextmanager
+def showing_where_options_go(name: str) -> Iterator[None]:
+    """A reader's error may ask for an option, such as `day_first=True`, which a join takes by the table's name."""
+    try:
+        yield
+    except SparkfeatError as error:
+        if re.search(rf"\b({'|'.join(READING_OPTIONS)})=", str(error)):
+            error.args = (f"{error} Reading options go in options={{{name!r}: {{...}}}}.",)
+        raise
+
+
 def require_needed(needs: Needs, present: Sequence[Any], where: str) -> None:
     """`where` is "the rows", or names a table."""
     for name in needs:
@@ -299,7 +344,7 @@ def _key_type(entry: Entry, key: str, of_rows: str, of_events: str) -> str:
                 f"Key column {name!r} of {where} must hold one value a row (text, a number, a boolean or a date), "
                 f"but holds {type_}. Select one value from it."
             )
-    types = {of_rows, of_events} - {"null"}
+    types = met(of_rows, of_events) - {"null"}
     stems = set(map(stem, types))
     if set(map(family, types)) == {"number"}:
         if "float" in stems:
@@ -313,7 +358,7 @@ def _key_type(entry: Entry, key: str, of_rows: str, of_events: str) -> str:
         raise SparkfeatError(
             f"Key column {key!r} holds {of_rows} in the rows, but {of_events} in {named}{table}. Cast one."
         )
-    return types.pop() if types else "int64"
+    return str(types.pop()) if types else "int64"
 
 
 def _require_value_types(entry: Entry, rows: Types, types: Types) -> None:
@@ -336,7 +381,7 @@ def _require_value_types(entry: Entry, rows: Types, types: Types) -> None:
             "Select one value from it."
         )
     for name, values in entry.where.items():
-        wanted_values(f"{name!r} of {table}", values, types[name])
+        wanted_values(f"{name!r} of {table}", values, types[name], isinstance(types[name], Untyped))
 
 
 def _require_numbers(label: str, type_: str, function: Any) -> None:

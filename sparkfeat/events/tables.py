@@ -1,27 +1,45 @@
 """The rows and the tables of `EventFeatures.join`: how they are read as Arrow columns, and how the rows go back."""
 
+import copy
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import as_mask, instants_without_zone, is_pandas, is_polars, read_columns
+from sparkfeat.columns.arrays import (
+    as_mask,
+    holds,
+    instants_without_zone,
+    is_pandas,
+    is_polars,
+    read_columns,
+)
 from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.parsing import TextOptions
 from sparkfeat.columns.times import DAY
-from sparkfeat.columns.types import PER_SECOND, TIMES, type_name
-from sparkfeat.events.durations import SECOND
+from sparkfeat.columns.types import PER_SECOND, arrow_type, element, family, is_list, type_name
+from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.durations import SANE_SECONDS, SECOND, far_time_error
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import Needs, Plan, require_needed
-from sparkfeat.events.text_times import PATTERNS, no_time_error, type_of_texts
+from sparkfeat.events.text_times import examples_of, parsed_times, type_of_texts
 from sparkfeat.events.timeline import without_nan
-from sparkfeat.sources.base import joined_columns
-from sparkfeat.sources.open import is_path, open_source
+from sparkfeat.events.untyped import Untyped, is_untyped
+from sparkfeat.sources.base import GroupedSource, Source, joined, joined_columns
+from sparkfeat.sources.files import ParquetSource, TextSource
+from sparkfeat.sources.memory import MemorySource
+from sparkfeat.sources.open import is_path, open_wanted
+from sparkfeat.sources.parsed import VALUE_OPTIONS, with_parsed_text
 from sparkfeat.storage.paths import locate
+
+BATCH_ROWS = 65_536
+
+Columns = dict[str, pa.Array]
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,7 @@ class LocalTable:
     columns: Mapping[str, pa.Array]
     names: Sequence[Any]  # Of all the table's columns.
     origin: Any  # What the caller gave.
+    untyped: frozenset[str] = field(default=frozenset(), kw_only=True)  # The columns whose types are `Untyped`.
 
     @property
     def length(self) -> int:
@@ -38,7 +57,8 @@ class LocalTable:
 
     @property
     def types(self) -> dict[str, str]:
-        return {name: type_name(values.type) for name, values in self.columns.items()}
+        types = {name: type_name(values.type) for name, values in self.columns.items()}
+        return {name: Untyped(type_) if name in self.untyped else type_ for name, type_ in types.items()}
 
     def is_same(self, other: "LocalTable") -> bool:
         if is_path(self.origin) and is_path(other.origin):
@@ -72,11 +92,14 @@ class LocalRows(LocalTable):
             pandas = sys.modules["pandas"]
             new = pandas.DataFrame({name: _for_pandas(values) for name, values in added.items()}, copy=False)
             new.index = rows.index
-            return pandas.concat([rows, new], axis=1)
+            frame = pandas.concat([rows, new], axis=1)
+            frame.attrs = copy.deepcopy(rows.attrs)
+            frame.columns = frame.columns.rename(rows.columns.name)
+            return frame
         if is_polars(rows, "DataFrame"):
             polars = sys.modules["polars"]
-            joined = rows.hstack([polars.Series(name, values) for name, values in added.items()])
-            return joined.lazy() if is_polars(self.origin, "LazyFrame") else joined
+            frame = rows.hstack([polars.Series(name, values) for name, values in added.items()])
+            return frame.lazy() if is_polars(self.origin, "LazyFrame") else frame
         for name, values in added.items():
             rows = rows.append_column(name, values)
         return rows
@@ -84,47 +107,196 @@ class LocalRows(LocalTable):
 
 def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -> LocalRows:
     """`options` are the reading options of `fit`."""
-    needs = plan.row_needs()
-    whole = data.collect() if is_polars(data, "LazyFrame") else data
-    if not (is_pandas(whole, "DataFrame") or is_polars(whole, "DataFrame") or isinstance(whole, pa.Table)):
-        source = open_source(data, (), None, options or {})
-        whole = pa.table(joined_columns(source.batches(source.columns), source.columns))
-    table = _open(whole, needs, "the rows", {})
-    return LocalRows(table.columns, table.names, data, whole)
+    needs, where, options = plan.row_needs(), "the rows", options or {}
+    whole, untyped = read_once(data), frozenset[str]()
+    if is_polars(whole, "LazyFrame"):
+        whole = whole.collect()
+    elif isinstance(whole, pa.RecordBatch):
+        whole = pa.Table.from_batches([whole])
+    elif not (is_pandas(whole, "DataFrame") or is_polars(whole, "DataFrame") or isinstance(whole, pa.Table)):
+        with _naming(where):
+            source = open_wanted(whole, needs, options, reads_others=True)
+            whole = pa.table(_all_columns(source, whole, needs))
+        untyped = _untyped(source, [name for name in needs if name in source.columns])
+        is_parsed = isinstance(source, TextSource)
+        options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and not is_parsed}
+    if options.get("bad_rows") == "skip":
+        raise SparkfeatError("A join keeps every row of a typed table, so bad_rows='skip' is not for it. Leave it out.")
+    reader = _Reader(whole, needs, where, options)
+    return LocalRows(reader.whole(), reader.names, data, whole, untyped=untyped)
 
 
 def open_table(data: Any, table: EventTable, plan: Plan, options: Mapping[str, Any] | None = None) -> LocalTable:
-    return _open(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
+    reader = _Reader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
+    return LocalTable(reader.whole(), reader.names, data, untyped=reader.untyped)
 
 
-def _open(data: Any, needs: Needs, where: str, options: Mapping[str, Any]) -> LocalTable:
-    source = open_source(data, (), list(needs), options)
-    require_needed(needs, source.columns, where)
-    columns = joined_columns(source.batches(list(needs)), list(needs))
-    if not any(map(len, columns.values())) and not is_path(data):
-        columns = read_columns(data, list(needs))
-    for name in needs.keys() & instants_without_zone(data):
-        columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
-    for name, need in needs.items():
-        if need == "time" and type_name(columns[name].type) == "string":
-            columns[name] = _parsed_times(columns[name], f"{name!r} of {where}")
-        elif need != "any":
-            columns[name] = without_nan(columns[name])
-    return LocalTable(columns, source.columns, data)
+def table_batches(
+    data: Any, table: EventTable, plan: Plan, options: Mapping[str, Any] | None = None, rows: int = BATCH_ROWS
+) -> Iterator[LocalTable]:
+    """The same table in order, at most `rows` at a time. There is at least one batch, which may be empty.
+
+    Text is checked before the first batch. Batches of different Parquet files may differ in their types.
+    """
+    reader = _Reader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
+    return (LocalTable(columns, reader.names, data, untyped=reader.untyped) for columns in reader.batches(rows))
 
 
-def _parsed_times(texts: pa.Array, label: str) -> pa.Array:
-    """ISO 8601 text as dates, or as times with or without a zone."""
-    matches = {type_: pc.match_substring_regex(texts, pattern) for type_, pattern in PATTERNS.items()}
-    examples = {type_: pc.min(texts.filter(match)).as_py() for type_, match in matches.items()}
-    other = pc.min(texts.filter(pc.invert(reduce(pc.or_, matches.values())))).as_py()
-    type_ = type_of_texts(label, examples, other)
-    if type_ == "null":
-        return pa.nulls(len(texts))
+def read_once(data: Any) -> Any:
+    """The same data, in a form that can be read again."""
+    return data.read_all() if isinstance(data, pa.RecordBatchReader) else data
+
+
+class _Reader:
+    """Reads the needed columns of a table. Text becomes numbers and times by the rules of `fit`."""
+
+    def __init__(self, data: Any, needs: Needs, where: str, options: Mapping[str, Any]) -> None:
+        self._data, self._needs, self._where = read_once(data), needs, where
+        with _naming(where):
+            self._source = open_wanted(self._data, needs, options)
+        self.names = self._source.columns
+        if not _has_no_columns(self._data):
+            require_needed(needs, self.names, where)
+        self.untyped = _untyped(self._source, list(needs))
+        self._options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and value is not None}
+        self._instants = needs.keys() & instants_without_zone(self._data)
+
+    def whole(self) -> Columns:
+        """The table is read once, and its text is parsed in memory."""
+        with _naming(self._where):
+            columns = _read(self._source, self._data, list(self._needs))
+        texts = [name for name in self._parsed_needs if type_name(columns[name].type) == "string"]
+        if not texts and not self._options:
+            return self._finished(columns, {})
+        held = MemorySource(columns)
+        source, time_types = self._with_parsed_text(held, texts)
+        if source is not held:
+            columns = _read(source, columns, list(columns))
+        return self._finished(columns, time_types)
+
+    def batches(self, rows: int) -> Iterator[Columns]:
+        names = list(self._needs)
+        is_empty = True
+        if not _has_no_columns(self._data):
+            with _naming(self._where):
+                types = self._source.column_types(names)
+            texts = [name for name in self._parsed_needs if types[name] == "string"]
+            source, time_types = self._with_parsed_text(self._source, texts)
+            for batch in source.batches(names):
+                for start in range(0, batch.num_rows, rows):
+                    is_empty = False
+                    yield self._finished(joined_columns([batch.slice(start, rows)], names), time_types)
+        if is_empty:
+            yield self.whole()
+
+    @property
+    def _parsed_needs(self) -> Needs:
+        return {name: need for name, need in self._needs.items() if need in ("number", "time")}
+
+    def _with_parsed_text(self, source: Source, texts: Sequence[str]) -> tuple[Source, dict[str, str]]:
+        """A source in which these columns of text are numbers or ISO 8601 text, and the type of each of the latter."""
+        times = [name for name in texts if self._needs[name] == "time"]
+        examples = {name: examples_of(_parts(source, name)) for name in times}
+        unparsed = [name for name in texts if name not in times or examples[name][1] is not None or self._options]
+        if (unparsed or self._options) and not isinstance(self._source, TextSource):
+            given = TextOptions.of(self._options).types
+            types = {name: self._needs[name] for name in unparsed}
+            types |= {name: type_ for name, type_ in given.items() if name in self._needs or name not in self.names}
+            with _naming(self._where):
+                source = with_parsed_text(source, (), list(self._needs), {**self._options, "types": types})
+            examples = {name: examples_of(_parts(source, name)) for name in times if types.get(name) != "number"}
+        return source, {name: type_of_texts(self._label(name), *found) for name, found in examples.items()}
+
+    def _finished(self, columns: Columns, time_types: Mapping[str, str]) -> Columns:
+        finished = dict(columns)
+        for name, values in columns.items():
+            if name in time_types:
+                values = parsed_times(values, time_types[name], self._label(name))
+            elif name in self._instants:
+                values = values.cast(pa.timestamp(values.type.unit, "UTC"))
+            elif name in self._parsed_needs:
+                values = without_nan(values)
+                _require_sane_times(values, self._label(name))
+            finished[name] = values
+        return finished
+
+    def _label(self, name: str) -> str:
+        return f"{name!r} of {self._where}"
+
+
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    """A reader's error does not say which of a join's tables it is about."""
     try:
-        return pc.replace_substring_regex(texts, r"(\.\d{6})\d+", r"\1").cast(TIMES[type_])
-    except pa.ArrowInvalid as error:  # Such as the 31st of June.
-        raise no_time_error(label, str(error).split("'")[1]) from None
+        yield
+    except SparkfeatError as error:
+        error.args = (f"{where[0].upper()}{where[1:]}: {str(error).removeprefix('the data: ')}",)
+        raise
+
+
+def _has_no_columns(data: Any) -> bool:
+    """An empty list of dicts, which stands for any table with no rows."""
+    return isinstance(data, list | tuple) and not data
+
+
+def _untyped(source: Source, names: Sequence[str]) -> frozenset[str]:
+    if isinstance(source, TextSource):
+        return frozenset(name for name, type_ in source.column_types(names).items() if is_untyped(source.format, type_))
+    if isinstance(source, ParquetSource):  # A folder's name has no type either.
+        return frozenset(name for name in names if source.table.partition_texts(name))
+    return frozenset()
+
+
+def _parts(source: Source, name: str) -> Iterable[pa.Array]:
+    return (joined_columns([batch], [name])[name] for batch in source.batches([name]))
+
+
+def _all_columns(source: Source, data: Any, needs: Needs) -> Columns:
+    """Some sources list the fields of their structs among the columns."""
+    if _has_no_columns(data):
+        return {name: pa.nulls(0) for name in needs}
+    names = source.columns
+    if dotted := [name for name in names if "." in str(name)]:
+        roots = [root for root in names if any(holds(root, name) for name in dotted)]
+        structs = [root for root, type_ in source.column_types(roots).items() if element(type_).startswith("struct")]
+        names = [name for name in names if not any(holds(root, name) for root in structs)]
+    return _read(source, data, names)
+
+
+def _read(source: Source, data: Any, names: Sequence[str]) -> Columns:
+    """Each column as one plain array. A table with no rows keeps its types."""
+    if _has_no_columns(data):
+        return {name: pa.nulls(0) for name in names}
+    columns = joined_columns(source.batches(names), names)
+    if any(map(len, columns.values())):
+        return columns
+    if isinstance(source, GroupedSource):
+        stored = {name: source.stored_types(name) or [pa.null()] for name in names}
+        return {name: joined(name, [pa.nulls(0, type_) for type_ in types]) for name, types in stored.items()}
+    if isinstance(source, MemorySource):
+        return {name: joined(name, [values[:0]]) for name, values in read_columns(data, names).items()}
+    return {name: pa.nulls(0, _type_named(type_)) for name, type_ in source.column_types(names).items()}
+
+
+def _type_named(name: str) -> pa.DataType:
+    """The null type, where the name does not tell the Arrow type."""
+    if name.startswith("list<"):
+        return pa.list_(_type_named(name[len("list<") : -1]))
+    return pa.null() if family(name) in (None, "duration", "time_of_day") else arrow_type(name)
+
+
+def _require_sane_times(values: pa.Array, label: str) -> None:
+    """Nanoseconds cannot leave the range, and numbers are checked with their unit."""
+    if family(type_name(values.type)) != "time" or values.null_count == len(values):
+        return
+    if pa.types.is_date32(values.type):
+        counts, per_second = values.view(pa.int32()), 1 / DAY
+    else:
+        counts, per_second = values.view(pa.int64()), PER_SECOND[getattr(values.type, "unit", "ms")]
+    extremes = pc.min_max(counts).as_py()
+    first, last = SANE_SECONDS
+    if extremes["min"] < first * per_second or extremes["max"] >= last * per_second:
+        raise SparkfeatError(far_time_error(label))
 
 
 def _integers(values: pa.Array) -> np.ndarray:
@@ -133,8 +305,20 @@ def _integers(values: pa.Array) -> np.ndarray:
 
 
 def _for_pandas(values: pa.Array) -> Any:
-    """Integers and booleans with nulls get pandas' own nullable types, since a float would round a long id."""
+    """No integer becomes a float, which would round a long id. With nulls, they get pandas' own nullable types."""
     pandas = sys.modules["pandas"]
     if values.null_count and (pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):
         return pandas.array(np.zeros(0, values.type.to_pandas_dtype())).dtype.__from_arrow__(values)
-    return values.to_pandas(integer_object_nulls=True)
+    if not _needs_python_objects(values):
+        with suppress(pa.ArrowInvalid):  # pandas 1 has no times after the year 2262.
+            return values.to_pandas()
+    return pandas.Series(values.to_pylist(), dtype=object)
+
+
+def _needs_python_objects(values: pa.Array) -> bool:
+    """Whether NumPy would lose something inside its lists or structs: digits beside a null, or a zone."""
+    if is_list(values.type):
+        elements = values.flatten()
+        has_gaps = pa.types.is_integer(elements.type) and elements.null_count > 0
+        return has_gaps or pa.types.is_timestamp(elements.type) or _needs_python_objects(elements)
+    return bool(values.type.num_fields)

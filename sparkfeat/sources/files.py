@@ -25,7 +25,7 @@ from sparkfeat.fitted.reading import StoredReading
 from sparkfeat.sources.base import SCAN_BYTES, Batches, GroupedSource, RowGroup, Source, in_parts
 from sparkfeat.sources.parquet import ParquetTable
 from sparkfeat.sources.text.chunks import Fetcher, LocalFetcher
-from sparkfeat.sources.text.table import Needs, TextTable
+from sparkfeat.sources.text.table import Conversion, Needs, TextTable
 from sparkfeat.storage.digests import file_digests, json_digest
 from sparkfeat.storage.listing import (
     altered_by_spark,
@@ -195,10 +195,13 @@ class TextSource(Source):
         self._files = match_files(root)
         self._fetcher = LocalFetcher(self._files, thread_count())
         table, self._reading = open_text(root, self._files, format_, features, options, self._fetcher, columns=columns)
-        self._conversion = table.conversion
-        schema = table.conversion.schema
+        self._use(table.conversion, columns or ())
+
+    def _use(self, conversion: Conversion, columns: Sequence[str]) -> None:
+        self._conversion = conversion
+        schema = conversion.schema
         self._types = dict(zip(schema.names, schema.types, strict=True))
-        self._types |= {name: type_ for name, (_, type_) in schema_fields(schema).items() if name in (columns or ())}
+        self._types |= {name: type_ for name, (_, type_) in schema_fields(schema).items() if name in columns}
         self.columns = list(self._types)
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
@@ -216,6 +219,52 @@ class TextSource(Source):
 
     def reading(self) -> dict[str, Any]:
         return self._reading.to_json()
+
+
+class WantedTextSource(TextSource):
+    """CSV or JSON that is read for no features, with the types of `open_wanted_text`."""
+
+    def __init__(
+        self, root: Location, format_: str, wanted: Mapping[str, str], options: Mapping[str, Any], guesses_others: bool
+    ) -> None:
+        self.root = root
+        self.format = format_
+        self._files = match_files(root)
+        self._fetcher = LocalFetcher(self._files, thread_count())
+        table, self._reading, self._integers = open_wanted_text(
+            root, self._files, format_, wanted, options, self._fetcher, guesses_others
+        )
+        self._use(table.conversion, list(wanted))
+        self._types |= dict.fromkeys(self._integers, pa.int64())
+
+    def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
+        return [map(self._with_integers, part) for part in super().parts(columns, count)]
+
+    def _with_integers(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        names = batch.schema.names
+        columns = [batch[name].cast(pa.int64()) if name in self._integers else batch[name] for name in names]
+        return pa.record_batch(columns, names=names)
+
+
+def open_wanted_text(
+    root: Location,
+    files: Sequence[Location],
+    format_: str,
+    wanted: Mapping[str, str],
+    options: Mapping[str, Any],
+    fetcher: Fetcher,
+    guesses_others: bool = False,
+) -> tuple[TextTable, StoredReading, set[str]]:
+    """`open_text` for columns with the uses of `TextTable.guess_types`. Also returns those to cast to integers."""
+    given = TextOptions.of(options).types
+    wanted = {name: use for name, use in wanted.items() if name not in given}
+    if format_ == "csv":
+        types = dict.fromkeys(wanted, "text")
+    else:  # A name with a dot may be that of a field, whose text is never parsed.
+        types = {name: use if use in ("number", "time") else "text" for name, use in wanted.items() if "." not in name}
+    table, reading = open_text(root, files, format_, (), {**options, "types": {**types, **given}}, fetcher)
+    guessed = table.guess_types(wanted, guesses_others) if format_ == "csv" else {}
+    return table, reading, {name for name, type_ in guessed.items() if type_ == "integer"}
 
 
 def thread_count() -> int:

@@ -14,7 +14,14 @@ from sparkfeat.errors import SparkfeatError, some_text, suggest
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.sources.base import Source
 from sparkfeat.sources.delta import DeltaTable
-from sparkfeat.sources.files import Features, ParquetSource, RecordSource, TextSource, refuse_text_options
+from sparkfeat.sources.files import (
+    Features,
+    ParquetSource,
+    RecordSource,
+    TextSource,
+    WantedTextSource,
+    refuse_text_options,
+)
 from sparkfeat.sources.memory import ArrowSource, DatasetSource, LazyFrameSource, MemorySource
 from sparkfeat.sources.parquet import ParquetTable
 from sparkfeat.sources.parsed import VALUE_OPTIONS, with_parsed_text
@@ -62,6 +69,19 @@ def open_source(
             return with_parsed_text(data, features, columns, options) if options else data
         source = _open_held(data, features, columns)
     return with_parsed_text(source, features, columns, value_options)
+
+
+def open_wanted(data: Any, wanted: Mapping[str, str], options: Mapping[str, Any], reads_others: bool = False) -> Source:
+    """`open_source` for no features. CSV and JSON are typed by the uses in `wanted`, as in `TextTable.guess_types`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if is_path(data):
+        root, chosen = with_chosen_version(locate(data), options)
+        format_ = local_format(root, chosen)
+        if format_ in ("csv", "json"):
+            text_options = {name: value for name, value in chosen.items() if name != "format"}
+            return WantedTextSource(root, format_, wanted, text_options, reads_others)
+    layout_options = {name: value for name, value in options.items() if name not in VALUE_OPTIONS}
+    return open_source(data, (), None if reads_others else list(wanted), layout_options)
 
 
 def _open_held(data: Any, features: Features, columns: Sequence[str] | None) -> Source:

@@ -9,10 +9,11 @@ from pyspark.sql import types as T
 from sparkfeat.columns.times import DAY
 from sparkfeat.columns.types import PER_SECOND, family, stem
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.events.durations import DATE_SECONDS, SECOND, Magnitudes
+from sparkfeat.events.durations import DATE_SECONDS, SANE_SECONDS, SECOND, Magnitudes, far_time_error
 from sparkfeat.events.plan import inexact_key_error
 from sparkfeat.events.text_times import PATTERNS, no_time_error, type_of_texts
-from sparkfeat.spark.schema import column_types, numbered, numbered_paths, quoted, sql_name
+from sparkfeat.events.untyped import Untyped, is_untyped, key_pattern, no_key_error
+from sparkfeat.spark.schema import column_types, numbered, numbered_paths, quoted, reading_of, sql_name
 from sparkfeat.spark.tasks import collect
 
 _SQL_TYPES = {"int64": "long", "float64": "double", "bool": "boolean"}  # The other types of keys have Spark's names.
@@ -24,6 +25,9 @@ class Columns:
     def __init__(self, df: DataFrame, names: Sequence[str]) -> None:
         self.df = df
         self.types = column_types(df, names)
+        for name, type_ in self.types.items():
+            if is_untyped(reading_of(df, [name]).get("format"), type_):
+                self.types[name] = Untyped(type_)
         self.numbered = numbered(df)
         self._paths = numbered_paths(df)
         self._parsed: dict[str, Column] = {}
@@ -54,20 +58,47 @@ class Columns:
     def key(self, name: str, type_: str, label: str) -> Column:
         """The column in the type that the keys of a pass share."""
         column = self.value(name)
+        if self.types[name] == "string" and type_ != "string":
+            keys = self._keys_of_text(name, type_)
+            error = F.raise_error(str(no_key_error(label, "...", type_)))
+            return F.when(keys.isNotNull(), keys).when(column.isNotNull(), error)
         if stem(self.types[name]) == "float":
-            is_inexact = F.abs(column) >= 2.0 ** (24 if self.types[name] == "float32" else 53)
             error = F.raise_error(inexact_key_error(label, self.types[name]))
-            column = F.when(is_inexact, error).otherwise(column + 0)  # -0.0 becomes 0.0.
+            column = F.when(self._is_inexact(name), error).otherwise(column + 0)  # -0.0 becomes 0.0.
         return column.cast(_SQL_TYPES.get(type_, _explicit(type_)))
+
+    def require_key(self, name: str, type_: str, label: str) -> None:
+        """Refuses text that is no key of this type, and floats that have lost digits. For those it runs a Spark job."""
+        column = self.value(name)
+        if self.types[name] == "string" and type_ != "string":
+            is_unread = self._keys_of_text(name, type_).isNull()
+            if (text := collect(self.numbered.agg(F.min(F.when(is_unread, column))))[0][0]) is not None:
+                raise no_key_error(label, text, type_)
+        elif stem(self.types[name]) == "float" and not self.numbered.where(self._is_inexact(name)).isEmpty():
+            raise SparkfeatError(inexact_key_error(label, self.types[name]))
+
+    def _is_inexact(self, name: str) -> Column:
+        return F.abs(self.value(name)) >= 2.0 ** (24 if self.types[name] == "float32" else 53)
+
+    def _keys_of_text(self, name: str, type_: str) -> Column:
+        """Null for a text that is not plainly of this type."""
+        keys = F.when(self.value(name).rlike(key_pattern(type_)), self._try_cast(name, type_))
+        return keys + 0 if type_ == "float64" else keys
+
+    def _try_cast(self, name: str, type_: str) -> Column:
+        text = sql_name(*self._paths[name][0])
+        if type_ == "date":
+            text = f"regexp_replace({text}, '^([0-9]{{4}})([0-9]{{2}})([0-9]{{2}})$', '$1-$2-$3')"
+        elif type_ == "timestamp":  # Spark takes an offset only after the seconds.
+            text = f"regexp_replace({text}, '^(.{{16}})([Z+-])', '$1:00$2')"
+        return F.expr(f"try_cast({text} AS {_SQL_TYPES.get(type_, _explicit(type_))})")
 
     def parse_times(self, name: str, label: str) -> None:
         """Gives a column of ISO 8601 text the type that its values show, which takes one Spark job."""
         if self.types[name] != "string":
             return
         text = self.value(name)
-        # Spark takes an offset only after the seconds.
-        with_seconds = rf"regexp_replace({sql_name(*self._paths[name][0])}, '^(.{{16}})([Z+-])', '$1:00$2')"
-        times = {type_: F.expr(f"try_cast({with_seconds} AS {_explicit(type_)})") for type_ in PATTERNS}
+        times = {type_: self._try_cast(name, type_) for type_ in PATTERNS}
         matches = {type_: text.rlike(pattern) & times[type_].isNotNull() for type_, pattern in PATTERNS.items()}
         examples = [F.min(F.when(match, text)) for match in matches.values()]
         other = F.min(F.when(~F.greatest(*matches.values()), text))
@@ -83,6 +114,8 @@ class Columns:
     def microseconds(self, name: str, unit: str | None) -> Column:
         """From 1970. The session's time zone plays no part. Integers with no unit stay as they are."""
         column, type_ = self.value(name), self.types[name]
+        if family(type_) == "time" and name not in self._parsed:
+            column = F.when(_is_far(column, type_), F.raise_error(far_time_error(repr(name)))).otherwise(column)
         if type_ == "timestamp":
             return F.unix_micros(column)
         if family(type_) == "time":
@@ -110,6 +143,14 @@ class Columns:
         examples = {unit: found[f"example_{unit}"] for unit in dates}
         others = found.positive - sum(dates.values())
         return Magnitudes(label, dates, examples, others, found.zeros > 0, found.largest or 0.0)
+
+
+def _is_far(times: Column, type_: str) -> Column:
+    """Whether each is outside the years 1 to 9999."""
+    first, last = SANE_SECONDS
+    if type_ == "timestamp":
+        return ~F.unix_micros(times).between(first * SECOND, last * SECOND - 1)
+    return ~F.unix_date(times.cast("date")).between(first // DAY, last // DAY - 1)
 
 
 def _explicit(type_: str) -> str:

@@ -10,8 +10,8 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.features import EventFeatures
-from sparkfeat.events.plan import Needs, tables_by_name
-from sparkfeat.sources.open import is_path
+from sparkfeat.events.plan import ROWS, Needs, options_by_name, showing_where_options_go, tables_by_name
+from sparkfeat.sources.open import is_path, refuse_options
 from sparkfeat.spark.event_passes import SparkJoin
 from sparkfeat.spark.persistence import Stored, accessors, param
 from sparkfeat.spark.read import read_table
@@ -51,6 +51,7 @@ class EventJoiner(Transformer, Stored):
     Args:
         events: The declaration.
         tables: For each `EventTable` or its name: a DataFrame, a path as in `read_input`, or a catalog table's name.
+        options: The options of `read_input` for each table that needs some, as in `{"orders": {"day_first": True}}`.
 
     Example:
         >>> import sparkfeat as sf
@@ -67,13 +68,22 @@ class EventJoiner(Transformer, Stored):
 
     events = param("events", "the EventFeatures, as JSON values", _as_dict)
     tables = param("tables", "the data of each table, by its name", _by_name)
+    options = param("options", "the reading options of each table, by its name", options_by_name)
     getTables, setTables = accessors("tables")
+    getOptions, setOptions = accessors("options")
 
-    def __init__(self, events: EventFeatures | None = None, tables: Mapping[Any, Any] | None = None) -> None:
+    def __init__(
+        self,
+        events: EventFeatures | None = None,
+        tables: Mapping[Any, Any] | None = None,
+        options: Mapping[Any, Any] | None = None,
+    ) -> None:
         super().__init__()
-        self._start(events=events, tables=tables)
+        self._setDefault(options={})
+        self._start(events=events, tables=tables, options=options)
         if events is not None and tables is not None:
             self.getEvents()._plan.data_of_tables(tables)
+            self.getEvents()._plan.options_of_tables(options)
 
     def getEvents(self) -> EventFeatures:
         """Returns the declaration.
@@ -114,7 +124,13 @@ class EventJoiner(Transformer, Stored):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         plan, spark = self.getEvents()._plan, require_dataframe(dataset).sparkSession
         given = plan.data_of_tables(self._require("tables"))
-        tables = {table: open_events(spark, data, table, plan.table_needs(table)) for table, data in given.items()}
+        options = plan.options_of_tables(self.getOptions())
+        if ROWS not in (table.name for table in given):
+            refuse_options(options[ROWS], "is for files, but the rows are a DataFrame, as read_input gives")
+        tables = {}
+        for table, data in given.items():
+            with showing_where_options_go(table.name):
+                tables[table] = open_events(spark, data, table, plan.table_needs(table), options[table.name])
         join = SparkJoin(plan, dataset, tables)
         join.check_values()
         return join.result()
@@ -125,6 +141,10 @@ def open_events(
 ) -> DataFrame:
     """`options` are those of `read_input`, for a path or a name."""
     if not is_path(data):
+        refuse_options(options or (), f"is for files, but the table {table.name!r} is a DataFrame")
         return require_dataframe(data)
-    types = {name: need for name, need in needs.items() if need != "any"}
-    return read_table(spark, data, (), options or {}, (), types)
+    try:
+        return read_table(spark, data, (), options or {}, (), wanted=needs)
+    except SparkfeatError as error:
+        error.args = (f"The table {table.name!r}: {error}",)
+        raise

@@ -58,6 +58,7 @@ class SparkJoin:
         if self._plan.unit is not None or len(distinct) > 1:
             magnitudes = [columns.magnitudes(name, label) for columns, name, label in distinct.values()]
             require_unit(magnitudes, self._plan.unit, self._plan.unit_option)
+        self._require_keys()
         for entry in self._plan.entries:
             if isinstance(entry, AsOf) and self._is_own_table(entry):
                 raise own_table_error(entry)
@@ -196,6 +197,17 @@ class SparkJoin:
         for table, columns in self._tables.items():
             for name in table._time_columns:
                 yield columns, name, f"{name!r} of the table {table.name!r}"
+
+    def _require_keys(self) -> None:
+        keys = []
+        for step in self._passes:
+            sides = [(self._rows, step.keys, "the rows")]
+            sides += [(self._tables[feed.table], feed.keys, f"the table {feed.table.name!r}") for feed in step.feeds]
+            for columns, names, where in sides:
+                keys += [(columns, name, type_, where) for name, type_ in zip(names, step.key_types, strict=True)]
+        for columns, name, type_, where in dict.fromkeys(keys):
+            if name in columns.types:  # An added column is checked as it is read.
+                columns.require_key(name, type_, f"{name!r} of {where}")
 
     def _is_own_table(self, entry: AsOf) -> bool:
         """The same DataFrame, or a copy or some rows of it."""

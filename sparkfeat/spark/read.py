@@ -26,7 +26,14 @@ from sparkfeat.features.base import Feature, fit_columns, input_columns
 from sparkfeat.features.specs import check_features, text_types
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import StoredReading
-from sparkfeat.sources.files import Features, declared, open_text, refuse_text_options, text_partitions
+from sparkfeat.sources.files import (
+    Features,
+    declared,
+    open_text,
+    open_wanted_text,
+    refuse_text_options,
+    text_partitions,
+)
 from sparkfeat.sources.open import find_format, format_name
 from sparkfeat.sources.parquet import ParquetTable, UniformTable
 from sparkfeat.sources.text.table import TextTable
@@ -106,8 +113,12 @@ def read_table(
     options: Mapping[str, Any],
     required: Sequence[str],
     further_types: Mapping[str, str] | None = None,
+    wanted: Mapping[str, str] | None = None,
 ) -> DataFrame:
-    """`read_input`, for a table that needs only the `required` columns. In CSV and JSON, others get `further_types`."""
+    """`read_input`, for a table that needs only the `required` columns.
+
+    In CSV and JSON, others get `further_types`. With no features, they may be `wanted` as in `open_wanted_text` instead.
+    """
     options = dict(options)
     format_, sql = format_name(options.pop("format", None)), options.pop("sql", None)
     sql = None if sql is None else some_text("sql", sql)
@@ -122,7 +133,7 @@ def read_table(
         if format_ in ("csv", "json"):
             if further_types and sql is None:  # A query may make those columns itself.
                 options["types"] = {**further_types, **TextOptions.of(options).types}
-            df, reading = _read_text(spark, root, format_, features, sql or "", options, required)
+            df, reading = _read_text(spark, root, format_, features, sql or "", options, required, wanted)
         else:
             df = _read_typed(spark, root, format_, features, options)
     if sql is not None:
@@ -158,13 +169,17 @@ def _read_text(
     sql: str,
     options: Mapping[str, Any],
     required: Sequence[str],
+    wanted: Mapping[str, str] | None,
 ) -> tuple[DataFrame, StoredReading]:
     TextOptions.of(options)  # A wrong option is refused before any Spark job.
     listing = list_table(root)
     _require_one_partitioning(root, listing.files)
     _require_seen_by_spark(spark, root, listing)
     fetcher = SparkFetcher(spark, listing.files)
-    if format_ == "csv" and not declared(features):
+    if wanted and not sql:
+        table, reading, integers = open_wanted_text(root, listing.files, format_, wanted, options, fetcher)
+        df = _with_integers(fetcher.dataframe(table.conversion), integers)
+    elif format_ == "csv" and not declared(features):
         table, reading = open_text(root, listing.files, format_, features, options, fetcher)
         df, reading = _with_guessed_types(table, fetcher, reading)
     else:
@@ -183,10 +198,12 @@ def _with_guessed_types(
     guessed = table.guess_types()
     if parsed := {name: type_ for name, type_ in guessed.items() if type_ != "integer"}:
         reading = replace(reading, options=reading.options | {"types": {**parsed, **reading.text_options.types}})
-    df = fetcher.dataframe(table.conversion)
-    integers = guessed.keys() - parsed.keys()
-    columns = [quoted(name).cast("long").alias(name) if name in integers else quoted(name) for name in df.columns]
-    return df.select(columns), StoredReading.learnt("csv", reading.options, table.settled)
+    df = _with_integers(fetcher.dataframe(table.conversion), guessed.keys() - parsed.keys())
+    return df, StoredReading.learnt("csv", reading.options, table.settled)
+
+
+def _with_integers(df: DataFrame, names: set[str]) -> DataFrame:
+    return df.select([quoted(name).cast("long").alias(name) if name in names else quoted(name) for name in df.columns])
 
 
 def _read_typed(

@@ -66,6 +66,8 @@ _THREADS = 8  # For reading the files' starts.
 _SIGNS_OF_BAD_SPLITS = [("line break",), ("open quote",), ("stray quote",)]
 
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # It fits int64, and has no other spelling.
+_LONG_INTEGER = r"^(0|-?[1-9]\d{0,18})$"  # It may not fit.
+_COMPACT_DATE = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,14})(\.0+)?$"  # It is exact as a double.
 _CODE = r"^[+-]?(0\d|\d{16,}$)"  # As a double, it would lose its zeros or its last digits.
 
@@ -199,26 +201,38 @@ class TextTable:
         if empty := evidence.counts["empty",]:
             logger.warning("Left out %s rows of %s that have only empty cells", f"{empty:,}", root)
 
-    def guess_types(self) -> dict[str, str]:
+    def guess_types(self, wanted: Mapping[str, str] | None = None, guesses_others: bool = True) -> dict[str, str]:
         """Types the CSV columns that nothing named. Returns "integer", "number" or "time" for those that are no text.
 
-        It takes two more passes. The integers stay text in `conversion`, and a cast of them loses nothing.
+        It takes two more passes. The integers are text or doubles in `conversion`, and a cast of them loses nothing.
+
+        Args:
+            wanted: Columns that were opened as text and are to be typed too, each with its use: "any", "number",
+                "time", or "key", in which a fraction stays text. For all of these, plain integers are integers.
+            guesses_others: If not, only `wanted` are typed.
         """
-        conversion, options = self.conversion, self._options
+        conversion, options, wanted = self.conversion, self._options, wanted or {}
         in_files = [{*file.rows.schema.names, *file.partitions} for file in conversion.files.values()]
-        names = sorted(set.intersection(*in_files) - self._needs.types.keys())
+        others = set.intersection(*in_files) - self._needs.types.keys() if guesses_others else set()
+        names = sorted({*others, *wanted})
 
         def examine(piece: Piece) -> list[Any]:
             evidence = Evidence()
             for batch in conversion.convert(piece):
                 for name in names:
-                    _note_types(name, batch[name].unique().drop_null(), options, evidence)
+                    distinct = batch[name].unique().drop_null()
+                    if name in wanted:
+                        _note_integers(name, distinct, evidence)
+                    if wanted.get(name) not in ("number", "time"):
+                        _note_types(name, distinct, options, evidence)
             return evidence.to_json()
 
         evidence = Evidence.joined(self._fetcher.map(examine))
-        guessed = {name: type_ for name in names if (type_ := _guessed_type(name, options, evidence))}
-        parsed = {name: type_ for name, type_ in guessed.items() if type_ != "integer"}
-        self._needs = replace(self._needs, keys=[name for name in names if name not in guessed])
+        guessed = {name: _guessed_type(name, options, evidence) for name in others}
+        guessed |= {name: _wanted_type(name, use, options, evidence) for name, use in wanted.items()}
+        types = {name: type_ for name, type_ in sorted(guessed.items()) if type_}
+        parsed = {name: type_ for name, type_ in types.items() if type_ != "integer"}
+        self._needs = replace(self._needs, keys=[name for name in names if name not in types])
         for file in conversion.files.values():
             cells = file.group.cells
             file.group.cells = replace(cells, types={**cells.types, **parsed}, keys=tuple(self._needs.keys))
@@ -226,9 +240,10 @@ class TextTable:
         fields = [own.with_type(pa.float64()) if own.name in numbers else own for own in conversion.schema]
         conversion.schema = pa.schema(fields)
         reports = self._examine()
-        self._choose_formats(reports)
+        if (messages := self._choose_formats(reports)) and wanted:
+            warn_of_skipped(Evidence.joined(self._fetcher.map(conversion.find_bad_rows)), self._root, messages[0])
         self._choose_spellings(_merged_evidence(reports), is_csv=True)
-        return guessed
+        return types | {name: "integer" for name in numbers if wanted.get(name) == "key"}
 
     def _lay_out(self, files: Sequence[Location], format_: str) -> Conversion:
         root, needs, options = self._root, self._needs, self._options
@@ -495,6 +510,39 @@ def _note_types(name: str, distinct: pa.Array, options: TextOptions, evidence: E
                 evidence.note(key)
             elif type_ == "number" and pc.any(pc.not_equal(pc.floor(results), results)).as_py():
                 evidence.note(("fraction", name, str(format_)))
+
+
+def _note_integers(name: str, distinct: pa.Array, evidence: Evidence) -> None:
+    """Ids and nanoseconds may have all the 19 digits of an int64."""
+
+    def all_match(pattern: str) -> bool:
+        return bool(pc.all(pc.match_substring_regex(distinct, pattern), min_count=0).as_py())
+
+    evidence.note(("cells", name), count=len(distinct))
+    if not all_match(_LONG_INTEGER):
+        evidence.note(("no int64", name))
+        return
+    try:
+        distinct.cast(pa.int64())
+    except pa.ArrowInvalid:
+        evidence.note(("no int64", name))
+    if not all_match(_COMPACT_DATE):
+        evidence.note(("no compact date", name))
+
+
+def _wanted_type(name: str, use: str, options: TextOptions, evidence: Evidence) -> str | None:
+    """Like `_guessed_type`, for a column with a known use."""
+    are_integers = ("cells", name) in evidence and ("no int64", name) not in evidence
+    if use == "time":
+        are_counts = are_integers and ("no compact date", name) in evidence and not options.date_format
+        return "integer" if are_counts else "time"
+    if are_integers:
+        return "integer"
+    if use == "number":
+        return "number"
+    guessed = _guessed_type(name, options, evidence)
+    # The keys `1.1` and `1.10` differ.
+    return None if (use, guessed) == ("key", "number") and ("no whole number", name) in evidence else guessed
 
 
 def _guessed_type(name: str, options: TextOptions, evidence: Evidence) -> str | None:
