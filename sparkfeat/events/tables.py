@@ -214,7 +214,7 @@ class _Reader:
                 values = parsed_times(values, time_types[name], self._label(name))
             elif name in self._instants:
                 values = values.cast(pa.timestamp(values.type.unit, "UTC"))
-            elif name in self._parsed_needs:
+            if name in self._parsed_needs:
                 values = without_nan(values)
                 _require_sane_times(values, self._label(name))
             finished[name] = values

@@ -117,7 +117,7 @@ def read_table(
 ) -> DataFrame:
     """`read_input`, for a table that needs only the `required` columns.
 
-    In CSV and JSON, others get `further_types`. With no features, they may be `wanted` as in `open_wanted_text` instead.
+    In CSV and JSON, others get `further_types`. With no features, `wanted` may type them, as in `open_wanted_text`.
     """
     options = dict(options)
     format_, sql = format_name(options.pop("format", None)), options.pop("sql", None)
