@@ -221,3 +221,52 @@ def test_text_is_composed_from_version_6_on(version, distinct_ids, tmp_path):
             fitted.encode(rows | {"ms": [1_700_000_000] * 12})
     hashed_anew = sf.fit(stored.select(["hashed"]).features, rows)
     assert (hashed_anew.fingerprint == stored.select(["hashed"]).fingerprint) == (version == "v6")
+
+
+ORDERS = sf.EventTable("orders", time="ordered", known_at="paid", id="order_id")
+EVERY_KIND = sf.EventFeatures(
+    [
+        sf.AsOf(sf.EventTable("prices", time="since"), by="item", columns=["price", "brand"], name="now"),
+        sf.AsOf(sf.EventTable("users"), by=["user", "shop"], columns=["city"], where={"closed": None}),
+        sf.Window(
+            ORDERS,
+            by={"user": "buyer", "now_brand": "brand"},
+            column="amount",
+            functions=[
+                *("count", "sum", "mean", "std", "min", "max", "last", "distinct"),
+                *("time_since_last", "decayed_sum", "decayed_mean", "ratio"),
+            ],
+            windows=["7d", 10, "all"],
+            half_life="3d",
+            where={"kind": ["buy", "é"], "rate": 0.5, "size": 2, "gift": True, "day": datetime.date(2024, 7, 1)},
+            name="spent",
+        ),
+        sf.Window(ORDERS, by="item", functions=["count"], windows=["90m"]),
+        sf.Recent(ORDERS, by="item", columns=["buyer", "amount"], max_length=20, where={"kind": "buy"}, name="last"),
+        sf.Outcome(ORDERS, by="item", column="amount", function="sum", horizon="30d", where={"kind": "buy"}),
+    ],
+    time="shown_at",
+    delay="10m",
+    time_unit="ms",
+)
+
+
+def test_event_features_of_every_kind():
+    assert sf.EventFeatures.load(GOLDEN / "v8" / "events.json") == EVERY_KIND
+
+
+def test_a_run_with_event_features(tmp_path, capsys):
+    run = shutil.copytree(GOLDEN / "v8" / "run", tmp_path / "run", copy_function=shutil.copyfile)
+    expected, predictor = json.loads((run / "expected.json").read_text()), Predictor.load(run)
+    rows = predictor.events.join(expected["rows"], {"orders": expected["orders"]})
+    assert predictor.predict(rows) == pytest.approx(expected["predictions"], abs=1e-5)
+
+    options = {"output": run, "epochs": 2, "hidden": [2], "members": 1}
+    with pytest.raises(sf.SparkfeatError, match="The run has event features"):
+        train(predictor.fitted, rows, rows, **options)
+    train(predictor.fitted, rows, rows, events=predictor.events, **options)
+    assert "Resuming after 1 epochs" in capsys.readouterr().err
+
+
+def test_a_run_from_before_version_4_has_no_event_features():
+    assert Predictor.load(GOLDEN / "v4" / "trained" / "run").events is None

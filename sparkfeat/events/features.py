@@ -8,9 +8,13 @@ from typing import Any, Self
 from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.errors import SparkfeatError, listed, one_of, some_text, suggest
 from sparkfeat.events.durations import microseconds
-from sparkfeat.events.entries import KINDS, Entry, EventTable, Outcome
+from sparkfeat.events.entries import KINDS, Entry, EventTable, Outcome, Window
 from sparkfeat.events.local import join_locally
 from sparkfeat.events.plan import Plan
+from sparkfeat.features.base import Feature
+from sparkfeat.features.outcomes import input_reads, refuse_outcomes_as_inputs, refuse_outcomes_as_targets
+from sparkfeat.features.specs import check_features
+from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.storage.files import Format, read_if_there, write_whole
 from sparkfeat.storage.paths import PathLike, locate
 
@@ -132,6 +136,33 @@ class EventFeatures:
         """
         return join_locally(self._plan, rows, tables, options)
 
+    def check(self, features: Sequence[Feature] | FittedFeatures) -> None:
+        """Refuses features whose inputs would hold the future, or the row's own label. `train` and `save_run` call it.
+
+        An `Outcome` can feed only a `Label` or a `Weight`, and a `TargetEncoded` may have it as its target only if it
+        is a `Label` too. An input cannot read a column that was looked up by the row's label, or is its "ratio".
+
+        Args:
+            features: The features that are to read the joined rows, before or after the fit.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> soon = sf.Outcome(sf.EventTable("orders", time="ordered"), by="user", horizon="30d", name="soon")
+            >>> events = sf.EventFeatures([soon], time="at")
+            >>> events.check([sf.Categorical("user"), sf.Label("soon", task="regression")])
+            >>> try:
+            ...     events.check([sf.Numeric("soon")])
+            ... except sf.SparkfeatError as error:
+            ...     print(str(error).partition(". ")[0])
+            Feature 'soon' reads 'soon', which is an Outcome and so sees the future
+        """
+        if isinstance(features, FittedFeatures):
+            features = features.features
+        else:
+            check_features(features)
+        self._check_inputs(features)
+        refuse_outcomes_as_targets(features, self.outcomes)
+
     def to_dict(self) -> dict[str, Any]:
         """The declaration as JSON values, in the form that it has under `events` in a job's YAML file.
 
@@ -234,6 +265,35 @@ class EventFeatures:
     def _plan(self) -> Plan:
         delay = microseconds("delay", self.delay or "0s")
         return Plan(tuple(self.entries), self.time, delay, self.time_unit, "time_unit")
+
+    def _check_inputs(self, features: Sequence[Feature]) -> None:
+        refuse_outcomes_as_inputs(features, self.outcomes)
+        causes = self._made_from([feature.columns[0] for feature in features if feature._is_label])
+        for feature, column in input_reads(features):
+            if column in causes:
+                raise SparkfeatError(
+                    f"Feature {feature.name!r} reads {column!r}, which gives the row's own label away: "
+                    f"{causes[column]}. Leave the feature out."
+                )
+
+    def _made_from(self, labels: Sequence[str]) -> dict[str, str]:
+        """The added columns that depend on a row's own label, also through an earlier entry, each with how."""
+        causes: dict[str, str] = {}
+        for entry in self.entries:
+            for column in entry._row_columns:
+                is_key = column in entry.by
+                if column in labels:
+                    how = "looks its events up by" if is_key else "takes the ratio of"
+                    cause = f"{entry._label} {how} the label {column!r}"
+                elif column in causes:
+                    cause = causes[column]
+                else:
+                    continue
+                names = [output.name for output in entry._outputs]
+                if isinstance(entry, Window) and not is_key:
+                    names = [name for name in names if name.startswith(f"{entry.name}_ratio_")]
+                causes |= dict.fromkeys(names, cause)
+        return causes
 
     def _require_distinct_names(self) -> None:
         names = [table.name for table in self.tables]

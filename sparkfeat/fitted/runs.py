@@ -1,13 +1,14 @@
-"""Where a run keeps its model. The fitted features in it open without torch."""
+"""Where a run keeps its model. The fitted features and the event features in it open without torch."""
 
 import hashlib
+from typing import Any
 
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.storage.commit import read_standing
 from sparkfeat.storage.files import Format, read_stored
 from sparkfeat.storage.paths import Location
 
-FORMAT = Format("sparkfeat.model", 3)
+FORMAT = Format("sparkfeat.model", 4)
 DOCUMENT = "model/model.json"
 WRITERS = "save_run or `sparkfeat train`"
 
@@ -30,3 +31,9 @@ def model_features(folder: Location) -> FittedFeatures:
         return FittedFeatures.load(path.with_name(state["features"]))
 
     return read_standing(path, read)
+
+
+def model_events(folder: Location) -> dict[str, Any] | None:
+    """The run's event features, for `EventFeatures.from_dict`, or None if it has none."""
+    path = folder / DOCUMENT
+    return read_standing(path, lambda: FORMAT.parse(read_stored(path, WRITERS), path).get("events"))

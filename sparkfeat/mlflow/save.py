@@ -34,7 +34,7 @@ from sparkfeat.mlflow.serving import DOCUMENT, FORMAT, LOADER_MODULE
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import PathLike, local_path
 from sparkfeat.torch.predictor import Predictor, result_types
-from sparkfeat.torch.runs import load_run, save_run
+from sparkfeat.torch.runs import read_run, save_run
 
 _Builder = str | Callable[..., Any]
 
@@ -137,7 +137,7 @@ def _arguments(
     """The arguments for MLflow's own functions. The files that they name last as long as the block."""
     network_name = None if network is None else _name_of(network)
     builders = [_resolve(network_name)] if network_name else []
-    module, fitted = load_run(run, *builders)
+    module, fitted, events, _ = read_run(run, *builders)
     predictor = Predictor(module, fitted)
     has_classes = any(target.classes for target in fitted.layout.targets.values())
     if true_or_false("probabilities", probabilities) and not has_classes:
@@ -151,7 +151,7 @@ def _arguments(
 
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "run")
-        save_run(data, module, fitted)
+        save_run(data, module, fitted, events=events)
         write_whole(
             data / DOCUMENT, FORMAT.dump({"network": network_name, "modules": modules, "probabilities": probabilities})
         )

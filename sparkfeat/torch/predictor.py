@@ -19,6 +19,7 @@ from torch import nn
 from sparkfeat.columns.arrays import is_table, nested, read_columns
 from sparkfeat.columns.types import arrow_type, element, stem
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import cuts_by_padding
 from sparkfeat.fitted.monitor import SkewMonitor
@@ -29,7 +30,7 @@ from sparkfeat.torch.export import example_batch, export, export_onnx
 from sparkfeat.torch.networks import TabularEnsemble
 from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
-from sparkfeat.torch.runs import Network, load_run, require_built_from
+from sparkfeat.torch.runs import Network, read_run, require_built_from, require_usable_events
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,9 +55,11 @@ class Predictor:
             regression. For a sequence of labels, an axis of steps follows the rows. For several labels it gives a dict
             of those by name, and for none any tensor, such as a tower's vectors. It is put in evaluation mode.
         fitted: The fitted features that the network was built from.
+        events: The features over time that were joined to the training rows. Join them to the rows to predict, too.
 
     Attributes:
         fitted: Those fitted features.
+        events: Those features over time, or None.
 
     Example:
         >>> import sparkfeat as sf
@@ -68,9 +71,11 @@ class Predictor:
         (2,)
     """
 
-    def __init__(self, network: nn.Module, fitted: FittedFeatures) -> None:
+    def __init__(self, network: nn.Module, fitted: FittedFeatures, *, events: EventFeatures | None = None) -> None:
         require_built_from(network, require_fitted(fitted))
+        require_usable_events(events, fitted)
         self.fitted = fitted
+        self.events = events
         self._inputs = fitted._inputs
         self._device = next(network.parameters(), torch.empty(0)).device
         self._scores = Scores(network, fitted.layout, self._device).eval()
@@ -96,7 +101,7 @@ class Predictor:
                 something else than the saved network did is refused.
 
         Returns:
-            A predictor with the run's weights and fitted features.
+            A predictor with the run's weights, fitted features and features over time.
 
         Example:
             >>> import sparkfeat as sf
@@ -109,7 +114,8 @@ class Predictor:
         """
         if isinstance(network, nn.Module):
             network = copy.deepcopy(network)
-        return cls(*load_run(folder, network))
+        run = read_run(folder, network)
+        return cls(run.network, run.fitted, events=run.events)
 
     @property
     def classes(self) -> Any:

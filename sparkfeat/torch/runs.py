@@ -7,12 +7,13 @@ of a plain tower, from which it builds those again. For any other network the us
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted.features import FittedFeatures, from_checkpoint, require_fitted
 from sparkfeat.fitted.runs import DOCUMENT, FORMAT, WRITERS, digest_of
 from sparkfeat.storage.commit import read_standing
@@ -51,7 +52,16 @@ if hasattr(torch.serialization, "add_safe_globals"):  # From torch 2.4.
     torch.serialization.add_safe_globals([from_checkpoint])
 
 
-def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> None:
+class SavedRun(NamedTuple):
+    network: nn.Module
+    fitted: FittedFeatures
+    events: EventFeatures | None
+    digest: str  # The `model_digest` of the very model that was read.
+
+
+def save_run(
+    folder: PathLike, network: nn.Module, fitted: FittedFeatures, *, events: EventFeatures | None = None
+) -> None:
     """Saves a network's weights with its fitted features, without pickle.
 
     `load_run`, `Predictor.load` and `Scorer` open the result. A model that is already in the folder stays readable
@@ -63,6 +73,8 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         network: Any module. A wrapper from `DistributedDataParallel` or `torch.compile` is taken off.
         fitted: The fitted features that the network was built from. For a tower on `embed.select(names)`, they are
             `fitted.select(names)`, and only the tower's own tables are saved.
+        events: The features over time that were joined to the training rows. The run keeps them, as
+            `Predictor.events`. They must pass their `check` of `fitted`.
 
     Example:
         >>> import os
@@ -74,7 +86,7 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         >>> os.listdir("run")
         ['model']
     """
-    require_fitted(fitted)
+    require_usable_events(events, require_fitted(fitted))
     if isinstance(network, nn.parallel.DistributedDataParallel):
         network = network.module
     network = getattr(network, "_orig_mod", network)  # Inside torch.compile's wrapper.
@@ -92,22 +104,38 @@ def save_run(folder: PathLike, network: nn.Module, fitted: FittedFeatures) -> No
         "probe": probe.record(network, fitted.layout),
         "weights": network.state_dict(),
     }
+    declaration = events.to_dict() if events else None
     try:
-        write_state(root / DOCUMENT, FORMAT, state, fitted)
+        write_state(root / DOCUMENT, FORMAT, state, fitted, events=declaration)
     except SparkfeatError:
-        if not _is_saved(root / DOCUMENT, network, state):
+        if not _is_saved(root / DOCUMENT, network, state, events):
             raise
 
 
-def _is_saved(path: Location, network: nn.Module, state: dict[str, Any]) -> bool:
+def require_usable_events(events: Any, fitted: FittedFeatures) -> None:
+    """Refuses an `events` argument that is neither None nor a declaration that these features may read."""
+    if events is None:
+        return
+    if not isinstance(events, EventFeatures):
+        raise SparkfeatError(
+            f"events must be the EventFeatures that were joined to the rows, but is a {type(events).__name__}."
+        )
+    if fitted.layout.targets:
+        events.check(fitted)
+    else:  # A tower's features were selected without the label, from which a target encoding may have learnt.
+        events._check_inputs(fitted.features)
+
+
+def _is_saved(path: Location, network: nn.Module, state: dict[str, Any], events: EventFeatures | None) -> bool:
     """Whether another rank has saved this very model. Its probe may differ in the last digits, and so its files."""
     try:
-        stored, _, _ = read_standing(path, lambda: _read(path, may_map=True))
+        stored, _, stored_events, _ = read_standing(path, lambda: _read(path, may_map=True))
     except SparkfeatError:
         return False
     stored_probe = stored.pop("probe", None)
     without_probe = {key: value for key, value in state.items() if key != "probe"}
-    return bool(stored_probe) and is_same_state(stored, without_probe) and not probe.difference(network, stored_probe)
+    is_same = stored_events == events and is_same_state(stored, without_probe)
+    return is_same and bool(stored_probe) and not probe.difference(network, stored_probe)
 
 
 def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Module, FittedFeatures]:
@@ -142,15 +170,15 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
         >>> tuple(network(fitted.encode({"shop": ["a", "b"]})).shape)
         (2, 1)
     """
-    network, fitted, _ = load_with_digest(folder, network)
-    return network, fitted
+    run = read_run(folder, network)
+    return run.network, run.fitted
 
 
-def load_with_digest(folder: PathLike, network: Network | None) -> tuple[nn.Module, FittedFeatures, str]:
-    """As `load_run`, with the `model_digest` of the very model that it read."""
+def read_run(folder: PathLike, network: Network | None = None) -> SavedRun:
+    """As `load_run`, with all else that the run keeps."""
     path = locate(folder) / DOCUMENT
     may_map = not isinstance(network, nn.Module)
-    state, fitted, digest = read_standing(path, lambda: _read(path, may_map))
+    state, fitted, events, digest = read_standing(path, lambda: _read(path, may_map))
     is_mapped = may_map and bool(fitted._mapped_files)
     is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
@@ -176,16 +204,17 @@ def load_with_digest(folder: PathLike, network: Network | None) -> tuple[nn.Modu
         if is_rebuilt:
             way_out = "The saved one was changed after it was built. Build it in that way, and pass it as network=."
         raise SparkfeatError(f"This network computes something else than the one in {folder}. {difference} {way_out}")
-    return network.eval(), fitted, digest
+    return SavedRun(network.eval(), fitted, events, digest)
 
 
-def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures, str]:
+def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures, EventFeatures | None, str]:
     """All the work on files, which a write may replace meanwhile."""
     content = read_stored(path, WRITERS)
     document = FORMAT.parse(content, path)
     fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
     state = with_tensors(path, document, is_mapped=may_map and bool(fitted._mapped_files))
-    return state, fitted, digest_of(content)
+    events = EventFeatures.from_dict(document["events"]) if document.get("events") else None
+    return state, fitted, events, digest_of(content)
 
 
 def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeatures, folder: PathLike) -> nn.Module:

@@ -30,8 +30,13 @@ from sparkfeat.vocabulary.mapped_file import damaged_copy, local_copy
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 
-def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None) -> None:
-    """Writes the document at `path`, and its tensors beside it. `fitted` goes into the folder `state["features"]`."""
+def write_state(
+    path: Location, format_: Format, state: dict[str, Any], fitted: FittedFeatures | None = None, **fields: Any
+) -> None:
+    """Writes the document at `path`, and its tensors beside it. `fitted` goes into the folder `state["features"]`.
+
+    `fields` are JSON values, which the document holds as they are, beside the state.
+    """
     tensors: dict[str, Tensor] = {}
     tree = _flatten(state, "", tensors)
     content = safetensors.torch.save(_unshared(tensors))
@@ -40,7 +45,7 @@ def write_state(path: Location, format_: Format, state: dict[str, Any], fitted: 
     if fitted:
         files = {f"{state['features']}/{name}": data for name, data in fitted._to_files().items()}
     files[tensor_file] = content
-    files[path.name] = format_.dump({"tensors": tensor_file, "state": tree})
+    files[path.name] = format_.dump({"tensors": tensor_file, "state": tree, **fields})
     replace_files(path, format_, partial(_files_of, path.parent), files)
     if fitted:
         fitted._follow_copies(path.parent / state["features"])

@@ -26,7 +26,7 @@ from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
 from sparkfeat.spark.transform import require_new_columns, with_column
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch.predictor import Predictor, result_types, score_columns
-from sparkfeat.torch.runs import Network, load_with_digest
+from sparkfeat.torch.runs import Network, read_run
 
 # The fields of the temporary struct column that holds a task's results.
 _PREDICTION = "r0"
@@ -137,8 +137,8 @@ class Scorer(Transformer, Stored):
 
 def _load(folder: Location, pickled_network: bytes) -> tuple[Predictor, str]:
     """The predictor, and the digest of its model."""
-    network, fitted, digest = load_with_digest(folder, cloudpickle.loads(pickled_network))
-    return Predictor(network, fitted), digest
+    run = read_run(folder, cloudpickle.loads(pickled_network))
+    return Predictor(run.network, run.fitted, events=run.events), run.digest
 
 
 @dataclass(frozen=True)

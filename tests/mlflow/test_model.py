@@ -454,3 +454,12 @@ def test_text_is_read_as_the_fit_read_its_csv(tmp_path):
     expected = Predictor.load(folder / "run").predict(folder / "sales.csv")
     for frame in frames(folder):
         assert model.predict(frame).tolist() == expected.tolist()
+
+
+def test_a_model_keeps_the_event_features_of_its_run():
+    run = GOLDEN / "v8" / "run"
+    save_model(run, "model")
+    events = Predictor.load(run).events
+    assert events.columns == ["orders_count_20s", "soon"]
+    assert Predictor.load("model/data/run").events == events
+    assert mlflow.pyfunc.load_model("model").get_raw_model().events.to_dict() == events.to_dict()

@@ -2,8 +2,8 @@
 
 Beside the loop's state, a checkpoint has a header:
 
-- `settings`: the options, and digests of the features, of how they read text, of the first network and of the data.
-  A resumed run must match them.
+- `settings`: the options, and digests of the features, of how they read text, of the event features, of the first
+  network and of the data. A resumed run must match them.
 - `plan`: what sparkfeat chose for the user when the run began. A resumed run keeps it, even if the defaults changed.
 - `snapshots`: the version of each split that is a Delta table.
 - `replaces`: the digest of the model that was in the folder at a restart, which this run may overwrite.
@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted import runs
 from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.storage.delta_versions import Choice, Snapshot
@@ -159,7 +160,13 @@ class Checkpoint:
         return present.version
 
     def begin(
-        self, options: Training, plan: Plan, fingerprint: str, start: dict[str, Any], splits: Mapping[str, Split]
+        self,
+        options: Training,
+        plan: Plan,
+        fingerprint: str,
+        events: EventFeatures | None,
+        start: dict[str, Any],
+        splits: Mapping[str, Split],
     ) -> None:
         """Refuses to go on from another run's checkpoint, or to replace another run's model. Only the leader calls it.
 
@@ -182,9 +189,13 @@ class Checkpoint:
                 f"{self._output} holds a model that this training did not make, and it would be lost. "
                 f"To replace it, {self._restart_hint}."
             )
+        declared = {"events": _events_digest(events.to_dict() if events else None)}
+        if kept := self._kept_events(model):
+            why = "The run has other event features" if events else "The run has event features, but none are given"
+            self._require_same({"events": kept}, declared, f"{why}. ")
         snapshots = {name: split.source.snapshot for name, split in splits.items()}
         self._header = {
-            "settings": settings | digests | reading,
+            "settings": settings | digests | reading | declared,
             "plan": asdict(plan),
             "snapshots": {name: asdict(snapshot) for name, snapshot in snapshots.items() if snapshot},
             "replaces": model,
@@ -223,6 +234,15 @@ class Checkpoint:
             own = _earlier_digests(key, split, stored) if self._version < 3 else {key: digests[key]}
             self._require_same(stored, own, why)
 
+    def _kept_events(self, model: str | None) -> str | None:
+        """The digest of the run's event features. A run that gained them after its end has them only in its model."""
+        if self._stored is None:
+            return None
+        kept: str | None = self._stored["settings"].get("events")
+        if kept is None and model and model != self._stored.get("replaces"):
+            return _events_digest(runs.model_events(self._output))
+        return kept
+
     def _may_replace(self, model: str) -> bool:
         """Whether the model in the folder is this run's best epoch, or the one that it was started to replace."""
         if self._stored is None:
@@ -260,6 +280,10 @@ def _fixed_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _digest(split: Split | None) -> str | None:
     return split.source.digest[:16] if split else None
+
+
+def _events_digest(declaration: dict[str, Any] | None) -> str | None:
+    return json_digest(declaration)[:16] if declaration else None
 
 
 def _earlier_digests(key: str, split: Split | None, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import WEIGHT
 from sparkfeat.fitted.runs import model_digest
@@ -48,6 +49,7 @@ class Run:
     """One rank's part of a training run."""
 
     fitted: FittedFeatures
+    events: EventFeatures | None
     options: Training
     output: Location
     checkpoint: Checkpoint
@@ -186,7 +188,7 @@ class Run:
             metrics |= self._scores("test")
         results = {**metrics, **facts, "history": progress.history}
         if self.ranks.leads:
-            save_run(self.output, self.network, self.fitted)
+            save_run(self.output, self.network, self.fitted, events=self.events)
             write_results(self.output, results)
         self.say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
         if self.tracker:

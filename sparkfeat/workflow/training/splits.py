@@ -10,7 +10,7 @@ Most rows are read where they lie. Two kinds are first written into the run's fo
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,9 @@ import pyarrow as pa
 import torch
 
 from sparkfeat.columns.arrays import is_polars, is_table
-from sparkfeat.errors import SparkfeatError, require_extra
+from sparkfeat.errors import SparkfeatError, listed, require_extra
+from sparkfeat.events.features import EventFeatures
+from sparkfeat.features.base import input_columns
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Rows
 from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
@@ -90,13 +92,14 @@ def open_split(
     data: Any,
     reading: Mapping[str, Any],
     fitted: FittedFeatures,
+    events: EventFeatures | None,
     output: Location,
     ranks: Ranks,
     checks_labels: bool,
 ) -> Split:
     """Any error says which split it is about. `checks_labels` refuses a label that has one value."""
     try:
-        readable = _readable(data, reading, fitted, output / "prepared" / name, ranks)
+        readable = _readable(data, reading, fitted, events, output / "prepared" / name, ranks)
         has_columns = not isinstance(readable, Source) or readable.columns
         split = Split.of(readable, fitted) if has_columns else None
         if split is None or not split.rows:
@@ -117,23 +120,44 @@ def is_raw_path(data: Any) -> bool:
 
 
 def _readable(
-    data: Any, reading: Mapping[str, Any], fitted: FittedFeatures, prepared: Location, ranks: Ranks
+    data: Any,
+    reading: Mapping[str, Any],
+    fitted: FittedFeatures,
+    events: EventFeatures | None,
+    prepared: Location,
+    ranks: Ranks,
 ) -> Source | Location:
     """The rows in a form that a loader can jump around in. A stream is encoded into `prepared` for that."""
     if hasattr(data, "mapInArrow"):
         from sparkfeat.spark.dataset import write_encoded
 
+        _require_joined(data.columns, fitted, events)
         ranks.on_leader(lambda: write_encoded(fitted, data, prepared, keep=(), overwrite=True))
         return prepared
     if is_path(data) and not is_raw_path(data):
         return locate(data)
     options = {name: value for name, value in reading.items() if is_path(data) or name in VALUE_OPTIONS}
     source = open_source(data, fitted, fitted._input_columns, options)
+    _require_joined(source.columns, fitted, events)
     is_in_memory = is_table(data) and not is_polars(data, "LazyFrame")
     if is_in_memory or isinstance(source, GroupedSource):
         return source
     ranks.on_leader(lambda: encode_table(source, fitted, prepared, shuffle=False, origin=None))
     return prepared
+
+
+def _require_joined(columns: Sequence[Any], fitted: FittedFeatures, events: EventFeatures | None) -> None:
+    """A weight may be missing from held-out rows. A table with no columns has no rows, and is refused for that."""
+    if events is None or not columns:
+        return
+    needed = input_columns(feature for feature in fitted.features if feature._is_input or feature._is_label)
+    present = {str(column).lower() for column in columns}  # Spark and Parquet find a column in any case.
+    missing = [column for column in events.columns if column in needed and column.lower() not in present]
+    if missing:
+        raise SparkfeatError(
+            f"The rows lack {listed(missing)}, which the event features add. Training does not join them. "
+            "Give the rows that events.join or EventJoiner returned."
+        )
 
 
 def _require_label_columns(name: str, split: Split) -> None:

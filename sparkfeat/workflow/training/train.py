@@ -19,6 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError, suggest, true_or_false
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.features import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.sources.base import joined_columns
@@ -28,7 +29,7 @@ from sparkfeat.sources.parsed import VALUE_OPTIONS
 from sparkfeat.storage.delta_versions import at_version, delta_choice
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
-from sparkfeat.torch.runs import Network
+from sparkfeat.torch.runs import Network, require_usable_events
 from sparkfeat.workflow.config_schema import Place, Training, Vectors, default_holdout, defaults_by_data, given_options
 from sparkfeat.workflow.training.checkpoint import Checkpoint, Plan
 from sparkfeat.workflow.training.loop import Run
@@ -58,6 +59,7 @@ def train(
     *,
     output: PathLike,
     test: Any = None,
+    events: EventFeatures | None = None,
     network: Network | None = None,
     restart: bool = False,
     progress: bool = True,
@@ -66,7 +68,7 @@ def train(
     """Trains a network until its validation loss stops falling, and saves the best epoch as a run.
 
     It writes checkpoints as `sparkfeat train` does. Called again with the same arguments, it goes on from the last one.
-    If the rows, the features, the options or the network's code have changed, it refuses.
+    If the rows, the features, `events`, the options or the network's code have changed, it refuses.
 
     Args:
         fitted: Features with a `Label`, fitted on the training rows, or the `FeatureEncoderModel` that holds them.
@@ -76,6 +78,8 @@ def train(
         output: The run's folder, which `Predictor.load`, `Scorer` and `sparkfeat.mlflow` open. For a Spark DataFrame,
             the executors must reach it.
         test: Rows to score once, with the best epoch's weights.
+        events: The features over time that were joined to the rows of each split. The run keeps them, as
+            `predictor.events`. They must pass their `check` of `fitted`. A run that has none may gain them.
         network: Your own module, which is trained in place, or a class or function that builds it from `fitted`. It
             takes a batch, and gives what `Predictor` expects. If it has a method `loss(outputs, batch)`, that is
             minimised. By default it is a `TabularEnsemble`.
@@ -114,8 +118,9 @@ def train(
         reading=reading,
         progress=true_or_false("progress", progress),
         network=network,
+        events=events,
     )
-    return _TrainedPredictor(module, fitted, metrics)
+    return _TrainedPredictor(module, fitted, events, metrics)
 
 
 def _divided(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -163,6 +168,7 @@ def run_training(
     reading: Mapping[str, Any],
     progress: bool = True,
     network: Network | None = None,
+    events: EventFeatures | None = None,
     warm_start: Location | None = None,
     vectors: Sequence[Vectors] = (),
     tracker: "Tracker | None" = None,
@@ -180,6 +186,7 @@ def run_training(
     The other arguments are those of `train`, or the keys of a configuration.
     """
     _require_trainable(fitted, output)
+    require_usable_events(events, fitted)
     # The steps seed torch's generator, which is the caller's too.
     with join_ranks(given.get("device", "auto")) as ranks, torch.random.fork_rng(devices=[]):
         say = _reporter(is_job, is_silent=not (progress and ranks.leads))
@@ -193,7 +200,7 @@ def run_training(
         if not reading.keys() & {"version", "timestamp"}:
             tables |= ranks.on_leader(lambda: _pinned_delta_tables(data, checkpoint))
         splits = {
-            name: open_split(name, table, reading, fitted, output, ranks, checks_labels=not is_job)
+            name: open_split(name, table, reading, fitted, events, output, ranks, checks_labels=not is_job)
             for name, table in tables.items()
         }
 
@@ -206,7 +213,7 @@ def run_training(
 
         torch.manual_seed(options.seed)
         start = initial_network(fitted, options, ranks.device, splits["train"].rows, network, warm_start, vectors, say)
-        ranks.on_leader(lambda: checkpoint.begin(options, plan, fitted.fingerprint, start.identity, splits))
+        ranks.on_leader(lambda: checkpoint.begin(options, plan, fitted.fingerprint, events, start.identity, splits))
         if tracker:
             tracker.describe(options, splits)
 
@@ -218,6 +225,7 @@ def run_training(
         # The run is not kept in a variable, because no reference to it may outlive the process group.
         metrics = Run(
             fitted=fitted,
+            events=events,
             options=options,
             output=output,
             checkpoint=checkpoint,
@@ -332,8 +340,10 @@ def _require_rows_to_normalise(network: nn.Module, rows: int, batch_size: int) -
 class _TrainedPredictor(Predictor):
     """A predictor that knows how its training went, and shows that in a notebook."""
 
-    def __init__(self, network: nn.Module, fitted: FittedFeatures, metrics: dict[str, Any]) -> None:
-        super().__init__(network, fitted)
+    def __init__(
+        self, network: nn.Module, fitted: FittedFeatures, events: EventFeatures | None, metrics: dict[str, Any]
+    ) -> None:
+        super().__init__(network, fitted, events=events)
         self.metrics = metrics
 
     @classmethod
