@@ -281,6 +281,8 @@ def is_missing(value: Any) -> bool:
 def _plain(values: pa.Array | pa.ChunkedArray, column: str) -> pa.Array:
     """One chunk, in a type that pyarrow's compute functions all take."""
     values = plain_layout(values, column)
+    if pa.types.is_dictionary(values.type) and not len(values):  # pyarrow cannot combine no chunks of some such types.
+        values = pa.nulls(0, values.type)
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     type_ = values.type
