@@ -27,6 +27,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.inference.proposal import infer_features
 from sparkfeat.local import compare, fit, update
 from sparkfeat.storage.remote import RemotePath
+from sparkfeat.store.store import EventStore
 
 __version__ = "0.2.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "Categorical",
     "Cross",
     "EventFeatures",
+    "EventStore",
     "EventTable",
     "FittedFeatures",
     "GroupStats",

@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import sys
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -49,3 +50,19 @@ def folder(spark, tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_pauses_before_retries(monkeypatch):
     monkeypatch.setattr("sparkfeat.storage.stores.PAUSES", (0, 0, 0))
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    from tests.redis_server import RedisServer
+
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store_location(request, tmp_path):
+    """That of an empty event store, of each kind."""
+    if request.param == "sqlite":
+        return str(tmp_path / "events.db")
+    return f"{request.getfixturevalue('redis_server').url}#{uuid.uuid4().hex}"

@@ -19,7 +19,7 @@ LAYERS = [
     ["vocabulary", "statistics", "features", "extend"],
     ["fitted"],
     ["tfrecord", "sources"],
-    ["events", "fitting", "drift", "inference", "loader", "local"],
+    ["events", "store", "fitting", "drift", "inference", "loader", "local"],
     ["onnx", "spark", "torch", "tf", "petastorm", "mlflow", "torchrec"],
     ["__init__", "workflow", "__main__"],
 ]
@@ -31,6 +31,7 @@ LIBRARIES = {
     "markup": {"jinja2"},
     "storage": {"fsspec"},
     "sources": {"deltalake", "webencodings"},
+    "store": {"redis"},
     "spark": {"pyspark"},
     "petastorm": {"petastorm", "fsspec", "pyspark", "pandas", "packaging"},
     "onnx": {"onnx"},

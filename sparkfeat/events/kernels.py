@@ -4,7 +4,7 @@ It is all that the engines share, and knows nothing of them. It leaves out repea
 `where` does not want, puts ties in order, and runs each entry's kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
@@ -30,7 +30,7 @@ class Lists:
     stops: np.ndarray
     now: np.ndarray | None = None  # With each row's time, the values are times, and the lists hold their ages.
 
-    def __getitem__(self, rows: slice) -> "Lists":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Lists":
         return Lists(self.values, self.starts[rows], self.stops[rows], None if self.now is None else self.now[rows])
 
     def to_arrow(self) -> pa.LargeListArray:
@@ -89,27 +89,31 @@ class Lookup:
     def __init__(self, feed: Feed, end: int | None = None) -> None:
         self.feed = feed
         self._end = end
-        self._kernels = [_kernel_of(entry, feed.lag) for entry in feed.entries]
+        self.kernels = [_kernel_of(entry, feed.lag) for entry in feed.entries]
 
     def follow(self) -> list[Follower]:
         """The state for a key that comes in several chunks."""
-        return [kernel.follow() for kernel in self._kernels]
+        return [kernel.follow() for kernel in self.kernels]
 
-    def compute(self, events: Timeline, rows: Timeline, followers: Sequence[Follower] | None = None) -> list[Column]:
-        """Without `followers`, the timelines hold whole keys."""
-        self.require_order(events)
-        events = self._without_repeats(events)
+    def compute(self, events: Timeline, rows: Timeline, kernels: Sequence[Kernel] | None = None) -> list[Column]:
+        """The timelines hold whole keys, unless the caller has `kernels` that know the keys' other events."""
         columns: list[Column] = []
-        for index, (entry, kernel) in enumerate(zip(self.feed.entries, self._kernels, strict=True)):
-            own = _wanted(entry, events)
-            if kernel.depends_on_order:
-                order = [*filter(None, [self.feed.order]), *entry._value_columns]
-                own = own.select(order).ordered_by(order)
-            own = own.select(entry._value_columns)
-            columns += (followers[index] if followers else kernel).compute(own, rows)
+        for kernel, own in zip(kernels or self.kernels, self.events_of_entries(events), strict=True):
+            columns += kernel.compute(own, rows)
         if self.feed.kind is Outcome:
             return [self._until_the_end(column, rows.times) for column in columns]
         return columns
+
+    def events_of_entries(self, events: Timeline) -> Iterator[Timeline]:
+        """What each entry's kernel takes: its wanted events, each once and in order, with the columns that it reads."""
+        self.require_order(events)
+        events = self.without_repeats(events)
+        for entry, kernel in zip(self.feed.entries, self.kernels, strict=True):
+            own = wanted_by(entry, events)
+            if kernel.depends_on_order:
+                order = [*filter(None, [self.feed.order]), *entry._value_columns]
+                own = own.select(order).ordered_by(order)
+            yield own.select(entry._value_columns)
 
     def require_order(self, events: Timeline) -> None:
         """Refuses two versions of one key and time that differ, if nothing says which is the later."""
@@ -134,7 +138,7 @@ class Lookup:
                     np.flatnonzero(is_wanted)[ties.events[clashes[0]]],
                 )
 
-    def _without_repeats(self, events: Timeline) -> Timeline:
+    def without_repeats(self, events: Timeline) -> Timeline:
         """An event that came twice has the same key, time and id. It must have the same values too."""
         name = self.feed.table.id
         if name is None or self.feed.kind is AsOf or not events.is_tied.any():
@@ -165,7 +169,7 @@ class Lookup:
         return to_arrow(column).take(pa.array(np.arange(len(times)), mask=~is_known))
 
 
-def _wanted(entry: Entry, events: Timeline) -> Timeline:
+def wanted_by(entry: Entry, events: Timeline) -> Timeline:
     if entry.where:
         events = events.where(matches(entry.where, events.columns))
     for name in entry._value_columns if entry._skips_nulls else ():

@@ -57,7 +57,7 @@ def added_columns(plan: Plan, rows: LocalRows, tables: Mapping[EventTable, Local
     """The columns of all the entries, in their order and in that of the rows."""
     plan.require_new_names(rows.names)
     passes = plan.passes(rows.types, {table: opened.types for table, opened in tables.items()})
-    _require_one_unit(plan, rows, tables)
+    require_one_unit(plan, rows, tables)
     for entry in plan.entries:
         if isinstance(entry, AsOf) and _is_own_table(plan, entry, rows, tables[entry.table]):
             raise own_table_error(entry)
@@ -114,7 +114,7 @@ def _run_pass(
     feeds, lookups = [], []
     for feed in step.feeds:
         table = tables[feed.table]
-        places, is_placed = _places(feed, table, unit)
+        places, is_placed = places_of(feed, table, unit)
         groups = np.where(is_placed, numbering.find(_keys_of(feed, table, step.key_types)), -1)
         feeds.append(_Side(groups, places, {name: table.columns[name] for name in feed.columns}))
         has_end = feed.kind is Outcome and is_placed.any()
@@ -253,7 +253,7 @@ def _keys_of(feed: Feed, table: LocalTable, types: Sequence[str]) -> list[pa.Arr
     ]
 
 
-def _places(feed: Feed, table: LocalTable, unit: str | None) -> tuple[np.ndarray, np.ndarray]:
+def places_of(feed: Feed, table: LocalTable, unit: str | None) -> tuple[np.ndarray, np.ndarray]:
     """Where each event is placed, and which have a place."""
     if feed.clock is None:
         return np.full(table.length, ALWAYS), np.ones(table.length, bool)
@@ -266,7 +266,7 @@ def _require_order(feed: Feed, table: LocalTable, unit: str | None) -> None:
     keys = [without_negative_zero(without_nan(table.columns[name])) for name in feed.keys]
     if any(values.null_count == len(values) for values in keys):
         return
-    places, is_placed = _places(feed, table, unit)
+    places, is_placed = places_of(feed, table, unit)
     groups = _KeyNumbers(keys).find(keys)
     side = _Side(groups, places, {name: table.columns[name] for name in feed.columns})
     indices, timeline = side.sorted(np.flatnonzero(is_placed & (groups >= 0)), first_group=0)
@@ -299,8 +299,8 @@ def _is_own_table(plan: Plan, entry: AsOf, rows: LocalRows, table: LocalTable) -
     return bool(np.isin(numbers[: rows.length], numbers[rows.length :]).all())
 
 
-def _require_one_unit(plan: Plan, rows: LocalTable, tables: Mapping[EventTable, LocalTable]) -> None:
-    columns = {f"{plan.time!r} of the rows": rows.columns[plan.time]} if plan.time else {}
+def require_one_unit(plan: Plan, rows: LocalTable | None, tables: Mapping[EventTable, LocalTable]) -> None:
+    columns = {f"{plan.time!r} of the rows": rows.columns[plan.time]} if rows and plan.time else {}
     for table, opened in tables.items():
         columns |= {f"{name!r} of the table {table.name!r}": opened.columns[name] for name in table._time_columns}
     numbers = {label: values for label, values in columns.items() if _holds_numbers(values)}

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +23,11 @@ from sparkfeat.events.durations import SECOND
 from sparkfeat.events.exact import Exact
 from sparkfeat.events.timeline import value_codes, without_negative_zero
 
-_NEVER = -(2**62)  # The latest time, and the latest epoch, of no events.
+_NEVER = -(2**62 + 2**61)  # The latest time, and the latest epoch, of no events.
 _EPOCH = 120  # Half-lives.
 _TOP_LEVEL = 6  # Of the table in `_extremes`.
 
-# The fields of a `Summary` that each function needs, besides the count.
+# The fields of a `Summary` that each function needs, besides the count and the last time.
 _FIELDS = {
     "sum": ["total"],
     "mean": ["total"],
@@ -35,10 +36,13 @@ _FIELDS = {
     "min": ["least"],
     "max": ["greatest"],
     "last": ["last"],
-    "time_since_last": ["last_time"],
     "decayed_sum": ["decayed"],
     "decayed_mean": ["decayed", "weights"],
 }
+
+
+def fields_of(functions: Collection[str]) -> frozenset[str]:
+    return frozenset(itertools.chain.from_iterable(_FIELDS.get(function, ()) for function in functions))
 
 
 @dataclass(frozen=True)
@@ -78,20 +82,22 @@ class Summary:
     """One summary for each row. A single one stands for any number of rows. A field that nothing needs is None."""
 
     count: np.ndarray
+    last_time: np.ndarray  # When the last event became known.
     total: Exact | None = None
     squares: Exact | None = None
     least: np.ndarray | None = None
     greatest: np.ndarray | None = None
     last: pa.Array | None = None
-    last_time: np.ndarray | None = None  # When the last event became known.
     decayed: Decayed | None = None
     weights: Decayed | None = None
 
     def merge(self, later: "Summary") -> "Summary":
-        """The summary of these events and some later ones."""
+        """The summary of these events and some others. Of two with the same time, the other one is the later."""
 
         def last(earlier: pa.Array, other: pa.Array) -> pa.Array:
-            indices = np.where(later.count > 0, len(earlier) + np.arange(len(other)), np.arange(len(earlier)))
+            indices = np.where(
+                later.last_time >= self.last_time, len(earlier) + np.arange(len(other)), np.arange(len(earlier))
+            )
             return pa.concat_arrays([earlier, other]).take(indices)
 
         merges = {
@@ -138,8 +144,8 @@ class Summary:
                 return scatter.square_root_over(self.count * (self.count - 1.0))
             case ("min", Summary(least=np.ndarray() as extremes)) | ("max", Summary(greatest=np.ndarray() as extremes)):
                 return extremes
-            case "time_since_last", Summary(last_time=np.ndarray() as last_time):
-                return (times - last_time) / SECOND
+            case "time_since_last", _:
+                return (times - self.last_time) / SECOND
             case "decayed_sum", Summary(decayed=Decayed() as decayed) if half_life:
                 return decayed.at(times, half_life)
             case "decayed_mean", Summary(decayed=Decayed() as decayed, weights=Decayed() as weights):
@@ -162,12 +168,13 @@ class Series:
     Args:
         known_at: When each event became known.
         values: Their values, or None if every event counts.
+        fields: Those that its summaries have.
     """
 
     def __init__(
-        self, known_at: np.ndarray, values: pa.Array | None, functions: Collection[str], half_life: int | None
+        self, known_at: np.ndarray, values: pa.Array | None, fields: frozenset[str], half_life: int | None
     ) -> None:
-        self._fields = set(itertools.chain.from_iterable(_FIELDS.get(function, ()) for function in functions))
+        self._fields = fields
         self._half_life = half_life
         self._counted_before = None  # For each event of the timeline, how many of the series precede it.
         if values is not None and not (counts := _counts(values)).all():
@@ -189,23 +196,29 @@ class Series:
     def summarise(self, starts: np.ndarray, stops: np.ndarray) -> Summary:
         """Of the events of the timeline from each start up to its stop."""
         starts, stops = self.indices(starts), self.indices(stops)
-        count = stops - starts
+        is_empty = starts == stops
         found: dict[str, object] = {}
         if "total" in self._fields:
             found["total"] = self._running_total.between(starts, stops)
         if "squares" in self._fields:
             found["squares"] = self._running_squares.between(starts, stops)
         if "least" in self._fields or "greatest" in self._fields:
-            cover = _Cover(len(self._numbers), starts, stops)
+            cover = _Cover(len(self._known_at), starts, stops)
             for name in self._fields & {"least", "greatest"}:
                 found[name] = self._extremes[name].over(cover)
         if "last" in self._fields:
-            found["last"] = self._present.take(pa.array(stops - 1, mask=count == 0))
-        if "last_time" in self._fields:
-            found["last_time"] = np.where(count > 0, np.append(_NEVER, self._known_at).take(stops), _NEVER)
+            found["last"] = self._present.take(pa.array(stops - 1, mask=is_empty))
         for name in self._fields & {"decayed", "weights"}:
-            found[name] = self._decayed(self._running_decayed[name], starts, stops)
-        return Summary(count, **found)  # type: ignore[arg-type]
+            found[name] = self._decayed(name, starts, stops)
+        last_time = np.where(is_empty, _NEVER, self._time_before.take(stops))
+        return Summary(self._count(starts, stops), last_time, **found)  # type: ignore[arg-type]
+
+    def _count(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return stops - starts
+
+    @cached_property
+    def _time_before(self) -> np.ndarray:
+        return np.append(_NEVER, self._known_at)
 
     @property
     def _present(self) -> pa.Array:
@@ -230,10 +243,11 @@ class Series:
 
     @cached_property
     def _extremes(self) -> dict[str, "_Extremes"]:
-        return {
-            "least": _Extremes(self._numbers, np.minimum, np.inf),
-            "greatest": _Extremes(self._numbers, np.maximum, -np.inf),
-        }
+        ways = {"least": (np.minimum, np.inf), "greatest": (np.maximum, -np.inf)}
+        return {name: _Extremes(self._values_for(name), *ways[name]) for name in self._fields & ways.keys()}
+
+    def _values_for(self, name: str) -> np.ndarray:
+        return self._numbers
 
     @cached_property
     def _running_decayed(self) -> dict[str, Exact]:
@@ -251,12 +265,54 @@ class Series:
         is_new = epochs[1:] != epochs[:-1]
         return epochs, np.append(0, np.maximum.accumulate(np.arange(len(is_new)) * is_new))
 
-    def _decayed(self, running: Exact, starts: np.ndarray, stops: np.ndarray) -> Decayed:
+    def _decayed(self, name: str, starts: np.ndarray, stops: np.ndarray) -> Decayed:
         epochs, epoch_starts = self._epochs
         latest = np.where(stops > starts, epochs[stops], _NEVER)
         middles = np.maximum(epoch_starts[stops], starts)
         firsts = np.where(epochs[middles] == latest - 1, np.maximum(epoch_starts[middles], starts), middles)
-        return Decayed(latest, running.between(middles, stops), running.between(firsts, middles))
+        running = self._running_decayed[name]
+        previous = running.between(firsts, middles) + self._brought_along(name, middles, stops)
+        return Decayed(latest, running.between(middles, stops), previous)
+
+    def _brought_along(self, name: str, starts: np.ndarray, stops: np.ndarray) -> Exact:
+        """What these events of one epoch hold of the epoch before it."""
+        return Exact({})
+
+
+class SummarySeries(Series):
+    """The summaries of blocks of events, in order. `summarise` merges those of each span, all in one step.
+
+    Args:
+        counts: Which blocks of the timeline have a summary here. None of those is empty.
+    """
+
+    def __init__(self, counts: np.ndarray, blocks: Summary, fields: frozenset[str], half_life: int | None) -> None:
+        super().__init__(blocks.last_time, None, fields, half_life)
+        self._counted_before = np.append(0, np.cumsum(counts))
+        self._blocks: Any = blocks
+        self.values = blocks.last
+
+    def _count(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        running = np.append(0, np.cumsum(self._blocks.count))
+        return running[stops] - running[starts]
+
+    @cached_property
+    def _running_total(self) -> Exact:
+        return self._blocks.total.running()
+
+    @cached_property
+    def _running_squares(self) -> Exact:
+        return self._blocks.squares.running()
+
+    def _values_for(self, name: str) -> np.ndarray:
+        return getattr(self._blocks, name)
+
+    @cached_property
+    def _running_decayed(self) -> dict[str, Exact]:
+        return {name: getattr(self._blocks, name).latest.running() for name in self._fields & {"decayed", "weights"}}
+
+    def _brought_along(self, name: str, starts: np.ndarray, stops: np.ndarray) -> Exact:
+        return getattr(self._blocks, name).previous.running().between(starts, stops)
 
 
 def _counts(values: pa.Array) -> np.ndarray:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.entries import Window
-from sparkfeat.events.summaries import LastSeen, Series, Summary, count_distinct, repeats
+from sparkfeat.events.summaries import LastSeen, Series, Summary, count_distinct, fields_of, repeats
 from sparkfeat.events.timeline import Timeline
 
 Results = list[np.ndarray | pa.Array]  # By function, and then by window.
@@ -26,7 +26,8 @@ class Aggregates:
         self.column = entry.column
         self.windows = entry.windows
         self.durations = {text: microseconds("A window", text) for text in self.windows if _is_duration(text)}
-        self._half_life = microseconds("half_life", entry.half_life) if entry.half_life else None
+        self.fields = fields_of(entry.functions)
+        self.half_life = microseconds("half_life", entry.half_life) if entry.half_life else None
         self._lag = lag
 
     @property
@@ -43,14 +44,14 @@ class Aggregates:
             starts = self.starts(window, events, rows, stops)
             distinct = count_distinct(pairs, series.indices(starts), series.indices(stops)) if pairs else None
             by_window.append(self.results(series.summarise(starts, stops), distinct, rows))
-        return _by_function(by_window)
+        return by_function(by_window)
 
     def follow(self) -> "LongKey":
         return LongKey(self)
 
     def series(self, events: Timeline) -> Series:
         values = events.columns[self.column] if self.column else None
-        return Series(events.times - self._lag, values, self.functions, self._half_life)
+        return Series(events.times - self._lag, values, self.fields, self.half_life)
 
     def starts(self, window: str | int, events: Timeline, rows: Timeline, stops: np.ndarray) -> np.ndarray:
         if window in self.durations:
@@ -62,7 +63,7 @@ class Aggregates:
         """Of each function, for one window."""
         own = rows.columns.get(self.column or "")
         return [
-            distinct if function == "distinct" else summary.result(function, rows.times, own, self._half_life)
+            distinct if function == "distinct" else summary.result(function, rows.times, own, self.half_life)
             for function in self.functions
         ]
 
@@ -113,7 +114,7 @@ class LongKey:
                 aggregates.results(earlier.merge(summary) if earlier else summary, distinct.get(window), rows)
             )
         self._remember(events, series, now=max([*events.times[-1:], *rows.times[-1:]], default=None))
-        return _by_function(by_window)
+        return by_function(by_window)
 
     def _firsts(self, window: str | int, events: Timeline, rows: Timeline, stops: np.ndarray) -> np.ndarray:
         """The number of the first event in each row's window."""
@@ -187,5 +188,5 @@ def _is_duration(window: str | int) -> bool:
     return isinstance(window, str) and window != "all"
 
 
-def _by_function(by_window: list[Results]) -> Results:
+def by_function(by_window: list[Results]) -> Results:
     return [column for of_function in zip(*by_window, strict=True) for column in of_function]

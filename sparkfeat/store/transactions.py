@@ -1,0 +1,134 @@
+"""Cuts an `add` or a `trim` into transactions. An event goes into all the feeds of its table in the same one."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.arrays import as_mask
+from sparkfeat.events.conditions import matches
+from sparkfeat.events.entries import AsOf, EventTable
+from sparkfeat.events.local import places_of, require_one_unit
+from sparkfeat.events.plan import NO_TIME
+from sparkfeat.events.tables import LocalTable
+from sparkfeat.events.timeline import Timeline, sort_order, without_nan
+from sparkfeat.storage.digests import table_digest
+from sparkfeat.store.client import Client
+from sparkfeat.store.databases import Changes, Get
+from sparkfeat.store.feeds import COPY, StoredFeed, key_names
+from sparkfeat.store.state import State, TableState, in_stored_types, read_schema, schema_text
+from sparkfeat.store.writing import NewClashError, TooManyBlocksError, add_events, trim_events
+
+_TRANSACTION_EVENTS = 1 << 15
+
+
+def add_chunks(client: Client, table: EventTable, chunks: Iterable[LocalTable]) -> None:
+    """One `add`, which has at least one chunk.
+
+    An event with no id is a new one, however like another it is. But an `add` of several transactions may be cut short
+    and made again. So there the numbers that tell events apart come from the data, and are the same the next time.
+    """
+    chunks = iter(chunks)
+    chunk, number = next(chunks, None), 0
+    while chunk is not None:
+        following = next(chunks, None)
+        if number == 0 and following is None and chunk.length <= _TRANSACTION_EVENTS:
+            first = int(np.random.default_rng().integers(2**62))
+        else:
+            first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
+        write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)
+        chunk, number = following, number + 1
+
+
+def write_chunk(client: Client, table: EventTable, events: LocalTable, copies: np.ndarray, ends: bool) -> None:
+    """Adds events, in as many transactions as they need.
+
+    Args:
+        copies: For each event with no id, an int64 that tells it from its equals, and is the same if it comes again.
+        ends: Whether the table then counts as given.
+    """
+    require_one_unit(client.plan, None, {table: events})
+    if table.id is not None:
+        copies = np.where(as_mask(events.columns[table.id].is_valid()), 0, copies)
+    columns = {name: without_nan(values) for name, values in events.columns.items()}
+    order = np.arange(events.length)
+    if events.length > _TRANSACTION_EVENTS:  # A transaction is quickest with few keys, and a short period of each.
+        entry = next(entry for entry in client.plan.entries if entry.table == table)
+        groups, _ = key_names([(name, columns[name]) for name in entry.by.values()])
+        clock = table.known_at or table.time
+        order = sort_order(groups + 1, events.microseconds(clock, client.plan.unit, 0) if clock else order)
+    waiting = np.array_split(order, max(1, -(-len(order) // _TRANSACTION_EVENTS)))[::-1]
+    while waiting:
+        indices = waiting.pop()
+        part = replace(events, columns={name: values.take(indices) for name, values in columns.items()})
+        try:
+            _write_part(client, table, part, copies[indices], ends and not waiting)
+        except TooManyBlocksError:
+            waiting += np.array_split(indices, 2)[::-1]
+
+
+def _write_part(client: Client, table: EventTable, given: LocalTable, copies: np.ndarray, ends: bool) -> None:
+    def change(state: State, get: Get) -> tuple[State, Changes]:
+        earlier = state.tables.get(table.name, TableState(schema_text(pa.schema([]))))
+        events = replace(given, columns=in_stored_types(given.columns, read_schema(earlier.schema), table.name))
+        schema = schema_text(pa.schema({name: values.type for name, values in events.columns.items()}))
+        later = replace(earlier, schema=schema, added_at=time.time() if ends else earlier.added_at)
+        changes: dict[bytes, bytes | None] = {}
+        for feed in client.all_feeds_of(table, state.with_table(table.name, later)):
+            changes |= _changes_of(feed, events, copies, get, client.plan.unit)
+        clock = table.known_at or table.time
+        if clock and events.columns[clock].null_count < events.length:
+            latest = int(events.microseconds(clock, client.plan.unit, NO_TIME).max())
+            later = replace(later, latest=latest if earlier.latest is None else max(latest, earlier.latest))
+        return state.with_table(table.name, later), changes
+
+    client.update(change, creates=True)
+
+
+def _changes_of(stored: StoredFeed, table: LocalTable, copies: np.ndarray, get: Get, unit: str | None) -> Changes:
+    """Only the events that some row could see are kept."""
+    feed = stored.feed
+    places, is_kept = places_of(feed, table, unit)
+    for name in feed.keys:
+        is_kept = is_kept & as_mask(table.columns[name].is_valid())
+    if all(entry.where for entry in feed.entries):
+        is_kept &= np.logical_or.reduce([matches(entry.where, table.columns) for entry in feed.entries])
+    indices = np.flatnonzero(is_kept)
+    if not len(indices):
+        return {}
+    groups, keys = key_names([(name, table.columns[name].take(indices)) for name in feed.keys])
+    columns = {name: table.columns[name].take(indices) for name in feed.columns}
+    columns[COPY] = pa.array(copies[indices] * (feed.kind is not AsOf))  # Equal versions are one.
+    try:
+        return add_events(stored, get, keys, Timeline(groups, places[indices], columns))
+    except NewClashError as error:
+        event = int(indices[error.event])
+        identity = {name: table.columns[name][event].as_py() for name in [*feed.keys, *feed.identity]}
+        raise error.clash.explained(identity) from None
+
+
+def trim_store(client: Client, row: LocalTable) -> None:
+    """Trims for the time of this one row. Earlier rows are refused before any event goes."""
+    require_one_unit(client.plan, row, {})
+
+    def refuse_earlier_rows(state: State, _: Get) -> tuple[State, Changes]:
+        [before] = client.times_of(row, state).tolist()
+        earlier = NO_TIME if state.trimmed_before is None else state.trimmed_before
+        return replace(state, trimmed_before=max(before, earlier)), {}
+
+    state = client.update(refuse_earlier_rows, creates=False)
+    for table in client.plan.tables:
+        for number, feed in enumerate(client.all_feeds_of(table, state)):
+            for names in client.database.names(feed.tail_prefix):
+                _trim_keys(client, table, number, [name.removeprefix(feed.tail_prefix) for name in names])
+    client.database.shrink()
+
+
+def _trim_keys(client: Client, table: EventTable, number: int, keys: Sequence[bytes]) -> None:
+    def change(state: State, get: Get) -> tuple[State, Changes]:
+        assert state.trimmed_before is not None
+        return state, trim_events(client.all_feeds_of(table, state)[number], get, keys, state.trimmed_before)
+
+    client.update(change, creates=False)
