@@ -55,7 +55,8 @@ class State:
 def read_state(content: bytes, where: str) -> State:
     document = FORMAT.parse(content, where)
     tables = {name: TableState(**table) for name, table in document["tables"].items()}
-    return State(**{name: document[name] for name in State.__dataclass_fields__} | {"tables": tables})
+    values: dict[str, Any] = {name: document[name] for name in State.__dataclass_fields__} | {"tables": tables}
+    return State(**values)
 
 
 def schema_text(schema: pa.Schema) -> str:

@@ -12,7 +12,7 @@ from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError, finite_number, suggest
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.features import EventFeatures
-from sparkfeat.events.tables import open_rows, open_table
+from sparkfeat.events.tables import open_rows, table_batches
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.store.client import Client
 from sparkfeat.store.reading import added_columns
@@ -84,7 +84,7 @@ class EventStore:
         """
         table = self._table(name)
         if table is not None:
-            add_chunks(self._client, table, [open_table(_as_table(data), table, self._plan, options)])
+            add_chunks(self._client, table, table_batches(_as_table(data), table, self._plan, options))
 
     def join(self, rows: Any, **options: Any) -> Any:
         """Adds the features to some rows. It gives what `EventFeatures.join` gives, less the outcomes.

@@ -1,7 +1,7 @@
 """Cuts an `add` or a `trim` into transactions. An event goes into all the feeds of its table in the same one."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from sparkfeat.events.local import places_of, require_one_unit
 from sparkfeat.events.plan import NO_TIME
 from sparkfeat.events.tables import LocalTable
 from sparkfeat.events.timeline import Timeline, sort_order, without_nan
+from sparkfeat.sources.base import joined
 from sparkfeat.storage.digests import table_digest
 from sparkfeat.store.client import Client
 from sparkfeat.store.databases import Changes, Get
@@ -22,15 +23,16 @@ from sparkfeat.store.state import State, TableState, in_stored_types, read_schem
 from sparkfeat.store.writing import NewClashError, TooManyBlocksError, add_events, trim_events
 
 _TRANSACTION_EVENTS = 1 << 15
+_CHUNK_BYTES = 32 << 20
 
 
-def add_chunks(client: Client, table: EventTable, chunks: Iterable[LocalTable]) -> None:
-    """One `add`, which has at least one chunk.
+def add_chunks(client: Client, table: EventTable, batches: Iterable[LocalTable]) -> None:
+    """One `add`, which has at least one batch.
 
     An event with no id is a new one, however like another it is. But an `add` of several transactions may be cut short
     and made again. So there the numbers that tell events apart come from the data, and are the same the next time.
     """
-    chunks = iter(chunks)
+    chunks = in_chunks(batches)
     chunk, number = next(chunks, None), 0
     while chunk is not None:
         following = next(chunks, None)
@@ -40,6 +42,25 @@ def add_chunks(client: Client, table: EventTable, chunks: Iterable[LocalTable]) 
             first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
         write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)
         chunk, number = following, number + 1
+
+
+def in_chunks(batches: Iterable[LocalTable]) -> Iterator[LocalTable]:
+    """Joins batches, so that a key which is in many of them is written fewer times."""
+    waiting: list[LocalTable] = []
+    size = 0
+
+    def chunk() -> LocalTable:
+        columns = {name: joined(name, [batch.columns[name] for batch in waiting]) for name in waiting[0].columns}
+        return replace(waiting[0], columns=columns)
+
+    for batch in batches:
+        waiting.append(batch)
+        size += sum(max(values.nbytes, 8 * len(values)) for values in batch.columns.values())
+        if size >= _CHUNK_BYTES:
+            yield chunk()
+            waiting, size = [], 0
+    if waiting:
+        yield chunk()
 
 
 def write_chunk(client: Client, table: EventTable, events: LocalTable, copies: np.ndarray, ends: bool) -> None:

@@ -42,7 +42,7 @@ def add_events(feed: StoredFeed, get: Get, keys: Sequence[bytes], new: Timeline)
     changes_blocks = in_tails > most
     changes_blocks[new.groups[is_late]] = True
     indexed = np.flatnonzero(changes_blocks & (in_blocks > 0))
-    index = feed.read_index(get(feed.index_names([keys[group] for group in indexed])), indexed)
+    index = feed.read_index(get(feed.index_names([keys[group] for group in indexed.tolist()])), indexed)
     is_opened = np.isin(np.arange(len(index)), _homes(index, new))
     opened = index.where(is_opened)
     if len(new) > 1 and len(opened) > 1 and opened.columns[SIZE].to_numpy().sum() > _MOST_OPENED:
