@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_array, as_mask, by_member, null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import other_zone
-from sparkfeat.columns.types import family, stem, type_name
+from sparkfeat.columns.types import TIMES, family, stem, type_name
 from sparkfeat.errors import SparkfeatError, listed
 
 KEY_TYPE = pa.large_binary()
@@ -360,6 +360,8 @@ def of_one_type(values: pa.Array, column: str) -> pa.Array:
         integers = [values.field(n) for n, member in enumerate(values.type) if not pa.types.is_floating(member.type)]
         if not any((np.abs(read_numbers(member, column)) >= 2**53).any() for member in integers):
             return pa.array(numbers, from_pandas=True)
+    if len(types) == 1 and types[0] in TIMES:  # Such as a datetime beside a Timestamp of pandas.
+        return by_member(values, lambda member: member.cast(TIMES[types[0]], safe=False))
     if families <= {"number", "bool", "text"}:
         keys, codes = read_keys(values, column)
         return keys.cast(pa.large_string()).take(codes)

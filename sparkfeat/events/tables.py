@@ -13,12 +13,16 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import (
     as_mask,
+    column_name,
+    column_names,
     holds,
     instants_without_zone,
     is_pandas,
     is_polars,
+    is_table,
     read_columns,
 )
+from sparkfeat.columns.keys import of_one_type
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.parsing import TextOptions
 from sparkfeat.columns.times import DAY
@@ -40,6 +44,7 @@ from sparkfeat.storage.paths import locate
 BATCH_ROWS = 65_536
 
 Columns = dict[str, pa.Array]
+Examples = dict[str, tuple[dict[str, str | None], str | None]]  # What `examples_of` gives, for each column of times.
 
 
 @dataclass(frozen=True)
@@ -113,10 +118,13 @@ def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -
         whole = whole.collect()
     elif isinstance(whole, pa.RecordBatch):
         whole = pa.Table.from_batches([whole])
+    elif isinstance(whole, Mapping | list | tuple):
+        with _naming(where):
+            whole = pa.table(_python_columns(whole, needs))
     elif not (is_pandas(whole, "DataFrame") or is_polars(whole, "DataFrame") or isinstance(whole, pa.Table)):
         with _naming(where):
             source = open_wanted(whole, needs, options, reads_others=True)
-            whole = pa.table(_all_columns(source, whole, needs))
+            whole = pa.table(_all_columns(source))
         untyped = _untyped(source, [name for name in needs if name in source.columns])
         is_parsed = isinstance(source, TextSource)
         options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and not is_parsed}
@@ -163,16 +171,16 @@ class _Reader:
 
     def whole(self) -> Columns:
         """The table is read once, and its text is parsed in memory."""
+        names = list(self._needs)
         with _naming(self._where):
-            columns = _read(self._source, self._data, list(self._needs))
+            columns = _held_columns(self._data, names) if is_table(self._data) else _source_columns(self._source, names)
         texts = [name for name in self._parsed_needs if type_name(columns[name].type) == "string"]
-        if not texts and not self._options:
-            return self._finished(columns, {})
-        held = MemorySource(columns)
-        source, time_types = self._with_parsed_text(held, texts)
-        if source is not held:
-            columns = _read(source, columns, list(columns))
-        return self._finished(columns, time_types)
+        examples = {name: examples_of([columns[name]]) for name in texts if self._needs[name] == "time"}
+        if not _has_no_columns(self._data) and (types := self._types_to_parse(texts, examples)):
+            held = self._source if isinstance(self._source, MemorySource) else MemorySource(columns)
+            source, examples = self._parsed(held, types, examples)
+            columns = _source_columns(source, names)
+        return self._finished(columns, self._time_types(examples))
 
     def batches(self, rows: int) -> Iterator[Columns]:
         names = list(self._needs)
@@ -181,7 +189,11 @@ class _Reader:
             with _naming(self._where):
                 types = self._source.column_types(names)
             texts = [name for name in self._parsed_needs if types[name] == "string"]
-            source, time_types = self._with_parsed_text(self._source, texts)
+            source = self._source
+            examples = {name: examples_of(_parts(source, name)) for name in texts if self._needs[name] == "time"}
+            if to_parse := self._types_to_parse(texts, examples):
+                source, examples = self._parsed(source, to_parse, examples)
+            time_types = self._time_types(examples)
             for batch in source.batches(names):
                 for start in range(0, batch.num_rows, rows):
                     is_empty = False
@@ -193,19 +205,24 @@ class _Reader:
     def _parsed_needs(self) -> Needs:
         return {name: need for name, need in self._needs.items() if need in ("number", "time")}
 
-    def _with_parsed_text(self, source: Source, texts: Sequence[str]) -> tuple[Source, dict[str, str]]:
-        """A source in which these columns of text are numbers or ISO 8601 text, and the type of each of the latter."""
-        times = [name for name in texts if self._needs[name] == "time"]
-        examples = {name: examples_of(_parts(source, name)) for name in times}
-        unparsed = [name for name in texts if name not in times or examples[name][1] is not None or self._options]
-        if (unparsed or self._options) and not isinstance(self._source, TextSource):
-            given = TextOptions.of(self._options).types
-            types = {name: self._needs[name] for name in unparsed}
-            types |= {name: type_ for name, type_ in given.items() if name in self._needs or name not in self.names}
-            with _naming(self._where):
-                source = with_parsed_text(source, (), list(self._needs), {**self._options, "types": types})
-            examples = {name: examples_of(_parts(source, name)) for name in times if types.get(name) != "number"}
-        return source, {name: type_of_texts(self._label(name), *found) for name, found in examples.items()}
+    def _types_to_parse(self, texts: Sequence[str], examples: Examples) -> dict[str, str]:
+        """The option `types` for `with_parsed_text`. It is empty if no text needs a parser, as ISO 8601 does not."""
+        if isinstance(self._source, TextSource):
+            return {}
+        if not self._options:
+            return {name: self._needs[name] for name in texts if name not in examples or examples[name][1] is not None}
+        types = {name: self._needs[name] if name in texts else "text" for name in self._needs}
+        given = TextOptions.of(self._options).types
+        return types | {name: type_ for name, type_ in given.items() if name in types or name not in self.names}
+
+    def _parsed(self, source: Source, types: Mapping[str, str], examples: Examples) -> tuple[Source, Examples]:
+        """A source in which that text is numbers or ISO 8601, and the examples of its times."""
+        with _naming(self._where):
+            source = with_parsed_text(source, (), list(self._needs), {**self._options, "types": types})
+        return source, {name: examples_of(_parts(source, name)) for name in examples if types.get(name) != "number"}
+
+    def _time_types(self, examples: Examples) -> dict[str, str]:
+        return {name: type_of_texts(self._label(name), *found) for name, found in examples.items()}
 
     def _finished(self, columns: Columns, time_types: Mapping[str, str]) -> Columns:
         finished = dict(columns)
@@ -214,11 +231,18 @@ class _Reader:
                 values = parsed_times(values, time_types[name], self._label(name))
             elif name in self._instants:
                 values = values.cast(pa.timestamp(values.type.unit, "UTC"))
-            if name in self._parsed_needs:
+            if self._needs[name] in ("key", "time") and self._is_blank_in_pandas(values):
+                values = pa.nulls(len(values))
+            if self._needs[name] in ("number", "time") and name not in time_types:
                 values = without_nan(values)
                 _require_sane_times(values, self._label(name))
             finished[name] = values
         return finished
+
+    def _is_blank_in_pandas(self, values: pa.Array) -> bool:
+        """pandas takes a column with no value for one of floats, whatever it was meant to hold."""
+        is_blank = pa.types.is_floating(values.type) and values.null_count == len(values)
+        return is_blank and is_pandas(self._data, "DataFrame")
 
     def _label(self, name: str) -> str:
         return f"{name!r} of {self._where}"
@@ -251,31 +275,45 @@ def _parts(source: Source, name: str) -> Iterable[pa.Array]:
     return (joined_columns([batch], [name])[name] for batch in source.batches([name]))
 
 
-def _all_columns(source: Source, data: Any, needs: Needs) -> Columns:
+def _python_columns(data: Any, needs: Needs) -> Columns:
+    """Of a dict of lists or a list of dicts. A field that the join does not read may be in only some of the dicts."""
+    names = list(needs) if _has_no_columns(data) else column_names(data)
+    if not isinstance(data, Mapping) and any(len(row) < len(names) for row in data):
+        blanks = dict.fromkeys(key for row in data for key in row if column_name(key) not in needs)
+        data = [{**blanks, **row} for row in data]
+    return _held_columns(data, names)
+
+
+def _all_columns(source: Source) -> Columns:
     """Some sources list the fields of their structs among the columns."""
-    if _has_no_columns(data):
-        return {name: pa.nulls(0) for name in needs}
     names = source.columns
     if dotted := [name for name in names if "." in str(name)]:
         roots = [root for root in names if any(holds(root, name) for name in dotted)]
         structs = [root for root, type_ in source.column_types(roots).items() if element(type_).startswith("struct")]
         names = [name for name in names if not any(holds(root, name) for root in structs)]
-    return _read(source, data, names)
+    return _source_columns(source, names)
 
 
-def _read(source: Source, data: Any, names: Sequence[str]) -> Columns:
-    """Each column as one plain array. A table with no rows keeps its types."""
+def _held_columns(data: Any, names: Sequence[str]) -> Columns:
+    """Each column of a table in memory as one plain array. It spares a request the cost of a source's batches."""
     if _has_no_columns(data):
         return {name: pa.nulls(0) for name in names}
+    return {name: _plain(values, name) for name, values in read_columns(data, names).items()}
+
+
+def _source_columns(source: Source, names: Sequence[str]) -> Columns:
+    """Each column as one plain array. A table with no rows keeps its types."""
     columns = joined_columns(source.batches(names), names)
     if any(map(len, columns.values())):
         return columns
     if isinstance(source, GroupedSource):
         stored = {name: source.stored_types(name) or [pa.null()] for name in names}
         return {name: joined(name, [pa.nulls(0, type_) for type_ in types]) for name, types in stored.items()}
-    if isinstance(source, MemorySource):
-        return {name: joined(name, [values[:0]]) for name, values in read_columns(data, names).items()}
     return {name: pa.nulls(0, _type_named(type_)) for name, type_ in source.column_types(names).items()}
+
+
+def _plain(values: pa.Array, name: str) -> pa.Array:
+    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else of_one_type(values, name)
 
 
 def _type_named(name: str) -> pa.DataType:

@@ -11,15 +11,15 @@ from sparkfeat.columns.types import TIMES
 from sparkfeat.errors import SparkfeatError
 
 _DATE = r"\d{4}-\d\d-\d\d"
-_TIME = _DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
+_TIME = _DATE + r"[T ]\d\d:\d\d(:\d\d([.,]\d{1,9})?)?"
 
 # For each type, the text that stands for it. Arrow and Java read these patterns alike.
 PATTERNS = {
     "date": rf"^({_DATE}|\d{{8}})\z",
     "timestamp_ntz": rf"^{_TIME}\z",
-    "timestamp": rf"^{_TIME}(Z|[+-]\d\d(:?\d\d)?)\z",
+    "timestamp": rf"^{_TIME} ?(Z|[+-]\d\d(:?\d\d)?)\z",
 }
-COMPACT_DATE = r"^(\d{4})(\d\d)(\d\d)$"
+_COMPACT_DATE = r"^(\d{4})(\d\d)(\d\d)$"
 
 _COMPILED = {type_: re.compile(pattern.replace(r"\z", r"\Z"), re.ASCII) for type_, pattern in PATTERNS.items()}
 _FEW_TEXTS = 64  # Python matches so many sooner than Arrow compiles a pattern.
@@ -58,8 +58,9 @@ def parsed_times(texts: pa.Array, type_: str, label: str) -> pa.Array:
     try:
         return texts.cast(TIMES[type_])
     except pa.ArrowInvalid:
-        texts = pc.replace_substring_regex(texts, COMPACT_DATE, r"\1-\2-\3")
-        texts = pc.replace_substring_regex(texts, r"(\.\d{6})\d+", r"\1")
+        texts = pc.replace_substring_regex(texts, _COMPACT_DATE, r"\1-\2-\3")
+        texts = pc.replace_substring_regex(texts, r"[.,](\d{1,6})\d*", r".\1")
+        texts = pc.replace_substring_regex(texts, " ([Z+-])", r"\1")
     try:
         return texts.cast(TIMES[type_])
     except pa.ArrowInvalid as error:  # Such as the 31st of June.

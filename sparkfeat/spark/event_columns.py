@@ -89,8 +89,8 @@ class Columns:
         text = sql_name(*self._paths[name][0])
         if type_ == "date":
             text = f"regexp_replace({text}, '^([0-9]{{4}})([0-9]{{2}})([0-9]{{2}})$', '$1-$2-$3')"
-        elif type_ == "timestamp":  # Spark takes an offset only after the seconds.
-            text = f"regexp_replace({text}, '^(.{{16}})([Z+-])', '$1:00$2')"
+        elif type_ in PATTERNS:  # Spark takes an offset only after the seconds, and no decimal comma.
+            text = f"regexp_replace(replace({text}, ',', '.'), '^(.{{16}}) ?([Z+-])', '$1:00$2')"
         return F.expr(f"try_cast({text} AS {_SQL_TYPES.get(type_, _explicit(type_))})")
 
     def parse_times(self, name: str, label: str) -> None:

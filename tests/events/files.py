@@ -33,6 +33,14 @@ EXPECTED = {
     "users_country": ["fr", "it", None],
 }
 
+# Each with its seconds before 10:00 UTC.
+WITH_OFFSETS = {
+    "2024-07-01T11:00+02:00": 3600,
+    "2024-07-01 10:10 +01": 3000,
+    "2024-07-01 10:20:00,5 +0100": 2399.5,
+    "2024-07-01 09:30:00.250000999Z": 1799.75,
+}
+
 CLEAN_ORDERS = """\
 user,ordered,item,amount
 ann,2024-07-02 15:00,2,1200.5

@@ -12,6 +12,7 @@ import pytest
 
 import sparkfeat as sf
 from tests.events import brute_force, worlds
+from tests.events.files import WITH_OFFSETS
 from tests.events.refusals import REFUSALS
 
 EVENTS = sf.EventTable("t", time="at")
@@ -105,6 +106,10 @@ def test_a_whole_number_is_the_latest_so_many_events():
     assert join(window("sum", 2), [2, 9], {"at": [1, 2, 3], "v": [1, 10, 100]}) == [1, 110]
 
 
+def test_a_null_takes_a_place_among_the_latest_events():
+    assert after_all("sum", [1, 10, None], 2) == 10
+
+
 def test_an_event_counts_from_when_it_is_known_and_never_before_it_happens():
     events = {"at": [1, 20, 1], "known": [10, 5, None], "v": [1, 10, 100]}
     assert join(window("sum", table=LATE), [10, 11, 20, 21], events) == [None, 1, 1, 11]
@@ -172,8 +177,9 @@ def test_a_row_with_a_date_is_at_the_start_of_its_day():
 
 
 def test_text_with_offsets_is_compared_as_instants():
-    events = {"at": ["2024-07-01T11:00+02:00", "2024-07-01 09:30:00.123456789Z"], "v": [1, 2]}
-    assert join(window("sum"), ["2024-07-01T05:15-0400"], events) == [1]
+    events = {"at": list(WITH_OFFSETS)}
+    ages = join(sf.Recent(EVENTS, "k", columns="k", max_length=9), ["2024-07-01T06:00-0400"], events)[1]
+    assert ages == [list(WITH_OFFSETS.values())]
 
 
 @pytest.mark.parametrize("type_", [pa.date32(), pa.date64(), pa.timestamp("s"), pa.timestamp("us")], ids=str)

@@ -15,6 +15,7 @@ import pytest
 import sparkfeat as sf
 from sparkfeat.events.tables import open_table, table_batches
 from sparkfeat.tfrecord import write_table
+from sparkfeat.workflow import train
 from tests.events.files import CLEAN_ORDERS, EVENTS, EXPECTED, ORDERS, ROWS, SAVED_ORDERS, USERS, added
 from tests.helpers import run_python, write_parquet
 
@@ -167,6 +168,18 @@ def test_a_pandas_frame_keeps_its_index_columns_and_attrs_and_is_not_changed():
     pd.testing.assert_frame_equal(rows, before)
 
 
+@pytest.mark.parametrize("name", ["user", "at"])
+def test_a_pandas_column_with_no_value_suits_any_type(name):
+    assert added(spent(ROWS.to_pandas().assign(**{name: np.nan}), ORDERS))["spent_count_7d"] == [0, 0, 0]
+
+
+def test_dicts_may_differ_in_other_fields_and_in_the_class_of_their_times():
+    rows = ROWS.to_pylist()
+    rows[1] |= {"note": "new", "at": pd.Timestamp(rows[1]["at"])}
+    joined = spent(rows, ORDERS)
+    assert (joined["note"].to_pylist(), added(joined)) == ([None, "new", None], EXPECTED)
+
+
 def test_one_reader_may_be_the_rows_and_a_table():
     reader = pa.table({"k": [1, 1, 2]}).to_reader()
     assert count(reader, reader) == [2, 2, 1]
@@ -256,6 +269,24 @@ def test_the_result_can_be_inferred_and_fitted(kind):
     assert batch["t_age"].shape[:2] == (300, 3)
 
 
+@pytest.mark.slow
+def test_the_result_can_be_trained_on(tmp_path):
+    """The label says whether the user's last item was tea, which only the join can tell."""
+    random = np.random.default_rng(0)
+    items = random.choice(["tea", "jam", None], 2000)
+    clicks = {"user": np.arange(2000), "at": random.integers(0, 50, 2000), "item": items.tolist()}
+    rows = pd.DataFrame({"user": np.arange(2000), "at": 60, "y": items == "tea"})
+    recent = sf.Recent(sf.EventTable("clicks", time="at"), "user", columns="item", max_length=2)
+    joined = sf.EventFeatures([recent], time="at", time_unit="s").join(rows, {"clicks": clicks})
+    features = [
+        sf.Sequence(sf.Categorical("clicks_item")),
+        sf.Sequence(sf.Numeric("clicks_age")),
+        sf.Label("y", task="binary"),
+    ]
+    predictor = train(sf.fit(features, joined), joined, joined, output=tmp_path / "run", epochs=8, batch_size=64)
+    assert ((np.asarray(predictor.predict(joined)) > 0.5) == joined["y"]).mean() > 0.95
+
+
 @pytest.mark.parametrize("name", SAVED_ORDERS)
 def test_files_as_people_save_them_give_the_values_of_a_clean_table(name, tmp_path):
     (tmp_path / name).write_text(SAVED_ORDERS[name], encoding="utf-8")
@@ -270,6 +301,11 @@ def test_text_in_a_frame_is_read_as_fit_reads_it_and_the_rows_keep_theirs():
     joined = spent(rows, orders)
     assert added(joined) == EXPECTED
     assert joined["at"][0] == "03.07.2024 12:00"
+
+
+def test_floats_among_text_with_decimal_commas_are_refused():
+    with pytest.raises(sf.SparkfeatError, match="'amount' holds both numbers and text with a decimal comma"):
+        spent(ROWS, ORDERS.to_pandas().assign(amount=[1.234, "2,5", "3,25"]))
 
 
 @pytest.mark.parametrize("read", [str, pd.read_csv])

@@ -7,7 +7,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 import sparkfeat as sf
 from sparkfeat.spark import EventJoiner, read_input
-from tests.events.files import CLEAN_ORDERS, EVENTS, EXPECTED, ORDERS, ROWS, SAVED_ORDERS, USERS
+from tests.events.files import CLEAN_ORDERS, EVENTS, EXPECTED, ORDERS, ROWS, SAVED_ORDERS, USERS, WITH_OFFSETS
 from tests.events.refusals import REFUSALS
 from tests.helpers import write_parquet
 
@@ -51,6 +51,14 @@ def test_wrong_values_are_refused_by_transform(spark, name):
 def test_files_as_people_save_them_give_the_values_of_a_clean_table(spark, name, tmp_path):
     (tmp_path / name).write_text(SAVED_ORDERS[name], encoding="utf-8")
     assert added(spark, EventJoiner(EVENTS, {"orders": tmp_path / name, "users": frame(spark, USERS)})) == EXPECTED
+
+
+@pytest.mark.slow
+def test_text_with_offsets_is_compared_as_instants(spark):
+    events = sf.EventFeatures([sf.Recent(sf.EventTable("t", "at"), "k", columns="k", max_length=9)], "at")
+    table = spark.createDataFrame([(1, text) for text in WITH_OFFSETS], "k int, at string")
+    joined = EventJoiner(events, {"t": table}).transform(spark.sql("SELECT 1 k, '2024-07-01T06:00-0400' at"))
+    assert joined.first().t_age == list(WITH_OFFSETS.values())
 
 
 @pytest.mark.slow
