@@ -2,6 +2,8 @@
 
 The stream is cut into chunks of whole keys where it can be. A key that is longer than a chunk is cut between two
 times, and the kernels then keep what its later rows may need. So a key may have more events than fit in memory.
+
+A stream may be sorted by a hash of its keys instead. The rare keys that share a hash are then set apart here.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,9 +20,11 @@ from sparkfeat.events.timeline import Timeline
 
 ROW = 0  # The source of a row. Those of the feeds count from 1, so a row sorts before the events of its time.
 
+TIME_BITS = 24  # Of a sort prefix, below those of the keys' hash.
+
 _CHUNK_RECORDS = 1 << 16
 _CHUNK_BYTES = 64 << 20
-_HELD_PER_RECORD = 16  # A chunk grows with what the kernels hold, so that their work on that is spread thinly.
+_HELD_PER_RECORD = 64  # A chunk grows with what the kernels hold, so that their work on that is spread thinly.
 _BATCH_VALUES = 1 << 20  # Of the results, in one batch that goes out.
 
 
@@ -35,11 +39,12 @@ class Stream:
     own: Mapping[str, str]  # For each of the rows' columns that a kernel reads, its name in the stream.
     feeds: Sequence[Mapping[str, str]]  # Likewise for each feed.
     drops_repeats: bool = False  # Whether to pass equal rows on only once. The stream must have them side by side.
+    prefix: str | None = None  # If the stream is sorted by the hash in this column and by time, and not by its keys.
 
 
 def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, lookups: Sequence[Lookup]) -> Iterator[list[pa.Array]]:
     """Yields the columns of batches of rows: those that are passed on, and then those of the lookups."""
-    chunks = _Chunks(batches, stream)
+    chunks = _Chunks(_key_by_key(batches, stream) if stream.prefix else batches, stream)
     followers: Sequence[Sequence[Follower] | None] = [None] * len(lookups)
     last_row: pa.RecordBatch | None = None
     held = 0
@@ -65,6 +70,42 @@ def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, lookups: Sequenc
         for part in _slices(len(rows), columns):
             yield [*passed[part].columns, *(_for_spark(to_arrow(column[part])) for column in columns)]
         held = sum(follower.held for of_lookup in followers for follower in of_lookup or ())
+
+
+def pack(columns: Sequence[pa.Array]) -> pa.Array:
+    """Makes one binary column of some of int64 and float64. Only those of floats may have nulls, and none has NaN."""
+    cells = np.column_stack([values.to_numpy(zero_copy_only=False).view(np.int64) for values in columns])
+    rows = pa.Array.from_buffers(pa.binary(cells[0].nbytes), len(cells), [None, pa.py_buffer(cells)])
+    return rows.cast(pa.binary())
+
+
+def unpack(packed: pa.Array, types: Sequence[str]) -> list[pa.Array]:
+    """Undoes `pack`."""
+    _, offsets, content = packed.buffers()
+    start = np.frombuffer(offsets, np.int64 if pa.types.is_large_binary(packed.type) else np.int32)[packed.offset]
+    cells = np.frombuffer(content, np.int64, len(packed) * len(types), start).reshape(len(packed), len(types))
+    return [to_arrow(values.view(type_)) for values, type_ in zip(cells.T.copy(), types, strict=True)]
+
+
+def _key_by_key(batches: Iterable[pa.RecordBatch], stream: Stream) -> Iterator[pa.RecordBatch]:
+    """The first key of each hash stays where it is. The records of any other wait for the end of the stream."""
+    waiting = []
+    first: pa.RecordBatch | None = None  # Of the latest hash.
+    for batch in filter(len, batches):
+        marks = batch.select([stream.prefix, *stream.keys])
+        marks = _concatenated([marks[:1] if first is None else first, marks])
+        hashes = marks[stream.prefix].to_numpy() >> TIME_BITS
+        is_first = np.append(True, hashes[1:] != hashes[:-1])
+        firsts = np.maximum.accumulate(np.arange(len(marks)) * is_first)
+        first = marks[firsts[-1] : firsts[-1] + 1]
+        keys = marks.select(stream.keys)
+        if (_differs_from_previous(keys, None) & ~is_first).any():
+            is_other = _differs(keys, keys.take(firsts))[1:]
+            waiting.append(batch.filter(pa.array(is_other)))
+            batch = batch.filter(pa.array(~is_other))
+        yield batch
+    if waiting:  # The sort is stable, so the times stay in order.
+        yield from pa.Table.from_batches(waiting).sort_by([(name, "ascending") for name in stream.keys]).to_batches()
 
 
 @dataclass(frozen=True)
@@ -141,14 +182,18 @@ def _concatenated(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def _differs_from_previous(records: pa.RecordBatch, previous: pa.RecordBatch | None) -> np.ndarray:
-    """A null equals a null. The first record is compared with `previous`."""
+    """The first record is compared with `previous`."""
+    return np.append(previous is None or _differs(records[:1], previous), _differs(records[1:], records[:-1]))
+
+
+def _differs(records: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
+    """A null equals a null."""
     differs = np.zeros(len(records), bool)
-    differs[0] = previous is None or not records[:1].equals(previous)
-    for values in records.columns:
-        if values.null_count < len(values):
-            differs[1:] |= as_mask(pc.not_equal(values[1:], values[:-1]))
-        if values.null_count:
-            differs[1:] |= np.diff(as_mask(values.is_null()))
+    for own, other in zip(records.columns, others.columns, strict=True):
+        if own.null_count < len(own):
+            differs |= as_mask(pc.not_equal(own, other))
+        if own.null_count or other.null_count:
+            differs |= as_mask(own.is_null()) != as_mask(other.is_null())
     return differs
 
 

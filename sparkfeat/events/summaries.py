@@ -391,7 +391,7 @@ class LastSeen:
         return cls(values, numbers).where(is_last)
 
     def where(self, mask: np.ndarray) -> "LastSeen":
-        return LastSeen(self.values.filter(pa.array(mask)), self.numbers[mask])
+        return self if mask.all() else LastSeen(self.values.filter(pa.array(mask)), self.numbers[mask])
 
     def among(self, values: pa.Array) -> np.ndarray:
         """Which of its values are among these."""

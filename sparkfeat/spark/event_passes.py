@@ -5,6 +5,9 @@ which `sparkfeat.events.stream` walks through. There is no join of rows with eve
 
 Rows with few columns go through the passes whole. Of others, only the columns that the entries read do, each distinct
 combination once. The results are then joined back on those columns, so the wide rows are shuffled once.
+
+Between the JVM and Python, each column costs as much for an event that has a null there as for a row. So the numbers
+that one pass adds go through the later passes packed in one column.
 """
 
 import operator
@@ -21,7 +24,7 @@ from sparkfeat.events.durations import require_unit
 from sparkfeat.events.entries import AsOf, EventTable, Outcome, Output
 from sparkfeat.events.kernels import Lookup
 from sparkfeat.events.plan import ALWAYS, NO_TIME, Feed, Pass, Plan, own_table_error, require_needed
-from sparkfeat.events.stream import ROW, Stream, annotate
+from sparkfeat.events.stream import ROW, TIME_BITS, Stream, annotate, pack, unpack
 from sparkfeat.spark.event_columns import Columns
 from sparkfeat.spark.schema import numbered, readable_names
 from sparkfeat.spark.tasks import collect, collect_reports
@@ -30,6 +33,8 @@ _MOST_CARRIED_COLUMNS = 8  # Of a fixed width, besides those that the entries re
 _FIXED_WIDTH = (T.NumericType, T.BooleanType, T.DateType, T.TimestampType, T.TimestampNTZType, T.NullType)
 _OUTPUT_TYPES = {"int64": T.LongType(), "float64": T.DoubleType()}
 _TIME = "\0time"  # The rows' time in microseconds. No user's column has such a name.
+_PACK = "\0pack"
+_MICROSECOND_BITS = 52  # From 1970 to 2112.
 
 
 class SparkJoin:
@@ -74,16 +79,13 @@ class SparkJoin:
         )
         if len(self._passes) == 1 or self._is_narrow:
             current = rows.numbered.select("*", time).toDF(*rows.df.columns, _TIME)
-            for step in self._passes:
-                current = self._run_pass(step, current, has_all_rows=True)
+            current = self._run_passes(current, has_all_rows=True)
             positions = [*range(len(rows.df.columns)), *map(current.columns.index, plan.columns)]
             return numbered(current).select(*(f"p{n}" for n in positions)).toDF(*rows.df.columns, *plan.columns)
 
         read = [*map(rows.value, inputs), time]
         current = rows.numbered.select(*read).toDF(*inputs, _TIME)
-        for step in self._passes:
-            current = self._run_pass(step, current, has_all_rows=False, drops_repeats=step is self._passes[0])
-        return self._joined_back(current, read)
+        return self._joined_back(self._run_passes(current, has_all_rows=False), read)
 
     def _joined_back(self, results: DataFrame, read: Sequence[Column]) -> DataFrame:
         """`results` has each distinct value of the rows' expressions `read` once, and then the new columns."""
@@ -101,8 +103,23 @@ class SparkJoin:
         added = [F.when(found_time.isNull(), changed).otherwise(F.col(f"r{results.columns.index(n)}")) for n in names]
         return joined.select(*rows.numbered.columns, *added).toDF(*rows.df.columns, *names)
 
-    def _run_pass(self, step: Pass, df: DataFrame, has_all_rows: bool, drops_repeats: bool = False) -> DataFrame:
-        """Adds the pass's columns. `has_all_rows` says whether `df` has all the rows with all their columns."""
+    def _run_passes(self, df: DataFrame, has_all_rows: bool) -> DataFrame:
+        """Adds the new columns, in any order. `has_all_rows` says whether `df` has all the rows and their columns."""
+        read = {name for entry in self._plan.entries for name in entry._row_columns}
+        packed: list[Output] = []
+        for step in self._passes:
+            outputs = [output for entry in step.entries if not isinstance(entry, Outcome) for output in entry._outputs]
+            numbers = [output for output in outputs if output.type and not output.is_list and output.name not in read]
+            to_pack = [] if step is self._passes[-1] else [*packed, *numbers]
+            df = self._run_pass(step, df, has_all_rows, packed, to_pack)
+            packed = to_pack
+        return df
+
+    def _run_pass(
+        self, step: Pass, df: DataFrame, has_all_rows: bool, packed: Sequence[Output], to_pack: Sequence[Output]
+    ) -> DataFrame:
+        """The last column of `df` holds the outputs `packed`, if there are any. That of the result holds `to_pack`."""
+        drops_repeats = not has_all_rows and step is self._passes[0]
         own_table = step.feeds[0] if has_all_rows and self._rows_are_events(step) else None
         read = [*step.own_columns, *(own_table.columns if own_table else ())]
         rows = Columns(df, list(dict.fromkeys([_TIME, *step.keys, *read])))
@@ -132,21 +149,29 @@ class SparkJoin:
                 records = records.unionByName(events, allowMissingColumns=True)
                 feeds.append(names)
 
-        order = dict.fromkeys([*keys, time, *filter(None, [source]), *(passed if drops_repeats else ())])
-        ordered = records.repartition(*keys).sortWithinPartitions(*order)
-        stream = Stream(
-            keys, time, source, passed, {name: own[name] for name in step.own_columns}, feeds, drops_repeats
-        )
+        order = dict.fromkeys(["prefix", time, *filter(None, [source]), *(passed if drops_repeats else ())])
+        ordered = records.repartition(*keys).withColumn("prefix", _sort_prefix(keys, time)).sortWithinPartitions(*order)
+        own_columns = {name: own[name] for name in step.own_columns}
+        stream = Stream(keys, time, source, passed, own_columns, feeds, drops_repeats, "prefix")
         lookups = [Lookup(feed, self._end(feed) if feed.kind is Outcome else None) for feed in step.feeds]
-        fields = [T.StructField(field.name, field.dataType, True, field.metadata) for field in rows.numbered.schema]
-        for number, (table, output) in enumerate(step.outputs):
-            fields.append(T.StructField(f"added{number}", self._spark_type(table, output)))
-        schema = T.StructType(fields)
+
+        fields = df.schema.fields[:-1] if packed else df.schema.fields[:]
+        fields += [T.StructField(output.name, _OUTPUT_TYPES[str(output.type)]) for output in packed]
+        fields += [T.StructField(output.name, self._spark_type(table, output)) for table, output in step.outputs]
+        in_pack = [[field.name for field in fields].index(output.name) for output in to_pack]
+        kept = [position for position in range(len(fields)) if position not in in_pack]
+        fields = [fields[position] for position in kept] + [T.StructField(_PACK, T.BinaryType())] * bool(to_pack)
+        schema = T.StructType([T.StructField(f"p{n}", f.dataType, True, f.metadata) for n, f in enumerate(fields)])
+        packed_types = [str(output.type) for output in packed]
 
         def walk(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            return (pa.record_batch(columns, names=schema.names) for columns in annotate(batches, stream, lookups))
+            for columns in annotate(batches, stream, lookups):
+                if packed_types:
+                    columns[len(passed) - 1 : len(passed)] = unpack(columns[len(passed) - 1], packed_types)
+                packs = [pack([columns[position] for position in in_pack])] if in_pack else []
+                yield pa.record_batch([*(columns[position] for position in kept), *packs], names=schema.names)
 
-        return ordered.mapInArrow(walk, schema).toDF(*df.columns, *(output.name for _, output in step.outputs))
+        return ordered.mapInArrow(walk, schema).toDF(*(field.name for field in fields))
 
     def _events(self, feed: Feed, key_types: Mapping[str, str], time: str, names: Mapping[str, str]) -> DataFrame:
         """The feed's events, under the stream's names. One with a null key or clock is left out."""
@@ -238,3 +263,14 @@ class SparkJoin:
         ordered = tied.withColumn("source", F.lit(1)).sortWithinPartitions(*place)
         stream, lookup = Stream(list(types), "time", "source", [], {}, [names]), Lookup(feed)
         collect_reports(ordered, lambda batches: list(annotate(batches, stream, [lookup])))
+
+
+def _sort_prefix(keys: Sequence[str], time: str) -> Column:
+    """A hash of the keys in the high bits, and the time to within five minutes in the low ones.
+
+    Spark's sort keeps 8 bytes of the first column at hand, and fetches the records wherever those are equal. With a key
+    first, that fetching is nearly half of a pass.
+    """
+    hashed = F.xxhash64(*keys, *(F.isnull(key) for key in keys))  # It skips nulls, so it must be told where they are.
+    clipped = F.least(F.greatest(F.col(time), F.lit(0)), F.lit(2**_MICROSECOND_BITS - 1))
+    return hashed.bitwiseAND(-(1 << TIME_BITS)).bitwiseOR(F.shiftright(clipped, _MICROSECOND_BITS - TIME_BITS))

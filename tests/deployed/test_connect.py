@@ -14,6 +14,7 @@ from pyspark.sql.connect.session import SparkSession
 
 import sparkfeat as sf
 from sparkfeat.spark import (
+    EventJoiner,
     FeatureEncoder,
     FeatureEncoderModel,
     FeatureScaler,
@@ -30,6 +31,7 @@ from sparkfeat.workflow import Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
+from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
 
 
@@ -103,6 +105,19 @@ def test_histories_and_windows_in_a_saved_pipeline_and_for_new_rows(spark, tmp_p
     assert list(map(tuple, rows)) == [([], None), ([1], None), ([1, 2], 1), ([2, 3], 3)]
     later = spark.sql("SELECT 'ann' AS user, timestamp_seconds(600) AS at")
     assert model.stages[1].lookup(later, events).first().price_sum_1h_by_user == 10
+
+
+def test_event_features_equal_brute_force_and_the_local_join(spark):
+    check_a_world(spark, seed=5, clock="timestamp", is_wide=True)
+
+
+def test_event_features_in_a_saved_pipeline(spark, tmp_path):
+    orders(spark).write.parquet(str(tmp_path / "orders"))
+    joiner = EventJoiner(TWO_PASSES, {"orders": tmp_path / "orders"})
+    Pipeline(stages=[joiner]).fit(orders(spark)).save(str(tmp_path / "model"))
+    later = spark.sql("SELECT 'ann' AS user, 1 AS item, timestamp_seconds(600) AS at")
+    [row] = PipelineModel.load(str(tmp_path / "model")).transform(later).collect()
+    assert (row.spent_sum_1h, row.sold_count_1h) == (10, 2)
 
 
 def test_a_stage_saves_with_no_spark_context_as_on_connect_3_5(spark, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import sparkfeat as sf
 from sparkfeat.columns.types import type_name
 from sparkfeat.events.entries import FUNCTIONS
 from sparkfeat.events.kernels import Lookup
-from sparkfeat.events.stream import ROW, Stream, annotate
+from sparkfeat.events.stream import ROW, TIME_BITS, Stream, annotate
 from sparkfeat.events.timeline import Timeline
 
 FAR = 2**57 - 50  # Times past the year 6000, on both sides of a power of two.
@@ -35,15 +35,18 @@ def records(seed, count):
     return pa.table(columns, schema=SCHEMA)
 
 
-def walk(events, rows, table, chunk_records, batch_records=5, drops_repeats=False, passed=("number",)):
-    """With `table` None, the rows are the events too."""
+def walk(events, rows, table, chunk_records, batch_records=5, drops_repeats=False, passed=("number",), hashes=None):
+    """With `table` None, the rows are the events too. With `hashes`, the stream is sorted by that of each key."""
     types = {field.name: type_name(field.type) for field in SCHEMA}
     [step] = events._plan.passes(types, {TABLE: types})
     sides = [rows] if table is None else [rows, table]
     sides = [side.append_column("source", [[ROW + number] * len(side)]) for number, side in enumerate(sides)]
-    ordered = pa.concat_tables(sides).sort_by([(name, "ascending") for name in ("key", "at", "source")])
+    both, prefix = pa.concat_tables(sides), "prefix" if hashes else None
+    if hashes:
+        both = both.append_column(prefix, [[hashes[key] << TIME_BITS for key in both["key"].to_pylist()]])
+    ordered = both.sort_by([(name, "ascending") for name in (prefix or "key", "at", "source")])
     source = None if table is None else "source"
-    stream = Stream(["key"], "at", source, passed, {"value": "value"}, [{"value": "value"}], drops_repeats)
+    stream = Stream(["key"], "at", source, passed, {"value": "value"}, [{"value": "value"}], drops_repeats, prefix)
     with patch.multiple("sparkfeat.events.stream", _CHUNK_RECORDS=chunk_records, _BATCH_VALUES=700):
         parts = list(annotate(ordered.to_batches(batch_records), stream, [Lookup(step.feeds[0])]))
     batches = [pa.record_batch(columns, names=[*passed, *events.columns]) for columns in parts]
@@ -58,6 +61,16 @@ def test_the_chunks_change_no_bit(seed, rows_are_events):
     table = None if rows_are_events else records(seed + 100, 200)
     whole = events.join(rows, {"events": table or rows})
     found = walk(events, rows, table, chunk_records=[1, 7, 30][seed % 3])
+    assert found.select(events.columns).to_pydict() == whole.select(events.columns).to_pydict()
+
+
+@pytest.mark.parametrize("hashes", [(7, 7, 7, 7), (-1, 5, -1, 5), (4, 3, 3, 0)])
+@pytest.mark.parametrize("batch_records", [1, 50])
+def test_keys_that_share_a_hash_stay_apart(hashes, batch_records):
+    events, table = declaration(functions=["sum", "last"]), records(1, 90)
+    rows = records(0, 60).set_column(1, "key", [[1, 2, 3, None] * 15])
+    found = walk(events, rows, table, 7, batch_records, hashes=dict(zip([1, 2, 3, None], hashes, strict=True)))
+    whole = events.join(rows, {"events": table})
     assert found.select(events.columns).to_pydict() == whole.select(events.columns).to_pydict()
 
 
