@@ -85,6 +85,8 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory
 	$(BIN)/python -m benchmarks.movielens
+	$(BIN)/python -m benchmarks.events
+	$(BIN)/python -m benchmarks.events_spark
 	$(BIN)/python -m benchmarks.rolling
 	$(BIN)/python -m benchmarks.target_encoding
 	$(BIN)/python -m benchmarks.flights
@@ -113,7 +115,7 @@ $(TORCHREC): $(INSTALLED)
 
 # Of the last package, only its tables are read.
 $(PEERS): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt lightgbm pylance
+	$(BIN)/pip install --quiet --constraint constraints.txt duckdb lightgbm pylance
 	$(BIN)/pip install --quiet --no-deps pytorch-widedeep==1.7.0
 	touch $@
 

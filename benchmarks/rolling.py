@@ -1,4 +1,4 @@
-"""`RollingAggregator` beside Spark's own `rangeBetween` window, and both stages on a table with one huge key."""
+"""`RollingAggregator` beside Spark's own `rangeBetween` window, and every function on a table with one huge key."""
 
 import argparse
 import tempfile
@@ -9,10 +9,12 @@ import numpy as np
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
+import sparkfeat as sf
 from benchmarks.memory import Workers
 from benchmarks.prepared import SPARK
 from benchmarks.timing import median_seconds
-from sparkfeat.spark import History, RollingAggregator
+from sparkfeat.events.entries import FUNCTIONS as ALL_FUNCTIONS
+from sparkfeat.spark import EventJoiner, RollingAggregator
 from sparkfeat.workflow.jobs.session import spark_session
 
 KEYS = 20
@@ -20,7 +22,6 @@ FUNCTIONS = ["count", "sum", "mean", "min", "max"]
 LENGTHS = [3, 10, 100, 10_000]  # In seconds. Each key has an event a second.
 CHECKED_EVENTS = 40_000
 SEGMENT_TREE = "spark.sql.window.segmentTree.enabled"  # Off by default, and only in the newest Spark.
-KEYS_FOR_LONG_WINDOWS = 2  # On all the keys, the default window would take half an hour.
 SKEWED_EVENTS = 10_000_000
 
 
@@ -75,20 +76,24 @@ def beside_the_peer(spark: SparkSession, scratch: Path, count: int, repeats: int
     *short_lengths, long_length = LENGTHS
     for length in short_lengths:
         time_sides(events, length, [False, True], repeats)
-    time_sides(events, long_length, [True], repeats)
-    time_sides(events.where(f"key < {KEYS_FOR_LONG_WINDOWS}"), long_length, [False, True], repeats=1)
+    time_sides(events, long_length, [True], repeats)  # Without the tree, it would take half an hour.
 
 
 def with_one_huge_key(spark: SparkSession, scratch: Path) -> None:
+    """All the prices differ, which is the worst case for `distinct`. A worker's peak includes the earlier cases."""
     events = stored_events(spark, scratch / "skewed", SKEWED_EVENTS, "if(id % 2 = 0, 0, id % 100000)", "id")
-    results = {
-        "windows of an hour": ours(events, 3600),
-        "histories of 20": History(["key"], "at", "price", "prices", maxLength=20).transform(events),
-        "windows that hold all earlier events": ours(events, SKEWED_EVENTS),
+    table = sf.EventTable("events", time="at")
+    every_function = partial(sf.Window, table, "key", column="price", functions=ALL_FUNCTIONS, half_life="1d")
+    entries = {
+        "histories of 20": sf.Recent(table, "key", columns=["price"], max_length=20),
+        "windows of an hour": every_function(windows=["1h"]),
+        "the window 'all'": every_function(windows=["all"]),
+        "a duration that holds every event": every_function(windows=[f"{SKEWED_EVENTS}s"]),
     }
     workers = Workers(daemon=True)
     workers.start()
-    for name, result in results.items():
+    for name, entry in entries.items():
+        result = EventJoiner(sf.EventFeatures([entry], time="at"), {table: events}).transform(events)
         seconds = median_seconds({name: partial(drain, result)}, 1)[name]
         print(f"One huge key, {name}: {seconds:.0f} s, largest Python worker {workers.peak:,} MiB", flush=True)
 
