@@ -73,6 +73,7 @@ lint: $(MLFLOW)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# With PAYMENTS=FOLDER, it also runs the benchmark whose data must be downloaded.
 bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.local_fit
@@ -91,6 +92,7 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.target_encoding
 	$(BIN)/python -m benchmarks.flights
 	$(BIN)/python -m benchmarks.accuracy
+	$(if $(PAYMENTS),$(BIN)/python -m benchmarks.payments $(PAYMENTS))
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
 $(INSTALLED): setup.cfg constraints.txt
