@@ -1,22 +1,20 @@
 """Loads a job's configuration. Every error gives the file, the line and the key.
 
 `config_schema.py` checks each value on its own. Here the tables and the features are built, and the keys are checked
-against each other.
+against each other. `config_time.py` does that for the keys about time.
 """
 
-import datetime
 import itertools
 import re
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from sparkfeat.columns.arrays import holds, name_list
-from sparkfeat.errors import SparkfeatError, listed
-from sparkfeat.events.durations import microseconds
+from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.features import Cross, TargetEncoded
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import check_features, from_spec
@@ -25,19 +23,15 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitted.storage import chosen_names
 from sparkfeat.loader.dataset import MANIFEST
+from sparkfeat.sources.open import READING_OPTIONS
 from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.storage.delta_versions import Snapshot
 from sparkfeat.storage.listing import would_read
 from sparkfeat.storage.paths import Location, PathLike, local_path, locate
 from sparkfeat.workflow.config_schema import (
-    STAGES,
     ConfigFile,
-    HistoryStage,
     Place,
-    RollingStage,
-    Stage,
     Text,
-    TimeSplit,
     Tracking,
     Training,
     Vectors,
@@ -45,7 +39,8 @@ from sparkfeat.workflow.config_schema import (
     given_options,
     read_yaml,
 )
-from sparkfeat.workflow.tables import Period, Table, comparable
+from sparkfeat.workflow.config_time import EVENT_TABLE_KEYS, derived_tables
+from sparkfeat.workflow.tables import Table, comparable
 
 _SPLITS = ("train", "validation", "test")
 _MAX_TABLE_BYTES = 128 << 30
@@ -76,6 +71,11 @@ class Config:
     def train(self) -> Training:
         """Every training option. Those whose default depends on the data have a fixed one here."""
         return Training(**self.train_options)
+
+    @property
+    def events(self) -> EventFeatures | None:
+        join = self.data["train"].join
+        return join.events if join else None
 
     @property
     def features_folder(self) -> Location:
@@ -126,8 +126,9 @@ class Config:
                 f"Run `sparkfeat fit {self.path}` again."
             )
         if comparable(fitted._lineage.derivation) != comparable(self.data["train"].derivation):
+            others = "events" if self.events or "events" in (fitted._lineage.derivation or {}) else "stages"
             raise SparkfeatError(
-                f"{self.features_folder} was fitted with other stages or another split than the configuration now "
+                f"{self.features_folder} was fitted with other {others} or another split than the configuration now "
                 f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.path}` again."
             )
         return fitted
@@ -143,11 +144,16 @@ def load_config(path: PathLike) -> Config:
         for name, source in msgspec.structs.asdict(written.data).items()
         if source is not None
     }
-    tables = _with_time(sources, written, top)
+    event_tables = {
+        name: _event_table(source, top / "events" / "tables" / name)
+        for name, source in (written.events.tables if written.events else {}).items()
+    }
+    features = _features(written.features, top / "features")
+    tables = derived_tables(sources, event_tables, written, features, top)
     config = Config(
         path=file,
         data={split: tables[split] for split in _SPLITS if split in tables},
-        features=_features(written.features, top / "features"),
+        features=features,
         output=_locate(written.output, top / "output"),
         train_options=given_options(document.get("train") or {}, top / "train"),
         spark=_spark_settings(written.spark, top / "spark"),
@@ -174,7 +180,8 @@ def load_config(path: PathLike) -> Config:
                 raise SparkfeatError("It chooses what a warm start updates, but there is no warm_start. Add one.")
             chosen_names(config.update_only, [feature.name for feature in config.features])
     with (top / "output").blamed():
-        _require_output_apart(config.output, sources)
+        _require_output_apart(config.output, sources, "data")
+        _require_output_apart(config.output, event_tables, "events.tables")
     for index, feature in enumerate(config.features):
         with (top / "features" / index).blamed():
             _require_room_for_hashing(feature, config.train.dim)
@@ -200,6 +207,22 @@ def _table(source: str | dict[str, Any], shared: dict[str, Any], place: Place) -
         if table.is_path:
             locate(name)  # Refuses a bad path now, and not in the middle of a job.
     return table
+
+
+def _event_table(source: str | dict[str, Any], place: Place) -> Table:
+    """It shares no options, since those under `input` are the rows'."""
+    if isinstance(source, dict):
+        source = {key: value for key, value in source.items() if key not in EVENT_TABLE_KEYS}
+        if not source.keys() & {"path", "table"}:
+            raise place.error(f"{place} does not say where its data is. Give it a path, or on Spark a table.")
+        for key in source:  # Spark's readers ignore an option that they lack, and the events would be seen too early.
+            if (
+                isinstance(key, str)
+                and key not in READING_OPTIONS
+                and get_close_matches(key.lower(), EVENT_TABLE_KEYS, cutoff=0.75)
+            ):
+                raise (place / key).error(f"There is no key {place / key}. {suggest(key, EVENT_TABLE_KEYS)}")
+    return _table(source, {}, place)
 
 
 def _without_source(options: dict[str, Any]) -> dict[str, Any]:
@@ -230,92 +253,12 @@ def _spark_settings(settings: dict[Any, Any], place: Place) -> dict[str, str]:
     return texts
 
 
-def _with_time(tables: dict[str, Table], written: ConfigFile, top: Place) -> dict[str, Table]:
-    """The tables of rows by their keys under `data`, cut by `split` and with the stages that add their columns."""
-    rows = {name: table for name, table in tables.items() if name != "events"}
-    stages = tuple(_stage(entry, top / "stages" / index) for index, entry in enumerate(written.stages))
-    for index, stage in enumerate(stages):
-        _require_known_labels(stage, written.features, top / "stages" / index)
-    if "events" in tables and not stages:
-        raise (top / "data" / "events").error("data.events is what stages look up, but there are no stages. Add some.")
-    if stages and "events" not in tables and rows.keys() & {"validation", "test"}:
-        raise (top / "stages").error(
-            "The stages need all the events in one table, but the splits are separate tables. "
-            "Give data.events, or give only data.train and cut it with split."
-        )
-    if stages:
-        events = tables.get("events", tables["train"])
-        rows = {name: replace(table, stages=stages, events=events) for name, table in rows.items()}
-    if written.split is None:
-        return rows
-    if rows.keys() & {"validation", "test"}:
-        raise (top / "split").error(
-            "split cuts data.train into all the splits. Take data.validation and data.test out."
-        )
-    periods = _periods(written.split, top / "split")
-    return rows | {name: replace(rows["train"], period=period) for name, period in periods.items()}
-
-
-def _stage(entry: Any, place: Place) -> Stage:
-    kind = entry.get("kind") if isinstance(entry, dict) else None
-    if not isinstance(kind, str) or kind not in STAGES:
-        raise place.error(f"{place} must be a mapping whose kind is one of {listed(STAGES)}, but is {entry!r:.200}.")
-    stage: Stage = convert(entry, STAGES[kind], place)
-    with place.blamed():
-        microseconds(str(place / "delay"), stage.delay or "0s")
-        for window in name_list(stage.windows) if isinstance(stage, RollingStage) else ():
-            microseconds(f"Each of {place / 'windows'}", window, least=1)
-    return stage
-
-
-def _require_known_labels(stage: Stage, features: list[Any], place: Place) -> None:
-    """A label is seldom known at its row's own time, so a stage that reads one must say when it is."""
-    if stage.knownAtCol is not None or stage.delay is not None:
-        return
-    assert isinstance(stage, HistoryStage | RollingStage)
-    inputs = [stage.inputCol] if isinstance(stage, HistoryStage) else name_list(stage.inputCols)
-    specs = [spec for spec in features if isinstance(spec, dict)]  # Any other entry is refused later.
-    labels = [spec.get("column") if spec.get("kind") == "label" else spec.get("target") for spec in specs]
-    for label in labels:
-        if isinstance(label, str) and any(name == label or holds(name, label) for name in inputs):
-            raise place.error(
-                f"{place} reads the label {label!r} of earlier rows, but does not say when a label becomes known. "
-                "Give knownAtCol, or a delay such as 30d. If it is known at once, give delay: 0s."
-            )
-
-
-def _periods(split: TimeSplit, place: Place) -> dict[str, Period]:
-    bounds = {"validation": split.validation_from, "test": split.test_from}
-    starts = {name: start for name, start in bounds.items() if start is not None}
-    if not starts:
-        raise place.error("split needs validation_from, test_from or both. Add one.")
-    ordered: list[Any] = []
-    for name, start in starts.items():
-        try:
-            ordered.append(as_moment(start) if isinstance(start, str) else start)
-        except ValueError:
-            raise (place / f"{name}_from").error(
-                f"split.{name}_from must be a number or a time such as 2024-07-01T16:00Z, but is {start!r}."
-            ) from None
-    for earlier, later in pairwise(ordered):
-        if isinstance(earlier, datetime.datetime) != isinstance(later, datetime.datetime) or earlier >= later:
-            raise place.error("split.validation_from must be before split.test_from, and both times or both numbers.")
-    spans = pairwise([None, *starts.values(), None])
-    return {name: Period(split.column, *span) for name, span in zip(["train", *starts], spans, strict=True)}
-
-
-def as_moment(text: str) -> datetime.datetime:
-    """A time with no zone is taken as it stands, which for a column with a zone is UTC."""
-    moment = datetime.datetime.fromisoformat(text)
-    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
-
-
-def _require_output_apart(output: Location, tables: dict[str, Table]) -> None:
+def _require_output_apart(output: Location, tables: dict[str, Table], key: str) -> None:
     results = [output / "metrics.json", output / "predictions" / "part-0.snappy.parquet"]
     for name, table in tables.items():
         if table.is_path and any(would_read(table.path, file) for file in results):
             raise SparkfeatError(
-                f"output ({output}) is inside data.{name} ({table}), so what the jobs write would be read as data. "
+                f"output ({output}) is inside {key}.{name} ({table}), so what the jobs write would be read as data. "
                 "Choose an output elsewhere."
             )
 

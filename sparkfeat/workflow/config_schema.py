@@ -116,6 +116,18 @@ class TimeSplit(Struct, frozen=True):
     column: Text
     validation_from: Text | _Number | None = None
     test_from: Text | _Number | None = None
+    known_at: Text | None = None
+    label_delay: Text | Annotated[int, Meta(ge=0, description="a whole number of at least 0")] | None = None
+
+
+class Events(Struct, frozen=True):
+    """The options under `events`: those of `EventFeatures.to_dict`, where each table also says where its data is."""
+
+    tables: Annotated[dict[Any, Text | _TableOptions], Meta(description="a mapping of names to tables")]
+    entries: Annotated[list[Any], Meta(min_length=1, description="a list that is not empty")]
+    time: Text | None = None
+    delay: Text | None = None
+    time_unit: Annotated[str, _one_of(*PER_SECOND)] | None = None
 
 
 class Stage(Struct, frozen=True, kw_only=True):
@@ -178,6 +190,7 @@ class ConfigFile(Struct, frozen=True):
     engine: Annotated[str, _one_of(*ENGINES)] = "spark"
     update_only: _Names | None = None
     stages: _List = field(default_factory=list)  # Each entry's `kind` chooses among `STAGES`.
+    events: Events | None = None
     split: TimeSplit | None = None
     vectors: Annotated[list[Vectors], Meta(description="a list")] = field(default_factory=list)
     shuffle: _Flag = False

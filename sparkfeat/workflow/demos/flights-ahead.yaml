@@ -4,32 +4,38 @@ data:
   train: runs/flights-ahead/data/train
   validation: runs/flights-ahead/data/validation
   test: runs/flights-ahead/data/test
-  events: runs/flights-ahead/data/events
 
 output: runs/flights-ahead
+engine: local
 
-stages:
-  - &known
-    kind: rolling_aggregator
-    timeCol: scheduled
-    knownAtCol: departed
-    delay: 2h
-    inputCols: [delay, late]
-    keyCols: [origin]
-    functions: [mean, count]
-    windows: [30m, 1h, 3h, 1d]
-  - {<<: *known, keyCols: [carrier], functions: [mean], windows: [1h, 3h, 1d]}
-  - {<<: *known, keyCols: [carrier, origin], functions: [mean], windows: [3h, 1d, 7d, 30d]}
-  - {<<: *known, keyCols: [carrier, flight], functions: [mean], windows: [7d, 30d, 90d]}
-  - {<<: *known, keyCols: [dest], functions: [mean], windows: [3h]}
-  # An aircraft that left late, or lately, or for far away, is not back in time.
-  - <<: *known
-    keyCols: [tailnum]
-    inputCols: [delay, distance]
-    functions: [mean, count, time_since_last]
-    windows: [6h, 10h, 1d]
+events:
+  time: scheduled
+  delay: 2h
+  tables:
+    departures: {path: runs/flights-ahead/data/departures, time: scheduled, known_at: departed}
+    weather: {path: runs/flights-ahead/data/weather, time: time_hour, known_at: ended}
+    planes: {path: runs/flights-ahead/data/planes}
+  entries:
+    - kind: as_of
+      table: weather
+      by: origin
+      columns: [temp, dewp, humid, wind_dir, wind_speed, wind_gust, precip, pressure, visib]
+    - {kind: as_of, table: planes, by: tailnum, columns: [model, seats, year], name: plane}
+    - &delay {kind: window, table: departures, by: origin, column: delay, functions: [mean], windows: [30m, 1h, 3h, 1d]}
+    - {<<: *delay, by: carrier, windows: [1h, 3h]}
+    - {<<: *delay, by: [carrier, origin], windows: [3h, 7d, 30d]}
+    - {<<: *delay, by: [carrier, flight], windows: [7d, 30d, 90d]}
+    - {<<: *delay, by: dest, windows: [3h]}
+    - &late {<<: *delay, column: late, functions: [mean, count], windows: [30m, 1h, 3h, 1d]}
+    - {<<: *late, by: carrier, functions: [mean], windows: [1h, 3h, 1d]}
+    - {<<: *late, by: [carrier, origin], functions: [mean], windows: [3h, 1d, 7d, 30d]}
+    - {<<: *late, by: [carrier, flight], functions: [mean], windows: [7d, 30d, 90d]}
+    - {<<: *late, by: dest, functions: [mean], windows: [3h]}
+    # An aircraft that left late, or lately, or for far away, is not back in time.
+    - {<<: *delay, by: tailnum, functions: [mean, last, count, time_since_last], windows: [6h, 10h, 1d]}
+    - {<<: *delay, by: tailnum, column: distance, functions: [last], windows: [6h, 10h]}
 
-# Aircraft and flight numbers have no tables: their rolling delays say more, and cannot be learnt by heart.
+# Aircraft and flight numbers have no embedding tables: their rolling delays say more, and cannot be learnt by heart.
 features:
   - {kind: categorical, column: carrier}
   - {kind: categorical, column: origin, vocabulary: airport}
@@ -40,55 +46,58 @@ features:
   - {kind: numeric, column: departure_minute}
   - {kind: numeric, column: arrival_minute}
   - {kind: numeric, column: distance, log: true}
-  - {kind: numeric, column: temp}
-  - {kind: numeric, column: dewp}
-  - {kind: numeric, column: humid}
-  - {kind: bucketized, column: wind_dir, bins: 12}
-  - {kind: numeric, column: wind_speed, clip: [0, 45]}
-  - {kind: numeric, column: wind_gust, fill: 0, scale: minmax}
-  - {kind: numeric, column: precip, clip: [0, 0.1]}
-  - {kind: numeric, column: pressure, missing_flag: true}
-  - {kind: numeric, column: visib}
-  - {kind: numeric, column: delay_mean_30m_by_origin, log: true}
-  - {kind: numeric, column: delay_mean_1h_by_origin, log: true}
-  - {kind: numeric, column: delay_mean_3h_by_origin, log: true}
-  - {kind: numeric, column: delay_mean_1d_by_origin, log: true}
-  - {kind: numeric, column: late_mean_30m_by_origin}
-  - {kind: numeric, column: late_mean_1h_by_origin}
-  - {kind: numeric, column: late_mean_3h_by_origin}
-  - {kind: numeric, column: late_count_1h_by_origin}
-  - {kind: numeric, column: late_count_3h_by_origin}
-  - {kind: numeric, column: late_count_1d_by_origin}
-  - {kind: numeric, column: delay_mean_1h_by_carrier, log: true}
-  - {kind: numeric, column: delay_mean_3h_by_carrier, log: true}
-  - {kind: numeric, column: late_mean_1h_by_carrier}
-  - {kind: numeric, column: late_mean_3h_by_carrier}
-  - {kind: numeric, column: late_mean_1d_by_carrier}
-  - {kind: numeric, column: delay_mean_3h_by_carrier_origin, log: true}
-  - {kind: numeric, column: delay_mean_7d_by_carrier_origin, log: true}
-  - {kind: numeric, column: delay_mean_30d_by_carrier_origin, log: true}
-  - {kind: numeric, column: late_mean_3h_by_carrier_origin}
-  - {kind: numeric, column: late_mean_1d_by_carrier_origin}
-  - {kind: numeric, column: late_mean_7d_by_carrier_origin}
-  - {kind: numeric, column: late_mean_30d_by_carrier_origin}
-  - {kind: numeric, column: delay_mean_7d_by_carrier_flight, log: true}
-  - {kind: numeric, column: delay_mean_30d_by_carrier_flight, log: true}
-  - {kind: numeric, column: delay_mean_90d_by_carrier_flight, log: true}
-  - {kind: numeric, column: late_mean_7d_by_carrier_flight}
-  - {kind: numeric, column: late_mean_30d_by_carrier_flight}
-  - {kind: numeric, column: late_mean_90d_by_carrier_flight}
-  - {kind: numeric, column: delay_mean_3h_by_dest, log: true}
-  - {kind: numeric, column: late_mean_3h_by_dest}
-  - {kind: numeric, column: delay_mean_6h_by_tailnum, log: true, missing_flag: true}
-  - {kind: numeric, column: delay_mean_6h_by_tailnum, clip: [-15, 180], name: aircraft_delay}
-  - {kind: numeric, column: delay_mean_10h_by_tailnum, log: true, missing_flag: true}
-  - {kind: numeric, column: delay_mean_1d_by_tailnum, log: true, missing_flag: true}
-  - {kind: numeric, column: distance_mean_6h_by_tailnum, log: true}
-  - {kind: numeric, column: distance_mean_10h_by_tailnum, log: true}
-  - {kind: numeric, column: delay_count_10h_by_tailnum}
-  - {kind: numeric, column: delay_time_since_last_6h_by_tailnum, log: true}
-  - {kind: numeric, column: delay_time_since_last_1d_by_tailnum, log: true, name: aircraft_away}
-  - {kind: bucketized, column: delay_time_since_last_1d_by_tailnum, bins: 32}
+  - {kind: categorical, column: plane_model, min_count: 200}
+  - {kind: numeric, column: plane_seats, missing_flag: true}
+  - {kind: numeric, column: plane_year}
+  - {kind: numeric, column: weather_temp}
+  - {kind: numeric, column: weather_dewp}
+  - {kind: numeric, column: weather_humid}
+  - {kind: bucketized, column: weather_wind_dir, bins: 12}
+  - {kind: numeric, column: weather_wind_speed, clip: [0, 45]}
+  - {kind: numeric, column: weather_wind_gust, fill: 0, scale: minmax}
+  - {kind: numeric, column: weather_precip, clip: [0, 0.1]}
+  - {kind: numeric, column: weather_pressure, missing_flag: true}
+  - {kind: numeric, column: weather_visib}
+  - {kind: numeric, column: delay_by_origin_mean_30m, log: true}
+  - {kind: numeric, column: delay_by_origin_mean_1h, log: true}
+  - {kind: numeric, column: delay_by_origin_mean_3h, log: true}
+  - {kind: numeric, column: delay_by_origin_mean_1d, log: true}
+  - {kind: numeric, column: late_by_origin_mean_30m}
+  - {kind: numeric, column: late_by_origin_mean_1h}
+  - {kind: numeric, column: late_by_origin_mean_3h}
+  - {kind: numeric, column: late_by_origin_count_1h}
+  - {kind: numeric, column: late_by_origin_count_3h}
+  - {kind: numeric, column: late_by_origin_count_1d}
+  - {kind: numeric, column: delay_by_carrier_mean_1h, log: true}
+  - {kind: numeric, column: delay_by_carrier_mean_3h, log: true}
+  - {kind: numeric, column: late_by_carrier_mean_1h}
+  - {kind: numeric, column: late_by_carrier_mean_3h}
+  - {kind: numeric, column: late_by_carrier_mean_1d}
+  - {kind: numeric, column: delay_by_carrier_origin_mean_3h, log: true}
+  - {kind: numeric, column: delay_by_carrier_origin_mean_7d, log: true}
+  - {kind: numeric, column: delay_by_carrier_origin_mean_30d, log: true}
+  - {kind: numeric, column: late_by_carrier_origin_mean_3h}
+  - {kind: numeric, column: late_by_carrier_origin_mean_1d}
+  - {kind: numeric, column: late_by_carrier_origin_mean_7d}
+  - {kind: numeric, column: late_by_carrier_origin_mean_30d}
+  - {kind: numeric, column: delay_by_carrier_flight_mean_7d, log: true}
+  - {kind: numeric, column: delay_by_carrier_flight_mean_30d, log: true}
+  - {kind: numeric, column: delay_by_carrier_flight_mean_90d, log: true}
+  - {kind: numeric, column: late_by_carrier_flight_mean_7d}
+  - {kind: numeric, column: late_by_carrier_flight_mean_30d}
+  - {kind: numeric, column: late_by_carrier_flight_mean_90d}
+  - {kind: numeric, column: delay_by_dest_mean_3h, log: true}
+  - {kind: numeric, column: late_by_dest_mean_3h}
+  - {kind: numeric, column: delay_by_tailnum_last_6h, log: true, missing_flag: true}
+  - {kind: numeric, column: delay_by_tailnum_last_6h, clip: [-15, 180], name: aircraft_delay}
+  - {kind: numeric, column: delay_by_tailnum_last_10h, log: true, missing_flag: true}
+  - {kind: numeric, column: delay_by_tailnum_mean_1d, log: true, missing_flag: true}
+  - {kind: numeric, column: distance_by_tailnum_last_6h, log: true}
+  - {kind: numeric, column: distance_by_tailnum_last_10h, log: true}
+  - {kind: numeric, column: delay_by_tailnum_count_10h}
+  - {kind: numeric, column: delay_by_tailnum_time_since_last_6h, log: true}
+  - {kind: numeric, column: delay_by_tailnum_time_since_last_1d, log: true, name: aircraft_away}
+  - {kind: bucketized, column: delay_by_tailnum_time_since_last_1d, bins: 32}
   - {kind: label, column: delayed, task: binary}
 
 train:

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,11 +18,12 @@ from sparkfeat.local import LocalEngine, on_threads
 from sparkfeat.sources.base import Batches, Source
 from sparkfeat.sources.delta import open_parquet_or_delta
 from sparkfeat.sources.files import Features, text_partitions, thread_count
-from sparkfeat.sources.open import local_format, open_source
+from sparkfeat.sources.open import local_format
 from sparkfeat.sources.parquet import UniformTable
 from sparkfeat.storage.digests import file_digests
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
+from sparkfeat.workflow.jobs.local_rows import DerivedSource, TableOpener
 from sparkfeat.workflow.tables import Table
 
 _PART_BYTES = 64 << 20
@@ -51,7 +52,7 @@ class Backend(ABC):
 
     @abstractmethod
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
-        """Of the rows of a table whose files Python cannot see, in any order, without its stages and its period."""
+        """Of the rows of a table whose files Python cannot see, in any order, before it is joined or cut."""
 
     @abstractmethod
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
@@ -69,15 +70,18 @@ class Backend(ABC):
 class LocalBackend(Backend):
     """It works in this process, and needs neither Spark nor Java."""
 
+    def __init__(self) -> None:
+        self._open = TableOpener().open
+
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
-        return LocalEngine(_open(table, features, columns))
+        return LocalEngine(self._open(table, features, columns))
 
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
-        _open(table, fitted, None)  # It says what is wrong with the path.
+        self._open(table, fitted, None)  # It says what is wrong with the path.
         raise SparkfeatError(f"There are no files at {table}. Check the path, or use `engine: spark`.")
 
     def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
-        encode_table(_open(table, fitted, fitted._input_columns), fitted, target, shuffle, origin)
+        encode_table(self._open(table, fitted, fitted._input_columns), fitted, target, shuffle, origin)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
@@ -86,7 +90,8 @@ class LocalBackend(Backend):
         predictor, fitted = Predictor.load(model.run, model.network), model.fitted
         added = list(filter(None, ["prediction", probability_column(fitted)]))
         rows = 0
-        for number, part in enumerate(rechunk(_every_column(table, fitted), _PART_BYTES)):
+        batches = _every_column(table, self._open(table, fitted, None), fitted)
+        for number, part in enumerate(rechunk(batches, _PART_BYTES)):
             taken = [name for name in part.column_names if name.lower() in added]
             if taken:
                 raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
@@ -122,19 +127,13 @@ def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuff
         commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
 
 
-def _open(table: Table, features: Features, columns: Sequence[str] | None) -> Source:
-    if not table.is_path:
-        raise SparkfeatError(f"The table {table} is in a catalog or a database, which needs `engine: spark`.")
-    return open_source(table.path, features, columns, table.options)
-
-
-def _every_column(table: Table, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
-    """As `read_input` gives them."""
-    format_ = local_format(table.path, table.options) if table.is_path else None
-    if format_ == "parquet" or table.plain_format == "delta":
-        stored = open_parquet_or_delta(table.path, None, fitted._input_columns)
-        texts = text_partitions(table.path, stored.partitioned_files, fitted)
-        uniform = UniformTable(stored, texts, fitted._input_columns)
-        return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))
-    source = _open(table, fitted, None)
-    return source.batches(source.columns)
+def _every_column(table: Table, source: Source, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:
+    """As `read_input` gives them, and then the added ones."""
+    if isinstance(source, DerivedSource):
+        return source.derive(_every_column(replace(table.uncut, join=None, pin=table.pin), source.stored, fitted))
+    if local_format(table.path, table.options) != "parquet" and table.plain_format != "delta":
+        return source.batches(source.columns)
+    stored = open_parquet_or_delta(table.path, None, fitted._input_columns)
+    texts = text_partitions(table.path, stored.partitioned_files, fitted)
+    uniform = UniformTable(stored, texts, fitted._input_columns)
+    return itertools.chain.from_iterable(map(uniform.read, range(len(stored.groups))))

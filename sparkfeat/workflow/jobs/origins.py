@@ -21,7 +21,7 @@ from sparkfeat.storage.files import changed_at, size_of
 from sparkfeat.storage.listing import TableFormatError, folders_between, log_files, match_files
 from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.jobs.backend import Backend
-from sparkfeat.workflow.tables import Pin, Table
+from sparkfeat.workflow.tables import Pin, Table, comparable
 
 
 def origin_of(table: Table, fitted: FittedFeatures, backend: Backend) -> str:
@@ -38,6 +38,8 @@ def origin_of(table: Table, fitted: FittedFeatures, backend: Backend) -> str:
         origin["rows"] = backend.rows_digest(table, fitted)
     if table.events:
         origin["events"] = origin_of(table.events, fitted, backend)
+    if table.join:
+        origin["tables"] = {name: origin_of(one, fitted, backend) for name, one in table.join.tables.items()}
     return json.dumps(origin)
 
 
@@ -54,7 +56,7 @@ def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest
     stored = json.loads(origin or "")
     if stored["reading"] != _reading(table, fitted):
         return False
-    if pinned.events and not is_origin(pinned.events, stored["events"], fitted, manifest):
+    if not all(is_origin(one, its_origin, fitted, manifest) for one, its_origin in _looked_up(pinned, stored)):
         return False
     if "snapshot" in stored and table.has_files and can_read_logs():
         return pinned.pin is not None and _is_same_table(pinned.pin, stored)
@@ -75,11 +77,17 @@ def has_moved_on(table: Table, origin: str | None, rows_digest: Callable[[Table]
     """
     stored = json.loads(origin) if origin and origin.startswith("{") else {}
     answers = [_own_rows_differ(table, stored, rows_digest)]
-    if table.events:
-        answers.append(has_moved_on(table.events, stored.get("events"), rows_digest))
+    answers += [has_moved_on(one, its_origin, rows_digest) for one, its_origin in _looked_up(table, stored)]
     if any(answers):
         return True
     return None if None in answers else False
+
+
+def _looked_up(table: Table, stored: dict[str, Any]) -> list[tuple[Table, str | None]]:
+    """Each table of events, with its stored origin."""
+    if table.join:
+        return [(one, stored.get("tables", {}).get(name)) for name, one in table.join.tables.items()]
+    return [(table.events, stored.get("events"))] if table.events else []
 
 
 def _own_rows_differ(table: Table, stored: dict[str, Any], rows_digest: Callable[[Table], str | None]) -> bool | None:
@@ -129,7 +137,9 @@ def _files(table: Table) -> list[Location]:
 
 
 def _reading(table: Table, fitted: FittedFeatures) -> str:
-    derivation = msgspec.to_builtins([step for step in [*table.stages, table.period] if step])
+    derivation = msgspec.to_builtins([step for step in [*table.stages, table.period, *table.limits] if step])
+    if table.join:
+        derivation.append(comparable(table.derivation))
     return json_digest([table.options, fitted.reading, *derivation])
 
 

@@ -15,10 +15,11 @@ from typing import Any
 
 from sparkfeat.drift.measure import compare_features
 from sparkfeat.errors import SparkfeatError, listed, require_extra, warn
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.features.base import fit_columns
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.runs import model_features
+from sparkfeat.fitted.runs import model_events, model_features
 from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.storage.commit import FolderWrite
@@ -28,7 +29,7 @@ from sparkfeat.storage.paths import Location, overlap
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.backend import Backend, LocalBackend, Model
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin, origin_of
-from sparkfeat.workflow.tables import Table, comparable
+from sparkfeat.workflow.tables import Table, comparable, without_outcomes
 
 logger = logging.getLogger("sparkfeat")
 
@@ -135,13 +136,14 @@ def predict(
     target = output or run / "predictions"
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
-    for other in filter(None, [table, table.events, *config.data.values()]):
+    for other in [table, *config.data.values(), *config.data["train"].looked_up]:
         if other.is_path and (overlap(other.path, target) or would_read(other.path, target / "part-0.snappy.parquet")):
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
     model = Model(run, model_features(run), network)
     _require_stages_of_training(model, table)
+    _require_events_of_training(model, table)
     table = table.pinned({})
     logger.info("Scoring %s", table)
     with _backend(config) as backend:
@@ -191,8 +193,8 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
 @contextlib.contextmanager
 def _backend(config: Config) -> Iterator[Backend]:
     if config.engine == "local":
-        if config.data["train"].is_derived:
-            raise SparkfeatError(f"{config.path} has stages or a split by time, which need `engine: spark`.")
+        if config.data["train"].stages:
+            raise SparkfeatError(f"{config.path} has stages, which need `engine: spark`. Or write them as `events`.")
         yield LocalBackend()
         return
     try:
@@ -202,23 +204,39 @@ def _backend(config: Config) -> Iterator[Backend]:
     from sparkfeat.workflow.jobs.session import spark_session
     from sparkfeat.workflow.jobs.spark import SparkBackend
 
-    with spark_session(config.spark) as spark:
-        yield SparkBackend(spark)
+    with spark_session(config.spark) as spark, contextlib.closing(SparkBackend(spark)) as backend:
+        yield backend
 
 
 def _newest(config: Config, data: str | None) -> Table:
-    """A split's own options, such as the filter that makes it, never apply to other data."""
+    """Rows that need no label. A split's own options, such as the filter that makes it, never apply to other data."""
     if data is not None:
-        return replace(config.data["train"], name=data, options=config.input, period=None)
-    return config.new_data or list(config.data.values())[-1]
+        table = replace(config.data["train"], name=data, options=config.input, period=None)
+    else:
+        table = config.new_data or list(config.data.values())[-1]
+    return replace(table, limits=(), join=table.join and table.join.without_outcomes())
 
 
 def _require_stages_of_training(model: Model, table: Table) -> None:
     """Another delay gives columns of the same names. With no stages, the rows bring the columns themselves."""
     derivations = [model.fitted._lineage.derivation, table.derivation]
     trained, now = ((comparable(derivation) or {}).get("stages") for derivation in derivations)
-    if trained and now and trained != now:
+    if trained and (now or table.join) and trained != now:
         raise SparkfeatError(
             f"The model in {model.run} was trained with other stages than the configuration now has: {trained}. "
+            "Restore those, or fit and train again."
+        )
+
+
+def _require_events_of_training(model: Model, table: Table) -> None:
+    """Likewise. The outcomes may differ, since none is computed."""
+    kept = model_events(model.run)
+    trained = kept and without_outcomes(EventFeatures.from_dict(kept))
+    if not trained or not (table.join or table.stages):
+        return
+    now = table.join.events if table.join else None
+    if now is None or now._plan != trained._plan:
+        raise SparkfeatError(
+            f"The model in {model.run} was trained with other events than the configuration now has:\n{trained}\n"
             "Restore those, or fit and train again."
         )

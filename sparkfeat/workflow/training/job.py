@@ -34,6 +34,7 @@ def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None
         is_job=True,
         restart=restart,
         reading={},  # A table that has some is read from its prepared rows.
+        events=config.events,
         warm_start=config.warm_start,
         vectors=config.vectors,
         tracker=tracker,
@@ -71,7 +72,7 @@ def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatur
     elif config.shuffles(split) and not dataset.is_shuffled:
         changed = "the key shuffle has"
     elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
-        changed = f"the name, the files or the options of {table}{' or its events' if table.events else ''} have"
+        changed = f"the name, the files or the options of {table}{' or its events' if table.looked_up else ''} have"
     else:
         return prepared
     raise SparkfeatError(f"{prepared} is out of date: {changed} changed. Run `sparkfeat prepare {config.path}` again.")

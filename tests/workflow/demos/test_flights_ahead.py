@@ -1,19 +1,17 @@
 """The real flights, predicted two hours before they are scheduled to leave."""
 
 import json
-from dataclasses import replace
 
 import pandas as pd
 import pytest
-from pyspark.sql import functions as F
 
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.spark import read_derived
 
 pytestmark = pytest.mark.slow
 
-CUT = "TIMESTAMP '2013-01-10 20:00:00Z'"
+CUT = pd.Timestamp("2013-01-10 20:00Z")
+HOURS_AHEAD = pd.Timedelta(hours=2)
 
 
 @pytest.fixture(scope="module")
@@ -29,28 +27,34 @@ def test_it_reaches_its_auc(demo):
     assert metrics["test_auc"] >= 0.775
 
 
-def test_altering_later_events_changes_no_earlier_row(spark, demo, tmp_path):
-    config = load_config(demo / "flights.yaml")
-    events, rows = (
-        spark.read.parquet(str(demo / "data" / name)).where("scheduled < TIMESTAMP '2013-01-12 00:00:00Z'")
-        for name in ("events", "test")
-    )
-    rows.write.parquet(str(tmp_path / "rows"))
-    later = events.where(f"departed >= {CUT}").where("flight % 3 > 0")
-    later = later.withColumns({"delay": F.col("delay") + 90, "late": F.lit(1), "distance": F.lit(1)})
-    later = later.withColumn("departed", F.expr("departed + INTERVAL 7 MINUTES"))
-    altered = events.where(f"departed < {CUT}").unionByName(later)
+def read(demo, name):
+    """With times in UTC, however the session wrote them."""
+    table = pd.read_parquet(demo / "data" / name)
+    times = table.columns.intersection(["scheduled", "departed", "time_hour", "ended"])
+    return table.assign(**{column: pd.to_datetime(table[column], utc=True) for column in times})
 
-    def features(name, df):
-        df.write.parquet(str(tmp_path / name))
-        table = config.data["test"]
-        table = replace(table, name=str(tmp_path / "rows"), events=replace(table.events, name=str(tmp_path / name)))
-        derived = read_derived(spark, table, config.features)
-        derived = derived.withColumn("is_earlier", F.expr(f"scheduled - INTERVAL 2 HOURS <= {CUT}"))
-        return derived.orderBy("scheduled", "carrier", "flight").drop("scheduled", "time_hour").toPandas()
 
-    before, after = features("real", events), features("altered", altered)
-    earlier = before["is_earlier"]
-    assert earlier.sum() > 1000
-    pd.testing.assert_frame_equal(before[earlier], after[earlier], check_exact=True)
-    assert (before["delay_mean_3h_by_origin"] != after["delay_mean_3h_by_origin"])[~earlier].mean() > 0.8
+def test_no_flight_has_left_by_the_time_of_its_prediction(demo):
+    departures = read(demo, "departures")
+    assert (departures["departed"] > departures["scheduled"] - HOURS_AHEAD).all()
+
+
+def test_altering_what_became_known_later_changes_no_earlier_row(demo):
+    events = load_config(demo / "flights.yaml").events
+    rows = read(demo, "test")
+    rows = rows[rows["scheduled"] < CUT + pd.Timedelta(days=1)]
+    tables = {name: read(demo, name) for name in ("departures", "weather", "planes")}
+    before = events.join(rows, tables)
+
+    departures, weather = tables["departures"], tables["weather"]
+    is_later = departures["departed"] >= CUT
+    departures.loc[is_later, ["delay", "late", "distance"]] = [500, 1, 1]
+    departures.loc[is_later, "departed"] += pd.Timedelta(minutes=7)
+    weather.loc[weather["time_hour"] + pd.Timedelta(hours=1) > CUT, "temp"] = 200
+    after = events.join(rows, tables | {"departures": departures[~is_later | (departures["flight"] % 3 > 0)]})
+
+    is_earlier = rows["scheduled"] - HOURS_AHEAD <= CUT
+    assert is_earlier.sum() > 1000
+    pd.testing.assert_frame_equal(before[is_earlier], after[is_earlier], check_exact=True)
+    for column in ("delay_by_origin_mean_3h", "weather_temp"):
+        assert (before[column] != after[column])[~is_earlier].mean() > 0.6

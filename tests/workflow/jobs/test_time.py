@@ -15,7 +15,7 @@ import sparkfeat as sf
 from sparkfeat.torch import Loader, Predictor
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
-from sparkfeat.workflow.jobs.spark import read_derived
+from sparkfeat.workflow.jobs.spark_rows import read_derived
 from tests.helpers import joined, write_parquet
 
 HOURS = np.arange(96)
@@ -145,20 +145,42 @@ def test_a_change_of_the_events_the_stages_or_the_split_is_noticed(spark, tmp_pa
     assert "out of date" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("engine", ["spark", "local"])
 @pytest.mark.parametrize(
-    ("at", "changes", "message"),
+    ("at", "message"),
     [
-        ([None, *EVENTS["at"][1:]], {}, "'at' has a null, so its row is in no split"),
-        (["soon"] * 96, {}, "'at' holds 'soon', which is no ISO 8601 time"),
-        (HOURS, {}, "split has times as its bounds, but column 'at' holds int64"),
-        (EVENTS["at"], {"engine": "local"}, "need `engine: spark`"),
+        ([None, *EVENTS["at"][1:]], "'at' has a null, so its row is in no split"),
+        (["soon"] * 96, "'at' holds 'soon', which is no ISO 8601 time"),
+        (HOURS, "split has times as its bounds, but column 'at' holds int64"),
     ],
-    ids=["null", "text", "numbers", "local"],
+    ids=["null", "text", "numbers"],
 )
-def test_rows_that_cannot_be_split_are_refused(spark, tmp_path, capsys, at, changes, message):
+def test_rows_that_cannot_be_split_are_refused(spark, tmp_path, capsys, at, message, engine):
     write_parquet(tmp_path / "events" / "a.parquet", EVENTS | {"at": at})
-    assert main(["fit", write_job(tmp_path, stages=None, features=FEATURES[:1], **changes)]) == 1
+    assert main(["fit", write_job(tmp_path, stages=None, features=FEATURES[:1], engine=engine)]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_stages_need_spark(tmp_path, capsys):
+    assert main(["fit", write_job(tmp_path, engine="local")]) == 1
+    assert "stages, which need `engine: spark`" in capsys.readouterr().err
+
+
+def test_what_an_earlier_release_stored_of_stages_and_a_split_still_matches(tmp_path):
+    stage = ROLLING | {"inputCols": ["liked"], "delay": "1h"}
+    period = {"column": "at", "start": None, "stop": "2024-07-03"}
+    derivation = load_config(write_job(tmp_path, stages=[stage])).data["train"].derivation
+    assert derivation == {"stages": [stage], "period": period}
+
+
+@pytest.mark.slow
+def test_a_stage_that_reads_the_label_tells_the_split_when_it_is_known(spark, tmp_path):
+    rated = [at + datetime.timedelta(hours=5) for at in EVENTS["at"]]
+    write_parquet(tmp_path / "events" / "a.parquet", EVENTS | {"rated": rated})
+    stage = ROLLING | {"inputCols": ["liked"], "knownAtCol": "rated"}
+    config = load_config(write_job(tmp_path, stages=[stage], features=[FEATURES[0], FEATURES[-1]]))
+    rows = read_derived(spark, config.data["train"], config.features)
+    assert sorted(row.price for row in rows.collect()) == list(range(48 - 5))
 
 
 @pytest.mark.parametrize(
