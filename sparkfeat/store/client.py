@@ -1,7 +1,8 @@
 """`Client`: one process's view of a store. Its checks keep a store from answering from nothing.
 
 Every read and write goes through the store's `State`. A client remembers how many writes it has seen there, and so
-notices a database that has gone back to an earlier snapshot, or has come back empty.
+notices a database that has gone back to an earlier snapshot, or has come back empty. It goes on with
+a store that was begun anew only if that followed a `clear`.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkfeat.columns.types import PER_SECOND, family, type_name
+from sparkfeat.columns.types import PER_SECOND, family
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.durations import SECOND
 from sparkfeat.events.entries import EventTable, Outcome
@@ -24,7 +25,8 @@ from sparkfeat.storage.files import damaged
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.store.databases import Changes, Get, Sqlite, open_database
 from sparkfeat.store.feeds import StoredFeed, stored_feeds
-from sparkfeat.store.state import STATE, State, read_schema, read_state
+from sparkfeat.store.schemas import read_schema, require_spelled_keys, stored_types
+from sparkfeat.store.state import CLEARED, STATE, State, read_state
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
@@ -69,6 +71,8 @@ class Client:
             self._ids_with_losses.add(state.id)
         if state.id in self._ids_with_losses:
             raise self._lost_writes()
+        if seen and state.id not in seen and not state.follows_clear:
+            raise self._emptied()
         self._note_writes(state.id, state.writes)
         return state
 
@@ -86,22 +90,19 @@ class Client:
         stored: list[State] = []
 
         def checked_change(get: Get) -> Changes:
-            seen = self.writes_seen()
-            [content] = get([STATE])
+            seen, written_id = self.writes_seen(), self._written_id
+            content, cleared = get([STATE, CLEARED])
             found = read_state(content, self.where) if content else None
             if found and (found.writes < seen.get(found.id, 0) or found.id in self._ids_with_losses):
                 stored.append(replace(found, has_lost_writes=True))  # Every reader must learn of it.
                 return {STATE: stored[-1].next_bytes()}
-            if self._written_id not in (None, found and found.id):
-                raise SparkfeatError(
-                    f"{self.where} has been emptied since this EventStore wrote to it, so newer events alone would "
-                    "give wrong features. Open it anew, and add every table again."
-                )
+            if written_id not in (None, found and found.id) or (seen and not found and not cleared):
+                raise self._emptied()
             state = self.checked_state(content, seen)
             if state is None and not creates:
                 raise self._never_given(self.plan.tables)
             with self.reading():
-                state, changes = change(state or State(self.declaration), get)
+                state, changes = change(state or State(self.declaration, follows_clear=bool(cleared)), get)
             stored.append(state)
             return {**changes, STATE: state.next_bytes()}
 
@@ -115,6 +116,7 @@ class Client:
 
     def clear(self) -> None:
         self.database.clear()
+        self.database.update(lambda get: {CLEARED: b"1"})
         self._written_id = None
 
     def feeds_of(self, table: EventTable, state: State, for_dates: bool) -> list[StoredFeed]:
@@ -132,13 +134,15 @@ class Client:
 
     def times_of(self, rows: LocalTable, state: State) -> np.ndarray:
         """It refuses rows whose types do not suit the stored tables."""
-        key = (*rows.types.values(), *(table.schema for table in state.tables.values()))
+        key = (*rows.types.values(), rows.untyped, *(table.schema for table in state.tables.values()))
         if key not in self._checked_types:
             tables = {table: dict.fromkeys(self.plan.table_needs(table), "null") for table in self.plan.tables}
-            for table, types in tables.items():
-                stored = read_schema(state.tables[table.name].schema) if table.name in state.tables else ()
-                types |= {field.name: type_name(field.type) for field in stored}
-            self.plan.passes(rows.types, tables)
+            given = [table for table in tables if table.name in state.tables]
+            schemas = {table: read_schema(state.tables[table.name].schema) for table in given}
+            tables |= {table: stored_types(schema) for table, schema in schemas.items()}
+            for step in self.plan.passes(rows.types, tables):
+                for table, schema in schemas.items():
+                    require_spelled_keys(step, table, schema)
             self._checked_types.add(key)
         if self.plan.time is None:
             return np.full(rows.length, NO_TIME)
@@ -171,10 +175,16 @@ class Client:
             "add every table again. With `appendonly yes` and `appendfsync always`, Redis loses none."
         )
 
+    def _emptied(self) -> SparkfeatError:
+        return SparkfeatError(
+            f"{self.where} has been emptied since this EventStore used it, so newer events alone would give wrong "
+            "features. Call clear(), and add every table again. If that has been done, open the store anew."
+        )
+
     def _never_given(self, tables: Sequence[EventTable]) -> SparkfeatError:
         return SparkfeatError(
             f"{self.where} has never been given the table {listed(table.name for table in tables)}, or its first "
-            "backfill has not ended. Check the location, or add that table. One with no rows will do."
+            "backfill has not ended. Check the location, or add that table whole. One with no rows will do."
         )
 
 

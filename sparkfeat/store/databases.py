@@ -7,9 +7,9 @@ import contextlib
 import os
 import re
 import sqlite3
-import threading
 import time
 import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,6 +27,9 @@ _LEASE_MILLISECONDS = 5_000  # How long a killed writer holds the others up, on 
 _NAMES_PER_QUERY = 900  # Old builds of SQLite take 999 parameters.
 _NAMES_PER_PAGE = 2_000
 _REDIS_SCHEMES = ("redis", "rediss", "unix")
+_ADDRESS = re.compile(r"^[^/]*:.*@|^\W*(rediss?|unix):|^[\w.-]+:\d+(/\d+)?$")
+_ATTEMPTS = 8
+_MOST_CONNECTIONS = 10_000  # Redis's own default. One is made for each thread that is reading.
 
 
 class Database(ABC):
@@ -59,8 +62,8 @@ def open_database(location: PathLike, timeout: float) -> Database:
     # The rest of a URL is not shown, since it may hold a password.
     if scheme and scheme[1] != "file":
         raise SparkfeatError(f"A store is a local file or a redis:// URL, but its location starts with {scheme[0]}.")
-    if isinstance(location, str) and not scheme and re.search(r":.*@.*:\d+", location):
-        raise SparkfeatError("The store's location looks like a server's address. Start it with redis://.")
+    if isinstance(location, str | Path) and not scheme and _ADDRESS.search(str(location)):
+        raise SparkfeatError("The store's location looks like a server's address. Give text that starts with redis://.")
     return Sqlite(local_path(location), timeout)
 
 
@@ -71,11 +74,11 @@ class Sqlite(Database):
         self.path = path
         self.name = str(path)
         self._timeout = timeout
-        self._local = threading.local()
+        self._idle: list[tuple[int, sqlite3.Connection]] = []  # Each with the inode of the file that it opened.
+        _FILES.add(self)
 
     def get(self, names: Sequence[bytes]) -> list[bytes | None]:
-        with self._errors():
-            connection = self._connection(creates=False)
+        with self._connection(creates=False) as connection:
             if connection is None:
                 return [None] * len(names)
             if len(names) <= _NAMES_PER_QUERY:
@@ -85,7 +88,7 @@ class Sqlite(Database):
                 return _select(connection, names)
 
     def update(self, change: Callable[[Get], Changes]) -> None:
-        with self._errors(), self._writing() as connection, connection:
+        with self._writing() as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
             changes = sorted(change(lambda names: _select(connection, names)).items())
             deleted = [(name,) for name, value in changes if value is None]
@@ -99,52 +102,75 @@ class Sqlite(Database):
         query = "SELECT name FROM sparkfeat WHERE name >= ? AND name < ? ORDER BY name LIMIT ?"
         start, stop = prefix, prefix[:-1] + bytes([prefix[-1] + 1])
         while True:
-            with self._errors():
-                connection = self._connection(creates=False)
-                page = (
-                    [name for (name,) in connection.execute(query, (start, stop, _NAMES_PER_PAGE))]
-                    if connection
-                    else []
-                )
+            with self._connection(creates=False) as connection:
+                found = connection.execute(query, (start, stop, _NAMES_PER_PAGE)) if connection else []
+                page = [name for (name,) in found]
             if not page:
                 return
             yield page
             start = page[-1] + b"\0"
 
     def clear(self) -> None:
-        with self._errors(), self._writing() as connection:
+        with self._writing() as connection:
             connection.execute("DELETE FROM sparkfeat")
         self.shrink()
 
     def shrink(self) -> None:
-        with self._errors(), self._writing() as connection:
+        with self._writing() as connection:
             connection.executescript("PRAGMA incremental_vacuum")
             connection.execute(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
+    def close_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop()[1].close()
+
+    __del__ = close_idle
+
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        connection = self._connection(creates=True)
-        assert connection is not None
-        connection.execute(f"PRAGMA busy_timeout = {_TURN_SECONDS * 1000}")
-        try:
-            yield connection
-        finally:
-            connection.execute(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
+        with self._connection(creates=True) as connection:
+            assert connection is not None
+            connection.execute(f"PRAGMA busy_timeout = {_TURN_SECONDS * 1000}")
+            try:
+                yield connection
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
 
-    def _connection(self, creates: bool) -> sqlite3.Connection | None:
-        """This thread's own, or None if there is no store yet. A fork or a replaced file needs a new one."""
-        if not self.path.exists():
-            if not creates:
-                return None
-            self._create()
-        owner = (os.getpid(), self.path.stat().st_ino)
-        if getattr(self._local, "owner", None) != owner:
-            connection = sqlite3.connect(f"{self.path.as_uri()}?mode=rw", self._timeout, isolation_level=None, uri=True)
+    @contextlib.contextmanager
+    def _connection(self, creates: bool) -> Iterator[sqlite3.Connection | None]:
+        """Lends one that no other thread is using, or None if there is no store yet."""
+        with self._errors():
+            if creates and not self.path.exists():
+                self._create()
+            try:
+                inode = self.path.stat().st_ino
+            except FileNotFoundError:
+                inode = None
+            connection = None if inode is None else self._idle_for(inode) or self._open(creates)
+            try:
+                yield connection
+            finally:
+                if connection and inode is not None:
+                    self._idle.append((inode, connection))
+
+    def _idle_for(self, inode: int) -> sqlite3.Connection | None:
+        with contextlib.suppress(IndexError):
+            while True:
+                opened, connection = self._idle.pop()
+                if opened == inode:
+                    return connection
+                connection.close()  # The file has been replaced.
+        return None
+
+    def _open(self, creates: bool) -> sqlite3.Connection | None:
+        uri = f"{self.path.as_uri()}?mode=rw"
+        connection = sqlite3.connect(uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True)
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(connection.close)
             tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
             if "sparkfeat" not in tables:
-                if tables or not creates:
-                    connection.close()
                 if tables:
                     raise SparkfeatError(
                         f"{self.path} is another program's database. Give the store a file of its own."
@@ -152,20 +178,28 @@ class Sqlite(Database):
                 if not creates:
                     return None
                 _set_up(connection)
-            self._local.connection, self._local.owner = connection, owner
-        return self._local.connection
+            unless_kept.pop_all()
+        return connection
 
     def _create(self) -> None:
         """The file appears whole, because SQLite does not wait for a rival that is changing its journal mode."""
+        import fcntl  # Windows has none, and must still import sparkfeat.
+
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
-        try:
+        with contextlib.ExitStack() as stack:
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A fork may have copied the descriptor.
+            if self.path.exists():
+                return
+            for suffix in ("-wal", "-shm"):  # SQLite would apply the log of a deleted store to the new one.
+                Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+            stack.callback(draft.unlink, missing_ok=True)
             with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
                 _set_up(connection)
-            with contextlib.suppress(FileExistsError):
-                os.link(draft, self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+            draft.rename(self.path)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -176,6 +210,17 @@ class Sqlite(Database):
                 f"Cannot use the event store {self.path}: {error}. It must be a SQLite file that sparkfeat wrote, "
                 "in a folder on a local disk that this process may write to."
             ) from None
+
+
+def _close_files() -> None:
+    """A child does not inherit SQLite's locks, but would believe that it has them, and go on with a deleted log."""
+    for file in list(_FILES):
+        file.close_idle()
+
+
+_FILES: weakref.WeakSet[Sqlite] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_files)
 
 
 def _set_up(connection: sqlite3.Connection) -> None:
@@ -211,11 +256,15 @@ class Redis(Database):
         self._redis = redis
         try:
             parts = urlsplit(url)
-            address = parts._replace(fragment="").geturl() if parts.fragment else url
-            timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-            self._client: Any = redis.Redis.from_url(address, retry=Retry(NoBackoff(), 0), **timeouts)
+            options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+            self._client: Any = redis.Redis.from_url(
+                url.partition("#")[0], max_connections=_MOST_CONNECTIONS, **options
+            )
+            pool = self._client.connection_pool
+            pool.connection_kwargs["decode_responses"] = False
+            pool.connection_class(**pool.connection_kwargs)  # It refuses an unknown option, and does not connect.
             has_loose_password = "@" in parts.path + parts.query + parts.fragment
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, redis.RedisError):
             has_loose_password = True
         if has_loose_password:  # Any part of the URL may then be some of it.
             raise SparkfeatError(
@@ -232,39 +281,67 @@ class Redis(Database):
             return self._client.hmget(self._hash, names)
 
     def update(self, change: Callable[[Get], Changes]) -> None:
-        with self._errors(), self._turn():
-            while not self._try(change):
-                pass
+        with self._errors():
+            for attempt in range(_ATTEMPTS):  # A transaction that outlasted its lease gets a longer one.
+                with self._turn(_LEASE_MILLISECONDS << attempt):
+                    if self._try(change):
+                        return
+        raise self._busy()
 
     def _try(self, change: Callable[[Get], Changes]) -> bool:
+        """False if another writer came between."""
         with self._client.pipeline() as transaction:
             transaction.watch(self._hash)
-            changes = change(lambda names: transaction.hmget(self._hash, names) if names else [])
-            transaction.multi()
-            # The write goes first: a server that is out of memory then refuses the whole transaction.
-            if written := {name: value for name, value in changes.items() if value is not None}:
-                transaction.hset(self._hash, mapping=written)
-            if deleted := [name for name, value in changes.items() if value is None]:
-                transaction.hdel(self._hash, *deleted)
             try:
-                transaction.execute()
-            except self._redis.WatchError:
+                changes = change(lambda names: transaction.hmget(self._hash, names) if names else [])
+            except (SparkfeatError, IndexError):  # What it read may have been of different moments.
+                if self._commit(transaction, {}):
+                    raise
                 return False
+            return self._commit(transaction, changes)
+
+    def _commit(self, transaction: Any, changes: Changes) -> bool:
+        transaction.multi()
+        # The write goes first: a server that is out of memory then refuses the whole transaction.
+        if written := {name: value for name, value in changes.items() if value is not None}:
+            transaction.hset(self._hash, mapping=written)
+        if deleted := [name for name, value in changes.items() if value is None]:
+            transaction.hdel(self._hash, *deleted)
+        transaction.exists(self._hash)  # redis-py sends no empty transaction.
+        try:
+            transaction.execute()
+        except self._redis.WatchError as error:
+            if self._is_broken(error):
+                raise
+            return False
         return True
 
+    def _is_broken(self, error: BaseException) -> bool:
+        """redis-py turns a connection that is lost in a transaction into the error of a conflict."""
+        is_conflict = isinstance(error, self._redis.WatchError)
+        cause = error.__context__ if is_conflict else error
+        return isinstance(cause, self._redis.ConnectionError | self._redis.TimeoutError)
+
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, milliseconds: int) -> Iterator[None]:
         token, deadline = uuid.uuid4().hex.encode(), time.monotonic() + _TURN_SECONDS
-        while not self._client.set(self._lease, token, nx=True, px=_LEASE_MILLISECONDS):
+        while not self._client.set(self._lease, token, nx=True, px=milliseconds):
             if time.monotonic() > deadline:
-                raise StoreError(f"Other writers have kept the event store {self.name} busy for too long. Try again.")
+                raise self._busy()
             time.sleep(0.002)
+        is_broken = False
         try:
             yield
+        except self._redis.RedisError as error:
+            is_broken = self._is_broken(error)
+            raise
         finally:
             with contextlib.suppress(self._redis.RedisError):  # The lease ends by itself too.
-                if self._client.get(self._lease) == token:
+                if not is_broken and self._client.get(self._lease) == token:
                     self._client.delete(self._lease)
+
+    def _busy(self) -> StoreError:
+        return StoreError(f"Other writers have kept the event store {self.name} busy for too long. Try again.")
 
     def names(self, prefix: bytes) -> Iterator[list[bytes]]:
         cursor = None
@@ -283,7 +360,11 @@ class Redis(Database):
         try:
             yield
         except (self._redis.RedisError, OSError) as error:
-            raise StoreError(
-                f"The event store {self.name} is unreachable, or refuses: {str(error).rstrip('.')}. "
-                "Check that Redis is running there, and the URL's password."
-            ) from None
+            cause = error.__context__ if self._is_broken(error) and isinstance(error, self._redis.WatchError) else error
+            # An error may quote its command, with the events or the password.
+            reason = str(cause).rpartition("caused error: ")[2].partition(", with args")[0].rstrip(".")
+            error.args, error.__cause__, error.__context__ = (reason,), None, None
+            way_out = "Check that Redis is running there, and the URL's password."
+            if "maxmemory" in reason:
+                way_out = "Raise its maxmemory, and then trim the store."
+            raise StoreError(f"The event store {self.name} is unreachable, or refuses: {reason}. {way_out}") from None

@@ -30,8 +30,10 @@ from sparkfeat.events.kernels import Lookup
 from sparkfeat.events.plan import Pass, Plan
 from sparkfeat.events.summaries import Decayed, Summary, SummarySeries
 from sparkfeat.events.timeline import Timeline
+from sparkfeat.events.untyped import Untyped, keys_of_text, met
 from sparkfeat.events.windows import Aggregates
 from sparkfeat.store.records import Records, read_records
+from sparkfeat.store.schemas import stored_types
 
 COPY = "\0copy"  # It tells equal events with no id apart. Two with the same number here are one that came twice.
 
@@ -56,12 +58,27 @@ class StoredFeed:
         self.step = step
         self.feed = feed = step.feeds[0]
         self.lookup = Lookup(feed)
+        types = stored_types(schema)
+        # The keys for which a file's text is read as the table's type.
+        self._typed_keys = {
+            own: type_
+            for own, theirs, type_ in zip(step.keys, feed.keys, step.key_types, strict=True)
+            if not met(Untyped("string"), types[theirs]) & {"string", "null"}
+        }
         self.tail_prefix, self._index_prefix, self._block_prefix = (f"{part}{label}:".encode() for part in "tib")
         self._event_types = {name: schema.field(name).type for name in feed.columns} | {COPY: pa.int64()}
         self._index_types = {FIRST: pa.int64(), SIZE: pa.int64()}
         for number, kernel in enumerate(self.lookup.kernels):
-            types = _summary_types(kernel, self._event_types) if isinstance(kernel, Aggregates) else {}
-            self._index_types |= {f"{number}.{name}": type_ for name, type_ in {"wanted": pa.int64(), **types}.items()}
+            own = _summary_types(kernel, self._event_types) if isinstance(kernel, Aggregates) else {}
+            self._index_types |= {f"{number}.{name}": type_ for name, type_ in {"wanted": pa.int64(), **own}.items()}
+
+    def row_keys(self, columns: Mapping[str, pa.Array]) -> list[tuple[str, pa.Array]]:
+        """What `key_names` takes. The plan has refused text beside other keys, unless its file has no types."""
+        keys = {name: columns[name] for name in self.step.keys}
+        for name, type_ in self._typed_keys.items():
+            if type_name(keys[name].type) == "string":
+                keys[name] = keys_of_text(keys[name], type_, f"{name!r} of the rows")
+        return list(keys.items())
 
     def tail_names(self, keys: Sequence[bytes]) -> list[bytes]:
         return [self.tail_prefix + key for key in keys]
@@ -129,7 +146,7 @@ def stored_feeds(plan: Plan, table: EventTable, schema: pa.Schema, for_dates: bo
 
     The entries of one kind and with the same keys share a feed, unless one must wait for a column that another adds.
     """
-    types = {field.name: type_name(field.type) for field in schema}
+    types = stored_types(schema)
     for_dates = for_dates and types.get(table.known_at or table.time or "") == "date"
     rounds: dict[str, int] = {}  # For each added column, how many rounds of reading come before it.
     alike: dict[Any, list[Entry]] = {}

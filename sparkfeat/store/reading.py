@@ -32,12 +32,14 @@ def added_columns(client: Client, rows: LocalRows) -> dict[str, pa.Array]:
     require_one_unit(client.plan, rows, {})
     seen, snapshot = client.writes_seen(), Snapshot(client.database)
     deadline = time.monotonic() + client.timeout
+    attempts = 0
     while True:
         try:
             with client.reading():
                 return _read(client, rows, snapshot, seen)
         except _ChangedError:
-            if time.monotonic() > deadline:
+            attempts += 1
+            if attempts > 3 and time.monotonic() > deadline:  # One attempt at many rows may outlast the timeout.
                 message = f"{client.where} kept changing while these rows were looked up. Give fewer at a time."
                 raise StoreError(message) from None
 
@@ -122,7 +124,7 @@ class _Request:
 
     def __init__(self, feed: StoredFeed, columns: Mapping[str, pa.Array], times: np.ndarray) -> None:
         self._feed = feed
-        groups, self._keys = key_names([(name, columns[name]) for name in feed.step.keys])
+        groups, self._keys = key_names(feed.row_keys(columns))
         groups[groups < 0] = len(self._keys)  # A group with no events.
         self._order = sort_order(groups, times)
         own = {name: without_nan(columns[name]) for name in feed.step.own_columns}

@@ -2,24 +2,27 @@
 
 A stored value is a header, its rows, and a heap:
 
-    header    two uint64: the number of rows, and a number for the caller
+    header    the CRC-32 of all that follows, the number of rows as a uint32, and a uint64 for the caller
     a row     an int64 cell for each column, and then a byte for each cell that says what it holds
     heap      the bytes of the cells that have some, row after row. Such a cell holds their length
 
-All are little-endian. A value names no types, so a column that was integers or all nulls can become doubles or text
-while the old values stay as they are.
+All are little-endian. A value names no types, so a column that was integers, decimals or all nulls can take a wider
+type while the old values stay as they are. Seconds and milliseconds are stored as microseconds, for the same reason.
 """
 
 import struct
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import as_mask, list_offsets
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.storage.files import as_stream
 
-_HEADER = struct.Struct("<QQ")
+_HEADER, _AFTER_CHECKSUM = struct.Struct("<IIQ"), struct.Struct("<IQ")
 _NULL, _INTEGER, _DOUBLE, _BYTES = range(4)
 
 
@@ -53,16 +56,17 @@ class Records:
         notes = np.zeros(len(starts), int) if notes is None else notes
         bounds = [stops - starts, notes, starts * self._width, stops * self._width]
         bounds += [self._heap_offsets[starts], self._heap_offsets[stops]]
-        return [
-            _HEADER.pack(count, note) + self._rows[start:stop] + self._heap[heap_start:heap_stop]
+        bodies = (
+            _AFTER_CHECKSUM.pack(count, note) + self._rows[start:stop] + self._heap[heap_start:heap_stop]
             for count, note, start, stop, heap_start, heap_stop in zip(
                 *(bound.tolist() for bound in bounds), strict=True
             )
-        ]
+        )
+        return [zlib.crc32(body).to_bytes(4, "little") + body for body in bodies]
 
 
 def note_of(value: bytes | None) -> int:
-    return _HEADER.unpack_from(value)[1] if value else 0
+    return _HEADER.unpack_from(value)[2] if value else 0
 
 
 def read_records(values: Sequence[bytes | None], types: Sequence[pa.DataType]) -> tuple[np.ndarray, list[pa.Array]]:
@@ -70,20 +74,23 @@ def read_records(values: Sequence[bytes | None], types: Sequence[pa.DataType]) -
     row_type = _row_type(len(types))
     counts, row_parts, heap_parts = [], [], []
     for value in values:
-        counts.append(_HEADER.unpack_from(value)[0] if value else 0)
+        checksum, count, _ = (0, 0, 0) if value is None else _HEADER.unpack_from(value)
+        counts.append(count)
         if value:
-            end = _HEADER.size + counts[-1] * row_type.itemsize
+            end = _HEADER.size + count * row_type.itemsize
             view = memoryview(value)
+            if zlib.crc32(view[4:]) != checksum:
+                raise ValueError("a value does not match its checksum")
             row_parts.append(view[_HEADER.size : end])
             heap_parts.append(view[end:])
     rows = np.frombuffer(b"".join(row_parts), row_type, sum(counts))
     cells, tags = np.ascontiguousarray(rows["cells"].T), np.ascontiguousarray(rows["tags"].T)
 
-    in_heap = [index for index, type_ in enumerate(types) if _is_in_heap(type_)]
+    is_bytes = tags == _BYTES
+    has_bytes = is_bytes.any(axis=1).tolist()
+    in_heap = [index for index, type_ in enumerate(types) if has_bytes[index] or _is_in_heap(type_)]
     heap = pa.py_buffer(b"".join(heap_parts))
-    offsets = list_offsets(cells[in_heap].T.ravel()) if in_heap else np.zeros(1, np.int64)
-    if offsets[-1] != heap.size or (cells[in_heap] < 0).any():
-        raise ValueError("the lengths in a value do not add up")
+    offsets = list_offsets((cells * is_bytes)[in_heap].T.ravel()) if in_heap else np.zeros(1, np.int64)
     texts = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), heap])
 
     columns = []
@@ -92,7 +99,10 @@ def read_records(values: Sequence[bytes | None], types: Sequence[pa.DataType]) -
             columns.append(pa.nulls(len(rows)))
         elif index in in_heap:
             places = np.arange(in_heap.index(index), len(texts), len(in_heap))
-            columns.append(_from_bytes(texts.take(_array(places, tags[index], pa.int64())), type_))
+            column = _from_bytes(texts.take(_array(places, is_bytes[index], pa.int64())), type_)
+            if column.null_count:
+                column = _with_cells(column, cells[index], tags[index] * ~is_bytes[index])
+            columns.append(column)
         else:
             columns.append(_from_cells(cells[index], tags[index], type_))
     return np.array(counts, np.int64), columns
@@ -103,6 +113,8 @@ def _row_type(width: int) -> np.dtype:
 
 
 def _is_integer(type_: pa.DataType) -> bool:
+    if pa.types.is_uint64(type_):
+        return False
     return bool(pa.types.is_integer(type_) or pa.types.is_boolean(type_) or pa.types.is_temporal(type_))
 
 
@@ -111,8 +123,12 @@ def _is_in_heap(type_: pa.DataType) -> bool:
 
 
 def _integer_type(type_: pa.DataType) -> pa.DataType:
-    """A date of 32 bits has no cast to or from int64."""
-    return pa.int32() if type_.bit_width == 32 else pa.int64()
+    """What a column is cast to on its way to or from int64. A date of 32 bits has no such cast."""
+    if pa.types.is_timestamp(type_) and type_.unit != "ns":
+        return pa.timestamp("us", type_.tz)
+    if pa.types.is_duration(type_) and type_.unit != "ns":
+        return pa.duration("us")
+    return pa.int32() if type_.bit_width == 32 and pa.types.is_temporal(type_) else pa.int64()
 
 
 def _offsets(values: pa.LargeBinaryArray) -> np.ndarray:
@@ -120,21 +136,37 @@ def _offsets(values: pa.LargeBinaryArray) -> np.ndarray:
 
 
 def _as_bytes(values: pa.Array) -> pa.LargeBinaryArray:
-    """A decimal is its text. A list or a struct is an Arrow stream of one row."""
+    """A decimal or a uint64 is its text. A list or a struct is an Arrow stream of one row."""
     if values.type.num_fields:
         rows = (pa.record_batch([values.take([index])], names=[""]) for index in range(len(values)))
-        return pa.array([as_stream(row).to_pybytes() for row in rows], pa.large_binary())
-    return (values.cast(pa.string()) if pa.types.is_decimal(values.type) else values).cast(pa.large_binary())
+        return pa.array(
+            [as_stream(row).to_pybytes() if row[0][0].is_valid else None for row in rows], pa.large_binary()
+        )
+    return (values.cast(pa.string()) if _is_number(values.type) else values).cast(pa.large_binary())
 
 
 def _from_bytes(values: pa.LargeBinaryArray, type_: pa.DataType) -> pa.Array:
     if type_.num_fields:
         streams = values.to_pylist()
         rows = [
-            pa.ipc.open_stream(row).read_next_batch()[0].cast(type_) if row else pa.nulls(1, type_) for row in streams
+            pa.ipc.open_stream(row).read_next_batch()[0].cast(type_, safe=False) if row else pa.nulls(1, type_)
+            for row in streams
         ]
         return pa.concat_arrays(rows) if rows else pa.nulls(0, type_)
-    return (values.cast(pa.string()) if pa.types.is_decimal(type_) else values).cast(type_)
+    return (values.cast(pa.string()) if _is_number(type_) else values).cast(type_)
+
+
+def _is_number(type_: pa.DataType) -> bool:
+    return family(type_name(type_)) == "number"
+
+
+def _with_cells(column: pa.Array, cells: np.ndarray, tags: np.ndarray) -> pa.Array:
+    """Fills in the numbers of a column whose type has changed between one in the cells and one in the heap."""
+    if not tags.any():
+        return column
+    if pa.types.is_floating(column.type):
+        return pc.coalesce(column, _from_cells(cells, tags, column.type))
+    return pc.coalesce(column, _array(cells, tags, pa.int64()).cast(pa.string()).cast(column.type))
 
 
 def _from_cells(cells: np.ndarray, tags: np.ndarray, type_: pa.DataType) -> pa.Array:

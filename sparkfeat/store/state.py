@@ -3,22 +3,17 @@
 It says which declaration the store was filled for, and of each table the types of its columns and how fresh it is.
 """
 
-import base64
 import functools
 import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import pyarrow as pa
-
-from sparkfeat.columns.types import family, stem, type_name
-from sparkfeat.errors import SparkfeatError
-from sparkfeat.sources.parquet import spark_type
 from sparkfeat.storage.files import Format
 
 FORMAT = Format("sparkfeat.event-store", 1)
 STATE = b"state"
+CLEARED = b"cleared"  # All that `clear` leaves.
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,7 @@ class State:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # A store that is filled anew has another.
     writes: int = 0  # How many transactions it has had.
     has_lost_writes: bool = False
+    follows_clear: bool = False  # Whether it was begun after a `clear`, and not in a database that was found empty.
     trimmed_before: int | None = None
     tables: Mapping[str, TableState] = field(default_factory=dict)
 
@@ -57,58 +53,3 @@ def read_state(content: bytes, where: str) -> State:
     tables = {name: TableState(**table) for name, table in document["tables"].items()}
     values: dict[str, Any] = {name: document[name] for name in State.__dataclass_fields__} | {"tables": tables}
     return State(**values)
-
-
-def schema_text(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
-
-
-@functools.lru_cache(maxsize=256)
-def read_schema(text: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
-
-
-def in_stored_types(columns: Mapping[str, pa.Array], stored: pa.Schema, table: str) -> dict[str, pa.Array]:
-    """New events in the types that hold them and the stored ones. One event shows little of its table's types."""
-    converted = {}
-    for name, values in columns.items():
-        earlier = stored.field(name).type if name in stored.names else pa.null()
-        try:
-            type_ = _wider_type(earlier, values)
-            if values.null_count == len(values):
-                converted[name] = pa.nulls(len(values), type_)
-            else:
-                is_rounded = pa.types.is_floating(type_) or pa.types.is_temporal(type_)
-                converted[name] = values.cast(type_, safe=not is_rounded)
-        except pa.ArrowException:
-            raise SparkfeatError(
-                f"Column {name!r} of the table {table!r} holds {type_name(values.type)}, but the store has "
-                f"{type_name(earlier)} there. Cast it."
-            ) from None
-    return converted
-
-
-def _wider_type(stored: pa.DataType, values: pa.Array) -> pa.DataType:
-    new = pa.duration("us") if pa.types.is_duration(values.type) else spark_type(values.type)
-    if stored == new or (values.null_count == len(values) and not pa.types.is_null(stored)):
-        return stored
-    if values.null_count == len(values) and pa.types.is_floating(new):
-        return pa.null()  # pandas gives that type to any column with no value.
-    names = [type_name(stored), type_name(new)]
-    if list(map(family, names)) == ["number", "number"] and stem(names[0]) != stem(names[1]):
-        if stem(names[0]) == "decimal":
-            return stored
-        # pandas makes floats of integers when one is null.
-        return pa.int64() if stem(names[0]) == "int" and _are_integers(values) else pa.float64()
-    if "null" not in names and not new.num_fields and stem(names[0]) != stem(names[1]):
-        raise pa.ArrowInvalid
-    schemas = [pa.schema({"": type_}) for type_ in (stored, new)]
-    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-
-
-def _are_integers(values: pa.Array) -> bool:
-    try:
-        values.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return False
-    return True

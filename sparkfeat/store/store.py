@@ -16,7 +16,8 @@ from sparkfeat.events.tables import open_rows, table_batches
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.store.client import Client
 from sparkfeat.store.reading import added_columns
-from sparkfeat.store.state import STATE, read_schema
+from sparkfeat.store.schemas import read_schema
+from sparkfeat.store.state import STATE
 from sparkfeat.store.transactions import add_chunks, trim_store
 
 

@@ -1,5 +1,6 @@
 """Cuts an `add` or a `trim` into transactions. An event goes into all the feeds of its table in the same one."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,8 @@ from sparkfeat.storage.digests import table_digest
 from sparkfeat.store.client import Client
 from sparkfeat.store.databases import Changes, Get
 from sparkfeat.store.feeds import COPY, StoredFeed, key_names
-from sparkfeat.store.state import State, TableState, in_stored_types, read_schema, schema_text
+from sparkfeat.store.schemas import in_stored_types, read_schema, schema_text
+from sparkfeat.store.state import State, TableState
 from sparkfeat.store.writing import NewClashError, TooManyBlocksError, add_events, trim_events
 
 _TRANSACTION_EVENTS = 1 << 15
@@ -38,8 +40,9 @@ def add_chunks(client: Client, table: EventTable, batches: Iterable[LocalTable])
         following = next(chunks, None)
         if number == 0 and following is None and chunk.length <= _TRANSACTION_EVENTS:
             first = int(np.random.default_rng().integers(2**62))
-        else:
-            first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
+            with contextlib.suppress(TooManyBlocksError):
+                return write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=True, is_alone=True)
+        first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
         write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)
         chunk, number = following, number + 1
 
@@ -63,17 +66,20 @@ def in_chunks(batches: Iterable[LocalTable]) -> Iterator[LocalTable]:
         yield chunk()
 
 
-def write_chunk(client: Client, table: EventTable, events: LocalTable, copies: np.ndarray, ends: bool) -> None:
+def write_chunk(
+    client: Client, table: EventTable, events: LocalTable, copies: np.ndarray, ends: bool, is_alone: bool = False
+) -> None:
     """Adds events, in as many transactions as they need.
 
     Args:
         copies: For each event with no id, an int64 that tells it from its equals, and is the same if it comes again.
         ends: Whether the table then counts as given.
+        is_alone: Whether they are a whole `add`, which must take one transaction or raise `TooManyBlocksError`.
     """
     require_one_unit(client.plan, None, {table: events})
-    if table.id is not None:
-        copies = np.where(as_mask(events.columns[table.id].is_valid()), 0, copies)
     columns = {name: without_nan(values) for name, values in events.columns.items()}
+    if table.id is not None:
+        copies = np.where(as_mask(columns[table.id].is_valid()), 0, copies)
     order = np.arange(events.length)
     if events.length > _TRANSACTION_EVENTS:  # A transaction is quickest with few keys, and a short period of each.
         entry = next(entry for entry in client.plan.entries if entry.table == table)
@@ -85,17 +91,24 @@ def write_chunk(client: Client, table: EventTable, events: LocalTable, copies: n
         indices = waiting.pop()
         part = replace(events, columns={name: values.take(indices) for name, values in columns.items()})
         try:
-            _write_part(client, table, part, copies[indices], ends and not waiting)
+            _write_part(client, table, part, copies[indices], ends and not waiting, is_alone)
         except TooManyBlocksError:
+            if is_alone:
+                raise
             waiting += np.array_split(indices, 2)[::-1]
 
 
-def _write_part(client: Client, table: EventTable, given: LocalTable, copies: np.ndarray, ends: bool) -> None:
+def _write_part(
+    client: Client, table: EventTable, given: LocalTable, copies: np.ndarray, ends: bool, is_alone: bool
+) -> None:
     def change(state: State, get: Get) -> tuple[State, Changes]:
         earlier = state.tables.get(table.name, TableState(schema_text(pa.schema([]))))
-        events = replace(given, columns=in_stored_types(given.columns, read_schema(earlier.schema), table.name))
-        schema = schema_text(pa.schema({name: values.type for name, values in events.columns.items()}))
-        later = replace(earlier, schema=schema, added_at=time.time() if ends else earlier.added_at)
+        columns, schema = in_stored_types(given, read_schema(earlier.schema), table, client.plan)
+        events = replace(given, columns=columns)
+        # A live event must not vouch for a first backfill that is under way, or was cut short.
+        is_half_filled = table.name in state.tables and earlier.added_at is None
+        is_given = ends and not (is_half_filled and is_alone and given.length)
+        later = replace(earlier, schema=schema_text(schema), added_at=time.time() if is_given else earlier.added_at)
         changes: dict[bytes, bytes | None] = {}
         for feed in client.all_feeds_of(table, state.with_table(table.name, later)):
             changes |= _changes_of(feed, events, copies, get, client.plan.unit)
