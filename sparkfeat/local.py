@@ -178,6 +178,9 @@ class LocalEngine(Engine):
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         return self._source.reading()
 
+    def outcomes(self) -> set[str]:
+        return self._source.outcomes()
+
     def _dealt(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Some of the numbers for each thread."""
         return [numbers[first :: self._threads] for first in range(min(self._threads, len(numbers)))]

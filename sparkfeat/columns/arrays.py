@@ -32,7 +32,7 @@ _Table = TypeVar("_Table", pa.Table, pa.RecordBatch)
 
 _ARROW_TYPES = {str: pa.string(), float: pa.float64()}  # Saying the type saves pyarrow a pass over the values.
 _COARSE_DURATIONS = [np.dtype(f"timedelta64[{unit}]") for unit in "WDhm"]  # Arrow has no unit above the second.
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 def read_columns(data: Any, names: Sequence[str]) -> dict[str, pa.Array]:
@@ -151,16 +151,16 @@ def is_polars(value: Any, class_name: str) -> bool:
 
 def instants_without_zone(data: Any) -> list[str]:
     """The columns of an Arrow table that Spark wrote as `timestamp`. They are UTC, but pyarrow gives no zone."""
-    if not isinstance(data, pa.Table | pa.RecordBatch) or _SPARK_SCHEMA not in (data.schema.metadata or {}):
+    if not isinstance(data, pa.Table | pa.RecordBatch) or SPARK_SCHEMA not in (data.schema.metadata or {}):
         return []
-    written = {field["name"]: field["type"] for field in json.loads(data.schema.metadata[_SPARK_SCHEMA])["fields"]}
+    written = {field["name"]: field["type"] for field in json.loads(data.schema.metadata[SPARK_SCHEMA])["fields"]}
     zoneless = [field.name for field in data.schema if type_name(field.type) == "timestamp_ntz"]
     return [name for name in zoneless if written.get(name) == "timestamp"]
 
 
 def spark_intervals(metadata: Mapping[bytes, bytes] | None) -> list[str]:
     """The columns that Spark wrote as day-time intervals, by a file's metadata. pyarrow reads them as int64."""
-    written = (metadata or {}).get(_SPARK_SCHEMA, b"")
+    written = (metadata or {}).get(SPARK_SCHEMA, b"")
     if b'"interval ' not in written:
         return []
     types = {field["name"]: str(field["type"]) for field in json.loads(written)["fields"]}

@@ -23,6 +23,7 @@ from sparkfeat.columns.arrays import (
     read_columns,
 )
 from sparkfeat.columns.keys import of_one_type
+from sparkfeat.columns.marks import marked_in_table, with_marks
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.parsing import TextOptions
 from sparkfeat.columns.times import DAY
@@ -90,8 +91,12 @@ class LocalTable:
 @dataclass(frozen=True)
 class LocalRows(LocalTable):
     whole: Any  # A DataFrame of pandas or polars, or an Arrow table.
+    outcomes: set[str] = field(default_factory=set, kw_only=True)  # Those that an earlier join has added.
 
     def with_columns(self, added: Mapping[str, pa.Array], outcomes: Sequence[str]) -> Any:
+        return with_marks(self._appended(added), added, {*self.outcomes, *outcomes})
+
+    def _appended(self, added: Mapping[str, pa.Array]) -> Any:
         rows = self.whole
         if is_pandas(rows, "DataFrame"):
             pandas = sys.modules["pandas"]
@@ -114,6 +119,7 @@ def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -
     """`options` are the reading options of `fit`."""
     needs, where, options = plan.row_needs(), "the rows", options or {}
     whole, untyped = read_once(data), frozenset[str]()
+    outcomes = marked_in_table(whole)
     if is_polars(whole, "LazyFrame"):
         whole = whole.collect()
     elif isinstance(whole, pa.RecordBatch):
@@ -126,12 +132,13 @@ def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -
             source = open_wanted(whole, needs, options, reads_others=True)
             whole = pa.table(_all_columns(source))
         untyped = _untyped(source, [name for name in needs if name in source.columns])
+        outcomes = source.outcomes()
         is_parsed = isinstance(source, TextSource)
         options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and not is_parsed}
     if options.get("bad_rows") == "skip":
         raise SparkfeatError("A join keeps every row of a typed table, so bad_rows='skip' is not for it. Leave it out.")
     reader = _Reader(whole, needs, where, options)
-    return LocalRows(reader.whole(), reader.names, data, whole, untyped=untyped)
+    return LocalRows(reader.whole(), reader.names, data, whole, untyped=untyped, outcomes=outcomes)
 
 
 def open_table(data: Any, table: EventTable, plan: Plan, options: Mapping[str, Any] | None = None) -> LocalTable:

@@ -19,6 +19,17 @@ def input_reads(features: Sequence[Feature]) -> Iterator[tuple[Feature, str]]:
             yield from ((feature, column) for column in columns)
 
 
+def refuse_marked_outcomes(features: Sequence[Feature], marked: Collection[str]) -> None:
+    """For the Outcomes that a table marks. A mark that goes by a column's name may have outlived its values."""
+    try:
+        refuse_outcomes_as_inputs(features, marked)
+        refuse_outcomes_as_targets(features, marked)
+    except SparkfeatError as error:
+        raise SparkfeatError(
+            f"{error} If you have put other values into the column since the join, put them into one with a new name."
+        ) from None
+
+
 def refuse_outcomes_as_inputs(features: Sequence[Feature], outcomes: Collection[str]) -> None:
     for feature, column in input_reads(features):
         if column in outcomes:

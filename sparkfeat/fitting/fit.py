@@ -19,6 +19,7 @@ from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.features.base import Feature, Fit, fit_columns, input_columns
+from sparkfeat.features.outcomes import refuse_marked_outcomes
 from sparkfeat.features.specs import (
     check_features,
     given_vocabularies,
@@ -47,6 +48,7 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     """Fits the features. With a `storage_dir`, the vocabularies of ids are written there, and mapped."""
     check_features(declared)
     refuse_labels_as_inputs(declared)
+    refuse_marked_outcomes(declared, engine.outcomes())
     declared = [feature._with_others(declared) for feature in declared]
     columns = fit_columns(declared)
     types = engine.column_types(columns)

@@ -246,6 +246,10 @@ class Engine(ABC):
         """How these columns were read, if they came from text files."""
         return {}
 
+    def outcomes(self) -> set[str]:
+        """The columns that a join has marked as Outcomes."""
+        return set()
+
 
 def errors_as_packets(step: Callable[Arguments, Packets]) -> Callable[Arguments, Iterator[pa.RecordBatch]]:
     """Bad input travels on to the caller. If a step raised it, Spark would retry the task and add a Java trace."""

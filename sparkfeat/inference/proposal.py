@@ -28,7 +28,8 @@ from sparkfeat.markup import printable
 def infer_features(data: Any, *, label: str | int | None = None, **options: Any) -> "InferredFeatures":
     """Proposes a feature for each column, from its type, its name and a random sample of up to 100,000 rows.
 
-    It leaves out a row id, and a column that gives the label away, and warns of each.
+    It leaves out a row id, and a column that gives the label away, and warns of each. It also leaves out each
+    `Outcome` of a join that is not the label.
 
     Args:
         data: A table or a path, as in `fit`. For a Spark DataFrame, use `sparkfeat.spark.infer_features`.
@@ -96,6 +97,8 @@ def propose(sample: Sample, label: str | None) -> InferredFeatures:
     for column in sample.columns:
         if column in clashing and column != label:
             choices[column] = Choice(None, "Spark needs a name that no other column has, whatever the case")
+        elif column in sample.outcomes and column != label:
+            choices[column] = Choice(None, "it is an Outcome, and so sees the future")
         elif column != label:
             choices[column] = _checked_choice(column, sample, sampled_label)
     choices |= {column: Choice(None, reason) for column, reason in sample.left_out.items()}

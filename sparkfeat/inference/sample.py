@@ -35,6 +35,7 @@ class Sample:
     left_out: dict[str, str]  # Why a column could not be sampled.
     scan: Callable[[str], Iterable[pa.Array]]  # Gives every distinct value of a column in the whole table.
     categories: frozenset[str] = frozenset()  # The columns that the table itself marks as categorical.
+    outcomes: frozenset[str] = frozenset()  # Those that a join has marked as Outcomes.
 
 
 def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sample:
@@ -66,7 +67,7 @@ def sample_table(data: Any, label: str | None, options: Mapping[str, Any]) -> Sa
         for batch in source.batches([root]):
             yield types.apply(column, read_columns(batch, [column])[column])
 
-    return Sample(source.name, rows, columns, left_out, scan, categories)
+    return Sample(source.name, rows, columns, left_out, scan, categories, frozenset(source.outcomes()))
 
 
 def no_rows(where: str) -> SparkfeatError:

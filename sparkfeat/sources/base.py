@@ -59,6 +59,10 @@ class Source(ABC):
         """How its text became numbers and times, for a fit to store."""
         return {}
 
+    def outcomes(self) -> set[str]:
+        """The columns that a join has marked as Outcomes."""
+        return set()
+
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """All the rows, in order."""
         return itertools.chain.from_iterable(self.parts(columns, 1))

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import Path, null_mask, take_field
+from sparkfeat.columns.marks import marked_fields
 from sparkfeat.columns.types import is_list, type_name
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.sources.delta_log import USE_SPARK, DataFile, read_contents, refuse_zoneless_partitions
@@ -58,7 +59,9 @@ class DeltaTable(ParquetTable):
         self._paths, schema = _readable_columns(contents.schema, columns or names)
         self.columns = schema.names
         self._wanted = [name for name in self.columns if columns is None or name in columns]
-        self._template = File(self.root, (0, 0), 0, schema)
+        marked = marked_fields(contents.schema)
+        outcomes = {name for name, (root, *_) in self._paths.items() if root in marked}
+        self._template = File(self.root, (0, 0), 0, schema, outcomes=outcomes)
         by_file = [groups for groups in inspect_all(self.root, self._inspect, contents.files) if groups]
         self.groups = [group for groups in by_file for group in groups]
         self.files = [groups[0].file for groups in by_file] or [self._template]

@@ -73,6 +73,9 @@ class ParquetSource(GroupedSource):
         self.table.require(columns)
         return {name: self._column_type(name) for name in columns}
 
+    def outcomes(self) -> set[str]:
+        return self.table.outcomes()
+
     def require_encodable(self, fitted: FittedFeatures) -> None:
         """Each file is checked alone, since the encoder does not need them to agree on a type."""
         self.table.require(fitted._input_columns)

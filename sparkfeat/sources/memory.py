@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from sparkfeat.columns.arrays import read_columns, readable_names, roots_of, schema_names, select_lazily
 from sparkfeat.columns.keys import of_one_type
+from sparkfeat.columns.marks import marked_in_table
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import require_columns
 from sparkfeat.fitted.features import FittedFeatures
@@ -35,6 +36,9 @@ class MemorySource(Source):
 
     def parts(self, columns: Sequence[str], count: int) -> list[Batches]:
         return _sliced(pa.table(self._read(columns)), count)
+
+    def outcomes(self) -> set[str]:
+        return marked_in_table(self._data)
 
     def grouped(self, columns: Sequence[str]) -> GroupedSource:
         return Copy(pa.table({name: _own_copy(values) for name, values in self._read(columns).items()}))
@@ -103,6 +107,9 @@ class DatasetSource(_Query):
         self.columns = schema_names(dataset.schema)
         self._dataset = dataset
 
+    def outcomes(self) -> set[str]:
+        return marked_in_table(self._dataset)
+
     def _empty(self, columns: Sequence[str]) -> pa.Table:
         return self._dataset.schema.empty_table()
 
@@ -119,6 +126,9 @@ class LazyFrameSource(_Query):
     def __init__(self, frame: Any, wanted: Iterable[str] = ()) -> None:
         self.columns = readable_names(frame, wanted)
         self._frame = frame
+
+    def outcomes(self) -> set[str]:
+        return marked_in_table(self._frame)
 
     def _empty(self, columns: Sequence[str]) -> pa.Table:
         return select_lazily(self._frame, columns).clear().collect().to_arrow()

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import Path, schema_fields, take_field
+from sparkfeat.columns.marks import marked_fields
 from sparkfeat.columns.types import arrow_type, element, family, is_list, stem, type_name
 from sparkfeat.errors import SparkfeatError, listed, require_columns
 from sparkfeat.sources.parquet_footers import (
@@ -122,6 +123,11 @@ class ParquetTable:
                     "the table with read_input or Spark's mergeSchema, and give the DataFrame in place of the path."
                 )
             require_columns(columns, [*file.columns, *schema_fields(file.schema)], str(file.path))
+
+    def outcomes(self) -> set[str]:
+        """The columns that any file marks as Outcomes."""
+        in_schemas = marked_fields(field for file in self.distinct_files for field in file.schema)
+        return in_schemas.union(*(file.outcomes for file in self.files))
 
     def stored_types(self, column: str) -> list[pa.DataType]:
         files = (file for file in self.distinct_files if column not in file.partitions)

@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparkfeat.columns.arrays import Path, plain_table, schema_fields, spark_intervals
+from sparkfeat.columns.marks import marked_in_footer
 from sparkfeat.columns.types import TIMES, element, is_list, plain_type, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.storage.files import changed_at, open_arrow
@@ -63,6 +64,7 @@ class File:
     int96: set[str] = field(default_factory=set)  # Such columns are instants, but pyarrow gives them no zone.
     intervals: set[str] = field(default_factory=set)  # Spark stores a day-time interval as plain microseconds.
     encrypted: set[str] = field(default_factory=set)
+    outcomes: set[str] = field(default_factory=set)  # Those that are marked outside `schema`, by Spark or pandas.
     varied: set[str] = field(default_factory=set)  # The columns that have no small dictionary in some row group.
     # For each column whose rows share a few long texts, Parquet's path of the text.
     repeated: dict[str, str] = field(default_factory=dict)
@@ -135,6 +137,7 @@ def inspect_file(
         int96={name for leaf, name in columns.times if parquet_schema.column(leaf).physical_type == "INT96"},
         intervals=set(spark_intervals(metadata.metadata)),
         encrypted=encrypted,
+        outcomes=marked_in_footer(metadata.metadata),
         fields=columns.paths,
     )
     # pyarrow aborts the process if it is asked to describe an encrypted column chunk.
@@ -248,6 +251,7 @@ def renamed(file: File, groups: list[Group], names: Mapping[str, str]) -> tuple[
         int96=set(map(rename, file.int96)),
         intervals=set(map(rename, file.intervals)),
         encrypted=set(map(rename, file.encrypted)),
+        outcomes=set(map(rename, file.outcomes)),
         varied=set(map(rename, file.varied)),
         repeated={rename(name): path for name, path in file.repeated.items()},
         stored_names={new: old for old, new in names.items()},

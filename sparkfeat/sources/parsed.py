@@ -120,6 +120,9 @@ class _ParsedSource(Source):
         if isinstance(self._source, ParquetSource):
             self._source.check_partitions(fitted)
 
+    def outcomes(self) -> set[str]:
+        return self._source.outcomes()
+
     def reading(self) -> dict[str, Any]:
         return self._reading.to_json()
 

@@ -23,7 +23,7 @@ from sparkfeat.fitting.plan import (
 from sparkfeat.sources.base import SCAN_BYTES
 from sparkfeat.sources.files import ParquetSource
 from sparkfeat.spark.misreadings import redrawing_function, refuse_misreadings
-from sparkfeat.spark.schema import column_types, readable_names, reading_of, require_dataframe
+from sparkfeat.spark.schema import column_types, marked_outcomes, readable_names, reading_of, require_dataframe
 from sparkfeat.spark.tasks import (
     Payload,
     Reader,
@@ -88,6 +88,9 @@ class DataFrameEngine(_SparkEngine):
     def reading(self, columns: Sequence[str]) -> dict[str, Any]:
         return reading_of(self._df, columns)
 
+    def outcomes(self) -> set[str]:
+        return marked_outcomes(self._df)
+
 
 class ParquetEngine(_SparkEngine):
     """Spark only hands out the row groups, and pyarrow reads them on the executors."""
@@ -103,6 +106,9 @@ class ParquetEngine(_SparkEngine):
 
     def column_types(self, columns: Sequence[str]) -> dict[str, str]:
         return self._source.column_types(columns)
+
+    def outcomes(self) -> set[str]:
+        return self._source.outcomes()
 
     def gather(self, plan: Plan) -> Gathered:
         source, columns = self._source, plan.columns  # The tasks can carry neither the session nor the whole plan.

@@ -15,7 +15,7 @@ from sparkfeat.sources.open import is_path, refuse_options
 from sparkfeat.spark.event_passes import SparkJoin
 from sparkfeat.spark.persistence import Stored, accessors, param
 from sparkfeat.spark.read import read_table
-from sparkfeat.spark.schema import require_dataframe
+from sparkfeat.spark.schema import require_dataframe, with_outcomes
 from sparkfeat.storage.paths import as_text, locate
 
 
@@ -133,7 +133,7 @@ class EventJoiner(Transformer, Stored):
                 tables[table] = open_events(spark, data, table, plan.table_needs(table), options[table.name])
         join = SparkJoin(plan, dataset, tables)
         join.check_values()
-        return join.result()
+        return with_outcomes(join.result(), plan.outcomes)
 
 
 def open_events(

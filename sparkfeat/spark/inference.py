@@ -13,6 +13,7 @@ from sparkfeat.sources.base import joined
 from sparkfeat.spark.schema import (
     column_types,
     fields_of,
+    marked_outcomes,
     numbered,
     numbered_paths,
     quoted,
@@ -75,7 +76,7 @@ def _sample(df: DataFrame) -> Sample:
         distinct = numbered(df).select(quoted(*path).alias("value")).distinct()
         return [_collect(distinct.limit(MAX_CLASSES + 3), ["value"])["value"]]  # Null and NaN are no classes.
 
-    return Sample("the data", rows, columns, left_out, scan)
+    return Sample("the data", rows, columns, left_out, scan, outcomes=frozenset(marked_outcomes(df)))
 
 
 def _collect(df: DataFrame, names: list[str]) -> dict[str, pa.Array]:

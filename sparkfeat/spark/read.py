@@ -39,7 +39,7 @@ from sparkfeat.sources.parquet import ParquetTable, UniformTable
 from sparkfeat.sources.text.table import TextTable
 from sparkfeat.sources.text.values import ANY_WHOLE_NUMBER
 from sparkfeat.spark.readers import SparkFetcher, read_delta, read_on_executors, spark_reads_alike
-from sparkfeat.spark.schema import is_connect, quoted, readable_names, with_reading
+from sparkfeat.spark.schema import is_connect, quoted, readable_names, with_outcomes, with_reading
 from sparkfeat.spark.sql import query, refuse_numbers_as_text
 from sparkfeat.spark.tfrecord import read_records
 from sparkfeat.storage.files import size_of
@@ -218,6 +218,7 @@ def _read_typed(
     if name == "delta":
         return read_delta(spark, root, fit_columns(declared(features)), options)
     listing = _listing(root) if name in _FILE_FORMATS else None
+    outcomes: set[str] = set()  # Spark's reader finds only the marks that Spark wrote.
     # With options of Spark's reader, that reader decides what the files hold.
     if listing and name == "parquet" and not options:
         needed = fit_columns(declared(features))
@@ -225,9 +226,10 @@ def _read_typed(
         if not spark_reads_alike(table, needed):
             texts = text_partitions(root, listing.files, features)
             return read_on_executors(spark, UniformTable(table, texts, needed))
+        outcomes = table.outcomes()
     defaults = {"parquet": _PARQUET_OPTIONS, "orc": {"mergeSchema": "true"}}.get(name, {})
     reader = spark.read.format("parquet" if name == "stream" else name).options(**defaults).options(**options)
-    return _read_by_spark(spark, reader, root, name, listing, features)
+    return with_outcomes(_read_by_spark(spark, reader, root, name, listing, features), outcomes)
 
 
 def _listing(root: Location) -> Listing | None:

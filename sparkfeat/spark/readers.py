@@ -23,6 +23,7 @@ from sparkfeat.sources.delta_log import read_contents
 from sparkfeat.sources.parquet import ParquetTable, UniformTable, is_foreign, spark_type
 from sparkfeat.sources.text.chunks import Piece
 from sparkfeat.sources.text.table import Conversion
+from sparkfeat.spark.schema import with_outcomes
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.storage.delta_versions import require_delta, with_chosen_version
 from sparkfeat.storage.files import size_of
@@ -170,7 +171,8 @@ def read_on_executors(spark: SparkSession, uniform: UniformTable) -> DataFrame:
     schema = T.StructType(list(map(T.StructField, numbered, spark_types)))
     groups = uniform.table.groups
     size = sum(sum(group.sizes.values()) for group in groups)
-    return numbered_tasks(spark, len(groups), size).mapInArrow(read, schema).toDF(*uniform.types)
+    df = numbered_tasks(spark, len(groups), size).mapInArrow(read, schema).toDF(*uniform.types)
+    return with_outcomes(df, uniform.table.outcomes())
 
 
 def _leaves(path: str, type_: pa.DataType, is_int96: bool) -> Iterator[tuple[str, pa.DataType]]:

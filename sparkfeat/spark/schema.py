@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkfeat.columns.arrays import Path, nested_fields, roots_of
+from sparkfeat.columns.marks import MARK
 from sparkfeat.columns.types import VECTOR_FIELDS
 from sparkfeat.errors import SparkfeatError, require_columns
 from sparkfeat.fitted.layout import Layout
@@ -122,6 +123,22 @@ def spark_type_name(type_: T.DataType) -> str:
     if isinstance(type_, T.StructType) and type_.names == VECTOR_FIELDS:
         return "vector"
     return _NAMES.get(type_.typeName(), type_.simpleString())
+
+
+def marked_outcomes(df: DataFrame) -> set[str]:
+    """Returns the columns that a join has marked as Outcomes."""
+    return {field.name for field in df.schema if MARK in field.metadata}
+
+
+def with_outcomes(df: DataFrame, outcomes: Collection[str]) -> DataFrame:
+    """Marks these columns as Outcomes, in their metadata."""
+    if not outcomes:
+        return df
+    selected = []
+    for position, field in enumerate(df.schema):
+        metadata = field.metadata | {MARK: True} if field.name in outcomes else {}  # With none, it keeps its own.
+        selected.append(F.col(f"p{position}").alias(field.name, metadata=metadata))
+    return numbered(df).select(*selected)
 
 
 def with_reading(df: DataFrame, columns: Collection[str], reading: StoredReading) -> DataFrame:
