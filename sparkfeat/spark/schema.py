@@ -136,8 +136,8 @@ def with_outcomes(df: DataFrame, outcomes: Collection[str]) -> DataFrame:
         return df
     selected = []
     for position, field in enumerate(df.schema):
-        metadata = field.metadata | {MARK: True} if field.name in outcomes else {}  # With none, it keeps its own.
-        selected.append(F.col(f"p{position}").alias(field.name, metadata=metadata))
+        mark = {MARK: True} if field.name in outcomes else {}
+        selected.append(F.col(f"p{position}").alias(field.name, metadata=field.metadata | mark))
     return numbered(df).select(*selected)
 
 

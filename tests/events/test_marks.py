@@ -150,10 +150,11 @@ def test_spark_refuses_an_outcome_as_an_input(df):
             stage.fit(rows)
     with refusal("renamed"):
         FeatureEncoder([sf.Numeric("renamed")]).fit(rows.withColumnRenamed("soon", "renamed"))
-    inferred = infer_features(rows, label="soon")
-    assert (inferred.left_out["later"], inferred[-1].column) == (LEFT_OUT, "soon")
-    FeatureEncoder(SOUND).fit(rows)
-    FeatureEncoder(LEAKY).fit(rows.withColumn("soon", F.col("at") * 2))
+    # The same mark, on rows that need no join at each pass.
+    same = df.select(F.col("at").alias("soon", metadata=rows.schema["soon"].metadata), "price")
+    assert infer_features(same).left_out == {"soon": LEFT_OUT}
+    FeatureEncoder([sf.Numeric("price"), SOUND[1]]).fit(same)
+    FeatureEncoder([sf.Numeric("soon")]).fit(same.withColumn("soon", F.col("price") * 2))
 
 
 @pytest.mark.slow
