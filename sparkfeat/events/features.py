@@ -2,7 +2,7 @@
 
 import keyword
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from typing import Any, Self
 
 from sparkfeat.columns.types import PER_SECOND
@@ -265,6 +265,11 @@ class EventFeatures:
     def _plan(self) -> Plan:
         delay = microseconds("delay", self.delay or "0s")
         return Plan(tuple(self.entries), self.time, delay, self.time_unit, "time_unit")
+
+    @property
+    def _without_outcomes(self) -> Self:
+        """What a prediction needs. There must be some other entry."""
+        return replace(self, entries=[entry for entry in self.entries if not isinstance(entry, Outcome)])
 
     def _check_inputs(self, features: Sequence[Feature]) -> None:
         refuse_outcomes_as_inputs(features, self.outcomes)

@@ -100,7 +100,7 @@ class LocalRows(LocalTable):
         rows = self.whole
         if is_pandas(rows, "DataFrame"):
             pandas = sys.modules["pandas"]
-            new = pandas.DataFrame({name: _for_pandas(values) for name, values in added.items()}, copy=False)
+            new = pandas.DataFrame({name: for_pandas(values) for name, values in added.items()}, copy=False)
             new.index = rows.index
             frame = pandas.concat([rows, new], axis=1)
             frame.attrs = copy.deepcopy(rows.attrs)
@@ -349,7 +349,7 @@ def _integers(values: pa.Array) -> np.ndarray:
     return (values.fill_null(0) if values.null_count else values).to_numpy()
 
 
-def _for_pandas(values: pa.Array) -> Any:
+def for_pandas(values: pa.Array) -> Any:
     """No integer becomes a float, which would round a long id. With nulls, they get pandas' own nullable types."""
     pandas = sys.modules["pandas"]
     if values.null_count and (pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):

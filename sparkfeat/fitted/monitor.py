@@ -4,6 +4,7 @@ For each feature, it keeps the recent share of nulls, of unknown values and of e
 fit's. It also looks for numbers far outside the fitted range. One row is counted in plain Python, by `count_value`.
 """
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -116,12 +117,21 @@ class SkewMonitor:
         self._by_name = {name: (self._nulls[name], self._unknown.get(name), self._far.get(name)) for name in inputs}
         # By topic, the share that last gave its warning. Several features may read one column.
         self._last_warned: dict[str, _Share] = {}
+        self._repeated: frozenset[str] = frozenset()
+
+    def with_repeated(self, columns: frozenset[str]) -> "SkewMonitor":
+        """The same counts, for rows in which these columns repeat one request's value. It counts once, not as a run."""
+        monitor = copy.copy(self)
+        monitor._repeated = columns
+        return monitor
 
     def observe(self, fit: Fit, inputs: Sequence[pa.Array], outputs: Sequence[Encoded]) -> None:
         """Takes one feature's input columns, and what it made of them."""
         name = fit.feature.name
         if name not in self._nulls or not len(inputs[0]):
             return
+        if self._repeated and self._repeated.issuperset(fit.feature.columns):
+            inputs, outputs = [values[:1] for values in inputs], [values[:1] for values in outputs]
         if isinstance(fit.feature, GroupedFeature):  # Its numbers do not show which groups were unknown.
             inputs = [values[:_SAMPLE] for values in inputs[: len(fit.feature._watched_columns)]]
             outputs = [FIRST_UNKNOWN_ID + (fit.feature._table_rows(fit, *inputs) != ABSENT)]

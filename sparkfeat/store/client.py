@@ -17,7 +17,7 @@ import numpy as np
 from sparkfeat.columns.types import PER_SECOND, family
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.durations import SECOND
-from sparkfeat.events.entries import EventTable, Outcome
+from sparkfeat.events.entries import EventTable
 from sparkfeat.events.features import EventFeatures
 from sparkfeat.events.plan import NO_TIME
 from sparkfeat.events.tables import LocalTable
@@ -35,12 +35,11 @@ class Client:
     """A copy that is sent to another process writes only to the store that this one has written to."""
 
     def __init__(self, events: EventFeatures, location: PathLike, timeout: float) -> None:
-        entries = [entry for entry in events.entries if not isinstance(entry, Outcome)]
-        if not entries:
+        if events.outcomes == events.columns:
             raise SparkfeatError("The declaration has only outcomes, which no store serves. Use its join.")
-        self._served = replace(events, entries=entries)
+        self._served = events._without_outcomes
         self.plan = self._served._plan
-        self.declaration = self._served.to_dict() | {"delay": f"{self.plan.delay}us"}
+        self.declaration = declaration_of(events)
         self.timeout = timeout
         self.database = open_database(location, timeout)
         self.where = f"The event store {self.database.name}"
@@ -65,8 +64,8 @@ class Client:
             return None
         state = read_state(content, self.where)
         if state.declaration != self.declaration:
-            difference = _difference(state.declaration, self.declaration)
-            raise SparkfeatError(f"{self.where} was filled for another declaration: {difference}. Fill a new store.")
+            how = difference(state.declaration, self.declaration)
+            raise SparkfeatError(f"{self.where} was filled for another declaration: {how}. Fill a new store.")
         if state.has_lost_writes or state.writes < seen.get(state.id, 0):
             self._ids_with_losses.add(state.id)
         if state.id in self._ids_with_losses:
@@ -188,7 +187,13 @@ class Client:
         )
 
 
-def _difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+def declaration_of(events: EventFeatures) -> dict[str, Any]:
+    """As a store keeps it. It is the same for all the declarations that one store serves."""
+    served = events._without_outcomes
+    return served.to_dict() | {"delay": f"{served._plan.delay}us"}
+
+
+def difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     name = next(name for name in [*given, *stored] if stored.get(name) != given.get(name))
     was: Any = stored.get(name)
     now: Any = given.get(name)

@@ -7,7 +7,7 @@ those results as Arrow columns, for `Scorer`, the predict job and MLflow.
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,10 +26,13 @@ from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.sources.base import joined_columns, random_rows
 from sparkfeat.sources.open import open_source
 from sparkfeat.storage.paths import PathLike
+from sparkfeat.store.store import EventStore
 from sparkfeat.torch.export import example_batch, export, export_onnx
+from sparkfeat.torch.lookup import StoreLookup, advising_a_store, derived_inputs
 from sparkfeat.torch.networks import TabularEnsemble
 from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
+from sparkfeat.torch.ranking import Candidates, ranked_label
 from sparkfeat.torch.runs import Network, read_run, require_built_from, require_usable_events
 
 if TYPE_CHECKING:
@@ -55,11 +58,14 @@ class Predictor:
             regression. For a sequence of labels, an axis of steps follows the rows. For several labels it gives a dict
             of those by name, and for none any tensor, such as a tower's vectors. It is put in evaluation mode.
         fitted: The fitted features that the network was built from.
-        events: The features over time that were joined to the training rows. Join them to the rows to predict, too.
+        events: The features over time that were joined to the training rows.
+        store: An `EventStore` for those, or its location. The rows to predict then bring only the keys, the time and
+            their own columns, and no column that the store adds. With none, join the rows first.
 
     Attributes:
         fitted: Those fitted features.
         events: Those features over time, or None.
+        store: That store, or None.
 
     Example:
         >>> import sparkfeat as sf
@@ -71,12 +77,22 @@ class Predictor:
         (2,)
     """
 
-    def __init__(self, network: nn.Module, fitted: FittedFeatures, *, events: EventFeatures | None = None) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        fitted: FittedFeatures,
+        *,
+        events: EventFeatures | None = None,
+        store: EventStore | PathLike | None = None,
+    ) -> None:
         require_built_from(network, require_fitted(fitted))
         require_usable_events(events, fitted)
         self.fitted = fitted
         self.events = events
         self._inputs = fitted._inputs
+        self._derived = derived_inputs(events, self._inputs) if events else []
+        self._lookup = None if store is None else StoreLookup(store, events, self._inputs)
+        self.store = self._lookup.store if self._lookup else None
         self._device = next(network.parameters(), torch.empty(0)).device
         self._scores = Scores(network, fitted.layout, self._device).eval()
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
@@ -91,7 +107,9 @@ class Predictor:
                 fit._vocabulary.respellings(is_typed=False)
 
     @classmethod
-    def load(cls, folder: PathLike, network: Network | None = None) -> Self:
+    def load(
+        cls, folder: PathLike, network: Network | None = None, *, store: EventStore | PathLike | None = None
+    ) -> Self:
         """Opens a saved run.
 
         Args:
@@ -99,6 +117,8 @@ class Predictor:
             network: For a network that the run cannot build again, as in `load_run`: a class or function that builds
                 it from the fitted features, or an instance of the saved shape, which is copied. One that computes
                 something else than the saved network did is refused.
+            store: An `EventStore` for the run's features over time, or its location: a SQLite file or a `redis://`
+                URL. The rows to predict then bring only the keys, the time and their own columns.
 
         Returns:
             A predictor with the run's weights, fitted features and features over time.
@@ -115,7 +135,7 @@ class Predictor:
         if isinstance(network, nn.Module):
             network = copy.deepcopy(network)
         run = read_run(folder, network)
-        return cls(run.network, run.fitted, events=run.events)
+        return cls(run.network, run.fitted, events=run.events, store=store)
 
     @property
     def classes(self) -> Any:
@@ -147,7 +167,8 @@ class Predictor:
 
         Args:
             data: A table or a path, as in `sparkfeat.fit`, such as a list of dicts. A label column is not read. A
-                field that is left out is an error, so give None for a missing value.
+                field that is left out is an error, so give None for a missing value. With a store, it has the keys and
+                the time in place of the features over time.
             options: The reading options of `sparkfeat.fit`. Text is read as it was for the fit. With
                 `bad_rows="skip"`, a skipped row has no prediction.
 
@@ -198,6 +219,50 @@ class Predictor:
         return self._as_given(
             {name: result.probabilities for name, result in results if result.probabilities is not None}
         )
+
+    def rank(
+        self, request: Mapping[str, Any], candidates: Any, k: int | None = None, *, label: str | None = None
+    ) -> "pd.DataFrame":
+        """Predicts for each candidate of one request, and puts the highest prediction first.
+
+        With a store, the request's features are looked up once, and an `AsOf` brings each candidate's attributes.
+
+        Args:
+            request: The values that all the candidates share, such as the user and the time.
+            candidates: A table in memory with the other columns, such as the item. It may have more.
+            k: The most candidates to return. By default it returns all.
+            label: The label to rank by, if there are several. It must be binary or for regression.
+
+        Returns:
+            The candidates as a pandas DataFrame, with the further column `prediction`. Equal ones keep their order.
+            The index is that of a pandas table, and otherwise each candidate's position among those given.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Predictor, TabularMLP
+            >>> data = {"user": ["ann", "bob", "bob"], "item": ["tea", "jam", "oil"], "bought": [0, 0, 1]}
+            >>> features = [sf.Categorical("user"), sf.Categorical("item"), sf.Label("bought", task="binary")]
+            >>> fitted = sf.fit(features, data)
+            >>> best = Predictor(TabularMLP(fitted), fitted).rank({"user": "ann"}, {"item": ["tea", "jam", "oil"]}, k=2)
+            >>> list(best.columns), len(best)
+            (['item', 'prediction'], 2)
+        """
+        name = ranked_label(self.fitted, label)
+        if name == NO_LABEL and self._output_shape not in ((), (1,)):
+            raise SparkfeatError("rank needs one number a candidate, but the network gives a vector. Use predict.")
+        k = None if k is None else whole_number("k", k, 0)
+        given = Candidates(request, candidates, self._inputs)
+        if not given.has_columns:  # An empty list of dicts.
+            return given.best(np.zeros(0), k)
+        if self._lookup:
+            self._lookup.require_unjoined(given.names)
+            columns, shared = given.rows(self._lookup.request_columns, self._lookup.read)
+            columns, shared = self._lookup.joined(columns), [*shared, *self._lookup.added_from(shared)]
+        else:
+            with advising_a_store(self._derived):
+                columns, shared = given.rows(self._inputs._input_columns, self._inputs._read_table)
+        batches = self._encoded(columns, self._monitor.with_repeated(frozenset(shared)))
+        return given.best(self._results_of(batches, with_probabilities=False)[name].prediction.ravel(), k)
 
     def importance(
         self, data: Any, *, repeats: int = 5, max_rows: int = 10_000, seed: int = 0, **options: Any
@@ -301,10 +366,18 @@ class Predictor:
 
     def _results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
         """By the label's name. A batch's probabilities are dropped unless they are wanted."""
+        if self._lookup:
+            return self._results_of(self._looked_up_batches(self._lookup, data, options), with_probabilities)
+        if not self._derived:
+            return self._results_of(self._batches(data, options), with_probabilities)
+        with advising_a_store(self._derived):
+            return self._results_of(self._batches(data, options), with_probabilities)
+
+    def _results_of(self, batches: Iterable[dict[str, np.ndarray]], with_probabilities: bool) -> dict[str, Result]:
         targets = self.fitted.layout.targets
         parts: dict[str, list[Result]] = {name: [] for name in targets or [NO_LABEL]}
         rows_before = 0
-        for batch in self._batches(data, options):
+        for batch in batches:
             for name, scores in zip(parts, self._score(batch), strict=True):
                 require_finite(scores, rows_before)
                 parts[name].append(result_of(scores, targets.get(name), with_probabilities))
@@ -320,10 +393,19 @@ class Predictor:
 
     def _sample(self, data: Any, most: int, seed: int, options: Mapping[str, Any]) -> pa.Table:
         """Random rows, with their labels."""
-        source = open_source(data, self.fitted, self.fitted._input_columns, options)
-        columns = self._labelled_columns(source.columns)
-        source.require_encodable(self.fitted._for_columns(columns))
-        return pa.table(joined_columns(random_rows(source.batches(columns), most, seed), columns))
+        if self._lookup is None:
+            with advising_a_store(self._derived):
+                source = open_source(data, self.fitted, self.fitted._input_columns, options)
+                columns = self._labelled_columns(source.columns)
+                source.require_encodable(self.fitted._for_columns(columns))
+            return pa.table(joined_columns(random_rows(source.batches(columns), most, seed), columns))
+        labels = self.fitted._optional_columns.values()
+        source = self._lookup.open(data, self.fitted, options)
+        wanted = self._labelled_columns(source.columns)
+        columns = list(dict.fromkeys([*self._lookup.request_columns, *(name for name in wanted if name in labels)]))
+        sample = joined_columns(random_rows(source.batches(columns), most, seed), columns)
+        joined = self._lookup.joined(sample, source, options)
+        return pa.table({name: joined[name] for name in wanted})
 
     def _labelled_columns(self, present: list[str]) -> list[str]:
         for feature in self.fitted.features:
@@ -348,21 +430,27 @@ class Predictor:
             return
         names = self._inputs._input_columns
         if is_table(data) and not options:
-            yield from self._encoded(self._inputs._read_table(data, names))
+            yield from self._encoded(self._inputs._read_table(data, names), self._monitor)
             return
         source = open_source(data, self._inputs, names, options)
         source.require_encodable(self._inputs)
         chunks = source.batches(names)
         first = next(chunks, dict.fromkeys(names, ()))
         for chunk in itertools.chain([first], chunks):
-            yield from self._encoded(read_columns(chunk, names))
+            yield from self._encoded(read_columns(chunk, names), self._monitor)
 
-    def _encoded(self, columns: Mapping[str, pa.Array]) -> Iterator[dict[str, np.ndarray]]:
+    def _looked_up_batches(
+        self, lookup: StoreLookup, data: Any, options: Mapping[str, Any]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        for columns in lookup.joined_chunks(data, options, _BATCH_ROWS):
+            yield from self._encoded(columns, self._monitor)
+
+    def _encoded(self, columns: Mapping[str, pa.Array], monitor: SkewMonitor) -> Iterator[dict[str, np.ndarray]]:
         layout = self._inputs.layout
         row_count = len(next(iter(columns.values())))
         for start in range(0, max(row_count, 1), self._batch_rows):
-            chunk = {name: values.slice(start, self._batch_rows) for name, values in columns.items()}
-            rows = self._inputs._encoder.encode_columns(chunk, self._monitor)
+            chunk = {name: columns[name].slice(start, self._batch_rows) for name in self._inputs._input_columns}
+            rows = self._inputs._encoder.encode_columns(chunk, monitor)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}
