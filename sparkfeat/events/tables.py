@@ -316,17 +316,17 @@ def _source_columns(source: Source, names: Sequence[str]) -> Columns:
     if isinstance(source, GroupedSource):
         stored = {name: source.stored_types(name) or [pa.null()] for name in names}
         return {name: joined(name, [pa.nulls(0, type_) for type_ in types]) for name, types in stored.items()}
-    return {name: pa.nulls(0, _type_named(type_)) for name, type_ in source.column_types(names).items()}
+    return {name: pa.nulls(0, type_named(type_)) for name, type_ in source.column_types(names).items()}
 
 
 def _plain(values: pa.Array, name: str) -> pa.Array:
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else of_one_type(values, name)
 
 
-def _type_named(name: str) -> pa.DataType:
+def type_named(name: str) -> pa.DataType:
     """The null type, where the name does not tell the Arrow type."""
     if name.startswith("list<"):
-        return pa.list_(_type_named(name[len("list<") : -1]))
+        return pa.list_(type_named(name[len("list<") : -1]))
     return pa.null() if family(name) in (None, "duration", "time_of_day") else arrow_type(name)
 
 

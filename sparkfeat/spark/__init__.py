@@ -8,6 +8,7 @@ from sparkfeat.spark.columnwise import FeatureScaler, FeatureScalerModel, Vocabu
 from sparkfeat.spark.dataset import write_dataset
 from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
 from sparkfeat.spark.event_joiner import EventJoiner
+from sparkfeat.spark.event_store import write_events
 from sparkfeat.spark.events import History, RollingAggregator
 from sparkfeat.spark.inference import infer_features
 from sparkfeat.spark.read import read_input
@@ -27,5 +28,6 @@ __all__ = [
     "read_input",
     "read_tfrecord",
     "write_dataset",
+    "write_events",
     "write_tfrecord",
 ]

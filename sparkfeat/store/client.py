@@ -72,7 +72,7 @@ class Client:
             raise self._lost_writes()
         if seen and state.id not in seen and not state.follows_clear:
             raise self._emptied()
-        self._note_writes(state.id, state.writes)
+        self.note_writes(state.id, state.writes)
         return state
 
     def filled_state(self, content: bytes | None, seen: Mapping[str, int]) -> State:
@@ -110,7 +110,7 @@ class Client:
         if state.has_lost_writes:
             raise self._lost_writes()
         self._written_id = state.id
-        self._note_writes(state.id, state.writes + 1)
+        self.note_writes(state.id, state.writes + 1)
         return state
 
     def clear(self) -> None:
@@ -165,7 +165,8 @@ class Client:
         except (ValueError, struct.error) as error:
             raise damaged(self.where, str(error)) from error
 
-    def _note_writes(self, store_id: str, writes: int) -> None:
+    def note_writes(self, store_id: str, writes: int) -> None:
+        """From now on, that store has lost writes if it has had fewer."""
         self._writes_seen[store_id] = max(writes, self._writes_seen.get(store_id, 0))
 
     def _lost_writes(self) -> SparkfeatError:

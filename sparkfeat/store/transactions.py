@@ -41,7 +41,8 @@ def add_chunks(client: Client, table: EventTable, batches: Iterable[LocalTable])
         if number == 0 and following is None and chunk.length <= _TRANSACTION_EVENTS:
             first = int(np.random.default_rng().integers(2**62))
             with contextlib.suppress(TooManyBlocksError):
-                return write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=True, is_alone=True)
+                write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=True, is_alone=True)
+                return
         first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
         write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)
         chunk, number = following, number + 1
@@ -67,14 +68,23 @@ def in_chunks(batches: Iterable[LocalTable]) -> Iterator[LocalTable]:
 
 
 def write_chunk(
-    client: Client, table: EventTable, events: LocalTable, copies: np.ndarray, ends: bool, is_alone: bool = False
-) -> None:
-    """Adds events, in as many transactions as they need.
+    client: Client,
+    table: EventTable,
+    events: LocalTable,
+    copies: np.ndarray,
+    ends: bool,
+    is_alone: bool = False,
+    rivals: Sequence[int] = (),
+    is_trial: bool = False,
+) -> list[State]:
+    """Adds events, in as many transactions as they need, and returns the state after each.
 
     Args:
         copies: For each event with no id, an int64 that tells it from its equals, and is the same if it comes again.
         ends: Whether the table then counts as given.
         is_alone: Whether they are a whole `add`, which must take one transaction or raise `TooManyBlocksError`.
+        rivals: An event with no id is refused if it equals a stored one whose copy has one of these signs.
+        is_trial: If so, the events are only checked.
     """
     require_one_unit(client.plan, None, {table: events})
     columns = {name: without_nan(values) for name, values in events.columns.items()}
@@ -87,20 +97,30 @@ def write_chunk(
         clock = table.known_at or table.time
         order = sort_order(groups + 1, events.microseconds(clock, client.plan.unit, 0) if clock else order)
     waiting = np.array_split(order, max(1, -(-len(order) // _TRANSACTION_EVENTS)))[::-1]
+    states = []
     while waiting:
         indices = waiting.pop()
         part = replace(events, columns={name: values.take(indices) for name, values in columns.items()})
         try:
-            _write_part(client, table, part, copies[indices], ends and not waiting, is_alone)
+            is_last = ends and not waiting
+            states.append(_write_part(client, table, part, copies[indices], is_last, is_alone, rivals, is_trial))
         except TooManyBlocksError:
             if is_alone:
                 raise
             waiting += np.array_split(indices, 2)[::-1]
+    return states
 
 
 def _write_part(
-    client: Client, table: EventTable, given: LocalTable, copies: np.ndarray, ends: bool, is_alone: bool
-) -> None:
+    client: Client,
+    table: EventTable,
+    given: LocalTable,
+    copies: np.ndarray,
+    ends: bool,
+    is_alone: bool,
+    rivals: Sequence[int],
+    is_trial: bool,
+) -> State:
     def change(state: State, get: Get) -> tuple[State, Changes]:
         earlier = state.tables.get(table.name, TableState(schema_text(pa.schema([]))))
         columns, schema = in_stored_types(given, read_schema(earlier.schema), table, client.plan)
@@ -111,17 +131,21 @@ def _write_part(
         later = replace(earlier, schema=schema_text(schema), added_at=time.time() if is_given else earlier.added_at)
         changes: dict[bytes, bytes | None] = {}
         for feed in client.all_feeds_of(table, state.with_table(table.name, later)):
-            changes |= _changes_of(feed, events, copies, get, client.plan.unit)
+            changes |= _changes_of(feed, events, copies, get, client.plan.unit, rivals)
+        if is_trial:
+            return state, {}
         clock = table.known_at or table.time
         if clock and events.columns[clock].null_count < events.length:
             latest = int(events.microseconds(clock, client.plan.unit, NO_TIME).max())
             later = replace(later, latest=latest if earlier.latest is None else max(latest, earlier.latest))
         return state.with_table(table.name, later), changes
 
-    client.update(change, creates=True)
+    return client.update(change, creates=True)
 
 
-def _changes_of(stored: StoredFeed, table: LocalTable, copies: np.ndarray, get: Get, unit: str | None) -> Changes:
+def _changes_of(
+    stored: StoredFeed, table: LocalTable, copies: np.ndarray, get: Get, unit: str | None, rivals: Sequence[int]
+) -> Changes:
     """Only the events that some row could see are kept."""
     feed = stored.feed
     places, is_kept = places_of(feed, table, unit)
@@ -136,7 +160,7 @@ def _changes_of(stored: StoredFeed, table: LocalTable, copies: np.ndarray, get: 
     columns = {name: table.columns[name].take(indices) for name in feed.columns}
     columns[COPY] = pa.array(copies[indices] * (feed.kind is not AsOf))  # Equal versions are one.
     try:
-        return add_events(stored, get, keys, Timeline(groups, places[indices], columns))
+        return add_events(stored, get, keys, Timeline(groups, places[indices], columns), rivals)
     except NewClashError as error:
         event = int(indices[error.event])
         identity = {name: table.columns[name][event].as_py() for name in [*feed.keys, *feed.identity]}

@@ -29,8 +29,8 @@ class NewClashError(Exception):
         self.clash, self.event = clash, event
 
 
-def add_events(feed: StoredFeed, get: Get, keys: Sequence[bytes], new: Timeline) -> Changes:
-    """The groups of `new` are indices into `keys`, and each key has an event."""
+def add_events(feed: StoredFeed, get: Get, keys: Sequence[bytes], new: Timeline, rivals: Sequence[int] = ()) -> Changes:
+    """The groups of `new` are indices into `keys`, and each key has an event. `rivals` are as in `write_chunk`."""
     stored_tails = get(feed.tail_names(keys))
     tails = feed.read_events(stored_tails)
     in_blocks = np.array(list(map(note_of, stored_tails)), np.int64)
@@ -50,7 +50,7 @@ def add_events(feed: StoredFeed, get: Get, keys: Sequence[bytes], new: Timeline)
     opened_names = feed.block_names(keys, opened)
     blocks = feed.read_events(get(opened_names), opened.groups)
 
-    events = _merged(feed, [blocks, tails], new)
+    events = _merged(feed, [blocks, tails], new, rivals)
     pieces = _Pieces.of(events, _homes(index, events), len(index), most)
     records = feed.event_records(events)
     changes: dict[bytes, bytes | None] = dict.fromkeys(opened_names)
@@ -76,13 +76,14 @@ def _homes(index: Timeline, events: Timeline) -> np.ndarray:
     return np.where(has_block, blocks, len(index) + events.groups)
 
 
-def _merged(feed: StoredFeed, stored: Sequence[Timeline], new: Timeline) -> Timeline:
+def _merged(feed: StoredFeed, stored: Sequence[Timeline], new: Timeline, rivals: Sequence[int]) -> Timeline:
     """All the events in order, each once. It refuses two that nothing orders."""
     parts = [*stored, new]
     origins = np.concatenate([*(np.full(len(part), -1) for part in stored), np.arange(len(new))])
     events = _sorted(parts, origins)
     if not events.is_tied.any():
         return events
+    _refuse_rivals(feed, events, rivals)
     ties = events.ties([COPY, *feed.feed.columns])
     is_kept = np.ones(len(events), bool)
     is_kept[ties.events[ties.is_like_previous[-1]]] = False
@@ -96,6 +97,25 @@ def _merged(feed: StoredFeed, stored: Sequence[Timeline], new: Timeline) -> Time
         event = origins[clash.event] if origins[clash.event] >= 0 else origins[is_alike].max()
         raise NewClashError(clash, int(event)) from None
     return once
+
+
+def _refuse_rivals(feed: StoredFeed, events: Timeline, rivals: Sequence[int]) -> None:
+    origins, signs = events.columns[_NEW].to_numpy(), np.sign(events.columns[COPY].to_numpy())
+    is_rival = (origins < 0) & np.isin(signs, rivals)
+    if not is_rival.any():
+        return
+    ties = events.ties(feed.feed.columns)
+    is_repeat = ties.is_like_previous[-1] if feed.feed.columns else events.is_tied[ties.places]
+    equals = np.cumsum(~is_repeat)  # Equal events share a number.
+    is_new = (origins[ties.events] >= 0) & (signs[ties.events] != 0)
+    refused = ties.events[is_new & np.isin(equals, equals[is_rival[ties.events]])]
+    if len(refused):
+        message = (
+            f"The store has the event with \0 of the table {feed.feed.table.name!r} already, from another stream, "
+            "backfill or add. With no id, that may be the same event or a second one. Give the EventTable an id, or "
+            "filter by time so that the two do not overlap."
+        )
+        raise NewClashError(ClashError(message, int(refused[0])), int(origins[refused[0]]))
 
 
 def _sorted(parts: Sequence[Timeline], origins: np.ndarray | None = None) -> Timeline:
