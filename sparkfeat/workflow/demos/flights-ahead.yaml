@@ -31,9 +31,14 @@ events:
     - {<<: *late, by: [carrier, origin], functions: [mean], windows: [3h, 1d, 7d, 30d]}
     - {<<: *late, by: [carrier, flight], functions: [mean], windows: [7d, 30d, 90d]}
     - {<<: *late, by: dest, functions: [mean], windows: [3h]}
+    - &lately {<<: *late, functions: [decayed_mean], windows: [all], half_life: 1h}
+    - {<<: *lately, by: [carrier, origin], half_life: 6h}
+    - {<<: *lately, by: [carrier, flight], half_life: 10d}
+    - {<<: *lately, by: [origin, dest], half_life: 1d}
     # An aircraft that left late, or lately, or for far away, is not back in time.
     - {<<: *delay, by: tailnum, functions: [mean, last, count, time_since_last], windows: [6h, 10h, 1d]}
     - {<<: *delay, by: tailnum, column: distance, functions: [last], windows: [6h, 10h]}
+    - {<<: *delay, by: tailnum, column: dest, functions: [last], windows: [10h]}
 
 # Aircraft and flight numbers have no embedding tables: their rolling delays say more, and cannot be learnt by heart.
 features:
@@ -86,6 +91,11 @@ features:
   - {kind: numeric, column: late_by_carrier_flight_mean_7d}
   - {kind: numeric, column: late_by_carrier_flight_mean_30d}
   - {kind: numeric, column: late_by_carrier_flight_mean_90d}
+  - {kind: numeric, column: late_by_origin_decayed_mean_all}
+  - {kind: numeric, column: late_by_carrier_origin_decayed_mean_all}
+  - {kind: numeric, column: late_by_carrier_flight_decayed_mean_all}
+  - {kind: numeric, column: late_by_origin_dest_decayed_mean_all}
+  - {kind: categorical, column: dest_by_tailnum_last_10h}
   - {kind: numeric, column: delay_by_dest_mean_3h, log: true}
   - {kind: numeric, column: late_by_dest_mean_3h}
   - {kind: numeric, column: delay_by_tailnum_last_6h, log: true, missing_flag: true}
@@ -113,5 +123,5 @@ train:
   numeric: null
   sparse: false
   table_decay: 0
-  averaging: 0
+  averaging: 0.99
   id_masking: 0
