@@ -19,26 +19,28 @@ import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array
 
+from sparkfeat.columns.arrays import readable_names
 from sparkfeat.columns.types import family
-from sparkfeat.errors import SparkfeatError, true_or_false
+from sparkfeat.errors import SparkfeatError, require_columns, true_or_false
 from sparkfeat.features.base import Fit, is_outside
 from sparkfeat.features.recipes import LookUp, ReadClock
 from sparkfeat.features.specs import classes_of
-from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.mlflow.serving import DOCUMENT, FORMAT, LOADER_MODULE
+from sparkfeat.mlflow.serving import DOCUMENT, FORMAT, LOADER_MODULE, STORE_VARIABLE
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import PathLike, local_path
+from sparkfeat.torch.lookup import request_columns
 from sparkfeat.torch.predictor import Predictor, result_types
 from sparkfeat.torch.runs import read_run, save_run
 
 _Builder = str | Callable[..., Any]
 
 _REQUIRED = ("filelock", "jinja2", "msgspec", "numpy", "pandas", "pyarrow", "safetensors", "torch", "tzdata")
+_STORE_KEY = "sparkfeat.store_variable"
 _EXAMPLES = {"text": "text", "number": 0, "bool": False, "time": "2024-07-01T16:00:00"}
 
 
@@ -57,13 +59,18 @@ def save_model(
     The model has a signature, an example, its requirements and sparkfeat's code, and no pickle. With several labels it
     gives a DataFrame.
 
+    If the run has features over time, the signature has the keys, the time and the rows' own columns. The model looks
+    the rest up in the `EventStore` whose location is in the environment variable `SPARKFEAT_STORE` when it is loaded.
+    That location is never saved. Rows that bring all those features need no store.
+
     Args:
         run: What `save_run` or `sparkfeat train` wrote.
         path: A local folder that is new or empty.
         probabilities: The model is to give what `Predictor.probabilities` does.
         network: For a network of your own, the class or function that builds it from the fitted features, or its name
             as in "towers:FilmTower". Its module or package goes into the model, as does that of a kind of your own.
-        input_example: Raw rows, as a pandas DataFrame. By default it is one row of common values.
+        input_example: Raw rows, as a pandas DataFrame. By default it is one row of common values. A key or a time
+            that no feature reads is made up, and that time has a zone.
         code_paths: Further files or folders that your code imports.
         extra_pip_requirements: Further packages that it needs.
 
@@ -122,7 +129,21 @@ def log_model(
         1
     """
     with _arguments(run, probabilities, network, input_example, code_paths, extra_pip_requirements) as arguments:
-        return mlflow.pyfunc.log_model(name=name, registered_model_name=registered_model_name, **arguments)
+        arguments |= {"name": name, "registered_model_name": registered_model_name}
+        if _STORE_KEY in arguments["metadata"]:
+            return Model.log(None, _UntriedFlavor, validate_serving_input=False, **arguments)
+        return mlflow.pyfunc.log_model(**arguments)
+
+
+class _UntriedFlavor:
+    """`mlflow.pyfunc`, for a model whose example is not to be tried when it is logged, since that needs the store.
+
+    `Model.log` has an option for that, but passes it on to the flavor, and `pyfunc` refuses it.
+    """
+
+    @staticmethod
+    def save_model(validate_serving_input: bool, **arguments: Any) -> None:
+        mlflow.pyfunc.save_model(**arguments)
 
 
 @contextlib.contextmanager
@@ -138,7 +159,7 @@ def _arguments(
     network_name = None if network is None else _name_of(network)
     builders = [_resolve(network_name)] if network_name else []
     module, fitted, events, _ = read_run(run, *builders)
-    predictor = Predictor(module, fitted)
+    predictor = Predictor(module, fitted, events=events)
     has_classes = any(target.classes for target in fitted.layout.targets.values())
     if true_or_false("probabilities", probabilities) and not has_classes:
         raise SparkfeatError("Only a binary, multiclass or multilabel label has probabilities. Leave that out.")
@@ -146,8 +167,11 @@ def _arguments(
     kinds = list(filter(is_outside, classes_of(fitted.features)))
     modules = sorted({_name_of(kind).partition(":")[0] for kind in kinds})
     if example is not None:
-        predictor.predict(example)  # MLflow would only warn of a bad one.
+        _check_example(predictor, example)
     metadata = {"sparkfeat.fingerprint": fitted.fingerprint, "sparkfeat.data_version": fitted.data_version}
+    if predictor._derived:
+        metadata[_STORE_KEY] = STORE_VARIABLE
+        requirements = [_pinned("redis"), _pinned("hiredis"), *requirements]
 
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "run")
@@ -162,14 +186,30 @@ def _arguments(
             "code_paths": [*own_code, *map(str, code_paths)],
             "pip_requirements": [*own_requirements, *requirements],
             "signature": signature,
-            "input_example": _example_of(fitted) if example is None else example,
+            "input_example": _example_of(predictor) if example is None else example,
             "metadata": metadata,
         }
 
 
+def _input_names(predictor: Predictor) -> list[str]:
+    if predictor.events and predictor._derived:
+        return request_columns(predictor.events, predictor._inputs)
+    return predictor._inputs._input_columns
+
+
+def _check_example(predictor: Predictor, example: Any) -> None:
+    """MLflow would only warn of a bad one. Without the store, only the columns of a request can be checked."""
+    names = _input_names(predictor)
+    present = readable_names(example, [*names, *predictor._derived]) if predictor._derived else []
+    if predictor._derived and set(present).isdisjoint(predictor._derived):
+        require_columns(names, present, "input_example")
+    else:
+        predictor.predict(example)
+
+
 def _signature_of(predictor: Predictor, probabilities: bool) -> ModelSignature:
     """Any input column takes any type, since the scoring server would cast `$1.50` or a null to a declared one."""
-    inputs = [ColSpec(AnyType(), name) for name in predictor.fitted._inputs._input_columns]
+    inputs = [ColSpec(AnyType(), name) for name in _input_names(predictor)]
     result = result_types(predictor, probabilities)[-1]
     fields = result if pa.types.is_struct(result) else [pa.field("prediction", result)]
     outputs = [ColSpec(_output_type(field.type), field.name) for field in fields]
@@ -186,9 +226,9 @@ def _output_type(type_: pa.DataType) -> Any:
     return DataType.boolean if pa.types.is_boolean(type_) else DataType.string
 
 
-def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
+def _example_of(predictor: Predictor) -> pd.DataFrame:
     """One row, with the commonest value of each vocabulary."""
-    fitted = fitted._inputs
+    fitted = predictor._inputs
     row: dict[str, Any] = {name: _EXAMPLES.get(family(type_) or "") for name, type_ in fitted._source_types.items()}
     row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
     for fit in fitted.fits:
@@ -198,6 +238,10 @@ def _example_of(fitted: FittedFeatures) -> pd.DataFrame:
             row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
         elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
             row[recipe.column] = _time_for(fit)
+    if predictor.events and predictor._derived:
+        made_up = {"key": "0", "number": 0, "time": f"{_EXAMPLES['time']}Z"}  # The text `0` is also that integer.
+        row = {name: made_up[need] for name, need in predictor.events._without_outcomes._plan.row_needs().items()} | row
+        row = {name: row[name] for name in _input_names(predictor)}
     return pd.DataFrame([row])
 
 

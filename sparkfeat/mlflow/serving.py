@@ -2,7 +2,8 @@
 
 `load_pyfunc` imports the code that the model brought along (`_ModelCode`), opens its run as a `Predictor`, and wraps
 that in a `_ServedModel`. Rows reach the predictor as the caller gave them. Only what Spark or JSON did to them on the
-way is undone or refused.
+way is undone or refused. Rows that lack the run's features over time get them from the store that the environment
+names. Its location may hold a password, so it is never written anywhere.
 """
 
 import builtins
@@ -11,6 +12,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import os
 import pkgutil
 import re
 import sys
@@ -29,20 +31,23 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import TEMPORARILY_UNAVAILABLE
 
-from sparkfeat.columns.arrays import as_array, is_table
+from sparkfeat.columns.arrays import as_array, is_table, readable_names
 from sparkfeat.columns.numbers import as_float32
 from sparkfeat.columns.types import element, is_list, type_name
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.features.base import KINDS
 from sparkfeat.features.recipes import Bin
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.storage.files import Format, read_stored
 from sparkfeat.torch.predictor import Predictor, score_columns
+from sparkfeat.torch.runs import read_run
 
 FORMAT = Format("sparkfeat.mlflow", 1)
 DOCUMENT = "serving.json"
 LOADER_MODULE = "sparkfeat.mlflow"
+STORE_VARIABLE = "SPARKFEAT_STORE"
 _SCORING_SERVER = "mlflow.pyfunc.scoring_server"
 
 _ZONELESS = r"[T ][\d:.]+$"
@@ -63,9 +68,12 @@ def load_pyfunc(folder: str) -> "_ServedModel":
         for module in document["modules"]:  # They declare kinds.
             code.resolve(module)
         network = code.resolve(document["network"]) if document["network"] else None
-        predictor = Predictor.load(folder, network)
+        run = read_run(folder, network)
+        predictor = Predictor(run.network, run.fitted, events=run.events)
+        location = os.environ.get(STORE_VARIABLE) if predictor._derived else None
+        with_store = Predictor(run.network, run.fitted, events=run.events, store=location) if location else None
     _turn_off_schema_enforcement()
-    return _ServedModel(predictor, document["probabilities"])
+    return _ServedModel(predictor, with_store, document["probabilities"])
 
 
 @functools.cache
@@ -90,10 +98,11 @@ def _turn_off_schema_enforcement() -> None:
 
 
 class _ServedModel:
-    """A predictor with the methods that MLflow calls."""
+    """A predictor with the methods that MLflow calls. `with_store` is the same, for rows that are not yet joined."""
 
-    def __init__(self, predictor: Predictor, gives_probabilities: bool) -> None:
+    def __init__(self, predictor: Predictor, with_store: Predictor | None, gives_probabilities: bool) -> None:
         self._predictor = predictor
+        self._with_store = with_store
         self._gives_probabilities = gives_probabilities
         inputs = predictor.fitted._inputs
         self._zoned_columns = [name for name, type_ in inputs._source_types.items() if element(type_) == "timestamp"]
@@ -101,18 +110,35 @@ class _ServedModel:
         self._edges = _edges_that_float32_misses(inputs)
 
     def get_raw_model(self) -> Predictor:
-        return self._predictor
+        return self._with_store or self._predictor
 
     def predict(self, data: Any) -> Any:
         """An array as `Predictor` gives it, or for several labels a DataFrame with a column for each."""
         try:
-            results = score_columns(self._predictor, self._as_table(data), self._gives_probabilities)[-1]
+            table = self._as_table(data)
+            results = score_columns(self._predictor_for(table), table, self._gives_probabilities)[-1]
+        except StoreError as error:  # The request may be sound, so the server answers 503.
+            raise MlflowException(str(error), TEMPORARILY_UNAVAILABLE) from None
         except SparkfeatError as error:  # The scoring server shows the message of no other class of error.
             raise MlflowException.invalid_parameter_value(str(error)) from None
         if pa.types.is_struct(results.type):
             columns = map(_as_numpy, results.flatten())
             return pd.DataFrame({field.name: list(values) for field, values in zip(results.type, columns, strict=True)})
         return _as_numpy(results)
+
+    def _predictor_for(self, table: Any) -> Predictor:
+        derived = self._predictor._derived
+        present = readable_names(self._predictor._inputs._with_own_names(table), derived) if derived else []
+        missing = [name for name in derived if name not in present]
+        if not missing:
+            return self._predictor
+        if self._with_store is None:
+            raise SparkfeatError(
+                f"Column {missing[0]!r} is not in the data. It is one of the model's features over time: set "
+                f"{STORE_VARIABLE} to an event store's location wherever the model is loaded, or send joined rows. "
+                "Give spark_udf those as one struct."
+            )
+        return self._with_store
 
     def _as_table(self, data: Any) -> Any:
         if isinstance(data, pd.DataFrame) and (_spark_task() or _is_in_scoring_server()):
@@ -130,13 +156,20 @@ class _ServedModel:
         """Undoes what `spark_udf` or the scoring server may have done in making the frame."""
         restored = {}
         for name, values in frame.items():
-            if name in self._zoned_columns:
+            if name in self._zoned_columns or self._is_zoned_in_store(name, values):
                 restored[name] = _with_zone(as_array(values, name), name)
             elif name in self._edges and values.dtype == np.float64:
                 restored[name] = _back_on_edges(values, self._edges[name])
             elif name in self._columns_with_null_texts:  # Its nulls are no sign that pandas has read a file.
                 restored[name] = as_array(values, name)
         return dict(frame.items()) | restored
+
+    def _is_zoned_in_store(self, name: str, values: pd.Series) -> bool:
+        """Whether this is the rows' time, which `spark_udf` has given with no zone, although the events have one."""
+        store = self._with_store.store if self._with_store else None
+        if store is None or name != store.events.time or values.dtype.kind != "M" or not _spark_task():
+            return False
+        return any(table and getattr(table.latest_event, "tzinfo", None) for table in store.freshness().values())
 
 
 def _spark_task() -> Any:

@@ -28,8 +28,8 @@ def _as_dict(events: Any) -> dict[str, Any]:
     return events.to_dict()
 
 
-def _by_name(tables: Any) -> dict[str, Any]:
-    """A path becomes text, where it can."""
+def spark_tables(tables: Any) -> dict[str, Any]:
+    """The value of a Param `tables`. A path becomes text, where it can."""
     by_name = tables_by_name(tables)
     for name, data in by_name.items():
         if is_path(data) and not isinstance(data, str):
@@ -40,6 +40,15 @@ def _by_name(tables: Any) -> dict[str, Any]:
                 f"{type(data).__module__}.{type(data).__name__}. Make a DataFrame of it with spark.createDataFrame."
             )
     return by_name
+
+
+def require_saveable(tables: Mapping[str, Any], stage: str) -> None:
+    for name, data in tables.items():
+        if not isinstance(data, str):
+            raise SparkfeatError(
+                f"{stage} saves where its tables are, but the table {name!r} is a {type(data).__name__}. "
+                "Write it, and give its path or its name in the catalog."
+            )
 
 
 class EventJoiner(Transformer, Stored):
@@ -67,7 +76,7 @@ class EventJoiner(Transformer, Stored):
     __module__ = "sparkfeat.spark"
 
     events = param("events", "the EventFeatures, as JSON values", _as_dict)
-    tables = param("tables", "the data of each table, by its name", _by_name)
+    tables = param("tables", "the data of each table, by its name", spark_tables)
     options = param("options", "the reading options of each table, by its name", options_by_name)
     getTables, setTables = accessors("tables")
     getOptions, setOptions = accessors("options")
@@ -113,12 +122,7 @@ class EventJoiner(Transformer, Stored):
         return self._set(events=events)
 
     def write(self) -> MLWriter:
-        for name, data in (self.getTables() if self.isDefined("tables") else {}).items():
-            if not isinstance(data, str):
-                raise SparkfeatError(
-                    f"An EventJoiner saves where its tables are, but the table {name!r} is a {type(data).__name__}. "
-                    "Write it, and give its path or its name in the catalog."
-                )
+        require_saveable(self.getTables() if self.isDefined("tables") else {}, "An EventJoiner")
         return super().write()
 
     def _transform(self, dataset: DataFrame) -> DataFrame:

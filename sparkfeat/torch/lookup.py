@@ -19,7 +19,6 @@ from sparkfeat.features.timestamp import Timestamp
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import TABLE, ColumnReader, StoredReading
 from sparkfeat.sources.base import Source
-from sparkfeat.sources.files import TextSource
 from sparkfeat.sources.open import open_source
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.store.client import Client, declaration_of, difference
@@ -28,11 +27,12 @@ from sparkfeat.store.store import EventStore
 
 Columns = dict[str, pa.Array]
 
+_GIVE_A_STORE = "give store= to Predictor.load, or join the rows first with predictor.events.join(rows, tables)"
 _FORMATS = {"time": ("date_format", "day_first"), "number": ("decimal",)}  # The reading options for each need.
 
 
 class StoreLookup:
-    """It reads and changes nothing until it is given rows, and threads may share it.
+    """It reads nothing until it is given rows, and threads may share it.
 
     Attributes:
         store: The store, opened.
@@ -83,7 +83,7 @@ class StoreLookup:
 
     def joined_chunks(self, data: Any, options: Mapping[str, Any], rows: int) -> Iterator[Columns]:
         """The requests with their features, so many rows at a time. No rows give one chunk."""
-        names, source = self.request_columns, None
+        names = self.request_columns
         parts: Iterable[Columns]
         if is_table(data) and not options:
             self.require_unjoined(column_names(data))
@@ -95,12 +95,10 @@ class StoreLookup:
             parts = (read_columns(batch, names) for batch in itertools.chain([first], batches))
         for part in parts:
             for start in range(0, max(len(part[names[0]]), 1), rows):
-                yield self.joined({name: values.slice(start, rows) for name, values in part.items()}, source, options)
+                yield self.joined({name: values.slice(start, rows) for name, values in part.items()}, options)
 
-    def joined(
-        self, columns: Columns, source: Source | None = None, options: Mapping[str, Any] | None = None
-    ) -> Columns:
-        """The columns, with the derived ones that the features read. `source` and `options` say where they are from."""
+    def joined(self, columns: Columns, options: Mapping[str, Any] | None = None) -> Columns:
+        """The columns, with the derived ones that the features read. `options` are the caller's reading options."""
         needed = {name: columns[name] for name in self._needs}
         reader = self._text_reader(options) if options else self._reader
         if reader:
@@ -108,8 +106,8 @@ class StoreLookup:
             needed |= reader.read({name: needed[name] for name in texts})
         table = pa.table({name: of_one_type(values, name) for name, values in needed.items()})
         rows = open_rows(table, self._client.plan)
-        if isinstance(source, TextSource):  # Its keys take the type of the stored ones.
-            rows = replace(rows, untyped=frozenset(name for name, type_ in rows.types.items() if type_ == "string"))
+        # As for a feature, the text `7` is the id 7. JSON has no other way to send a long id or a date.
+        rows = replace(rows, untyped=frozenset(name for name, type_ in rows.types.items() if type_ == "string"))
         return columns | read_columns(added_columns(self._client, rows), self._derived)
 
     def added_from(self, columns: Iterable[str]) -> set[str]:
@@ -154,8 +152,8 @@ def request_columns(events: EventFeatures, inputs: FittedFeatures) -> list[str]:
 
 
 @contextlib.contextmanager
-def advising_a_store(derived: Sequence[str]) -> Iterator[None]:
-    """Around the reading of rows for a predictor with no store. A reader knows nothing of derived columns."""
+def explaining_derived(derived: Sequence[str], way_out: str = _GIVE_A_STORE) -> Iterator[None]:
+    """Around the reading of rows that were to be joined already. A reader knows nothing of derived columns."""
     try:
         yield
     except SparkfeatError as error:
@@ -163,8 +161,7 @@ def advising_a_store(derived: Sequence[str]) -> Iterator[None]:
         if not missing:
             raise
         raise SparkfeatError(
-            f"Column {missing[0]!r} is not in the data. It is one of the model's features over time: give store= to "
-            "Predictor.load, or join the rows first with predictor.events.join(rows, tables)."
+            f"Column {missing[0]!r} is not in the data. It is one of the model's features over time: {way_out}."
         ) from None
 
 

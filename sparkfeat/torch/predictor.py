@@ -28,7 +28,7 @@ from sparkfeat.sources.open import open_source
 from sparkfeat.storage.paths import PathLike
 from sparkfeat.store.store import EventStore
 from sparkfeat.torch.export import example_batch, export, export_onnx
-from sparkfeat.torch.lookup import StoreLookup, advising_a_store, derived_inputs
+from sparkfeat.torch.lookup import StoreLookup, derived_inputs, explaining_derived
 from sparkfeat.torch.networks import TabularEnsemble
 from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
@@ -259,7 +259,7 @@ class Predictor:
             columns, shared = given.rows(self._lookup.request_columns, self._lookup.read)
             columns, shared = self._lookup.joined(columns), [*shared, *self._lookup.added_from(shared)]
         else:
-            with advising_a_store(self._derived):
+            with explaining_derived(self._derived):
                 columns, shared = given.rows(self._inputs._input_columns, self._inputs._read_table)
         batches = self._encoded(columns, self._monitor.with_repeated(frozenset(shared)))
         return given.best(self._results_of(batches, with_probabilities=False)[name].prediction.ravel(), k)
@@ -370,7 +370,7 @@ class Predictor:
             return self._results_of(self._looked_up_batches(self._lookup, data, options), with_probabilities)
         if not self._derived:
             return self._results_of(self._batches(data, options), with_probabilities)
-        with advising_a_store(self._derived):
+        with explaining_derived(self._derived):
             return self._results_of(self._batches(data, options), with_probabilities)
 
     def _results_of(self, batches: Iterable[dict[str, np.ndarray]], with_probabilities: bool) -> dict[str, Result]:
@@ -394,7 +394,7 @@ class Predictor:
     def _sample(self, data: Any, most: int, seed: int, options: Mapping[str, Any]) -> pa.Table:
         """Random rows, with their labels."""
         if self._lookup is None:
-            with advising_a_store(self._derived):
+            with explaining_derived(self._derived):
                 source = open_source(data, self.fitted, self.fitted._input_columns, options)
                 columns = self._labelled_columns(source.columns)
                 source.require_encodable(self.fitted._for_columns(columns))
@@ -404,7 +404,7 @@ class Predictor:
         wanted = self._labelled_columns(source.columns)
         columns = list(dict.fromkeys([*self._lookup.request_columns, *(name for name in wanted if name in labels)]))
         sample = joined_columns(random_rows(source.batches(columns), most, seed), columns)
-        joined = self._lookup.joined(sample, source, options)
+        joined = self._lookup.joined(sample, options)
         return pa.table({name: joined[name] for name in wanted})
 
     def _labelled_columns(self, present: list[str]) -> list[str]:

@@ -2,29 +2,34 @@
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 from pyspark import cloudpickle
 from pyspark.ml import Transformer
+from pyspark.ml.util import MLWriter
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparkfeat.errors import SparkfeatError, some_text
+from sparkfeat.events.features import EventFeatures
+from sparkfeat.events.plan import options_by_name
 from sparkfeat.features.base import register
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.monitor import SkewMonitor
+from sparkfeat.spark.event_joiner import EventJoiner, require_saveable, spark_tables
 from sparkfeat.spark.misreadings import refuse_misreadings
 from sparkfeat.spark.persistence import Stored, accessors, folder_param, param
 from sparkfeat.spark.schema import column_types, readable_names
 from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
 from sparkfeat.spark.transform import require_new_columns, with_column
 from sparkfeat.storage.paths import Location, PathLike, locate
+from sparkfeat.torch.lookup import explaining_derived
 from sparkfeat.torch.predictor import Predictor, result_types, score_columns
 from sparkfeat.torch.runs import Network, read_run
 
@@ -47,6 +52,10 @@ class Scorer(Transformer, Stored):
             `Predictor.classes`. None adds no such column.
         network: For a network that the run cannot build again, a class, function or instance as in `Predictor.load`.
             It is code, so a saved stage does not hold it: call `setNetwork` after `load`.
+        tables: For a run with features over time, their tables as in `EventJoiner`, less those of the outcomes. The
+            rows then need only the keys, the time and their own columns, and come back in no fixed order. The stage
+            can be saved if each table is a path or a name.
+        options: The options of `read_input` for each of those tables that needs some.
 
     Example:
         >>> import sparkfeat as sf
@@ -65,9 +74,13 @@ class Scorer(Transformer, Stored):
     runFolder = folder_param("runFolder", "the folder of a trained run")
     outputCol = param("outputCol", "the column of predictions", lambda name: some_text("outputCol", name))
     probabilityCol = param("probabilityCol", "the column of probabilities", lambda v: some_text("probabilityCol", v))
+    tables = param("tables", "the data of each table of the run's features over time, by its name", spark_tables)
+    options = param("options", "the reading options of each table, by its name", options_by_name)
     getRunFolder, setRunFolder = accessors("runFolder")
     getOutputCol, setOutputCol = accessors("outputCol")
     getProbabilityCol, setProbabilityCol = accessors("probabilityCol")
+    getTables, setTables = accessors("tables")
+    getOptions, setOptions = accessors("options")
 
     def __init__(
         self,
@@ -75,10 +88,13 @@ class Scorer(Transformer, Stored):
         outputCol: str = "prediction",
         probabilityCol: str | None = None,
         network: Network | None = None,
+        tables: Mapping[Any, Any] | None = None,
+        options: Mapping[Any, Any] | None = None,
     ) -> None:
         super().__init__()
         self._setDefault(outputCol="prediction")
         self._start(runFolder=runFolder, outputCol=outputCol, probabilityCol=probabilityCol)
+        self._start(tables=tables, options=options)
         self._network = network
 
     def setNetwork(self, network: Network | None) -> Self:
@@ -108,6 +124,10 @@ class Scorer(Transformer, Stored):
         self._network = network
         return self
 
+    def write(self) -> MLWriter:
+        require_saveable(self.getTables() if self.isSet("tables") else {}, "A Scorer")
+        return super().write()
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         folder = locate(self._require("runFolder"))
         with_probabilities = self.isSet("probabilityCol")
@@ -118,10 +138,12 @@ class Scorer(Transformer, Stored):
         predictor, digest = _load(folder, network)  # On the driver too, so that a bad run is refused before any job.
         kinds = classes_of(predictor.fitted.features)
         model = _Model(folder, digest, network, with_probabilities, with_code(sorted(kinds, key=str), kinds))
+        dataset, derived = self._joined(dataset, predictor.events)
         inputs = predictor.fitted._inputs
         present = inputs._names_among(readable_names(dataset))
         names = {name: present.get(name, name) for name in inputs._input_columns}
-        types = column_types(dataset, list(names.values()))
+        with explaining_derived(predictor._derived, "give tables= to the Scorer, or put an EventJoiner before it"):
+            types = column_types(dataset, list(names.values()))
         inputs._check({name: types[own] for name, own in names.items()})
         refuse_misreadings(dataset, inputs, names)
         require_new_columns(dataset, list(outputs.values()))
@@ -132,7 +154,24 @@ class Scorer(Transformer, Stored):
         score = partial(model.score, task_monitor(inputs, dataset))
         scored = with_column(dataset, list(names.values()), T.StructField(struct, type_), score)
         columns = [F.col(struct)[field].alias(name) for field, name in outputs.items()]
-        return scored.select("*", *columns).drop(struct)
+        return scored.select("*", *columns).drop(struct, *derived)
+
+    def _joined(self, dataset: DataFrame, events: EventFeatures | None) -> tuple[DataFrame, list[str]]:
+        """The rows with the features over time that `tables` give, and the names of those columns."""
+        if not self.isSet("tables"):
+            if self.isSet("options"):
+                raise SparkfeatError("options say how to read the tables, but the Scorer has none. Give tables=.")
+            return dataset, []
+        if events is None or events.outcomes == events.columns:
+            raise SparkfeatError(
+                f"The model in {self.getRunFolder()} reads no features over time, so it needs no tables. Leave "
+                "tables= out, or give events= to train or save_run."
+            )
+        served = events._without_outcomes
+        options = events._plan.options_of_tables(self.getOptions() if self.isSet("options") else None)
+        unread = {table.name for table in events.tables} - {table.name for table in served.tables}
+        options = {name: own for name, own in options.items() if name not in unread}
+        return EventJoiner(served, self.getTables(), options).transform(dataset), served.columns
 
 
 def _load(folder: Location, pickled_network: bytes) -> tuple[Predictor, str]:

@@ -61,6 +61,7 @@ FORMS = {
     "lazy": lambda rows, _: pl.from_arrow(rows).lazy(),
     "dicts": lambda rows, _: rows.to_pylist(),
     "text times": lambda rows, _: [row | {"at": row["at"].isoformat()} for row in rows.to_pylist()],
+    "text ids": lambda rows, _: [row | {"user": str(row["user"])} for row in rows.to_pylist()],
     "categories": lambda rows, _: rows.to_pandas().astype({"item": "category", "user": "category"}),
     "parquet": lambda rows, folder: pq.write_table(rows, folder / "rows.parquet") or folder / "rows.parquet",
     "csv": lambda rows, folder: pyarrow.csv.write_csv(rows, folder / "rows.csv") or folder / "rows.csv",
@@ -71,6 +72,12 @@ FORMS = {
 def test_requests_may_come_in_any_form(shop, offline, online, form, tmp_path):
     assert_close(online.predict(FORMS[form](shop.rows, tmp_path)), offline.predict(shop.joined))
     assert online.predict(FORMS[form](shop.rows[:0], tmp_path)).shape == (0,)
+
+
+@pytest.mark.parametrize(("user", "message"), [("ann", "holds the text 'ann'"), (float(FIRST_USER), "float64")])
+def test_a_key_that_cannot_be_a_stored_one_is_not_taken_for_a_new_user(online, user, message):
+    with pytest.raises(sf.SparkfeatError, match=message):
+        online.rank(REQUEST | {"user": user}, {"item": ITEMS})
 
 
 def test_one_request_needs_no_label(shop, offline, online):
