@@ -80,15 +80,15 @@ def beside_the_peer(spark: SparkSession, scratch: Path, count: int, repeats: int
 
 
 def with_one_huge_key(spark: SparkSession, scratch: Path) -> None:
-    """All the prices differ, which is the worst case for `distinct`. A worker's peak includes the earlier cases."""
+    """All the prices differ, which is the worst case for `distinct`. The peak is over all the cases so far."""
     events = stored_events(spark, scratch / "skewed", SKEWED_EVENTS, "if(id % 2 = 0, 0, id % 100000)", "id")
     table = sf.EventTable("events", time="at")
     every_function = partial(sf.Window, table, "key", column="price", functions=ALL_FUNCTIONS, half_life="1d")
     entries = {
-        "histories of 20": sf.Recent(table, "key", columns=["price"], max_length=20),
-        "windows of an hour": every_function(windows=["1h"]),
-        "the window 'all'": every_function(windows=["all"]),
         "a duration that holds every event": every_function(windows=[f"{SKEWED_EVENTS}s"]),
+        "the window 'all'": every_function(windows=["all"]),
+        "windows of an hour": every_function(windows=["1h"]),
+        "histories of 20": sf.Recent(table, "key", columns=["price"], max_length=20),
     }
     workers = Workers(daemon=True)
     workers.start()
