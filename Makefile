@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the many processes that the tests start would compile sparkfeat again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-federated demo-series dist docs lint bench
+.PHONY: demo demo-federated demo-series dist docs lint bench redis-server
 .PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-torchrec test-trainers
 
 demo: $(INSTALLED)
@@ -38,10 +38,14 @@ dist:
 docs:
 	$(PYTHON) docs/make_reference.py
 
-test: $(INSTALLED)
+redis-server:
+	@command -v redis-server > /dev/null || { \
+		echo 'The tests of the event store need Redis. Run `apt-get install redis-server`, or `brew install redis`.'; exit 1; }
+
+test: redis-server $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses=$(WORKERS) --dist=loadfile
 
-test-slow: $(INSTALLED)
+test-slow: redis-server $(INSTALLED)
 	$(BIN)/pytest -m slow
 
 test-deployed: $(INSTALLED)
@@ -59,7 +63,7 @@ test-torchrec: $(TORCHREC)
 test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
-test-oldest: $(OLDEST)
+test-oldest: redis-server $(OLDEST)
 	.venv-oldest/bin/pytest -k "not (slow and (test_flights or test_movielens or training or inference))"
 
 test-tf: $(TF)

@@ -1,10 +1,14 @@
 """A real Redis for the tests, on a free port of 127.0.0.1."""
 
+import shutil
 import socket
 import subprocess
 import time
 
+import pytest
 import redis
+
+MISSING = "The tests of the event store need Redis. Run `apt-get install redis-server`, or `brew install redis`."
 
 
 def free_port():
@@ -25,6 +29,8 @@ class RedisServer:
         self._command = ["redis-server", *(str(part) for name in options for part in (f"--{name}", options[name]))]
 
     def start(self):
+        if not shutil.which("redis-server"):
+            pytest.fail(MISSING, pytrace=False)
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
         deadline = time.monotonic() + 30
         while True:
@@ -39,6 +45,10 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
 
     __enter__ = start
 

@@ -84,6 +84,11 @@ class Client:
             raise self._never_given(missing)
         return state
 
+    def require_store(self) -> None:
+        """It only reads, and so makes no file."""
+        if self.database.get([STATE]) == [None]:
+            raise self._never_given(self.plan.tables)
+
     def update(self, change: Callable[[State, Get], tuple[State, Changes]], creates: bool) -> State:
         """Makes one transaction, and returns the state after it."""
         stored: list[State] = []

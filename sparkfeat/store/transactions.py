@@ -170,6 +170,7 @@ def _changes_of(
 def trim_store(client: Client, row: LocalTable) -> None:
     """Trims for the time of this one row. Earlier rows are refused before any event goes."""
     require_one_unit(client.plan, row, {})
+    client.require_store()
 
     def refuse_earlier_rows(state: State, _: Get) -> tuple[State, Changes]:
         [before] = client.times_of(row, state).tolist()

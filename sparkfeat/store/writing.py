@@ -48,7 +48,10 @@ def add_events(feed: StoredFeed, get: Get, keys: Sequence[bytes], new: Timeline,
     if len(new) > 1 and len(opened) > 1 and opened.columns[SIZE].to_numpy().sum() > _MOST_OPENED:
         raise TooManyBlocksError
     opened_names = feed.block_names(keys, opened)
-    blocks = feed.read_events(get(opened_names), opened.groups)
+    stored_blocks = get(opened_names)
+    if None in stored_blocks:
+        raise ValueError("a block is missing")
+    blocks = feed.read_events(stored_blocks, opened.groups)
 
     events = _merged(feed, [blocks, tails], new, rivals)
     pieces = _Pieces.of(events, _homes(index, events), len(index), most)
