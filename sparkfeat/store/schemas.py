@@ -71,7 +71,7 @@ def in_stored_types(
         if isinstance(values.type, pa.BaseExtensionType):
             values = values.storage
         if values.null_count == len(values):
-            field = field.with_type(values.type) if pa.types.is_null(field.type) else field
+            field = field.with_type(values.type) if pa.types.is_null(field.type) and not is_untyped else field
             values = pa.nulls(len(values), field.type)
         elif _has(field, _EMPTY):
             field = pa.field(name, values.type, metadata={_UNTYPED: b""} if is_untyped else None)

@@ -225,6 +225,11 @@ def test_keys_of_a_file_meet_typed_ones(text, key, store_location, tmp_path):
     assert store.join({"key": key, "at": 9})["recent_value"].to_pylist() == [[5, 6]]
 
 
+def test_a_file_with_only_a_header_settles_no_type(store_location, tmp_path):
+    store = served(latest(), store_location, write_csv(tmp_path / "events.csv", "key,at,value"))
+    assert store.join({"key": 7, "at": NOON})["recent_value"].to_pylist() == [[]]
+
+
 def test_a_key_that_a_file_spells_its_own_way_is_found_or_refused(store_location, tmp_path):
     event = {"key": NOON, "at": 1, "value": 5}
     file = tmp_path / "events.json"

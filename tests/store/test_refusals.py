@@ -24,7 +24,7 @@ SECRET = "s3cr3t"
 
 
 def assert_refused(store, message, calls=("join", "add", "trim", "freshness")):
-    arguments = {"join": [ROWS], "add": ["orders", orders(50, 51)], "trim": [0], "freshness": []}
+    arguments = {"join": [ROWS], "add": ["orders", orders(56, 57)], "trim": [0], "freshness": []}
     for call in calls:
         with pytest.raises(sf.SparkfeatError, match=message) as caught:
             getattr(store, call)(*arguments[call])
