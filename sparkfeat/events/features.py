@@ -10,7 +10,7 @@ from sparkfeat.errors import SparkfeatError, listed, one_of, some_text, suggest
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.entries import KINDS, Entry, EventTable, Outcome, Window
 from sparkfeat.events.local import join_locally
-from sparkfeat.events.plan import Plan
+from sparkfeat.events.plan import Plan, own_outcome_error
 from sparkfeat.features.base import Feature
 from sparkfeat.features.outcomes import input_reads, refuse_outcomes_as_inputs, refuse_outcomes_as_targets
 from sparkfeat.features.specs import check_features
@@ -326,10 +326,7 @@ class EventFeatures:
         for index, entry in enumerate(self.entries):
             for name in entry._row_columns:
                 if name in self.outcomes and not isinstance(entry, Outcome):
-                    raise SparkfeatError(
-                        f"{entry._label} reads {name!r}, which is an Outcome and so sees the future. "
-                        "An Outcome can feed only a Label or a Weight."
-                    )
+                    raise own_outcome_error(entry, name)
                 if positions.get(name, -1) >= index:
                     raise SparkfeatError(
                         f"{entry._label} reads {name!r}, which no earlier entry adds. "

@@ -56,6 +56,7 @@ def join_locally(plan: Plan, rows: Any, tables: Any, options: Any = None) -> Any
 def added_columns(plan: Plan, rows: LocalRows, tables: Mapping[EventTable, LocalTable]) -> dict[str, pa.Array]:
     """The columns of all the entries, in their order and in that of the rows."""
     plan.require_new_names(rows.names)
+    plan.refuse_outcomes(rows.outcomes, {table: opened.outcomes for table, opened in tables.items()})
     passes = plan.passes(rows.types, {table: opened.types for table, opened in tables.items()})
     require_one_unit(plan, rows, tables)
     for entry in plan.entries:

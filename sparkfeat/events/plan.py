@@ -11,7 +11,7 @@ serves every kind of entry: a row sees the events of its key that are placed bef
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -189,6 +189,21 @@ class Plan:
                     f"Output column {name!r} is there already, in the rows. Drop it, or choose another name."
                 )
 
+    def refuse_outcomes(self, of_rows: Collection[str], of_tables: Mapping[EventTable, Collection[str]]) -> None:
+        """For the Outcomes that an earlier join added. Another row's may be read once it is known, as a label may."""
+        for entry in self.entries:
+            if isinstance(entry, Outcome):
+                continue
+            for name in entry._row_columns:
+                if name in of_rows:
+                    raise own_outcome_error(entry, name)
+            for name in [*entry.by.values(), *entry._value_columns, *entry.where]:
+                if name in of_tables[entry.table] and entry.table.known_at in (None, entry.table.time):
+                    raise SparkfeatError(
+                        f"{entry._label} reads {name!r} of the table {entry.table.name!r}, which is an Outcome and so "
+                        "sees the future. Give the table a known_at: each event's time plus the Outcome's horizon."
+                    )
+
     def pairs_with_itself(
         self, entry: AsOf, rows: Sequence[Any], table: Sequence[Any], types: Types
     ) -> list[tuple[str, str]]:
@@ -319,6 +334,13 @@ def require_needed(needs: Needs, present: Sequence[Any], where: str) -> None:
     for name in needs:
         if name not in present:
             raise SparkfeatError(f"Column {name!r} is not in {where}. {suggest(name, present)}")
+
+
+def own_outcome_error(entry: Entry, column: str) -> SparkfeatError:
+    return SparkfeatError(
+        f"{entry._label} reads {column!r}, which is an Outcome and so sees the future. "
+        "An Outcome can feed only a Label or a Weight."
+    )
 
 
 def own_table_error(entry: Entry) -> SparkfeatError:

@@ -56,6 +56,7 @@ class LocalTable:
     names: Sequence[Any]  # Of all the table's columns.
     origin: Any  # What the caller gave.
     untyped: frozenset[str] = field(default=frozenset(), kw_only=True)  # The columns whose types are `Untyped`.
+    outcomes: set[str] = field(default_factory=set, kw_only=True)  # Those that an earlier join has added.
 
     @property
     def length(self) -> int:
@@ -91,7 +92,6 @@ class LocalTable:
 @dataclass(frozen=True)
 class LocalRows(LocalTable):
     whole: Any  # A DataFrame of pandas or polars, or an Arrow table.
-    outcomes: set[str] = field(default_factory=set, kw_only=True)  # Those that an earlier join has added.
 
     def with_columns(self, added: Mapping[str, pa.Array], outcomes: Sequence[str]) -> Any:
         return with_marks(self._appended(added), added, {*self.outcomes, *outcomes})
@@ -143,7 +143,7 @@ def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -
 
 def open_table(data: Any, table: EventTable, plan: Plan, options: Mapping[str, Any] | None = None) -> LocalTable:
     reader = _Reader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
-    return LocalTable(reader.whole(), reader.names, data, untyped=reader.untyped)
+    return LocalTable(reader.whole(), reader.names, data, untyped=reader.untyped, outcomes=reader.outcomes())
 
 
 def table_batches(
@@ -175,6 +175,9 @@ class _Reader:
         self.untyped = _untyped(self._source, list(needs))
         self._options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and value is not None}
         self._instants = needs.keys() & instants_without_zone(self._data)
+
+    def outcomes(self) -> set[str]:
+        return self._source.outcomes()
 
     def whole(self) -> Columns:
         """The table is read once, and its text is parsed in memory."""

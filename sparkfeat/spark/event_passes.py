@@ -26,7 +26,7 @@ from sparkfeat.events.kernels import Lookup
 from sparkfeat.events.plan import ALWAYS, NO_TIME, Feed, Pass, Plan, own_table_error, require_needed
 from sparkfeat.events.stream import ROW, TIME_BITS, Stream, annotate, pack, unpack
 from sparkfeat.spark.event_columns import Columns
-from sparkfeat.spark.schema import numbered, readable_names
+from sparkfeat.spark.schema import marked_outcomes, numbered, readable_names
 from sparkfeat.spark.tasks import collect, collect_reports
 
 _MOST_CARRIED_COLUMNS = 8  # Of a fixed width, besides those that the entries read.
@@ -43,6 +43,7 @@ class SparkJoin:
     def __init__(self, plan: Plan, rows: DataFrame, tables: Mapping[EventTable, DataFrame]) -> None:
         self._plan = plan
         plan.require_new_names(rows.columns)
+        plan.refuse_outcomes(marked_outcomes(rows), {table: marked_outcomes(df) for table, df in tables.items()})
         require_needed(plan.row_needs(), readable_names(rows), "the rows")
         self._rows = Columns(rows, list(plan.row_needs()))
         self._tables = {}

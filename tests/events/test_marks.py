@@ -191,3 +191,19 @@ def test_marks_cross_between_the_engines_in_files(spark, df, tmp_path):
     for data in (tmp_path / "spark", pq.read_table(tmp_path / "spark")):
         with refusal():
             sf.fit(LEAKY, data)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_later_join_reads_an_outcome_only_once_it_is_known(form):
+    def mean_of_outcomes(table):
+        return events_of(sf.Window(table, by="user", column="soon", functions=["mean"], windows=["all"]))
+
+    with pytest.raises(sf.SparkfeatError, match="reads 'soon' of the table 'orders', which is an Outcome.*known_at"):
+        mean_of_outcomes(ORDERS).join(ROWS, {"orders": joined(form)})
+    keyed = sf.Window(ORDERS, by={"soon": "user"}, functions=["count"], windows=["all"])
+    with pytest.raises(sf.SparkfeatError, match="reads 'soon', which is an Outcome"):
+        events_of(keyed).join(joined(form), {"orders": ROWS})
+
+    settled = joined("arrow").append_column("settled", pc.add(ROWS["at"][:130], 20))
+    known = mean_of_outcomes(sf.EventTable("orders", time="at", known_at="settled")).join(ROWS, {"orders": settled})
+    assert known["soon_by_user_mean_all"][:21].null_count == 21
