@@ -16,12 +16,14 @@ TF_PAGES = {  # By the folder in tests/tf that runs them.
 }
 TRAINERS_PAGE = DOCS / "guides" / "training" / "trainers.md"
 MLFLOW_PAGE = DOCS / "guides" / "serving" / "delta-to-mlflow.md"
+STORE_PAGE = DOCS / "guides" / "serving" / "event-store.md"
 TORCHREC_PAGE = DOCS / "guides" / "training" / "torchrec.md"
 API_PAGES = sorted((DOCS / "api").glob("*.md"))  # Their examples are the docstrings', which tests/examples.py runs.
 RUN_ELSEWHERE = [
     *API_PAGES,
     TRAINERS_PAGE,
     MLFLOW_PAGE,
+    STORE_PAGE,
     TORCHREC_PAGE,
     *TF_PAGES["current"],
     *TF_PAGES["federated"],

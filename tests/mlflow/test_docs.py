@@ -1,9 +1,11 @@
+import os
+import sys
 import tempfile
 
 import pytest
 
 from tests.examples import MLFLOW_EXAMPLES, run_example
-from tests.pages import MLFLOW_PAGE, run_page
+from tests.pages import MLFLOW_PAGE, STORE_PAGE, run_page
 from tests.workflow.demos.test_notebooks import run_notebook
 
 
@@ -14,6 +16,11 @@ def test_the_example_runs(name, request):
 
 def test_the_guide_runs(spark, folder):
     assert run_page(MLFLOW_PAGE, spark, folder)
+
+
+def test_the_guide_to_the_event_store_runs(spark, folder, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # It starts `mlflow`.
+    assert run_page(STORE_PAGE, spark, folder)
 
 
 def test_the_notebook_runs(spark, tmp_path, monkeypatch):
