@@ -24,6 +24,7 @@ from sparkfeat.spark import (
     read_input,
     read_tfrecord,
     write_dataset,
+    write_events,
     write_tfrecord,
 )
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
@@ -33,6 +34,7 @@ from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
 from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
+from tests.spark.test_write_events import COUNTS, Source, count
 
 
 @pytest.fixture(scope="module")
@@ -205,3 +207,14 @@ def test_wrong_units_and_numbers_as_text_are_refused(spark, tmp_path):
     write_parquet(tmp_path / "t" / "w=7d" / "a.parquet", {"n": [1]})
     with pytest.raises(sf.SparkfeatError, match="'w' has the folders '7d'"):
         FeatureEncoder([sf.Categorical("w")]).fit(spark.read.parquet(str(tmp_path / "t")))
+
+
+def test_a_store_is_backfilled_and_then_follows_a_stream(spark, redis_server, tmp_path):
+    store, source = sf.EventStore(COUNTS, f"{redis_server.url}#connect"), Source(spark, tmp_path)
+    write_events(store, "clicks", spark.sql("SELECT 'ann' AS user, 1 AS item, 1 AS at FROM range(2)"))
+    source.append([2, 2])
+    source.catch_up(store)
+    source.forget_commit(0)
+    source.append([2])
+    source.catch_up(store)
+    assert count(store) == 5
