@@ -198,7 +198,7 @@ def backfills(scratch: Path, url: str, millions: list[int], ways: list[str]) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=["rates", "add", "write_events"])
-    parser.add_argument("--events", type=int, default=200_000, help="in each table of the rates")
+    parser.add_argument("--events", type=int, default=100_000, help="in each table of the rates")
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10], help="of events, in the backfills")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()

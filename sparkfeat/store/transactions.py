@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import as_mask
 from sparkfeat.events.conditions import matches
@@ -93,7 +94,10 @@ def write_chunk(
     order = np.arange(events.length)
     if events.length > _TRANSACTION_EVENTS:  # A transaction is quickest with few keys, and a short period of each.
         entry = next(entry for entry in client.plan.entries if entry.table == table)
-        groups, _ = key_names([(name, columns[name]) for name in entry.by.values()])
+        groups, keys = key_names([(name, columns[name]) for name in entry.by.values()])
+        # In the order of their names, the same keys share a transaction each time, and so share SQLite's pages.
+        ranks = np.argsort(pc.sort_indices(pa.array(keys, pa.large_binary())).to_numpy())
+        groups = np.append(ranks, -1)[groups]
         clock = table.known_at or table.time
         order = sort_order(groups + 1, events.microseconds(clock, client.plan.unit, 0) if clock else order)
     waiting = np.array_split(order, max(1, -(-len(order) // _TRANSACTION_EVENTS)))[::-1]
