@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import itertools
 import sqlite3
 import tempfile
 import time
@@ -17,7 +18,7 @@ import torch
 
 import sparkfeat as sf
 from sparkfeat.events.entries import DECAYED, FUNCTIONS
-from sparkfeat.torch import Predictor, TabularEnsemble
+from sparkfeat.torch import Predictor, TabularEnsemble, TabularMLP
 from tests.redis_server import RedisServer
 
 USERS, ITEMS, DAYS, CANDIDATES = 10_000, 20_000, 60, 200
@@ -118,14 +119,12 @@ def sql_features(connection: sqlite3.Connection, user: int, items: list[int]) ->
     return {"item": items} | dict(zip(EVENTS.columns, map(list, columns), strict=True))
 
 
-def untrained_predictor(rows: pd.DataFrame) -> Predictor:
-    """The network that `train` builds by default. Its weights do not change its speed."""
+def fitted_features(rows: pd.DataFrame) -> sf.FittedFeatures:
     features: list[Any] = [sf.Categorical(name) for name in ("item", "now_brand", "now_category")]
     features += [sf.Sequence(sf.Categorical("seen_item")), sf.Sequence(sf.Numeric("seen_age", log=True))]
     declared = {column for feature in features for column in feature.columns}
     features += [sf.Numeric(name) for name in EVENTS.columns if name not in declared]
-    fitted = sf.fit([*features, sf.Label("bought", task="binary")], rows.assign(bought=rows.index % 2))
-    return Predictor(TabularEnsemble(fitted), fitted, events=EVENTS)
+    return sf.fit([*features, sf.Label("bought", task="binary")], rows.assign(bought=rows.index % 2))
 
 
 def milliseconds(calls: Mapping[str, Callable[[int], Any]], requests: int) -> dict[str, np.ndarray]:
@@ -149,37 +148,45 @@ def ranking(folder: Path, locations: Mapping[str, str], requests: int) -> None:
     rows = pd.concat([items.assign(user=user, at=now) for user, items in zip(users, candidates, strict=True)])
     joined = EVENTS.join(rows.reset_index(drop=True), tables)
     ready = [joined[start : start + CANDIDATES] for start in range(0, len(joined), CANDIDATES)]
-    plain = untrained_predictor(joined)
+    fitted = fitted_features(joined)
     connection = sql_database(folder / "by-hand.db", in_seconds)
+    stores = {name: sf.EventStore(EVENTS, location) for name, location in locations.items()}
+    for store, (name, table) in itertools.product(stores.values(), tables.items()):
+        store.add(name, table)
 
-    def by_hand(number: int) -> pd.DataFrame:
-        features = sql_features(connection, users[number], candidates[number]["item"].tolist())
-        return candidates[number].assign(prediction=plain.predict(features)).sort_values("prediction", ascending=False)
+    def compare(network: torch.nn.Module) -> None:
+        """It is not trained, since its weights do not change its speed."""
+        plain = Predictor(network, fitted)
 
-    def ranker(location: str) -> Callable[[int], pd.DataFrame]:
-        store = sf.EventStore(EVENTS, location)
-        for name, table in tables.items():
-            store.add(name, table)
-        served = Predictor(plain._scores.network, plain.fitted, events=EVENTS, store=store)
-        return lambda number: served.rank({"user": users[number], "at": now}, candidates[number])
+        def by_hand(number: int) -> pd.DataFrame:
+            features = sql_features(connection, users[number], candidates[number]["item"].tolist())
+            scored = candidates[number].assign(prediction=plain.predict(features))
+            return scored.sort_values("prediction", ascending=False)
 
-    rankers = {f"rank on {name}": ranker(location) for name, location in locations.items()}
-    rankers["SQL by hand, and predict"] = by_hand
-    for rank in rankers.values():
-        for number in range(3):
+        def ranker(store: sf.EventStore) -> Callable[[int], pd.DataFrame]:
+            served = Predictor(network, fitted, events=EVENTS, store=store)
+            return lambda number: served.rank({"user": users[number], "at": now}, candidates[number])
+
+        rankers = {f"rank on {name}": ranker(store) for name, store in stores.items()} | {"SQL and predict": by_hand}
+        for rank, number in itertools.product(rankers.values(), range(3)):
             expected = np.sort(plain.predict(ready[number]))[::-1]
             np.testing.assert_allclose(rank(number)["prediction"], expected, rtol=1e-5)
-    found = milliseconds({"predict": lambda number: plain.predict(ready[number])} | rankers, requests)
-    for name, (median, slowest) in found.items():
-        print(f"{name:26} median {median:5.1f} ms, p99 {slowest:5.1f} ms, {median / found['predict'][0]:.1f}x predict")
+        found = milliseconds({"predict": lambda number: plain.predict(ready[number])} | rankers, requests)
+        for name, (median, slowest) in found.items():
+            ratio = median / found["predict"][0]
+            print(f"{type(network).__name__:16}{name:16} median {median:5.1f} ms, p99 {slowest:5.1f} ms, {ratio:.1f}x")
+
+    compare(TabularEnsemble(fitted))
+    compare(TabularMLP(fitted))
 
 
 def long_window(locations: Mapping[str, str], function: str, requests: int) -> None:
-    """Each request is a second later, and the window of 30 days starts among the key's events."""
+    """Each request is a second later, and the window of 30 days starts among the long key's events."""
     random = np.random.default_rng(0)
-    sizes = {"long": LONG_KEY * 32 // 30, "short": SHORT_KEY * 32 // 30}
+    sizes = {"long": LONG_KEY * 32 // 30, "short": SHORT_KEY}
     keys = np.repeat(list(sizes), list(sizes.values()))
-    times = pd.to_datetime(NOW * 10**6 - random.integers(0, 32 * DAY * 10**6, len(keys)), unit="us")
+    ages = random.integers(0, np.where(keys == "long", 32, 29) * DAY * 10**6)
+    times = pd.to_datetime(NOW * 10**6 - ages, unit="us")
     table = pd.DataFrame({"id": np.arange(len(keys)), "user": keys, "at": times})
     table["amount"] = random.lognormal(3, 1, len(keys)).round(2)
     half_life = "3d" if function in DECAYED else None
