@@ -87,6 +87,7 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.vocabularies
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.backfill
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory

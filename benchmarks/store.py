@@ -214,7 +214,7 @@ def long_window(locations: Mapping[str, str], function: str, requests: int) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--only", choices=["rank", "long-key"])
     options = parser.parse_args()
     torch.set_num_threads(1)
