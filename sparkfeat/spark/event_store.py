@@ -71,8 +71,8 @@ def write_events(
     or two, and is refused. So is a stream that begins with such an event which the store has already. With an `id`,
     they may overlap freely.
 
-    The table counts as given once a backfill has ended. A stream alone does not make it so, since it may lack the
-    past. If it has all of it, call `store.add(name, [])` when it has caught up.
+    The table counts as given once a backfill or a micro-batch has ended. So if a stream lacks the past, begin the
+    backfill first: requests are then refused until it ends.
 
     Args:
         store: The executors must reach it. A SQLite file will do only if they run on this machine.
@@ -107,7 +107,7 @@ def write_events(
         return None
     spark = _active_session() if is_path(df) else require_dataframe(df).sparkSession
     df = open_events(spark, df, table, store._plan.table_needs(table), options)
-    writer = _Writer(store._client, table, socket.gethostname())
+    writer = _Writer(store._client, table, socket.gethostname(), is_live=df.isStreaming)
     if df.isStreaming:
         return _follow(writer, df, checkpoint, trigger)
     if checkpoint is not None or trigger is not None:
@@ -117,7 +117,7 @@ def write_events(
         )
     writer.state()  # An unreachable store is refused before any job.
     events = _Events(df, writer)
-    writer.write(events, token=None, ends=True)
+    writer.write(events, token=None)
     return None
 
 
@@ -181,6 +181,7 @@ class _Writer:
     client: Client
     table: EventTable
     host: str  # Where `write_events` was called.
+    is_live: bool  # Whether it follows a stream.
 
     def state(self) -> State | None:
         """None if there is no store. It makes none."""
@@ -195,21 +196,21 @@ class _Writer:
     def declare(self, events: _Events, ends: bool = False) -> State:
         """A transaction with no event. It checks the types, and makes the store if there is none."""
         empty = replace(open_table(events.none(), self.table, self.client.plan), untyped=events.untyped)
-        return write_chunk(self.client, self.table, empty, np.zeros(0, np.int64), ends)[-1]
+        return write_chunk(self.client, self.table, empty, np.zeros(0, np.int64), ends, self.is_live)[-1]
 
-    def write(self, events: _Events, token: str | None, ends: bool) -> State:
+    def write(self, events: _Events, token: str | None) -> State:
         """`token` names a micro-batch, and is None for a backfill."""
         before = self.declare(events)
-        task = _Task(self, before.id, events.names, events.untyped, is_backfill=token is None, is_trial=False)
+        task = _Task(self, before.id, events.names, events.untyped, is_trial=False)
         reports = collect_reports(events.arranged(token, only_without_id=False), task)
         # No task sees what another wrote, so only here can a store be found to have lost some of it meanwhile.
         least = before.writes + 1 + sum(report["transactions"] for report in reports)
         self.client.note_writes(before.id, max([least, *(report["writes"] for report in reports)]))
-        return self.declare(events, ends)
+        return self.declare(events, ends=True)
 
     def require_new(self, events: _Events, token: str) -> None:
         """Refuses an event with no id that the store has already. It adds none."""
-        task = _Task(self, self.declare(events).id, events.names, events.untyped, is_backfill=False, is_trial=True)
+        task = _Task(self, self.declare(events).id, events.names, events.untyped, is_trial=True)
         collect_reports(events.arranged(token, only_without_id=True), task)
 
 
@@ -221,7 +222,6 @@ class _Task:
     store_id: str
     names: list[str]
     untyped: frozenset[str]
-    is_backfill: bool
     is_trial: bool
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, int]]:
@@ -231,12 +231,13 @@ class _Task:
                 f"{client.where} is not the same for an executor on {socket.gethostname()} as for the driver, or has "
                 "just been emptied. Give a redis:// URL that means the same server on every machine."
             )
-        rivals = (-1, 1) if self.is_trial else (1,) if self.is_backfill else (-1,)
+        is_live = self.writer.is_live
+        rivals = (-1, 1) if self.is_trial else (-1,) if is_live else (1,)
         transactions = 0
         for chunk in in_chunks(self._with_copies(batches)):
             events = replace(chunk, columns={name: chunk.columns[name] for name in chunk.columns if name != COPY})
             copies = chunk.columns[COPY].to_numpy()
-            states = write_chunk(client, table, events, copies, ends=False, rivals=rivals, is_trial=self.is_trial)
+            states = write_chunk(client, table, events, copies, False, is_live, rivals=rivals, is_trial=self.is_trial)
             transactions += len(states)
         yield {"transactions": transactions, "writes": client.writes_seen()[self.store_id]}
 
@@ -250,7 +251,7 @@ class _Task:
             copies = 1 + (hashes + earlier) % 2**62
             values = pa.table(batch.columns[:-1], names=self.names)
             events = open_table(values, self.writer.table, self.writer.client.plan)
-            columns = {**events.columns, COPY: pa.array(-copies if self.is_backfill else copies)}
+            columns = {**events.columns, COPY: pa.array(copies if self.writer.is_live else -copies)}
             yield replace(events, columns=columns, untyped=self.untyped)
 
 
@@ -307,7 +308,7 @@ def _write_micro_batch(writer: _Writer, checkpoint: Location, batch: DataFrame, 
     if not progress.has_begun and not batch.isEmpty():
         writer.require_new(events, token)
         progress = replace(progress, has_begun=True).save(checkpoint)
-    state = writer.write(events, token, ends=state.tables[writer.table.name].added_at is not None)
+    state = writer.write(events, token)
     replace(progress, writes=state.writes).save(checkpoint)
 
 

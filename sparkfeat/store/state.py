@@ -21,6 +21,7 @@ class TableState:
     schema: str  # Arrow's, in base64.
     latest: int | None = None  # When its latest event became known, in microseconds.
     added_at: float | None = None  # When the last `add` ended, in seconds from 1970. None until one has.
+    is_half_filled: bool = False  # Whether its first backfill is under way, or was cut short.
 
 
 @dataclass(frozen=True)

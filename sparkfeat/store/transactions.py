@@ -42,7 +42,8 @@ def add_chunks(client: Client, table: EventTable, batches: Iterable[LocalTable])
         if number == 0 and following is None and chunk.length <= _TRANSACTION_EVENTS:
             first = int(np.random.default_rng().integers(2**62))
             with contextlib.suppress(TooManyBlocksError):
-                write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=True, is_alone=True)
+                copies = first + np.arange(chunk.length)
+                write_chunk(client, table, chunk, copies, ends=True, is_live=chunk.length > 0, is_alone=True)
                 return
         first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
         write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)
@@ -74,6 +75,7 @@ def write_chunk(
     events: LocalTable,
     copies: np.ndarray,
     ends: bool,
+    is_live: bool = False,
     is_alone: bool = False,
     rivals: Sequence[int] = (),
     is_trial: bool = False,
@@ -83,6 +85,7 @@ def write_chunk(
     Args:
         copies: For each event with no id, an int64 that tells it from its equals, and is the same if it comes again.
         ends: Whether the table then counts as given.
+        is_live: Whether they are of a stream or of a small `add`, which cannot vouch for an unfinished first backfill.
         is_alone: Whether they are a whole `add`, which must take one transaction or raise `TooManyBlocksError`.
         rivals: An event with no id is refused if it equals a stored one whose copy has one of these signs.
         is_trial: If so, the events are only checked.
@@ -107,7 +110,7 @@ def write_chunk(
         part = replace(events, columns={name: values.take(indices) for name, values in columns.items()})
         try:
             is_last = ends and not waiting
-            states.append(_write_part(client, table, part, copies[indices], is_last, is_alone, rivals, is_trial))
+            states.append(_write_part(client, table, part, copies[indices], is_last, is_live, rivals, is_trial))
         except TooManyBlocksError:
             if is_alone:
                 raise
@@ -121,7 +124,7 @@ def _write_part(
     given: LocalTable,
     copies: np.ndarray,
     ends: bool,
-    is_alone: bool,
+    is_live: bool,
     rivals: Sequence[int],
     is_trial: bool,
 ) -> State:
@@ -129,10 +132,11 @@ def _write_part(
         earlier = state.tables.get(table.name, TableState(schema_text(pa.schema([]))))
         columns, schema = in_stored_types(given, read_schema(earlier.schema), table, client.plan)
         events = replace(given, columns=columns)
-        # A live event must not vouch for a first backfill that is under way, or was cut short.
-        is_half_filled = table.name in state.tables and earlier.added_at is None
-        is_given = ends and not (is_half_filled and is_alone and given.length)
-        later = replace(earlier, schema=schema_text(schema), added_at=time.time() if is_given else earlier.added_at)
+        later = replace(earlier, schema=schema_text(schema))
+        if ends and not (is_live and earlier.is_half_filled):
+            later = replace(later, added_at=time.time(), is_half_filled=False)
+        elif not is_live and earlier.added_at is None:
+            later = replace(later, is_half_filled=True)
         changes: dict[bytes, bytes | None] = {}
         for feed in client.all_feeds_of(table, state.with_table(table.name, later)):
             changes |= _changes_of(feed, events, copies, get, client.plan.unit, rivals)

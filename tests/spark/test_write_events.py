@@ -105,7 +105,6 @@ def test_a_backfill_equals_the_join(spark, redis_server, tmp_path):
 @pytest.mark.slow
 def test_a_replayed_micro_batch_counts_once_and_an_equal_event_in_the_next_one_again(source, store_location):
     store = sf.EventStore(COUNTS, store_location)
-    store.add("clicks", [])
     source.append([1, 1, 2])
     source.append([2, 3])
     source.catch_up(store)
@@ -241,12 +240,11 @@ def test_a_stream_and_a_backfill_with_no_id_must_not_overlap(spark, store, sourc
 
 
 @pytest.mark.slow
-def test_with_an_id_they_may_overlap_and_a_stream_alone_gives_no_table(source, tmp_path):
+def test_with_an_id_they_may_overlap(source, tmp_path):
     window = sf.Window(sf.EventTable("clicks", "at", id="item"), "user", functions="count", windows="all", name="user")
     store = sf.EventStore(sf.EventFeatures([window], time="at"), tmp_path / "events.db")
     source.append([1, 2])
     source.catch_up(store)
-    assert store.freshness() == {"clicks": None}
     write_events(store, "clicks", source.batch())
     assert count(store) == 2
 
@@ -292,3 +290,15 @@ def test_an_outage_of_redis_fails_the_query_and_a_restart_loses_nothing(source, 
             source.catch_up(sf.EventStore(COUNTS, server.url))
     files = [path.read_bytes() for path in source.checkpoint.rglob("*") if path.is_file()]
     assert "s3cret" not in repr([files, str(failure.value), query.recentProgress, capfd.readouterr()])
+
+
+@pytest.mark.slow
+def test_a_stream_does_not_vouch_for_a_backfill_that_was_cut_short(spark, source, tmp_path):
+    store = sf.EventStore(COUNTS, tmp_path / "events.db")
+    failing = clicks(spark, ("ann", 1, 5)).selectExpr("user", "item", "if(at = 5, raise_error('Lost'), at) AS at")
+    with pytest.raises(Exception, match="Lost"):
+        write_events(store, "clicks", failing)
+    source.append([1, 2])
+    source.catch_up(store)
+    with pytest.raises(sf.SparkfeatError, match="first backfill has not ended"):
+        count(store)
