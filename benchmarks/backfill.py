@@ -1,15 +1,12 @@
 """How fast events go into an `EventStore`, beside plain inserts, and how much memory a backfill takes."""
 
 import argparse
-import contextlib
 import itertools
 import multiprocessing
-import socket
 import sqlite3
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +18,7 @@ import redis
 import sparkfeat as sf
 from benchmarks.memory import Workers, peak_mib
 from benchmarks.timing import median_seconds
+from tests.redis_server import RedisServer
 
 START, PERIOD = 1_700_000_000, 90 * 86_400  # In seconds.
 ITEMS = 1_000
@@ -55,21 +53,6 @@ def orders(count: int, users: int, is_shuffled: bool = False, period: int = 0) -
             "amount": random.random(count),
         }
     )
-
-
-@contextlib.contextmanager
-def redis_url(folder: Path) -> Iterator[str]:
-    """A server that keeps nothing on disk."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            time.sleep(1)
-            yield f"redis://127.0.0.1:{port}/0"
-        finally:
-            server.kill()
 
 
 def plain_sqlite(path: Path, keys: list[str]) -> Callable[[list[tuple]], None]:
@@ -202,7 +185,8 @@ def main() -> None:
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10], help="of events, in the backfills")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, redis_url(Path(scratch)) as url:
+    with tempfile.TemporaryDirectory() as scratch, RedisServer(Path(scratch)) as server:
+        url = server.url
         if "rates" in arguments.parts:
             single_events(Path(scratch), url, arguments.repeats)
             tables(Path(scratch), url, arguments.events, arguments.repeats)

@@ -32,7 +32,7 @@ from sparkfeat.events.untyped import Untyped
 from sparkfeat.sources.open import is_path
 from sparkfeat.spark.event_columns import Columns
 from sparkfeat.spark.event_joiner import open_events
-from sparkfeat.spark.schema import readable_names, require_dataframe
+from sparkfeat.spark.schema import exact_json, readable_names, require_dataframe
 from sparkfeat.spark.tasks import collect_reports
 from sparkfeat.storage.files import Format, read_if_there, write_whole
 from sparkfeat.storage.paths import Location, PathLike, locate, spark_url
@@ -48,11 +48,6 @@ _PROGRESS_FILE = "sparkfeat.json"
 
 _BACKFILL_TASKS = 8  # Writers take turns, so more would only wait. A micro-batch has one.
 _TRIGGERS = ("processingTime", "availableNow", "once")
-_EXACT_JSON = {
-    "timeZone": "UTC",
-    "timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-    "timestampNTZFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-}
 
 
 def write_events(
@@ -166,7 +161,7 @@ class _Events:
         """Spark's hash skips a null, takes no map, and depends on a number's width."""
         value, type_ = self._columns.value(name), self._columns.spark_type(name)
         if isinstance(type_, T.ArrayType | T.MapType | T.StructType):
-            value = F.to_json(value, _EXACT_JSON)
+            value = exact_json(value)
         elif isinstance(type_, T.IntegralType):
             value = value.cast("long")
         elif isinstance(type_, T.FloatType):

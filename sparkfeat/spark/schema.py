@@ -88,6 +88,12 @@ def sql_name(*path: str) -> str:
     return ".".join("`" + name.replace("`", "``") + "`" for name in path)
 
 
+def exact_json(value: Column) -> Column:
+    """Returns a nested value as JSON. By default, a time would be in the session's zone, and lack its microseconds."""
+    pattern = "yyyy-MM-dd HH:mm:ss.SSSSSS"
+    return F.to_json(value, {"timeZone": "UTC", "timestampFormat": pattern, "timestampNTZFormat": pattern})
+
+
 def numbered(df: DataFrame) -> DataFrame:
     """Renames the columns to p0, p1 and so on, because Spark takes `a` and `A` for one name."""
     return df.toDF(*(f"p{position}" for position in range(len(df.columns))))

@@ -16,7 +16,7 @@ from sparkfeat.sources.files import Features, ParquetSource
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.read import read_table
-from sparkfeat.spark.schema import numbered, quoted
+from sparkfeat.spark.schema import exact_json, numbered, quoted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.storage.digests import file_digest, json_digest
 from sparkfeat.storage.files import size_of
@@ -28,12 +28,6 @@ from sparkfeat.workflow.tables import Table
 _DRIVER_BYTES = 1 << 30
 # Without it, a cached table keeps all the partitions of its shuffle, however small. Each would become a file.
 _MERGES_PARTITIONS = "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning"
-# By default, JSON has a time in the session's zone, and without its microseconds.
-_EXACT_TIMES = {
-    "timeZone": "UTC",
-    "timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-    "timestampNTZFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS",
-}
 
 
 class SparkBackend(Backend):
@@ -88,7 +82,7 @@ class SparkBackend(Backend):
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
         """The sum of a hash of each row. It hashes JSON, since Spark's hash of plain values skips a null and a map."""
         df = read_table(self._spark, table.name, fitted.features, table.options, required=())
-        hashes = F.xxhash64(F.to_json(F.struct("*"), _EXACT_TIMES)).cast("decimal(38,0)")
+        hashes = F.xxhash64(exact_json(F.struct("*"))).cast("decimal(38,0)")
         count, total = numbered(df).select(hashes.alias("hash")).agg(F.count("hash"), F.sum("hash")).collect()[0]
         return json_digest([df.schema.simpleString(), count, str(total)])
 
