@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.types import arrow_type, family, stem, type_name
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.timeline import without_negative_zero
 from sparkfeat.events.untyped import INTEGER
 
 
@@ -22,7 +23,7 @@ def matches(where: Mapping[str, Sequence[Any]], columns: Mapping[str, pa.Array])
         mask = as_mask(column.is_null()) & (None in values)
         if column.null_count < len(column):
             wanted = wanted_values(repr(name), values, type_name(column.type), is_untyped=True)  # The plan checked.
-            mask |= as_mask(pc.is_in(column, value_set=wanted.cast(column.type)))
+            mask |= as_mask(pc.is_in(without_negative_zero(column), without_negative_zero(wanted.cast(column.type))))
         masks.append(mask)
     return np.logical_and.reduce(masks)
 

@@ -8,6 +8,7 @@ zero. But such a clock passes through the numbers between the ranges, and dates 
 for dates only where next to none of them lie outside the four ranges.
 """
 
+import datetime
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ _UNITS = {"us": 1, "ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND
 _UNITS["w"] = 7 * _UNITS["d"]
 _LONGEST = 3_650_000 * _UNITS["d"]
 
+# As pandas and people write units. "M" is left out, because to pandas it is a month.
+_OTHER_SPELLINGS = {"S": "s", "sec": "s", "second": "s", "min": "m", "minute": "m", "H": "h", "hour": "h"}
+_OTHER_SPELLINGS |= {"D": "d", "day": "d", "W": "w", "week": "w"}
+
+
 _LARGEST_ORDINAL = 2**62
 
 # The years 1 to 9999 in any zone. A time in them can be moved by any duration with no overflow.
@@ -41,13 +47,29 @@ def microseconds(what: str, text: Any, least: int = 0) -> int:
     """A day is always 24 hours. `what` names the duration in an error."""
     parts = re.fullmatch(rf"([0-9]{{1,20}})({'|'.join(_UNITS)})", text) if isinstance(text, str) else None
     if parts is None:
+        hint = f" Write {meant!r}." if (meant := _likely_meant(text)) else ""
         raise SparkfeatError(
-            f"{what} must be a whole number and one of the units {', '.join(_UNITS)}, as in '10m', but is {text!r}."
+            f"{what} must be a whole number and one of the units {', '.join(_UNITS)}, as in '10m', "
+            f"but is {text!r}.{hint}"
         )
     length = int(parts[1]) * _UNITS[parts[2]]
     if not least <= length <= _LONGEST:
         raise SparkfeatError(f"{what} must be {'above 0 and ' * least}at most 10,000 years, but is {text!r}.")
     return length
+
+
+def _likely_meant(given: Any) -> str | None:
+    """The text for a `timedelta`, or for a duration in another spelling, such as "7D" or "7 days"."""
+    if isinstance(given, datetime.timedelta) and given >= datetime.timedelta(0):
+        length = given // datetime.timedelta(microseconds=1)
+        unit = next(unit for unit in ["d", "h", "m", "s", "ms", "us"] if length % _UNITS[unit] == 0)
+        return f"{length // _UNITS[unit]}{unit}"
+    parts = re.fullmatch(r" *([0-9]{1,20}) *([A-Za-z]+) *", given) if isinstance(given, str) else None
+    if parts is None:
+        return None
+    number, word = parts.groups()
+    unit = _OTHER_SPELLINGS.get(word.removesuffix("s"), word)
+    return f"{number}{unit}" if unit in _UNITS else None
 
 
 def far_time_error(label: str) -> str:

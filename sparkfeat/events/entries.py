@@ -10,7 +10,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -107,6 +107,14 @@ class Entry(ABC):
     _: KW_ONLY
     where: Any = None
     name: Any = None
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        """The kinds have `column` or `columns`, and `function` or `functions`. Python's error would not say which."""
+        known = [option.name for option in fields(cls)]
+        for name in options:
+            if name not in known:
+                raise SparkfeatError(f"{cls.__name__} has no option {name!r}. {suggest(name, known)}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, EventTable):
@@ -398,6 +406,10 @@ class Outcome(Entry):
     __hash__ = Entry.__hash__
 
     def _check(self) -> None:
+        if isinstance(self.function, list | tuple):
+            raise SparkfeatError(
+                f"An Outcome has one function, such as 'count', but got {self.function!r:.80}. Add an entry for each."
+            )
         _function("function", self.function, _OUTCOME_FUNCTIONS)
         _require_column(self.column, [self.function])
         microseconds("horizon", self.horizon, least=1)
@@ -443,7 +455,7 @@ def _aggregate(name: str, function: str, column: str | None) -> Output:
 
 def _distinct_items(what: str, given: Any, check: Callable[[str, Any], Any]) -> tuple[Any, ...]:
     """A single item stands for a list of one."""
-    items = [given] if isinstance(given, str | int) else given
+    items = [given] if isinstance(given, str | numbers.Integral | datetime.timedelta) else given
     if not isinstance(items, list | tuple) or not items:
         raise SparkfeatError(f"{what} must be a list that is not empty, but is {given!r:.80}.")
     checked = tuple(check(f"Each of {what}", item) for item in items)
@@ -507,6 +519,8 @@ def _conditions(where: Any) -> dict[str, tuple[Any, ...]]:
 
 def _plain_value(column: str, value: Any) -> Any:
     """A value of `where`, as JSON holds it. None matches a null."""
+    if isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] == "ns":
+        value = value.astype("datetime64[us]")  # Its item would be an integer.
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, datetime.date):

@@ -307,16 +307,13 @@ class EventFeatures:
                 raise SparkfeatError(
                     f"Two different tables are called {name!r}. Give one another name. Both may get the same data."
                 )
-        makers: dict[str, Entry] = {}
-        for entry in self.entries:
+        makers: dict[str, int] = {}
+        for position, entry in enumerate(self.entries):
             for output in entry._outputs:
                 folded = output.name.lower()  # Spark takes `a` and `A` for one name.
                 if folded in makers:
-                    raise SparkfeatError(
-                        f"Two new columns are called {output.name!r}: one of {makers[folded]._label}, and one of "
-                        f"{entry._label}. Give an entry another name=, or rename the table's column."
-                    )
-                makers[folded] = entry
+                    raise _same_name_error(output.name, self.entries, makers[folded], position)
+                makers[folded] = position
 
     def _require_inputs_from_the_past(self) -> None:
         """An entry may read a column that an earlier one added, unless that one looks ahead."""
@@ -332,6 +329,28 @@ class EventFeatures:
                         f"{entry._label} reads {name!r}, which no earlier entry adds. "
                         f"Put it after {self.entries[positions[name]]._label}, or give that another name=."
                     )
+
+
+def _same_name_error(column: str, entries: Sequence[Entry], first: int, second: int) -> SparkfeatError:
+    """`first` and `second` are the positions of the entries that add the column."""
+    one, other = entries[first], entries[second]
+    if first == second:
+        cause = f"both are of {one._label}. Rename the table's column."
+    elif one == other:
+        cause = f"entries[{first}] and entries[{second}] are the same {one._label}. Leave one out."
+    elif one.name == one._default_name() == other.name:
+        options = [entry._options() | {"table": entry.table} for entry in (one, other)]
+        names = [name for name in options[0] | options[1] if options[0].get(name) != options[1].get(name)]
+        cause = (
+            f"entries[{first}] and entries[{second}] differ in {' and '.join(names)}, but have the same default name, "
+            f"{one.name!r}. Give one of them a name=."
+        )
+    else:
+        cause = (
+            f"one of entries[{first}], {one._label}, and one of entries[{second}], {other._label}. "
+            "Give one of them another name=."
+        )
+    return SparkfeatError(f"Two new columns are called {column!r}: {cause}")
 
 
 def table_from_dict(name: str, columns: Any) -> EventTable:

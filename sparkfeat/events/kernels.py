@@ -15,7 +15,7 @@ from sparkfeat.columns.arrays import as_mask, list_offsets
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.conditions import matches
 from sparkfeat.events.durations import SECOND, microseconds
-from sparkfeat.events.entries import AsOf, Entry, Outcome, Recent, Window
+from sparkfeat.events.entries import AsOf, Entry, EventTable, Outcome, Recent, Window
 from sparkfeat.events.plan import NO_TIME, Feed
 from sparkfeat.events.timeline import Timeline
 from sparkfeat.events.windows import Aggregates
@@ -131,10 +131,9 @@ class Lookup:
             if len(clashes):
                 column = [*order, *entry._value_columns][ties.is_like_previous[:, clashes[0]].argmin()]
                 values = own.columns[column].take(ties.events[clashes[0] - 1 : clashes[0] + 1]).to_pylist()
-                way_out = "Drop one, or give its EventTable an id that orders them."
                 raise ClashError(
                     f"The table {entry.table.name!r} has two versions with \0, and nothing orders them: their "
-                    f"{column!r} is {listed(values).replace(chr(0), '')}. {way_out}",
+                    f"{column!r} is {listed(values).replace(chr(0), '')}. {_way_to_order(entry.table)}",
                     np.flatnonzero(is_wanted)[ties.events[clashes[0]]],
                 )
 
@@ -167,6 +166,18 @@ class Lookup:
         # That is so if an event at the end of the horizon, which is placed just before the row, is not past the last.
         is_known = (times != NO_TIME) & (times - 1 <= (NO_TIME if self._end is None else self._end))
         return to_arrow(column).take(pa.array(np.arange(len(times)), mask=~is_known))
+
+
+def _way_to_order(table: EventTable) -> str:
+    if table.id is not None:
+        return f"Drop one, or give them different values of the id {table.id!r}."
+    way_out = "Drop one, or give its EventTable an id that orders them."
+    if len(table._time_columns) < 2:
+        return way_out
+    return (
+        f"{way_out} Versions that are known ahead all count from their {table.time!r}: "
+        f"for the one that was known last, give id={table.known_at!r}."
+    )
 
 
 def wanted_by(entry: Entry, events: Timeline) -> Timeline:

@@ -153,9 +153,8 @@ class _KeyNumbers:
     def __init__(self, keys: Sequence[pa.Array]) -> None:
         self._keys = keys
         self._values: list[pa.Array] = []  # The distinct values of each column.
-        self._prefixes: list[
-            pa.Array
-        ] = []  # From the second column on, the distinct keys up to it, as pairs of numbers.
+        # From the second column on, the distinct keys up to it, as pairs of numbers.
+        self._prefixes: list[pa.Array] = []
         for values in keys:
             encoded = values.dictionary_encode(null_encoding="encode")
             self._values.append(encoded.dictionary)

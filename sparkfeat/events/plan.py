@@ -158,8 +158,7 @@ class Plan:
         for entry in self.entries:
             if isinstance(entry, Window) and "ratio" in entry.functions:
                 needs[str(entry.column)] = "number"
-        if self.time is not None:
-            needs[self.time] = self._time_need
+        needs |= dict.fromkeys(self.row_times, self._time_need)
         return {name: need for name, need in needs.items() if name not in self.columns}
 
     def table_needs(self, table: EventTable) -> Needs:
@@ -168,7 +167,20 @@ class Plan:
         needs = dict.fromkeys([*read, *filter(None, [table.id])], "any")
         needs |= {name: "key" for entry in entries for name in self._compared_columns(entry)}
         needs |= {name: "number" for entry in entries for name in entry._number_columns}
-        return needs | dict.fromkeys(table._time_columns, self._time_need)
+        return needs | dict.fromkeys(self.table_times(table), self._time_need)
+
+    @property
+    def row_times(self) -> list[str]:
+        """The rows' columns whose text is read as times: their time, and any key that must equal a table's time."""
+        names = [] if self.time is None else [self.time]
+        for entry in self.entries:
+            names += [own for own, theirs in entry.by.items() if theirs in entry.table._time_columns]
+        return [name for name in dict.fromkeys(names) if name not in self.columns]
+
+    def table_times(self, table: EventTable) -> list[str]:
+        """Likewise, such as the day in a table of holidays."""
+        keys = [entry.by[self.time] for entry in self.entries if entry.table == table and self.time in entry.by]
+        return list(dict.fromkeys([*table._time_columns, *keys]))
 
     def _compared_columns(self, entry: Entry) -> list[str]:
         """The columns of the entry's table that are keys, also through a later entry, or that `where` takes as text."""
@@ -211,7 +223,8 @@ class Plan:
 
         They are, if each equals a version in these pairs of a column of the rows and one of the table.
         """
-        clock = entry.table.known_at or entry.table.time
+        times = entry.table._time_columns
+        clock = self.time if self.time in times else entry.table.known_at or entry.table.time
         if clock is None or not set(table) <= set(rows) or not set(entry.by) <= set(rows):
             return []
         values = [name for name in entry.columns if family(types[name]) not in (None, "null") and name != clock]
@@ -285,11 +298,13 @@ class Plan:
         is_ordinal = stem(type_) in ("int", "uint") and not self.measures_time
         if is_ordinal or (self.unit is not None and family(type_) == "number" and type_ != "float32"):
             return "numbers"
-        way_out = f"For integers or doubles that count from 1970, give {self.unit_option}, such as 's'."
-        raise SparkfeatError(
-            f"Column {label} must hold timestamps or dates, but holds {type_}. "
-            + (way_out if family(type_) == "number" else "Convert it first, for example with to_timestamp.")
-        )
+        if type_ == "float32":
+            way_out = "That type rounds a time of today by up to a minute. Store the times as integers or doubles."
+        elif family(type_) == "number":
+            way_out = f"For integers or doubles that count from 1970, give {self.unit_option}, such as 's'."
+        else:
+            way_out = "Convert it first, for example with to_timestamp."
+        raise SparkfeatError(f"Column {label} must hold timestamps or dates, but holds {type_}. {way_out}")
 
 
 def tables_by_name(given: Any) -> dict[str, Any]:

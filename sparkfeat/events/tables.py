@@ -250,9 +250,10 @@ class _Reader:
         return finished
 
     def _is_blank_in_pandas(self, values: pa.Array) -> bool:
-        """pandas takes a column with no value for one of floats, whatever it was meant to hold."""
-        is_blank = pa.types.is_floating(values.type) and values.null_count == len(values)
-        return is_blank and is_pandas(self._data, "DataFrame")
+        """pandas takes a column with no value for one of floats, or of times with no zone if it was given NaT."""
+        if values.null_count < len(values) or not is_pandas(self._data, "DataFrame"):
+            return False
+        return pa.types.is_floating(values.type) or (len(values) > 0 and type_name(values.type) == "timestamp_ntz")
 
     def _label(self, name: str) -> str:
         return f"{name!r} of {self._where}"

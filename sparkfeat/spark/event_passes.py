@@ -51,8 +51,11 @@ class SparkJoin:
             require_needed(plan.table_needs(table), readable_names(df), f"the table {table.name!r}")
             self._tables[table] = Columns(df, list(plan.table_needs(table)))
         if plan.unit is None:
-            for columns, name, label in self._time_columns():
-                columns.parse_times(name, label)
+            for name in plan.row_times:
+                self._rows.parse_times(name, f"{name!r} of the rows")
+            for table, columns in self._tables.items():
+                for name in plan.table_times(table):
+                    columns.parse_times(name, f"{name!r} of the table {table.name!r}")
         self._passes = plan.passes(self._rows.types, {table: own.types for table, own in self._tables.items()})
 
     def check_values(self) -> None:

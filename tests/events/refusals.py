@@ -13,6 +13,8 @@ _SECONDS = 1_700_000_000
 _TABLE = sf.EventTable("t", time="at")
 _SUM = sf.Window(_TABLE, "k", column="v", functions="sum", windows="7d", name="w")
 _AS_OF = sf.AsOf(_TABLE, "k", columns="v")
+_LATE_AS_OF = sf.AsOf(sf.EventTable("t", time="at", known_at="known"), "k", columns="v")
+_KNOWN = [_NOON, _NOON.replace(hour=13)]
 
 
 class Refusal(NamedTuple):
@@ -48,6 +50,7 @@ REFUSALS = {
     ),
     "numbers and times": _case("'at' of the table 't' holds numbers", table={"at": [1, 2]}, unit="s"),
     "no unit": _case("'at' of the rows must hold timestamps.*give time_unit", rows={"at": [1, 2]}),
+    "float32 times": _case("float32. That type rounds", rows={"at": pa.array([1, 2], pa.float32())}, unit="s"),
     "no key": _case("Column 'k' is not in the rows", rows={"k": None}),
     "no column": _case("Column 'v' is not in the table 't'. Did you mean 'V'", table={"v": None, "V": [1, 2]}),
     "name taken": _case("Output column 'w_sum_7d' is there already", rows={"W_SUM_7D": [1, 2]}),
@@ -61,6 +64,12 @@ REFUSALS = {
     "versions of no row": _bad_values("two versions with k=9", _AS_OF, table={"k": [9, 9]}),
     "own copy": _bad_values("holds the rows themselves", _AS_OF, rows={"v": [1.0, 2.0]}),
     "own subset": _bad_values("holds the rows themselves", _AS_OF, rows={"k": [2], "at": [_NOON], "v": [2.0]}),
+    "own copy, known later": _bad_values(
+        "holds the rows themselves", _LATE_AS_OF, rows={"v": [1.0, 2.0], "known": _KNOWN}, table={"known": _KNOWN}
+    ),
+    "versions known ahead": _bad_values(
+        "known last, give id='known'", _LATE_AS_OF, table={"k": [1, 1], "known": [_NOON.replace(hour=9), _NOON]}
+    ),
     "two units": _bad_values(
         "times are in different units", rows={"at": [_SECONDS * 1000] * 2}, table={"at": [_SECONDS] * 2}, unit="ms"
     ),

@@ -285,3 +285,25 @@ def test_as_of_refuses_the_rows_own_object_or_path(tmp_path):
 def test_times_outside_the_calendar_are_refused(times):
     with pytest.raises(sf.SparkfeatError, match="'at' of the table 't' holds a time outside the years 1 to 9999"):
         join(window("count"), [datetime.datetime(2024, 7, 1)], {"at": times, "v": [1]})
+
+
+def test_text_that_is_matched_with_a_time_is_read_as_one():
+    rows = {"at": ["2024-07-04", "2024-07-05"], "joined": ["2024-07-04", "2024-07-03"]}
+    entries = [
+        sf.AsOf(sf.EventTable("holidays"), {"at": "day"}, columns="title"),
+        sf.Window(EVENTS, {"joined": "at"}, functions="count", windows="all", name="n"),
+    ]
+    tables = {"holidays": {"day": ["2024-07-04"], "title": ["Fourth"]}, "t": {"at": ["2024-07-03"] * 2}}
+    joined = sf.EventFeatures(entries, "at").join(rows, tables)
+    assert joined.to_pydict() == rows | {"holidays_title": ["Fourth", None], "n_count_all": [0, 2]}
+
+
+def test_an_id_that_is_known_at_orders_the_versions_that_were_known_ahead():
+    prices = sf.AsOf(sf.EventTable("t", time="at", known_at="known", id="known"), "k", columns="v")
+    assert join(prices, [9, 10], {"at": [10, 10], "known": [2, 1], "v": [4, 5]}) == [None, 4]
+
+
+def test_where_matches_by_value():
+    events = {"at": [0, 1], "v": [-0.0, 0.0], "day": [datetime.datetime(2024, 7, 1)] * 2}
+    wanted = {"v": 0, "day": np.datetime64("2024-07-01", "ns")}
+    assert join(window("count", where=wanted), [2], events) == [2]

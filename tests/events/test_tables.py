@@ -173,6 +173,12 @@ def test_a_pandas_column_with_no_value_suits_any_type(name):
     assert added(spent(ROWS.to_pandas().assign(**{name: np.nan}), ORDERS))["spent_count_7d"] == [0, 0, 0]
 
 
+def test_a_pandas_column_of_nat_suits_times_with_a_zone():
+    orders = pd.DataFrame({"user": ["ann"], "at": pd.Timestamp("2024-07-01", tz="UTC"), "paid": pd.NaT})
+    paid = sf.Window(sf.EventTable("orders", "at", "paid"), "user", functions="count", windows="all", name="paid")
+    assert sf.EventFeatures([paid], "at").join(orders, {"orders": orders})["paid_count_all"].tolist() == [0]
+
+
 def test_dicts_may_differ_in_other_fields_and_in_the_class_of_their_times():
     rows = ROWS.to_pylist()
     rows[1] |= {"note": "new", "at": pd.Timestamp(rows[1]["at"])}

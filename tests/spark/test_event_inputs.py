@@ -110,3 +110,11 @@ def test_the_last_day_may_stand_for_never_and_a_later_time_is_refused(spark):
     assert joined(253_402_300_799).t_by_k_count_all == 1
     with pytest.raises(Exception, match="'at' holds a time outside the years 1 to 9999"):
         joined(1_700_000_000_000)
+
+
+@pytest.mark.slow
+def test_text_that_is_matched_with_the_rows_time_is_read_as_one(spark):
+    events = sf.EventFeatures([sf.AsOf(sf.EventTable("holidays"), "day", columns="title")], "day")
+    joiner = EventJoiner(events, {"holidays": spark.sql("SELECT '2024-07-04' AS day, 'Fourth' AS title")})
+    rows = spark.sql("SELECT explode(array('2024-07-04', '2024-07-05')) AS day")
+    assert dict(joiner.transform(rows).collect()) == {"2024-07-04": "Fourth", "2024-07-05": None}
