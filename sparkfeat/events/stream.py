@@ -72,15 +72,32 @@ def annotate(batches: Iterable[pa.RecordBatch], stream: Stream, lookups: Sequenc
         held = sum(follower.held for of_lookup in followers for follower in of_lookup or ())
 
 
-def pack(columns: Sequence[pa.Array]) -> pa.Array:
+@dataclass(frozen=True)
+class Repacking:
+    """Takes apart the column in which an earlier pass packed its numbers, and packs some for the next pass."""
+
+    position: int  # Of the packed column that comes in.
+    types: Sequence[str]  # Of the numbers in it. With none, there is no such column.
+    to_pack: Sequence[int]  # Positions among the columns once it is taken apart.
+
+    def apply(self, columns: Sequence[pa.Array]) -> list[pa.Array]:
+        """The new packed column comes last."""
+        columns = list(columns)
+        if self.types:
+            columns[self.position : self.position + 1] = _unpack(columns[self.position], self.types)
+        kept = [values for position, values in enumerate(columns) if position not in self.to_pack]
+        return [*kept, _pack([columns[position] for position in self.to_pack])] if self.to_pack else kept
+
+
+def _pack(columns: Sequence[pa.Array]) -> pa.Array:
     """Makes one binary column of some of int64 and float64. Only those of floats may have nulls, and none has NaN."""
     cells = np.column_stack([values.to_numpy(zero_copy_only=False).view(np.int64) for values in columns])
     rows = pa.Array.from_buffers(pa.binary(cells[0].nbytes), len(cells), [None, pa.py_buffer(cells)])
     return rows.cast(pa.binary())
 
 
-def unpack(packed: pa.Array, types: Sequence[str]) -> list[pa.Array]:
-    """Undoes `pack`."""
+def _unpack(packed: pa.Array, types: Sequence[str]) -> list[pa.Array]:
+    """Undoes `_pack`."""
     _, offsets, content = packed.buffers()
     start = np.frombuffer(offsets, np.int64 if pa.types.is_large_binary(packed.type) else np.int32)[packed.offset]
     cells = np.frombuffer(content, np.int64, len(packed) * len(types), start).reshape(len(packed), len(types))

@@ -24,7 +24,7 @@ from sparkfeat.events.durations import require_unit
 from sparkfeat.events.entries import AsOf, EventTable, Outcome, Output
 from sparkfeat.events.kernels import Lookup
 from sparkfeat.events.plan import ALWAYS, NO_TIME, Feed, Pass, Plan, own_table_error, require_needed
-from sparkfeat.events.stream import ROW, TIME_BITS, Stream, annotate, pack, unpack
+from sparkfeat.events.stream import ROW, TIME_BITS, Repacking, Stream, annotate
 from sparkfeat.spark.event_columns import Columns
 from sparkfeat.spark.schema import marked_outcomes, numbered, readable_names
 from sparkfeat.spark.tasks import collect, collect_reports
@@ -34,6 +34,7 @@ _FIXED_WIDTH = (T.NumericType, T.BooleanType, T.DateType, T.TimestampType, T.Tim
 _OUTPUT_TYPES = {"int64": T.LongType(), "float64": T.DoubleType()}
 _TIME = "\0time"  # The rows' time in microseconds. No user's column has such a name.
 _PACK = "\0pack"
+_SOURCE, _PREFIX = "source", "prefix"  # As in `Stream`. The users' columns are numbered there.
 _MICROSECOND_BITS = 52  # From 1970 to 2112.
 
 
@@ -60,7 +61,7 @@ class SparkJoin:
 
     def check_values(self) -> None:
         """Refuses times in another unit, and versions that `AsOf` cannot take. For those it runs Spark jobs."""
-        times = [(columns, name, label) for columns, name, label in self._time_columns()]
+        times = self._time_columns()
         numbers = [(columns, name, label) for columns, name, label in times if family(columns.types[name]) == "number"]
         # The rows may be a table too.
         distinct = {(id(columns.df), name): (columns, name, label) for columns, name, label in reversed(numbers)}
@@ -123,59 +124,45 @@ class SparkJoin:
         self, step: Pass, df: DataFrame, has_all_rows: bool, packed: Sequence[Output], to_pack: Sequence[Output]
     ) -> DataFrame:
         """The last column of `df` holds the outputs `packed`, if there are any. That of the result holds `to_pack`."""
-        drops_repeats = not has_all_rows and step is self._passes[0]
-        own_table = step.feeds[0] if has_all_rows and self._rows_are_events(step) else None
-        read = [*step.own_columns, *(own_table.columns if own_table else ())]
-        rows = Columns(df, list(dict.fromkeys([_TIME, *step.keys, *read])))
-        passed = rows.numbered.columns
-        added: dict[str, Column] = {}
-
-        def in_stream(name: str, key_type: str | None = None) -> str:
-            if as_it_stands := rows.name_as_it_stands(name, key_type):
-                return as_it_stands
-            value = rows.key(name, key_type, f"{name!r} of the rows") if key_type else rows.value(name)
-            added[f"c{len(added)}"] = value
-            return list(added)[-1]
-
-        keys = [in_stream(name, type_) for name, type_ in zip(step.keys, step.key_types, strict=True)]
-        time = in_stream(_TIME)
-        own = {name: in_stream(name) for name in dict.fromkeys(read)}
-        records = rows.numbered.select("*", *(value.alias(name) for name, value in added.items()))
-        if own_table:
-            source, feeds = None, [{name: own[name] for name in own_table.columns}]
-        else:
-            source, feeds = "source", []
-            records = records.withColumn(source, F.lit(ROW).cast("byte"))
-            for number, feed in enumerate(step.feeds, start=1):
-                names = {name: f"e{number}_{index}" for index, name in enumerate(feed.columns)}
-                events = self._events(feed, dict(zip(keys, step.key_types, strict=True)), time, names)
-                events = events.withColumn(source, F.lit(number).cast("byte" if number < 128 else "int"))
-                records = records.unionByName(events, allowMissingColumns=True)
-                feeds.append(names)
-
-        order = dict.fromkeys(["prefix", time, *filter(None, [source]), *(passed if drops_repeats else ())])
-        ordered = records.repartition(*keys).withColumn("prefix", _sort_prefix(keys, time)).sortWithinPartitions(*order)
-        own_columns = {name: own[name] for name in step.own_columns}
-        stream = Stream(keys, time, source, passed, own_columns, feeds, drops_repeats, "prefix")
+        records, stream = self._stream(step, df, has_all_rows)
         lookups = [Lookup(feed, self._end(feed) if feed.kind is Outcome else None) for feed in step.feeds]
-
-        fields = df.schema.fields[:-1] if packed else df.schema.fields[:]
-        fields += [T.StructField(output.name, _OUTPUT_TYPES[str(output.type)]) for output in packed]
-        fields += [T.StructField(output.name, self._spark_type(table, output)) for table, output in step.outputs]
-        in_pack = [[field.name for field in fields].index(output.name) for output in to_pack]
-        kept = [position for position in range(len(fields)) if position not in in_pack]
-        fields = [fields[position] for position in kept] + [T.StructField(_PACK, T.BinaryType())] * bool(to_pack)
+        added = [T.StructField(output.name, self._spark_type(table, output)) for table, output in step.outputs]
+        fields, repacking = _repacked(df.schema.fields, added, packed, to_pack)
         schema = T.StructType([T.StructField(f"p{n}", f.dataType, True, f.metadata) for n, f in enumerate(fields)])
-        packed_types = [str(output.type) for output in packed]
 
         def walk(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for columns in annotate(batches, stream, lookups):
-                if packed_types:
-                    columns[len(passed) - 1 : len(passed)] = unpack(columns[len(passed) - 1], packed_types)
-                packs = [pack([columns[position] for position in in_pack])] if in_pack else []
-                yield pa.record_batch([*(columns[position] for position in kept), *packs], names=schema.names)
+                yield pa.record_batch(repacking.apply(columns), names=schema.names)
 
-        return ordered.mapInArrow(walk, schema).toDF(*(field.name for field in fields))
+        return _sorted(records, stream).mapInArrow(walk, schema).toDF(*(field.name for field in fields))
+
+    def _stream(self, step: Pass, df: DataFrame, has_all_rows: bool) -> tuple[DataFrame, Stream]:
+        """The rows and the events of a pass in one DataFrame, not yet sorted, and the names of its columns."""
+        own_table = step.feeds[0] if has_all_rows and self._rows_are_events(step) else None
+        read = list(dict.fromkeys([*step.own_columns, *(own_table.columns if own_table else ())]))
+        records, keys, names = _row_records(df, step, [_TIME, *read])
+        time = names[_TIME]
+        if own_table:
+            source, feeds = None, [{name: names[name] for name in own_table.columns}]
+        else:
+            source = _SOURCE
+            records, feeds = self._with_events(records, step, keys, time)
+        own = {name: names[name] for name in step.own_columns}
+        drops_repeats = not has_all_rows and step is self._passes[0]
+        return records, Stream(keys, time, source, numbered(df).columns, own, feeds, drops_repeats, _PREFIX)
+
+    def _with_events(
+        self, rows: DataFrame, step: Pass, keys: Sequence[str], time: str
+    ) -> tuple[DataFrame, list[dict[str, str]]]:
+        """The rows and then each feed's events, and for each feed the names of its columns there."""
+        records, feeds = rows.withColumn(_SOURCE, F.lit(ROW).cast("byte")), []
+        for number, feed in enumerate(step.feeds, start=1):
+            names = {name: f"e{number}_{index}" for index, name in enumerate(feed.columns)}
+            events = self._events(feed, dict(zip(keys, step.key_types, strict=True)), time, names)
+            events = events.withColumn(_SOURCE, F.lit(number).cast("byte" if number < 128 else "int"))
+            records = records.unionByName(events, allowMissingColumns=True)
+            feeds.append(names)
+        return records, feeds
 
     def _events(self, feed: Feed, key_types: Mapping[str, str], time: str, names: Mapping[str, str]) -> DataFrame:
         """The feed's events, under the stream's names. One with a null key or clock is left out."""
@@ -264,9 +251,50 @@ class SparkJoin:
         place = [*types, "time"]
         versions = self._events(feed, types, "time", names)
         tied = versions.withColumn("versions", F.count("*").over(Window.partitionBy(*place))).where("versions > 1")
-        ordered = tied.withColumn("source", F.lit(1)).sortWithinPartitions(*place)
-        stream, lookup = Stream(list(types), "time", "source", [], {}, [names]), Lookup(feed)
+        ordered = tied.withColumn(_SOURCE, F.lit(1)).sortWithinPartitions(*place)
+        stream, lookup = Stream(list(types), "time", _SOURCE, [], {}, [names]), Lookup(feed)
         collect_reports(ordered, lambda batches: list(annotate(batches, stream, [lookup])))
+
+
+def _row_records(df: DataFrame, step: Pass, read: Sequence[str]) -> tuple[DataFrame, list[str], dict[str, str]]:
+    """`numbered(df)`, with a further column for each key or value that Python cannot read as it stands.
+
+    It also returns the names that the pass's keys have there, and those of the columns `read`.
+    """
+    rows = Columns(df, list(dict.fromkeys([*step.keys, *read])))
+    added: dict[str, Column] = {}
+
+    def in_stream(name: str, key_type: str | None = None) -> str:
+        if as_it_stands := rows.name_as_it_stands(name, key_type):
+            return as_it_stands
+        alias = f"c{len(added)}"
+        added[alias] = rows.key(name, key_type, f"{name!r} of the rows") if key_type else rows.value(name)
+        return alias
+
+    keys = [in_stream(name, type_) for name, type_ in zip(step.keys, step.key_types, strict=True)]
+    names = {name: in_stream(name) for name in read}
+    return rows.numbered.select("*", *(value.alias(name) for name, value in added.items())), keys, names
+
+
+def _repacked(
+    passed: Sequence[T.StructField], added: Sequence[T.StructField], packed: Sequence[Output], to_pack: Sequence[Output]
+) -> tuple[list[T.StructField], Repacking]:
+    """The fields that come out of a pass, and how Python makes their columns of those `passed` on and `added`."""
+    unpacked = [T.StructField(output.name, _OUTPUT_TYPES[str(output.type)]) for output in packed]
+    fields = [*(passed[:-1] if packed else passed), *unpacked, *added]
+    names = [field.name for field in fields]
+    positions = [names.index(output.name) for output in to_pack]
+    kept = [field for position, field in enumerate(fields) if position not in positions]
+    if to_pack:
+        kept.append(T.StructField(_PACK, T.BinaryType()))
+    return kept, Repacking(len(passed) - 1, [str(output.type) for output in packed], positions)
+
+
+def _sorted(records: DataFrame, stream: Stream) -> DataFrame:
+    """The one shuffle of a pass."""
+    order = [_PREFIX, stream.time, *filter(None, [stream.source]), *(stream.passed if stream.drops_repeats else ())]
+    shuffled = records.repartition(*stream.keys).withColumn(_PREFIX, _sort_prefix(stream.keys, stream.time))
+    return shuffled.sortWithinPartitions(*dict.fromkeys(order))
 
 
 def _sort_prefix(keys: Sequence[str], time: str) -> Column:
