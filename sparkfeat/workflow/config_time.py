@@ -218,14 +218,25 @@ def _splits(rows: Table, split: TimeSplit, stated: list[_Lateness], place: Place
         reasons = [*reasons, *(_Lateness(str(events.time), outcome.horizon) for outcome in rows.join.labels)]
         unit = events.time_unit
 
+    periods = _periods(split, place)
+    for reason in reasons:
+        if periods["train"].kind == "number" and reason.column != split.column and _is_duration(reason.lag):
+            raise (place / "column").error(
+                f"split cuts by the numbers in {split.column!r}, but a label is known {reason.lag} after the time in "
+                f"{reason.column!r}, so it is unknown which labels reach into the next split. Cut by {reason.column!r}."
+            )
     tables = {}
-    for name, period in _periods(split, place).items():
+    for name, period in periods.items():
         limits = [
             Limit(reason.column, _earlier(period.stop, reason.lag, unit, place), reason.is_known_at)
             for reason in dict.fromkeys(reasons)
         ]
         tables[name] = replace(rows, period=period, limits=tuple(limit for limit in limits if period.needs(limit)))
     return tables
+
+
+def _is_duration(lag: str | float) -> bool:
+    return isinstance(lag, str) and microseconds("lag", lag) > 0
 
 
 def _periods(split: TimeSplit, place: Place) -> dict[str, Period]:
@@ -267,7 +278,7 @@ def _earlier(bound: str | float | None, lag: str | float, unit: str | None, plac
     if unit is None:
         raise place.error(
             f"split has numbers as its bounds, so it is unknown which rows are within {lag} of one. "
-            "Give split.label_delay as a number, or give events.time_unit."
+            "Give events.time_unit, or bounds that are times. split.label_delay may also be a number."
         )
     in_unit = Fraction(int(length) * PER_SECOND[unit], SECOND)
     return bound - (int(in_unit) if in_unit.denominator == 1 else float(in_unit))

@@ -34,7 +34,7 @@ def null_time(column: str) -> str:
 
 
 def no_time(column: str, text: str) -> str:
-    return f"Column {column!r} holds '{text}', which is no ISO 8601 time. Mend it."
+    return f"Column {column!r} holds '{text}', which is no ISO 8601 time such as 2024-07-01T09:00. Give it that form."
 
 
 def report_left_out(table: Table, rows: int, kept: int) -> None:

@@ -329,7 +329,8 @@ def test_tables_that_do_not_suit_are_refused(tmp_path, capsys, changes, message)
         ({"features": [BUYS, {"kind": "weight", "column": "soon", "name": "w"}]}, "'w' reads it too"),
         ({"split": SPLIT | {"label_delay": 3}}, "label_delay must be a duration"),
         ({"split": SPLIT | {"label_delay": "a week"}}, "split.label_delay must be a whole number and"),
-        ({"split": {"column": "hour", "test_from": 48}}, "unknown which rows are within 6h"),
+        ({"split": {"column": "at", "test_from": 48}}, "unknown which rows are within 6h"),
+        ({"split": {"column": "hour", "test_from": 48}, "timing": {"time_unit": "s"}}, "next split. Cut by 'at'"),
     ],
 )
 def test_a_bad_declaration_is_refused_with_its_line(tmp_path, monkeypatch, changes, message):
