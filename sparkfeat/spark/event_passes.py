@@ -72,8 +72,10 @@ class SparkJoin:
         for entry in self._plan.entries:
             if isinstance(entry, AsOf) and self._is_own_table(entry):
                 raise own_table_error(entry)
-        for feed in (feed for step in self._passes for feed in step.feeds if feed.kind is AsOf):
-            self._require_order(feed)
+        for step in self._passes:
+            for feed in step.feeds:
+                if feed.kind is AsOf:
+                    self._require_order(feed, step.key_types)
 
     def result(self) -> DataFrame:
         """Every row with every column, and then the new ones. An `Outcome` runs a job to find where its table ends."""
@@ -241,12 +243,9 @@ class SparkJoin:
         of_table = table.numbered.select(*(table.value(theirs) for _, theirs in pairs))
         return not of_rows.isEmpty() and numbered(of_rows).subtract(numbered(of_table)).isEmpty()
 
-    def _require_order(self, feed: Feed) -> None:
+    def _require_order(self, feed: Feed, key_types: Sequence[str]) -> None:
         """Only the versions that share a key and a time go to Python."""
-        table = self._tables[feed.table]
-        types = {f"k{number}": table.types[name] for number, name in enumerate(feed.keys)}
-        if "null" in types.values():
-            return
+        types = {f"k{number}": type_ for number, type_ in enumerate(key_types)}
         names = {name: f"e{number}" for number, name in enumerate(dict.fromkeys([*feed.columns, *feed.identity]))}
         place = [*types, "time"]
         versions = self._events(feed, types, "time", names)

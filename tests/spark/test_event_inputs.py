@@ -118,3 +118,12 @@ def test_text_that_is_matched_with_the_rows_time_is_read_as_one(spark):
     joiner = EventJoiner(events, {"holidays": spark.sql("SELECT '2024-07-04' AS day, 'Fourth' AS title")})
     rows = spark.sql("SELECT explode(array('2024-07-04', '2024-07-05')) AS day")
     assert dict(joiner.transform(rows).collect()) == {"2024-07-04": "Fourth", "2024-07-05": None}
+
+
+@pytest.mark.slow
+def test_versions_may_have_keys_of_any_type(spark):
+    keys = {"a": "int(id)", "b": "tinyint(id)", "c": "float(id)", "d": "id * 1.5", "e": "id = 1", "f": "binary('x')"}
+    rows = spark.range(2, numPartitions=1).selectExpr(*(f"{value} AS {name}" for name, value in keys.items()))
+    events = sf.EventFeatures([sf.AsOf(sf.EventTable("t"), list(keys), columns="v")])
+    joined = EventJoiner(events, {"t": rows.selectExpr("*", "a + 10 AS v")}).transform(rows)
+    assert dict(joined.select("a", "t_v").collect()) == {0: 10, 1: 11}
