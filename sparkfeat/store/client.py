@@ -78,16 +78,18 @@ class Client:
     def filled_state(self, content: bytes | None, seen: Mapping[str, int]) -> State:
         """The state of a store that has been given every table."""
         state = self.checked_state(content, seen)
-        given = {name for name, table in state.tables.items() if table.added_at} if state else set()
-        missing = [table for table in self.plan.tables if table.name not in given]
-        if state is None or missing:
-            raise self._never_given(missing)
+        if state is None:
+            raise self._no_store(seen)
+        missing = [table for table in self.plan.tables if not state.is_given(table.name)]
+        if missing:
+            raise self._never_given(missing, state)
         return state
 
     def require_store(self) -> None:
         """It only reads, and so makes no file."""
+        seen = self.writes_seen()
         if self.database.get([STATE]) == [None]:
-            raise self._never_given(self.plan.tables)
+            raise self._no_store(seen)
 
     def update(self, change: Callable[[State, Get], tuple[State, Changes]], creates: bool) -> State:
         """Makes one transaction, and returns the state after it."""
@@ -186,10 +188,21 @@ class Client:
             "features. Call clear(), and add every table again. If that has been done, open the store anew."
         )
 
-    def _never_given(self, tables: Sequence[EventTable]) -> SparkfeatError:
+    def _no_store(self, seen: Mapping[str, int]) -> SparkfeatError:
+        """A store that is gone needs a `clear` before its new fill, or this client would refuse that one too."""
+        is_gone = seen and self.database.get([CLEARED]) == [None]
+        return self._emptied() if is_gone else self._never_given(self.plan.tables)
+
+    def _never_given(self, tables: Sequence[EventTable], state: State | None = None) -> SparkfeatError:
+        begun = [name for name, table in state.tables.items() if table.is_half_filled] if state else []
+        if begun:
+            return SparkfeatError(
+                f"{self.where} has only part of the table {listed(begun)}: its first backfill has not ended. Wait for "
+                "it, or make it again if it was cut short. To fill the store in another way, call clear() first."
+            )
         return SparkfeatError(
-            f"{self.where} has never been given the table {listed(table.name for table in tables)}, or its first "
-            "backfill has not ended. Check the location, or add that table whole. One with no rows will do."
+            f"{self.where} has never been given the table {listed(table.name for table in tables)}. Check the "
+            f"location, or add that table. If it has no rows yet, call add({tables[0].name!r}, [])."
         )
 
 

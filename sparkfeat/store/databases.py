@@ -27,7 +27,7 @@ _LEASE_MILLISECONDS = 5_000  # How long a killed writer holds the others up, on 
 _NAMES_PER_QUERY = 900  # Old builds of SQLite take 999 parameters.
 _NAMES_PER_PAGE = 2_000
 _REDIS_SCHEMES = ("redis", "rediss", "unix")
-_ADDRESS = re.compile(r"^[^/]*:.*@|^\W*(rediss?|unix):|^[\w.-]+:\d+(/\d+)?$")
+_ADDRESS = re.compile(r"^[^/]*:.*@|^\W*(rediss?|unix):|^[\w.-]+:\d+(/\d+)?($|[,;?#])|password=", re.IGNORECASE)
 _ATTEMPTS = 8
 _MOST_CONNECTIONS = 10_000  # Redis's own default. One is made for each thread that is reading.
 
@@ -56,6 +56,12 @@ class Database(ABC):
 
 def open_database(location: PathLike, timeout: float) -> Database:
     """It connects to nothing yet."""
+    if not isinstance(location, str | os.PathLike):
+        raise SparkfeatError(
+            f"The store's location must be a local file or a redis:// URL as text, but is a {type(location).__name__}."
+        )
+    if location == ":memory:":
+        raise SparkfeatError("A store cannot be in ':memory:'. Give a file in a temporary folder, or a redis:// URL.")
     scheme = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", location) if isinstance(location, str) else None
     if scheme and scheme[1].lower() in _REDIS_SCHEMES:
         return Redis(str(location), timeout)
@@ -263,12 +269,14 @@ class Redis(Database):
             pool = self._client.connection_pool
             pool.connection_kwargs["decode_responses"] = False
             pool.connection_class(**pool.connection_kwargs)  # It refuses an unknown option, and does not connect.
-            has_loose_password = "@" in parts.path + parts.query + parts.fragment
+            # redis-py takes a path that is no number for database 0.
+            has_database = parts.scheme == "unix" or re.fullmatch(r"/?\d*/?", parts.path)
+            is_malformed = not has_database or "@" in parts.path + parts.query + parts.fragment
         except (ValueError, TypeError, redis.RedisError):
-            has_loose_password = True
-        if has_loose_password:  # Any part of the URL may then be some of it.
+            is_malformed = True
+        if is_malformed:  # Any part of the URL may then be some of the password.
             raise SparkfeatError(
-                "The store's URL is not of the form redis://USER:PASSWORD@HOST:PORT/DB#NAME. "
+                "The store's URL is not of the form redis://USER:PASSWORD@HOST:PORT/DB#NAME, where DB is a number. "
                 "In a password, write characters such as / and # as %2F and %23."
             )
         fragment = f"#{parts.fragment}" if parts.fragment else ""

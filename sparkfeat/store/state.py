@@ -39,6 +39,9 @@ class State:
         """What says how the other entries are read, and for which rows."""
         return self.id, self.trimmed_before, [table.schema for table in self.tables.values()]
 
+    def is_given(self, name: str) -> bool:
+        return name in self.tables and self.tables[name].added_at is not None
+
     def with_table(self, name: str, table: TableState) -> "State":
         return replace(self, tables={**self.tables, name: table})
 

@@ -85,7 +85,8 @@ class EventStore:
         """
         table = self._table(name)
         if table is not None:
-            add_chunks(self._client, table, table_batches(_as_table(data), table, self._plan, options))
+            data = [] if _is_blank_frame(data) else _as_table(data)
+            add_chunks(self._client, table, table_batches(data, table, self._plan, options))
 
     def join(self, rows: Any, **options: Any) -> Any:
         """Adds the features to some rows. It gives what `EventFeatures.join` gives, less the outcomes.
@@ -135,9 +136,13 @@ class EventStore:
         plan = self._plan
         if plan.time is None:
             raise SparkfeatError("No table has a time, so every row may be needed, and there is nothing to trim.")
-        row = open_rows([dict.fromkeys(plan.row_needs()) | {plan.time: before}], plan)
+        no_time = SparkfeatError(f"before must be a time, of the kind that {plan.time!r} holds, but is {before!r:.80}.")
+        try:
+            row = open_rows([dict.fromkeys(plan.row_needs()) | {plan.time: before}], plan)
+        except SparkfeatError:  # It would speak of rows, and of reading options that `trim` does not take.
+            raise no_time from None
         if row.columns[plan.time].null_count:
-            raise SparkfeatError(f"before must be a time, but is {before!r}.")
+            raise no_time
         trim_store(self._client, row)
 
     def freshness(self) -> dict[str, Freshness | None]:
@@ -199,6 +204,12 @@ def _as_table(data: Any) -> Any:
     if not isinstance(data, Mapping):
         return data
     return data if all(map(_is_column, data.values())) else [data]
+
+
+def _is_blank_frame(data: Any) -> bool:
+    """A frame that was made from no records has no columns either."""
+    is_frame = is_pandas(data, "DataFrame") or is_polars(data, "DataFrame") or isinstance(data, pa.Table)
+    return is_frame and data.shape == (0, 0)
 
 
 def _is_column(values: Any) -> bool:

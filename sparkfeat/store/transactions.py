@@ -43,7 +43,7 @@ def add_chunks(client: Client, table: EventTable, batches: Iterable[LocalTable])
             first = int(np.random.default_rng().integers(2**62))
             with contextlib.suppress(TooManyBlocksError):
                 copies = first + np.arange(chunk.length)
-                write_chunk(client, table, chunk, copies, ends=True, is_live=chunk.length > 0, is_alone=True)
+                write_chunk(client, table, chunk, copies, ends=True, is_live=True, is_alone=True)
                 return
         first = int(table_digest(pa.table(dict(chunk.columns)))[:15], 16) + (number << 32)
         write_chunk(client, table, chunk, first + np.arange(chunk.length), ends=following is None)

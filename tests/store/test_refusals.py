@@ -10,6 +10,8 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import sparkfeat as sf
@@ -63,6 +65,13 @@ def test_every_table_must_be_given_if_only_with_no_rows(store_location):
     assert store.join(ROWS)["shops_brand"].to_pylist() == [None] * 3
 
 
+@pytest.mark.parametrize("frame", [pd.DataFrame([]), pa.table({})], ids=["pandas", "arrow"])
+def test_a_frame_of_no_records_is_a_table_with_no_rows(frame, tmp_path):
+    store = sf.EventStore(spending(), tmp_path / "events.db")
+    store.add("orders", frame)
+    assert store.join(ROWS)["user_count_all"].to_pylist() == [0, 0, 0]
+
+
 def test_a_first_add_that_was_cut_short_counts_only_once_it_is_made_again(store_location, monkeypatch):
     monkeypatch.setattr(transactions, "_TRANSACTION_EVENTS", 10)
     store = sf.EventStore(spending(), store_location)
@@ -70,6 +79,8 @@ def test_a_first_add_that_was_cut_short_counts_only_once_it_is_made_again(store_
     with pytest.raises(sf.SparkfeatError, match="differ in 'amount'"):
         store.add("orders", clashing)
     store.add("orders", orders(30, 31))  # A live event.
+    for no_events in ([], orders(0, 1)[:0]):  # From a poll that found none.
+        store.add("orders", no_events)
     assert_refused(store, "its first backfill has not ended", ["join"])
     store.add("orders", orders(0, 30))
     assert store.join(ROWS).to_pylist() == expected(31)
@@ -147,7 +158,7 @@ def test_a_deleted_file_is_not_brought_back_by_its_log(tmp_path):
     path = tmp_path / "events.db"
     old = filled(path, 30)  # Its open connection keeps the log there.
     path.unlink()
-    assert_refused(old, "never been given", ["join"])
+    assert_refused(old, "has been emptied", ["join"])
     assert_refused(old, "has been emptied", ["add"])
     assert filled(path, 5).join(ROWS).to_pylist() == expected(5)
 
@@ -192,8 +203,7 @@ def test_a_redis_that_comes_back_empty(tmp_path):
         reader.join(ROWS)
         server.restart()
         for store in (writer, reader):
-            assert_refused(store, "never been given", ["join"])
-            assert_refused(store, "has been emptied", ["add"])
+            assert_refused(store, r"has been emptied.*Call clear\(\)", ["join", "add", "trim"])
         sf.EventStore(spending(), server.url).add("orders", orders(10, 11))  # A writer that has restarted too.
         assert_refused(reader, "has been emptied")
         writer.clear()
@@ -253,6 +263,12 @@ def test_a_password_that_the_server_echoes_is_not_shown(tmp_path):
         f":{SECRET}@127.0.0.1",
         Path(f"redis://:{SECRET}@127.0.0.1"),
         "127.0.0.1:1",
+        f"127.0.0.1:1,password={SECRET},ssl=True",
+        f"redis://127.0.0.1:1/0,password={SECRET}",
+        f"redis://:{SECRET}@127.0.0.1:1/shop",
+        f"redis://:{SECRET}@127.0.0.1:1".encode(),
+        [f"redis://:{SECRET}@127.0.0.1:1"],
+        ":memory:",
     ],
     ids=str,
 )

@@ -72,7 +72,7 @@ def test_a_trim_is_never_undone_and_every_reader_heeds_it(store_location):
     store.trim(100)
     with pytest.raises(sf.SparkfeatError, match=r"A row has at=499, but .* was trimmed for rows from 500 on"):
         sf.EventStore(spending(), store_location).join({"user": ["u0", "u0"], "shop": [0, 0], "at": [600, 499]})
-    for before, message in [(None, "before must be a time"), ("soon", "'soon'")]:
+    for before, message in [(None, "before must be a time"), ("soon", "before must be a time.*'soon'")]:
         with pytest.raises(sf.SparkfeatError, match=message):
             store.trim(before)
 
