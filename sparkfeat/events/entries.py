@@ -62,7 +62,7 @@ class EventTable:
 
     Args:
         name: What the table is called, in the mapping of tables and in errors.
-        time: The column that says when each event happened, or from when each version holds. With no time at all, the
+        time: The column that says when each event happened, or when each version began. With no time at all, the
             rows were always known.
         known_at: The column that says when each became known, such as the time at which a payment was confirmed. By
             default it is `time`. A date beside finer times is known at the end of its day.

@@ -171,13 +171,7 @@ class Lookup:
 def _way_to_order(table: EventTable) -> str:
     if table.id is not None:
         return f"Drop one, or give them different values of the id {table.id!r}."
-    way_out = "Drop one, or give its EventTable an id that orders them."
-    if len(table._time_columns) < 2:
-        return way_out
-    return (
-        f"{way_out} Versions that are known ahead all count from their {table.time!r}: "
-        f"for the one that was known last, give id={table.known_at!r}."
-    )
+    return "Drop one, or give its EventTable an id that orders them."
 
 
 def wanted_by(entry: Entry, events: Timeline) -> Timeline:

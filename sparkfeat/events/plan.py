@@ -75,11 +75,11 @@ class Feed:
         assert self.clock is not None
         known: Any = times(self.clock)
         placed = known + (self.lag + self.ends_day * _REST_OF_DAY)
-        if self.table.time in (None, self.clock):
+        if self.kind is AsOf or self.table.time in (None, self.clock):  # `AsOf` never reads the rows' own table.
             return placed
         # An event that was known early must still not be seen before it happens, or its own row would see it.
         happened: Any = times(str(self.table.time))
-        return greatest(placed, happened - int(self.kind is AsOf))
+        return greatest(placed, happened)
 
 
 @dataclass

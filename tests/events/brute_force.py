@@ -109,7 +109,7 @@ def recent(entry, row, time, table, delay):
 
 
 def as_of(entry, row, time, table, delay):
-    pairs = in_order(entry, row, table, lambda event: known_at(entry.table, event, delay), [entry.table.time])
+    pairs = in_order(entry, row, table, lambda event: known_at(entry.table, event, math.inf), [entry.table.time])
     seen = [event for known, event in pairs if known == -math.inf or (time is not None and known <= time - delay)]
     return {f"{entry.name}_{name}": plain(seen[-1][name]) if seen else None for name in entry.columns}
 

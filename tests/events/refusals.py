@@ -67,9 +67,6 @@ REFUSALS = {
     "own copy, known later": _bad_values(
         "holds the rows themselves", _LATE_AS_OF, rows={"v": [1.0, 2.0], "known": _KNOWN}, table={"known": _KNOWN}
     ),
-    "versions known ahead": _bad_values(
-        "known last, give id='known'", _LATE_AS_OF, table={"k": [1, 1], "known": [_NOON.replace(hour=9), _NOON]}
-    ),
     "two units": _bad_values(
         "times are in different units", rows={"at": [_SECONDS * 1000] * 2}, table={"at": [_SECONDS] * 2}, unit="ms"
     ),

@@ -298,9 +298,9 @@ def test_text_that_is_matched_with_a_time_is_read_as_one():
     assert joined.to_pydict() == rows | {"holidays_title": ["Fourth", None], "n_count_all": [0, 2]}
 
 
-def test_an_id_that_is_known_at_orders_the_versions_that_were_known_ahead():
-    prices = sf.AsOf(sf.EventTable("t", time="at", known_at="known", id="known"), "k", columns="v")
-    assert join(prices, [9, 10], {"at": [10, 10], "known": [2, 1], "v": [4, 5]}) == [None, 4]
+def test_a_version_counts_once_it_is_known_even_ahead_of_its_time():
+    forecasts = sf.AsOf(sf.EventTable("t", time="at", known_at="known"), "k", columns="v")
+    assert join(forecasts, [0, 1, 2, 10], {"at": [10, 10], "known": [2, 1], "v": [4, 5]}) == [None, 5, 4, 4]
 
 
 def test_where_matches_by_value():
