@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the many processes that the tests start would compile sparkfeat again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-federated demo-series dist docs lint bench redis-server
+.PHONY: demo demo-federated demo-series dist docs lint bench
 .PHONY: test test-deployed test-gpu test-mlflow test-oldest test-slow test-tf test-tff test-torchrec test-trainers
 
 demo: $(INSTALLED)
@@ -38,14 +38,16 @@ dist:
 docs:
 	$(PYTHON) docs/make_reference.py
 
-redis-server:
-	@command -v redis-server > /dev/null || { \
-		echo 'The tests of the event store need Redis. Run `apt-get install redis-server`, or `brew install redis`.'; exit 1; }
+# A step of each recipe, since a phony prerequisite would make a parallel make start those targets last.
+REQUIRE_REDIS := command -v redis-server > /dev/null || { \
+	echo 'The tests of the event store need Redis. Run `apt-get install redis-server`, or `brew install redis`.'; exit 1; }
 
-test: redis-server $(INSTALLED)
+test: $(INSTALLED)
+	@$(REQUIRE_REDIS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses=$(WORKERS) --dist=loadfile
 
-test-slow: redis-server $(INSTALLED)
+test-slow: $(INSTALLED)
+	@$(REQUIRE_REDIS)
 	$(BIN)/pytest -m slow
 
 test-deployed: $(INSTALLED)
@@ -63,7 +65,8 @@ test-torchrec: $(TORCHREC)
 test-gpu: $(INSTALLED)
 	SPARKFEAT_TEST_DEVICE=cuda $(BIN)/pytest tests/torch/test_devices.py
 
-test-oldest: redis-server $(OLDEST)
+test-oldest: $(OLDEST)
+	@$(REQUIRE_REDIS)
 	.venv-oldest/bin/pytest -k "not (slow and (test_flights or test_movielens or training or inference))"
 
 test-tf: $(TF)
