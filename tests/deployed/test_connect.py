@@ -35,6 +35,7 @@ from tests.helpers import assert_same_batch, free_port, in_order_of, joined, wri
 from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
 from tests.spark.test_write_events import COUNTS, Source, count
+from tests.workflow.jobs.test_events import hours_of_splits, run, write_job, write_tables
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,12 @@ def test_files_in_and_predictions_out(spark, df, tmp_path):
     scored = Scorer(tmp_path).transform(table).collect()
     expected = Predictor.load(tmp_path).predict([row.asDict() for row in scored])
     np.testing.assert_allclose([row.prediction for row in scored], expected, atol=1e-6)
+
+
+def test_a_job_joins_and_splits_with_no_cache(spark, tmp_path):
+    write_tables(tmp_path)
+    run(write_job(tmp_path, engine="spark"), "fit", "prepare")
+    assert hours_of_splits(tmp_path) == [list(range(42)), list(range(48, 66)), list(range(72, 79))]
 
 
 def test_five_million_ids(spark, tmp_path):

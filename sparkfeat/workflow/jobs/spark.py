@@ -1,9 +1,7 @@
 """The job steps' work on Spark."""
 
-import contextlib
 from collections.abc import Sequence
 
-from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NullType
@@ -16,7 +14,7 @@ from sparkfeat.sources.files import Features, ParquetSource
 from sparkfeat.spark.dataset import write_encoded
 from sparkfeat.spark.engine import DataFrameEngine, ParquetEngine
 from sparkfeat.spark.read import read_table
-from sparkfeat.spark.schema import exact_json, numbered, quoted
+from sparkfeat.spark.schema import exact_json, is_connect, numbered, quoted
 from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.storage.digests import file_digest, json_digest
 from sparkfeat.storage.files import size_of
@@ -37,10 +35,9 @@ class SparkBackend(Backend):
 
     def close(self) -> None:
         """The session may go on."""
-        if self._joined:
-            with contextlib.suppress(PySparkException):  # As in `_cached`.
-                self._joined[1].unpersist()
-            self._joined = None
+        if self._joined and not is_connect(self._spark):
+            self._joined[1].unpersist()
+        self._joined = None
 
     def _rows(self, table: Table, features: Features) -> DataFrame:
         """Joined rows are cached, so that one join serves a fit's passes, or all the splits of a split by time."""
@@ -96,13 +93,13 @@ class SparkBackend(Backend):
 
 
 def _cached(df: DataFrame) -> DataFrame:
-    """A server may allow neither the setting nor a cache. The rows are then joined for each pass."""
+    """Serverless Spark allows neither the setting nor a cache. So on Connect, the rows are joined for each pass."""
+    if is_connect(df):
+        return df
     settings = df.sparkSession.conf
-    with contextlib.suppress(PySparkException):
-        before = settings.get(_MERGES_PARTITIONS)
-        settings.set(_MERGES_PARTITIONS, "true")
-        try:
-            return df.persist()
-        finally:
-            settings.set(_MERGES_PARTITIONS, str(before))
-    return df
+    before = settings.get(_MERGES_PARTITIONS)
+    settings.set(_MERGES_PARTITIONS, "true")
+    try:
+        return df.persist()
+    finally:
+        settings.set(_MERGES_PARTITIONS, str(before))
