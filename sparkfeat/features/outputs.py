@@ -97,6 +97,7 @@ class Steps:
     element: Ids | Numbers | Target
     step_shape: tuple[int, ...]  # () or (width,).
     max_length: int | None
+    in_step_with: str | None = None  # The sequence that it is embedded with.
 
 
 Output = Ids | Numbers | Target | Weights | Steps
@@ -106,12 +107,13 @@ _KINDS: dict[str, type[Output]] = {kind.__name__.lower(): kind for kind in (Ids,
 
 
 def output_to_json(output: Output) -> dict[str, Any]:
-    """Without the grids, which only a model needs."""
+    """Without the grids and `in_step_with`, which only a model needs."""
     if isinstance(output, Numbers):
         return {"kind": "numbers", "names": list(output.names)}
     stored = {"kind": type(output).__name__.lower(), **vars(output)}
     if isinstance(output, Steps):
         stored |= {"element": output_to_json(output.element), "step_shape": list(output.step_shape)}
+        del stored["in_step_with"]
     return stored
 
 

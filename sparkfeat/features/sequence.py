@@ -36,6 +36,8 @@ class Sequence(Feature):
         max_length: L. Without it, L is the longest length in the batch.
         truncate: Which end of a longer list is dropped: "start" keeps the latest steps, and "end" the earliest.
         width: The values in a step. Without it, each value of a nested list is a step.
+        in_step_with: The name of another `Sequence` with a step for each of this one's, as items have for their
+            amounts. The lists are then embedded together.
         name: What the feature is called. By default it is the element's name.
 
     Example:
@@ -51,6 +53,7 @@ class Sequence(Feature):
     max_length: int | None = None
     truncate: str = "start"
     width: int | None = None
+    in_step_with: str | None = None
 
     kind = "sequence"
     _has_steps = True
@@ -130,7 +133,7 @@ class Sequence(Feature):
         if numbers and len(numbers) == len(outputs):
             step = self._step_of_numbers(numbers)
             has_width = self.width is not None or len(step.names) > 1
-            return [Steps(self.name, step, (len(step.names),) if has_width else (), self.max_length)]
+            return [Steps(self.name, step, (len(step.names),) if has_width else (), self.max_length, self.in_step_with)]
         if len(outputs) != 1 or not isinstance(outputs[0], Ids | Target):
             raise SparkfeatError(
                 f"The element of feature {self.name!r} must give one id or only numbers, but gives {len(outputs)} "
@@ -139,7 +142,7 @@ class Sequence(Feature):
         only = replace(outputs[0], name=self.name)
         if isinstance(only, Target):
             only = replace(only, per_step=True)
-        return [Steps(self.name, only, (self.width,) if self.width else (), self.max_length)]
+        return [Steps(self.name, only, (self.width,) if self.width else (), self.max_length, self.in_step_with)]
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         width = self.width or 1
