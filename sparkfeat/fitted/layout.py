@@ -259,6 +259,18 @@ def cuts_by_padding(padders: Sequence[Padder], rows: Mapping[str, Any], most_val
         start = stop
 
 
+def count_rows(rows: Rows) -> int:
+    values = next(iter(rows.values()))
+    return len(values[0] if isinstance(values, list) else values)
+
+
+def take_rows(rows: Rows, indices: np.ndarray) -> Rows:
+    return {
+        key: [column[indices] for column in values] if isinstance(values, list) else values.take(indices)
+        for key, values in rows.items()
+    }
+
+
 def batch_key(name: str) -> str:
     """Turns `name` into a valid field name of a namedtuple, which Petastorm needs."""
     normalized = unicodedata.normalize("NFKC", name)

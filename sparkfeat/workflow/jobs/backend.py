@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 from sparkfeat.columns.arrays import read_columns, rechunk
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.fitted.layout import Rows
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.loader.dataset import Part, commit_dataset, open_dataset, require_free_names, shuffled_here, write_parts
+from sparkfeat.loader.rows import hold, kept_type
 from sparkfeat.local import LocalEngine, on_threads
 from sparkfeat.sources.base import Batches, Source
 from sparkfeat.sources.delta import open_parquet_or_delta
@@ -106,25 +108,39 @@ class LocalBackend(Backend):
         return rows
 
 
-def encode_table(source: Source, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str | None) -> None:
+def encode_table(
+    source: Source,
+    fitted: FittedFeatures,
+    target: Location,
+    shuffle: bool,
+    origin: str | None,
+    keep: Sequence[str] = (),
+) -> None:
     """Replaces the dataset at `target`. Without `shuffle`, it has the rows in the source's order."""
     write = open_dataset(target, overwrite=True)
-    require_free_names(fitted.layout, {})
+    kept = fitted.layout.kept_keys(keep)
+    require_free_names(fitted.layout, kept)
     chosen = fitted._for_columns(source.columns)
     chosen._check(source.column_types(chosen._input_columns))
 
     def encode(batches: Batches) -> list[Part]:
         chunks = rechunk(batches, _PART_BYTES, chosen.layout.row_bytes)
-        encoded = (chosen._encode_rows(chunk, fitted._monitor) for chunk in chunks)
+        encoded = (chosen._encode_rows(chunk, fitted._monitor) | _kept_rows(chunk, kept) for chunk in chunks)
         return list(write_parts(write.pending, chosen.layout, encoded))
 
     with write:
         threads = thread_count() if source.has_ordered_parts else 1
-        by_thread = on_threads(encode, source.parts(chosen._input_columns, threads))
+        by_thread = on_threads(encode, source.parts(list(dict.fromkeys([*chosen._input_columns, *kept])), threads))
         parts = list(itertools.chain.from_iterable(by_thread))
         if shuffle:
             parts = shuffled_here(write.pending, parts, chosen.layout.row_bytes)
-        commit_dataset(write, parts, fitted, chosen, (), origin, shuffle, source.snapshot)
+        commit_dataset(write, parts, fitted, chosen, kept, origin, shuffle, source.snapshot)
+
+
+def _kept_rows(chunk: pa.Table, kept: dict[str, str]) -> Rows:
+    """`kept` has the batch key of each column."""
+    columns = read_columns(chunk, list(kept)) if kept else {}
+    return {kept[name]: hold(values, name, kept_type(name, [values.type])) for name, values in columns.items()}
 
 
 def _every_column(table: Table, source: Source, fitted: FittedFeatures) -> Iterator[pa.RecordBatch]:

@@ -19,23 +19,21 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import WEIGHT
 from sparkfeat.fitted.runs import model_digest
 from sparkfeat.loader.plan import NEW_EPOCH_HINT
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.paths import Location
-from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam, probe, save_run
-from sparkfeat.torch.unseen import Guard, all_guards, guard_of, restore_guards, set_guard
+from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam, probe
+from sparkfeat.torch.unseen import all_guards, restore_guards
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
-from sparkfeat.workflow.training.evaluation import Objective, evaluate
-from sparkfeat.workflow.training.networks import Start
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import show_scores, write_results
 from sparkfeat.workflow.training.splits import PetastormFeed
-from sparkfeat.workflow.training.unseen import BlankRows, IdMasking, find_guard
+from sparkfeat.workflow.training.task import Task
+from sparkfeat.workflow.training.unseen import BlankRows
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
@@ -49,13 +47,11 @@ class Run:
     """One rank's part of a training run."""
 
     fitted: FittedFeatures
-    events: EventFeatures | None
     options: Training
     output: Location
     checkpoint: Checkpoint
     ranks: Ranks
-    start: Start
-    calls_own_loss: bool  # As in `Plan`.
+    task: Task
     source: EncodedRows  # The training rows, without those that are held out.
     feed: Loader | PetastormFeed  # Their batches.
     held_out: dict[str, Loader]  # Those of `validation` and `test`, if there are such splits.
@@ -64,9 +60,8 @@ class Run:
     tracker: "Tracker | None"
 
     def __post_init__(self) -> None:
-        ranks, start = self.ranks, self.start
+        ranks, start = self.ranks, self.task.start
         self.network = start.network
-        self.objective = Objective(self.network, self.fitted.layout, self.calls_own_loss)
         self.optimisers = _build_optimisers(self.network, self.options)
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
@@ -83,13 +78,9 @@ class Run:
 
     def run(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Leaves the best epoch's weights in the network, and returns what it wrote as `metrics.json`."""
-        stored_guard = self._resume() if self.checkpoint.resumes else None
-        rate = self.options.id_masking
-        guard = stored_guard or find_guard(
-            self.network, self.source, self.ranks, bool(rate), self.start.knows_other_rows
-        )
-        set_guard(self.network, guard)
-        self.masking = IdMasking(self.fitted.layout, guard, rate, self.ranks.device)
+        if self.checkpoint.resumes:
+            self._resume()
+        self.task.begin(self.source, self.checkpoint.resumes, self.say)
         if self.checkpoint.restart and self.ranks.leads:
             self.checkpoint.discard()
         if self.ranks.leads and not (self.progress.epoch or self.progress.step):
@@ -111,8 +102,7 @@ class Run:
         epochs_since_best = progress.epoch - progress.best_epoch
         return progress.epoch >= self.options.epochs or epochs_since_best >= self.options.patience
 
-    def _resume(self) -> Guard | None:
-        """Returns the checkpoint's guard. One from before version 3 has none."""
+    def _resume(self) -> None:
         state = self.checkpoint.read()
         if isinstance(self.feed, Loader):
             try:
@@ -135,9 +125,6 @@ class Run:
             self.progress.loss_sum = 0.0
             self.progress.rows = 0
         self.say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
-        if self.objective.leaves_out_own:
-            self.say("The run began without the network's own loss, and so goes on. A restart would use that loss")
-        return guard_of(self.network)
 
     def _train_epoch(self) -> None:
         progress = self.progress
@@ -188,7 +175,7 @@ class Run:
             metrics |= self._scores("test")
         results = {**metrics, **facts, "history": progress.history}
         if self.ranks.leads:
-            save_run(self.output, self.network, self.fitted, events=self.events)
+            self.task.save(self.output)
             write_results(self.output, results)
         self.say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
         if self.tracker:
@@ -198,7 +185,7 @@ class Run:
     @contextlib.contextmanager
     def _network_restored_on_refusal(self) -> Iterator[None]:
         """The checks load the stored weights. A restart must not find those in the user's module."""
-        weights = copy.deepcopy(self.network.state_dict()) if self.start.is_users_module else None
+        weights = copy.deepcopy(self.network.state_dict()) if self.task.start.is_users_module else None
         guards = all_guards(self.network)
         try:
             yield
@@ -212,11 +199,8 @@ class Run:
         """The network must hold the checkpoint's weights."""
         if difference := probe.difference(self.network, state.get("probe")):
             raise self.checkpoint.refusal(f"The network's code has changed. {difference}")
-        loss_probe = state.get("loss_probe")
-        if self.objective.is_own != (loss_probe is not None):
-            raise self.checkpoint.refusal(f"The network has {'gained' if self.objective.is_own else 'lost'} a loss.")
-        if difference := probe.difference(self.objective, loss_probe):
-            raise self.checkpoint.refusal(f"The network's loss has changed. {difference}")
+        if difference := self.task.loss_difference(state.get("loss_probe")):
+            raise self.checkpoint.refusal(difference)
 
     def _require_same_loss(self, progress: Progress) -> None:
         """Before version 3 there was no probe, and a digest could miss a change. The best epoch's score shows both."""
@@ -237,17 +221,17 @@ class Run:
             self.tracker.log_epochs(self.progress.history)
 
     def _is_best(self, entry: dict[str, Any]) -> bool:
-        """Whether this epoch has the lowest validation loss so far. With no validation, the latest epoch is best."""
+        """Whether this epoch has the best validation score so far. With no validation, the latest epoch is best."""
         if "validation_loss" not in entry:
             return True
-        earlier_losses = [earlier.get("validation_loss", math.inf) for earlier in self.progress.history]
-        return entry["validation_loss"] < min(earlier_losses, default=math.inf)
+        scored = [earlier for earlier in self.progress.history if "validation_loss" in earlier]
+        return all(self.task.merit(entry) > self.task.merit(earlier) for earlier in scored)
 
     def _step(self, batch: dict[str, Any]) -> None:
         progress = self.progress
         self._seed_dropout()
         rows = len(next(iter(batch.values())))
-        loss = self.objective.of(self.forward(self.masking.masked(batch)), batch)
+        loss = self.task.loss(self.forward, batch)
         if weights := self.fitted.layout.weights:
             # The loss is a mean within the batch. A batch of heavy rows must count for more than one of light rows.
             loss = loss * (batch[WEIGHT].to(loss.device).mean() / weights.mean)
@@ -278,7 +262,7 @@ class Run:
         return loss
 
     def _scores(self, split: str) -> dict[str, Any]:
-        scores = evaluate(self.objective, self.fitted, self.held_out[split], self.ranks, split)
+        scores = self.task.scores(self.held_out[split], split)
         self._require_finite(scores["loss"] or 0.0)
         return {f"{split}_{name}": value for name, value in scores.items()}
 
@@ -304,7 +288,7 @@ class Run:
                 "blank_rows": self.blank_rows.at_start if self.blank_rows else None,
                 "guards": all_guards(self.network),
                 "probe": probe.record(self.network, self.fitted.layout),
-                "loss_probe": probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None,
+                "loss_probe": self.task.loss_probe(),
             }
             self.checkpoint.write(state, self.ranks.world_size)
 

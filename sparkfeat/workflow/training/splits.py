@@ -10,12 +10,11 @@ Most rows are read where they lie. Two kinds are first written into the run's fo
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from sparkfeat.columns.arrays import is_polars, is_table
@@ -23,7 +22,7 @@ from sparkfeat.errors import SparkfeatError, listed, require_extra
 from sparkfeat.events.features import EventFeatures
 from sparkfeat.features.base import input_columns
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.layout import Rows
+from sparkfeat.fitted.layout import Rows, count_rows, take_rows
 from sparkfeat.loader.dataset import MANIFEST, Dataset, commit_dataset, open_dataset, shuffled_here, write_parts
 from sparkfeat.loader.raw import open_rows
 from sparkfeat.loader.rows import EncodedRows
@@ -54,8 +53,9 @@ class Split:
     source: EncodedRows
 
     @classmethod
-    def of(cls, data: Source | Location, fitted: FittedFeatures) -> "Split":
-        return cls(data, fitted, open_rows(data, fitted, ()))
+    def of(cls, data: Source | Location, fitted: FittedFeatures, keep: Iterable[str] = ()) -> "Split":
+        """`keep` names the columns that its batches have as they are."""
+        return cls(data, fitted, open_rows(data, fitted, keep))
 
     @property
     def raw_path(self) -> Location | None:
@@ -79,6 +79,7 @@ class Split:
             seed=options.seed,
             rank=ranks.rank,
             world_size=ranks.world_size,
+            keep=list(self.source.kept),
             memory_mb=options.memory_mb,
             pin_memory=ranks.device.type == "cuda",
             device=ranks.device,
@@ -96,12 +97,13 @@ def open_split(
     output: Location,
     ranks: Ranks,
     checks_labels: bool,
+    keep: Sequence[str] = (),
 ) -> Split:
     """Any error says which split it is about. `checks_labels` refuses a label that has one value."""
     try:
-        readable = _readable(data, reading, fitted, events, output / "prepared" / name, ranks)
+        readable = _readable(data, reading, fitted, events, output / "prepared" / name, ranks, keep)
         has_columns = not isinstance(readable, Source) or readable.columns
-        split = Split.of(readable, fitted) if has_columns else None
+        split = Split.of(readable, fitted, keep) if has_columns else None
         if split is None or not split.rows:
             raise SparkfeatError(f"The {name} data has no rows. Check its path, and how it was cut or filtered.")
         _require_label_columns(name, split)
@@ -126,23 +128,24 @@ def _readable(
     events: EventFeatures | None,
     prepared: Location,
     ranks: Ranks,
+    keep: Sequence[str],
 ) -> Source | Location:
     """The rows in a form that a loader can jump around in. A stream is encoded into `prepared` for that."""
     if hasattr(data, "mapInArrow"):
         from sparkfeat.spark.dataset import write_encoded
 
         _require_joined(data.columns, fitted, events)
-        ranks.on_leader(lambda: write_encoded(fitted, data, prepared, keep=(), overwrite=True))
+        ranks.on_leader(lambda: write_encoded(fitted, data, prepared, keep=keep, overwrite=True))
         return prepared
     if is_path(data) and not is_raw_path(data):
         return locate(data)
     options = {name: value for name, value in reading.items() if is_path(data) or name in VALUE_OPTIONS}
-    source = open_source(data, fitted, fitted._input_columns, options)
+    source = open_source(data, fitted, list(dict.fromkeys([*fitted._input_columns, *keep])), options)
     _require_joined(source.columns, fitted, events)
     is_in_memory = is_table(data) and not is_polars(data, "LazyFrame")
     if is_in_memory or isinstance(source, GroupedSource):
         return source
-    ranks.on_leader(lambda: encode_table(source, fitted, prepared, shuffle=False, origin=None))
+    ranks.on_leader(lambda: encode_table(source, fitted, prepared, shuffle=False, origin=None, keep=keep))
     return prepared
 
 
@@ -196,6 +199,11 @@ def _require_varied_labels(name: str, split: Split) -> None:
         )
 
 
+def own_chunks(source: EncodedRows, ranks: Ranks) -> Iterator[Rows]:
+    """This rank's share of one pass over the rows."""
+    return source.read_groups(range(ranks.rank, len(source.extents), ranks.world_size), CHUNK_BYTES)
+
+
 def needs_mixing(split: Split, options: Training) -> bool:
     """Whether a loader's shuffle, which sees one window of rows at a time, would leave the batches unlike the table."""
     source = split.source
@@ -219,7 +227,7 @@ def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Locat
     source = split.source
     count = min(math.ceil(round(holdout * split.rows, 6)), split.rows - 1)
     held_out = np.sort(np.random.default_rng(0).choice(split.rows, count, replace=False))
-    origin = json_digest([source.digest, source.fingerprint, count, *split.reading_marks])
+    origin = json_digest([source.digest, source.fingerprint, count, *split.reading_marks, *source.kept])
     paths = {name: folder / name for name in (("train", "validation") if count else ("train",))}
     for name, path in paths.items():
         if (path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin:
@@ -228,7 +236,7 @@ def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Locat
             rows = _chosen_rows(source, held_out, wants_held_out=name == "validation")
             parts = list(write_parts(write.pending, source.layout, rows))
             parts = shuffled_here(write.pending, parts, source.layout.row_bytes)
-            commit_dataset(write, parts, source.all_features, source.fitted, (), origin, True, source.snapshot)
+            commit_dataset(write, parts, source.all_features, source.fitted, source.kept, origin, True, source.snapshot)
     return paths
 
 
@@ -236,18 +244,14 @@ def _chosen_rows(source: EncodedRows, held_out: np.ndarray, wants_held_out: bool
     """The rows whose numbers are in the sorted array `held_out`, or else all the others."""
     first_row = 0
     for rows in source.read_groups(range(len(source.extents)), CHUNK_BYTES):
-        size = len(rows[next(iter(source.layout.label_keys.values()))][0])
+        size = count_rows(rows)
         start, stop = np.searchsorted(held_out, [first_row, first_row + size])
         is_held_out = np.zeros(size, bool)
         is_held_out[held_out[start:stop] - first_row] = True
         indices = np.flatnonzero(is_held_out == wants_held_out)
         first_row += size
         if len(indices):
-            yield {key: _take(values, indices) for key, values in rows.items()}
-
-
-def _take(values: list[np.ndarray] | pa.Array, indices: np.ndarray) -> list[np.ndarray] | pa.Array:
-    return [column[indices] for column in values] if isinstance(values, list) else values.take(indices)
+            yield take_rows(rows, indices)
 
 
 def _is_sorted_by_label(source: EncodedRows) -> bool:

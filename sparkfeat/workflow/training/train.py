@@ -1,55 +1,27 @@
-"""Sets up a training and runs it. `train` checks a caller's arguments, and then calls `run_training`, as the job does.
+"""`train`, which checks a caller's arguments, and `run_training`, which it and the train job call."""
 
-A run is checked against the checkpoint in its folder before it writes anything there but `prepared/`. So a refused run
-leaves that checkpoint and its model as they were.
-"""
-
-import logging
-import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import torch
 from msgspec.structs import asdict
 from torch import nn
-from tqdm import tqdm
 
-from sparkfeat.errors import SparkfeatError, suggest, true_or_false
+from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.events.features import EventFeatures
-from sparkfeat.features import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.sources.base import joined_columns
-from sparkfeat.sources.delta_log import read_contents
-from sparkfeat.sources.open import READING_OPTIONS, is_path, refuse_options
-from sparkfeat.sources.parsed import VALUE_OPTIONS
-from sparkfeat.storage.delta_versions import at_version, delta_choice
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network, require_usable_events
-from sparkfeat.workflow.config_schema import Place, Training, Vectors, default_holdout, defaults_by_data, given_options
-from sparkfeat.workflow.training.checkpoint import Checkpoint, Plan
-from sparkfeat.workflow.training.loop import Run
+from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data
+from sparkfeat.workflow.training.labels import LabelTask
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, initial_network, shape_of_run
-from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.report import curves_html, show_scores
-from sparkfeat.workflow.training.splits import (
-    PetastormFeed,
-    Split,
-    copy_rows,
-    is_raw_path,
-    needs_mixing,
-    open_split,
-    require_petastorm,
-)
+from sparkfeat.workflow.training.setup import divided_options, given_splits, open_setup
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
-
-logger = logging.getLogger("sparkfeat")
 
 
 def train(
@@ -104,15 +76,15 @@ def train(
         (1.0, [1.0])
     """
     fitted = require_fitted(getattr(fitted, "fitted", fitted))
-    held_out = {"validation": validation, "test": test}
-    data = {"train": train} | {name: table for name, table in held_out.items() if table is not None}
-    training, reading = _divided(options)
-    _refuse_unused(reading, data)
+    data = given_splits(train, validation, test)
+    training, reading = divided_options(options, data)
+    if network is not None and (unused := [name for name in training if name in NETWORK_OPTIONS]):
+        raise SparkfeatError(f"{unused[0]} is an option of the default network, but network is given. Leave it out.")
     module, metrics = run_training(
         fitted,
         data,
         locate(output),
-        _checked_options(training, has_network=network is not None, has_validation=validation is not None),
+        training,
         is_job=False,
         restart=true_or_false("restart", restart),
         reading=reading,
@@ -121,40 +93,6 @@ def train(
         events=events,
     )
     return _TrainedPredictor(module, fitted, events, metrics)
-
-
-def _divided(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The training options, and the reading options that are not None."""
-    known = [*Training.__struct_fields__, *READING_OPTIONS]
-    for name in options:
-        if name not in known:
-            raise SparkfeatError(f"There is no option {name!r}. {suggest(name, known)}")
-    training = {name: value for name, value in options.items() if name not in READING_OPTIONS}
-    reading = {name: value for name, value in options.items() if name in READING_OPTIONS and value is not None}
-    return training, reading
-
-
-def _refuse_unused(reading: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    """A reading option that no split takes would be ignored."""
-    if any(map(is_raw_path, data.values())):
-        return
-    refuse_options(reading.keys() - set(VALUE_OPTIONS), "is for files, but no split is the path of a raw table")
-    if all(is_path(table) or hasattr(table, "mapInArrow") for table in data.values()):
-        refuse_options(reading, "is for raw tables, but each split is a Spark DataFrame or an encoded dataset")
-
-
-def _checked_options(given: dict[str, Any], has_network: bool, has_validation: bool) -> dict[str, Any]:
-    plain = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items()}
-    checked = given_options(plain, Place(None, None))
-    if checked.get("loader", "sparkfeat") != "sparkfeat":
-        raise SparkfeatError("train reads with sparkfeat's own loader. For Petastorm, use `sparkfeat train`.")
-    if has_network and (unused := [name for name in checked if name in NETWORK_OPTIONS]):
-        raise SparkfeatError(f"{unused[0]} is an option of the default network, but network is given. Leave it out.")
-    if not (has_validation or checked.get("holdout") or "epochs" in checked):
-        raise SparkfeatError(
-            "There is no validation data to stop by. Give some held-out rows, a share such as holdout=0.2, or epochs=."
-        )
-    return checked
 
 
 def run_training(
@@ -185,156 +123,48 @@ def run_training(
 
     The other arguments are those of `train`, or the keys of a configuration.
     """
-    _require_trainable(fitted, output)
+    _require_labels(fitted)
     require_usable_events(events, fitted)
-    # The steps seed torch's generator, which is the caller's too.
-    with join_ranks(given.get("device", "auto")) as ranks, torch.random.fork_rng(devices=[]):
-        say = _reporter(is_job, is_silent=not (progress and ranks.leads))
-        checkpoint = Checkpoint(output, restart, is_job)
-        if len(set(ranks.gather(checkpoint.resumes))) > 1:
-            raise checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
-        if given.get("loader") == "petastorm":
-            require_petastorm(data["train"], ranks)
+    with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress) as setup:
+        setup.open_splits(data, reading, events, checks_labels=not is_job)
+        rows = setup.splits["train"].rows
 
-        tables = dict(data)
-        if not reading.keys() & {"version", "timestamp"}:
-            tables |= ranks.on_leader(lambda: _pinned_delta_tables(data, checkpoint))
-        splits = {
-            name: open_split(name, table, reading, fitted, events, output, ranks, checks_labels=not is_job)
-            for name, table in tables.items()
-        }
-
-        defaults = _defaults(fitted, splits, given, holds_out=is_job)
+        defaults = _defaults(fitted, rows, given)
         if warm_start is not None:
             defaults |= shape_of_run(warm_start)
         if network is not None:
             defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
-        options, plan = _settle(given, defaults, splits, checkpoint, ranks)
+        options, plan = setup.settle(defaults)
 
-        torch.manual_seed(options.seed)
-        start = initial_network(fitted, options, ranks.device, splits["train"].rows, network, warm_start, vectors, say)
-        ranks.on_leader(lambda: checkpoint.begin(options, plan, fitted.fingerprint, events, start.identity, splits))
-        if tracker:
-            tracker.describe(options, splits)
-
-        if plan.copies_rows:
-            splits |= _copies(splits["train"], options, output / "shuffled", ranks, say)
-        rows = splits["train"]
-        _require_rows_to_normalise(start.network, rows.rows, options.batch_size)
-        uses_petastorm = options.loader == "petastorm" and not plan.copies_rows  # Only `Loader` reads encoded rows.
-        # The run is not kept in a variable, because no reference to it may outlive the process group.
-        metrics = Run(
+        start = initial_network(fitted, options, setup.ranks.device, rows, network, warm_start, vectors, setup.say)
+        task = LabelTask(
             fitted=fitted,
             events=events,
             options=options,
-            output=output,
-            checkpoint=checkpoint,
-            ranks=ranks,
+            ranks=setup.ranks,
             start=start,
             calls_own_loss=plan.calls_own_loss,
-            source=rows.source,
-            feed=PetastormFeed(rows, options) if uses_petastorm else rows.loader(options, ranks, shuffle=True),
-            held_out={name: split.loader(options, ranks) for name, split in splits.items() if name != "train"},
-            say=say,
-            shows_bar=progress and ranks.leads and ("ipykernel" in sys.modules or sys.stderr.isatty()),
-            tracker=tracker if ranks.leads else None,
-        ).run(facts or {})
-    return start.network, metrics
+        )
+        return start.network, setup.run(task, options, plan, events, tracker, facts or {})
 
 
-def _require_trainable(fitted: FittedFeatures, output: Location) -> None:
+def _require_labels(fitted: FittedFeatures) -> None:
     targets = fitted.layout.targets
     if not targets:
         raise SparkfeatError(
-            "The features have no label to predict. Give infer_features a label=, or add a Label, and fit again."
+            "The features have no label to predict. Give infer_features a label=, or add a Label, and fit again. "
+            "To learn which item goes with a query, use train_retriever."
         )
     for name, target in targets.items():
         if target.per_step:
             raise SparkfeatError(f"train predicts one label a row, but {name!r} is a Sequence. Write your own loop.")
-    if output.is_file():
-        raise SparkfeatError(f"output must be a folder, but {output} is a file. Choose another.")
 
 
-def _reporter(is_job: bool, is_silent: bool) -> Callable[[str], None]:
-    """What shows a line of progress."""
-    if is_silent:
-        return lambda _: None
-    return partial(logger.info, "%s") if is_job else partial(tqdm.write, file=sys.stderr)
-
-
-def _pinned_delta_tables(data: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Location]:
-    """For each split that is the latest version of a Delta table, a path that names the version to read."""
-    pinned = {}
-    versions: dict[Location, int] = {}  # Splits of one table read one version of it.
-    for name, path in data.items():
-        if is_path(path) and (choice := delta_choice(locate(path))) and choice.is_latest:
-            folder = choice.folder.resolve()
-            if folder not in versions:
-                versions[folder] = checkpoint.version_to_read(name, choice.folder, read_contents(choice).snapshot)
-            pinned[name] = at_version(choice.folder, versions[folder])
-    return pinned
-
-
-def _defaults(
-    fitted: FittedFeatures, splits: Mapping[str, Split], given: Mapping[str, Any], holds_out: bool
-) -> dict[str, Any]:
-    """The default of every option, for these rows and features."""
-    rows = splits["train"].rows
+def _defaults(fitted: FittedFeatures, rows: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The default of every option, for so many rows and these features."""
     ids = sum({ids.table: ids.cardinality for ids in fitted.layout.embedded}.values())
     outputs = sum(target.width for target in fitted.layout.targets.values())
-    defaults = asdict(Training()) | defaults_by_data(rows, ids, outputs, given.get("sparse"))
-    has_fixed_length = "epochs" in given and _target_encodings(fitted)  # `_settle` would refuse a holdout.
-    if holds_out and "validation" not in splits and not has_fixed_length:
-        defaults["holdout"] = default_holdout(rows)
-    return defaults
-
-
-def _settle(
-    given: Mapping[str, Any],
-    defaults: dict[str, Any],
-    splits: Mapping[str, Split],
-    checkpoint: Checkpoint,
-    ranks: Ranks,
-) -> tuple[Training, Plan]:
-    """The run's options and its plan. A resumed run keeps the defaults and the plan that it began with."""
-    if given.get("holdout") and "validation" in splits:
-        raise SparkfeatError("holdout is for a run with no validation data, but there is some. Leave one out.")
-    plan = checkpoint.stored_plan(defaults)
-    options = Training(**(plan.defaults if plan else defaults) | dict(given))
-    if options.holdout and (names := _target_encodings(splits["train"].fitted)):
-        # The fit has put the held-out rows' labels into the others' inputs, from which a network can work them out.
-        raise SparkfeatError(
-            f"Feature {names[0]!r} was fitted on the labels of all the training rows, so none can be held out: they "
-            "would score too well. Give validation rows that the fit did not see, or give epochs and no holdout."
-        )
-    if plan is None:
-        copies_rows = bool(options.holdout) or ranks.on_leader(lambda: needs_mixing(splits["train"], options))
-        plan = Plan(defaults, copies_rows, calls_own_loss=True)
-    return options, plan
-
-
-def _target_encodings(fitted: FittedFeatures) -> list[str]:
-    return [feature.name for feature in fitted.features if isinstance(feature, TargetEncoded)]
-
-
-def _copies(
-    split: Split, options: Training, folder: Location, ranks: Ranks, say: Callable[[str], None]
-) -> dict[str, Split]:
-    paths = ranks.on_leader(lambda: copy_rows(split, options.holdout, folder))
-    copies = {name: Split.of(path, split.fitted) for name, path in paths.items()}
-    reader = ", which sparkfeat's own loader reads" if options.loader == "petastorm" else ""
-    say(f"Training on a shuffled copy of the rows in {folder}{reader}")
-    if "validation" in copies:
-        say(f"There is no validation data, so {copies['validation'].rows:,} rows are held out")
-    return copies
-
-
-def _require_rows_to_normalise(network: nn.Module, rows: int, batch_size: int) -> None:
-    if rows % batch_size == 1 and any(isinstance(layer, nn.BatchNorm1d) for layer in network.modules()):
-        raise SparkfeatError(
-            f"With {rows:,} rows and batch_size={batch_size}, the last batch has one row, which BatchNorm1d refuses. "
-            "Give another batch_size."
-        )
+    return asdict(Training()) | defaults_by_data(rows, ids, outputs, given.get("sparse"))
 
 
 class _TrainedPredictor(Predictor):

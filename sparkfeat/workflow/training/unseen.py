@@ -6,7 +6,7 @@ padding id, and its row is copied into theirs. Of a table that the user has buil
 so there a guard turns such ids into the stand-in. In any network, the guard keeps constant columns constant.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,10 @@ from torch import Tensor, nn
 from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout, Rows
-from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import Guard, guard_of
 from sparkfeat.vocabulary.memory import NULL_ID, PADDING_ID
 from sparkfeat.workflow.training.ranks import Ranks
-from sparkfeat.workflow.training.splits import CHUNK_BYTES
 
 
 class IdMasking:
@@ -79,20 +77,26 @@ class BlankRows:
 
 
 def find_guard(
-    network: nn.Module, source: EncodedRows, ranks: Ranks, guards_ids: bool, knows_other_rows: bool
+    network: nn.Module,
+    fitted: FittedFeatures,
+    chunks: Iterable[Rows],
+    ranks: Ranks,
+    guards_ids: bool,
+    knows_other_rows: bool,
 ) -> Guard:
     """Reads the training rows, and returns the guard for a network that is about to train on them.
 
     Args:
+        chunks: This rank's share of those rows.
         guards_ids: Whether ids are masked in training, without which no stand-in would mean anything.
         knows_other_rows: Whether the network may have been trained on more of the rows that the features were fitted
             on. What it learnt there must stay. A network that has a guard already says exactly what that is.
     """
-    fitted, earlier = source.all_features, guard_of(network)
+    earlier = guard_of(network)
     own_tables = _own_tables(network)
     reads_ids_itself = bool(own_tables) or not _feature_tables(network)
     survey = _Survey(fitted.layout, notes_ids=guards_ids and reads_ids_itself)
-    for rows in source.read_groups(range(ranks.rank, len(source.extents), ranks.world_size), CHUNK_BYTES):
+    for rows in chunks:
         survey.add(rows)
         if survey.is_complete:
             break
