@@ -137,6 +137,17 @@ def test_features_with_units_that_were_fitted_on_a_table_of_text():
     assert fitted.reading["thousands"] == {"count": {"numbers": 2, "point": 1, "comma": 1}}
 
 
+def test_features_with_lists_in_step_and_a_list_that_is_counted_in_full():
+    fitted = sf.FittedFeatures.load(GOLDEN / "v9" / "lists")
+    assert fitted.fingerprint == (GOLDEN / "v9" / "lists" / "fingerprint").read_text().strip()
+    row = {"item": "jam", "history": ["oil", "tea"], "amounts": [1, 2], "related": ["jam"]}
+    batch = fitted.encode([row])
+    assert [batch[key].tolist() for key in ("x_cat", "history", "amounts")] == [[[4]], [[2, 3]], [[1, 2]]]
+    assert fitted.counts("items").tolist() == [0, 0, 1, 2, 2]  # One oil, two teas, and two jams among the related.
+    with pytest.raises(sf.SparkfeatError, match="'history' and 'amounts' are in step"):
+        fitted.encode([row | {"amounts": [1]}])
+
+
 def test_a_scorer(spark):
     scorer = Scorer.load(str(V1 / "scorer"))
     assert (scorer.getRunFolder(), scorer.getOutputCol(), scorer.getProbabilityCol()) == ("/runs/sales", "p", "both")

@@ -115,10 +115,10 @@ class NewCounts:
     unknown: np.ndarray  # For each of the commonest other keys.
 
 
-def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> list[Bin]:
+def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool, is_history: bool) -> list[Bin]:
     """A bin for each of the commonest values, one for the other known values, and one for the unknown.
 
-    `pooled` is the fit's count of each key, over all the features that share the vocabulary.
+    `pooled` is the fit's count of each key, over the features that share the vocabulary, less the histories.
     """
     counts = np.asarray(fit.statistics.counts)
     request = fit._counting
@@ -138,7 +138,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     size_ratio = max(new.total, 1) / max(fit.statistics.counted, 1)
     is_full = len(pooled) > 0 and len(pooled) == request.max_size
     entry_count = int(pooled.min()) + 1 if is_full else request.min_count  # What a value needed to get in.
-    fitted_unknown, new_unknown = _unknown_counts(fit, new, entry_count, size_ratio)
+    fitted_unknown, new_unknown = _unknown_counts(fit, new, entry_count, size_ratio, is_history)
 
     # A fresh sample has values that the fit missed by chance. By the Good-Turing estimate, they fill as many rows as
     # the values that only just entered the vocabulary. Up to that many rare unknown values are not drift, so their
@@ -166,7 +166,9 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool) -> 
     return [*bins, tail_bin, Bin(unknown_label, fitted_unknown, new_unknown, expected_unknown)]
 
 
-def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: float) -> tuple[np.ndarray, np.ndarray]:
+def _unknown_counts(
+    fit: Fit, new: NewCounts, entry_count: int, size_ratio: float, is_history: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Counts the unknown values of the fitted data and of the new, each as [rare, frequent].
 
     A frequent value is too common in the new data for the fit to have missed it by chance.
@@ -175,7 +177,9 @@ def _unknown_counts(fit: Fit, new: NewCounts, entry_count: int, size_ratio: floa
     frequent = new.unknown[new.unknown > chance_limit] if len(fit._vocabulary) else np.zeros(0)
 
     fitted_total = fit.statistics.counted - fit.statistics.count_summary.total
-    fitted_frequent = min(fitted_total, entry_count * len(frequent))  # Any more, and they would have got in.
+    # Any more, and they would have got in. But no count in a history lets a value in.
+    most = frequent.sum() / size_ratio if is_history else entry_count * len(frequent)
+    fitted_frequent = min(fitted_total, most)
     new_total = new.total - int(new.known.sum())
     return (
         np.array([fitted_total - fitted_frequent, fitted_frequent]),

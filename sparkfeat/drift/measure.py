@@ -33,6 +33,7 @@ from sparkfeat.drift.bins import (
 from sparkfeat.drift.report import BinShares, Drift, DriftReport, NewValue, Pair
 from sparkfeat.errors import SparkfeatError, finite_number
 from sparkfeat.features.base import Fit
+from sparkfeat.features.specs import histories_among
 from sparkfeat.fitted.describe import show_value
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout
@@ -40,7 +41,7 @@ from sparkfeat.fitting.fit import gather_new_data
 from sparkfeat.fitting.plan import Engine, Gathered
 from sparkfeat.statistics.base import Statistic
 from sparkfeat.statistics.exact_sums import Moments
-from sparkfeat.statistics.keys import CountNewKeys, NewKeys
+from sparkfeat.statistics.keys import CountNewKeys, NewKeys, event_counts
 from sparkfeat.statistics.numbers import CountInBins, NumberSummaries, SummariseNumbers, Summary
 from sparkfeat.statistics.simple import HASH_GROUPS, LEAST_HASHES, CellCounts, CountCells, RowCounts
 
@@ -167,8 +168,11 @@ class _Comparison:
 
         counting = self.fit._counting
         sharers = [fit for fit in self.fitted.fits if fit._counting == counting]
-        pooled = np.sum([np.asarray(fit.statistics.counts) for fit in sharers], axis=0)
-        bins = key_bins(self.fit, pooled, counts, self.fitted._is_updated)
+        features = [fit.feature for fit in sharers]
+        histories = histories_among(features, features)
+        pooled = event_counts([np.asarray(fit.statistics.counts) for fit in sharers], histories)
+        is_history = any(sharers[member] is self.fit for member in histories)
+        bins = key_bins(self.fit, pooled, counts, self.fitted._is_updated, is_history)
         if counting and counting.max_size == 0:
             return self._drift(self.fit.feature.name, bins, nulls_only=True)
 

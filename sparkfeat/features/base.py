@@ -140,6 +140,11 @@ class Feature(ABC):
         return not self._is_label
 
     @property
+    def _may_be_history(self) -> bool:
+        """Whether its lists may repeat values that other rows hold: see `features.specs.histories_among`."""
+        return False
+
+    @property
     def _is_step(self) -> bool:
         """Whether it can be the element of a `Sequence`."""
         return len(self.columns) == 1

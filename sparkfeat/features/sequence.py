@@ -2,6 +2,8 @@
 
 The lists are flattened, the element encodes all their values at once, and the result is cut into lists again. They
 stay unpadded until `fitted.layout` makes a batch.
+
+A sequence that is in step with another is a *follower* of that *leader*. `LengthCheck` holds them to equal lengths.
 """
 
 from collections import abc
@@ -14,13 +16,15 @@ import pyarrow as pa
 from sparkfeat.columns.numbers import MAX_WIDTH
 from sparkfeat.columns.sequences import as_lists, not_a_list, read_steps, truncate
 from sparkfeat.columns.types import element
-from sparkfeat.errors import SparkfeatError, one_of, whole_number
+from sparkfeat.errors import SparkfeatError, one_of, some_text, suggest, true_or_false, whole_number
 from sparkfeat.features.base import Encoded, Feature, Fit, is_outside
 from sparkfeat.features.outputs import IGNORED_CLASS, Ids, Numbers, Output, Steps, Target
 from sparkfeat.features.recipes import EachStep
 from sparkfeat.features.specs import options_of, require_declared
 from sparkfeat.statistics.base import Statistic
 from sparkfeat.statistics.measured import Statistics
+
+_VALUES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Sequence(Feature):
     Lists are padded at the end with 0, or with -100 for class labels. A sequence of labels gives `y` and `y_length`.
     Statistics cover every element, also those that are cut off.
 
+    A list that shares its vocabulary with a feature of one value a row is a history: it repeats what earlier rows held.
+    So it adds nothing to a value's count for `min_count`, `max_size` and `counts`, but a value that only histories
+    have counts as 1.
+
     Args:
         element: The feature that encodes each value, and names the column. It may be of any kind, your own included,
             that reads one column and gives either one id or some numbers.
@@ -37,7 +45,9 @@ class Sequence(Feature):
         truncate: Which end of a longer list is dropped: "start" keeps the latest steps, and "end" the earliest.
         width: The values in a step. Without it, each value of a nested list is a step.
         in_step_with: The name of another `Sequence` with a step for each of this one's, as items have for their
-            amounts. The lists are then embedded together.
+            amounts. Both must have the same `max_length` and `truncate`. A row whose lists differ in length is then
+            an error, and `FeatureEmbedding` embeds them together.
+        count_in_full: Count every value of a list that is no history, such as the tags beside a main tag.
         name: What the feature is called. By default it is the element's name.
 
     Example:
@@ -54,8 +64,10 @@ class Sequence(Feature):
     truncate: str = "start"
     width: int | None = None
     in_step_with: str | None = None
+    count_in_full: bool = False
 
     kind = "sequence"
+    _fit_only = ("count_in_full",)
     _has_steps = True
 
     def __post_init__(self) -> None:
@@ -79,6 +91,9 @@ class Sequence(Feature):
             self._validate("max_length", whole_number, 1, 2**31 - 1)
         if self.width is not None:
             self._validate("width", whole_number, 1, MAX_WIDTH)
+        if self.in_step_with is not None:
+            self._validate("in_step_with", some_text)
+        self._validate("count_in_full", true_or_false)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -87,6 +102,10 @@ class Sequence(Feature):
     @property
     def _is_label(self) -> bool:
         return self.element._is_label
+
+    @property
+    def _may_be_history(self) -> bool:
+        return not self.count_in_full
 
     @property
     def _given_values(self) -> abc.Sequence[Any] | None:
@@ -104,6 +123,28 @@ class Sequence(Feature):
         if element(types[0]) == types[0] != "null":
             raise not_a_list(self.columns[0], types[0])
         self.element.check(element(types[0]))
+
+    def _check_others(self, features: abc.Sequence[Feature]) -> None:
+        if self.in_step_with is None:
+            return
+        lists = {other.name: other for other in features if isinstance(other, Sequence) and other._is_input}
+        lists.pop(self.name, None)
+        claim = f"Feature {self.name!r} is in step with {self.in_step_with!r}"
+        if self.in_step_with not in lists:
+            way_out = suggest(self.in_step_with, lists) if lists else "Declare one, or leave in_step_with out."
+            raise SparkfeatError(f"{claim}, which is no other Sequence among the inputs. {way_out}")
+        leader = lists[self.in_step_with]
+        if leader.in_step_with is not None:
+            raise SparkfeatError(
+                f"{claim}, which is itself in step with {leader.in_step_with!r}. "
+                "Leave in_step_with out of one of the lists, and name that one in all the others."
+            )
+        for option in ("max_length", "truncate"):
+            own, other = getattr(self, option), getattr(leader, option)
+            if own != other:
+                raise SparkfeatError(
+                    f"{claim}, so they must have the same {option}, but have {own!r} and {other!r}. Give both one."
+                )
 
     def request(self) -> Statistic | None:
         return self.element.request()
@@ -199,3 +240,57 @@ class Sequence(Feature):
         grids = tuple(grid for output in outputs for grid in output.grids or [()] * len(output.names))
         repeats = 1 if self._by_position else self.width or 1
         return Numbers(names * repeats, grids * repeats)
+
+
+def pairs_in_step(features: abc.Iterable[Feature]) -> list[tuple[Sequence, Sequence]]:
+    """Each follower whose leader is among these features too, as (leader, follower)."""
+    lists = {feature.name: feature for feature in features if isinstance(feature, Sequence)}
+    return [(lists[own.in_step_with], own) for own in lists.values() if own.in_step_with and own.in_step_with in lists]
+
+
+def require_leaders(chosen: abc.Sequence[Feature]) -> None:
+    """Refuses a selection that has a follower without its leader."""
+    names = {feature.name for feature in chosen}
+    for feature in chosen:
+        if isinstance(feature, Sequence) and feature.in_step_with and feature.in_step_with not in names:
+            raise SparkfeatError(
+                f"Feature {feature.name!r} is in step with {feature.in_step_with!r}, which is not selected. "
+                "Select both."
+            )
+
+
+class LengthCheck:
+    """Refuses a row whose lists in step differ in length. It reads the raw lists, since truncation could hide that."""
+
+    def __init__(self, features: abc.Iterable[Feature], fitted_types: abc.Mapping[str, str]) -> None:
+        self._pairs = pairs_in_step(features)
+        self._lists = {feature.name: feature for pair in self._pairs for feature in pair}
+        self._fitted_types = fitted_types  # By column. A fit has none yet.
+
+    def require(self, columns: abc.Mapping[str, pa.Array]) -> None:
+        lengths = {name: self._lengths(feature, columns) for name, feature in self._lists.items()}
+        for leader, follower in self._pairs:
+            leading, following = lengths[leader.name], lengths[follower.name]
+            unequal = np.flatnonzero(leading != following)
+            if not len(unequal):
+                continue
+            row, first, second = int(unequal[0]), leader.columns[0], follower.columns[0]
+            # A large table is read in batches, so its user finds the row by its values.
+            raise SparkfeatError(
+                f"Columns {first!r} and {second!r} are in step, but have {leading[row]} and {following[row]} steps in "
+                f"row {row} of a batch of {len(leading):,}: {_start_of(columns[first], row)} and "
+                f"{_start_of(columns[second], row)}. Give both a value for each step, with a null where one is missing."
+            )
+
+    def _lengths(self, feature: Sequence, columns: abc.Mapping[str, pa.Array]) -> np.ndarray:
+        column = feature.columns[0]
+        _, lengths = read_steps(columns[column], column, feature.width, self._fitted_types.get(column, ""))
+        return lengths
+
+
+def _start_of(lists: pa.Array, row: int) -> str:
+    """The first few values of one row's list, for an error."""
+    values, _ = read_steps(lists.slice(row, 1), "", None)
+    shown = [f"{value!r:.40}" for value in values[:_VALUES_SHOWN].to_pylist()]
+    rest = ", ..." if len(values) > _VALUES_SHOWN else ""
+    return f"[{', '.join(shown)}{rest}]"

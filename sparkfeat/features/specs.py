@@ -150,6 +150,30 @@ def settle_vocabularies(features: Sequence[Feature]) -> dict[str, CountKeys]:
     return settled
 
 
+def sharing(features: Iterable[Feature], vocabulary: str) -> list[Feature]:
+    """The features that count keys for a vocabulary, in the order of their numbers as its members."""
+    requests = [(feature, feature.request()) for feature in features]
+    return [feature for feature, own in requests if isinstance(own, CountKeys) and own.vocabulary == vocabulary]
+
+
+def histories_among(members: Sequence[Feature], sharers: Sequence[Feature]) -> tuple[int, ...]:
+    """The numbers of the lists whose values are counted elsewhere. `members` are some or all of the `sharers`.
+
+    Beside a feature with one value a row, lists are taken to hold its earlier values. Without one, nothing else says
+    how common a value is, so they count in full. Either way, a column that several lists read counts once.
+    """
+    has_events = any(not feature._has_steps for feature in sharers)
+    histories, counted = [], set()
+    for number, feature in enumerate(members):
+        if feature.kind != "sequence":
+            continue
+        if (has_events and feature._may_be_history) or feature.columns in counted:
+            histories.append(number)
+        else:
+            counted.add(feature.columns)
+    return tuple(histories)
+
+
 def given_vocabularies(features: Sequence[Feature]) -> dict[str, Sequence[Any]]:
     """The values of each vocabulary that a feature lists."""
     given: dict[str, Sequence[Any]] = {}

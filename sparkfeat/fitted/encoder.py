@@ -1,7 +1,7 @@
 """Runs each fitted feature on its columns, for a batch of any size or for one row.
 
 Text is first read as the fit read it, and put in one spelling. Around the features' own `encode` stand the checks:
-for values that another reader has changed, for a target that would leak, and for skew.
+for values that another reader has changed, for lists that are out of step, for a target that would leak, and for skew.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.features.base import Encoded, Fit, is_outside
 from sparkfeat.features.folds import FoldCheck
 from sparkfeat.features.grouped import read_groups
+from sparkfeat.features.sequence import LengthCheck
 from sparkfeat.features.specs import require_declared
 from sparkfeat.features.target_encoded import SAMPLE_NAMES, TargetEncoded
 from sparkfeat.fitted.layout import Layout, Rows
@@ -52,6 +53,8 @@ class Encoder:
         self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
         self._leak_guards = _LeakGuard.of(fits)
+        first_types = {fit.feature.columns[0]: fit.statistics.types[0] for fit in fits}
+        self._length_check = LengthCheck([fit.feature for fit in fits], first_types)
 
     @property
     def targets(self) -> list[str]:
@@ -62,6 +65,7 @@ class Encoder:
         columns = self._cleaned(columns)
         for null_texts in self._null_texts:
             null_texts.require_in_batch(columns[null_texts.column])
+        self._length_check.require(columns)
         encoded = []
         for fit in self._fits:
             encoded += self._encode_feature(fit, columns, monitor)
@@ -75,7 +79,7 @@ class Encoder:
 
     @cached_property
     def _row_encoder(self) -> RowEncoder:
-        return RowEncoder(self._fits, self._layout, self._reader)
+        return RowEncoder(self._fits, self._layout, self._reader, self._length_check)
 
     def _cleaned(self, columns: Columns) -> Columns:
         for name in self._durations.intersection(columns):

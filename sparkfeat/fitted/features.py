@@ -22,7 +22,9 @@ from sparkfeat.columns.arrays import (
 from sparkfeat.errors import SparkfeatError, listed, suggest
 from sparkfeat.features.base import Feature, Fit, input_columns, is_outside
 from sparkfeat.features.outputs import Ids
+from sparkfeat.features.sequence import require_leaders
 from sparkfeat.fitted import describe, storage
+from sparkfeat.fitted.counts import counts_by_id
 from sparkfeat.fitted.encoder import Encoder
 from sparkfeat.fitted.layout import Layout, Rows
 from sparkfeat.fitted.misreadings import MisreadColumns, NullTexts
@@ -34,7 +36,6 @@ from sparkfeat.storage.commit import read_standing
 from sparkfeat.storage.paths import Location, PathLike, as_text, is_on_disk, locate
 from sparkfeat.vocabulary.mapped import MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedFile
-from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, NULL_ID
 
 _TORCH_PROTOCOL = 2  # The pickle protocol that `torch.save` asks for.
 
@@ -144,7 +145,8 @@ class FittedFeatures:
         """Returns some of the features, such as those of one tower. They read only their own columns.
 
         Args:
-            names: The names of the features. Their order does not matter.
+            names: The names of the features. Their order does not matter. A `Sequence` that is in step with another
+                needs that one too.
 
         Returns:
             Fitted features in the order of declaration, in which every value has the id that it has here. If one of
@@ -162,6 +164,7 @@ class FittedFeatures:
         if len(chosen) == len(self.fits):
             return self
         fits = [fit for fit in self.fits if fit.feature.name in chosen]
+        require_leaders([fit.feature for fit in fits])
         return FittedFeatures(fits, replace(self._lineage, ancestors=()), self.reading)
 
     def counts(self, name: str) -> np.ndarray:
@@ -172,7 +175,8 @@ class FittedFeatures:
 
         Args:
             name: The name of a feature that has a vocabulary. The name of a shared vocabulary gives the sum over its
-                features.
+                features, less the histories: see `Sequence`. A value that only those have counts as 1. If a
+                vocabulary with histories has the name of a feature, the name stands for the vocabulary.
 
         Returns:
             int64 [cardinality]. Place `i` has the count of id `i`.
@@ -183,7 +187,7 @@ class FittedFeatures:
             >>> fitted.counts("film").tolist()  # Padding, null, unknown and "Up"
             [0, 1, 1, 2]
         """
-        return _counts_by_id(self.fits, name)
+        return counts_by_id(self.fits, name)
 
     def encode(self, data: Any, **options: Any) -> dict[str, np.ndarray]:
         """Turns raw rows into a batch.
@@ -559,29 +563,3 @@ def _as_numbers(values: Any, what: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise SparkfeatError(f"{what} must be numbers, but are of type {array.dtype}.")
     return array
-
-
-def _counts_by_id(fits: Sequence[Fit], name: str) -> np.ndarray:
-    """`name` is that of a feature, or else of a vocabulary, whose features' counts are added up."""
-    groups: dict[str, list[Fit]] = {}
-    for fit in fits:
-        if fit._counting and fit._counting.oov_buckets and fit._counting.max_size != 0:
-            groups.setdefault(fit._counting.vocabulary, []).append(fit)
-    groups |= {fit.feature.name: [fit] for sharers in groups.values() for fit in sharers}
-    if name not in groups:
-        raise SparkfeatError(
-            f"{name!r} is no feature with a vocabulary of ids, so the fit has no counts for it. {suggest(name, groups)}"
-        )
-    return np.sum([_counts_of_one(fit) for fit in groups[name]], axis=0)
-
-
-def _counts_of_one(fit: Fit) -> np.ndarray:
-    statistics, counting = fit.statistics, fit._counting
-    assert counting is not None
-    counts = np.append(np.zeros(counting.first_id, np.int64), np.asarray(statistics.counts))
-    # The fit keeps only the total of the unknown values, so their ids get equal parts of it.
-    each, rest = divmod(statistics.counted - counts.sum(), counting.oov_buckets)
-    counts[FIRST_UNKNOWN_ID : counting.first_id] = each
-    counts[FIRST_UNKNOWN_ID : FIRST_UNKNOWN_ID + rest] += 1
-    counts[NULL_ID] = statistics.observed - statistics.counted
-    return counts

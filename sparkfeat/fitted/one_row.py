@@ -19,6 +19,7 @@ from sparkfeat.columns.types import family
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.features.recipes import NORMAL_SCORES, NORMAL_SHARES, Bin, LookUp, Scale
+from sparkfeat.features.sequence import LengthCheck
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.fitted.reading import ColumnReader
@@ -55,8 +56,11 @@ class _Step(NamedTuple):
 class RowEncoder:
     """It gives the batch that the work on arrays gives, and the same warnings. Threads may share it."""
 
-    def __init__(self, fits: Sequence[Fit], layout: Layout, reader: ColumnReader | None) -> None:
+    def __init__(
+        self, fits: Sequence[Fit], layout: Layout, reader: ColumnReader | None, length_check: LengthCheck
+    ) -> None:
         self._layout = layout
+        self._length_check = length_check
         self._steps: list[_Step] = []
         self._others: list[Fit] = []  # Sequences, labels and the weight, which have batch keys of their own.
         for fit in fits:
@@ -104,7 +108,10 @@ class RowEncoder:
         key = (*values, *map(type, values)) if is_remembered else ()
         batch = self._labels.get(key)
         if batch is None:
-            encoded = [output for fit in self._others for output in encode_arrays(fit, _arrays(fit, row, {}), monitor)]
+            arrays: dict[str, Any] = {}
+            inputs = {fit: _arrays(fit, row, arrays) for fit in self._others}
+            self._length_check.require(arrays)
+            encoded = [output for fit, columns in inputs.items() for output in encode_arrays(fit, columns, monitor)]
             rows = self._others_layout.collect(encoded)
             batch = self._others_layout.stack(rows) | self._others_layout.pad(rows)
             if is_remembered and len(self._labels) < _REMEMBERED_LABELS:

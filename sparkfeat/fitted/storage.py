@@ -31,7 +31,7 @@ from sparkfeat.vocabulary.mapped import MappedCounts, MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedFile
 from sparkfeat.vocabulary.memory import Vocabulary
 
-FORMAT = Format("sparkfeat.features", 7)
+FORMAT = Format("sparkfeat.features", 8)
 MANIFEST = "features.json"
 
 Reader = Callable[[str], bytes]  # From a file's name to its content.
@@ -93,7 +93,7 @@ def dump(
             "cells": fit.statistics.cells,
             "vocabulary": links.get(fit),
             "table": tables.get(fit),
-            "counting": asdict(fit._counting) if fit._counting else None,
+            "counting": _stored_counting(fit._counting) if fit._counting else None,
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
         }
         for fit in fits
@@ -188,6 +188,10 @@ def read_file(folder: Location, name: str) -> bytes:
 
 def _file_name(content: bytes) -> str:
     return f"vocabulary-{hashlib.sha256(content).hexdigest()[:32]}.parquet"
+
+
+def _stored_counting(counting: CountKeys) -> dict[str, Any]:
+    return {name: value for name, value in asdict(counting).items() if name != "histories"}
 
 
 def _stored(distribution: Distribution) -> dict[str, Any]:

@@ -19,6 +19,7 @@ For example, with each key's count:
 The bounds only balance the work. Wherever they fall, the ranges end to end are in the same order.
 """
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -142,7 +143,8 @@ def _sort_spills(engine: Engine, scratch: Scratch, vocabularies: Sequence[Spills
     bounds = list(map(_range_bounds, vocabularies))
     first_partitions = np.cumsum([0, *(len(own) + 1 for own in bounds)]).tolist()
     spills = [(number, spill) for number, own in enumerate(vocabularies) for spill in own.spills if spill.rows]
-    sorter = _Sorter(scratch, [(number, spill.table) for number, spill in spills], bounds, first_partitions)
+    tables = [(number, spill.table) for number, spill in spills]
+    sorter = _Sorter(scratch, tables, bounds, first_partitions, [own.left_out_of_order for own in vocabularies])
     size = sum(spill.size for _, spill in spills)
     names = dict(engine.run_shuffle(sorter.cut, sorter.sort, len(spills), size))
     return [
@@ -156,7 +158,7 @@ def _range_bounds(spills: Spills) -> pa.Table:
     sample = spills.sample
     ranges = min(math.ceil(sum(spill.size for spill in spills.spills) / RANGE_BYTES), len(sample))
     positions = np.arange(1, ranges) * len(sample) // max(ranges, 1)
-    return sample.take(commonest_first(sample).take(positions))
+    return sample.take(commonest_first(sample, spills.left_out_of_order).take(positions))
 
 
 @dataclass(frozen=True)
@@ -165,14 +167,16 @@ class _Sorter:
 
     scratch: Scratch
     spills: list[tuple[int, str]]  # The number of the vocabulary, and the name of the table.
-    bounds: list[pa.Table]  # By vocabulary, like the next.
+    bounds: list[pa.Table]  # By vocabulary, like the next two.
     first_partitions: list[int]
+    histories: list[tuple[int, ...]]  # The members that the order leaves out.
 
     @errors_as_packets
     def cut(self, numbers: Iterable[int]) -> Packets:
         """Cuts the spills with these numbers at the bounds, and sends each part to its range."""
         for vocabulary, name in map(self.spills.__getitem__, numbers):
-            for number, part in enumerate(_cut_at(self.scratch.read(name), self.bounds[vocabulary])):
+            parts = _cut_at(self.scratch.read(name), self.bounds[vocabulary], self.histories[vocabulary])
+            for number, part in enumerate(parts):
                 if len(part):
                     yield as_packets({self.first_partitions[vocabulary] + number: part})
 
@@ -180,19 +184,20 @@ class _Sorter:
         """Sorts and writes each range. It gives the partition and the name of the table."""
         for partition, parts in by_partition(packets):
             sums = pa.concat_tables(parts).combine_chunks()
-            sums = sums.take(commonest_first(sums))
+            vocabulary = bisect.bisect_right(self.first_partitions, partition) - 1
+            sums = sums.take(commonest_first(sums, self.histories[vocabulary]))
             keys = sums["key"].cast(KEY_TYPE).combine_chunks()
             for is_typed, column in RESPELLED.items():
                 sums = sums.append_column(column, respelled_keys(keys, is_typed))
             yield [partition, self.scratch.write(sums)]
 
 
-def _cut_at(sums: pa.Table, bounds: pa.Table) -> Iterator[pa.Table]:
+def _cut_at(sums: pa.Table, bounds: pa.Table, histories: Sequence[int]) -> Iterator[pa.Table]:
     """The rows before the first bound, those before the second, and so on."""
     if not len(bounds):
         yield sums
         return
-    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks())
+    order = commonest_first(pa.concat_tables([sums, bounds]).combine_chunks(), histories)
     cuts = np.flatnonzero(order >= len(sums))
     for start, stop in zip([0, *cuts + 1], [*cuts, len(order)], strict=True):
         yield sums.take(order[start:stop])

@@ -23,8 +23,10 @@ from sparkfeat.features.outcomes import refuse_marked_outcomes
 from sparkfeat.features.specs import (
     check_features,
     given_vocabularies,
+    histories_among,
     refuse_labels_as_inputs,
     settle_vocabularies,
+    sharing,
 )
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
@@ -87,7 +89,10 @@ def _shared_counts(
     features: Sequence[Feature], vocabularies: Mapping[str, CountKeys], types: Mapping[str, str], storage: Storage
 ) -> Substitute:
     """Gives the features that share a vocabulary one statistic."""
-    statistics: dict[str, Statistic] = {name: storage.statistic(counting) for name, counting in vocabularies.items()}
+    statistics: dict[str, Statistic] = {
+        name: storage.statistic(_with_histories(counting, features, features))
+        for name, counting in vocabularies.items()
+    }
     type_of = _lookup_types(features, types)
     for name, values in given_vocabularies(features).items():
         keys = distinct_keys(f"The vocabulary {name!r}", composed(as_array(values, name)), name)
@@ -100,6 +105,13 @@ def _shared_counts(
         return statistics[statistic.vocabulary] if isinstance(statistic, CountKeys) else statistic
 
     return substitute
+
+
+def _with_histories(counting: CountKeys, features: Sequence[Feature], read: Sequence[Feature]) -> CountKeys:
+    """Marks the members that are histories, for a pass that reads only some of the features."""
+    members = sharing(read, counting.vocabulary)
+    histories = histories_among(members, sharing(features, counting.vocabulary))
+    return replace(counting, histories=histories)
 
 
 def _require_fit_rows(features: Sequence[Feature], gathered: Gathered) -> None:
@@ -241,9 +253,12 @@ def update_features(
             "The fit's storage_dir had its own filesystem, which features do not keep. Give the update a storage_dir."
         )
     with storage_in(storage_dir, engine) as storage:
-        gathered = gather_new_data(
-            growing, engine, fitted._reader, lambda statistic: storage.statistic(_one_past_max_size(statistic))
-        )
+
+        def choose_keys(statistic: CountNewKeys) -> Statistic:
+            counting = _with_histories(statistic.fitted, fitted.features, [fit.feature for fit in growing])
+            return storage.statistic(_one_past_max_size(replace(statistic, fitted=counting)))
+
+        gathered = gather_new_data(growing, engine, fitted._reader, choose_keys)
         grown = _grown_in_memory(fitted, growing, gathered) | _grown_in_storage(fitted, growing, gathered, storage)
     for index, fit in enumerate(growing):
         grown[fit] = _with_added_totals(grown[fit], gathered.fields(index))

@@ -33,6 +33,7 @@ from sparkfeat.columns.sequences import count_empty
 from sparkfeat.columns.text import composed
 from sparkfeat.errors import SparkfeatError, StoreError
 from sparkfeat.features.base import Feature, fit_columns
+from sparkfeat.features.sequence import LengthCheck
 from sparkfeat.fitted.reading import ColumnReader
 from sparkfeat.statistics.base import Accumulator, KeyedStatistic, Mergeable, Selection, Statistic, sum_by
 from sparkfeat.statistics.keys import TopKeys, require_within_limits
@@ -92,6 +93,7 @@ class Plan:
         self._reader = reader
         self._screens = screens
         self._composes = composes
+        self._length_check = LengthCheck(features, {})
 
         numbers: dict[Statistic, int] = {}
         for index, feature in enumerate(features):
@@ -116,6 +118,8 @@ class Plan:
             if self._reader:
                 columns = self._reader.read(columns)
             uncomposed = self._compose(columns) if self._composes else set()
+            if self._screens:
+                self._length_check.require(columns)
             for feature, memberships in zip(self.features, self.memberships, strict=True):
                 measured = self._measure(feature, columns, uncomposed)
                 for membership, values in zip(memberships, measured, strict=True):

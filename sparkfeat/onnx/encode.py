@@ -26,6 +26,7 @@ from sparkfeat.features.recipes import (
     Recipe,
     Scale,
 )
+from sparkfeat.features.sequence import pairs_in_step
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout, Padder
 from sparkfeat.onnx import keys
@@ -64,6 +65,7 @@ def encoding_model(fitted: FittedFeatures) -> ModelProto:
                 ids.append(output.column())
             else:
                 scaled.append(output)
+    _check_lengths(fitted, inputs)
     batch |= {key: graph.concat(columns, axis=1) for key, columns in {X_CAT: ids, X_NUM: scaled}.items() if columns}
     outputs = {BATCH + field.key: batch[field.key] for field in layout.fields}
     return _model(graph.finish(outputs, {BATCH + field.key: [ROWS, *field.shape] for field in layout.fields}))
@@ -169,6 +171,15 @@ def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> di
     is_step = graph.node("Range", [0, steps.apply("Squeeze"), 1]) < lengths.column()
     is_step = is_step.apply("Unsqueeze", [2]) if step_shape else is_step
     return {padder.key: is_step.where(encoded, 0), padder.length_key: lengths}
+
+
+def _check_lengths(fitted: FittedFeatures, inputs: Inputs) -> None:
+    """Makes the graph fail on a row whose lists in step differ in length, before they are cut."""
+    for pair in pairs_in_step(fitted.features):
+        first, second = (feature.columns[0] for feature in pair)
+        leading, following = (inputs.lengths(feature.columns[0]) // (feature.width or 1) for feature in pair)
+        message = f"Columns {first!r} and {second!r} are in step, but differ in length. Give both a value for each step"
+        leading.graph.refuse(~leading.equals(following), message)
 
 
 def _bin_ids(recipe: Bin, numbers: Value) -> Value:

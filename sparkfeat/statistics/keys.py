@@ -3,6 +3,9 @@
 A fit gathers `CountKeys`, and `TopKeys` selects the commonest. An update or a comparison gathers `CountNewKeys`, whose
 selection first sets aside the keys that the fitted vocabulary knows. `CountGivenKeys` does that for a vocabulary that
 the declaration lists. Keys get their ids in the order of `commonest_first`, or of `order_by_value` for classes.
+
+Some members may be *histories*: lists that repeat what other rows hold. `event_counts` leaves those out, and it decides
+which keys stay. The order of the ids follows all the members' counts, unless `max_size` has to cut that order.
 """
 
 import itertools
@@ -47,6 +50,7 @@ class CountKeys(KeyedStatistic):
     oov_buckets: int = 0  # It changes no count. It is here because features that share ids must agree on it.
     is_given: bool = False  # Whether the declaration lists the keys, so that the data only counts them.
     follows: bool = False  # Whether it takes its options from the other features that name the vocabulary.
+    histories: tuple[int, ...] = ()  # The members that are histories. It is set for one pass, and never stored.
 
     @property
     def first_id(self) -> int:
@@ -62,7 +66,14 @@ class CountKeys(KeyedStatistic):
         return _KeyCounts(members, tells_keys_apart=self.max_size != 0)
 
     def selection(self, members: int) -> "TopKeys":
-        return TopKeys(self.vocabulary, members, self.min_count, self.max_size, sort_by_value=self.sort_by_value)
+        return TopKeys(
+            self.vocabulary,
+            members,
+            self.min_count,
+            self.max_size,
+            histories=self.histories,
+            sort_by_value=self.sort_by_value,
+        )
 
 
 class _KeyCounts(KeyedAccumulator):
@@ -100,7 +111,8 @@ class TopKeys(Selection):
 
     Args:
         name: Of the vocabulary.
-        min_count, max_size: They apply to the sum of the members' counts.
+        min_count, max_size: They apply to the `event_counts` of the members.
+        histories: The numbers of the members that are histories.
         sort_by_value: Order the keys by their value, and not by their count.
         round_robin: Keep the commonest keys of each member in turn, and not those of the members' sum.
         payload: The type of a further column of that name, which stays with each key.
@@ -113,6 +125,7 @@ class TopKeys(Selection):
         min_count: int = 1,
         max_size: int | None = None,
         *,
+        histories: tuple[int, ...] = (),
         sort_by_value: bool = False,
         round_robin: bool = False,
         payload: pa.DataType | None = None,
@@ -122,6 +135,7 @@ class TopKeys(Selection):
         self.key_bytes = 0  # Of the keys that it holds.
         self._min_count = min_count
         self._max_size = max_size
+        self._histories = histories
         self._sort_by_value = sort_by_value
         self._takes_turns = round_robin
         self._schema = counts_schema(members)
@@ -185,15 +199,19 @@ class TopKeys(Selection):
     def trim(self) -> None:
         """Drops the keys that are past `max_size`."""
         if self._rows > self.size:
-            top = self._top_k()
+            top = self._top_k(self._histories)
             self._tables = []
             self._rows = self.key_bytes = 0
             self._keep(top)
 
+    def left_out_of_order(self, distinct: int) -> tuple[int, ...]:
+        """The members that play no part in the order of the ids, if the data has so many keys."""
+        return self._histories if self._max_size is not None and distinct > self._max_size else ()
+
     def _choose_from(self, sums: pa.Table) -> None:
         self._totals[_DISTINCT] += len(sums)
         if self._min_count > 1:
-            sums = sums.filter(pa.array(_pooled_counts(sums) >= self._min_count))
+            sums = sums.filter(pa.array(_pooled_counts(sums, self._histories) >= self._min_count))
         self._keep(sums)
 
     def _keep(self, sums: pa.Table) -> None:
@@ -206,9 +224,12 @@ class TopKeys(Selection):
     def _column_sums(self, sums: pa.Table) -> list[int]:
         return [pc.sum(sums[name], min_count=0).as_py() for name in self.count_columns]
 
-    def _top_k(self) -> pa.Table:
+    def _top_k(self, histories: tuple[int, ...]) -> pa.Table:
         sums = pa.concat_tables(self._tables).combine_chunks()
-        order = _highest_first(sums["key"], -self._best_ranks(sums)) if self._takes_turns else commonest_first(sums)
+        if self._takes_turns:
+            order = _highest_first(sums["key"], -self._best_ranks(sums))
+        else:
+            order = commonest_first(sums, histories)
         return sums.take(order[: self.size])
 
     def _best_ranks(self, sums: pa.Table) -> np.ndarray:
@@ -219,7 +240,7 @@ class TopKeys(Selection):
     @cached_property
     def _ordered(self) -> pa.Table:
         """The keys and their counts, in the order of their ids."""
-        top = self._top_k() if self._rows else self._schema.empty_table()
+        top = self._top_k(self.left_out_of_order(self.distinct)) if self._rows else self._schema.empty_table()
         if not self._sort_by_value:
             return top
         return top.take(pa.array(order_by_value(top["key"].to_pylist()), pa.int64()))
@@ -254,8 +275,14 @@ class NewKeys(TopKeys):
     """Its vocabulary has only the new keys. In its Arrow form, a known key has an `index` and no `key`."""
 
     def __init__(self, statistic: CountNewKeys, members: int) -> None:
-        name = statistic.fitted.vocabulary
-        super().__init__(name, members, statistic.min_count, statistic.max_size, round_robin=statistic.round_robin)
+        super().__init__(
+            statistic.fitted.vocabulary,
+            members,
+            statistic.min_count,
+            statistic.max_size,
+            histories=statistic.fitted.histories,
+            round_robin=statistic.round_robin,
+        )
         self._statistic = statistic
         self._known_sums: list[pa.Table] = []  # With `index` and the counts.
 
@@ -267,6 +294,9 @@ class NewKeys(TopKeys):
     def merge(self, other: pa.Table) -> None:
         super().merge(other)
         self._known_sums.append(other.select([*self.count_columns, "index"]).drop_null())
+
+    def left_out_of_order(self, distinct: int) -> tuple[int, ...]:
+        return super().left_out_of_order(distinct + 1)  # An update asks for one key more than it has room for.
 
     def known_sums(self) -> list[pa.Table]:
         """Tables of `index` and the counts. An index may have several rows."""
@@ -318,9 +348,28 @@ def counts_schema(members: int) -> pa.Schema:
     return pa.schema({"key": pa.binary()} | dict.fromkeys(count_columns(members), pa.int64()))
 
 
-def commonest_first(sums: pa.Table) -> np.ndarray:
+def event_counts(counts: Sequence[np.ndarray], histories: Sequence[int]) -> np.ndarray:
+    """How often each key happened, from each member's counts.
+
+    An item that was bought once is in all the later histories of its buyer, so histories add nothing. A key that only
+    they have, such as a buyer's first item, happened at least once:
+
+        item     2  1  0  0
+        history  9 30  4  0
+        events   2  1  1  0
+    """
+    events = np.zeros(len(counts[0]), np.int64)
+    for member, own in enumerate(counts):
+        if member not in histories:
+            events += own
+    for member in histories:
+        np.maximum(events, counts[member] > 0, out=events)
+    return events
+
+
+def commonest_first(sums: pa.Table, histories: Sequence[int] = ()) -> np.ndarray:
     """The order of the rows of a table that has `key` and the members' counts."""
-    return _highest_first(sums["key"], _pooled_counts(sums))
+    return _highest_first(sums["key"], _pooled_counts(sums, histories))
 
 
 def order_by_value(keys: Sequence[bytes]) -> list[int]:
@@ -331,8 +380,9 @@ def order_by_value(keys: Sequence[bytes]) -> list[int]:
     return sorted(range(len(keys)), key=sortable.__getitem__)
 
 
-def _pooled_counts(sums: pa.Table) -> np.ndarray:
-    return np.sum([sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")], axis=0)
+def _pooled_counts(sums: pa.Table, histories: Sequence[int]) -> np.ndarray:
+    counts = [sums[name].to_numpy() for name in sums.column_names if name.startswith("count_")]
+    return event_counts(counts, histories)
 
 
 def _highest_first(keys: pa.ChunkedArray, scores: np.ndarray) -> np.ndarray:

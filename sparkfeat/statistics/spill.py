@@ -71,6 +71,12 @@ class Spills(Selection):
     def sample(self) -> pa.Table:
         return pa.concat_tables(self._samples).combine_chunks()
 
+    @property
+    def left_out_of_order(self) -> tuple[int, ...]:
+        """The members that play no part in the order of the ids."""
+        distinct = sum(spill.distinct for spill in self.spills)
+        return self._statistic.counting.selection(self.members).left_out_of_order(distinct)
+
     def update(self, sums: pa.Table) -> None:
         scratch = self._statistic.scratch
         chosen = self._statistic.counting.selection(self.members)

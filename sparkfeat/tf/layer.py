@@ -58,7 +58,7 @@ def feature_layer(
             function of the cardinality. A table with no given width gets twice the fourth root of its
             cardinality, rounded up to a power of two, and at most 64.
         pooling: How to reduce a sequence's real steps: "mean", "sum" or "max", or a mapping from a sequence's name
-            to one of those. An empty sequence gives zeros.
+            to one of those. An empty sequence gives zeros. Lists that are in step are pooled each alone.
         **options: The options of any Keras layer, such as `name`.
 
     Returns:
@@ -106,6 +106,11 @@ def _parts_in_order(
     numbers = [_Part(entry.name) for entry in structure.entries if entry.key == X_NUM]
     sequences = structure.layout.input_sequences
     for name, method in pooling_by_name(pooling, sequences).items():
+        if method == "transformer":
+            raise SparkfeatError(
+                f"Sequence {name!r} has the pooling 'transformer', which the Keras layer lacks. "
+                "Choose 'mean', 'sum' or 'max', or use sparkfeat.torch.FeatureEmbedding."
+            )
         padder = sequences[name]
         if isinstance(padder.steps.element, Ids):
             ids.append(_Part(padder.key, table_indices[name], padder.length_key, method))

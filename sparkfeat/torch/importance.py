@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.base import Fit
+from sparkfeat.features.outputs import Output
+from sparkfeat.features.sequence import pairs_in_step
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import WEIGHT, Layout
 from sparkfeat.markup import render
@@ -28,18 +29,26 @@ def permutation_importance(
     orders = [torch.from_numpy(random.permutation(rows)) for _ in range(repeats)]
     base = _loss(network, layout, batch, batch_rows)
     figures = {}
-    for fit in fitted.fits:
-        if fit.feature._is_input:
-            losses = [_loss(network, layout, _shuffled(batch, layout, fit, order), batch_rows) for order in orders]
-            rises = np.array(losses) - base
-            figures[fit.feature.name] = {"importance": rises.mean(), "std": rises.std(ddof=min(1, repeats - 1))}
+    for name, own in _units(fitted).items():
+        losses = [_loss(network, layout, _shuffled(batch, layout, own, order), batch_rows) for order in orders]
+        rises = np.array(losses) - base
+        figures[name] = {"importance": rises.mean(), "std": rises.std(ddof=min(1, repeats - 1))}
     table = pd.DataFrame.from_dict(figures, orient="index").rename_axis("feature")
     return _Importance(table.sort_values("importance", ascending=False, kind="stable"))
 
 
-def _shuffled(batch: _Batch, layout: Layout, fit: Fit, order: Tensor) -> _Batch:
-    """All that the feature puts into the batch moves together."""
-    own = Layout(fit.feature.outputs(fit))
+def _units(fitted: FittedFeatures) -> dict[str, Layout]:
+    """What is shuffled together, by name: all the outputs of an input, and of the lists that are in step with it."""
+    leaders = {follower.name: leader.name for leader, follower in pairs_in_step(fitted.features)}
+    outputs: dict[str, list[Output]] = {}
+    for fit in fitted.fits:
+        if fit.feature._is_input:
+            name = leaders.get(fit.feature.name, fit.feature.name)
+            outputs.setdefault(name, []).extend(fit.feature.outputs(fit))
+    return {name: Layout(own) for name, own in outputs.items()}
+
+
+def _shuffled(batch: _Batch, layout: Layout, own: Layout, order: Tensor) -> _Batch:
     shuffled = dict(batch)
     for key, names in own.column_names.items():
         if names:

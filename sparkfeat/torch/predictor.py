@@ -269,8 +269,9 @@ class Predictor:
     ) -> "pd.DataFrame":
         """Measures how much the loss rises when each declared feature is shuffled among the rows.
 
-        All the outputs of a feature, such as the parts of a `Timestamp`, are shuffled together. Features that say the
-        same thing cover for each other, and each then looks less important than it is.
+        All the outputs of a feature, such as the parts of a `Timestamp`, are shuffled together. So are lists that
+        are in step, under the name of the one that the others follow. Features that say the same thing cover for each
+        other, and each then looks less important than it is.
 
         Args:
             data: Rows with their labels that the network was not trained on: a table or a path, as in `sparkfeat.fit`.

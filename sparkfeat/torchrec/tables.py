@@ -30,7 +30,8 @@ def embedding_bag_configs(
         fitted: The fitted features that encode the batches.
         names: Keys of `fitted.cardinalities`. By default it takes all.
         dim: The widths, as in `FeatureEmbedding`. Each must be a multiple of 4, as the default ones are.
-        pooling: How to reduce a sequence: "mean" or "sum". An empty one gives zeros.
+        pooling: How to reduce a sequence: "mean" or "sum". An empty one gives zeros. Lists that are in step are
+            pooled each alone.
 
     Returns:
         A configuration for each table, named `t_` and then its vocabulary or its feature. Features that share a
@@ -44,6 +45,11 @@ def embedding_bag_configs(
         >>> table.name, table.feature_names, table.num_embeddings, table.embedding_dim
         ('t_city', ['from', 'to'], 5, 8)
     """
+    if pooling == "transformer":
+        raise SparkfeatError(
+            "TorchRec's bags lack the pooling 'transformer'. Choose 'mean' or 'sum', take the steps from "
+            "embedding_configs, or use sparkfeat.torch.FeatureEmbedding."
+        )
     pooling_type = _POOLINGS[one_of("pooling", pooling, _POOLINGS)]
     return [EmbeddingBagConfig(**table, pooling=pooling_type) for table in _tables(fitted, names, dim)]
 

@@ -50,9 +50,9 @@ def test_counts_are_those_of_the_encoded_ids(values, min_count):
     assert fitted.counts("c").tolist() == [ids[id_] for id_ in range(fitted.cardinalities["c"])]
 
 
-def test_counts_are_a_features_own_or_the_sum_over_a_vocabulary():
+def test_counts_are_a_features_own_or_the_events_of_a_vocabulary():
     counts = [FITTED.counts(name).tolist() for name in ("film", "seen", "films")]
-    assert counts == [[0, 1, 0, 2, 0, 0], [0, 0, 0, 0, 2, 1], [0, 1, 0, 2, 2, 1]]
+    assert counts == [[0, 1, 0, 2, 0, 0], [0, 0, 0, 0, 2, 1], [0, 1, 0, 2, 1, 1]]
     with pytest.raises(sf.SparkfeatError, match="'year' is no feature with a vocabulary"):
         FITTED.counts("year")
 

@@ -55,7 +55,7 @@ def test_scaling_bins_and_classes_stay_and_their_columns_are_not_read():
 
 def test_features_that_share_a_vocabulary_pool_their_new_values():
     features = [sf.Categorical("c", vocabulary="v", min_count=2)]
-    features.append(sf.Sequence(sf.Categorical("s", vocabulary="v", min_count=2)))
+    features.append(sf.Sequence(sf.Categorical("s", vocabulary="v", min_count=2), count_in_full=True))
     second = update(fit(features, {"c": ["a"], "s": [["a"]]}), {"c": ["b", "c"], "s": [["b", "a"], None]})
     assert (second.decode("c", [3, 4]).tolist(), second.cardinalities) == (["a", "b"], {"c": 5, "s": 5})
 

@@ -96,6 +96,8 @@ def test_the_default_widths_suit_both_collections():
 def test_what_torchrec_cannot_embed_is_refused():
     with pytest.raises(sf.SparkfeatError, match="pooling must be .*'max'"):
         embedding_bag_configs(FITTED, pooling="max")
+    with pytest.raises(sf.SparkfeatError, match="lack the pooling 'transformer'"):
+        embedding_bag_configs(FITTED, pooling="transformer")
     for configs in (embedding_bag_configs, embedding_configs):
         with pytest.raises(sf.SparkfeatError, match="multiple of 4, but dim gives 'a.b' the width 6. Give 8"):
             configs(FITTED, dim={"a.b": 6})
