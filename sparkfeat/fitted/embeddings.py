@@ -7,7 +7,7 @@ relating updated features to those that built a model, so that it can grow.
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,8 @@ Dim = int | Mapping[str, int] | Callable[[int], int] | None
 _Columns = dict[str, dict[int, list[int]]]
 
 INITIAL_DEVIATION = 0.02
-POOLINGS = ("mean", "sum", "max")
+PLAIN_POOLINGS = ("mean", "sum", "max")  # These have no weights.
+POOLINGS = (*PLAIN_POOLINGS, "transformer")
 # The defaults of the networks. They are here so that a configuration can be read without torch.
 HIDDEN = (256, 128)
 DROPOUT = 0.1
@@ -107,15 +108,78 @@ def require_memory(sizes: Mapping[str, int], copies: int = 1) -> None:
         )
 
 
-def pooling_by_name(pooling: str | Mapping[str, str], sequences: Mapping[str, object]) -> dict[str, str]:
+def pooling_by_name(
+    pooling: str | Mapping[str, str], sequences: Mapping[str, object], choices: Collection[str] = PLAIN_POOLINGS
+) -> dict[str, str]:
     """Checks the `pooling` option, and returns the pooling of each sequence."""
     if not isinstance(pooling, Mapping):
-        return dict.fromkeys(sequences, one_of("pooling", pooling, POOLINGS))
+        return dict.fromkeys(sequences, one_of("pooling", pooling, choices))
     unknown = [name for name in pooling if name not in sequences]
     if unknown:
         name = unknown[0]
         raise SparkfeatError(f"pooling names {name!r}, which is no input sequence. {suggest(name, sequences)}")
-    return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), POOLINGS) for name in sequences}
+    return {name: one_of(f"The pooling of {name!r}", pooling.get(name, "mean"), choices) for name in sequences}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How one sequence is reduced to a vector."""
+
+    method: str
+    followers: tuple[str, ...] = ()  # The sequences that are in step with it.
+    candidate: str | None = None  # The column of `x_cat` that it attends to.
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.method not in PLAIN_POOLINGS or bool(self.followers) or self.candidate is not None
+
+
+def plan_pooling(
+    layout: Layout, pooling: str | Mapping[str, str], attend: Mapping[str, str] | None
+) -> dict[str, Pooling]:
+    """Checks those two options, and returns the pooling of each sequence that does not follow another."""
+    sequences = layout.input_sequences
+    methods = pooling_by_name(pooling, sequences, POOLINGS)
+    attend = {} if attend is None else attend
+    if not isinstance(attend, Mapping):
+        raise SparkfeatError(f"attend must be a mapping such as {{'history': 'item'}}, but is {attend!r}.")
+    candidates = [ids.name for ids in layout.ids]
+    for name, candidate in attend.items():
+        if name not in sequences:
+            raise SparkfeatError(f"attend names {name!r}, which is no input sequence. {suggest(name, sequences)}")
+        if candidate not in candidates:
+            raise SparkfeatError(
+                f"{name!r} cannot attend to {candidate!r}, which is no feature with one id a row. "
+                f"{suggest(candidate, candidates)}"
+            )
+
+    followers: dict[str, list[str]] = {name: [] for name in sequences}
+    for name, padder in sequences.items():
+        if (leader := padder.steps.in_step_with) not in sequences:
+            continue
+        if name in attend or (isinstance(pooling, Mapping) and name in pooling and methods[name] != methods[leader]):
+            raise SparkfeatError(
+                f"{name!r} is in step with {leader!r}, and is pooled with it. Name {leader!r} instead."
+            )
+        followers[leader].append(name)
+        del followers[name]
+    return {name: Pooling(methods[name], tuple(own), attend.get(name)) for name, own in followers.items()}
+
+
+def selected_pooling(whole: Mapping[str, Pooling], layout: Layout) -> dict[str, Pooling]:
+    """The poolings of a selection, whose layout is given. It cannot part what is embedded together."""
+    chosen = {*layout.input_sequences, *(ids.name for ids in layout.ids)}
+    for name, pooling in whole.items():
+        lists = [name, *pooling.followers]
+        present = [own for own in lists if own in layout.input_sequences]
+        missing = [own for own in [*lists, pooling.candidate] if own is not None and own not in chosen]
+        if present and missing:
+            raise SparkfeatError(f"{present[0]!r} is embedded together with {missing[0]!r}. Select both, or neither.")
+    return {name: pooling for name, pooling in whole.items() if name in layout.input_sequences}
+
+
+def learnt_sequences(poolings: Mapping[str, Pooling]) -> set[str]:
+    return {own for name, pooling in poolings.items() if pooling.is_learnt for own in (name, *pooling.followers)}
 
 
 def other_weights(stored: str, fingerprint: str) -> SparkfeatError:
@@ -169,11 +233,13 @@ class Selection:
     shared_tables: tuple[str, ...]  # Those that other features use too.
 
     @classmethod
-    def of(cls, own: Layout, whole: Layout, fingerprint: str, earlier: "Selection | None") -> "Selection":
-        """`whole` and `fingerprint` are those of the module that is selected from. That may be `earlier` itself."""
+    def of(
+        cls, own: Layout, whole: Layout, fingerprint: str, earlier: "Selection | None", learnt: Collection[str]
+    ) -> "Selection":
+        """`whole`, `fingerprint` and `learnt` are those of the module that is selected from, which may be one too."""
         columns = _columns_in(own, whole)
         numbers = {number for number, _ in number_grids(own)}
-        indices = [index for index, (number, _) in enumerate(number_grids(whole)) if number in numbers]
+        indices = [index for index, (number, _) in enumerate(number_grids(whole, learnt)) if number in numbers]
         names = {ids.name for ids in own.embedded}
         others = {ids.table for ids in whole.embedded if ids.name not in names}
         fingerprints: tuple[str, ...] = (fingerprint,)
@@ -194,13 +260,14 @@ class Selection:
         return replace(self, columns=columns, fingerprints=(fingerprint,), shared_tables=())
 
 
-def number_grids(layout: Layout) -> list[tuple[tuple[str, str, int], tuple[float, ...]]]:
+def number_grids(layout: Layout, learnt: Collection[str] = ()) -> list[tuple[tuple[str, str, int], tuple[float, ...]]]:
     """An identifier and the fitted quantiles for each number: first those of `x_num`, then those of the sequences.
 
     The identifier is the sequence's name or "", the number's name and its position. A number may have no quantiles.
+    The sequences in `learnt` are left out, since their pooling embeds their numbers.
     """
     outputs = [("", output) for output in layout.outputs]
-    outputs += [(name, padder.steps.element) for name, padder in layout.input_sequences.items()]
+    outputs += [(name, padder.steps.element) for name, padder in layout.input_sequences.items() if name not in learnt]
     numbers = []
     for sequence, output in outputs:
         if isinstance(output, Numbers):

@@ -1,8 +1,8 @@
 """`FeatureEmbedding`, the module that turns a batch into a network's input.
 
-It looks ids up in its tables (`tables.py`), embeds numbers and pools sequences (`layers.py`), and joins the results.
-Its `fingerprint` buffer ties the weights to the fitted features. `select` gives a module for one tower, which shares
-the weights of the whole.
+It looks ids up in its tables (`tables.py`), embeds numbers and pools sequences (`layers.py`, `sequences.py`), and joins
+the results. Its `fingerprint` buffer ties the weights to the fitted features. `select` gives a module for one
+tower, which shares the weights of the whole.
 """
 
 import contextlib
@@ -18,18 +18,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError, fraction, one_of, suggest, true_or_false, warn, whole_number
-from sparkfeat.features.outputs import Numbers
+from sparkfeat.features.outputs import Ids, Numbers
 from sparkfeat.fitted.embeddings import (
     Dim,
     FeatureRecord,
+    Pooling,
     Selection,
     layout_of,
+    learnt_sequences,
     match_vectors,
     number_grids,
     other_weights,
-    pooling_by_name,
+    plan_pooling,
     records_of,
     require_descendant,
+    selected_pooling,
 )
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import X_CAT, X_NUM, address_of, require_columns_of
@@ -46,7 +49,8 @@ from sparkfeat.torch.layers import (
     require_shape,
     widen_state,
 )
-from sparkfeat.torch.tables import Tables
+from sparkfeat.torch.sequences import SequenceEncoder, by_length
+from sparkfeat.torch.tables import Tables, module_key
 
 _NUMERIC_DIM = 8
 
@@ -68,8 +72,12 @@ class FeatureEmbedding(nn.Module):
             function that is linear between the fitted quantiles), "fine" (the sum of those two, with 96 pieces in place
             of 20) or "periodic" (sines and cosines at learnt frequencies). The width is `dim` if that is one number,
             and 8 otherwise. None leaves numbers as they are.
-        pooling: How to reduce a sequence's real steps: "mean", "sum" or "max", or a mapping from a sequence's name
-            to one of those. An empty sequence gives zeros.
+        pooling: How to reduce a sequence's real steps: "mean", "sum", "max" or "transformer", which knows their order.
+            Or a mapping from a sequence's name to one of those. An empty sequence gives zeros. Lists that are in step
+            with it are joined to its steps first, and have no output of their own.
+        attend: For a sequence, the feature with one id a row that it is pooled by attention to, as in
+            `{"history": "item"}`. With "transformer" that attention knows the order too, and the others play no part.
+        step_dropout: The dropout rate within "transformer" and `attend`.
         id_dropout: In training, the chance that a known value is taken as unknown, so that the unknown rows learn
             in your own loop. `train` and the jobs teach them without it.
         separate_tables: Whether each table is a parameter of its own, so that towers can be frozen or optimised one
@@ -103,18 +111,20 @@ class FeatureEmbedding(nn.Module):
         sparse: bool = False,
         numeric: str | None = None,
         pooling: str | Mapping[str, str] = "mean",
+        attend: Mapping[str, str] | None = None,
+        step_dropout: float = 0.1,
         id_dropout: float = 0.0,
         separate_tables: bool = False,
     ) -> None:
         super().__init__()
         layout = require_fitted(fitted).layout
-        pooling = pooling_by_name(pooling, layout.input_sequences)
+        poolings = plan_pooling(layout, pooling, attend)
         self.register_buffer("fingerprint", _as_buffer(fitted.fingerprint))
         dropout = fraction("id_dropout", id_dropout)
         is_separate = true_or_false("separate_tables", separate_tables)
         self.tables = Tables(fitted, dim, true_or_false("sparse", sparse), dropout, is_separate)
 
-        grids = [grid for _, grid in number_grids(layout)]
+        grids = [grid for _, grid in number_grids(layout, learnt_sequences(poolings))]
         dim_is_number = not (dim is None or isinstance(dim, Mapping) or callable(dim))
         self.numbers: nn.Module | None = None
         numeric_dim = 1
@@ -122,38 +132,71 @@ class FeatureEmbedding(nn.Module):
             module = NUMERIC_EMBEDDINGS[one_of("numeric", numeric, NUMERIC_EMBEDDINGS)]
             numeric_dim = whole_number("dim", dim, 1) if dim_is_number else _NUMERIC_DIM
             self.numbers = module(grids, numeric_dim) if grids else None
-        self._arrange(records_of(fitted), pooling, numeric_dim)
+        self._arrange(records_of(fitted), poolings, numeric_dim)
+        step_dropout = fraction("step_dropout", step_dropout)
+        encoders = {module_key(name): self._encoder(name, step_dropout) for name in self._learnt}
+        self.encoders = nn.ModuleDict(encoders) if encoders else None
 
         table_widths = {name: table.width for name, table in self.tables.plan.items()}
         # For `save_run`: the arguments that build this module again, as JSON values.
         self._options: dict[str, Any] = {
             "sparse": sparse,
             "numeric": numeric,
-            "pooling": self._pooling,
+            **self._pooling_options(),
             "id_dropout": self.tables.dropout,
             "dim": numeric_dim if numeric and dim_is_number else table_widths,
         }
         if separate_tables:
             self._options["separate_tables"] = True
+        if encoders:
+            self._options["step_dropout"] = step_dropout
 
-    def _arrange(self, records: dict[str, FeatureRecord], pooling: Mapping[str, str], numeric_dim: int) -> None:
+    def _pooling_options(self) -> dict[str, Any]:
+        attend = {name: pooling.candidate for name, pooling in self._pooling.items() if pooling.candidate}
+        methods = {name: pooling.method for name, pooling in self._pooling.items()}
+        return {"pooling": methods, "attend": attend} if attend else {"pooling": methods}
+
+    def _encoder(self, name: str, dropout: float) -> SequenceEncoder:
+        pooling, plan = self._pooling[name], self.tables.plan
+        lists = [self._sequences[own].steps for own in (name, *pooling.followers)]
+        are_ids = [isinstance(steps.element, Ids) for steps in lists]
+        sizes = [math.prod(steps.step_shape) * (plan[steps.name].width if steps.name in plan else 1) for steps in lists]
+        candidate = plan[pooling.candidate] if pooling.candidate else None
+        return SequenceEncoder(
+            pooling,
+            sizes,
+            are_ids,
+            output_width=sizes[0] if are_ids[0] else self._learnt_dim,
+            max_length=lists[0].max_length,
+            query_width=candidate.width if candidate else None,
+            shares_table=candidate is not None and candidate is plan.get(name) and candidate.width == sizes[0],
+            dropout=dropout,
+        )
+
+    def _arrange(self, records: dict[str, FeatureRecord], pooling: dict[str, Pooling], numeric_dim: int) -> None:
         """Works out the inputs and the output, once `tables` is set."""
         layout = layout_of(records)
         self._records = records
         self._column_names = layout.column_names
         self._sequences = layout.input_sequences
-        self._pooling = {name: pooling[name] for name in self._sequences}
+        self._pooling = pooling
+        self._learnt = [name for name, own in pooling.items() if own.is_learnt]
         self._numeric_dim = numeric_dim
+        self._learnt_dim = _NUMERIC_DIM if numeric_dim == 1 else numeric_dim  # For a learnt pooling of numbers.
 
         step_sizes = {name: math.prod(padder.steps.step_shape) for name, padder in self._sequences.items()}
         # The name, the number of tokens and their width, for each part of the output. A token is an id or a number.
-        parts = [(name, step_sizes.get(name, 1), table.width) for name, table in self.tables.plan.items()]
+        plan = self.tables.plan
+        parts = [(ids.name, 1, plan[ids.name].width) for ids in layout.ids]
+        parts += [(name, step_sizes[name], plan[name].width) for name in pooling if name in plan]
         for output in layout.outputs:
             if isinstance(output, Numbers) and output._array_name is not None:
                 parts.append((output._array_name, len(output.names), numeric_dim))
             elif isinstance(output, Numbers):
                 parts += [(name, 1, numeric_dim) for name in output.names]
-        parts += [(name, size, numeric_dim) for name, size in step_sizes.items() if name not in self.tables.plan]
+        of_numbers = [name for name in pooling if name not in plan]
+        parts += [(name, step_sizes[name], numeric_dim) for name in of_numbers if name not in self._learnt]
+        parts += [(name, 1, self._learnt_dim) for name in of_numbers if name in self._learnt]
         self._token_widths = [width for _, tokens, width in parts for _ in range(tokens)]
         self._named_widths = [(name, tokens * width) for name, tokens, width in parts]
         self.output_dim = sum(self._token_widths)
@@ -194,10 +237,16 @@ class FeatureEmbedding(nn.Module):
         nn.Module.__init__(selected)
         selected.register_buffer("fingerprint", _as_buffer(fingerprint).to(self.fingerprint.device))
         selected.tables = self.tables.select([ids.name for ids in layout.embedded])
-        selected.numbers = self.numbers if number_grids(layout) else None
-        selected._arrange(records, self._pooling, self._numeric_dim)
-        selected._selection = Selection.of(layout, layout_of(self._records), self._own_fingerprint, self._selection)
-        selected._options = self._options | {"pooling": selected._pooling}
+        learnt = learnt_sequences(self._pooling)
+        selected.numbers = self.numbers if number_grids(layout, learnt) else None
+        selected._arrange(records, selected_pooling(self._pooling, layout), self._numeric_dim)
+        encoders = {module_key(name): self._encoder_of(name) for name in selected._learnt}
+        selected.encoders = nn.ModuleDict(encoders) if encoders else None
+        selected._selection = Selection.of(
+            layout, layout_of(self._records), self._own_fingerprint, self._selection, learnt
+        )
+        selected._options = {name: value for name, value in self._options.items() if name != "attend"}
+        selected._options |= selected._pooling_options()
         if isinstance(self._options["dim"], Mapping):
             selected._options["dim"] = {name: table.width for name, table in selected.tables.plan.items()}
         return selected.train(self.training)
@@ -304,7 +353,7 @@ class FeatureEmbedding(nn.Module):
 
         Returns:
             float32 [rows, output_dim]. The order is: the embeddings of `x_cat`, the pooled sequences of ids,
-            `x_num`, and the pooled sequences of numbers.
+            `x_num`, and the pooled sequences of numbers, of which those with a learnt pooling come last.
 
         Example:
             >>> import sparkfeat as sf
@@ -318,10 +367,13 @@ class FeatureEmbedding(nn.Module):
         id_names = self._column_names[X_CAT]
         embedded = self.tables(self._read_columns(batch, X_CAT), id_names) if id_names else []
         numbers = [self._read_columns(batch, X_NUM)] if self._column_names[X_NUM] else []
+        learnt = []
         for name, pooling in self._pooling.items():
-            pooled = pool(*self.steps(batch, name), pooling)
+            pooled = self._encoded(batch, name) if pooling.is_learnt else pool(*self.steps(batch, name), pooling.method)
             if name in self.tables.plan:
                 embedded.append(pooled)
+            elif pooling.is_learnt:
+                learnt.append(pooled)
             else:
                 numbers.append(pooled)
         weight = next(self.parameters(), None)
@@ -330,7 +382,7 @@ class FeatureEmbedding(nn.Module):
         if self.numbers is not None:
             columns = self._selection.number_columns if self._selection else slice(None)
             numbers = [self.numbers(torch.cat(numbers, dim=1), as_index(columns, self.fingerprint.device)).flatten(1)]
-        return torch.cat([*embedded, *numbers], dim=1)
+        return torch.cat([*embedded, *numbers, *learnt], dim=1)
 
     def by_name(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Embeds a batch as one tensor for each name, for a network that treats its features differently.
@@ -413,14 +465,9 @@ class FeatureEmbedding(nn.Module):
         values = self._read(batch, padder.key, None, *padder.steps.step_shape)
         if torch.jit.is_tracing():  # The ONNX exporter before torch 2.6 cannot reshape to no steps.
             values = functional.pad(values, (0, 0) * (values.ndim - 2) + (0, 1))
-        rows, length = values.shape[:2]
-        size = math.prod(padder.steps.step_shape)
-        if name in self.tables.plan:
-            (values,) = self.tables(values.reshape(-1, 1), [name])
-            size *= self.tables.plan[name].width
         lengths = self._read(batch, padder.length_key)
-        mask = torch.arange(length, device=values.device) < lengths[:, None]
-        return values.reshape(rows, length, size).masked_fill(~mask[..., None], 0), mask
+        mask = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
+        return self._embedded_steps(name, values).masked_fill(~mask[..., None], 0), mask
 
     def state_dict(self, *args: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
         # That of a selection has only its own parts of the shared tensors. A tracer gets the tensors themselves.
@@ -433,6 +480,46 @@ class FeatureEmbedding(nn.Module):
     def _own_fingerprint(self) -> str:
         """That of the fitted features. The buffer has no content on the meta device, or after `to_empty`."""
         return fingerprint_of(record.identity for record in self._records.values())
+
+    def _embedded_steps(self, name: str, values: Tensor) -> Tensor:
+        """[rows, L, size], from a sequence's ids or numbers."""
+        rows, length = values.shape[:2]
+        size = math.prod(self._sequences[name].steps.step_shape)
+        if name in self.tables.plan:
+            (values,) = self.tables(values.reshape(-1, 1), [name])
+            size *= self.tables.plan[name].width
+        return values.reshape(rows, length, size)
+
+    def _encoder_of(self, name: str) -> nn.Module:
+        assert self.encoders is not None
+        return self.encoders[module_key(name)]
+
+    def _encoded(self, batch: Mapping[str, Any], name: str) -> Tensor:
+        """The learnt pooling of a sequence, with its followers."""
+        pooling, encoder = self._pooling[name], self._encoder_of(name)
+        dtype = next(encoder.parameters()).dtype
+        lengths = self._read(batch, self._sequences[name].length_key)
+        lists = {}
+        for own in (name, *pooling.followers):
+            padder = self._sequences[own]
+            lists[own] = self._read(batch, padder.key, None, *padder.steps.step_shape)
+            if own != name and not in_graph() and lengths.is_cpu:
+                _require_in_step(own, self._read(batch, padder.length_key), name, lengths)
+        candidates = None
+        if pooling.candidate:
+            column = self._column_names[X_CAT].index(pooling.candidate)
+            (candidates,) = self.tables(self._read_columns(batch, X_CAT)[:, column : column + 1], [pooling.candidate])
+
+        def encode(rows: Tensor | slice, steps: int | None) -> Tensor:
+            embedded = []
+            for own, values in lists.items():
+                values = values[rows, :steps]
+                if in_graph() or not values.shape[1]:  # A batch of empty lists has no step.
+                    values = functional.pad(values, (0, 0) * (values.ndim - 2) + (0, 1))
+                embedded.append(self._embedded_steps(own, values).to(dtype))
+            return encoder(embedded, lengths[rows], None if candidates is None else candidates[rows])
+
+        return by_length(encode, lengths)
 
     def _is_built_from(self, fitted: FittedFeatures) -> bool:
         """Whether this module takes the batches of `fitted`."""
@@ -477,6 +564,15 @@ class FeatureEmbedding(nn.Module):
         if parts := self._shared_parts():
             widen_state(state_dict, prefix, parts, super().state_dict(), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _require_in_step(name: str, lengths: Tensor, leader: str, leaders_lengths: Tensor) -> None:
+    """The encoder has checked the raw lists, but a batch may have been put together by hand."""
+    for row in (lengths != leaders_lengths).nonzero()[:1, 0].tolist():
+        raise SparkfeatError(
+            f"{name!r} is in step with {leader!r}, but row {row} of the batch has {int(lengths[row])} steps of it and "
+            f"{int(leaders_lengths[row])} of {leader!r}. Give lists of one length."
+        )
 
 
 def _as_buffer(fingerprint: str) -> Tensor:

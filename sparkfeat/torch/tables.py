@@ -288,6 +288,11 @@ def _bounds(plan: dict[str, Table], device: torch.device | None = None) -> Tenso
     return torch.tensor(bounds, dtype=torch.int64, device=device)
 
 
+def module_key(name: str) -> str:
+    """A name as a key of an `nn.ModuleDict`, which has no dot and is no attribute, as `items` is."""
+    return f"_{quote(name).replace('.', '%2E')}"
+
+
 def _plan(fitted: FittedFeatures, dim: Dim, is_separate: bool) -> dict[str, Table]:
     """Returns the table of each feature. Features that share a vocabulary get the same one."""
     widths = table_widths(fitted, dim)
@@ -297,7 +302,7 @@ def _plan(fitted: FittedFeatures, dim: Dim, is_separate: bool) -> dict[str, Tabl
         if ids.table not in tables:
             width = widths[ids.table]
             start = 0 if is_separate else rows_by_width.get(width, 0)
-            own_key = f"{width}_{quote(ids.table).replace('.', '%2E')}" if is_separate else ""  # A key has no dot.
+            own_key = f"{width}{module_key(ids.table)}" if is_separate else ""
             tables[ids.table] = Table(width, start, ids.cardinality, ids.reserved, own_key)
             rows_by_width[width] = start + ids.cardinality
     return {ids.name: tables[ids.table] for ids in fitted.layout.embedded}

@@ -90,6 +90,7 @@ class Training(Struct, frozen=True):
     sparse: _Flag = False
     numeric: Annotated[str, _one_of("linear", "piecewise", "fine", "periodic")] | None = "fine"
     pooling: _Pooling | _PoolingByName = "mean"
+    attend: Annotated[dict[Any, Text], Meta(description="a mapping such as `history: item`")] | None = None
     id_dropout: _Fraction = 0.0
     id_masking: _Fraction = 0.05
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0

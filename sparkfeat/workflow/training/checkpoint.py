@@ -57,6 +57,7 @@ _EARLIER_DEFAULTS: dict[str, Any] = {
     "sparse": False,
     "numeric": None,
     "pooling": "mean",
+    "attend": None,
     "id_dropout": 0.0,
     "id_masking": 0.0,
     "seed": 0,

@@ -20,7 +20,7 @@ from sparkfeat.torch import FeatureEmbedding, TabularEnsemble, TabularMLP, load_
 from sparkfeat.torch.runs import Network, require_built_from
 from sparkfeat.workflow.config_schema import Training, Vectors
 
-NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "id_dropout")
+NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
 
 _TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
 
