@@ -19,7 +19,7 @@ LAYERS = [
     ["vocabulary", "statistics", "features", "extend"],
     ["fitted"],
     ["tfrecord", "sources"],
-    ["events", "store", "fitting", "drift", "inference", "loader", "local"],
+    ["events", "store", "fitting", "drift", "metrics", "inference", "loader", "local"],
     ["onnx", "spark", "torch", "tf", "petastorm", "mlflow", "torchrec"],
     ["__init__", "workflow", "__main__"],
 ]

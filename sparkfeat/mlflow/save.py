@@ -34,7 +34,8 @@ from sparkfeat.mlflow.serving import DOCUMENT, FORMAT, LOADER_MODULE, STORE_VARI
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import PathLike, local_path
 from sparkfeat.torch.lookup import request_columns
-from sparkfeat.torch.predictor import Predictor, result_types
+from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.result_columns import result_types
 from sparkfeat.torch.runs import read_run, save_run
 
 _Builder = str | Callable[..., Any]

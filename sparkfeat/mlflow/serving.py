@@ -41,7 +41,8 @@ from sparkfeat.features.base import KINDS
 from sparkfeat.features.recipes import Bin
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.storage.files import Format, read_stored
-from sparkfeat.torch.predictor import Predictor, score_columns
+from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.result_columns import score_columns
 from sparkfeat.torch.runs import read_run
 
 FORMAT = Format("sparkfeat.mlflow", 1)

@@ -28,7 +28,7 @@ from pyspark.sql import DataFrame, Row, SparkSession
 from pyspark.sql import types as T
 
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, StoreError, warn
-from sparkfeat.features.base import Feature, is_outside
+from sparkfeat.features.base import is_outside
 from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.monitor import SkewMonitor
@@ -279,9 +279,9 @@ def _code_digest(kinds: Collection[type]) -> str:
 
 
 def _editable_modules(kinds: Collection[type]) -> set[ModuleType]:
-    """The modules that define outside kinds or their bases, and that are not installed."""
-    bases = {base for kind in kinds for base in kind.__mro__ if issubclass(base, Feature)}
-    modules = {sys.modules.get(base.__module__) for base in bases if is_outside(base)}
+    """The modules that define outside classes, such as kinds and networks, or their bases, and are not installed."""
+    names = {base.__module__ for kind in kinds for base in kind.__mro__ if is_outside(base)}
+    modules = {sys.modules.get(name) for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
     return {module for module in modules if module and _is_editable(module)}
 
 

@@ -70,10 +70,12 @@ class StoreLookup:
             columns[name] = columns[name].cast(pa.timestamp(columns[name].type.unit, "UTC"))
         return columns
 
-    def open(self, data: Any, fitted: FittedFeatures, options: Mapping[str, Any]) -> Source:
+    def open(
+        self, data: Any, fitted: FittedFeatures, options: Mapping[str, Any], further: Sequence[str] = ()
+    ) -> Source:
         """Any table or path of requests. `fitted` are the inputs, or all the features to read the labels too."""
         own = [name for name in fitted._input_columns if name not in self._derived]
-        source = open_source(data, fitted, list(dict.fromkeys([*self.request_columns, *own])), options)
+        source = open_source(data, fitted, list(dict.fromkeys([*self.request_columns, *own, *further])), options)
         self.require_unjoined(source.columns)
         source.column_types(self.request_columns)
         waiting = [feature.name for feature in self._inputs.features if set(feature.columns) & set(self._derived)]

@@ -52,7 +52,7 @@ class Scores(nn.Module):
         target = list(self._targets.values())[index]
         outputs = outputs.double()
         if target.task in ("binary", "multilabel"):
-            return outputs.sigmoid()
+            return 1 / (1 + (-outputs).exp())  # The last bit of `sigmoid` depends on the position, which breaks ties.
         if target.task == "multiclass":
             return outputs.softmax(-1)
         spread, centre = self.get_buffer("_scales")[index].to(outputs.device)

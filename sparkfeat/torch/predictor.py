@@ -1,13 +1,12 @@
 """From raw rows to predictions, with no Spark.
 
-`Predictor` encodes the rows in batches, runs the network on each, and joins the results. The functions after it give
-those results as Arrow columns, for `Scorer`, the predict job and MLflow.
+`Predictor` encodes the rows in batches, runs the network on each, and joins the results.
 """
 
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,8 +15,8 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from sparkfeat.columns.arrays import is_table, nested, read_columns
-from sparkfeat.columns.types import arrow_type, element, stem
+from sparkfeat.columns.arrays import is_table, read_columns
+from sparkfeat.columns.types import element
 from sparkfeat.errors import SparkfeatError, true_or_false, whole_number
 from sparkfeat.events.features import EventFeatures
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
@@ -25,8 +24,9 @@ from sparkfeat.fitted.layout import cuts_by_padding
 from sparkfeat.fitted.monitor import SkewMonitor
 from sparkfeat.sources.base import joined_columns, random_rows
 from sparkfeat.sources.open import open_source
-from sparkfeat.storage.paths import PathLike
+from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.store.store import EventStore
+from sparkfeat.torch.evaluation import Question, evaluate
 from sparkfeat.torch.export import example_batch, export, export_onnx
 from sparkfeat.torch.lookup import StoreLookup, derived_inputs, explaining_derived
 from sparkfeat.torch.networks import TabularEnsemble
@@ -41,9 +41,6 @@ if TYPE_CHECKING:
 _BATCH_ROWS = 4096
 _BATCH_VALUES = 1 << 19  # The most sequence values in a batch, padding included. A longer row is a batch by itself.
 _BATCH_OUTPUTS = 1 << 23  # The most logits in a batch, for a label with a class for each item.
-
-_PROBABILITIES = pa.list_(pa.float64())
-_VECTOR = pa.list_(pa.float32())
 
 
 class Predictor:
@@ -90,6 +87,7 @@ class Predictor:
         self.fitted = fitted
         self.events = events
         self._inputs = fitted._inputs
+        self._run: tuple[Location, str, Network | None] | None = None  # The folder, digest and code of `load`.
         self._derived = derived_inputs(events, self._inputs) if events else []
         self._lookup = None if store is None else StoreLookup(store, events, self._inputs)
         self.store = self._lookup.store if self._lookup else None
@@ -135,7 +133,9 @@ class Predictor:
         if isinstance(network, nn.Module):
             network = copy.deepcopy(network)
         run = read_run(folder, network)
-        return cls(run.network, run.fitted, events=run.events, store=store)
+        predictor = cls(run.network, run.fitted, events=run.events, store=store)
+        predictor._run = locate(folder), run.digest, network
+        return predictor
 
     @property
     def classes(self) -> Any:
@@ -263,6 +263,51 @@ class Predictor:
                 columns, shared = given.rows(self._inputs._input_columns, self._inputs._read_table)
         batches = self._encoded(columns, self._monitor.with_repeated(frozenset(shared)))
         return given.best(self._results_of(batches, with_probabilities=False)[name].prediction.ravel(), k)
+
+    def evaluate(
+        self,
+        rows: Any,
+        *,
+        group: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        k: int = 10,
+        label: str | None = None,
+        **options: Any,
+    ) -> "pd.DataFrame":
+        """Measures the predictions for labelled rows, overall and by slice.
+
+        The rows are weighted if they have the column of the fitted `Weight`. A Spark DataFrame is scored and measured
+        on the executors, in one action, and they need torch.
+
+        Args:
+            rows: What `predict` takes, or a Spark DataFrame, with the labels.
+            group: One or more columns, such as the user or the request. Rows are ranked within each group, for
+                `group_auc` and `ndcg`. A row with a null there is in no group.
+            by: One or more columns whose values make the slices. Neither they nor those of `group` need be features.
+            k: The positions that count for `ndcg`, and the classes for `top_k_accuracy`.
+            label: The label to measure. By default it is each one that the rows have. With several, each metric's
+                column is `METRIC_LABEL`.
+            options: As for `predict`.
+
+        Returns:
+            A pandas DataFrame, which a notebook shows with a calibration plot. It has the row `all`, and one for each
+            value of `by`: None for null, and a level for each of several columns. Its columns are `rows` and the
+            metrics of the label's task. A metric that a slice cannot give, such as the AUC of one class, is NaN.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.torch import Predictor, TabularMLP
+            >>> data = {"user": [1, 1, 2, 2], "shop": ["a", "a", "a", "b"], "bought": [0, 1, 0, 1]}
+            >>> fitted = sf.fit([sf.Categorical("shop"), sf.Label("bought", task="binary")], data)
+            >>> table = Predictor(TabularMLP(fitted), fitted).evaluate(data, group="user", by="shop")
+            >>> table["rows"].to_dict()
+            {'all': 4, 'a': 3, 'b': 1}
+            >>> list(table.columns[1:8])
+            ['auc', 'average_precision', 'log_loss', 'calibration_error', 'brier', 'group_auc', 'ndcg']
+        """
+        from sparkfeat.torch.evaluation_frame import as_frame  # It imports pandas, which serving can do without.
+
+        return as_frame(evaluate(self, rows, Question.checked(self.fitted, group, by, k, label), options))
 
     def importance(
         self, data: Any, *, repeats: int = 5, max_rows: int = 10_000, seed: int = 0, **options: Any
@@ -469,67 +514,3 @@ class Predictor:
         with self._evaluating(), torch.inference_mode():
             scores = self._scores(tensors)
         return [values.cpu().numpy() for values in (scores.values() if isinstance(scores, dict) else [scores])]
-
-
-def score_columns(predictor: Predictor, rows: Any, with_probabilities: bool) -> list[pa.Array]:
-    """The predictions, and then each class's probability if that is asked for. The network runs once.
-
-    With several labels, a column is a struct with a field for each.
-    """
-    types = _prediction_types(predictor)
-    results = predictor._results(rows, with_probabilities)
-    columns = [{name: _as_column(result.prediction, types[name]) for name, result in results.items()}]
-    if with_probabilities:
-        probabilities = {name: result.probabilities for name, result in results.items()}
-        columns.append({name: nested(values) for name, values in probabilities.items() if values is not None})
-    if predictor.fitted.layout.names_labels:
-        return [pa.StructArray.from_arrays(list(column.values()), list(column)) for column in columns]
-    return [column.popitem()[1] for column in columns]
-
-
-def result_types(predictor: Predictor, with_probabilities: bool) -> list[pa.DataType]:
-    """The types of `score_columns`. It refuses a model whose results fit no column."""
-    layout = predictor.fitted.layout
-    columns = [_prediction_types(predictor)]
-    if with_probabilities:
-        columns.append({name: _PROBABILITIES for name, target in layout.targets.items() if target.classes})
-        if not columns[-1]:
-            raise SparkfeatError("The model's label has no classes, so it has no probabilityCol. Leave that out.")
-    return [pa.struct(types) if layout.names_labels else types.popitem()[1] for types in columns]
-
-
-def _prediction_types(predictor: Predictor) -> dict[str, pa.DataType]:
-    targets = predictor.fitted.layout.targets
-    axes = 0 if targets else len(predictor._output_shape)
-    if axes > 1 or any(target.per_step for target in targets.values()):
-        raise SparkfeatError(
-            "Scorer needs one label a row, or one vector, and so does MLflow. This model gives a sequence of them. "
-            "Call Predictor.predict yourself: on Spark, inside mapInArrow."
-        )
-    if not targets:
-        return {NO_LABEL: _VECTOR if axes else pa.float64()}
-    types = {}
-    for name, target in targets.items():
-        if target.task == "multiclass":
-            types[name] = _class_type(predictor.fitted, name)
-        else:
-            types[name] = _PROBABILITIES if target.task == "multilabel" else pa.float64()
-    return types
-
-
-def _class_type(fitted: FittedFeatures, name: str) -> pa.DataType:
-    """The label's own type, or one that holds the values of every column that shares its vocabulary."""
-    counting = fitted._label_fit(name)._counting
-    names = {element(fit.statistics.types[0]) for fit in fitted.fits if fit._counting == counting} - {"null"}
-    stems = set(map(stem, names))
-    if len(names) == 1 and stems != {"uint"}:  # Spark has no unsigned integers.
-        return arrow_type(names.pop())
-    return pa.int64() if stems <= {"int", "uint"} else pa.string()
-
-
-def _as_column(prediction: np.ndarray, type_: pa.DataType) -> pa.Array:
-    if prediction.ndim > 1:
-        return nested(prediction.astype(type_.value_type.to_pandas_dtype()))
-    if type_ == pa.string():
-        return pa.array([value if value is None else str(value) for value in prediction], type_)
-    return pa.array(prediction, type_)

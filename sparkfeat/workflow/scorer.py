@@ -30,7 +30,8 @@ from sparkfeat.spark.tasks import cached_in_worker, task_monitor, with_code
 from sparkfeat.spark.transform import require_new_columns, with_column
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch.lookup import explaining_derived
-from sparkfeat.torch.predictor import Predictor, result_types, score_columns
+from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.result_columns import result_types, score_columns
 from sparkfeat.torch.runs import Network, read_run
 
 # The fields of the temporary struct column that holds a task's results.

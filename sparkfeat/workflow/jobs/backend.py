@@ -87,7 +87,7 @@ class LocalBackend(Backend):
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor
-        from sparkfeat.torch.predictor import score_columns
+        from sparkfeat.torch.result_columns import score_columns
 
         predictor, fitted = Predictor.load(model.run, model.network), model.fitted
         added = list(filter(None, ["prediction", probability_column(fitted)]))

@@ -1,0 +1,1 @@
+"""How good predictions are. It knows neither the model that made them nor the engine that holds them."""
