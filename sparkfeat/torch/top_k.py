@@ -66,7 +66,7 @@ def top_k(
 
     size, width = items.shape
     # Larger groups have fewer maxima to choose from, but more items to score again.
-    group = min(_power_of_two(math.sqrt(size / k) / 6), _PRODUCT_ITEMS)
+    group = min(_power_of_two(math.sqrt(size / k) / 2.5), _PRODUCT_ITEMS)
     run = _power_of_two(math.sqrt(size / group / k))
     block = _power_of_two(min(_QUERIES, _PRODUCT / (_PRODUCT_ITEMS * width), _CANDIDATES / (k * max(group, run))))
     pairs = np.empty(0, np.int64) if excluded is None else np.sort(excluded[0] * size + excluded[1])
