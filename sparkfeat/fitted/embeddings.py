@@ -277,11 +277,8 @@ def number_grids(layout: Layout, learnt: Collection[str] = ()) -> list[tuple[tup
 
 
 def _columns_in(own: Layout, whole: Layout) -> _Columns:
-    columns = {}
-    for key, names in whole.column_names.items():
-        index_of = {name: index for index, name in enumerate(names)}
-        columns[key] = {len(names): [index_of[name] for name in own.column_names[key]]}
-    return columns
+    columns = own.columns_in(whole)
+    return {key: {len(names): columns.get(key, [])} for key, names in whole.column_names.items()}
 
 
 def match_vectors(

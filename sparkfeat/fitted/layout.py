@@ -130,6 +130,18 @@ class Layout:
                 rows[key].append(values)
         return rows
 
+    def columns_in(self, whole: "Layout") -> dict[str, list[int]]:
+        """Where this layout's columns of `x_cat` and `x_num` are, in a layout that has these outputs and more."""
+        positions = {
+            key: {name: index for index, name in enumerate(names)} for key, names in whole.column_names.items()
+        }
+        return {key: [positions[key][name] for name in names] for key, names in self.column_names.items() if names}
+
+    def rows_from(self, rows: Rows, whole: "Layout") -> Rows:
+        """This layout's inputs, out of the rows of such a layout."""
+        own: Rows = {key: [rows[key][index] for index in columns] for key, columns in self.columns_in(whole).items()}
+        return own | {padder.key: rows[padder.key] for padder in self.input_sequences.values()}
+
     def stack(self, rows: Rows) -> dict[str, np.ndarray]:
         """Stacks the columns into the matrices of the batch."""
         batch = {}

@@ -8,7 +8,7 @@ from sparkfeat.storage.commit import read_standing
 from sparkfeat.storage.files import Format, read_stored
 from sparkfeat.storage.paths import Location
 
-FORMAT = Format("sparkfeat.model", 4)
+FORMAT = Format("sparkfeat.model", 5)
 DOCUMENT = "model/model.json"
 WRITERS = "save_run or `sparkfeat train`"
 

@@ -12,12 +12,14 @@ from sparkfeat.torch.loader import Loader
 from sparkfeat.torch.networks import TabularEnsemble, TabularMLP
 from sparkfeat.torch.optimiser import SparseAdam
 from sparkfeat.torch.predictor import Predictor
+from sparkfeat.torch.retriever import Retriever
 from sparkfeat.torch.runs import load_run, save_run
 
 __all__ = [
     "FeatureEmbedding",
     "Loader",
     "Predictor",
+    "Retriever",
     "SparseAdam",
     "TabularEnsemble",
     "TabularMLP",

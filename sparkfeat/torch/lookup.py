@@ -83,24 +83,32 @@ class StoreLookup:
             source.require_encodable(self._inputs._without(waiting))
         return source
 
-    def joined_chunks(self, data: Any, options: Mapping[str, Any], rows: int) -> Iterator[Columns]:
-        """The requests with their features, so many rows at a time. No rows give one chunk."""
-        names = self.request_columns
+    def joined_chunks(
+        self, data: Any, options: Mapping[str, Any], rows: int, further: Sequence[str] = ()
+    ) -> Iterator[Columns]:
+        """The requests with their features, so many rows at a time. No rows give one chunk.
+
+        `further` names more columns, of the requests or of the store.
+        """
+        added = [name for name in further if name in self._added]
+        names = list(dict.fromkeys([*self.request_columns, *(name for name in further if name not in added)]))
         parts: Iterable[Columns]
         if is_table(data) and not options:
             self.require_unjoined(column_names(data))
             parts = [self.read(data, names)]
         else:
-            source = self.open(data, self._inputs, options)
+            source = self.open(data, self._inputs, options, names)
             batches = source.batches(names)
             first = next(batches, dict.fromkeys(names, ()))
             parts = (read_columns(batch, names) for batch in itertools.chain([first], batches))
         for part in parts:
             for start in range(0, max(len(part[names[0]]), 1), rows):
-                yield self.joined({name: values.slice(start, rows) for name, values in part.items()}, options)
+                yield self.joined({name: values.slice(start, rows) for name, values in part.items()}, options, added)
 
-    def joined(self, columns: Columns, options: Mapping[str, Any] | None = None) -> Columns:
-        """The columns, with the derived ones that the features read. `options` are the caller's reading options."""
+    def joined(
+        self, columns: Columns, options: Mapping[str, Any] | None = None, further: Sequence[str] = ()
+    ) -> Columns:
+        """The columns, with the derived ones that the features read and `further` ones. `options` are for reading."""
         needed = {name: columns[name] for name in self._needs}
         reader = self._text_reader(options) if options else self._reader
         if reader:
@@ -110,7 +118,9 @@ class StoreLookup:
         rows = open_rows(table, self._client.plan)
         # As for a feature, the text `7` is the id 7. JSON has no other way to send a long id or a date.
         rows = replace(rows, untyped=frozenset(name for name, type_ in rows.types.items() if type_ == "string"))
-        return columns | read_columns(added_columns(self._client, rows), self._derived)
+        return columns | read_columns(
+            added_columns(self._client, rows), list(dict.fromkeys([*self._derived, *further]))
+        )
 
     def added_from(self, columns: Iterable[str]) -> set[str]:
         """The derived columns whose values follow from these alone."""

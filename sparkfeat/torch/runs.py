@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.features import EventFeatures
@@ -24,6 +24,7 @@ from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.networks import TabularEnsemble, TabularMLP
 from sparkfeat.torch.state import is_same_state, with_tensors, write_state
 from sparkfeat.torch.tables import Tables, blank_tables
+from sparkfeat.torch.towers import TwoTowers
 from sparkfeat.torch.unseen import all_guards, restore_guards
 
 Network = nn.Module | Callable[[FittedFeatures], nn.Module]
@@ -57,6 +58,7 @@ class SavedRun(NamedTuple):
     fitted: FittedFeatures
     events: EventFeatures | None
     digest: str  # The `model_digest` of the very model that was read.
+    catalogue: dict[str, Tensor] | None  # A retriever's `items`, as the bytes of an Arrow stream, and their `vectors`.
 
 
 def save_run(
@@ -86,6 +88,17 @@ def save_run(
         >>> os.listdir("run")
         ['model']
     """
+    write_run(folder, network, fitted, events, catalogue=None)
+
+
+def write_run(
+    folder: PathLike,
+    network: nn.Module,
+    fitted: FittedFeatures,
+    events: EventFeatures | None,
+    catalogue: dict[str, Tensor] | None,
+) -> None:
+    """As `save_run`. `catalogue` is as in `SavedRun`."""
     require_usable_events(events, require_fitted(fitted))
     if isinstance(network, nn.parallel.DistributedDataParallel):
         network = network.module
@@ -99,6 +112,8 @@ def save_run(
         "mlp": network._options if type(network) is TabularMLP else None,
         "ensemble": network._options if type(network) is TabularEnsemble else None,
         "tower": None if fitted.layout.targets else _describe_tower(network, fitted),
+        "towers": network._options if type(network) is TwoTowers else None,
+        "catalogue": catalogue,
         "pooling": _poolings(network),
         "guards": all_guards(network),
         "probe": probe.record(network, fitted.layout),
@@ -204,7 +219,7 @@ def read_run(folder: PathLike, network: Network | None = None) -> SavedRun:
         if is_rebuilt:
             way_out = "The saved one was changed after it was built. Build it in that way, and pass it as network=."
         raise SparkfeatError(f"This network computes something else than the one in {folder}. {difference} {way_out}")
-    return SavedRun(network.eval(), fitted, events, digest)
+    return SavedRun(network.eval(), fitted, events, digest, state.get("catalogue"))
 
 
 def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures, EventFeatures | None, str]:
@@ -224,6 +239,8 @@ def _built(network: Network | None, state: dict[str, Any], fitted: FittedFeature
             return TabularMLP(fitted, **state["mlp"])
         if state.get("ensemble"):
             return TabularEnsemble(fitted, **state["ensemble"])
+        if state.get("towers"):
+            return TwoTowers(fitted, **state["towers"])
         if state.get("tower"):
             return _build_tower(state["tower"], fitted)
         raise SparkfeatError(

@@ -50,7 +50,7 @@ class SequenceEncoder(nn.Module):
         self._method = pooling.method
         self._are_ids = list(are_ids)
         self.widen = _projection(sizes[0], width)
-        self.mix = None if self._are_ids == [True] else _feed_forward(sum(sizes), width, width)
+        self.mix = None if self._are_ids == [True] else feed_forward(sum(sizes), width, width)
         self.dropout = nn.Dropout(dropout)
         self.positions = None
         if pooling.method == "transformer":
@@ -67,7 +67,7 @@ class SequenceEncoder(nn.Module):
         mask = steps < lengths[:, None]
         tokens = self.widen(lists[0])
         if self.mix is not None:
-            parts = [_normalised(own) if is_ids else own for own, is_ids in zip(lists, self._are_ids, strict=True)]
+            parts = [normalised(own) if is_ids else own for own, is_ids in zip(lists, self._are_ids, strict=True)]
             tokens = tokens + self.mix(torch.cat(parts, dim=2))
         if not self.blocks:
             pooled = pool(tokens.masked_fill(~mask[..., None], 0), mask, self._method)
@@ -79,14 +79,14 @@ class SequenceEncoder(nn.Module):
         """`ages` [rows, L] counts the steps after each one. So a position means the same in lists of any length."""
         if self.positions is not None:
             tokens = tokens + functional.embedding(ages.clamp(0, len(self.positions) - 1), self.positions)
-        tokens = self.dropout(_normalised(tokens))
+        tokens = self.dropout(normalised(tokens))
         if candidate is None:
             state = ((ages == 0).to(tokens.dtype)[:, None] @ tokens)[:, 0]
         else:
-            state = _normalised((self.widen_query or self.widen)(candidate))
+            state = normalised((self.widen_query or self.widen)(candidate))
         for block in self.blocks:
             state = block(state, tokens, mask)
-        return _normalised(state)
+        return normalised(state)
 
 
 class _Block(nn.Module):
@@ -96,14 +96,14 @@ class _Block(nn.Module):
         super().__init__()
         self.query = nn.Linear(width, _HEADS * width)
         self.output = nn.Linear(2 * _HEADS * width, width)
-        self.feed_forward = _feed_forward(width, 2 * width, width)
+        self.feed_forward = feed_forward(width, 2 * width, width)
         self.dropout = nn.Dropout(dropout)
         with torch.no_grad():  # The first head starts out looking for steps like the state.
             self.query.weight[:width] += torch.eye(width)
 
     def forward(self, state: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
         width = state.shape[1]
-        asking = _normalised(state)
+        asking = normalised(state)
         queries = self.query(asking).reshape(-1, _HEADS, width) / math.sqrt(width)
         scores = (queries @ tokens.transpose(1, 2)).masked_fill(~mask[:, None], -math.inf)  # [rows, heads, L]
         # A further score of 0 is the choice to read nothing. With it, two like steps weigh more than one.
@@ -112,7 +112,7 @@ class _Block(nn.Module):
         # The product says how well what was found matches the state, which a linear layer could not work out.
         compared = torch.cat([found, found * asking[:, None]], dim=2)
         state = state + self.dropout(self.output(compared.flatten(1)))
-        return state + self.dropout(self.feed_forward(_normalised(state)))
+        return state + self.dropout(self.feed_forward(normalised(state)))
 
 
 def by_length(encode: Callable[[Tensor | slice, int | None], Tensor], lengths: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ def _projection(inputs: int, outputs: int) -> nn.Module:
     return nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
 
 
-def _feed_forward(inputs: int, hidden: int, outputs: int) -> nn.Module:
+def feed_forward(inputs: int, hidden: int, outputs: int) -> nn.Module:
     """It starts at zero, so that it does not drown the small embeddings that it is added to."""
     last = nn.Linear(hidden, outputs)
     nn.init.normal_(last.weight, std=INITIAL_DEVIATION / math.sqrt(hidden))
@@ -144,5 +144,5 @@ def _feed_forward(inputs: int, hidden: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), last)
 
 
-def _normalised(values: Tensor) -> Tensor:
+def normalised(values: Tensor) -> Tensor:
     return functional.layer_norm(values, [int(values.shape[-1])])

@@ -1,4 +1,4 @@
-"""`train` for a notebook, the Spark stage `Scorer`, and the jobs behind the command line."""
+"""`train` and `train_retriever` for a notebook, the Spark stage `Scorer`, and the jobs behind the command line."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,8 +7,9 @@ from sparkfeat.errors import require_extra
 if TYPE_CHECKING:
     from sparkfeat.workflow.scorer import Scorer
     from sparkfeat.workflow.training.train import train
+    from sparkfeat.workflow.training.train_retriever import train_retriever
 
-__all__ = ["Scorer", "train"]
+__all__ = ["Scorer", "train", "train_retriever"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,6 +19,11 @@ def __getattr__(name: str) -> Any:
         from sparkfeat.workflow.training.train import train
 
         return train
+    if name == "train_retriever":
+        require_extra("torch", "torch", "safetensors")
+        from sparkfeat.workflow.training.train_retriever import train_retriever
+
+        return train_retriever
     if name == "Scorer":
         require_extra("spark,torch", "pyspark", "torch", "safetensors")
         from sparkfeat.workflow.scorer import Scorer

@@ -8,7 +8,7 @@ errors have no line, no value, and no key within a mapping.
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
@@ -34,6 +34,13 @@ _FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
 _MOST_HELD_OUT = 100_000
 
 _MAX_BYTES = 4 << 20
+
+_RETRIEVAL_OPTIONS = ("negatives", "temperature")
+_SHARED_OPTIONS = (  # Those that a retriever takes too.
+    *("epochs", "patience", "holdout", "batch_size", "learning_rate", "learning_rate_decay", "weight_decay"),
+    *("averaging", "dropout", "dim", "pooling", "id_masking", "seed", "checkpoint_steps", "device"),
+    *("memory_mb", "cache_dir", "cache_mb"),
+)
 
 # The unquoted values that are not text. PyYAML's own rules would also read `no` as false and `010` as 8.
 _SCALARS = {
@@ -93,6 +100,8 @@ class Training(Struct, frozen=True):
     attend: Annotated[dict[Any, Text], Meta(description="a mapping such as `history: item`")] | None = None
     id_dropout: _Fraction = 0.0
     id_masking: _Fraction = 0.05
+    negatives: Annotated[int, Meta(ge=1, le=65_536, description="a whole number from 1 to 65,536")] = 512
+    temperature: Annotated[float, Meta(ge=0.001, le=10, description="from 0.001 to 10")] = 0.07
     seed: Annotated[int, Meta(ge=0, le=2**32, description=f"a whole number from 0 to {2**32:,}")] = 0
     checkpoint_steps: _Count = 2000
     device: Annotated[str, _one_of("auto", "cpu", "cuda")] = "auto"
@@ -221,6 +230,28 @@ def defaults_by_data(rows: int, ids: int, outputs: int, sparse: bool | None) -> 
         "members": MEMBERS if outputs <= _MANY_OUTPUTS else 1,
         "sparse": sparse,
     }
+
+
+def retrieval_defaults(rows: int) -> dict[str, Any]:
+    """Those in which a retriever differs from `Training`, for so many training rows."""
+    return defaults_by_rows(rows) | {
+        "epochs": 100,
+        "patience": 4,
+        "dim": 64,
+        "dropout": 0.3,
+        "learning_rate": 0.003,
+        "sparse": True,
+    }
+
+
+def refuse_label_options(given: Collection[str]) -> None:
+    for name in set(given) - set(_SHARED_OPTIONS) - set(_RETRIEVAL_OPTIONS):
+        raise SparkfeatError(f"{name} is an option for predicting a label, and a retriever has none. Leave it out.")
+
+
+def refuse_retrieval_options(given: Collection[str]) -> None:
+    for name in set(given) & set(_RETRIEVAL_OPTIONS):
+        raise SparkfeatError(f"{name} is an option for training a retriever, but this predicts a label. Leave it out.")
 
 
 def default_holdout(rows: int) -> float:

@@ -22,7 +22,7 @@ from sparkfeat.workflow.config_schema import Training, Vectors
 
 NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
 
-_TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
+TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def initial_network(
         )
 
     if device.type == "cpu":
-        require_memory(table_bytes(fitted, options.dim), _TRAINING_COPIES)
+        require_memory(table_bytes(fitted, options.dim), TRAINING_COPIES)
     trained_rows: dict[str, int] = {}
     if warm_start is None:
         tabular = _default_network(fitted, options)

@@ -38,19 +38,23 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
-    def on_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work. Every rank gets its result, or its refusal."""
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank does the work. Each gets all the results, or the first refusal, so that none is left waiting."""
         if self.world_size == 1:
-            return work()
+            return [work()]
         result, refusal = None, None
         try:
-            result = work() if self.leads else None
+            result = work()
         except SparkfeatError as error:
             refusal = str(error)
-        result, refusal = self.gather((result, refusal))[0]
-        if refusal is not None:
+        results, refusals = zip(*self.gather((result, refusal)), strict=True)
+        for refusal in filter(None, refusals):
             raise SparkfeatError(refusal)
-        return cast(T, result)
+        return list(results)
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader does the work. Every rank gets its result, or its refusal."""
+        return cast(T, self.on_each(lambda: work() if self.leads else None)[0])
 
     def gradient_group(self, is_sparse: bool) -> Any:
         """The process group that sums the gradients, or None for the default. NCCL cannot sum sparse ones."""

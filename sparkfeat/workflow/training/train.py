@@ -14,7 +14,7 @@ from sparkfeat.sources.base import joined_columns
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network, require_usable_events
-from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data
+from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data, refuse_retrieval_options
 from sparkfeat.workflow.training.labels import LabelTask
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, initial_network, shape_of_run
 from sparkfeat.workflow.training.report import curves_html, show_scores
@@ -124,6 +124,7 @@ def run_training(
     The other arguments are those of `train`, or the keys of a configuration.
     """
     _require_labels(fitted)
+    refuse_retrieval_options(given)
     require_usable_events(events, fitted)
     with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress) as setup:
         setup.open_splits(data, reading, events, checks_labels=not is_job)
