@@ -162,9 +162,8 @@ class Retriever:
             >>> from sparkfeat.workflow import train_retriever
             >>> rows = {"user": ["ann", "bob"] * 50, "item": ["tea", "jam"] * 50, "kind": ["drink", "food"] * 50}
             >>> fitted = sf.fit([sf.Categorical("user"), sf.Categorical("item"), sf.Categorical("kind")], rows)
-            >>> retriever = train_retriever(
-            ...     fitted, rows, rows, query=["user"], item=["item", "kind"], output="run", progress=False
-            ... )
+            >>> towers = {"query": ["user"], "item": ["item", "kind"]}
+            >>> retriever = train_retriever(fitted, rows, rows, **towers, output="run", progress=False)
             >>> new = retriever.with_catalogue({"item": ["bread", "milk"], "kind": ["food", "drink"]})
             >>> new.recommend([{"user": "ann"}], k=1).tolist()
             [['milk']]

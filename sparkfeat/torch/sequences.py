@@ -51,7 +51,7 @@ class SequenceEncoder(nn.Module):
         self._are_ids = list(are_ids)
         self.widen = _projection(sizes[0], width)
         self.mix = None if self._are_ids == [True] else feed_forward(sum(sizes), width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = QuickDropout(dropout)
         self.positions = None
         if pooling.method == "transformer":
             positions = min(max_length or _POSITIONS, _POSITIONS)
@@ -97,7 +97,7 @@ class _Block(nn.Module):
         self.query = nn.Linear(width, _HEADS * width)
         self.output = nn.Linear(2 * _HEADS * width, width)
         self.feed_forward = feed_forward(width, 2 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = QuickDropout(dropout)
         with torch.no_grad():  # The first head starts out looking for steps like the state.
             self.query.weight[:width] += torch.eye(width)
 
@@ -113,6 +113,21 @@ class _Block(nn.Module):
         compared = torch.cat([found, found * asking[:, None]], dim=2)
         state = state + self.dropout(self.output(compared.flatten(1)))
         return state + self.dropout(self.feed_forward(normalised(state)))
+
+
+class QuickDropout(nn.Dropout):
+    """Dropout that spends one random byte on a value, so its rate is rounded to 256ths.
+
+    On a CPU, torch's own spends eight, and would take a fifth of a training step.
+    """
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and self.p and values.is_cpu) or in_graph():
+            return super().forward(values)
+        dropped = min(round(256 * self.p), 255)
+        words = torch.empty(math.ceil(values.numel() / 8), dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.uint8)[: values.numel()].view(values.shape)
+        return values * (draws >= dropped).to(values.dtype).mul_(256 / (256 - dropped))
 
 
 def by_length(encode: Callable[[Tensor | slice, int | None], Tensor], lengths: Tensor) -> Tensor:

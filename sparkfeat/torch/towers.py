@@ -21,7 +21,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Layout
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.layers import as_index, read_tensor
-from sparkfeat.torch.sequences import feed_forward, normalised
+from sparkfeat.torch.sequences import QuickDropout, feed_forward, normalised
 
 
 class TwoTowers(nn.Module):
@@ -77,7 +77,7 @@ class _Tower(nn.Module):
         self._widths = [width for _, width in embedding._named_widths]
         self._are_vectors = [name in embedding.tables.plan and width == dim for name, width in embedding._named_widths]
         self.bias = nn.Parameter(torch.randn(dim) * INITIAL_DEVIATION)  # Unknown values alone need a direction too.
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = QuickDropout(dropout)
         self.mix = None if self._are_vectors == [True] else feed_forward(embedding.output_dim, 2 * dim, dim)
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
