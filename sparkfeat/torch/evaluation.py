@@ -31,7 +31,7 @@ from sparkfeat.torch.outputs import outputs_by_label, require_finite
 _Predictor = Any  # Its module imports this one.
 
 _COUNTED_SCORES = 1 << 18  # So many are counted together.
-_SHIPPED_BYTES = 100 << 20  # Of weights. A Connect message stops at 128 MiB.
+SHIPPED_BYTES = 100 << 20  # Of weights. A Connect message stops at 128 MiB.
 
 
 class ScoredRows(NamedTuple):
@@ -237,11 +237,11 @@ def _builder(predictor: _Predictor, is_connect: bool) -> Callable[[], _Predictor
     """What makes the predictor in a worker. The weights travel with it, unless they are large and in a saved run."""
     network = predictor._scores.network
     size = sum(tensor.numel() * tensor.element_size() for tensor in [*network.parameters(), *network.buffers()])
-    if size > _SHIPPED_BYTES and predictor._run:
+    if size > SHIPPED_BYTES and predictor._run:
         return partial(_load_unchanged, type(predictor), *predictor._run, predictor.store)
-    if size > _SHIPPED_BYTES and is_connect:
+    if size > SHIPPED_BYTES and is_connect:
         raise SparkfeatError(
-            f"The network's weights take {size >> 20:,} MiB, and Spark Connect is sent at most {_SHIPPED_BYTES >> 20}. "
+            f"The network's weights take {size >> 20:,} MiB, and Spark Connect is sent at most {SHIPPED_BYTES >> 20}. "
             "Write it with save_run where the executors can read it, and evaluate Predictor.load of that folder."
         )
     if predictor._device.type != "cpu":

@@ -3,8 +3,11 @@
 The items' vectors are computed once, and stored with the run. A request runs only the query's tower, and `top_k`.
 """
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,13 +19,15 @@ from sparkfeat.columns.sequences import read_steps
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, whole_number
 from sparkfeat.events.features import EventFeatures
+from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.raw import open_rows
-from sparkfeat.sources.open import open_source
+from sparkfeat.sources.open import open_source, refuse_options
 from sparkfeat.storage.files import as_stream
-from sparkfeat.storage.paths import PathLike
+from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.store.store import EventStore
 from sparkfeat.torch.catalogue import Catalogue, Items, merged, no_item, parts_of
+from sparkfeat.torch.evaluation import SHIPPED_BYTES
 from sparkfeat.torch.lookup import Columns, explaining_derived
 from sparkfeat.torch.outputs import NO_LABEL
 from sparkfeat.torch.predictor import Predictor
@@ -78,6 +83,7 @@ class Retriever:
         self.item_vectors = _vectors
         self._towers = _towers.eval()
         self._items = _items
+        self._run: tuple[Location, str] | None = None  # The folder and the digest of `load`.
         self._queries = Predictor(
             _towers.query, _fitted.select(_towers._options["query"]), events=_events, store=_store
         )
@@ -232,9 +238,11 @@ class Retriever:
     def evaluate(self, rows: Any, *, k: int = 10, exclude: str | None = None, **options: Any) -> "pd.DataFrame":
         """Measures where each row's own item comes among all the items of the catalogue.
 
+        A Spark DataFrame is searched and measured on the executors, in one action, and they need torch.
+
         Args:
-            rows: Queries as for `recommend`, each with the column of its item. An item that is not in the catalogue,
-                or that is excluded, counts as missed.
+            rows: Queries as for `recommend`, or a Spark DataFrame, each with the column of its item. An item that is
+                not in the catalogue, or that is excluded, counts as missed.
             k: How many items each query gets.
             exclude: As for `recommend`.
             options: As for `recommend`.
@@ -256,20 +264,31 @@ class Retriever:
         """
         import pandas as pd
 
-        k, column = whole_number("k", k, 1, MAX_K), self._items.column
-        count, sums = 0, dict.fromkeys(RANK_METRICS, 0.0)
-        for columns in self._chunks(rows, [column, *_optional("exclude", exclude)], k, options):
-            if null_mask(columns[column]).any():
-                raise no_item(column)
-            gains = rank_gains(self._best(columns, k, exclude)[0], self._items.find(columns[column], column))
-            count += len(columns[column])
-            sums = {name: total + gains[name].sum() for name, total in sums.items()}
+        k, lists = whole_number("k", k, 1, MAX_K), _optional("exclude", exclude)
+        if hasattr(rows, "mapInArrow"):
+            refuse_options([name for name in options if options[name] is not None], "is not for a Spark DataFrame")
+            counts = _count_ranks_on_spark(self, rows, k, lists)
+        else:
+            counts = self._count_ranks(rows, k, exclude, options)
+        count = int(counts.sum())
         if not count:
             raise SparkfeatError("The data has no rows to measure. Check its path, and how it was filtered.")
-        return pd.DataFrame({"rows": count} | {name: total / count for name, total in sums.items()}, index=["all"])
+        means = {name: gains @ counts / count for name, gains in _gains(np.arange(k + 1)).items()}
+        return pd.DataFrame({"rows": count} | means, index=["all"])
 
     def __repr__(self) -> str:
         return f"<Retriever of {len(self._items):,} items>"
+
+    def _count_ranks(self, rows: Any, k: int, exclude: str | None, options: Mapping[str, Any]) -> np.ndarray:
+        """How many rows have their own item at each rank, [k + 1]. Counts add up to the same in any order."""
+        column = self._items.column
+        counts = np.zeros(k + 1, np.int64)
+        for columns in self._chunks(rows, [column, *_optional("exclude", exclude)], k, options):
+            if null_mask(columns[column]).any():
+                raise no_item(column)
+            ranks = _ranks(self._best(columns, k, exclude)[0], self._items.find(columns[column], column))
+            counts += np.bincount(ranks, minlength=k + 1)
+        return counts
 
     def _chunks(self, data: Any, more: Sequence[str], k: int, options: Mapping[str, Any]) -> Iterator[Columns]:
         """The query's columns and `more`, some rows at a time. No rows give one chunk."""
@@ -306,11 +325,8 @@ class Retriever:
         return top_k(self._vectors(columns), self.item_vectors, k, excluded)
 
     def _excluded(self, lists: pa.Array, column: str) -> tuple[np.ndarray, np.ndarray]:
-        type_ = type_name(lists.type)
-        if element(type_) == type_ and not null_mask(lists).all():
-            raise SparkfeatError(
-                f"exclude must name a column of lists, but {column!r} holds {type_}. Collect each query's items in one."
-            )
+        if not null_mask(lists).all():
+            require_lists("exclude", column, type_name(lists.type))
         values, lengths = read_steps(lists, column, None)
         indices = self._items.find(values, column)
         rows = np.repeat(np.arange(len(lengths)), lengths)
@@ -327,10 +343,92 @@ def _optional(argument: str, column: str | None) -> list[str]:
 
 def rank_gains(best: np.ndarray, wanted: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric for each row, from the indices of its best items [rows, k] and of its own item [rows]."""
+    return _gains(_ranks(best, wanted))
+
+
+def _ranks(best: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The rank of each row's own item, from 1. It is 0 for one that was missed."""
     is_hit = (best == wanted[:, None]) & (best != ABSENT)
-    is_found = is_hit.any(axis=1)
-    ranks = is_hit.argmax(axis=1) + 1
+    return np.where(is_hit.any(axis=1), is_hit.argmax(axis=1) + 1, 0)
+
+
+def _gains(ranks: np.ndarray) -> dict[str, np.ndarray]:
+    is_found, ranks = ranks > 0, np.maximum(ranks, 1)
     return {"recall": is_found * 1.0, "ndcg": is_found / np.log2(1 + ranks), "mrr": is_found / ranks}
+
+
+def require_lists(argument: str, column: str, type_: str) -> None:
+    if element(type_) == type_ != "null":
+        raise SparkfeatError(
+            f"{argument} must name a column of lists, but {column!r} holds {type_}. Collect each query's items in one."
+        )
+
+
+def _count_ranks_on_spark(retriever: Retriever, df: Any, k: int, lists: Sequence[str]) -> np.ndarray:
+    """`Retriever._count_ranks` in each task, added up. `lists` has the excluded column, if there is one."""
+    from sparkfeat.spark.misreadings import refuse_misreadings
+    from sparkfeat.spark.schema import column_types, is_connect, readable_names
+    from sparkfeat.spark.tasks import Payload, cached_in_worker, collect_reports, packed, task_monitor
+
+    if df.isStreaming:
+        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
+    queries = retriever._queries
+    inputs, added = queries._inputs._input_columns, []
+    if queries._lookup:
+        queries._lookup.require_unjoined(df.columns)
+        inputs, added = queries._lookup.request_columns, retriever.events.columns if retriever.events else []
+    present = retriever.fitted._names_among(readable_names(df))
+    names = {name: present.get(name, name) for name in [*inputs, retriever._items.column, *lists] if name not in added}
+    with explaining_derived(queries._derived, _GIVE_A_STORE):
+        types = column_types(df, list(names.values()))
+    read = retriever.fitted.select(retriever._reading(list(names)))
+    read._check({name: types[own] for name, own in names.items()})
+    refuse_misreadings(df, read, names)
+
+    retriever.fitted._require_files()
+    payload = Payload(_builder(retriever, is_connect(df)), df, classes_of(retriever.fitted.features))
+    key = (uuid.uuid4().hex,)
+    monitor = task_monitor(queries._inputs, df)
+    tasks, unpack = packed(df, list(names.values()))
+
+    def count(batches: Iterable[pa.RecordBatch]) -> Iterator[list[tuple[int, int]]]:
+        in_worker = cached_in_worker(key, lambda: payload.open()())
+        in_worker._queries._monitor = monitor
+        counts = np.zeros(k + 1, np.int64)
+        for batch in unpack(batches):
+            rows = {name: batch[own] for name, own in names.items()}
+            counts += in_worker._count_ranks(rows, k, lists[0] if lists else None, {})
+        yield [(int(rank), int(counts[rank])) for rank in np.flatnonzero(counts)]
+
+    total = np.zeros(k + 1, np.int64)
+    for rank, rows in itertools.chain.from_iterable(collect_reports(tasks, count)):
+        total[rank] += rows
+    return total
+
+
+def _builder(retriever: Retriever, is_connect: bool) -> Callable[[], Retriever]:
+    """What makes the retriever in a worker. It travels whole, unless it is large and in a saved run."""
+    towers, items = retriever._towers, Items(retriever._items.values, retriever._items.column)
+    size = retriever.item_vectors.nbytes + sum(tensor.nbytes for tensor in towers.parameters())
+    if size > SHIPPED_BYTES and retriever._run:
+        return partial(_load_unchanged, *retriever._run, retriever.store)
+    if size > SHIPPED_BYTES and is_connect:
+        raise SparkfeatError(
+            f"The retriever takes {size >> 20:,} MiB, and Spark Connect is sent at most {SHIPPED_BYTES >> 20}. "
+            "Save it where the executors can read it, and evaluate Retriever.load of that folder."
+        )
+    if towers.item.bias.device.type != "cpu":
+        towers = copy.deepcopy(towers).cpu()
+    return partial(
+        Retriever, towers, retriever.fitted, items, retriever.item_vectors, retriever.events, retriever.store
+    )
+
+
+def _load_unchanged(folder: Location, digest: str, store: EventStore | None) -> Retriever:
+    retriever, found = read_retriever(folder, store, is_shared=True)
+    if found != digest:
+        raise SparkfeatError(f"The model in {folder} has changed since it was loaded. Load it again.")
+    return retriever
 
 
 def item_vectors(towers: TwoTowers, catalogue: Catalogue) -> np.ndarray:
@@ -347,13 +445,17 @@ def item_vectors(towers: TwoTowers, catalogue: Catalogue) -> np.ndarray:
     return vectors
 
 
-def read_retriever(folder: PathLike, store: EventStore | PathLike | None = None) -> tuple[Retriever, str]:
-    """As `Retriever.load`, with the digest of the very model that was read."""
-    run = read_run(folder)
+def read_retriever(
+    folder: PathLike, store: EventStore | PathLike | None = None, is_shared: bool = False
+) -> tuple[Retriever, str]:
+    """As `Retriever.load`, with the digest of the very model that was read. `is_shared` is as in `read_run`."""
+    run = read_run(folder, is_shared=is_shared)
     if run.catalogue is None or not isinstance(run.network, TwoTowers):
         raise SparkfeatError(
             f"{folder} holds no retriever. Open it with Predictor.load, or give a run of train_retriever."
         )
     stored = pa.ipc.open_stream(pa.py_buffer(run.catalogue["items"].numpy())).read_all()
     items = Items(stored.column(0).combine_chunks(), stored.column_names[0])
-    return Retriever(run.network, run.fitted, items, run.catalogue["vectors"].numpy(), run.events, store), run.digest
+    retriever = Retriever(run.network, run.fitted, items, run.catalogue["vectors"].numpy(), run.events, store)
+    retriever._run = locate(folder), run.digest
+    return retriever, run.digest

@@ -189,12 +189,12 @@ def load_run(folder: PathLike, network: Network | None = None) -> tuple[nn.Modul
     return run.network, run.fitted
 
 
-def read_run(folder: PathLike, network: Network | None = None) -> SavedRun:
-    """As `load_run`, with all else that the run keeps."""
+def read_run(folder: PathLike, network: Network | None = None, is_shared: bool = False) -> SavedRun:
+    """As `load_run`, with all else that the run keeps. `is_shared` maps the tensors, whatever the vocabularies are."""
     path = locate(folder) / DOCUMENT
     may_map = not isinstance(network, nn.Module)
-    state, fitted, events, digest = read_standing(path, lambda: _read(path, may_map))
-    is_mapped = may_map and bool(fitted._mapped_files)
+    state, fitted, events, digest = read_standing(path, lambda: _read(path, may_map, is_shared))
+    is_mapped = may_map and (is_shared or bool(fitted._mapped_files))
     is_rebuilt = network is None
     # Blank tables draw no random numbers, which would change what a user's seeded code draws after them.
     with blank_tables() if is_mapped and is_rebuilt else contextlib.nullcontext():
@@ -222,12 +222,14 @@ def read_run(folder: PathLike, network: Network | None = None) -> SavedRun:
     return SavedRun(network.eval(), fitted, events, digest, state.get("catalogue"))
 
 
-def _read(path: Location, may_map: bool) -> tuple[dict[str, Any], FittedFeatures, EventFeatures | None, str]:
+def _read(
+    path: Location, may_map: bool, is_shared: bool = False
+) -> tuple[dict[str, Any], FittedFeatures, EventFeatures | None, str]:
     """All the work on files, which a write may replace meanwhile."""
     content = read_stored(path, WRITERS)
     document = FORMAT.parse(content, path)
     fitted = FittedFeatures.load(path.with_name(document["state"]["features"]))
-    state = with_tensors(path, document, is_mapped=may_map and bool(fitted._mapped_files))
+    state = with_tensors(path, document, is_mapped=may_map and (is_shared or bool(fitted._mapped_files)))
     events = EventFeatures.from_dict(document["events"]) if document.get("events") else None
     return state, fitted, events, digest_of(content)
 

@@ -28,7 +28,7 @@ from sparkfeat.spark import (
     write_tfrecord,
 )
 from sparkfeat.torch import Loader, Predictor, TabularMLP, save_run
-from sparkfeat.workflow import Scorer
+from sparkfeat.workflow import Recommender, Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
@@ -36,6 +36,7 @@ from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
 from tests.spark.test_write_events import COUNTS, Source, count
 from tests.workflow.jobs.test_events import hours_of_splits, run, write_job, write_tables
+from tests.workflow.test_recommender import check_evaluation, check_recommendations, trained
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +151,14 @@ def test_files_in_and_predictions_out(spark, df, tmp_path):
     scored = Scorer(tmp_path).transform(table).collect()
     expected = Predictor.load(tmp_path).predict([row.asDict() for row in scored])
     np.testing.assert_allclose([row.prediction for row in scored], expected, atol=1e-6)
+
+
+def test_recommendations_and_their_evaluation(spark, tmp_path):
+    trained(tmp_path / "run")
+    check_recommendations(spark, tmp_path / "run")
+    check_evaluation(spark, tmp_path / "run")
+    Recommender(tmp_path / "run", 3).save(tmp_path / "stage")
+    assert Recommender.load(tmp_path / "stage").getK() == 3
 
 
 def test_a_job_joins_and_splits_with_no_cache(spark, tmp_path):

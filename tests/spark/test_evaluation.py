@@ -72,7 +72,7 @@ def test_a_saved_run_with_a_label_of_each_task(spark, tmp_path, monkeypatch, shi
     fitted = sf.fit([sf.Numeric("output"), sf.Categorical("shop"), *labels], rows)
     save_run(tmp_path / "run", TabularEnsemble(fitted), fitted)
     predictor = Predictor.load(tmp_path / "run")
-    monkeypatch.setattr("sparkfeat.torch.evaluation._SHIPPED_BYTES", shipped_bytes)
+    monkeypatch.setattr("sparkfeat.torch.evaluation.SHIPPED_BYTES", shipped_bytes)
     found, expected = (
         predictor.evaluate(own, group="user", by="shop") for own in (frame_of(spark, rows, tmp_path), rows)
     )
