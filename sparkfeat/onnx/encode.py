@@ -26,7 +26,7 @@ from sparkfeat.features.recipes import (
     Recipe,
     Scale,
 )
-from sparkfeat.features.sequence import pairs_in_step
+from sparkfeat.features.sequence import Sequence, pairs_in_step
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout, Padder
 from sparkfeat.onnx import keys
@@ -46,12 +46,15 @@ def encoding_model(fitted: FittedFeatures) -> ModelProto:
     recipes = list(map(_recipe_of, fitted.fits))
     inputs = Inputs(graph, fitted, recipes)
     padders = {padder.steps.name: padder for padder in layout.sequences}
+    lists = {feature.name: feature for feature in fitted.features if isinstance(feature, Sequence)}
     ids: list[Value] = []
     scaled: list[Value] = []
     batch: dict[str, Value] = {}
     for fit, recipe in zip(fitted.fits, recipes, strict=True):
         if isinstance(recipe, EachStep):
-            batch |= _sequence(recipe, fit.feature.columns[0], inputs, padders[fit.feature.name])
+            padder = padders[fit.feature.name]
+            leader = lists[padder.steps.in_step_with or fit.feature.name]
+            batch |= _sequence(recipe, fit.feature.columns[0], inputs, padder, leader)
             continue
         if isinstance(recipe, LookUpGroup):
             columns = list(map(inputs.column, recipe.columns))
@@ -90,8 +93,11 @@ def with_encoding(network: ModelProto, encoding: ModelProto) -> ModelProto:
     return joined
 
 
-def add_id_checks(network: ModelProto, layout: Layout) -> None:
-    """Makes a model that takes a batch fail on an id outside its table. On a GPU, its look-up would give zeros."""
+def add_batch_checks(network: ModelProto, layout: Layout) -> None:
+    """Makes a model that takes a batch fail on lists out of step, and on an id outside its table.
+
+    On a GPU, the look-up of such an id would give zeros.
+    """
     limits: dict[str, int | list[int]] = {X_CAT: [ids.cardinality for ids in layout.ids]}
     for padder in layout.sequences:
         if isinstance(padder.steps.element, Ids):
@@ -101,6 +107,7 @@ def add_id_checks(network: ModelProto, layout: Layout) -> None:
         ids = Value(graph, key, INT64)
         message = f"An id in {key} is out of data bounds. Encode with the fitted features that built this model"
         graph.refuse((ids < 0) | (ids >= limits[key]), message)
+    _check_batch_lengths(network, layout, graph)
 
     # The checks go between the network's results and the model's outputs, which keep their names.
     results = {output.name: f"{PREFIX}unchecked/{output.name}" for output in network.graph.output}
@@ -111,6 +118,18 @@ def add_id_checks(network: ModelProto, layout: Layout) -> None:
     checks = graph.finish(outputs, dict.fromkeys(outputs, ()))
     network.graph.node.extend(checks.node)
     network.graph.initializer.extend(checks.initializer)
+
+
+def _check_batch_lengths(network: ModelProto, layout: Layout, graph: Graph) -> None:
+    """A network reads only a leader's lengths, so the exporter before torch 2.6 drops the others from its inputs."""
+    for name, follower in layout.input_sequences.items():
+        if (leader := layout.input_sequences.get(follower.steps.in_step_with or "")) is None:
+            continue
+        for key in (leader.length_key, follower.length_key):
+            if all(value.name != key for value in network.graph.input):
+                network.graph.input.append(helper.make_tensor_value_info(key, INT64, [ROWS]))
+        are_equal = Value(graph, leader.length_key, INT64).equals(Value(graph, follower.length_key, INT64))
+        graph.refuse(~are_equal, f"{leader.steps.name!r} and {name!r} are in step, but differ in length")
 
 
 def _model(graph: GraphProto) -> ModelProto:
@@ -144,8 +163,11 @@ def _encoded(recipe: Recipe, column: Callable[[str], Column]) -> list[Value]:
     raise AssertionError("Sequences and groups are encoded by the caller.")
 
 
-def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> dict[str, Value]:
-    """Takes the steps that are kept out of the padded lists, encodes those, and pads them with zeros."""
+def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder, leader: Sequence) -> dict[str, Value]:
+    """Takes the steps that are kept out of the padded lists, encodes those, and pads them with zeros.
+
+    A server may pad each column as it likes, so lists that are in step all take the length of their `leader`.
+    """
     lists, counts = inputs.lists(name), inputs.lengths(name)
     graph, width = counts.graph, recipe.width
     rows, room = counts.size(), lists.values.size(1)
@@ -153,7 +175,10 @@ def _sequence(recipe: EachStep, name: str, inputs: Inputs, padder: Padder) -> di
     graph.refuse(is_bad, f"{name}_length must count the values in its row, which must be whole steps of {width}")
     given = is_bad.where(0, counts) // width
     lengths = given.clip(None, recipe.max_length)
-    steps = room // width if recipe.max_length is None else graph.constant([recipe.max_length])
+    if recipe.max_length is None:
+        steps = inputs.lists(leader.columns[0]).values.size(1) // (leader.width or 1)
+    else:
+        steps = graph.constant([recipe.max_length])
 
     positions = graph.node("Range", [0, (steps * width).apply("Squeeze"), 1])
     first = (given - lengths) * width if recipe.keeps_last else lengths * 0

@@ -106,11 +106,6 @@ def _parts_in_order(
     numbers = [_Part(entry.name) for entry in structure.entries if entry.key == X_NUM]
     sequences = structure.layout.input_sequences
     for name, method in pooling_by_name(pooling, sequences).items():
-        if method == "transformer":
-            raise SparkfeatError(
-                f"Sequence {name!r} has the pooling 'transformer', which the Keras layer lacks. "
-                "Choose 'mean', 'sum' or 'max', or use sparkfeat.torch.FeatureEmbedding."
-            )
         padder = sequences[name]
         if isinstance(padder.steps.element, Ids):
             ids.append(_Part(padder.key, table_indices[name], padder.length_key, method))

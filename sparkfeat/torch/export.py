@@ -46,7 +46,7 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: 
     import onnx
 
     from sparkfeat.onnx.builder import OPSETS
-    from sparkfeat.onnx.encode import add_id_checks, encoding_model, with_encoding
+    from sparkfeat.onnx.encode import add_batch_checks, encoding_model, with_encoding
 
     file = locate(path)
     encoding = encoding_model(fitted) if raw else None
@@ -60,7 +60,7 @@ def export_onnx(module: nn.Module, fitted: FittedFeatures, path: PathLike, raw: 
     if encoding:
         model = with_encoding(model, encoding)
     else:
-        add_id_checks(model, fitted._inputs.layout)
+        add_batch_checks(model, fitted._inputs.layout)
     onnx.helper.set_model_props(model, {"sparkfeat.fingerprint": fitted.fingerprint})
     write_whole(file, model.SerializeToString())
 
@@ -93,11 +93,12 @@ def _network_model(module: nn.Module, fitted: FittedFeatures, opset: int | None)
 
 def _free_axes(layout: Layout) -> dict[str, dict[int, str]]:
     """Returns, for each batch key, a name for each axis whose size may change."""
-    axes = {}
-    for number, field in enumerate(layout.fields):
-        axes[field.key] = {0: "rows"}
-        if None in field.shape:
-            axes[field.key][1] = f"steps_{number}"
+    axes = {field.key: {0: "rows"} for field in layout.fields}
+    numbers = {field.key: number for number, field in enumerate(layout.fields)}
+    for padder in layout.sequences:
+        if padder.steps.max_length is None:  # Lists that are in step have one length.
+            leader = layout.input_sequences.get(padder.steps.in_step_with or "", padder)
+            axes[padder.key][1] = f"steps_{numbers[leader.key]}"
     return axes
 
 

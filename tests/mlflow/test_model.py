@@ -28,6 +28,7 @@ from sparkfeat.columns.arrays import read_columns
 from sparkfeat.features.base import KINDS
 from sparkfeat.mlflow import save_model
 from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, TabularMLP, save_run
+from tests import baskets
 from tests.cases import CASES, DATA
 from tests.deployed.processes import run
 from tests.helpers import GOLDEN, free_port
@@ -85,6 +86,22 @@ def test_an_ensemble_is_served_without_its_class():
     predictor = saved([*INPUTS, SOLD], TabularEnsemble)
     served = mlflow.pyfunc.load_model("model").predict(frame(ROWS))
     np.testing.assert_allclose(served, predictor.predict(ROWS))
+
+
+def test_learnt_pooling_of_lists_in_step(spark):
+    def build(fitted):
+        return baskets.random_network(fitted, **baskets.POOLINGS["both"])
+
+    expected = saved(baskets.features(), build, baskets.baskets(20)).predict(baskets.REQUESTS)
+    model = mlflow.pyfunc.load_model("model")
+    np.testing.assert_allclose(model.predict(pd.DataFrame(baskets.REQUESTS)), expected, atol=1e-6)
+    np.testing.assert_allclose(ask_server(model, dataframe_records=baskets.REQUESTS), expected, atol=1e-6)
+    np.testing.assert_allclose(ask_server(model, dataframe_records=baskets.REQUESTS[1:2]), expected[1:2], atol=1e-6)
+    df = spark.createDataFrame(baskets.REQUESTS, baskets.SCHEMA)
+    scored = df.select(mlflow.pyfunc.spark_udf(spark, "model")(F.struct(*df.columns))).collect()
+    np.testing.assert_allclose([row[0] for row in scored], expected, atol=1e-6)
+    with pytest.raises(MlflowException, match=baskets.REFUSAL):
+        ask_server(model, dataframe_records=baskets.UNEQUAL)
 
 
 def test_ids_come_as_integers_floats_or_text():

@@ -56,6 +56,15 @@ def test_all_the_outputs_of_a_feature_move_together():
     assert table["importance"].to_dict() == pytest.approx({"at": 0, "seen": 0}, abs=1e-6)
 
 
+def test_lists_that_are_in_step_move_together():
+    lists = [[value] * (index % 3) for index, value in enumerate(ROWS["small"][:100])]
+    rows = {"prices": lists, "paid": lists, "y": ROWS["y"][:100].tolist()}
+    features = [sf.Sequence(sf.Numeric("paid"), in_step_with="prices"), sf.Sequence(sf.Numeric("prices"))]
+    fitted = sf.fit([*features, sf.Label("y", task="regression")], rows)
+    gap = Formula(lambda batch: (batch["prices"] - batch["paid"]).sum(1))
+    assert Predictor(gap, fitted).importance(rows)["importance"].to_dict() == {"prices": 0}
+
+
 def test_rows_count_by_their_weight():
     rows = {"x": [0.0, 1.0, 5.0, 5.0], "y": [0, 1, 0, 1], "w": [1, 1, 0, 0]}
     fitted = sf.fit([sf.Numeric("x"), sf.Label("y", task="binary"), sf.Weight("w")], rows)

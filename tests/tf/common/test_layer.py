@@ -36,6 +36,17 @@ def test_a_row_gives_the_same_output_in_any_batch(fitted, raw, pooling):
     np.testing.assert_allclose(alone, together, atol=1e-6, equal_nan=False)
 
 
+def test_lists_in_step_are_pooled_each_alone_and_the_transformer_is_refused():
+    lists = [sf.Sequence(sf.Categorical("seen")), sf.Sequence(sf.Numeric("paid", scale="none"), in_step_with="seen")]
+    fitted = fit(lists, {"seen": [["tea", "jam"]], "paid": [[1.0, 2.0]]})
+    x = {"seen": np.int64([[2, 2]]), "paid": np.float32([[1, 2]])}
+    x |= {"seen_length": np.int64([2]), "paid_length": np.int64([2])}
+    assert feature_layer(fitted, dim=2)(x).numpy().tolist() == [[0, 0, 1.5]]
+    for pooling in ("transformer", {"seen": "transformer"}):
+        with pytest.raises(sf.SparkfeatError, match="'transformer'"):
+            feature_layer(fitted, pooling=pooling)
+
+
 def test_a_model_of_every_kind_is_saved_and_loaded(fitted, raw, tmp_path):
     model, _ = network(fitted)
     model.save(tmp_path / "model.keras")
