@@ -232,18 +232,6 @@ def defaults_by_data(rows: int, ids: int, outputs: int, sparse: bool | None) -> 
     }
 
 
-def retrieval_defaults(rows: int) -> dict[str, Any]:
-    """Those in which a retriever differs from `Training`, for so many training rows."""
-    return defaults_by_rows(rows) | {
-        "epochs": 100,
-        "patience": 4,
-        "dim": 64,
-        "dropout": 0.3,
-        "learning_rate": 0.003,
-        "sparse": True,
-    }
-
-
 def refuse_label_options(given: Collection[str]) -> None:
     for name in set(given) - set(_SHARED_OPTIONS) - set(_RETRIEVAL_OPTIONS):
         raise SparkfeatError(f"{name} is an option for predicting a label, and a retriever has none. Leave it out.")

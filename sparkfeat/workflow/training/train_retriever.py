@@ -18,7 +18,7 @@ from sparkfeat.torch.retriever import REPEATED_ITEM
 from sparkfeat.torch.runs import require_usable_events
 from sparkfeat.torch.towers import TwoTowers, tower_names
 from sparkfeat.vocabulary.memory import ABSENT
-from sparkfeat.workflow.config_schema import Training, refuse_label_options, retrieval_defaults
+from sparkfeat.workflow.config_schema import Training, defaults_by_rows, refuse_label_options
 from sparkfeat.workflow.training.networks import TRAINING_COPIES, Start
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.retrieval import RetrievalTask, distinct_items
@@ -143,7 +143,7 @@ def run_retrieval(
             trained = distinct_items(rows.source, of_item, ranks, None).with_features_of(offered)
         _require_learnable(trained, offered, has_attributes=len(item) > 1)
 
-        options, plan = setup.settle(asdict(Training()) | retrieval_defaults(rows.rows))
+        options, plan = setup.settle(_defaults(rows.rows))
         if ranks.device.type == "cpu":
             require_memory(table_bytes(inputs, options.dim), TRAINING_COPIES)
         towers = TwoTowers(
@@ -165,6 +165,12 @@ def run_retrieval(
         )
         metrics = setup.run(task, options, plan, events, tracker, facts or {})
     return task.retriever(), metrics
+
+
+def _defaults(rows: int) -> dict[str, Any]:
+    """The default of every option, for so many training rows."""
+    own = {"epochs": 100, "patience": 4, "dim": 64, "dropout": 0.3, "learning_rate": 0.003, "sparse": True}
+    return asdict(Training()) | defaults_by_rows(rows) | own
 
 
 def _refuse_negative_rows(fitted: FittedFeatures) -> None:
