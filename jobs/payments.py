@@ -12,7 +12,6 @@ import sys
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from sklearn.metrics import average_precision_score
 
 import sparkfeat as sf
 from sparkfeat.torch import Predictor
@@ -67,12 +66,12 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         rows = EVENTS.join(data, {payments: data, verdicts: data}).to_pandas()
         train_rows, test_rows = split(rows, test_from=rows["at"].max().ceil("D") - WEEK)
-        predictor = train_model(train_rows, options.output)
+        scores = train_model(train_rows, options.output).evaluate(test_rows).loc["all"]
     except sf.SparkfeatError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
-    precision = average_precision_score(test_rows["fraud"], predictor.predict(test_rows))
-    print(f"Average precision {precision:.3f} in the last week, where {test_rows['fraud'].mean():.1%} are frauds")
+    precision, share = scores["average_precision"], scores["positive_rate"]
+    print(f"Average precision {precision:.3f} in the last week, where {share:.1%} are frauds")
     return 0
 
 

@@ -103,7 +103,8 @@ class Dataset(EncodedRows):
         self.snapshot = Snapshot.of(manifest.get("snapshot"))
         self.origin: str | None = manifest["origin"]  # It identifies the raw table.
         self.kept = self.layout.kept_keys(keep)
-        for column in self.kept.keys() - manifest["kept"]:
+        self.stored_kept: list[str] = manifest["kept"]
+        for column in self.kept.keys() - self.stored_kept:
             raise SparkfeatError(
                 f"Column {column!r} was not kept in {root}. {suggest(column, manifest['kept'])} "
                 "To keep it, name it in write_dataset's keep."

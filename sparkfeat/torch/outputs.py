@@ -158,8 +158,13 @@ def label_loss(task: str, outputs: Tensor, y: Tensor, weight: Tensor | None) -> 
     if weight is None:
         return function(outputs, y)
     losses = function(outputs, y, reduction="none")
-    by_row = losses.mean(1) if task == "multilabel" else losses
-    weight = weight.to(outputs.device)
+    return weighted_mean(losses.mean(1) if task == "multilabel" else losses, weight)
+
+
+def weighted_mean(by_row: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return by_row.mean()
+    weight = weight.to(by_row.device)
     shares = weight / weight.sum().clamp(min=torch.finfo(torch.float32).tiny)
     return (by_row * shares).sum()
 

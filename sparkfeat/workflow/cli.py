@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from sparkfeat import __version__
 from sparkfeat.drift.measure import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning, require_extra, require_tff, whole_number
@@ -38,7 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (SparkfeatError, ModuleNotFoundError, OSError) as error:
-        if isinstance(error, BrokenPipeError) and options.command in ("init", "inspect"):  # As after `| head`.
+        if isinstance(error, BrokenPipeError) and options.command in (
+            "init",
+            "inspect",
+            "evaluate",
+        ):  # As after `| head`.
             return 0
         if options.verbose:
             raise
@@ -78,7 +84,15 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--data", metavar="PATH", help=new_data)
     predict.add_argument("--output", metavar="FOLDER", help="a new folder; default: predictions in the run's folder")
     predict.add_argument("--run", metavar="FOLDER", dest="run_folder", help="a saved run or tower; default: the output")
-    predict.add_argument("--network", metavar="MODULE:NAME", help="the class or function that builds your own network")
+    evaluate = command("evaluate", _evaluate, "measure the trained model on labelled rows")
+    evaluate.add_argument("--data", metavar="PATH", help="the rows to read; default: the test split, or validation")
+    evaluate.add_argument("--run", metavar="FOLDER", dest="run_folder", help="a saved run; default: the output")
+    evaluate.add_argument("--group", action="append", metavar="COLUMN", help="rank within its values; may be repeated")
+    evaluate.add_argument("--by", action="append", metavar="COLUMN", help="a row for each value; may be repeated")
+    evaluate.add_argument("--k", type=int, help="the depth of NDCG and top-k accuracy; default: the file's, or 10")
+    own_network = "the class or function that builds your own network"
+    for subparser in (predict, evaluate):
+        subparser.add_argument("--network", metavar="MODULE:NAME", help=own_network)
     report = command("report", _report, "show how new data differs from the fitted data")
     report.add_argument("--data", metavar="PATH", help=new_data)
     report.add_argument("--threshold", type=float, default=THRESHOLD, metavar="PSI", help="default: %(default)s")
@@ -148,6 +162,18 @@ def _predict(options: argparse.Namespace) -> None:
     output, run = (None if path is None else locate(path) for path in (options.output, options.run_folder))
     network = None if options.network is None else _imported(options.network)
     steps.predict(config, options.data, output, run, network)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    config = _config(options)
+    require_extra("torch", "torch", "safetensors")
+    from sparkfeat.workflow.jobs.evaluate import evaluate
+
+    given = {name: value for name in ("group", "by", "k") if (value := getattr(options, name)) is not None}
+    config = replace(config, evaluate=msgspec.structs.replace(config.evaluate, **given))
+    run = None if options.run_folder is None else locate(options.run_folder)
+    network = None if options.network is None else _imported(options.network)
+    print(evaluate(config, options.data, run, network).to_text())
 
 
 def _imported(name: str) -> Any:

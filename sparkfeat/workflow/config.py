@@ -23,6 +23,7 @@ from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_features
 from sparkfeat.fitted.storage import chosen_names
 from sparkfeat.loader.dataset import MANIFEST
+from sparkfeat.metrics.keys import key_columns
 from sparkfeat.sources.open import READING_OPTIONS
 from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.storage.delta_versions import Snapshot
@@ -30,6 +31,7 @@ from sparkfeat.storage.listing import would_read
 from sparkfeat.storage.paths import Location, PathLike, local_path, locate
 from sparkfeat.workflow.config_schema import (
     ConfigFile,
+    Evaluating,
     Place,
     Text,
     Tracking,
@@ -65,6 +67,7 @@ class Config:
     vectors: list[Vectors]
     shuffle: bool  # Whether the training rows are prepared in a random order.
     mlflow: Tracking | None
+    evaluate: Evaluating
     storage_dir: Location | None  # Where the fit writes mapped vocabularies.
 
     @property
@@ -89,6 +92,10 @@ class Config:
 
     def shuffles(self, split: str) -> bool:
         return self.shuffle and split == "train"
+
+    def kept(self, split: str) -> list[str]:
+        """The columns that training needs as they are. Training rows need groups only if some are held out."""
+        return [] if split == "train" and "validation" in self.data else key_columns("group", self.train.group)
 
     def with_absolute_paths(self) -> "Config":
         """A copy that a process in another working folder can use."""
@@ -165,6 +172,7 @@ def load_config(path: PathLike) -> Config:
         vectors=written.vectors,
         shuffle=written.shuffle,
         mlflow=written.mlflow,
+        evaluate=written.evaluate,
         storage_dir=_locate(written.storage_dir, top / "storage_dir") if written.storage_dir else None,
     )
 

@@ -83,6 +83,9 @@ class Training(Struct, frozen=True):
     loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
     epochs: _Count = 20
     patience: _Count = 3
+    stop_on: Text = "loss"
+    group: Text | _Names | None = None
+    k: _Count = 10
     holdout: _Fraction = 0.0
     batch_size: _Count = 1024
     learning_rate: Annotated[float, Meta(gt=0, le=10, description="above 0 and at most 10")] = 0.008
@@ -186,6 +189,14 @@ class Tracking(Struct, frozen=True):
     registered_model_name: Text | None = None
 
 
+class Evaluating(Struct, frozen=True):
+    """The options under `evaluate`: the arguments of `Predictor.evaluate`."""
+
+    group: Text | _Names | None = None
+    by: Text | _Names | None = None
+    k: _Count = 10
+
+
 class ConfigFile(Struct, frozen=True):
     """The whole file, as it was written."""
 
@@ -205,6 +216,7 @@ class ConfigFile(Struct, frozen=True):
     vectors: Annotated[list[Vectors], Meta(description="a list")] = field(default_factory=list)
     shuffle: _Flag = False
     mlflow: Tracking | None = None
+    evaluate: Evaluating = field(default_factory=Evaluating)
 
 
 def defaults_by_rows(rows: int) -> dict[str, Any]:

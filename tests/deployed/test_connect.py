@@ -32,6 +32,7 @@ from sparkfeat.workflow import Recommender, Scorer
 from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
+from tests.spark.test_evaluation import check_a_binary_label
 from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
 from tests.spark.test_write_events import COUNTS, Source, count
@@ -234,3 +235,7 @@ def test_a_store_is_backfilled_and_then_follows_a_stream(spark, redis_server, tm
     source.append([2])
     source.catch_up(store)
     assert count(store) == 5
+
+
+def test_the_executors_evaluate_a_network_that_only_the_client_has(spark, tmp_path):
+    check_a_binary_label(spark, tmp_path)

@@ -12,12 +12,13 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.metrics.ranking import area_under_curve
 from sparkfeat.storage.paths import Location
 from sparkfeat.tf import feature_layer, make_client_data, make_dataset
 from sparkfeat.workflow.demos.flights import flights_config, write_flights
 from sparkfeat.workflow.jobs.session import spark_session
 from sparkfeat.workflow.jobs.steps import fit
-from sparkfeat.workflow.training.report import area_under_curve, write_json
+from sparkfeat.workflow.training.report import write_json
 
 logger = logging.getLogger("sparkfeat")
 

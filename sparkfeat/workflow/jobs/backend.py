@@ -61,7 +61,13 @@ class Backend(ABC):
         """For passes over these columns of the table."""
 
     @abstractmethod
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
+    def rows(self, table: Table, fitted: FittedFeatures, columns: Sequence[str]) -> Any:
+        """For one pass over these columns: a `Source`, or a Spark DataFrame."""
+
+    @abstractmethod
+    def write_dataset(
+        self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str, keep: Sequence[str]
+    ) -> None:
         """Encodes the table, and replaces the dataset at `target`. With `shuffle`, the rows are in a random order."""
 
     @abstractmethod
@@ -78,12 +84,18 @@ class LocalBackend(Backend):
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         return LocalEngine(self._open(table, features, columns))
 
+    def rows(self, table: Table, fitted: FittedFeatures, columns: Sequence[str]) -> Source:
+        return self._open(table, fitted, columns)
+
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
         self._open(table, fitted, None)  # It says what is wrong with the path.
         raise SparkfeatError(f"There are no files at {table}. Check the path, or use `engine: spark`.")
 
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
-        encode_table(self._open(table, fitted, fitted._input_columns), fitted, target, shuffle, origin)
+    def write_dataset(
+        self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str, keep: Sequence[str]
+    ) -> None:
+        source = self._open(table, fitted, list(dict.fromkeys([*fitted._input_columns, *keep])))
+        encode_table(source, fitted, target, shuffle, origin, keep)
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         from sparkfeat.torch import Predictor

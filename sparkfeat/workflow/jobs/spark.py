@@ -55,10 +55,15 @@ class SparkBackend(Backend):
         stored = open_parquet_or_delta(table.path, columns)
         return ParquetEngine(self._spark, ParquetSource(stored, features, keeps_text=True))
 
-    def write_dataset(self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str) -> None:
+    def rows(self, table: Table, fitted: FittedFeatures, columns: Sequence[str]) -> DataFrame:
+        return read_derived(self._spark, table, fitted)
+
+    def write_dataset(
+        self, table: Table, fitted: FittedFeatures, target: Location, shuffle: bool, origin: str, keep: Sequence[str]
+    ) -> None:
         data = table.path if table.plain_format else self._rows(table, fitted)
         write_encoded(
-            fitted, data, target, keep=(), overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot
+            fitted, data, target, keep=keep, overwrite=True, origin=origin, shuffle=shuffle, snapshot=table.snapshot
         )
 
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:

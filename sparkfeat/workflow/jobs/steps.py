@@ -44,7 +44,7 @@ def fit(config: Config) -> None:
     started = time.monotonic()
     table, earlier = config.data["train"].pinned({}), config.earlier_fitted()
     logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
-    with _backend(config) as backend:
+    with open_backend(config) as backend:
         if earlier is None:
             engine = backend.engine(table, config.features, fit_columns(config.features))
             fitted = fit_features(config.features, engine, config.storage_dir)
@@ -59,11 +59,12 @@ def fit(config: Config) -> None:
 def prepare(config: Config, splits: list[str] | None = None) -> None:
     fitted = config.load_fitted()
     config = config.pinned()
-    with _backend(config) as backend:
+    with open_backend(config) as backend:
         for split in config.data if splits is None else splits:
             table, target = config.data[split], config.prepared(split)
             logger.info("Encoding %s into %s", table, target)
-            backend.write_dataset(table, fitted, target, config.shuffles(split), origin_of(table, fitted, backend))
+            origin = origin_of(table, fitted, backend)
+            backend.write_dataset(table, fitted, target, config.shuffles(split), origin, config.kept(split))
 
 
 def refresh_prepared(config: Config, is_cut_short: bool) -> None:
@@ -120,7 +121,7 @@ def _moved_splits(config: Config, splits: list[str]) -> list[str]:
 def _rows_digest(config: Config, table: Table, fitted: FittedFeatures) -> str | None:
     """None if this machine has no Spark, or no way to the table."""
     try:
-        with _backend(config) as backend:
+        with open_backend(config) as backend:
             return backend.rows_digest(table, fitted)
     except (SparkfeatError, ModuleNotFoundError) as error:
         logger.info("Cannot read %s: %s", table, error)
@@ -142,11 +143,10 @@ def predict(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
             )
     model = Model(run, model_features(run), network)
-    _require_stages_of_training(model, table)
-    _require_events_of_training(model, table)
+    require_joins_of_training(model, table)
     table = table.pinned({})
     logger.info("Scoring %s", table)
-    with _backend(config) as backend:
+    with open_backend(config) as backend:
         rows = _replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
@@ -182,7 +182,7 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
     """Returns the features that drifted."""
     table, fitted = _newest(config, data).pinned({}), config.load_fitted()
     logger.info("Comparing %s with the fitted data", table)
-    with _backend(config) as backend:
+    with open_backend(config) as backend:
         drift = compare_features(fitted, backend.engine(table, fitted, fitted._input_columns), threshold)
     write_whole(config.output / "report.json", drift.to_json().encode() + b"\n")
     write_whole(config.output / "report.html", drift.to_html().encode())
@@ -191,7 +191,7 @@ def report(config: Config, data: str | None, threshold: float) -> list[str]:
 
 
 @contextlib.contextmanager
-def _backend(config: Config) -> Iterator[Backend]:
+def open_backend(config: Config) -> Iterator[Backend]:
     if config.engine == "local":
         if config.data["train"].stages:
             raise SparkfeatError(f"{config.path} has stages, which need `engine: spark`. Or write them as `events`.")
@@ -215,6 +215,12 @@ def _newest(config: Config, data: str | None) -> Table:
     else:
         table = config.new_data or list(config.data.values())[-1]
     return replace(table, limits=(), join=table.join and table.join.without_outcomes())
+
+
+def require_joins_of_training(model: Model, table: Table) -> None:
+    """`table` is without its outcomes."""
+    _require_stages_of_training(model, table)
+    _require_events_of_training(model, table)
 
 
 def _require_stages_of_training(model: Model, table: Table) -> None:

@@ -15,7 +15,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -38,11 +38,14 @@ from sparkfeat.workflow.training.splits import Split
 FORMAT = Format("sparkfeat.checkpoint", 3)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
+# How a checkpoint that lacks these options stopped.
+_EARLIER_STOPPING: dict[str, Any] = {"stop_on": "loss", "group": None, "k": 10}
 # What a configuration's keys were by default up to version 2. A checkpoint of then that lacks an option had it so too.
 _EARLIER_DEFAULTS: dict[str, Any] = {
     "loader": "sparkfeat",
     "epochs": 20,
     "patience": 3,
+    **_EARLIER_STOPPING,
     "holdout": 0.0,
     "batch_size": 1024,
     "learning_rate": 0.002,
@@ -133,7 +136,8 @@ class Checkpoint:
         if self._stored is None:
             return None
         if self._version >= 3:
-            return Plan(**self._stored["plan"])
+            plan = Plan(**self._stored["plan"])
+            return replace(plan, defaults=_EARLIER_STOPPING | plan.defaults)
         earlier = dict(_EARLIER_DEFAULTS)
         if not self._is_job:
             earlier |= _EARLIER_TRAIN_DEFAULTS | {name: defaults[name] for name in _EARLIER_BY_DATA}

@@ -71,6 +71,8 @@ def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatur
         changed = "the fitted features have"
     elif config.shuffles(split) and not dataset.is_shuffled:
         changed = "the key shuffle has"
+    elif not set(config.kept(split)) <= set(dataset.stored_kept):
+        changed = "the key train.group has"
     elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
         changed = f"the name, the files or the options of {table}{' or its events' if table.looked_up else ''} have"
     else:

@@ -13,10 +13,11 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.torch import Loader, probe, save_run
 from sparkfeat.torch.unseen import guard_of, set_guard
 from sparkfeat.workflow.config_schema import Training
-from sparkfeat.workflow.training.evaluation import Objective, evaluate
+from sparkfeat.workflow.training.evaluation import Loss, Objective, evaluate
 from sparkfeat.workflow.training.networks import Start
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.splits import own_chunks
+from sparkfeat.workflow.training.stopping import Stopping
 from sparkfeat.workflow.training.task import Task
 from sparkfeat.workflow.training.unseen import IdMasking, find_guard
 
@@ -29,9 +30,11 @@ class LabelTask(Task):
     ranks: Ranks
     start: Start
     calls_own_loss: bool  # As in `Plan`.
+    stopping: Stopping
+    given_loss: Loss | None
 
     def __post_init__(self) -> None:
-        self.objective = Objective(self.start.network, self.fitted.layout, self.calls_own_loss)
+        self.objective = Objective(self.start.network, self.fitted.layout, self.calls_own_loss, self.given_loss)
 
     def begin(self, rows: EncodedRows, is_resumed: bool, say: Callable[[str], None]) -> None:
         network, rate = self.start.network, self.options.id_masking
@@ -48,10 +51,13 @@ class LabelTask(Task):
         return self.objective.of(network(self.masking.masked(batch)), batch)
 
     def scores(self, batches: Loader, split: str) -> dict[str, Any]:
-        return evaluate(self.objective, self.fitted, batches, self.ranks, split)
+        return evaluate(self.objective, self.stopping, self.fitted, batches, self.ranks, split)
 
     def merit(self, epoch: Mapping[str, Any]) -> float:
-        return -epoch["validation_loss"]
+        return self.stopping.merit(epoch)
+
+    def require_scorable(self, validation: Loader | None) -> None:
+        self.stopping.require_measurable(validation, self.ranks)
 
     def save(self, output: Location) -> None:
         save_run(output, self.start.network, self.fitted, events=self.events)
@@ -60,7 +66,11 @@ class LabelTask(Task):
         return probe.record(self.objective, self.fitted.layout) if self.objective.is_own else None
 
     def loss_difference(self, stored_probe: dict[str, Any] | None) -> str | None:
-        if self.objective.is_own != (stored_probe is not None):
-            return f"The network has {'gained' if self.objective.is_own else 'lost'} a loss."
+        if self.given_loss is not None and stored_probe is None:
+            return "It was trained with no loss=."
+        if self.objective.is_own and stored_probe is None:
+            return "The network has gained a loss."
+        if stored_probe is not None and not self.objective.is_own:
+            return "The network has lost a loss, or loss= is no longer given."
         difference = probe.difference(self.objective, stored_probe)
-        return difference and f"The network's loss has changed. {difference}"
+        return difference and f"{self.objective.name} has changed. {difference}"

@@ -80,6 +80,7 @@ class Run:
         """Leaves the best epoch's weights in the network, and returns what it wrote as `metrics.json`."""
         if self.checkpoint.resumes:
             self._resume()
+        self.task.require_scorable(self.held_out.get("validation"))
         self.task.begin(self.source, self.checkpoint.resumes, self.say)
         if self.checkpoint.restart and self.ranks.leads:
             self.checkpoint.discard()

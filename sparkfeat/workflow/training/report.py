@@ -9,6 +9,7 @@ import numpy as np
 from sparkfeat.features.outputs import Target
 from sparkfeat.fitted.describe import show_numbers
 from sparkfeat.markup import document, render
+from sparkfeat.metrics.ranking import area_under_curve
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
 
@@ -28,21 +29,6 @@ def label_score(target: Target, predicted: np.ndarray, y: np.ndarray, weights: n
         return "accuracy", float(np.average(predicted == y, weights=weights))
     predicted, y = (values.astype(np.float64) * target.spread + target.centre for values in (predicted, y))
     return "rmse", float(np.sqrt(np.average((predicted - y) ** 2, weights=weights)))
-
-
-def area_under_curve(scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> float | None:
-    """The chance that a positive row scores above a negative one, where a tie counts as half.
-
-    Rows are drawn by their weights. Returns None unless there are rows of both classes.
-    """
-    weights = np.ones(len(y)) if weights is None else weights.astype(np.float64)
-    _, ranks = np.unique(scores, return_inverse=True)
-    negatives = np.bincount(ranks, weights * (y == 0))
-    positives = np.bincount(ranks, weights * (y == 1))
-    if not negatives.any() or not positives.any():
-        return None
-    below = np.cumsum(negatives) - negatives / 2
-    return float(positives @ below / positives.sum() / negatives.sum())
 
 
 def write_results(output: Location, metrics: dict[str, Any]) -> None:
@@ -87,7 +73,7 @@ def _curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int
     for entry in history:
         for key, value in entry.items():
             split, _, score = key.partition("_")
-            if value is not None and (score == "loss" or score.startswith(("auc", "accuracy", "rmse"))):
+            if value is not None and score not in ("", "rows") and not score.startswith("loss_"):
                 values.setdefault(score, {}).setdefault(split, {})[entry["epoch"]] = value
     return values
 

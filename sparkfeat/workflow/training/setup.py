@@ -123,16 +123,21 @@ class Setup:
         events: EventFeatures | None,
         checks_labels: bool,
         keep: Sequence[str] = (),
+        keep_held_out: Sequence[str] = (),
     ) -> None:
-        """`data` has a table or a path for each split. The other arguments are those of `open_split`."""
+        """`data` has a table or a path for each split. The other arguments are those of `open_split`.
+
+        `keep_held_out` are kept only in the splits that are scored, or from which rows may be held out.
+        """
         if self.given.get("loader") == "petastorm":
             require_petastorm(data["train"], self.ranks)
         tables = dict(data)
         if not reading.keys() & {"version", "timestamp"}:
             tables |= self.ranks.on_leader(lambda: _pinned_delta_tables(data, self.checkpoint))
         for name, table in tables.items():
+            kept = keep if name == "train" and "validation" in tables else [*keep, *keep_held_out]
             self.splits[name] = open_split(
-                name, table, reading, self.fitted, events, self.output, self.ranks, checks_labels, keep
+                name, table, reading, self.fitted, events, self.output, self.ranks, checks_labels, kept
             )
 
     def settle(self, defaults: dict[str, Any]) -> tuple[Training, Plan]:

@@ -37,6 +37,9 @@ class Task(ABC):
     def save(self, output: Location) -> None:
         """Writes the model. Only the leader calls it."""
 
+    def require_scorable(self, validation: Loader | None) -> None:  # noqa: B027
+        """Before the first step, refuses validation rows that can give no `merit`."""
+
     def loss_probe(self) -> dict[str, Any] | None:
         """For a checkpoint, if the loss is the user's code."""
         return None

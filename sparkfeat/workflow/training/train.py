@@ -15,10 +15,12 @@ from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network, require_usable_events
 from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data, refuse_retrieval_options
+from sparkfeat.workflow.training.evaluation import Loss, require_loss
 from sparkfeat.workflow.training.labels import LabelTask
 from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, initial_network, shape_of_run
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.setup import divided_options, given_splits, open_setup
+from sparkfeat.workflow.training.stopping import Stopping
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
@@ -33,14 +35,15 @@ def train(
     test: Any = None,
     events: EventFeatures | None = None,
     network: Network | None = None,
+    loss: Loss | None = None,
     restart: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Predictor:
-    """Trains a network until its validation loss stops falling, and saves the best epoch as a run.
+    """Trains a network until its validation score stops improving, and saves the best epoch as a run.
 
     It writes checkpoints as `sparkfeat train` does. Called again with the same arguments, it goes on from the last one.
-    If the rows, the features, `events`, the options or the network's code have changed, it refuses.
+    If the rows, the features, `events`, the options, the network's code or the loss have changed, it refuses.
 
     Args:
         fitted: Features with a `Label`, fitted on the training rows, or the `FeatureEncoderModel` that holds them.
@@ -55,13 +58,17 @@ def train(
         network: Your own module, which is trained in place, or a class or function that builds it from `fitted`. It
             takes a batch, and gives what `Predictor` expects. If it has a method `loss(outputs, batch)`, that is
             minimised. By default it is a `TabularEnsemble`.
+        loss: A function or a module to minimise, in place of the labels' standard loss or the network's own. It takes
+            `(outputs, batch)` or `(outputs, y)`, and gives the mean, or a loss for each row, which is then weighted.
+            The outputs are logits or standardised values, and for an ensemble those of one member at a time.
         restart: Train from the start, and replace the checkpoint and any model in `output`. A module keeps the weights
             it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
             the same, except that your own network gets no `table_decay`. Also the reading options of `sparkfeat.fit`,
             such as `sep` and `version`, for every split that is the path of a raw table. Those about values, such as
-            `null_values`, also apply to a table in memory.
+            `null_values`, also apply to a table in memory. With `stop_on`, such as `"average_precision"`, a metric of
+            `Predictor.evaluate` chooses the epoch in place of the loss. `group` and `k` are as they are there.
 
     Returns:
         A `Predictor`, which a notebook shows with its learning curves. Its `metrics` are those of `metrics.json`.
@@ -90,6 +97,7 @@ def train(
         reading=reading,
         progress=true_or_false("progress", progress),
         network=network,
+        loss=loss,
         events=events,
     )
     return _TrainedPredictor(module, fitted, events, metrics)
@@ -106,6 +114,7 @@ def run_training(
     reading: Mapping[str, Any],
     progress: bool = True,
     network: Network | None = None,
+    loss: Loss | None = None,
     events: EventFeatures | None = None,
     warm_start: Location | None = None,
     vectors: Sequence[Vectors] = (),
@@ -126,8 +135,10 @@ def run_training(
     _require_labels(fitted)
     refuse_retrieval_options(given)
     require_usable_events(events, fitted)
+    require_loss(loss)
+    stopping = Stopping(fitted.layout, Training(**given))
     with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress) as setup:
-        setup.open_splits(data, reading, events, checks_labels=not is_job)
+        setup.open_splits(data, reading, events, checks_labels=not is_job, keep_held_out=stopping.group)
         rows = setup.splits["train"].rows
 
         defaults = _defaults(fitted, rows, given)
@@ -145,6 +156,8 @@ def run_training(
             ranks=setup.ranks,
             start=start,
             calls_own_loss=plan.calls_own_loss,
+            stopping=stopping,
+            given_loss=loss,
         )
         return start.network, setup.run(task, options, plan, events, tracker, facts or {})
 
