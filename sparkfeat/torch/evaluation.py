@@ -238,7 +238,7 @@ def _builder(predictor: _Predictor, is_connect: bool) -> Callable[[], _Predictor
     network = predictor._scores.network
     size = sum(tensor.numel() * tensor.element_size() for tensor in [*network.parameters(), *network.buffers()])
     if size > SHIPPED_BYTES and predictor._run:
-        return partial(_load_unchanged, type(predictor), *predictor._run, predictor.store)
+        return partial(_load_unchanged, predictor.load, predictor._run, predictor.store)
     if size > SHIPPED_BYTES and is_connect:
         raise SparkfeatError(
             f"The network's weights take {size >> 20:,} MiB, and Spark Connect is sent at most {SHIPPED_BYTES >> 20}. "
@@ -246,11 +246,12 @@ def _builder(predictor: _Predictor, is_connect: bool) -> Callable[[], _Predictor
         )
     if predictor._device.type != "cpu":
         network = copy.deepcopy(network).cpu()
-    return partial(type(predictor), network, predictor.fitted, events=predictor.events, store=predictor.store)
+    return partial(predictor._plain, network, predictor.fitted, predictor.events, predictor.store)
 
 
-def _load_unchanged(predictor_class: Any, folder: Any, digest: str, network: Any, store: Any) -> _Predictor:
-    predictor = predictor_class.load(folder, network, store=store)
+def _load_unchanged(load: Callable[..., _Predictor], run: tuple[Any, str, Any], store: Any) -> _Predictor:
+    folder, digest, network = run
+    predictor = load(folder, network, store=store)
     if predictor._run[1] != digest:
         raise SparkfeatError(f"The model in {folder} has changed since it was loaded. Load it again.")
     return predictor

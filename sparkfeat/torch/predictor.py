@@ -410,6 +410,11 @@ class Predictor:
         with self._evaluating():
             export_onnx(self._scores, self.fitted, path, true_or_false("raw", raw))
 
+    @staticmethod
+    def _plain(network: nn.Module, fitted: FittedFeatures, events: Any, store: Any) -> "Predictor":
+        """What an executor builds, whatever arguments a subclass takes."""
+        return Predictor(network, fitted, events=events, store=store)
+
     def _results(self, data: Any, with_probabilities: bool, **options: Any) -> dict[str, Result]:
         """By the label's name. A batch's probabilities are dropped unless they are wanted."""
         if self._lookup:

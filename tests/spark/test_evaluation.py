@@ -14,6 +14,7 @@ from sparkfeat.metrics.figures import figures_of, finish
 from sparkfeat.spark import evaluation
 from sparkfeat.torch import Predictor, TabularEnsemble, save_run
 from sparkfeat.torch.evaluation import Question, score
+from sparkfeat.workflow import train
 from tests.metrics.given import predictor_of, seeded_rows
 from tests.torch.shop import EVENTS, Shop
 
@@ -34,6 +35,7 @@ def check_a_binary_label(spark, folder):
     assert found._repr_html_().count("<circle") == 15
 
 
+@pytest.mark.slow
 def test_the_executors_give_the_figures_of_one_machine(spark, tmp_path):
     check_a_binary_label(spark, tmp_path)
 
@@ -116,3 +118,12 @@ def test_a_fault_on_an_executor_is_a_plain_error(spark, tmp_path):
         predictor.evaluate(df.limit(0))
     with pytest.raises(sf.SparkfeatError, match="Did you mean 'shop'"):
         predictor.evaluate(df, by="shopp")
+
+
+@pytest.mark.slow
+def test_the_result_of_train_goes_to_the_executors(spark, tmp_path):
+    rows = seeded_rows(2)
+    fitted = sf.fit([sf.Numeric("output"), sf.Categorical("shop"), sf.Label("label", task="binary")], rows)
+    predictor = train(fitted, rows, rows, output=tmp_path / "run", epochs=1, progress=False)
+    table = predictor.evaluate(frame_of(spark, rows, tmp_path))
+    assert table.loc["all", "log_loss"] == pytest.approx(predictor.metrics["validation_loss"], rel=1e-5)

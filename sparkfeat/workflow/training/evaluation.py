@@ -118,7 +118,7 @@ class Objective(nn.Module):
     def _forms(self) -> list[_Form]:
         if self._given is not None:
             cases = itertools.product([True, False], repeat=2)
-            return [partial(self._call_given, self._given, *case) for case in cases]
+            return [partial(self._call_given, self._given, squeezes, takes_batch) for squeezes, takes_batch in cases]
         method = self._method
         if isinstance(method, nn.Module):  # Such as nn.MSELoss, which would broadcast [rows, 1] against y [rows].
             return [lambda outputs, batch: method(*self._by_label(outputs, batch).values(), batch[Y]), method]
