@@ -33,6 +33,7 @@ from sparkfeat.workflow.config_schema import (
     ConfigFile,
     Evaluating,
     Place,
+    Retrieval,
     Text,
     Tracking,
     Training,
@@ -69,6 +70,7 @@ class Config:
     mlflow: Tracking | None
     evaluate: Evaluating
     storage_dir: Location | None  # Where the fit writes mapped vocabularies.
+    retrieval: Retrieval | None = None  # With it, the jobs train and use a retriever.
 
     @property
     def train(self) -> Training:
@@ -174,6 +176,7 @@ def load_config(path: PathLike) -> Config:
         mlflow=written.mlflow,
         evaluate=written.evaluate,
         storage_dir=_locate(written.storage_dir, top / "storage_dir") if written.storage_dir else None,
+        retrieval=written.retrieval,
     )
 
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():

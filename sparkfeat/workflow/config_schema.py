@@ -190,11 +190,22 @@ class Tracking(Struct, frozen=True):
 
 
 class Evaluating(Struct, frozen=True):
-    """The options under `evaluate`: the arguments of `Predictor.evaluate`."""
+    """The options under `evaluate`: the arguments of `Predictor.evaluate`, and the metric that the gate compares."""
 
     group: Text | _Names | None = None
     by: Text | _Names | None = None
     k: _Count = 10
+    metric: Text | None = None
+
+
+class Retrieval(Struct, frozen=True):
+    """The options under `retrieval`: the arguments of `train_retriever`, and those of `Retriever.recommend`."""
+
+    query: _Names
+    item: _Names
+    catalogue: Text | _TableOptions | None = None  # As written. `Config.catalogue` is the table.
+    k: Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")] = 10
+    exclude: Text | None = None
 
 
 class ConfigFile(Struct, frozen=True):
@@ -217,6 +228,7 @@ class ConfigFile(Struct, frozen=True):
     shuffle: _Flag = False
     mlflow: Tracking | None = None
     evaluate: Evaluating = field(default_factory=Evaluating)
+    retrieval: Retrieval | None = None
 
 
 def defaults_by_rows(rows: int) -> dict[str, Any]:
