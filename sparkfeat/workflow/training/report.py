@@ -42,19 +42,24 @@ def write_json(path: Location, figures: dict[str, Any]) -> None:
 
 def show_scores(scores: dict[str, Any]) -> str:
     """The scores as one line for the log."""
-    return ", ".join(f"{name} {value:.4f}" for name, value in _named_scores(scores).items())
+    return ", ".join(f"{name} {_show_score(value)}" for name, value in _named_scores(scores).items())
 
 
 def curves_html(metrics: dict[str, Any]) -> str:
     """The kept epoch's scores, and a plot of each score by epoch."""
     history, best_epoch = metrics["history"], metrics["best_epoch"]
-    plots = [_plot(score, by_split, len(history), best_epoch) for score, by_split in _curve_values(history).items()]
-    scores = _named_scores(metrics)
-    return render("training.html", best_epoch=best_epoch, epochs=len(history), scores=scores, plots=plots)
+    first, last = history[0]["epoch"], history[-1]["epoch"]
+    plots = [_plot(score, by_split, first, last, best_epoch) for score, by_split in _curve_values(history).items()]
+    return render("training.html", best_epoch=best_epoch, epochs=last, scores=_named_scores(metrics), plots=plots)
+
+
+def _show_score(value: float) -> str:
+    """Four decimals, or three digits of a small score, such as a recall among a million items."""
+    return f"{value:.4f}" if abs(value) >= 0.01 or not value else f"{value:#.3g}"
 
 
 def _named_scores(metrics: dict[str, Any]) -> dict[str, float]:
-    """Counts are left out."""
+    """Counts are left out, and so is a score that could not be measured."""
     return {name.replace("_", " "): value for name, value in metrics.items() if isinstance(value, float)}
 
 
@@ -78,13 +83,14 @@ def _curve_values(history: list[dict[str, Any]]) -> dict[str, dict[str, dict[int
     return values
 
 
-def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_epoch: int) -> _Plot:
+def _plot(score: str, by_split: dict[str, dict[int, float]], first: int, last: int, best_epoch: int) -> _Plot:
+    """Of the epochs from `first` to `last`."""
     values = [value for curve in by_split.values() for value in curve.values()]
     margin = (max(values) - min(values)) / 20 or 0.01
     low, high = min(values) - margin, max(values) + margin
 
     def x(epoch: float) -> float:
-        return round(float(np.interp(epoch, [0.5, epochs + 0.5], [_LEFT, _RIGHT])), 1)
+        return round(float(np.interp(epoch, [first - 0.5, last + 0.5], [_LEFT, _RIGHT])), 1)
 
     def y(value: float) -> float:
         return round(float(np.interp(value, [low, high], [_BOTTOM, _TOP])), 1)
@@ -93,7 +99,7 @@ def _plot(score: str, by_split: dict[str, dict[int, float]], epochs: int, best_e
     return _Plot(
         title=score.replace("_", " "),
         curves={split: [(x(epoch), y(value)) for epoch, value in curve.items()] for split, curve in by_split.items()},
-        x_ticks=[(x(epoch), epoch) for epoch in np.unique(np.linspace(1, epochs, 5).round().astype(int))],
+        x_ticks=[(x(epoch), epoch) for epoch in np.unique(np.linspace(first, last, 5).round().astype(int))],
         y_ticks=list(zip(map(y, levels), show_numbers(levels), strict=True)),
         best_x=x(best_epoch),
     )
