@@ -7,7 +7,7 @@ share an id, and each must still be told apart, excluded and recommended.
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.layout import Layout, Rows, take_rows
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.vocabulary.memory import ABSENT, Vocabulary
+
+REPEATED_ITEM = "Give the catalogue one row for each item."
 
 _LEAST_PENDING = 1 << 16  # So many rows may wait before their repeats are first dropped.
 
@@ -86,6 +88,16 @@ class Catalogue:
         rows = take_rows(self.rows, indices)
         batch = self.layout.stack(rows) | self.layout.pad(rows)
         return {key: torch.from_numpy(values).to(device) for key, values in batch.items()}
+
+    def typed_like(self, other: Items) -> "Catalogue":
+        """With whole numbers for values, if `other` has those and these spell them, as the text of a CSV file does."""
+        if not pa.types.is_integer(other.values.type):
+            return self
+        try:
+            values = self.items.values.cast(other.values.type)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return self
+        return _distinct([replace(self, items=Items(values, self.items.column))], REPEATED_ITEM)
 
     def with_features_of(self, other: "Catalogue") -> "Catalogue":
         """The same items. Those that `other` has too get their features from it."""

@@ -26,7 +26,7 @@ from sparkfeat.sources.open import open_source, refuse_options
 from sparkfeat.storage.files import as_stream
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.store.store import EventStore
-from sparkfeat.torch.catalogue import Catalogue, Items, merged, no_item, parts_of
+from sparkfeat.torch.catalogue import REPEATED_ITEM, Catalogue, Items, merged, no_item, parts_of
 from sparkfeat.torch.evaluation import SHIPPED_BYTES
 from sparkfeat.torch.lookup import Columns, explaining_derived
 from sparkfeat.torch.outputs import NO_LABEL
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_K = 100_000
-REPEATED_ITEM = "Give the catalogue one row for each item."
 
 _CHUNK_ROWS = 8_192
 _CHUNK_RESULTS = 1 << 21  # With a large k, a chunk has fewer rows.
@@ -180,6 +179,7 @@ class Retriever:
         found = merged(parts_of(source, chunks, fitted.layout), REPEATED_ITEM)
         if found is None:
             raise SparkfeatError("The catalogue has no rows. Check its path, and how it was filtered.")
+        found = found.typed_like(self._items)
         vectors = item_vectors(self._towers, found)
         return Retriever(self._towers, self.fitted, found.items, vectors, self.events, self.store)
 

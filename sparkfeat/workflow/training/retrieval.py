@@ -82,7 +82,8 @@ def sampled_losses(
 
 @dataclass(kw_only=True)
 class RetrievalTask(Task):
-    """
+    """Teaches two towers to score each row's item above the others.
+
     Attributes:
         fitted: The features of both towers.
         trained: The items of the training rows. They are the positives and the negatives.

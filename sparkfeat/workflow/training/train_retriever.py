@@ -13,8 +13,7 @@ from sparkfeat.fitted.embeddings import require_memory, table_bytes
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Retriever
-from sparkfeat.torch.catalogue import Catalogue
-from sparkfeat.torch.retriever import REPEATED_ITEM
+from sparkfeat.torch.catalogue import REPEATED_ITEM, Catalogue
 from sparkfeat.torch.runs import require_usable_events
 from sparkfeat.torch.towers import TwoTowers, tower_names
 from sparkfeat.vocabulary.memory import ABSENT
@@ -139,8 +138,9 @@ def run_retrieval(
             trained = offered = distinct_items(rows.source, of_item, ranks, _CHANGING_ITEM)
         else:
             split = open_split("catalogue", catalogue, reading, of_item, None, output, ranks, False, keep)
-            offered = distinct_items(split.source, of_item, ranks, REPEATED_ITEM)
-            trained = distinct_items(rows.source, of_item, ranks, None).with_features_of(offered)
+            trained = distinct_items(rows.source, of_item, ranks, None)
+            offered = distinct_items(split.source, of_item, ranks, REPEATED_ITEM).typed_like(trained.items)
+            trained = trained.with_features_of(offered)
         _require_learnable(trained, offered, has_attributes=len(item) > 1)
 
         options, plan = setup.settle(_defaults(rows.rows))
