@@ -1,12 +1,14 @@
 """Loads a job's configuration. Every error gives the file, the line and the key.
 
-`config_schema.py` checks each value on its own. Here the tables and the features are built, and the keys are checked
+`config_file.py` checks each value on its own. Here the tables and the features are built, and the keys are checked
 against each other. `config_time.py` does that for the keys about time.
 """
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -29,18 +31,19 @@ from sparkfeat.statistics.keys import CountKeys
 from sparkfeat.storage.delta_versions import Snapshot
 from sparkfeat.storage.listing import would_read
 from sparkfeat.storage.paths import Location, PathLike, local_path, locate
+from sparkfeat.workflow.config_file import Place, convert, read_yaml
 from sparkfeat.workflow.config_schema import (
+    NETWORK_OPTIONS,
     ConfigFile,
     Evaluating,
-    Place,
     Retrieval,
     Text,
     Tracking,
     Training,
     Vectors,
-    convert,
     given_options,
-    read_yaml,
+    refuse_label_options,
+    refuse_retrieval_options,
 )
 from sparkfeat.workflow.config_time import EVENT_TABLE_KEYS, derived_tables
 from sparkfeat.workflow.tables import Table, comparable
@@ -71,6 +74,20 @@ class Config:
     evaluate: Evaluating
     storage_dir: Location | None  # Where the fit writes mapped vocabularies.
     retrieval: Retrieval | None = None  # With it, the jobs train and use a retriever.
+    catalogue: Table | None = None  # The items that it recommends.
+    network: str | None = None  # As `module:name`, if it is the user's own.
+    values: dict[str, str] = field(default_factory=dict)  # Those of `--set`.
+
+    @property
+    def arguments(self) -> str:
+        """What gives this configuration to a command."""
+        settings = (f" --set {shlex.quote(f'{name}={value}')}" for name, value in self.values.items())
+        return f"{self.path}{''.join(settings)}"
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """Those that training reads, and that `prepare` encodes: the splits and the catalogue."""
+        return self.data | ({"catalogue": self.catalogue} if self.catalogue else {})
 
     @property
     def train(self) -> Training:
@@ -95,21 +112,32 @@ class Config:
     def shuffles(self, split: str) -> bool:
         return self.shuffle and split == "train"
 
+    def encoding(self, split: str, fitted: FittedFeatures) -> FittedFeatures:
+        """The features that encode one of the `tables`."""
+        return fitted.select(self.retrieval.item) if self.retrieval and split == "catalogue" else fitted
+
     def kept(self, split: str) -> list[str]:
         """The columns that training needs as they are. Training rows need groups only if some are held out."""
+        if self.retrieval:
+            return [column for one in self.features if one.name == self.retrieval.item[0] for column in one.columns]
         return [] if split == "train" and "validation" in self.data else key_columns("group", self.train.group)
 
     def with_absolute_paths(self) -> "Config":
         """A copy that a process in another working folder can use."""
-        data = {split: table.with_absolute_paths() for split, table in self.data.items()}
         vectors = [msgspec.structs.replace(source, path=str(locate(source.path))) for source in self.vectors]
         cache = {"cache_dir": str(locate(self.train.cache_dir))} if self.train.cache_dir else {}
-        return replace(self, data=data, vectors=vectors, train_options=self.train_options | cache)
+        return replace(
+            self._with_tables(Table.with_absolute_paths), vectors=vectors, train_options=self.train_options | cache
+        )
 
     def pinned(self) -> "Config":
-        """A copy whose splits read one version of each Delta table."""
+        """A copy whose `tables` read one version of each Delta table."""
         latest: dict[Location, Snapshot] = {}
-        return replace(self, data={split: table.pinned(latest) for split, table in self.data.items()})
+        return self._with_tables(lambda table: table.pinned(latest))
+
+    def _with_tables(self, change: Callable[[Table], Table]) -> "Config":
+        data = {split: change(table) for split, table in self.data.items()}
+        return replace(self, data=data, catalogue=self.catalogue and change(self.catalogue))
 
     def earlier_fitted(self) -> FittedFeatures | None:
         """The fitted features of the run that `warm_start` names, or None if it names none."""
@@ -127,25 +155,26 @@ class Config:
     def load_fitted(self) -> FittedFeatures:
         """Loads the features that `sparkfeat fit` saved for this configuration."""
         if not self.features_folder.exists():
-            raise SparkfeatError(f"There are no features in {self.output}. Run `sparkfeat fit {self.path}` first.")
+            raise SparkfeatError(f"There are no features in {self.output}. Run `sparkfeat fit {self.arguments}` first.")
         fitted = FittedFeatures.load(self.features_folder)
         if fitted.features != self.features:
             raise SparkfeatError(
                 f"{self.features_folder} was fitted with other features than the configuration now lists. "
-                f"Run `sparkfeat fit {self.path}` again."
+                f"Run `sparkfeat fit {self.arguments}` again."
             )
         if comparable(fitted._lineage.derivation) != comparable(self.data["train"].derivation):
             others = "events" if self.events or "events" in (fitted._lineage.derivation or {}) else "stages"
             raise SparkfeatError(
                 f"{self.features_folder} was fitted with other {others} or another split than the configuration now "
-                f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.path}` again."
+                f"has, so it may have seen validation or test rows. Run `sparkfeat fit {self.arguments}` again."
             )
         return fitted
 
 
-def load_config(path: PathLike) -> Config:
+def load_config(path: PathLike, values: Mapping[str, str] | None = None) -> Config:
+    """`values` are those of `--set`, by name."""
     file = local_path(path)
-    document, top = read_yaml(file)
+    document, top = read_yaml(file, values)
     written: ConfigFile = convert(document, ConfigFile, top)
 
     sources = {
@@ -159,12 +188,16 @@ def load_config(path: PathLike) -> Config:
     }
     features = _features(written.features, top / "features")
     tables = derived_tables(sources, event_tables, written, features, top)
+    train_options = {key: value for key, value in (document.get("train") or {}).items() if key != "network"}
+    catalogue = None
+    if written.retrieval and written.retrieval.catalogue:
+        catalogue = _table(written.retrieval.catalogue, written.input, top / "retrieval" / "catalogue")
     config = Config(
         path=file,
         data={split: tables[split] for split in _SPLITS if split in tables},
         features=features,
         output=_locate(written.output, top / "output"),
-        train_options=given_options(document.get("train") or {}, top / "train"),
+        train_options=given_options(train_options, top / "train"),
         spark=_spark_settings(written.spark, top / "spark"),
         new_data=tables.get("new"),
         input=_without_source(written.input),
@@ -177,8 +210,14 @@ def load_config(path: PathLike) -> Config:
         evaluate=written.evaluate,
         storage_dir=_locate(written.storage_dir, top / "storage_dir") if written.storage_dir else None,
         retrieval=written.retrieval,
+        catalogue=catalogue,
+        network=written.train.network,
+        values=dict(values or {}),
     )
 
+    _check_retrieval(config, top)
+    if config.network:
+        _refuse_default_network_options(config, top)
     if config.warm_start and config.warm_start.resolve() == config.output.resolve():
         raise (top / "warm_start").error(
             "warm_start is the output too, so the earlier run would be lost. Choose a new output."
@@ -193,11 +232,37 @@ def load_config(path: PathLike) -> Config:
     with (top / "output").blamed():
         _require_output_apart(config.output, sources, "data")
         _require_output_apart(config.output, event_tables, "events.tables")
+        _require_output_apart(config.output, {"catalogue": catalogue} if catalogue else {}, "retrieval")
     for index, feature in enumerate(config.features):
         with (top / "features" / index).blamed():
             _require_room_for_hashing(feature, config.train.dim)
             _require_stored_folds(feature, config.data["train"])
     return config
+
+
+def _check_retrieval(config: Config, top: Place) -> None:
+    """Refuses the keys that are only for a retriever, or only for a label."""
+    for option in config.train_options:
+        with (top / "train" / option).blamed(prefix="train."):
+            (refuse_label_options if config.retrieval else refuse_retrieval_options)([option])
+    if config.retrieval is None:
+        return
+    names = [feature.name for feature in config.features]
+    for tower in ("query", "item"):
+        for name in getattr(config.retrieval, tower):
+            if name not in names:
+                place = top / "retrieval" / tower
+                raise place.error(f"{place} names {name!r}, which is no feature. {suggest(name, names)}")
+    unusable = [(config.network, top / "train" / "network"), (config.vectors, top / "vectors")]
+    for value, place in [*unusable, (config.warm_start, top / "warm_start")]:
+        if value:
+            raise place.error(f"{place} cannot be used with retrieval. Take it out.")
+
+
+def _refuse_default_network_options(config: Config, top: Place) -> None:
+    places = [top / "train" / option for option in config.train_options if option in NETWORK_OPTIONS]
+    for place in places + ([top / "vectors"] if config.vectors else []):
+        raise place.error(f"{place} is for the default network, but train.network is given. Take it out.")
 
 
 def _table(source: str | dict[str, Any], shared: dict[str, Any], place: Place) -> Table:

@@ -1,28 +1,21 @@
-"""The keys of a configuration file with their defaults, how a file is read, and how it is checked against them.
+"""The keys of a configuration file, with their defaults.
 
 Each section of the file is a msgspec struct. Each type has a description, which completes the sentence "KEY must be
-...". msgspec checks the values, but `convert` walks the sections, with a `Place` beside each value: msgspec's own
-errors have no line, no value, and no key within a mapping.
+...". `config_file.py` checks a file against them.
 """
 
-import contextlib
 import math
-import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from collections.abc import Collection
+from typing import Annotated, Any
 
-import msgspec
-import yaml
 from msgspec import Meta, Struct, field
 
 from sparkfeat.columns.types import PER_SECOND
-from sparkfeat.errors import SparkfeatError, listed, suggest
+from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.entries import ROLLING_FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB
+from sparkfeat.workflow.config_file import Place, convert
 
 LOADERS = ("sparkfeat", "petastorm")
 ENGINES = ("spark", "local")
@@ -33,23 +26,13 @@ _MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
 _FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
 _MOST_HELD_OUT = 100_000
 
-_MAX_BYTES = 4 << 20
-
+NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
 _RETRIEVAL_OPTIONS = ("negatives", "temperature")
 _SHARED_OPTIONS = (  # Those that a retriever takes too.
     *("epochs", "patience", "holdout", "batch_size", "learning_rate", "learning_rate_decay", "weight_decay"),
     *("averaging", "dropout", "dim", "pooling", "id_masking", "seed", "checkpoint_steps", "device"),
     *("memory_mb", "cache_dir", "cache_mb"),
 )
-
-# The unquoted values that are not text. PyYAML's own rules would also read `no` as false and `010` as 8.
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?|[-+]?\.inf",
-    "merge": "<<",
-}
 
 
 def _one_of(*choices: str) -> Meta:
@@ -65,6 +48,7 @@ _List = Annotated[list[Any], Meta(description="a list")]
 _Pooling = Annotated[str, _one_of(*POOLINGS)]
 _Number = Annotated[int | float, Meta(description="a number")]
 _Names = Annotated[list[Text], Meta(min_length=1, description="a list of names")]
+_Import = Annotated[str, Meta(pattern=r"\A[\w.]+:[\w.]+\Z", description="a module and a name, as in towers:FilmTower")]
 _Function = Annotated[str, _one_of(*ROLLING_FUNCTIONS)]
 _Widths = Annotated[list[_Count], Meta(description="a list of widths, such as [256, 128]")]
 _WidthByName = Annotated[dict[Any, _Count], Meta(description="a mapping of names to widths")]
@@ -113,6 +97,12 @@ class Training(Struct, frozen=True):
     cache_mb: _Count = CACHE_MB
 
 
+class _JobTraining(Training, frozen=True):
+    """In a file, `train` may also name the class or function that builds the network."""
+
+    network: _Import | None = None
+
+
 class _Data(Struct, frozen=True):
     """The tables under `data`. Each is a path, or a mapping of options for reading it."""
 
@@ -127,8 +117,10 @@ class TimeSplit(Struct, frozen=True):
     """The options under `split`, which cuts `data.train` by time."""
 
     column: Text
+    train_from: Text | _Number | None = None
     validation_from: Text | _Number | None = None
     test_from: Text | _Number | None = None
+    until: Text | _Number | None = None
     known_at: Text | None = None
     label_delay: Text | Annotated[int, Meta(ge=0, description="a whole number of at least 0")] | None = None
 
@@ -214,7 +206,7 @@ class ConfigFile(Struct, frozen=True):
     data: _Data
     features: _List
     output: Text
-    train: Training = field(default_factory=Training)
+    train: _JobTraining = field(default_factory=_JobTraining)
     spark: _SparkSettings = field(default_factory=dict)
     warm_start: Text | None = None
     storage_dir: Text | None = None
@@ -290,155 +282,8 @@ def _between(least: int, value: float, most: int) -> int:
     return min(max(least, math.ceil(value)), most)
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a value stands in a YAML file. `place / key` and `place / index` lead to the values inside it."""
-
-    file: Path | None  # None for a function's arguments, which are checked as a file's keys are.
-    node: yaml.Node | None  # None for a key that the file lacks.
-    line: int = 1
-    name: str = ""  # Such as `train.hidden[1]`.
-
-    def __str__(self) -> str:
-        return self.name or "The file"
-
-    def __truediv__(self, key: Any) -> "Place":
-        if isinstance(self.node, yaml.SequenceNode):
-            item = self.node.value[key]
-            return Place(self.file, item, item.start_mark.line + 1, f"{self.name}[{key}]")
-
-        name = f"{self.name}.{key}" if self.name else str(key)
-        entries = self.node.value if isinstance(self.node, yaml.MappingNode) else []
-        for key_node, value_node in reversed(entries):  # Keys merged in with `<<` come first, and the last one wins.
-            if key_node.value == str(key):
-                return Place(self.file, value_node, key_node.start_mark.line + 1, name)
-        return Place(self.file, None, self.line, name)
-
-    def error(self, message: str) -> SparkfeatError:
-        return SparkfeatError(f"{self.file}, line {self.line}: {message}" if self.file else message)
-
-    @contextlib.contextmanager
-    def blamed(self, prefix: str = "") -> Iterator[None]:
-        """Adds this file and line to an error that the block raises."""
-        try:
-            yield
-        except SparkfeatError as error:
-            raise self.error(f"{prefix}{error}") from None
-
-
 def given_options(written: Any, place: Place) -> dict[str, Any]:
     """The training options that a user has set, checked. Only for `numeric` is None a choice: that of plain numbers."""
     checked = convert(written, Training, place)
     given = {name: getattr(checked, name) for name, value in written.items() if value is not None}
     return {"numeric": None} | given if "numeric" in written else given
-
-
-def convert(value: Any, declared: Any, place: Place) -> Any:
-    """Returns the value in its declared type. An error gives the line, the key, the rule and the value."""
-    if declared is Any:
-        return value
-    # A union's types are tried in turn, because msgspec 0.20 and older crash on one of a pattern and a mapping.
-    alternatives = get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]
-    rules = []
-    for alternative in alternatives:
-        if alternative is NoneType:
-            continue
-        if get_origin(alternative) is not Annotated:
-            return _convert_section(value, alternative, place)
-        allowed, meta = get_args(alternative)
-        if get_origin(allowed) is type(value):
-            value = _convert_items(value, get_args(allowed)[-1], place)
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert(value, alternative)
-        rules.append(meta.description)
-    raise place.error(f"{place} must be {', or '.join(rules)}, but is {value!r:.200}.")
-
-
-def _convert_items(container: dict[Any, Any] | list[Any], declared: Any, place: Place) -> Any:
-    if isinstance(container, dict):
-        return {key: convert(item, declared, place / key) for key, item in container.items()}
-    return [convert(item, declared, place / index) for index, item in enumerate(container)]
-
-
-def _convert_section(mapping: Any, section: type[Struct], place: Place) -> Struct:
-    """A key with no value counts as absent."""
-    known = {option.name: option for option in msgspec.structs.fields(section)}
-    if not isinstance(mapping, dict):
-        received = "empty" if mapping is None else f"{mapping!r:.200}"
-        raise place.error(f"{place} must be a mapping of {', '.join(known)}, but is {received}.")
-    for key in mapping:
-        if key not in known:
-            raise (place / key).error(f"There is no key {place / key}. {suggest(key, known)}")
-
-    values = {}
-    for key, option in known.items():
-        if mapping.get(key) is not None:
-            values[key] = convert(mapping[key], option.type, place / key)
-        elif option.required:
-            raise (place / key).error(f"The key {place / key} is missing. Add it.")
-    return section(**values)
-
-
-def read_yaml(path: Path) -> tuple[Any, Place]:
-    """Returns the document and its place, from which the line of every value in it can be found."""
-    content = _read_bytes(path)
-    try:
-        loader = _Loader(content)
-        root = loader.get_single_node()
-        document = None if root is None else loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, error) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        if isinstance(error.__context__, UnicodeError):
-            raise SparkfeatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        reason = str(error).splitlines()[0]
-        raise SparkfeatError(f"{path} is not YAML ({reason}). Save it as UTF-8 text.") from None
-    return document, Place(path, root)
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise SparkfeatError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
-    if len(content) > _MAX_BYTES:
-        raise SparkfeatError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no configuration. Check the path.")
-    return content
-
-
-def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SparkfeatError:
-    mark = error.problem_mark
-    line = f", line {mark.line + 1}" if mark else ""
-    advice = "Mend the YAML."
-    if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # The buffer is the whole file, decoded.
-        advice = "The file has no-break spaces: replace them with plain ones."
-    return SparkfeatError(f"{path}{line}: {error.problem}. {advice}")
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads YAML as people mean it: `1e-3` is a number, `no` is a word, and a repeated key is a mistake."""
-
-    yaml_implicit_resolvers: Any = {  # noqa: RUF012
-        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
-    }
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML lets Python's own error through when a value does not suit its tag, as in `!!int abc`."""
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError, TypeError):
-            problem = f"{node.value!r:.80} is no {node.tag.rpartition(':')[2]}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuses a repeated key, of which PyYAML would silently keep the last."""
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                continue
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} comes twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return node

@@ -20,16 +20,15 @@ from sparkfeat.events.entries import Outcome, Recent, Window
 from sparkfeat.events.features import EventFeatures, entry_from_dict, table_from_dict
 from sparkfeat.features import Label, TargetEncoded
 from sparkfeat.features.base import Feature, fit_columns
+from sparkfeat.workflow.config_file import Place, convert
 from sparkfeat.workflow.config_schema import (
     STAGES,
     ConfigFile,
     Events,
     HistoryStage,
-    Place,
     RollingStage,
     Stage,
     TimeSplit,
-    convert,
 )
 from sparkfeat.workflow.tables import Join, Limit, Period, Table, as_moment
 
@@ -240,23 +239,24 @@ def _is_duration(lag: str | float) -> bool:
 
 
 def _periods(split: TimeSplit, place: Place) -> dict[str, Period]:
-    bounds = {"validation": split.validation_from, "test": split.test_from}
-    starts = {name: start for name, start in bounds.items() if start is not None}
-    if not starts:
-        raise place.error("split needs validation_from, test_from or both. Add one.")
-    ordered: list[Any] = []
-    for name, start in starts.items():
+    keys = ("train_from", "validation_from", "test_from", "until")
+    bounds = {key: getattr(split, key) for key in keys if getattr(split, key) is not None}
+    if not bounds:
+        raise place.error("split needs validation_from, test_from or both, or the bounds of a window. Add one.")
+    ordered: dict[str, Any] = {}
+    for key, bound in bounds.items():
         try:
-            ordered.append(as_moment(start) if isinstance(start, str) else start)
+            ordered[key] = as_moment(bound) if isinstance(bound, str) else bound
         except ValueError:
-            raise (place / f"{name}_from").error(
-                f"split.{name}_from must be a number or a time such as 2024-07-01T16:00Z, but is {start!r}."
+            raise (place / key).error(
+                f"split.{key} must be a number or a time such as 2024-07-01T16:00Z, but is {bound!r}."
             ) from None
-    for earlier, later in pairwise(ordered):
+    for (first, earlier), (second, later) in pairwise(ordered.items()):
         if isinstance(earlier, datetime.datetime) != isinstance(later, datetime.datetime) or earlier >= later:
-            raise place.error("split.validation_from must be before split.test_from, and both times or both numbers.")
-    spans = pairwise([None, *starts.values(), None])
-    return {name: Period(split.column, *span) for name, span in zip(["train", *starts], spans, strict=True)}
+            raise place.error(f"split.{first} must be before split.{second}, and both times or both numbers.")
+    held_out = {name: bounds[f"{name}_from"] for name in ("validation", "test") if f"{name}_from" in bounds}
+    spans = pairwise([split.train_from, *held_out.values(), split.until])
+    return {name: Period(split.column, *span) for name, span in zip(["train", *held_out], spans, strict=True)}
 
 
 def _earlier(bound: str | float | None, lag: str | float, unit: str | None, place: Place) -> str | float | None:

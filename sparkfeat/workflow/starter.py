@@ -15,6 +15,7 @@ from sparkfeat.inference.sample import sample_table
 from sparkfeat.sources.open import find_format
 from sparkfeat.storage.paths import locate
 from sparkfeat.workflow.config_schema import defaults_by_rows
+from sparkfeat.workflow.config_values import literal
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
 
@@ -82,4 +83,4 @@ def _flow(value: Any) -> str:
         return str(value).lower()
     if _PLAIN.fullmatch(value):
         return value
-    return str(yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf)).rstrip("\n")
+    return str(yaml.safe_dump(literal(value), default_style='"', allow_unicode=True, width=math.inf)).rstrip("\n")

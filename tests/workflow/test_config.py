@@ -61,7 +61,10 @@ def test_an_error_gives_the_file_and_the_key(tmp_path, text, message):
         ("train:\n  learning_rate: .inf", "line 7: train.learning_rate must be above 0 and at most 10, but is inf."),
         ("train:\n  hidden:\n  - 8\n  - x", "line 9: train.hidden[1] must be a whole number of at least 1, but is 'x'"),
         ("train:\n  dim:\n    a: 1\n    b: 0", "line 9: train.dim.b must be a whole number of at least 1, but is 0."),
-        ("train:\n  pooling: {a: min}", "line 7: train.pooling.a must be one of 'mean', 'sum', 'max', but is 'min'."),
+        (
+            "train:\n  pooling: {a: min}",
+            "line 7: train.pooling.a must be one of 'mean', 'sum', 'max', 'transformer', but",
+        ),
         ("train:\n  <<: {seed: 1}\n  seed: -1", "line 8: train.seed must be a whole number from 0 to"),
         ("train:\n  seed: 1\n  epoch:", "line 8: There is no key train.epoch. Did you mean 'epochs'?"),
         ("train: 3", "line 6: train must be a mapping of loader, epochs"),

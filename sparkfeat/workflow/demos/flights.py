@@ -14,7 +14,8 @@ from pyspark.sql import functions as F
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import spark_pattern, spark_url
 from sparkfeat.workflow.config import Config, load_config
-from sparkfeat.workflow.config_schema import read_yaml
+from sparkfeat.workflow.config_file import read_yaml
+from sparkfeat.workflow.config_values import literal
 from sparkfeat.workflow.jobs.session import spark_session
 from sparkfeat.workflow.jobs.steps import fit, prepare
 
@@ -48,7 +49,7 @@ def flights_config(output: Path, is_ahead: bool = False, **train: str | int) -> 
         table["path"] = str(output / "data" / name)
     document["train"] |= train
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
-    write_whole(output / "flights.yaml", text.encode())
+    write_whole(output / "flights.yaml", literal(text).encode())
     return load_config(output / "flights.yaml")
 
 

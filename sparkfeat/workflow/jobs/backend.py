@@ -2,10 +2,11 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -25,6 +26,8 @@ from sparkfeat.sources.parquet import UniformTable
 from sparkfeat.storage.digests import file_digests
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
+from sparkfeat.vocabulary.memory import ABSENT
+from sparkfeat.workflow.config_schema import Retrieval
 from sparkfeat.workflow.jobs.local_rows import DerivedSource, TableOpener
 from sparkfeat.workflow.tables import Table
 
@@ -74,6 +77,10 @@ class Backend(ABC):
     def write_predictions(self, table: Table, model: Model, folder: Location) -> int:
         """Writes every row and column with the model's predictions into a new folder. Returns the number of rows."""
 
+    @abstractmethod
+    def write_recommendations(self, table: Table, model: Model, retrieval: Retrieval, folder: Location) -> int:
+        """Likewise, with the best items of a retriever."""
+
 
 class LocalBackend(Backend):
     """It works in this process, and needs neither Spark nor Java."""
@@ -103,14 +110,45 @@ class LocalBackend(Backend):
 
         predictor, fitted = Predictor.load(model.run, model.network), model.fitted
         added = list(filter(None, ["prediction", probability_column(fitted)]))
+
+        def score(part: pa.Table) -> list[pa.Array]:
+            return score_columns(predictor, read_columns(part, fitted._inputs._input_columns), len(added) > 1)
+
+        return self._write_with(table, fitted, added, score, folder)
+
+    def write_recommendations(self, table: Table, model: Model, retrieval: Retrieval, folder: Location) -> int:
+        from sparkfeat.torch import Retriever
+
+        retriever = Retriever.load(model.run)
+        lists = pa.list_(retriever._items.values.type)
+
+        def recommend(part: pa.Table) -> list[pa.Array]:
+            k = min(retrieval.k, len(retriever.item_vectors))
+            chunks = retriever._chunks(part, [retrieval.exclude] if retrieval.exclude else [], k, {})
+            best = np.concatenate([retriever._best(chunk, k, retrieval.exclude)[0] for chunk in chunks])
+            offsets = np.append(0, np.cumsum((best != ABSENT).sum(axis=1)))
+            return [pa.ListArray.from_arrays(offsets, retriever._items.values.take(best[best != ABSENT]), lists)]
+
+        queries = retriever._queries._inputs
+        return self._write_with(table, queries, ["recommendations"], recommend, folder, row_bytes=8 * retrieval.k)
+
+    def _write_with(
+        self,
+        table: Table,
+        fitted: FittedFeatures,
+        added: Sequence[str],
+        compute: Callable[[pa.Table], Sequence[pa.Array]],
+        folder: Location,
+        row_bytes: int = 1,
+    ) -> int:
+        """Writes the table with the `added` columns, which `compute` gives for some rows. `row_bytes` is their size."""
         rows = 0
         batches = _every_column(table, self._open(table, fitted, None), fitted)
-        for number, part in enumerate(rechunk(batches, _PART_BYTES)):
+        for number, part in enumerate(rechunk(batches, _PART_BYTES, row_bytes)):
             taken = [name for name in part.column_names if name.lower() in added]
             if taken:
                 raise SparkfeatError(f"Output column {taken[0]!r} is in {table} already. Drop it, or rename it.")
-            inputs = read_columns(part, fitted._inputs._input_columns)
-            for name, values in zip(added, score_columns(predictor, inputs, len(added) > 1), strict=True):
+            for name, values in zip(added, compute(part), strict=True):
                 part = part.append_column(name, values)
             pq.write_table(part, sink := pa.BufferOutputStream())
             write_whole(folder / f"part-{number:05d}.snappy.parquet", sink.getvalue().to_pybytes())

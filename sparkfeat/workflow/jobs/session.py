@@ -26,7 +26,10 @@ def spark_session(settings: Mapping[str, str]) -> Iterator[SparkSession]:
         spark = running or _start(settings)
         yield spark
     except (PySparkException, Py4JError) as error:
-        raise SparkfeatError(f"Spark failed: {_cause(error)} For the whole trace, add --verbose.") from error
+        cause = _cause(error)
+        if cause.startswith("No module named"):
+            cause += " The executors need it too: install it there, or send it with --py-files."
+        raise SparkfeatError(f"Spark failed: {cause} For the whole trace, add --verbose.") from error
     finally:
         if spark is not None and running is None:
             spark.stop()

@@ -19,7 +19,9 @@ from sparkfeat.spark.tasks import collect_reports, numbered_tasks, numbers_in
 from sparkfeat.storage.digests import file_digest, json_digest
 from sparkfeat.storage.files import size_of
 from sparkfeat.storage.paths import Location, spark_pattern, spark_url
+from sparkfeat.workflow.config_schema import Retrieval
 from sparkfeat.workflow.jobs.backend import Backend, Model, probability_column
+from sparkfeat.workflow.jobs.network import sent_along
 from sparkfeat.workflow.jobs.spark_rows import count_known, cut, read_derived, read_uncut
 from sparkfeat.workflow.tables import Table
 
@@ -70,7 +72,18 @@ class SparkBackend(Backend):
         from sparkfeat.workflow.scorer import Scorer
 
         scorer = Scorer(model.run, probabilityCol=probability_column(model.fitted), network=model.network)
-        scored = scorer.transform(read_derived(self._spark, table, model.fitted))
+        with sent_along(model.network):
+            return self._write(scorer.transform(read_derived(self._spark, table, model.fitted)), folder)
+
+    def write_recommendations(self, table: Table, model: Model, retrieval: Retrieval, folder: Location) -> int:
+        from sparkfeat.torch.retriever import read_retriever
+        from sparkfeat.workflow.recommender import Recommender
+
+        retriever, _ = read_retriever(model.run, is_shared=True)
+        queries = read_derived(self._spark, table, retriever._queries._inputs)
+        return self._write(Recommender(model.run, retrieval.k, retrieval.exclude).transform(queries), folder)
+
+    def _write(self, scored: DataFrame, folder: Location) -> int:
         untyped = [field.name for field in scored.schema if field.dataType == NullType()]
         if untyped:  # Spark cannot write such a column.
             scored = scored.withColumns({name: quoted(name).cast("string") for name in untyped})

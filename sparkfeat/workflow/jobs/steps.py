@@ -11,6 +11,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sparkfeat.drift.measure import compare_features
@@ -60,11 +61,11 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
     fitted = config.load_fitted()
     config = config.pinned()
     with open_backend(config) as backend:
-        for split in config.data if splits is None else splits:
-            table, target = config.data[split], config.prepared(split)
+        for split in config.tables if splits is None else splits:
+            table, target, encoding = config.tables[split], config.prepared(split), config.encoding(split, fitted)
             logger.info("Encoding %s into %s", table, target)
-            origin = origin_of(table, fitted, backend)
-            backend.write_dataset(table, fitted, target, config.shuffles(split), origin, config.kept(split))
+            origin = origin_of(table, encoding, backend)
+            backend.write_dataset(table, encoding, target, config.shuffles(split), origin, config.kept(split))
 
 
 def refresh_prepared(config: Config, is_cut_short: bool) -> None:
@@ -77,14 +78,14 @@ def refresh_prepared(config: Config, is_cut_short: bool) -> None:
     """
     if os.environ.get("RANK", "0") != "0":
         return
-    splits = [split for split in config.data if config.is_prepared(split)]
+    splits = [split for split in config.tables if config.is_prepared(split)]
     if is_cut_short:
         splits = [split for split in splits if split == "test"]
     moved = _moved_splits(config, splits) if splits else []
     if moved and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The other ranks may be reading them already.
         raise SparkfeatError(
-            f"{config.prepared(moved[0])} is out of date: {config.data[moved[0]]} or its events have other rows by "
-            f"now. Run `sparkfeat prepare {config.path}` again. If a table keeps changing, name one version of it."
+            f"{config.prepared(moved[0])} is out of date: {config.tables[moved[0]]} or its events have other rows by "
+            f"now. Run `sparkfeat prepare {config.arguments}` again. If a table keeps changing, name one version of it."
         )
     if moved:
         logger.info("The rows of %s have changed since they were prepared", listed(moved))
@@ -97,20 +98,20 @@ def _moved_splits(config: Config, splits: list[str]) -> list[str]:
     moved = []
     digests: dict[str, str | None] = {}  # The splits of a split by time are of one table.
 
-    def rows_digest(table: Table) -> str | None:
+    def rows_digest(encoding: FittedFeatures, table: Table) -> str | None:
         key = repr([table.name, table.options])
         if key not in digests:
-            digests[key] = _rows_digest(config, table, fitted)
+            digests[key] = _rows_digest(config, table, encoding)
         return digests[key]
 
-    tables = config.pinned().data
+    tables = config.pinned().tables
     for split in splits:
-        table, folder = tables[split], config.prepared(split)
+        table, folder, encoding = tables[split], config.prepared(split), config.encoding(split, fitted)
         dataset = Dataset(folder, None, ())
-        has_same_fit = dataset.encoding.fitted_fingerprint == fitted.fingerprint
-        if not (has_same_fit and is_origin(table, dataset.origin, fitted, folder / MANIFEST)):
+        has_same_fit = dataset.encoding.fitted_fingerprint == encoding.fingerprint
+        if not (has_same_fit and is_origin(table, dataset.origin, encoding, folder / MANIFEST)):
             continue
-        answer = has_moved_on(table, dataset.origin, rows_digest)
+        answer = has_moved_on(table, dataset.origin, partial(rows_digest, encoding))
         if answer is None:
             warn(f"{table.as_written} cannot be read from here, so training takes the rows that are in {folder}.")
         elif answer:
@@ -132,12 +133,15 @@ def predict(
     config: Config, data: str | None, output: Location | None, run: Location | None = None, network: Any = None
 ) -> None:
     """`run` is by default the configuration's output. `network` is as in `Predictor.load`."""
-    table = _newest(config, data)
     run = run or config.output
-    target = output or run / "predictions"
     if output is not None and output.exists():
         raise SparkfeatError(f"There is something at {output} already. Give a new folder.")
-    for other in [table, *config.data.values(), *config.data["train"].looked_up]:
+    write_predictions(config, newest_table(config, data), output or run / "predictions", run, network)
+
+
+def write_predictions(config: Config, table: Table, target: Location, run: Location, network: Any) -> None:
+    """Scores the table with a run, and replaces the predictions in `target`."""
+    for other in [table, *config.tables.values(), *config.data["train"].looked_up]:
         if other.is_path and (overlap(other.path, target) or would_read(other.path, target / "part-0.snappy.parquet")):
             raise SparkfeatError(
                 f"The predictions in {target} would overlap the data in {other}. Give another --output."
@@ -147,7 +151,11 @@ def predict(
     table = table.pinned({})
     logger.info("Scoring %s", table)
     with open_backend(config) as backend:
-        rows = _replace_predictions(target, lambda draft: backend.write_predictions(table, model, draft))
+        if config.retrieval:
+            write = partial(backend.write_recommendations, table, model, config.retrieval)
+        else:
+            write = partial(backend.write_predictions, table, model)
+        rows = _replace_predictions(target, write)
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
 
@@ -180,7 +188,7 @@ def _refuse_other_parts(folder: Location) -> None:
 
 def report(config: Config, data: str | None, threshold: float) -> list[str]:
     """Returns the features that drifted."""
-    table, fitted = _newest(config, data).pinned({}), config.load_fitted()
+    table, fitted = newest_table(config, data).pinned({}), config.load_fitted()
     logger.info("Comparing %s with the fitted data", table)
     with open_backend(config) as backend:
         drift = compare_features(fitted, backend.engine(table, fitted, fitted._input_columns), threshold)
@@ -208,7 +216,7 @@ def open_backend(config: Config) -> Iterator[Backend]:
         yield backend
 
 
-def _newest(config: Config, data: str | None) -> Table:
+def newest_table(config: Config, data: str | None) -> Table:
     """Rows that need no label. A split's own options, such as the filter that makes it, never apply to other data."""
     if data is not None:
         table = replace(config.data["train"], name=data, options=config.input, period=None)
