@@ -25,7 +25,7 @@ from sparkfeat.features import (
 )
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.inference.proposal import infer_features
-from sparkfeat.local import compare, fit, update
+from sparkfeat.local import compare, fit, refit, update
 from sparkfeat.storage.remote import RemotePath
 from sparkfeat.store.store import EventStore
 
@@ -57,6 +57,7 @@ __all__ = [
     "compare",
     "fit",
     "infer_features",
+    "refit",
     "update",
 ]
 

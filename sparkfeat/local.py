@@ -1,4 +1,4 @@
-"""`fit`, `update` and `compare` without Spark, and `LocalEngine`, on which they run.
+"""`fit`, `update`, `refit` and `compare` without Spark, and `LocalEngine`, on which they run.
 
 The engine runs the steps that Spark runs, on threads, so the result is the same to the last bit. Arrow and NumPy
 release the interpreter while they compute, so threads do use the cores.
@@ -21,7 +21,7 @@ from sparkfeat.drift.report import DriftReport
 from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.specs import check_features
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
+from sparkfeat.fitting.fit import columns_to_refit, columns_to_update, fit_features, refit_features, update_features
 from sparkfeat.fitting.plan import (
     PACKET_SCHEMA,
     Engine,
@@ -92,7 +92,8 @@ def update(
 ) -> FittedFeatures:
     """Adds the new values of `data` to the vocabularies. Every known value keeps its id.
 
-    `min_count` applies to the counts in `data`. Scaling, bins and classes stay as they are.
+    It is for rows that are all new, since it adds to the counts. For a sliding window, use `refit`. `min_count` applies
+    to the counts in `data`. Scaling, bins, classes, target encodings and group statistics stay as they are.
 
     Args:
         fitted: The features so far. They do not change.
@@ -114,6 +115,37 @@ def update(
     only = None if only is None else name_list(only)
     columns = columns_to_update(require_fitted(fitted), only)
     return update_features(fitted, LocalEngine(open_source(data, fitted, columns, options)), only, storage_dir)
+
+
+def refit(
+    fitted: FittedFeatures, data: Any, *, keep_for: int = 0, storage_dir: PathLike | None = None, **options: Any
+) -> FittedFeatures:
+    """Fits the features again on `data`, such as today's window of days, so that a trained model can go on with them.
+
+    Counts, target encodings, group statistics and the baseline for drift become those of `data`. Scaling, bins and
+    classes stay. A value that `data` still has keeps its id, also below `min_count`. One that has gone frees its id,
+    and is then unknown. New values take the free ids before any table grows.
+
+    Args:
+        fitted: The features so far. They do not change.
+        data: As in `fit`, with all the columns that the fit read. Text files are read as they were for the fit.
+        keep_for: A value frees its id once it has been absent from more than so many refits in a row. One that is not
+            among the `max_size` commonest counts as absent. A vocabulary that `values` gave never changes.
+        storage_dir: As in `fit`. By default it is the folder that the fit had, if it had one.
+        options: As in `fit`.
+
+    Returns:
+        New fitted features. `FeatureEmbedding.grow` takes a trained module to them.
+
+    Example:
+        >>> import sparkfeat as sf
+        >>> monday = sf.fit([sf.Categorical("item")], {"item": ["a", "a", "b"]})
+        >>> tuesday = sf.refit(monday, {"item": ["b", "c", "c"]})
+        >>> tuesday.decode("item", [3, 4]).tolist(), tuesday.counts("item")[3:].tolist()  # "c" has the id of "a"
+        (['c', 'b'], [2, 1])
+    """
+    columns = columns_to_refit(require_fitted(fitted))
+    return refit_features(fitted, LocalEngine(open_source(data, fitted, columns, options)), keep_for, storage_dir)
 
 
 def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, **options: Any) -> DriftReport:

@@ -11,7 +11,7 @@ import pytest
 
 from sparkfeat.columns.arrays import roots_of
 from sparkfeat.drift.measure import compare_features
-from sparkfeat.fitting.fit import fit_features, update_features
+from sparkfeat.fitting.fit import fit_features, refit_features, update_features
 from sparkfeat.local import LocalEngine
 from sparkfeat.sources.memory import ArrowSource
 
@@ -61,6 +61,10 @@ def fit(features, data, partitions=1, storage_dir=None):
 
 def update(fitted, data, partitions=1, only=None):
     return update_features(fitted, local_engine(data, partitions), only)
+
+
+def refit(fitted, data, partitions=1, keep_for=0, only=None):
+    return refit_features(fitted, local_engine(data, partitions), keep_for, only=only)
 
 
 def compare(fitted, data, partitions=1, threshold=0.2):

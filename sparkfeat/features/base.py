@@ -13,7 +13,7 @@ gather several statistics (`_requests` and `_measure`) or read a target (`_learn
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -209,6 +209,14 @@ class Feature(ABC):
         """The whole result of the fit, for a kind that has more to keep than `fit` can return."""
         return Fit(self, statistics, self.fit(statistics))
 
+    def _for_refit(self, fit: "Fit", features: Sequence["Feature"], types: Mapping[str, str]) -> "Feature":
+        """The feature that measures the data of a refit. The other arguments are those of `_for_fit`."""
+        return self._for_drift(fit)
+
+    def _refit(self, fit: "Fit", statistics: Statistics) -> "Fit":
+        """The result of a refit that measured these statistics. The parameters stay, and so do the outputs' shapes."""
+        return replace(fit, statistics=statistics)
+
     def _recipe(self, fit: "Fit") -> Recipe | None:
         """What `encode` computes, as data. None if no recipe says it."""
         return None
@@ -288,6 +296,18 @@ class Fit:
     table: np.ndarray | None = None
     # Whether its text is put in composed Unicode form first. That of features stored before format 6 is not.
     composes: bool = False
+
+    @property
+    def _for_kind(self) -> "Fit":
+        """The fit for a kind's own methods. Those may scale by the distributions, so a refit must not show in them."""
+        first = self.statistics.first_distributions
+        if first is None:
+            return self
+        return replace(self, statistics=replace(self.statistics, distributions=first, first_distributions=None))
+
+    @property
+    def _outputs(self) -> list[Output]:
+        return self.feature.outputs(self._for_kind)
 
     @property
     def _rounds_to_float32(self) -> bool:

@@ -11,7 +11,7 @@ import functools
 import hashlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -20,7 +20,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import column_name
-from sparkfeat.columns.keys import KEY_TYPE, plain_keys, read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.keys import (
+    KEY_TYPE,
+    lose_spelling_as_numbers,
+    plain_keys,
+    read_keys,
+    refuse_fractions,
+    require_key_type,
+    require_matching_type,
+)
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_numbers
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, one_of, some_text, whole_number
@@ -113,6 +121,23 @@ class GroupedFeature(Feature):
         parameters = {"names": names, "grids": grids, "table": digest}
         return Fit(self, replace(statistics, group_sums=None), parameters, table=table)
 
+    def _for_refit(self, fit: Fit, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
+        """The groups get new keys, which must meet the values that are served, as the fitted ones did."""
+        for column, fitted_type in zip(self._key_columns, fit.statistics.types, strict=False):
+            require_matching_type(column, types[column], fitted_type)
+            if family(fitted_type) == "text" and family(types[column]) == "number" and _has_spelled_number(fit, column):
+                raise SparkfeatError(
+                    f"Column {column!r} was fitted as text that spells numbers in its own way, such as 007, but now "
+                    f"holds {types[column]}. Read it as text, as with dtype={{{column!r}: str}}."
+                )
+        return self
+
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        """The table is made anew. The grids stay, since a network has placed its pieces by them."""
+        made = self._make_fit(statistics)
+        kept = {name: fit.parameters[name] for name in ("names", "grids")}
+        return replace(fit, statistics=made.statistics, parameters=made.parameters | kept, table=made.table)
+
     def outputs(self, fit: Fit) -> list[Output]:
         return [Numbers(tuple(fit.parameters["names"]), tuple(map(tuple, fit.parameters["grids"])))]
 
@@ -171,6 +196,12 @@ def _joined(first: tuple[pa.Array, np.ndarray], second: tuple[pa.Array, np.ndarr
         first_keys.take(in_first), second_keys.take(in_second), pa.scalar(b"|", KEY_TYPE)
     )
     return keys, pairs.indices.to_numpy()
+
+
+def _has_spelled_number(fit: Fit, column: str) -> bool:
+    if len(fit.feature._watched_columns) > 1:
+        return column in fit.statistics.spelled_numbers
+    return bool(lose_spelling_as_numbers(fit._vocabulary.keys).any())
 
 
 def may_be_text(values: pa.Array) -> bool:

@@ -8,7 +8,7 @@ declaration or an ordered column gives another.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -137,6 +137,22 @@ class Label(ColumnFeature):
 
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         return self._task.fit(statistics)
+
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        """A class that the data lacks keeps its number. A new one is refused, as `encode` would refuse it."""
+        present = sum(distribution.count for distribution in statistics.distributions) + statistics.counted
+        null_lists = statistics.nulls if self.task == "multilabel" and self.separator is None else 0
+        _refuse_missing(self.column, null_lists + statistics.observed - present)
+        if not isinstance(self._task, _Classes | _SetsOfClasses):
+            return replace(fit, statistics=statistics)
+        assert statistics.vocabulary is not None
+        new_keys = statistics.vocabulary.keys[len(fit._vocabulary) :]
+        if len(new_keys):
+            _class_numbers(fit, new_keys.view(pa.large_string()), self.column)
+        if "classes" not in fit.parameters:  # The vocabulary is then the list of classes, so it takes no new spelling.
+            counts = np.asarray(statistics.counts)[: len(fit._vocabulary)]
+            statistics = replace(statistics, vocabulary=fit._vocabulary, counts=counts)
+        return replace(fit, statistics=statistics)
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [self._task.target(fit)]

@@ -165,6 +165,10 @@ class Sequence(Feature):
     def fit(self, statistics: Statistics) -> dict[str, Any]:
         return self.element.fit(self._of_element(statistics))
 
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        inner = self.element._refit(self._element_fit(fit), self._of_element(statistics))
+        return replace(fit, statistics=replace(inner.statistics, types=statistics.types))
+
     def _position_name(self, fit: Fit, position: int) -> str:
         return self.element._position_name(fit, position)
 

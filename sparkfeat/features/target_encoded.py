@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
-from sparkfeat.columns.keys import murmur3, read_keys, refuse_fractions, require_key_type
+from sparkfeat.columns.keys import KEY_TYPE, murmur3, read_keys, refuse_fractions, require_key_type, typed_keys
 from sparkfeat.columns.numbers import require_number_type, to_float32
 from sparkfeat.columns.times import require_time_type
 from sparkfeat.columns.types import element, stem
@@ -177,6 +177,16 @@ class TargetEncoded(GroupedFeature):
             )
         return replace(self, task=task)
 
+    def _for_refit(self, fit: Fit, features: Sequence[Feature], types: Mapping[str, str]) -> Feature:
+        """The task stays what the first fit found it to be, whatever the target's type is now."""
+        super()._for_refit(fit, features, types)
+        samples = fit.statistics.cells or {}
+        if len(fit.parameters["names"]) > 1:
+            return replace(self, task="multiclass")
+        if not samples:  # It was stored before format 6.
+            return self._for_fit(features, types)
+        return replace(self, task="regression" if SAMPLE_NAMES["number"] in samples else "binary")
+
     def _sums_request(self) -> SumByGroup:
         return SumByGroup(self.name, self.folds, self.min_count, self.max_size)
 
@@ -215,7 +225,7 @@ class TargetEncoded(GroupedFeature):
         sums = statistics.group_sums
         assert sums is not None
         self._require_mixed_folds(sums.rows_by_fold([CLASS + key for key in sums.classes]))
-        classes = self._encoded_classes(sums, statistics.class_order)
+        classes = self._encoded_classes([_as_key(text) for text in statistics.target_classes])
         self._require_classes_in_several_folds(sums)
         names = [f"{self.name}_{key.decode(errors='replace')}" for key in classes] if len(classes) > 1 else [self.name]
         shape = (sums.group_count, self.folds + 1, len(names))
@@ -233,12 +243,42 @@ class TargetEncoded(GroupedFeature):
         """An input that never varied keeps its fitted hash, so that its later values change no row's fold."""
         cells = statistics.cells or {}
         sample = {name: cells[name] for name in SAMPLE_NAMES.values() if name in cells}
-        fit = super()._make_fit(replace(statistics, cells=sample))
+        classes = statistics.target_classes or tuple(map(_as_text, self._found_classes(statistics)))
+        fit = super()._make_fit(replace(statistics, cells=sample, target_classes=classes))
         if self.fold_by is None:
             hashes = {column: cells[_HASHES_OF + column][0] for column, _ in self.fold_inputs}
             fit.parameters["fold_inputs"] = [list(pair) for pair in self.fold_inputs]
             fit.parameters["constants"] = {column: found[0] for column, found in hashes.items() if len(found) == 1}
         return fit
+
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        """Each class keeps its output, also one that the data lacks."""
+        found = self._found_classes(statistics)
+        fitted = [_as_key(text) for text in fit.statistics.target_classes]
+        names = fit.parameters["names"]
+        if not fitted and len(names) > 1:
+            fitted = [name.removeprefix(f"{self.name}_").encode() for name in names]
+        classes = self._as_spelled_now(fitted, found) if fitted else found
+        return super()._refit(fit, replace(statistics, target_classes=tuple(map(_as_text, classes))))
+
+    def _found_classes(self, statistics: Statistics) -> list[bytes]:
+        assert statistics.group_sums is not None
+        return [] if self.task == "regression" else in_order(statistics.group_sums.classes, statistics.class_order)
+
+    def _as_spelled_now(self, fitted: list[bytes], found: list[bytes]) -> list[bytes]:
+        """The fitted classes, with the keys that they have in the data. It refuses any other class."""
+        classes = list(fitted)
+        values = typed_keys(pa.array(fitted, KEY_TYPE)).to_pylist()
+        for key, value in zip(found, typed_keys(pa.array(found, KEY_TYPE)).to_pylist(), strict=True):
+            if key in fitted:
+                continue
+            if value not in values or classes[values.index(value)] in found:
+                raise SparkfeatError(
+                    f"The target {self.target!r} of {self.name!r} holds {_as_text(key)!r:.80}, which is not among the "
+                    f"fitted classes ({listed(map(_as_text, fitted))}). Filter such rows out, or fit anew."
+                )
+            classes[values.index(value)] = key
+        return classes
 
     def encode(self, fit: Fit, *values: pa.Array) -> list[Encoded]:
         assert fit.table is not None
@@ -312,11 +352,10 @@ class TargetEncoded(GroupedFeature):
                     f"{self.name!r}, which gives it away. Give fold_by a column that does not follow the target."
                 )
 
-    def _encoded_classes(self, sums: GroupSums, order: Sequence[str]) -> list[bytes]:
+    def _encoded_classes(self, classes: list[bytes]) -> list[bytes]:
         """The classes that get an output: none for a regression, and the greater one for a binary target."""
         if self.task == "regression":
             return []
-        classes = in_order(sums.classes, order)
         self._require_few_classes(len(classes))
         if self.task is None and all(map(_NUMBER.fullmatch, classes)) and any(map(_FRACTION.search, classes)):
             raise SparkfeatError(
@@ -370,6 +409,15 @@ def _read_classes(values: pa.Array, column: str) -> tuple[pa.Array, np.ndarray]:
     keys, codes = read_keys(values, column)
     is_used = np.bincount(codes, minlength=len(keys)) > 0
     return keys.filter(pa.array(is_used)), (np.cumsum(is_used) - 1)[codes]
+
+
+def _as_text(key: bytes) -> str:
+    """A class as JSON can hold it, also if its bytes are no text."""
+    return key.decode(errors="surrogateescape")
+
+
+def _as_key(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _smoothing_option(what: str, value: Any) -> float | str:

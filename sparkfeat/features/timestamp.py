@@ -1,7 +1,7 @@
 """`Timestamp`: the parts of a time, as ids or as the sine and cosine of a cycle. `columns.times` reads the times."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -116,6 +116,12 @@ class Timestamp(ColumnFeature):
         if self.unit and statistics.extremes and not _has_early_times(_hint_counts(statistics)):
             raise other_unit(self.column, self.unit, statistics.extremes[0])
         return {"zoneless_is_utc": statistics.types[0] == "timestamp"}  # Only the fingerprint reads it.
+
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        """The hints decide which values are refused, so they stay."""
+        cells = {name: own for name, own in (statistics.cells or {}).items() if name != HINTS}
+        cells |= {name: own for name, own in (fit.statistics.cells or {}).items() if name == HINTS}
+        return replace(fit, statistics=replace(statistics, cells=cells))
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [_output(f"{self.name}_{part}", part) for part in self.parts]

@@ -1,6 +1,6 @@
 """`Weight`: how much each row counts in training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,10 @@ class Weight(ColumnFeature):
         if not statistics.distributions[0].mean:
             raise SparkfeatError(f"Weight {self.column!r} is 0 in every row, so no row would count. Check the column.")
         return {}
+
+    def _refit(self, fit: Fit, statistics: Statistics) -> Fit:
+        """The mean scales no value, and training needs that of the present rows."""
+        return replace(fit, statistics=replace(statistics, first_distributions=None), parameters=self.fit(statistics))
 
     def outputs(self, fit: Fit) -> list[Output]:
         return [Weights(fit.statistics.distributions[0].mean)]

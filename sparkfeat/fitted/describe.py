@@ -81,7 +81,7 @@ def _summarise(fit: Fit) -> _Summary:
 
 def _details(fit: Fit) -> Iterator[str]:
     feature = fit.feature
-    layout = Layout(feature.outputs(fit))
+    layout = Layout(fit._outputs)
     for ids in layout.embedded:
         output = "" if ids.name == feature.name else f" for {ids.name}"
         yield f"{ids.cardinality:,} ids{output}"
@@ -103,12 +103,15 @@ def _details(fit: Fit) -> Iterator[str]:
 
 def _describe_counts(fit: Fit) -> Iterator[str]:
     vocabulary, counts = fit._vocabulary, fit.statistics.count_summary
-    if not len(vocabulary):
+    if not vocabulary.key_count:
         yield "no values kept"
         return
     total = max(fit.statistics.counted, 1)
     unknown_share = (fit.statistics.counted - counts.total) / total
-    yield f"{len(vocabulary):,} of {vocabulary.distinct:,} values kept; {unknown_share:.1%} of those seen are unknown"
+    kept = f"{vocabulary.key_count:,} of {vocabulary.distinct:,} values kept"
+    yield f"{kept}; {unknown_share:.1%} of those seen are unknown"
+    if free := len(vocabulary) - vocabulary.key_count:
+        yield f"free ids: {free:,}"
 
     type_ = element(fit.statistics.types[0])
     shown = [f"{_quoted(key_value(key, type_))} {count / total:.1%}" for key, count in counts.commonest]

@@ -2,7 +2,7 @@
 
 In order: the widths of the tables and the checks of their options; what a module keeps of its fitted features
 (`FeatureRecord`); where a tower finds its features among all (`Selection`); matching pretrained vectors to rows; and
-relating updated features to those that built a model, so that it can grow.
+relating updated or refitted features to those that built a model, so that it can grow.
 """
 
 import math
@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import as_array, is_pandas
+from sparkfeat.columns.arrays import as_array, as_mask, is_pandas
 from sparkfeat.columns.keys import distinct_keys, first_repeat, murmur3, plain_keys, read_listed
 from sparkfeat.columns.numbers import FLOAT32_MAX, read_matrix
 from sparkfeat.columns.text import composed
@@ -23,8 +24,9 @@ from sparkfeat.features.base import Fit
 from sparkfeat.features.outputs import Numbers, Output
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import Layout
-from sparkfeat.fitted.storage import fingerprint_of, identity
-from sparkfeat.vocabulary.memory import ABSENT, Vocabulary, unknown_ids
+from sparkfeat.fitted.storage import fingerprint_of, identity, short_digest
+from sparkfeat.statistics.keys import CountKeys
+from sparkfeat.vocabulary.memory import ABSENT, FREE, Vocabulary, index_chunks, unknown_ids
 
 Dim = int | Mapping[str, int] | Callable[[int], int] | None
 _Columns = dict[str, dict[int, list[int]]]
@@ -206,7 +208,7 @@ def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
     """By the feature's name."""
     records = {}
     for fit, fit_identity in zip(fitted.fits, fitted._identities, strict=True):
-        outputs = tuple(fit.feature.outputs(fit))
+        outputs = tuple(fit._outputs)
         fitted_type = element(fit.statistics.types[0])
         records[fit.feature.name] = FeatureRecord(
             fit_identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact, fit.composes
@@ -311,7 +313,7 @@ def match_vectors(
             f"{what} has {array[int(matched[repeat])].as_py()!r:.80} and another spelling of it. Give each value once."
         )
     if must_match and len(keys) and not len(matched):
-        known = record.vocabulary.values(np.zeros(1, np.int64), record.fitted_type)[0]
+        known = record.vocabulary.example(record.fitted_type)
         raise SparkfeatError(
             f"No vector was loaded for {name!r}: its vocabulary has values such as {known!r:.80}, and none of those "
             f"given, such as {array[0].as_py()!r:.80}. Check how they are spelled."
@@ -334,27 +336,64 @@ def _read_vectors(name: str, vectors: Any, rows: int, width: int) -> np.ndarray:
     return matrix.reshape(rows, width)
 
 
-def require_descendant(fitted: FittedFeatures, fingerprint: str, sizes: Mapping[str, int]) -> None:
-    """`sizes` are those of the earlier vocabularies, by feature. A subset has no list of ancestors, and needs them."""
+def require_descendant(fitted: FittedFeatures, records: Mapping[str, FeatureRecord]) -> None:
+    """Refuses features that do not come from those of the records, through updates and refits."""
+    fingerprint = fingerprint_of(record.identity for record in records.values())
     if fingerprint in (require_fitted(fitted).fingerprint, *fitted._lineage.ancestors):
         return
+    if list(records) == [feature.name for feature in fitted.features]:  # A selection has no list of ancestors.
+        earlier = fitted._lineage.earlier_identities
+        pairs = zip(records.items(), fitted._identities, strict=True)
+        if all(
+            own.identity == now or short_digest(own.identity) in earlier.get(name, ()) for (name, own), now in pairs
+        ):
+            return
+    # Updates before format 8 noted no identities, but they only appended keys.
+    sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
     if fitted._is_updated and _earlier_fingerprint(fitted, sizes) == fingerprint:
         return
     raise SparkfeatError(
         f"These fitted features (fingerprint {fitted.fingerprint[:12]}) do not descend from those that built the "
-        f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update, not with fit."
+        f"model ({fingerprint[:12]}), so their ids stand for other values. Make them with update or refit, "
+        "not with fit."
     )
 
 
-def former_ids(fitted: FittedFeatures, table: str, cardinality: int) -> np.ndarray:
-    """For each id of a table from `cardinality` on, the id that its value had while it was unknown."""
+def former_ids(fitted: FittedFeatures, records: Mapping[str, FeatureRecord]) -> dict[str, np.ndarray]:
+    """By the name of each vocabulary of ids: for each id, the id that its value had in the features of the records.
+
+    That is an unknown id for a value that is new since, whichever id it has been given, and for a free id. Values are
+    compared, so it does not matter how many updates and refits lie between.
+    """
+    former = {}
     for fit in fitted.fits:
-        counting = fit._counting
-        if counting and counting.vocabulary == table:
-            keys = fit._vocabulary.take(np.arange(cardinality - counting.first_id, len(fit._vocabulary)))
-            hashed = keys if fit.is_exact else plain_keys(keys)
-            return unknown_ids(murmur3(hashed), counting.oov_buckets)
-    return np.zeros(0, np.int32)
+        counting, earlier = fit._counting, records[fit.feature.name].vocabulary
+        if counting and counting.oov_buckets and earlier is not None and counting.vocabulary not in former:
+            chunks = (_former_ids(fit, counting, earlier, indices) for indices in index_chunks(len(fit._vocabulary)))
+            former[counting.vocabulary] = np.concatenate([np.arange(counting.first_id), *chunks])
+    return former
+
+
+def free_ids(fit: Fit) -> np.ndarray:
+    """The ids of a feature's vocabulary that stand for no value."""
+    assert fit._counting is not None
+    absences = fit._vocabulary.absences_at(np.arange(len(fit._vocabulary)))
+    return fit._counting.first_id + np.flatnonzero(absences == FREE)
+
+
+def _former_ids(fit: Fit, counting: CountKeys, earlier: Vocabulary, indices: np.ndarray) -> np.ndarray:
+    keys = fit._vocabulary.take(indices)
+    ids = counting.first_id + indices
+    shared = indices[indices < len(earlier)]
+    is_moved = np.ones(len(indices), bool)
+    is_moved[: len(shared)] = ~as_mask(pc.equal(keys[: len(shared)], earlier.take(shared)))
+    moved = keys.take(np.flatnonzero(is_moved))
+    if len(moved):
+        found = earlier.find(moved, murmur3(moved))  # A value may have gone, and come back to another id.
+        hashed = moved if fit.is_exact else plain_keys(moved)
+        unknown = unknown_ids(murmur3(hashed), counting.oov_buckets)
+        ids[is_moved] = np.where(found == ABSENT, unknown, counting.first_id + found)
+    return ids
 
 
 def _earlier_fingerprint(fitted: FittedFeatures, sizes: Mapping[str, int]) -> str:

@@ -50,7 +50,7 @@ class Encoder:
         ]
         self._typed_keys = {column: found for column, found, is_key in fitted_as if is_key and found in _TYPED_KEYS}
         self._durations = {column for column, found, _ in fitted_as if found == "duration"}
-        self._outputs_to_check = {fit: fit.feature.outputs(fit) for fit in fits if is_outside(type(fit.feature))}
+        self._outputs_to_check = {fit: fit._outputs for fit in fits if is_outside(type(fit.feature))}
         self._spellings = {fit: NumberSpellings(fit) for fit in fits if "string" in map(element, fit.statistics.types)}
         self._leak_guards = _LeakGuard.of(fits)
         first_types = {fit.feature.columns[0]: fit.statistics.types[0] for fit in fits}
@@ -106,7 +106,7 @@ class Encoder:
         inputs = [columns[name] for name in fit.feature.columns]
         if spellings := self._spellings.get(fit):
             spellings.require(inputs)
-        outputs = fit.feature.encode(fit, *inputs)
+        outputs = fit.feature.encode(fit._for_kind, *inputs)
         if declared := self._outputs_to_check.get(fit):
             for column, values, fitted_type in zip(fit.feature.columns, inputs, fit.statistics.types, strict=True):
                 require_matching_zone(column, element(type_name(values.type)), element(fitted_type))

@@ -64,7 +64,7 @@ class FittedFeatures:
         names_labels: bool = False,
     ) -> None:
         self.fits = tuple(fits)
-        self.layout = Layout([output for fit in fits for output in fit.feature.outputs(fit)], names_labels)
+        self.layout = Layout([output for fit in fits for output in fit._outputs], names_labels)
         self._parts: dict[frozenset[str], FittedFeatures] = {}  # By the names that they leave out.
         self._lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
         self.reading = reading or {}  # How the fit read text: a `StoredReading` as JSON values.
@@ -129,7 +129,7 @@ class FittedFeatures:
 
     @property
     def data_version(self) -> int | None:
-        """The version of the Delta table that the fit, or its latest update, read. It is None for other data.
+        """The version of the Delta table that the latest fit, update or refit read. It is None for other data.
 
         Example:
             >>> import pyarrow as pa
@@ -170,8 +170,8 @@ class FittedFeatures:
     def counts(self, name: str) -> np.ndarray:
         """Returns how often the fit saw each id, as for sampling negatives and correcting for it.
 
-        The counts include those of every update, and are not weighted. Unknown values are counted together, and
-        divided evenly among their ids.
+        After a refit the counts are those of its data, and an update adds to them. They are not weighted. Unknown
+        values are counted together, and divided evenly among their ids. A free id has the count 0.
 
         Args:
             name: The name of a feature that has a vocabulary. The name of a shared vocabulary gives the sum over its
@@ -231,7 +231,8 @@ class FittedFeatures:
             ids: A list, an array or a tensor of any shape.
 
         Returns:
-            Objects of the fitted type, in the shape of `ids`. The ids of padding, null and unknown values give None.
+            Objects of the fitted type, in the shape of `ids`. Free ids give None, and so do those of padding, null
+            and unknown values.
 
         Example:
             >>> import sparkfeat as sf
@@ -242,7 +243,7 @@ class FittedFeatures:
         """
         owners: dict[str, tuple[Fit, Ids]] = {}
         for fit in self.fits:
-            owners |= {output.name: (fit, output) for output in Layout(fit.feature.outputs(fit)).embedded}
+            owners |= {output.name: (fit, output) for output in Layout(fit._outputs).embedded}
         if name not in owners:
             raise SparkfeatError(f"No feature with ids is called {name!r}. {suggest(name, owners)}")
         fit, output = owners[name]
@@ -250,7 +251,7 @@ class FittedFeatures:
         outside = ids[(ids < 0) | (ids >= output.cardinality) | (ids % 1 != 0)]
         if len(outside):
             raise id_out_of_range(name, outside[0], output.cardinality)
-        return fit.feature.decode(fit, ids.astype(np.int64), name)
+        return fit.feature.decode(fit._for_kind, ids.astype(np.int64), name)
 
     def decode_label(self, y: Any, name: str | None = None) -> np.ndarray:
         """Turns `y` back into classes, or into values in the label's own units.
@@ -354,7 +355,9 @@ class FittedFeatures:
 
     @property
     def _is_updated(self) -> bool:
-        """Whether a vocabulary has grown since the first fit."""
+        """Whether a vocabulary has grown since the first fit, and no refit has counted it anew."""
+        if self._lineage.is_refitted:
+            return False
         first = self._lineage.first_cardinalities
         for fit in self.fits:
             counting = fit._counting
@@ -364,7 +367,7 @@ class FittedFeatures:
 
     @cached_property
     def _sequence_columns(self) -> list[str]:
-        return input_columns(fit.feature for fit in self.fits if Layout(fit.feature.outputs(fit)).sequences)
+        return input_columns(fit.feature for fit in self.fits if Layout(fit._outputs).sequences)
 
     @cached_property
     def _stored_reading(self) -> StoredReading | None:

@@ -64,12 +64,12 @@ class RowEncoder:
         self._steps: list[_Step] = []
         self._others: list[Fit] = []  # Sequences, labels and the weight, which have batch keys of their own.
         for fit in fits:
-            if all(isinstance(output, Ids | Numbers) for output in fit.feature.outputs(fit)):
+            if all(isinstance(output, Ids | Numbers) for output in fit._outputs):
                 step = _step_of(fit, reader)
                 self._steps.append(_leaving(reader.null_numbers, step) if reader and reader.null_numbers else step)
             else:
                 self._others.append(fit)
-        outputs = [output for fit in self._others for output in fit.feature.outputs(fit)]
+        outputs = [output for fit in self._others for output in fit._outputs]
         self._others_layout = Layout(outputs, layout.names_labels)
         is_plain = not any(fit.feature._is_input for fit in self._others)
         self._label_columns = [fit.feature.columns[0] for fit in self._others] if is_plain else None

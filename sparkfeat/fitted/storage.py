@@ -9,7 +9,7 @@ The fingerprint is stored too, so its definition is here: a hash of the `identit
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from sparkfeat.storage.delta_versions import Snapshot
 from sparkfeat.storage.files import Content, Format, damaged, read_if_there, read_stored
 from sparkfeat.storage.listing import VOCABULARY_FILE
 from sparkfeat.storage.paths import Location
-from sparkfeat.vocabulary.mapped import MappedCounts, MappedVocabulary
+from sparkfeat.vocabulary.mapped import ABSENCES, MappedCounts, MappedVocabulary
 from sparkfeat.vocabulary.mapped_file import MappedFile
 from sparkfeat.vocabulary.memory import Vocabulary
 
@@ -37,16 +37,22 @@ MANIFEST = "features.json"
 Reader = Callable[[str], bytes]  # From a file's name to its content.
 Finder = Callable[[str], Location]  # From the name of a mapped file to the folder that holds it.
 
+# The parameter that marks the latest time that ids of a vocabulary went to other values. A kind never reads it.
+REUSED_IDS = "reused_ids"
+
 _COUNTS = ("rows", "nulls", "observed", "counted")
 
 
 @dataclass(frozen=True)
 class Lineage:
-    ancestors: tuple[str, ...]  # The fingerprints of the fits that this one extends, oldest first.
+    ancestors: tuple[str, ...]  # The fingerprints of the fits that this one comes from, oldest first.
     first_cardinalities: dict[str, int]  # By table. Embedding widths derive from these.
     derivation: dict[str, Any] | None = None  # The stages and the period of time that a job made the fitted rows with.
-    snapshot: Snapshot | None = None  # The version of a Delta table that the fit, or its latest update, read.
-    storage_dir: str | None = None  # Where it wrote mapped vocabularies, and where the next update will.
+    snapshot: Snapshot | None = None  # The version of a Delta table that the latest fit, update or refit read.
+    storage_dir: str | None = None  # Where it wrote mapped vocabularies, and where the next update or refit will.
+    # By feature, the `short_digest` of each identity that it had before. A selection has these, but no `ancestors`.
+    earlier_identities: dict[str, list[str]] = field(default_factory=dict)
+    is_refitted: bool = False  # Whether the latest step was a refit, so that all the counts are of one table.
 
 
 def dump(
@@ -66,7 +72,8 @@ def dump(
             files[vocabulary.file.path.name] = vocabulary.file
             vocabularies.append(vocabulary.to_json())
         else:
-            content = _as_parquet({"key": vocabulary.keys, **counts}, repeating=list(counts))
+            numbers = counts if vocabulary.absences is None else counts | {ABSENCES: vocabulary.absences[:]}
+            content = _as_parquet({"key": vocabulary.keys, **numbers}, repeating=list(numbers))
             files[_file_name(content)] = content
             vocabularies.append({"file": _file_name(content), "distinct": vocabulary.distinct})
         for fit, column in zip(members, counts, strict=True):
@@ -95,6 +102,7 @@ def dump(
             "table": tables.get(fit),
             "counting": _stored_counting(fit._counting) if fit._counting else None,
             "distributions": [_stored(distribution) for distribution in fit.statistics.distributions],
+            **_stored_for_refits(fit.statistics),
         }
         for fit in fits
     ]
@@ -110,12 +118,15 @@ def parse(read: Reader, find: Finder, where: str) -> tuple[list[Fit], Lineage, d
     for entry in document["features"]:
         link = entry["vocabulary"]
         vocabulary, counts = vocabularies[link["index"]] if link else (None, {})
+        first = entry.get("first_distributions")
         statistics = Statistics(
             types=tuple(entry["types"]),
             **{name: entry[name] for name in _COUNTS},
             vocabulary=vocabulary,
             counts=counts[link["counts"]] if link else None,
             distributions=tuple(map(_distribution, entry["distributions"])),
+            first_distributions=None if first is None else tuple(map(_distribution, first)),
+            target_classes=tuple(entry.get("target_classes", ())),
             spelled_numbers=entry.get("spelled_numbers", {}),
             null_texts=entry.get("null_texts", {}),
             cells=entry.get("cells"),
@@ -163,7 +174,8 @@ def _vocabulary(entry: dict[str, Any], read: Reader, find: Finder, where: str) -
     if "mapped" not in entry:
         table = _read_parquet(read, entry["file"], where)
         counts = {name: table[name].to_numpy() for name in table.column_names[1:]}
-        return Vocabulary(table["key"].combine_chunks(), entry["distinct"]), counts
+        absences = counts.pop(ABSENCES, None)
+        return Vocabulary(table["key"].combine_chunks(), entry["distinct"], absences), counts
     if not VOCABULARY_FILE.fullmatch(entry["file"]):
         raise damaged(f"{where}/{MANIFEST}", f"it names the file {entry['file']!r}")
     mapped = MappedVocabulary.from_json(entry, find(entry["file"]))
@@ -192,6 +204,13 @@ def _file_name(content: bytes) -> str:
 
 def _stored_counting(counting: CountKeys) -> dict[str, Any]:
     return {name: value for name, value in asdict(counting).items() if name != "histories"}
+
+
+def _stored_for_refits(statistics: Statistics) -> dict[str, Any]:
+    stored: dict[str, Any] = {"target_classes": statistics.target_classes} if statistics.target_classes else {}
+    if statistics.first_distributions is not None:
+        stored["first_distributions"] = list(map(_stored, statistics.first_distributions))
+    return stored
 
 
 def _stored(distribution: Distribution) -> dict[str, Any]:
@@ -234,6 +253,10 @@ def identity(fit: Fit) -> str:
     """All that decides how one feature encodes, as JSON."""
     digest = None if fit.statistics.vocabulary is None else fit._vocabulary.digest
     return json.dumps([to_spec(fit.feature, encoding_only=True), fit.parameters, digest], sort_keys=True)
+
+
+def short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def fingerprint_of(identities: Iterable[str]) -> str:

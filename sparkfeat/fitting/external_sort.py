@@ -7,7 +7,7 @@ sees only a sample of them and the names of files.
 2. Bounds. The caller sorts the sample, and takes evenly spaced rows of it as the bounds of the ranges.
 3. Ranges. Tasks cut each spill at those bounds. The parts of a range meet in a shuffle, are sorted, and are written.
 4. Numbering. One task for each vocabulary streams its ranges, in order, into its file. A key's id follows from its
-   position there. In an update the known keys go first, so their ids stay.
+   position there. `sparkfeat.fitting.numbering` says how they join the keys that have ids already.
 
 For example, with each key's count:
 
@@ -23,7 +23,6 @@ import bisect
 import contextlib
 import itertools
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,16 +30,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import KEY_TYPE
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitting.numbering import Found, Numbering, Outcome
 from sparkfeat.fitting.plan import Engine, Packets, as_packets, by_partition, errors_as_packets
-from sparkfeat.statistics.keys import CountKeys, CountNewKeys, commonest_first, count_columns
+from sparkfeat.statistics.keys import CountKeys, CountNewKeys, commonest_first
 from sparkfeat.statistics.spill import Scratch, SpillKeys, Spills, scratch_in
 from sparkfeat.storage.paths import PathLike, as_text, locate
 from sparkfeat.vocabulary.mapped import RESPELLED, MappedVocabulary
-from sparkfeat.vocabulary.mapped_file import MappedArray
-from sparkfeat.vocabulary.memory import Vocabulary, index_chunks, respelled_keys
+from sparkfeat.vocabulary.memory import Vocabulary, respelled_keys
 from sparkfeat.vocabulary.writer import VocabularyWriter
 
 RANGE_BYTES = 8 << 20  # Of the keys and counts that are sorted together.
@@ -50,46 +48,31 @@ MAX_MAPPED_KEYS = 1_000_000_000  # With the most buckets, ids still fit in int32
 _BYTES_PER_KEY = 32  # Roughly. It only decides how many tasks there are.
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """The vocabulary that an update extends."""
-
-    vocabulary: Vocabulary
-    counts: Sequence[np.ndarray | MappedArray]  # For each feature that shares it.
-    members: Sequence[int | None]  # For each of those, its number in the pass, or None if it was not read.
-
-
 class Draft(NamedTuple):
     """A vocabulary whose keys have been counted."""
 
     spills: Spills
-    earlier: Earlier
+    numbering: Numbering
 
     @classmethod
-    def first(cls, spills: Spills) -> "Draft":
+    def first(cls, spills: Spills, max_size: int | None) -> "Draft":
         nothing = Vocabulary(pa.array([], KEY_TYPE), 0)
-        return cls(spills, Earlier(nothing, [np.zeros(0, np.int64)] * spills.members, range(spills.members)))
+        return cls(spills, Numbering(nothing, range(spills.members), max_size))
 
     @property
     def size(self) -> int:
-        """How many keys it has before `max_size` cuts them."""
-        return len(self.earlier.vocabulary) + sum(spill.rows for spill in self.spills.spills)
-
-    @property
-    def distinct(self) -> int:
-        """How many keys the data had at least. In an update, keys that were cut may have come again."""
-        known = self.earlier.vocabulary
-        return max(known.distinct, len(known) + sum(spill.distinct for spill in self.spills.spills))
+        """How many keys it has before `max_size` cuts them, and before any are freed."""
+        return self.numbering.earlier.key_count + sum(spill.rows for spill in self.spills.spills)
 
 
 class Stored(NamedTuple):
     vocabulary: MappedVocabulary
-    left_out: bytes | None  # The first key for which `max_size` had no room.
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Where one fit or update puts its vocabularies."""
+    """Where one fit, update or refit puts its vocabularies."""
 
     engine: Engine
     scratch: Scratch | None  # With None, every vocabulary stays in memory.
@@ -116,19 +99,19 @@ class Storage:
                 )
         ranges = _sort_spills(self.engine, self.scratch, [draft.spills for draft in drafts.values()])
         tasks = []
-        for (counting, draft), own_ranges in zip(drafts.items(), ranges, strict=True):
+        for draft, own_ranges in zip(drafts.values(), ranges, strict=True):
             known_tables = [name for spill in draft.spills.spills for name in spill.known_tables]
-            max_size = counting.max_size or draft.size
-            tasks.append(_Numbering(self.scratch, draft.earlier, known_tables, own_ranges, max_size, draft.distinct))
+            distinct = sum(spill.distinct for spill in draft.spills.spills)
+            tasks.append(_Writing(self.scratch, draft.numbering, known_tables, own_ranges, distinct))
         size = _BYTES_PER_KEY * sum(draft.size for draft in drafts.values())
         reports = dict(self.engine.run_tasks(lambda number: [number, tasks[number].run()], len(tasks), size))
 
         stored = {}
         for number, counting in enumerate(drafts):
-            description, left_out = reports[number]
+            description, outcome = reports[number]
             vocabulary = MappedVocabulary.from_json(description, self.scratch.root)
             vocabulary.file.require_whole()
-            stored[counting.vocabulary] = Stored(vocabulary, None if left_out is None else bytes.fromhex(left_out))
+            stored[counting.vocabulary] = Stored(vocabulary, Outcome(*outcome))
         return stored
 
 
@@ -204,57 +187,19 @@ def _cut_at(sums: pa.Table, bounds: pa.Table, histories: Sequence[int]) -> Itera
 
 
 @dataclass(frozen=True)
-class _Numbering:
-    """The task that joins the sorted ranges of one vocabulary into its file, which gives each key its id."""
+class _Writing:
+    """The task that numbers the sorted ranges of one vocabulary, and writes its file."""
 
     scratch: Scratch
-    earlier: Earlier
-    known_tables: list[str]  # The new counts of its keys.
+    numbering: Numbering
+    known_tables: list[str]  # The new counts of the keys that have ids.
     ranges: list[str]  # The new keys.
-    max_size: int
     distinct: int
 
-    def run(self) -> tuple[dict[str, Any], str | None]:
-        """Returns the description of the vocabulary, and in hex the first key for which it had no room."""
-        with VocabularyWriter(len(self.earlier.counts)) as writer:
-            self._copy_earlier(writer)
-            left_out = self._add_new(writer)
-            return writer.write(self.scratch.root, self.distinct).to_json(), left_out
-
-    def _copy_earlier(self, writer: VocabularyWriter) -> None:
-        """Writes the keys that have ids already, with the new counts added to their old ones."""
-        vocabulary = self.earlier.vocabulary
-        if not len(vocabulary):
-            return
-        with tempfile.TemporaryFile() as file:
-            added = np.memmap(file, np.int64, "w+", shape=(len(self.earlier.counts), len(vocabulary)))
-            for sums in map(self.scratch.read, self.known_tables):
-                for row, counts in zip(added, self._counts(sums), strict=True):
-                    np.add.at(row, sums["index"].to_numpy(), counts)
-            for indices in index_chunks(len(vocabulary)):
-                totals = [own[indices] + more[indices] for own, more in zip(self.earlier.counts, added, strict=True)]
-                writer.add(vocabulary.take(indices), totals)
-        for is_typed in RESPELLED:
-            respelled, originals = vocabulary.respellings(is_typed)
-            for indices in index_chunks(len(respelled)):
-                writer.add_respellings(is_typed, respelled.take(indices), originals[indices])
-
-    def _add_new(self, writer: VocabularyWriter) -> str | None:
-        """Writes the new keys up to `max_size`, and returns the first that is left out."""
-        for sums in map(self.scratch.read, self.ranges):
-            first_index = writer.size
-            kept = sums[: self.max_size - first_index]
-            writer.add(kept["key"].cast(KEY_TYPE).combine_chunks(), self._counts(kept))
-            for is_typed, column in RESPELLED.items():
-                respelled = kept[column].combine_chunks()
-                rows = np.flatnonzero(as_mask(respelled.is_valid()))
-                writer.add_respellings(is_typed, respelled.take(rows), first_index + rows)
-            if len(kept) < len(sums):
-                return bytes(sums["key"][len(kept)].as_py()).hex()
-        return None
-
-    def _counts(self, sums: pa.Table) -> list[np.ndarray]:
-        """For each feature that shares the vocabulary."""
-        columns = count_columns(len(self.earlier.members))
-        nothing = np.zeros(len(sums), np.int64)
-        return [nothing if member is None else sums[columns[member]].to_numpy() for member in self.earlier.members]
+    def run(self) -> tuple[dict[str, Any], Outcome]:
+        """Returns the description of the vocabulary too."""
+        read = self.scratch.read
+        found = Found(map(read, self.known_tables), lambda: map(read, self.ranges), self.distinct)
+        with VocabularyWriter(len(self.numbering.members)) as writer:
+            outcome = self.numbering.run(found, writer.add, is_mapped=True)
+            return writer.write(self.scratch.root, outcome.distinct).to_json(), outcome

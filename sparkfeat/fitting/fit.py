@@ -1,8 +1,9 @@
-"""Fits features and updates them, on any engine.
+"""Fits features, updates them and refits them, on any engine.
 
 Each makes one pass with a `Plan`. `fit_features` gathers what the features declare, and has each feature turn its
 `Statistics` into parameters. `gather_new_data` counts keys against the fitted vocabularies instead. That serves
-`update_features`, and the comparison in `sparkfeat.drift`.
+`update_features`, which adds to the counts, `refit_features`, which replaces all the statistics, and the comparison in
+`sparkfeat.drift`. `sparkfeat.fitting.numbering` says which key then gets which id.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,14 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from sparkfeat.columns.arrays import as_array
 from sparkfeat.columns.keys import distinct_keys, key_value, require_matching_type
-from sparkfeat.columns.numbers import require_one_width
+from sparkfeat.columns.numbers import other_width, require_one_width
 from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import element, family
-from sparkfeat.errors import SparkfeatError, warn
+from sparkfeat.errors import SparkfeatError, warn, whole_number
 from sparkfeat.features.base import Feature, Fit, fit_columns, input_columns
 from sparkfeat.features.outcomes import refuse_marked_outcomes
 from sparkfeat.features.specs import (
@@ -31,12 +31,13 @@ from sparkfeat.features.specs import (
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import ColumnReader, StoredReading
-from sparkfeat.fitted.storage import chosen_names
-from sparkfeat.fitting.external_sort import Draft, Earlier, Storage, storage_in
+from sparkfeat.fitted.storage import REUSED_IDS, chosen_names, identity, short_digest
+from sparkfeat.fitting.external_sort import Draft, Storage, storage_in
+from sparkfeat.fitting.numbering import Found, Numbering, Outcome
 from sparkfeat.fitting.plan import Engine, Gathered, Plan, Substitute
 from sparkfeat.statistics.base import Statistic
 from sparkfeat.statistics.keys import CountGivenKeys, CountKeys, CountNewKeys, NewKeys, require_room
-from sparkfeat.statistics.measured import Statistics
+from sparkfeat.statistics.measured import NO_DISTRIBUTION, Statistics
 from sparkfeat.statistics.numbers import NumberSummaries, SummariseNumbers, SummariseWithin
 from sparkfeat.statistics.spill import Spills
 from sparkfeat.storage.paths import PathLike
@@ -44,6 +45,10 @@ from sparkfeat.vocabulary.mapped import MappedCounts
 from sparkfeat.vocabulary.memory import Vocabulary
 
 Names = str | Iterable[str] | None
+# From the fits that share a vocabulary, their numbers in a pass and the vocabulary's options.
+_Rules = Callable[[Sequence[Fit], Sequence[int | None], CountKeys], Numbering]
+
+_MAX_KEEP_FOR = 1_000_000_000  # Absences are counted in int32.
 
 
 def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathLike | None = None) -> FittedFeatures:
@@ -55,12 +60,7 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     columns = fit_columns(declared)
     types = engine.column_types(columns)
     features = [feature._for_fit(declared, types) for feature in declared]
-    for feature in features:
-        feature.check(*(types[name] for name in feature.columns))
-        feature._check_learnt(*(types[name] for name in feature._learns_from))
-        if isinstance(feature, TargetEncoded) and feature.fold_by is not None:
-            why = f"Rows would then change their folds of {feature.name!r}, which needs no fold_by."
-            engine.require_repeatable(feature.fold_by, why)
+    _check_columns(features, types, engine)
 
     reading = engine.reading(columns)
     stored = StoredReading.of(reading)
@@ -83,6 +83,15 @@ def fit_features(declared: Sequence[Feature], engine: Engine, storage_dir: PathL
     fitted = FittedFeatures(fits, reading=reading)
     fitted._lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
     return fitted
+
+
+def _check_columns(features: Sequence[Feature], types: Mapping[str, str], engine: Engine) -> None:
+    for feature in features:
+        feature.check(*(types[name] for name in feature.columns))
+        feature._check_learnt(*(types[name] for name in feature._learns_from))
+        if isinstance(feature, TargetEncoded) and feature.fold_by is not None:
+            why = f"Rows would then change their folds of {feature.name!r}, which needs no fold_by."
+            engine.require_repeatable(feature.fold_by, why)
 
 
 def _shared_counts(
@@ -131,7 +140,8 @@ def _mapped_fields(
         for spills, member in gathered.results(index, Spills):
             request = feature.request()
             assert isinstance(request, CountKeys)
-            drafts[vocabularies[request.vocabulary]] = Draft.first(spills)
+            counting = vocabularies[request.vocabulary]
+            drafts[counting] = Draft.first(spills, counting.max_size)
             members[index] = (request.vocabulary, member)
     stored = storage.write(drafts)
     return {
@@ -181,15 +191,15 @@ def gather_new_data(
     choose_keys: Callable[[CountNewKeys], Statistic],
     others: Callable[[Fit, Statistic], Statistic | None] | None = None,
     screens: bool = True,
+    features: Sequence[Feature] | None = None,
 ) -> Gathered:
     """Makes a pass that counts keys against their fitted vocabularies.
 
     `choose_keys` changes which of the new keys are kept. `others` gives what to gather in place of any other statistic.
+    `features` do the measuring, one for each fit. By default they are those of a comparison.
     """
-    features = [fit.feature._for_drift(fit) for fit in fits]
-    types = engine.column_types(input_columns(features))
-    if reader:
-        types = reader.types_after(types)
+    features = features or [fit.feature._for_drift(fit) for fit in fits]
+    types = _types_as_read(input_columns(features), engine, reader)
     for feature in features:
         feature.check(*(types[name] for name in feature.columns))
     new_keys = {name: choose_keys(statistic) for name, statistic in _new_key_counts(fits, types).items()}
@@ -203,6 +213,11 @@ def gather_new_data(
     if not gathered.rows:
         raise SparkfeatError("The new data has no rows. Check its path and its filters.")
     return gathered
+
+
+def _types_as_read(columns: Sequence[str], engine: Engine, reader: ColumnReader | None) -> dict[str, str]:
+    types = engine.column_types(columns)
+    return reader.types_after(types) if reader else types
 
 
 def _new_key_counts(fits: Sequence[Fit], types: Mapping[str, str]) -> dict[str, CountNewKeys]:
@@ -235,7 +250,7 @@ def _lookup_types(features: Sequence[Feature], types: Mapping[str, str]) -> dict
 def update_features(
     fitted: FittedFeatures, engine: Engine, only: Names = None, storage_dir: PathLike | None = None
 ) -> FittedFeatures:
-    """Appends the new values to the vocabularies. No id that was given ever changes.
+    """Gives the new values ids, and adds to the counts. No value loses its id.
 
     Vocabularies of ids are written to `storage_dir`, or else to that of the fit, if it had one.
     """
@@ -245,28 +260,75 @@ def update_features(
         growing = [fit for fit in growing if fit in present]
     if not growing:
         return fitted
-    fitted._require_files()
-    if storage_dir is None:
-        storage_dir = fitted._lineage.storage_dir
-    if storage_dir is None and fitted._mapped_files:
-        raise SparkfeatError(
-            "The fit's storage_dir had its own filesystem, which features do not keep. Give the update a storage_dir."
-        )
-    with storage_in(storage_dir, engine) as storage:
+
+    def numbering(sharers: Sequence[Fit], members: Sequence[int | None], counting: CountKeys) -> Numbering:
+        counts = [fit.statistics.counts for fit in sharers if fit.statistics.counts is not None]
+        return Numbering(sharers[0]._vocabulary, members, counting.max_size, earlier_counts=counts)
+
+    with storage_in(_next_storage_dir(fitted, storage_dir, "update"), engine) as storage:
 
         def choose_keys(statistic: CountNewKeys) -> Statistic:
             counting = _with_histories(statistic.fitted, fitted.features, [fit.feature for fit in growing])
             return storage.statistic(_one_past_max_size(replace(statistic, fitted=counting)))
 
         gathered = gather_new_data(growing, engine, fitted._reader, choose_keys)
-        grown = _grown_in_memory(fitted, growing, gathered) | _grown_in_storage(fitted, growing, gathered, storage)
+        grown, outcomes = _renumbered(fitted, growing, gathered, storage, numbering)
+    for counting, outcome in outcomes.items():
+        _warn_if_no_room(counting, outcome)
     for index, fit in enumerate(growing):
         grown[fit] = _with_added_totals(grown[fit], gathered.fields(index))
+    return _descendant(fitted, [grown.get(fit, fit) for fit in fitted.fits], engine, storage, is_refitted=False)
 
-    lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name)
-    if any(len(after._vocabulary) > len(before._vocabulary) for before, after in grown.items()):
-        lineage = replace(lineage, ancestors=(*lineage.ancestors, fitted.fingerprint))
-    return FittedFeatures([grown.get(fit, fit) for fit in fitted.fits], lineage, fitted.reading)
+
+def refit_features(
+    fitted: FittedFeatures, engine: Engine, keep_for: int = 0, storage_dir: PathLike | None = None, only: Names = None
+) -> FittedFeatures:
+    """Measures every feature anew, and frees the ids of the values that have gone. `storage_dir` is as for an update.
+
+    With `only`, just the vocabularies of the named features take and free ids, and a given one among them only takes.
+    All the features are read all the same, since any that shares a vocabulary may keep a value alive.
+    """
+    keep_for = whole_number("keep_for", keep_for, 0, _MAX_KEEP_FOR)
+    changing = {fit._counting for fit in _fits_to_update(fitted, only)}
+    refuse_marked_outcomes(fitted.features, engine.outcomes())
+    types = _types_as_read(columns_to_refit(fitted), engine, fitted._reader)
+    features = [fit.feature._for_refit(fit, fitted.features, types) for fit in fitted.fits]
+    _check_columns(features, types, engine)
+
+    def numbering(sharers: Sequence[Fit], members: Sequence[int | None], counting: CountKeys) -> Numbering:
+        earlier = sharers[0]._vocabulary
+        if counting not in changing:  # A label's new keys go to the label, which refuses those that are no classes.
+            return Numbering(earlier, members, max_size=None, takes_keys=not counting.oov_buckets)
+        histories = _with_histories(counting, features, features).histories
+        absences = None if counting.is_given else keep_for
+        return Numbering(earlier, members, counting.max_size, keep_for=absences, histories=histories)
+
+    with storage_in(_next_storage_dir(fitted, storage_dir, "refit"), engine) as storage:
+
+        def choose_keys(statistic: CountNewKeys) -> Statistic:
+            counting = _with_histories(statistic.fitted, features, features)
+            if counting.oov_buckets and counting.max_size != 0 and statistic.fitted not in changing:
+                statistic = replace(statistic, max_size=1)  # It takes none, but with 0 no key would be counted.
+            return storage.statistic(replace(statistic, fitted=counting, may_be_cut=counting.max_size is not None))
+
+        gathered = gather_new_data(
+            fitted.fits, engine, fitted._reader, choose_keys, lambda fit, statistic: statistic, features=features
+        )
+        renumbered, _ = _renumbered(fitted, fitted.fits, gathered, storage, numbering)
+
+    fits = []
+    for index, (fit, feature) in enumerate(zip(fitted.fits, features, strict=True)):
+        statistics = _measured_anew(fit, gathered, index)
+        if numbered := renumbered.get(fit):
+            statistics = replace(statistics, vocabulary=numbered._vocabulary, counts=numbered.statistics.counts)
+            fit = replace(fit, parameters=numbered.parameters)
+        fits.append(feature._refit(fit, statistics))
+    return _descendant(fitted, fits, engine, storage, is_refitted=True)
+
+
+def columns_to_refit(fitted: FittedFeatures) -> list[str]:
+    """Those of the first fit."""
+    return fit_columns(fitted.features)
 
 
 def columns_to_update(fitted: FittedFeatures, only: Names = None) -> list[str]:
@@ -296,80 +358,107 @@ def _can_grow(fit: Fit) -> bool:
 
 def _one_past_max_size(statistic: CountNewKeys) -> CountNewKeys:
     """Keeps one more new key than the vocabulary has room for. That key shows that some were left out."""
-    if statistic.max_size is None:
+    if statistic.max_size is None or statistic.known is None:
         return statistic
-    return replace(statistic, max_size=statistic.max_size - len(statistic.known or ()) + 1)
+    return replace(statistic, max_size=statistic.max_size - statistic.known.key_count + 1)
 
 
-def _grown_in_memory(fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered) -> dict[Fit, Fit]:
-    """From each fit whose vocabulary is in memory, to the same with the new keys and counts."""
-    vocabularies: dict[str, Vocabulary] = {}
-    grown = {}
-    for index, fit in enumerate(growing):
-        for new_keys, member in gathered.results(index, NewKeys):
-            if new_keys.name not in vocabularies:
-                vocabularies[new_keys.name] = _extended(fit, new_keys.vocabulary)
-            vocabulary = vocabularies[new_keys.name]
-            known_counts = np.asarray(fit.statistics.counts) + new_keys.known_counts(member, len(fit._vocabulary))
-            counts = np.append(known_counts, new_keys.counts(member))[: len(vocabulary)]
-            grown[fit] = _with_counts(fit, vocabulary, counts)
-    require_room(vocabularies)
-    for name, vocabulary in vocabularies.items():
-        for fit in _fits_sharing(fitted, name):
-            if fit not in grown:  # It was not read, so it has seen none of the new keys.
-                counts = np.asarray(fit.statistics.counts)
-                grown[fit] = _with_counts(fit, vocabulary, np.pad(counts, (0, len(vocabulary) - len(counts))))
-    return grown
+def _next_storage_dir(fitted: FittedFeatures, given: PathLike | None, step: str) -> PathLike | None:
+    fitted._require_files()
+    folder = fitted._lineage.storage_dir if given is None else given
+    if folder is None and fitted._mapped_files:
+        raise SparkfeatError(
+            f"The fit's storage_dir had its own filesystem, which features do not keep. Give the {step} a storage_dir."
+        )
+    return folder
 
 
-def _grown_in_storage(
-    fitted: FittedFeatures, growing: Sequence[Fit], gathered: Gathered, storage: Storage
-) -> dict[Fit, Fit]:
-    """Likewise for the vocabularies whose keys were spilled. It writes their new files."""
-    spilled = {fit: result for index, fit in enumerate(growing) for result in gathered.results(index, Spills)}
+def _renumbered(
+    fitted: FittedFeatures, read: Sequence[Fit], gathered: Gathered, storage: Storage, numbering_of: _Rules
+) -> tuple[dict[Fit, Fit], dict[CountKeys, Outcome]]:
+    """From each fit whose vocabulary the pass counted, to the same with the new vocabulary and counts."""
+    selections: dict[CountKeys, NewKeys | Spills] = {}
+    members: dict[Fit, int] = {}
+    for index, fit in enumerate(read):
+        results: list[tuple[NewKeys | Spills, int]] = [
+            *gathered.results(index, NewKeys),
+            *gathered.results(index, Spills),
+        ]
+        for selection, members[fit] in results:
+            assert fit._counting is not None
+            selections[fit._counting] = selection
+
+    sharers = {counting: _fits_sharing(fitted, counting.vocabulary) for counting in selections}
+    numbered: dict[CountKeys, tuple[Vocabulary, Sequence[np.ndarray | MappedCounts], Outcome]] = {}
     drafts = {}
-    for fit, (spills, _) in spilled.items():
-        assert fit._counting is not None
-        sharers = _fits_sharing(fitted, fit._counting.vocabulary)
-        counts = [sharer.statistics.counts for sharer in sharers if sharer.statistics.counts is not None]
-        members = [spilled[sharer][1] if sharer in spilled else None for sharer in sharers]
-        drafts[fit._counting] = Draft(spills, Earlier(fit._vocabulary, counts, members))
+    for counting, selection in selections.items():
+        numbering = numbering_of(sharers[counting], list(map(members.get, sharers[counting])), counting)
+        if isinstance(selection, Spills):
+            drafts[counting] = Draft(selection, numbering)
+        else:
+            numbered[counting] = numbering.in_memory(_found_by(selection))
+    require_room({counting.vocabulary: vocabulary for counting, (vocabulary, _, _) in numbered.items()})
+    for counting, (mapped, outcome) in zip(drafts, storage.write(drafts).values(), strict=True):
+        numbered[counting] = (mapped, mapped.counts, outcome)
 
-    grown = {}
-    for name, (vocabulary, left_out) in storage.write(drafts).items():
-        sharers = _fits_sharing(fitted, name)
-        if left_out is not None:
-            _warn_of_no_room(sharers[0], left_out)
-        for fit, own_counts in zip(sharers, vocabulary.counts, strict=True):
-            grown[fit] = _with_counts(fit, vocabulary, own_counts)
-    return grown
-
-
-def _extended(fit: Fit, new: Vocabulary) -> Vocabulary:
-    """The fitted vocabulary, and after it as many new keys as `max_size` has room for."""
-    request, known = fit._counting, fit._vocabulary
-    assert request is not None
-    room = len(new) if request.max_size is None else request.max_size - len(known)
-    if len(new) > room:
-        _warn_of_no_room(fit, new.keys[room].as_py())
-    distinct = max(known.distinct, len(known) + new.distinct)  # Keys that were cut may have come again.
-    return Vocabulary(pa.concat_arrays([known.keys, new.keys[:room]]), distinct)
+    fits = {}
+    for counting, (vocabulary, counts, outcome) in numbered.items():
+        mark = {REUSED_IDS: vocabulary.digest[:16]} if outcome.reused else {}
+        for fit, own_counts in zip(sharers[counting], counts, strict=True):
+            statistics = replace(fit.statistics, vocabulary=vocabulary, counts=own_counts)
+            fits[fit] = replace(fit, statistics=statistics, parameters=fit.parameters | mark)
+    return fits, {counting: outcome for counting, (_, _, outcome) in numbered.items()}
 
 
-def _warn_of_no_room(fit: Fit, left_out: bytes) -> None:
-    request = fit._counting
-    assert request is not None
-    assert request.max_size is not None
-    warn(
-        f"Vocabulary {request.vocabulary!r} is at its max_size of {request.max_size:,}, so it took "
-        f"{request.max_size - len(fit._vocabulary) or 'none'} of the new values. The others, such as "
-        f"{key_value(left_out, 'string')!r:.80}, stay unknown. "
-        "To give them ids, fit again with a larger max_size, which renumbers the values."
+def _found_by(selection: NewKeys) -> Found:
+    return Found(selection.known_sums(), lambda: [selection.new_sums()], selection.distinct)
+
+
+def _warn_if_no_room(counting: CountKeys, outcome: Outcome) -> None:
+    if outcome.left_out is not None:
+        warn(
+            f"Vocabulary {counting.vocabulary!r} is at its max_size of {counting.max_size:,}, so it took "
+            f"{outcome.taken or 'none'} of the new values. The others, such as "
+            f"{key_value(bytes.fromhex(outcome.left_out), 'string')!r:.80}, stay unknown. "
+            "To give them ids, fit again with a larger max_size, which renumbers the values."
+        )
+
+
+def _measured_anew(fit: Fit, gathered: Gathered, index: int) -> Statistics:
+    """The statistics of a refit's data, with those of the earlier ones that decide how values are read and scaled."""
+    before = fit.statistics
+    for summaries, member in gathered.results(index, NumberSummaries):
+        column, widths, fitted_width = fit.feature.columns[0], summaries.widths(member), len(before.distributions) or 1
+        require_one_width(column, widths)
+        if widths - {fitted_width}:
+            raise other_width(column, fitted_width, max(widths))
+    after = Statistics(before.types, counting=before.counting, **gathered.fields(index))
+    after = replace(
+        after,
+        spelled_numbers=after.spelled_numbers | before.spelled_numbers,
+        null_texts=after.null_texts | before.null_texts,
     )
+    if not gathered.results(index, NumberSummaries):
+        return after
+    # Arrays that are all null have no positions of their own.
+    distributions = after.distributions or (NO_DISTRIBUTION,) * len(before.distributions)
+    return replace(after, distributions=distributions, first_distributions=fit._for_kind.statistics.distributions)
 
 
-def _with_counts(fit: Fit, vocabulary: Vocabulary, counts: np.ndarray | MappedCounts) -> Fit:
-    return replace(fit, statistics=replace(fit.statistics, vocabulary=vocabulary, counts=counts))
+def _descendant(
+    fitted: FittedFeatures, fits: Sequence[Fit], engine: Engine, storage: Storage, is_refitted: bool
+) -> FittedFeatures:
+    """Features of the new fits, which know that they come from `fitted`."""
+    lineage = replace(fitted._lineage, snapshot=engine.snapshot, storage_dir=storage.name, is_refitted=is_refitted)
+    changed = {
+        fit.feature.name: [*lineage.earlier_identities.get(fit.feature.name, ()), short_digest(before)]
+        for fit, before in zip(fits, fitted._identities, strict=True)
+        if identity(fit) != before
+    }
+    if changed:
+        ancestors = (*lineage.ancestors, fitted.fingerprint)
+        lineage = replace(lineage, ancestors=ancestors, earlier_identities=lineage.earlier_identities | changed)
+    return FittedFeatures(fits, lineage, fitted.reading)
 
 
 def _with_added_totals(fit: Fit, added: Mapping[str, Any]) -> Fit:

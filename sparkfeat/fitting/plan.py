@@ -215,7 +215,7 @@ class Gathered:
 
 
 class Engine(ABC):
-    """A table, and a way to run over it. `fit_features`, `update_features` and `compare_features` take any engine."""
+    """A table, and a way to run over it. A fit, an update, a refit and a comparison each take any engine."""
 
     snapshot: Snapshot | None = None  # The version that it reads, if the table is in Delta.
 

@@ -220,7 +220,7 @@ def _composed_spellings(fits: Sequence[Fit]) -> dict[str, str]:
     spellings: dict[str, str] = {}
     for fit in fits:
         if fit.statistics.vocabulary is not None and len(fit._vocabulary) <= MAX_KEYS:
-            accented = [key for key in fit._vocabulary.keys.to_pylist() if not key.isascii()]
+            accented = [key for key in fit._vocabulary.keys.drop_null().to_pylist() if not key.isascii()]
             for text in (key.decode(errors="backslashreplace") for key in accented):
                 if decompose(text) != text or re.search(uncomposed_pattern(), text):
                     spellings |= {decompose(text): text, text: text}

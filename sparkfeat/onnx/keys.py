@@ -126,11 +126,11 @@ def _spellings(vocabulary: Vocabulary, is_typed: bool, is_exact: bool) -> dict[s
             f"A graph of raw values may hold a vocabulary of {MAX_KEYS:,} values, but one has {len(vocabulary):,}. "
             "Export with raw=False, and give the graph the result of encode."
         )
-    keys = vocabulary.keys.to_pylist()
-    indices = dict(zip(keys, itertools.count(), strict=False))
+    indices = dict(zip(vocabulary.keys.to_pylist(), itertools.count(), strict=False))
+    indices.pop(None, None)  # The key at a free index.
     if not is_exact:
         others = vocabulary.respellings(is_typed).keys.keys.to_pylist()
-        others += [key.decode("latin-1").encode() for key in [*keys, *others] if not key.isascii()]  # Garbled.
+        others += [key.decode("latin-1").encode() for key in [*indices, *others] if not key.isascii()]  # Garbled.
         found, _ = vocabulary.look_up(pa.array(others, KEY_TYPE), "int64" if is_typed else "string", True)
         indices |= {key: index for key, index in zip(others, found.tolist(), strict=True) if index != ABSENT}
     return {key.decode(errors="backslashreplace"): index for key, index in indices.items()}

@@ -366,7 +366,7 @@ def _has_padded_keys(fitted: FittedFeatures) -> bool:
     for fit in fitted.fits:
         if fit.statistics.vocabulary and fit.statistics.types[0] == "string" and len(fit.feature.columns) == 1:
             keys = fit._vocabulary.take(np.arange(min(len(fit._vocabulary), _COMMON_KEYS)))
-            if any(key != key.strip() for key in keys.to_pylist()):
+            if any(key != key.strip() for key in keys.drop_null().to_pylist()):
                 return True
     return False
 

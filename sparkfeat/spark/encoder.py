@@ -13,7 +13,7 @@ from sparkfeat.drift.report import DriftReport
 from sparkfeat.features.base import Feature, fit_columns
 from sparkfeat.features.specs import check_features, from_spec, to_spec
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitting.fit import fit_features, update_features
+from sparkfeat.fitting.fit import fit_features, refit_features, update_features
 from sparkfeat.fitting.plan import Engine
 from sparkfeat.sources.delta import DeltaTable
 from sparkfeat.sources.files import ParquetSource
@@ -92,8 +92,9 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
     def update(self, df: DataFrame, only: Iterable[str] | None = None) -> Self:
         """Adds the new values of `df` to the vocabularies. Every known value keeps its id.
 
-        `min_count` applies to the counts in `df`. Scaling, bins and classes stay as they are. The extended
-        vocabularies go to the model's `storageDir`, or else to that of the fit, if there is one.
+        It is for rows that are all new, since it adds to the counts. For a sliding window, use `refit`. `min_count`
+        applies to the counts in `df`. Scaling, bins, classes, target encodings and group statistics stay as they are.
+        The extended vocabularies go to the model's `storageDir`, or else to that of the fit, if there is one.
 
         Args:
             df: It needs only the columns of the features that have vocabularies.
@@ -112,6 +113,31 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
         """
         model = self.copy()
         model._fitted = update_features(self.fitted, DataFrameEngine(df), only, self._storage_dir())
+        return model
+
+    def refit(self, df: DataFrame, *, keep_for: int = 0) -> Self:
+        """Fits the features again on `df`, such as today's window of days, so that a trained model can go on with them.
+
+        It gives what `sparkfeat.refit` gives. The statistics become those of `df`, while scaling, bins and classes
+        stay. A value that stays keeps its id, and one that has gone frees its id for a new value. The vocabularies go
+        to the model's `storageDir`, or else to that of the fit, if there is one.
+
+        Args:
+            df: It needs all the columns that the fit read.
+            keep_for: A value frees its id once it has been absent from more than so many refits in a row.
+
+        Returns:
+            A new model. This one does not change.
+
+        Example:
+            >>> import sparkfeat as sf
+            >>> from sparkfeat.spark import FeatureEncoderModel
+            >>> model = FeatureEncoderModel.from_fitted(sf.fit([sf.Categorical("id")], {"id": [0, 1]}))
+            >>> model.refit(spark.range(1, 3)).fitted.decode("id", [3, 4]).tolist()
+            [2, 1]
+        """
+        model = self.copy()
+        model._fitted = refit_features(self.fitted, DataFrameEngine(df), keep_for, self._storage_dir())
         return model
 
     def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:

@@ -1,8 +1,8 @@
 """Counts keys, and chooses a vocabulary from them.
 
-A fit gathers `CountKeys`, and `TopKeys` selects the commonest. An update or a comparison gathers `CountNewKeys`, whose
-selection first sets aside the keys that the fitted vocabulary knows. `CountGivenKeys` does that for a vocabulary that
-the declaration lists. Keys get their ids in the order of `commonest_first`, or of `order_by_value` for classes.
+A fit gathers `CountKeys`, and `TopKeys` selects the commonest. Any later pass gathers `CountNewKeys`, whose selection
+first sets aside the keys that the fitted vocabulary knows. `CountGivenKeys` does that for a vocabulary that the
+declaration lists. Keys get their ids in the order of `commonest_first`, or of `order_by_value` for classes.
 
 Some members may be *histories*: lists that repeat what other rows hold. `event_counts` leaves those out, and it decides
 which keys stay. The order of the ids follows all the members' counts, unless `max_size` has to cut that order.
@@ -260,6 +260,7 @@ class CountNewKeys(KeyedStatistic):
     min_count: int  # These three choose among the new keys, as in `TopKeys`.
     max_size: int | None
     round_robin: bool = False
+    may_be_cut: bool = False  # Whether fewer than `max_size` may find room, as in a refit.
 
     def accumulator(self, members: int) -> Accumulator:
         return self.fitted.accumulator(members)
@@ -296,7 +297,13 @@ class NewKeys(TopKeys):
         self._known_sums.append(other.select([*self.count_columns, "index"]).drop_null())
 
     def left_out_of_order(self, distinct: int) -> tuple[int, ...]:
+        if self._statistic.may_be_cut:
+            return self._histories
         return super().left_out_of_order(distinct + 1)  # An update asks for one key more than it has room for.
+
+    def new_sums(self) -> pa.Table:
+        """`key` and the counts, in the order of the new keys' ids."""
+        return self._ordered
 
     def known_sums(self) -> list[pa.Table]:
         """Tables of `index` and the counts. An index may have several rows."""

@@ -29,9 +29,12 @@ class Distribution:
     ranks: tuple[tuple[float, ...], ...] = ()
 
 
+NO_DISTRIBUTION = Distribution(0, 0.0, 0.0, (0.0,) * len(GRID), edges=(), at_or_below=(), quantiles=(), next_values=())
+
+
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """All that a fit measured for one feature. A kind's `fit` method turns it into parameters.
+    """All that a fit, or the latest refit, measured for one feature. A kind's `fit` method turns it into parameters.
 
     Attributes:
         types: The type of each input column, such as "int64" or "list<string>".
@@ -63,6 +66,9 @@ class Statistics:
     # From `CountCells`: by a histogram's name, its cells and their counts. A fit of an earlier release has none.
     cells: dict[str, list[list[int]]] | None = None
     empty: int | None = None  # Rows whose list or text has nothing in it. A fit before format 6 does not say.
+    # After a refit, the distributions that the parameters were made from.
+    first_distributions: tuple[Distribution, ...] | None = None
+    target_classes: tuple[str, ...] = ()  # Of a target encoding, in their order. A fit before format 8 does not say.
     # The rest is not stored.
     class_order: tuple[str, ...] = ()  # From `NoteOrder`.
     has_uncomposed_text: bool = False  # Whether composing changed a text that the feature read.

@@ -24,6 +24,7 @@ from sparkfeat.fitted.embeddings import (
     FeatureRecord,
     Pooling,
     Selection,
+    former_ids,
     layout_of,
     learnt_sequences,
     match_vectors,
@@ -306,14 +307,14 @@ class FeatureEmbedding(nn.Module):
         return self.tables.weights(name)
 
     def grow(self, fitted: FittedFeatures) -> Self:
-        """Returns a copy whose tables have rows for the values that an update added.
+        """Returns a copy for features that have been updated or refitted.
 
-        Trained rows are kept. Each new row is a copy of the row that its value had while it was unknown, so no
-        output changes until training goes on. Put the result in place of this module, and build the optimiser again.
+        A value keeps its trained row. A new one, also at a reused id, gets a copy of the row that it had while it was
+        unknown. Put the result in place of this module, and build the optimiser again, without its old state.
         For towers that share tables, grow the whole module, and `select` them again.
 
         Args:
-            fitted: Features that come from this module's own through any number of updates.
+            fitted: Features that come from this module's own through any number of updates and refits.
 
         Returns:
             A new module with the same `output_dim`. This one is not changed.
@@ -330,15 +331,14 @@ class FeatureEmbedding(nn.Module):
         """
         records = self._records
         own = require_fitted(fitted).select(records) if self._selection else fitted
-        sizes = {name: len(record.vocabulary) for name, record in records.items() if record.vocabulary is not None}
-        require_descendant(own, self._own_fingerprint, sizes)
+        require_descendant(own, records)
         if self._selection and self._selection.shared_tables:
             warn(
                 f"The grown copy no longer shares the table {self._selection.shared_tables[0]!r} with the other "
                 "features. To keep it shared, grow the module that this one was selected from, and select again."
             )
         # An entry in deepcopy's memo puts the grown tables in place of a copy of the old ones.
-        grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(own)})
+        grown = copy.deepcopy(self, {id(self.tables): self.tables.grown(own, former_ids(own, records))})
         grown.fingerprint.copy_(_as_buffer(own.fingerprint))
         grown._arrange(records_of(own), self._pooling, self._numeric_dim)
         if self._selection:

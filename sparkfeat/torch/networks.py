@@ -11,23 +11,27 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError, fraction, listed, whole_number
+from sparkfeat.features.base import Fit
 from sparkfeat.features.outputs import Target
-from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, HIDDEN, MEMBERS, require_memory
+from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, HIDDEN, MEMBERS, former_ids, free_ids, require_memory
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.fitted.layout import WEIGHT, Y
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.layers import read_tensor, require_shape
 from sparkfeat.torch.outputs import label_loss
+from sparkfeat.torch.unseen import grown_guard, guard_of, set_guard
 from sparkfeat.vocabulary.memory import NULL_ID
 
 Outputs = Tensor | dict[str, Tensor]
 
 _MAX_MEMBERS = 1_024
+_FREE_CLASS_SHIFT = -30.0  # Of a logit. It leaves the class a probability that float32 cannot add to 1.
 
 
 class TabularMLP(nn.Module):
@@ -113,16 +117,16 @@ class TabularMLP(nn.Module):
         return self._as_outputs(self.layers(self.embedding(batch)))
 
     def grow(self, fitted: FittedFeatures) -> Self:
-        """Returns a copy whose tables have rows for the values that an update added. See `FeatureEmbedding.grow`.
+        """Returns a copy for features that have been updated or refitted. See `FeatureEmbedding.grow`.
 
-        A label that shares a vocabulary gets a class for each new value, and so its probabilities change
-        a little: together the new classes start as likely as the null id, which is never a label.
+        A label that shares a vocabulary gets a class for each new value, and so its probabilities change a little:
+        together the new classes start as likely as the null id, which is never a label. A free id is far less likely.
 
         Args:
-            fitted: Features that come from this network's own through any number of updates.
+            fitted: Features that come from this network's own through any number of updates and refits.
 
         Returns:
-            A new network that otherwise predicts the same until it trains. Build the optimiser again for it.
+            A new network that otherwise computes the same until it trains. Build the optimiser again for it.
 
         Example:
             >>> import sparkfeat as sf
@@ -138,20 +142,25 @@ class TabularMLP(nn.Module):
         grown = copy.deepcopy(self, {id(self.embedding): self.embedding.grow(fitted)})
         grown._targets = fitted.layout.targets
         grown._label_keys = fitted.layout.label_keys
-        rows: list[int] = []  # For each row of the new head, the row that it copies.
-        shifts: list[float] = []  # And what is added to its bias.
+        former = former_ids(fitted, self.embedding._records)
+        if guard := guard_of(grown):
+            set_guard(grown, grown_guard(guard, fitted.layout, former))
+        if not any(target.reserved for target in self._targets.values()):
+            return grown
+
+        rows, shifts = [], []  # For each row of the new head, the row that it copies, and what is added to its bias.
         start = 0
-        for before, after in zip(self._targets.values(), grown._targets.values(), strict=True):
-            added = after.width - before.width
-            rows += [*range(start, start + before.width), *[start + NULL_ID] * added]
-            shifts += [0.0] * before.width + [-math.log(max(added, 1))] * added
+        for name, before in self._targets.items():
+            own_rows, own_shifts = _grown_classes(fitted._label_fit(name), grown._targets[name], former)
+            rows.append(start + own_rows)
+            shifts.append(own_shifts)
             start += before.width
         head = cast(nn.Linear, grown.layers[-1])
-        if len(rows) > head.out_features:
-            head.out_features = len(rows)
-            head.weight = nn.Parameter(head.weight.detach()[rows], head.weight.requires_grad)
-            added_bias = head.bias.new_tensor(shifts).view(-1, *[1] * (head.bias.ndim - 1))
-            head.bias = nn.Parameter(head.bias.detach()[rows] + added_bias, head.bias.requires_grad)
+        sources = torch.from_numpy(np.concatenate(rows)).to(head.weight.device)
+        head.out_features = len(sources)
+        head.weight = nn.Parameter(head.weight.detach()[sources], head.weight.requires_grad)
+        added_bias = head.bias.new_tensor(np.concatenate(shifts)).view(-1, *[1] * (head.bias.ndim - 1))
+        head.bias = nn.Parameter(head.bias.detach()[sources] + added_bias, head.bias.requires_grad)
         return grown
 
     def loss(self, outputs: Outputs, y: Tensor | Mapping[str, Any], weight: Tensor | None = None) -> Tensor:
@@ -285,6 +294,20 @@ class TabularEnsemble(TabularMLP):
         members = len(head)
         repeated_weight = None if weight is None else weight.repeat(members)
         return label_loss(target.task, head.flatten(0, 1), torch.cat([y] * members), repeated_weight)
+
+
+def _grown_classes(fit: Fit, target: Target, former: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """For each output of a label, the earlier output that it copies, and what is added to its bias."""
+    shifts = np.zeros(target.width)
+    if not target.reserved:
+        return np.arange(target.width), shifts
+    assert fit._counting is not None
+    sources = former[fit._counting.vocabulary]
+    is_new = (sources < target.reserved) & (np.arange(target.width) >= target.reserved)
+    free = free_ids(fit)
+    shifts[is_new] = -math.log(max(np.count_nonzero(is_new) - len(free), 1))
+    shifts[free] = _FREE_CLASS_SHIFT
+    return np.where(is_new, NULL_ID, sources), shifts
 
 
 class _SharedDropout(nn.Dropout):

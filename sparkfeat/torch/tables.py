@@ -8,7 +8,7 @@ file of a saved run, so that the processes of a machine share them.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self, cast
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError, suggest
-from sparkfeat.fitted.embeddings import INITIAL_DEVIATION, Dim, former_ids, require_memory, table_bytes, table_widths
+from sparkfeat.fitted.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.torch.layers import Part, as_index, in_graph
 from sparkfeat.vocabulary.memory import FIRST_UNKNOWN_ID, PADDING_ID
@@ -160,8 +160,8 @@ class Tables(nn.Module):
             frozen.filled_starts |= {table.start}
         frozen.freeze(frozen.mask(weight).index_fill(0, rows, freeze), weight)
 
-    def grown(self, fitted: FittedFeatures) -> "Tables":
-        """Returns the tables for updated features. A new row is a copy of the row that its value had while unknown."""
+    def grown(self, fitted: FittedFeatures, former: Mapping[str, np.ndarray]) -> "Tables":
+        """Returns the tables for later features. Each row is a copy of the row that `former_ids` names for it."""
         widths = {name: table.width for name, table in self.plan.items()}
         is_separate = any(table.own_key for table in self.plan.values())
         tables = Tables(fitted, widths, self.sparse, self.dropout, is_separate)
@@ -171,12 +171,11 @@ class Tables(nn.Module):
         with torch.no_grad():
             for ids in ids_by_table.values():
                 trained = self.weights(ids.name)
-                former = torch.from_numpy(former_ids(fitted, ids.table, len(trained))).long()
-                tables.weights(ids.name)[: len(trained)] = trained
-                tables.weights(ids.name)[len(trained) :] = trained[former]
-                frozen_ids = self._frozen_mask(self.plan[ids.name]).nonzero()[:, 0]
+                sources = torch.from_numpy(former.get(ids.table, np.arange(ids.cardinality))).to(trained.device)
+                torch.index_select(trained, 0, sources, out=tables.weights(ids.name))
+                frozen_ids = self._frozen_mask(self.plan[ids.name])[sources].nonzero()[:, 0]
                 if len(frozen_ids):
-                    tables.fill(ids.name, frozen_ids, trained[frozen_ids], freeze=True)
+                    tables.fill(ids.name, frozen_ids, trained[sources[frozen_ids]], freeze=True)
         return tables.to(self._bounds.device).train(self.training)
 
     def forward(self, ids: Tensor, names: Sequence[str]) -> list[Tensor]:

@@ -10,13 +10,15 @@ occurs and each column that varies, so that a network can go on learning in a us
     seen        For each id of all those tables, whether it keeps its own row. Any other becomes its table's stand-in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparkfeat.fitted.layout import X_CAT, X_NUM
+from sparkfeat.features.outputs import Ids
+from sparkfeat.fitted.layout import X_CAT, X_NUM, Layout
 from sparkfeat.torch.layers import in_graph, read_tensor
 
 Guard = dict[str, Any]
@@ -50,6 +52,49 @@ def restore_guards(network: nn.Module, guards: Mapping[str, Guard]) -> None:
     for name, module in network.named_modules():
         if name in guards or guard_of(module):
             set_guard(module, guards.get(name))
+
+
+def grown_guard(guard: Guard, layout: Layout, former: Mapping[str, np.ndarray]) -> Guard:
+    """The guard for later features. `former` is from `former_ids`. An id is seen only if its present value was."""
+    constants = dict(guard["constants"])
+    if X_CAT in constants:
+        constants[X_CAT] = _grown_constants(constants[X_CAT], layout.ids, former)
+    if not guard["ids"]:
+        return {"constants": constants, "ids": {}}
+
+    outputs = {X_CAT: layout.ids}
+    for padder in layout.input_sequences.values():
+        if isinstance(padder.steps.element, Ids):
+            outputs[padder.key] = [padder.steps.element]
+    seen = dict.fromkeys((ids.table for ids in layout.embedded), torch.zeros(0))
+    for key, rule in guard["ids"].items():
+        for ids, start in zip(outputs[key], rule["starts"].reshape(-1).tolist(), strict=True):
+            sources = torch.from_numpy(former.get(ids.table, np.arange(ids.cardinality)))
+            is_new = (sources < ids.reserved) & (torch.arange(ids.cardinality) >= ids.reserved)
+            seen[ids.table] = guard["seen"].cpu()[start + sources] & ~is_new
+
+    starts = dict(zip(seen, np.cumsum([0, *map(len, seen.values())]).tolist(), strict=False))
+    rules = {}
+    for key, rule in guard["ids"].items():
+        own_starts = torch.tensor([starts[ids.table] for ids in outputs[key]])
+        sizes = torch.tensor([ids.cardinality for ids in outputs[key]])
+        rules[key] = rule | {"starts": own_starts.view_as(rule["starts"]), "sizes": sizes.view_as(rule["sizes"])}
+    return {"constants": constants, "ids": rules, "seen": torch.cat(list(seen.values()))}
+
+
+def _grown_constants(
+    rule: dict[str, Tensor], columns: Sequence[Ids], former: Mapping[str, np.ndarray]
+) -> dict[str, Tensor]:
+    """A constant follows its value to its present id. If the value has gone, the column is no longer held to it."""
+    is_constant, values = rule["columns"].clone(), rule["values"].clone()
+    for column, ids in enumerate(columns):
+        if is_constant[column] and ids.table in former:
+            present = np.flatnonzero(former[ids.table] == int(values[column]))
+            if len(present):
+                values[column] = int(present[0])
+            else:
+                is_constant[column] = False
+    return {"columns": is_constant, "values": values}
 
 
 def _uncompiled(network: nn.Module) -> nn.Module:

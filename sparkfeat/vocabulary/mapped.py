@@ -12,6 +12,8 @@ Here they are for the keys tea, jam and oil, if their hashes had four bits and w
 The hash of oil starts with 1, so a search reads the hashes from `buckets[1]` to `buckets[2]`. It finds 1010 with the
 index 2, and compares the text of that key. The file also has the array `count_N` for each feature that shares the
 vocabulary, and for each table of respellings the indices of their `originals`.
+
+After a refit it may have `absences` too. A free index then has an empty text, and no entry in the hash table.
 """
 
 from dataclasses import asdict, dataclass
@@ -25,12 +27,13 @@ from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import FEW_KEYS, KEY_TYPE, NULL_TEXTS
 from sparkfeat.storage.paths import Location
 from sparkfeat.vocabulary.mapped_file import CheckedArray, Description, MappedArray, MappedFile
-from sparkfeat.vocabulary.memory import ABSENT, Respellings, Vocabulary
+from sparkfeat.vocabulary.memory import ABSENT, Respellings, Vocabulary, without_free
 
 _COMMONEST = 5
 _KEY_BYTES = 1024  # Only the start of a long key is ever shown.
 
 OWN = "keys"
+ABSENCES = "absences"
 RESPELLED = {False: "plain", True: "typed"}  # By `is_typed`.
 
 
@@ -41,8 +44,11 @@ class _MappedKeys(Vocabulary):
         self.file = file
         self._table = table
         self._names = [f"{table}.{name}" for name in ("offsets", "text", "buckets", "hashes", "places")]
-        self._length = self.distinct = file.length(f"{table}.places")
-        self._shift = 32 - bucket_bits(self._length)
+        self._length = file.length(f"{table}.offsets") - 1
+        self._key_count = self.distinct = file.length(f"{table}.places")
+        self._shift = 32 - bucket_bits(self._key_count)
+        if table == OWN and ABSENCES in file.description.arrays:
+            self.absences = MappedArray(file, ABSENCES)
 
     def __len__(self) -> int:
         return self._length
@@ -53,11 +59,16 @@ class _MappedKeys(Vocabulary):
     @property
     def keys(self) -> pa.Array:
         offsets, text, *_ = self._arrays()
-        return _as_keys(offsets[:], text[:])
+        keys = _as_keys(offsets[:], text[:])
+        return keys if self.absences is None else without_free(keys, self.absences[:])
+
+    @property
+    def key_count(self) -> int:
+        return self._key_count
 
     def take(self, indices: np.ndarray) -> pa.Array:
         offsets, text, *_ = self._arrays()
-        return _take(offsets, text, indices)
+        return without_free(_take(offsets, text, indices), self.absences_at(indices))
 
     def find(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         if len(keys) <= FEW_KEYS:

@@ -21,24 +21,36 @@ PADDING_ID = 0
 NULL_ID = 1
 FIRST_UNKNOWN_ID = 2
 ABSENT = -1  # The index of a key that a vocabulary lacks.
+FREE = -1  # In place of a key's absences, where a refit has freed its index.
 
 _CHUNK_KEYS = 1 << 17
 
 
 class Vocabulary:
-    """Distinct keys, commonest first. A key's id is its index among them, plus the number of reserved ids."""
+    """Distinct keys. A key's id is its index among them, plus the number of reserved ids.
 
-    def __init__(self, keys: pa.Array, distinct: int) -> None:
+    A first fit puts the commonest first. After a refit an index may be free, and then has a null key.
+
+    Args:
+        distinct: How many keys the data had, before any were cut.
+        absences: For each key, how many refits in a row it was absent from, or FREE. None stands for zeros.
+    """
+
+    absences: "_Indices | None" = None
+
+    def __init__(self, keys: pa.Array, distinct: int, absences: np.ndarray | None = None) -> None:
         self._keys = keys.cast(KEY_TYPE)
-        self.distinct = distinct  # How many keys the data had, before any were cut.
+        self.distinct = distinct
+        self.absences = absences if absences is not None and absences.any() else None
         self._respellings: dict[bool, Respellings] = {}
 
     def __len__(self) -> int:
+        """The number of indices, the free ones included."""
         return len(self.keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the hash table, which is cheaper to build than to send. Lengths compress better than offsets."""
-        return _unpacked, (*packed_keys(self.keys), self.distinct)
+        return _unpacked, (*packed_keys(self.keys), self.distinct, self.absences)
 
     def __deepcopy__(self, memo: object) -> "Vocabulary":
         """It never changes, so the copies of a network share it."""
@@ -52,11 +64,27 @@ class Vocabulary:
     def take(self, indices: np.ndarray) -> pa.Array:
         return self._keys.take(indices)
 
+    @property
+    def key_count(self) -> int:
+        """The number of indices that are not free."""
+        return len(self) - self._keys.null_count
+
+    def absences_at(self, indices: np.ndarray) -> np.ndarray:
+        return np.zeros(len(indices), np.int32) if self.absences is None else self.absences[indices]
+
+    def example(self, fitted_type: str) -> Any:
+        """The value with the least id, or None if there is none."""
+        for indices in index_chunks(len(self)):
+            used = indices[self.absences_at(indices) != FREE]
+            if len(used):
+                return self.values(used[:1], fitted_type)[0]
+        return None
+
     @cached_property
     def digest(self) -> str:
-        """SHA-256 of the keys' lengths (little-endian int64), then of their bytes."""
+        """SHA-256 of `stored_lengths`, then of the keys' bytes."""
         lengths, content = packed_keys(self.keys)
-        digest = hashlib.sha256(lengths.astype("<i8").tobytes())
+        digest = hashlib.sha256(stored_lengths(self.keys, lengths).data)
         digest.update(content.data)
         return digest.hexdigest()
 
@@ -157,6 +185,8 @@ class Vocabulary:
         pairs = (hashes & np.uint32(len(heads) - 1)).astype(np.int64)
         pairs <<= 32
         pairs |= np.arange(len(self), dtype=np.int32)
+        if self.keys.null_count:
+            pairs = pairs[as_mask(self.keys.is_valid())]
         pairs.sort()
         indices = pairs.astype(np.int32)
         pairs >>= 32
@@ -200,8 +230,8 @@ def respelled_keys(keys: pa.Array, is_typed: bool) -> pa.Array:
 
 
 def packed_keys(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The keys' lengths, and their bytes end to end."""
-    lengths = pc.binary_length(keys).to_numpy().astype(np.int32)
+    """The keys' lengths, and their bytes end to end. A null must take no bytes, as after `take`."""
+    lengths = pc.binary_length(keys).fill_null(0).to_numpy().astype(np.int32)
     if not lengths.any():
         return lengths, np.zeros(0, np.uint8)
     _, offsets, data = keys.buffers()
@@ -209,8 +239,21 @@ def packed_keys(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return lengths, np.frombuffer(data, np.uint8, lengths.sum(), start)
 
 
-def _unpacked(lengths: np.ndarray, content: np.ndarray, distinct: int) -> Vocabulary:
+def stored_lengths(keys: pa.Array, lengths: np.ndarray) -> np.ndarray:
+    """The lengths as a digest takes them: little-endian int64, with FREE for a null, which is no empty key."""
+    return (np.where(as_mask(keys.is_valid()), lengths, FREE) if keys.null_count else lengths).astype("<i8")
+
+
+def without_free(keys: pa.Array, absences: np.ndarray) -> pa.Array:
+    """Makes nulls of the empty keys that stand at free indices in a stored form."""
+    is_free = absences == FREE
+    return keys.take(pa.array(np.arange(len(keys)), mask=is_free)) if is_free.any() else keys
+
+
+def _unpacked(
+    lengths: np.ndarray, content: np.ndarray, distinct: int, absences: np.ndarray | None = None
+) -> Vocabulary:
     """Rebuilds a pickled vocabulary."""
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
-    return Vocabulary(pa.Array.from_buffers(KEY_TYPE, len(lengths), buffers), distinct)
+    keys = pa.Array.from_buffers(KEY_TYPE, len(lengths), [None, pa.py_buffer(offsets), pa.py_buffer(content)])
+    return Vocabulary(keys if absences is None else without_free(keys, absences), distinct, absences)

@@ -8,18 +8,19 @@ import contextlib
 import hashlib
 import io
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.arrays import as_mask
 from sparkfeat.columns.keys import murmur3
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
-from sparkfeat.vocabulary.mapped import OWN, RESPELLED, CountSummary, MappedVocabulary, bucket_bits
+from sparkfeat.vocabulary.mapped import ABSENCES, OWN, RESPELLED, CountSummary, MappedVocabulary, bucket_bits
 from sparkfeat.vocabulary.mapped_file import CHUNK_BYTES, Description, MappedFile, block_checksums
-from sparkfeat.vocabulary.memory import packed_keys
+from sparkfeat.vocabulary.memory import packed_keys, stored_lengths
 
 _MEMORY_BYTES = 1 << 20  # A smaller spill file stays in memory.
 _ALIGNMENT = 8  # An item then never lies in two blocks.
@@ -41,22 +42,25 @@ class VocabularyWriter(contextlib.ExitStack):
         }
         self._counts = [self.spill_file(f"count_{member}", "<i8") for member in range(members)]
         self._summaries = [CountSummary()] * members
+        self._absences = self.spill_file(None, "<i4")
 
-    @property
-    def size(self) -> int:
-        return self._tables[OWN].size
-
-    def add(self, keys: pa.Array, counts: Sequence[np.ndarray]) -> None:
-        """`counts` has an array for each member."""
+    def add(self, chunk: pa.Table) -> None:
+        """It has `key`, `absences`, `count_N` for each member, and both `respelled_keys`, named as in `RESPELLED`."""
+        for is_typed, name in RESPELLED.items():
+            respelled = chunk[name].combine_chunks()
+            rows = np.flatnonzero(as_mask(respelled.is_valid()))
+            self._tables[name].add(respelled.take(rows))
+            self._originals[is_typed].append(self._tables[OWN].size + rows)
+        keys = chunk["key"].combine_chunks()
         self._tables[OWN].add(keys)
-        for member, own_counts in enumerate(counts):
-            self._counts[member].append(own_counts)
-            self._summaries[member] += CountSummary.of(keys, own_counts)
-
-    def add_respellings(self, is_typed: bool, keys: pa.Array, indices: np.ndarray) -> None:
-        """As `Vocabulary.respellings` gives them."""
-        self._tables[RESPELLED[is_typed]].add(keys)
-        self._originals[is_typed].append(indices)
+        for member, spill in enumerate(self._counts):
+            counts = chunk[f"count_{member}"].to_numpy()
+            spill.append(counts)
+            self._summaries[member] += CountSummary.of(keys, counts)
+        absences = chunk["absences"].to_numpy()
+        self._absences.append(absences)
+        if absences.any():  # The file has the array only if it says something.
+            self._spills[ABSENCES] = self._absences
 
     def write(self, folder: Location, distinct: int) -> MappedVocabulary:
         for table in self._tables.values():
@@ -91,21 +95,23 @@ class _Table:
 
     def add(self, keys: pa.Array) -> None:
         lengths, text = packed_keys(keys)
-        self._lengths_digest.update(lengths.astype("<i8").data)
+        self._lengths_digest.update(stored_lengths(keys, lengths).data)
         self._offsets.append(self._text.length + np.cumsum(lengths, dtype=np.int64))
         self._text.append(text)
 
         entries = murmur3(keys).astype(np.uint64) << np.uint64(32)
         entries |= np.arange(self.size, self.size + len(keys), dtype=np.uint64)
+        if keys.null_count:
+            entries = entries[as_mask(keys.is_valid())]
         entries.sort()
+        self._range_bounds.append(self._entries.length + np.append(entries.searchsorted(_RANGE_STARTS), len(entries)))
         self._entries.append(entries)
-        self._range_bounds.append(self.size + np.append(entries.searchsorted(_RANGE_STARTS), len(keys)))
         self.size += len(keys)
 
     def write_hash_table(self) -> None:
         """Sorts the entries, one range of hashes at a time, from the sorted run that each addition left."""
-        bits = bucket_bits(self.size)
-        range_bits = min((self.size // _RANGE_KEYS).bit_length(), _RANGE_BITS, bits)
+        bits = bucket_bits(self._entries.length)
+        range_bits = min((self._entries.length // _RANGE_KEYS).bit_length(), _RANGE_BITS, bits)
         step = 1 << (_RANGE_BITS - range_bits)
         buckets_in_range = 1 << (bits - range_bits)
         self._buckets.append(np.zeros(1))
