@@ -1,12 +1,14 @@
 """The metrics of each task, and how each comes from the sums of a `Tally`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sparkfeat.features.outputs import Target
 from sparkfeat.metrics.keys import OVERALL
-from sparkfeat.metrics.scored import Scored
+from sparkfeat.metrics.ranking import gains_at
+from sparkfeat.metrics.scored import RETRIEVAL, Scored
 from sparkfeat.metrics.sums import Sums, ratio, run_starts, run_sums, take
 from sparkfeat.metrics.tally import Tally
 
@@ -15,6 +17,7 @@ METRICS = {
     "regression": ("rmse", "mae", "r2", "ndcg"),
     "multiclass": ("accuracy", "top_k_accuracy", "macro_f1", "log_loss", "calibration_error"),
     "multilabel": ("auc", "average_precision", "macro_f1", "micro_f1", "log_loss", "calibration_error"),
+    RETRIEVAL: ("recall", "ndcg", "mrr"),
 }
 GROUP_METRICS = ("group_auc", "ndcg")
 ERRORS = ("log_loss", "calibration_error", "brier", "rmse", "mae")  # Of these, less is better.
@@ -42,6 +45,11 @@ def measure(target: Target, scored: Scored, k: int) -> dict[str, float]:
     return {name: values[figures.slices.index(OVERALL)] for name, values in figures.columns.items()}
 
 
+def metrics_of(tally: Tally) -> list[str]:
+    task = tally.target.task
+    return [name for name in METRICS[task] if tally.has_groups or task == RETRIEVAL or name not in GROUP_METRICS]
+
+
 def finish(tally: Tally) -> Figures:
     """For a tally that has counted all the rows."""
     for step in tally.steps:
@@ -54,6 +62,15 @@ def figures_of(tally: Tally) -> Figures:
     tables = tally.pop_all()
     if not tables:
         return Figures([], {}, [], 0)
+    totals = tables["totals"]
+    columns = {name: values.tolist() for name, values in columns_of(tables, tally).items()}
+    ungrouped = int(totals["ungrouped_rows"][totals["slice"] == OVERALL].sum()) if tally.has_groups else 0
+    calibration = _calibration(tables["plot"]) if "plot" in tables else []
+    return Figures(totals["slice"].tolist(), columns, calibration, ungrouped)
+
+
+def columns_of(tables: Mapping[str, Sums], tally: Tally) -> Sums:
+    """Each figure of each slice in `tables`, which are such as this tally ends with."""
     totals, task = tables["totals"], tally.target.task
     slices = totals["slice"]
     means = {name: ratio(values, totals["weight"]) for name, values in totals.items()}
@@ -66,7 +83,12 @@ def figures_of(tally: Tally) -> Figures:
     def macro_mean(table: Sums, values: np.ndarray) -> np.ndarray:
         return ratio(by_slice(table, np.nan_to_num(values)), by_slice(table, ~np.isnan(values)))
 
-    found = _errors(means) if task == "regression" else {"log_loss": means["log_loss"]}
+    found = _errors(means) if task == "regression" else {}
+    if "log_loss" in means:
+        found["log_loss"] = means["log_loss"]
+    if ranks := tables.get("ranks"):
+        for name, gains in gains_at(ranks["rank"]).items():
+            found[name] = by_slice(ranks, gains * ranks["weight"]) / totals["weight"]
     if task == "multiclass":
         found |= {"accuracy": means["is_right"], "top_k_accuracy": means["is_in_top_k"]}
     if task == "binary":
@@ -87,17 +109,14 @@ def figures_of(tally: Tally) -> Figures:
             found["ndcg"][totals["is_negative"] > 0] = np.nan
 
     columns = {"rows": totals["rows"]}
-    for name in METRICS[task]:
-        if tally.has_groups or name not in GROUP_METRICS:
-            columns[name] = found.get(name, np.full(len(slices), np.nan))
+    for name in metrics_of(tally):
+        columns[name] = found.get(name, np.full(len(slices), np.nan))
     if tally.has_groups:
         columns["groups"] = by_slice(groups, groups["groups"]) if groups else np.zeros(len(slices))
     if "label" in means:
         columns["positive_rate" if task == "binary" else "mean_label"] = means["label"]
         columns["mean_prediction"] = means["score"]
-    ungrouped = int(totals["ungrouped_rows"][slices == OVERALL].sum()) if tally.has_groups else 0
-    calibration = _calibration(tables["plot"]) if "plot" in tables else []
-    return Figures(slices.tolist(), {name: values.tolist() for name, values in columns.items()}, calibration, ungrouped)
+    return columns
 
 
 def _errors(means: Sums) -> Sums:

@@ -1,4 +1,4 @@
-"""The ids of slices and groups. An id is a 64-bit hash of a row's values, so machines agree without a dictionary.
+"""The ids of slices, groups and rows. An id is a 64-bit hash of values, so machines agree without a dictionary.
 
 Values are matched as categories are: `1`, `1.0` and `"1"` are one value, and NaN is null.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import name_list
 from sparkfeat.columns.keys import read_keys
@@ -55,6 +56,23 @@ def slice_ids(columns: Mapping[str, pa.Array]) -> tuple[np.ndarray, dict[int, Ke
     distinct, first_rows = np.unique(ids, return_index=True)
     by_column = [keys.take(codes[first_rows]).to_pylist() for keys, codes in read]
     return ids, dict(zip(distinct.tolist(), map(list, zip(*by_column, strict=True)), strict=True))
+
+
+def row_ids(columns: Iterable[np.ndarray | pa.Array], rows: int) -> np.ndarray:
+    """int64 [rows], a hash of each row's numbers. A column is [rows, ...], or Arrow lists."""
+    ids = np.zeros(rows, np.uint64)
+    for values in columns:
+        if isinstance(values, np.ndarray):
+            numbers, lengths = values.ravel(), np.full(rows, values.size // rows)
+        else:
+            numbers = values.flatten().to_numpy(zero_copy_only=False)
+            lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
+        stops = np.cumsum(lengths)
+        positions = np.arange(len(numbers)) - np.repeat(stops - lengths, lengths)
+        hashes = mixed([positions + 1, numbers.astype(np.float64), positions])
+        running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes)])
+        ids = mixed([ids, running[stops] - running[stops - lengths]])
+    return ids.view(np.int64)
 
 
 def mixed(columns: Iterable[np.ndarray]) -> np.ndarray:

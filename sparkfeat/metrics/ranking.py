@@ -65,7 +65,7 @@ def curve_sums(scores: Sums, above: Sums) -> Sums:
     positive_above = later_sums(positive, starts) + for_each_row(above["positive"], starts, len(positive))
     negative_above = later_sums(negative, starts) + for_each_row(above["negative"], starts, len(negative))
     found = positive_above + positive
-    precision = found / (found + negative_above + negative)
+    precision = np.nan_to_num(ratio(found, found + negative_above + negative))  # A resample may leave a score out.
     terms = {
         "positive": positive,
         "negative": negative,
@@ -92,13 +92,19 @@ def group_sums(members: Sums, k: int) -> Sums:
     auc_weight = np.where(np.isnan(auc), 0, positive + negative)
     ndcg_weight = np.where(np.isnan(ndcg), 0, (positive + negative) / rows)
     return {
-        "slice": by_score["slice"][starts],
+        **{key: by_score[key][starts] for key in _GROUP},
         "groups": np.ones(len(starts)),
         "auc": np.nan_to_num(auc) * auc_weight,
         "auc_weight": auc_weight,
         "ndcg": np.nan_to_num(ndcg) * ndcg_weight,
         "ndcg_weight": ndcg_weight,
     }
+
+
+def gains_at(ranks: np.ndarray) -> Sums:
+    """A retriever's metrics for each row, from the rank of its own item. The first has 1, and a missed one 0."""
+    is_found, ranks = ranks > 0, np.maximum(ranks, 1)
+    return {"recall": is_found * 1.0, "ndcg": is_found / np.log2(1 + ranks), "mrr": is_found / ranks}
 
 
 def _discounted_gain(steps: Sums, k: int) -> np.ndarray:

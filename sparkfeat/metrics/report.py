@@ -17,10 +17,11 @@ from sparkfeat.metrics.figures import COUNTS, Figures
 from sparkfeat.metrics.keys import OVERALL, Keys
 
 ALL = "all"
+NO_ROWS = "The data has no rows to measure. Check its path, and how it was filtered."
 
 Points = list[list[float]]
 
-_SHOWN_SLICES = 100
+SHOWN_SLICES = 100
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 346, 10, 260  # The edges of a plot, in the coordinates of templates/evaluation.html.
 
 
@@ -43,22 +44,22 @@ class Evaluation:
         k: int,
     ) -> "Evaluation":
         """`figures` are each label's, in parts that have different slices. `by` has the type of each column."""
-        values = {id_: _values(own, list(by.values())) for id_, own in keys.items()}
-        order = sorted(values, key=lambda id_: [_sort_key(value) for value in values[id_]])
+        values = slice_values(keys, list(by.values()))
         columns: dict[str, list[float]] = {}
         calibration = {}
         ungrouped_rows = 0
         for label, all_parts in figures.items():
             parts = [part for part in all_parts if part.slices]
             if not parts:
-                raise SparkfeatError("The data has no rows, so there is nothing to evaluate. Give some.")
+                raise SparkfeatError(NO_ROWS)
             ids = [id_ for part in parts for id_ in part.slices]
             for name in parts[0].columns:
                 found = dict(zip(ids, (value for part in parts for value in part.columns[name]), strict=True))
                 column = name if len(figures) == 1 or name in COUNTS else f"{name}_{label}"
-                columns[column] = [int(found[id_]) if name in COUNTS else found[id_] for id_ in [OVERALL, *order]]
-            calibration[label] = [point for part in parts for point in part.calibration]
-            if not calibration[label]:
+                columns[column] = [int(found[id_]) if name in COUNTS else found[id_] for id_ in [OVERALL, *values]]
+            if points := [point for part in parts for point in part.calibration]:
+                calibration[label] = points
+            elif "recall" not in columns:  # A retriever has no calibration.
                 raise SparkfeatError("Every row of the data has the weight 0, so none counts. Give other rows.")
             ungrouped_rows = max(ungrouped_rows, *(part.ungrouped_rows for part in parts))
         if ungrouped_rows:
@@ -66,20 +67,17 @@ class Evaluation:
                 f"{ungrouped_rows:,} of {columns['rows'][0]:,} rows have a null in {listed(group)}, so they are in no "
                 "group. They count for every metric but group_auc and ndcg."
             )
-        return cls(list(by), group, k, [values[id_] for id_ in order], columns, calibration)
+        return cls(list(by), group, k, list(values.values()), columns, calibration)
 
     @property
     def names(self) -> list[Any]:
         """What each row is called: a value, or a tuple for several columns."""
-        levels = [_level(name, [values[index] for values in self.slices]) for index, name in enumerate(self.by)]
-        if len(levels) > 1:
-            return list(zip(*levels, strict=True))
-        return levels[0] if levels else [ALL]
+        return slice_names(self.by, self.slices)
 
     def to_json(self) -> str:
-        rows = [dict(zip(self.columns, map(_json_value, row), strict=True)) for row in self._rows]
+        rows = [dict(zip(self.columns, map(json_value, row), strict=True)) for row in self._rows]
         slices = [
-            {"by": dict(zip(self.by, map(_json_value, values), strict=True)), **row}
+            {"by": dict(zip(self.by, map(json_value, values), strict=True)), **row}
             for values, row in zip(self.slices, rows[1:], strict=True)
         ]
         settings = {"group": self.group, "by": self.by, "k": self.k}
@@ -90,12 +88,8 @@ class Evaluation:
         return document("Evaluation", body)
 
     def to_text(self) -> str:
-        lines = [[printable(", ".join(self.by)), *map(printable, self.columns)]]
-        lines += [list(map(printable, cells)) for cells in _cells(self.names, self._rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        texts = ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in lines]
-        left_out = len(self.names) + 1 - len(lines)
-        return "\n".join([*texts, f"and {left_out:,} more slices"] if left_out else texts)
+        lines = [[", ".join(self.by), *self.columns], *_cells(self.names, self._rows)]
+        return table_text(lines, len(self.names) + 1 - len(lines))
 
     @property
     def _rows(self) -> list[tuple[float, ...]]:
@@ -111,8 +105,29 @@ def table_html(
     return render("evaluation.html", header=[title, *columns], rows=cells, more=len(names) - len(cells), plots=plots)
 
 
-def _values(keys: Keys, types: Sequence[str]) -> tuple[Any, ...]:
-    return tuple(None if key is None else key_value(key, type_) for key, type_ in zip(keys, types, strict=True))
+def table_text(lines: Sequence[Sequence[str]], left_out: int) -> str:
+    """The first column is aligned left, and the others right. `left_out` is a number of slices."""
+    lines = [list(map(printable, cells)) for cells in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    texts = ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() for name, *cells in lines]
+    return "\n".join([*texts, f"and {left_out:,} more slices"] if left_out else texts)
+
+
+def slice_values(keys: Mapping[int, Keys], types: Sequence[str]) -> dict[int, tuple[Any, ...]]:
+    """What each id stands for, ascending and with nulls last."""
+    values = {
+        id_: tuple(None if key is None else key_value(key, type_) for key, type_ in zip(own, types, strict=True))
+        for id_, own in keys.items()
+    }
+    return dict(sorted(values.items(), key=lambda item: list(map(_sort_key, item[1]))))
+
+
+def slice_names(by: Sequence[str], slices: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Of all rows, and then of each slice."""
+    levels = [_level(name, [values[index] for values in slices]) for index, name in enumerate(by)]
+    if len(levels) > 1:
+        return list(zip(*levels, strict=True))
+    return levels[0] if levels else [ALL]
 
 
 def _level(column: str, values: list[Any]) -> list[Any]:
@@ -127,24 +142,24 @@ def _sort_key(value: Any) -> tuple[bool, str, Any]:
     return value is None, type(value).__name__, value
 
 
-def _json_value(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _cells(names: Sequence[Any], rows: Sequence[Any]) -> list[list[str]]:
-    shown = zip(names[: 1 + _SHOWN_SLICES], rows, strict=False)
-    return [[_show_name(name), *map(_show_figure, row)] for name, row in shown]
+    shown = zip(names[: 1 + SHOWN_SLICES], rows, strict=False)
+    return [[show_name(name), *map(show_figure, row)] for name, row in shown]
 
 
-def _show_name(name: Any) -> str:
+def show_name(name: Any) -> str:
     if isinstance(name, tuple):
-        return ", ".join(map(_show_name, name))
+        return ", ".join(map(show_name, name))
     return "(null)" if name is None or is_missing(name) else str(name)
 
 
-def _show_figure(value: Any) -> str:
+def show_figure(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:,.4f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

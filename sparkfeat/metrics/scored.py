@@ -8,6 +8,8 @@ import numpy as np
 
 from sparkfeat.features.outputs import Target
 
+RETRIEVAL = "retrieval"  # The task of a retriever's `Target`, whose classes are the items of its catalogue.
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -18,9 +20,10 @@ class Scored:
     weight: np.ndarray
     log_loss: np.ndarray | None = None
     likeliest: np.ndarray | None = None  # For multiclass.
-    rank: np.ndarray | None = None  # For multiclass, how many classes come before the true one.
-    slice: np.ndarray | None = None  # The ids of `keys.py`, for these two.
+    rank: np.ndarray | None = None  # How many classes come before the true one. For a retriever, as in `gains_at`.
+    slice: np.ndarray | None = None  # The ids of `keys.py`, for these three.
     group: np.ndarray | None = None
+    row: np.ndarray | None = None  # Only for a comparison.
 
     @classmethod
     def of(cls, target: Target, outputs: np.ndarray, label: np.ndarray, weight: np.ndarray) -> Self:
@@ -39,6 +42,15 @@ class Scored:
         with np.errstate(over="ignore"):
             probabilities = 1 / (1 + np.exp(-outputs))
         return cls(label.astype(np.float64), probabilities, weight, losses.mean(axis=1) if losses.ndim > 1 else losses)
+
+    @classmethod
+    def of_ranks(cls, ranks: np.ndarray) -> Self:
+        """A retriever's rows. Each is a positive, and only its rank is known."""
+        ones = np.ones(len(ranks))
+        return cls(ones, ones, ones, rank=ranks.astype(np.int64))
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(**{name: values[rows] for name, values in vars(self).items() if values is not None})
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

@@ -8,7 +8,6 @@ and sends the result on. What no step has read yet is passed along. The last tas
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,9 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
 from sparkfeat.errors import SparkfeatError, StoreError
-from sparkfeat.metrics.figures import Figures, figures_of
 from sparkfeat.metrics.keys import Keys, mixed
 from sparkfeat.metrics.sums import Sums, run_starts
-from sparkfeat.metrics.tally import TABLES, Tallies
+from sparkfeat.metrics.tally import Tallies
 from sparkfeat.spark.tasks import collect_reports, packed
 
 _Batches = Iterable[pa.RecordBatch]
@@ -31,27 +29,30 @@ _PARTITIONS = 4096  # A task holds at least one of them in memory.
 _HELD_BYTES = 64 << 20  # A task takes whole partitions together until it has so much.
 
 
-def measure_on_executors(
-    df: DataFrame, columns: Sequence[str], count: Callable[[_Batches], Iterable[Tallies]], empty: Tallies
-) -> tuple[dict[str, list[Figures]], dict[int, Keys]]:
-    """Returns the figures of each label, and the keys of each slice.
+def reduce_on_executors(
+    df: DataFrame,
+    columns: Sequence[str],
+    count: Callable[[_Batches], Iterable[Tallies]],
+    empty: Tallies,
+    report: Callable[[Tallies], Any],
+) -> tuple[list[Any], dict[int, Keys]]:
+    """Returns the reports, each of which is about other slices, and the keys of each slice.
 
     Args:
         count: It scores and counts batches of these columns, and gives the tallies of some rows at a time.
         empty: Tallies of the same labels that have counted nothing.
+        report: It makes JSON values of tallies that have been through their steps, and have some whole slices.
     """
     tasks, read = packed(df, columns)
     packets = tasks.mapInArrow(_sending(lambda batches: count(read(batches))), _PACKETS)
     for number in range(max(len(tally.steps) for tally in empty.by_label.values())):
         packets = _shuffled(packets).mapInArrow(_sending(functools.partial(_take_step, empty, number)), _PACKETS)
 
-    figures: dict[str, list[Figures]] = {label: [] for label in empty.by_label}
-    keys: dict[int, Keys] = {}
-    for by_label, slices in collect_reports(_shuffled(packets), functools.partial(_reports, empty)):
-        keys.update(map(_parse_keys, slices))
-        for label, own in by_label.items():
-            figures[label].append(Figures(**own))
-    return figures, keys
+    def reports(packets: _Batches) -> Iterator[Any]:
+        return ((report(tallies), _dump_keys(tallies.keys)) for tallies in _received(empty, packets))
+
+    collected = collect_reports(_shuffled(packets), reports)
+    return [own for own, _ in collected], dict(_parse_keys(text) for _, texts in collected for text in texts)
 
 
 def _shuffled(packets: DataFrame) -> DataFrame:
@@ -64,12 +65,6 @@ def _take_step(empty: Tallies, number: int, packets: _Batches) -> Iterator[Talli
             if number < len(tally.steps):
                 tally.steps[number](tally)
         yield tallies
-
-
-def _reports(empty: Tallies, packets: _Batches) -> Iterator[Any]:
-    for tallies in _received(empty, packets):
-        by_label = {label: asdict(figures_of(tally)) for label, tally in tallies.by_label.items()}
-        yield by_label, _dump_keys(tallies.keys)
 
 
 def _sending(work: Callable[[_Batches], Iterable[Tallies]]) -> Callable[[_Batches], Iterator[pa.RecordBatch]]:
@@ -91,7 +86,7 @@ def _packets_of(tallies: Tallies) -> Iterator[pa.RecordBatch]:
         yield _packets(partitions, _KEYS, pa.array(_dump_keys(tallies.keys), pa.binary()))
     for label, tally in tallies.by_label.items():
         for name, sums in tally.pop_all().items():
-            table = TABLES[name]
+            table = tally.tables[name]
             partitions = _partitions(sums[key] for key in table.keys[: table.meeting])
             order = np.argsort(partitions, kind="stable")
             starts = run_starts({"partition": partitions[order]}, ["partition"])

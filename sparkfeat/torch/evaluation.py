@@ -3,7 +3,7 @@
 import copy
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,15 +17,15 @@ from sparkfeat.errors import SparkfeatError, listed, suggest, whole_number
 from sparkfeat.features.specs import classes_of
 from sparkfeat.features.weight import Weight
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.metrics.figures import finish
+from sparkfeat.metrics.figures import Figures, figures_of, finish
 from sparkfeat.metrics.keys import Keys, group_ids, key_columns, require_key_types, slice_ids
 from sparkfeat.metrics.report import Evaluation
 from sparkfeat.metrics.scored import Scored
 from sparkfeat.metrics.tally import GROUPED_TASKS, Tallies, Tally
-from sparkfeat.sources.files import TextSource
-from sparkfeat.sources.open import is_path, open_source, refuse_options
+from sparkfeat.sources.open import is_path, local_format, open_source, refuse_options
 from sparkfeat.storage.listing import are_plain_integers
-from sparkfeat.torch.lookup import explaining_derived
+from sparkfeat.storage.paths import locate
+from sparkfeat.torch.lookup import Columns, explaining_derived
 from sparkfeat.torch.outputs import outputs_by_label, require_finite
 
 _Predictor = Any  # Its module imports this one.
@@ -37,6 +37,9 @@ SHIPPED_BYTES = 100 << 20  # Of weights. A Connect message stops at 128 MiB.
 class ScoredRows(NamedTuple):
     by_label: dict[str, Scored]
     keys: dict[int, Keys]  # Of their slices.
+
+
+_ScoreTask = Callable[[Any, Iterable[pa.RecordBatch]], Iterable[ScoredRows]]  # It takes the model, and a task's rows.
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Question:
         if not labels:
             missing = columns[self.labels[0]]
             raise SparkfeatError(f"Label column {missing!r} is not in the data. evaluate needs it, so add it.")
-        if self.group and not any(fitted.layout.targets[name].task in GROUPED_TASKS for name in labels):
+        if self.group and not can_rank(fitted, labels):
             raise SparkfeatError(
                 f"group ranks rows by one number each, which needs a binary or regression label, but {listed(labels)} "
                 "has classes. Leave group out, or give it as by."
@@ -94,6 +97,10 @@ class Question:
         return Tallies({name: Tally(fitted.layout.targets[name], self.k, bool(self.group)) for name in self.labels})
 
 
+def can_rank(fitted: FittedFeatures, labels: Iterable[str]) -> bool:
+    return any(fitted.layout.targets[name].task in GROUPED_TASKS for name in labels)
+
+
 def evaluate(predictor: _Predictor, rows: Any, question: Question, options: Mapping[str, Any]) -> Evaluation:
     with explaining_derived([] if predictor._lookup else predictor._derived):
         if hasattr(rows, "mapInArrow"):
@@ -117,15 +124,25 @@ def _evaluate_here(predictor: _Predictor, rows: Any, question: Question, options
     tallies = question.tallies(fitted)
     for scored in score(predictor, question, source.batches(question.columns(predictor)), options):
         tallies.count(*scored)
-    by = {name: (fitted._source_types | types)[name] for name in question.by}
-    if is_path(rows) and isinstance(source, TextSource) and source.format == "csv":  # Its numbers are text so far.
-        for position, name in enumerate(by):
+    by = slice_types(
+        {name: (fitted._source_types | types)[name] for name in question.by}, tallies, fitted, rows, options
+    )
+    figures = {label: [finish(tally)] for label, tally in tallies.by_label.items()}
+    return Evaluation.of(figures, tallies.keys, by, question.group, question.k)
+
+
+def slice_types(
+    types: Mapping[str, str], tallies: Tallies, fitted: FittedFeatures, rows: Any, options: Mapping[str, Any]
+) -> dict[str, str]:
+    """The types that the columns of `by` are shown in. In CSV, one that no feature reads is text so far."""
+    shown = dict(types)
+    if is_path(rows) and local_format(locate(rows), options) == "csv":
+        for position, name in enumerate(types):
             texts = [keys[position] for keys in tallies.keys.values()]
             is_open = name not in fitted._source_types and name not in (options.get("types") or {})
             if is_open and are_plain_integers([text.decode() for text in texts if text is not None]):
-                by[name] = "int64"
-    figures = {label: [finish(tally)] for label, tally in tallies.by_label.items()}
-    return Evaluation.of(figures, tallies.keys, by, question.group, question.k)
+                shown[name] = "int64"
+    return shown
 
 
 def score(
@@ -133,14 +150,26 @@ def score(
 ) -> Iterator[ScoredRows]:
     """Runs the network over batches of `question.columns`, and gives the scored rows in order, many at a time."""
     names = question.columns(predictor)
+
+    def score_part(columns: Columns, rows_before: int) -> ScoredRows:
+        if predictor._lookup:
+            columns = predictor._lookup.joined(columns, options)
+        by_label = score_labels(predictor, question, columns, rows_before)
+        return with_keys(by_label, columns, question.group, question.by)
+
+    return score_in_parts(batches, names, predictor._batch_rows, score_part)
+
+
+def score_in_parts(
+    batches: Iterable[pa.RecordBatch], names: list[str], rows: int, score_part: Callable[[Columns, int], ScoredRows]
+) -> Iterator[ScoredRows]:
+    """`score_part` takes the named columns of at most so many rows, and the number of rows before those."""
     parts: list[ScoredRows] = []
     rows_before = scores_held = 0
     for batch in batches:
-        for start in range(0, batch.num_rows, predictor._batch_rows):
-            columns = read_columns(batch.slice(start, predictor._batch_rows), names)
-            if predictor._lookup:
-                columns = predictor._lookup.joined(columns, options)
-            parts.append(_score_columns(predictor, question, columns, rows_before))
+        for start in range(0, batch.num_rows, rows):
+            columns = read_columns(batch.slice(start, rows), names)
+            parts.append(score_part(columns, rows_before))
             rows_before += len(columns[names[0]])
             scores_held += sum(scored.score.size for scored in parts[-1].by_label.values())
             if scores_held >= _COUNTED_SCORES:
@@ -150,9 +179,14 @@ def score(
         yield _concatenate(parts)
 
 
-def _score_columns(
-    predictor: _Predictor, question: Question, columns: Mapping[str, pa.Array], rows_before: int
-) -> ScoredRows:
+def with_keys(by_label: Mapping[str, Scored], columns: Columns, group: Sequence[str], by: Sequence[str]) -> ScoredRows:
+    """Gives the rows their groups and slices."""
+    groups = group_ids({name: columns[name] for name in group}) if group else None
+    slices, keys = slice_ids({name: columns[name] for name in by}) if by else (None, {})
+    return ScoredRows({name: replace(scored, slice=slices, group=groups) for name, scored in by_label.items()}, keys)
+
+
+def score_labels(predictor: _Predictor, question: Question, columns: Columns, rows_before: int) -> dict[str, Scored]:
     truth = question.truth(predictor.fitted)
     given = {name: columns[name] for name in truth._input_columns}
     encoded = truth.layout.stack(truth._encoder.encode_columns(given))
@@ -164,15 +198,13 @@ def _score_columns(
 
     outputs = _outputs(predictor, columns, question.labels)
     weight = unrounded(question.weight) if question.weight else np.ones(len(outputs[question.labels[0]]))
-    groups = group_ids({name: columns[name] for name in question.group}) if question.group else None
-    slices, keys = slice_ids({name: columns[name] for name in question.by}) if question.by else (None, {})
     by_label = {}
     for name in question.labels:
         require_finite(outputs[name], rows_before)
         target = truth.layout.targets[name]
         label = unrounded(name) if target.task == "regression" else encoded[truth.layout.label_keys[name]]
-        by_label[name] = replace(Scored.of(target, outputs[name], label, weight), slice=slices, group=groups)
-    return ScoredRows(by_label, keys)
+        by_label[name] = Scored.of(target, outputs[name], label, weight)
+    return by_label
 
 
 def _outputs(predictor: _Predictor, columns: Mapping[str, pa.Array], labels: list[str]) -> dict[str, np.ndarray]:
@@ -192,48 +224,106 @@ def _concatenate(parts: Sequence[ScoredRows]) -> ScoredRows:
 
 
 def _evaluate_on_spark(predictor: _Predictor, df: Any, question: Question) -> Evaluation:
-    from sparkfeat.spark.evaluation import measure_on_executors
-    from sparkfeat.spark.misreadings import refuse_misreadings
-    from sparkfeat.spark.schema import column_types, is_connect, readable_names
-    from sparkfeat.spark.tasks import Payload, cached_in_worker, task_monitor
+    from sparkfeat.spark.schema import is_connect, readable_names
+    from sparkfeat.spark.tasks import Payload, task_monitor
 
-    if df.isStreaming:
-        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
     fitted = predictor.fitted
-    present = {name: name for name in readable_names(df)} | fitted._names_among(readable_names(df))
-    question = question.among(fitted, list(present))
+    question = question.among(fitted, [*readable_names(df), *fitted._names_among(readable_names(df))])
     if predictor._lookup:
         predictor._lookup.require_unjoined(df.columns)
-    names = {name: present.get(name, name) for name in question.columns(predictor)}
-    types_in_df = column_types(df, list(names.values()))
-    types = {name: types_in_df[own] for name, own in names.items()}
-    read = fitted._without(feature.name for feature in fitted.features if not types.keys() >= set(feature.columns))
-    read._check(types)
-    refuse_misreadings(df, read, names)
+    names, types = checked_columns(df, fitted, question.columns(predictor))
     require_key_types({name: types[name] for name in question.stored_keys(predictor)})
-
-    fitted._require_files()
-    classes = {*classes_of(fitted.features), *map(type, predictor._scores.network.modules())}
-    payload = Payload(_builder(predictor, is_connect(df)), df, classes)
-    key = (uuid.uuid4().hex,)
+    payload = Payload(builder(predictor, is_connect(df)), df, shipped_classes(predictor))
     monitor = task_monitor(predictor._inputs, df)
-    empty = question.tallies(fitted)
 
-    def count(batches: Iterable[pa.RecordBatch]) -> Iterator[Tallies]:
-        in_worker = cached_in_worker(key, lambda: payload.open()())
+    def score_task(in_worker: _Predictor, batches: Iterable[pa.RecordBatch]) -> Iterator[ScoredRows]:
         in_worker._monitor = monitor
-        renamed = (pa.record_batch([batch[own] for own in names.values()], names=list(names)) for batch in batches)
-        for scored in score(in_worker, question, renamed, {}):
-            tallies = empty.emptied()
-            tallies.count(*scored)
-            yield tallies
+        return score(in_worker, question, batches, {})
 
-    figures, keys = measure_on_executors(df, list(dict.fromkeys(names.values())), count, empty)
+    figures, keys = measure_on_spark(df, names, payload, score_task, question.tallies(fitted))
     by = {name: (fitted._source_types | types)[name] for name in question.by}
     return Evaluation.of(figures, keys, by, question.group, question.k)
 
 
-def _builder(predictor: _Predictor, is_connect: bool) -> Callable[[], _Predictor]:
+def checked_columns(
+    df: Any, fitted: FittedFeatures, columns: Sequence[str], renamed: Mapping[str, str] | None = None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Each column's name in the DataFrame, unless `renamed` gives it, and its type. The features must read those."""
+    from sparkfeat.spark.misreadings import refuse_misreadings
+    from sparkfeat.spark.schema import column_types, readable_names
+
+    if df.isStreaming:
+        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
+    present = fitted._names_among(readable_names(df)) | dict(renamed or {})
+    names = {name: present.get(name, name) for name in columns}
+    types_in_df = column_types(df, list(names.values()))
+    types = {name: types_in_df[own] for name, own in names.items()}
+    refuse_misreadings(df, checked_features(fitted, types), names)
+    fitted._require_files()
+    return names, types
+
+
+def checked_features(fitted: FittedFeatures, types: Mapping[str, str]) -> FittedFeatures:
+    """Those that read only these columns. They must be able to read such types."""
+    read = reading_only(fitted, types)
+    if types.keys() >= set(read._input_columns):
+        read._check(types)
+    return read
+
+
+def reading_only(fitted: FittedFeatures, columns: Iterable[str]) -> FittedFeatures:
+    """Without the features that read other columns, such as the attributes of a retriever's items."""
+    present = set(columns)
+    return fitted._without(feature.name for feature in fitted.features if not present >= set(feature.columns))
+
+
+def measure_on_spark(
+    df: Any, names: Mapping[str, str], payload: Any, score_task: _ScoreTask, empty: Tallies
+) -> tuple[dict[str, list[Figures]], dict[int, Keys]]:
+    """As `count_on_spark`, for the figures of each label."""
+    reports, keys = count_on_spark(df, names, payload, score_task, empty, _report_figures)
+    return {label: [Figures(**report[label]) for report in reports] for label in empty.by_label}, keys
+
+
+def _report_figures(tallies: Tallies) -> dict[str, Any]:
+    return {label: asdict(figures_of(tally)) for label, tally in tallies.by_label.items()}
+
+
+def count_on_spark(
+    df: Any,
+    names: Mapping[str, str],
+    payload: Any,
+    score_task: _ScoreTask,
+    empty: Tallies,
+    report: Callable[[Tallies], Any],
+) -> tuple[list[Any], dict[int, Keys]]:
+    """`reduce_on_executors` of the rows that `score_task` scores.
+
+    Args:
+        names: The name in `df` of each column that the batches are to have.
+        payload: The `Payload` of a function that builds the model. A worker calls it once.
+    """
+    from sparkfeat.spark.evaluation import reduce_on_executors
+    from sparkfeat.spark.tasks import cached_in_worker
+
+    key = (uuid.uuid4().hex,)
+
+    def count(batches: Iterable[pa.RecordBatch]) -> Iterator[Tallies]:
+        renamed = (pa.record_batch([batch[own] for own in names.values()], names=list(names)) for batch in batches)
+        for scored in score_task(cached_in_worker(key, lambda: payload.open()()), renamed):
+            tallies = empty.emptied()
+            tallies.count(*scored)
+            yield tallies
+
+    return reduce_on_executors(df, list(dict.fromkeys(names.values())), count, empty, report)
+
+
+def shipped_classes(predictor: _Predictor) -> set[type]:
+    """Those whose code may have to travel to the executors."""
+    return {*classes_of(predictor.fitted.features), *map(type, predictor._scores.network.modules())}
+
+
+def builder(predictor: _Predictor, is_connect: bool) -> Callable[[], _Predictor]:
     """What makes the predictor in a worker. The weights travel with it, unless they are large and in a saved run."""
     network = predictor._scores.network
     size = sum(tensor.numel() * tensor.element_size() for tensor in [*network.parameters(), *network.buffers()])

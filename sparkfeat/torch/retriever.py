@@ -5,8 +5,7 @@ The items' vectors are computed once, and stored with the run. A request runs on
 
 import copy
 import itertools
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,19 +18,23 @@ from sparkfeat.columns.sequences import read_steps
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, whole_number
 from sparkfeat.events.features import EventFeatures
-from sparkfeat.features.specs import classes_of
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.raw import open_rows
-from sparkfeat.sources.open import open_source, refuse_options
+from sparkfeat.metrics.figures import METRICS
+from sparkfeat.metrics.keys import key_columns
+from sparkfeat.metrics.ranking import gains_at
+from sparkfeat.metrics.scored import RETRIEVAL
+from sparkfeat.sources.open import open_source
 from sparkfeat.storage.files import as_stream
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.store.store import EventStore
-from sparkfeat.torch.catalogue import REPEATED_ITEM, Catalogue, Items, merged, no_item, parts_of
+from sparkfeat.torch.catalogue import REPEATED_ITEM, Catalogue, Items, merged, parts_of
 from sparkfeat.torch.evaluation import SHIPPED_BYTES
 from sparkfeat.torch.lookup import Columns, explaining_derived
 from sparkfeat.torch.outputs import NO_LABEL
 from sparkfeat.torch.predictor import Predictor
 from sparkfeat.torch.probe import evaluation_mode
+from sparkfeat.torch.retriever_evaluation import GIVE_A_STORE, RankQuestion, evaluate, ranks_of
 from sparkfeat.torch.runs import read_run, write_run
 from sparkfeat.torch.top_k import top_k
 from sparkfeat.torch.towers import TwoTowers
@@ -235,7 +238,15 @@ class Retriever:
         best = (self._best(columns, k, exclude)[0] for columns in self._chunks(rows, lists, k, options))
         return np.concatenate([self._items.objects(indices) for indices in best])
 
-    def evaluate(self, rows: Any, *, k: int = 10, exclude: str | None = None, **options: Any) -> "pd.DataFrame":
+    def evaluate(
+        self,
+        rows: Any,
+        *,
+        k: int = 10,
+        exclude: str | None = None,
+        by: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> "pd.DataFrame":
         """Measures where each row's own item comes among all the items of the catalogue.
 
         A Spark DataFrame is searched and measured on the executors, in one action, and they need torch.
@@ -245,11 +256,13 @@ class Retriever:
                 not in the catalogue, or that is excluded, counts as missed.
             k: How many items each query gets.
             exclude: As for `recommend`.
+            by: One or more columns whose values make slices, as in `Predictor.evaluate`.
             options: As for `recommend`.
 
         Returns:
-            A pandas DataFrame with the row `all`. Its columns are `rows`, and the means of `recall`, `ndcg` and `mrr`,
-            which are 1, 1 / log2(1 + rank) and 1 / rank for an item among the first k, and otherwise 0.
+            A pandas DataFrame with the row `all`, and one for each value of `by`. Its columns are `rows`, and the means
+            of `recall`, `ndcg` and `mrr`, which are 1, 1 / log2(1 + rank) and 1 / rank for an item among the first k,
+            and otherwise 0.
 
         Example:
             >>> import sparkfeat as sf
@@ -262,33 +275,31 @@ class Retriever:
             >>> table.loc["all", ["recall", "mrr"]].tolist()
             [1.0, 0.75]
         """
-        import pandas as pd
+        from sparkfeat.torch.evaluation_frame import as_frame  # It imports pandas, which serving can do without.
 
-        k, lists = whole_number("k", k, 1, MAX_K), _optional("exclude", exclude)
-        if hasattr(rows, "mapInArrow"):
-            refuse_options([name for name in options if options[name] is not None], "is not for a Spark DataFrame")
-            counts = _count_ranks_on_spark(self, rows, k, lists)
-        else:
-            counts = self._count_ranks(rows, k, exclude, options)
-        count = int(counts.sum())
-        if not count:
-            raise SparkfeatError("The data has no rows to measure. Check its path, and how it was filtered.")
-        means = {name: gains @ counts / count for name, gains in _gains(np.arange(k + 1)).items()}
-        return pd.DataFrame({"rows": count} | means, index=["all"])
+        return as_frame(evaluate(self, rows, self._question(k, exclude, by), options))
 
     def __repr__(self) -> str:
         return f"<Retriever of {len(self._items):,} items>"
 
-    def _count_ranks(self, rows: Any, k: int, exclude: str | None, options: Mapping[str, Any]) -> np.ndarray:
-        """How many rows have their own item at each rank, [k + 1]. Counts add up to the same in any order."""
-        column = self._items.column
-        counts = np.zeros(k + 1, np.int64)
-        for columns in self._chunks(rows, [column, *_optional("exclude", exclude)], k, options):
-            if null_mask(columns[column]).any():
-                raise no_item(column)
-            ranks = _ranks(self._best(columns, k, exclude)[0], self._items.find(columns[column], column))
-            counts += np.bincount(ranks, minlength=k + 1)
-        return counts
+    def _question(self, k: Any, exclude: Any, by: Any) -> RankQuestion:
+        _optional("exclude", exclude)
+        return RankQuestion(self._items.column, exclude, key_columns("by", by), whole_number("k", k, 1, MAX_K))
+
+    def _builder(self, is_connect: bool) -> Callable[[], "Retriever"]:
+        """What makes the retriever in a worker. It travels whole, unless it is large and in a saved run."""
+        towers, items = self._towers, Items(self._items.values, self._items.column)
+        size = self.item_vectors.nbytes + sum(tensor.nbytes for tensor in towers.parameters())
+        if size > SHIPPED_BYTES and self._run:
+            return partial(_load_unchanged, *self._run, self.store)
+        if size > SHIPPED_BYTES and is_connect:
+            raise SparkfeatError(
+                f"The retriever takes {size >> 20:,} MiB, and Spark Connect is sent at most {SHIPPED_BYTES >> 20}. "
+                "Save it where the executors can read it, and evaluate Retriever.load of that folder."
+            )
+        if towers.item.bias.device.type != "cpu":
+            towers = copy.deepcopy(towers).cpu()
+        return partial(Retriever, towers, self.fitted, items, self.item_vectors, self.events, self.store)
 
     def _chunks(self, data: Any, more: Sequence[str], k: int, options: Mapping[str, Any]) -> Iterator[Columns]:
         """The query's columns and `more`, some rows at a time. No rows give one chunk."""
@@ -298,7 +309,7 @@ class Retriever:
             return
         inputs = self._queries._inputs
         names = list(dict.fromkeys([*inputs._input_columns, *more]))
-        with explaining_derived(self._queries._derived, _GIVE_A_STORE):
+        with explaining_derived(self._queries._derived, GIVE_A_STORE):
             if is_table(data) and not options:
                 parts: Any = [self.fitted._read_table(data, names)]
             else:
@@ -333,8 +344,7 @@ class Retriever:
         return rows[indices != ABSENT], indices[indices != ABSENT]
 
 
-_GIVE_A_STORE = "give store= to Retriever.load, or join the rows first with retriever.events.join(rows, tables)"
-RANK_METRICS = ("recall", "ndcg", "mrr")
+RANK_METRICS = METRICS[RETRIEVAL]
 
 
 def _optional(argument: str, column: str | None) -> list[str]:
@@ -343,18 +353,7 @@ def _optional(argument: str, column: str | None) -> list[str]:
 
 def rank_gains(best: np.ndarray, wanted: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric for each row, from the indices of its best items [rows, k] and of its own item [rows]."""
-    return _gains(_ranks(best, wanted))
-
-
-def _ranks(best: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The rank of each row's own item, from 1. It is 0 for one that was missed."""
-    is_hit = (best == wanted[:, None]) & (best != ABSENT)
-    return np.where(is_hit.any(axis=1), is_hit.argmax(axis=1) + 1, 0)
-
-
-def _gains(ranks: np.ndarray) -> dict[str, np.ndarray]:
-    is_found, ranks = ranks > 0, np.maximum(ranks, 1)
-    return {"recall": is_found * 1.0, "ndcg": is_found / np.log2(1 + ranks), "mrr": is_found / ranks}
+    return gains_at(ranks_of(best, wanted))
 
 
 def require_lists(argument: str, column: str, type_: str) -> None:
@@ -362,66 +361,6 @@ def require_lists(argument: str, column: str, type_: str) -> None:
         raise SparkfeatError(
             f"{argument} must name a column of lists, but {column!r} holds {type_}. Collect each query's items in one."
         )
-
-
-def _count_ranks_on_spark(retriever: Retriever, df: Any, k: int, lists: Sequence[str]) -> np.ndarray:
-    """`Retriever._count_ranks` in each task, added up. `lists` has the excluded column, if there is one."""
-    from sparkfeat.spark.misreadings import refuse_misreadings
-    from sparkfeat.spark.schema import column_types, is_connect, readable_names
-    from sparkfeat.spark.tasks import Payload, cached_in_worker, collect_reports, packed, task_monitor
-
-    if df.isStreaming:
-        raise SparkfeatError("A streaming DataFrame has no end to measure up to. Give a table, or one of its batches.")
-    queries = retriever._queries
-    inputs, added = queries._inputs._input_columns, []
-    if queries._lookup:
-        queries._lookup.require_unjoined(df.columns)
-        inputs, added = queries._lookup.request_columns, retriever.events.columns if retriever.events else []
-    present = retriever.fitted._names_among(readable_names(df))
-    names = {name: present.get(name, name) for name in [*inputs, retriever._items.column, *lists] if name not in added}
-    with explaining_derived(queries._derived, _GIVE_A_STORE):
-        types = column_types(df, list(names.values()))
-    read = retriever.fitted.select(retriever._reading(list(names)))
-    read._check({name: types[own] for name, own in names.items()})
-    refuse_misreadings(df, read, names)
-
-    retriever.fitted._require_files()
-    payload = Payload(_builder(retriever, is_connect(df)), df, classes_of(retriever.fitted.features))
-    key = (uuid.uuid4().hex,)
-    monitor = task_monitor(queries._inputs, df)
-    tasks, unpack = packed(df, list(names.values()))
-
-    def count(batches: Iterable[pa.RecordBatch]) -> Iterator[list[tuple[int, int]]]:
-        in_worker = cached_in_worker(key, lambda: payload.open()())
-        in_worker._queries._monitor = monitor
-        counts = np.zeros(k + 1, np.int64)
-        for batch in unpack(batches):
-            rows = {name: batch[own] for name, own in names.items()}
-            counts += in_worker._count_ranks(rows, k, lists[0] if lists else None, {})
-        yield [(int(rank), int(counts[rank])) for rank in np.flatnonzero(counts)]
-
-    total = np.zeros(k + 1, np.int64)
-    for rank, rows in itertools.chain.from_iterable(collect_reports(tasks, count)):
-        total[rank] += rows
-    return total
-
-
-def _builder(retriever: Retriever, is_connect: bool) -> Callable[[], Retriever]:
-    """What makes the retriever in a worker. It travels whole, unless it is large and in a saved run."""
-    towers, items = retriever._towers, Items(retriever._items.values, retriever._items.column)
-    size = retriever.item_vectors.nbytes + sum(tensor.nbytes for tensor in towers.parameters())
-    if size > SHIPPED_BYTES and retriever._run:
-        return partial(_load_unchanged, *retriever._run, retriever.store)
-    if size > SHIPPED_BYTES and is_connect:
-        raise SparkfeatError(
-            f"The retriever takes {size >> 20:,} MiB, and Spark Connect is sent at most {SHIPPED_BYTES >> 20}. "
-            "Save it where the executors can read it, and evaluate Retriever.load of that folder."
-        )
-    if towers.item.bias.device.type != "cpu":
-        towers = copy.deepcopy(towers).cpu()
-    return partial(
-        Retriever, towers, retriever.fitted, items, retriever.item_vectors, retriever.events, retriever.store
-    )
 
 
 def _load_unchanged(folder: Location, digest: str, store: EventStore | None) -> Retriever:

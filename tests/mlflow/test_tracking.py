@@ -4,17 +4,25 @@ import http.server
 import json
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from deltalake import write_deltalake
 
-from sparkfeat.torch import Predictor
+from sparkfeat import SparkfeatError, fit
+from sparkfeat.fitted.runs import model_digest
+from sparkfeat.torch import Predictor, Retriever
+from sparkfeat.workflow import train_retriever
 from sparkfeat.workflow.cli import main
+from sparkfeat.workflow.config import load_config
+from sparkfeat.workflow.jobs.gate import gate
 from sparkfeat.workflow.training import tracking
 from tests.helpers import free_port
 
@@ -112,3 +120,48 @@ def test_an_upload_may_take_longer_than_the_limit_on_other_requests(store, capsy
     assert "Cannot log" not in capsys.readouterr().err
     [model] = mlflow.MlflowClient(store).search_logged_models([experiment])
     assert (model.status, uploaded.count("MLmodel")) == ("READY", 1)
+
+
+def test_the_gate_logs_to_the_run_of_the_training_and_only_a_model_that_passed_is_registered(store):
+    train(tracking_uri=store, epochs=30)
+    config = load_config("job.yaml")
+    config = replace(config, mlflow=msgspec.structs.replace(config.mlflow, registered_model_name="sales"))
+    pq.write_table(pa.table({"shop": ["a", "b"], "sold": [0, 1]}), "few.parquet")
+    refused = gate(config, config.output, "few.parquet")
+    with pytest.raises(SparkfeatError, match="has not passed the gate. Undecided"):
+        tracking.register_model(config)
+    client, [run] = runs_in(store)
+    assert (run.data.tags["sparkfeat.gate"], run.data.tags["sparkfeat.gate.verdict"]) == ("undecided", refused.verdict)
+    assert not client.search_model_versions()
+
+    passed = gate(config, config.output)
+    assert [tracking.register_model(config) for _ in range(2)] == ["1", "1"]
+    client, [run] = runs_in(store)
+    expected = {"gate_is_worse": 0, "gate_log_loss_difference": 0, "gate_log_loss": run.data.metrics["test_loss"]}
+    assert {name: run.data.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert Path(client.download_artifacts(run.info.run_id, "comparison.html")).read_text() == passed.to_html()
+    assert [version.run_id for version in client.search_model_versions()] == [run.info.run_id]
+    assert len(client.search_logged_models([run.info.experiment_id])) == 1
+
+
+def test_a_retriever_is_logged_as_artifacts_and_epoch_0_once(store):
+    rows = {"shop": ["a", "b"] * 20, "sold": [0, 1] * 20}
+    features = [{"kind": "categorical", "column": name} for name in rows]
+    document = {"data": {"train": "sales"}, "output": "run", "features": features}
+    document |= {"retrieval": {"query": ["shop"], "item": ["sold"]}, "mlflow": {"experiment": "sales"}}
+    Path("job.yaml").write_text(yaml.safe_dump(document))
+    config = load_config("job.yaml")
+    options = msgspec.structs.replace(config.mlflow, tracking_uri=store)
+    with pytest.raises(SparkfeatError, match="retriever is no MLflow model"):
+        tracking.Tracker(config, msgspec.structs.replace(options, registered_model_name="sales"))
+
+    towers = {"query": ["shop"], "item": ["sold"], "epochs": 1, "progress": False}
+    retriever = train_retriever(fit(config.features, rows), rows, rows, output="run", **towers)
+    history = [{"epoch": 0, "validation_ndcg": 0.25}, *retriever.metrics["history"]]
+    tracker = tracking.Tracker(config, options)
+    tracker.log_epochs(history[:1])
+    tracker.finish(history, {"best_epoch": 1}, model_digest(config.output))
+    client, [run] = runs_in(store)
+    assert sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "validation_ndcg")) == [0, 1]
+    logged = Retriever.load(client.download_artifacts(run.info.run_id, "run"))
+    np.testing.assert_array_equal(logged.item_vectors, retriever.item_vectors)
