@@ -148,13 +148,16 @@ def refit(
     return refit_features(fitted, LocalEngine(open_source(data, fitted, columns, options)), keep_for, storage_dir)
 
 
-def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, **options: Any) -> DriftReport:
+def compare(
+    fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, ignore: Sequence[str] = (), **options: Any
+) -> DriftReport:
     """Measures how `data` differs from the data of the fit.
 
     Args:
         fitted: The features, which hold the fit's statistics.
         data: As in `fit`. It needs no label. Text files are read as they were for the fit.
         threshold: A feature has drifted if its population stability index is above this.
+        ignore: The names of features that the report shows, but never counts as drifted.
         options: As in `fit`.
 
     Returns:
@@ -167,7 +170,7 @@ def compare(fitted: FittedFeatures, data: Any, *, threshold: float = THRESHOLD, 
         ['price']
     """
     table = open_source(data, fitted, require_fitted(fitted)._input_columns, options)
-    return compare_features(fitted, LocalEngine(table), threshold)
+    return compare_features(fitted, LocalEngine(table), threshold, ignore)
 
 
 class LocalEngine(Engine):

@@ -5,7 +5,7 @@ One pass counts the new data in the terms of the fit. Each feature's two sets of
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ from sparkfeat.drift.bins import (
     unseen_shares,
 )
 from sparkfeat.drift.report import BinShares, Drift, DriftReport, NewValue, Pair
-from sparkfeat.errors import SparkfeatError, finite_number
+from sparkfeat.errors import SparkfeatError, finite_number, suggest
 from sparkfeat.features.base import Fit
 from sparkfeat.features.specs import histories_among
 from sparkfeat.fitted.describe import show_value
@@ -51,10 +51,13 @@ _NEW_VALUES_SHOWN = 10
 _NEW_VALUES_KEPT = 1000  # For each vocabulary.
 
 
-def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -> DriftReport:
+def compare_features(
+    fitted: FittedFeatures, engine: Engine, threshold: float, ignore: str | Sequence[str] = ()
+) -> DriftReport:
     """A label or a weight is left out if the new data has no column for it."""
     if finite_number("threshold", threshold) < 0:
         raise SparkfeatError(f"threshold must be at least 0, but is {threshold!r}.")
+    ignored = _ignored_names(ignore, [feature.name for feature in fitted.features])
     fitted = fitted._for_columns(engine.columns)
     gathered = gather_new_data(
         fitted.fits, engine, fitted._reader, _commonest_of_each_feature, _comparable, screens=False
@@ -64,7 +67,17 @@ def compare_features(fitted: FittedFeatures, engine: Engine, threshold: float) -
         drifts += _Comparison(fitted, gathered, index).drifts()
     drifts.sort(key=lambda drift: -drift.psi)
     fitted_rows = max(fit.statistics.rows for fit in fitted.fits)
-    return DriftReport(drifts, fitted_rows, gathered.rows, float(threshold))
+    return DriftReport(drifts, fitted_rows, gathered.rows, float(threshold), ignored)
+
+
+def _ignored_names(ignore: Any, names: list[str]) -> list[str]:
+    if ignore is not None and not isinstance(ignore, str | list | tuple | set | frozenset):
+        raise SparkfeatError(f"ignore must be a list of features' names, but is {ignore!r:.80}.")
+    given = [ignore] if isinstance(ignore, str) else list(ignore or ())
+    for name in given:
+        if name not in names:
+            raise SparkfeatError(f"ignore names {name!r:.80}, which is no feature. {suggest(name, names)}")
+    return [name for name in names if name in given]
 
 
 def _commonest_of_each_feature(statistic: CountNewKeys) -> CountNewKeys:

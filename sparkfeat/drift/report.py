@@ -71,6 +71,7 @@ class DriftReport:
         fitted_rows: The number of rows that the features were fitted on.
         new_rows: The number of rows that were compared with them.
         threshold: The index above which a feature has drifted.
+        ignored: The names of the features that are shown, but never count as drifted.
 
     Example:
         >>> import sparkfeat as sf
@@ -88,12 +89,14 @@ class DriftReport:
     fitted_rows: int
     new_rows: int
     threshold: float
+    ignored: list[str] = field(default_factory=list)
 
     @property
     def drifted(self) -> list[str]:
         """The names of the features whose population stability index is above the threshold, worst first.
 
-        An array or a time is named once, however many of its positions or parts have drifted.
+        An array or a time is named once, however many of its positions or parts have drifted. One that is `ignored`
+        is never named.
 
         Example:
             >>> import sparkfeat as sf
@@ -104,7 +107,7 @@ class DriftReport:
             ['shop']
         """
         names = [drift.feature for drift in self.features if drift.psi > self.threshold]
-        return list(dict.fromkeys(names))
+        return [name for name in dict.fromkeys(names) if name not in self.ignored]
 
     def to_json(self) -> str:
         """Returns `drifted` and all the attributes as JSON text. A figure that does not apply is null.
@@ -156,6 +159,7 @@ def _page(report: DriftReport) -> str:
         drifted_count=len(report.drifted),
         feature_count=len({drift.feature for drift in report.features}),
         threshold=report.threshold,
+        ignored=report.ignored,
         # The functions that the template calls.
         bars=_bars,
         caption=_caption,

@@ -159,7 +159,10 @@ def _arguments(
     """The arguments for MLflow's own functions. The files that they name last as long as the block."""
     network_name = None if network is None else _name_of(network)
     builders = [_resolve(network_name)] if network_name else []
-    module, fitted, events, _ = read_run(run, *builders)
+    saved = read_run(run, *builders)
+    if saved.catalogue is not None:
+        raise SparkfeatError(f"{run} holds a retriever, which is no MLflow model. Log its folder as artifacts instead.")
+    module, fitted, events = saved.network, saved.fitted, saved.events
     predictor = Predictor(module, fitted, events=events)
     has_classes = any(target.classes for target in fitted.layout.targets.values())
     if true_or_false("probabilities", probabilities) and not has_classes:

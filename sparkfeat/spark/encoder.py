@@ -140,12 +140,13 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
         model._fitted = refit_features(self.fitted, DataFrameEngine(df), keep_for, self._storage_dir())
         return model
 
-    def compare(self, df: DataFrame, *, threshold: float = THRESHOLD) -> DriftReport:
+    def compare(self, df: DataFrame, *, threshold: float = THRESHOLD, ignore: Sequence[str] = ()) -> DriftReport:
         """Measures how `df` differs from the fitted data.
 
         Args:
             df: The new rows. They need no label.
             threshold: A feature has drifted if its population stability index is above this.
+            ignore: The names of features that the report shows, but never counts as drifted.
 
         Returns:
             A report, which shows as plots in a notebook.
@@ -157,7 +158,7 @@ class FeatureEncoderModel(FittedModel, _EncoderParams):
             >>> model.compare(spark.range(500, 600)).drifted
             ['id']
         """
-        return compare_features(self.fitted, DataFrameEngine(df), threshold)
+        return compare_features(self.fitted, DataFrameEngine(df), threshold, ignore)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         names = self.fitted._names_among(readable_names(dataset))

@@ -135,6 +135,17 @@ def test_no_rows_and_a_bad_threshold_are_refused():
         compare(fitted, {"v": [1]}, threshold=math.nan)
 
 
+def test_an_ignored_feature_is_shown_but_has_not_drifted():
+    fitted = fit([sf.Numeric("day"), sf.Numeric("price")], {"day": [1, 2], "price": [1, 2]})
+    new = {"day": [8, 9], "price": [8, 9]}
+    report = sf.compare(fitted, new, ignore=["day"])
+    assert (report.drifted, json.loads(report.to_json())["ignored"]) == (["price"], ["day"])
+    assert [one.psi > 1 for one in report.features] == [True, True]
+    assert "day (ignored)" in Page(report.to_html()).text
+    with pytest.raises(sf.SparkfeatError, match="ignore names 'dya', which is no feature"):
+        sf.compare(fitted, new, ignore="dya")
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()

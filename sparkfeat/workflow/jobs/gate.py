@@ -21,7 +21,8 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.torch.comparison import Pair, Side
 from sparkfeat.torch.evaluation import reading_only
 from sparkfeat.torch.lookup import derived_inputs
-from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.config import Config, _event_table
+from sparkfeat.workflow.config_file import read_yaml
 from sparkfeat.workflow.jobs.backend import Backend, Model
 from sparkfeat.workflow.jobs.evaluate import labelled_table, load_model, question_of
 from sparkfeat.workflow.jobs.local_rows import DerivedSource
@@ -124,14 +125,18 @@ def _own_join(side: Side, folder: Location, config: Config, table: Table, is_lik
         if own.name not in tables:
             raise SparkfeatError(
                 f"The model in {folder} reads columns such as {derived[0]!r} from its events, which need the table "
-                f"{own.name!r}, but {config.path} has none of that name. Keep it under events.tables, with an entry."
+                f"{own.name!r}, but {config.path} has none of that name. Keep it under events.tables."
             )
     return Join(events, {own.name: tables[own.name] for own in events.tables})
 
 
 def _event_tables(config: Config) -> Mapping[str, Table]:
+    """Also those that no entry reads any more, which a `Config` does not keep."""
+    document, top = read_yaml(config.path, config.values)
+    written = (document.get("events") or {}).get("tables") or {}
+    tables = {name: _event_table(source, top / "events" / "tables" / name) for name, source in written.items()}
     join = config.data["train"].join
-    return join.tables if join else {}
+    return tables | (join.tables if join else {})
 
 
 def _read_alike(new: FittedFeatures, earlier: FittedFeatures) -> FittedFeatures:
@@ -153,7 +158,8 @@ def _with_join(backend: Backend, rows: Any, table: Table, join: Join, fitted: Fi
 
     # Each of the two has a value for every stored row, in the stored order.
     own = backend.rows(replace(table, join=join, period=None, limits=()), fitted, join.events.columns)
-    assert isinstance(rows, DerivedSource)
+    if not isinstance(rows, DerivedSource):
+        rows = DerivedSource(rows, {}, own._is_kept)
     if len(own._is_kept) != len(rows._is_kept):
         raise SparkfeatError(f"{table} changed while it was read. Run the job again once it is written.")
     added = {name: rows._added[name].chunk(0) for name in rows._added.column_names}

@@ -28,6 +28,7 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.torch import Retriever
 from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.config_schema import Tracking, Training
+from sparkfeat.workflow.jobs.network import network_for
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID
 from sparkfeat.workflow.training.splits import Split
 
@@ -102,9 +103,8 @@ class Tracker:
                 self._send(history)
 
     def finish(self, history: Sequence[Mapping[str, Any]], metrics: Mapping[str, Any], model_digest: str) -> None:
-        again = (
-            f"The run is whole in {self._config.output}. To log it, run `sparkfeat train {self._config.path}` again."
-        )
+        command = f"sparkfeat train {self._config.arguments}"
+        again = f"The run is whole in {self._config.output}. To log it, run `{command}` again."
         with self._tolerating(again):
             with _short_limits():
                 client = self._send(history)
@@ -181,7 +181,8 @@ class Tracker:
 
     def _log_model(self) -> str:
         with self._as_current_store(), mlflow.start_run(self._run_id, nested=mlflow.active_run() is not None):
-            return str(log_model(self._config.output).model_uri)
+            run = self._config.output
+            return str(log_model(run, network=network_for(run, self._config)).model_uri)
 
     def _log_retriever(self, client: mlflow.MlflowClient) -> str:
         """`Retriever.load` opens a download of the artifacts in `run`."""

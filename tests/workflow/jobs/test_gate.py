@@ -61,14 +61,15 @@ def test_each_run_gets_its_own_events_under_the_same_names(tmp_path, engine):
 
 def test_a_missing_table_and_another_outcome_are_refused_by_name(tmp_path):
     events.write_tables(tmp_path)
-    save_untrained(tmp_path, name="earlier")
+    earlier = save_untrained(tmp_path, name="earlier")
     save_untrained(tmp_path, name="sooner", entries=(SPENT, HOME, SOON | {"horizon": "5h"}))
     save_untrained(tmp_path, name="run", entries=(SPENT, SOON), features=[*events.INPUTS[:2], events.BUYS])
+    found = gate(load_config(tmp_path / "job.yaml"), tmp_path / "earlier")  # The table stays, with no entry.
+    assert found.overall.metrics["log_loss"].against == pytest.approx(earlier, rel=1e-5)
     document = yaml.safe_load((tmp_path / "job.yaml").read_text())
     del document["events"]["tables"]["users"]
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(document))
     config = load_config(tmp_path / "job.yaml")
-    gate(config, tmp_path / "run")
     with pytest.raises(sf.SparkfeatError, match="need the table 'users'"):
         gate(config, tmp_path / "earlier")
     assert not (tmp_path / "run" / "comparison.json").exists()
