@@ -31,6 +31,8 @@ from sparkfeat.vocabulary.memory import Vocabulary
 
 KINDS: dict[str, type["Feature"]] = {}  # The class of each kind, through which stored features are read.
 
+REUSED_IDS = "reused_ids"  # A parameter that no kind reads: see `Fit._reused_ids`.
+
 Encoded: TypeAlias = np.ndarray | pa.Array
 
 
@@ -308,6 +310,12 @@ class Fit:
     @property
     def _outputs(self) -> list[Output]:
         return self.feature.outputs(self._for_kind)
+
+    @property
+    def _reused_ids(self) -> str | None:
+        """A mark that changes whenever ids go to other values. It is "" until then, and None with no such ids."""
+        counting = self._counting
+        return self.parameters.get(REUSED_IDS, "") if counting and counting.oov_buckets else None
 
     @property
     def _rounds_to_float32(self) -> bool:

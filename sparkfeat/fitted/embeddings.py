@@ -200,8 +200,9 @@ class FeatureRecord:
     outputs: tuple[Output, ...]
     vocabulary: Vocabulary | None
     fitted_type: str  # Of one value.
-    is_exact: bool  # These two are as in `Fit`.
+    is_exact: bool  # These three are as in `Fit`.
     composes: bool
+    reused_ids: str | None = None
 
 
 def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
@@ -211,13 +212,14 @@ def records_of(fitted: FittedFeatures) -> dict[str, FeatureRecord]:
         outputs = tuple(fit._outputs)
         fitted_type = element(fit.statistics.types[0])
         records[fit.feature.name] = FeatureRecord(
-            fit_identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact, fit.composes
+            fit_identity, outputs, fit.statistics.vocabulary, fitted_type, fit.is_exact, fit.composes, fit._reused_ids
         )
     return records
 
 
 def layout_of(records: Mapping[str, FeatureRecord]) -> Layout:
-    return Layout([output for record in records.values() for output in record.outputs])
+    reused_ids = {name: record.reused_ids for name, record in records.items() if record.reused_ids is not None}
+    return Layout([output for record in records.values() for output in record.outputs], reused_ids=reused_ids)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ class FittedFeatures:
         names_labels: bool = False,
     ) -> None:
         self.fits = tuple(fits)
-        self.layout = Layout([output for fit in fits for output in fit._outputs], names_labels)
+        reused_ids = {fit.feature.name: mark for fit in fits if (mark := fit._reused_ids) is not None}
+        self.layout = Layout([output for fit in fits for output in fit._outputs], names_labels, reused_ids)
         self._parts: dict[frozenset[str], FittedFeatures] = {}  # By the names that they leave out.
         self._lineage = lineage or storage.Lineage((), {ids.table: ids.cardinality for ids in self.layout.embedded})
         self.reading = reading or {}  # How the fit read text: a `StoredReading` as JSON values.

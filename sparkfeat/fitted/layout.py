@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,18 @@ from sparkfeat.features.outputs import IGNORED_CLASS, Ids, Numbers, Output, Step
 
 MAX_PADDING_BYTES = 1 << 30
 
-# Remembers which columns a batch's `x_cat` and `x_num` hold, so that a module can refuse those of other features.
-# A batch is a plain dict of plain arrays, which frameworks and users take apart and rebuild as they like. So the names
+
+class _Mark(NamedTuple):
+    columns: Sequence[str]  # Of `x_cat` or `x_num`.
+    reused_ids: Mapping[str, str]
+    array: weakref.ref[np.ndarray]  # It removes the entry.
+
+
+# Remembers which columns and whose ids a batch's arrays hold, so that a module can refuse those of other features.
+# A batch is a plain dict of plain arrays, which frameworks and users take apart and rebuild as they like. So the marks
 # cannot travel in it. They are kept here by the address of the array's memory, for as long as the array lives. A tensor
 # from `torch.from_numpy` has that address too. A copy has another, so nothing is known of it but its shape.
-_NAMES: dict[int, tuple[Sequence[str], weakref.ref[np.ndarray]]] = {}  # The reference removes its entry.
+_MARKS: dict[int, _Mark] = {}
 
 X_CAT, X_NUM, Y, WEIGHT = "x_cat", "x_num", "y", "weight"
 
@@ -59,10 +66,14 @@ class Layout:
 
     Args:
         names_labels: Whether a lone label has the key `y_NAME` too, as when the data lacks the other labels.
+        reused_ids: By the name of a feature with a vocabulary of ids, its `Fit._reused_ids`.
     """
 
-    def __init__(self, outputs: Sequence[Output], names_labels: bool = False) -> None:
+    def __init__(
+        self, outputs: Sequence[Output], names_labels: bool = False, reused_ids: Mapping[str, str] | None = None
+    ) -> None:
         self.outputs = list(outputs)
+        self.reused_ids = reused_ids or {}
         self.ids = [output for output in outputs if isinstance(output, Ids)]
         numbers = [output for output in outputs if isinstance(output, Numbers)]
         self.numeric_names = [name for output in numbers for name in output.names]
@@ -155,18 +166,25 @@ class Layout:
     def mark(self, batch: Mapping[str, np.ndarray]) -> None:
         """Notes that a new batch has this layout's columns, so that a module for other features can refuse it.
 
-        The matrices must own their memory. See `_NAMES`.
+        The matrices must own their memory. See `_MARKS`.
         """
         for key, names in self.column_names.items():
-            if key in batch and batch[key].size:
-                address = address_of(batch[key])
-                _NAMES[address] = names, weakref.ref(batch[key], functools.partial(_NAMES.pop, address))
+            if key in batch:
+                self._mark(batch[key], names)
+
+    def _mark(self, values: np.ndarray, columns: Sequence[str]) -> None:
+        if values.size:
+            address = address_of(values)
+            reference = weakref.ref(values, functools.partial(_MARKS.pop, address))
+            _MARKS[address] = _Mark(columns, self.reused_ids, reference)
 
     def pad(self, rows: Mapping[str, Any], most_bytes: int = MAX_PADDING_BYTES) -> dict[str, np.ndarray]:
         """Pads the sequences of the batch, and adds their lengths."""
         batch = {}
         for padder in self.sequences:
             batch.update(padder.pad(rows[padder.key], most_bytes))
+            if padder.steps.name in self.reused_ids:
+                self._mark(batch[padder.key], ())
         return batch
 
     def kept_keys(self, keep: Iterable[str]) -> dict[str, str]:
@@ -325,12 +343,26 @@ def require_columns_of(key: str, address: int, width: int, picks: Sequence[int] 
         width: That of the matrix as it was given. A user who has cut columns out of it has chosen them.
         picks: The columns that the module takes from it, or None for all.
     """
-    names, _ = _NAMES.get(address, (None, None))
-    if names is None or len(names) != width:
+    mark = _MARKS.get(address)
+    if mark is None or len(mark.columns) != width:
         return
+    names = mark.columns
     found = list(names) if picks is None else [names[pick] for pick in picks]
     if found != list(own):
         raise SparkfeatError(
             f"The batch's {key} holds {listed(names)}, but this module reads {listed(own)}. Encode with the fitted "
             "features that built it. For a tower on embed.select(names), fitted.select(names) will do too."
         )
+
+
+def require_ids_of(address: int, reused_ids: Mapping[str, str]) -> None:
+    """Refuses ids that are known to be from before or after a refit gave some to other values. They fit the tables."""
+    mark = _MARKS.get(address)
+    if mark is None or mark.reused_ids == reused_ids:
+        return
+    for name, own in reused_ids.items():
+        if mark.reused_ids.get(name, own) != own:
+            raise SparkfeatError(
+                f"The batch has ids of {name!r} that stand for other values here, because a refit has reused them. "
+                "Encode with the fitted features that built this model, or grow the model to the later features."
+            )

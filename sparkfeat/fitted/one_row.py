@@ -70,7 +70,7 @@ class RowEncoder:
             else:
                 self._others.append(fit)
         outputs = [output for fit in self._others for output in fit._outputs]
-        self._others_layout = Layout(outputs, layout.names_labels)
+        self._others_layout = Layout(outputs, layout.names_labels, layout.reused_ids)
         is_plain = not any(fit.feature._is_input for fit in self._others)
         self._label_columns = [fit.feature.columns[0] for fit in self._others] if is_plain else None
         self._labels: dict[tuple[Any, ...], dict[str, np.ndarray]] = {}

@@ -37,9 +37,6 @@ MANIFEST = "features.json"
 Reader = Callable[[str], bytes]  # From a file's name to its content.
 Finder = Callable[[str], Location]  # From the name of a mapped file to the folder that holds it.
 
-# The parameter that marks the latest time that ids of a vocabulary went to other values. A kind never reads it.
-REUSED_IDS = "reused_ids"
-
 _COUNTS = ("rows", "nulls", "observed", "counted")
 
 

@@ -18,7 +18,7 @@ from sparkfeat.columns.numbers import other_width, require_one_width
 from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError, warn, whole_number
-from sparkfeat.features.base import Feature, Fit, fit_columns, input_columns
+from sparkfeat.features.base import REUSED_IDS, Feature, Fit, fit_columns, input_columns
 from sparkfeat.features.outcomes import refuse_marked_outcomes
 from sparkfeat.features.specs import (
     check_features,
@@ -31,7 +31,7 @@ from sparkfeat.features.specs import (
 from sparkfeat.features.target_encoded import TargetEncoded
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import ColumnReader, StoredReading
-from sparkfeat.fitted.storage import REUSED_IDS, chosen_names, identity, short_digest
+from sparkfeat.fitted.storage import chosen_names, identity, short_digest
 from sparkfeat.fitting.external_sort import Draft, Storage, storage_in
 from sparkfeat.fitting.numbering import Found, Numbering, Outcome
 from sparkfeat.fitting.plan import Engine, Gathered, Plan, Substitute

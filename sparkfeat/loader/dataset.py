@@ -77,11 +77,15 @@ class _Encoding:
     def to_json(self) -> dict[str, Any]:
         outputs = list(map(output_to_json, self.layout.outputs))
         fingerprints = [self.fitted_fingerprint, self.stored_fingerprint]
-        return {"fingerprints": fingerprints, "outputs": outputs, "names_labels": self.layout.names_labels}
+        stored = {"fingerprints": fingerprints, "outputs": outputs, "names_labels": self.layout.names_labels}
+        reused_ids = {name: mark for name, mark in self.layout.reused_ids.items() if mark}
+        return stored | {"reused_ids": reused_ids} if reused_ids else stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "_Encoding":
-        layout = Layout(list(map(output_from_json, stored["outputs"])), stored["names_labels"])
+        outputs = list(map(output_from_json, stored["outputs"]))
+        reused_ids = {ids.name: "" for ids in Layout(outputs).embedded} | stored.get("reused_ids", {})
+        layout = Layout(outputs, stored["names_labels"], reused_ids)
         fitted_fingerprint, stored_fingerprint = stored["fingerprints"]
         return cls(fitted_fingerprint, stored_fingerprint, layout)
 

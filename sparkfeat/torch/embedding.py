@@ -5,7 +5,6 @@ the results. Its `fingerprint` buffer ties the weights to the fitted features. `
 tower, which shares the weights of the whole.
 """
 
-import contextlib
 import copy
 import math
 from collections import Counter
@@ -36,12 +35,13 @@ from sparkfeat.fitted.embeddings import (
     selected_pooling,
 )
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
-from sparkfeat.fitted.layout import X_CAT, X_NUM, address_of, require_columns_of
+from sparkfeat.fitted.layout import X_CAT, X_NUM, require_columns_of, require_ids_of
 from sparkfeat.fitted.storage import chosen_names, fingerprint_of
 from sparkfeat.torch.layers import (
     NUMERIC_EMBEDDINGS,
     Part,
     as_index,
+    batch_address,
     in_graph,
     narrow_state,
     number_parts,
@@ -179,6 +179,7 @@ class FeatureEmbedding(nn.Module):
         layout = layout_of(records)
         self._records = records
         self._column_names = layout.column_names
+        self._reused_ids = {name: mark for name, mark in layout.reused_ids.items() if name in self.tables.plan}
         self._sequences = layout.input_sequences
         self._pooling = pooling
         self._learnt = [name for name, own in pooling.items() if own.is_learnt]
@@ -537,6 +538,8 @@ class FeatureEmbedding(nn.Module):
         """Returns `batch[key]` on this module's device. `shape` is that of one row, with None for any size."""
         values = read_tensor(batch, key)
         require_shape(key, values, shape)
+        if shape and not in_graph():
+            require_ids_of(batch_address(batch, key), self._reused_ids)
         return values.to(self.fingerprint.device)
 
     def _read_columns(self, batch: Any, key: str) -> Tensor:
@@ -551,8 +554,9 @@ class FeatureEmbedding(nn.Module):
         own = values if picks is None else values[:, as_index(picks, values.device)]
         require_shape(key, own, (count,))
         if not in_graph():
-            given = batch[key] if isinstance(batch, Mapping) else values
-            require_columns_of(key, _address(given), values.shape[1], picks, self._column_names[key])
+            address = batch_address(batch, key)
+            require_columns_of(key, address, values.shape[1], picks, self._column_names[key])
+            require_ids_of(address, self._reused_ids)
         return own.to(self.fingerprint.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
@@ -577,16 +581,6 @@ def _require_in_step(name: str, lengths: Tensor, leader: str, leaders_lengths: T
 
 def _as_buffer(fingerprint: str) -> Tensor:
     return torch.tensor(list(bytes.fromhex(fingerprint)), dtype=torch.uint8)
-
-
-def _address(values: Any) -> int:
-    """Where the memory of an array or a tensor starts, or 0 if it has none that an encoder could have filled."""
-    if isinstance(values, np.ndarray):
-        return address_of(values)
-    if type(values) is Tensor and values.is_cpu:
-        with contextlib.suppress(RuntimeError):  # Under `torch.vmap` or `torch.func.grad`, a tensor has no storage.
-            return values.untyped_storage().data_ptr()
-    return 0
 
 
 def _as_numpy(values: Any) -> Any:

@@ -7,6 +7,7 @@ shares the module passes `columns`, to say which of them its numbers are.
 Then come the functions that read a batch and pool a sequence, and those that cut a tower's part out of shared weights.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.fitted.layout import address_of
 
 _Grids = Sequence[Sequence[float]]  # The quantiles of each column. A column with none has an empty grid.
 _Columns = list[int] | slice
@@ -157,6 +159,17 @@ def read_tensor(batch: Any, key: str) -> Tensor:
         received = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
         raise SparkfeatError(f"The batch must be a dict with the key {key!r}, but {received}. Encode it first.")
     return batch[key] if isinstance(batch[key], Tensor) else torch.tensor(batch[key])
+
+
+def batch_address(batch: Any, key: str) -> int:
+    """Where the memory of one key of a batch starts, or 0 if it has none that an encoder could have filled."""
+    values = batch[key] if isinstance(batch, Mapping) else read_tensor(batch, key)
+    if isinstance(values, np.ndarray):
+        return address_of(values)
+    if type(values) is Tensor and values.is_cpu:
+        with contextlib.suppress(RuntimeError):  # Under `torch.vmap` or `torch.func.grad`, a tensor has no storage.
+            return values.untyped_storage().data_ptr()
+    return 0
 
 
 def require_shape(key: str, values: Tensor, shape: tuple[int | None, ...]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.features.base import REUSED_IDS
 
 
 class SparseAdam(torch.optim.SparseAdam):
@@ -17,6 +18,7 @@ class SparseAdam(torch.optim.SparseAdam):
 
     It has the arguments, the updates and the state of `torch.optim.SparseAdam`, and is faster on a CPU because it
     works on the batch's rows as dense tensors. Give it the tables, and give the other weights to another optimiser.
+    `load_state_dict` refuses the state of tables whose ids a refit has since reused.
 
     Args:
         params: `embed.tables.parameters()` of a `FeatureEmbedding` with `sparse=True`, or groups of such tables.
@@ -62,6 +64,22 @@ class SparseAdam(torch.optim.SparseAdam):
             for table, group in tables:
                 self._update(table, *_summed_rows(table.grad), group)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {REUSED_IDS: self._marks()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for stored, own in zip(state_dict.get(REUSED_IDS, ()), self._marks(), strict=False):
+            if None not in (stored, own) and stored != own:
+                raise SparkfeatError(
+                    "This state is of tables whose rows stand for other values, because a refit has reused their ids. "
+                    "After grow, start with a new optimiser."
+                )
+        super().load_state_dict(state_dict)
+
+    def _marks(self) -> list[str | None]:
+        """None for a table that no `FeatureEmbedding` built."""
+        return [getattr(table, REUSED_IDS, None) for group in self.param_groups for table in group["params"]]
 
     def _update(self, table: Tensor, rows: Tensor, gradients: Tensor, group: dict[str, Any]) -> None:
         """Applies Adam's update to the distinct `rows` [n] of a table, from their `gradients` [n, width]."""

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkfeat.errors import SparkfeatError, suggest
+from sparkfeat.features.base import REUSED_IDS
 from sparkfeat.fitted.embeddings import INITIAL_DEVIATION, Dim, require_memory, table_bytes, table_widths
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range
 from sparkfeat.torch.layers import Part, as_index, in_graph
@@ -64,6 +65,9 @@ class Tables(nn.Module):
             rows = sum(table.rows for table in tables)
             self.by_width[holder] = build(rows, tables[0].width, sparse=sparse)
             self.frozen[holder] = _FrozenRows()
+            names = [name for name, table in self.plan.items() if table.holder == holder]
+            marks = "".join(fitted.layout.reused_ids.get(name, "") for name in names)
+            setattr(self.by_width[holder].weight, REUSED_IDS, marks)  # For `SparseAdam`, which sees only this.
         if not is_blank:
             self._initialise()
 

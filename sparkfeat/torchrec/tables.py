@@ -12,9 +12,9 @@ from sparkfeat.errors import SparkfeatError, one_of
 from sparkfeat.features.outputs import Ids
 from sparkfeat.fitted.embeddings import Dim, table_widths
 from sparkfeat.fitted.features import FittedFeatures, id_out_of_range, require_fitted
-from sparkfeat.fitted.layout import X_CAT, Layout
+from sparkfeat.fitted.layout import X_CAT, Layout, require_ids_of
 from sparkfeat.fitted.storage import chosen_names
-from sparkfeat.torch.layers import read_tensor, require_shape
+from sparkfeat.torch.layers import batch_address, read_tensor, require_shape
 
 Names = str | Iterable[str] | None
 
@@ -103,9 +103,13 @@ def keyed_jagged_tensor(batch: Mapping[str, Any], fitted: FittedFeatures, *, nam
         (['shop', 'seen'], [3, 1, 3, 4], [1, 1, 2, 0])
     """
     chosen = _chosen_ids(fitted, names)
-    jagged = _columns(batch, fitted.layout, chosen) | _sequences(batch, fitted.layout, chosen)
+    layout = fitted.layout
+    jagged = _columns(batch, layout, chosen) | _sequences(batch, layout, chosen)
     for ids in chosen:
         _require_in_table(ids, jagged[ids.name][0])
+        if ids.name in layout.reused_ids:
+            key = layout.input_sequences[ids.name].key if ids.name in layout.input_sequences else X_CAT
+            require_ids_of(batch_address(batch, key), {ids.name: layout.reused_ids[ids.name]})
     values, lengths = zip(*jagged.values(), strict=True)
     return KeyedJaggedTensor(
         keys=list(jagged),

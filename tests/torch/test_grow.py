@@ -6,8 +6,19 @@ import torch
 from torch import nn
 
 import sparkfeat as sf
-from sparkfeat.torch import FeatureEmbedding, Predictor, TabularEnsemble, TabularMLP, load_run, save_run
+from sparkfeat.spark import write_dataset
+from sparkfeat.torch import (
+    FeatureEmbedding,
+    Loader,
+    Predictor,
+    SparseAdam,
+    TabularEnsemble,
+    TabularMLP,
+    load_run,
+    save_run,
+)
 from sparkfeat.workflow import train
+from tests.helpers import write_parquet
 
 
 def day(items):
@@ -121,3 +132,62 @@ def test_weights_of_the_earlier_features_are_refused_though_their_shapes_fit():
     state = FeatureEmbedding(MONDAY).state_dict()
     with pytest.raises(sf.SparkfeatError, match="trained with other fitted features"):
         FeatureEmbedding(TUESDAY).load_state_dict(state)
+
+
+def test_a_run_is_not_saved_with_features_that_its_network_has_not_grown_to(tmp_path):
+    with pytest.raises(sf.SparkfeatError, match="built from other fitted features"):
+        save_run(tmp_path, TabularMLP(MONDAY), TUESDAY)
+
+
+@pytest.mark.parametrize(
+    ("feature", "first", "later"),
+    [(sf.Categorical("item"), ["a"], ["x"]), (sf.Sequence(sf.Categorical("item")), [["a"]], [["x"]])],
+)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_batch_from_the_other_side_of_a_reuse_is_refused(feature, first, later, rows):
+    before = sf.fit([feature], {"item": first})
+    after = sf.refit(before, {"item": later})
+    embed = FeatureEmbedding(before)
+    for module, fitted in [(embed, after), (embed.grow(after), before)]:
+        with pytest.raises(sf.SparkfeatError, match="ids of 'item' that stand for other values"):
+            module(fitted.encode([{"item": later[0]}] * rows))
+
+
+def test_a_batch_stays_usable_while_no_id_of_its_tower_is_reused():
+    embed = numbered(MONDAY)
+    only_freed = sf.refit(MONDAY, day("c"))
+    assert embed(only_freed.encode(day("ac")))[:, 0].tolist() == [2, 5]
+    users = embed.select(["user"])
+    assert torch.equal(users(TUESDAY.encode(day("x"))), users(MONDAY.encode(day("a"))))
+
+
+def test_the_state_of_sparse_adam_is_refused_once_ids_are_reused():
+    embed = FeatureEmbedding(MONDAY, sparse=True)
+    optimiser = SparseAdam(embed.tables.parameters())
+    embed(MONDAY.encode(day("a"))).sum().backward()
+    optimiser.step()
+    SparseAdam(FeatureEmbedding(MONDAY, sparse=True).tables.parameters()).load_state_dict(optimiser.state_dict())
+    with pytest.raises(sf.SparkfeatError, match="start with a new optimiser"):
+        SparseAdam(embed.grow(TUESDAY).tables.parameters()).load_state_dict(optimiser.state_dict())
+
+
+def test_a_loader_takes_neither_the_state_nor_the_cache_of_the_earlier_features(tmp_path):
+    raw = write_parquet(tmp_path / "raw", day("ax"))
+    before, after = (Loader(raw, fitted, cache_dir=tmp_path / "cache") for fitted in (MONDAY, TUESDAY))
+    assert [batch["x_cat"][:, 0].tolist() for batch in before] == [[3, 2]]
+    assert [batch["x_cat"][:, 0].tolist() for batch in after] == [[2, 3]]
+    with pytest.raises(sf.SparkfeatError, match="fitted"):
+        after.load_state_dict(before.state_dict())
+
+
+@pytest.mark.slow
+def test_a_dataset_is_refused_with_the_features_or_the_module_of_another_day(spark, tmp_path):
+    df = spark.sql("SELECT 'c' AS item, 'u' AS user, 'c' AS next")
+    for name, own, other in [("monday", MONDAY, TUESDAY), ("tuesday", TUESDAY, MONDAY)]:
+        write_dataset(own, df, tmp_path / name)
+        with pytest.raises(sf.SparkfeatError, match="encoded with other fitted features"):
+            Loader(tmp_path / name, other)
+        [batch] = Loader(tmp_path / name)
+        assert numbered(own)(batch)[0, 0] == 5
+        with pytest.raises(sf.SparkfeatError, match="stand for other values"):
+            numbered(other)(batch)
