@@ -114,8 +114,9 @@ class RowEncoder:
             encoded = [output for fit, columns in inputs.items() for output in encode_arrays(fit, columns, monitor)]
             rows = self._others_layout.collect(encoded)
             batch = self._others_layout.stack(rows) | self._others_layout.pad(rows)
-            if is_remembered and len(self._labels) < _REMEMBERED_LABELS:
-                self._labels[key] = batch
+            if not is_remembered or len(self._labels) >= _REMEMBERED_LABELS:
+                return batch
+            self._labels[key] = batch
         return {name: array.copy() for name, array in batch.items()}
 
 
