@@ -9,7 +9,7 @@ import itertools
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,17 @@ def table_digest(table: pa.Table | pa.RecordBatch) -> str:
                 digest.add(chunk, np.arange(start, min(start + _CHUNK_VALUES, len(chunk))))
         columns.append([name, _logical_type(column.type), digest.result()])
     return json_digest(columns)
+
+
+def stream_digest(batches: Iterable[pa.RecordBatch]) -> str:
+    """Like `table_digest`, for rows that are not held. Where a batch ends makes no difference."""
+    digests: defaultdict[str, _ColumnDigest] = defaultdict(_ColumnDigest)
+    for batch in batches:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for start in range(0, len(column), _CHUNK_VALUES):
+                indices = np.arange(start, min(start + _CHUNK_VALUES, len(column)))
+                digests[json.dumps([name, _logical_type(column.type)])].add(column, indices)
+    return json_digest({column: digest.result() for column, digest in digests.items()})
 
 
 class _ColumnDigest:

@@ -1,23 +1,30 @@
 """What each command does with its flags. Each imports its framework only when it runs."""
 
 import argparse
+import contextlib
 import logging
 from dataclasses import replace
 
 import msgspec
 
-from sparkfeat.errors import require_extra, require_tff, whole_number
+from sparkfeat.errors import SparkfeatError, require_extra, require_tff, whole_number
 from sparkfeat.fitted import runs, storage
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.workflow.config import Config, load_config
+from sparkfeat.workflow.config_schema import Drifting
 from sparkfeat.workflow.config_values import parse_settings
+from sparkfeat.workflow.daily.chain import with_earlier_day
 from sparkfeat.workflow.jobs import steps
 from sparkfeat.workflow.jobs.network import network_for
 
 logger = logging.getLogger("sparkfeat")
+
+# Exit statuses. 1 is an error, and 2 is wrong usage.
+DRIFTED = 3
+REJECTED = 4
 
 DRIFTED = 3  # 1 is an error, and 2 is wrong usage.
 
@@ -40,7 +47,7 @@ def _config(options: argparse.Namespace) -> Config:
 
 
 def fit(options: argparse.Namespace) -> None:
-    steps.fit(_config(options))
+    steps.fit(with_earlier_day(_config(options)))
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -48,7 +55,9 @@ def prepare(options: argparse.Namespace) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
-    config = _config(options)
+    config = with_earlier_day(_config(options))
+    if config.daily or config.against:
+        config = config.without_registering()
     require_extra("torch", "torch", "safetensors")
     if options.processes is None:
         from sparkfeat.workflow.training import job
@@ -72,21 +81,59 @@ def predict(options: argparse.Namespace) -> None:
     steps.predict(config, options.data, output, run, network)
 
 
-def evaluate(options: argparse.Namespace) -> None:
+def evaluate(options: argparse.Namespace) -> int:
     config = _config(options)
     require_extra("torch", "torch", "safetensors")
     from sparkfeat.workflow.jobs import evaluate as job
+    from sparkfeat.workflow.jobs.gate import gate
 
-    given = {name: value for name in ("group", "by", "k") if (value := getattr(options, name)) is not None}
+    flags = ("group", "by", "k", "metric")
+    given = {name: value for name in flags if (value := getattr(options, name)) is not None}
     config = replace(config, evaluate=msgspec.structs.replace(config.evaluate, **given))
-    run = None if options.run_folder is None else locate(options.run_folder)
-    network = network_for(run or config.output, config, options.network)
-    print(job.evaluate(config, options.data, run, network).to_text())
+    run = config.output if options.run_folder is None else locate(options.run_folder)
+    against = config.against if options.against is None else locate(options.against)
+    network = network_for(run, config, options.network)
+    if against is None:
+        if options.fail_if_worse or options.against_network or options.metric:
+            raise SparkfeatError("There is no run to compare with. Add --against RUN.")
+        print(job.evaluate(config, options.data, run, network).to_text())
+        return 0
+
+    against_network = network_for(against, config, options.against_network, fallback=options.network)
+    comparison = gate(config, against, options.data, run, network, against_network)
+    is_configured_gate = (run, against, options.data, given) == (config.output, config.against, None, {})
+    if is_configured_gate and config.mlflow and not comparison.is_worse:
+        from sparkfeat.workflow.training.tracking import register_model
+
+        register_model(config)
+    with contextlib.suppress(BrokenPipeError):  # After `| head`, the status must still tell the verdict.
+        print(comparison.to_text(), flush=True)
+    return REJECTED if comparison.is_worse and options.fail_if_worse else 0
 
 
 def report(options: argparse.Namespace) -> int:
-    drifted = steps.report(_config(options), options.data, options.threshold)
+    config = _config(options)
+    written = config.drift or Drifting()
+    threshold = written.threshold if options.threshold is None else options.threshold
+    config = replace(config, drift=Drifting(threshold, [*(written.ignore or ()), *options.ignore]))
+    drifted = steps.report(config, options.data)
     return DRIFTED if drifted and options.fail_on_drift else 0
+
+
+def run(options: argparse.Namespace) -> int:
+    config = _config(options)
+    require_extra("torch", "torch", "safetensors")
+    from sparkfeat.workflow.daily.day import run_day
+
+    if options.processes is not None:
+        whole_number("--processes", options.processes, 1)
+        require_extra("spark", "pyspark")
+    if options.fail_on_drift and config.drift is None:
+        config = replace(config, drift=Drifting())
+    outcome = run_day(config, options.processes, options.restart)
+    if outcome.is_rejected:
+        return REJECTED
+    return DRIFTED if outcome.drifted and options.fail_on_drift else 0
 
 
 def inspect(options: argparse.Namespace) -> None:

@@ -35,6 +35,8 @@ from sparkfeat.workflow.config_file import Place, convert, read_yaml
 from sparkfeat.workflow.config_schema import (
     NETWORK_OPTIONS,
     ConfigFile,
+    Daily,
+    Drifting,
     Evaluating,
     Retrieval,
     Text,
@@ -46,7 +48,7 @@ from sparkfeat.workflow.config_schema import (
     refuse_retrieval_options,
 )
 from sparkfeat.workflow.config_time import EVENT_TABLE_KEYS, derived_tables
-from sparkfeat.workflow.tables import Table, comparable
+from sparkfeat.workflow.tables import Table, as_moment, comparable
 
 _SPLITS = ("train", "validation", "test")
 _MAX_TABLE_BYTES = 128 << 30
@@ -67,7 +69,7 @@ class Config:
     input: dict[str, Any]  # The options that all tables share.
     warm_start: Location | None  # The output of an earlier run.
     engine: str  # "spark" or "local".
-    update_only: list[str] | None  # The features that a warm start updates, or None for all.
+    update_only: list[str] | None  # The features whose vocabularies a warm start changes, or None for all.
     vectors: list[Vectors]
     shuffle: bool  # Whether the training rows are prepared in a random order.
     mlflow: Tracking | None
@@ -77,6 +79,10 @@ class Config:
     catalogue: Table | None = None  # The items that it recommends.
     network: str | None = None  # As `module:name`, if it is the user's own.
     values: dict[str, str] = field(default_factory=dict)  # Those of `--set`.
+    keep_for: int = 0  # As in `refit`.
+    against: Location | None = None  # The run that `evaluate` compares with.
+    drift: Drifting | None = None
+    daily: Daily | None = None
 
     @property
     def arguments(self) -> str:
@@ -115,6 +121,14 @@ class Config:
     def encoding(self, split: str, fitted: FittedFeatures) -> FittedFeatures:
         """The features that encode one of the `tables`."""
         return fitted.select(self.retrieval.item) if self.retrieval and split == "catalogue" else fitted
+
+    def of_requests(self, fitted: FittedFeatures) -> FittedFeatures:
+        """The features that new rows have. A retriever's have no item."""
+        return fitted.select(self.retrieval.query) if self.retrieval else fitted
+
+    def without_registering(self) -> "Config":
+        """For training a model that has yet to pass the gate."""
+        return replace(self, mlflow=self.mlflow and msgspec.structs.replace(self.mlflow, registered_model_name=None))
 
     def kept(self, split: str) -> list[str]:
         """The columns that training needs as they are. Training rows need groups only if some are held out."""
@@ -213,22 +227,23 @@ def load_config(path: PathLike, values: Mapping[str, str] | None = None) -> Conf
         catalogue=catalogue,
         network=written.train.network,
         values=dict(values or {}),
+        keep_for=written.keep_for or 0,
+        against=_locate(against, top / "evaluate" / "against") if (against := written.evaluate.against) else None,
+        drift=written.drift,
+        daily=written.daily,
     )
 
     _check_retrieval(config, top)
     if config.network:
         _refuse_default_network_options(config, top)
-    if config.warm_start and config.warm_start.resolve() == config.output.resolve():
-        raise (top / "warm_start").error(
-            "warm_start is the output too, so the earlier run would be lost. Choose a new output."
-        )
+    _check_earlier_runs(config, written, top)
+    if config.daily:
+        _check_daily(config, config.daily, [*sources.values(), *event_tables.values()], top)
+    if config.drift:
+        with (top / "drift" / "ignore").blamed(prefix="drift.ignore: "):
+            _require_features(config.drift.ignore or [], config)
     if config.mlflow and config.mlflow.registered_model_name and not config.mlflow.log_model:
         raise (top / "mlflow" / "log_model").error("A model must be logged to be registered. Take log_model out.")
-    if config.update_only is not None:
-        with (top / "update_only").blamed(prefix="update_only: "):
-            if not config.warm_start:
-                raise SparkfeatError("It chooses what a warm start updates, but there is no warm_start. Add one.")
-            chosen_names(config.update_only, [feature.name for feature in config.features])
     with (top / "output").blamed():
         _require_output_apart(config.output, sources, "data")
         _require_output_apart(config.output, event_tables, "events.tables")
@@ -240,6 +255,46 @@ def load_config(path: PathLike, values: Mapping[str, str] | None = None) -> Conf
     return config
 
 
+def _require_features(names: list[str], config: Config) -> None:
+    known = [feature.name for feature in config.features]
+    for name in names:
+        if name not in known:
+            raise SparkfeatError(f"There is no feature {name!r}. {suggest(name, known)}")
+
+
+def _check_earlier_runs(config: Config, written: ConfigFile, top: Place) -> None:
+    for run, place in [(config.warm_start, top / "warm_start"), (config.against, top / "evaluate" / "against")]:
+        if run and run.resolve() == config.output.resolve():
+            raise place.error(f"{place} is the output too, so the earlier run would be lost. Choose a new output.")
+        if run and config.daily:
+            raise place.error(f"daily chooses the earlier run, so {place} cannot. Take one of them out.")
+    is_warm = config.warm_start or (config.daily and config.daily.warm_start)
+    for key in ("update_only", "keep_for"):
+        if getattr(written, key) is not None and not is_warm:
+            raise (top / key).error(f"{key} is for the refit of a warm start, but there is no warm_start. Add one.")
+    if config.update_only is not None:
+        with (top / "update_only").blamed(prefix="update_only: "):
+            chosen_names(config.update_only, [feature.name for feature in config.features])
+
+
+def _check_daily(config: Config, daily: Daily, tables: list[Table], top: Place) -> None:
+    place = top / "daily"
+    try:
+        as_moment(daily.day)
+    except ValueError:
+        raise (place / "day").error(
+            f"daily.day must be a date or a time, such as 2026-01-31, but is {daily.day!r}."
+        ) from None
+    current = _locate(daily.current, place / "current")
+    is_read = any(table.is_path and would_read(table.path, current / "days.json") for table in tables)
+    if is_read or config.output.resolve() in (current.resolve(), *current.resolve().parents):
+        raise (place / "current").error(
+            f"daily.current ({current}) must be outside the day's output and the data. Give it a folder of its own."
+        )
+    if not config.data.keys() & {"validation", "test"}:
+        raise place.error("daily compares the days' models on held-out rows, but there are none. Add a test split.")
+
+
 def _check_retrieval(config: Config, top: Place) -> None:
     """Refuses the keys that are only for a retriever, or only for a label."""
     for option in config.train_options:
@@ -247,12 +302,9 @@ def _check_retrieval(config: Config, top: Place) -> None:
             (refuse_label_options if config.retrieval else refuse_retrieval_options)([option])
     if config.retrieval is None:
         return
-    names = [feature.name for feature in config.features]
     for tower in ("query", "item"):
-        for name in getattr(config.retrieval, tower):
-            if name not in names:
-                place = top / "retrieval" / tower
-                raise place.error(f"{place} names {name!r}, which is no feature. {suggest(name, names)}")
+        with (top / "retrieval" / tower).blamed(prefix=f"retrieval.{tower}: "):
+            _require_features(getattr(config.retrieval, tower), config)
     unusable = [(config.network, top / "train" / "network"), (config.vectors, top / "vectors")]
     for value, place in [*unusable, (config.warm_start, top / "warm_start")]:
         if value:

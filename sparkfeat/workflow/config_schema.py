@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from sparkfeat.columns.types import PER_SECOND
+from sparkfeat.drift.measure import THRESHOLD
 from sparkfeat.errors import SparkfeatError, listed
 from sparkfeat.events.entries import ROLLING_FUNCTIONS
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, MEMBERS, POOLINGS
@@ -182,12 +183,13 @@ class Tracking(Struct, frozen=True):
 
 
 class Evaluating(Struct, frozen=True):
-    """The options under `evaluate`: the arguments of `Predictor.evaluate`, and the metric that the gate compares."""
+    """The options under `evaluate`: the arguments of `Predictor.evaluate`, and what the gate compares."""
 
     group: Text | _Names | None = None
     by: Text | _Names | None = None
     k: _Count = 10
     metric: Text | None = None
+    against: Text | None = None  # As written. `Config.against` is the run.
 
 
 class Retrieval(Struct, frozen=True):
@@ -198,6 +200,21 @@ class Retrieval(Struct, frozen=True):
     catalogue: Text | _TableOptions | None = None  # As written. `Config.catalogue` is the table.
     k: Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")] = 10
     exclude: Text | None = None
+
+
+class Drifting(Struct, frozen=True):
+    """The options under `drift`, for the report."""
+
+    threshold: Annotated[float, Meta(ge=0, le=1000, description="a number from 0 to 1000")] = THRESHOLD
+    ignore: _Names | None = None
+
+
+class Daily(Struct, frozen=True):
+    """The options under `daily`, which make the runs of `sparkfeat run` a chain."""
+
+    day: Text
+    current: Text
+    warm_start: _Flag = True
 
 
 class ConfigFile(Struct, frozen=True):
@@ -221,6 +238,9 @@ class ConfigFile(Struct, frozen=True):
     mlflow: Tracking | None = None
     evaluate: Evaluating = field(default_factory=Evaluating)
     retrieval: Retrieval | None = None
+    keep_for: Annotated[int, Meta(ge=0, le=1000, description="a whole number from 0 to 1000")] | None = None
+    drift: Drifting | None = None
+    daily: Daily | None = None
 
 
 def defaults_by_rows(rows: int) -> dict[str, Any]:

@@ -201,7 +201,7 @@ class Table:
             latest: The version to take for the latest, by a table's folder. It gains the tables that it lacks.
         """
         table = self._with_looked_up(lambda table: table.pinned(latest))
-        if (choice := self.delta_choice) is None:
+        if self.pin or (choice := self.delta_choice) is None:
             return table
         folder = choice.folder.resolve()
         is_settled = choice.is_latest and folder in latest

@@ -23,7 +23,7 @@ from sparkfeat.sources.delta import open_parquet_or_delta
 from sparkfeat.sources.files import Features, text_partitions, thread_count
 from sparkfeat.sources.open import local_format
 from sparkfeat.sources.parquet import UniformTable
-from sparkfeat.storage.digests import file_digests
+from sparkfeat.storage.digests import file_digests, stream_digest
 from sparkfeat.storage.files import write_whole
 from sparkfeat.storage.paths import Location
 from sparkfeat.vocabulary.memory import ABSENT
@@ -54,6 +54,14 @@ class Backend(ABC):
 
     def file_digests(self, files: Sequence[Location]) -> list[str]:
         return file_digests(files)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drops the joined rows that it keeps. It can still be used."""
+
+    @abstractmethod
+    def digest(self, table: Table, features: Features, columns: Sequence[str] | None) -> str:
+        """Of the rows after they are joined and cut: of those of the columns that they have, or with None of all."""
 
     @abstractmethod
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
@@ -87,6 +95,16 @@ class LocalBackend(Backend):
 
     def __init__(self) -> None:
         self._open = TableOpener().open
+
+    def close(self) -> None:
+        self._open = TableOpener().open
+
+    def digest(self, table: Table, features: Features, columns: Sequence[str] | None) -> str:
+        source = self._open(table, features, columns)
+        if columns is None:
+            assert isinstance(features, FittedFeatures)
+            return stream_digest(_every_column(table, source, features))
+        return stream_digest(source.batches([name for name in columns if name in source.columns]))
 
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         return LocalEngine(self._open(table, features, columns))

@@ -34,12 +34,12 @@ def imported(name: str | None) -> Any:
     return builder
 
 
-def network_for(run: Location, config: Config, name: str | None = None) -> Any:
-    """What builds the run's network: `name`, or else `train.network`, unless the run needs no code."""
-    if name is None and config.network is not None:
+def network_for(run: Location, config: Config, name: str | None = None, fallback: str | None = None) -> Any:
+    """What builds the run's network: `name`. Or else, if the run needs code, `fallback` or `train.network`."""
+    if name is None and (fallback or config.network):
         path = run / runs.DOCUMENT
         state = runs.FORMAT.parse(read_stored(path, runs.WRITERS), path)["state"]
-        name = None if any(map(state.get, _BLUEPRINTS)) else config.network
+        name = None if any(map(state.get, _BLUEPRINTS)) else fallback or config.network
     return imported(name)
 
 

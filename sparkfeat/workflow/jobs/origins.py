@@ -32,7 +32,7 @@ def origin_of(table: Table, fitted: FittedFeatures, backend: Backend) -> str:
     if table.pin:
         origin |= {"snapshot": asdict(table.pin.snapshot), "files": table.pin.digest}
     elif table.has_files:
-        files = _files(table)
+        files = files_of(table)
         origin |= {"stamps": _stamps(table, files), "content": _content(table, files, backend.file_digests(files))}
     else:
         origin["rows"] = backend.rows_digest(table, fitted)
@@ -62,7 +62,7 @@ def is_origin(table: Table, origin: str | None, fitted: FittedFeatures, manifest
         return pinned.pin is not None and _is_same_table(pinned.pin, stored)
     if not table.has_files or "content" not in stored:
         return json_digest(table.name) in stored["names"]
-    files = _files(table)
+    files = files_of(table)
     if stored["stamps"] and stored["stamps"] == _stamps(table, files):
         return True
     return stored["content"] == _content(table, files, file_digests(files))
@@ -124,10 +124,11 @@ def _is_origin_by_footers(table: Table, origin: str | None, fitted: FittedFeatur
     if table.plain_format:
         is_older = all(changed_at(file) <= changed_at(manifest) for file in match_files(table.path))
         return is_older and content == open_rows(table.path, fitted, ()).earlier_digest
-    return content == options + json_digest([(file.name, size_of(file), changed_at(file)) for file in _files(table)])
+    return content == options + json_digest([(file.name, size_of(file), changed_at(file)) for file in files_of(table)])
 
 
-def _files(table: Table) -> list[Location]:
+def files_of(table: Table) -> list[Location]:
+    """Those that change when the table does."""
     if choice := delta_choice(table.path):
         return log_files(choice.folder)
     try:

@@ -6,6 +6,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NullType
 
+from sparkfeat.columns.arrays import holds
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitting.plan import Engine
@@ -95,11 +96,15 @@ class SparkBackend(Backend):
         return self._spark.read.parquet(spark_pattern(folder)).count()
 
     def rows_digest(self, table: Table, fitted: FittedFeatures) -> str:
-        """The sum of a hash of each row. It hashes JSON, since Spark's hash of plain values skips a null and a map."""
-        df = read_table(self._spark, table.name, fitted.features, table.options, required=())
-        hashes = F.xxhash64(exact_json(F.struct("*"))).cast("decimal(38,0)")
-        count, total = numbered(df).select(hashes.alias("hash")).agg(F.count("hash"), F.sum("hash")).collect()[0]
-        return json_digest([df.schema.simpleString(), count, str(total)])
+        return _unordered_digest(read_table(self._spark, table.name, fitted.features, table.options, required=()))
+
+    def digest(self, table: Table, features: Features, columns: Sequence[str] | None) -> str:
+        df = self._rows(table, features)
+        if columns is None:
+            return _unordered_digest(df)
+        wanted = [name.lower() for name in columns]
+        read = [own for own in df.columns if any(own.lower() == name or holds(own.lower(), name) for name in wanted)]
+        return _unordered_digest(df.select(*map(quoted, sorted(read))))
 
     def file_digests(self, files: Sequence[Location]) -> list[str]:
         """On the executors, if there is much to read."""
@@ -108,6 +113,13 @@ class SparkBackend(Backend):
             return super().file_digests(files)
         tasks = numbered_tasks(self._spark, len(files), size)
         return collect_reports(tasks, lambda batches: (file_digest(files[number]) for number in numbers_in(batches)))
+
+
+def _unordered_digest(df: DataFrame) -> str:
+    """The sum of a hash of each row. It hashes JSON, since Spark's hash of plain values skips a null and a map."""
+    hashes = F.xxhash64(exact_json(F.struct("*"))).cast("decimal(38,0)")
+    count, total = numbered(df).select(hashes.alias("hash")).agg(F.count("hash"), F.sum("hash")).collect()[0]
+    return json_digest([df.schema.simpleString(), count, str(total)])
 
 
 def _cached(df: DataFrame) -> DataFrame:

@@ -21,13 +21,14 @@ from sparkfeat.features.base import fit_columns
 from sparkfeat.fitted.describe import headline
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.runs import model_events, model_features
-from sparkfeat.fitting.fit import columns_to_update, fit_features, update_features
+from sparkfeat.fitting.fit import columns_to_refit, fit_features, refit_features
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.storage.commit import FolderWrite
 from sparkfeat.storage.files import Format, write_whole
 from sparkfeat.storage.listing import match_files, would_read
 from sparkfeat.storage.paths import Location, overlap
 from sparkfeat.workflow.config import Config
+from sparkfeat.workflow.config_schema import Drifting
 from sparkfeat.workflow.jobs.backend import Backend, LocalBackend, Model
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin, origin_of
 from sparkfeat.workflow.tables import Table, comparable, without_outcomes
@@ -44,14 +45,14 @@ _SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 def fit(config: Config) -> None:
     started = time.monotonic()
     table, earlier = config.data["train"].pinned({}), config.earlier_fitted()
-    logger.info("%s %d features on %s", "Updating" if earlier else "Fitting", len(config.features), table)
+    logger.info("%s %d features on %s", "Refitting" if earlier else "Fitting", len(config.features), table)
     with open_backend(config) as backend:
         if earlier is None:
             engine = backend.engine(table, config.features, fit_columns(config.features))
             fitted = fit_features(config.features, engine, config.storage_dir)
         else:
-            engine = backend.engine(table, earlier, columns_to_update(earlier, config.update_only))
-            fitted = update_features(earlier, engine, config.update_only, config.storage_dir)
+            engine = backend.engine(table, earlier, columns_to_refit(earlier))
+            fitted = refit_features(earlier, engine, config.keep_for, config.storage_dir, config.update_only)
     fitted._lineage = replace(fitted._lineage, derivation=table.derivation, snapshot=table.snapshot or engine.snapshot)
     fitted.save(config.features_folder)
     logger.info("%s Took %.0f s. Wrote %s", headline(fitted.fits), time.monotonic() - started, config.features_folder)
@@ -62,10 +63,15 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
     config = config.pinned()
     with open_backend(config) as backend:
         for split in config.tables if splits is None else splits:
-            table, target, encoding = config.tables[split], config.prepared(split), config.encoding(split, fitted)
-            logger.info("Encoding %s into %s", table, target)
-            origin = origin_of(table, encoding, backend)
-            backend.write_dataset(table, encoding, target, config.shuffles(split), origin, config.kept(split))
+            prepare_table(config, split, fitted, backend)
+
+
+def prepare_table(config: Config, split: str, fitted: FittedFeatures, backend: Backend) -> None:
+    """`config` is pinned."""
+    table, target, encoding = config.tables[split], config.prepared(split), config.encoding(split, fitted)
+    logger.info("Encoding %s into %s", table, target)
+    origin = origin_of(table, encoding, backend)
+    backend.write_dataset(table, encoding, target, config.shuffles(split), origin, config.kept(split))
 
 
 def refresh_prepared(config: Config, is_cut_short: bool) -> None:
@@ -159,6 +165,11 @@ def write_predictions(config: Config, table: Table, target: Location, run: Locat
     logger.info("Wrote %s rows to %s", f"{rows:,}", target)
 
 
+def prediction_marks(folder: Location) -> list[Location]:
+    """The files that tell which predictions a folder holds, and that they are whole."""
+    return [folder / _PREDICTIONS_MANIFEST, folder / _SUCCESS]
+
+
 def _replace_predictions(folder: Location, write_parts: Callable[[Location], int]) -> int:
     """The earlier predictions stay until the new ones are all written, and no other file is touched.
 
@@ -186,12 +197,16 @@ def _refuse_other_parts(folder: Location) -> None:
             )
 
 
-def report(config: Config, data: str | None, threshold: float) -> list[str]:
+def report(config: Config, data: str | None) -> list[str]:
     """Returns the features that drifted."""
-    table, fitted = newest_table(config, data).pinned({}), config.load_fitted()
+    table, fitted = newest_table(config, data).pinned({}), config.of_requests(config.load_fitted())
+    settings = config.drift or Drifting()
+    of_item = set(config.retrieval.item) - set(config.retrieval.query) if config.retrieval else set()
+    ignore = [name for name in settings.ignore or () if name not in of_item]
     logger.info("Comparing %s with the fitted data", table)
     with open_backend(config) as backend:
-        drift = compare_features(fitted, backend.engine(table, fitted, fitted._input_columns), threshold)
+        engine = backend.engine(table, fitted, fitted._input_columns)
+        drift = compare_features(fitted, engine, settings.threshold, ignore=ignore)
     write_whole(config.output / "report.json", drift.to_json().encode() + b"\n")
     write_whole(config.output / "report.html", drift.to_html().encode())
     logger.info("Drifted: %s. Wrote %s", listed(drift.drifted) or "none", config.output / "report.html")

@@ -25,8 +25,8 @@ logger = logging.getLogger("sparkfeat")
 _TASK_GPUS = "spark.task.resource.gpu.amount"
 
 
-def train_on_spark(config: Config, processes: int, restart: bool) -> None:
-    """Starts a task for each process."""
+def train_on_spark(config: Config, processes: int, restart: bool, trusts_prepared: bool = False) -> None:
+    """Starts a task for each process. The last two arguments are those of `train`."""
     config.load_fitted()
     pickled_config = cloudpickle.dumps(config.with_absolute_paths())
     archives = [Path(entry) for entry in sys.path if zipfile.is_zipfile(entry)]
@@ -46,10 +46,11 @@ def train_on_spark(config: Config, processes: int, restart: bool) -> None:
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sparkfeat").setLevel(logging.INFO)
-        train(pickle.loads(pickled_config), restart=restart)
+        train(pickle.loads(pickled_config), restart=restart, trusts_prepared=trusts_prepared)
 
     with spark_session(config.spark) as spark:
-        refresh_data(config, restart)
+        if not trusts_prepared:
+            refresh_data(config, restart)
         try:
             TorchDistributor(processes, local_mode=False, use_gpu=uses_gpus(config.train.device, spark.conf)).run(run)
         except Exception as error:  # Its class depends on the Spark version, and on where the process failed.

@@ -19,8 +19,15 @@ from sparkfeat.workflow.training.train import run_training
 from sparkfeat.workflow.training.train_retriever import run_retrieval
 
 
-def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None) -> None:
-    """Trains, or resumes from the checkpoint, and writes the best epoch's model. `facts` are added to the metrics."""
+def train(
+    config: Config, *, restart: bool = False, facts: dict[str, Any] | None = None, trusts_prepared: bool = False
+) -> None:
+    """Trains, or resumes from the checkpoint, and writes the best epoch's model.
+
+    Args:
+        facts: They are added to the metrics.
+        trusts_prepared: Whether the caller has made sure that the prepared rows are those of the tables.
+    """
     tracker = None
     if config.mlflow:
         require_extra("mlflow", "mlflow")
@@ -29,7 +36,7 @@ def train(config: Config, *, restart: bool = False, facts: dict[str, Any] | None
         tracker = Tracker(config, config.mlflow)
     fitted = config.load_fitted()
     paths = {
-        split: _path_to_read(config, split, table, config.encoding(split, fitted))
+        split: _path_to_read(config, split, table, config.encoding(split, fitted), trusts_prepared)
         for split, table in config.pinned().tables.items()
     }
     catalogue = paths.pop("catalogue", None)
@@ -63,7 +70,7 @@ def prepare_missing(config: Config) -> None:
         prepare(config, splits)
 
 
-def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatures) -> Location:
+def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatures, is_trusted: bool) -> Location:
     """The prepared dataset if there is one, or else the raw files. `table` is pinned."""
     if split == "train" and config.train.loader == "petastorm":
         return _raw_path(config, table)
@@ -82,7 +89,7 @@ def _path_to_read(config: Config, split: str, table: Table, fitted: FittedFeatur
         changed = "the key shuffle has"
     elif not set(config.kept(split)) <= set(dataset.stored_kept):
         changed = f"the key {'retrieval' if config.retrieval else 'train.group'} has"
-    elif not is_origin(table, dataset.origin, fitted, prepared / MANIFEST):
+    elif not (is_trusted or is_origin(table, dataset.origin, fitted, prepared / MANIFEST)):
         changed = f"the name, the files or the options of {table}{' or its events' if table.looked_up else ''} have"
     else:
         return prepared

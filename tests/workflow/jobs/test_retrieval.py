@@ -76,7 +76,7 @@ def test_a_retriever_resumes_on_two_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"retrieval": {"query": ["last"], "item": ["item"]}}, "retrieval.query names 'last', which is no feature"),
+        ({"retrieval": {"query": ["last"], "item": ["item"]}}, "retrieval.query: There is no feature 'last'"),
         ({"train": {"hidden": [8]}}, "train.hidden is an option for predicting a label"),
         ({"train": {"network": "a:b"}}, "train.network cannot be used with retrieval"),
         ({"retrieval": None, "train": {"negatives": 8}}, "train.negatives is an option for training a retriever"),

@@ -1,0 +1,1 @@
+"""`sparkfeat run`: a whole day in one command, and the chain of days."""
