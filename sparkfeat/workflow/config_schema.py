@@ -238,7 +238,7 @@ class ConfigFile(Struct, frozen=True):
     mlflow: Tracking | None = None
     evaluate: Evaluating = field(default_factory=Evaluating)
     retrieval: Retrieval | None = None
-    keep_for: Annotated[int, Meta(ge=0, le=1000, description="a whole number from 0 to 1000")] | None = None
+    keep_for: Annotated[int, Meta(ge=0, description="a whole number of at least 0")] | None = None
     drift: Drifting | None = None
     daily: Daily | None = None
 

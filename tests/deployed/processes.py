@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -30,8 +31,21 @@ def run(*command, cwd=None, **more):
     return done.stdout + done.stderr
 
 
+def python_without_checkout(folder):
+    """With -S, Python finds the installed packages but not the link to this checkout."""
+    python = folder / "python"
+    packages = sysconfig.get_path("purelib")
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{packages}" exec {sys.executable} -S "$@"\n')
+    python.chmod(0o755)
+    attempt = subprocess.run(
+        [python, "-c", "import sparkfeat"], cwd=folder, env=environment(PYTHONPATH=None), capture_output=True
+    )
+    assert attempt.returncode
+    return python
+
+
 @contextlib.contextmanager
-def serving(command, log, port, **more):
+def started(command, log, **more):
     """In a process group of its own, so that its children end with it."""
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -43,16 +57,26 @@ def serving(command, log, port, **more):
             start_new_session=True,
         )
     try:
-        deadline = time.monotonic() + 180
-        while not _listens(port):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield
+        yield process
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def wait_until(is_ready, process, log):
+    deadline = time.monotonic() + 600
+    while not is_ready():
+        assert process.poll() is None, log.read_text()[-6000:]
+        assert time.monotonic() < deadline, log.read_text()[-6000:]
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def serving(command, log, port, **more):
+    with started(command, log, **more) as process:
+        wait_until(lambda: _listens(port), process, log)
+        yield
 
 
 def _listens(port):

@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import subprocess
-import sys
-import sysconfig
 import zipfile
 
 import numpy as np
@@ -16,7 +13,7 @@ import sparkfeat as sf
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.cli import main
 from tests.deployed import tripwire
-from tests.deployed.processes import SPARK_HOME, run, serving
+from tests.deployed.processes import SPARK_HOME, python_without_checkout, run, serving
 from tests.helpers import assert_same_batch, free_port, joined, write_parquet
 
 FILES, ROWS = 6, 500
@@ -25,12 +22,7 @@ FILES, ROWS = 6, 500
 @pytest.fixture(scope="module")
 def submit(checkout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    # With -S, Python finds the installed packages but not the link to this checkout.
-    python = folder / "python"
-    packages = sysconfig.get_path("purelib")
-    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{packages}" exec {sys.executable} -S "$@"\n')
-    python.chmod(0o755)
-    assert subprocess.run([python, "-c", "import sparkfeat"], cwd=folder, capture_output=True).returncode
+    python = python_without_checkout(folder)
     with zipfile.ZipFile(folder / "kinds.zip", "w") as archive:
         archive.write(tripwire.__file__, "tripwire.py")
         archive.writestr("tripwire-1.dist-info/METADATA", "Name: tripwire\nVersion: 1\n")

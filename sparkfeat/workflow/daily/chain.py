@@ -13,7 +13,7 @@ from functools import partial
 import msgspec
 
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features.specs import given_options
+from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import runs
 from sparkfeat.storage.commit import Replacement, replace_files
 from sparkfeat.storage.files import Content, Format, read_chunks, read_if_there, read_stored
@@ -96,7 +96,7 @@ class Chain:
                 )
 
     def record(self, has_passed: bool, earlier: Passed | None) -> None:
-        """Lists this day, or takes it off the list, and serves the last model. `earlier` is what it was compared with."""
+        """Lists this day or takes it off the list, and serves the last model. `earlier` is its gate's other side."""
         write = Replacement(self.folder / DOCUMENT, FORMAT, lambda _: ())
         before = self._parse(write.before)
         if self._earlier_among(before) != earlier:
@@ -117,7 +117,7 @@ class Chain:
         self.serve()
 
     def serve(self) -> None:
-        """Makes the copy that of the last listed day. It looks again afterwards, as another day may have been listed."""
+        """Makes the copy that of the last listed day. It looks again afterwards, since a day may be listed meanwhile."""
         while (days := self.days()) and _model_in(self.folder) != days[-1].model:
             _copy_model(self.run_of(days[-1]), self.folder)
 
@@ -146,17 +146,13 @@ def with_earlier_day(config: Config) -> Config:
     return replace(config, warm_start=chain.run_of(earlier)) if earlier and chain.starts_from(earlier) else config
 
 
-def feature_specs(config: Config) -> list[object]:
-    return [[feature.kind, repr(given_options(feature))] for feature in config.features]
-
-
 def shape_of(config: Config) -> str:
     """A digest of what must stay the same for a model to go on from another."""
     options = {name: value for name, value in config.train_options.items() if name in NETWORK_OPTIONS}
     towers = config.retrieval and [config.retrieval.query, config.retrieval.item]
     derivation = config.data["train"].derivation or {}
     joins = [derivation.get("events"), derivation.get("stages") or None]
-    return digest_of([feature_specs(config), joins, config.network, options, towers])
+    return digest_of([list(map(to_spec, config.features)), joins, config.network, options, towers])
 
 
 def _model_in(folder: Location) -> str | None:

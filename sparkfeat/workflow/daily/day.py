@@ -14,13 +14,14 @@ from typing import Any
 
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features.base import fit_columns
+from sparkfeat.features.specs import to_spec
 from sparkfeat.fitted import runs, storage
 from sparkfeat.loader.dataset import MANIFEST
 from sparkfeat.metrics.keys import key_columns
 from sparkfeat.sources.files import Features, declared
 from sparkfeat.storage.paths import Location
 from sparkfeat.workflow.config import Config
-from sparkfeat.workflow.daily.chain import Chain, feature_specs
+from sparkfeat.workflow.daily.chain import Chain
 from sparkfeat.workflow.daily.journal import Journal, content_of
 from sparkfeat.workflow.jobs import steps
 from sparkfeat.workflow.jobs.backend import Backend, LocalBackend
@@ -60,7 +61,7 @@ class _Day:
         self._journal = Journal(config.output, is_discarded=restart)
         self._checkpoint = Checkpoint(config.output, restart, is_job=True)
         has_training = self._checkpoint.resumes or (config.output / runs.DOCUMENT).exists()
-        if has_training and not restart and "start" not in self._journal:
+        if has_training and not (restart or self._journal.exists()):
             raise SparkfeatError(
                 f"{config.output} holds a training that `sparkfeat run` did not start, and it would be lost. "
                 "Choose another output, or add --restart."
@@ -80,7 +81,8 @@ class _Day:
         config = self._config
         if self._chain:
             self._chain.require_own_folders()
-            self._chain.serve()
+        if self._chain and not self._chain.is_served():
+            self._chain.serve()  # A killed day may have left that undone.
         self._fit()
         self._train()
         is_rejected = self._judge()
@@ -99,7 +101,7 @@ class _Day:
         if self._earlier and not self._start_digest:
             logger.info("This day starts anew, and is compared with %s", self._earlier.day)
         refitting = [self._start_digest, config.keep_for, config.update_only] if self._start_digest else None
-        inputs = [self._training_rows, feature_specs(config), config.storage_dir, refitting]
+        inputs = [self._training_rows, list(map(to_spec, config.features)), config.storage_dir, refitting]
         self._on_engine("fit", inputs, [self._features_file], lambda: steps.fit(self._started()))
 
     def _train(self) -> None:
@@ -147,7 +149,8 @@ class _Day:
         fitted, settings = config.load_fitted(), config.evaluate
         exclude = config.retrieval.exclude if config.retrieval else None
         columns = [*key_columns("group", settings.group), *key_columns("by", settings.by), *filter(None, [exclude])]
-        rows = self._rows(labelled_table(config, None), fitted, columns)
+        may_read_others = self._against_digest not in (None, self._start_digest)
+        rows = self._rows(labelled_table(config, None), fitted, None if may_read_others else columns)
         inputs = [rows, runs.model_digest(self._output), settings, exclude]
         if not self._against_digest:
             self._on_engine("evaluate", inputs, [self._output / "evaluation.json"], self._evaluate)

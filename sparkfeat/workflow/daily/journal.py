@@ -34,8 +34,8 @@ class Journal:
         self._tables: dict[str, dict[str, Any]] = stored.get("tables", {})
         self._read: dict[str, str] = {}  # The digests of the rows that this process has looked at.
 
-    def __contains__(self, step: str) -> bool:
-        return step in self._steps
+    def exists(self) -> bool:
+        return self._path.is_file()
 
     def once(self, step: str, inputs: Any, files: Sequence[Location], work: Callable[[], Any]) -> Any:
         """Does the work, unless it is done. Returns its result, which must be a JSON value.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparkfeat.columns.arrays import read_columns, rechunk
+from sparkfeat.columns.arrays import read_columns, rechunk, roots_of
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.layout import Rows
@@ -104,7 +104,7 @@ class LocalBackend(Backend):
         if columns is None:
             assert isinstance(features, FittedFeatures)
             return stream_digest(_every_column(table, source, features))
-        return stream_digest(source.batches([name for name in columns if name in source.columns]))
+        return stream_digest(source.batches([name for name in columns if roots_of([name], source.columns)]))
 
     def engine(self, table: Table, features: Features, columns: Sequence[str]) -> Engine:
         return LocalEngine(self._open(table, features, columns))
