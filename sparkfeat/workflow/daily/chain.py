@@ -117,7 +117,7 @@ class Chain:
         self.serve()
 
     def serve(self) -> None:
-        """Makes the copy that of the last listed day. It looks again afterwards, since a day may be listed meanwhile."""
+        """Makes the copy that of the last listed day. It looks again, since a day may be listed meanwhile."""
         while (days := self.days()) and _model_in(self.folder) != days[-1].model:
             _copy_model(self.run_of(days[-1]), self.folder)
 
