@@ -305,7 +305,8 @@ def _check_retrieval(config: Config, top: Place) -> None:
     for tower in ("query", "item"):
         with (top / "retrieval" / tower).blamed(prefix=f"retrieval.{tower}: "):
             _require_features(getattr(config.retrieval, tower), config)
-    unusable = [(config.network, top / "train" / "network"), (config.vectors, top / "vectors")]
+    unusable: list[tuple[Any, Place]] = [(config.network, top / "train" / "network"), (config.vectors, top / "vectors")]
+    unusable.append((config.mlflow and config.mlflow.registered_model_name, top / "mlflow" / "registered_model_name"))
     for value, place in [*unusable, (config.warm_start, top / "warm_start")]:
         if value:
             raise place.error(f"{place} cannot be used with retrieval. Take it out.")

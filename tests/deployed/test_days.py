@@ -13,7 +13,7 @@ from sparkfeat.torch import Predictor
 from tests.deployed.machines import machines
 from tests.deployed.processes import SPARK_HOME, python_without_checkout, wait_until
 from tests.helpers import free_port
-from tests.workflow.daily.shop import ROWS, Shop, day
+from tests.workflow.daily.shop import NEW_ITEMS, ROWS, Shop, day
 
 
 class Cluster:
@@ -70,6 +70,7 @@ def cluster(checkout, tmp_path):
         yield Cluster(stack, checkout, tmp_path / "machines")
 
 
+@NEW_ITEMS
 def test_days_go_on_through_spoiled_labels_and_a_killed_worker(cluster, tmp_path):
     shop = Shop(tmp_path / "storage")
     config = shop.write(engine="spark", storage_dir=str(shop.folder / "vocabularies"))

@@ -13,6 +13,7 @@ from sparkfeat.workflow.cli import main
 from tests.helpers import write_parquet
 
 ROWS = 300  # On each day.
+NEW_ITEMS = pytest.mark.filterwarnings("ignore:Column 'item' is unknown")  # Days after its window, a third of them are.
 
 
 def day(number):

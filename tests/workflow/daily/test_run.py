@@ -16,12 +16,14 @@ from sparkfeat.workflow.config import load_config
 from sparkfeat.workflow.daily.chain import Chain
 from sparkfeat.workflow.daily.journal import Journal
 from tests.helpers import ROOT
-from tests.workflow.daily.shop import ROWS, Shop, day
+from tests.workflow.daily.shop import NEW_ITEMS, ROWS, Shop, day
 from tests.workflow.jobs import test_retrieval
 from tests.workflow.jobs.test_events import ENGINES, engine
 from tests.workflow.jobs.test_network import own_module
 
 __all__ = ["engine", "own_module"]
+
+pytestmark = NEW_ITEMS
 
 TRAINING = {"checkpoint", "model", "metrics", "curves"}
 
@@ -48,6 +50,7 @@ def test_a_rejected_day_leaves_the_earlier_model_served_and_the_next_day_goes_on
     assert (last.counts("item").sum(), last.cardinalities) == (2 * ROWS, first.cardinalities)
 
 
+@pytest.mark.slow
 def test_an_old_day_displaces_no_newer_model_and_gives_no_newer_day_work(shop):
     assert [shop.run(4), shop.run(6)] == [0, 0]
     assert shop.rewritten(4) == set()
@@ -56,6 +59,7 @@ def test_an_old_day_displaces_no_newer_model_and_gives_no_newer_day_work(shop):
     assert (shop.run(6, "--restart"), shop.compared_with(6), shop.served()) == (0, 4, 6)
 
 
+@pytest.mark.slow
 def test_a_served_day_that_is_run_again_and_rejected_is_withdrawn(shop):
     assert [shop.run(4), shop.run(5)] == [0, 0]
     shop.spoil(1, 2, 3)
@@ -87,6 +91,7 @@ def test_a_table_that_gains_later_days_changes_nothing_but_a_changed_row_does(sh
     assert shop.rewritten(4) & {"features", "prepared", "evaluation"} == {"prepared", "evaluation"}
 
 
+@pytest.mark.slow
 def test_only_the_steps_that_a_change_reaches_are_done_again(shop):
     assert shop.run(4) == 0
     shop.document["drift"] = {"threshold": 0}
@@ -104,6 +109,7 @@ def test_only_the_steps_that_a_change_reaches_are_done_again(shop):
     assert shop.rewritten(4) == {*TRAINING, "evaluation", "predictions", "current", "features", "prepared", "report"}
 
 
+@pytest.mark.slow
 def test_a_delta_table_is_read_at_one_version_and_a_later_day_changes_nothing(shop):
     shop.document["data"]["train"] = table = str(shop.folder / "delta")
     write_deltalake(table, pa.concat_tables(pa.table(shop.sales(number)) for number in range(4)))
@@ -116,7 +122,7 @@ def test_a_delta_table_is_read_at_one_version_and_a_later_day_changes_nothing(sh
 
 @pytest.mark.slow
 def test_a_day_that_is_stopped_at_every_write_ends_as_one_that_is_not(tmp_path, monkeypatch):
-    """Each attempt gets through a few more writes than the last that got nowhere, so that every step is cut."""
+    """An attempt that got nowhere is followed by one with a write more, so that each step is cut at each write."""
     whole, cut = Shop(tmp_path / "whole"), Shop(tmp_path / "cut")
     assert [whole.run(4), whole.run(5), cut.run(4)] == [0, 0, 0]
     move, left = files.move, 0
@@ -145,6 +151,7 @@ def test_a_day_that_is_stopped_at_every_write_ends_as_one_that_is_not(tmp_path, 
     assert Predictor.load(cut.current).predict(rows).tolist() == Predictor.load(whole.current).predict(rows).tolist()
 
 
+@pytest.mark.slow
 def test_no_model_is_lost_to_a_day(shop, capsys):
     assert [shop.run(4, command=step) for step in ("fit", "train")] == [0, 0]
     assert shop.run(4) == 1
@@ -168,6 +175,7 @@ def test_a_day_is_not_listed_if_another_passed_while_it_ran(shop):
         chain.record(True, earlier)
 
 
+@pytest.mark.slow
 def test_an_own_network_goes_through_the_days_and_is_trained_again_when_its_code_changes(shop, own_module):
     shop.document["train"] = {"epochs": 2, "batch_size": 32, "network": "own_net:Net"}
     assert (shop.run(4), shop.run(5), shop.served(), shop.compared_with(5)) == (0, 0, 5, 4)
@@ -176,6 +184,7 @@ def test_an_own_network_goes_through_the_days_and_is_trained_again_when_its_code
     assert "model" in shop.rewritten(5)
 
 
+@pytest.mark.slow
 def test_a_retriever_goes_through_the_days(tmp_path):
     daily = {"day": "${day}", "current": str(tmp_path / "current")}
     job = test_retrieval.write_job(tmp_path, daily=daily, output=str(tmp_path / "${day}"), drift={"ignore": ["item"]})
@@ -184,6 +193,7 @@ def test_a_retriever_goes_through_the_days(tmp_path):
     assert Retriever.load(tmp_path / "current").recommend([{"last_item": ["i1", "i2"]}], 1).tolist() == [["i3"]]
 
 
+@pytest.mark.slow
 def test_single_commands_refit_and_gate(shop, capsys):
     shop.document |= {"daily": None}
     assert shop.run(4) == 0
@@ -191,7 +201,9 @@ def test_single_commands_refit_and_gate(shop, capsys):
     shop.spoil(1, 2, 3)
     assert [shop.run(5, command=step) for step in ("fit", "train")] == [0, 0]
     fitted = sf.FittedFeatures.load(shop.output(5) / "features")
-    assert (fitted.counts("item").sum(), "i0" in list(fitted.vocabulary("item"))) == (2 * ROWS, True)
+    earlier, gone = sf.FittedFeatures.load(shop.output(4) / "features"), {"item": ["i0"], "price": [0.0]}
+    assert fitted.counts("item").sum() == 2 * ROWS
+    assert fitted.encode(gone)["x_cat"].tolist() == earlier.encode(gone)["x_cat"].tolist()
     assert shop.run(5, "--against", shop.output(4), command="evaluate") == 0
     assert shop.run(5, "--against", shop.output(4), "--fail-if-worse", command="evaluate") == 4
     assert shop.run(5, "--run", shop.output(4), "--against", shop.output(5), "--fail-if-worse", command="evaluate") == 0
