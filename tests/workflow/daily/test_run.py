@@ -15,13 +15,13 @@ from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
 from sparkfeat.workflow.daily.chain import Chain
 from sparkfeat.workflow.daily.journal import Journal
-from tests.helpers import ROOT
+from sparkfeat.workflow.jobs.spark import SparkBackend
+from tests.helpers import GOLDEN, write_parquet
 from tests.workflow.daily.shop import NEW_ITEMS, ROWS, Shop, day
 from tests.workflow.jobs import test_retrieval
-from tests.workflow.jobs.test_events import ENGINES, engine
 from tests.workflow.jobs.test_network import own_module
 
-__all__ = ["engine", "own_module"]
+__all__ = ["own_module"]
 
 pytestmark = NEW_ITEMS
 
@@ -80,10 +80,24 @@ def test_a_day_with_other_features_starts_anew_and_is_still_compared(shop):
     assert (shop.run(5), shop.compared_with(5), shop.served()) == (4, 4, 4)
 
 
-@pytest.mark.parametrize("engine", ENGINES, indirect=True)
-def test_a_table_that_gains_later_days_changes_nothing_but_a_changed_row_does(shop, engine):
-    shop.document |= {"engine": engine, "drift": None}
-    del shop.document["data"]["new"]
+@pytest.mark.slow
+def test_the_digest_on_spark_is_of_the_rows_of_the_window(spark, shop):
+    config = load_config(shop.write(), {"day": str(day(4))})
+
+    def digest():
+        return SparkBackend(spark).digest(config.data["test"], config.features, ["item", "bought", "absent"])
+
+    before = digest()
+    shop.mend(8)
+    write_parquet(
+        shop.file(3), {name: values[::-1] for name, values in shop.sales(3).items()} | {"price": [0.0] * ROWS}
+    )
+    assert digest() == before
+    shop.spoil(3)
+    assert digest() != before
+
+
+def test_a_table_that_gains_later_days_changes_nothing_but_a_changed_row_does(shop):
     assert shop.run(4) == 0
     shop.mend(8, 0)
     assert shop.rewritten(4) == set()
@@ -216,7 +230,7 @@ def test_a_feature_is_left_out_of_the_drift_check_by_a_key_or_a_flag(shop):
     shop.document["drift"] = None
     assert shop.run(4, command="fit") == 0
     prices = shop.folder / "prices.parquet"
-    pa.parquet.write_table(pa.table(shop.sales(1) | {"price": shop.sales(1)["price"] + 9}), prices)
+    write_parquet(prices, shop.sales(1) | {"price": shop.sales(1)["price"] + 9})
     flags = ["--data", prices, "--fail-on-drift", "--threshold", 2]
     assert [shop.run(4, *flags, *more, command="report") for more in ([], ["--ignore", "price"])] == [3, 0]
     shop.document["drift"] = {"ignore": ["price"]}
@@ -241,7 +255,7 @@ def test_keys_that_do_not_go_together_are_refused(shop, capsys, changes, message
 
 
 def test_the_stored_files_of_the_first_version_open(shop):
-    golden = ROOT / "tests" / "golden" / "v9" / "days"
+    golden = GOLDEN / "v9" / "days"
     shutil.copytree(golden, shop.current)
     chain = Chain(load_config(shop.write(), {"day": "2026-01-06"}))
     assert [passed.day for passed in chain.days()] == ["2026-01-05", "2026-01-06"]
