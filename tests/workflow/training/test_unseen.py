@@ -185,7 +185,7 @@ def test_a_warm_start_has_the_shape_and_the_guard_of_the_earlier_run(job, tmp_pa
     job.document |= {"data": {"train": "rows.parquet"}, "engine": "local"}
     assert [main([step, job.write(epochs=1, members=1, numeric=None)]) for step in ("fit", "train")] == [0, 0]
     write_rows("k0")
-    job.document |= {"warm_start": str(job.output), "output": str(tmp_path / "later"), "train": {}}
+    job.document |= {"warm_start": str(job.output), "output": str(tmp_path / "later"), "train": {}, "keep_for": 1}
     assert [main([step, job.write(epochs=1)]) for step in ("fit", "train")] == [0, 0]
     first, other_number, other_shop = Predictor.load("later").predict({"c": ["k1", "k1", "k2"], "n": [3, 4, 3]})
     assert first == pytest.approx(other_number, abs=1e-7)
