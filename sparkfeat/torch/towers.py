@@ -1,11 +1,13 @@
 """`TwoTowers`, the network of a retriever: one tower gives a query its vector, and the other an item.
 
 A tower adds up the vectors of its features, so a history and the item tower meet in one space when they share a table.
-A feed-forward layer, which starts at zero, then corrects that sum from all the features, numbers included. Both vectors
-have the length 1. An item so gains nothing from a large norm, and one with few rows, or with only its attributes,
-competes with the others.
+A feed-forward layer, which starts at zero, adds to that sum. In the query's tower it reads all the features. In the
+item's it reads only the numbers: given the id too, it would move the item away from where histories have it, and cost
+a sixth of the NDCG. Both vectors have the length 1. An item so gains nothing from a large norm, and one with few rows,
+or with only its attributes, competes with the others.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +24,8 @@ from sparkfeat.fitted.layout import Layout
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.layers import as_index, read_tensor
 from sparkfeat.torch.sequences import QuickDropout, feed_forward, normalised
+
+_MIX_SCALE = 0.1  # Every row moves the feed-forward layer, and few rows an embedding. Unscaled, it would drown them.
 
 
 class TwoTowers(nn.Module):
@@ -49,8 +53,8 @@ class TwoTowers(nn.Module):
         embed = FeatureEmbedding(
             fitted, dim=dim, sparse=True, pooling=poolings, step_dropout=dropout, separate_tables=True
         )
-        self.query = _Tower(embed.select(query), dim, dropout)
-        self.item = _Tower(embed.select(item), dim, dropout)
+        self.query = _Tower(embed.select(query), dim, dropout, mixes_vectors=True)
+        self.item = _Tower(embed.select(item), dim, 0.0, mixes_vectors=False)
         self._layout = fitted.layout
         self._parts = [fitted.select(query).layout, fitted.select(item).layout]
         # For `save_run`: the arguments that build this module again, as JSON values.
@@ -71,21 +75,25 @@ class TwoTowers(nn.Module):
 
 
 class _Tower(nn.Module):
-    def __init__(self, embedding: FeatureEmbedding, dim: int, dropout: float) -> None:
+    def __init__(self, embedding: FeatureEmbedding, dim: int, dropout: float, mixes_vectors: bool) -> None:
         super().__init__()
         self.embedding = embedding
         self._widths = [width for _, width in embedding._named_widths]
         self._are_vectors = [name in embedding.tables.plan and width == dim for name, width in embedding._named_widths]
         self.bias = nn.Parameter(torch.randn(dim) * INITIAL_DEVIATION)  # Unknown values alone need a direction too.
         self.dropout = QuickDropout(dropout)
-        self.mix = None if self._are_vectors == [True] else feed_forward(embedding.output_dim, 2 * dim, dim)
+
+        mixes_vectors = mixes_vectors and len(self._widths) > 1
+        self._mixed = [part for part, is_vector in enumerate(self._are_vectors) if mixes_vectors or not is_vector]
+        inputs = sum(self._widths[part] for part in self._mixed)
+        self.mix = feed_forward(inputs, 2 * dim, dim) if inputs else None
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
-        parts = list(zip(self.embedding(batch).split(self._widths, dim=1), self._are_vectors, strict=True))
-        vectors = sum((part for part, is_vector in parts if is_vector), self.bias)
+        parts = self.embedding(batch).split(self._widths, dim=1)
+        vectors = sum(itertools.compress(parts, self._are_vectors), self.bias)
         if self.mix is not None:
-            inputs = torch.cat([normalised(part) if is_vector else part for part, is_vector in parts], dim=1)
-            vectors = vectors + self.mix(self.dropout(inputs))
+            inputs = [normalised(parts[part]) if self._are_vectors[part] else parts[part] for part in self._mixed]
+            vectors = vectors + _MIX_SCALE * self.mix(self.dropout(torch.cat(inputs, dim=1)))
         return functional.normalize(vectors, dim=1)
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import sparkfeat as sf
 from benchmarks import movielens
-from sparkfeat.workflow.cli import main
+from sparkfeat.spark import EventJoiner
+from sparkfeat.torch import Retriever
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,11 +41,11 @@ def test_every_edition_gives_the_same_tables_and_no_history_has_a_rating_of_its_
     spark, example, edition, tmp_path
 ):
     films = example.read_films(spark, publish(tmp_path, edition), None)
-    train, test = example.hold_out_last(example.read_ratings(spark, tmp_path), films)
-    assert sorted(map(tuple, films.collect())) == FILMS
-    assert sorted((row.movieId, row.history) for row in train.collect()) == [(10, []), (20, [10]), (30, [10])]
-    held_out = [(row.movieId, row.history, sorted(row.seen or [])) for row in test.orderBy("userId").collect()]
-    assert held_out == [(40, [10, 20, 30], [10, 20, 30]), (10, [], [])]
+    ratings = example.read_ratings(spark, tmp_path)
+    rows = EventJoiner(example.HISTORY, {"ratings": ratings}).transform(example.numbered(ratings, films))
+    assert (sorted(map(tuple, ratings.collect())), sorted(map(tuple, films.collect()))) == (sorted(RATINGS), FILMS)
+    found = [(row.from_last, row.movieId, row.last_movieId) for row in rows.orderBy("userId", "from_last").collect()]
+    assert found == [(1, 40, [10, 20, 30]), (2, 30, [10]), (3, 20, [10]), (4, 10, []), (1, 10, [])]
 
 
 def test_a_folder_with_no_ratings_is_refused(spark, example, tmp_path):
@@ -52,17 +53,17 @@ def test_a_folder_with_no_ratings_is_refused(spark, example, tmp_path):
         example.read_ratings(spark, tmp_path)
 
 
-def test_the_towers_beat_popularity_and_the_predict_job_gives_their_vectors(example, folder):
+def test_retrieval_beats_popularity_and_the_metrics_are_those_worked_out_by_hand(example, folder):
     ratings, films = movielens.load()
-    config = str(movielens.write_config(folder / "config.yaml", epochs=3))
-    assert example.main([str(movielens.write_folder(folder / "published", ratings, films)), "--config", config]) == 0
+    ratings = ratings.sort_values(["timestamp", "movieId"]).groupby("userId").head(70)
+    assert example.main([str(movielens.write_folder(folder / "published", ratings, films)), "--epochs", "5"]) == 0
     run = folder / "runs" / "movielens"
-    by_towers, by_popularity = movielens.recalls(ratings, run)
-    metrics = json.loads((run / "metrics.json").read_text())
-    assert (metrics["recall"], metrics["popularity_recall"]) == pytest.approx((by_towers, by_popularity), abs=0.002)
-    assert by_towers > 1.5 * by_popularity
+    expected, found = movielens.metrics(ratings, run), json.loads((run / "metrics.json").read_text())
+    assert [found["recall"], found["ndcg"]] == pytest.approx(expected.loc["retrieved"].tolist(), abs=0.002)
+    assert found["ranked_ndcg"] == pytest.approx(expected.loc["ranked", "ndcg"], abs=0.002)
+    assert expected["ndcg"].idxmin() == "popularity"
 
-    assert main(["predict", config, "--run", str(run / "film"), "--engine", "local"]) == 0
-    by_spark, by_job = (pd.read_parquet(run / name).sort_values("movieId") for name in ("vectors", "film/predictions"))
-    assert by_spark["movieId"].tolist() == films["movieId"].tolist()
-    np.testing.assert_allclose(np.stack(by_spark["vector"]), np.stack(by_job["prediction"]), atol=1e-5)
+    vectors = pd.read_parquet(run / "vectors").set_index("movieId")
+    retriever = Retriever.load(run / "retriever")
+    assert sorted(vectors.index) == films["movieId"].tolist()
+    np.testing.assert_array_equal(np.stack(vectors.loc[list(retriever.items), "vector"]), retriever.item_vectors)

@@ -123,15 +123,25 @@ def test_a_checkpoint_of_other_towers_options_or_items_is_refused(change):
         train_retriever(FITTED, TRAIN, VALIDATION, **QUICK | change)
 
 
-def test_a_new_item_is_recommended_by_its_attributes_and_as_itself():
+@pytest.mark.parametrize("kind", [sf.Categorical("kind"), sf.Numeric("kind")])
+def test_a_new_item_is_recommended_by_its_attributes_and_as_itself(kind):
     kinds = np.arange(600) % 3
     rows = pd.DataFrame({"user": kinds, "item": [f"{number % 60}" for number in range(600)], "kind": kinds})
-    fitted = sf.fit([sf.Categorical("user"), sf.Categorical("item"), sf.Categorical("kind")], rows)
+    fitted = sf.fit([sf.Categorical("user"), sf.Categorical("item"), kind], rows)
     new = pd.DataFrame({"item": ["new a", "new b", "new c", "new d"], "kind": [0, 1, 2, 2]})
     options = {"query": ["user"], "catalogue": pd.concat([rows[:60], new]), "epochs": 10}
     retriever = train_retriever(fitted, rows, rows, **QUICK | options)
     queries = {"user": [0, 1, 2], "old": [rows["item"][:60].tolist()] * 2 + [[*rows["item"][:60], "new c"]]}
     assert retriever.recommend(queries, 1, exclude="old").tolist() == [["new a"], ["new b"], ["new d"]]
+
+
+@pytest.mark.slow
+def test_the_features_of_a_query_count_together():
+    rows = pd.DataFrame({"user": np.arange(800) % 2, "hour": np.arange(800) // 2 % 2})
+    rows["item"] = rows["user"] ^ rows["hour"]
+    fitted = sf.fit([sf.Categorical("user"), sf.Numeric("hour"), sf.Categorical("item")], rows)
+    retriever = train_retriever(fitted, rows, rows, query=["user", "hour"], item=["item"], output="run", progress=False)
+    assert retriever.recommend(rows[:4], 1).tolist() == [[0], [1], [1], [0]]
 
 
 def test_items_that_share_an_id_are_still_told_apart():
