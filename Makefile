@@ -80,7 +80,7 @@ lint: $(MLFLOW)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# With PAYMENTS=FOLDER, it also runs the benchmark whose data must be downloaded.
+# With PAYMENTS=FOLDER and BEAUTY=FOLDER, it also runs the benchmarks whose data must be downloaded.
 bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.local_fit
@@ -95,6 +95,8 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.loader_memory
 	$(BIN)/python -m benchmarks.movielens
+	$(BIN)/python -m benchmarks.top_k
+	$(BIN)/python -m benchmarks.warm_start
 	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.events_spark
 	$(BIN)/python -m benchmarks.rolling
@@ -102,6 +104,7 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.flights
 	$(BIN)/python -m benchmarks.accuracy
 	$(if $(PAYMENTS),$(BIN)/python -m benchmarks.payments $(PAYMENTS))
+	$(if $(BEAUTY),$(BIN)/python -m benchmarks.beauty $(BEAUTY))
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
 $(INSTALLED): setup.cfg constraints.txt
