@@ -297,11 +297,11 @@ def refit_features(
 
     def numbering(sharers: Sequence[Fit], members: Sequence[int | None], counting: CountKeys) -> Numbering:
         earlier = sharers[0]._vocabulary
-        if counting not in changing:  # A label's new keys go to the label, which refuses those that are no classes.
+        if counting not in changing:  # Of these only a label takes new keys, and refuses those that are no classes.
             return Numbering(earlier, members, max_size=None, takes_keys=not counting.oov_buckets)
         histories = _with_histories(counting, features, features).histories
-        absences = None if counting.is_given else keep_for
-        return Numbering(earlier, members, counting.max_size, keep_for=absences, histories=histories)
+        own_keep_for = None if counting.is_given else keep_for
+        return Numbering(earlier, members, counting.max_size, keep_for=own_keep_for, histories=histories)
 
     with storage_in(_next_storage_dir(fitted, storage_dir, "refit"), engine) as storage:
 

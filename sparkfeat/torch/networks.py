@@ -305,7 +305,7 @@ def _grown_classes(fit: Fit, target: Target, former: Mapping[str, np.ndarray]) -
     sources = former[fit._counting.vocabulary]
     is_new = (sources < target.reserved) & (np.arange(target.width) >= target.reserved)
     free = free_ids(fit)
-    shifts[is_new] = -math.log(max(np.count_nonzero(is_new) - len(free), 1))
+    shifts[is_new] = -math.log(max(int(is_new.sum()) - len(free), 1))
     shifts[free] = _FREE_CLASS_SHIFT
     return np.where(is_new, NULL_ID, sources), shifts
 
