@@ -136,8 +136,7 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool, is_
     in_tail[commonest] = False
 
     size_ratio = max(new.total, 1) / max(fit.statistics.counted, 1)
-    is_full = len(pooled) > 0 and len(pooled) == request.max_size
-    entry_count = int(pooled.min()) + 1 if is_full else request.min_count  # What a value needed to get in.
+    entry_count = _entry_count(fit, pooled)
     fitted_unknown, new_unknown = _unknown_counts(fit, new, entry_count, size_ratio, is_history)
 
     # A fresh sample has values that the fit missed by chance. By the Good-Turing estimate, they fill as many rows as
@@ -166,6 +165,20 @@ def key_bins(fit: Fit, pooled: np.ndarray, new: NewCounts, is_updated: bool, is_
     return [*bins, tail_bin, Bin(unknown_label, fitted_unknown, new_unknown, expected_unknown)]
 
 
+def unknown_by_chance(fit: Fit, pooled: np.ndarray) -> float:
+    """The share of unknown values in a fresh sample of the fitted data, as `key_bins` estimates it."""
+    safely_known = np.asarray(fit.statistics.counts)[pooled > _entry_count(fit, pooled)].sum()
+    return float(1 - safely_known / max(fit.statistics.counted, 1))
+
+
+def _entry_count(fit: Fit, pooled: np.ndarray) -> int:
+    """What a value needed to get into the vocabulary."""
+    request = fit._counting
+    assert request is not None
+    is_full = len(pooled) > 0 and len(pooled) == request.max_size
+    return int(pooled.min()) + 1 if is_full else request.min_count
+
+
 def _unknown_counts(
     fit: Fit, new: NewCounts, entry_count: int, size_ratio: float, is_history: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -189,7 +202,7 @@ def _unknown_counts(
 
 def time_bins(part: str, fitted: StoredCells, new: StoredCells) -> list[Bin]:
     """A bin for each value of the part, or for neighbouring values where there are many values or few rows."""
-    cells, before, after = _aligned(fitted, new)
+    cells, before, after = aligned(fitted, new)
     count = np.clip(min(before.sum(), after.sum()) // _ROWS_IN_A_GROUP, _FEWEST_RANGES, _MOST_RANGES)
     bins = []
     for indices in np.array_split(np.arange(len(cells)), min(count, len(cells))) if len(cells) else ():
@@ -201,7 +214,7 @@ def time_bins(part: str, fitted: StoredCells, new: StoredCells) -> list[Bin]:
 
 def hash_bins(fitted: StoredCells, new: StoredCells) -> list[Bin]:
     """A bin for each of the fullest groups of hashes, and for each that has changed much. The rest are one bin."""
-    cells, before, after = _aligned(fitted, new)
+    cells, before, after = aligned(fitted, new)
     smaller = min(before.sum(), after.sum())
     pooled_shares = (before + after) / max(before.sum() + after.sum(), 1)
     fullest = np.argsort(-pooled_shares, kind="stable")[:_OWN_BINS]
@@ -222,10 +235,7 @@ def unseen_shares(fitted: StoredCells, new: StoredCells, fitted_total: int, new_
 
     The histograms have the least hashes of each side, so below their common limit both have the same sample of values.
     """
-    limit = min(cells[-1] + 1 if len(cells) == MAX_CELLS else 2**32 for cells, _ in (fitted, new))
-    cells, before, after = _aligned(fitted, new)
-    before, after = before[cells < limit], after[cells < limit]
-    sampled_share = limit / 2**32
+    before, after, sampled_share = hash_sample(fitted, new)
     sampled_rows = new_total * sampled_share
     if not (fitted_total and new_total):
         return 0.0, 0.0
@@ -245,6 +255,13 @@ def unseen_shares(fitted: StoredCells, new: StoredCells, fitted_total: int, new_
     return by_chance, min(1.0, by_chance + excess / sampled_rows)
 
 
+def hash_sample(fitted: StoredCells, new: StoredCells) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each side's counts of the values below the common limit, and the share of all values that those are."""
+    limit = min(cells[-1] + 1 if len(cells) == MAX_CELLS else 2**32 for cells, _ in (fitted, new))
+    cells, before, after = aligned(fitted, new)
+    return before[cells < limit], after[cells < limit], limit / 2**32
+
+
 def _most_changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """The indices of groups whose share differs far more than chance allows."""
     fitted_total, new_total = max(before.sum(), 1), max(after.sum(), 1)
@@ -254,7 +271,7 @@ def _most_changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return np.flatnonzero((errors > _STANDARD_ERRORS) & (rows >= _FEWEST_ROWS))
 
 
-def _aligned(fitted: StoredCells, new: StoredCells) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def aligned(fitted: StoredCells, new: StoredCells) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The cells of either histogram, and each one's count in both."""
     cells = np.union1d(fitted[0], new[0]).astype(np.int64)
     counts = np.zeros((2, len(cells)), np.int64)

@@ -28,8 +28,10 @@ from sparkfeat.drift.bins import (
     number_edges,
     stability_index,
     time_bins,
+    unknown_by_chance,
     unseen_shares,
 )
+from sparkfeat.drift.ids import bins_of_hashed_ids, bins_of_ids
 from sparkfeat.drift.report import BinShares, Drift, DriftReport, NewValue, Pair
 from sparkfeat.errors import SparkfeatError, finite_number, suggest
 from sparkfeat.features.base import Fit
@@ -167,7 +169,10 @@ class _Comparison:
         fitted_total, new_total = (sum(counts) for _, counts in groups)
         fitted_least, new_least = self._histograms(LEAST_HASHES)
         by_chance, unseen = unseen_shares(fitted_least, new_least, fitted_total, new_total)
-        drift = self._drift(self.fit.feature.name, hash_bins(*groups), unknown_share=Pair(by_chance, unseen))
+        of_ids = bins_of_hashed_ids(self.fit, groups, [fitted_least, new_least], by_chance, unseen)
+        drift = self._drift(self.fit.feature.name, hash_bins(*groups), of_ids, unknown_share=Pair(by_chance, unseen))
+        if of_ids:
+            return drift
         sides = {"seen": (1 - by_chance, 1 - unseen), "unseen": (by_chance, unseen)}
         turnover = [Bin.of(label, round(p * fitted_total), round(q * new_total)) for label, (p, q) in sides.items()]
         return replace(drift, psi=max(drift.psi, stability_index(turnover)))
@@ -193,7 +198,9 @@ class _Comparison:
         commonest = [row for row in unknown[:_NEW_VALUES_SHOWN].to_pylist() if row["count"]]
         values = [NewValue(show_value(key_value(row["key"], type_)), row["count"]) for row in commonest]
         unknown_share = _shares(bins[-1], self._totals())
-        return self._drift(self.fit.feature.name, bins, unknown_share=unknown_share, new_values=values)
+        texts = [key.decode(errors="replace") for key in unknown["key"].to_pylist()]
+        of_ids = bins_of_ids(self.fit, counts, texts, unknown_by_chance(self.fit, pooled))
+        return self._drift(self.fit.feature.name, bins, of_ids, unknown_share=unknown_share, new_values=values)
 
     def _of_numbers(self, position: int) -> Drift:
         before = self.before.distributions[position]
@@ -216,12 +223,13 @@ class _Comparison:
         """How many values each sample has, nulls included. Those of a sequence are its elements."""
         return [sample.observed if self.has_lists else sample.rows for sample in (self.before, self.after)]
 
-    def _drift(self, name: str, bins: list[Bin], **figures: Any) -> Drift:
-        """Adds the bin of nulls, and for lists their lengths, and works out the index."""
+    def _drift(self, name: str, bins: list[Bin], of_ids: list[Bin] | None = None, **figures: Any) -> Drift:
+        """Adds the bin of nulls, and for lists their lengths, and works out the index. For that, `of_ids` go first."""
         totals = self._totals()
         present = np.sum([(bin_.fitted.sum(), bin_.new.sum()) for bin_ in bins], axis=0)
         nulls = Bin.of("null", *(totals - present))
-        psi = stability_index([*bins, nulls])
+        psi = stability_index([*(of_ids or bins), nulls])
+        figures["as_ids"] = bool(of_ids)
         null_share = _shares(nulls, totals)
         used = [bin_ for bin_ in [*bins, nulls] if bin_.fitted.any() or bin_.new.any()]
         shares = [BinShares(bin_.label, bin_.is_value, **vars(_shares(bin_, totals))) for bin_ in used]

@@ -58,6 +58,7 @@ class Drift:
     length: Pair | None = None  # The mean length of a sequence.
     measured_after: str | None = None  # Options, such as `log`, that were applied before measuring.
     nulls_only: bool = False  # The fit has no distribution: it is of an earlier release, or the kind asks for none.
+    as_ids: bool = False  # Its new values are an ordinary turnover of ids, so the index leaves that out.
     bins: list[BinShares] = field(default_factory=list)
 
 
@@ -193,6 +194,8 @@ def _caption(drift: Drift) -> str:
         facts.append(f"null lists {_share_change(drift.null_share)}")
     if drift.nulls_only:
         facts.append("of the null share alone")
+    if drift.as_ids:
+        facts.append("without the ordinary turnover of ids")
     return ", ".join(facts)
 
 

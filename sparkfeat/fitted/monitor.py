@@ -7,8 +7,8 @@ fit's. It also looks for numbers far outside the fitted range. One row is counte
 import copy
 import math
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,17 @@ from sparkfeat.errors import warn
 from sparkfeat.features.base import Encoded, Fit
 from sparkfeat.features.grouped import GroupedFeature
 from sparkfeat.features.recipes import Bin, EachStep, Scale
+from sparkfeat.fitted.turnover import MANY_IDS, are_respelled, holds_ids, most_new
 from sparkfeat.vocabulary.memory import ABSENT, FIRST_UNKNOWN_ID
 
 _MIN_COUNT = 20  # Fewer odd values than this prove nothing, whatever their share. Nor do fewer usual ones.
 _MARGIN = 0.2  # By which a share must pass the fit's, beyond chance.
 _WINDOW = 2000  # Counts start again after so many values, so that a long quiet run does not hide a change.
 _SAMPLE = 4096  # Of a larger batch, about so many ids are looked at.
-_MANY_KEYS = 100  # A vocabulary of this size is taken for ids, of which new ones are to be expected.
 _MAX_NOVELTY = 0.5
+_EXAMPLES = 60  # Of a batch's unknown values, so many are looked at.
+_NEARLY_ALL = 0.97
+_RESPELLED = 0.2  # The share of the unknown ids that may be known ones in another spelling.
 _FAR_DEVIATIONS = 1000  # Beyond the fitted range.
 
 _REPORT_LOCK = threading.Lock()
@@ -55,15 +58,18 @@ class _Share:
 
     def count(self, odd: int, seen: int) -> None:
         if self.seen >= _WINDOW:
-            self.odd = self.seen = 0
+            self.restart()
         self.odd += odd
         self.seen += seen
         if not self.is_alarmed:
             return
         if self.odd > self.seen * self._usual:
-            self.odd = self.seen = 0
+            self.restart()
         elif self.seen >= _MIN_COUNT:
             self.is_alarmed = False
+
+    def restart(self) -> None:
+        self.odd = self.seen = 0
 
     def is_due(self, more: int = 0) -> bool:
         """Whether an alarm begins. `more` are further odd values that have not been counted."""
@@ -79,6 +85,54 @@ class _Share:
 
     def __str__(self) -> str:
         return f"{self.odd / max(self.seen, 1):.0%} of recent values, against {self.fitted:.0%} in the fit"
+
+
+@dataclass
+class _Unknown(_Share):
+    """The share of values that the fit does not know."""
+
+    def note(self, values: Iterable[Any]) -> None:
+        """Takes some of the unknown values."""
+
+    def is_fault(self, fit: Fit, more: int = 0) -> bool:
+        """As `is_due`."""
+        return self.is_due(more)
+
+
+@dataclass
+class _UnknownIds(_Unknown):
+    """New ids are ordinary. An alarm needs respelled ones, or too many that are not just those of a few new users."""
+
+    most_new: float = 0.0
+    most_of_one: int = 0  # More unknown values than this are no few users' own.
+    examples: dict[str, bool | None] = field(default_factory=dict)  # Whether each is respelled, once that is known.
+    were_respelled: bool = False
+
+    def restart(self) -> None:
+        super().restart()
+        self.examples = {}
+
+    def note(self, values: Iterable[Any]) -> None:
+        if len(self.examples) < _MIN_COUNT:
+            for value in values:
+                self.examples.setdefault(str(value), None)
+
+    def is_fault(self, fit: Fit, more: int = 0) -> bool:
+        if not self.is_due(more):
+            return False
+        examples = dict(self.examples)  # Another thread may add one.
+        if texts := [text for text in examples if examples[text] is None]:
+            examples.update(zip(texts, are_respelled(fit, texts).tolist(), strict=True))
+            self.examples.update(examples)
+        self.were_respelled = sum(map(bool, examples.values())) > _RESPELLED * len(examples)
+        odd, seen = self.odd + more, max(self.seen + more, 1)
+        chance = 3 * math.sqrt(self.most_new * (1 - self.most_new) / seen)
+        is_too_many = odd / seen > min(self.most_new + _MARGIN / 2 + chance, _NEARLY_ALL)
+        return self.were_respelled or (is_too_many and (len(examples) >= _MIN_COUNT or odd > self.most_of_one))
+
+    @property
+    def _usual(self) -> float:
+        return super()._usual if self.were_respelled else max(super()._usual, self.most_new)
 
 
 @dataclass
@@ -158,7 +212,8 @@ class SkewMonitor:
             if nulls.is_due(more=1):
                 return False
         elif is_unknown:
-            if self._unknown[name].is_due(more=1):
+            self._unknown[name].note([value])
+            if self._unknown[name].is_fault(fit, more=1):
                 return False
         elif far:
             if not far.lowest <= value <= far.highest:
@@ -176,7 +231,7 @@ class SkewMonitor:
             last = self._last_warned.get(topic, share)
             is_reported = last.is_alarmed
             share.is_alarmed = True
-            share.odd = share.seen = 0
+            share.restart()
             if is_reported:
                 return
             share.alarms = last.alarms + 1
@@ -249,16 +304,17 @@ class SkewMonitor:
         rows = indices if isinstance(encoded, np.ndarray) else pc.list_parent_indices(encoded).take(indices).to_numpy()
         is_one_value = len(rows) == 1 or _are_one_value(values, rows)
         # One request may have a list of new values, or ask about one new user for each of many items.
-        is_one_user = is_one_value and len(fit._vocabulary) >= _MANY_KEYS and len(values) < _SAMPLE
+        is_one_user = is_one_value and len(fit._vocabulary) >= MANY_IDS and len(values) < _SAMPLE
         is_one_row = len(values) == 1 and len(rows) == len(ids)
         odd, seen = (1, 1) if is_one_user or is_one_row else (len(rows), len(ids))
         share.count(odd, seen)
+        share.note(values[row].as_py() for row in rows[:: len(rows) // _EXAMPLES + 1].tolist())
 
         fitted_type = element(fit.statistics.types[0])
         found_type = element(type_name(values.type))
         is_other_type = family(found_type) not in (family(fitted_type), None)
         is_misread = is_other_type and not is_one_value and ids.max() < first_known_id
-        if share.is_due() or (is_misread and not share.is_alarmed):
+        if share.is_fault(fit) or (is_misread and not share.is_alarmed):
             types = f" It was fitted as {fitted_type}, and now holds {found_type}." if is_other_type else ""
             self._alarm(
                 share,
@@ -287,12 +343,17 @@ def _share_of_rows(fit: Fit, odd: int) -> _Share:
     return _Share(odd / rows, (odd + 1) / (rows + 1))
 
 
-def _unknown_share(fit: Fit) -> _Share:
+def _unknown_share(fit: Fit) -> _Unknown:
     """As Good and Turing showed, new data has about as many new values as the fit had values that it saw once."""
     counts, observed = fit.statistics.count_summary, max(fit.statistics.observed, 1)
     cut = (fit.statistics.counted - counts.total) / observed
-    novelty = counts.singles / observed if len(fit._vocabulary) >= _MANY_KEYS else 0.0
-    return _Share(cut, min(cut + min(novelty, _MAX_NOVELTY), 1.0))
+    novelty = counts.singles / observed if len(fit._vocabulary) >= MANY_IDS else 0.0
+    expected = min(cut + min(novelty, _MAX_NOVELTY), 1.0)
+    if not (counts.commonest and holds_ids(fit, max(len(fit._vocabulary), fit._vocabulary.distinct))):
+        return _Unknown(cut, expected)
+    greatest = counts.commonest[0][1]
+    limit = most_new(expected, cut, greatest, counts.total / len(fit._vocabulary))
+    return _UnknownIds(cut, expected, most_new=limit, most_of_one=min(2 * greatest, _WINDOW - 1))
 
 
 def _far_limits(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:

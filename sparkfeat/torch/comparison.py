@@ -141,7 +141,7 @@ class Pair:
         self.group, self.by, self.k = group, sides[0].question.by, sides[0].question.k
         self._given_metric = metric
         _require_same_labels(*sides)
-        self._other_classes = [label for label in sides[0].targets if not _has_same_classes(*sides, label)]
+        self._other_classes = [label for label in sides[0].targets if not _has_same_classes(label, *sides)]
         self.sides = list(sides)
         if isinstance(sides[0], _PredictorSide):
             self.sides = [replace(side, question=replace(side.question, group=[])) for side in sides]
@@ -273,7 +273,7 @@ def _require_same_labels(new: Side, earlier: Side) -> None:
         )
 
 
-def _has_same_classes(new: Side, earlier: Side, label: str) -> bool:
+def _has_same_classes(label: str, new: Side, earlier: Side) -> bool:
     """Only a shared vocabulary may have others. A value that is not in it is then a miss."""
     targets = [side.targets[label] for side in (new, earlier)]
     if targets[0].task in ("regression", RETRIEVAL):

@@ -80,7 +80,7 @@ def test_a_fresh_sample_of_the_same_source_has_not_drifted(sample):
         (sf.Numeric("v"), [*range(1000)], [*range(900), *range(10**6, 10**6 + 100)]),
         (sf.Numeric("v"), [*range(1000)], [None] * 1000),
         (sf.Categorical("v"), [*range(300)] * 50, [*range(150, 300)] * 50 + [*range(20)] * 25),
-        (sf.Categorical("v"), [*range(300)] * 50, [*range(100, 400)] * 50),
+        (sf.Categorical("v"), [*range(300)] * 50, [*range(150, 450)] * 50),
         (sf.Numeric("v"), [0] * 990 + [100] * 10, [45] * 990 + [100] * 10),
         (sf.Numeric("v"), [0, 1] * 50, [0.49, 0.51] * 50),
         (sf.Categorical("v"), [*range(5000)], [*range(5000, 9000), *[-1] * 1000]),

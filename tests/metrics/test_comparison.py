@@ -13,7 +13,7 @@ from sklearn import metrics
 import sparkfeat as sf
 from sparkfeat.metrics.bootstrap import t_quantile
 from sparkfeat.sources.open import open_source
-from sparkfeat.torch import Predictor
+from sparkfeat.torch import Predictor, TabularMLP
 from sparkfeat.torch.comparison import Pair, Side
 from sparkfeat.torch.evaluation import Question
 from tests.metrics.given import Given, group_metrics, predictor_of
@@ -221,6 +221,20 @@ def test_the_weights_of_the_run_count_for_both():
     assert (found.run, found.against) == pytest.approx([binary_metrics(rows, name)[2] for name in ("new", "old")])
     assert compare_models(models[::-1], rows).overall.metrics["log_loss"].against == pytest.approx(
         binary_metrics(ROWS, "new")[2]
+    )
+
+
+def test_each_of_several_labels_is_judged_and_lists_tell_rows_apart():
+    rows = ROWS[:300].assign(amount=ROWS["old"], tags=[[row % 20, row // 20, 0][: 2 + row % 2] for row in range(300)])
+    labels = [sf.Label("label", task="binary"), sf.Label("amount", task="regression")]
+    fitted = sf.fit([sf.Sequence(sf.Categorical("tags")), *labels], rows)
+    models = [Predictor(TabularMLP(fitted), fitted) for _ in range(2)]
+    found, shuffled = (compare_models(models, own) for own in (rows, rows.sample(frac=1, random_state=0)))
+    assert found.deciding == ["log_loss_label", "rmse_amount"]
+    expected = metrics.root_mean_squared_error(rows["amount"], models[1].predict(rows)["amount"])
+    assert found.overall.metrics["rmse_amount"].against == pytest.approx(expected, rel=1e-5)
+    assert found.overall.metrics["rmse_amount"][1:] == pytest.approx(
+        shuffled.overall.metrics["rmse_amount"][1:], abs=1e-6
     )
 
 
