@@ -69,20 +69,20 @@ class _Day:
 
         self._chain = Chain(config) if config.daily else None
         self._earlier = self._chain.earlier() if self._chain else None
+        # The digests of the model that the day starts from, and of the one that it is compared with.
         if self._chain is None:
-            self._start_digest, self._against_digest = (
-                run and runs.model_digest(run) for run in (config.warm_start, config.against or config.warm_start)
-            )
+            self._start_digest = _digest_of(config.warm_start)
+            self._against_digest = _digest_of(config.against or config.warm_start)
         else:
-            self._against_digest = self._earlier and self._earlier.model
+            self._against_digest = self._earlier.model if self._earlier else None
             self._start_digest = self._against_digest if self._chain.starts_from(self._earlier) else None
 
     def run(self) -> Outcome:
         config = self._config
         if self._chain:
             self._chain.require_own_folders()
-        if self._chain and not self._chain.is_served():
-            self._chain.serve()  # A killed day may have left that undone.
+            if not self._chain.is_served():
+                self._chain.serve()  # A killed day may have left that undone.
         self._fit()
         self._train()
         is_rejected = self._judge()
@@ -266,6 +266,10 @@ class _Day:
     @cached_property
     def _new_rows(self) -> str:
         return self._rows(self._new_table, self._config.of_requests(self._config.load_fitted()), None)
+
+
+def _digest_of(run: Location | None) -> str | None:
+    return runs.model_digest(run) if run else None
 
 
 def _sorted(columns: Iterable[str]) -> list[str]:

@@ -71,3 +71,10 @@ def test_a_wrong_network_is_refused(job, own_module, capsys, train, message):
     job.document["train"] = train
     assert main(["train", job.fitted().write()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_tasks_of_processes_import_it_from_the_drivers_folder(spark, job, own_module):
+    job.document["train"] = {"epochs": 1, "network": "own_net:Net"}
+    assert main(["train", job.fitted().write(), "--processes", "1"]) == 0
+    assert Predictor.load(job.output, sys.modules["own_net"].Net).predict(job.data).shape == (203,)
