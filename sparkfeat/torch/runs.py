@@ -22,7 +22,7 @@ from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import probe
 from sparkfeat.torch.embedding import FeatureEmbedding
 from sparkfeat.torch.networks import TabularEnsemble, TabularMLP
-from sparkfeat.torch.state import is_same_state, with_tensors, write_state
+from sparkfeat.torch.state import is_same_state, read_document, with_tensors, write_state
 from sparkfeat.torch.tables import Tables, blank_tables
 from sparkfeat.torch.towers import TwoTowers
 from sparkfeat.torch.unseen import all_guards, restore_guards
@@ -220,6 +220,15 @@ def read_run(folder: PathLike, network: Network | None = None, is_shared: bool =
             way_out = "The saved one was changed after it was built. Build it in that way, and pass it as network=."
         raise SparkfeatError(f"This network computes something else than the one in {folder}. {difference} {way_out}")
     return SavedRun(network.eval(), fitted, events, digest, state.get("catalogue"))
+
+
+def saved_options(folder: Location) -> dict[str, Any]:
+    """Those that built the run's network, if that is one of ours. It reads no weights."""
+    path = folder / DOCUMENT
+    state = read_standing(path, lambda: read_document(path, FORMAT))["state"]
+    if state["mlp"]:
+        return {"members": 1, **state["mlp"]}
+    return dict(state.get("ensemble") or state.get("towers") or {})
 
 
 def _read(

@@ -35,7 +35,7 @@ from sparkfeat.torch.state import discard_state, read_document, read_state, writ
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.splits import Split
 
-FORMAT = Format("sparkfeat.checkpoint", 3)
+FORMAT = Format("sparkfeat.checkpoint", 4)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 # How a checkpoint that lacks these options stopped.
@@ -92,6 +92,11 @@ class Progress:
     best_epoch: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def best(self) -> dict[str, Any]:
+        """The best epoch's entry in the history, which for a warm start begins with epoch 0."""
+        return next(entry for entry in self.history if entry["epoch"] == self.best_epoch)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -100,6 +105,8 @@ class Plan:
     defaults: dict[str, Any]  # Of every option.
     copies_rows: bool  # Whether it trains on a shuffled copy of the rows.
     calls_own_loss: bool  # Whether a network's own `loss` counts. Up to version 2 it did not.
+    # Whether a warm start scores its weights as epoch 0, and sets apart the rows that they know. From version 4.
+    is_warm: bool = False
 
 
 class Checkpoint:

@@ -2,8 +2,8 @@
 
 Every rank runs the same loop on its own rows, and the leader alone writes. An epoch is scored with the moving average
 of the weights, and the best such weights are the model. A checkpoint is written every `checkpoint_steps` steps and
-after each epoch. After `Run` come the things that change the weights in a step: the optimisers, that average, and the
-decay of the tables.
+after each epoch. A warm start's weights are scored first, as epoch 0, and compete with the others. After `Run` come the
+things that change the weights in a step: the optimisers, that average, and the decay of the tables.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam, probe
 from sparkfeat.torch.unseen import all_guards, restore_guards
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
+from sparkfeat.workflow.training.known_rows import Choice, write_known_rows
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import show_scores, write_results
 from sparkfeat.workflow.training.splits import PetastormFeed
@@ -58,6 +59,8 @@ class Run:
     say: Callable[[str], None]  # Shows a line of progress.
     shows_bar: bool
     tracker: "Tracker | None"
+    scores_start: bool
+    choice: Choice | None  # What a warm start has done with its rows. Only the leader has it.
 
     def __post_init__(self) -> None:
         ranks, start = self.ranks, self.task.start
@@ -88,6 +91,8 @@ class Run:
             (self.output / MLFLOW_RUN_ID).unlink(missing_ok=True)
         self._track()
         try:
+            if self.scores_start and not self.checkpoint.resumes:
+                self._score_start()
             while not self._is_done:
                 self._train_epoch()
                 self._end_epoch()
@@ -127,6 +132,21 @@ class Run:
             self.progress.rows = 0
         self.say(f"Resuming after {self.progress.epoch} epochs and {self.progress.step:,} steps")
 
+    def _score_start(self) -> None:
+        """With the earlier run's guards, since nothing has yet been trained on what the new rows add."""
+        guards = all_guards(self.network)
+        restore_guards(self.network, self.task.start.guards)
+        entry = {"epoch": 0, "train_rows": 0, "train_loss": None, **self._scores("validation")}
+        restore_guards(self.network, guards)
+        self._keep_weights(0)
+        self.progress.history.append(entry)
+        self.say(f"Epoch 0, the warm start: {show_scores(entry)}")
+
+    def _keep_weights(self, epoch: int) -> None:
+        weights = self.network.state_dict()
+        self.progress.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+        self.progress.best_epoch = epoch
+
     def _train_epoch(self) -> None:
         progress = self.progress
         options = self.options
@@ -154,9 +174,7 @@ class Run:
             if "validation" in self.held_out:
                 entry |= self._scores("validation")
             if self._is_best(entry):
-                weights = self.network.state_dict()
-                progress.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-                progress.best_epoch = progress.epoch + 1
+                self._keep_weights(progress.epoch + 1)
 
         progress.history.append(entry)
         progress.epoch += 1
@@ -170,15 +188,19 @@ class Run:
     def _finish(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         progress = self.progress
         self.network.load_state_dict(progress.best_weights)
-        best = dict(progress.history[progress.best_epoch - 1])
+        if progress.best_epoch == 0:
+            restore_guards(self.network, self.task.start.guards)
+        best = dict(progress.best)
         metrics = {"best_epoch": best.pop("epoch"), **best}
         if "test" in self.held_out:
             metrics |= self._scores("test")
         results = {**metrics, **facts, "history": progress.history}
         if self.ranks.leads:
             self.task.save(self.output)
+            write_known_rows(self.output, self.source if progress.best_epoch else None, self.choice)
             write_results(self.output, results)
-        self.say(f"Kept epoch {progress.best_epoch}: {show_scores(metrics)}. Wrote {self.output}")
+        kept = f"epoch {progress.best_epoch}" if progress.best_epoch else "epoch 0, the warm start, as none was better"
+        self.say(f"Kept {kept}: {show_scores(metrics)}. Wrote {self.output}")
         if self.tracker:
             self.tracker.finish(progress.history, metrics, model_digest(self.output))
         return results
@@ -205,7 +227,7 @@ class Run:
 
     def _require_same_loss(self, progress: Progress) -> None:
         """Before version 3 there was no probe, and a digest could miss a change. The best epoch's score shows both."""
-        stored = progress.history[progress.best_epoch - 1].get("validation_loss") if progress.best_epoch else None
+        stored = progress.best.get("validation_loss") if progress.best_epoch else None
         if "validation" not in self.held_out or stored is None:
             return
         self.network.load_state_dict(progress.best_weights)

@@ -1,10 +1,10 @@
-"""The network that a training starts from: the default one, an earlier run's, or the user's own."""
+"""The network that a training starts from: the default one or the user's own, perhaps with an earlier run's weights."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,15 +12,16 @@ from torch import nn
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.fitted.embeddings import require_memory, table_bytes
 from sparkfeat.fitted.features import FittedFeatures
-from sparkfeat.fitted.runs import model_digest
 from sparkfeat.sources.base import joined_columns
 from sparkfeat.sources.open import open_source
-from sparkfeat.storage.paths import Location
-from sparkfeat.torch import FeatureEmbedding, TabularEnsemble, TabularMLP, load_run
+from sparkfeat.torch import FeatureEmbedding, TabularEnsemble, TabularMLP
 from sparkfeat.torch.runs import Network, require_built_from
+from sparkfeat.torch.unseen import Guard
 from sparkfeat.workflow.config_schema import Training, Vectors
+from sparkfeat.workflow.training.warm_start import EarlierRun
 
 NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
+SHAPE_OPTIONS = ("hidden", "members", "dim", "numeric", "pooling", "attend")  # A warm start cannot change these.
 
 TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
 
@@ -34,6 +35,7 @@ class Start:
     has_trained_tables: bool = False  # Whether they hold an earlier run's vectors, or given ones.
     knows_other_rows: bool = False  # As in `find_guard`.
     is_users_module: bool = False  # Whether the network lives on after a refusal.
+    guards: dict[str, Guard] = field(default_factory=dict)  # Those that go with an earlier run's weights.
 
 
 def initial_network(
@@ -42,47 +44,52 @@ def initial_network(
     device: torch.device,
     rows: int,
     network: Network | None,
-    warm_start: Location | None,
+    earlier: EarlierRun | None,
     vectors: Sequence[Vectors],
     say: Callable[[str], None],
 ) -> Start:
-    """`rows` is the number of training rows. A user's `network` comes with no `warm_start` and no `vectors`."""
+    """`rows` is the number of training rows. A user's `network` comes with no `vectors`."""
     if network is not None:
         module = _users_network(network, fitted).to(device)
         is_users_module = module is network
         lacks_rows = rows < max(fit.statistics.rows for fit in fitted.fits)
-        return Start(
+        start = Start(
             module,
             {"network": _structure(module)},
             knows_other_rows=is_users_module and lacks_rows,
             is_users_module=is_users_module,
         )
+        return warm_started(start, earlier, network, "A warm start needs the network that that run was trained with.")
 
     if device.type == "cpu":
         require_memory(table_bytes(fitted, options.dim), TRAINING_COPIES)
-    trained_rows: dict[str, int] = {}
-    if warm_start is None:
-        tabular = _default_network(fitted, options)
-    else:
-        tabular, trained_rows = _grown_network(warm_start, fitted, options)
-    tabular.to(device)
+    if earlier and not earlier.options(["hidden"]):
+        raise earlier.refusal("It has no default network. Give the same network as for that run.")
+    build = partial(_default_network, options=options)
+    tabular = build(fitted).to(device)
+    identity = {"vectors": [[source.feature, source.freeze] for source in vectors]}
+    needs = f"A warm start needs that run's {', '.join(f'train.{name}' for name in SHAPE_OPTIONS)}. Leave them out."
+    start = warm_started(Start(tabular, identity, has_trained_tables=bool(vectors)), earlier, build, needs)
     for source in vectors:
-        say(_load_vectors(tabular.embedding, source, trained_rows.get(source.feature, 0)))
-    identity = {
-        "warm_start": model_digest(warm_start)[:16] if warm_start else None,
-        "vectors": [[source.feature, source.freeze] for source in vectors],
-    }
-    return Start(tabular, identity, has_trained_tables=bool(warm_start or vectors), knows_other_rows=bool(warm_start))
+        say(_load_vectors(tabular.embedding, source, earlier))
+    return start
 
 
-def shape_of_run(run: Location) -> dict[str, Any]:
-    """The defaults that let an earlier run's weights fit, whatever the defaults of its time and its data were."""
+def warm_started(start: Start, earlier: EarlierRun | None, build: Network, way_out: str) -> Start:
+    """Gives a new network the weights of the earlier run, if there is one.
+
+    Args:
+        build: What builds such a network from fitted features, or else the network itself.
+        way_out: What a refusal ends with.
+    """
+    if earlier is None:
+        return start
     try:
-        network, _ = load_run(run)
-    except SparkfeatError:  # `_grown_network` says what is wrong.
-        return {}
-    options = {"members": 1} | network._options if isinstance(network, TabularMLP) else {}
-    return {name: options[name] for name in ("members", "hidden", "numeric") if name in options}
+        guards = earlier.load_into(start.network, build)
+    except SparkfeatError as error:
+        raise earlier.refusal(f"{error} {way_out}") from None
+    identity = start.identity | {"warm_start": earlier.digest[:16]}
+    return replace(start, identity=identity, has_trained_tables=True, knows_other_rows=True, guards=guards)
 
 
 def _default_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
@@ -91,32 +98,21 @@ def _default_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
     return TabularMLP(fitted, **arguments) if members == 1 else TabularEnsemble(fitted, members=members, **arguments)
 
 
-def _grown_network(run: Location, fitted: FittedFeatures, options: Training) -> tuple[TabularMLP, dict[str, int]]:
-    """The run's network with its tables grown to the present vocabularies, and by feature the rows that they had."""
-    try:
-        network, earlier = load_run(run, partial(_default_network, options=options))
-        return cast(TabularMLP, network).grow(fitted), earlier.cardinalities
-    except SparkfeatError as error:
-        raise SparkfeatError(
-            f"Cannot start from {run}. {error} A warm start needs that run's train.hidden, train.dim, "
-            "train.members and train.numeric, and `sparkfeat fit` with warm_start set."
-        ) from None
-
-
-def _load_vectors(embed: FeatureEmbedding, source: Vectors, trained_rows: int) -> str:
-    """Returns a line for the log. The first `trained_rows` rows keep what they learnt, unless they are to be frozen."""
-    kept_rows = 0 if source.freeze else trained_rows
+def _load_vectors(embed: FeatureEmbedding, source: Vectors, earlier: EarlierRun | None) -> str:
+    """Returns a line for the log. A value of the earlier run keeps what it learnt, unless it is to be frozen."""
     columns = [source.value_column, source.vector_column]
     try:
         table = open_source(source.path, [], columns, {}).grouped(columns)
         arrays = joined_columns(table.batches(columns), columns)
         values, vectors = arrays[source.value_column], arrays[source.vector_column]
-        kept = embed.table(source.feature)[:kept_rows].detach().clone()
+        learnt = embed.table(source.feature).detach().clone() if earlier and not source.freeze else None
         matched = embed.load_vectors(source.feature, values, vectors, freeze=source.freeze)
     except SparkfeatError as error:
         raise SparkfeatError(f"Cannot load the vectors in {source.path}. {error}") from None
-    with torch.no_grad():
-        embed.table(source.feature)[:kept_rows] = kept
+    if earlier and learnt is not None:
+        is_kept = ~earlier.new_ids(source.feature).to(learnt.device)
+        with torch.no_grad():
+            embed.table(source.feature)[is_kept] = learnt[is_kept]
     return f"{matched:,} of the {len(values):,} values in {source.path} are in the vocabulary of {source.feature}"
 
 

@@ -28,11 +28,13 @@ from sparkfeat.storage.delta_versions import at_version, delta_choice
 from sparkfeat.storage.paths import Location, locate
 from sparkfeat.workflow.config_schema import Place, Training, default_holdout, given_options
 from sparkfeat.workflow.training.checkpoint import Checkpoint, Plan
+from sparkfeat.workflow.training.known_rows import Choice, choose_rows, read_known_rows
 from sparkfeat.workflow.training.loop import Run
 from sparkfeat.workflow.training.ranks import Ranks, join_ranks
 from sparkfeat.workflow.training.splits import (
     PetastormFeed,
     Split,
+    copy_chosen_rows,
     copy_rows,
     is_raw_path,
     needs_mixing,
@@ -40,6 +42,7 @@ from sparkfeat.workflow.training.splits import (
     require_petastorm,
 )
 from sparkfeat.workflow.training.task import Task
+from sparkfeat.workflow.training.warm_start import EarlierRun, warm_defaults
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
@@ -83,7 +86,14 @@ def _refuse_unused(reading: Mapping[str, Any], data: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def open_setup(
-    fitted: FittedFeatures, output: Location, given: Mapping[str, Any], *, is_job: bool, restart: bool, progress: bool
+    fitted: FittedFeatures,
+    output: Location,
+    given: Mapping[str, Any],
+    *,
+    is_job: bool,
+    restart: bool,
+    progress: bool,
+    earlier: EarlierRun | None = None,
 ) -> Iterator["Setup"]:
     """Joins the other ranks for the length of the block. `given` has the options that the user has set, checked."""
     if output.is_file():
@@ -93,7 +103,7 @@ def open_setup(
         checkpoint = Checkpoint(output, restart, is_job)
         if len(set(ranks.gather(checkpoint.resumes))) > 1:
             raise checkpoint.refusal("Only some ranks can see it: put the output on a shared file system.")
-        yield Setup(fitted, output, given, is_job, progress and ranks.leads, ranks, checkpoint)
+        yield Setup(fitted, output, given, is_job, progress and ranks.leads, ranks, checkpoint, earlier)
 
 
 @dataclass
@@ -107,7 +117,9 @@ class Setup:
     shows_progress: bool
     ranks: Ranks
     checkpoint: Checkpoint
+    earlier: EarlierRun | None  # The run of a warm start.
     splits: dict[str, Split] = field(default_factory=dict)
+    choice: Choice | None = None  # What a warm start does with its rows. Only the leader has it.
 
     def say(self, line: str) -> None:
         """Shows a line of progress."""
@@ -162,9 +174,12 @@ class Setup:
                 "they would score too well. Give validation rows that the fit did not see, or give epochs and no "
                 "holdout."
             )
+        if self.earlier and (plan is None or plan.is_warm):
+            defaults = defaults | self._choose_rows(self.earlier, options.holdout, defaults)
+            options = options if plan else Training(**defaults | dict(given))
         if plan is None:
             copies_rows = bool(options.holdout) or self.ranks.on_leader(lambda: needs_mixing(rows, options))
-            plan = Plan(defaults, copies_rows, calls_own_loss=True)
+            plan = Plan(defaults, copies_rows, calls_own_loss=True, is_warm=self.earlier is not None)
         torch.manual_seed(options.seed)
         return options, plan
 
@@ -179,15 +194,16 @@ class Setup:
     ) -> dict[str, Any]:
         """Trains, or resumes. Returns what it wrote as `metrics.json`, to which `facts` are added."""
         ranks, splits, fingerprint = self.ranks, self.splits, self.fitted.fingerprint
-        ranks.on_leader(lambda: self.checkpoint.begin(options, plan, fingerprint, events, task.start.identity, splits))
+        identity = task.start.identity | {"chosen_rows": self.choice.digest[:16] if self.choice else None}
+        ranks.on_leader(lambda: self.checkpoint.begin(options, plan, fingerprint, events, identity, splits))
         if tracker:
             tracker.describe(options, splits)
 
-        if plan.copies_rows:
-            splits |= self._copies(options)
+        copies = self._copies(options, plan)
+        splits |= copies
         rows = splits["train"]
         _require_rows_to_normalise(task.start.network, rows.rows, options.batch_size)
-        uses_petastorm = options.loader == "petastorm" and not plan.copies_rows  # Only `Loader` reads encoded rows.
+        uses_petastorm = options.loader == "petastorm" and "train" not in copies  # Only `Loader` reads encoded rows.
         # The run is not kept in a variable, because no reference to it may outlive the process group.
         return Run(
             fitted=self.fitted,
@@ -202,16 +218,52 @@ class Setup:
             say=self.say,
             shows_bar=self.shows_progress and ("ipykernel" in sys.modules or sys.stderr.isatty()),
             tracker=tracker if ranks.leads else None,
+            scores_start=plan.is_warm and "validation" in splits,
+            choice=self.choice,
         ).run(facts)
 
-    def _copies(self, options: Training) -> dict[str, Split]:
-        split, folder = self.splits["train"], self.output / "shuffled"
-        paths = self.ranks.on_leader(lambda: copy_rows(split, options.holdout, folder))
-        copies = {name: Split.of(path, split.fitted, split.source.kept) for name, path in paths.items()}
-        reader = ", which sparkfeat's own loader reads" if options.loader == "petastorm" else ""
-        self.say(f"Training on a shuffled copy of the rows in {folder}{reader}")
-        if "validation" in copies:
+    def _choose_rows(self, earlier: EarlierRun, holdout: float, cold: dict[str, Any]) -> dict[str, Any]:
+        """Finds the rows that the earlier run knows. Returns the defaults that differ from those of a cold start."""
+        rows, validation = self.splits["train"], self.splits.get("validation")
+
+        def choose() -> tuple[int, int]:
+            known = read_known_rows(earlier.folder, earlier.digest)
+            self.choice = choose_rows(known, earlier.former, rows.source, validation and validation.source, holdout)
+            return (len(self.choice.skipped), len(self.choice.held_out)) if self.choice else (0, 0)
+
+        skipped, held_out = self.ranks.on_leader(choose)
+        if self.given.get("holdout") and not held_out:
+            raise earlier.refusal(
+                "Too few rows are known to be new to it, and a holdout of the others would score too well. "
+                "Give validation rows that it was not trained on, or give epochs and no holdout."
+            )
+        defaults = warm_defaults(cold, 1 - skipped / rows.rows, is_scored=bool(validation or held_out))
+        return defaults if held_out else defaults | {"holdout": 0.0}
+
+    def _copies(self, options: Training, plan: Plan) -> dict[str, Split]:
+        """The splits that are read from a copy."""
+        folder = self.output / "shuffled"
+
+        def copy() -> dict[str, Location]:
+            if self.choice:
+                return copy_chosen_rows(self.splits, self.choice, plan.copies_rows, folder)
+            return copy_rows(self.splits["train"], options.holdout, folder) if plan.copies_rows else {}
+
+        copies = {}
+        for name, path in self.ranks.on_leader(copy).items():
+            original = self.splits.get(name, self.splits["train"])
+            copies[name] = Split.of(path, original.fitted, original.source.kept)
+        if self.choice and (skipped := len(self.choice.skipped)):
+            self.say(f"The warm start has been trained on {skipped:,} of the training rows, so they are left out")
+        if self.choice and (unscored := len(self.choice.unscored)):
+            self.say(f"The warm start has been trained on {unscored:,} of the validation rows, so they are not scored")
+        if "train" in copies:
+            reader = ", which sparkfeat's own loader reads" if options.loader == "petastorm" else ""
+            self.say(f"Training on a shuffled copy of the rows in {folder}{reader}")
+        if "validation" in copies and "validation" not in self.splits:
             self.say(f"There is no validation data, so {copies['validation'].rows:,} rows are held out")
+        if plan.is_warm and "validation" not in self.splits | copies:
+            self.say("There are no validation rows, so the warm start is not scored and the last epoch is kept")
         return copies
 
 

@@ -4,7 +4,7 @@ Most rows are read where they lie. Two kinds are first written into the run's fo
 
 - `prepared/` gets rows that come as a stream: a Spark DataFrame, CSV, JSON, a query, or files with options about
   their values. They are then parsed and encoded once, for all epochs and all ranks.
-- `shuffled/` gets the training rows if some must be held out, or if a loader could not mix them well.
+- `shuffled/` gets the training rows if some must be held out or left out, or if a loader could not mix them well.
 """
 
 import logging
@@ -34,6 +34,7 @@ from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.torch import Loader
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.jobs.backend import encode_table
+from sparkfeat.workflow.training.known_rows import Choice
 from sparkfeat.workflow.training.ranks import Ranks
 
 logger = logging.getLogger("sparkfeat")
@@ -227,28 +228,49 @@ def copy_rows(split: Split, holdout: float, folder: Location) -> dict[str, Locat
     source = split.source
     count = min(math.ceil(round(holdout * split.rows, 6)), split.rows - 1)
     held_out = np.sort(np.random.default_rng(0).choice(split.rows, count, replace=False))
-    origin = json_digest([source.digest, source.fingerprint, count, *split.reading_marks, *source.kept])
-    paths = {name: folder / name for name in (("train", "validation") if count else ("train",))}
-    for name, path in paths.items():
-        if (path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin:
-            continue
-        with open_dataset(path, overwrite=True) as write:
-            rows = _chosen_rows(source, held_out, wants_held_out=name == "validation")
-            parts = list(write_parts(write.pending, source.layout, rows))
-            parts = shuffled_here(write.pending, parts, source.layout.row_bytes)
-            commit_dataset(write, parts, source.all_features, source.fitted, source.kept, origin, True, source.snapshot)
+    paths = {"train": _copy(split, folder / "train", count, _chosen_rows(source, held_out, wants_them=False))}
+    if count:
+        paths["validation"] = _copy(split, folder / "validation", count, _chosen_rows(source, held_out, True))
     return paths
 
 
-def _chosen_rows(source: EncodedRows, held_out: np.ndarray, wants_held_out: bool) -> Iterator[Rows]:
-    """The rows whose numbers are in the sorted array `held_out`, or else all the others."""
+def copy_chosen_rows(splits: Mapping[str, Split], choice: Choice, mixes: bool, folder: Location) -> dict[str, Location]:
+    """As `copy_rows`, for each split that a warm start changes. With `mixes`, the training rows are always copied."""
+    wanted = {}  # The split to copy from, some of its rows, and whether those are copied or the others.
+    left_out = np.union1d(choice.skipped, choice.held_out)
+    if len(left_out) or mixes:
+        wanted["train"] = splits["train"], left_out, False
+    if len(choice.held_out):
+        wanted["validation"] = splits["train"], choice.held_out, True
+    if len(choice.unscored):
+        wanted["validation"] = splits["validation"], choice.unscored, False
+    return {
+        name: _copy(split, folder / name, choice.digest, _chosen_rows(split.source, numbers, wants_them))
+        for name, (split, numbers, wants_them) in wanted.items()
+    }
+
+
+def _copy(split: Split, path: Location, selection: int | str, rows: Iterator[Rows]) -> Location:
+    """`selection` tells these rows from any others of the split."""
+    source = split.source
+    origin = json_digest([source.digest, source.fingerprint, selection, *split.reading_marks, *source.kept])
+    if not ((path / MANIFEST).is_file() and Dataset(path, None, ()).origin == origin):
+        with open_dataset(path, overwrite=True) as write:
+            parts = list(write_parts(write.pending, source.layout, rows))
+            parts = shuffled_here(write.pending, parts, source.layout.row_bytes)
+            commit_dataset(write, parts, source.all_features, source.fitted, source.kept, origin, True, source.snapshot)
+    return path
+
+
+def _chosen_rows(source: EncodedRows, numbers: np.ndarray, wants_them: bool) -> Iterator[Rows]:
+    """The rows with these sorted numbers, or else all the others."""
     first_row = 0
     for rows in source.read_groups(range(len(source.extents)), CHUNK_BYTES):
         size = count_rows(rows)
-        start, stop = np.searchsorted(held_out, [first_row, first_row + size])
-        is_held_out = np.zeros(size, bool)
-        is_held_out[held_out[start:stop] - first_row] = True
-        indices = np.flatnonzero(is_held_out == wants_held_out)
+        start, stop = np.searchsorted(numbers, [first_row, first_row + size])
+        is_listed = np.zeros(size, bool)
+        is_listed[numbers[start:stop] - first_row] = True
+        indices = np.flatnonzero(is_listed == wants_them)
         first_row += size
         if len(indices):
             yield take_rows(rows, indices)

@@ -17,10 +17,11 @@ from sparkfeat.torch.runs import Network, require_usable_events
 from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data, refuse_retrieval_options
 from sparkfeat.workflow.training.evaluation import Loss, require_loss
 from sparkfeat.workflow.training.labels import LabelTask
-from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, initial_network, shape_of_run
+from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, SHAPE_OPTIONS, initial_network
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.setup import divided_options, given_splits, open_setup
 from sparkfeat.workflow.training.stopping import Stopping
+from sparkfeat.workflow.training.warm_start import EarlierRun
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
@@ -36,6 +37,7 @@ def train(
     events: EventFeatures | None = None,
     network: Network | None = None,
     loss: Loss | None = None,
+    warm_start: PathLike | None = None,
     restart: bool = False,
     progress: bool = True,
     **options: Any,
@@ -43,7 +45,8 @@ def train(
     """Trains a network until its validation score stops improving, and saves the best epoch as a run.
 
     It writes checkpoints as `sparkfeat train` does. Called again with the same arguments, it goes on from the last one.
-    If the rows, the features, `events`, the options, the network's code or the loss have changed, it refuses.
+    If the rows, the features, `events`, the options, the network's code, the loss or the run in `warm_start` have
+    changed, it refuses.
 
     Args:
         fitted: Features with a `Label`, fitted on the training rows, or the `FeatureEncoderModel` that holds them.
@@ -61,8 +64,12 @@ def train(
         loss: A function or a module to minimise, in place of the labels' standard loss or the network's own. It takes
             `(outputs, batch)` or `(outputs, y)`, and gives the mean, or a loss for each row, which is then weighted.
             The outputs are logits or standardised values, and for an ensemble those of one member at a time.
-        restart: Train from the start, and replace the checkpoint and any model in `output`. A module keeps the weights
-            it has.
+        warm_start: The folder of an earlier run, to go on from its weights. `fitted` must be its features, or come from
+            them through `refit` or `update`, and `events` and `network` must be as they were. Its weights are scored
+            first, as epoch 0, and are kept if no epoch is better. Rows that it was trained on are neither trained on
+            again nor held out. The defaults are its network's shape, a lower `learning_rate` and less `patience`.
+        restart: Train from the start, or from `warm_start`, and replace the checkpoint and any model in `output`.
+            Without `warm_start`, a module keeps the weights it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a configuration, such as `epochs`, `hidden` and `seed`. The defaults are
             the same, except that your own network gets no `table_decay`. Also the reading options of `sparkfeat.fit`,
@@ -81,6 +88,9 @@ def train(
         >>> predictor = train(fitted, rows, rows, output="run", epochs=5, progress=False)
         >>> predictor.metrics["validation_auc"], predictor.predict([{"price": 1.5}]).round().tolist()
         (1.0, [1.0])
+        >>> later = train(sf.refit(fitted, rows), rows, rows, output="later", warm_start="run", progress=False)
+        >>> later.metrics["history"][0]["epoch"], later.metrics["history"][0]["validation_auc"]
+        (0, 1.0)
     """
     fitted = require_fitted(getattr(fitted, "fitted", fitted))
     data = given_splits(train, validation, test)
@@ -99,6 +109,7 @@ def train(
         network=network,
         loss=loss,
         events=events,
+        warm_start=None if warm_start is None else locate(warm_start),
     )
     return _TrainedPredictor(module, fitted, events, metrics)
 
@@ -137,18 +148,19 @@ def run_training(
     require_usable_events(events, fitted)
     require_loss(loss)
     stopping = Stopping(fitted.layout, Training(**given))
-    with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress) as setup:
+    earlier = EarlierRun.open(warm_start, output, fitted, events) if warm_start else None
+    with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress, earlier=earlier) as setup:
         setup.open_splits(data, reading, events, checks_labels=not is_job, keep_held_out=stopping.group)
         rows = setup.splits["train"].rows
 
         defaults = _defaults(fitted, rows, given)
-        if warm_start is not None:
-            defaults |= shape_of_run(warm_start)
+        if earlier and network is None:
+            defaults |= earlier.options(SHAPE_OPTIONS)
         if network is not None:
             defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
         options, plan = setup.settle(defaults)
 
-        start = initial_network(fitted, options, setup.ranks.device, rows, network, warm_start, vectors, setup.say)
+        start = initial_network(fitted, options, setup.ranks.device, rows, network, earlier, vectors, setup.say)
         task = LabelTask(
             fitted=fitted,
             events=events,
