@@ -3,10 +3,11 @@
 On a sliding window most rows were there the day before. Another pass over those teaches a network only to recall them,
 and as validation rows they would flatter it. So each run keeps two hashes of each of its rows: one of the encoded
 inputs, and one of the labels. They leave out what a refit changes: target encodings, group statistics and weights.
-A warm start first turns its ids back into those of the earlier run.
+A warm start first turns its ids back into those of the earlier run. It trains on the new rows, and on a sample of the
+old ones, without which it would follow the last day's chance too closely.
 
-Equal inputs need not be the same row. In a table of a few columns, a new row often looks like an old one. So a row is
-skipped only if its inputs occur once in both runs, with the same label:
+Equal inputs need not be the same row. In a table of a few columns, a new row often looks like an old one. So a row may
+be skipped only if its inputs occur once in both runs, with the same label:
 
     earlier    a:1  b:0  c:1  c:0
     present         b:0  c:1  c:0  c:1  d:1  a:0
@@ -45,6 +46,7 @@ _CHUNK_BYTES = 16 << 20
 _COMMON = 100  # Inputs that occur so often say next to nothing about any one of their rows.
 _LEAST_NEW = 100  # With fewer new rows, a warm start goes on with all the rows.
 _LEAST_SCORED = 20
+_MOST_REPLAYED = 0.2  # Of the old rows, one is trained on again for each new row, up to this share.
 _MOST_MISTAKEN = 0.05  # The share of the new rows that may be expected to pass for old ones.
 
 
@@ -146,8 +148,8 @@ def choose_rows(
         return None
     rows = _Match(known, train, former)
     is_held_out = _held_out(rows.is_fair, holdout)
-    is_skipped = rows.is_repeat.copy()
-    new_rows = np.count_nonzero(rows.is_new & ~is_held_out)
+    new_rows = int(np.count_nonzero(rows.is_new & ~is_held_out))
+    is_skipped = rows.is_repeat & ~_sample(rows.is_repeat, min(new_rows, int(_MOST_REPLAYED * rows.is_repeat.sum())))
     if new_rows < _LEAST_NEW or known.share_in_pairs * rows.is_new.mean() > _MOST_MISTAKEN:
         is_skipped[:] = False
     is_trained = ~(is_skipped | is_held_out)
@@ -198,12 +200,16 @@ class _Match:
 
 def _held_out(is_fair: np.ndarray, holdout: float) -> np.ndarray:
     """At most half of the fair rows, since the others are all that there is to learn from."""
-    candidates = np.flatnonzero(is_fair)
-    count = min(math.ceil(round(holdout * len(is_fair), 6)), len(candidates) // 2)
-    is_held_out = np.zeros(len(is_fair), bool)
-    if len(candidates) >= _LEAST_SCORED:
-        is_held_out[np.random.default_rng(0).choice(candidates, count, replace=False)] = True
-    return is_held_out
+    fair_rows = int(is_fair.sum())
+    count = min(math.ceil(round(holdout * len(is_fair), 6)), fair_rows // 2)
+    return _sample(is_fair, count if fair_rows >= _LEAST_SCORED else 0)
+
+
+def _sample(is_candidate: np.ndarray, count: int) -> np.ndarray:
+    """A mask of some of the candidates, which is the same for every seed and every resumed run."""
+    is_drawn = np.zeros(len(is_candidate), bool)
+    is_drawn[np.random.default_rng(0).choice(np.flatnonzero(is_candidate), count, replace=False)] = True
+    return is_drawn
 
 
 def _hashes(rows: Rows, source: EncodedRows, former: Mapping[str, np.ndarray]) -> RowHashes:

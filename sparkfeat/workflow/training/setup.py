@@ -254,9 +254,9 @@ class Setup:
             original = self.splits.get(name, self.splits["train"])
             copies[name] = Split.of(path, original.fitted, original.source.kept)
         if self.choice and (skipped := len(self.choice.skipped)):
-            self.say(f"The warm start has been trained on {skipped:,} of the training rows, so they are left out")
+            self.say(f"Leaving out {skipped:,} of the training rows, which the warm start has been trained on")
         if self.choice and (unscored := len(self.choice.unscored)):
-            self.say(f"The warm start has been trained on {unscored:,} of the validation rows, so they are not scored")
+            self.say(f"Leaving out {unscored:,} of the validation rows, which the warm start has been trained on")
         if "train" in copies:
             reader = ", which sparkfeat's own loader reads" if options.loader == "petastorm" else ""
             self.say(f"Training on a shuffled copy of the rows in {folder}{reader}")
