@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
 
 _RESCORING_TOLERANCE = 0.02  # Another device may round to TF32.
+_WARM_STEPS = 30  # A warm start's average begins as if it had taken so many steps.
 _DECAYS_IN_AN_EPOCH = 100  # At most, because a step must not touch all of a large table.
 
 
@@ -71,9 +72,9 @@ class Run:
             self.forward = nn.parallel.DistributedDataParallel(
                 self.network, process_group=ranks.gradient_group(bool(_sparse_weights(self.network)))
             )
-        self.average = WeightAverage(_dense_weights(self.network), self.options.averaging)
-        self.table_decay = TableDecay(self.network, self.options.table_decay, start.has_trained_tables)
         is_warm = start.has_trained_tables and start.knows_other_rows
+        self.average = WeightAverage(_dense_weights(self.network), self.options.averaging, is_warm)
+        self.table_decay = TableDecay(self.network, self.options.table_decay, start.has_trained_tables)
         self.blank_rows = BlankRows(self.network, is_warm) if self.options.id_masking else None
         self.progress = Progress()
         # The steps add their losses here. To read each one, the host would have to wait for the device.
@@ -338,14 +339,15 @@ def _build_optimisers(network: nn.Module, options: Training) -> list[torch.optim
 class WeightAverage:
     """A moving average of a network's weights, which generalises better than the weights of any one step.
 
-    Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random.
+    Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random. Those of
+    a warm start are not, and its few steps would otherwise hardly be averaged.
     """
 
-    def __init__(self, weights: list[Tensor], decay: float) -> None:
+    def __init__(self, weights: list[Tensor], decay: float, is_warm: bool = False) -> None:
         self._weights = weights if decay else []
         self._decay = decay
         self._averages = [weight.detach().clone() for weight in self._weights]
-        self._steps = 0
+        self._steps = _WARM_STEPS if is_warm else 0
 
     @torch.no_grad()
     def update(self) -> None:

@@ -67,8 +67,7 @@ def train(
         warm_start: The folder of an earlier run, to go on from its weights. `fitted` must be its features, or come from
             them through `refit` or `update`, and `events` and `network` must be as they were. Its weights are scored
             first, as epoch 0, and are kept if no epoch is better. Of the rows that it was trained on, only a sample is
-            trained on again, and none is held out. The defaults are its network's shape, a lower `learning_rate` and
-            less `patience`.
+            trained on again, and none is held out. The defaults are its network's shape and less `patience`.
         restart: Train from the start, or from `warm_start`, and replace the checkpoint and any model in `output`.
             Without `warm_start`, a module keeps the weights it has.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.

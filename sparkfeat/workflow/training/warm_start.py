@@ -30,8 +30,7 @@ from sparkfeat.torch.runs import Network, read_run, saved_options
 from sparkfeat.torch.tables import Tables
 from sparkfeat.torch.unseen import Guard, all_guards, grown_guard, restore_guards
 
-_LEARNING_RATE_SHARE = 0.25  # Of a cold start's.
-_PATIENCE_SHARE = 1 / 3
+_PATIENCE_SHARE = 1 / 3  # Of a cold start's.
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,6 @@ def warm_defaults(cold: Mapping[str, Any], share_of_rows: float, is_scored: bool
         is_scored: Whether there are validation rows to stop by.
     """
     return {
-        "learning_rate": cold["learning_rate"] * _LEARNING_RATE_SHARE,
         "patience": math.ceil(cold["patience"] * _PATIENCE_SHARE),
         "epochs": cold["epochs"] if is_scored else 1,
         "table_decay": round(cold["table_decay"] * share_of_rows, 2),
