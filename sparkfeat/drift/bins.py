@@ -175,8 +175,15 @@ def _entry_count(fit: Fit, pooled: np.ndarray) -> int:
     """What a value needed to get into the vocabulary."""
     request = fit._counting
     assert request is not None
-    is_full = len(pooled) > 0 and len(pooled) == request.max_size
-    return int(pooled.min()) + 1 if is_full else request.min_count
+    is_full = len(pooled) > 0 and fit._vocabulary.key_count == request.max_size
+    return max(int(pooled.min()) + 1 if is_full else 0, request.min_count)
+
+
+def _is_closed(fit: Fit) -> bool:
+    """Whether even a common value may have found no room: the values are given, or a refit's `keep_for` holds it."""
+    request, vocabulary = fit._counting, fit._vocabulary
+    assert request is not None
+    return request.is_given or (vocabulary.key_count == request.max_size and vocabulary.absences is not None)
 
 
 def _unknown_counts(
@@ -191,7 +198,7 @@ def _unknown_counts(
 
     fitted_total = fit.statistics.counted - fit.statistics.count_summary.total
     # Any more, and they would have got in. But no count in a history lets a value in.
-    most = frequent.sum() / size_ratio if is_history else entry_count * len(frequent)
+    most = frequent.sum() / size_ratio if is_history or _is_closed(fit) else entry_count * len(frequent)
     fitted_frequent = min(fitted_total, most)
     new_total = new.total - int(new.known.sum())
     return (

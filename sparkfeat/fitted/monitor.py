@@ -395,4 +395,4 @@ def _are_one_value(values: pa.Array, rows: np.ndarray) -> bool:
 
 
 def _commonest(fit: Fit) -> Any:
-    return fit._vocabulary.values(np.zeros(1, np.int64), element(fit.statistics.types[0]))[0]
+    return fit._vocabulary.example(element(fit.statistics.types[0]))

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 from mlflow.models import Model, ModelSignature
@@ -237,8 +236,8 @@ def _example_of(predictor: Predictor) -> pd.DataFrame:
     row |= {name: f"{row[name]}Z" for name, type_ in fitted._source_types.items() if type_ == "timestamp"}
     for fit in fitted.fits:
         recipe, type_ = fit._recipe, fit.statistics.types[0]
-        if isinstance(recipe, LookUp) and len(recipe.vocabulary):
-            [commonest] = recipe.vocabulary.values(np.zeros(1, np.int64), type_)
+        if isinstance(recipe, LookUp) and recipe.vocabulary.key_count:
+            commonest = recipe.vocabulary.example(type_)
             row[recipe.column] = commonest if isinstance(commonest, int) else str(commonest)
         elif isinstance(recipe, ReadClock) and recipe.unit is None and type_ == "string":
             row[recipe.column] = _time_for(fit)

@@ -63,6 +63,13 @@ def test_the_rows_of_a_refit_have_not_drifted(monday, tuesday):
     assert max(drift.psi for drift in sf.compare(tuesday, window(1)).features) < 1e-9
 
 
+@pytest.mark.parametrize("options", [{"max_size": 2}, {"values": list("ab")}])
+def test_common_values_that_found_no_room_in_a_refit_are_no_drift(options):
+    rows = {"item": list("bcd") * 500}
+    later = sf.refit(sf.fit([sf.Categorical("item", **options)], {"item": list("ab")}), rows, keep_for=1)
+    assert sf.compare(later, rows).features[0].psi < 1e-9
+
+
 def test_counts_are_those_of_the_window(tuesday):
     rows = window(1)
     ids = tuesday.encode(rows)["x_cat"]
