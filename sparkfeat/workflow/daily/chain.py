@@ -169,11 +169,19 @@ class _Copy:
 
 
 def _copy_model(run: Location, folder: Location) -> None:
-    """A reader of the folder gets the old model or the new one."""
+    """With the record of its rows, for a warm start from the copy. That names its model, so it may come first."""
+    from sparkfeat.workflow.training import known_rows
+
+    if (run / known_rows._DOCUMENT).is_file():
+        _copy_state(run / known_rows._DOCUMENT, folder / known_rows._DOCUMENT, known_rows.FORMAT)
+    _copy_state(run / runs.DOCUMENT, folder / runs.DOCUMENT, runs.FORMAT)
+
+
+def _copy_state(source: Location, target: Location, format_: Format) -> None:
+    """Copies a document and the files that it lists. A reader gets the old ones or the new."""
     from sparkfeat.torch.state import _files_of
 
-    source, target = run / runs.DOCUMENT, folder / runs.DOCUMENT
     document = read_stored(source, runs.WRITERS)
-    names = _files_of(source.parent, runs.FORMAT.parse(document, source))
+    names = _files_of(source.parent, format_.parse(document, source))
     files: dict[str, Content] = {name: _Copy(source.parent / name) for name in names}
-    replace_files(target, runs.FORMAT, partial(_files_of, target.parent), files | {target.name: document})
+    replace_files(target, format_, partial(_files_of, target.parent), files | {target.name: document})

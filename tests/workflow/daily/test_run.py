@@ -25,7 +25,7 @@ __all__ = ["own_module"]
 
 pytestmark = NEW_ITEMS
 
-TRAINING = {"checkpoint", "model", "metrics", "curves"}
+TRAINING = {"checkpoint", "known-rows", "model", "metrics", "curves"}
 
 
 @pytest.fixture
@@ -66,10 +66,12 @@ def test_a_served_day_that_is_run_again_and_rejected_is_withdrawn(shop):
     assert (shop.run(5), shop.served()) == (4, 4)
 
 
-def test_the_chain_goes_on_when_old_outputs_are_deleted(shop):
-    assert shop.run(4) == 0
+def test_the_chain_goes_on_alike_when_old_outputs_are_deleted(shop, tmp_path):
+    whole = Shop(tmp_path / "whole")
+    assert [whole.run(4), whole.run(5), shop.run(4)] == [0, 0, 0]
     shutil.rmtree(shop.output(4))
     assert (shop.run(5), shop.served()) == (0, 5)
+    assert len({(one.output(5) / "metrics.json").read_text() for one in (whole, shop)}) == 1
     shutil.rmtree(shop.output(5) / "prepared")
     assert shop.rewritten(5) == set()
 
