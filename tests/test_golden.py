@@ -13,7 +13,7 @@ from pyspark.ml import Pipeline, PipelineModel
 import sparkfeat as sf
 from sparkfeat.spark import FeatureEncoderModel, read_input
 from sparkfeat.tfrecord import read_table
-from sparkfeat.torch import FeatureEmbedding, Loader, Predictor, load_run
+from sparkfeat.torch import FeatureEmbedding, Loader, Predictor, Retriever, load_run
 from sparkfeat.workflow import Scorer, train
 from sparkfeat.workflow.cli import main
 from tests.helpers import GOLDEN, compare, fit, joined, update, write_parquet
@@ -146,6 +146,15 @@ def test_features_with_lists_in_step_and_a_list_that_is_counted_in_full():
     assert fitted.counts("items").tolist() == [0, 0, 1, 2, 2]  # One oil, two teas, and two jams among the related.
     with pytest.raises(sf.SparkfeatError, match="'history' and 'amounts' are in step"):
         fitted.encode([row | {"amounts": [1]}])
+
+
+def test_a_retriever_with_a_transformer_and_its_catalogue():
+    folder = GOLDEN / "v9" / "retriever"
+    expected, retriever = json.loads((folder / "expected.json").read_text()), Retriever.load(folder)
+    rows = expected["rows"]
+    np.testing.assert_allclose(retriever.query_vectors(rows), expected["queries"], atol=1e-5)
+    np.testing.assert_allclose(retriever.with_catalogue(rows).item_vectors, retriever.item_vectors, atol=1e-5)
+    assert retriever.recommend(rows, 2, "seen").tolist() == expected["best"]
 
 
 def test_a_scorer(spark):

@@ -78,6 +78,7 @@ class Comparison:
     slices: list[Slice]
     skill: dict[str, Sequence[int | None]]  # By label, for this run and the earlier one, as in `bootstrap._skill`.
     sources: Mapping[str, Any] = field(default_factory=dict)  # What was compared, as JSON values.
+    trusts_earlier: bool = False  # Whether the earlier run is known to have been good, as one that is served is.
 
     @property
     def outcome(self) -> str:
@@ -148,6 +149,8 @@ class Comparison:
         for label, (skill, earlier_skill) in self.skill.items():
             if skill is None:
                 return "undecided", f"nearly all {samples} have one value of {label!r}. Check it, or give more."
+            if earlier_skill == -1 and self.trusts_earlier:
+                return "undecided", f"the served model does worse than chance on {label!r}. Check if it is flipped."
             if skill < 1:
                 who = "the run is not" if earlier_skill == 1 else "neither run is"
                 return "undecided", f"{who} shown to predict {label!r} better than its base rate. Check the labels."

@@ -144,8 +144,9 @@ class Pair:
         self._other_classes = [label for label in sides[0].targets if not _has_same_classes(label, *sides)]
         self.sides = list(sides)
         if isinstance(sides[0], _PredictorSide):
-            self.sides = [replace(side, question=replace(side.question, group=[])) for side in sides]
-            self.sides[1] = replace(self.sides[1], question=replace(self.sides[1].question, weight=None))
+            first, second = sides
+            self.sides[0] = replace(first, question=replace(first.question, group=[]))
+            self.sides[1] = replace(second, question=replace(second.question, group=[], weight=None))
         self._deciding()  # A wrong metric is refused before any row is read.
 
     @property

@@ -32,7 +32,7 @@ class TwoTowers(nn.Module):
     """Called on a batch of all its features, it gives the cosine [rows] of each row's query and item.
 
     Args:
-        fitted: The features of both towers, and no others.
+        fitted: The features of both towers, and no other inputs.
         query, item: Their names, as `tower_names` returns them.
         pooling: As in `FeatureEmbedding`. By default a query's `Sequence` gets the transformer, and any other the mean.
     """
@@ -43,7 +43,7 @@ class TwoTowers(nn.Module):
         *,
         query: Sequence[str],
         item: Sequence[str],
-        dim: int,
+        dim: Any,
         dropout: float,
         pooling: str | Mapping[str, str] | None = None,
     ) -> None:

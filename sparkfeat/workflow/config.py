@@ -17,7 +17,7 @@ import msgspec
 
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.events.features import EventFeatures
-from sparkfeat.features import Cross, TargetEncoded
+from sparkfeat.features import Cross, TargetEncoded, Weight
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import check_features, from_spec
 from sparkfeat.fitted.embeddings import default_width
@@ -61,6 +61,7 @@ class Config:
 
     path: Path
     data: dict[str, Table]  # By split.
+    event_tables: dict[str, Table]  # By name. An earlier run may read one that no entry does any more.
     features: list[Feature]
     output: Location
     train_options: dict[str, Any]  # Those that the file sets.
@@ -209,6 +210,7 @@ def load_config(path: PathLike, values: Mapping[str, str] | None = None) -> Conf
     config = Config(
         path=file,
         data={split: tables[split] for split in _SPLITS if split in tables},
+        event_tables=event_tables,
         features=features,
         output=_locate(written.output, top / "output"),
         train_options=given_options(train_options, top / "train"),
@@ -307,9 +309,15 @@ def _check_retrieval(config: Config, top: Place) -> None:
             _require_features(getattr(config.retrieval, tower), config)
     unusable: list[tuple[Any, Place]] = [(config.network, top / "train" / "network"), (config.vectors, top / "vectors")]
     unusable.append((config.mlflow and config.mlflow.registered_model_name, top / "mlflow" / "registered_model_name"))
-    for value, place in [*unusable, (config.warm_start, top / "warm_start")]:
+    for value, place in unusable:
         if value:
             raise place.error(f"{place} cannot be used with retrieval. Take it out.")
+    read = [*config.retrieval.query, *config.retrieval.item]
+    for index, feature in enumerate(config.features):
+        if (config.warm_start or config.daily) and feature.name not in read and not isinstance(feature, Weight):
+            raise (top / "features" / index).error(
+                f"Neither tower reads {feature.name!r}, so a run does not keep it for the next to refit. Take it out."
+            )
 
 
 def _refuse_default_network_options(config: Config, top: Place) -> None:

@@ -77,8 +77,7 @@ class Chain:
     def starts_from(self, earlier: Passed | None) -> bool:
         """Whether this day goes on from the earlier one's features and weights."""
         assert self._config.daily is not None
-        is_wanted = self._config.daily.warm_start and not self._config.retrieval
-        return is_wanted and earlier is not None and earlier.shape == shape_of(self._config)
+        return self._config.daily.warm_start and earlier is not None and earlier.shape == shape_of(self._config)
 
     def require_own_folders(self) -> None:
         """Refuses a day that would overwrite another day's model, or one of the user's own."""

@@ -158,7 +158,7 @@ class _Day:
 
         def compare() -> list[Any]:
             run, network = self._against()
-            comparison = gate(config, run, network=self._network, against_network=network)
+            comparison = gate(config, run, network=self._network, against_network=network, is_served=bool(self._chain))
             (self._output / "evaluation.json").unlink(missing_ok=True)
             (self._output / "evaluation.html").unlink(missing_ok=True)
             return [bool(comparison.is_worse), comparison.verdict]

@@ -5,7 +5,7 @@ configuration now has gets a join of its own, whose columns are added to the sam
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +21,7 @@ from sparkfeat.storage.paths import Location
 from sparkfeat.torch.comparison import Pair, Side
 from sparkfeat.torch.evaluation import reading_only
 from sparkfeat.torch.lookup import derived_inputs
-from sparkfeat.workflow.config import Config, _event_table
-from sparkfeat.workflow.config_file import read_yaml
+from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.backend import Backend, Model
 from sparkfeat.workflow.jobs.evaluate import labelled_table, load_model, question_of
 from sparkfeat.workflow.jobs.local_rows import DerivedSource
@@ -42,10 +41,12 @@ def gate(
     run: Location | None = None,
     network: Any = None,
     against_network: Any = None,
+    is_served: bool = False,
 ) -> Comparison:
     """Writes comparison.json and comparison.html into `run`, which is by default the configuration's output.
 
     `network` and `against_network` are as in `Predictor.load`. With the key `mlflow`, MLflow gets the result too.
+    If `against` is served, labels on which it does worse than chance are taken for spoiled.
     """
     if config.mlflow:
         require_extra("mlflow", "mlflow")
@@ -82,7 +83,7 @@ def gate(
     sources: dict[str, Any] = {"run": str(run), "against": str(against), "data": table.description}
     sources["data_version"] = table.snapshot.version if table.snapshot else None
     sources["run_digest"], sources["against_digest"] = (model._run[1] for model in models if model._run)
-    comparison = replace(comparison, sources=sources)
+    comparison = replace(comparison, sources=sources, trusts_earlier=is_served)
     write_whole(run / "comparison.html", comparison.to_html().encode())
     write_whole(run / "comparison.json", comparison.to_json().encode() + b"\n")
     logger.info("Wrote %s", run / "comparison.html")
@@ -120,7 +121,7 @@ def _own_join(side: Side, folder: Location, config: Config, table: Table, is_lik
         return None
     if is_like_other and not (table.join or table.stages):  # The rows were joined beforehand, and suit both.
         return None
-    tables = _event_tables(config)
+    tables = config.event_tables | (table.join.tables if table.join else {})
     for own in events.tables:
         if own.name not in tables:
             raise SparkfeatError(
@@ -128,15 +129,6 @@ def _own_join(side: Side, folder: Location, config: Config, table: Table, is_lik
                 f"{own.name!r}, but {config.path} has none of that name. Keep it under events.tables."
             )
     return Join(events, {own.name: tables[own.name] for own in events.tables})
-
-
-def _event_tables(config: Config) -> Mapping[str, Table]:
-    """Also those that no entry reads any more, which a `Config` does not keep."""
-    document, top = read_yaml(config.path, config.values)
-    written = (document.get("events") or {}).get("tables") or {}
-    tables = {name: _event_table(source, top / "events" / "tables" / name) for name, source in written.items()}
-    join = config.data["train"].join
-    return tables | (join.tables if join else {})
 
 
 def _read_alike(new: FittedFeatures, earlier: FittedFeatures) -> FittedFeatures:

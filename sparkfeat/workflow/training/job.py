@@ -45,6 +45,7 @@ def train(
         "restart": restart,
         "reading": {},  # A table that has some is read from its prepared rows.
         "events": config.events,
+        "warm_start": config.warm_start,
         "tracker": tracker,
         "facts": facts,
     }
@@ -52,7 +53,7 @@ def train(
         towers: dict[str, Any] = {"query": retrieval.query, "item": retrieval.item, "catalogue": catalogue}
         run_retrieval(fitted, paths, config.output, config.train_options, **towers, **shared)
     else:
-        start = {"network": imported(config.network), "warm_start": config.warm_start, "vectors": config.vectors}
+        start = {"network": imported(config.network), "vectors": config.vectors}
         run_training(fitted, paths, config.output, config.train_options, **start, **shared)
 
 

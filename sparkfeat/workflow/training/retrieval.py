@@ -116,7 +116,8 @@ class RetrievalTask(Task):
             (self.towers.query, self._query, queries),
             (self.towers.item, self._item, [self.trained.rows]),
         ]:
-            guard = guard_of(tower) or find_guard(tower, fitted, chunks, self.ranks, bool(rate), False)
+            guard = guard_of(tower) if is_resumed else None
+            guard = guard or find_guard(tower, fitted, chunks, self.ranks, bool(rate), self.start.knows_other_rows)
             set_guard(tower, guard)
             maskings.append(IdMasking(fitted.layout, guard, rate, device))
         self._query_masking, self._item_masking = maskings

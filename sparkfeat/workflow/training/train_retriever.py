@@ -1,6 +1,7 @@
 """`train_retriever`, which checks a caller's arguments, and `run_retrieval`, which it and the train job call."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
@@ -18,11 +19,12 @@ from sparkfeat.torch.runs import require_usable_events
 from sparkfeat.torch.towers import TwoTowers, tower_names
 from sparkfeat.vocabulary.memory import ABSENT
 from sparkfeat.workflow.config_schema import Training, defaults_by_rows, refuse_label_options
-from sparkfeat.workflow.training.networks import TRAINING_COPIES, Start
+from sparkfeat.workflow.training.networks import TRAINING_COPIES, Start, warm_started
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.retrieval import RetrievalTask, distinct_items
 from sparkfeat.workflow.training.setup import divided_options, given_splits, open_setup
 from sparkfeat.workflow.training.splits import open_split
+from sparkfeat.workflow.training.warm_start import EarlierRun
 
 if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
@@ -41,6 +43,7 @@ def train_retriever(
     catalogue: Any = None,
     test: Any = None,
     events: EventFeatures | None = None,
+    warm_start: PathLike | None = None,
     restart: bool = False,
     progress: bool = True,
     **options: Any,
@@ -63,6 +66,7 @@ def train_retriever(
             items of `train`, whose rows must then agree on each item's attributes.
         test: Rows to score once, with the best epoch's weights.
         events: As in `train`.
+        warm_start: The folder of an earlier retriever with the same `query` and `item`, as in `train`.
         restart: Train from the start, and replace the checkpoint and any model in `output`.
         progress: Show each epoch's scores on standard error, and in a notebook or a terminal a bar.
         **options: The keys under `train` in a retrieval job, such as `dim`, `negatives`, `epochs` and `seed`, and the
@@ -99,6 +103,7 @@ def train_retriever(
         reading=reading,
         progress=true_or_false("progress", progress),
         events=events,
+        warm_start=None if warm_start is None else locate(warm_start),
     )
     return _TrainedRetriever(retriever, metrics)
 
@@ -117,6 +122,7 @@ def run_retrieval(
     reading: Mapping[str, Any],
     progress: bool = True,
     events: EventFeatures | None = None,
+    warm_start: Location | None = None,
     tracker: "Tracker | None" = None,
     facts: Mapping[str, Any] | None = None,
 ) -> tuple[Retriever, dict[str, Any]]:
@@ -125,12 +131,15 @@ def run_retrieval(
     query, item = tower_names(fitted, query, item)
     _refuse_negative_rows(fitted)
     weights = [feature.name for feature in fitted.features if isinstance(feature, Weight)]
-    read, inputs, of_item = (fitted.select(names) for names in ([*query, *item, *weights], [*query, *item], item))
-    require_usable_events(events, inputs)
+    fitted, of_item = fitted.select([*query, *item, *weights]), fitted.select(item)
+    require_usable_events(events, fitted)
     _refuse_item_histories(events, of_item)
     keep = fitted.select(item[:1])._input_columns
+    earlier = EarlierRun.open(warm_start, output, fitted, events) if warm_start else None
+    if earlier and earlier.options(["query", "item"]) != {"query": query, "item": item}:
+        raise earlier.refusal("It is no retriever with this query and this item. Give those that it had.")
 
-    with open_setup(read, output, given, is_job=is_job, restart=restart, progress=progress) as setup:
+    with open_setup(fitted, output, given, is_job=is_job, restart=restart, progress=progress, earlier=earlier) as setup:
         ranks = setup.ranks
         setup.open_splits(data, reading, events, checks_labels=False, keep=keep)
         rows = setup.splits["train"]
@@ -143,23 +152,25 @@ def run_retrieval(
             trained = trained.with_features_of(offered)
         _require_learnable(trained, offered, has_attributes=len(item) > 1)
 
-        options, plan = setup.settle(_defaults(rows.rows))
+        shape = earlier.options(["dim", "pooling"]) if earlier else {}
+        options, plan = setup.settle(_defaults(rows.rows) | shape)
         if ranks.device.type == "cpu":
-            require_memory(table_bytes(inputs, options.dim), TRAINING_COPIES)
-        towers = TwoTowers(
-            inputs, query=query, item=item, dim=options.dim, dropout=options.dropout, pooling=given.get("pooling")
-        )
+            require_memory(table_bytes(fitted, options.dim), TRAINING_COPIES)
+        pooling = given.get("pooling", shape.get("pooling"))
+        build = partial(TwoTowers, query=query, item=item, dim=options.dim, dropout=options.dropout, pooling=pooling)
+        towers = build(fitted).to(ranks.device)
         identity = {
             "network": "two towers",
             "towers": [query, item, towers._options["pooling"]],
             "catalogue": None if catalogue is None else offered.digest[:16],
         }
+        start = warm_started(Start(towers, identity), earlier, build, "Leave dim and pooling out, to keep that run's.")
         task = RetrievalTask(
-            fitted=inputs,
+            fitted=fitted,
             events=events,
             options=options,
             ranks=ranks,
-            start=Start(towers.to(ranks.device), identity),
+            start=start,
             trained=trained,
             catalogue=offered,
         )

@@ -50,6 +50,12 @@ def test_a_rejected_day_leaves_the_earlier_model_served_and_the_next_day_goes_on
     assert (last.counts("item").sum(), last.cardinalities) == (2 * ROWS, first.cardinalities)
 
 
+def test_a_day_whose_test_labels_are_flipped_too_is_rejected(shop):
+    assert shop.run(4) == 0
+    shop.spoil(1, 2, 3, 4)
+    assert (shop.run(5), shop.served()) == (4, 4)
+
+
 @pytest.mark.slow
 def test_an_old_day_displaces_no_newer_model_and_gives_no_newer_day_work(shop):
     assert [shop.run(4), shop.run(6)] == [0, 0]
@@ -206,6 +212,7 @@ def test_a_retriever_goes_through_the_days(tmp_path):
     job = test_retrieval.write_job(tmp_path, daily=daily, output=str(tmp_path / "${day}"), drift={"ignore": ["item"]})
     assert [main(["run", job, "--set", f"day={name}"]) for name in (20260101, 20260102)] == [0, 0]
     assert (tmp_path / "20260102" / "comparison.json").exists()
+    assert json.loads((tmp_path / "20260102" / "metrics.json").read_text())["history"][0]["epoch"] == 0
     assert Retriever.load(tmp_path / "current").recommend([{"last_item": ["i1", "i2"]}], 1).tolist() == [["i3"]]
 
 

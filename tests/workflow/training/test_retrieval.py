@@ -152,6 +152,29 @@ def test_items_that_share_an_id_are_still_told_apart():
     assert (sorted(best[:3]), best[3]) == (["a", "b", "d"], None)
 
 
+@pytest.mark.filterwarnings("ignore::sparkfeat.SparkfeatWarning")
+def test_a_warm_start_scores_the_earlier_towers_first_and_gives_a_reused_id_no_old_vector():
+    def weighted(rows):
+        return rows.assign(weight=1.0)
+
+    fitted, options = sf.fit([*FEATURES, sf.Weight("weight")], weighted(TRAIN)), QUICK | {"item": ["item"], "epochs": 6}
+    first = train_retriever(fitted, weighted(TRAIN), weighted(VALIDATION), **options | {"dim": 16})
+    later = walks(3)
+    later = later[[7 not in [*history, item] for history, item in zip(later["history"], later["item"], strict=True)]]
+    later = weighted(pd.concat([later, later[:1].assign(item=99)]))
+    refitted = sf.refit(fitted, later)
+    assert refitted.decode("item", fitted.select(["item"]).encode({"item": [7]})["x_cat"]).item() == 99
+
+    options |= {"output": "later", "warm_start": "run", "epochs": 1, "learning_rate": 1e-9}
+    second = train_retriever(refitted, later, weighted(VALIDATION), **options)
+    assert [epoch["epoch"] for epoch in second.metrics["history"]] == [0, 1]
+    before, after = (dict(zip(own.items, own.item_vectors, strict=True)) for own in (first, second))
+    np.testing.assert_allclose(after[20], before[20], atol=1e-4)
+    assert after[99] @ before[7] < 0.8
+    with pytest.raises(sf.SparkfeatError, match="Leave dim and pooling out"):
+        train_retriever(refitted, later, None, **options | {"dim": 8, "output": "other"})
+
+
 def test_a_weight_counts_as_so_many_rows():
     rows = pd.DataFrame({"user": "ann", "item": ["often"] * 3 + ["heavy"], "weight": [1, 1, 1, 30]}).loc[
         [*range(4)] * 25
