@@ -3,8 +3,9 @@
 On a sliding window most rows were there the day before. Another pass over those teaches a network only to recall them,
 and as validation rows they would flatter it. So each run keeps two hashes of each of its rows: one of the encoded
 inputs, and one of the labels. They leave out what a refit changes: target encodings, group statistics and weights.
-A warm start first turns its ids back into those of the earlier run. It trains on the new rows, and on a sample of the
-old ones, without which it would follow the last day's chance too closely.
+A warm start first turns its ids back into those of the earlier run. It trains on the new rows, on the old rows of
+values that have only now got an id, and on a sample of the others, without which it would follow the last day too
+closely.
 
 Equal inputs need not be the same row. In a table of a few columns, a new row often looks like an old one. So a row may
 be skipped only if its inputs occur once in both runs, with the same label:
@@ -149,7 +150,8 @@ def choose_rows(
     rows = _Match(known, train, former)
     is_held_out = _held_out(rows.is_fair, holdout)
     new_rows = int(np.count_nonzero(rows.is_new & ~is_held_out))
-    is_skipped = rows.is_repeat & ~_sample(rows.is_repeat, min(new_rows, int(_MOST_REPLAYED * rows.is_repeat.sum())))
+    is_learnt = rows.is_repeat & ~rows.has_new_ids
+    is_skipped = is_learnt & ~_sample(is_learnt, min(new_rows, int(_MOST_REPLAYED * is_learnt.sum())))
     if new_rows < _LEAST_NEW or known.share_in_pairs * rows.is_new.mean() > _MOST_MISTAKEN:
         is_skipped[:] = False
     is_trained = ~(is_skipped | is_held_out)
@@ -174,6 +176,7 @@ class _Match:
     Attributes:
         is_repeat: Whether a row is the very one that the earlier run had.
         is_new: Whether the earlier run had no such inputs, or had them once, with another label.
+        has_new_ids: Whether it has a value that was unknown then, such as one that has only now reached `min_count`.
         is_fair: Whether the earlier weights cannot know a row's label by heart.
     """
 
@@ -189,6 +192,7 @@ class _Match:
         is_relabelled = (counts == 1) & (labels != hashes.labels)
         self.is_repeat = (counts == 1) & (own_counts == 1) & ~is_relabelled
         self.is_new = (counts == 0) | is_relabelled
+        self.has_new_ids = self.present.inputs != hashes.inputs
         self.is_fair = (counts == 0) | (counts >= _COMMON)
         self._is_known = counts > 0
         self._known_labels = np.where(is_relabelled, labels, self.present.labels)
