@@ -2,7 +2,7 @@
 
 `{"epoch": 3, "bias": tensor}` becomes `{"epoch": 3, "bias": {"$tensor": "bias"}}`, and the tensor goes into the file.
 That file is named after its checksum, and the document is replaced last, so a kill leaves the old state. The file is
-either read, or mapped so that the processes of a machine share it.
+either read, or mapped so that the processes of a machine share it. Tied weights are in it once.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ def write_state(
     `fields` are JSON values, which the document holds as they are, beside the state.
     """
     tensors: dict[str, Tensor] = {}
-    tree = _flatten(state, "", tensors)
+    tree = _flatten(state, "", tensors, {})
     content = safetensors.torch.save(_unshared(tensors))
     tensor_file = _file_name(hashlib.sha256(content).hexdigest())
     files: dict[str, Content] = {}
@@ -77,13 +77,13 @@ def with_tensors(path: Location, document: Mapping[str, Any], is_mapped: bool) -
 def is_same_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
     ours: dict[str, Tensor] = {}
     theirs: dict[str, Tensor] = {}
-    if _flatten(first, "", ours) != _flatten(second, "", theirs):
+    if _flatten(first, "", ours, {}) != _flatten(second, "", theirs, {}):
         return False
     return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory, as tied weights do. Only those are copied."""
+    """safetensors refuses tensors that share memory, as the parts of one table do. Only those are copied."""
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     return {
         name: tensor.clone() if users[tensor.untyped_storage().data_ptr()] > 1 else tensor
@@ -91,18 +91,24 @@ def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _flatten(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Returns `value` as JSON values. Each tensor moves into `tensors`, and a reference takes its place."""
+def _flatten(value: Any, name: str, tensors: dict[str, Tensor], names: dict[tuple, str]) -> Any:
+    """Returns `value` as JSON values. Each tensor moves into `tensors`, and a reference takes its place.
+
+    `names` has the first name of each view of memory, to which any later tensor with the same view refers.
+    """
     if isinstance(value, Tensor):
-        tensors[name] = value.detach().cpu().contiguous()
-        return {"$tensor": name}
+        view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        first = names.setdefault(view, name) if value.numel() else name
+        if first == name:
+            tensors[name] = value.detach().cpu().contiguous()
+        return {"$tensor": first}
     if isinstance(value, dict):
-        items = [(key, _flatten(child, f"{name}/{key}".lstrip("/"), tensors)) for key, child in value.items()]
+        items = [(key, _flatten(child, f"{name}/{key}".lstrip("/"), tensors, names)) for key, child in value.items()]
         if all(isinstance(key, str) for key in value):
             return dict(items)
         return {"$items": items}  # JSON would turn an optimiser's integer keys into text.
     if isinstance(value, list | tuple):
-        return [_flatten(child, f"{name}/{index}", tensors) for index, child in enumerate(value)]
+        return [_flatten(child, f"{name}/{index}", tensors, names) for index, child in enumerate(value)]
     if value is None or isinstance(value, str | int | float):
         return value
     raise SparkfeatError(f"{name} is a {type(value).__name__}, which cannot be stored. Make it a tensor.")
