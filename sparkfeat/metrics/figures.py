@@ -88,7 +88,7 @@ def columns_of(tables: Mapping[str, Sums], tally: Tally) -> Sums:
         found["log_loss"] = means["log_loss"]
     if ranks := tables.get("ranks"):
         for name, gains in gains_at(ranks["rank"]).items():
-            found[name] = by_slice(ranks, gains * ranks["weight"]) / totals["weight"]
+            found[name] = ratio(by_slice(ranks, gains * ranks["weight"]), totals["weight"])
     if task == "multiclass":
         found |= {"accuracy": means["is_right"], "top_k_accuracy": means["is_in_top_k"]}
     if task == "binary":

@@ -35,6 +35,7 @@ class Items:
     def __init__(self, values: pa.Array, column: str) -> None:
         self.values = values
         self.column = column
+        self.type = type_name(values.type)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -43,7 +44,7 @@ class Items:
         """The index of each value, or ABSENT. Values match as they do in `encode`, so that `"7"` meets 7."""
         if pa.types.is_union(values.type):
             return by_member(values, lambda member: pa.array(self.find(member, column))).to_numpy().astype(np.int64)
-        keys, codes = read_keys(composed(values), column, type_name(self.values.type))
+        keys, codes = read_keys(composed(values), column, self.type)
         indices, _ = self._vocabulary.look_up(keys, type_name(values.type), any_spelling=True)
         return indices.take(codes).astype(np.int64)
 
@@ -89,15 +90,15 @@ class Catalogue:
         batch = self.layout.stack(rows) | self.layout.pad(rows)
         return {key: torch.from_numpy(values).to(device) for key, values in batch.items()}
 
-    def typed_like(self, other: Items) -> "Catalogue":
-        """With whole numbers for values, if `other` has those and these spell them, as the text of a CSV file does."""
-        if not pa.types.is_integer(other.values.type):
+    def typed_as(self, type_: str, way_out: str | None = REPEATED_ITEM) -> "Catalogue":
+        """With whole numbers for values, if the type is of those and these spell them, as a CSV file's text does."""
+        if type_ == self.items.type or not type_.startswith(("int", "uint")):
             return self
         try:
-            values = self.items.values.cast(other.values.type)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            values = self.items.values.cast(type_)
+        except (ValueError, pa.ArrowNotImplementedError):
             return self
-        return _distinct([replace(self, items=Items(values, self.items.column))], REPEATED_ITEM)
+        return _distinct([replace(self, items=Items(values, self.items.column))], way_out)
 
     def with_features_of(self, other: "Catalogue") -> "Catalogue":
         """The same items. Those that `other` has too get their features from it."""

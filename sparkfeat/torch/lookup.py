@@ -12,9 +12,12 @@ from sparkfeat.columns.arrays import column_names, holds, instants_without_zone,
 from sparkfeat.columns.keys import of_one_type
 from sparkfeat.columns.types import type_name
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.entries import Recent
 from sparkfeat.events.features import EventFeatures
 from sparkfeat.events.tables import open_rows
 from sparkfeat.features.numeric import Numeric
+from sparkfeat.features.sequence import LengthCheck
+from sparkfeat.features.sequence import Sequence as SequenceFeature
 from sparkfeat.features.timestamp import Timestamp
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.fitted.reading import TABLE, ColumnReader, StoredReading
@@ -154,6 +157,18 @@ def derived_inputs(events: EventFeatures, inputs: FittedFeatures) -> list[str]:
     """The columns that the features read and the declaration adds, or fields of those."""
     added = events.columns
     return [name for name in inputs._input_columns if name in added or any(holds(root, name) for root in added)]
+
+
+def check_of_recent_lists(events: EventFeatures, inputs: FittedFeatures) -> LengthCheck | None:
+    """Holds the lists of each `Recent` to one length. None if the features' own `in_step_with` does all of that."""
+    linked = []
+    for entry in events.entries:
+        columns = [output.name for output in entry._outputs] if isinstance(entry, Recent) else []
+        lists = [own for own in inputs.features if isinstance(own, SequenceFeature) and own.columns[0] in columns]
+        leaders = [own for own in lists if own.in_step_with is None and own.width is None]
+        if len(leaders) > 1:
+            linked += [leaders[0], *(replace(own, in_step_with=leaders[0].name) for own in leaders[1:])]
+    return LengthCheck(linked, inputs._source_types) if linked else None
 
 
 def request_columns(events: EventFeatures, inputs: FittedFeatures) -> list[str]:

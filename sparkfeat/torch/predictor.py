@@ -28,7 +28,7 @@ from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.store.store import EventStore
 from sparkfeat.torch.evaluation import Question, evaluate
 from sparkfeat.torch.export import example_batch, export, export_onnx
-from sparkfeat.torch.lookup import StoreLookup, derived_inputs, explaining_derived
+from sparkfeat.torch.lookup import StoreLookup, check_of_recent_lists, derived_inputs, explaining_derived
 from sparkfeat.torch.networks import TabularEnsemble
 from sparkfeat.torch.outputs import NO_LABEL, Result, Scores, concatenate, require_finite, result_of
 from sparkfeat.torch.probe import evaluation_mode
@@ -91,6 +91,7 @@ class Predictor:
         self._derived = derived_inputs(events, self._inputs) if events else []
         self._lookup = None if store is None else StoreLookup(store, events, self._inputs)
         self.store = self._lookup.store if self._lookup else None
+        self._recent_lists = check_of_recent_lists(events, self._inputs) if events and store is None else None
         self._device = next(network.parameters(), torch.empty(0)).device
         self._scores = Scores(network, fitted.layout, self._device).eval()
         outputs_per_row = sum(target.width for target in fitted.layout.targets.values())
@@ -476,7 +477,8 @@ class Predictor:
 
     def _batches(self, data: Any, options: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
         """Yields encoded batches, cut so that one long sequence does not pad the others. No rows give one batch."""
-        if not options and (single := self._inputs._encode_only_row(data, self._monitor)) is not None:
+        may_be_quick = not options and not self._recent_lists
+        if may_be_quick and (single := self._inputs._encode_only_row(data, self._monitor)) is not None:
             yield single
             return
         names = self._inputs._input_columns
@@ -502,6 +504,8 @@ class Predictor:
         for start in range(0, max(row_count, 1), self._batch_rows):
             chunk = {name: columns[name].slice(start, self._batch_rows) for name in self._inputs._input_columns}
             rows = self._inputs._encoder.encode_columns(chunk, monitor)
+            if self._recent_lists:
+                self._recent_lists.require(chunk)
             matrices = layout.stack(rows)
             for part in cuts_by_padding(layout.sequences, rows, _BATCH_VALUES):
                 batch = {key: values[part] for key, values in matrices.items()}

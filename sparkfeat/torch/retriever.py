@@ -6,6 +6,7 @@ The items' vectors are computed once, and stored with the run. A request runs on
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from sparkfeat.columns.sequences import read_steps
 from sparkfeat.columns.types import element, type_name
 from sparkfeat.errors import SparkfeatError, some_text, whole_number
 from sparkfeat.events.features import EventFeatures
+from sparkfeat.features.weight import Weight
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.raw import open_rows
 from sparkfeat.metrics.figures import METRICS
@@ -182,7 +184,7 @@ class Retriever:
         found = merged(parts_of(source, chunks, fitted.layout), REPEATED_ITEM)
         if found is None:
             raise SparkfeatError("The catalogue has no rows. Check its path, and how it was filtered.")
-        found = found.typed_like(self._items)
+        found = found.typed_as(self._items.type)
         vectors = item_vectors(self._towers, found)
         return Retriever(self._towers, self.fitted, found.items, vectors, self.events, self.store)
 
@@ -262,7 +264,7 @@ class Retriever:
         Returns:
             A pandas DataFrame with the row `all`, and one for each value of `by`. Its columns are `rows`, and the means
             of `recall`, `ndcg` and `mrr`, which are 1, 1 / log2(1 + rank) and 1 / rank for an item among the first k,
-            and otherwise 0.
+            and otherwise 0. They are weighted if the rows have the column of the fitted `Weight`.
 
         Example:
             >>> import sparkfeat as sf
@@ -277,7 +279,8 @@ class Retriever:
         """
         from sparkfeat.torch.evaluation_frame import as_frame  # It imports pandas, which serving can do without.
 
-        return as_frame(evaluate(self, rows, self._question(k, exclude, by), options))
+        weight = next((feature.columns[0] for feature in self.fitted.features if isinstance(feature, Weight)), None)
+        return as_frame(evaluate(self, rows, replace(self._question(k, exclude, by), weight=weight), options))
 
     def __repr__(self) -> str:
         return f"<Retriever of {len(self._items):,} items>"

@@ -1,13 +1,14 @@
 """`Retriever.evaluate`: finds the rank of each row's own item, and hands the ranks to `sparkfeat.metrics`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkfeat.columns.arrays import null_mask
+from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import type_name
 from sparkfeat.features.outputs import Target
 from sparkfeat.features.specs import classes_of
@@ -16,9 +17,16 @@ from sparkfeat.metrics.keys import require_key_types
 from sparkfeat.metrics.report import Evaluation
 from sparkfeat.metrics.scored import RETRIEVAL, Scored
 from sparkfeat.metrics.tally import Tallies, Tally
-from sparkfeat.sources.open import refuse_options
+from sparkfeat.sources.open import open_source, refuse_options
 from sparkfeat.torch.catalogue import no_item
-from sparkfeat.torch.evaluation import ScoredRows, checked_columns, measure_on_spark, slice_types, with_keys
+from sparkfeat.torch.evaluation import (
+    ScoredRows,
+    checked_columns,
+    measure_on_spark,
+    reading_only,
+    slice_types,
+    with_keys,
+)
 from sparkfeat.torch.lookup import Columns, explaining_derived
 from sparkfeat.vocabulary.memory import ABSENT
 
@@ -35,11 +43,12 @@ class RankQuestion:
     exclude: str | None
     by: list[str]
     k: int
+    weight: str | None = None  # The column of the fitted `Weight`. `evaluate` drops it if the rows lack it.
 
     @property
     def further_columns(self) -> list[str]:
         """What is read beside the query."""
-        return list(dict.fromkeys([self.item, *filter(None, [self.exclude]), *self.by]))
+        return list(dict.fromkeys([self.item, *filter(None, [self.exclude, self.weight]), *self.by]))
 
     def columns(self, retriever: _Retriever) -> list[str]:
         """All that is read, less what a store adds."""
@@ -60,6 +69,11 @@ def evaluate(retriever: _Retriever, rows: Any, question: RankQuestion, options: 
     if hasattr(rows, "mapInArrow"):
         refuse_options([name for name in options if options[name] is not None], "is not for a Spark DataFrame")
         return _evaluate_on_spark(retriever, rows, question)
+    if question.weight:
+        rows = rows.read_all() if isinstance(rows, pa.RecordBatchReader) else rows  # It can be read only once.
+        names = question.columns(retriever)
+        if question.weight not in open_source(rows, reading_only(retriever.fitted, names), names, options).columns:
+            question = replace(question, weight=None)
     tallies, types = question.tallies(retriever), dict.fromkeys(question.by, "null")
     for columns in _chunks(retriever, rows, question, options):
         types |= {name: type_name(columns[name].type) for name in types if types[name] == "null"}
@@ -75,7 +89,14 @@ def score_ranks(retriever: _Retriever, question: RankQuestion, columns: Columns)
     if null_mask(items).any():
         raise no_item(question.item)
     best, _ = retriever._best(columns, question.k, question.exclude)
-    return {question.item: Scored.of_ranks(ranks_of(best, retriever._items.find(items, question.item)))}
+    scored = Scored.of_ranks(ranks_of(best, retriever._items.find(items, question.item)))
+    if question.weight:
+        given = {question.weight: columns[question.weight]}
+        encoder = reading_only(retriever.fitted, given)._encoder
+        encoder.encode_columns(given)  # It refuses a null or negative weight, but rounds the others to float32.
+        weight = read_numbers(encoder._cleaned(given)[question.weight], question.weight)
+        scored = replace(scored, weight=weight.astype(np.float64))
+    return {question.item: scored}
 
 
 def ranks_of(best: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -94,10 +115,12 @@ def _score_chunk(retriever: _Retriever, question: RankQuestion, columns: Columns
 
 
 def _evaluate_on_spark(retriever: _Retriever, df: Any, question: RankQuestion) -> Evaluation:
-    from sparkfeat.spark.schema import is_connect
+    from sparkfeat.spark.schema import is_connect, readable_names
     from sparkfeat.spark.tasks import Payload, task_monitor
 
     fitted, queries = retriever.fitted, retriever._queries
+    if question.weight not in [*readable_names(df), *fitted._names_among(readable_names(df))]:
+        question = replace(question, weight=None)
     if queries._lookup:
         queries._lookup.require_unjoined(df.columns)
     with explaining_derived(queries._derived, GIVE_A_STORE):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,3 +82,72 @@ def test_each_kind_of_run_names_the_class_that_opens_it(run, retriever, tmp_path
         Retriever.load(tmp_path)
     [cosine] = Predictor.load(run).predict([{"user": "bob", "item": "item 4"}])
     assert cosine == pytest.approx(retriever.query_vectors([{"user": "bob"}])[0] @ retriever.item_vectors[4], abs=1e-6)
+
+
+def test_the_towers_table_is_stored_once_and_is_one_table_again(tmp_path):
+    rows = {"seen": [[number] for number in range(2_000)], "item": list(range(2_000))}
+    features = [sf.Sequence(sf.Categorical("seen", vocabulary="items")), sf.Categorical("item", vocabulary="items")]
+    options = {"query": ["seen"], "item": ["item"], "epochs": 1, "batch_size": 1_000, "progress": False}
+    trained = train_retriever(sf.fit(features, rows), rows, None, output=tmp_path, pooling="mean", **options)
+    [stored] = (tmp_path / "model").glob("*.safetensors")
+    assert stored.stat().st_size < 2.5 * trained.item_vectors.nbytes  # The table, and the items' vectors
+    loaded = Retriever.load(tmp_path)
+    np.testing.assert_array_equal(loaded.query_vectors(rows), trained.query_vectors(rows))
+    np.testing.assert_array_equal(loaded.with_catalogue(rows).item_vectors, trained.item_vectors)
+
+
+@pytest.fixture(scope="module")
+def weighted(tmp_path_factory):
+    rows = {"user": USERS * 3, "item": ITEMS, "spent": [1.0, 2.0, 3.0] * 3}
+    fitted = sf.fit([sf.Categorical("user"), sf.Categorical("item"), sf.Weight("spent")], rows)
+    options = {"output": tmp_path_factory.mktemp("weighted"), "epochs": 1, "progress": False}
+    return train_retriever(fitted, rows, None, query=["user"], item=["item"], **options)
+
+
+def weighted_rows(retriever):
+    first, second, third = in_order(retriever, "ann")[:3]
+    return pd.DataFrame({"user": "ann", "item": [first, second, third], "spent": [3.0, 1.0, 0.0], "page": list("aab")})
+
+
+def test_rows_count_by_their_weight_if_they_have_one(weighted, tmp_path):
+    rows = weighted_rows(weighted)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    for given_rows in (rows, tmp_path / "rows.csv", pa.Table.from_pandas(rows).to_reader()):
+        np.testing.assert_array_equal(weighted.evaluate(given_rows, k=1, by="page")["recall"], [3 / 4, 3 / 4, np.nan])
+    assert weighted.evaluate(rows.drop(columns="spent"), k=1).loc["all", "recall"] == 1 / 3
+    with pytest.raises(sf.SparkfeatError, match="Weight 'spent' must be"):
+        weighted.evaluate(rows.assign(spent=-1.0))
+
+
+@pytest.mark.slow
+def test_rows_count_by_their_weight_on_spark(spark, weighted):
+    df = spark.createDataFrame(weighted_rows(weighted))
+    assert [weighted.evaluate(own, k=1).loc["all", "recall"] for own in (df, df.drop("spent"))] == [3 / 4, 1 / 3]
+
+
+def test_items_that_were_fitted_as_numbers_are_numbers_after_training_on_csv(tmp_path):
+    rows = pd.DataFrame({"user": USERS * 3, "item": range(9)})
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    fitted = sf.fit([sf.Categorical("user"), sf.Categorical("item")], rows)
+    options = {"query": ["user"], "item": ["item"], "output": tmp_path / "run", "epochs": 1, "progress": False}
+    found = train_retriever(fitted, tmp_path / "rows.csv", tmp_path / "rows.csv", **options)
+    assert sorted(found.recommend(rows[:1], 9)[0]) == list(range(9))
+    assert found.metrics["validation_recall"] == 1
+
+
+def test_the_lists_of_a_recent_must_have_one_length_without_being_declared_in_step(tmp_path):
+    orders = pd.DataFrame({"user": USERS * 3, "at": range(9), "item": ITEMS})
+    recent = sf.Recent(sf.EventTable("orders", time="at"), by="user", columns=["item"], max_length=5, name="last")
+    events = sf.EventFeatures([recent], time="at", time_unit="s")
+    rows = events.join(orders, {"orders": orders})
+    lists = [sf.Sequence(sf.Categorical("last_item")), sf.Sequence(sf.Numeric("last_age"))]
+    fitted = sf.fit([*lists, sf.Categorical("item")], rows)
+    options = {"query": ["last_item", "last_age"], "item": ["item"], "epochs": 1, "progress": False}
+    retriever = train_retriever(fitted, rows, None, events=events, output=tmp_path, **options)
+    predictor = Predictor(FeatureEmbedding(fitted), fitted, events=events)
+    assert len(retriever.recommend(rows, 1)) == len(predictor.predict(rows)) == 9
+
+    request = [{"last_item": ITEMS[:2], "last_age": [1.0], "item": ITEMS[0]}]
+    for answer in (retriever.query_vectors, predictor.predict):
+        with pytest.raises(sf.SparkfeatError, match="'last_item' and 'last_age' are in step, but have 2 and 1 steps"):
+            answer(request)

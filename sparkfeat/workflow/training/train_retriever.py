@@ -56,7 +56,8 @@ def train_retriever(
     Args:
         fitted: Features that were fitted on the training rows, or the `FeatureEncoderModel` that holds them. Give a
             history and the item one `vocabulary`. A `Weight` counts, and features that neither tower names do not.
-        train: The training rows, as for `train`. A folder of `write_dataset` must have kept the item's column.
+        train: The training rows, as for `train`, with the columns of `query` and of `item`, also if there is a
+            `catalogue`. A folder of `write_dataset` must have kept the item's column.
         validation: Held-out rows, likewise. It may be None if `holdout` or `epochs` is given.
         query: The names of the features that a request has, such as the user's history.
         item: The names of the item's features. The first is a `Categorical` that identifies it. The others are its
@@ -143,12 +144,13 @@ def run_retrieval(
         ranks = setup.ranks
         setup.open_splits(data, reading, events, checks_labels=False, keep=keep)
         rows = setup.splits["train"]
-        if catalogue is None:
-            trained = offered = distinct_items(rows.source, of_item, ranks, _CHANGING_ITEM)
-        else:
+        way_out = _CHANGING_ITEM if catalogue is None else None
+        trained = offered = distinct_items(rows.source, of_item, ranks, way_out)
+        if trained.items.type == "string":
+            trained = offered = trained.typed_as(fitted._source_types[trained.items.column], way_out)
+        if catalogue is not None:
             split = open_split("catalogue", catalogue, reading, of_item, None, output, ranks, False, keep)
-            trained = distinct_items(rows.source, of_item, ranks, None)
-            offered = distinct_items(split.source, of_item, ranks, REPEATED_ITEM).typed_like(trained.items)
+            offered = distinct_items(split.source, of_item, ranks, REPEATED_ITEM).typed_as(trained.items.type)
             trained = trained.with_features_of(offered)
         _require_learnable(trained, offered, has_attributes=len(item) > 1)
 
