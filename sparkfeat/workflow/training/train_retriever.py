@@ -181,9 +181,11 @@ def run_retrieval(
 
 
 def _defaults(rows: int) -> dict[str, Any]:
-    """The default of every option, for so many training rows."""
-    own = {"epochs": 100, "patience": 4, "dim": 64, "dropout": 0.3, "learning_rate": 0.003, "sparse": True}
-    return asdict(Training()) | defaults_by_rows(rows) | own
+    """The default of every option, for so many training rows. They were chosen on Beauty's validation rows."""
+    by_rows = defaults_by_rows(rows)
+    stopping = {"epochs": 100, "patience": max(by_rows["patience"], 5)}  # The NDCG rises slowly and unevenly.
+    network = {"dim": 64, "dropout": 0.3, "learning_rate": 0.002, "sparse": True}
+    return asdict(Training()) | by_rows | stopping | network
 
 
 def _refuse_negative_rows(fitted: FittedFeatures) -> None:
