@@ -26,8 +26,6 @@ logger = logging.getLogger("sparkfeat")
 DRIFTED = 3
 REJECTED = 4
 
-DRIFTED = 3  # 1 is an error, and 2 is wrong usage.
-
 
 def init(options: argparse.Namespace) -> None:
     from sparkfeat.workflow.starter import starter, write_new

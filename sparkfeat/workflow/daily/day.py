@@ -187,12 +187,13 @@ class _Day:
         return drifted
 
     def _predict(self, is_rejected: bool) -> None:
-        """After a rejection, the earlier model predicts."""
+        """After a rejection, the earlier model predicts, from its own events."""
         config, target = self._config, self._output / "predictions"
 
         def work() -> None:
             run, network = self._against() if is_rejected else (self._output, self._network)
-            steps.write_predictions(config, self._new_table, target, run, network)
+            table = steps.with_events_of(run, config, self._new_table) if is_rejected else self._new_table
+            steps.write_predictions(config, table, target, run, network)
 
         model = self._against_digest if is_rejected else runs.model_digest(self._output)
         inputs = [self._new_rows, model, config.retrieval and [config.retrieval.k, config.retrieval.exclude]]

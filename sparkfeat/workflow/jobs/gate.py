@@ -25,7 +25,7 @@ from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.jobs.backend import Backend, Model
 from sparkfeat.workflow.jobs.evaluate import labelled_table, load_model, question_of
 from sparkfeat.workflow.jobs.local_rows import DerivedSource
-from sparkfeat.workflow.jobs.steps import _require_stages_of_training, open_backend
+from sparkfeat.workflow.jobs.steps import join_of_run, open_backend, require_stages_of_training
 from sparkfeat.workflow.tables import Join, Table, without_outcomes
 
 logger = logging.getLogger("sparkfeat")
@@ -62,7 +62,7 @@ def gate(
     joins = {}
     for number, (folder, prefix) in enumerate(zip(folders, _PREFIXES, strict=True)):
         side = sides[number]
-        _require_stages_of_training(Model(folder, side.model.fitted, None), table)
+        require_stages_of_training(Model(folder, side.model.fitted, None), table)
         _require_configured_outcomes(side, folder, table)
         is_like_other = models[0].events == models[1].events
         if join := _own_join(side, folder, config, table, is_like_other):
@@ -114,21 +114,14 @@ def _entry_of(events: EventFeatures, column: str) -> Entry | None:
 def _own_join(side: Side, folder: Location, config: Config, table: Table, is_like_other: bool) -> Join | None:
     """None if the configuration's rows have the run's inputs as it was trained on them."""
     events = side.model.events and without_outcomes(side.model.events)
-    if not events or not (derived := derived_inputs(events, side.predictor._inputs)):
+    if not events or not derived_inputs(events, side.predictor._inputs):
         return None
     configured = table.join and without_outcomes(table.join.events)
     if configured and configured._plan == events._plan:
         return None
     if is_like_other and not (table.join or table.stages):  # The rows were joined beforehand, and suit both.
         return None
-    tables = config.event_tables | (table.join.tables if table.join else {})
-    for own in events.tables:
-        if own.name not in tables:
-            raise SparkfeatError(
-                f"The model in {folder} reads columns such as {derived[0]!r} from its events, which need the table "
-                f"{own.name!r}, but {config.path} has none of that name. Keep it under events.tables."
-            )
-    return Join(events, {own.name: tables[own.name] for own in events.tables})
+    return join_of_run(events, folder, config, table)
 
 
 def _read_alike(new: FittedFeatures, earlier: FittedFeatures) -> FittedFeatures:
@@ -141,11 +134,11 @@ def _read_alike(new: FittedFeatures, earlier: FittedFeatures) -> FittedFeatures:
 def _with_join(backend: Backend, rows: Any, table: Table, join: Join, fitted: FittedFeatures, prefix: str) -> Any:
     """The rows of `table` with the columns of another join, whose names get the prefix."""
     if hasattr(rows, "mapInArrow"):
-        from sparkfeat.workflow.jobs.spark_rows import _with_events
+        from sparkfeat.workflow.jobs.spark_rows import with_events
 
         configured = table.join.events.columns if table.join else []
         hidden = _renamed(rows, configured, _HIDDEN)
-        joined = _renamed(_with_events(rows.sparkSession, hidden, join, fitted), join.events.columns, prefix)
+        joined = _renamed(with_events(rows.sparkSession, hidden, join, fitted), join.events.columns, prefix)
         return joined.toDF(*(name.removeprefix(_HIDDEN) for name in joined.columns))
 
     # Each of the two has a value for every stored row, in the stored order.

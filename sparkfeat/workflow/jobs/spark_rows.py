@@ -109,11 +109,11 @@ def _read_stored(spark: SparkSession, table: Table, features: Features) -> DataF
 
 def _joined(spark: SparkSession, rows: DataFrame, table: Table, features: Features) -> DataFrame:
     if table.join:
-        return _with_events(spark, rows, table.join, features)
+        return with_events(spark, rows, table.join, features)
     return _with_stages(spark, rows, table, features)
 
 
-def _with_events(spark: SparkSession, rows: DataFrame, join: Join, features: Features) -> DataFrame:
+def with_events(spark: SparkSession, rows: DataFrame, join: Join, features: Features) -> DataFrame:
     plan = join.plan
     tables = {}
     for table in plan.tables:

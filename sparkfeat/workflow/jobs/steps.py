@@ -31,7 +31,7 @@ from sparkfeat.workflow.config import Config
 from sparkfeat.workflow.config_schema import Drifting
 from sparkfeat.workflow.jobs.backend import Backend, LocalBackend, Model
 from sparkfeat.workflow.jobs.origins import has_moved_on, is_origin, origin_of
-from sparkfeat.workflow.tables import Table, comparable, without_outcomes
+from sparkfeat.workflow.tables import Join, Table, comparable, without_outcomes
 
 logger = logging.getLogger("sparkfeat")
 
@@ -240,13 +240,36 @@ def newest_table(config: Config, data: str | None) -> Table:
     return replace(table, limits=(), join=table.join and table.join.without_outcomes())
 
 
+def with_events_of(run: Location, config: Config, table: Table) -> Table:
+    """New rows for a run that may have been trained with other events than the configuration now has."""
+    trained = _input_events(run)
+    return replace(table, join=join_of_run(trained, run, config, table)) if trained and table.join else table
+
+
+def join_of_run(events: EventFeatures, run: Location, config: Config, table: Table) -> Join:
+    """Joins a run's own events to `table`, from the configuration's tables of the same names."""
+    tables = config.event_tables | (table.join.tables if table.join else {})
+    for own in events.tables:
+        if own.name not in tables:
+            raise SparkfeatError(
+                f"The model in {run} reads columns from its events, which need the table {own.name!r}, "
+                f"but {config.path} has none of that name. Keep it under events.tables."
+            )
+    return Join(events, {own.name: tables[own.name] for own in events.tables})
+
+
+def _input_events(run: Location) -> EventFeatures | None:
+    kept = model_events(run)
+    return without_outcomes(EventFeatures.from_dict(kept)) if kept else None
+
+
 def require_joins_of_training(model: Model, table: Table) -> None:
     """`table` is without its outcomes."""
-    _require_stages_of_training(model, table)
+    require_stages_of_training(model, table)
     _require_events_of_training(model, table)
 
 
-def _require_stages_of_training(model: Model, table: Table) -> None:
+def require_stages_of_training(model: Model, table: Table) -> None:
     """Another delay gives columns of the same names. With no stages, the rows bring the columns themselves."""
     derivations = [model.fitted._lineage.derivation, table.derivation]
     trained, now = ((comparable(derivation) or {}).get("stages") for derivation in derivations)
@@ -259,8 +282,7 @@ def _require_stages_of_training(model: Model, table: Table) -> None:
 
 def _require_events_of_training(model: Model, table: Table) -> None:
     """Likewise. The outcomes may differ, since none is computed."""
-    kept = model_events(model.run)
-    trained = kept and without_outcomes(EventFeatures.from_dict(kept))
+    trained = _input_events(model.run)
     if not trained or not (table.join or table.stages):
         return
     now = table.join.events if table.join else None

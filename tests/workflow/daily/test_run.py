@@ -50,6 +50,22 @@ def test_a_rejected_day_leaves_the_earlier_model_served_and_the_next_day_goes_on
     assert (last.counts("item").sum(), last.cardinalities) == (2 * ROWS, first.cardinalities)
 
 
+def test_after_a_rejected_change_of_the_events_the_earlier_model_predicts_from_its_own(shop):
+    def count_sales(window):
+        entry = {"kind": "window", "table": "sales", "by": "item", "functions": ["count"], "windows": [window]}
+        tables = {"sales": {"path": str(shop.folder / "sales"), "time": "at"}}
+        events = {"time": "at", "tables": tables, "entries": [entry | {"name": "sold"}]}
+        shop.write(events=events, features=[*features, {"kind": "numeric", "column": f"sold_count_{window}"}])
+
+    features = shop.document["features"]
+    count_sales("2d")
+    assert shop.run(4) == 0
+    count_sales("3d")
+    shop.spoil(1, 2, 3)
+    assert (shop.run(5), shop.served()) == (4, 4)
+    shop.assert_predicted_by(5, 4)
+
+
 def test_a_day_whose_test_labels_are_flipped_too_is_rejected(shop):
     assert shop.run(4) == 0
     shop.spoil(1, 2, 3, 4)
