@@ -177,8 +177,10 @@ class Table:
 
     @property
     def description(self) -> str:
-        start = self.period.start if self.period else None
-        return str(self.as_written) if start is None else f"{self.as_written} from {start} on"
+        start, stop = (self.period.start, self.period.stop) if self.period else (None, None)
+        if stop is None:
+            return str(self.as_written) if start is None else f"{self.as_written} from {start} on"
+        return f"{self.as_written} before {stop}" if start is None else f"{self.as_written} from {start} until {stop}"
 
     def __str__(self) -> str:
         return self.name

@@ -39,6 +39,10 @@ def no_time(column: str, text: str) -> str:
 
 def report_left_out(table: Table, rows: int, kept: int) -> None:
     """`rows` are in the table's period, and `kept` of them have a label that is known in time."""
+    if table.period and not rows:
+        raise SparkfeatError(
+            f"There are no rows in {table.description}. Check the bounds of split, and that those rows have arrived."
+        )
     if kept == rows:
         return
     stop = table.period.stop if table.period else None

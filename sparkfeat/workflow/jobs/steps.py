@@ -45,7 +45,7 @@ _SPARK_PART = re.compile(r"part-\d+-.*-c\d+(\.\w+)?\.parquet")
 def fit(config: Config) -> None:
     started = time.monotonic()
     table, earlier = config.data["train"].pinned({}), config.earlier_fitted()
-    logger.info("%s %d features on %s", "Refitting" if earlier else "Fitting", len(config.features), table)
+    logger.info("%s %d features on %s", "Refitting" if earlier else "Fitting", len(config.features), table.description)
     with open_backend(config) as backend:
         if earlier is None:
             engine = backend.engine(table, config.features, fit_columns(config.features))
@@ -69,7 +69,7 @@ def prepare(config: Config, splits: list[str] | None = None) -> None:
 def prepare_table(config: Config, split: str, fitted: FittedFeatures, backend: Backend) -> None:
     """`config` is pinned."""
     table, target, encoding = config.tables[split], config.prepared(split), config.encoding(split, fitted)
-    logger.info("Encoding %s into %s", table, target)
+    logger.info("Encoding %s into %s", table.description, target)
     origin = origin_of(table, encoding, backend)
     backend.write_dataset(table, encoding, target, config.shuffles(split), origin, config.kept(split))
 

@@ -66,6 +66,14 @@ def test_after_a_rejected_change_of_the_events_the_earlier_model_predicts_from_i
     shop.assert_predicted_by(5, 4)
 
 
+def test_a_day_whose_rows_have_not_arrived_names_them_and_runs_once_they_have(shop, capsys):
+    shop.file(3).unlink()
+    assert shop.run(4) == 1
+    assert f"There are no rows in {shop.folder / 'sales'} from 2026-01-04 until 2026-01-05." in capsys.readouterr().err
+    shop.mend(3)
+    assert (shop.run(4), shop.served()) == (0, 4)
+
+
 def test_a_day_whose_test_labels_are_flipped_too_is_rejected(shop):
     assert shop.run(4) == 0
     shop.spoil(1, 2, 3, 4)
