@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import name_list
 from sparkfeat.columns.keys import read_keys
+from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import family
 from sparkfeat.errors import SparkfeatError, some_text
 
@@ -44,14 +45,14 @@ def require_key_types(types: Mapping[str, str]) -> None:
 
 def group_ids(columns: Mapping[str, pa.Array]) -> np.ndarray:
     """int64 [rows]. A row with a null in any of the columns has `NO_GROUP`."""
-    read = [read_keys(values, name) for name, values in columns.items()]
+    read = [read_keys(composed(values), name) for name, values in columns.items()]
     is_null = [keys.is_null().to_numpy(zero_copy_only=False)[codes] for keys, codes in read]
     return np.where(np.any(is_null, axis=0), NO_GROUP, _ids(read))
 
 
 def slice_ids(columns: Mapping[str, pa.Array]) -> tuple[np.ndarray, dict[int, Keys]]:
     """int64 [rows], and the keys that each id stands for. Null is a value like any other."""
-    read = [read_keys(values, name) for name, values in columns.items()]
+    read = [read_keys(composed(values), name) for name, values in columns.items()]
     ids = _ids(read)
     distinct, first_rows = np.unique(ids, return_index=True)
     by_column = [keys.take(codes[first_rows]).to_pylist() for keys, codes in read]

@@ -243,9 +243,9 @@ class Retriever:
     def evaluate(
         self,
         rows: Any,
-        *,
         k: int = 10,
         exclude: str | None = None,
+        *,
         by: str | Sequence[str] | None = None,
         **options: Any,
     ) -> "pd.DataFrame":
@@ -306,6 +306,11 @@ class Retriever:
 
     def _chunks(self, data: Any, more: Sequence[str], k: int, options: Mapping[str, Any]) -> Iterator[Columns]:
         """The query's columns and `more`, some rows at a time. No rows give one chunk."""
+        if hasattr(data, "mapInArrow"):
+            raise SparkfeatError(
+                "The rows are a Spark DataFrame. Recommend for it with sparkfeat.workflow.Recommender(run, k), or give "
+                "its path or toPandas()."
+            )
         rows = min(_CHUNK_ROWS, _CHUNK_RESULTS // k)
         if self._queries._lookup:
             yield from self._queries._lookup.joined_chunks(data, options, rows, more)
@@ -318,6 +323,7 @@ class Retriever:
             else:
                 source = open_source(data, self.fitted.select(self._reading(names)), names, options)
                 source.require_encodable(inputs)
+                source.column_types(more)  # It refuses a missing one, and knows all the columns that the table has.
                 batches = source.batches(names)
                 first = next(batches, dict.fromkeys(names, ()))
                 parts = (read_columns(batch, names) for batch in itertools.chain([first], batches))

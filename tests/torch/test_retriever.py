@@ -57,7 +57,7 @@ def test_a_path_gives_what_its_rows_do_and_no_rows_give_none(retriever, tmp_path
 def test_an_item_that_is_missed_excluded_or_unknown_gains_nothing(retriever):
     first, second, third, fourth = in_order(retriever, "ann")[:4]
     rows = {"user": ["ann"] * 5, "item": [first, third, fourth, "gone", first], "had": [[], [second], [], [], [first]]}
-    found = retriever.evaluate(rows, k=3, exclude="had").loc["all"]
+    found = retriever.evaluate(rows, 3, "had").loc["all"]
     expected = {"rows": 5, "recall": 2 / 5, "ndcg": (1 + 1 / math.log2(3)) / 5, "mrr": 1.5 / 5}
     assert found.to_dict() == pytest.approx(expected)
 
@@ -125,6 +125,12 @@ def test_rows_count_by_their_weight_on_spark(spark, weighted):
     assert [weighted.evaluate(own, k=1).loc["all", "recall"] for own in (df, df.drop("spent"))] == [3 / 4, 1 / 3]
 
 
+@pytest.mark.slow
+def test_a_spark_dataframe_is_sent_to_the_recommender(spark, retriever):
+    with pytest.raises(sf.SparkfeatError, match="Recommender"):
+        retriever.recommend(spark.sql("SELECT 'ann' AS user"), 1)
+
+
 def test_items_that_were_fitted_as_numbers_are_numbers_after_training_on_csv(tmp_path):
     rows = pd.DataFrame({"user": USERS * 3, "item": range(9)})
     rows.to_csv(tmp_path / "rows.csv", index=False)
@@ -151,3 +157,14 @@ def test_the_lists_of_a_recent_must_have_one_length_without_being_declared_in_st
     for answer in (retriever.query_vectors, predictor.predict):
         with pytest.raises(sf.SparkfeatError, match="'last_item' and 'last_age' are in step, but have 2 and 1 steps"):
             answer(request)
+
+
+def test_two_encodings_of_one_accent_are_one_slice(retriever):
+    rows = {"user": USERS[:2], "item": ITEMS[:2], "page": ["caf\u00e9", "cafe\u0301"]}
+    assert retriever.evaluate(rows, by="page")["rows"].to_dict() == {"all": 2, "caf\u00e9": 2}
+
+
+def test_a_column_that_a_file_lacks_is_refused_with_the_name_that_it_has(retriever, tmp_path):
+    pd.DataFrame({"user": USERS, "item": ITEMS[:3], "pages": "home"}).to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(sf.SparkfeatError, match="Did you mean 'pages'"):
+        retriever.evaluate(tmp_path / "rows.csv", by="page")
