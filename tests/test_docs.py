@@ -67,7 +67,7 @@ def test_the_table_of_formats_has_the_version_that_each_is_written_in():
 
 @pytest.mark.parametrize("name", ["architecture.md", "development.md"])
 def test_the_files_that_contributors_are_sent_to_exist(name):
-    folders = [ROOT, ROOT / "sparkfeat", ROOT / "sparkfeat" / "workflow" / "training"]
+    folders = [ROOT / name for name in ("", "sparkfeat", "sparkfeat/workflow", "sparkfeat/workflow/training")]
     for path in re.findall(r"`([\w/]+\.py)`", without_code(DOCS / name)):
         assert any((folder / path).is_file() for folder in folders), path
 
