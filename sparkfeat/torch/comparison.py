@@ -142,11 +142,10 @@ class Pair:
         self._given_metric = metric
         _require_same_labels(*sides)
         self._other_classes = [label for label in sides[0].targets if not _has_same_classes(label, *sides)]
-        self.sides = list(sides)
+        self.sides: list[Side] = list(sides)
+        self.sides[1] = replace(sides[1], question=replace(sides[1].question, weight=None))
         if isinstance(sides[0], _PredictorSide):
-            first, second = sides
-            self.sides[0] = replace(first, question=replace(first.question, group=[]))
-            self.sides[1] = replace(second, question=replace(second.question, group=[], weight=None))
+            self.sides = [replace(side, question=replace(side.question, group=[])) for side in self.sides]
         self._deciding()  # A wrong metric is refused before any row is read.
 
     @property
@@ -210,11 +209,14 @@ class Pair:
 
     def _narrow(self, present: Sequence[str]) -> None:
         """Leaves out a weight that the rows lack. Every label must be there, since each is judged."""
-        if isinstance(self.sides[0], _PredictorSide):
-            side = self.sides[0]
+        side = self.sides[0]
+        fitted, weight = side.model.fitted, side.question.weight
+        if isinstance(side, _PredictorSide):
             for label in side.question.labels:
-                weight = replace(side.question, labels=[label]).among(side.model.fitted, present).weight
-            self.sides[0] = replace(side, question=replace(side.question, weight=weight))
+                weight = replace(side.question, labels=[label]).among(fitted, present).weight
+        elif weight not in [*present, *fitted._names_among(present)]:
+            weight = None
+        self.sides[0] = replace(side, question=replace(side.question, weight=weight))
 
     def _here(self, source: Any) -> tuple[list[Any], dict[int, Keys], dict[str, str]]:
         self._narrow(source.columns)

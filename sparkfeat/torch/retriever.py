@@ -6,7 +6,6 @@ The items' vectors are computed once, and stored with the run. A request runs on
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -279,15 +278,15 @@ class Retriever:
         """
         from sparkfeat.torch.evaluation_frame import as_frame  # It imports pandas, which serving can do without.
 
-        weight = next((feature.columns[0] for feature in self.fitted.features if isinstance(feature, Weight)), None)
-        return as_frame(evaluate(self, rows, replace(self._question(k, exclude, by), weight=weight), options))
+        return as_frame(evaluate(self, rows, self._question(k, exclude, by), options))
 
     def __repr__(self) -> str:
         return f"<Retriever of {len(self._items):,} items>"
 
     def _question(self, k: Any, exclude: Any, by: Any) -> RankQuestion:
         _optional("exclude", exclude)
-        return RankQuestion(self._items.column, exclude, key_columns("by", by), whole_number("k", k, 1, MAX_K))
+        weight = next((feature.columns[0] for feature in self.fitted.features if isinstance(feature, Weight)), None)
+        return RankQuestion(self._items.column, exclude, key_columns("by", by), whole_number("k", k, 1, MAX_K), weight)
 
     def _builder(self, is_connect: bool) -> Callable[[], "Retriever"]:
         """What makes the retriever in a worker. It travels whole, unless it is large and in a saved run."""

@@ -169,3 +169,18 @@ def test_retrievers_are_evaluated_by_slice_and_compared(tmp_path, engine):
     found = gate(config, tmp_path / "earlier")
     assert [own.metrics["recall"][1:3] for own in [found.overall, *found.slices]] == [(own, 1) for own in expected]
     assert found.verdict.startswith("Worse: ndcg")
+
+
+def test_the_rows_of_retrievers_are_weighted(tmp_path):
+    user = np.arange(400) % 20
+    rows = pd.DataFrame({"user": user, "item": user, "weight": np.where(user < 10, 3.0, 1.0)})
+    features = [
+        *({"kind": "categorical", "column": name} for name in ("user", "item")),
+        {"kind": "weight", "column": "weight"},
+    ]
+    towers = {"query": ["user"], "item": ["item"]}
+    config = config_of(tmp_path, rows, features, retrieval=towers, engine="local")
+    for name, own in {"earlier": rows[:5], "run": rows[:10]}.items():  # Each finds the items that it has.
+        train_retriever(sf.fit(config.features, own), own, None, **towers, output=tmp_path / name, epochs=1)
+    assert evaluate(config, None).columns["recall"] == [30 / 40]
+    assert gate(config, tmp_path / "earlier").overall.metrics["recall"][1:3] == pytest.approx((30 / 40, 15 / 40))
