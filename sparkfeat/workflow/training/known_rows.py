@@ -166,8 +166,13 @@ def choose_rows(
         is_chance = (scored.is_repeat & is_apart).mean() <= 2 * known.share_in_pairs + 0.02
         if is_chance or np.count_nonzero(~is_unscored) < _LEAST_SCORED:
             is_unscored[:] = False
-    numbers = map(np.flatnonzero, (is_skipped, is_held_out, is_unscored))
-    return Choice(*numbers, rows.inherited(is_trained), RowHashes.joined(known_others))
+    return Choice(
+        skipped=np.flatnonzero(is_skipped),
+        held_out=np.flatnonzero(is_held_out),
+        unscored=np.flatnonzero(is_unscored),
+        known_trained=rows.inherited(is_trained),
+        known_others=RowHashes.joined(known_others),
+    )
 
 
 class _Match:

@@ -224,11 +224,12 @@ class Setup:
 
     def _choose_rows(self, earlier: EarlierRun, holdout: float, cold: dict[str, Any]) -> dict[str, Any]:
         """Finds the rows that the earlier run knows. Returns the defaults that differ from those of a cold start."""
-        rows, validation = self.splits["train"], self.splits.get("validation")
+        rows = self.splits["train"]
+        validation = self.splits["validation"].source if "validation" in self.splits else None
 
         def choose() -> tuple[int, int]:
             known = read_known_rows(earlier.folder, earlier.digest)
-            self.choice = choose_rows(known, earlier.former, rows.source, validation and validation.source, holdout)
+            self.choice = choose_rows(known, earlier.former, rows.source, validation, holdout)
             return (len(self.choice.skipped), len(self.choice.held_out)) if self.choice else (0, 0)
 
         skipped, held_out = self.ranks.on_leader(choose)

@@ -92,8 +92,8 @@ class EarlierRun:
             raise SparkfeatError(
                 f"{error} Only a FeatureEmbedding or a ready network can grow with a vocabulary."
             ) from None
-        for tables, *rows in given_vectors:
-            tables.fill(*rows)
+        for tables, name, ids, vectors, freeze in given_vectors:
+            tables.fill(name, ids, vectors, freeze)
 
         guards = {
             name: grown_guard(guard, self._guarded_layout(network, name), self.former)
