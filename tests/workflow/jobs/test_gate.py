@@ -171,6 +171,7 @@ def test_retrievers_are_evaluated_by_slice_and_compared(tmp_path, engine):
     assert found.verdict.startswith("Worse: ndcg")
 
 
+@pytest.mark.filterwarnings("ignore:Column .user. is unknown")
 def test_the_rows_of_retrievers_are_weighted(tmp_path):
     user = np.arange(400) % 20
     rows = pd.DataFrame({"user": user, "item": user, "weight": np.where(user < 10, 3.0, 1.0)})
