@@ -46,7 +46,7 @@ def write_state(
         files = {f"{state['features']}/{name}": data for name, data in fitted._to_files().items()}
     files[tensor_file] = content
     files[path.name] = format_.dump({"tensors": tensor_file, "state": tree, **fields})
-    replace_files(path, format_, partial(_files_of, path.parent), files)
+    replace_files(path, format_, partial(files_of, path.parent), files)
     if fitted:
         fitted._follow_copies(path.parent / state["features"])
 
@@ -54,7 +54,7 @@ def write_state(
 def discard_state(path: Location, format_: Format) -> None:
     """Deletes the document, and then its tensors."""
     if path.exists():
-        with Replacement(path, format_, partial(_files_of, path.parent)):
+        with Replacement(path, format_, partial(files_of, path.parent)):
             path.unlink()
 
 
@@ -126,7 +126,7 @@ def _restore(value: Any, tensors: dict[str, Tensor]) -> Any:
     return {key: _restore(child, tensors) for key, child in items}
 
 
-def _files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
+def files_of(folder: Location, document: Mapping[str, Any]) -> list[str]:
     """Lists the files that a document refers to."""
     features = document["state"].get("features")
     feature_files = files_within(folder, features) if features else []

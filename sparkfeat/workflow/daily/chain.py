@@ -171,16 +171,16 @@ def _copy_model(run: Location, folder: Location) -> None:
     """With the record of its rows, for a warm start from the copy. That names its model, so it may come first."""
     from sparkfeat.workflow.training import known_rows
 
-    if (run / known_rows._DOCUMENT).is_file():
-        _copy_state(run / known_rows._DOCUMENT, folder / known_rows._DOCUMENT, known_rows.FORMAT)
+    if (run / known_rows.KNOWN_ROWS).is_file():
+        _copy_state(run / known_rows.KNOWN_ROWS, folder / known_rows.KNOWN_ROWS, known_rows.FORMAT)
     _copy_state(run / runs.DOCUMENT, folder / runs.DOCUMENT, runs.FORMAT)
 
 
 def _copy_state(source: Location, target: Location, format_: Format) -> None:
     """Copies a document and the files that it lists. A reader gets the old ones or the new."""
-    from sparkfeat.torch.state import _files_of
+    from sparkfeat.torch.state import files_of
 
     document = read_stored(source, runs.WRITERS)
-    names = _files_of(source.parent, format_.parse(document, source))
+    names = files_of(source.parent, format_.parse(document, source))
     files: dict[str, Content] = {name: _Copy(source.parent / name) for name in names}
-    replace_files(target, format_, partial(_files_of, target.parent), files | {target.name: document})
+    replace_files(target, format_, partial(files_of, target.parent), files | {target.name: document})

@@ -42,7 +42,7 @@ from sparkfeat.torch.state import discard_state, read_document, read_state, writ
 FORMAT = Format("sparkfeat.known-rows", 1)
 MOST_ROWS = 20_000_000  # A larger table is not hashed, since one process sorts the hashes.
 
-_DOCUMENT = "known-rows/known-rows.json"
+KNOWN_ROWS = "known-rows/known-rows.json"
 _CHUNK_BYTES = 16 << 20
 _COMMON = 100  # Inputs that occur so often say next to nothing about any one of their rows.
 _LEAST_NEW = 100  # With fewer new rows, a warm start goes on with all the rows.
@@ -118,7 +118,7 @@ def read_known_rows(run: Location, model: str) -> RowHashes | None:
     """None if the run has no record for the model with this digest."""
     if _recorded_model(run) != model:
         return None
-    state = read_state(run / _DOCUMENT, FORMAT)
+    state = read_state(run / KNOWN_ROWS, FORMAT)
     return RowHashes(state["inputs"].numpy(), state["labels"].numpy())
 
 
@@ -129,12 +129,12 @@ def write_known_rows(run: Location, trained: EncodedRows | None, choice: Choice 
         return
     inherited = choice.known_others if choice else RowHashes()
     if trained and len(inherited) + _row_count(trained) > MOST_ROWS:
-        discard_state(run / _DOCUMENT, FORMAT)
+        discard_state(run / KNOWN_ROWS, FORMAT)
         return
     own = RowHashes.of(trained) if trained else choice.known_trained if choice else RowHashes()
     known = RowHashes.joined([inherited, own])
     state = {"model": model, "inputs": torch.from_numpy(known.inputs), "labels": torch.from_numpy(known.labels)}
-    write_state(run / _DOCUMENT, FORMAT, state)
+    write_state(run / KNOWN_ROWS, FORMAT, state)
 
 
 def choose_rows(
@@ -261,5 +261,5 @@ def _row_count(source: EncodedRows) -> int:
 
 
 def _recorded_model(run: Location) -> str | None:
-    path = run / _DOCUMENT
+    path = run / KNOWN_ROWS
     return read_document(path, FORMAT)["state"]["model"] if path.exists() else None
