@@ -181,10 +181,10 @@ def test_a_listed_class_may_first_come_in_a_refit():
 
 
 @dataclass(frozen=True)
-class AboveMean(ColumnFeature):
+class Centred(ColumnFeature):
     """It reads the statistics as it encodes, and has no parameters."""
 
-    kind = "above_mean"
+    kind = "centred"
 
     def check(self, type_):
         pass
@@ -204,7 +204,7 @@ class AboveMean(ColumnFeature):
 
 def test_a_custom_kind_encodes_as_before_and_gets_a_new_baseline():
     rows = {"price": list(range(1000, 2000))}
-    later = sf.refit(sf.refit(sf.fit([AboveMean("price")], {"price": [1, 3]}), {"price": [50]}), rows)
+    later = sf.refit(sf.refit(sf.fit([Centred("price")], {"price": [1, 3]}), {"price": [50]}), rows)
     assert later.encode({"price": [5, 6]})["x_num"].tolist() == [[3], [4]]
     assert later.encode([{"price": 5}])["x_num"].tolist() == [[3]]
     assert sf.compare(later, rows).drifted == []

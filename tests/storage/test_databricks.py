@@ -90,5 +90,5 @@ def test_the_drivers_interfaces_reach_the_tasks(monkeypatch):
     monkeypatch.setattr(job, "train", Mock())
     monkeypatch.setattr(distributing, "refresh_data", Mock())
     os.environ["GLOO_SOCKET_IFNAME"] = "ens5"
-    distributing.train_on_spark(Mock(with_absolute_paths=dict), processes=2, restart=False)
+    distributing.train_on_spark(Mock(with_absolute_paths=dict, network=None), processes=2, restart=False)
     assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["DATABRICKS_RUNTIME_VERSION"]) == ("ens5", "15.4")
