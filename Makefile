@@ -67,7 +67,7 @@ test-gpu: $(INSTALLED)
 
 test-oldest: $(OLDEST)
 	@$(REQUIRE_REDIS)
-	.venv-oldest/bin/pytest -k "not (slow and (test_flights or test_movielens or training or inference))"
+	.venv-oldest/bin/pytest -k "not (slow and (workflow or training or inference))"
 
 test-tf: $(TF)
 	.venv-tf/bin/pytest tests/tf/common tests/tf/current

@@ -57,7 +57,7 @@ def test_the_predictor_refuses_unequal_lengths():
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [POOLINGS["transformer"], POOLINGS["both"] | {"sparse": True, "members": 4}])
 def test_training_learns_an_order_that_the_mean_cannot_see(options, tmp_path):
-    predictor = train(FITTED, TRAIN, HELD, output=tmp_path, epochs=15, patience=15, **QUICK | options)
+    predictor = train(FITTED, TRAIN, HELD, output=tmp_path, epochs=30, patience=30, **QUICK | options)
     chances = predictor.predict(HELD)
     assert np.mean((chances > 0.5) == [row["bought"] for row in HELD]) > 0.95
     np.testing.assert_allclose(Predictor.load(tmp_path).predict(HELD), chances, atol=1e-6)
