@@ -24,6 +24,7 @@ from sparkfeat.features import (
     Weight,
 )
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.inference.events.proposal import infer_events
 from sparkfeat.inference.proposal import infer_features
 from sparkfeat.local import compare, fit, refit, update
 from sparkfeat.storage.remote import RemotePath
@@ -56,6 +57,7 @@ __all__ = [
     "Window",
     "compare",
     "fit",
+    "infer_events",
     "infer_features",
     "refit",
     "update",

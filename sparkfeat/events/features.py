@@ -253,9 +253,21 @@ class EventFeatures:
         return "\n".join([*lines, f"events = {self._as_python(variables)}"])
 
     def _as_python(self, tables: Mapping[EventTable, str]) -> str:
-        entries = [f"        {entry._as_python(tables[entry.table])}," for entry in self.entries]
+        lines = []
+        for entry in self.entries:
+            comment = self._comment(entry)
+            lines.append(f"{entry._as_python(tables[entry.table])},{comment and f'  # {comment}'}")
+        lines += [f"# {comment}" for comment in self._closing_comments()]
+        entries = [f"        {line}" for line in lines]
         options = [f"    {name}={value!r}," for name, value in self._options().items()]
         return "\n".join(["sf.EventFeatures(", "    [", *entries, "    ],", *options, ")"])
+
+    def _comment(self, entry: Entry) -> str:
+        """Why an entry is there. Only inferred ones have comments."""
+        return ""
+
+    def _closing_comments(self) -> list[str]:
+        return []
 
     def _options(self) -> dict[str, str]:
         options = {"time": self.time, "delay": self.delay, "time_unit": self.time_unit}

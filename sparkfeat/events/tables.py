@@ -137,12 +137,12 @@ def open_rows(data: Any, plan: Plan, options: Mapping[str, Any] | None = None) -
         options = {name: value for name, value in options.items() if name in VALUE_OPTIONS and not is_parsed}
     if options.get("bad_rows") == "skip":
         raise SparkfeatError("A join keeps every row of a typed table, so bad_rows='skip' is not for it. Leave it out.")
-    reader = _Reader(whole, needs, where, options)
+    reader = TableReader(whole, needs, where, options)
     return LocalRows(reader.whole(), reader.names, data, whole, untyped=untyped, outcomes=outcomes)
 
 
 def open_table(data: Any, table: EventTable, plan: Plan, options: Mapping[str, Any] | None = None) -> LocalTable:
-    reader = _Reader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
+    reader = TableReader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
     return LocalTable(reader.whole(), reader.names, data, untyped=reader.untyped, outcomes=reader.outcomes())
 
 
@@ -153,7 +153,7 @@ def table_batches(
 
     Text is checked before the first batch. Batches of different Parquet files may differ in their types.
     """
-    reader = _Reader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
+    reader = TableReader(data, plan.table_needs(table), f"the table {table.name!r}", options or {})
     return (LocalTable(columns, reader.names, data, untyped=reader.untyped) for columns in reader.batches(rows))
 
 
@@ -162,7 +162,19 @@ def read_once(data: Any) -> Any:
     return data.read_all() if isinstance(data, pa.RecordBatchReader) else data
 
 
-class _Reader:
+def single_value_types(data: Any, where: str, options: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """The names of a table's columns, and the stored type of each that can be read and holds one value a row."""
+    with _naming(where):
+        source = open_wanted(data, {}, options, reads_others=True)
+    types = {}
+    for name in source.columns:
+        with suppress(SparkfeatError):
+            if isinstance(name, str) and name and family(type_ := source.column_types([name])[name]):
+                types[name] = type_
+    return list(source.columns), types
+
+
+class TableReader:
     """Reads the needed columns of a table. Text becomes numbers and times by the rules of `fit`."""
 
     def __init__(self, data: Any, needs: Needs, where: str, options: Mapping[str, Any]) -> None:
@@ -192,7 +204,11 @@ class _Reader:
             columns = _source_columns(source, names)
         return self._finished(columns, self._time_types(examples))
 
-    def batches(self, rows: int) -> Iterator[Columns]:
+    def types(self) -> dict[str, str]:
+        """Those of the first batch, whose text is parsed."""
+        return {name: type_name(values.type) for name, values in next(self.batches()).items()}
+
+    def batches(self, rows: int = BATCH_ROWS) -> Iterator[Columns]:
         names = list(self._needs)
         is_empty = True
         if not _has_no_columns(self._data):

@@ -7,6 +7,7 @@ require_extra("spark", "pyspark")
 from sparkfeat.spark.columnwise import FeatureScaler, FeatureScalerModel, VocabularyIndexer, VocabularyIndexerModel
 from sparkfeat.spark.dataset import write_dataset
 from sparkfeat.spark.encoder import FeatureEncoder, FeatureEncoderModel
+from sparkfeat.spark.event_inference import infer_events
 from sparkfeat.spark.event_joiner import EventJoiner
 from sparkfeat.spark.event_store import write_events
 from sparkfeat.spark.events import History, RollingAggregator
@@ -24,6 +25,7 @@ __all__ = [
     "RollingAggregator",
     "VocabularyIndexer",
     "VocabularyIndexerModel",
+    "infer_events",
     "infer_features",
     "read_input",
     "read_tfrecord",
