@@ -36,7 +36,7 @@ def infer_events(
 ) -> InferredEvents:
     """Proposes features over time for a DataFrame. The sample and the result are those of `sparkfeat.infer_events`.
 
-    It reads the rows and each table twice, and up to four times more if they are too large for the first sample.
+    It reads the rows and each table twice, and again, up to three times, if the first sample is too large.
 
     Args:
         rows: The training rows, as a Spark DataFrame.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sparkfeat import __version__
+from sparkfeat.columns.types import PER_SECOND
 from sparkfeat.drift.measure import THRESHOLD
 from sparkfeat.errors import SparkfeatError, SparkfeatWarning
 from sparkfeat.workflow import commands
@@ -62,17 +63,38 @@ def _parser() -> argparse.ArgumentParser:
         )
         return subparser
 
-    init = command("init", commands.init, "look at a table, and write a starter configuration")
-    init.add_argument("data", help="a file or folder of Parquet, Delta, CSV, JSON or TFRecord")
-    init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
-    init.add_argument("--columns", metavar="A,B,C", help="the names of the columns, for CSV with no header")
-    init.add_argument("--engine", choices=ENGINES, default="spark", help="local needs no Java; default: %(default)s")
-    init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
+    _add_init(command)
     _add_jobs(job)
     inspect = command("inspect", commands.inspect, "print each feature's statistics")
     inspect.add_argument("folder", help="fitted features, a run's output or a dataset")
     _add_demos(command)
     return parser
+
+
+def _add_init(command: _AddCommand) -> None:
+    init = command("init", commands.init, "look at a table or at several, and write a starter configuration")
+    init.add_argument("data", help="a file or folder of Parquet, Delta, CSV, JSON or TFRecord")
+    init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
+    init.add_argument("--columns", metavar="A,B,C", help="the names of the columns, for CSV with no header")
+    init.add_argument("--engine", choices=ENGINES, default="spark", help="local needs no Java; default: %(default)s")
+    init.add_argument("--output", metavar="FILE", help="a new file to write; default: standard output")
+    related = init.add_argument_group("related tables", "for features over time, and a split by time")
+    related.add_argument(
+        "--table",
+        action="append",
+        nargs="+",
+        metavar=("PATH", "OPTION=VALUE"),
+        help="a table, with any of time=COLUMN, known_at=COLUMN, id=COLUMN and name=NAME; may be repeated",
+    )
+    related.add_argument("--time", metavar="COLUMN", help="when each row is to be predicted")
+    related.add_argument(
+        "--key",
+        action="append",
+        metavar="COLUMN",
+        help="a column to look up by, such as user, user=buyer or user=orders.buyer; may be repeated",
+    )
+    related.add_argument("--delay", metavar="DURATION", help="a row sees only what was known so long before, as in 10m")
+    related.add_argument("--time-unit", choices=list(PER_SECOND), help="for times that are numbers")
 
 
 def _add_jobs(job: _AddCommand) -> None:

@@ -11,6 +11,7 @@ from sparkfeat.errors import SparkfeatError, require_extra, require_tff, whole_n
 from sparkfeat.fitted import runs, storage
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.fitted.features import FittedFeatures
+from sparkfeat.inference.events.inputs import Question
 from sparkfeat.loader.dataset import MANIFEST, Dataset
 from sparkfeat.storage.paths import Location, local_path, locate
 from sparkfeat.workflow.config import Config, load_config
@@ -19,6 +20,7 @@ from sparkfeat.workflow.config_values import parse_settings
 from sparkfeat.workflow.daily.chain import with_earlier_day
 from sparkfeat.workflow.jobs import steps
 from sparkfeat.workflow.jobs.network import network_for
+from sparkfeat.workflow.starter_events import parse_keys, parse_table
 
 logger = logging.getLogger("sparkfeat")
 
@@ -28,15 +30,36 @@ REJECTED = 4
 
 
 def init(options: argparse.Namespace) -> None:
-    from sparkfeat.workflow.starter import starter, write_new
+    from sparkfeat.workflow.starter import starter, starter_over_time, write_new
 
-    columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
-    text = starter(options.data, options.label, columns, options.engine)
+    if options.table:
+        text = starter_over_time(options.data, _question(options), options.engine)
+    elif options.time or options.key or options.delay or options.time_unit:
+        raise SparkfeatError(
+            "--time, --key, --delay and --time-unit are for related tables. Add one with --table PATH."
+        )
+    else:
+        columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
+        text = starter(options.data, options.label, columns, options.engine)
     if options.output is None:
         print(text, end="")
     else:
         write_new(local_path(options.output), text)
         logger.info("Wrote %s. Read it, and then run `sparkfeat fit %s`", options.output, options.output)
+
+
+def _question(options: argparse.Namespace) -> Question:
+    if options.time is None or not options.key:
+        raise SparkfeatError("--table needs the rows' time and their keys. Add --time COLUMN and --key COLUMN.")
+    if options.columns is not None:
+        raise SparkfeatError("--columns cannot be used with --table. Give each CSV file a header.")
+    given = [parse_table(words) for words in options.table]
+    names = [table.name for table, _ in given]
+    for name in names:
+        if names.count(name) > 1:
+            raise SparkfeatError(f"Two tables are called {name!r}. Add name=OTHER to the --table of one.")
+    keys = parse_keys(options.key, names)
+    return Question.of(dict(given), options.time, options.label, keys, options.delay, options.time_unit, None)
 
 
 def _config(options: argparse.Namespace) -> Config:

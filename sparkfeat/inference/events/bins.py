@@ -76,7 +76,7 @@ class Binner:
     def of_times(self) -> list[np.ndarray]:
         """The hour, the weekday and the period. With the last, a column gains nothing by standing in for the date."""
         seconds = self._times // SECOND
-        periods = np.searchsorted(np.sort(seconds), seconds) * 8 // len(seconds)
+        periods = np.searchsorted(np.sort(seconds), seconds) * _PERIODS // len(seconds)
         return [part.astype(np.uint8) for part in (seconds % DAY // 3600, (seconds // DAY + 3) % 7, periods)]
 
     def of_amounts(self, values: pa.Array) -> np.ndarray:
@@ -105,7 +105,7 @@ class Binner:
         codes = np.unique(hashes, return_inverse=True)[1]
         every, ends = np.arange(len(lists)), (np.cumsum(lengths) - 1).clip(0)
         last = np.where(lengths > 0, codes[ends] + 1, 0)
-        numbers = [np.bincount(rows, self._effects(codes, rows), len(lists)) / np.maximum(lengths, 1)]
+        numbers: list[np.ndarray] = [np.bincount(rows, self._effects(codes, rows), len(lists)) / np.maximum(lengths, 1)]
         numbers.append(self._effects(last, every))
         if own is not None:
             own_hashes = key_hashes(own, "items").astype(np.int64)[self._order]
@@ -118,7 +118,7 @@ class Binner:
         present = np.flatnonzero(bins)
         if not self.is_by_time or len(present) < 2:
             return False
-        if abs(correlation(bins[present].astype(np.float64), present.astype(np.float64))) > 0.9:
+        if abs(correlation(bins[present].astype(np.float64), present.astype(np.float64))) > 0.8:
             return True
         earlier, later = bins[present[present < self.earlier]], bins[present[present >= self.earlier]]
         if not len(earlier) or not len(later):

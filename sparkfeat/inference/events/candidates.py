@@ -50,7 +50,8 @@ class Candidate:
 
 def list_candidates(surveys: Sequence[Survey], own: Mapping[str, Role]) -> list[Candidate]:
     """`own` has the roles of the rows' columns that a ratio may read."""
-    basic, finer = [], []
+    basic: list[Candidate] = []
+    finer: list[Candidate] = []
     for survey in surveys:
         for route in survey.routes:
             lister = _Lister(survey, route, own)

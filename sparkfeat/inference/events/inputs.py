@@ -89,7 +89,9 @@ class Question:
     def uses(self, table: EventTable | None, names: Iterable[str]) -> Needs:
         """How each of these columns is read. A key that equals the rows' time is a time too."""
         uses = dict.fromkeys(names, "any")
-        if table is not None:
+        if table is None:  # The rows may have a table's column that says when their label became known.
+            uses |= {name: self._time_need for name in uses for other in self.tables if name == other.known_at}
+        else:
             for own, theirs in self.key_pairs(table, uses):
                 uses[theirs] = self._time_need if own == self.time else "key"
         return uses | self.needs(table)
@@ -214,7 +216,8 @@ def _checked_keys(keys: Any, tables: list[str]) -> dict[str, Any]:
         )
     checked: dict[str, Any] = {}
     for item in items:
-        for own, others in item.items() if isinstance(item, Mapping) else [(item, [])]:
+        named: Mapping[Any, Any] = item if isinstance(item, Mapping) else {some_text("Each of keys", item): []}
+        for own, others in named.items():
             what = f"A table's name for the key {some_text('Each of keys', own)!r}"
             if isinstance(others, Mapping):
                 by_name = {getattr(table, "name", table): some_text(what, name) for table, name in others.items()}

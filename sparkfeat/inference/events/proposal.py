@@ -26,6 +26,8 @@ from sparkfeat.inference.labels import SampledLabel, choose_label
 from sparkfeat.inference.proposal import label_name
 from sparkfeat.markup import printable
 
+_KEY = "a key for a later entry"
+
 _MOST_COLUMNS = 48
 _MOST_LISTS = 3
 _COLUMNS_PER_JOIN = 150
@@ -84,6 +86,7 @@ class InferredEvents(EventFeatures):
 
     reasons: Mapping[str, str] = MappingProxyType({})
     left_out: Mapping[str, str] = MappingProxyType({})
+    _shares: Mapping[str, float] = MappingProxyType({})
     _summary: str = ""
 
     __hash__ = EventFeatures.__hash__
@@ -94,15 +97,17 @@ class InferredEvents(EventFeatures):
         return (self.entries, self._options()) == (other.entries, other._options())
 
     def _comment(self, entry: Entry) -> str:
-        """Such as `mean_7d: 3.1% ...; mean_30d: ...`."""
-        names = [output.name for output in entry._outputs if output.name in self.reasons]
-        if len(names) == 1:
-            return printable(self.reasons[names[0]])
-        return printable("; ".join(f"{name.removeprefix(f'{entry.name}_')}: {self.reasons[name]}" for name in names))
+        names = [output.name for output in entry._outputs if output.name in self._shares]
+        if not names:
+            return _KEY if any(output.name in self.reasons for output in entry._outputs) else ""
+        shares = [_percent(self._shares[name]) for name in names]
+        if len(entry._outputs) > 1 and not isinstance(entry, Recent):
+            shares = [f"{share} ({name[len(entry.name) + 1 :]})" for share, name in zip(shares, names, strict=True)]
+        return printable(_reason(", ".join(shares), entry.table))
 
     def _closing_comments(self) -> list[str]:
         left_out = [f"  {name!r}: {printable(reason)}" for name, reason in self.left_out.items()]
-        return [*self._summary.splitlines(), *(["Left out:", *left_out] if left_out else [])]
+        return [*filter(None, [self._summary]), *(["Left out:", *left_out] if left_out else [])]
 
 
 class _Binned(NamedTuple):
@@ -115,23 +120,24 @@ def propose_events(
     question: Question, rows: Scan, tables: Mapping[EventTable, Scan], stop: int = -ALWAYS
 ) -> tuple[InferredEvents, EventSample]:
     """The proposal, and the sample that it came from. Only the rows before the time `stop` count."""
-    links = find_links(question, rows, tables)
-    named_labels = leaks.labels_by_name(question, tables)
-    _check_types(question, rows, tables, links)
+    links = check_tables(question, rows, tables)
     sample = sample_events(question, rows, tables, links, stop)
     require_one_unit(_declared(question, _plain_entries(links))._plan, sample.rows, sample.tables)
-    search = _Search(question, sample, named_labels)
+    search = _Search(question, sample, leaks.labels_by_name(question, tables))
     for link in links:
         if link not in sample.reach:
             search.left_out[f"{link.table.name}.{link.theirs}"] = "its values have too many events for a sample"
     return search.run(), sample
 
 
-def _check_types(question: Question, rows: Scan, tables: Mapping[EventTable, Scan], links: Sequence[Link]) -> None:
-    """Refuses keys and times that no join could compare, before any table is read."""
+def check_tables(question: Question, rows: Scan, tables: Mapping[EventTable, Scan]) -> list[Link]:
+    """Finds the links. Before any table is read, it refuses what the columns' names and types show to be wrong."""
+    links = find_links(question, rows, tables)
+    leaks.labels_by_name(question, tables)
     plan = _declared(question, _plain_entries(links))._plan
     plan._clock(f"{question.time!r} of the rows", rows.types[question.time])
     plan.passes(rows.stated_types, {table: tables[table].stated_types for table in plan.tables})
+    return links
 
 
 def _plain_entries(links: Sequence[Link]) -> list[Entry]:
@@ -182,25 +188,27 @@ class _Search:
         entries, names = write_entries(shares, self._sample.rows.names)
         events = _declared(self._question, entries)
         self._warn_of_giveaways(events)
-        reasons = {name: _reason(candidate, shares.get(candidate)) for candidate, name in names.items()}
+        by_name = {names[candidate]: share for candidate, share in shares.items()}
+        reasons = dict.fromkeys(names.values(), _KEY)
+        reasons |= {names[one]: _reason(_percent(share), one.table) for one, share in shares.items()}
         summary = (
-            f"{len(shares)} of {len(candidates):,} columns were kept, from {len(self._sample.times):,} sampled rows. "
-            f"They lower the loss on {self._held_out} by {gain:.1%}.\n"
-            "Each percentage says how much that loss rises when the column is shuffled."
+            f"These {len(shares)} of {len(candidates):,} tried columns lower the loss by {gain:.1%}, "
+            f"on {self._held_out} of {len(self._sample.times):,} sampled rows"
         )
-        for name, value in [("reasons", reasons), ("left_out", self.left_out), ("_summary", summary)]:
+        notes = {"reasons": reasons, "left_out": self.left_out, "_shares": by_name, "_summary": summary}
+        for name, value in notes.items():
             object.__setattr__(events, name, value)
         return events
 
     @property
     def _held_out(self) -> str:
-        return "the later rows" if self._binner.is_by_time else "held-out rows (no rows are later than the rest)"
+        return "the later part" if self._binner.is_by_time else "a held-out part"
 
     def _own_roles(self) -> dict[str, Role]:
         """Of the rows' columns that a model could read. A key with many values is what the candidates describe."""
         question, rows = self._question, self._sample.rows
         names = sorted(rows.columns.keys() - {question.time, question.label, *rows.outcomes})
-        roles = find_roles({name: rows.columns[name] for name in names}, self._sample.times, question.keys)
+        roles = find_roles({name: rows.columns[name] for name in names}, question.keys)
         return {
             name: role
             for name, role in roles.items()
@@ -226,10 +234,12 @@ class _Search:
         for start in range(0, len(candidates), _COLUMNS_PER_JOIN):
             new = []
             for candidate, bins in self._computed(candidates[start : start + _COLUMNS_PER_JOIN]):
-                if (digest := hashlib.sha1(bins, usedforsecurity=False).digest()) not in seen and np.ptp(bins):
+                if (digest := hashlib.sha1(bins.tobytes(), usedforsecurity=False).digest()) not in seen and np.ptp(
+                    bins
+                ):
                     seen.add(digest)
                     new.append((candidate, bins))
-            gains = selector.screen(np.array([bins for _, bins in new])) if new else []
+            gains = selector.screen(np.array([bins for _, bins in new])) if new else np.zeros(0)
             held += [_Binned(*pair, gain) for pair, gain in zip(new, gains, strict=True)]
             best = sorted(range(len(held)), key=lambda index: -held[index].gain)[:_MOST_HELD]
             held = [held[index] for index in sorted(best)]
@@ -287,14 +297,15 @@ class _Search:
         causes += [f" {name!r} was left out: {reason}." for name, reason in self.left_out.items()]
         return SparkfeatError(
             f"No event feature helps to predict {self._question.label!r}: of {tried:,} that were tried on "
-            f"{len(self._sample.times):,} rows, none lowers the loss on {self._held_out} by more than chance, beyond "
-            f"the rows' own columns.{''.join(causes)} Check the keys and the times, give more rows or other tables, or "
-            "train on the rows alone."
+            f"{len(self._sample.times):,} rows, none lowers the loss on {self._held_out} of them by more than chance, "
+            f"beyond the rows' own columns.{''.join(causes)} Check the keys and the times, give more rows or other "
+            "tables, or train on the rows alone."
         )
 
 
-def _reason(candidate: Candidate, share: float | None) -> str:
-    if share is None:
-        return "a key for a later entry"
-    reason = f"{share:.2%}" if share < 0.01 else f"{share:.1%}" if share < 1 else f"{share:.0%}"
-    return f"{reason} of the loss" + ("" if candidate.table._time_columns else ", if it was always known")
+def _reason(shares: str, table: EventTable) -> str:
+    return f"shuffled, the loss rises {shares}" + ("" if table._time_columns else "; taken as always known")
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if share < 0.01 else f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

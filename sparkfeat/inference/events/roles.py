@@ -26,13 +26,13 @@ class Role(Enum):
     TIME = "time"
 
 
-def find_roles(columns: Mapping[str, pa.Array], times: np.ndarray | None, keys: Collection[str]) -> dict[str, Role]:
-    """The role of each column that has one. `times` are those of the table's rows, if they have any."""
-    roles = {name: _role(name, values, times, name in keys) for name, values in columns.items()}
+def find_roles(columns: Mapping[str, pa.Array], keys: Collection[str]) -> dict[str, Role]:
+    """The role of each column that has one."""
+    roles = {name: _role(name, values, name in keys) for name, values in columns.items()}
     return {name: role for name, role in roles.items() if role is not None}
 
 
-def _role(name: str, values: pa.Array, times: np.ndarray | None, is_key: bool) -> Role | None:
+def _role(name: str, values: pa.Array, is_key: bool) -> Role | None:
     kind = family(type_name(values.type))
     is_present = ~null_mask(values)
     present = values.filter(pa.array(is_present))
@@ -53,12 +53,6 @@ def _role(name: str, values: pa.Array, times: np.ndarray | None, is_key: bool) -
         return _role_of_codes(distinct, len(present))
     if kind == "number" and names_a_time(name) and numbers.min() >= _EARLIEST_EPOCH:
         return Role.TIME
-    if (
-        times is not None
-        and distinct >= ENOUGH_ROWS
-        and abs(correlation(ranks(numbers), ranks(times[is_present]))) > 0.999
-    ):
-        return None  # A serial number, or the time in another form.
     expected_repeats = len(numbers) ** 2 / (2 * (np.ptp(numbers) + 1))
     is_row_number = are_whole and distinct == len(numbers) and expected_repeats > 10 and not names_an_amount(name)
     return None if is_row_number else Role.AMOUNT
@@ -68,6 +62,15 @@ def _role_of_codes(distinct: int, rows: int) -> Role | None:
     if distinct <= _FEW_CATEGORIES:
         return Role.CATEGORY
     return Role.ID if distinct < 0.9 * rows else None
+
+
+def follows(values: pa.Array, times: np.ndarray) -> bool:
+    """Whether numbers rise or fall with the times, as a serial number, a running total or another clock does."""
+    numbers = read_numbers(values, "values")
+    is_present = np.isfinite(numbers)
+    if is_present.sum() < ENOUGH_ROWS:
+        return False
+    return abs(correlation(ranks(numbers[is_present]), ranks(times[is_present]))) > 0.95
 
 
 def ranks(numbers: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ pass counts or filters, and a table is read only once a count has shown that the
 1. Rows are drawn by their hash. A rare class keeps more of its rows than a common one.
 2. Each link needs all the events of the drawn rows' keys. If those are too many, the rows are drawn again, from a
    share of the values of the key that has the most.
-3. That does not help where a few keys have all the events, as three airports do. Such a link keeps only its latest
+3. That cannot help where a few keys have all the events, as three airports do. Such a link keeps only its latest
    events. The rows are then drawn from the second half of that period, and no window may be longer than the first.
 
 So each feature has on the sample exactly the value that it has on the whole tables.
@@ -94,19 +94,11 @@ def sample_events(
     draw = _Draw(question, rows, tables, links, chosen)
     total = draw.total
 
-    if (excess := draw.excess()) > 1:
-        distinct = {key: len(np.unique(key_hashes(draw.rows[key], key))) for key in question.keys}
-        key = max(distinct, key=distinct.__getitem__)
-        share = _key_share(draw, key, excess)
-        if share < 1:
-            chosen = replace(chosen, key=key, key_share=share)
-            draw = _Draw(question, rows, tables, links, chosen)
-
-    end = int(draw.times[-1])
-    middles = [end - _oldest(ages) // 2 for link in links if (ages := draw.ages(link)).stop < _RANGES]
-    starts = [start for start in middles if np.mean(draw.times > start) * draw.total >= _MIN_ROWS_OF_PERIOD]
-    if starts:
-        draw = _Draw(question, rows, tables, links, replace(chosen, start=max(starts)))
+    huge = [link for link in draw.counts if draw.key_count(link) <= _MIN_KEYS]
+    others = [link for link in draw.counts if link not in huge]
+    for narrowed, causes in [(_by_time, huge), (_by_key, others), (_by_time, others)]:
+        if (fewer := narrowed(draw, chosen, causes)) != chosen:
+            chosen, draw = fewer, _Draw(question, rows, tables, links, fewer)
 
     reach = {}
     for link in links:
@@ -161,9 +153,18 @@ class _Draw:
         found = {via: self.read(via.table, [via]) for via in vias}
         self._count({link: found[link.via][link.own] for link in links if link.via in found})
 
-    def excess(self) -> float:
-        """By what factor the worst link has too many events in the past."""
-        return max(counts[1:].sum() / self._budget(link) for link, counts in self.counts.items())
+    def excess(self, link: Link) -> float:
+        """By what factor the link has too many events in the past."""
+        return float(self.counts[link][1:].sum() / self._budget(link)) if link in self.counts else 0.0
+
+    def key_count(self, link: Link) -> int:
+        return len(self._wanted[link].hashes)
+
+    def key_sizes(self) -> tuple[str, np.ndarray]:
+        """The key with the most values, and how many rows each of them has."""
+        keys = self._question.keys
+        sizes = {key: np.unique(key_hashes(self.rows[key], key), return_counts=True)[1] for key in keys}
+        return max(sizes.items(), key=lambda item: len(item[1]))
 
     def ages(self, link: Link) -> range:
         """The ranges of age that fit. The future goes first, since only a check for leaks reads it."""
@@ -202,16 +203,29 @@ class _Draw:
         return _Clock(table._time_columns, self._question.time_unit, int(self.times[-1]))
 
 
-def _key_share(draw: _Draw, key: str, excess: float) -> float:
-    """The share of the key's values that has `excess` times fewer of them than the draw, but not too few.
+def _by_time(draw: _Draw, chosen: RowFilter, links: Sequence[Link]) -> RowFilter:
+    """Only the rows in the second half of the period that these links have events for, unless that leaves too few."""
+    end = int(draw.times[-1])
+    middles = [end - _oldest(ages) // 2 for link in links if (ages := draw.ages(link)).stop < _RANGES]
+    least = min(_MIN_ROWS_OF_PERIOD, draw.total / 4)
+    starts = [start for start in middles if np.mean(draw.times > start) * draw.total >= max(least, 2 * MIN_ROWS)]
+    return replace(chosen, start=max([chosen.start, *starts]))
+
+
+def _by_key(draw: _Draw, chosen: RowFilter, links: Sequence[Link]) -> RowFilter:
+    """Only so many values of the finest key that these links' events fit, but not too few.
 
     The draw may have met only some of the table's values. Their number in all is estimated from how many it met once
     and twice, as species are counted (Chao's estimator).
     """
-    sizes = np.unique(key_hashes(draw.rows[key], key), return_counts=True)[1]
+    excess = max(map(draw.excess, links), default=0)
+    if excess <= 1:
+        return chosen
+    key, sizes = draw.key_sizes()
     once, twice = int(np.sum(sizes == 1)), int(np.sum(sizes == 2))
     unmet = min(once * (once - 1) / (2 * (twice + 1)), once * (draw.total / len(draw.times) - 1))
-    return float(max(0.9 * len(sizes) / excess, _MIN_KEYS) / (len(sizes) + unmet))
+    share = max(0.85 * len(sizes) / excess, _MIN_KEYS) / (len(sizes) + unmet)
+    return replace(chosen, key=key, key_share=share) if share < 1 else chosen
 
 
 def _class_rates(classes: Mapping[int, int], most: int) -> dict[int, float]:

@@ -22,6 +22,7 @@ _JOIN_PER_SEARCH = 5
 _MAX_POOL = 120
 _COLUMNS_PER_TREE = 32
 _ROWS_PER_TREE = 25_000
+_NEWTON_STEPS = 2
 
 # In standard errors.
 _TO_STAY = (1.0, 2.0)
@@ -133,7 +134,7 @@ class Selector:
             later[column] = self._random.permutation(later[column])
             changes = [tree.predict(later) - tree.leaves[:, nodes] for tree, used, nodes in parts if column in used]
             later[column] = bins[column, self._later]
-            rises = self._target.losses(sum(changes, model.scores[:, self._later]), self._later) - losses
+            rises = self._losses(sum(changes, model.scores[:, self._later])) - losses
             if rises.mean() > max(needed * _standard_error(rises, self._clusters), _MIN_SHARE * scale):
                 shares[column] = float(rises.mean() / losses.mean())
         return shares
@@ -142,7 +143,14 @@ class Selector:
         return self._target.slopes(scores[:, self._earlier], self._earlier)
 
     def _later_losses(self, scores: np.ndarray) -> np.ndarray:
-        return self._target.losses(scores[:, self._later], self._later)
+        return self._losses(scores[:, self._later])
+
+    def _losses(self, later_scores: np.ndarray) -> np.ndarray:
+        """The scores are first moved to the later rows' level, so that no column gains by following a trend."""
+        for _ in range(_NEWTON_STEPS if self._target.has_classes else 1):
+            residuals, hessians = (values.sum(axis=1) for values in self._target.slopes(later_scores, self._later))
+            later_scores = later_scores + (residuals / (hessians + 1e-9)).clip(-2, 2)[:, None]
+        return self._target.losses(later_scores, self._later)
 
 
 def _best_of_families(gains: np.ndarray, families: Sequence[Hashable], pool: Sequence[int]) -> list[int]:

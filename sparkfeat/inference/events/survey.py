@@ -14,7 +14,7 @@ from sparkfeat.events.plan import ALWAYS
 from sparkfeat.features import Label
 from sparkfeat.inference.events import leaks
 from sparkfeat.inference.events.inputs import Link, Question
-from sparkfeat.inference.events.roles import Role, codes_of, combined, find_roles
+from sparkfeat.inference.events.roles import Role, codes_of, combined, find_roles, follows
 from sparkfeat.inference.events.sampling import EventSample, times_of
 
 Links = tuple[Link, ...]  # One key, or several that are looked up together.
@@ -41,7 +41,7 @@ class Survey:
 
     table: EventTable
     columns: Mapping[str, pa.Array]
-    roles: dict[str, Role]  # Of the columns that an entry may read.
+    roles: Mapping[str, Role]  # Of the columns that an entry may read.
     keys: set[str]
     labels: set[str]  # The columns that hold the label.
     routes: list[Route]
@@ -58,14 +58,17 @@ def survey_tables(
         past[table] = {name: values.filter(pa.array(is_past)) for name, values in sampled.columns.items()}
         times[table] = clock[is_past]
         values = {name: past[table][name] for name in sorted(past[table]) if name not in question.needs(table)}
-        roles[table] = find_roles(values, times[table] if table._time_columns else None, _keys(sample, table))
+        roles[table] = find_roles(values, _keys(sample, table))
         own[table] = leaks.own_events(question, sample, table, roles[table], label)
     labels = {table: named[table] | own[table].labels for table in sample.tables}
     leaks.require_timing(question, labels)
 
-    surveys, left_out = [], {}
+    surveys: list[Survey] = []
+    left_out: dict[str, str] = {}
     for table, sampled in sample.tables.items():
-        reasons = {}
+        amounts = [name for name, role in roles[table].items() if role is Role.AMOUNT and name not in labels[table]]
+        trends = [name for name in amounts if follows(past[table][name], times[table])]
+        reasons = dict.fromkeys(trends, "it only follows the time, so the future will have other values")
         if table.known_at is None:
             reasons |= dict.fromkeys(labels[table], "it holds the label, which only a table with known_at may give")
         if table.known_at in (None, table.time):

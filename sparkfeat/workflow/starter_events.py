@@ -1,0 +1,142 @@
+"""The part of `sparkfeat init` for several tables: their flags, a split by time, and the inferred event features."""
+
+import datetime
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkfeat.columns.times import DAY
+from sparkfeat.columns.types import PER_SECOND, family
+from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.events.durations import SECOND
+from sparkfeat.events.entries import EventTable
+from sparkfeat.events.plan import ALWAYS
+from sparkfeat.inference.events.inputs import Question, Scan, open_locally
+from sparkfeat.inference.events.proposal import InferredEvents, check_tables, join_sample, propose_events
+from sparkfeat.inference.events.sampling import RowFilter, draw_rows, times_of
+from sparkfeat.storage.paths import locate
+
+_TABLE_OPTIONS = ("name", "time", "known_at", "id")
+_HELD_OUT = 0.15  # Of the rows, for the test and again for validation.
+_ROUND_TIMES = [DAY * SECOND, 3600 * SECOND, 60 * SECOND, SECOND, 1]
+_EPOCH = datetime.datetime(1970, 1, 1)
+
+
+@dataclass(frozen=True)
+class OverTime:
+    """What `init` has found."""
+
+    events: InferredEvents
+    paths: Mapping[EventTable, str]
+    split: dict[str, Any]  # The keys of `split`. It is empty if the rows' times are too few to cut.
+    joined: pa.Table  # A sample of the rows before the test, with the new columns.
+    train_rows: int
+    left_out: dict[str, str]  # Why a column of the rows is not in `joined`.
+
+
+def parse_table(words: Sequence[str]) -> tuple[EventTable, str]:
+    """From the words after `--table`, such as `data/orders time=ordered`."""
+    path, *settings = words
+    options = {"name": re.sub(r"\W+", "_", locate(path).name.partition(".")[0]).strip("_") or "table"}
+    for setting in settings:
+        option, _, value = setting.partition("=")
+        if option not in _TABLE_OPTIONS or not value:
+            raise SparkfeatError(
+                f"--table takes a path and then any of {listed(f'{name}=...' for name in _TABLE_OPTIONS)}, as in "
+                f"`--table data/orders time=ordered`, but got {setting!r}."
+            )
+        options[option] = value
+    return EventTable(**options), path
+
+
+def parse_keys(flags: Sequence[str], tables: Sequence[str]) -> dict[str, Any]:
+    """Each flag is `user`, `user=buyer` or `user=orders.buyer`."""
+    keys: dict[str, Any] = {}
+    for flag in flags:
+        own, _, theirs = flag.partition("=")
+        table, dot, column = theirs.partition(".")
+        names = keys.get(own) or ({} if dot and table in tables else [])
+        if theirs and isinstance(names, dict) != bool(dot and table in tables):
+            raise SparkfeatError(
+                f"--key names a table for {own!r} only in some flags. Write each as {own}=TABLE.COLUMN."
+            )
+        keys[own] = names | {table: column} if theirs and isinstance(names, dict) else names
+        if theirs and isinstance(names, list):
+            names.append(theirs)
+    return keys
+
+
+def in_flags(message: str) -> str:
+    """An error of `infer_events`, with its way out as the command line has it."""
+    message = re.sub(r"keys=\{'([^']*)': 'that_name'\}", r"--key \1=THAT_NAME", message)
+    return message.replace("its EventTable", "its --table").replace("give time_unit,", "give --time-unit,")
+
+
+def infer_over_time(data: str, question: Question) -> OverTime:
+    """The test rows play no part in any choice."""
+    rows, tables = open_locally(question, data)
+    check_tables(question, rows, tables)
+    known_at = _label_clock(question, rows, tables)
+    columns, total = draw_rows(rows, RowFilter(question.time, question.time_unit, question.label), favours_rare=False)
+    times = times_of(columns, [question.time], question.time_unit)
+    known = times if known_at is None else times_of(columns, [known_at], question.time_unit)
+    if known_at is not None and rows.types[known_at] == "date":
+        known = known + DAY * SECOND - 1
+    bounds = _bounds(times, np.where(known > ALWAYS // 2, known, -ALWAYS))
+
+    events, sample = propose_events(question, rows, tables, bounds[-1] if bounds else -ALWAYS)
+    split: dict[str, Any] = {}
+    if bounds:
+        validation_from, test_from = (
+            _written(bound, rows.types[question.time], question.time_unit) for bound in bounds
+        )
+        split = {"column": question.time, "validation_from": validation_from, "test_from": test_from}
+        split |= {"known_at": known_at} if known_at else {}
+        total = round(total * np.mean(known < bounds[0]))
+    left_out = {name: "it holds no single values; declare it yourself" for name in rows.names if name not in rows.types}
+    left_out |= dict.fromkeys(rows.outcomes - {question.label}, "it is an Outcome, and so sees the future")
+    if known_at:
+        left_out[known_at] = "it says when the label became known"
+    own = {name: values for name, values in sample.rows.columns.items() if name not in left_out}
+    return OverTime(events, question.tables, split, pa.table(own | join_sample(events, sample)), total, left_out)
+
+
+def _label_clock(question: Question, rows: Scan, tables: Mapping[EventTable, Scan]) -> str | None:
+    """The rows' column that says when their label became known, if a table with the label names one."""
+    for table, scan in tables.items():
+        if question.label in scan.types and table.known_at in rows.types and table.known_at != question.time:
+            return table.known_at
+    return None
+
+
+def _bounds(times: np.ndarray, known: np.ndarray) -> list[int]:
+    """Where validation and the test begin, if each split then has rows whose labels are known before the next."""
+    if not len(times):
+        return []
+    test_from = _round_bound(times, 1 - _HELD_OUT)
+    usable = times[(known < test_from) & (times < test_from)]
+    if not len(usable):
+        return []
+    validation_from = _round_bound(usable, 1 - _HELD_OUT / (1 - _HELD_OUT))
+    return [validation_from, test_from] if ((known < validation_from) & (times < validation_from)).any() else []
+
+
+def _round_bound(ascending: np.ndarray, share: float) -> int:
+    """The roundest time that has about this share of the rows before it."""
+    exact = int(ascending[int(share * len(ascending))])
+    before = np.searchsorted(ascending, exact)
+    rounded = (exact - exact % step for step in _ROUND_TIMES)
+    return next(time for time in rounded if before - np.searchsorted(ascending, time) <= 0.03 * len(ascending))
+
+
+def _written(bound: int, type_: str, unit: str | None) -> str | float:
+    """As the column has it."""
+    if family(type_) == "number":
+        whole, rest = divmod(bound * PER_SECOND[str(unit)], SECOND)
+        return whole + rest / SECOND if rest else whole
+    text = (_EPOCH + datetime.timedelta(microseconds=bound)).isoformat()
+    return f"{text}Z" if type_ == "timestamp" else text.removesuffix("T00:00:00")
