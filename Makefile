@@ -7,6 +7,7 @@ TRAINERS := .venv/.trainers
 MLFLOW := .venv/.mlflow
 TORCHREC := .venv/.torchrec
 PEERS := .venv/.peers
+FEATURETOOLS := .venv-featuretools/.installed
 TF := .venv-tf/.installed
 OLDEST := .venv-oldest/.installed
 TFF := .venv-tff/.installed
@@ -80,8 +81,10 @@ lint: $(MLFLOW)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+INFERRED_EVENTS := $(BIN)/python -m benchmarks.inferred_events --peer .venv-featuretools/bin/python
+
 # With PAYMENTS=FOLDER and BEAUTY=FOLDER, it also runs the benchmarks whose data must be downloaded.
-bench: $(PEERS) $(TF)
+bench: $(PEERS) $(TF) $(FEATURETOOLS)
 	$(BIN)/python -m benchmarks.spark
 	$(BIN)/python -m benchmarks.local_fit
 	$(BIN)/python -m benchmarks.delta
@@ -104,6 +107,8 @@ bench: $(PEERS) $(TF)
 	$(BIN)/python -m benchmarks.flights
 	$(BIN)/python -m benchmarks.accuracy
 	$(if $(PAYMENTS),$(BIN)/python -m benchmarks.payments $(PAYMENTS))
+	$(INFERRED_EVENTS) flights
+	$(if $(PAYMENTS),$(INFERRED_EVENTS) payments $(PAYMENTS))
 	$(if $(BEAUTY),$(BIN)/python -m benchmarks.beauty $(BEAUTY))
 	.venv-tf/bin/python -m benchmarks.tfrecord
 
@@ -131,6 +136,12 @@ $(TORCHREC): $(INSTALLED)
 $(PEERS): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt duckdb lightgbm pylance
 	$(BIN)/pip install --quiet --no-deps pytorch-widedeep==1.7.0
+	touch $@
+
+# It needs pandas below 3, and woodwork needs pkg_resources, which later setuptools lack.
+$(FEATURETOOLS):
+	$(PYTHON) -m venv .venv-featuretools
+	.venv-featuretools/bin/pip install --quiet featuretools==1.31.0 'pandas<3' 'setuptools<80' pyarrow
 	touch $@
 
 $(OLDEST): setup.cfg constraints-oldest.txt

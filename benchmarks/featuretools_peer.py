@@ -68,8 +68,9 @@ def main() -> None:
         return pd.concat(parts, axis=1).sort_index()
 
     found = matrix(cutoffs, approximate=job["approximate"])
-    found = found.loc[:, ~pd.Series([hash(tuple(found[name].astype(str))) for name in found]).duplicated().to_numpy()]
     seconds = time.process_time() - started
+    digests = pd.Series([pd.util.hash_pandas_object(found[name]).sum() for name in found])
+    found = found.loc[:, ~digests.duplicated().to_numpy()]  # A key's own attributes are the same in each window.
     found.reset_index(drop=True).to_parquet(folder / "features.parquet")
 
     started = time.process_time()

@@ -33,6 +33,7 @@ from tests.cases import CASES, DATA, ROWS, dataframe
 from tests.deployed.processes import SPARK_HOME, serving
 from tests.helpers import assert_same_batch, free_port, in_order_of, joined, write_parquet
 from tests.spark.test_evaluation import check_a_binary_label
+from tests.spark.test_event_inference import check_the_proposal_of_a_sample
 from tests.spark.test_event_joiner import TWO_PASSES, check_a_world, orders
 from tests.spark.test_storage_dir import check_the_life_of_a_model
 from tests.spark.test_write_events import COUNTS, Source, count
@@ -114,6 +115,10 @@ def test_histories_and_windows_in_a_saved_pipeline_and_for_new_rows(spark, tmp_p
 
 def test_event_features_equal_brute_force_and_the_local_join(spark):
     check_a_world(spark, seed=5, clock="timestamp", is_wide=True)
+
+
+def test_inferred_event_features_equal_those_of_one_machine(spark, tmp_path, monkeypatch):
+    check_the_proposal_of_a_sample(spark, tmp_path, monkeypatch)
 
 
 def test_event_features_in_a_saved_pipeline(spark, tmp_path):

@@ -7,7 +7,7 @@ from tests.inference.events.databases import ORDERS, USERS, shop
 from tests.inference.events.test_leaks import PAYMENTS, payments
 
 
-def test_a_sample_gives_the_proposal_of_one_machine(spark, tmp_path, monkeypatch):
+def check_the_proposal_of_a_sample(spark, tmp_path, monkeypatch):
     for name, limit in {"MAX_ROWS": 2000, "MAX_EVENTS": 5000, "_MIN_KEYS": 100}.items():
         monkeypatch.setattr(sampling, name, limit)
     given = shop(users=400, rows=4000)
@@ -23,6 +23,10 @@ def test_a_sample_gives_the_proposal_of_one_machine(spark, tmp_path, monkeypatch
     assert repr(events) == repr(sf.infer_events(**given))
     assert "users_seats" in events.columns
     assert EventJoiner(events, tables).getEvents() == events
+
+
+def test_a_sample_gives_the_proposal_of_one_machine(spark, tmp_path, monkeypatch):
+    check_the_proposal_of_a_sample(spark, tmp_path, monkeypatch)
 
 
 def test_it_refuses_a_label_of_unknown_timing_and_data_of_the_other_engine(spark):

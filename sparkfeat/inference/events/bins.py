@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.times import DAY
 from sparkfeat.errors import SparkfeatError
@@ -84,7 +83,7 @@ class Binner:
 
     def of_categories(self, values: pa.Array) -> np.ndarray:
         """A few categories get a bin each, in the order of their mean label. Many go by their effect on other rows."""
-        codes = np.where(null_mask(values), -1, codes_of(values))[self._order]
+        codes = codes_of(values)[self._order]
         if codes.max() >= BINS - 1:
             return _cut(np.where(codes < 0, np.nan, self._effects(codes + 1, np.arange(len(codes)))))
         sums, counts = self._sums(codes + 1, np.arange(len(codes)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkfeat.columns.types import PER_SECOND, family, stem
-from sparkfeat.errors import SparkfeatError, listed, one_of, some_text, suggest
+from sparkfeat.errors import SparkfeatError, listed, one_of, some_text, suggest, warn
 from sparkfeat.events.durations import microseconds
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ROWS, Needs, options_by_name, require_needed, showing_where_options_go
@@ -165,10 +165,13 @@ def find_links(question: Question, rows: Scan, tables: Mapping[EventTable, Scan]
         if not any(link.own == key for link in direct):
             wanted = others[0] if others and isinstance(others, list) else key
             columns = dict.fromkeys(name for scan in tables.values() for name in scan.types)
-            raise SparkfeatError(
+            fault = (
                 f"No table has a column {wanted!r} to look the key {key!r} up in. {suggest(wanted, columns)} "
                 f"If the tables have another name for it, give keys={{{key!r}: 'that_name'}}."
             )
+            if others or not direct:
+                raise SparkfeatError(fault)
+            warn(fault)
     chained = []
     for first in (link for link in direct if not link.table._time_columns):
         keys = {link.theirs for link in direct if link.table == first.table}

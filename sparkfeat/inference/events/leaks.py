@@ -20,6 +20,7 @@ from sparkfeat.inference.events.sampling import EventSample, key_hashes, row_has
 from sparkfeat.inference.labels import SampledLabel, suspect
 from sparkfeat.inference.values import ENOUGH_ROWS
 
+_ROWS_TO_CHECK = 20_000
 _MIN_KEYS = 30
 _STANDARD_ERRORS = 4
 
@@ -49,11 +50,18 @@ def _timing_error(table: EventTable, fault: str, way_out: str) -> SparkfeatError
     )
 
 
-def gives_away(values: pa.Array, label: SampledLabel) -> bool:
-    """Whether one value for each sampled row is the label in another form."""
-    is_number = family(type_name(values.type)) in ("number", "duration")
-    suspicion = suspect(Numeric("values") if is_number else Categorical("values"), values, label)
-    return suspicion is not None and suspicion.is_leak
+class LabelCheck:
+    """Tells whether a column of some rows is their label in another form."""
+
+    def __init__(self, label: Label, values: pa.Array) -> None:
+        self._rows = np.arange(0, len(values), 1 + len(values) // _ROWS_TO_CHECK)
+        self._label = SampledLabel(label, values.take(self._rows))
+
+    def is_given_away_by(self, values: pa.Array) -> bool:
+        is_number = family(type_name(values.type)) in ("number", "duration")
+        feature = Numeric("values") if is_number else Categorical("values")
+        suspicion = suspect(feature, values.take(self._rows), self._label)
+        return suspicion is not None and suspicion.is_leak
 
 
 class OwnEvents(NamedTuple):
@@ -75,14 +83,14 @@ def own_events(
         first, stop = (np.searchsorted(of_events[order], of_rows, side) for side in ("left", "right"))
         share = max(share, float(np.mean(stop > first)))
         may_be_late = table.known_at is None and (is_by_id or not is_daily)
-        if may_be_late and gives_away(pa.array(stop > first), SampledLabel(label, label_values)):
+        if may_be_late and LabelCheck(label, label_values).is_given_away_by(pa.array(stop > first)):
             fault = f"Whether the table {table.name!r} has an event for a row tells its label {question.label!r}"
             raise _timing_error(table, fault, "leave the table out")
         matched = np.flatnonzero(stop == first + 1)
         if len(matched) >= ENOUGH_ROWS:
-            of_matched, events = SampledLabel(label, label_values.take(matched)), order[first[matched]]
+            check, events = LabelCheck(label, label_values.take(matched)), order[first[matched]]
             values = {name: sample.tables[table].columns[name] for name, role in roles.items() if role is not Role.TIME}
-            labels |= {name for name in values if gives_away(values[name].take(events), of_matched)}
+            labels |= {name for name in values if check.is_given_away_by(values[name].take(events))}
     return OwnEvents(share, labels)
 
 

@@ -22,7 +22,7 @@ from sparkfeat.inference.events.roles import Role, find_roles
 from sparkfeat.inference.events.sampling import EventSample, sample_events
 from sparkfeat.inference.events.selection import Selector
 from sparkfeat.inference.events.survey import Survey, survey_tables, warn_of_column
-from sparkfeat.inference.labels import SampledLabel, choose_label
+from sparkfeat.inference.labels import choose_label
 from sparkfeat.inference.proposal import label_name
 from sparkfeat.markup import printable
 
@@ -164,7 +164,7 @@ class _Search:
         self._question, self._sample = question, sample
         rows = sample.rows.columns
         label, _ = choose_label(question.label, [rows[question.label]])
-        self._label = SampledLabel(label, rows[question.label])
+        self._label = leaks.LabelCheck(label, rows[question.label])
         target = target_of(label, rows[question.label])
         surveys, self.left_out = survey_tables(question, sample, named_labels, label, target.values[0])
         self._surveys = {survey.table: survey for survey in surveys}
@@ -213,7 +213,7 @@ class _Search:
             name: role
             for name, role in roles.items()
             if role is not Role.TIME and not (role is Role.ID and name in question.keys)
-            if name.casefold() != question.label.casefold() and not leaks.gives_away(rows.columns[name], self._label)
+            if name.casefold() != question.label.casefold() and not self._label.is_given_away_by(rows.columns[name])
         }
 
     def _chosen(
@@ -277,14 +277,14 @@ class _Search:
         is_static = any(route.is_static for route in survey.routes if route.links == candidate.links)
         is_unguarded = not survey.table._time_columns or (is_static and candidate.column and not survey.table.known_at)
         name = survey.table.name + (f".{candidate.column}" if candidate.column else "")
-        if is_unguarded and name not in self.left_out and leaks.gives_away(values, self._label):
+        if is_unguarded and name not in self.left_out and self._label.is_given_away_by(values):
             self.left_out[name] = f"it gives away the label {self._question.label!r}"
             warn_of_column(survey.table, candidate.column, self.left_out[name])
         return name in self.left_out
 
     def _warn_of_giveaways(self, events: EventFeatures) -> None:
         for name, values in join_sample(events, self._sample).items():
-            if family(type_name(values.type)) and leaks.gives_away(values, self._label):
+            if family(type_name(values.type)) and self._label.is_given_away_by(values):
                 warn(
                     f"Column {name!r} all but gives away the label {self._question.label!r}. It is kept, since its "
                     "events come before the rows. Check that their times say when they became known."

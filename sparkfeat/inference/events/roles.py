@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
+from sparkfeat.events.timeline import without_nan
 from sparkfeat.inference.values import ENOUGH_ROWS, names_a_code, names_a_time, names_an_amount
 
 _FEW_CATEGORIES = 24
@@ -88,6 +89,7 @@ def correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 def codes_of(values: pa.Array) -> np.ndarray:
     """The place of each value among the sorted distinct ones, which no order of the rows changes. A null has -1."""
+    values = without_nan(values)
     if values.null_count == len(values):
         return np.full(len(values), -1)
     distinct = pc.unique(values).drop_null()

@@ -145,6 +145,13 @@ def test_rows_with_no_label_or_no_time_and_odd_columns_are_skipped():
     assert set(PLANTED_IN_SHOP) <= set(sf.infer_events(**given).columns)
 
 
+def test_a_key_that_no_table_has_gives_a_warning():
+    given = shop()
+    given["rows"]["device"] = given["rows"].index % 3
+    with pytest.warns(sf.SparkfeatWarning, match="No table has a column 'device'"):
+        assert set(PLANTED_IN_SHOP) <= set(sf.infer_events(**given | {"keys": ["user", "device"]}).columns)
+
+
 def in_shop(**changes):
     return lambda given: given | changes
 
