@@ -84,7 +84,7 @@ def _add_init(command: _AddCommand) -> None:
         action="append",
         nargs="+",
         metavar=("PATH", "OPTION=VALUE"),
-        help="a table, with any of time=COLUMN, known_at=COLUMN, id=COLUMN and name=NAME; may be repeated",
+        help="a table, with any of time=, known_at=, id=, name= and the reading options; may be repeated",
     )
     related.add_argument("--time", metavar="COLUMN", help="when each row is to be predicted")
     related.add_argument(
@@ -93,6 +93,7 @@ def _add_init(command: _AddCommand) -> None:
         metavar="COLUMN",
         help="a column to look up by, such as user, user=buyer or user=orders.buyer; may be repeated",
     )
+    related.add_argument("--read", action="append", metavar="OPTION=VALUE", help="a reading option for the rows")
     related.add_argument("--delay", metavar="DURATION", help="a row sees only what was known so long before, as in 10m")
     related.add_argument("--time-unit", choices=list(PER_SECOND), help="for times that are numbers")
 

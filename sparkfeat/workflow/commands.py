@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from sparkfeat.errors import SparkfeatError, require_extra, require_tff, whole_number
+from sparkfeat.events.plan import ROWS
 from sparkfeat.fitted import runs, storage
 from sparkfeat.fitted.describe import as_text
 from sparkfeat.fitted.features import FittedFeatures
@@ -20,7 +21,7 @@ from sparkfeat.workflow.config_values import parse_settings
 from sparkfeat.workflow.daily.chain import with_earlier_day
 from sparkfeat.workflow.jobs import steps
 from sparkfeat.workflow.jobs.network import network_for
-from sparkfeat.workflow.starter_events import parse_keys, parse_table
+from sparkfeat.workflow.starter_events import parse_keys, parse_options, parse_table
 
 logger = logging.getLogger("sparkfeat")
 
@@ -34,10 +35,8 @@ def init(options: argparse.Namespace) -> None:
 
     if options.table:
         text = starter_over_time(options.data, _question(options), options.engine)
-    elif options.time or options.key or options.delay or options.time_unit:
-        raise SparkfeatError(
-            "--time, --key, --delay and --time-unit are for related tables. Add one with --table PATH."
-        )
+    elif options.time or options.key or options.delay or options.time_unit or options.read:
+        raise SparkfeatError("--time, --key and their like are for related tables. Add one with --table PATH.")
     else:
         columns = None if options.columns is None else [name.strip() for name in options.columns.split(",")]
         text = starter(options.data, options.label, columns, options.engine)
@@ -51,15 +50,18 @@ def init(options: argparse.Namespace) -> None:
 def _question(options: argparse.Namespace) -> Question:
     if options.time is None or not options.key:
         raise SparkfeatError("--table needs the rows' time and their keys. Add --time COLUMN and --key COLUMN.")
-    if options.columns is not None:
-        raise SparkfeatError("--columns cannot be used with --table. Give each CSV file a header.")
     given = [parse_table(words) for words in options.table]
-    names = [table.name for table, _ in given]
+    names = [table.name for table, _, _ in given]
     for name in names:
         if names.count(name) > 1:
             raise SparkfeatError(f"Two tables are called {name!r}. Add name=OTHER to the --table of one.")
     keys = parse_keys(options.key, names)
-    return Question.of(dict(given), options.time, options.label, keys, options.delay, options.time_unit, None)
+    of_rows = parse_options(
+        "--read", [*(options.read or ()), *([f"columns={options.columns}"] if options.columns else ())]
+    )
+    reading = {ROWS: of_rows} | {table.name: own for table, _, own in given}
+    paths = {table: path for table, path, _ in given}
+    return Question.of(paths, options.time, options.label, keys, options.delay, options.time_unit, reading)
 
 
 def _config(options: argparse.Namespace) -> Config:

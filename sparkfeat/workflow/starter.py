@@ -8,16 +8,18 @@ from typing import Any
 import yaml
 
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.plan import ROWS
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options
 from sparkfeat.inference.events.inputs import Question
+from sparkfeat.inference.events.proposal import InferredEvents
 from sparkfeat.inference.proposal import InferredFeatures, infer_features, propose
 from sparkfeat.inference.sample import sample_table
 from sparkfeat.sources.open import find_format
 from sparkfeat.storage.paths import locate
 from sparkfeat.workflow.config_schema import defaults_by_rows
 from sparkfeat.workflow.config_values import literal
-from sparkfeat.workflow.starter_events import OverTime, in_flags, infer_over_time
+from sparkfeat.workflow.starter_events import in_flags, infer_over_time
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", re.ASCII)
 
@@ -89,21 +91,24 @@ def starter_over_time(data: str, question: Question, engine: str = "spark") -> s
         raise SparkfeatError(in_flags(str(error))) from None
     features = infer_features(found.joined, label=question.label)
     features.left_out |= found.left_out
+    reading = question.options.get(ROWS)
     split = ["split:", *(f"  {name}: {_flow(value)}" for name, value in found.split.items())]
     return _TEMPLATE_OVER_TIME.format(
         sampled=len(found.joined),
-        events="\n".join(f"  {line}" for line in _event_lines(found)),
+        events="\n".join(f"  {line}" for line in _event_lines(found.events, question)),
         split="\n".join(split + [_LATE_LABELS] * ("known_at" not in found.split)) if found.split else _NO_SPLIT,
-        **_shared_parts(data, engine, features, found.train_rows),
+        **_shared_parts(data, engine, features, found.train_rows)
+        | ({"data": _flow({"path": data, **reading})} if reading else {}),
     )
 
 
-def _event_lines(found: OverTime) -> list[str]:
-    events, written = found.events, found.events.to_dict()
+def _event_lines(events: InferredEvents, question: Question) -> list[str]:
+    written = events.to_dict()
     lines = [f"{name}: {_flow(value)}" for name, value in events._options().items()]
     lines.append("tables:")
     for table in events.tables:
-        lines.append(f"  {_flow(table.name)}: {_flow({'path': found.paths[table], **written['tables'][table.name]})}")
+        keys = {"path": question.tables[table], **written["tables"][table.name], **question.options.get(table.name, {})}
+        lines.append(f"  {_flow(table.name)}: {_flow(keys)}")
     lines.append("entries:")
     for entry, options in zip(events.entries, written["entries"], strict=True):
         lines.append(f"  - {_flow(options)}  # {events._comment(entry)}")

@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from sparkfeat.columns.times import DAY
 from sparkfeat.columns.types import PER_SECOND, family
-from sparkfeat.errors import SparkfeatError, listed
+from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.events.durations import SECOND
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ALWAYS
 from sparkfeat.inference.events.inputs import Question, Scan, open_locally
 from sparkfeat.inference.events.proposal import InferredEvents, check_tables, join_sample, propose_events
 from sparkfeat.inference.events.sampling import RowFilter, draw_rows, times_of
+from sparkfeat.sources.open import READING_OPTIONS
 from sparkfeat.storage.paths import locate
 
 _TABLE_OPTIONS = ("name", "time", "known_at", "id")
@@ -31,26 +32,36 @@ class OverTime:
     """What `init` has found."""
 
     events: InferredEvents
-    paths: Mapping[EventTable, str]
     split: dict[str, Any]  # The keys of `split`. It is empty if the rows' times are too few to cut.
     joined: pa.Table  # A sample of the rows before the test, with the new columns.
     train_rows: int
     left_out: dict[str, str]  # Why a column of the rows is not in `joined`.
 
 
-def parse_table(words: Sequence[str]) -> tuple[EventTable, str]:
-    """From the words after `--table`, such as `data/orders time=ordered`."""
+def parse_table(words: Sequence[str]) -> tuple[EventTable, str, dict[str, Any]]:
+    """The table, its path and its reading options, from words such as `orders.csv time=ordered day_first=true`."""
     path, *settings = words
     options = {"name": re.sub(r"\W+", "_", locate(path).name.partition(".")[0]).strip("_") or "table"}
+    options |= parse_options("--table", settings, _TABLE_OPTIONS)
+    own = {name: options.pop(name) for name in _TABLE_OPTIONS if name in options}
+    return EventTable(**own), path, options
+
+
+def parse_options(flag: str, settings: Sequence[str], further: Sequence[str] = ()) -> dict[str, Any]:
+    """Reading options, and the `further` ones, from words such as `day_first=true` and `null_values=NA,-`."""
+    known = [*further, *(name for name in READING_OPTIONS if name != "types")]
+    options: dict[str, Any] = {}
     for setting in settings:
-        option, _, value = setting.partition("=")
-        if option not in _TABLE_OPTIONS or not value:
-            raise SparkfeatError(
-                f"--table takes a path and then any of {listed(f'{name}=...' for name in _TABLE_OPTIONS)}, as in "
-                f"`--table data/orders time=ordered`, but got {setting!r}."
-            )
-        options[option] = value
-    return EventTable(**options), path
+        name, _, value = setting.partition("=")
+        if name not in known or not value:
+            raise SparkfeatError(f"{flag} takes options as NAME=VALUE, but got {setting!r}. {suggest(name, known)}")
+        if name in ("columns", "null_values"):
+            options[name] = [item.strip() for item in value.split(",")]
+        elif name in ("day_first", "trim"):
+            options[name] = {"true": True, "false": False}.get(value.lower(), value)
+        else:
+            options[name] = int(value) if name == "version" and value.isdecimal() else value
+    return options
 
 
 def parse_keys(flags: Sequence[str], tables: Sequence[str]) -> dict[str, Any]:
@@ -73,6 +84,8 @@ def parse_keys(flags: Sequence[str], tables: Sequence[str]) -> dict[str, Any]:
 def in_flags(message: str) -> str:
     """An error of `infer_events`, with its way out as the command line has it."""
     message = re.sub(r"keys=\{'([^']*)': 'that_name'\}", r"--key \1=THAT_NAME", message)
+    message = message.replace("options={'rows': {...}}", "--read NAME=VALUE")
+    message = re.sub(r"options=\{.*: \{\.\.\.\}\}", "that table's --table, as NAME=VALUE", message)
     return message.replace("its EventTable", "its --table").replace("give time_unit,", "give --time-unit,")
 
 
@@ -102,7 +115,7 @@ def infer_over_time(data: str, question: Question) -> OverTime:
     if known_at:
         left_out[known_at] = "it says when the label became known"
     own = {name: values for name, values in sample.rows.columns.items() if name not in left_out}
-    return OverTime(events, question.tables, split, pa.table(own | join_sample(events, sample)), total, left_out)
+    return OverTime(events, split, pa.table(own | join_sample(events, sample)), total, left_out)
 
 
 def _label_clock(question: Question, rows: Scan, tables: Mapping[EventTable, Scan]) -> str | None:

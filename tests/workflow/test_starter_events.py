@@ -91,6 +91,19 @@ def test_dates_and_an_amount_as_the_label(visits):
     assert main(["fit", "job.yaml"]) == 0
 
 
+def test_reading_options_reach_the_inference_and_the_job(visits, capsys):
+    sold = sales()["rows"]
+    sold.assign(day=pd.to_datetime(sold["day"]).dt.strftime("%Y.%j")).to_csv("sold.csv", index=False)
+    rows = ["sold.csv", "--label", "units", "--time", "day", "--key", "store"]
+    table = ["--table", "sold.csv", "time=day", "known_at=day"]
+    assert main(["init", *rows, *table]) == 1
+    assert "Reading options go in --read NAME=VALUE" in capsys.readouterr().err
+    job = init([*rows, "--read", "date_format=%Y.%j", *table, "date_format=%Y.%j", "trim=false"])
+    assert job["split"]["test_from"] == "2024-06-19"
+    assert job["events"]["tables"]["sold"]["trim"] is False
+    assert main(["fit", "job.yaml"]) == 0
+
+
 def test_rows_of_one_time_get_no_split(visits):
     visits.assign(at=pd.Timestamp("2024-12-01")).to_csv("visits.csv", index=False)
     assert "split" not in init(SHOP)
@@ -101,7 +114,7 @@ def test_rows_of_one_time_get_no_split(visits):
     ("arguments", "message"),
     [
         (PAYMENTS, "Give its --table a known_at"),
-        ([*PAYMENTS, "when=at"], "--table takes a path and then any of"),
+        ([*PAYMENTS, "when=at"], "--table takes options as NAME=VALUE, but got 'when=at'"),
         ([*PAYMENTS, "--table", "paid.parquet"], "Two tables are called 'paid'. Add name="),
         (PAYMENTS[:7], "Add one with --table"),
         ([*PAYMENTS[:3], *PAYMENTS[7:]], "Add --time COLUMN and --key COLUMN"),
