@@ -446,6 +446,15 @@ def _classes(fit: Fit) -> Vocabulary:
     return _as_vocabulary(*fit.parameters["classes"]) if "classes" in fit.parameters else fit._vocabulary
 
 
+def class_counts(fit: Fit) -> list[int]:
+    """The fitted rows of each class of a binary or multiclass label. The earliest formats stored none."""
+    statistics = fit.statistics
+    if statistics.vocabulary is None or statistics.counts is None:
+        return []
+    by_key = dict(zip(statistics.vocabulary.keys.to_pylist(), np.asarray(statistics.counts).tolist(), strict=True))
+    return [by_key.get(key, 0) for key in _classes(fit).keys.to_pylist()]
+
+
 def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
     """The keys in the column's own order, if it has one that covers them all."""
     ordered = [text.encode() for text in order if text.encode() in keys]

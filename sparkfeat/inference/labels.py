@@ -1,6 +1,8 @@
 """Chooses a label's task, and finds the columns that leak the label by how much of its variance each explains."""
 
+import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Label, Numeric, Timestamp
 from sparkfeat.features.base import Feature
+from sparkfeat.inference.trial import Trial
 from sparkfeat.inference.values import (
     ENOUGH_ROWS,
     FEW_VALUES,
@@ -33,6 +36,9 @@ from sparkfeat.statistics.simple import declared_order
 MAX_CLASSES = 1_000
 
 _FEW_CLASSES = 10
+_ROWS_TO_MEASURE = 200
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 20_000  # Rows. Of a larger sample, only some folds are tried.
 
 # Shares of the label's variance. A copy with one class in twenty wrong has 0.81.
 _MOST_OF_CLASSES, _ALL_OF_CLASSES = 0.8, 0.97
@@ -135,12 +141,17 @@ def require_single_values(column: str, type_: str) -> None:
 
 
 class SampledLabel:
-    """The label of each sampled row: its class, or for regression its rank, which no outlier can sway."""
+    """The label of each sampled row: its class, or for regression its rank, which no outlier can sway.
+
+    Attributes:
+        rows: The indices of the sampled rows that have a label.
+        can_tell: Whether those are enough to measure anything by.
+    """
 
     def __init__(self, label: Label, values: pa.Array) -> None:
         self.column = label.column
         self.has_classes = label.task != "regression"
-        self._is_known = ~null_mask(values)
+        self.rows = np.flatnonzero(~null_mask(values))
         known = without_nulls(values)
         if self.has_classes:
             self._y = value_codes(known)
@@ -148,13 +159,35 @@ class SampledLabel:
             numbers = read_numbers(known, label.column)
             self._y = np.searchsorted(np.sort(numbers), numbers)
         self.class_count = len(np.unique(self._y))
+        self.can_tell = len(self.rows) >= _ROWS_TO_MEASURE and self.class_count > 1
+
+    @cached_property
+    def blank_trial(self) -> Trial:
+        """One to measure each column alone in. Nothing may be added to it."""
+        return self.trial()
+
+    def trial(self, groups: np.ndarray | None = None) -> Trial:
+        """A model of the labelled `rows` that knows nothing yet. The rows of a group are held out together."""
+        groups = np.arange(len(self._y)) if groups is None else groups
+        folds = np.random.RandomState(0).permutation(groups.max() + 1)[groups] % _FOLDS
+        needed = min(_FOLDS, math.ceil(_FOLDS * _ENOUGH_HELD_OUT / len(folds)))
+        is_held_out = folds == np.unique(folds)[:needed, None]
+        if not self.has_classes:
+            return Trial(self._y[:, None], False, is_held_out)
+        commonest = np.argsort(-np.bincount(self._y), kind="stable")[: 1 if self.class_count == 2 else _FEW_CLASSES]
+        return Trial(self._y[:, None] == commonest, True, is_held_out)
+
+    def fewest_in_a_class(self, groups: np.ndarray) -> int:
+        """How many groups the labelled `rows` fall into: those of the class that has the fewest, or all of them."""
+        classes = self._y if self.has_classes else np.zeros_like(groups)
+        return int(np.bincount(np.unique(groups * self.class_count + classes) % self.class_count).min())
 
     def explained(self, groups: np.ndarray) -> float:
         """The share of the label's variance that lies between the groups, less what chance would put there.
 
         `groups` has a whole number for each sampled row. With too few rows to tell, the share is 0.
         """
-        distinct, groups = np.unique(groups[self._is_known], return_inverse=True)
+        distinct, groups = np.unique(groups[self.rows], return_inverse=True)
         spare_rows = len(groups) - len(distinct)
         if spare_rows < max(ENOUGH_ROWS / 2, len(groups) / 2):
             return 0.0

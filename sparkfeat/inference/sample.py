@@ -76,21 +76,32 @@ def no_rows(where: str) -> SparkfeatError:
 
 def _readable_columns(source: Source, dtypes: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
     """The columns that `fit` could read, and for each other one the reason."""
-    readable, left_out = [], {}
+    left_out = {}
     for name in source.columns:
-        try:
-            if not isinstance(name, str):
-                raise SparkfeatError("Its name is not text. Rename it.")
-            if _holds_intervals(dtypes.get(name)):
-                raise SparkfeatError("It holds intervals. Cast it with astype(str).")
-            source.column_types([name])
-            readable.append(name)
-        except SparkfeatError as error:
-            left_out[str(name)] = str(error).rstrip(".")
+        if not isinstance(name, str):
+            left_out[str(name)] = "Its name is not text. Rename it"
+        elif _holds_intervals(dtypes.get(name)):
+            left_out[name] = "It holds intervals. Cast it with astype(str)"
+    names = [name for name in source.columns if isinstance(name, str) and name not in left_out]
+    left_out |= _faults(source, names)
+    readable = [name for name in names if name not in left_out]
     if left_out and not readable:
         name, reason = left_out.popitem()
         raise SparkfeatError(f"No column of {source.name} can be read, such as {name!r}. {reason}.")
     return readable, left_out
+
+
+def _faults(source: Source, names: list[str]) -> dict[str, str]:
+    """The error of each column that has one. It asks for many at once, since each call looks at all the names."""
+    try:
+        if names:
+            source.column_types(names)
+        return {}
+    except SparkfeatError as error:
+        if len(names) == 1:
+            return {names[0]: str(error).rstrip(".")}
+    middle = len(names) // 2
+    return _faults(source, names[:middle]) | _faults(source, names[middle:])
 
 
 def _holds_intervals(dtype: Any) -> bool:

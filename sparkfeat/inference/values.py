@@ -41,11 +41,14 @@ _AMOUNTS = frozenset(
     year
     """.split()  # noqa: SIM905
 )
+_AGGREGATES = {"sum", "mean", "avg", "count", "cnt", "std", "min", "max", "distinct", "nunique", "ratio", "since"}
 _CLASSES = {"label", "labels", "classes", "species", "categories", "stars"}
 _TIMES = {"time", "timestamp", "ts", "date", "datetime", "epoch", "unix", "at", "created", "updated", "when"}
 _PROSE = {"title", "review", "text", "description", "comment", "query", "body", "message", "summary", "headline"}
 
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
+
+_WINDOW = re.compile(r"(?i)_(\d+[smhdw]|last_\d+|last_all)(_|$)")
 
 _SEPARATORS = "|;,"
 _MAX_TOKENS = 128
@@ -82,24 +85,31 @@ def value_codes(values: pa.Array) -> np.ndarray:
 
 def names_a_key(column: str) -> bool:
     """Such as `user_id`, `movieId` and `zipcode`."""
-    last = _words(column)[-1]
+    last = _subject(column)[-1]
     stem = re.sub("(id|key|code)$", "", last)
     return last in _KEYS or (stem != last and stem in _THINGS | _KEYS)
 
 
 def names_a_code(column: str) -> bool:
     """A key, or such as `zone` and `store_number`, but not `price_per_item`."""
-    words = _words(column)
+    words = _subject(column)
     if len(words) > 1 and words[-1] in _SERIALS:
         words.pop()
     return names_a_key(column) or (words[-1] in _THINGS and _AMOUNTS.isdisjoint(words[:-1]))
 
 
 def names_an_amount(column: str) -> bool:
-    """Such as `age` and `num_orders`, or a plural such as `clicks`."""
-    words = _words(column)
+    """Such as `age`, `num_orders` and `price_sum_7d_by_user_id`, or a plural such as `clicks`."""
+    words = _subject(column)
     is_plural = re.fullmatch("[a-z]{2,}[^sui]s", words[-1])
-    return bool(is_plural) or words[0] in _AMOUNTS or words[-1] in _AMOUNTS - _SERIALS
+    is_aggregate = not _AGGREGATES.isdisjoint(words)
+    return bool(is_plural) or is_aggregate or words[0] in _AMOUNTS or words[-1] in _AMOUNTS - _SERIALS
+
+
+def shares_a_word(column: str, other: str) -> bool:
+    """As `recent_items` and `item_id` do."""
+    own, others = ({word.removesuffix("s") for word in _words(name)} - _KEYS for name in (column, other))
+    return not own.isdisjoint(others)
 
 
 def names_classes(column: str) -> bool:
@@ -112,6 +122,19 @@ def names_a_time(column: str) -> bool:
 
 def _names_prose(column: str) -> bool:
     return _words(column)[-1].removesuffix("s") in _PROSE
+
+
+def _subject(column: str) -> list[str]:
+    """The words that say what the values are: not the key in `spent_7d_by_user_id`, but so in `sold_by_shop_id`."""
+    words = _words(column)
+    ends = [index for index, word in enumerate(words) if index and word in ("by", "per", "for")]
+    if not ends:
+        return words
+    head = words[: ends[0]]
+    if not _AGGREGATES.isdisjoint(words):
+        return [*head, *(word for word in words if word in _AGGREGATES)]
+    is_measured = words[ends[0]] == "per" or _WINDOW.search(column) or names_an_amount("_".join(head))
+    return [word for word in head if len(word) > 1 and word != "last"] or head if is_measured else words
 
 
 def _words(column: str) -> list[str]:
@@ -129,6 +152,11 @@ def as_tokens(column: str, present: pa.Array) -> tuple[Text, str] | None:
     if _are_prose(column, distinct, len(present)):
         return _text(column, present, None), "free text, as its words"
     return None
+
+
+def are_names(present: pa.Array) -> bool:
+    """Whether texts of several words repeat as wholes, as the names of firms do and reviews do not."""
+    return 2 * len(pc.unique(present)) <= len(present) >= ENOUGH_ROWS
 
 
 def are_amounts_or_dates(column: str, distinct: pa.Array) -> bool:

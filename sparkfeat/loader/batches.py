@@ -35,6 +35,7 @@ _WINDOWS_IN_BUDGET = 4  # One in use and one being read. The rest is for decodin
 _MOST_THREADS = 4
 _MEGABYTE = 1 << 20
 _BLOCK_BYTES = 4 << 20  # With smaller ones, the threads spend their time on handing over.
+_LEAST_BLOCK_BYTES = 64 << 10
 _BLOCKS_IN_WINDOW = 16  # At least, so that the blocks that wait add little to its memory.
 _BLOCKS_AHEAD = 2
 
@@ -289,7 +290,7 @@ class _Window:
     def blocks(self, pool: _Pool) -> Iterator[_Block]:
         """Idle threads copy the next few blocks. One that no thread has started is copied here."""
         window_bytes = sum(values.nbytes for values in self._columns.values())
-        block_rows = math.ceil(self._size / max(window_bytes / _BLOCK_BYTES, _BLOCKS_IN_WINDOW))
+        block_rows = math.ceil(self._size / _block_count(window_bytes))
         upcoming = (self._order[start : start + block_rows] for start in range(0, len(self._order), block_rows))
         submitted = ((indices, pool.submit(self._take, indices)) for indices in upcoming)
         waiting = deque(itertools.islice(submitted, _BLOCKS_AHEAD))
@@ -303,6 +304,11 @@ class _Window:
             key: values.take(indices, axis=0) if isinstance(values, np.ndarray) else values.take(indices)
             for key, values in self._columns.items()
         }
+
+
+def _block_count(window_bytes: int) -> float:
+    """A small block takes longer to hand to a thread than to copy."""
+    return max(window_bytes / _BLOCK_BYTES, min(_BLOCKS_IN_WINDOW, window_bytes / _LEAST_BLOCK_BYTES), 1)
 
 
 class _Cursor:

@@ -126,6 +126,25 @@ def _mark_used(path: Path) -> None:
         os.utime(path, ns=(now, now))
 
 
+class MemoryCache:
+    """Holds the encoded rows of a small source, for which each call of the encoder costs more than the rows do."""
+
+    def __init__(self, source: EncodedRows) -> None:
+        self._source = source
+        self._groups: dict[int, list[tuple[int, Rows]]] = {}
+
+    def start_pass(self) -> GroupReader:
+        return self._read_group
+
+    def _read_group(self, group: int, start: int, chunk_bytes: int) -> Iterator[tuple[int, Chunk]]:
+        if start:
+            yield from self._source.read_encoded(group, start, chunk_bytes)
+            return
+        if group not in self._groups:
+            self._groups[group] = list(self._source.read_encoded(group, 0, chunk_bytes))
+        yield from self._groups[group]
+
+
 class Cache:
     """Reads a source through a folder of entries. Whatever goes wrong with the folder, the rows are the same."""
 

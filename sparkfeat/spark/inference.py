@@ -5,6 +5,7 @@ from pyspark.sql import DataFrame
 
 from sparkfeat.columns.types import element, family
 from sparkfeat.errors import SparkfeatError
+from sparkfeat.events.features import EventFeatures
 from sparkfeat.inference.kinds import unreadable
 from sparkfeat.inference.labels import MAX_CLASSES, require_single_values
 from sparkfeat.inference.proposal import InferredFeatures, label_name, propose
@@ -25,14 +26,18 @@ from sparkfeat.spark.tasks import collect_batches, sampled
 _FIRST_ROWS = 1_000  # They show how large a row is.
 
 
-def infer_features(data: DataFrame, *, label: str | None = None) -> InferredFeatures:
-    """Proposes a feature for each column of a DataFrame, by the rules of `sparkfeat.infer_features`.
+def infer_features(
+    data: DataFrame, *, label: str | None = None, events: EventFeatures | None = None, time: str | None = None
+) -> InferredFeatures:
+    """Proposes features for a DataFrame, by the rules of `sparkfeat.infer_features`.
 
     It runs the DataFrame up to four times: to count its rows, to size and to take the sample, and for the classes.
 
     Args:
         data: A Spark DataFrame.
         label: The column to predict. Its task follows from all its values.
+        events: The features over time that `EventJoiner` added to the rows.
+        time: The column by which the rows are split, if the model is to predict later rows.
 
     Returns:
         A list of features, ready for `FeatureEncoder`. It prints as Python to paste and edit, with its reasons.
@@ -52,7 +57,7 @@ def infer_features(data: DataFrame, *, label: str | None = None) -> InferredFeat
         raise SparkfeatError("A streaming DataFrame cannot be sampled. Give a table, or one of its batches.")
     if label is not None:
         require_single_values(label, column_types(data, [label])[label])
-    return propose(_sample(data), label)
+    return propose(_sample(data), label, events, time)
 
 
 def _sample(df: DataFrame) -> Sample:

@@ -93,9 +93,17 @@ class _Fine(nn.Module):
 
     def forward(self, numbers: Tensor, columns: _Columns = _ALL) -> Tensor:
         starts, lengths = self.pieces[:, columns]
-        passed = ((numbers[..., None] - starts) / lengths).clamp(0, 1)
+        rises = self.rises[columns]
         linear = numbers[..., None] * self.slope[columns] + self.bias[columns]
-        return linear + torch.einsum("rnp,npd->rnd", passed, self.rises[columns])
+        if in_graph() or not numbers.is_cpu:  # ONNX has no search, and on a GPU a gather's gradient varies by run.
+            passed = ((numbers[..., None] - starts) / lengths).clamp(0, 1)
+            return linear + torch.einsum("rnp,npd->rnd", passed, rises)
+        # The same sum, several times as fast: the rises up to the end of a number's own range, less the part ahead.
+        by_column = numbers.T.contiguous()
+        own = (torch.searchsorted(starts, by_column) - 1).clamp(min=0)  # [N, rows]
+        ahead = 1 - ((by_column - starts.gather(1, own)) / lengths.gather(1, own)).clamp(0, 1)
+        own = own[..., None].expand(-1, -1, rises.shape[2])
+        return linear + (rises.cumsum(1).gather(1, own) - ahead[..., None] * rises.gather(1, own)).transpose(0, 1)
 
 
 class _Periodic(nn.Module):

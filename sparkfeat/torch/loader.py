@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from sparkfeat.errors import SparkfeatError, true_or_false, warn
 from sparkfeat.fitted.features import FittedFeatures
 from sparkfeat.loader.batches import CACHE_MB, MEMORY_MB, Batch, Batches
-from sparkfeat.loader.cache import Cache, CacheFolder
+from sparkfeat.loader.cache import Cache, CacheFolder, MemoryCache
 from sparkfeat.loader.plan import Options, Position, dump_state, parse_state
 from sparkfeat.loader.raw import open_rows
 from sparkfeat.loader.rows import EncodedRows
@@ -271,7 +271,13 @@ class Loader(IterableDataset[dict[str, Any]]):
     def _use(self, source: EncodedRows) -> None:
         self._source = source
         self._batches = Batches(source, self._options, self._threads)
-        self._cache = Cache(source, self._cache_folder) if self._cache_folder else None
+        self._cache: Cache | MemoryCache | None = Cache(source, self._cache_folder) if self._cache_folder else None
+
+    def _remember_rows(self) -> None:
+        """Encodes the rows only once, if they take a small part of the budget. It is for many short epochs."""
+        size = sum(extent.rows * extent.row_bytes for extent in self._source.extents)
+        if self._cache is None and size <= self._batches.epochs.window_bytes // 2:
+            self._cache = MemoryCache(self._source)
 
     def _agree_on_version(self) -> None:
         """Each rank opens a table at another moment, and a commit may fall between."""

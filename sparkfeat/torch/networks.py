@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from sparkfeat.errors import SparkfeatError, fraction, listed, whole_number
 from sparkfeat.features.base import Fit
+from sparkfeat.features.label import class_counts
 from sparkfeat.features.outputs import Target
 from sparkfeat.fitted.embeddings import DROPOUT, ENSEMBLE_HIDDEN, HIDDEN, MEMBERS, former_ids, free_ids, require_memory
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
@@ -223,7 +224,9 @@ class TabularEnsemble(TabularMLP):
 
     Args:
         fitted: Fitted features with one or more `Label`s, none of them in a `Sequence`.
-        members: How many there are. A step of training takes up to that many times as long.
+        members: How many there are.
+        members_per_row: How many of them a row trains in a step, which takes up to that many times as long as that of
+            one member. The members take turns by the rows' positions in the batch. By default a row trains all.
         hidden: The width of each hidden layer.
         dropout: The dropout rate after each hidden layer.
         numeric: As in `FeatureEmbedding`.
@@ -243,6 +246,7 @@ class TabularEnsemble(TabularMLP):
         fitted: FittedFeatures,
         *,
         members: int = MEMBERS,
+        members_per_row: int | None = None,
         hidden: Sequence[int] = ENSEMBLE_HIDDEN,
         dropout: float = DROPOUT,
         numeric: str | None = "fine",
@@ -251,6 +255,9 @@ class TabularEnsemble(TabularMLP):
         members = whole_number("members", members, 1, _MAX_MEMBERS)
         super().__init__(fitted, hidden=hidden, dropout=dropout, numeric=numeric, **embedding)
         self._options["members"] = members
+        self._per_row = members
+        if members_per_row is not None:
+            self._per_row = min(whole_number("members_per_row", members_per_row, 1), members)
         widths = self.embedding._token_widths
         token_of_column = [token for token, width in enumerate(widths) for _ in range(width)]
         self.scales = nn.Parameter(torch.randn(members, len(widths))[:, token_of_column])
@@ -271,8 +278,8 @@ class TabularEnsemble(TabularMLP):
             batch: An encoded batch, as tensors or NumPy arrays. It need not have `y`.
 
         Returns:
-            In evaluation mode, the mean of the members' outputs, in the shapes of `TabularMLP`. In training mode, every
-            member's own, on a first axis. `loss` takes either, and trains each member to be right by itself.
+            In evaluation mode, the mean of the members' outputs, in the shapes of `TabularMLP`. In training mode, those
+            of each row's own members, on a first axis. `loss` takes either, and trains each to be right by itself.
 
         Example:
             >>> import sparkfeat as sf
@@ -283,8 +290,28 @@ class TabularEnsemble(TabularMLP):
             >>> tuple(network.train()(batch).shape), tuple(network.eval()(batch).shape)
             ((4, 3), (3,))
         """
-        joined = self.layers(self.embedding(batch) * self.scales[:, None])  # [members, rows, outputs]
-        return self._as_outputs(joined if self.training else joined.mean(0))
+        embedded = self.embedding(batch)
+        members = len(self.scales)
+        if not self.training or self._per_row == members:
+            joined = self.layers(embedded * self.scales[:, None])  # [members, rows, outputs]
+            return self._as_outputs(joined if self.training else joined.mean(0))
+
+        rows, turns = (torch.arange(count, device=embedded.device) for count in (len(embedded), self._per_row))
+        own_members = (rows + turns[:, None] * (members // self._per_row)) % members  # [per_row, rows]
+        is_own = functional.one_hot(own_members, members).to(embedded.dtype)
+        hidden = embedded * (is_own @ self.scales)
+        *layers, heads = self.layers
+        for layer in layers:
+            hidden = layer(hidden)
+        return self._as_outputs(heads(hidden, is_own))
+
+    @torch.no_grad()
+    def _start_at_base_rates(self, fitted: FittedFeatures) -> None:
+        """Otherwise the first steps would bend every weight to say that a class is rare."""
+        biases = cast(_Heads, self.layers[-1]).bias.split([target.width for target in self._targets.values()])
+        for bias, (name, target) in zip(biases, self._targets.items(), strict=True):
+            if target.task == "binary" and (counts := class_counts(fitted._label_fit(name))):
+                bias.fill_(math.log((counts[1] + 1) / (counts[0] + 1)))
 
     def _label_loss(self, target: Target, head: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The members' outputs count as so many more rows."""
@@ -327,5 +354,9 @@ class _Heads(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_features, members, in_features).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(out_features, members))
 
-    def forward(self, values: Tensor) -> Tensor:
-        return values @ self.weight.permute(1, 2, 0) + self.bias.transpose(0, 1)[:, None]
+    def forward(self, values: Tensor, is_own: Tensor | None = None) -> Tensor:
+        """The first axis of `values` is that of the members, unless the one-hot `is_own` says whose each vector is."""
+        if is_own is None:
+            return values @ self.weight.permute(1, 2, 0) + self.bias.transpose(0, 1)[:, None]
+        of_all = functional.linear(values, self.weight.flatten(0, 1), self.bias.flatten())
+        return (of_all.unflatten(2, self.bias.shape) * is_own[:, :, None]).sum(3)

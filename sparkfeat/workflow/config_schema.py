@@ -27,7 +27,10 @@ _MANY_OUTPUTS = 1_000  # With more classes, a head for each member would.
 _FEW_ROWS = 100  # Of fewer, no share is enough to choose an epoch by.
 _MOST_HELD_OUT = 100_000
 
-NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
+NETWORK_OPTIONS = (
+    *("members", "members_per_row", "hidden", "dropout"),
+    *("dim", "sparse", "numeric", "pooling", "attend", "id_dropout"),
+)
 _RETRIEVAL_OPTIONS = ("negatives", "temperature")
 _SHARED_OPTIONS = (  # Those that a retriever takes too.
     *("epochs", "patience", "holdout", "batch_size", "learning_rate", "learning_rate_decay", "weight_decay"),
@@ -42,6 +45,7 @@ def _one_of(*choices: str) -> Meta:
 
 Text = Annotated[str, Meta(min_length=1, description="text that is not empty")]
 _Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
+_Rate = Annotated[float, Meta(gt=0, le=1_000, description="above 0 and at most 1,000")]
 _Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
 _Decay = Annotated[float, Meta(ge=0, lt=1000, description="at least 0 and below 1000")]
 _Flag = Annotated[bool, Meta(description="true or false")]
@@ -61,8 +65,7 @@ _SparkSettings = Annotated[dict[Any, Any], Meta(description="a mapping of Spark 
 class Training(Struct, frozen=True):
     """The options under `train`.
 
-    A run takes the defaults of `epochs`, `patience`, `holdout`, `batch_size`, `table_decay`, `members` and `sparse`
-    from `defaults_by_data` and `default_holdout`, once it knows its data.
+    Once a run knows its data, `defaults_by_data`, `ensemble_defaults` and `default_holdout` replace some defaults.
     """
 
     loader: Annotated[str, _one_of(*LOADERS)] = "sparkfeat"
@@ -77,8 +80,11 @@ class Training(Struct, frozen=True):
     learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
     weight_decay: _Decay = 0.0
     table_decay: _Decay = 0.0
+    table_rate: _Rate | None = None
+    fine_rate: _Rate = 1.0
     averaging: _Fraction = 0.99
     members: _Count = MEMBERS
+    members_per_row: _Count | None = None
     hidden: _Widths = field(default_factory=lambda: list(ENSEMBLE_HIDDEN))
     dropout: _Fraction = DROPOUT
     dim: _Count | _WidthByName | None = None
@@ -248,7 +254,7 @@ def defaults_by_rows(rows: int) -> dict[str, Any]:
     steps = _steps(rows)
     return {
         "epochs": _between(10, 10_000 / steps, 100),
-        "patience": _between(2 if rows > 100_000 else 3, 150 / steps, 10),
+        "patience": _between(2 if rows > 100_000 else 3, 150 / _short_steps(rows), 10),
         "batch_size": _batch_size(rows),
     }
 
@@ -262,9 +268,20 @@ def defaults_by_data(rows: int, ids: int, outputs: int, sparse: bool | None) -> 
         sparse = ids > _MANY_IDS
     most_decay = 1.0 if sparse else 3.0  # With sparse updates a rare id learns more slowly.
     return defaults_by_rows(rows) | {
-        "table_decay": round(min(most_decay, _steps(rows) / 80), 2),
+        "table_decay": round(min(most_decay, _short_steps(rows) / 80), 2),
         "members": MEMBERS if outputs <= _MANY_OUTPUTS else 1,
         "sparse": sparse,
+    }
+
+
+def ensemble_defaults(rows: int, sparse: bool) -> dict[str, Any]:
+    """Those that suit the default `TabularEnsemble`, and may not suit another network."""
+    is_quick = rows > 2_000 and not sparse
+    return {
+        "members_per_row": 2,
+        "learning_rate": 0.016 if is_quick else 0.008,
+        "table_rate": 2.0 if is_quick else 4.0,
+        "fine_rate": round(min(max(rows / 30_000, 0.02), 1.0), 2),  # A fine piece needs many rows.
     }
 
 
@@ -291,8 +308,13 @@ def _steps(rows: int) -> int:
     return math.ceil(rows / _batch_size(rows))
 
 
+def _short_steps(rows: int) -> int:
+    """The same, if a middling table had the batches of a small one."""
+    return _steps(rows) * (2 if _batch_size(rows) == 512 else 1)
+
+
 def _batch_size(rows: int) -> int:
-    for most_rows, batch_size in [(500, 32), (2_000, 128), (100_000, 256)]:
+    for most_rows, batch_size in [(500, 32), (2_000, 128), (8_000, 256), (100_000, 512)]:
         if rows <= most_rows:
             return batch_size
     return 1_024

@@ -38,14 +38,15 @@ from sparkfeat.workflow.training.splits import Split
 FORMAT = Format("sparkfeat.checkpoint", 4)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
-# How a checkpoint that lacks these options stopped.
-_EARLIER_STOPPING: dict[str, Any] = {"stop_on": "loss", "group": None, "k": 10}
+# How a checkpoint that lacks these options stepped and stopped.
+_LATER_OPTIONS: dict[str, Any] = {"table_rate": None, "fine_rate": 1.0, "members_per_row": None}
+_LATER_OPTIONS |= {"stop_on": "loss", "group": None, "k": 10}
 # What a configuration's keys were by default up to version 2. A checkpoint of then that lacks an option had it so too.
 _EARLIER_DEFAULTS: dict[str, Any] = {
     "loader": "sparkfeat",
     "epochs": 20,
     "patience": 3,
-    **_EARLIER_STOPPING,
+    **_LATER_OPTIONS,
     "holdout": 0.0,
     "batch_size": 1024,
     "learning_rate": 0.002,
@@ -144,10 +145,12 @@ class Checkpoint:
             return None
         if self._version >= 3:
             plan = Plan(**self._stored["plan"])
-            return replace(plan, defaults=_EARLIER_STOPPING | plan.defaults)
+            return replace(plan, defaults=_LATER_OPTIONS | plan.defaults)
         earlier = dict(_EARLIER_DEFAULTS)
         if not self._is_job:
             earlier |= _EARLIER_TRAIN_DEFAULTS | {name: defaults[name] for name in _EARLIER_BY_DATA}
+            if earlier["batch_size"] == 512:  # No table then had that by default.
+                earlier["batch_size"] = 256
         return Plan(earlier, copies_rows=False, calls_own_loss=False)
 
     def version_to_read(self, split: str, folder: Location, present: Snapshot) -> int:

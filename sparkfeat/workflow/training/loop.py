@@ -2,8 +2,7 @@
 
 Every rank runs the same loop on its own rows, and the leader alone writes. An epoch is scored with the moving average
 of the weights, and the best such weights are the model. A checkpoint is written every `checkpoint_steps` steps and
-after each epoch. A warm start's weights are scored first, as epoch 0, and compete with the others. After `Run` come the
-things that change the weights in a step: the optimisers, that average, and the decay of the tables.
+after each epoch. A warm start's weights are scored first, as epoch 0, and compete with the others.
 """
 
 import contextlib
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from sparkfeat.errors import SparkfeatError
@@ -25,11 +24,12 @@ from sparkfeat.fitted.runs import model_digest
 from sparkfeat.loader.plan import NEW_EPOCH_HINT
 from sparkfeat.loader.rows import EncodedRows
 from sparkfeat.storage.paths import Location
-from sparkfeat.torch import FeatureEmbedding, Loader, SparseAdam, probe
+from sparkfeat.torch import Loader, probe
 from sparkfeat.torch.unseen import all_guards, restore_guards
 from sparkfeat.workflow.config_schema import Training
 from sparkfeat.workflow.training.checkpoint import MLFLOW_RUN_ID, Checkpoint, Progress
 from sparkfeat.workflow.training.known_rows import Choice, write_known_rows
+from sparkfeat.workflow.training.optimisers import Optimisers, TableDecay, WeightAverage, dense_weights, sparse_weights
 from sparkfeat.workflow.training.ranks import Ranks
 from sparkfeat.workflow.training.report import show_scores, write_results
 from sparkfeat.workflow.training.splits import PetastormFeed
@@ -40,8 +40,6 @@ if TYPE_CHECKING:
     from sparkfeat.workflow.training.tracking import Tracker
 
 _RESCORING_TOLERANCE = 0.02  # Another device may round to TF32.
-_WARM_STEPS = 30  # A warm start's average begins as if it had taken so many steps.
-_DECAYS_IN_AN_EPOCH = 100  # At most, because a step must not touch all of a large table.
 
 
 @dataclass(kw_only=True)
@@ -66,14 +64,14 @@ class Run:
     def __post_init__(self) -> None:
         ranks, start = self.ranks, self.task.start
         self.network = start.network
-        self.optimisers = _build_optimisers(self.network, self.options)
+        self.optimisers = Optimisers(self.network, self.options)
         self.forward: nn.Module = self.network
         if ranks.world_size > 1:
             self.forward = nn.parallel.DistributedDataParallel(
-                self.network, process_group=ranks.gradient_group(bool(_sparse_weights(self.network)))
+                self.network, process_group=ranks.gradient_group(bool(sparse_weights(self.network)))
             )
         is_warm = start.has_trained_tables and start.knows_other_rows
-        self.average = WeightAverage(_dense_weights(self.network), self.options.averaging, is_warm)
+        self.average = WeightAverage(dense_weights(self.network), self.options.averaging, is_warm)
         self.table_decay = TableDecay(self.network, self.options.table_decay, start.has_trained_tables)
         self.blank_rows = BlankRows(self.network, is_warm) if self.options.id_masking else None
         self.progress = Progress()
@@ -122,7 +120,7 @@ class Run:
             self.network.load_state_dict(state["network"])
             restore_guards(self.network, state.get("guards", {}))
             self._require_same_code(state)
-        for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
+        for optimiser, stored in zip(self.optimisers.all, state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)
         self.average.load_state_dict(state.get("average"))
         if self.blank_rows:
@@ -151,9 +149,7 @@ class Run:
     def _train_epoch(self) -> None:
         progress = self.progress
         options = self.options
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = options.learning_rate * options.learning_rate_decay**progress.epoch
+        self.optimisers.begin_epoch(progress.epoch)
         self.network.train()
         self.feed.set_epoch(progress.epoch)
         title = f"Epoch {progress.epoch + 1}"
@@ -171,7 +167,7 @@ class Run:
         entry = {"epoch": progress.epoch + 1, "train_rows": rows, "train_loss": loss_sum / rows}
         with self.average.applied():
             if self.blank_rows:
-                self.blank_rows.fill(self.optimisers)
+                self.blank_rows.fill(self.optimisers.all)
             if "validation" in self.held_out:
                 entry |= self._scores("validation")
             if self._is_best(entry):
@@ -261,8 +257,7 @@ class Run:
             loss = loss * (batch[WEIGHT].to(loss.device).mean() / weights.mean)
         self.network.zero_grad()
         loss.backward()
-        for optimiser in self.optimisers:
-            optimiser.step()
+        self.optimisers.step(progress.step)
         self.table_decay.apply(progress.step, len(self.feed))
         self.average.update()
         progress.step += 1
@@ -305,99 +300,13 @@ class Run:
         if self.ranks.leads:
             state = {
                 "network": self.network.state_dict(),
-                "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+                "optimisers": [optimiser.state_dict() for optimiser in self.optimisers.all],
                 "loader": self.feed.state_dict() if isinstance(self.feed, Loader) else None,
                 "progress": vars(self.progress),
                 "average": self.average.state_dict(),
                 "blank_rows": self.blank_rows.at_start if self.blank_rows else None,
                 "guards": all_guards(self.network),
-                "probe": probe.record(self.network, self.fitted.layout),
+                "probe": None if self.task.start.is_default else probe.record(self.network, self.fitted.layout),
                 "loss_probe": self.task.loss_probe(),
             }
             self.checkpoint.write(state, self.ranks.world_size)
-
-
-def _sparse_weights(network: nn.Module) -> list[Tensor]:
-    tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    return list(dict.fromkeys(table.weight for table in tables if table.sparse))
-
-
-def _dense_weights(network: nn.Module) -> list[Tensor]:
-    sparse_ids = set(map(id, _sparse_weights(network)))
-    return [weight for weight in network.parameters() if id(weight) not in sparse_ids]
-
-
-def _build_optimisers(network: nn.Module, options: Training) -> list[torch.optim.Optimizer]:
-    optimisers: list[torch.optim.Optimizer] = []
-    if dense := _dense_weights(network):
-        optimisers.append(torch.optim.AdamW(dense, options.learning_rate, weight_decay=options.weight_decay))
-    if sparse := _sparse_weights(network):
-        optimisers.append(SparseAdam(sparse, options.learning_rate))
-    return optimisers
-
-
-class WeightAverage:
-    """A moving average of a network's weights, which generalises better than the weights of any one step.
-
-    Each step keeps `decay` of the average, or less in the first steps, whose weights are still mostly random. Those of
-    a warm start are not, and its few steps would otherwise hardly be averaged.
-    """
-
-    def __init__(self, weights: list[Tensor], decay: float, is_warm: bool = False) -> None:
-        self._weights = weights if decay else []
-        self._decay = decay
-        self._averages = [weight.detach().clone() for weight in self._weights]
-        self._steps = _WARM_STEPS if is_warm else 0
-
-    @torch.no_grad()
-    def update(self) -> None:
-        self._steps += 1
-        decay = min(self._decay, self._steps / (self._steps + 9))
-        for average, weight in zip(self._averages, self._weights, strict=True):
-            average.lerp_(weight, 1 - decay)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """The network has the averages for the length of the block."""
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return {"steps": self._steps, "averages": self._averages} if self._decay else None
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if state is not None:
-            self._steps = state["steps"]
-            for average, stored in zip(self._averages, state["averages"], strict=True):
-                average.copy_(stored)
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for average, weight in zip(self._averages, self._weights, strict=True):
-            learnt = weight.clone()
-            weight.copy_(average)
-            average.copy_(learnt)
-
-
-class TableDecay:
-    """Multiplies the embedding tables by exp(-rate) in an epoch, so that a rare id cannot learn its few rows by heart.
-
-    Tables that start out trained keep that start. Only what they learn on top of it shrinks.
-    """
-
-    def __init__(self, network: nn.Module, rate: float, starts_trained: bool) -> None:
-        embeddings = [module for module in network.modules() if isinstance(module, FeatureEmbedding) and rate]
-        self._tables = list(dict.fromkeys(table for embed in embeddings for table in embed.tables.parameters()))
-        self._starts = [table.detach().clone() if starts_trained else table.new_zeros(()) for table in self._tables]
-        self._rate = rate
-
-    @torch.no_grad()
-    def apply(self, step: int, steps_in_epoch: int) -> None:
-        interval = math.ceil(steps_in_epoch / _DECAYS_IN_AN_EPOCH)
-        if step % interval == 0:
-            share = -math.expm1(-self._rate * interval / steps_in_epoch)
-            for table, start in zip(self._tables, self._starts, strict=True):
-                table.lerp_(start, share)

@@ -17,10 +17,9 @@ from sparkfeat.sources.open import open_source
 from sparkfeat.torch import FeatureEmbedding, TabularEnsemble, TabularMLP
 from sparkfeat.torch.runs import Network, require_built_from
 from sparkfeat.torch.unseen import Guard
-from sparkfeat.workflow.config_schema import Training, Vectors
+from sparkfeat.workflow.config_schema import NETWORK_OPTIONS, Training, Vectors
 from sparkfeat.workflow.training.warm_start import EarlierRun
 
-NETWORK_OPTIONS = ("members", "hidden", "dropout", "dim", "sparse", "numeric", "pooling", "attend", "id_dropout")
 SHAPE_OPTIONS = ("hidden", "members", "dim", "numeric", "pooling", "attend")  # A warm start cannot change these.
 
 TRAINING_COPIES = 4  # Training holds at least the weights, Adam's two moments, and the best epoch's weights.
@@ -35,6 +34,7 @@ class Start:
     has_trained_tables: bool = False  # Whether they hold an earlier run's vectors, or given ones.
     knows_other_rows: bool = False  # As in `find_guard`.
     is_users_module: bool = False  # Whether the network lives on after a refusal.
+    is_default: bool = False  # Whether the options alone describe it, so that no code of the user's can change it.
     guards: dict[str, Guard] = field(default_factory=dict)  # Those that go with an earlier run's weights.
 
 
@@ -69,7 +69,8 @@ def initial_network(
     tabular = build(fitted).to(device)
     identity = {"vectors": [[source.feature, source.freeze] for source in vectors]}
     needs = f"A warm start needs that run's {', '.join(f'train.{name}' for name in SHAPE_OPTIONS)}. Leave them out."
-    start = warm_started(Start(tabular, identity, has_trained_tables=bool(vectors)), earlier, build, needs)
+    cold = Start(tabular, identity, has_trained_tables=bool(vectors), is_default=True)
+    start = warm_started(cold, earlier, build, needs)
     for source in vectors:
         say(_load_vectors(tabular.embedding, source, earlier))
     return start
@@ -94,8 +95,12 @@ def warm_started(start: Start, earlier: EarlierRun | None, build: Network, way_o
 
 def _default_network(fitted: FittedFeatures, options: Training) -> TabularMLP:
     arguments = {name: getattr(options, name) for name in NETWORK_OPTIONS}
-    members = arguments.pop("members")
-    return TabularMLP(fitted, **arguments) if members == 1 else TabularEnsemble(fitted, members=members, **arguments)
+    ensemble = {name: arguments.pop(name) for name in ("members", "members_per_row")}
+    if options.members == 1:
+        return TabularMLP(fitted, **arguments)
+    network = TabularEnsemble(fitted, **ensemble, **arguments)
+    network._start_at_base_rates(fitted)
+    return network
 
 
 def _load_vectors(embed: FeatureEmbedding, source: Vectors, earlier: EarlierRun | None) -> str:

@@ -172,7 +172,7 @@ class Setup:
             raise SparkfeatError(
                 f"Feature {encodings[0]!r} was fitted on the labels of all the training rows, so none can be held out: "
                 "they would score too well. Give validation rows that the fit did not see, or give epochs and no "
-                "holdout."
+                "holdout, or fit without the TargetEncoded features."
             )
         if self.earlier and (plan is None or plan.is_warm):
             defaults = defaults | self._choose_rows(self.earlier, options.holdout, defaults)

@@ -72,7 +72,7 @@ class Split:
         return sum(extent.rows for extent in self.source.extents)
 
     def loader(self, options: Training, ranks: Ranks, shuffle: bool = False) -> Loader:
-        return Loader(
+        loader = Loader(
             self.data,
             self.fitted,
             batch_size=options.batch_size,
@@ -87,6 +87,8 @@ class Split:
             cache_dir=options.cache_dir,
             cache_mb=options.cache_mb,
         )
+        loader._remember_rows()
+        return loader
 
 
 def open_split(

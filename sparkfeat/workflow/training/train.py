@@ -14,10 +14,17 @@ from sparkfeat.sources.base import joined_columns
 from sparkfeat.storage.paths import Location, PathLike, locate
 from sparkfeat.torch import Predictor
 from sparkfeat.torch.runs import Network, require_usable_events
-from sparkfeat.workflow.config_schema import Training, Vectors, defaults_by_data, refuse_retrieval_options
+from sparkfeat.workflow.config_schema import (
+    NETWORK_OPTIONS,
+    Training,
+    Vectors,
+    defaults_by_data,
+    ensemble_defaults,
+    refuse_retrieval_options,
+)
 from sparkfeat.workflow.training.evaluation import Loss, require_loss
 from sparkfeat.workflow.training.labels import LabelTask
-from sparkfeat.workflow.training.networks import NETWORK_OPTIONS, SHAPE_OPTIONS, initial_network
+from sparkfeat.workflow.training.networks import SHAPE_OPTIONS, initial_network
 from sparkfeat.workflow.training.report import curves_html, show_scores
 from sparkfeat.workflow.training.setup import divided_options, given_splits, open_setup
 from sparkfeat.workflow.training.stopping import Stopping
@@ -158,6 +165,8 @@ def run_training(
             defaults |= earlier.options(SHAPE_OPTIONS)
         if network is not None:
             defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
+        elif (chosen := defaults | dict(given))["members"] > 1:
+            defaults |= ensemble_defaults(rows, chosen["sparse"])
         options, plan = setup.settle(defaults)
 
         start = initial_network(fitted, options, setup.ranks.device, rows, network, earlier, vectors, setup.say)
