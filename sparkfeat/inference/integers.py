@@ -51,17 +51,16 @@ def judge(name: str, numbers: np.ndarray, label: SampledLabel | None, may_be_fra
     if order is None:
         is_a_guess = not (is_code_by_name or sign)
         return _both(expected, "the label cannot tell what they are") if is_a_guess else expected
-    if order < _SOME_ORDER:
-        evidence = "the label depends on them, but not on their order"
-        if expected.kinds == ("code",) or not sign:
-            return Verdict(("code",), evidence)
-        # The network learns a few amounts one by one in any case.
-        return _both(expected, f"{sign}; {evidence}") if len(values) > FEW_VALUES else expected
     if order > _MOST_ORDER and not names_a_key(name):
         return Verdict(("amount",), "the label follows their order")
-    if expected.evidence == sign:
-        return expected
-    return _both(expected, f"{'named as a code, but ' * is_code_by_name}the label follows their order in part")
+    if order < _SOME_ORDER:
+        evidence = "the label depends on them, but not on their order"
+    else:
+        evidence = "the label follows their order in part"
+    if sign and not is_code_by_name:
+        # The network learns a few amounts one by one in any case.
+        return _both(expected, f"{sign}; {evidence}") if len(values) > FEW_VALUES else expected
+    return Verdict(("code",), evidence) if order < _SOME_ORDER else _both(expected, evidence)
 
 
 def _both(likelier: Verdict, evidence: str) -> Verdict:

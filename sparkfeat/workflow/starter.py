@@ -79,7 +79,8 @@ def starter(data: str, label: str, columns: list[str] | None = None, engine: str
         sampled=len(sample.columns[label]),
         rows=sample.rows,
         input="" if columns is None else f"\ninput:\n  columns: {_flow(columns)}\n",
-        **_shared_parts(data, engine, propose(sample, label), sample.rows),
+        # With no validation rows, the job holds some of the fitted ones out, which a target encoding rules out.
+        **_shared_parts(data, engine, propose(sample, label, encodes_target=False), sample.rows),
     )
 
 
@@ -89,7 +90,7 @@ def starter_over_time(data: str, question: Question, engine: str = "spark") -> s
         found = infer_over_time(data, question)
     except SparkfeatError as error:
         raise SparkfeatError(in_flags(str(error))) from None
-    features = infer_features(found.joined, label=question.label)
+    features = infer_features(found.joined, label=question.label, events=found.events)
     features.left_out |= found.left_out
     reading = question.options.get(ROWS)
     split = ["split:", *(f"  {name}: {_flow(value)}" for name, value in found.split.items())]

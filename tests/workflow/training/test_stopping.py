@@ -60,7 +60,8 @@ def test_a_group_metric_needs_its_column_only_in_the_held_out_rows(tmp_path, tas
 
 
 def test_rows_that_are_held_out_keep_their_groups(tmp_path):
-    predictor = train(fit(ROWS), ROWS, None, holdout=0.5, output=tmp_path, stop_on="group_auc", group="user", **SMALL)
+    options = SMALL | {"batch_size": 10, "stop_on": "group_auc", "group": "user"}
+    predictor = train(fit(ROWS), ROWS, None, holdout=0.5, output=tmp_path, **options)
     assert 0.5 < predictor.metrics["validation_group_auc"] <= 1
 
 
