@@ -74,7 +74,7 @@ def test_the_test_rows_play_no_part(visits, tmp_path):
 def test_late_labels_are_kept_out_of_the_next_split(visits, form):
     data = payments()
     for name in ("at", "confirmed"):
-        seconds = data[name].astype("datetime64[s]").astype("int64")
+        seconds = (data[name] - pd.Timestamp(0)) // pd.Timedelta("1s")
         data[name] = data[name].dt.tz_localize("Asia/Tokyo") if form == "zone" else seconds
     data.to_parquet("paid.parquet")
     job = init([*PAYMENTS, "known_at=confirmed", *(["--time-unit", "s"] if form == "seconds" else [])])

@@ -138,7 +138,7 @@ def test_what_only_grows_with_time_is_not_proposed_for_a_label_that_does():
     rows, orders = given["rows"], given["tables"][ORDERS]
     rows["leaves"] = (rows["at"] - rows["at"].min()).dt.days + np.random.default_rng(0).normal(0, 20, len(rows))
     orders["serial"] = orders["order_id"] * 3
-    orders["unix"] = orders["ordered"].astype("datetime64[s]").astype(np.int64)
+    orders["unix"] = (orders["ordered"] - pd.Timestamp(0)) // pd.Timedelta("1s")
     orders["so_far"] = orders["order_id"] + orders["amount"] * 3
     with pytest.raises(sf.SparkfeatError, match="No event feature helps"):
         sf.infer_events(**given)
