@@ -93,6 +93,7 @@ def report(name: str, problem: Problem, joined: pd.DataFrame, events: sf.EventFe
     for seed in SEEDS[:seeds]:
         with tempfile.TemporaryDirectory() as folder:
             options = {"output": folder, "events": events, "seed": seed, "progress": False}
+            options |= {} if "validation" in parts else {"holdout": 0.2}
             predictor = train(fitted, train_rows, parts.get("validation"), **options)
             scores.append(problem.metric(test_rows[label], predictor.predict(test_rows)))
     each = ", ".join(f"{score:.4f}" for score in scores)
