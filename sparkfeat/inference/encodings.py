@@ -36,6 +36,7 @@ _FEWEST_INPUTS_IN_A_CLASS = 10
 # In standard errors. Far more combinations are tried than columns, so chance has more tries.
 _CLEAR_FOR_A_COLUMN, _CLEAR_FOR_A_COMBINATION = 2.0, 2.5
 _LEAST_GAIN = 0.0005
+_SHUFFLES = 5
 
 _FOLDS = 10
 _SMOOTHING = 5.0
@@ -133,9 +134,16 @@ class _Search:
         return Encoding(feature, _reason(gain))
 
     def _count(self, columns: tuple[str, ...], groups: np.ndarray) -> Iterator[Encoding]:
+        """Ranges of any number that goes with a group tell a little of its effect. A count must tell more than that."""
         ranges = ranges_of(np.bincount(groups)[groups].astype(float), count=8)
         gain = self.trial.gain(ranges)
-        if gain.is_clear(_CLEAR_FOR_A_COLUMN, _LEAST_GAIN):
+        if not gain.is_clear(_CLEAR_FOR_A_COLUMN, _LEAST_GAIN):
+            return
+        by_group = np.zeros(groups.max() + 1, np.intp)
+        by_group[groups] = ranges
+        random = np.random.RandomState(0)
+        by_chance = max(self.trial.gain(random.permutation(by_group)[groups]).size for _ in range(_SHUFFLES))
+        if gain.size > 2 * by_chance:
             self.trial.add(ranges)
             yield Encoding(GroupStats(columns, stats=["count"], max_size=self._max_size), _reason(gain))
 

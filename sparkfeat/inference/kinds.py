@@ -44,6 +44,7 @@ _NAMED_TIMES = (1e8, 4.2e9)  # In seconds: from 1973 to 2103.
 _UNNAMED_TIMES = (8e8, 2.1e9)  # From 1995 to 2036.
 
 _MOST_VALUES = 1_000_000  # Of a vocabulary.
+_SHARE_OF_LONE_VALUES = 0.1
 _MAX_STEPS = 512
 _ROWS_IN_A_DAY = 20  # With as many, a day can learn an embedding of its own.
 # How many days the rows must span for a part to come round again. A year never does.
@@ -145,10 +146,14 @@ def _for_categories(column: str, sample: Sample, note: str) -> Choice:
 
 
 def _categorical(column: str, present: pa.Array, sample: Sample) -> Categorical:
-    """Even a value of one row is kept. It gets a limit if the whole table could have too many."""
-    rare_values = np.count_nonzero(pc.value_counts(present).field(1).to_numpy() == 1)
-    could_be_many = rare_values * sample.rows / len(sample.columns[column]) > _MOST_VALUES / 10
-    return Categorical(column, max_size=_MOST_VALUES if could_be_many else None)
+    """If many rows have a value to themselves, as many will later have unknown ones. So those rows train that id.
+
+    Any other rare value is kept. The vocabulary gets a limit if the whole table could have too many.
+    """
+    lone_values = np.count_nonzero(pc.value_counts(present).field(1).to_numpy() == 1)
+    are_many = lone_values > max(_SHARE_OF_LONE_VALUES * len(present), ENOUGH_ROWS)
+    needs_a_limit = lone_values * sample.rows / len(sample.columns[column]) > _MOST_VALUES / 10
+    return Categorical(column, min_count=2 if are_many else 1, max_size=_MOST_VALUES if needs_a_limit else None)
 
 
 def _never_repeats(present: pa.Array) -> bool:

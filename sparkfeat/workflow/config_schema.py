@@ -281,7 +281,7 @@ def ensemble_defaults(rows: int, sparse: bool) -> dict[str, Any]:
         "members_per_row": 2,
         "learning_rate": 0.016 if is_quick else 0.008,
         "table_rate": 2.0 if is_quick else 4.0,
-        "fine_rate": round(min(max(rows / 30_000, 0.02), 1.0), 2),  # A fine piece needs many rows.
+        "fine_rate": round(min(max(rows / 30_000, 0.02), 0.3), 2),  # A fine piece needs many rows.
     }
 
 

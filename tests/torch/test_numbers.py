@@ -52,3 +52,15 @@ def test_a_saved_run_keeps_its_embedding_options(tmp_path, options):
     network = TabularMLP(FITTED, id_dropout=0.1, **options).eval()
     save_run(tmp_path, network, FITTED)
     assert torch.equal(load_run(tmp_path)[0](FITTED.encode(DATA)), network(FITTED.encode(DATA)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_the_fine_embedding_is_the_same_in_a_graph():
+    values = np.random.default_rng(0).lognormal(size=200).round(1)
+    fitted = sf.fit([sf.Numeric("x"), sf.Numeric("flag")], {"x": values, "flag": values > 1})
+    numbers = FeatureEmbedding(fitted, numeric="fine").numbers
+    torch.nn.init.normal_(numbers.rises)
+    given = torch.cat([torch.linspace(-9, 30, 400)[:, None].expand(-1, 2), numbers.pieces[0, :, :1].T])
+    torch.testing.assert_close(
+        numbers(given), torch.jit.trace(numbers, given, check_trace=False)(given), atol=1e-4, rtol=0
+    )
