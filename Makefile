@@ -106,6 +106,7 @@ bench: $(PEERS) $(TF) $(FEATURETOOLS)
 	$(BIN)/python -m benchmarks.target_encoding
 	$(BIN)/python -m benchmarks.flights
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.small_tables
 	$(if $(PAYMENTS),$(BIN)/python -m benchmarks.payments $(PAYMENTS))
 	$(INFERRED_EVENTS) flights
 	$(if $(PAYMENTS),$(INFERRED_EVENTS) payments $(PAYMENTS))
@@ -134,7 +135,7 @@ $(TORCHREC): $(INSTALLED)
 
 # Of the last package, only its tables are read.
 $(PEERS): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt duckdb lightgbm pylance
+	$(BIN)/pip install --quiet --constraint constraints.txt catboost duckdb lightgbm pylance
 	$(BIN)/pip install --quiet --no-deps pytorch-widedeep==1.7.0
 	touch $@
 

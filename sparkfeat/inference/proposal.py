@@ -168,7 +168,7 @@ def _times(sample: Sample, events: EventFeatures | None, time: str | None) -> np
 
 def _barred_columns(sample: Sample, label: str | None, events: EventFeatures | None) -> dict[str, str]:
     """Why each of some columns can be no input, whatever its values."""
-    barred = {}
+    barred: dict[str, str] = {}
     if events:
         if not any(column in sample.columns for column in events.columns):
             raise SparkfeatError(

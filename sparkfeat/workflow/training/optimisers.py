@@ -31,24 +31,8 @@ class Optimisers:
 
     def __init__(self, network: nn.Module, options: Training) -> None:
         self._options = options
-        embeddings = _embeddings(network)
-        self._table_count = len({table for embed in embeddings for table in embed.tables.plan.values()})
-        dense = dense_weights(network)
-        special = []
-        if options.table_rate is not None:
-            special.append(
-                {"params": _tables(network), "rate": options.table_rate, "eps": _FIRST_EPSILON, "pools": True}
-            )
-        if options.fine_rate != 1:
-            rises = [embed.numbers.rises for embed in embeddings if hasattr(embed.numbers, "rises")]  # type: ignore[union-attr]
-            special.append({"params": list(dict.fromkeys(rises)), "rate": options.fine_rate})
-        groups: list[dict[str, Any]] = []
-        for group in special:
-            own = set(group["params"]).intersection(dense)
-            groups.append(group | {"params": [weight for weight in dense if weight in own]})
-            dense = [weight for weight in dense if weight not in own]
-        groups = [group for group in [{"params": dense}, *groups] if group["params"]]
-
+        self._table_count = len({table for embed in _embeddings(network) for table in embed.tables.plan.values()})
+        groups = _dense_groups(network, options)
         self.all: list[torch.optim.Optimizer] = []
         if groups:
             fused = all(_can_fuse(weight) for group in groups for weight in group["params"]) or None
@@ -79,6 +63,20 @@ class Optimisers:
             squares = sum(float(state["exp_avg_sq"].sum()) / state["exp_avg_sq"].shape[1] for state in states)
             bias_correction = 1 - group["betas"][1] ** float(states[0]["step"])
             group["eps"] = max(math.sqrt(squares / self._table_count / bias_correction), 1e-8)
+
+
+def _dense_groups(network: nn.Module, options: Training) -> list[dict[str, Any]]:
+    """AdamW's groups of weights. `rate` multiplies the learning rate, and `pools` marks that of the tables."""
+    tables = set(_tables(network)) if options.table_rate is not None else set()
+    pieces = {getattr(embed.numbers, "rises", None) for embed in _embeddings(network) if options.fine_rate != 1}
+    dense = dense_weights(network)
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in dense if weight not in tables and weight not in pieces]},
+        {"params": [weight for weight in dense if weight in pieces], "rate": options.fine_rate},
+        {"params": [weight for weight in dense if weight in tables], "rate": options.table_rate},
+    ]
+    groups[-1] |= {"eps": _FIRST_EPSILON, "pools": True}
+    return [group for group in groups if group["params"]]
 
 
 def sparse_weights(network: nn.Module) -> list[Tensor]:
