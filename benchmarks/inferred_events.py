@@ -34,7 +34,7 @@ from sparkfeat.workflow.jobs.session import spark_session
 SEEDS = (0, 1, 2)
 FLIGHTS = Path("runs/benchmarks/flights-ahead").absolute()
 PEER_HOURS = 240  # Of the flights' 6,900 or so. featuretools computes one cutoff time at a time.
-TREES = {"objective": "binary", "learning_rate": 0.05, "feature_fraction": 0.4, "min_data_in_leaf": 100, "verbose": -1}
+TREES = {"objective": "binary", "learning_rate": 0.05, "feature_fraction": 0.4, "lambda_l2": 10, "verbose": -1}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def report(name: str, problem: Problem, joined: pd.DataFrame, events: sf.EventFe
     label = problem.question["label"]
     parts = {split: part.drop(columns="split") for split, part in joined.groupby("split")}
     train_rows, test_rows = parts["train"], parts["test"]
-    fitted = sf.fit(sf.infer_features(train_rows, label=label, events=events), train_rows)
+    features = sf.infer_features(train_rows, label=label, events=events, time=problem.question["time"])
+    fitted = sf.fit(features, train_rows)
     scores = []
     for seed in SEEDS[:seeds]:
         with tempfile.TemporaryDirectory() as folder:
