@@ -15,7 +15,7 @@ from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ALWAYS
 from sparkfeat.features import Categorical, Label, Numeric
 from sparkfeat.inference.events.inputs import Link, Question, Scan
-from sparkfeat.inference.events.roles import Role, correlation, ranks
+from sparkfeat.inference.events.roles import Role, codes_of, correlation, ranks
 from sparkfeat.inference.events.sampling import EventSample, key_hashes, row_hashes, times_of
 from sparkfeat.inference.labels import SampledLabel, suspect
 from sparkfeat.inference.values import ENOUGH_ROWS
@@ -23,6 +23,9 @@ from sparkfeat.inference.values import ENOUGH_ROWS
 _ROWS_TO_CHECK = 20_000
 _MIN_KEYS = 30
 _STANDARD_ERRORS = 4
+_PERIODS = {"day": (DAY * SECOND, "1d"), "hour": (3600 * SECOND, "1h"), "minute": (60 * SECOND, "1m")}
+_NEARLY_ALL = 0.95
+_MOST_CLASSES = 32
 
 
 def labels_by_name(question: Question, tables: Mapping[EventTable, Scan]) -> dict[EventTable, set[str]]:
@@ -99,7 +102,7 @@ def _identities(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
     """Ways to match rows with events, as a hash for each of both. The last item says whether it is by the id."""
     rows, events = sample.rows.columns, sample.tables[table].columns
-    keys = {link.own: link.theirs for link in sample.reach if link.table == table and link.via is None}
+    keys = _direct_keys(sample, table)
     if table.id is not None and table.id in rows:
         yield key_hashes(rows[table.id], table.id), key_hashes(events[table.id], table.id), True
     if not keys or not table._time_columns:
@@ -114,6 +117,146 @@ def _identities(
         of_rows |= {f"column {name}": rows[name] for name in shared}
         of_events |= {f"column {name}": events[name] for name in shared}
         yield row_hashes(of_rows), row_hashes(of_events), False
+
+
+def _direct_keys(sample: EventSample, table: EventTable) -> dict[str, str]:
+    return {link.own: link.theirs for link in sample.reach if link.table == table and link.via is None}
+
+
+def _key_codes(sample: EventSample, table: EventTable) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For all the table's keys together and for each alone, a code for each row and for each event."""
+    rows, events, keys = sample.rows.columns, sample.tables[table].columns, _direct_keys(sample, table)
+    hashes = {
+        own: pa.array(np.append(key_hashes(rows[own], own), key_hashes(events[theirs], theirs)))
+        for own, theirs in keys.items()
+    }
+    for together in [hashes] * (len(keys) > 1) + [{own: hashes[own]} for own in keys]:
+        codes = np.unique(row_hashes(together), return_inverse=True)[1]
+        yield codes[: len(sample.times)], codes[len(sample.times) :]
+
+
+def require_exact_times(
+    question: Question, sample: EventSample, table: EventTable, roles: Mapping[str, Role], label: Label
+) -> None:
+    """Refuses a table whose times were rounded down, as to midnight, if a row's own period tells its label.
+
+    An event of the evening then seems to have been known all day. A table with a `known_at` is taken at its word,
+    except that a row's own label cannot have been known before the row.
+    """
+    events, labels = sample.tables[table].columns, sample.rows.columns[question.label]
+    names = [name for name, role in roles.items() if role is not Role.TIME]
+    names = [name for name in names if not table.known_at or name.casefold() == question.label.casefold()]
+    clock = table.known_at or table.time
+    if clock is None or type_name(events[clock].type) == "date" or (table.known_at and not names):
+        return
+    times = times_of(events, table._time_columns, question.time_unit)
+    unit = _rounded_to(times[times > ALWAYS], sample.times)
+    if unit is None or question.delay_length >= _PERIODS[unit][0]:
+        return
+    length, delay = _PERIODS[unit]
+    cause = f"Its times in {clock!r} are whole {unit}s and the rows' are not, so a row would see all of its own {unit}."
+    as_dates = "store them as dates, which are known at the day's end, or " * (unit == "day")
+    later = f"{as_dates}give delay={delay!r}"
+    for of_rows, of_events in _key_codes(sample, table):
+        periods = _Periods(of_rows, sample.times, of_events, times, length, label, labels)
+        if not table.known_at and periods.presence_tells():
+            raise SparkfeatError(
+                f"Whether the table {table.name!r} has an event in a row's {unit} tells its label {question.label!r}. "
+                f"{cause} Give its EventTable a known_at: the column of the times when its events became known. "
+                f"Or {later}."
+            )
+        for name in (name for name in names if periods.column_tells(events[name], roles[name])):
+            raise SparkfeatError(
+                f"Column {name!r} of the table {table.name!r} holds the label {question.label!r} of the rows of the "
+                f"same {unit}. {cause} Give its EventTable a known_at: the column of the times when that became "
+                f"known. If it is known by the {unit}'s end, give known_at={clock!r}, and also {later}."
+            )
+
+
+def _rounded_to(times: np.ndarray, of_rows: np.ndarray) -> str | None:
+    """The longest of the periods at whose starts all the events lie, unless the rows do too."""
+    for unit, (length, _) in _PERIODS.items():
+        offsets = np.unique(times % length)  # A zone's midnight is two times of day in UTC, with summer time.
+        if 0 < len(offsets) <= (2 if unit == "day" else 1):
+            return None if np.isin(of_rows % length, offsets).all() else unit
+    return None
+
+
+class _Periods:
+    """Matches rows and events by cell, which is one key in one period.
+
+    A busy key has rows of several classes in a cell, so an event there need not explain much of each row's label. But
+    a leak still shows as a rule with hardly an exception, such as that each fraud has a chargeback in its cell. The
+    rule must fail seven periods earlier. Otherwise it is about the key or the weekday, and not about that cell.
+    """
+
+    def __init__(
+        self,
+        row_keys: np.ndarray,
+        row_times: np.ndarray,
+        event_keys: np.ndarray,
+        event_times: np.ndarray,
+        length: int,
+        label: Label,
+        labels: pa.Array,
+    ) -> None:
+        starts = np.unique(event_times[event_times > ALWAYS])
+
+        def cells(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
+            """A time in a period that has no events at all gets the cell -1."""
+            period = np.searchsorted(starts, times, "right") - 1
+            return np.where((period >= 0) & (times < starts[period] + length), keys * len(starts) + period, -1)
+
+        self._own, self._earlier = cells(row_keys, row_times), cells(row_keys, row_times - 7 * length)
+        self._events = np.where(event_times > ALWAYS, cells(event_keys, event_times), -2)
+        self._is_covered = row_times - 7 * length >= starts[0]
+        self._label, self._labels = label, labels
+        codes = codes_of(labels)
+        has_classes = label.task != "regression" and codes.max() < _MOST_CLASSES
+        self._classes = [codes == code for code in range(codes.max() + 1)] if has_classes else []
+
+    def presence_tells(self) -> bool:
+        has_event, had_event = np.isin(self._own, self._events), np.isin(self._earlier, self._events)
+        if LabelCheck(self._label, self._labels).is_given_away_by(pa.array(has_event)):
+            return True
+        # Where only some frauds have a chargeback, each chargeback still has a fraud in its cell.
+        for is_class in (is_class for is_class in self._classes if is_class.mean() < 0.5):
+            has_class = np.isin(self._own, self._own[is_class & (self._own >= 0)])
+            if _is_rule(has_class[has_event], has_class[~has_event], has_class[had_event]):
+                return True
+        return self._class_needs(self._events)
+
+    def column_tells(self, values: pa.Array, role: Role) -> bool:
+        order = np.argsort(self._events)
+        first, stop = (np.searchsorted(self._events[order], self._own, side) for side in ("left", "right"))
+        matched = np.flatnonzero(stop == first + 1)
+        if len(matched) >= ENOUGH_ROWS:
+            check = LabelCheck(self._label, self._labels.take(matched))
+            if check.is_given_away_by(values.take(order[first[matched]])):
+                return True
+        if role not in (Role.FLAG, Role.CATEGORY):
+            return False
+        codes = codes_of(values)
+        return any(self._class_needs(self._events[codes == code]) for code in range(codes.max() + 1))
+
+    def _class_needs(self, events: np.ndarray) -> bool:
+        """Whether some class's rows nearly always have one of these events in their cell."""
+        has_event, had_event = np.isin(self._own, events), np.isin(self._earlier, events)
+        return any(
+            _is_rule(has_event[is_class], has_event[~is_class], had_event[is_class & self._is_covered])
+            for is_class in self._classes
+        )
+
+
+def _is_rule(holds: np.ndarray, *controls: np.ndarray) -> bool:
+    """Whether nearly all of `holds` are true, and clearly fewer of each control."""
+    if min(map(len, [holds, *controls])) < _MIN_KEYS or holds.mean() < _NEARLY_ALL:
+        return False
+    for control in controls:
+        error = np.append(holds, control).std() * np.sqrt(1 / len(holds) + 1 / len(control))
+        if holds.mean() - control.mean() < max(0.1, _STANDARD_ERRORS * error):
+            return False
+    return True
 
 
 class _Series(NamedTuple):

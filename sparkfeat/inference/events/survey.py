@@ -60,6 +60,7 @@ def survey_tables(
         values = {name: past[table][name] for name in sorted(past[table]) if name not in question.needs(table)}
         roles[table] = find_roles(values, _keys(sample, table))
         own[table] = leaks.own_events(question, sample, table, roles[table], label)
+        leaks.require_exact_times(question, sample, table, roles[table], label)
     labels = {table: named[table] | own[table].labels for table in sample.tables}
     leaks.require_timing(question, labels)
 

@@ -46,7 +46,7 @@ def test_a_label_of_unknown_timing_is_refused_in_any_form(change):
 
 def test_a_copy_is_found_by_the_id_where_the_times_differ():
     data = payments()
-    booked = data.assign(at=data["at"].dt.floor("D")).rename(columns={"fraud": "bad"})
+    booked = data.assign(at=data["at"] + pd.Timedelta("9D")).rename(columns={"fraud": "bad"})
     with pytest.raises(sf.SparkfeatError, match="Column 'bad' of the table 'booked' holds the label 'fraud'"):
         infer(data, {sf.EventTable("booked", time="at", id="id"): booked})
 
@@ -55,6 +55,57 @@ def test_a_table_of_only_the_positive_rows_is_refused():
     data = payments()
     with pytest.raises(sf.SparkfeatError, match="Whether the table 'payments' has an event for a row tells its label"):
         infer(data, {PAYMENTS: data.loc[data["fraud"] == 1, ["terminal", "at"]]})
+
+
+def noise_on_busy_terminals(terminals):
+    random = np.random.default_rng(0)
+    times = after(random.uniform(0, 120, 4000), "D")
+    return pd.DataFrame(
+        {"terminal": random.integers(terminals, size=4000), "at": times, "fraud": random.random(4000) < 0.2}
+    )
+
+
+@pytest.mark.parametrize(
+    ("terminals", "unit", "zone", "share"),
+    [(60, "D", None, 1), (6, "D", None, 1), (60, "D", "Europe/Paris", 1), (60, "h", None, 1), (60, "D", None, 0.5)],
+)
+def test_events_that_are_stamped_with_the_start_of_their_period_are_refused(terminals, unit, zone, share):
+    rows = noise_on_busy_terminals(terminals)
+    if zone:
+        rows["at"] = rows["at"].dt.tz_localize("UTC").dt.tz_convert(zone)
+    log = rows.assign(at=rows["at"].dt.floor(unit)).rename(columns={"fraud": "bad"})
+    chargebacks = log.loc[log["bad"], ["terminal", "at"]].sample(frac=share, random_state=0)
+    with pytest.raises(sf.SparkfeatError, match="has an event in a row's (day|hour) tells its label.*give delay="):
+        infer(rows, {PAYMENTS: chargebacks})
+    with pytest.raises(sf.SparkfeatError, match="'bad' .* holds the label 'fraud' of the rows of the same (day|hour)"):
+        infer(rows, {PAYMENTS: log})
+
+
+def test_a_label_is_not_known_at_the_midnight_before_its_row():
+    rows = noise_on_busy_terminals(60)
+    with pytest.raises(sf.SparkfeatError, match="of the rows of the same day"):
+        infer(rows, {sf.EventTable("log", time="at", known_at="at"): rows.assign(at=rows["at"].dt.floor("D"))})
+
+
+def test_with_dates_or_a_delay_the_chargebacks_of_a_rows_day_are_not_seen():
+    rows = noise_on_busy_terminals(60)
+    frauds = rows.loc[rows["fraud"], ["terminal", "at"]]
+    for days, delay in [(frauds["at"].dt.date, None), (frauds["at"].dt.floor("D"), "1d")]:
+        with pytest.raises(sf.SparkfeatError, match="No event feature helps"):
+            sf.infer_events(
+                rows, {PAYMENTS: frauds.assign(at=days)}, time="at", label="fraud", keys="terminal", delay=delay
+            )
+
+
+def test_a_daily_table_that_only_helps_is_accepted():
+    random = np.random.default_rng(1)
+    rows = noise_on_busy_terminals(10)
+    terminal, day = np.indices((10, 120)).reshape(2, -1)
+    prices = pd.DataFrame({"terminal": terminal, "at": after(day, "D"), "price": random.normal(size=1200)})
+    prices["rain"] = random.random(1200) < 0.3
+    today = rows.assign(at=rows["at"].dt.floor("D")).merge(prices, how="left")
+    rows["fraud"] = draw(random, 2 * today["price"] + 2 * today["rain"] - 2)
+    assert columns_read(infer(rows, {PAYMENTS: prices}), PAYMENTS) == {"price", "rain"}
 
 
 def test_the_label_is_read_only_from_the_table_that_says_when_it_is_known():
