@@ -135,6 +135,46 @@ def _key_codes(sample: EventSample, table: EventTable) -> Iterator[tuple[np.ndar
         yield codes[: len(sample.times)], codes[len(sample.times) :]
 
 
+def labels_nearby(
+    question: Question, sample: EventSample, table: EventTable, roles: Mapping[str, Role], label: Label
+) -> set[str]:
+    """The columns that hold a row's label in its key's next event, or in the last one before it.
+
+    That finds a log that is written a moment before or after the rows' times. An event is matched only with the
+    nearest of the rows that lead to it. A dimension, with one row for each key, has its own checks.
+    """
+    events, found = sample.tables[table].columns, set[str]()
+    names = [name for name, role in roles.items() if role is not Role.TIME]
+    if not table._time_columns or not names:
+        return found
+    times = times_of(events, table._time_columns[:1], question.time_unit)
+    codes = list(_key_codes(sample, table))
+    if all(np.bincount(of_events).max(initial=0) <= 1 for _, of_events in codes):
+        return found
+    for of_rows, of_events in codes:
+        for sign in (1, -1):
+            rows, nearest = _next_events(of_rows, sign * sample.times, of_events, sign * times)
+            rows, nearest = rows[times[nearest] > ALWAYS], nearest[times[nearest] > ALWAYS]
+            if len(rows) >= ENOUGH_ROWS:
+                check = LabelCheck(label, sample.rows.columns[question.label].take(rows))
+                found |= {name for name in names if check.is_given_away_by(events[name].take(nearest))}
+    return found
+
+
+def _next_events(
+    row_keys: np.ndarray, row_times: np.ndarray, event_keys: np.ndarray, event_times: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the rows that an event directly follows among their key's rows and events, and of those events."""
+    keys = np.append(row_keys, event_keys)
+    times = np.append(row_times, event_times)
+    order = np.lexsort([times, keys])
+    first, second = order[:-1], order[1:]
+    is_pair = (first < len(row_keys)) & (second >= len(row_keys)) & (keys[first] == keys[second])
+    # Of several events at one time, the first would depend on the table's order.
+    is_pair[:-1] &= (keys[second[:-1]] != keys[second[1:]]) | (times[second[:-1]] != times[second[1:]])
+    return first[is_pair], second[is_pair] - len(row_keys)
+
+
 def require_exact_times(
     question: Question, sample: EventSample, table: EventTable, roles: Mapping[str, Role], label: Label
 ) -> None:

@@ -62,7 +62,10 @@ def survey_tables(
         own[table] = leaks.own_events(question, sample, table, roles[table], label)
         leaks.require_exact_times(question, sample, table, roles[table], label)
     labels = {table: named[table] | own[table].labels for table in sample.tables}
-    leaks.require_timing(question, labels)
+    copies = {
+        table: labels[table] | leaks.labels_nearby(question, sample, table, roles[table], label) for table in labels
+    }
+    leaks.require_timing(question, copies)
 
     surveys: list[Survey] = []
     left_out: dict[str, str] = {}
@@ -71,7 +74,7 @@ def survey_tables(
         trends = [name for name in amounts if follows(past[table][name], times[table])]
         reasons = dict.fromkeys(trends, "it only follows the time, so the future will have other values")
         if table.known_at is None:
-            reasons |= dict.fromkeys(labels[table], "it holds the label, which only a table with known_at may give")
+            reasons |= dict.fromkeys(copies[table], "it holds the label, which only a table with known_at may give")
         if table.known_at in (None, table.time):
             reasons |= dict.fromkeys(sampled.outcomes, "it is an Outcome, and so sees the future")
         # `AsOf` takes a version of the row's own instant. That must not be the row itself, or what came of it.

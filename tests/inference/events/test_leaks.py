@@ -51,6 +51,14 @@ def test_a_copy_is_found_by_the_id_where_the_times_differ():
         infer(data, {sf.EventTable("booked", time="at", id="id"): booked})
 
 
+@pytest.mark.parametrize("offset", ["1s", "-1s", "2h"])
+def test_a_copy_is_found_in_the_events_next_to_the_rows(offset):
+    data = payments().drop(columns=["id", "confirmed"])
+    log = data.assign(at=data["at"] + pd.Timedelta(offset)).rename(columns={"fraud": "bad"})
+    with pytest.raises(sf.SparkfeatError, match="Column 'bad' of the table 'payments' holds the label 'fraud'"):
+        infer(data, {PAYMENTS: log})
+
+
 def test_a_table_of_only_the_positive_rows_is_refused():
     data = payments()
     with pytest.raises(sf.SparkfeatError, match="Whether the table 'payments' has an event for a row tells its label"):
