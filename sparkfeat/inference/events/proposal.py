@@ -172,22 +172,16 @@ class _Search:
         self._own = self._own_roles()
 
     def run(self) -> InferredEvents:
-        binner, rows = self._binner, self._sample.rows.columns
-        own = [*binner.of_times(), *(self._bins(rows[name], role) for name, role in self._own.items())]
-        selector = Selector(np.array(own), binner.target, binner.earlier, binner.clusters)
         candidates = list_candidates(list(self._surveys.values()), self._own)
-        shares, gain = self._chosen([c for c in candidates if c.kind is not Recent], selector, _MOST_COLUMNS)
-        if lists := [candidate for candidate in candidates if candidate.kind is Recent]:
-            # A list is costly, and could help just by telling whose row it is. So it must add to the keys themselves.
-            selector.learn([binner.of_categories(rows[key]) for key in self._question.keys])
-            of_lists, further_gain = self._chosen(lists, selector, _MOST_LISTS)
-            shares, gain = shares | of_lists, gain + further_gain
+        shares, gain = self._selected(candidates)
+        while giveaways := self._giveaways(shares):
+            candidates = [candidate for candidate in candidates if giveaways.isdisjoint(_sources(candidate))]
+            shares, gain = self._selected(candidates)
         if not shares:
             raise self._nothing_helps(len(candidates))
 
         entries, names = write_entries(shares, self._sample.rows.names)
         events = _declared(self._question, entries)
-        self._warn_of_giveaways(events)
         by_name = {names[candidate]: share for candidate, share in shares.items()}
         reasons = dict.fromkeys(names.values(), _KEY)
         reasons |= {names[one]: _reason(_percent(share), one.table) for one, share in shares.items()}
@@ -215,6 +209,19 @@ class _Search:
             if role is not Role.TIME and not (role is Role.ID and name in question.keys)
             if name.casefold() != question.label.casefold() and not self._label.is_given_away_by(rows.columns[name])
         }
+
+    def _selected(self, candidates: Sequence[Candidate]) -> tuple[dict[Candidate, float], float]:
+        """As in `Selection`. The lists are chosen last."""
+        binner, rows = self._binner, self._sample.rows.columns
+        own = [*binner.of_times(), *(self._bins(rows[name], role) for name, role in self._own.items())]
+        selector = Selector(np.array(own), binner.target, binner.earlier, binner.clusters)
+        shares, gain = self._chosen([c for c in candidates if c.kind is not Recent], selector, _MOST_COLUMNS)
+        if lists := [candidate for candidate in candidates if candidate.kind is Recent]:
+            # A list is costly, and could help just by telling whose row it is. So it must add to the keys themselves.
+            selector.learn([binner.of_categories(rows[key]) for key in self._question.keys])
+            of_lists, further_gain = self._chosen(lists, selector, _MOST_LISTS)
+            shares, gain = shares | of_lists, gain + further_gain
+        return shares, gain
 
     def _chosen(
         self, candidates: Sequence[Candidate], selector: Selector, most: int
@@ -282,14 +289,28 @@ class _Search:
             warn_of_column(survey.table, candidate.column, self.left_out[name])
         return name in self.left_out
 
-    def _warn_of_giveaways(self, events: EventFeatures) -> None:
-        for name, values in join_sample(events, self._sample).items():
+    def _giveaways(self, shares: Mapping[Candidate, float]) -> set[str]:
+        """Leaves out the source of the strongest chosen column that `infer_features` would take for a leak.
+
+        All that is made from that source goes, since another window of it would leak a little less, and pass.
+        """
+        if not shares:
+            return set()
+        entries, names = write_entries(shares, self._sample.rows.names)
+        columns = join_sample(_declared(self._question, entries), self._sample)
+        for candidate in sorted(shares, key=lambda candidate: -shares[candidate]):
+            values = columns[names[candidate]]
             if family(type_name(values.type)) and self._label.is_given_away_by(values):
-                warn(
-                    f"Column {name!r} all but gives away the label {self._question.label!r}. It is kept, since its "
-                    "events come before the rows. Check that their times say when they became known."
+                source = _sources(candidate)[-1]
+                alone, _ = write_entries([candidate], self._sample.rows.names)
+                self.left_out[source] = (
+                    f"{names[candidate]!r}, which is made from it, gives away the label {self._question.label!r}. "
+                    f"If its events are known at their times, put it back with {' and '.join(map(repr, alone))}, "
+                    "and declare its feature yourself"
                 )
-                return
+                warn(f"{source!r} is left out: {self.left_out[source]}.")
+                return {source}
+        return set()
 
     def _nothing_helps(self, tried: int) -> SparkfeatError:
         unmatched = [table.name for table, survey in self._surveys.items() if not survey.routes]
@@ -303,9 +324,17 @@ class _Search:
         )
 
 
+def _sources(candidate: Candidate) -> list[str]:
+    """Its table, and then the columns that it reads, as `left_out` names them."""
+    columns = [candidate.column, candidate.where[0] if candidate.where else None]
+    return [candidate.table.name, *(f"{candidate.table.name}.{name}" for name in columns if name is not None)]
+
+
 def _reason(shares: str, table: EventTable) -> str:
     return f"shuffled, the loss rises {shares}" + ("" if table._time_columns else "; taken as always known")
 
 
 def _percent(share: float) -> str:
+    if share > 9.99:  # Of a loss that is all but zero.
+        return "over 999%"
     return f"{share:.2%}" if share < 0.01 else f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -154,6 +154,22 @@ def test_a_copy_of_the_label_in_a_dimension_is_left_out(table):
     assert columns_read(events, table) == {"seats"}
 
 
+@pytest.mark.parametrize("source", ["log.outcome", "log"])
+def test_a_giveaway_is_left_out_and_displaces_nothing(source):
+    given = shop()
+    rows = given["rows"]
+    log = pd.DataFrame({"user": rows["user"], "at": rows["at"] - pd.Timedelta("1s"), "outcome": rows["leaves"]})
+    if source == "log":
+        log = log.loc[log["outcome"] == 1, ["user", "at"]]
+    given["tables"][sf.EventTable("log", time="at", known_at="at")] = log
+    with pytest.warns(sf.SparkfeatWarning, match=f"'{source}' is left out"):
+        events = sf.infer_events(**given)
+    assert {"orders_kind_refund_by_user_count_30d", "users_seats"} <= set(events.columns)
+    assert "log" not in [table.name for table in events.tables]
+    assert "gives away the label 'leaves'" in events.left_out[source]
+    assert "Window(" in events.left_out[source]
+
+
 def test_aggregates_of_the_future_are_left_out_but_not_the_causes_that_they_go_with():
     random = np.random.default_rng(0)
     given = shop()
