@@ -185,7 +185,6 @@ def require_exact_times(
     """
     events, labels = sample.tables[table].columns, sample.rows.columns[question.label]
     names = [name for name, role in roles.items() if role is not Role.TIME]
-    names = [name for name in names if not table.known_at or name.casefold() == question.label.casefold()]
     clock = table.known_at or table.time
     if clock is None or type_name(events[clock].type) == "date" or (table.known_at and not names):
         return
@@ -205,7 +204,11 @@ def require_exact_times(
                 f"{cause} Give its EventTable a known_at: the column of the times when its events became known. "
                 f"Or {later}."
             )
-        for name in (name for name in names if periods.column_tells(events[name], roles[name])):
+        for name in names:
+            is_trusted = table.known_at and name.casefold() != question.label.casefold()
+            may_mark = not is_trusted and roles[name] in (Role.FLAG, Role.CATEGORY)
+            if not (periods.is_copy(events[name]) or (may_mark and periods.marks_a_class(events[name]))):
+                continue
             raise SparkfeatError(
                 f"Column {name!r} of the table {table.name!r} holds the label {question.label!r} of the rows of the "
                 f"same {unit}. {cause} Give its EventTable a known_at: the column of the times when that became "
@@ -266,16 +269,17 @@ class _Periods:
                 return True
         return self._class_needs(self._events)
 
-    def column_tells(self, values: pa.Array, role: Role) -> bool:
+    def is_copy(self, values: pa.Array) -> bool:
+        """Whether a column of the events gives the label away, in the cells that have one event."""
         order = np.argsort(self._events)
         first, stop = (np.searchsorted(self._events[order], self._own, side) for side in ("left", "right"))
         matched = np.flatnonzero(stop == first + 1)
-        if len(matched) >= ENOUGH_ROWS:
-            check = LabelCheck(self._label, self._labels.take(matched))
-            if check.is_given_away_by(values.take(order[first[matched]])):
-                return True
-        if role not in (Role.FLAG, Role.CATEGORY):
+        if len(matched) < ENOUGH_ROWS:
             return False
+        return LabelCheck(self._label, self._labels.take(matched)).is_given_away_by(values.take(order[first[matched]]))
+
+    def marks_a_class(self, values: pa.Array) -> bool:
+        """Whether some class nearly always has an event with one of these few values in its cell."""
         codes = codes_of(values)
         return any(self._class_needs(self._events[codes == code]) for code in range(codes.max() + 1))
 

@@ -89,10 +89,12 @@ def test_events_that_are_stamped_with_the_start_of_their_period_are_refused(term
         infer(rows, {PAYMENTS: log})
 
 
-def test_a_label_is_not_known_at_the_midnight_before_its_row():
+@pytest.mark.parametrize("name", ["fraud", "bad"])
+def test_a_label_is_not_known_at_the_midnight_before_its_row(name):
     rows = noise_on_busy_terminals(60)
+    log = rows.assign(at=rows["at"].dt.floor("D")).rename(columns={"fraud": name})
     with pytest.raises(sf.SparkfeatError, match="of the rows of the same day"):
-        infer(rows, {sf.EventTable("log", time="at", known_at="at"): rows.assign(at=rows["at"].dt.floor("D"))})
+        infer(rows, {sf.EventTable("log", time="at", known_at="at"): log})
 
 
 def test_with_dates_or_a_delay_the_chargebacks_of_a_rows_day_are_not_seen():
