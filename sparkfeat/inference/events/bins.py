@@ -93,7 +93,8 @@ class Binner:
     def of_lists(self, lists: pa.Array, own: pa.Array | None) -> list[np.ndarray]:
         """What a network could take from a list of items: their mean effect on the label, and that of the last.
 
-        With the row's `own` item, also how often that is in the list, and its effect after the last item.
+        With the row's `own` item, also its effect after the last item. How often it is in the list does not count: a
+        network hardly learns that, and a window by the key and the item holds it.
         """
         lists = lists.take(self._order)
         rows, items = pc.list_parent_indices(lists).to_numpy(), lists.flatten()
@@ -108,7 +109,6 @@ class Binner:
         numbers.append(self._effects(last, every))
         if own is not None:
             own_hashes = key_hashes(own, "items").astype(np.int64)[self._order]
-            numbers.append(np.bincount(rows, hashes == own_hashes[rows], len(lists)))
             numbers.append(self._effects(combined([last, own_hashes]), every))
         return [_cut(np.where(lengths > 0, values, np.nan)) for values in numbers]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ALWAYS
@@ -80,7 +81,10 @@ def survey_tables(
         # `AsOf` takes a version of the row's own instant. That must not be the row itself, or what came of it.
         is_rows = set(sampled.names) <= set(sample.rows.names)
         may_be_as_of = not (is_rows or own[table].labels) and (own[table].share < 0.5 or table.known_at is not None)
-        routes = list(_routes(sample, table, past[table], times[table], may_be_as_of or not table._time_columns))
+        items = _item_links(
+            question, sample, table, {n: r for n, r in roles[table].items() if n not in {*reasons, *copies[table]}}
+        )
+        routes = list(_routes(sample, table, past[table], times[table], may_be_as_of or not table._time_columns, items))
         _require_time(table, roles[table], _keys(sample, table), routes)
         for link in (route.links[0] for route in routes if route.is_static and len(route.links) == 1):
             for name, source in leaks.future_aggregates(question, sample, link, roles, y).items():
@@ -101,8 +105,28 @@ def _keys(sample: EventSample, table: EventTable) -> set[str]:
     return {link.theirs for link in sample.reach if link.table == table}
 
 
+def _item_links(question: Question, sample: EventSample, table: EventTable, roles: Mapping[str, Role]) -> list[Link]:
+    """The ids of a table of events that the rows have too, though not as keys, such as the item beside the user.
+
+    They serve only in a pair with a key, since the sample has all the events of a user, but not of an item.
+    """
+    rows, events = sample.rows.columns, sample.tables[table].columns
+    barred = {*question.keys, question.time, question.label, *sample.rows.outcomes, *_keys(sample, table)}
+    return [
+        Link(table, name, name)
+        for name, role in roles.items()
+        if table._time_columns and role is Role.ID and name in rows and name not in barred
+        if family(type_name(rows[name].type)) == family(type_name(events[name].type))
+    ]
+
+
 def _routes(
-    sample: EventSample, table: EventTable, events: Mapping[str, pa.Array], times: np.ndarray, may_be_as_of: bool
+    sample: EventSample,
+    table: EventTable,
+    events: Mapping[str, pa.Array],
+    times: np.ndarray,
+    may_be_as_of: bool,
+    items: list[Link],
 ) -> Iterator[Route]:
     links = [link for link in sample.reach if link.table == table]
     if not len(times):
@@ -111,28 +135,34 @@ def _routes(
     # Events may come to share a time any day, and `AsOf` would then refuse them. Versions are named so, or are regular.
     is_regular = 2 * len(np.unique(times)) <= len(times)
     are_versions = is_regular or any(map(_NAMES_A_VERSION.search, table._time_columns))
-    for together, codes in _key_sets(links, events, needs_repeats=bool(table._time_columns)):
+    for together, codes in _key_sets(links, items, events, needs_repeats=bool(table._time_columns)):
         order = np.lexsort([times, codes])[np.sum(codes < 0) :]
         gaps = np.diff(times[order])[np.diff(codes[order]) == 0]
-        reaches = [sample.reach[link] for link in together]
+        reaches = [sample.reach[link] for link in together if link not in items]
         reach = None if None in reaches else max(filter(None, reaches))
         has_versions = may_be_as_of and reach is None and (not len(gaps) or (are_versions and bool(gaps.all())))
         yield Route(together, not len(gaps), has_versions, gaps[gaps > 0], span, reach)
 
 
-def _key_sets(links: list[Link], events: Mapping[str, pa.Array], needs_repeats: bool) -> list[tuple[Links, np.ndarray]]:
-    """Each key, and the pairs that are finer than both their keys, with each event's code. The coarsest pairs win."""
-    codes = {link: codes_of(events[link.theirs]) for link in links}
+def _key_sets(
+    links: list[Link], items: list[Link], events: Mapping[str, pa.Array], needs_repeats: bool
+) -> list[tuple[Links, np.ndarray]]:
+    """Each key, and the pairs that are finer than both their keys, with each event's code. The coarsest pairs win.
+
+    Pairs with one of the `items` come after those of the keys.
+    """
+    codes = {link: codes_of(events[link.theirs]) for link in [*links, *items]}
     direct = [link for link in links if link.via is None]
     pairs = []
-    for together in [*itertools.combinations(direct, 2), *([tuple(direct)] if len(direct) > 2 else [])]:
+    of_keys = [*itertools.combinations(direct, 2), *([tuple(direct)] if len(direct) > 2 else [])]
+    for together in [*of_keys, *itertools.product(direct, items)]:
         if len({link.own for link in together}) == len({link.theirs for link in together}) == len(together):
             joint = combined([codes[link] for link in together])
             count = len(np.unique(joint))
             is_finer = count > 1.1 * max(codes[link].max() + 1 for link in together)
             if is_finer and not (needs_repeats and count > 0.99 * len(joint)):
                 pairs.append((count, together, joint))
-    pairs.sort(key=lambda pair: pair[0])
+    pairs.sort(key=lambda pair: (pair[1][-1] in items, pair[0]))
     return [*(((link,), codes[link]) for link in links), *(pair[1:] for pair in pairs[:_MOST_PAIRS])]
 
 

@@ -41,6 +41,15 @@ def test_it_finds_a_list_of_recent_items():
     assert (type(entry), entry.by, entry.columns) == (sf.Recent, {"user": "user"}, ("song",))
 
 
+def test_an_item_that_is_no_key_is_paired_with_one():
+    given = listens()
+    rows = given["rows"]
+    rows["skips"] = draw(np.random.default_rng(1), 4 * rows.duplicated(["user", "song"]) - 2)
+    events = sf.infer_events(**given)
+    assert {(type(entry), *entry.by) for entry in events.entries} == {(sf.Window, "user", "song")}
+    assert len(events.join(rows, given["tables"])) == len(rows)
+
+
 def test_it_finds_a_pair_of_keys_and_a_ratio():
     random = np.random.default_rng(0)
     paid = pd.DataFrame({"user": random.integers(100, size=6000), "shop": random.integers(60, size=6000)})
