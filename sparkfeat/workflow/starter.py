@@ -2,12 +2,13 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sparkfeat.errors import SparkfeatError
+from sparkfeat.errors import SparkfeatError, warn
 from sparkfeat.events.plan import ROWS
 from sparkfeat.features.base import Feature
 from sparkfeat.features.specs import given_options
@@ -92,6 +93,11 @@ def starter_over_time(data: str, question: Question, engine: str = "spark") -> s
         raise SparkfeatError(in_flags(str(error))) from None
     features = infer_features(found.joined, label=question.label, events=found.events)
     features.left_out |= found.left_out
+    if found.null_labels:
+        advice = "so filter those rows out before the fit"
+        warn(f"Label {question.label!r} is null in {found.null_labels:,} of the rows, {advice}.")
+        label = features._chosen[question.label]
+        features._chosen[question.label] = replace(label, reason=f"{label.reason}; it has nulls, {advice}")
     reading = question.options.get(ROWS)
     split = ["split:", *(f"  {name}: {_flow(value)}" for name, value in found.split.items())]
     return _TEMPLATE_OVER_TIME.format(

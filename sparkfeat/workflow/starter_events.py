@@ -2,19 +2,21 @@
 
 import datetime
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.times import DAY
 from sparkfeat.columns.types import PER_SECOND, family
 from sparkfeat.errors import SparkfeatError, suggest
 from sparkfeat.events.durations import SECOND
 from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ALWAYS
+from sparkfeat.events.tables import Columns
 from sparkfeat.inference.events.inputs import Question, Scan, open_locally
 from sparkfeat.inference.events.proposal import InferredEvents, check_tables, join_sample, propose_events
 from sparkfeat.inference.events.sampling import RowFilter, draw_rows, times_of
@@ -36,6 +38,7 @@ class OverTime:
     joined: pa.Table  # A sample of the rows before the test, with the new columns.
     train_rows: int
     left_out: dict[str, str]  # Why a column of the rows is not in `joined`.
+    null_labels: int  # How many of all the rows have no label. None of them is in `joined`.
 
 
 def parse_table(words: Sequence[str]) -> tuple[EventTable, str, dict[str, Any]]:
@@ -115,7 +118,15 @@ def infer_over_time(data: str, question: Question) -> OverTime:
     if known_at:
         left_out[known_at] = "it says when the label became known"
     own = {name: values for name, values in sample.rows.columns.items() if name not in left_out}
-    return OverTime(events, split, pa.table(own | join_sample(events, sample)), total, left_out)
+    joined = pa.table(own | join_sample(events, sample))
+    return OverTime(events, split, joined, total, left_out, _count_nulls(rows, question.label))
+
+
+def _count_nulls(rows: Scan, column: str) -> int:
+    def count(batches: Iterable[Columns]) -> Columns:
+        return {"nulls": pa.array([sum(int(null_mask(batch[column]).sum()) for batch in batches)])}
+
+    return sum(part["nulls"][0].as_py() for part in rows.run(count))
 
 
 def _label_clock(question: Question, rows: Scan, tables: Mapping[EventTable, Scan]) -> str | None:

@@ -5,8 +5,10 @@ import pytest
 import yaml
 
 import sparkfeat as sf
+from sparkfeat.inference.events.inputs import Question
 from sparkfeat.workflow.cli import main
 from sparkfeat.workflow.config import load_config
+from sparkfeat.workflow.starter import starter_over_time
 from tests.inference.events.databases import ORDERS, USERS, sales, shop
 from tests.inference.events.test_leaks import payments
 
@@ -60,6 +62,15 @@ def test_it_writes_entries_their_features_and_a_split_by_time(visits):
     assert (visits["at"] < split["validation_from"]).mean() == pytest.approx(0.7, abs=0.03)
     assert (visits["at"] < split["test_from"]).mean() == pytest.approx(0.85, abs=0.03)
     assert main(["fit", "job.yaml"]) == 0
+
+
+def test_it_tells_of_null_labels(visits):
+    visits.assign(leaves=visits["leaves"].where(visits.index >= 40)).to_csv("visits.csv", index=False)
+    question = Question.of({ORDERS: "orders.parquet"}, "at", "leaves", {"user": "buyer"}, None, None, None)
+    with pytest.warns(sf.SparkfeatWarning, match="Label 'leaves' is null in 40 of the rows"):
+        job = starter_over_time("visits.csv", question)
+    (line,) = [line for line in job.splitlines() if "kind: label" in line]
+    assert line.endswith("it has nulls, so filter those rows out before the fit")
 
 
 def test_the_test_rows_play_no_part(visits, tmp_path):
