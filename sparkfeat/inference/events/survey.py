@@ -92,8 +92,38 @@ def survey_tables(
                 warn_of_column(table, name, reasons[name])
         usable = {name: role for name, role in roles[table].items() if name not in reasons and role is not Role.TIME}
         surveys.append(Survey(table, past[table], usable, _keys(sample, table), labels[table], routes))
+        if routes:
+            reasons = _unread(question, sample, table, past[table], roles[table]) | reasons
         left_out |= {f"{table.name}.{name}": reason for name, reason in sorted(reasons.items())}
     return _with_sound_chains(surveys), left_out
+
+
+def _unread(
+    question: Question,
+    sample: EventSample,
+    table: EventTable,
+    events: Mapping[str, pa.Array],
+    roles: Mapping[str, Role],
+) -> dict[str, str]:
+    """Why no entry can read some of a table's columns. Its keys, its id and its own times have their use."""
+    reasons = {}
+    used = {*question.needs(table), *(theirs for _, theirs in question.key_pairs(table, events)), *_keys(sample, table)}
+    for name in sample.tables[table].names:
+        if name in used or roles.get(name, Role.TIME) is not Role.TIME:
+            continue
+        if name in roles:
+            reasons[name] = "it holds times, which are not tried; declare an entry for it"
+            if not table._time_columns:
+                reasons[name] += f". If the table's rows became known then, give its EventTable time={name!r}"
+        elif name not in events:
+            reasons[name] = "it holds no single values"
+        elif type_name(events[name].type) in ("binary", "time_of_day"):
+            reasons[name] = "it holds bytes or times of day; give it as text or as a number"
+        elif codes_of(events[name]).max() < 1:
+            reasons[name] = "it has at most one value in the sample"
+        else:
+            reasons[name] = "its values seldom repeat, like ids or free text"
+    return reasons
 
 
 def warn_of_column(table: EventTable, name: str | None, reason: str) -> None:

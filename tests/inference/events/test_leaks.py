@@ -123,7 +123,7 @@ def test_the_label_is_read_only_from_the_table_that_says_when_it_is_known():
     events = infer(data, {PAYMENTS: data, VERDICTS: data})
     assert columns_read(events, VERDICTS) == {"fraud"}
     assert not columns_read(events, PAYMENTS)
-    assert list(events.left_out) == ["payments.fraud"]
+    assert list(events.left_out) == ["payments.confirmed", "payments.fraud", "payments.id", "verdicts.id"]
 
 
 def test_where_the_rows_are_the_table_no_entry_reads_a_rows_own_label():

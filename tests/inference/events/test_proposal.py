@@ -154,6 +154,24 @@ def test_rows_with_no_label_or_no_time_and_odd_columns_are_skipped():
     assert set(PLANTED_IN_SHOP) <= set(sf.infer_events(**given).columns)
 
 
+def test_the_error_names_the_columns_that_were_not_read():
+    given = shop(signal=0)
+    users = given["tables"][USERS]
+    users["signup"], users["tags"], users["planet"] = after(-users["user"], "D"), [["a"]] * len(users), "Earth"
+    users["email"] = users["user"].map("{}@example.com".format)
+    with pytest.raises(sf.SparkfeatError, match="No event feature helps") as error:
+        sf.infer_events(**given)
+    reasons = {
+        "signup": "it holds times",
+        "tags": "it holds no single",
+        "planet": "it has at most",
+        "email": "its values",
+    }
+    for name, reason in reasons.items():
+        assert f"'users.{name}' was left out: {reason}" in str(error.value)
+    assert "time='signup'" in str(error.value)
+
+
 def test_a_key_that_no_table_has_gives_a_warning():
     given = shop()
     given["rows"]["device"] = given["rows"].index % 3
