@@ -7,8 +7,9 @@ import numpy as np
 
 from sparkfeat.events.entries import AsOf, Entry, Recent, Window
 from sparkfeat.events.features import EventFeatures
+from sparkfeat.inference.values import ENOUGH_ROWS, ranks
 
-_MOST_STEPS_BACK = 0.01
+_ROWS_IN_A_STRETCH = 20
 _IN_STEP = 0.95  # A correlation.
 
 
@@ -43,12 +44,36 @@ def _twins(entries: list[Window | Recent | AsOf], entry: Entry, source: str | No
 def only_rises(numbers: np.ndarray, times: np.ndarray) -> bool:
     """Whether a column counts the time, as a year, a running number or the months within one year do."""
     is_known = np.isfinite(numbers) & np.isfinite(times)
-    by_time = np.lexsort((numbers[is_known], times[is_known]))
-    steps = np.diff(numbers[is_known][by_time])
-    at_one_time = np.diff(times[is_known][by_time]) == 0
-    # Values that differ at one time are in order only because they were sorted.
-    odd_steps = np.count_nonzero((steps < 0) | ((steps > 0) & at_one_time))
-    return bool((steps > 0).any() and odd_steps <= _MOST_STEPS_BACK * np.count_nonzero(steps))
+    own, others = numbers[is_known], times[is_known]
+    if len(own) >= ENOUGH_ROWS and moves_with(ranks(own), ranks(others)):
+        return True
+    return names_periods(np.unique(own, return_inverse=True)[1], others)
+
+
+def names_periods(codes: np.ndarray, times: np.ndarray) -> bool:
+    """Whether each value has a stretch of time to itself, as `2022Q1` has. A null's code is -1."""
+    codes, times = _by_time(codes, times)
+    values = len(np.unique(codes))
+    return 1 < values <= len(codes) / 2 and np.count_nonzero(np.diff(codes)) < values and _is_decided(codes, times)
+
+
+def stretches_of(codes: np.ndarray, times: np.ndarray) -> np.ndarray | None:
+    """If the time alone decides a column, as it does the day of the month, the number of each row's run of one value."""
+    order = np.argsort(times, kind="stable")
+    runs = np.empty(len(codes), np.intp)
+    runs[order] = np.cumsum(np.diff(codes[order], prepend=codes[order[0]]) != 0)
+    return runs if runs.max() < len(runs) / _ROWS_IN_A_STRETCH and _is_decided(codes[order], times[order]) else None
+
+
+def _by_time(codes: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    known = np.flatnonzero((codes >= 0) & np.isfinite(times))
+    order = known[np.argsort(times[known], kind="stable")]
+    return codes[order], times[order]
+
+
+def _is_decided(codes: np.ndarray, times: np.ndarray) -> bool:
+    """Whether rows of one time have one value. Both are in the order of the times."""
+    return not ((np.diff(codes) != 0) & (np.diff(times) == 0)).any()
 
 
 def moves_with(seconds: np.ndarray, times: np.ndarray) -> bool:

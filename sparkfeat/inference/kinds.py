@@ -22,7 +22,7 @@ from sparkfeat.events.entries import Recent
 from sparkfeat.features import Categorical, Numeric, Sequence, Timestamp
 from sparkfeat.features.base import Feature
 from sparkfeat.inference.integers import judge
-from sparkfeat.inference.joined import Origin, moves_with, only_rises
+from sparkfeat.inference.joined import Origin, moves_with, names_periods, only_rises, stretches_of
 from sparkfeat.inference.labels import SampledLabel
 from sparkfeat.inference.sample import Sample
 from sparkfeat.inference.values import (
@@ -37,6 +37,7 @@ from sparkfeat.inference.values import (
     names_an_amount,
     stray_word_note,
     unparsed,
+    value_codes,
     without_nulls,
 )
 
@@ -49,6 +50,8 @@ _MAX_STEPS = 512
 _ROWS_IN_A_DAY = 20  # With as many, a day can learn an embedding of its own.
 # How many days the rows must span for a part to come round again. A year never does.
 _DAYS_TO_REPEAT = {"year": np.inf, "month": 365, "day_of_year": 2 * 365, "weekday": 6, "hour": 1, "time_of_day": 1}
+# The days of the month are so many, and come back so seldom, that they mostly name dates. Weekdays and hours do not.
+_MANY_CALENDAR_VALUES, _MANY_RETURNS = 12, 25
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
 
 
@@ -106,6 +109,8 @@ def choose(column: str, evidence: Evidence) -> Choice:
         return Choice(Timestamp(column, parts=["hour", "time_of_day"]), "times of day")
     if (seconds := as_times(column, values)) is not None:
         return _for_times(column, evidence, seconds)
+    if evidence.times is not None and (choice := _for_the_calendar(column, evidence, evidence.times)):
+        return choice
     if column in sample.categories and is_whole(column, present):
         return _for_categories(column, sample, ", a pandas category")
     if family(type_) == "number":
@@ -115,6 +120,30 @@ def choose(column: str, evidence: Evidence) -> Choice:
 
 def unreadable(type_: str) -> str:
     return f"no kind reads {type_}; select single values from it"
+
+
+def _for_the_calendar(column: str, evidence: Evidence, times: np.ndarray) -> Choice | None:
+    """Leaves out a column that only tells when a row was. A network would learn each period's labels from it."""
+    values, label = evidence.sample.columns[column], evidence.label
+    codes = value_codes(values)
+    if family(type_name(values.type)) == "number":
+        numbers = read_numbers(values, column)
+        if np.isfinite(numbers).any() and _epoch_unit(evidence.name(column), numbers[np.isfinite(numbers)]):
+            return None
+        if only_rises(numbers, times):
+            return _NEVER_REPEATED
+        if not is_whole(column, without_nulls(values)):
+            return None
+    elif names_periods(codes, times):
+        return _NEVER_REPEATED
+    if not (label and label.can_tell) or column in evidence.origins or codes.max() < _MANY_CALENDAR_VALUES:
+        return None
+    stretches = stretches_of(codes[label.rows], times[label.rows])
+    if stretches is None or stretches.max() > _MANY_RETURNS * (codes.max() + 1):
+        return None
+    if label.trial(stretches).gain(codes[label.rows] + 1).is_clear(3) or names_an_amount(column):
+        return None
+    return Choice(None, "the time decides it, and a value tells nothing of the label when it comes again")
 
 
 def _for_texts(column: str, evidence: Evidence) -> Choice:
@@ -249,8 +278,6 @@ def _for_numbers(column: str, evidence: Evidence) -> Choice:
     finite = numbers[np.isfinite(numbers)]
     if len(finite) == len(present) and (unit := _epoch_unit(name, finite)):
         return _for_times(column, evidence, numbers / PER_SECOND[unit], unit)
-    if evidence.times is not None and only_rises(numbers, evidence.times):
-        return _NEVER_REPEATED
     if not is_whole(column, present):
         return _for_amounts(column, sample, numbers, "")
 

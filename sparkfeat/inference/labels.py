@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from sparkfeat.columns.arrays import as_array, null_mask
 from sparkfeat.columns.keys import read_keys
 from sparkfeat.columns.numbers import read_numbers
+from sparkfeat.columns.sequences import read_steps
 from sparkfeat.columns.text import composed
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
-from sparkfeat.features import Label, Numeric, Timestamp
+from sparkfeat.features import Label, Numeric, Sequence, Timestamp
 from sparkfeat.features.base import Feature
 from sparkfeat.inference.trial import Trial
 from sparkfeat.inference.values import (
@@ -220,7 +221,11 @@ def suspect(feature: Feature, values: pa.Array, label: SampledLabel) -> Suspicio
     """
     groupings = copies = [null_mask(values)]
     type_family = family(type_name(values.type))
-    if type_family is not None:
+    if isinstance(feature, Sequence):
+        lengths = read_steps(values, feature.columns[0], None)[1]
+        copies = [*copies, lengths == 0]
+        groupings = [*copies, lengths]
+    elif type_family is not None:
         codes = value_codes(values)
         is_commonest = codes == np.bincount(codes + 1).argmax() - 1
         has_a_value_for_each_class = codes.max() < label.class_count

@@ -175,6 +175,9 @@ def _barred_columns(sample: Sample, label: str | None, events: EventFeatures | N
                 f"The rows lack {listed(events.columns)}, which the event features add. "
                 "Give the rows that events.join or EventJoiner returned."
             )
+        for table in events.tables:
+            if table.known_at and table.known_at not in (table.time, events.time):
+                barred[table.known_at] = f"it says when a row of {table.name!r} became known, which is after its time"
         made = events._made_from([label]) if label else {}
         barred |= {column: f"it gives the row's own label away: {cause}" for column, cause in made.items()}
     outcomes = [*sample.outcomes, *(events.outcomes if events else ())]

@@ -83,6 +83,12 @@ def value_codes(values: pa.Array) -> np.ndarray:
     return values.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64)
 
 
+def ranks(numbers: np.ndarray) -> np.ndarray:
+    """From 0 to 1. Equal numbers share the middle of their ranks."""
+    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return ((np.cumsum(counts) - counts / 2) / len(numbers))[inverse]
+
+
 def names_a_key(column: str) -> bool:
     """Such as `user_id`, `movieId` and `zipcode`."""
     last = _subject(column)[-1]
