@@ -455,6 +455,11 @@ def class_counts(fit: Fit) -> list[int]:
     return [by_key.get(key, 0) for key in _classes(fit).keys.to_pylist()]
 
 
+def has_a_rare_class(counts: Sequence[int]) -> bool:
+    """Of two, as fraud is. Such a label teaches no more than a far smaller table would."""
+    return len(counts) == 2 and min(counts) < 0.05 * sum(counts)
+
+
 def in_order(keys: Sequence[bytes], order: Sequence[str]) -> list[bytes]:
     """The keys in the column's own order, if it has one that covers them all."""
     ordered = [text.encode() for text in order if text.encode() in keys]

@@ -54,11 +54,12 @@ def names_periods(codes: np.ndarray, times: np.ndarray) -> bool:
     """Whether each value has a stretch of time to itself, as `2022Q1` has. A null's code is -1."""
     codes, times = _by_time(codes, times)
     values = len(np.unique(codes))
-    return 1 < values <= len(codes) / 2 and np.count_nonzero(np.diff(codes)) < values and _is_decided(codes, times)
+    changes = int(np.count_nonzero(np.diff(codes)))
+    return 1 < values <= len(codes) / 2 and changes < values and _is_decided(codes, times)
 
 
 def stretches_of(codes: np.ndarray, times: np.ndarray) -> np.ndarray | None:
-    """If the time alone decides a column, as it does the day of the month, the number of each row's run of one value."""
+    """If the time alone decides a column, such as the day of the month, the number of each row's run of a value."""
     order = np.argsort(times, kind="stable")
     runs = np.empty(len(codes), np.intp)
     runs[order] = np.cumsum(np.diff(codes[order], prepend=codes[order[0]]) != 0)

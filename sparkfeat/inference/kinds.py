@@ -102,9 +102,9 @@ def choose(column: str, evidence: Evidence) -> Choice:
     if len(pc.unique(present)) == 1 and len(present) == len(values):
         return Choice(None, "it has one value")
     if type_ == "duration":
-        return _for_amounts(column, sample, read_numbers(values, column), ", as seconds")
+        return _for_amounts(column, evidence, read_numbers(values, column), ", as seconds")
     if evidence.is_aggregate(column):
-        return _for_amounts(column, sample, read_numbers(values, column), ", an aggregate of events")
+        return _for_amounts(column, evidence, read_numbers(values, column), ", an aggregate of events")
     if _are_times_of_day(column, present):
         return Choice(Timestamp(column, parts=["hour", "time_of_day"]), "times of day")
     if (seconds := as_times(column, values)) is not None:
@@ -279,33 +279,43 @@ def _for_numbers(column: str, evidence: Evidence) -> Choice:
     if len(finite) == len(present) and (unit := _epoch_unit(name, finite)):
         return _for_times(column, evidence, numbers / PER_SECOND[unit], unit)
     if not is_whole(column, present):
-        return _for_amounts(column, sample, numbers, "")
+        return _for_amounts(column, evidence, numbers, "")
 
     is_integer = pa.types.is_integer(values.type)
     if is_integer and _never_repeats(present) and _are_row_numbers(name, finite, sample.rows):
         return _ROW_ID
     if not (names_a_code(name) or names_an_amount(name)) and _look_like_dates(finite):
         note = f", dates such as {finite[0]:.0f}; parse them to learn from months and weekdays"
-        return _for_amounts(column, sample, numbers, note)
+        return _for_amounts(column, evidence, numbers, note)
     # pandas makes floats of integers that have nulls. Other floats, and those of unread rows, may hold fractions.
     was_integer = len(present) < len(values) == sample.rows
     verdict = judge(name, numbers, evidence.label, may_be_fractions=not (is_integer or was_integer))
     note = f", {verdict.evidence}" if verdict.evidence else ""
     first, *others = (
-        _for_categories(column, sample, note) if kind == "code" else _for_amounts(column, sample, numbers, note)
+        _for_categories(column, sample, note) if kind == "code" else _for_amounts(column, evidence, numbers, note)
         for kind in verdict.kinds
     )
     return replace(first, second=others[0].feature) if others and first.feature else first
 
 
-def _for_amounts(column: str, sample: Sample, numbers: np.ndarray, note: str) -> Choice:
+def _for_amounts(column: str, evidence: Evidence, numbers: np.ndarray, note: str) -> Choice:
+    """By quantile, no outlier or long tail can swamp the other values. But a rare class is found in the tails."""
+    sample = evidence.sample
     finite = numbers[np.isfinite(numbers)]
-    feature = Numeric(column, scale="quantile")  # No outlier or long tail can then swamp the other values.
+    keeps_tails = evidence.label and evidence.label.is_rare and len(finite) and not _has_outliers(finite)
+    feature = Numeric(column, scale="standard" if keeps_tails else "quantile")
     notes = [type_name(sample.columns[column].type) + note]
     if len(finite) < len(numbers):
         notes.append(f"{len(numbers) - len(finite):,} of {len(numbers):,} missing")
         feature = replace(feature, missing_flag=f"{column}_missing" not in sample.columns)
     return Choice(feature, ", ".join(notes))
+
+
+def _has_outliers(numbers: np.ndarray) -> bool:
+    """Whether a few values, such as 999999 for "unknown", make the deviation wider than nearly all the others lie."""
+    low, high = np.quantile(numbers, [0.01, 0.99])
+    with np.errstate(over="ignore", invalid="ignore"):
+        return not numbers.std() <= high - low
 
 
 def _epoch_unit(column: str, numbers: np.ndarray) -> str | None:

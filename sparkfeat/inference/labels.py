@@ -18,6 +18,7 @@ from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.features import Label, Numeric, Sequence, Timestamp
 from sparkfeat.features.base import Feature
+from sparkfeat.features.label import has_a_rare_class
 from sparkfeat.inference.trial import Trial
 from sparkfeat.inference.values import (
     ENOUGH_ROWS,
@@ -147,6 +148,7 @@ class SampledLabel:
     Attributes:
         rows: The indices of the sampled rows that have a label.
         can_tell: Whether those are enough to measure anything by.
+        is_rare: Whether they show that one of two classes is rare.
     """
 
     def __init__(self, label: Label, values: pa.Array) -> None:
@@ -161,6 +163,7 @@ class SampledLabel:
             self._y = np.searchsorted(np.sort(numbers), numbers)
         self.class_count = len(np.unique(self._y))
         self.can_tell = len(self.rows) >= _ROWS_TO_MEASURE and self.class_count > 1
+        self.is_rare = self.can_tell and label.task == "binary" and has_a_rare_class(np.bincount(self._y).tolist())
 
     @cached_property
     def blank_trial(self) -> Trial:

@@ -12,12 +12,13 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparkfeat.columns.arrays import column_name
 from sparkfeat.columns.numbers import read_matrix, read_numbers
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.errors import SparkfeatError, listed, require_columns, some_text, warn
-from sparkfeat.events.entries import Entry, Recent
+from sparkfeat.events.entries import Entry, Recent, Window
 from sparkfeat.events.features import EventFeatures
 from sparkfeat.features import Categorical, GroupStats, Numeric, Sequence, TargetEncoded, Timestamp
 from sparkfeat.features.base import Feature
@@ -30,6 +31,8 @@ from sparkfeat.inference.kinds import Choice, Evidence, as_times, choose
 from sparkfeat.inference.labels import SampledLabel, Suspicion, choose_label, is_copy, suspect
 from sparkfeat.inference.sample import Sample, sample_table
 from sparkfeat.markup import printable
+
+_MANY_KEYS = 1_000
 
 
 def infer_features(
@@ -143,6 +146,8 @@ def propose(
 
     names = _Names(sample)
     choices = _in_step(_with_histories(names.of_columns(choices), evidence), evidence.origins)
+    if events and label:
+        choices |= _stale_keys(choices, evidence.sample, events, label)
     is_over_time = time is not None or bool(events and events.time)
     encodings = [] if is_over_time else _encodings(choices, evidence, encodes_target)
     return InferredFeatures(names.with_further(choices, encodings) | of_label)
@@ -236,6 +241,24 @@ def _in_step(choices: dict[str, Choice], origins: Mapping[str, Origin]) -> dict[
             if leader != feature.name:
                 stepped[column] = replace(choices[column], feature=replace(feature, in_step_with=leader))
     return stepped
+
+
+def _stale_keys(choices: dict[str, Choice], sample: Sample, events: EventFeatures, label: str) -> dict[str, Choice]:
+    """An embedding would learn a key's labels of the training period, where a window has its latest ones.
+
+    A key of few values stays, and so does one that shares its vocabulary with a history.
+    """
+    stale = {}
+    for entry in events.entries:
+        [key, *others] = entry.by
+        if others or not isinstance(entry, Window) or label not in (entry.column, *entry.where) or key not in choices:
+            continue
+        feature = choices[key].feature
+        is_own = isinstance(feature, Categorical) and not feature.vocabulary
+        if is_own and len(pc.unique(sample.columns[key])) > _MANY_KEYS:
+            reason = f"{entry.name!r} has its latest labels, where an embedding would go stale"
+            stale[key] = Choice(None, f"{reason}. To embed it too, add {_as_python(feature)}")
+    return stale
 
 
 def _encodings(choices: dict[str, Choice], evidence: Evidence, encodes_target: bool) -> list[Choice]:

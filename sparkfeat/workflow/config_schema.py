@@ -274,14 +274,15 @@ def defaults_by_data(rows: int, ids: int, outputs: int, sparse: bool | None) -> 
     }
 
 
-def ensemble_defaults(rows: int, sparse: bool) -> dict[str, Any]:
+def ensemble_defaults(rows: int, sparse: bool, has_rare_class: bool) -> dict[str, Any]:
     """Those that suit the default `TabularEnsemble`, and may not suit another network."""
     is_quick = rows > 2_000 and not sparse
     return {
         "members_per_row": 2,
         "learning_rate": 0.016 if is_quick else 0.008,
         "table_rate": 2.0 if is_quick else 4.0,
-        "fine_rate": round(min(max(rows / 30_000, 0.02), 0.3), 2),  # A fine piece needs many rows.
+        # A fine piece needs many rows of each class.
+        "fine_rate": 0.02 if has_rare_class else round(min(max(rows / 30_000, 0.02), 0.3), 2),
     }
 
 

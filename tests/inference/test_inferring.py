@@ -124,6 +124,7 @@ def leaks():
     yield "a noisy copy", np.where(random.random(N) < 0.02, "?", (amount > 1).astype(str)), amount > 1
     yield "a copy", amount > 1, amount > 1
     yield "a flipped copy with errors", (amount < 1) ^ (random.random(N) < 0.03), amount > 1
+    yield "a list", [[1, 2] if value > 1 else [] for value in amount], amount > 1
     yield "another unit", 1.2 * amount, amount
 
 

@@ -148,3 +148,12 @@ def test_the_encodings_raise_the_score_of_new_rows(tmp_path):
         predictor = train(sf.fit(chosen, train_rows), train_rows, validation_rows, **options)
         scores.append(roc_auc_score(test_rows["y"], predictor.predict(test_rows)))
     assert scores[0] > scores[1] + 0.02
+
+
+def test_a_rare_class_keeps_the_tails_of_amounts_that_have_no_far_outliers():
+    random = np.random.default_rng(6)
+    price = random.lognormal(size=N)
+    rows = {"price": price, "weight": np.where(np.arange(N) == 7, 999_999, price / 2)}
+    for rate, scales in [(0.02, ["standard", "quantile"]), (0.3, ["quantile", "quantile"])]:
+        features = sf.infer_features(rows | {"y": random.random(N) < rate}, label="y")
+        assert [feature.scale for feature in features[:2]] == scales

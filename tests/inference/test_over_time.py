@@ -125,3 +125,43 @@ def test_a_history_shares_the_vocabulary_of_its_item_column(history, convert, vo
     user, item, seen = features = sf.infer_features(rows)
     assert (user.vocabulary, item.vocabulary, seen.element.vocabulary) == (None, vocabulary, vocabulary)
     assert len({ids.table for ids in sf.fit(features, rows).layout.embedded}) == (2 if vocabulary else 3)
+
+
+def test_columns_that_only_tell_when_a_row_was_are_left_out():
+    random = np.random.default_rng(2)
+    at = pd.Series(pd.date_range("2022-01-01", periods=9_000, freq="60min"))
+    by_date = random.normal(size=800)[(at - at[0]).dt.days]
+    rows = pd.DataFrame(
+        {
+            "at": at,
+            "quarter": at.dt.to_period("Q").astype(str),
+            "year": at.dt.year.astype("category"),
+            "order_no": np.arange(9_000) // 3 + random.integers(5, size=9_000),
+            "minute": at.dt.hour * 60,
+            "shift": at.dt.day_of_week.astype(str),
+            "date_in_month": at.dt.day,
+            "y": by_date + random.normal(size=9_000),
+        }
+    )
+    assert set(sf.infer_features(rows, label="y", time="at").left_out) == {
+        "quarter",
+        "year",
+        "order_no",
+        "date_in_month",
+    }
+    paydays = rows.assign(y=rows["y"] + 3 * at.dt.day.isin([1, 15]))
+    assert "date_in_month" not in sf.infer_features(paydays, label="y", time="at").left_out
+
+
+def test_the_time_of_a_late_label_and_a_key_whose_labels_are_in_a_window_are_left_out():
+    rows = orders().assign(card_id=np.arange(N) % 1_200)
+    rows["confirmed"] = rows["at"] + pd.Timedelta("7D")
+    verdicts = sf.EventTable("verdicts", time="at", known_at="confirmed")
+    windows = [
+        sf.Window(verdicts, by=key, column="y", functions=["mean"], windows=["all"]) for key in ("card_id", "sku")
+    ]
+    events = sf.EventFeatures(windows, time="at")
+    left_out = sf.infer_features(events.join(rows, {verdicts: rows}), label="y", events=events).left_out
+    assert "became known, which is after its time" in left_out["confirmed"]
+    assert "go stale. To embed it too, add sf.Categorical('card_id'" in left_out["card_id"]
+    assert "sku" not in left_out

@@ -11,9 +11,10 @@ from sparkfeat.columns.times import DAY
 from sparkfeat.errors import SparkfeatError
 from sparkfeat.events.durations import SECOND
 from sparkfeat.features import Label
-from sparkfeat.inference.events.roles import codes_of, combined, correlation, ranks
+from sparkfeat.inference.events.roles import codes_of, combined, correlation
 from sparkfeat.inference.events.sampling import key_hashes, row_hashes
 from sparkfeat.inference.events.trees import BINS, Target
+from sparkfeat.inference.values import ranks
 
 _EARLIER_SHARE = 0.65
 _MOST_OUTPUTS = 8

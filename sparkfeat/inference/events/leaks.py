@@ -15,10 +15,10 @@ from sparkfeat.events.entries import EventTable
 from sparkfeat.events.plan import ALWAYS
 from sparkfeat.features import Categorical, Label, Numeric
 from sparkfeat.inference.events.inputs import Link, Question, Scan
-from sparkfeat.inference.events.roles import Role, codes_of, correlation, ranks
+from sparkfeat.inference.events.roles import Role, codes_of, correlation
 from sparkfeat.inference.events.sampling import EventSample, key_hashes, row_hashes, times_of
 from sparkfeat.inference.labels import SampledLabel, suspect
-from sparkfeat.inference.values import ENOUGH_ROWS
+from sparkfeat.inference.values import ENOUGH_ROWS, ranks
 
 _ROWS_TO_CHECK = 20_000
 _MIN_KEYS = 30

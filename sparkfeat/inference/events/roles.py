@@ -12,7 +12,7 @@ from sparkfeat.columns.arrays import null_mask
 from sparkfeat.columns.numbers import read_numbers
 from sparkfeat.columns.types import family, type_name
 from sparkfeat.events.timeline import without_nan
-from sparkfeat.inference.values import ENOUGH_ROWS, names_a_code, names_a_time, names_an_amount
+from sparkfeat.inference.values import ENOUGH_ROWS, names_a_code, names_a_time, names_an_amount, ranks
 
 _FEW_CATEGORIES = 24
 _EARLIEST_EPOCH = 1e8  # Seconds from 1970 to 1973.
@@ -72,12 +72,6 @@ def follows(values: pa.Array, times: np.ndarray) -> bool:
     if is_present.sum() < ENOUGH_ROWS:
         return False
     return abs(correlation(ranks(numbers[is_present]), ranks(times[is_present]))) > 0.95
-
-
-def ranks(numbers: np.ndarray) -> np.ndarray:
-    """From 0 to 1. Equal numbers share the middle of their ranks."""
-    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return ((np.cumsum(counts) - counts / 2) / len(numbers))[inverse]
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from torch import nn
 
 from sparkfeat.errors import SparkfeatError, true_or_false
 from sparkfeat.events.features import EventFeatures
+from sparkfeat.features.label import class_counts, has_a_rare_class
 from sparkfeat.fitted.features import FittedFeatures, require_fitted
 from sparkfeat.sources.base import joined_columns
 from sparkfeat.storage.paths import Location, PathLike, locate
@@ -166,7 +167,7 @@ def run_training(
         if network is not None:
             defaults["table_decay"] = 0.0  # It would wear away any vectors that the user has loaded.
         elif (chosen := defaults | dict(given))["members"] > 1:
-            defaults |= ensemble_defaults(rows, chosen["sparse"])
+            defaults |= ensemble_defaults(rows, chosen["sparse"], _has_rare_class(fitted))
         options, plan = setup.settle(defaults)
 
         start = initial_network(fitted, options, setup.ranks.device, rows, network, earlier, vectors, setup.say)
@@ -193,6 +194,11 @@ def _require_labels(fitted: FittedFeatures) -> None:
     for name, target in targets.items():
         if target.per_step:
             raise SparkfeatError(f"train predicts one label a row, but {name!r} is a Sequence. Write your own loop.")
+
+
+def _has_rare_class(fitted: FittedFeatures) -> bool:
+    binary = [name for name, target in fitted.layout.targets.items() if target.task == "binary"]
+    return any(has_a_rare_class(class_counts(fitted._label_fit(name))) for name in binary)
 
 
 def _defaults(fitted: FittedFeatures, rows: int, given: Mapping[str, Any]) -> dict[str, Any]:
