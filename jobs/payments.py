@@ -85,7 +85,8 @@ def split(rows: pd.DataFrame, test_from: pd.Timestamp) -> tuple[pd.DataFrame, pd
 def train_model(rows: pd.DataFrame, output: str, seed: int = 0) -> Predictor:
     """Frauds are too few to hold some out, so the settings were chosen on an earlier period."""
     fitted = sf.fit(FEATURES, rows)
-    return train(fitted, rows, None, output=output, events=EVENTS, epochs=12, numeric="linear", seed=seed, restart=True)
+    settings = {"epochs": 12, "numeric": "linear", "batch_size": 256, "learning_rate": 0.008, "members_per_row": 8}
+    return train(fitted, rows, None, output=output, events=EVENTS, seed=seed, restart=True, **settings)
 
 
 def simulate(customers: int = 2000, days: int = 56, seed: int = 0) -> pd.DataFrame:

@@ -80,7 +80,7 @@ class Training(Struct, frozen=True):
     learning_rate_decay: Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")] = 1.0
     weight_decay: _Decay = 0.0
     table_decay: _Decay = 0.0
-    table_rate: _Rate | None = None
+    table_rate: _Decay = 0.0
     fine_rate: _Rate = 1.0
     averaging: _Fraction = 0.99
     members: _Count = MEMBERS

@@ -39,7 +39,7 @@ FORMAT = Format("sparkfeat.checkpoint", 4)
 MLFLOW_RUN_ID = "mlflow-run-id"  # A file that names the run in which the checkpoint's training is logged.
 
 # How a checkpoint that lacks these options stepped and stopped.
-_LATER_OPTIONS: dict[str, Any] = {"table_rate": None, "fine_rate": 1.0, "members_per_row": None}
+_LATER_OPTIONS: dict[str, Any] = {"table_rate": 0.0, "fine_rate": 1.0, "members_per_row": None}
 _LATER_OPTIONS |= {"stop_on": "loss", "group": None, "k": 10}
 # What a configuration's keys were by default up to version 2. A checkpoint of then that lacks an option had it so too.
 _EARLIER_DEFAULTS: dict[str, Any] = {

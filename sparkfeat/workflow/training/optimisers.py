@@ -67,7 +67,7 @@ class Optimisers:
 
 def _dense_groups(network: nn.Module, options: Training) -> list[dict[str, Any]]:
     """AdamW's groups of weights. `rate` multiplies the learning rate, and `pools` marks that of the tables."""
-    tables = set(_tables(network)) if options.table_rate is not None else set()
+    tables = set(_tables(network)) if options.table_rate else set()
     pieces = {getattr(embed.numbers, "rises", None) for embed in _embeddings(network) if options.fine_rate != 1}
     dense = dense_weights(network)
     groups: list[dict[str, Any]] = [
