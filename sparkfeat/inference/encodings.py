@@ -30,7 +30,7 @@ _MOST_ENCODED = 24  # Single columns.
 _MOST_COMBINED = 12  # The columns whose combinations are tried.
 _MOST_COMBINATIONS = 10
 _LONGEST_COMBINATION = 4
-_MOST_GROUPS = 1_000_000
+_MOST_GROUPS = 4_000_000  # Of all the encodings together, so that they stay within the limits of a fit.
 _FEWEST_INPUTS_IN_A_CLASS = 10
 
 # In standard errors. Far more combinations are tried than columns, so chance has more tries.
@@ -64,7 +64,7 @@ def propose_encodings(
         return []  # A whole class could fall into one fold.
 
     # Rows with equal inputs are in one fold of a `TargetEncoded`, so they must not tell of each other here either.
-    search = _Search(label.trial(inputs), codes, label.column, table_rows)
+    search = _Search(label.trial(inputs), codes, label, table_rows)
     for groups in [*map(ranges_of, numbers), *(groups for groups in codes.values() if groups.max() <= FEW_VALUES)] * 2:
         search.trial.add(groups)
     found = [*search.of_columns(), *search.of_combinations()]
@@ -72,12 +72,13 @@ def propose_encodings(
 
 
 class _Search:
-    def __init__(self, trial: Trial, codes: Mapping[str, np.ndarray], target: str, table_rows: int) -> None:
+    def __init__(self, trial: Trial, codes: Mapping[str, np.ndarray], label: SampledLabel, table_rows: int) -> None:
         self.trial = trial
         self.is_decisive = False
         self._codes = codes
-        self._target = target
-        self._max_size = _MOST_GROUPS if table_rows > _MOST_GROUPS else None
+        self._target = label.column
+        self._unsampled_share = max(table_rows / len(label.rows) - 1, 0)
+        self._room = _MOST_GROUPS / (label.class_count - 1 if label.has_classes else 1)
         self._gains = {column: trial.gain(groups).size for column, groups in codes.items()}
 
     def of_columns(self) -> Iterator[Encoding]:
@@ -87,7 +88,7 @@ class _Search:
         for column in sorted(best, key=lambda column: self._codes[column].max()) * 2:
             self.trial.add(self._codes[column])
         for column in (column for column in gains if column in best):
-            if gains[column].is_clear(_CLEAR_FOR_A_COLUMN, _LEAST_GAIN):
+            if gains[column].is_clear(_CLEAR_FOR_A_COLUMN, _LEAST_GAIN) and self._takes_room(self._codes[column]):
                 is_large = gains[column].size > _DECISIVE_FOR_A_COLUMN
                 self.is_decisive |= is_large and _has_rare_values(self._codes[column])
                 yield self._encoding((column,), gains[column])
@@ -119,6 +120,8 @@ class _Search:
             if waiting and gain.size < -waiting[0][0]:
                 heapq.heappush(waiting, (-gain.size, combination))
                 continue
+            if not self._takes_room(groups):
+                continue
             chosen += 1
             self.is_decisive |= gain.size > _DECISIVE_FOR_A_COMBINATION
             self.trial.add(groups)
@@ -127,10 +130,17 @@ class _Search:
             for column in columns if len(combination) < _LONGEST_COMBINATION else ():
                 offer([*combination, column])
 
+    def _takes_room(self, groups: np.ndarray) -> bool:
+        """Whether the whole table's groups still fit. Other rows are new at most as often as these are alone."""
+        rows = np.bincount(groups)
+        needed = np.count_nonzero(rows) + np.count_nonzero(rows == 1) * self._unsampled_share
+        if needed > self._room:
+            return False
+        self._room -= needed
+        return True
+
     def _encoding(self, columns: tuple[str, ...], gain: Gain) -> Encoding:
-        feature = TargetEncoded(
-            columns, target=self._target, smoothing=_SMOOTHING, folds=_FOLDS, max_size=self._max_size
-        )
+        feature = TargetEncoded(columns, target=self._target, smoothing=_SMOOTHING, folds=_FOLDS)
         return Encoding(feature, _reason(gain))
 
     def _count(self, columns: tuple[str, ...], groups: np.ndarray) -> Iterator[Encoding]:
@@ -143,9 +153,9 @@ class _Search:
         by_group[groups] = ranges
         random = np.random.RandomState(0)
         by_chance = max(self.trial.gain(random.permutation(by_group)[groups]).size for _ in range(_SHUFFLES))
-        if gain.size > 2 * by_chance:
+        if gain.size > 2 * by_chance and self._takes_room(groups):
             self.trial.add(ranges)
-            yield Encoding(GroupStats(columns, stats=["count"], max_size=self._max_size), _reason(gain))
+            yield Encoding(GroupStats(columns, stats=["count"]), _reason(gain))
 
 
 def _has_rare_values(groups: np.ndarray) -> bool:

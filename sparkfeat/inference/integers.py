@@ -31,13 +31,16 @@ class Verdict(NamedTuple):
     evidence: str
 
 
-def judge(name: str, numbers: np.ndarray, label: SampledLabel | None, may_be_fractions: bool) -> Verdict:
-    """`numbers` has each sampled row's whole number, or NaN. `may_be_fractions` says that other rows' need not be."""
+def judge(name: str, numbers: np.ndarray, label: SampledLabel | None, are_floats: bool) -> Verdict:
+    """`numbers` has each sampled row's whole number, or NaN."""
     is_code_by_name = names_a_code(name)
-    if may_be_fractions and not is_code_by_name:
-        return Verdict(("amount",), "named as an amount" if names_an_amount(name) else "")
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
     sign = "named as an amount" if names_an_amount(name) else _signs_of_an_amount(values, counts)
+    if are_floats and not is_code_by_name:
+        # Later rows may have fractions, which a code refuses. So only the label can make codes of these, not a guess.
+        order = _share_of_order(numbers, values, label, _LEAST_AGAINST_A_SIGN) if label and label.can_tell else None
+        if sign or order is None or order >= _SOME_ORDER:
+            return Verdict(("amount",), "named as an amount" if names_an_amount(name) else "")
     if is_code_by_name:
         expected = Verdict(("code",), "named as a code")
     elif sign:

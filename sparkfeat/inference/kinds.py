@@ -177,12 +177,14 @@ def _for_categories(column: str, sample: Sample, note: str) -> Choice:
 def _categorical(column: str, present: pa.Array, sample: Sample) -> Categorical:
     """If many rows have a value to themselves, as many will later have unknown ones. So those rows train that id.
 
-    Any other rare value is kept. The vocabulary gets a limit if the whole table could have too many.
+    Any other rare value is kept, unless the whole table could have too many for a fit in memory.
     """
     lone_values = np.count_nonzero(pc.value_counts(present).field(1).to_numpy() == 1)
+    in_whole_table = lone_values * sample.rows / len(sample.columns[column])  # At most.
+    if in_whole_table > _MOST_VALUES:
+        return Categorical(column, min_count=5, max_size=_MOST_VALUES)
     are_many = lone_values > max(_SHARE_OF_LONE_VALUES * len(present), ENOUGH_ROWS)
-    needs_a_limit = lone_values * sample.rows / len(sample.columns[column]) > _MOST_VALUES / 10
-    return Categorical(column, min_count=2 if are_many else 1, max_size=_MOST_VALUES if needs_a_limit else None)
+    return Categorical(column, min_count=2 if are_many else 1)
 
 
 def _never_repeats(present: pa.Array) -> bool:
@@ -287,9 +289,10 @@ def _for_numbers(column: str, evidence: Evidence) -> Choice:
     if not (names_a_code(name) or names_an_amount(name)) and _look_like_dates(finite):
         note = f", dates such as {finite[0]:.0f}; parse them to learn from months and weekdays"
         return _for_amounts(column, evidence, numbers, note)
-    # pandas makes floats of integers that have nulls. Other floats, and those of unread rows, may hold fractions.
+    # pandas makes floats of integers that have nulls. In a part of the table that was not read, they may be fractions.
     was_integer = len(present) < len(values) == sample.rows
-    verdict = judge(name, numbers, evidence.label, may_be_fractions=not (is_integer or was_integer))
+    label = evidence.label if is_integer or len(values) == sample.rows else None
+    verdict = judge(name, numbers, label, are_floats=not (is_integer or was_integer))
     note = f", {verdict.evidence}" if verdict.evidence else ""
     first, *others = (
         _for_categories(column, sample, note) if kind == "code" else _for_amounts(column, evidence, numbers, note)

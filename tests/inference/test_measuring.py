@@ -1,5 +1,7 @@
 """What inference learns from the label: codes and amounts, target encodings, counts and pairs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import sparkfeat as sf
+from sparkfeat.inference.proposal import propose
+from sparkfeat.inference.sample import sample_table
 from sparkfeat.workflow import train
 
 N = 4_000
@@ -29,6 +33,7 @@ def test_the_label_tells_codes_from_amounts_and_both_are_used_where_it_cannot():
     numbers = random.integers(150, size=N)
     effects = random.normal(size=150)[numbers]
     assert kinds_of(numbers, effects) == kinds_of(numbers * 37 + 11, effects) == ["categorical"]
+    assert (kinds_of(1.0 * numbers, effects), kinds_of(1.0 * numbers, 0)) == (["categorical"], ["numeric"])
     assert kinds_of(numbers % 12, random.normal(size=12)[numbers % 12]) == ["categorical"]
     assert kinds_of(numbers, numbers / 50) == kinds_of(numbers, np.cos(numbers / 25)) == ["numeric"]
     assert kinds_of(numbers, numbers / 50, "zone") == ["numeric"]
@@ -128,6 +133,14 @@ def test_no_encoding_is_proposed_that_the_fit_would_refuse():
     """With no other input, all the rows of a user are in one fold."""
     rows = shop_rows()[["user", "y"]]
     assert not encodings(sf.infer_features(rows, label="y"))
+
+
+def test_the_encodings_of_a_huge_table_stay_within_the_limits_of_a_fit():
+    """The users of so small a sample may be few of the table's, but it has every pair of a shop and a day."""
+    sample = replace(sample_table(shop_rows(2_500), "y", {}), rows=10**10)
+    features = propose(sample, "y")
+    assert encodings(features) == [("shop", "day")]
+    assert features[0] == sf.Categorical("user", min_count=5, max_size=1_000_000)
 
 
 def test_further_features_get_names_of_their_own():
