@@ -60,7 +60,7 @@ class Choice:
     feature: Feature | None  # None leaves the column out.
     reason: str
     is_worth_a_warning: bool = False
-    second: Feature | None = None  # For whole numbers that are used both as codes and as amounts.
+    second: Feature | None = None  # For a column that is read in two ways, such as both as codes and as amounts.
 
 
 @dataclass(frozen=True)
@@ -175,9 +175,10 @@ def _for_categories(column: str, sample: Sample, note: str) -> Choice:
 
 
 def _categorical(column: str, present: pa.Array, sample: Sample) -> Categorical:
-    """If many rows have a value to themselves, as many will later have unknown ones. So those rows train that id.
+    """Rare values are kept, unless the whole table could have too many for a fit in memory.
 
-    Any other rare value is kept, unless the whole table could have too many for a fit in memory.
+    Where many values occur only once, as many later rows will have unknown ones. Those values are then left unknown
+    too, so that their rows teach the network what to do.
     """
     lone_values = np.count_nonzero(pc.value_counts(present).field(1).to_numpy() == 1)
     in_whole_table = lone_values * sample.rows / len(sample.columns[column])  # At most.
